@@ -1,0 +1,1 @@
+"""Off-policy reinforcement learning on Ray, with exact sharded prioritized and hindsight replay."""

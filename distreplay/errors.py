@@ -1,0 +1,9 @@
+"""The errors that the command line turns into an exit status."""
+
+
+class InputError(ValueError):
+    """A config, file or argument that cannot be used. The message names the cause and the way out."""
+
+
+class RunError(RuntimeError):
+    """A run failed for a reason that a restart would not mend, such as an error in the env."""
