@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+
+from distreplay.agents.adam import Adam
+from distreplay.errors import InputError
 
 # Observations by leaf path (see `distreplay.spaces`), each (B, *leaf.shape) in the dtype it was stored in.
 Obs = dict[str, Tensor]
+
+# The names in `Agent.state()` that are not in `Agent.weights()` start with this.
+LEARNER = "learner."
 
 
 @dataclass
@@ -48,6 +56,13 @@ class Update:
 class Agent(nn.Module):
     """An algorithm. The learner calls `update`, workers `act` and `td_error`, the evaluator `act`."""
 
+    learner_only: ClassVar[tuple[str, ...]] = ()  # submodules that only `update` reads
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.optimizers: dict[str, Adam] = {}
+        self.updates = torch.zeros((), dtype=torch.int64)  # not a buffer: it stays on the CPU
+
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
         """Actions (N, *action) as the env takes them: deterministic, or with the agent's own noise.
 
@@ -63,16 +78,63 @@ class Agent(nn.Module):
         """One gradient step. `side` is the second batch, for agents whose settings ask for one."""
         raise NotImplementedError
 
+    def preview(self, batch: Transitions) -> np.ndarray | None:
+        """Up to 16 augmented frames of the batch, (N, H, W, 3) uint8; None where there are no images."""
+        return None
+
     def weights(self) -> dict[str, np.ndarray]:
         """A copy of all that `act` and `td_error` read."""
-        raise NotImplementedError
+        return _copies(self._weights())
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        raise NotImplementedError
+        """Take what `weights()` gave, or that part of what `state()` gave."""
+        _fill(self._weights(), {name: weights[name] for name in weights if not name.startswith(LEARNER)})
 
     def state(self) -> dict[str, np.ndarray]:
         """A copy of all that `update` reads: `weights()` under the same names, optimisers and counters."""
-        raise NotImplementedError
+        return _copies(self._state())
 
     def load_state(self, state: Mapping[str, np.ndarray]) -> None:
-        raise NotImplementedError
+        """Take what `state()` gave. Learning rates are not part of it: they stay as the settings say."""
+        _fill(self._state(), state)
+
+    def _weights(self) -> dict[str, Tensor]:
+        tensors = self.state_dict()
+        return {name: x for name, x in tensors.items() if name.partition(".")[0] not in self.learner_only}
+
+    def _state(self) -> dict[str, Tensor]:
+        weights = self._weights()
+        rest = {name: x for name, x in self.state_dict().items() if name not in weights}
+        rest["updates"] = self.updates
+        for owner, optimizer in self.optimizers.items():
+            rest |= {f"adam.{owner}.{name}": x for name, x in optimizer.tensors().items()}
+        return weights | {LEARNER + name: x for name, x in rest.items()}
+
+
+def _copies(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    return {name: x.cpu().numpy().copy(order="C") for name, x in tensors.items()}
+
+
+def _fill(tensors: Mapping[str, Tensor], arrays: Mapping[str, np.ndarray]) -> None:
+    """Copy arrays into the tensors of the same names: all of them, or on a mismatch none."""
+    way_out = "Use the agent settings and the env that they were saved with."
+    if tensors.keys() != arrays.keys():
+        raise InputError(
+            f"The saved weights do not fit this agent. Only the agent has: {_some(tensors, arrays)}. "
+            f"Only the saved weights have: {_some(arrays, tensors)}. {way_out}"
+        )
+    for name, x in tensors.items():
+        if x.shape != arrays[name].shape:
+            raise InputError(
+                f"The saved weights do not fit this agent: {name} was saved with shape {arrays[name].shape}, "
+                f"and the agent's has {tuple(x.shape)}. {way_out}"
+            )
+    for name, x in tensors.items():
+        # Torch will not wrap a read-only array, as those that come through Ray are.
+        x.copy_(torch.from_numpy(np.require(arrays[name], requirements="CW")))
+
+
+def _some(names: Mapping[str, object], others: Mapping[str, object], most: int = 4) -> str:
+    only = [name for name in names if name not in others]
+    more = f" and {len(only) - most} more" if len(only) > most else ""
+    return (", ".join(only[:most]) or "nothing") + more

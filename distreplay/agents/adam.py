@@ -1,0 +1,66 @@
+"""Adam on torch's fused kernel.
+
+Building a `torch.optim` optimiser imports the compiler, which takes seconds, and its `step` spends longer
+in Python than a small network spends in the kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The moments of a dead unit decay into denormal numbers and stay there, and Intel CPUs are many times slower
+# on those. Moments this small move no weight, and cannot decay that far between two sweeps.
+NEGLIGIBLE = 1e-25
+SWEEP_EVERY = 100
+
+
+class Adam:
+    """Adam with the usual betas and epsilon. Moments are made at first use: workers hold none."""
+
+    def __init__(self, params: Iterable[Tensor], lr: float, grad_clip: float | None = None) -> None:
+        self.params = list(params)
+        self.lr = float(lr)
+        self.grad_clip = grad_clip
+        self.count = torch.zeros((), dtype=torch.int64)  # on the CPU, so that reading it waits for nothing
+
+    def minimize(self, loss: Tensor) -> None:
+        """One step down `loss`. No gradient is computed for weights that are not this optimiser's."""
+        self.step(torch.autograd.grad(loss, self.params))
+
+    @torch.no_grad()
+    def step(self, grads: Sequence[Tensor]) -> None:
+        # The kernel walks raw memory, so each gradient must be laid out like its parameter.
+        grads = [
+            grad if grad.stride() == param.stride() else torch.empty_like(param).copy_(grad)
+            for grad, param in zip(grads, self.params, strict=True)
+        ]
+        if self.grad_clip is not None:
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+            grads = list(torch._foreach_mul(grads, (self.grad_clip / norm).clamp_(max=1)))
+        count = int(self.count.add_(1))
+        steps = [torch.full((), count, dtype=torch.float32, device=grads[0].device)] * len(grads)
+        first, second = self._moments
+        torch._fused_adam_(
+            self.params, grads, first, second, [], steps,
+            lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
+        )  # fmt: skip
+        if count % SWEEP_EVERY == 0:
+            for moment in (*first, *second):
+                moment.copy_(F.hardshrink(moment, NEGLIGIBLE))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The live state, by name."""
+        named = {"count": self.count}
+        for kind, moments in zip(("first", "second"), self._moments, strict=True):
+            named |= {f"{kind}.{index}": moment for index, moment in enumerate(moments)}
+        return named
+
+    @cached_property
+    def _moments(self) -> tuple[list[Tensor], list[Tensor]]:
+        first = [torch.zeros_like(param) for param in self.params]
+        return first, [moment.clone() for moment in first]

@@ -1,0 +1,73 @@
+"""Any class of `kornia.augmentation` as an augmentation. The only module here that imports kornia."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import kornia.augmentation
+import torch
+from torch import Tensor
+
+from distreplay.agents.augment.ops import Op
+from distreplay.agents.augment.spec import BUILT_IN
+from distreplay.agents.checks import suggestion
+from distreplay.agents.images import Image
+from distreplay.agents.pixels import as_float, stacked
+from distreplay.errors import InputError
+
+
+class Kornia(Op):
+    """Runs on each picture of a stack (`colours` channels) with one draw, and gives floats in 0..1."""
+
+    def __init__(self, name: str, args: Mapping[str, Any], colours: int = 3) -> None:
+        classes = dict(inspect.getmembers(kornia.augmentation, inspect.isclass))
+        if name not in classes:
+            raise InputError(
+                f"{name} is not one of {', '.join(BUILT_IN)}, nor a class of kornia.augmentation."
+                f"{suggestion(name, [*BUILT_IN, *classes])}"
+            )
+        known = inspect.signature(classes[name]).parameters
+        takes = f"{name} takes {', '.join(known)}."
+        if not any(item.kind is item.VAR_KEYWORD for item in known.values()):
+            for key in args:
+                if key not in known:
+                    raise InputError(f"args.{key} is not an argument.{suggestion(key, known)} {takes}")
+        try:
+            # YAML has only lists, and kornia often insists on tuples.
+            self.module = classes[name](
+                **{k: tuple(v) if isinstance(v, list) else v for k, v in args.items()}
+            )
+        except Exception as error:  # kornia refuses arguments with errors of many types
+            raise InputError(f"kornia refuses the args {dict(args)}: {_brief(error)}. {takes}") from None
+        self.colours = colours
+
+    def draw(self, x: Tensor) -> Any:
+        return self.module.forward_parameters(torch.Size((len(x), self.colours, *x.shape[-2:])))
+
+    def apply(self, x: Tensor, draw: Any) -> Tensor:
+        pictures = as_float(stacked(x)).split(self.colours, 1)
+        result = torch.cat([self.module(picture.contiguous(), params=draw) for picture in pictures], 1)
+        if result.shape[-2:] != x.shape[-2:]:
+            raise InputError(
+                f"it turns {x.shape[-2]}×{x.shape[-1]} into {result.shape[-2]}×{result.shape[-1]}, which an "
+                "acting agent could not match (use crop or translate to change the size)"
+            )
+        return result.view(x.shape)
+
+    def probe(self, image: Image) -> None:
+        """Refuse what fails on this image, leaving the random state as it was."""
+        try:
+            with torch.random.fork_rng(devices=[]):
+                # Enough rows that an augmentation with a low `p` is still likely to run.
+                self(torch.rand(32, self.colours, *image.size))
+        except Exception as error:
+            raise InputError(
+                f"It fails on {image.size[0]}×{image.size[1]} pictures of {self.colours} channels: "
+                f"{_brief(error)}. Change its args, or remove it."
+            ) from None
+
+
+def _brief(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

@@ -1,0 +1,133 @@
+"""The built-in augmentations, on tensors: images (B, ..., H, W) of any dtype, or states (B, ...).
+
+`op(x)` gives every row its own draw. To change several tensors alike, take `draw = op.draw(x)` and pass it
+as `op(x, draw)`. The draw of a shift, crop or translation is (B, 2): each row's offsets, down and right.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from distreplay.agents.augment.spec import CropArgs, NoiseArgs, ScaleArgs, ShiftArgs, TranslateArgs
+from distreplay.agents.pixels import stacked
+
+
+class Op:
+    def __call__(self, x: Tensor, draw: Any = None) -> Tensor:
+        return self.apply(x, self.draw(x) if draw is None else draw)
+
+    def draw(self, x: Tensor) -> Any:
+        """The random part, for each row of `x`."""
+        raise NotImplementedError
+
+    def apply(self, x: Tensor, draw: Any) -> Tensor:
+        raise NotImplementedError
+
+    def clean(self, x: Tensor) -> Tensor:
+        """`x` with no randomness, at the size that `apply` gives: what an acting agent sees."""
+        return x
+
+
+class Shift(ShiftArgs, Op):
+    """Pad, then crop back. Offsets lie in 0..2·pad, and (pad, pad) changes nothing."""
+
+    def draw(self, x: Tensor) -> Tensor:
+        return _offsets(x, 2 * self.pad, 2 * self.pad)
+
+    def apply(self, x: Tensor, draw: Tensor) -> Tensor:
+        pad = self.pad
+        height, width = self.size_after(*x.shape[-2:])
+        if self.fill == "zeros":
+            return _windows(F.pad(x, (pad,) * 4), draw, height, width)
+        # Block copies: F.pad replicates one element at a time.
+        padded = x.new_empty(*x.shape[:-2], height + 2 * pad, width + 2 * pad)
+        band = padded[..., pad : pad + height, :]
+        band[..., pad : pad + width] = x
+        band[..., :pad] = x[..., :1]
+        band[..., pad + width :] = x[..., -1:]
+        padded[..., :pad, :] = band[..., :1, :]
+        padded[..., pad + height :, :] = band[..., -1:, :]
+        return _windows(padded, draw, height, width)
+
+
+class Crop(CropArgs, Op):
+    """Cut out a smaller image. Offsets place its corner in the original."""
+
+    def draw(self, x: Tensor) -> Tensor:
+        return _offsets(x, *_slack(self, x))
+
+    def apply(self, x: Tensor, draw: Tensor) -> Tensor:
+        return _windows(x, draw, *self.size_after(*x.shape[-2:]))
+
+    def clean(self, x: Tensor) -> Tensor:
+        (down, right), (height, width) = _slack(self, x), self.sides
+        return x.narrow(-2, down // 2, height).narrow(-1, right // 2, width)
+
+
+class Translate(TranslateArgs, Op):
+    """Lay the image on a larger black canvas. Offsets place its corner on the canvas."""
+
+    def draw(self, x: Tensor) -> Tensor:
+        return _offsets(x, *_slack(self, x))
+
+    def apply(self, x: Tensor, draw: Tensor) -> Tensor:
+        down, right = _slack(self, x)
+        corner = torch.stack([down - draw[:, 0], right - draw[:, 1]], 1)
+        return _windows(F.pad(x, (right, right, down, down)), corner, *self.sides)
+
+    def clean(self, x: Tensor) -> Tensor:
+        down, right = _slack(self, x)
+        return F.pad(x, (right // 2, right - right // 2, down // 2, down - down // 2))
+
+
+class Scale(ScaleArgs, Op):
+    """Amplitude scaling."""
+
+    def draw(self, x: Tensor) -> Tensor:
+        return x.new_empty(_per_row(x) if self.per == "row" else x.shape).uniform_(self.low, self.high)
+
+    def apply(self, x: Tensor, draw: Tensor) -> Tensor:
+        return x * draw
+
+
+class Noise(NoiseArgs, Op):
+    """Gaussian noise on a share of the rows."""
+
+    def draw(self, x: Tensor) -> Tensor:
+        return x.new_empty(x.shape).normal_(0, self.std) * x.new_empty(_per_row(x)).bernoulli_(self.share)
+
+    def apply(self, x: Tensor, draw: Tensor) -> Tensor:
+        return x + draw
+
+
+OPS: dict[str, type[Op]] = {
+    "shift": Shift,
+    "crop": Crop,
+    "translate": Translate,
+    "scale": Scale,
+    "noise": Noise,
+}
+
+
+def _per_row(x: Tensor) -> tuple[int, ...]:
+    return len(x), *(1,) * (x.ndim - 1)
+
+
+def _slack(op: Crop | Translate, x: Tensor) -> tuple[int, int]:
+    height, width = op.size_after(*x.shape[-2:])
+    return abs(height - x.shape[-2]), abs(width - x.shape[-1])
+
+
+def _offsets(x: Tensor, down: int, right: int) -> Tensor:
+    return torch.stack([torch.randint(most + 1, (len(x),), device=x.device) for most in (down, right)], 1)
+
+
+def _windows(x: Tensor, corner: Tensor, height: int, width: int) -> Tensor:
+    """From each row of `x`, the window at its corner: one gather from a view of all windows."""
+    every = stacked(x).unfold(2, height, 1).unfold(3, width, 1).permute(0, 2, 3, 1, 4, 5)
+    chosen = every[torch.arange(len(x), device=x.device), corner[:, 0], corner[:, 1]]
+    return chosen.reshape(*x.shape[:-2], height, width)

@@ -1,0 +1,45 @@
+"""Range checks for settings. A message starts with the field's name, so that a config can add its place."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+from distreplay.errors import InputError
+
+
+def number(
+    name: str, value: object, *, above: float = -math.inf, least: float = -math.inf, most: float = math.inf
+) -> None:
+    """Refuse anything but a finite number within the bounds."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}.")
+    found = float(value)
+    if found <= above:
+        raise InputError(f"{name} must be above {above:g}, not {found:g}.")
+    if found < least:
+        raise InputError(f"{name} must be at least {least:g}, not {found:g}.")
+    if found > most:
+        raise InputError(f"{name} must be at most {most:g}, not {found:g}.")
+
+
+def whole(name: str, *values: object, least: int = 1) -> None:
+    """Refuse anything but whole numbers of at least `least`."""
+    for value in values:
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise InputError(f"{name} must be a whole number, not {value!r}.")
+        number(name, value, least=least)
+
+
+def one_of(name: str, value: object, *choices: str) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be {' or '.join(choices)}, not {value!r}.")
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """' Did you mean x?', or nothing where no choice is close."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(str(word).lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[close[0]]}?" if close else ""

@@ -1,0 +1,116 @@
+"""The networks that the agents are made of."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from distreplay.agents.settings import EncoderSettings
+
+Net = TypeVar("Net", bound=nn.Module)
+
+
+class MLP(nn.Module):
+    """A ReLU network, (B, inputs) to (B, outputs).
+
+    With `members` it is that many networks, run as one batched product a layer: (B, inputs), or
+    (members, B, inputs), to (members, B, outputs).
+    """
+
+    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, members: int | None = None) -> None:
+        super().__init__()
+        self.members = members
+        lead = () if members is None else (members,)
+        # A plain list, because looking parameters up in a module costs as much as a small product.
+        self.layers: list[tuple[Tensor, Tensor]] = []
+        for index, (fan_in, fan_out) in enumerate(pairwise((inputs, *hidden, outputs))):
+            weight, bias = (
+                nn.Parameter(torch.empty(*lead, rows, fan_out).uniform_(-(fan_in**-0.5), fan_in**-0.5))
+                for rows in (fan_in, 1)
+            )
+            self.register_parameter(f"weight{index}", weight)
+            self.register_parameter(f"bias{index}", bias)
+            self.layers.append((weight, bias))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.members is None:
+            return _run(self.layers, x)
+        return _run(self.layers, x.expand(self.members, -1, -1))
+
+    def member(self, index: int, x: Tensor) -> Tensor:
+        """One member's output (B, outputs), at one member's cost."""
+        return _run([(weight[index], bias[index]) for weight, bias in self.layers], x)
+
+
+def _run(layers: list[tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
+    affine = torch.addmm if x.ndim == 2 else torch.baddbmm
+    for weight, bias in layers[:-1]:
+        x = affine(bias, x, weight).relu_()
+    weight, bias = layers[-1]
+    return affine(bias, x, weight)
+
+
+class ConvEncoder(nn.Module):
+    """Float images (B, depth, H, W) to latents (B, latent)."""
+
+    def __init__(self, settings: EncoderSettings, depth: int, size: tuple[int, int]) -> None:
+        super().__init__()
+        self.convs = nn.Sequential()
+        for channels, kernel, stride in zip(
+            settings.channels, settings.kernels, settings.strides, strict=True
+        ):
+            conv = nn.Conv2d(depth, channels, kernel, stride)
+            # Torch's default shrinks the signal at each layer, until the biases drown a small object.
+            nn.init.kaiming_uniform_(conv.weight, nonlinearity="relu")
+            nn.init.zeros_(conv.get_parameter("bias"))
+            self.convs.extend([conv, nn.ReLU(inplace=True)])
+            depth = channels
+        height, width = settings.size_after(*size)
+        ending = [nn.LayerNorm(settings.latent), nn.Tanh()] if settings.layer_norm else [nn.ReLU()]
+        self.head = nn.Sequential(nn.Linear(depth * height * width, settings.latent), *ending)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Flattened channels last, the order that the feature map has in memory.
+        return self.head(self.convs(images).permute(0, 2, 3, 1).flatten(1))
+
+
+class Encoder(nn.Module):
+    """Packed observations to features (B, width): each image's latent, then the vector as it is."""
+
+    def __init__(self, settings: EncoderSettings, depths: dict[tuple[int, int], int], vector: int) -> None:
+        super().__init__()
+        self.towers = nn.ModuleList(ConvEncoder(settings, depth, size) for size, depth in depths.items())
+        self.width = len(depths) * settings.latent + vector
+
+    def forward(self, packed: Sequence[Tensor]) -> Tensor:
+        parts = list(packed)
+        for index, tower in enumerate(self.towers):
+            parts[index] = tower(parts[index])
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+class Followers:
+    """Target networks: frozen copies that trail the networks they were made from."""
+
+    def __init__(self) -> None:
+        self.leaders: list[Tensor] = []
+        self.copies: list[Tensor] = []
+
+    def add(self, network: Net) -> Net:
+        follower = copy.deepcopy(network).requires_grad_(False)
+        self.leaders += network.parameters()
+        self.copies += follower.parameters()
+        return follower
+
+    @torch.no_grad()
+    def move(self, rate: float) -> None:
+        torch._foreach_lerp_(self.copies, self.leaders, rate)
+
+
+def trainable(*networks: nn.Module) -> Iterable[Tensor]:
+    return (param for network in networks for param in network.parameters() if param.requires_grad)

@@ -1,0 +1,301 @@
+"""The settings of each agent, and whether they fit a pair of spaces. Loads no torch."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from distreplay.agents.augment.spec import AugmentSettings, SizeArgs, Step, check_kornia, plan
+from distreplay.agents.checks import number, one_of, whole
+from distreplay.agents.images import IMAGE_RULE, ImageLayout, find_images
+from distreplay.errors import InputError
+from distreplay.spaces import Space
+
+# Some envs write "unbounded" as the largest value of their dtype.
+LARGEST_BOUND = 1e18
+
+
+@dataclass(frozen=True)
+class Side:
+    """A second batch that the learner must pass to `update`."""
+
+    window: int = 0  # k above 0: `Windows` of k steps; 0: `Transitions`
+    priority: str | None = None  # the named priority that it is drawn by; None: uniform
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSettings:
+    """The convolutional encoder of images. The defaults are DrQ's."""
+
+    channels: tuple[int, ...] = (32, 32, 32, 32)  # of each convolution
+    kernels: tuple[int, ...] = (3, 3, 3, 3)  # the side of each one's kernel
+    strides: tuple[int, ...] = (2, 1, 1, 1)  # each one's stride; there is no padding
+    latent: int = 50  # the width of the linear layer after them
+    layer_norm: bool = True  # end with LayerNorm and tanh; False: with ReLU
+
+    def __post_init__(self) -> None:
+        for name in ("channels", "kernels", "strides"):
+            values = getattr(self, name)
+            whole(name, *values)
+            if len(values) != len(self.channels):
+                raise InputError(
+                    f"{name} must have one value for each of the {len(self.channels)} in channels, "
+                    f"not {list(values)}."
+                )
+        whole("latent", self.latent)
+
+    def size_after(self, height: int, width: int) -> tuple[int, int]:
+        """The size of the last feature map; below 1 where the image is too small."""
+        for kernel, stride in zip(self.kernels, self.strides, strict=True):
+            height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        return height, width
+
+    @property
+    def least_side(self) -> int:
+        side = 1
+        for kernel, stride in zip(self.kernels[::-1], self.strides[::-1], strict=True):
+            side = (side - 1) * stride + kernel
+        return side
+
+
+@dataclass(frozen=True, kw_only=True)
+class NatureEncoderSettings(EncoderSettings):
+    """The same settings, with the defaults of the Nature DQN paper."""
+
+    channels: tuple[int, ...] = (32, 64, 64)
+    kernels: tuple[int, ...] = (8, 4, 3)
+    strides: tuple[int, ...] = (4, 2, 1)
+    latent: int = 512
+    layer_norm: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSettings:
+    """What every agent has."""
+
+    default_epsilon: ClassVar[float] = 0.0  # the top of the workers' ladder of random-action rates
+    structural: ClassVar[tuple[str, ...]] = (
+        "name",
+        "hidden",
+        "normalize",
+        "images",
+        "image_layout",
+        "encoder",
+    )
+
+    name: str  # the algorithm
+    lr: float = 3e-4  # Adam's learning rate
+    hidden: tuple[int, ...] = (256, 256)  # the widths of each network's hidden layers
+    tau: float = 0.005  # how far a target network moves toward its own; 1 copies it
+    target_every: int = 1  # updates between those moves
+    grad_clip: float | None = None  # the largest norm of each loss's gradient
+    normalize: bool = False  # scale Box vectors by their running mean and deviation
+    images: tuple[str, ...] | None = None  # the leaves that get an encoder; None: all that look like images
+    image_layout: ImageLayout = "auto"  # where an image's channels are; auto refuses to guess
+    encoder: EncoderSettings = EncoderSettings()  # used only where there are images
+    augment: tuple[AugmentSettings, ...] = ()  # run in order on each training batch
+
+    def __post_init__(self) -> None:
+        number("lr", self.lr, above=0)
+        whole("hidden", *self.hidden)
+        number("tau", self.tau, above=0, most=1)
+        whole("target_every", self.target_every)
+        if self.grad_clip is not None:
+            number("grad_clip", self.grad_clip, above=0)
+        one_of("image_layout", self.image_layout, "auto", "channels_first", "channels_last")
+
+    @property
+    def side(self) -> Side | None:
+        """The second batch that `update` needs, if any."""
+        return None
+
+    def structure(self) -> dict[str, Any]:
+        """The settings that decide the shapes or meaning of saved weights, as JSON data."""
+        values = asdict(self)
+        structure = {name: values[name] for name in self.structural}
+        structure["augment"] = [
+            {"name": entry.name, "size": args.sides, "keys": entry.keys}
+            for entry in self.augment
+            if isinstance(args := entry.parsed(), SizeArgs)
+        ]
+        return json.loads(json.dumps(structure, default=int))
+
+    def check(self, obs: Space, action: Space, *, try_kornia: bool = True) -> None:
+        """Raise InputError unless an agent with these settings fits the spaces.
+
+        Kornia augmentations are checked by running them, which loads torch and kornia.
+        """
+        self._check_action(action)
+        steps = self._check_obs(obs)
+        if try_kornia:
+            check_kornia(steps)
+
+    def _check_action(self, action: Space) -> None:
+        raise NotImplementedError
+
+    def _check_obs(self, obs: Space) -> list[Step]:
+        if not any(leaf.low.size for leaf in obs.leaves.values()):
+            raise InputError(f"The agent would see nothing: its observation is {obs}. Keep at least one key.")
+        steps, images = plan(self.augment, obs, find_images(obs, self.image_layout, self.images))
+        least = self.encoder.least_side
+        for path, image in images.items():
+            if min(image.size) < least:
+                raise InputError(
+                    f"agent.encoder needs images of at least {least}×{least}, and {path!r} reaches it as "
+                    f"{image.size[0]}×{image.size[1]}. Use fewer or smaller agent.encoder.kernels and "
+                    "strides, or set agent.images to [] to read it as a vector."
+                )
+        return steps
+
+    def _refuse_action(self, action: Space, needed: str) -> None:
+        """Refuse an action space of any kind but `needed`."""
+        kind = action.tree["kind"]
+        if kind != needed:
+            ways_out = {"box": "Use sac or td3.", "discrete": "Use dqn."}
+            raise InputError(
+                f"agent.name is {self.name}, which needs a {needed.capitalize()} action space, but the env's "
+                f"is {action}. {ways_out.get(kind, 'Wrap the env so that it takes one Discrete or one Box.')}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNSettings(AgentSettings):
+    default_epsilon: ClassVar[float] = 0.4
+    structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "dueling")
+
+    name: Literal["dqn"] = "dqn"
+    encoder: NatureEncoderSettings = NatureEncoderSettings()
+    double: bool = True  # the online network picks the next action, and the target network values it
+    dueling: bool = True  # learn Q as a state's value plus each action's advantage
+    huber: bool = True  # the loss is linear beyond an error of 1; False: squared
+
+    def _check_action(self, action: Space) -> None:
+        self._refuse_action(action, "discrete")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticSettings(AgentSettings):
+    """What the agents with a tanh-squashed actor have."""
+
+    structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "critics")
+
+    critics: int = 2  # Q networks; the target takes the least of them
+    actor_lr: float | None = None  # None: lr
+    actor_every: int = 1  # critic updates for each update of the actor
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole("critics", self.critics)
+        whole("actor_every", self.actor_every)
+        if self.actor_lr is not None:
+            number("actor_lr", self.actor_lr, above=0)
+
+    def _check_action(self, action: Space) -> None:
+        self._refuse_action(action, "box")
+        leaf = action.leaves[action.root]
+        if not (np.abs([leaf.low, leaf.high]) < LARGEST_BOUND).all():
+            raise InputError(
+                f"agent.name is {self.name}, which squashes actions into their bounds, but the env's run "
+                f"from {leaf.low.min():g} to {leaf.high.max():g}. Give its action Box finite bounds."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3Settings(ActorCriticSettings):
+    default_epsilon: ClassVar[float] = 0.4
+
+    name: Literal["td3"] = "td3"
+    lr: float = 1e-3
+    actor_every: int = 2
+    target_every: int = 2
+    explore_noise: float = 0.1  # the deviation of acting noise, where actions span -1..1
+    target_noise: float = 0.2  # the deviation of the noise on the target's action
+    target_noise_clip: float = 0.5  # the largest size of that noise
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("explore_noise", "target_noise", "target_noise_clip"):
+            number(name, getattr(self, name), least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftSettings(ActorCriticSettings):
+    """What SAC and the agents built on it have."""
+
+    temperature: float = 1.0  # the weight of entropy at the start
+    temperature_lr: float | None = None  # None: lr; 0 holds the temperature fixed
+    target_entropy: float | None = None  # None: minus the number of action dimensions
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number("temperature", self.temperature, above=0)
+        if self.temperature_lr is not None:
+            number("temperature_lr", self.temperature_lr, least=0)
+        if self.target_entropy is not None:
+            number("target_entropy", self.target_entropy)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACSettings(SoftSettings):
+    name: Literal["sac"] = "sac"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewSettings(SoftSettings):
+    """What DrQ and the agents built on it have."""
+
+    lr: float = 1e-3
+    tau: float = 0.01
+    target_every: int = 2
+    actor_every: int = 2
+    temperature: float = 0.1
+    augment: tuple[AugmentSettings, ...] = (AugmentSettings(name="shift"),)
+    target_views: int = 2  # K: views of next_obs that the target averages
+    loss_views: int = 2  # M: views of obs that the loss averages
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole("target_views", self.target_views)
+        whole("loss_views", self.loss_views)
+
+    def _check_obs(self, obs: Space) -> list[Step]:
+        if not find_images(obs, self.image_layout, self.images):
+            raise InputError(
+                f"agent.name is {self.name}, which learns from images, but the observation {obs} has none. "
+                f"{IMAGE_RULE} Observe pixels, or use sac."
+            )
+        return super()._check_obs(obs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrQSettings(ViewSettings):
+    name: Literal["drq"] = "drq"
+
+
+@dataclass(frozen=True, kw_only=True)
+class KSLSettings(ViewSettings):
+    structural: ClassVar[tuple[str, ...]] = (*ViewSettings.structural, "model_hidden")
+
+    name: Literal["ksl"] = "ksl"
+    window: int = 3  # k: the steps that the transition model rolls
+    momentum: float = 0.05  # how far the momentum encoder moves at each update
+    model_hidden: tuple[int, ...] = (256,)  # the hidden layers of the transition model and of each head
+    model_lr: float | None = None  # of the latent loss; None: lr
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole("window", self.window)
+        number("momentum", self.momentum, above=0, most=1)
+        whole("model_hidden", *self.model_hidden)
+        if self.model_lr is not None:
+            number("model_lr", self.model_lr, above=0)
+
+    @property
+    def side(self) -> Side:
+        return Side(window=self.window)
+
+
+AnyAgentSettings = DQNSettings | SACSettings | TD3Settings | DrQSettings | KSLSettings
