@@ -1,0 +1,1 @@
+"""The replay buffer. NumPy and Numba only."""
