@@ -33,6 +33,15 @@ class Transitions:
     extra: dict[str, Tensor] = field(default_factory=dict)
     final_obs: Obs | None = None  # the episode's last observation, where the return-to-go is asked for
 
+    def needed(self, name: str, user: str) -> Tensor:
+        """The extra field that `user` cannot learn without."""
+        if name not in self.extra:
+            raise InputError(
+                f"{user} needs the extra field {name!r}, and the batch has {', '.join(self.extra) or 'none'}. "
+                "Draw it with the batch."
+            )
+        return self.extra[name]
+
 
 @dataclass
 class Windows:
@@ -57,6 +66,7 @@ class Agent(nn.Module):
     """An algorithm. The learner calls `update`, workers `act` and `td_error`, the evaluator `act`."""
 
     learner_only: ClassVar[tuple[str, ...]] = ()  # submodules that only `update` reads
+    unsaved: ClassVar[tuple[str, ...]] = ()  # how the names start of weights that come from elsewhere
 
     def __init__(self) -> None:
         super().__init__()
@@ -98,13 +108,16 @@ class Agent(nn.Module):
         """Take what `state()` gave. Learning rates are not part of it: they stay as the settings say."""
         _fill(self._state(), state)
 
+    def _saved(self) -> dict[str, Tensor]:
+        return {name: x for name, x in self.state_dict().items() if not name.startswith(self.unsaved)}
+
     def _weights(self) -> dict[str, Tensor]:
-        tensors = self.state_dict()
+        tensors = self._saved()
         return {name: x for name, x in tensors.items() if name.partition(".")[0] not in self.learner_only}
 
     def _state(self) -> dict[str, Tensor]:
         weights = self._weights()
-        rest = {name: x for name, x in self.state_dict().items() if name not in weights}
+        rest = {name: x for name, x in self._saved().items() if name not in weights}
         rest["updates"] = self.updates
         for owner, optimizer in self.optimizers.items():
             rest |= {f"adam.{owner}.{name}": x for name, x in optimizer.tensors().items()}

@@ -10,24 +10,43 @@ import torch
 from distreplay.agents.base import Agent
 from distreplay.agents.dqn import DQN
 from distreplay.agents.drq import DrQ
+from distreplay.agents.guided_sac import GuidedSAC
 from distreplay.agents.ksl import KSL
+from distreplay.agents.prior_file import Prior
 from distreplay.agents.sac import SAC
-from distreplay.agents.settings import AgentSettings
+from distreplay.agents.settings import AgentSettings, SACSettings
+from distreplay.agents.sunrise import Sunrise
 from distreplay.agents.td3 import TD3
+from distreplay.errors import InputError
 from distreplay.spaces import Space
 
 AGENTS: dict[str, Callable[[Any, Space, Space], Agent]] = {
     "dqn": DQN,
     "sac": SAC,
     "td3": TD3,
+    "sunrise": Sunrise,
     "drq": DrQ,
     "ksl": KSL,
 }
 
 
 def build_agent(
-    settings: AgentSettings, obs: Space, action: Space, device: torch.device | str = "cpu"
+    settings: AgentSettings,
+    obs: Space,
+    action: Space,
+    device: torch.device | str = "cpu",
+    prior: Prior | None = None,
 ) -> Agent:
-    """A new agent, its weights drawn from torch's global CPU generator. InputError if it does not fit."""
+    """A new agent, its weights drawn from torch's global CPU generator. InputError if it does not fit.
+
+    `prior` is what `settings.prior.path` holds. Without it such an agent can load weights and be evaluated,
+    but can neither explore nor learn.
+    """
     settings.check(obs, action, try_kornia=False)
+    if prior is not None and not (isinstance(settings, SACSettings) and settings.prior):
+        raise InputError(
+            "An action prior was given to an agent that would not use it. Use sac with agent.prior."
+        )
+    if isinstance(settings, SACSettings) and (settings.prior or settings.self_imitation):
+        return GuidedSAC(settings, obs, action, prior).to(device)
     return AGENTS[settings.name](settings, obs, action).to(device)

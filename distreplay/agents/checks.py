@@ -11,7 +11,13 @@ from distreplay.errors import InputError
 
 
 def number(
-    name: str, value: object, *, above: float = -math.inf, least: float = -math.inf, most: float = math.inf
+    name: str,
+    value: object,
+    *,
+    above: float = -math.inf,
+    least: float = -math.inf,
+    most: float = math.inf,
+    below: float = math.inf,
 ) -> None:
     """Refuse anything but a finite number within the bounds."""
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
@@ -23,6 +29,8 @@ def number(
         raise InputError(f"{name} must be at least {least:g}, not {found:g}.")
     if found > most:
         raise InputError(f"{name} must be at most {most:g}, not {found:g}.")
+    if found >= below:
+        raise InputError(f"{name} must be below {below:g}, not {found:g}.")
 
 
 def whole(name: str, *values: object, least: int = 1) -> None:

@@ -42,6 +42,13 @@ class MLP(nn.Module):
             return _run(self.layers, x)
         return _run(self.layers, x.expand(self.members, -1, -1))
 
+    @torch.no_grad()
+    def start_at(self, value: float) -> None:
+        """Make every output `value`, whatever the input."""
+        weight, bias = self.layers[-1]
+        weight.zero_()
+        bias.fill_(value)
+
     def member(self, index: int, x: Tensor) -> Tensor:
         """One member's output (B, outputs), at one member's cost."""
         return _run([(weight[index], bias[index]) for weight, bias in self.layers], x)

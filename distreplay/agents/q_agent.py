@@ -71,15 +71,19 @@ class QAgent(Agent):
 
 
 class ActorCritic(QAgent):
-    """Stacked critics of Box actions, and an actor with `heads` outputs for each action dimension."""
+    """Stacked critics of Box actions, and an actor with `heads` outputs for each action dimension.
 
-    def __init__(self, settings: ActorCriticSettings, obs: Space, action: Space, heads: int) -> None:
+    With `members` there are that many stacked actors, and critic c of member i is row c·members + i.
+    """
+
+    def __init__(
+        self, settings: ActorCriticSettings, obs: Space, action: Space, heads: int, members: int | None = None
+    ) -> None:
         actions = BoxActions(action.leaves[action.root])
-        super().__init__(
-            settings, obs, lambda width: MLP(width + actions.width, settings.hidden, 1, settings.critics)
-        )
+        critics = settings.critics * (members or 1)
+        super().__init__(settings, obs, lambda width: MLP(width + actions.width, settings.hidden, 1, critics))
         self.actions = actions
-        self.actor = MLP(self.encoder.width, settings.hidden, heads * actions.width)
+        self.actor = MLP(self.encoder.width, settings.hidden, heads * actions.width, members)
         self.optimizers["actor"] = Adam(
             trainable(self.actor), settings.actor_lr or settings.lr, settings.grad_clip
         )
@@ -87,20 +91,20 @@ class ActorCritic(QAgent):
     def q(self, features: Tensor, action: Tensor) -> Tensor:
         return values(self.critic, features, self.actions.from_env(action))
 
-    def fit_critic(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-        """A step on the weighted squared error of `q` (..., B). Returns the loss."""
+    def fit_critic(self, q: Tensor, target: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
+        """A step on the weighted squared error of `q` (..., B), which it returns, `plus` another loss."""
         error = q - target
         loss = (error * error * weight).mean()
-        self.optimizers["critic"].minimize(loss)
+        self.optimizers["critic"].minimize(loss if plus is None else loss + plus)
         return loss
 
-    def fit_actor(self, losses: Tensor, weight: Tensor) -> None:
-        """A step on each row's loss (B,), weighted."""
+    def fit_actor(self, losses: Tensor, weight: Tensor, plus: Tensor | None = None) -> None:
+        """A step on each row's loss (..., B), weighted, `plus` another loss."""
         loss = (losses * weight).mean()
-        self.optimizers["actor"].minimize(loss)
+        self.optimizers["actor"].minimize(loss if plus is None else loss + plus)
         self.metrics["loss/actor"] = loss.detach()
 
 
 def values(critic: MLP, features: Tensor, unit_action: Tensor) -> Tensor:
-    """Each member's value (members, B) of actions in -1..1."""
+    """Each critic's value (critics, B) of actions in -1..1."""
     return critic(torch.cat([features, unit_action], 1)).squeeze(2)

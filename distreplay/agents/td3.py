@@ -33,10 +33,19 @@ class TD3(ActorCritic):
         q = self.q(features, batch.action)
         loss = self.fit_critic(q, target, batch.weight)
         if self.due(self.settings.actor_every):
-            features = features.detach()
-            value = self.critic.member(0, torch.cat([features, self.actor(features).tanh()], 1))
-            self.fit_actor(-value.squeeze(1), batch.weight)
+            self.fit_actor(self.actor_losses(features.detach(), batch.action), batch.weight)
         return self.finish(q, target, loss)
+
+    def actor_losses(self, features: Tensor, taken: Tensor) -> Tensor:
+        """Each row's -Q, or with behaviour cloning -α·Q / mean|Q| + (π(s) - a)² (Fujimoto and Gu 2021)."""
+        action = self.actor(features).tanh()
+        value = self.critic.member(0, torch.cat([features, action], 1)).squeeze(1)
+        alpha = self.settings.behaviour_cloning
+        if alpha is None:
+            return -value
+        distance = (action - self.actions.from_env(taken)).square().mean(1)
+        self.metrics["loss/cloning"] = distance.detach().mean()
+        return distance - value * (alpha / value.detach().abs().mean().clamp_(min=1e-8))
 
     def next_value(self, next_obs: Packed) -> Tensor:
         features = self.target_encoder(next_obs)

@@ -1,21 +1,16 @@
-"""The settings of each agent, and whether they fit a pair of spaces. Loads no torch."""
+"""The settings that every agent has, and whether they fit a pair of spaces."""
 
 from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, Literal
-
-import numpy as np
+from typing import Any, ClassVar
 
 from distreplay.agents.augment.spec import AugmentSettings, SizeArgs, Step, check_kornia, plan
 from distreplay.agents.checks import number, one_of, whole
-from distreplay.agents.images import IMAGE_RULE, ImageLayout, find_images
+from distreplay.agents.images import ImageLayout, find_images
 from distreplay.errors import InputError
 from distreplay.spaces import Space
-
-# Some envs write "unbounded" as the largest value of their dtype.
-LARGEST_BOUND = 1e18
 
 
 @dataclass(frozen=True)
@@ -24,6 +19,7 @@ class Side:
 
     window: int = 0  # k above 0: `Windows` of k steps; 0: `Transitions`
     priority: str | None = None  # the named priority that it is drawn by; None: uniform
+    return_to_go: bool = False  # it has the extra fields return_to_go and final_discount, and final_obs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +108,11 @@ class AgentSettings:
         """The second batch that `update` needs, if any."""
         return None
 
+    @property
+    def masks(self) -> tuple[int, float] | None:
+        """The members and the Bernoulli rate of the bootstrap mask that each step needs, if any."""
+        return None
+
     def structure(self) -> dict[str, Any]:
         """The settings that decide the shapes or meaning of saved weights, as JSON data."""
         values = asdict(self)
@@ -159,143 +160,3 @@ class AgentSettings:
                 f"agent.name is {self.name}, which needs a {needed.capitalize()} action space, but the env's "
                 f"is {action}. {ways_out.get(kind, 'Wrap the env so that it takes one Discrete or one Box.')}"
             )
-
-
-@dataclass(frozen=True, kw_only=True)
-class DQNSettings(AgentSettings):
-    default_epsilon: ClassVar[float] = 0.4
-    structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "dueling")
-
-    name: Literal["dqn"] = "dqn"
-    encoder: NatureEncoderSettings = NatureEncoderSettings()
-    double: bool = True  # the online network picks the next action, and the target network values it
-    dueling: bool = True  # learn Q as a state's value plus each action's advantage
-    huber: bool = True  # the loss is linear beyond an error of 1; False: squared
-
-    def _check_action(self, action: Space) -> None:
-        self._refuse_action(action, "discrete")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ActorCriticSettings(AgentSettings):
-    """What the agents with a tanh-squashed actor have."""
-
-    structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "critics")
-
-    critics: int = 2  # Q networks; the target takes the least of them
-    actor_lr: float | None = None  # None: lr
-    actor_every: int = 1  # critic updates for each update of the actor
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole("critics", self.critics)
-        whole("actor_every", self.actor_every)
-        if self.actor_lr is not None:
-            number("actor_lr", self.actor_lr, above=0)
-
-    def _check_action(self, action: Space) -> None:
-        self._refuse_action(action, "box")
-        leaf = action.leaves[action.root]
-        if not (np.abs([leaf.low, leaf.high]) < LARGEST_BOUND).all():
-            raise InputError(
-                f"agent.name is {self.name}, which squashes actions into their bounds, but the env's run "
-                f"from {leaf.low.min():g} to {leaf.high.max():g}. Give its action Box finite bounds."
-            )
-
-
-@dataclass(frozen=True, kw_only=True)
-class TD3Settings(ActorCriticSettings):
-    default_epsilon: ClassVar[float] = 0.4
-
-    name: Literal["td3"] = "td3"
-    lr: float = 1e-3
-    actor_every: int = 2
-    target_every: int = 2
-    explore_noise: float = 0.1  # the deviation of acting noise, where actions span -1..1
-    target_noise: float = 0.2  # the deviation of the noise on the target's action
-    target_noise_clip: float = 0.5  # the largest size of that noise
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("explore_noise", "target_noise", "target_noise_clip"):
-            number(name, getattr(self, name), least=0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SoftSettings(ActorCriticSettings):
-    """What SAC and the agents built on it have."""
-
-    temperature: float = 1.0  # the weight of entropy at the start
-    temperature_lr: float | None = None  # None: lr; 0 holds the temperature fixed
-    target_entropy: float | None = None  # None: minus the number of action dimensions
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        number("temperature", self.temperature, above=0)
-        if self.temperature_lr is not None:
-            number("temperature_lr", self.temperature_lr, least=0)
-        if self.target_entropy is not None:
-            number("target_entropy", self.target_entropy)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SACSettings(SoftSettings):
-    name: Literal["sac"] = "sac"
-
-
-@dataclass(frozen=True, kw_only=True)
-class ViewSettings(SoftSettings):
-    """What DrQ and the agents built on it have."""
-
-    lr: float = 1e-3
-    tau: float = 0.01
-    target_every: int = 2
-    actor_every: int = 2
-    temperature: float = 0.1
-    augment: tuple[AugmentSettings, ...] = (AugmentSettings(name="shift"),)
-    target_views: int = 2  # K: views of next_obs that the target averages
-    loss_views: int = 2  # M: views of obs that the loss averages
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole("target_views", self.target_views)
-        whole("loss_views", self.loss_views)
-
-    def _check_obs(self, obs: Space) -> list[Step]:
-        if not find_images(obs, self.image_layout, self.images):
-            raise InputError(
-                f"agent.name is {self.name}, which learns from images, but the observation {obs} has none. "
-                f"{IMAGE_RULE} Observe pixels, or use sac."
-            )
-        return super()._check_obs(obs)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DrQSettings(ViewSettings):
-    name: Literal["drq"] = "drq"
-
-
-@dataclass(frozen=True, kw_only=True)
-class KSLSettings(ViewSettings):
-    structural: ClassVar[tuple[str, ...]] = (*ViewSettings.structural, "model_hidden")
-
-    name: Literal["ksl"] = "ksl"
-    window: int = 3  # k: the steps that the transition model rolls
-    momentum: float = 0.05  # how far the momentum encoder moves at each update
-    model_hidden: tuple[int, ...] = (256,)  # the hidden layers of the transition model and of each head
-    model_lr: float | None = None  # of the latent loss; None: lr
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole("window", self.window)
-        number("momentum", self.momentum, above=0, most=1)
-        whole("model_hidden", *self.model_hidden)
-        if self.model_lr is not None:
-            number("model_lr", self.model_lr, above=0)
-
-    @property
-    def side(self) -> Side:
-        return Side(window=self.window)
-
-
-AnyAgentSettings = DQNSettings | SACSettings | TD3Settings | DrQSettings | KSLSettings

@@ -1,0 +1,117 @@
+"""A fitted action prior as plain data, and its file. Loads no torch."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from distreplay.agents.checks import whole
+from distreplay.errors import InputError
+from distreplay.spaces import Space
+
+FORMAT = 1
+META_KEY = "distreplay.prior"
+REFIT = "Make one with `distreplay fit-prior`."
+
+
+def flow_width(actions: int) -> int:
+    """The dimensions of the flow over this many action dimensions: a coupling needs two."""
+    return max(actions, 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """A flow over actions scaled to -1..1, so it also serves an env whose bounds differ from the data's."""
+
+    meta: dict[str, Any]  # JSON: format, history, action_shape, low, high, layers, hidden
+    arrays: dict[str, np.ndarray]  # the flow's weights
+
+    @property
+    def history(self) -> int:
+        """h: how many past actions it reads."""
+        return self.meta["history"]
+
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        return tuple(self.meta["action_shape"])
+
+    @property
+    def layers(self) -> int:
+        return self.meta["layers"]
+
+    @property
+    def hidden(self) -> tuple[int, ...]:
+        return tuple(self.meta["hidden"])
+
+    def check(self, action: Space) -> None:
+        """Raise InputError unless it was fitted to actions of this shape."""
+        if action.tree["kind"] != "box" or action.leaves[action.root].shape != self.action_shape:
+            raise InputError(
+                f"The prior was fitted to Box actions of shape {self.action_shape}, but the env's are "
+                f"{action}. Fit a prior to a dataset with the env's actions."
+            )
+
+
+def write_prior(path: str | Path, prior: Prior) -> None:
+    """Write one safetensors file, whole or not at all."""
+    path = Path(path)
+    arrays = {name: np.ascontiguousarray(array) for name, array in prior.arrays.items()}
+    data = safetensors.numpy.save(arrays, metadata={META_KEY: json.dumps(prior.meta)})
+    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write the prior {path}: {error.strerror}. Choose another path.") from None
+
+
+def read_prior(path: str | Path) -> Prior:
+    """Read what `write_prior` wrote. InputError if the file is missing, damaged or of a newer format."""
+    if not Path(path).is_file():
+        raise InputError(f"There is no prior file at {path}. {REFIT}")
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            meta = json.loads((file.metadata() or {})[META_KEY])
+            if meta["format"] <= FORMAT:
+                names = file.keys()
+                return _checked(Prior(meta, {name: file.get_tensor(name) for name in names}))
+    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise InputError(f"{path} is damaged, or is not an action prior: {cause}. {REFIT}") from None
+    raise InputError(
+        f"The prior {path} has format {meta['format']}, and this distreplay reads up to {FORMAT}. "
+        "Upgrade distreplay, or fit the prior again."
+    )
+
+
+def _checked(prior: Prior) -> Prior:
+    whole("each size", prior.history, prior.layers, *prior.hidden, *prior.action_shape)
+    actions = math.prod(prior.action_shape)
+    sizes = (flow_width(actions) + prior.history * actions, *prior.hidden, 2 * flow_width(actions))
+    shapes = {
+        f"layer{layer}.{kind}{index}": (rows, fan_out)
+        for layer in range(min(prior.layers, len(prior.arrays) + 1))
+        for index, (fan_in, fan_out) in enumerate(pairwise(sizes))
+        for kind, rows in (("weight", fan_in), ("bias", 1))
+    }
+    if shapes != {name: array.shape for name, array in prior.arrays.items()}:
+        raise ValueError("its weights do not have the sizes that it states")
+    if not all(np.isfinite(array).all() for array in prior.arrays.values()):
+        raise ValueError("its weights are not all finite")
+    return prior
