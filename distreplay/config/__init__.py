@@ -1,0 +1,1 @@
+"""The run config: its schema and its YAML reader."""

@@ -1,0 +1,7 @@
+"""Building envs from their settings. Importing this package registers the built-in tasks."""
+
+import gymnasium
+
+gymnasium.register("distreplay/BitFlip-v0", "distreplay.envs.bitflip:BitFlip")
+gymnasium.register("distreplay/Dot-v0", "distreplay.envs.dot:Dot", max_episode_steps=20)
+gymnasium.register("distreplay/DotGoal-v0", "distreplay.envs.dot:DotGoal", max_episode_steps=20)

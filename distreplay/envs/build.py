@@ -1,0 +1,177 @@
+"""Building an env from its settings, in this process or in another."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+from distreplay.envs.registry import find_env, install_advice, load_module
+from distreplay.envs.rendering import can_render, use_headless_defaults
+from distreplay.envs.settings import EnvSettings
+from distreplay.envs.wrappers import stacked_keys, wrap
+from distreplay.errors import InputError
+
+__all__ = ["EnvFactory", "EnvFunction", "can_render", "has_method", "make_env", "stacked_keys"]
+
+
+def make_env(settings: EnvSettings, render: bool = False) -> gymnasium.Env:
+    """Build the env. `render` asks for the `rgb_array` mode where the env has it."""
+    return EnvFactory(settings)(render)
+
+
+class EnvFactory:
+    """Builds envs wherever cloudpickle takes it, also those that only the calling process has registered."""
+
+    def __init__(self, settings: EnvSettings) -> None:
+        use_headless_defaults()
+        self.settings = settings
+        self._folder = os.getcwd()
+        self.spec, self._modules = find_env(settings.id, self._folder)
+        self._private: dict[int, gymnasium.Env] = {}
+
+    def __call__(self, render: bool = False) -> gymnasium.Env:
+        with self._missing_packages():
+            env = self._base(render or self.settings.pixels)
+            try:
+                return wrap(env, self.settings)
+            except BaseException:
+                env.close()
+                raise
+
+    def private_env(self, seed: int) -> gymnasium.Env:
+        """An env that collects no data, for `EnvFunction`: one a seed, built once, with no pixel options."""
+        if seed not in self._private:
+            with self._missing_packages():
+                env = self._base(render=False)
+            env.reset(seed=seed)
+            self._private[seed] = env
+        return self._private[seed]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_private": {}}
+
+    def _base(self, render: bool) -> gymnasium.Env:
+        creator = self._creator()
+        kwargs = {**self.spec.kwargs, **self.settings.kwargs}
+        if self.settings.atari:
+            if not hasattr(creator, "get_action_meanings") and inspect.isclass(creator):
+                raise InputError(f"env.atari is on, but {self.spec.id} is not an Atari game. Turn it off.")
+            kwargs["frameskip"] = 1
+        if render and "render_mode" not in self.settings.kwargs and self._has_rgb(creator, kwargs):
+            kwargs["render_mode"] = "rgb_array"
+        return self._make(creator, kwargs)
+
+    def _creator(self) -> Callable[..., Any]:
+        use_headless_defaults()
+        for module in self._modules:
+            load_module(module, self.settings.id, self._folder)
+        entry = self.spec.entry_point
+        if entry is None:
+            raise InputError(
+                f"env.id {self.settings.id!r} is registered without an entry_point. Give it one."
+            )
+        if not isinstance(entry, str):
+            return entry
+        load_module(entry.partition(":")[0], self.settings.id, self._folder)
+        return load_env_creator(entry)
+
+    def _has_rgb(self, creator: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
+        try:
+            inspect.signature(creator).bind_partial(render_mode="rgb_array")
+        except TypeError:
+            return False
+        if not isinstance(metadata := getattr(creator, "metadata", None), dict):
+            with self._make(creator, kwargs) as env:  # a function tells only through what it builds
+                metadata = env.metadata
+        return "rgb_array" in metadata.get("render_modes", ())
+
+    def _make(self, creator: Callable[..., Any], kwargs: dict[str, Any]) -> gymnasium.Env:
+        limit = self.spec.max_episode_steps if self.settings.max_episode_steps is None else None
+        try:
+            return gymnasium.make(replace(self.spec, kwargs=kwargs, max_episode_steps=limit))
+        except TypeError as error:
+            if message := self._wrong_kwargs(creator, kwargs, error):
+                raise InputError(message) from None
+            raise
+
+    def _wrong_kwargs(
+        self, creator: Callable[..., Any], kwargs: dict[str, Any], error: TypeError
+    ) -> str | None:
+        signature = inspect.signature(creator)
+        # The error is read as well as the signature, because many envs pass **kwargs on to a base class.
+        named = re.search(r"(?:unexpected|multiple values for) keyword argument '(.+?)'", str(error))
+        if named and named[1] in self.settings.kwargs:
+            bases = creator.__mro__ if inspect.isclass(creator) else (creator,)
+            functions = [vars(base).get("__init__", base) for base in bases]
+            known = {
+                name: None
+                for function in filter(inspect.isfunction, functions)
+                for name, parameter in inspect.signature(function).parameters.items()
+                if name not in ("self", named[1]) and "VAR" not in parameter.kind.name
+            }
+            close = get_close_matches(named[1], known, n=1)
+            advice = f"Did you mean env.kwargs.{close[0]}?" if close else "Remove it."
+            if named[1] in EnvSettings.__dataclass_fields__:
+                advice = f"Did you mean env.{named[1]}?"
+            return f"env.kwargs.{named[1]} is not an argument of {self.spec.id}. {advice}"
+        try:
+            signature.bind(**kwargs)
+        except TypeError as mismatch:
+            takes = ", ".join(signature.parameters)
+            return f"env.kwargs does not fit {self.spec.id}: {mismatch}. It takes {takes}."
+        return None
+
+    @contextmanager
+    def _missing_packages(self) -> Iterator[None]:
+        try:
+            yield
+        except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled) as error:
+            if advice := install_advice(error):
+                raise InputError(f"env.id {self.settings.id!r}, as it is set up, needs {advice}") from None
+            raise
+
+
+class EnvFunction:
+    """A method of an env, such as `compute_reward`, that can be pickled and disturbs no collecting env.
+
+    The env is built at the first call, and reset once with `seed`. Functions of one factory and seed share
+    it, also after being pickled together.
+    """
+
+    def __init__(self, factory: EnvFactory, name: str, seed: int = 0) -> None:
+        self.factory = factory
+        self.name = name
+        self.seed = seed
+        self._method: Callable[..., Any] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._method is None:
+            env = self.factory.private_env(self.seed)
+            if not has_method(env, self.name):
+                raise InputError(f"{self.factory.spec.id} has no method {self.name}. Add it to the env.")
+            self._method = env.get_wrapper_attr(self.name)
+        return self._method(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_method": None}
+
+
+def has_method(env: gymnasium.Env, name: str) -> bool:
+    """Whether the env or a wrapper has the method. One that only raises NotImplementedError is none."""
+    method = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    if not callable(method) or getattr(method, "__isabstractmethod__", False):
+        return False
+    code = getattr(method, "__code__", None)
+    if code is None or "NotImplementedError" not in code.co_names:
+        return True
+    return any(step.opname.startswith("RETURN") for step in dis.get_instructions(code))

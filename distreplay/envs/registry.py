@@ -1,0 +1,114 @@
+"""From an id to its `EnvSpec`, importing whatever registers it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import re
+import sys
+import warnings
+from dataclasses import replace
+from difflib import get_close_matches
+from importlib.util import find_spec
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from distreplay.errors import InputError
+
+# Packages that register envs on import, and the ids that are known to be theirs.
+_PROVIDERS = {
+    "gymnasium_robotics": re.compile("Fetch|Hand|PointMaze|AntMaze|Adroit|FrankaKitchen"),
+    "ale_py": re.compile(r"ALE/|\w+NoFrameskip-"),
+}
+# The extra that brings each optional module.
+_EXTRAS = {
+    "gymnasium_robotics": "robotics",
+    "ale_py": "atari",
+    "mujoco": "mujoco",
+    "imageio": "mujoco",
+    "pygame": "video",
+    "cv2": "video",
+}
+
+
+def find_env(env_id: str, folder: str) -> tuple[EnvSpec, list[str]]:
+    """The spec, in a form that another process can build, and the modules that it must import first."""
+    prefix, colon, name = env_id.strip().rpartition(":")
+    if colon and not all(part.isidentifier() for part in prefix.split(".")):
+        raise InputError(f"env.id is {env_id!r}. Write Name-v0, or module:Name-v0 with a module to import.")
+    modules = [prefix] if prefix else []
+    if prefix:
+        load_module(prefix, env_id, folder)
+    for provider, ids in _PROVIDERS.items():
+        if ids.match(name) and (_lookup(name) is None or provider in sys.modules):
+            load_module(provider, env_id, folder)
+            modules.append(provider)
+    if _lookup(name) is None and not modules:
+        # The providers have more ids than the patterns know, and a mistyped one matches none.
+        for provider in filter(find_spec, _PROVIDERS):
+            load_module(provider, env_id, folder)
+            if _lookup(name):
+                modules.append(provider)
+                break
+    if (spec := _lookup(name)) is None:
+        raise InputError(f"env.id {env_id!r} is not a registered env. {_suggest(name)}")
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        # A worker has another __main__. cloudpickle sends the class itself.
+        spec = replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
+    return spec, [module for module in modules if module != "__main__"]
+
+
+def load_module(module: str, env_id: str, folder: str) -> None:
+    """Import a module, from `folder` if it is not installed: a console script does not look there itself."""
+    package = module.partition(".")[0]
+    if package not in sys.modules and not find_spec(package) and folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        with contextlib.ExitStack() as quiet:
+            if package in _PROVIDERS:
+                quiet.enter_context(contextlib.redirect_stderr(io.StringIO()))
+                quiet.enter_context(warnings.catch_warnings(action="ignore"))
+            imported = importlib.import_module(module)
+    except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled) as error:
+        if advice := install_advice(error):
+            raise InputError(f"env.id {env_id!r} needs {advice}") from None
+        if f"{module}.".startswith(f"{getattr(error, 'name', None)}."):
+            raise InputError(
+                f"env.id {env_id!r} needs the module {module}, which is not installed or in {folder}. "
+                "Install it on every node, or add its folder to PYTHONPATH."
+            ) from None
+        raise
+    if module == "ale_py":  # its banner comes from C++, when the first emulator starts
+        imported.ALEInterface.setLoggerMode(imported.LoggerMode.Error)
+
+
+def install_advice(error: BaseException) -> str | None:
+    """What is missing and how to get it, to follow "needs"; None if the error is about something else."""
+    cause = error if isinstance(error, ImportError) else error.__cause__ or error.__context__
+    module = (cause.name or "").partition(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
+    if extra := _EXTRAS.get(module):
+        return f'{module}, from the {extra} extra. Run `pip install ".[{extra}]"` in the distreplay clone.'
+    if isinstance(error, gymnasium.error.DependencyNotInstalled):
+        return f"a package that is missing: {error}"
+    return None
+
+
+def _lookup(name: str) -> EnvSpec | None:
+    """As in Gymnasium, an id without a version means the newest."""
+    versions = (spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == name)
+    return gymnasium.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
+
+
+def _suggest(name: str) -> str:
+    def stem(env_id: str) -> str:
+        return re.sub(r"^.*/|-v\d+$", "", env_id.lower())
+
+    close = get_close_matches(stem(name), {stem(known) for known in gymnasium.registry}, n=2, cutoff=0.7)
+    if stem(name) in close:
+        close = [stem(name)]
+    guesses = [known for match in close for known in gymnasium.registry if stem(known) == match]
+    if guesses:
+        return f"Did you mean {' or '.join(guesses[:4])}?"
+    return "For an env of your own, write module:Name-v0, with the module that registers it."

@@ -1,0 +1,82 @@
+"""Rendering on machines that have no display."""
+
+from __future__ import annotations
+
+import os
+import sys
+from ctypes.util import find_library
+from functools import cache
+from glob import glob
+
+import gymnasium
+import numpy as np
+
+from distreplay.envs.registry import install_advice
+from distreplay.errors import InputError
+
+_GRAPHICS = ("mujoco", "OpenGL", "glfw", "pygame", "gymnasium.envs.mujoco.mujoco_rendering")
+
+
+def use_headless_defaults() -> None:
+    """Choose back ends that need no display. MuJoCo reads its variable on import, so call this first."""
+    if sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
+        return
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if "MUJOCO_GL" not in os.environ and (backend := os.environ.get("PYOPENGL_PLATFORM") or _gl_backend()):
+        os.environ["MUJOCO_GL"] = backend
+
+
+def can_render(env: gymnasium.Env) -> bool:
+    """Whether `env.render()` gives an image, found by trying. An env that was never reset is reset."""
+    try:
+        check_renderer(env)
+    except Exception:  # a clip is optional, so no failure to draw one should stop a run
+        return False
+    return True
+
+
+def check_renderer(env: gymnasium.Env) -> None:
+    """Raise InputError, with the way out, unless the env can draw a frame."""
+    name = env.spec.id if env.spec else "The env"
+    if env.render_mode != "rgb_array":
+        raise InputError(
+            f"env.pixels is on, but {name} has no rgb_array render mode. Turn it off, or list rgb_array "
+            "in the env's metadata['render_modes'] and take render_mode in its constructor."
+        )
+    if not (env.has_wrapper_attr("has_reset") and env.get_wrapper_attr("has_reset")):
+        env.reset()
+    try:
+        frame = env.render()
+    except Exception as error:
+        if advice := install_advice(error):
+            raise InputError(f"env.pixels is on, and to render, {name} needs {advice}") from None
+        if not _from_graphics(error):
+            raise
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(
+            f"env.pixels is on, but {name} cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} "
+            f"({cause}). With no display, install OSMesa (`apt install libosmesa6`) and set "
+            "MUJOCO_GL=osmesa, or use egl on a GPU."
+        ) from None
+    if not isinstance(frame, np.ndarray) or frame.dtype != np.uint8 or frame.shape[2:] != (3,):
+        found = f"{frame.shape} {frame.dtype}" if isinstance(frame, np.ndarray) else type(frame).__name__
+        raise InputError(f"env.pixels is on, but {name} renders {found}. It must return (H, W, 3) uint8.")
+
+
+@cache
+def _gl_backend() -> str | None:
+    """Only one whose library exists: with any other MuJoCo does not import, even to run without pictures."""
+    backends = [("osmesa", "OSMesa"), ("egl", "EGL")]
+    if glob("/dev/dri/renderD*") or (glob("/dev/nvidia[0-9]*") and find_library("EGL_nvidia")):
+        backends.reverse()
+    return next((backend for backend, library in backends if find_library(library)), None)
+
+
+def _from_graphics(error: BaseException) -> bool:
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    module = trace.tb_frame.f_globals.get("__name__", "") if trace else ""
+    return module.startswith(_GRAPHICS) or type(error).__module__.startswith(_GRAPHICS)

@@ -1,0 +1,178 @@
+"""The pixel options. Gymnasium's wrappers do the work; this file applies them to the parts of a Dict."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces, wrappers
+from gymnasium.vector.utils import batch_space
+
+from distreplay.envs.rendering import check_renderer
+from distreplay.envs.settings import EnvSettings
+from distreplay.errors import InputError
+from distreplay.spaces import Space
+
+
+def wrap(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
+    if settings.atari:
+        env = _atari(env, settings)
+    # Repeats come before rendering, so that no frame is drawn only to be skipped.
+    if settings.action_repeat > 1:
+        env = wrappers.RepeatAction(env, settings.action_repeat)
+    if settings.max_episode_steps is not None:
+        env = wrappers.TimeLimit(env, settings.max_episode_steps)
+    if settings.pixels:
+        env = _observe_pixels(env)
+    if (settings.resize or settings.grayscale) and not settings.atari:
+        env = _transform_images(env, settings)
+    if settings.frame_stack > 1:
+        env = _stack(env, settings.frame_stack)
+    return env
+
+
+def stacked_keys(settings: EnvSettings, env: gymnasium.Env) -> dict[str, int]:
+    """The number of frames in each stacked leaf of an env built from `settings`, by path."""
+    if settings.frame_stack == 1:
+        return {}
+    plain = isinstance(env.observation_space, spaces.Box)
+    paths = Space.of(env.observation_space).leaves if plain else env.get_wrapper_attr("stacked_frames")
+    return dict.fromkeys(paths, settings.frame_stack)
+
+
+class StackImages(gymnasium.Wrapper):
+    """`FrameStackObservation` for some leaves of a Dict or Tuple observation."""
+
+    def __init__(self, env: gymnasium.Env, leaves: Mapping[str, spaces.Space], size: int) -> None:
+        super().__init__(env)
+        self._layout = Space.of(env.observation_space)
+        self._size = size
+        self.stacked_frames: dict[str, deque[np.ndarray]] = {path: deque(maxlen=size) for path in leaves}
+        stacked = {path: batch_space(leaf, size) for path, leaf in leaves.items()}
+        self.observation_space = _with_leaves(env.observation_space, stacked)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self._push(obs, self._size), info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return self._push(obs, 1), reward, terminated, truncated, info
+
+    def _push(self, obs: Any, copies: int) -> Any:
+        flat = self._layout.flatten(obs)
+        for path, frames in self.stacked_frames.items():
+            frames.extend([np.array(flat[path])] * copies)
+            flat[path] = np.stack(frames)
+        return self._layout.nest(flat)
+
+
+class _Leaf(gymnasium.Env):
+    """Stands in for an env, so that Gymnasium's wrappers can be built for one leaf of its observation."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.observation_space = space
+
+
+def _atari(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
+    if len(env.observation_space.shape or ()) < 2:
+        raise InputError(
+            "env.atari is on, but the env does not observe the screen. Remove env.kwargs.obs_type."
+        )
+    height, width = settings.resize or (84, 84)
+    return wrappers.AtariPreprocessing(env, screen_size=(width, height))
+
+
+def _observe_pixels(env: gymnasium.Env) -> gymnasium.Env:
+    check_renderer(env)
+    space = env.observation_space
+    rendered: gymnasium.Env = wrappers.AddRenderObservation(env)
+    goals = (
+        {key: part for key, part in space.items() if _is_goal(key)} if isinstance(space, spaces.Dict) else {}
+    )
+    if not goals:
+        return rendered
+    return wrappers.TransformObservation(
+        env,
+        lambda obs: {"observation": env.render(), **{key: obs[key] for key in goals}},
+        spaces.Dict({"observation": rendered.observation_space, **goals}),
+    )
+
+
+def _transform_images(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
+    option = "resize" if settings.resize else "grayscale"
+    layout = Space.of(env.observation_space)
+    steps: list[tuple[str, gymnasium.ObservationWrapper]] = []
+    for path, image in _images(env, option).items():
+        channels = image.shape[2] if len(image.shape) == 3 else 1
+        is_bytes = image.dtype == np.uint8 and image.low.max() == 0 and image.high.min() == 255
+        if not is_bytes or channels not in ((1, 3) if settings.grayscale else (1, 2, 3, 4)):
+            raise InputError(
+                f"env.{option} needs uint8 images in 0..255 with their channels last, but {path} is "
+                f"{layout.leaves[path]}. Convert it in the env, or remove the option."
+            )
+        leaf: Any = _Leaf(image)
+        if settings.resize:
+            leaf = wrappers.ResizeObservation(leaf, (settings.resize[0], settings.resize[1]))
+            steps.append((path, leaf))
+        if settings.grayscale and channels == 3:
+            steps.append((path, wrappers.GrayscaleObservation(leaf)))
+
+    def transform(obs: Any) -> Any:
+        flat = layout.flatten(obs)
+        for path, step in steps:
+            flat[path] = step.observation(flat[path])
+        return layout.nest(flat)
+
+    space = _with_leaves(env.observation_space, {path: step.observation_space for path, step in steps})
+    return wrappers.TransformObservation(env, transform, space)
+
+
+def _stack(env: gymnasium.Env, size: int) -> gymnasium.Env:
+    if isinstance(env.observation_space, spaces.Box):
+        # The stack keeps references, which an env that reuses its array would overwrite.
+        return wrappers.FrameStackObservation(wrappers.TransformObservation(env, deepcopy, None), size)
+    return StackImages(env, _images(env, "frame_stack", goals=False), size)
+
+
+def _images(env: gymnasium.Env, option: str, goals: bool = True) -> dict[str, spaces.Box]:
+    layout = Space.of(env.observation_space)
+    images = {
+        path: leaf
+        for path, leaf in _leaves(env.observation_space).items()
+        if isinstance(leaf, spaces.Box)
+        and (len(leaf.shape) == 3 or (len(leaf.shape) == 2 and leaf.dtype == np.uint8))
+        and (goals or not _is_goal(path))
+    }
+    if not images:
+        raise InputError(
+            f"env.{option} needs an image{'' if goals else ' that is not a goal'}, but the observation is "
+            f"{layout}. Set env.pixels, or remove the option."
+        )
+    return images
+
+
+def _is_goal(path: str) -> bool:
+    return any(part.startswith(("achieved_", "desired_")) for part in path.split("/"))
+
+
+def _parts(space: spaces.Space, prefix: str) -> list[tuple[Any, str, spaces.Space]]:
+    items = space.items() if isinstance(space, spaces.Dict) else enumerate(getattr(space, "spaces", ()))
+    return [(key, f"{prefix}/{key}" if prefix else str(key), part) for key, part in items]
+
+
+def _leaves(space: spaces.Space, path: str = "") -> dict[str, spaces.Space]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return {path or "obs": space}
+    return {name: leaf for _, at, part in _parts(space, path) for name, leaf in _leaves(part, at).items()}
+
+
+def _with_leaves(space: spaces.Space, new: Mapping[str, spaces.Space], path: str = "") -> spaces.Space:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return new.get(path or "obs", space)
+    parts = [(key, _with_leaves(part, new, at)) for key, at, part in _parts(space, path)]
+    return spaces.Dict(parts) if isinstance(space, spaces.Dict) else spaces.Tuple(part for _, part in parts)

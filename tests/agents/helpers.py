@@ -1,0 +1,73 @@
+"""Spaces, small agents and random batches for the agents' tests."""
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from distreplay.agents import settings
+from distreplay.agents.base import Transitions, Windows
+from distreplay.agents.build import build_agent
+from distreplay.spaces import Space
+
+SETTINGS = {
+    "dqn": settings.DQNSettings,
+    "sac": settings.SACSettings,
+    "td3": settings.TD3Settings,
+    "sunrise": settings.SunriseSettings,
+    "drq": settings.DrQSettings,
+    "ksl": settings.KSLSettings,
+}
+ENCODER = settings.EncoderSettings(channels=(4, 4), kernels=(3, 3), strides=(2, 2), latent=8)
+
+
+def vector(*shape, dtype=np.float32):
+    return spaces.Box(-1, 1, shape, dtype)
+
+
+def image(*shape):
+    return spaces.Box(0, 255, shape, np.uint8)
+
+
+class Case:
+    """A small agent, and random batches of its spaces. Batches leave torch's generator alone."""
+
+    def __init__(self, name, obs=None, action=None, seed=0, **options):
+        if obs is None:
+            obs = image(16, 20, 3) if name in ("drq", "ksl") else vector(5)
+        if action is None:
+            action = spaces.Discrete(3) if name == "dqn" else vector(2)
+        self.obs, self.action = Space.of(obs), Space.of(action, "action")
+        self.settings = SETTINGS[name](**{"hidden": (16, 16), "encoder": ENCODER, **options})
+        self.rng = np.random.default_rng(0)
+        torch.manual_seed(seed)
+        self.agent = build_agent(self.settings, self.obs, self.action)
+
+    def draw(self, space, *lead):
+        return {path: torch.from_numpy(self._values(leaf, lead)) for path, leaf in space.leaves.items()}
+
+    def batch(self, rows=8):
+        reward, discount, weight = torch.from_numpy(self.rng.random((3, rows), np.float32))
+        obs, next_obs = self.draw(self.obs, rows), self.draw(self.obs, rows)
+        return Transitions(obs, self.draw(self.action, rows)["action"], reward, next_obs, discount, weight)
+
+    def side(self, rows=8):
+        if self.settings.side is None:
+            return None
+        k = self.settings.side.window
+        obs, action = self.draw(self.obs, rows, k + 1), self.draw(self.action, rows, k)["action"]
+        return Windows(obs, action, torch.ones(rows, k, dtype=torch.bool), torch.ones(rows))
+
+    def update(self):
+        return self.agent.update(self.batch(), self.side())
+
+    def _values(self, leaf, lead):
+        shape = (*lead, *leaf.shape)
+        if leaf.dtype.kind == "f":
+            return self.rng.uniform(leaf.low, leaf.high, shape).astype(leaf.dtype)
+        return self.rng.integers(leaf.low.astype(int), leaf.high.astype(int) + 1, shape).astype(leaf.dtype)
+
+
+def changed(before, after):
+    """The names of the arrays that differ."""
+    assert before.keys() == after.keys()
+    return {name for name in before if not np.array_equal(before[name], after[name])}
