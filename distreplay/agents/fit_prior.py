@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distreplay.agents.actions import BoxActions
 from distreplay.agents.adam import Adam
-from distreplay.agents.checks import whole
+from distreplay.checks import whole
 from distreplay.agents.flow import Flow
 from distreplay.agents.prior_file import FORMAT, Prior
 from distreplay.agents.settings.algorithms import LARGEST_BOUND

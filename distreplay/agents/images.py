@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from distreplay.agents.checks import suggestion
+from distreplay.checks import suggestion
 from distreplay.errors import InputError
 from distreplay.spaces import Leaf, Space
 

@@ -14,7 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from distreplay.agents.checks import whole
+from distreplay.checks import whole
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from distreplay.agents.augment.ops import Op
 from distreplay.agents.augment.spec import BUILT_IN
-from distreplay.agents.checks import suggestion
+from distreplay.checks import suggestion
 from distreplay.agents.images import Image
 from distreplay.agents.pixels import as_float, stacked
 from distreplay.errors import InputError

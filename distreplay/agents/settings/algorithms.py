@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from distreplay.agents.augment.spec import AugmentSettings, Step
-from distreplay.agents.checks import number, whole
+from distreplay.checks import number, whole
 from distreplay.agents.images import IMAGE_RULE, find_images
 from distreplay.agents.settings.common import AgentSettings, NatureEncoderSettings, Side
 from distreplay.errors import InputError

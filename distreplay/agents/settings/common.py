@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 from distreplay.agents.augment.spec import AugmentSettings, SizeArgs, Step, check_kornia, plan
-from distreplay.agents.checks import number, one_of, whole
+from distreplay.checks import number, one_of, whole
 from distreplay.agents.images import ImageLayout, find_images
 from distreplay.errors import InputError
 from distreplay.spaces import Space

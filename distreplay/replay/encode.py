@@ -1,0 +1,170 @@
+"""From an episode to packed rows. Every check of an episode is here, before any buffer changes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from distreplay.checks import whole
+from distreplay.errors import InputError
+from distreplay.replay.episode import Episode
+from distreplay.replay.layout import CONTINUES, OWNED, PIECE, TERMINATED, Field, Layout
+from distreplay.replay.options import Masks, Prioritized
+
+_REWARD = Field("reward", (), np.dtype(np.float32), 0, 4)
+_MAX_STEP = 2**31 - 1
+
+
+def encode(layout: Layout, episode: Episode, episode_id: int, rng: np.random.Generator) -> np.ndarray:
+    """T+1 rows of `layout.dtype`. `rng` draws the bootstrap masks."""
+    spec = layout.spec
+    reward = _numbers("reward", episode.reward)
+    if reward.ndim != 1 or not len(reward):
+        raise InputError(f"reward must have shape (T,) with T of at least 1, not {reward.shape}.")
+    steps = len(reward)
+    flags = _flags(layout, episode, steps)
+    whole("id", episode_id, least=-(2**63))
+    if episode_id >= 2**63:
+        raise InputError(f"id must fit in 64 bits, but it is {episode_id}.")
+
+    rows = np.zeros(steps + 1, layout.dtype)
+    index = np.arange(steps + 1, dtype=np.int32)
+    rows["episode"], rows["step"] = episode_id, index + episode.start
+    rows["ahead"], rows["behind"], rows["flags"] = index[::-1], index, flags
+    rows["flags"][episode.before : steps - episode.after] |= OWNED
+    rows["reward"][:steps] = _checked(_REWARD, reward, steps, episode.start)
+
+    for path, value in spec.stored.flatten(episode.obs).items():
+        field = layout.fields[f"obs/{path}"]
+        frames = _newest_frames(field, _numbers(_label(field), value), episode.start)
+        rows[field.name] = _checked(field, frames, steps + 1, episode.start)
+    values = {f"action/{path}": value for path, value in spec.action.flatten(episode.action).items()}
+    values.update(_declared(layout, episode))
+    for name, value in values.items():
+        rows[name][:steps] = _checked(layout.fields[name], value, steps, episode.start)
+    if spec.masks and "extra/mask" not in values:
+        rows["extra/mask"][:steps] = draw_masks(spec.masks, steps, rng)
+    return rows
+
+
+def draw_masks(masks: Masks, steps: int, rng: np.random.Generator) -> np.ndarray:
+    """(steps, members) Bernoulli bits, conditioned on at least one being set in each row."""
+    members = np.arange(masks.members)
+    chance = (1 - masks.rate) ** members  # of each member's bit being the first that is set
+    first = rng.choice(members, (steps, 1), p=chance / chance.sum())
+    return (members == first) | ((members > first) & (rng.random((steps, masks.members)) < masks.rate))
+
+
+def check_priorities(values: Any, shape: tuple[int, ...], options: Prioritized) -> np.ndarray:
+    """|δ| + eps, as a new flat float64 array."""
+    array = _numbers("priorities", values)
+    if array.shape != shape:
+        raise InputError(f"priorities must have shape {shape}, one for each step, not {array.shape}.")
+    array = array.astype(np.float64).ravel()
+    if array.size and not (array.min() >= 0 and array.max() <= options.largest):
+        bad = array[~((array >= 0) & (array <= options.largest))][0]
+        raise InputError(f"priorities must be |δ|, from 0 to {options.largest:.0e}, but one is {bad}.")
+    array += options.eps
+    return array
+
+
+def _flags(layout: Layout, episode: Episode, steps: int) -> int:
+    spec = layout.spec
+    if np.ndim(episode.terminated) or episode.terminated not in (True, False):
+        raise InputError(f"terminated must be one bool for the episode, not {episode.terminated!r}.")
+    for name in ("start", "before", "after"):
+        whole(name, getattr(episode, name), least=0)
+    if episode.start + steps > _MAX_STEP:
+        raise InputError(f"An episode can have {_MAX_STEP:,} steps, but this one has {episode.start + steps:,}.")
+    if episode.before + episode.after >= steps:
+        raise InputError(f"before={episode.before} and after={episode.after} leave none of {steps} steps.")
+    if episode.start and episode.before < spec.history:
+        raise InputError(f"A later piece needs {spec.history} steps before its own, not {episode.before}.")
+    if episode.continues and episode.after < spec.lookahead:
+        raise InputError(f"A piece that continues needs {spec.lookahead} steps after, not {episode.after}.")
+    if episode.continues and episode.terminated:
+        raise InputError("A piece that continues cannot be terminated.")
+    piece = bool(episode.start or episode.before or episode.after or episode.continues)
+    return TERMINATED * bool(episode.terminated) | CONTINUES * bool(episode.continues) | PIECE * piece
+
+
+def _declared(layout: Layout, episode: Episode) -> dict[str, Any]:
+    """The extra and info fields, by column. Info entries that were not chosen are passed over."""
+    values = {}
+    for group, declared in (("extra", layout.spec.extra), ("info", layout.spec.info)):
+        given = getattr(episode, group)
+        if not isinstance(given, Mapping):
+            raise InputError(f"{group} must be a dict of arrays with T rows, not a {type(given).__name__}.")
+        for name in declared:
+            if name not in given:
+                raise InputError(f"The buffer stores {group}[{name!r}], but the episode has {list(given)}.")
+        values.update({f"{group}/{name}": given[name] for name in declared})
+    for name in episode.extra:
+        if f"extra/{name}" not in layout.fields:
+            raise InputError(
+                f"The episode has extra[{name!r}], but the buffer stores {list(layout.spec.extra)}. "
+                "Declare it with extra={name: (shape, dtype)}."
+            )
+        values[f"extra/{name}"] = episode.extra[name]
+    return values
+
+
+def _label(field: Field) -> str:
+    group, _, path = field.name.partition("/")
+    return group if path in ("", group) else f"{group}[{path!r}]"
+
+
+def _numbers(label: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{label} is not an array with one shape for all steps: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{label} must hold numbers, not {array.dtype} values.")
+    return array
+
+
+def _newest_frames(field: Field, value: np.ndarray, start: int) -> np.ndarray:
+    """One frame a row. Stacks must be ones that those frames rebuild exactly."""
+    if not field.stack or value.shape[1:] != (field.stack, *field.shape):
+        return value
+    for t, stack in enumerate(value):
+        if t == 0 and start:
+            continue
+        expected = value[t - 1, 1:] if t else stack[1:]
+        if stack[:-1].tobytes() != expected.tobytes():
+            raise InputError(
+                f"{_label(field)} at step {start + t} is not a frame stack: each must be the one before, moved "
+                "on by a frame, and the first must repeat its frame (padding_type='reset')."
+            )
+    return value[:, -1]
+
+
+def _checked(field: Field, value: Any, count: int, start: int) -> np.ndarray:
+    """`count` values in the stored dtype, if storing them loses nothing but float precision."""
+    label = _label(field)
+    array = _numbers(label, value)
+    if array.shape != (count, *field.shape):
+        raise InputError(f"{label} must have shape {(count, *field.shape)}, not {array.shape}.")
+
+    def require(good: np.ndarray, what: str) -> None:
+        if not good.all():
+            at = tuple(np.argwhere(~good)[0])
+            raise InputError(f"{label} is {array[at]} at step {start + at[0]}; it must be {what}.")
+
+    if array.dtype.kind == "f":
+        require(np.isfinite(array), "finite")
+    if field.scaled:
+        require((array >= 0) & (array <= 1), "within 0..1 to be stored as bytes")
+        return np.rint(array * np.float32(255)).astype(np.uint8)
+    stored = array
+    if array.dtype != field.dtype:
+        with np.errstate(all="ignore"):
+            stored = array.astype(field.dtype)
+        require(np.isfinite(stored) if field.dtype.kind == "f" else stored == array, f"a {field.dtype} value")
+    if (leaf := field.leaf) and leaf.kind != "box":
+        low, high = (leaf.low[-1], leaf.high[-1]) if field.stack else (leaf.low, leaf.high)
+        require((stored >= low) & (stored <= high), f"in its space, {leaf}")
+    return stored

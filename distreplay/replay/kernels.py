@@ -1,0 +1,182 @@
+"""Numba kernels over a ring of packed rows. `words` is the ring as (rows, 4-byte words) of int32."""
+
+from __future__ import annotations
+
+import numpy as np
+from numba import njit
+
+from distreplay.replay.layout import AHEAD, BEHIND, CONTINUES, FLAGS, REWARD, STEP, TERMINATED
+from distreplay.replay.memory import copy_bytes, prefetch
+
+_LEAD = 12  # how many rows ahead to prefetch
+
+
+@njit(cache=True, nogil=True)
+def gather(words: np.ndarray, slots: np.ndarray, offset: int, size: int, out: np.ndarray) -> None:
+    """Copy `size` bytes of each slot's row into the flat bytes `out`; zeros for a slot of -1."""
+    source, target = np.int64(words.ctypes.data) + offset, np.int64(out.ctypes.data)
+    stride = words.strides[0]
+    for i in range(len(slots)):
+        if i + _LEAD < len(slots):
+            prefetch(source + slots[i + _LEAD] * stride)
+            prefetch(source + slots[i + _LEAD] * stride + size - 1)
+        if slots[i] >= 0:
+            copy_bytes(target + i * size, source + slots[i] * stride, size)
+        else:
+            out[i * size : (i + 1) * size] = 0
+
+
+@njit(cache=True)
+def earlier(words: np.ndarray, slots: np.ndarray, count: int, inclusive: bool) -> np.ndarray:
+    """(N, count) slots that lead up to each slot, oldest first.
+
+    `inclusive` ends at the slot and repeats an episode's first row, as a frame stack does. Otherwise they end
+    just before it, and are -1 before the episode's start.
+    """
+    out = np.full((len(slots), count), -1, np.int64)
+    for i, slot in enumerate(slots):
+        if slot >= 0:
+            step = words[slot, STEP]
+            for j in range(count):
+                back = min(count - 1 - j, step) if inclusive else count - j
+                if back <= step:
+                    out[i, j] = (slot - back) % len(words)
+    return out
+
+
+@njit(cache=True, inline="always")
+def _close(words: np.ndarray, slot: int, steps: int, ended: bool, power: float, i: int, out: tuple) -> None:
+    taken, following, _, discount, terminated, truncated = out
+    taken[i] = steps
+    following[i] = slot + steps if slot + steps < len(words) else slot + steps - len(words)
+    discount[i] = 0.0 if ended else power
+    terminated[i] = ended
+    truncated[i] = not ended and steps == words[slot, AHEAD] and not words[slot, FLAGS] & CONTINUES
+
+
+@njit(cache=True)
+def returns(words: np.ndarray, slots: np.ndarray, n: int, gamma: float, low: float, high: float, out: tuple) -> None:
+    """Fill (steps, next slot, reward, discount, terminated, truncated) from up to n stored rewards.
+
+    Each reward is clipped to `low`..`high`.
+    """
+    floats = words.view(np.float32)
+    address, stride = np.int64(words.ctypes.data), words.strides[0]
+    for i, slot in enumerate(slots):
+        if i + _LEAD < len(slots):
+            for line in range(0, min(2 * stride, 256) + 1, 64):
+                prefetch(address + slots[i + _LEAD] * stride + line)
+        ahead = words[slot, AHEAD]
+        steps, total, power, at = min(n, ahead), 0.0, 1.0, slot
+        for _ in range(steps):
+            total += power * min(max(floats[at, REWARD], low), high)
+            power *= gamma
+            at = at + 1 if at + 1 < len(words) else 0
+        out[2][i] = total
+        _close(words, slot, steps, steps == ahead and words[slot, FLAGS] & TERMINATED != 0, power, i, out)
+
+
+@njit(cache=True)
+def new_returns(
+    words: np.ndarray,
+    slots: np.ndarray,
+    n: int,
+    gamma: float,
+    low: float,
+    high: float,
+    out: tuple,
+    which: np.ndarray,
+    counts: np.ndarray,
+    rewards: np.ndarray,
+    ends: np.ndarray,
+) -> None:
+    """As `returns`, for the rows `which`, each from its next `counts[k]` entries of `rewards` and `ends`."""
+    first = 0
+    for k, i in enumerate(which):
+        steps, total, power, ended = 0, 0.0, 1.0, False
+        while steps < min(n, counts[k]) and not ended:
+            total += power * min(max(rewards[first + steps], low), high)
+            power *= gamma
+            ended = ends[first + steps]
+            steps += 1
+        out[2][i] = total
+        _close(words, slots[i], steps, ended, power, i, out)
+        first += counts[k]
+
+
+@njit(cache=True)
+def unroll(words: np.ndarray, slots: np.ndarray, limit: int) -> tuple:
+    """The next `limit` steps from each slot, or those that remain, laid end to end.
+
+    Returns the count for each slot; and for each step the index of its slot, its own slot, the slot after it,
+    and whether it was stored as a termination.
+    """
+    counts = np.empty(len(slots), np.int64)
+    for i, slot in enumerate(slots):
+        counts[i] = min(limit, words[slot, AHEAD])
+    total = counts.sum()
+    owner, at, following = np.empty(total, np.int64), np.empty(total, np.int64), np.empty(total, np.int64)
+    ends = np.zeros(total, np.bool_)
+    k = 0
+    for i, slot in enumerate(slots):
+        here = slot
+        for _ in range(counts[i]):
+            owner[k], at[k] = i, here
+            here = here + 1 if here + 1 < len(words) else 0
+            following[k] = here
+            k += 1
+        ends[k - 1] = counts[i] == words[slot, AHEAD] and words[slot, FLAGS] & TERMINATED != 0
+    return counts, owner, at, following, ends
+
+
+@njit(cache=True)
+def goal_slots(words: np.ndarray, slots: np.ndarray, fractions: np.ndarray, strategy: int, oldest: int) -> np.ndarray:
+    """Where each row's goal was achieved, by `future` (0), `final` (1) or `episode` (2).
+
+    `oldest` is the slot of the ring's oldest row: an episode's start may be gone.
+    """
+    goals = np.empty(len(slots), np.int64)
+    for i, slot in enumerate(slots):
+        last = words[slot, AHEAD]
+        first = 1 if strategy == 0 else last
+        if strategy == 2:
+            first = -min(words[slot, STEP] - 1, words[slot, BEHIND], (slot - oldest) % len(words))
+        goals[i] = (slot + min(first + int(fractions[i] * (last - first + 1)), last)) % len(words)
+    return goals
+
+
+@njit(cache=True)
+def segment_starts(words: np.ndarray, tail: int, head: int) -> np.ndarray:
+    """The position of each segment's first row that is still held."""
+    starts = []
+    while tail < head:
+        starts.append(tail)
+        tail += words[tail % len(words), AHEAD] + 1
+    return np.array(starts, np.int64)
+
+
+@njit(cache=True)
+def keys_of(slots: np.ndarray, prefix: int, tail: int, size: int) -> tuple:
+    """Each slot's key, and the sum of their distances from the tail."""
+    keys = np.empty(len(slots), np.int64)
+    oldest, total = tail % size, 0
+    for i, slot in enumerate(slots):
+        distance = slot - oldest if slot >= oldest else slot - oldest + size
+        keys[i] = prefix + tail + distance
+        total += distance
+    return keys, total
+
+
+@njit(cache=True)
+def slots_of(keys: np.ndarray, prefix: int, tail: int, head: int, size: int) -> tuple:
+    """Each key's slot, or -1 where its row is gone; and how many are gone."""
+    slots = np.empty(len(keys), np.int64)
+    oldest, gone = tail % size, 0
+    for i, key in enumerate(keys):
+        if prefix + tail <= key < prefix + head:
+            slot = oldest + key - prefix - tail
+            slots[i] = slot if slot < size else slot - size
+        else:
+            slots[i] = -1
+            gone += 1
+    return slots, gone

@@ -1,0 +1,114 @@
+"""Where each value sits in a stored row.
+
+Row t of an episode holds observation t, and the action, reward and fields of the step taken from it. The last
+row holds the last observation alone. The rows of an episode, or of one piece of it, are a *segment*.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from distreplay.checks import suggestion, whole
+from distreplay.errors import InputError
+from distreplay.replay.spec import Spec
+from distreplay.spaces import Leaf
+
+HEADER = [
+    ("episode", "<i8"),
+    ("step", "<i4"),  # the index in the whole episode
+    ("ahead", "<i4"),  # rows after this one in its segment
+    ("behind", "<i4"),  # rows before it
+    ("flags", "<i4"),
+    ("reward", "<f4"),
+]
+# The same, as indices of a row's 4-byte words.
+STEP, AHEAD, BEHIND, FLAGS, REWARD = 2, 3, 4, 5, 6
+
+OWNED = 1  # a step that may be drawn: neither context nor a last observation
+TERMINATED = 2  # the segment ends in a termination
+CONTINUES = 4  # the episode goes on after the segment
+PIECE = 8  # the segment is not a whole episode
+
+STORAGE = ("float32", "float16", "uint8", "drop")
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str  # obs/<path>, action/<path>, extra/<name> or info/<name>
+    shape: tuple[int, ...]  # in one row: of a stack, one frame
+    dtype: np.dtype  # as stored
+    offset: int
+    size: int  # bytes
+    leaf: Leaf | None = None
+    stack: int = 0  # frames in an observation; 0 where it is no stack
+    scaled: bool = False  # floats in 0..1, stored as bytes
+
+    def decode(self, stored: np.ndarray) -> np.ndarray:
+        if not self.scaled or self.leaf is None:
+            return stored
+        return np.divide(stored, 255, dtype=self.leaf.dtype)
+
+
+class Layout:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.fields: dict[str, Field] = {}
+        self._end = np.dtype(HEADER).itemsize
+        self._check_keys()
+        for path, leaf in spec.stored.leaves.items():
+            self._add_leaf("obs", path, leaf, spec.frame_stack.get(path, 0))
+        for path, leaf in spec.action.leaves.items():
+            self._add_leaf("action", path, leaf, 0)
+        masks = {"mask": ((spec.masks.members,), "bool")} if spec.masks else {}
+        for group, columns in (("extra", {**spec.extra, **masks}), ("info", spec.info)):
+            for name, (shape, dtype) in columns.items():
+                self._add(f"{group}/{name}", shape, np.dtype(dtype))
+        parts = [(f.name, f.dtype, f.shape) for f in self.fields.values()]
+        self.dtype = np.dtype([*HEADER, *parts, ("padding", "u1", (-self._end % 4,))])
+
+    def group(self, name: str) -> list[Field]:
+        return [field for field in self.fields.values() if field.name.startswith(name + "/")]
+
+    def bytes_per_row(self) -> float:
+        """A row, whether it can be drawn, and for each priority its value and its share of the tree."""
+        return self.dtype.itemsize + 1 + len(self.spec.priorities) * (8 + 8 * 16 / 15)
+
+    def _add(self, name: str, shape: tuple[int, ...], dtype: np.dtype, **more: object) -> None:
+        size = math.prod(shape) * dtype.itemsize
+        self.fields[name] = Field(name, shape, dtype, self._end, size, **more)  # type: ignore[arg-type]
+        self._end += size
+
+    def _add_leaf(self, group: str, path: str, leaf: Leaf, stack: int) -> None:
+        shadowed = group == "action" and path in self.spec.obs.leaves
+        how = None if shadowed else self.spec.storage.get(path)
+        if how is not None and leaf.dtype.kind != "f":
+            raise InputError(f"storage: {path!r} is {leaf}; only floats can be stored as {how}.")
+        if how == "uint8" and (group == "action" or leaf.low.min() < 0 or leaf.high.max() > 1):
+            raise InputError(f"storage: uint8 is for observations within 0..1, but {path!r} is {leaf}.")
+        if stack and leaf.shape[:1] != (stack,):
+            raise InputError(
+                f"frame_stack: {path!r} has shape {leaf.shape}, which does not start with {stack} frames. Give "
+                "the space of the stacked observation, as Gymnasium's FrameStackObservation makes it."
+            )
+        shape = leaf.shape[1:] if stack else leaf.shape
+        dtype = np.dtype(how or leaf.dtype)
+        self._add(f"{group}/{path}", shape, dtype, leaf=leaf, stack=stack, scaled=how == "uint8")
+
+    def _check_keys(self) -> None:
+        spec = self.spec
+        paths = list(spec.obs.leaves)
+        for key, how in spec.storage.items():
+            if how not in STORAGE:
+                raise InputError(f"storage: {key!r} must be one of {', '.join(STORAGE)}, not {how!r}.")
+            branch = how == "drop" and any(path.startswith(f"{key}/") for path in paths)
+            if key not in paths and not branch and (how == "drop" or key not in spec.action.leaves):
+                raise InputError(f"storage: {key!r} is not a key of {spec.obs}.{suggestion(key, paths)}")
+        if not spec.stored.leaves or ("items" not in spec.obs.tree and spec.storage.get("obs") == "drop"):
+            raise InputError("storage drops the whole observation. Keep at least one key.")
+        for key, frames in spec.frame_stack.items():
+            whole("frame_stack", frames)
+            if key not in paths:
+                raise InputError(f"frame_stack: {key!r} is not a key of {spec.obs}.{suggestion(key, paths)}")

@@ -1,0 +1,35 @@
+"""Two machine instructions that Numba does not expose, for use inside kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_BYTES = ir.IntType(8).as_pointer()
+_INT = ir.IntType(32)
+
+
+@intrinsic
+def copy_bytes(_typing: Any, target: Any, source: Any, size: Any) -> Any:
+    """memcpy between two addresses."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        cgutils.raw_memcpy(builder, builder.inttoptr(args[0], _BYTES), builder.inttoptr(args[1], _BYTES), args[2], 1)
+
+    return types.void(types.intp, types.intp, types.intp), emit
+
+
+@intrinsic
+def prefetch(_typing: Any, address: Any) -> Any:
+    """Start loading a cache line. Any address is safe."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], _BYTES), _INT(0), _INT(3), _INT(1)])
+
+    return types.void(types.intp), emit

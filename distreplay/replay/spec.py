@@ -1,0 +1,182 @@
+"""All that describes a buffer apart from its size and its functions, as data that JSON can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from distreplay.checks import number, suggestion, whole
+from distreplay.errors import InputError
+from distreplay.replay.options import Derived, Hindsight, Masks, Prioritized, RewardClip
+from distreplay.spaces import Space
+
+MAIN = "main"  # the name of the priority that `priority=` sets
+DERIVED_NAMES = ("return_to_go", "final_discount", "past_actions", "steps", "one_hot")
+
+Column = tuple[tuple[int, ...], str]  # the shape and dtype of one step's value
+
+
+@dataclass(frozen=True)
+class Spec:
+    obs: Space
+    action: Space
+    n_step: int = 1
+    gamma: float = 0.99
+    priorities: dict[str, Prioritized] = field(default_factory=dict)
+    storage: dict[str, str] = field(default_factory=dict)
+    frame_stack: dict[str, int] = field(default_factory=dict)
+    extra: dict[str, Column] = field(default_factory=dict)
+    info: dict[str, Column] = field(default_factory=dict)
+    masks: Masks | None = None
+    derived: Derived = field(default_factory=Derived)
+    reward_clip: RewardClip | None = None
+    window: int = 1
+    whole_episodes: bool = False
+    demo_share: float = 0.0
+
+    def __post_init__(self) -> None:
+        whole("n_step", self.n_step)
+        whole("window", self.window)
+        number("gamma", self.gamma, least=0, most=1)
+        number("demo_share", self.demo_share, least=0, most=1)
+        kinds: list[tuple[str, Any, Any]] = [("priority", p, Prioritized) for p in self.priorities.values()]
+        kinds += [("masks", self.masks, Masks), ("reward_clip", self.reward_clip, RewardClip)]
+        for name, value, kind in (*kinds, ("derived", self.derived, Derived)):
+            if value is not None and not isinstance(value, kind):
+                raise InputError(f"{name} must be a {kind.__name__}(...), not {value!r}.")
+        for name in self.extra:
+            if (name == "mask" and self.masks) or name in self._derived_names():
+                raise InputError(f"The extra field {name!r} has the name of one that the buffer makes.")
+        action = self.action.leaves.get("action")
+        if self.derived.one_hot and (action is None or action.kind != "discrete"):
+            raise InputError(f"one_hot needs a Discrete action, but the action is {self.action}.")
+        if self.derived.past_actions and action is None:
+            raise InputError(f"past_actions needs an action that is one array, but it is {self.action}.")
+
+    @classmethod
+    def of(
+        cls,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        priority: Prioritized | None = None,
+        further_priorities: Mapping[str, Prioritized] | None = None,
+        storage: Mapping[str, Any] | None = None,
+        frame_stack: int | Mapping[str, int] | None = None,
+        extra: Mapping[str, Any] | None = None,
+        info: Mapping[str, Any] | None = None,
+        derived: Derived | None = None,
+        **plain: Any,
+    ) -> Spec:
+        """A spec from the arguments of a buffer."""
+        obs = Space.of(observation_space)
+        if MAIN in (further_priorities or {}):
+            raise InputError(f"further_priorities cannot hold {MAIN!r}: `priority` has that name.")
+        for name in plain:
+            if name not in cls.__dataclass_fields__ or name in ("obs", "action", "priorities"):
+                hint = suggestion(name, ["priority", "further_priorities", *cls.__dataclass_fields__])
+                raise InputError(f"{name} is not an option of a buffer.{hint}")
+        return cls(
+            obs,
+            Space.of(action_space, "action"),
+            priorities={**({} if priority is None else {MAIN: priority}), **(further_priorities or {})},
+            storage={key: _storage_name(how) for key, how in (storage or {}).items()},
+            frame_stack=_stacks(obs, frame_stack),
+            extra={name: _column(name, value) for name, value in (extra or {}).items()},
+            info={name: _column(name, value) for name, value in (info or {}).items()},
+            derived=derived or Derived(),
+            **plain,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "obs": self.obs.tree, "action": self.action.tree}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Spec:
+        rebuilt: dict[str, Any] = {
+            "obs": Space(data["obs"]),
+            "action": Space(data["action"], "action"),
+            "priorities": {name: Prioritized(**p) for name, p in data["priorities"].items()},
+            "extra": {name: (tuple(shape), dtype) for name, (shape, dtype) in data["extra"].items()},
+            "info": {name: (tuple(shape), dtype) for name, (shape, dtype) in data["info"].items()},
+            "masks": data["masks"] and Masks(**data["masks"]),
+            "derived": Derived(**data["derived"]),
+            "reward_clip": data["reward_clip"] and RewardClip(**data["reward_clip"]),
+        }
+        return cls(**{**data, **rebuilt})
+
+    @cached_property
+    def history(self) -> int:
+        """How many rows before a step its frame stack or its past actions reach."""
+        return max([self.derived.past_actions, *(k - 1 for k in self.frame_stack.values())])
+
+    @property
+    def lookahead(self) -> int:
+        """How many steps after a step its windows reach."""
+        return max(self.n_step, self.window) - 1
+
+    @cached_property
+    def stored(self) -> Space:
+        """The observation space, less the dropped keys."""
+        return self.obs.without([key for key, how in self.storage.items() if how == "drop"])
+
+    def visible(self, hindsight: Hindsight | None) -> Space:
+        """The space of a batch's observations."""
+        return self.stored.without(hindsight.internal_keys if hindsight else ())
+
+    def needs_whole(self, hindsight: Hindsight | None) -> str | None:
+        """The option that forbids cutting episodes, if one does."""
+        if hindsight:
+            return "hindsight"
+        if self.derived.return_to_go:
+            return "return_to_go"
+        return "whole_episodes" if self.whole_episodes else None
+
+    def _derived_names(self) -> list[str]:
+        return [n for n in DERIVED_NAMES if getattr(self.derived, n, self.derived.return_to_go)]
+
+
+def _storage_name(how: Any) -> str:
+    try:
+        return how if isinstance(how, str) else np.dtype(how).name
+    except TypeError:
+        return repr(how)
+
+
+def _stacks(obs: Space, frame_stack: int | Mapping[str, int] | None) -> dict[str, int]:
+    """One number applies to a plain observation, or to each image of a nested one that starts with it."""
+    if frame_stack is None or isinstance(frame_stack, Mapping):
+        return dict(frame_stack or {})
+    whole("frame_stack", frame_stack)
+    if frame_stack == 1:
+        return {}
+    if "items" not in obs.tree:
+        return {obs.root: frame_stack}
+    stacks = {p: frame_stack for p, leaf in obs.leaves.items() if len(leaf.shape) > 2 and leaf.shape[0] == frame_stack}
+    if not stacks:
+        raise InputError(f"frame_stack={frame_stack}, but no image in {obs} is a stack of that many frames.")
+    return stacks
+
+
+def _column(name: str, value: Any) -> Column:
+    """From a Gymnasium space, a dtype, or (shape, dtype)."""
+    try:
+        if hasattr(value, "contains"):
+            shape, dtype = value.shape, np.dtype(value.dtype)
+        elif isinstance(value, tuple | list):
+            shape, dtype = value[0], np.dtype(value[1])
+        else:
+            shape, dtype = (), np.dtype(value)
+        shape = np.empty(shape, bool).shape if shape is not None else None
+    except (TypeError, ValueError, IndexError):
+        shape = None
+    if shape is None or dtype.kind not in "biuf" or not isinstance(name, str):
+        raise InputError(
+            f"The field {name!r} is declared as {value!r}. Give it a name in text, and a Gymnasium space, a "
+            "numeric dtype, or (shape, dtype)."
+        )
+    return shape, dtype.name
