@@ -7,3 +7,11 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run failed for a reason that a restart would not mend, such as an error in the env."""
+
+
+class CorruptError(InputError):
+    """A saved file is missing, cut short or altered."""
+
+
+class ActorLost(RunError):
+    """A process did not answer because it died, or cannot be reached. The call may or may not have run."""

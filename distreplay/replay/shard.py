@@ -40,7 +40,7 @@ class Request(NamedTuple):
 
 class Report(NamedTuple):
     mass: float = 0.0
-    count: int = 0  # steps or windows that can be drawn
+    size: int = 0  # steps or windows that can be drawn
     least: float = np.inf  # the smallest weight above zero, where weights are normalised by it
 
 
@@ -164,6 +164,10 @@ class Shard:
     def keys(self) -> np.ndarray:
         return np.sort(self.store.keys(np.flatnonzero(self.store.drawable))[0])
 
+    def longest(self) -> int:
+        """The most steps in a row that a window could have."""
+        return int(self.store.words[self.store.drawable, AHEAD].max(initial=0))
+
     def own_rewards(self, rows: np.ndarray) -> np.ndarray:
         """This process's reward function on an episode's steps."""
         assert self._relabeller
@@ -207,7 +211,7 @@ class Shard:
                 "tail": store.tail,
                 "head": store.head,
                 "size": store.size,
-                "added": store.added,
+                "evicted": store.added - store.size,
                 "incarnation": self.plan.incarnation,
                 "has_pieces": store.has_pieces,
                 "reach": store.reach,
@@ -228,8 +232,21 @@ class Shard:
         self.store.added = self.store.size + state.get("evicted", 0)
         self._counts.update(state.get("counts", {}))
         self._pushes = {source: (floor, set(seen)) for source, floor, seen in state.get("pushes", ())}
-        if "rng" in state:
+        if state.get("rng"):
             self._rng.bit_generator.state = state["rng"]
+
+    def __getstate__(self) -> tuple[ShardPlan, dict[str, Any]]:
+        """The store's arrays are views of each other, which a plain copy would take apart."""
+        return self.plan, self.export(0, self.store.head)
+
+    def __setstate__(self, state: tuple[ShardPlan, dict[str, Any]]) -> None:
+        plan, part = state
+        Shard.__init__(self, plan)
+        rows, seal = np.concatenate(part["rows"]), part["seal"]
+        self.begin_load(seal["tail"], len(rows))
+        if len(rows):
+            self.load_rows(rows, {name: np.concatenate(spans) for name, spans in part["priorities"].items()})
+        self.end_load(seal)
 
     def _relabel(self, slots: np.ndarray, steps: int) -> Relabelled | None:
         if self._relabeller is None:

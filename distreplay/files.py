@@ -1,0 +1,95 @@
+"""Files that survive a crash: synced data with checksums, and manifests that appear whole or not at all."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from distreplay.errors import CorruptError, InputError
+
+
+def write_data(path: Path, parts: Iterable[Any]) -> dict[str, Any]:
+    """Write and sync some buffers. Returns the file's entry for a manifest."""
+    digest, size = hashlib.sha256(), 0
+    try:
+        with path.open("wb") as file:
+            for part in parts:
+                digest.update(part)
+                size += file.write(part)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        path.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    return {"file": path.name, "bytes": size, "sha256": digest.hexdigest()}
+
+
+def verify(folder: Path, entry: Mapping[str, Any]) -> Path:
+    """The path of a manifest's entry, once its size and checksum are found right."""
+    path = folder / entry["file"]
+    if path.name != entry["file"]:
+        raise CorruptError(f"A manifest names {entry['file']!r}, which is outside {folder}.")
+    try:
+        if (size := path.stat().st_size) != entry["bytes"]:
+            raise CorruptError(f"{path} has {size:,} bytes, but {entry['bytes']:,} were saved.")
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != entry["sha256"]:
+                raise CorruptError(f"{path} is corrupt: its checksum is not the one saved.")
+    except OSError as error:
+        raise CorruptError(f"{path} cannot be read: {error.strerror}.") from None
+    return path
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """After a crash the file holds the old data or the new."""
+    scratch = path.with_name(f".{path.name}.part")
+    write_data(scratch, [data])
+    scratch.replace(path)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+def write_manifest(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
+    body = json.loads(json.dumps({"format": kind, "version": version, **content}, default=_plain))
+    replace_file(path, json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode())
+
+
+def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """`version` is the newest that the caller can read."""
+    try:
+        body = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CorruptError(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        raise CorruptError(f"{path} is cut short or corrupt: it is not JSON.") from None
+    if not isinstance(body, dict) or body.get("format") != kind or not isinstance(body.get("version"), int):
+        raise CorruptError(f"{path} is not a {kind} manifest.")
+    if body["version"] > version:
+        raise InputError(
+            f"{path} has format version {body['version']}, and this distreplay reads up to {version}. "
+            "Upgrade distreplay."
+        )
+    if body.pop("checksum", None) != _checksum(body):
+        raise CorruptError(f"{path} is corrupt: its checksum does not match its content.")
+    return body
+
+
+def _checksum(body: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's scalars and arrays
+        return value.tolist()
+    raise TypeError(f"A {type(value).__name__} cannot be saved in a manifest.")

@@ -1,0 +1,100 @@
+"""A whole buffer's options and sizes, checked, and the plan of each of its shards."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from distreplay.checks import whole
+from distreplay.errors import InputError
+from distreplay.machine import format_bytes, free_memory
+from distreplay.replay.layout import Layout
+from distreplay.replay.loading import split_capacity
+from distreplay.replay.options import Hindsight
+from distreplay.replay.relabel import Relabeller
+from distreplay.replay.shard import ShardPlan
+from distreplay.replay.spec import Spec
+from distreplay.replay.store import INCARNATION_BITS, MAX_SHARDS
+
+
+@dataclass(frozen=True)
+class BufferPlan:
+    spec: Spec
+    hindsight: Hindsight | None
+    capacity: int
+    shards: int
+
+    def __post_init__(self) -> None:
+        if isinstance(self.capacity, Real) and not isinstance(self.capacity, bool) and self.capacity % 1 == 0:
+            object.__setattr__(self, "capacity", int(self.capacity))
+        whole("capacity", self.capacity)
+        whole("shards", self.shards)
+        if self.shards > MAX_SHARDS:
+            raise InputError(f"shards must be at most {MAX_SHARDS}, not {self.shards}.")
+        least = self.spec.history + 2
+        if self.shard_capacity < least:
+            raise InputError(
+                f"capacity={self.capacity} leaves each of {self.shards} shards {self.shard_capacity} "
+                f"observations, but one step needs {least}."
+            )
+        if self.hindsight is not None and not isinstance(self.hindsight, Hindsight):
+            raise InputError(f"hindsight must be a Hindsight(...), not {self.hindsight!r}.")
+        layout = self.layout
+        if self.hindsight:
+            Relabeller(layout, self.hindsight)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.spec)
+
+    @property
+    def shard_capacity(self) -> int:
+        return self.capacity // self.shards
+
+    @property
+    def stores(self) -> int:
+        """The shards, and one more for demonstrations."""
+        return self.shards + bool(self.spec.demo_share)
+
+    @property
+    def bytes(self) -> int:
+        return int(self.capacity * self.layout.bytes_per_row())
+
+    def check_memory(self, free: float | None = None, setting: str = "capacity") -> None:
+        free = free_memory() if free is None else free
+        if self.bytes > free:
+            raise InputError(
+                f"{setting}={self.capacity:,} needs {format_bytes(self.bytes)} at "
+                f"{format_bytes(self.layout.bytes_per_row())} a step, but {format_bytes(free)} is free. "
+                "Lower it, store less of each step, or add shards on other nodes."
+            )
+
+    def shard_plans(self, seed: np.random.SeedSequence, past: Collection[int] | None = None) -> list[ShardPlan]:
+        """`past` holds the incarnations of a saved buffer. Without it, keys too follow from the seed."""
+        *seeds, incarnation = (int(n) for n in seed.generate_state(self.stores + 1, np.uint64))
+        incarnation = incarnation % 2**INCARNATION_BITS if past is None else new_incarnation(past)
+        capacities = [*split_capacity(self.capacity, self.shards), None]
+        return [ShardPlan(self.spec, self.hindsight, capacities[i], i, incarnation, seeds[i]) for i in range(self.stores)]
+
+    def describe(self) -> dict[str, Any]:
+        """For a manifest. `row` lets other programs read the chunks."""
+        dtype = self.layout.dtype
+        return {
+            "spec": self.spec.to_json(),
+            "capacity": self.capacity,
+            "shards": self.shards,
+            "hindsight": self.hindsight is not None,
+            "row": [[name, dtype[name].base.str, dtype[name].shape] for name in dtype.names or ()],
+        }
+
+
+def new_incarnation(past: Collection[int]) -> int:
+    while (incarnation := secrets.randbits(INCARNATION_BITS)) in past:
+        pass
+    return incarnation

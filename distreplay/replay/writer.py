@@ -1,0 +1,209 @@
+"""From single steps to episodes, and to pieces of those that run long."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from distreplay.checks import one_of, whole
+from distreplay.errors import InputError
+from distreplay.replay.episode import Episode
+from distreplay.replay.goal_functions import take
+
+if TYPE_CHECKING:
+    from distreplay.replay.buffer import ReplayBuffer
+
+PIECE_STEPS = 1000
+
+
+class Recorder:
+    """Collects the steps of one env. It copies what it is given, as envs reuse their arrays."""
+
+    def __init__(self, replay: ReplayBuffer, new_id: Callable[[], int], piece_steps: int | None = None) -> None:
+        self._replay, self._spec, self._new_id = replay, replay.spec, new_id
+        piece_steps = PIECE_STEPS if piece_steps is None else piece_steps
+        whole("piece_steps", piece_steps)
+        room = replay.shard_capacity // 2 - self._spec.history - self._spec.lookahead - 1
+        self._piece = None if replay.spec.needs_whole(replay.hindsight) else max(min(piece_steps, room), 1)
+        self._obs: list[dict[str, np.ndarray]] = []
+        self._steps: list[dict[str, Any]] = []
+        self._id = self._start = self._before = 0
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._obs)
+
+    def begin(self, obs: Any) -> None:
+        self._obs, self._steps = [_copies(self._spec.stored.flatten(obs))], []
+        self._id, self._start, self._before = self._new_id(), 0, 0
+
+    def step(
+        self,
+        action: Any,
+        next_obs: Any,
+        reward: Any,
+        terminated: bool,
+        truncated: bool,
+        info: Mapping[str, Any],
+        extra: Mapping[str, Any],
+    ) -> Episode | None:
+        """Returns the episode when this step ends it, or a piece when it has run long."""
+        spec = self._spec
+        if not self._obs:
+            raise InputError("No episode is open. Call reset(obs) first, and again after each episode's end.")
+        for group, given, declared in (("info", info, spec.info), ("extra", extra, spec.extra)):
+            for name, (shape, _) in declared.items():
+                if name not in given or np.shape(given[name]) != shape:
+                    found = f"shape {np.shape(given[name])}" if name in given else f"only {list(given)}"
+                    raise InputError(
+                        f"The buffer stores {group}[{name!r}] with shape {shape}, but step "
+                        f"{self._start + len(self._steps)} has {found}."
+                    )
+        if self._piece is None:
+            self._replay.check_length(len(self._steps) + 1, at_least=True)
+        obs = _copies(spec.stored.flatten(next_obs))
+        step = {"action": _copies(spec.action.flatten(action)), "extra": _copies(extra)}
+        step.update(info=_copies({name: info[name] for name in spec.info}), reward={"reward": np.array(reward)})
+        self._obs.append(obs)
+        self._steps.append(step)
+        if terminated or truncated:
+            return self.end(bool(terminated))
+        if self._piece is None or len(self._steps) - self._before - spec.lookahead < self._piece:
+            return None
+        piece = self._episode(terminated=False, after=spec.lookahead, continues=True)
+        done = len(self._steps) - spec.lookahead
+        self._before = min(spec.history, done)
+        del self._obs[: done - self._before], self._steps[: done - self._before]
+        self._start += done - self._before
+        return piece
+
+    def end(self, terminated: bool = False) -> Episode | None:
+        """Close the episode, and return the steps that have not been returned yet."""
+        try:
+            return self._episode(terminated=terminated) if len(self._steps) > self._before else None
+        finally:
+            self._obs, self._steps = [], []
+
+    def _episode(self, **ending: Any) -> Episode:
+        action, reward, extra, info = (
+            _stack(part, [step[part] for step in self._steps]) for part in ("action", "reward", "extra", "info")
+        )
+        return Episode(
+            obs=self._spec.stored.nest(_stack("obs", self._obs)),
+            action=self._spec.action.nest(action),
+            reward=reward["reward"],
+            extra=extra,
+            info=info,
+            id=self._id,
+            start=self._start,
+            before=self._before,
+            **ending,
+        )
+
+
+class Writer:
+    """Adds what an env returns, step by step. Make one with `replay.writer(env)`.
+
+        writer.reset(obs)
+        writer.step(action, *env.step(action))
+
+    With a vector env, every argument has the envs on its first axis, as the env returns it.
+    """
+
+    def __init__(
+        self,
+        replay: ReplayBuffer,
+        num_envs: int | None = None,
+        autoreset: str = "Disabled",
+        piece_steps: int | None = None,
+    ) -> None:
+        one_of("autoreset", autoreset, "NextStep", "SameStep", "Disabled")
+        self._replay, self._vector, self._autoreset = replay, num_envs is not None, autoreset
+        self._recorders = [Recorder(replay, replay.new_episode_id, piece_steps) for _ in range(num_envs or 1)]
+        self._resets_next = [False] * len(self._recorders)
+
+    def reset(self, obs: Any, mask: Any = None) -> None:
+        """Begin episodes, in all envs or those in `mask`. One that is under way is stored as truncated."""
+        ended = []
+        for i, recorder in enumerate(self._recorders):
+            if mask is None or mask[i]:
+                ended.append(recorder.end())
+                recorder.begin(self._of(obs, i))
+                self._resets_next[i] = False
+        self._add(ended)
+
+    def step(
+        self,
+        action: Any,
+        obs: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Mapping[str, Any] | None = None,
+        *,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`obs` and the rest are what the env returned for `action`."""
+        info, ready = info or {}, []
+        try:
+            for i, recorder in enumerate(self._recorders):
+                mine = self._of(obs, i)
+                if self._resets_next[i]:
+                    self._resets_next[i] = False
+                    recorder.begin(mine)
+                    continue
+                ends = self._of(terminated, i), self._of(truncated, i)
+                was_reset = any(ends) and self._autoreset == "SameStep"
+                last = (info["final_obs"][i] if self._vector else info["final_obs"]) if was_reset else mine
+                about = self._info_of(info["final_info"] if was_reset else info, i)
+                step = self._of(action, i), last, self._of(reward, i), *ends, about, self._of(extra or {}, i)
+                ready.append(recorder.step(*step))
+                if was_reset:
+                    recorder.begin(mine)
+                self._resets_next[i] = any(ends) and self._autoreset == "NextStep"
+        finally:
+            self._add(ready)
+
+    def flush(self) -> None:
+        """Store the episodes that are under way as truncated. Call `reset` before the next step."""
+        self._add([recorder.end() for recorder in self._recorders])
+
+    def _of(self, value: Any, i: int) -> Any:
+        if not self._vector:
+            return value
+        if isinstance(value, Mapping):
+            return {key: self._of(item, i) for key, item in value.items()}
+        return tuple(self._of(item, i) for item in value) if isinstance(value, tuple) else value[i]
+
+    def _info_of(self, info: Mapping[str, Any], i: int) -> Mapping[str, Any]:
+        """A vector env says under `_name` which of its envs gave `name`."""
+        if not self._vector:
+            return info
+        given = [name for name in info if not name.startswith("_") and (f"_{name}" not in info or info[f"_{name}"][i])]
+        return {name: take(np.asarray(info[name]), i) if name in self._replay.spec.info else None for name in given}
+
+    def _add(self, episodes: list[Episode | None]) -> None:
+        """One env's bad episode does not cost the others theirs."""
+        errors = []
+        for episode in episodes:
+            try:
+                if episode is not None:
+                    self._replay.add(episode)
+            except InputError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+
+def _copies(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {name: np.array(value) for name, value in values.items()}
+
+
+def _stack(what: str, steps: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    try:
+        return {name: np.array([step[name] for step in steps]) for name in steps[0]}
+    except (ValueError, KeyError):
+        forms = dict.fromkeys(str({name: value.shape for name, value in step.items()}) for step in steps)
+        raise InputError(f"{what} changes shape within an episode: {' and '.join(forms)}.") from None
