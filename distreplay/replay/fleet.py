@@ -42,7 +42,7 @@ class Fleet:
 
     def __init__(self, links: Sequence[Link], shards: int, supervised: bool = False) -> None:
         self.links, self.shards, self.supervised = list(links), shards, supervised
-        self.remote = links[0].remote
+        self.remote = any(link.remote for link in links)
         self.demos = shards if len(links) > shards else None
         self.turn = 0
         self.prefetchers = 0  # while there are any, updates wait to travel with their next request
@@ -60,6 +60,9 @@ class Fleet:
         self.links[shard] = link
         self._retry_at.pop(shard, None)
         self.settle()
+
+    def disconnect(self, closed: Link) -> None:
+        self.links, self._outbox, self._updates = [closed] * len(self.links), [], []
 
     def ask(self, method: str, *args: Any) -> list[Any]:
         """Every shard's answer, after all earlier calls; None from one that is lost."""

@@ -67,6 +67,13 @@ class Relabeller:
         """What the reward function gives for steps under the goals that they were stored with."""
         return self._call(self._reward, words, slots, (slots + 1) % len(words))
 
+    def try_functions(self, words: np.ndarray, slots: np.ndarray) -> None:
+        """Call the other functions once, so that a fault in them shows before it is needed."""
+        if self._terminated:
+            self._call(self._terminated, words, slots, (slots + 1) % len(words))
+        if self._shares.env:
+            self._env_goals(2)
+
     def _achieved_goals(self, store: Store, slots: np.ndarray, rng: np.random.Generator) -> Columns:
         size = len(store.rows)
         if self._options.strategy == "random":

@@ -1,0 +1,88 @@
+"""A run's folder, and the lock that keeps it to one process."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import itertools
+import logging
+import os
+import socket
+from pathlib import Path
+from typing import Self
+
+from distreplay.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.config = self.path / "config.yaml"
+        self.summary = self.path / "summary.json"
+        self.scores = self.path / "eval.csv"
+        self.best = self.path / "best.safetensors"
+        self.prior = self.path / "prior.safetensors"
+        self.actors = self.path / "actors.json"
+        self.checkpoints = self.path / "checkpoints"
+        self._lock_path = self.path / ".lock"
+        self._lock: int | None = None
+
+    @classmethod
+    def fresh(cls, wanted: Path) -> Self:
+        """Make `wanted`, or if that exists `wanted-2`, and so on."""
+        for count in itertools.count(1):
+            folder = cls(f"{wanted}-{count}" if count > 1 else wanted)
+            try:
+                folder.path.mkdir(parents=True)
+                break
+            except OSError as error:
+                if not os.path.lexists(folder.path):
+                    raise folder._unwritable(error) from None
+        return folder
+
+    def holds_run(self) -> bool:
+        return any(os.path.exists(path) for path in (self.config, self.summary, self.scores, self.checkpoints))
+
+    def refuse_if_taken(self) -> None:
+        if self.holds_run():
+            raise InputError(
+                f"{self.path} holds another run. Choose another run.dir, or go on with `distreplay resume`."
+            )
+
+    def require_run(self) -> None:
+        if not os.path.isfile(self.config):
+            raise InputError(f"{self.path} is not a run's folder: it has no {self.config.name}.")
+
+    def __enter__(self) -> Self:
+        """The system holds the lock, and drops it when its process dies: there is none to clean up."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            handle = os.open(self._lock_path, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                holder = os.read(handle, 200).decode(errors="replace").strip() or "another process"
+                os.close(handle)
+                raise InputError(f"{self.path} is in use by {holder}. Stop that run, or wait for it.") from None
+            log.warning("%s cannot be locked (%s), so nothing keeps a second run out.", self.path, error.strerror)
+        self._lock = handle
+        return self
+
+    def sign(self) -> None:
+        """Say who holds the lock, for the message that others get."""
+        assert self._lock is not None
+        os.ftruncate(self._lock, 0)
+        os.pwrite(self._lock, f"process {os.getpid()} on {socket.gethostname()}\n".encode(), 0)
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _unwritable(self, error: OSError) -> InputError:
+        return InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another run.dir.")

@@ -1,0 +1,120 @@
+"""The sections of a config that describe the run and its replay."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from distreplay.checks import number, whole
+from distreplay.errors import InputError
+from distreplay.replay.options import GoalMix, Prioritized, RewardClip
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    dir: Path | None = None  # None: runs/<the config's name>, numbered if that is taken
+    seed: int = 0
+    env_steps: int = 100_000  # the budget; with no workers, every setting in steps counts updates
+    stop_at: float | None = None  # stop once an evaluation reaches this
+    stop_metric: Literal["return", "success"] = "return"  # also what picks the best policy
+    max_seconds: float | None = None  # of each start: then save and exit with status 75
+    max_restarts: int = 5  # of one actor in quick succession; one more death ends the run
+    log_seconds: float = 2.0  # between points in TensorBoard
+
+    def __post_init__(self) -> None:
+        whole("seed", self.seed, least=0)
+        whole("env_steps", self.env_steps)
+        whole("max_restarts", self.max_restarts, least=0)
+        number("log_seconds", self.log_seconds, above=0)
+        if self.max_seconds is not None:
+            number("max_seconds", self.max_seconds, above=0)
+        if self.stop_at is not None:
+            number("stop_at", self.stop_at)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrioritySettings:
+    alpha: float = 0.6
+    eps: float = 1e-5
+    normalize: Literal["batch", "buffer"] = "batch"  # whose largest weight the weights are divided by
+    beta: float = 0.4  # at the start
+    beta_final: float = 1.0
+    beta_steps: int | None = None  # from the one to the other; None: the first budget
+
+    def __post_init__(self) -> None:
+        self.options()
+        for name in ("beta", "beta_final"):
+            number(name, getattr(self, name), least=0, most=1)
+        whole("beta_steps", self.beta_steps or 0, least=0)
+
+    def options(self) -> Prioritized:
+        return Prioritized(self.alpha, self.eps, self.normalize)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HindsightSettings:
+    strategy: Literal["future", "final", "episode", "random"] = "future"
+    fraction: float = 0.8  # of rows that get an achieved goal
+    mix: GoalMix | None = None  # in place of fraction: the shares of rollout, env and achieved goals
+    achieved_key: str = "achieved_goal"
+    desired_key: str = "desired_goal"
+    further_keys: dict[str, str] = field(default_factory=dict)  # more desired keys, each with its achieved key
+    internal_keys: tuple[str, ...] = ()  # stored for the reward function, and hidden from the agent
+    recompute: bool = False  # take every row's reward from the reward function
+
+    def __post_init__(self) -> None:
+        number("fraction", self.fraction, least=0, most=1)
+        if self.mix is not None and self.fraction != HindsightSettings.fraction:
+            raise InputError("fraction and mix both say how many goals are replaced. Remove one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySettings:
+    capacity: int = 1_000_000  # observations, over all shards
+    shards: int = 1
+    n_step: int = 1
+    gamma: float = 0.99
+    min_size: int = 1000  # steps before learning starts
+    priority: PrioritySettings | None = None  # None: uniform
+    hindsight: HindsightSettings | None = None
+    reward_clip: RewardClip | None = None
+    storage: dict[str, Literal["float32", "float16", "uint8", "drop"]] = field(default_factory=dict)
+    info: tuple[str, ...] = ()  # entries of each step's info to store
+    max_staleness: int = 256  # batches, at most, until an add or update shows in the learner's draws
+
+    def __post_init__(self) -> None:
+        for name in ("capacity", "shards", "n_step", "min_size"):
+            whole(name, getattr(self, name))
+        number("gamma", self.gamma, least=0, most=1)
+        whole("max_staleness", self.max_staleness, least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoSettings:
+    path: Path  # a Minari dataset, a saved buffer, or a run's folder
+    share: float = 0.5  # of each batch, for ever; 0: they only fill the buffer at the start
+
+    def __post_init__(self) -> None:
+        number("share", self.share, least=0, most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSettings:
+    every_seconds: float = 300.0
+    keep: int = 3
+
+    def __post_init__(self) -> None:
+        number("every_seconds", self.every_seconds, above=0)
+        whole("keep", self.keep)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeSettings:
+    mode: Literal["ray", "serial"] = "ray"
+    address: str | None = None  # of a Ray cluster, as host:port or auto; None: an embedded Ray
+    wait_for_nodes: bool = False  # on a cluster that scales up, wait for what it lacks
+
+    def __post_init__(self) -> None:
+        if self.mode == "serial" and self.address is not None:
+            raise InputError("address names a cluster, but runtime.mode is serial. Remove one.")
+        if self.wait_for_nodes and self.address is None:
+            raise InputError("wait_for_nodes is for a cluster. Give its runtime.address.")

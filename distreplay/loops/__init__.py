@@ -1,0 +1,1 @@
+"""Rollout, learning and evaluation: plain classes that know nothing of Ray."""

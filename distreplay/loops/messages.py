@@ -1,0 +1,81 @@
+"""What the loops and their driver send each other. Loads no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from distreplay.agents.prior_file import Prior
+from distreplay.agents.settings import AgentSettings
+from distreplay.spaces import Space
+
+
+@dataclass(frozen=True)
+class AgentPlan:
+    settings: AgentSettings
+    obs: Space  # as the agent sees it: without dropped and internal keys
+    action: Space
+    prior: Prior | None = None
+
+
+@dataclass(frozen=True)
+class Weights:
+    updates: int
+    arrays: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class LearnerState:
+    updates: int
+    arrays: dict[str, np.ndarray]  # the agent's state, and torch's random state
+    replay: dict[str, Any]  # of its client of the replay
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one episode."""
+
+    score: float  # the sum of the env's own rewards
+    length: int
+    success: bool | None
+
+
+@dataclass
+class Collected:
+    steps: int = 0
+    pushed: int = 0  # steps sent to the shards
+    unsettled: int = 0  # pushes that no shard has acknowledged yet
+    policy_updates: int = 0  # the age of the weights that acted
+    outcomes: list[Outcome] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Learned:
+    updates: int  # in all
+    metrics: dict[str, float]  # means over this call
+    waited: float  # seconds spent getting batches
+    starved: str | None  # why it stopped short, if the replay was the cause
+
+
+@dataclass(frozen=True)
+class Score:
+    outcomes: list[Outcome]
+    frames: list[np.ndarray]
+    fps: float
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean([outcome.score for outcome in self.outcomes]))
+
+    @property
+    def mean_length(self) -> float:
+        return float(np.mean([outcome.length for outcome in self.outcomes]))
+
+    @property
+    def success(self) -> float | None:
+        """None where the env never says."""
+        if all(outcome.success is None for outcome in self.outcomes):
+            return None
+        return float(np.mean([bool(outcome.success) for outcome in self.outcomes]))

@@ -1,0 +1,71 @@
+"""The `workers`, `learner` and `eval` sections of a config."""
+
+import re
+from dataclasses import dataclass
+
+from distreplay.checks import number, whole
+from distreplay.errors import InputError
+
+MAX_WORKERS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    count: int = 1  # 0: train offline, from `demos`
+    envs: int = 1  # in each worker, stepped with one forward pass
+    threads: int = 1
+    random_steps: int | None = None  # of uniform actions at the start; None: replay.min_size, or 0 with a prior
+    epsilon: float | None = None  # the top of the ladder of random-action rates; None: the agent's default
+    epsilon_start: float = 1.0  # a lone env has no ladder, and goes from this rate
+    epsilon_final: float = 0.05  # to this one
+    epsilon_steps: int | None = None  # over this many steps; None: a fifth of the first budget
+    first_priorities: bool = True  # send |δ| with new steps; False: they get the present maximum
+    piece_steps: int = 200  # an episode that may be cut is sent on after this many steps
+    hang_seconds: float = 120.0  # a worker or evaluator that is silent this long is replaced
+
+    def __post_init__(self) -> None:
+        whole("count", self.count, least=0)
+        for name in ("envs", "threads", "piece_steps"):
+            whole(name, getattr(self, name))
+        for name in ("count", "envs"):
+            number(name, getattr(self, name), most=MAX_WORKERS)
+        for name in ("random_steps", "epsilon_steps"):
+            whole(name, getattr(self, name) or 0, least=0)
+        for name in ("epsilon", "epsilon_start", "epsilon_final"):
+            number(name, getattr(self, name) or 0, least=0, most=1)
+        number("hang_seconds", self.hang_seconds, least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerSettings:
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    threads: int | None = None  # None: the cores that the workers leave, from 1 to 8
+    batch_size: int = 256
+    updates_per_step: float | None = 1.0  # None: no rate limit
+    slack: int = 100  # how many updates the workers may get ahead of that rate
+    publish_every: int = 25  # updates between the weights that workers get
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
+        for name in ("batch_size", "slack", "publish_every"):
+            whole(name, getattr(self, name))
+        number("batch_size", self.batch_size, most=2**20)
+        if self.threads is not None:
+            whole("threads", self.threads)
+        if self.updates_per_step is not None:
+            number("updates_per_step", self.updates_per_step, above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings:
+    every_steps: int = 5000
+    episodes: int = 10
+    envs: int = 5  # how many of the episodes run side by side
+    max_steps: int = 30_000  # an episode is cut off here
+    video: bool | None = None  # a clip in TensorBoard; None: where the agent sees images
+    video_every: int = 5  # evaluations between clips
+
+    def __post_init__(self) -> None:
+        for name in ("every_steps", "episodes", "envs", "max_steps", "video_every"):
+            whole(name, getattr(self, name))

@@ -1,0 +1,69 @@
+"""From NumPy batches to an agent's tensors, and each loop's own share of torch's global state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from distreplay.agents.base import Agent, Obs, Transitions, Windows
+from distreplay.agents.build import build_agent
+from distreplay.loops.messages import AgentPlan
+from distreplay.replay.batch import Batch, Sequences
+from distreplay.spaces import Space
+
+CPU = torch.device("cpu")
+
+
+class TorchStream:
+    """Inside `with`, torch draws from this stream. So loops that share a process do not disturb each other."""
+
+    def __init__(self, seed: int) -> None:
+        self.state = torch.Generator().manual_seed(seed).get_state()
+
+    def __enter__(self) -> None:
+        self._outer = torch.get_rng_state()
+        torch.set_rng_state(self.state)
+
+    def __exit__(self, *_: object) -> None:
+        self.state = torch.get_rng_state()
+        torch.set_rng_state(self._outer)
+
+
+def make_agent(plan: AgentPlan, stream: TorchStream, device: torch.device = CPU) -> Agent:
+    with stream:
+        return build_agent(plan.settings, plan.obs, plan.action, device, plan.prior)
+
+
+def stack_obs(space: Space, observations: Sequence[Any]) -> Obs:
+    flat = [space.flatten(obs) for obs in observations]
+    leaves = space.leaves.items()
+    return {path: torch.from_numpy(np.array([obs[path] for obs in flat], leaf.dtype)) for path, leaf in leaves}
+
+
+def transitions(batch: Batch, space: Space, device: torch.device = CPU) -> Transitions:
+    return Transitions(
+        obs=_all(space.flatten(batch.obs), device),
+        action=_one(batch.action, device),
+        reward=_one(batch.reward, device),
+        next_obs=_all(space.flatten(batch.next_obs), device),
+        discount=_one(batch.discount, device),
+        weight=_one(batch.weight, device),
+        extra=_all(batch.extra, device),
+        final_obs=None if batch.final_obs is None else _all(space.flatten(batch.final_obs), device),
+    )
+
+
+def windows(batch: Sequences, space: Space, device: torch.device = CPU) -> Windows:
+    action, mask, weight = (_one(array, device) for array in (batch.action, batch.mask, batch.weight))
+    return Windows(_all(space.flatten(batch.obs), device), action, mask, weight)
+
+
+def _one(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(array).to(device)
+
+
+def _all(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, torch.Tensor]:
+    return {name: _one(array, device) for name, array in arrays.items()}

@@ -1,0 +1,1 @@
+"""What a run shows: TensorBoard events, eval.csv and the progress line."""

@@ -1,0 +1,78 @@
+"""Writing TensorBoard's event files, without torch."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+log = logging.getLogger(__name__)
+
+
+class Events:
+    """With `resumed_at`, TensorBoard drops what an earlier start logged past that step."""
+
+    def __init__(self, folder: Path, resumed_at: int | None = None) -> None:
+        self._folder, self._failing = folder, False
+        self._new_file()
+        self._add(step=0 if resumed_at is None else resumed_at + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def scalars(self, step: int, values: Mapping[str, float | None]) -> None:
+        found = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items() if value is not None]
+        self._add(step=step, summary=Summary(value=found))
+
+    def histogram(self, step: int, tag: str, values: np.ndarray) -> None:
+        counts, edges = np.histogram(values, 40, (values.min(), values.max() * (1 + 1e-6) + 1e-12))
+        histogram = HistogramProto(
+            min=values.min(),
+            max=values.max(),
+            num=len(values),
+            sum=values.sum(),
+            sum_squares=np.square(values).sum(),
+            bucket_limit=edges[1:].tolist(),
+            bucket=counts.tolist(),
+        )
+        self._add(step=step, summary=Summary(value=[Summary.Value(tag=tag, histo=histogram)]))
+
+    def image(self, step: int, tag: str, encoded: bytes, shape: tuple[int, ...]) -> None:
+        """`encoded` is a PNG, or a GIF, which TensorBoard plays."""
+        image = Summary.Image(height=shape[0], width=shape[1], colorspace=3, encoded_image_string=encoded)
+        self._add(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
+
+    def flush(self) -> None:
+        """A full disk costs these points, but not the run."""
+        data = self._buffer.getvalue()
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        try:
+            with self._path.open("ab") as file:
+                file.write(data)
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                log.warning("Cannot write TensorBoard events to %s: %s.", self._folder, error.strerror)
+            self._failing = True
+            if self._path.exists() and not self._path.stat().st_size:
+                self._path.unlink()
+            self._new_file()  # nothing after a torn record can be read
+
+    def _new_file(self) -> None:
+        # TensorBoard reads the files in the order of their names, and clocks differ between hosts.
+        stamps = [path.name.split(".")[3] for path in self._folder.glob("events.out.tfevents.*")]
+        stamp = max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdecimal())])
+        self._path = self._folder / f"events.out.tfevents.{stamp}.{os.getpid()}"
+        self._buffer = io.BytesIO()
+        self._records = RecordWriter(self._buffer)
+        self._add(file_version="brain.Event:2")
+
+    def _add(self, **content: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), **content).SerializeToString())

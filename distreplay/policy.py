@@ -1,0 +1,74 @@
+"""A trained policy, outside any run. It needs torch, but no Ray."""
+
+from __future__ import annotations
+
+import logging
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+
+from distreplay.agents.settings import AnyAgentSettings
+from distreplay.checkpoint.folder import RunFolder
+from distreplay.checkpoint.store import Checkpoints
+from distreplay.checkpoint.weights import read_weights
+from distreplay.checks import one_of
+from distreplay.config.reader import validate
+from distreplay.errors import CorruptError, InputError
+from distreplay.loops.messages import AgentPlan, Weights
+from distreplay.loops.tensors import TorchStream, make_agent
+from distreplay.spaces import Space
+
+log = logging.getLogger(__name__)
+
+
+class _Saved(BaseModel):
+    agent: AnyAgentSettings
+
+
+class Policy:
+    """From an observation, as the run's env gives it, to the deterministic action. Also from a batch to a batch."""
+
+    def __init__(self, plan: AgentPlan, weights: Weights, env_steps: int) -> None:
+        self.plan, self.weights, self.env_steps = plan, weights, env_steps
+        self._agent = make_agent(plan, TorchStream(0))
+        self._agent.load_weights(weights.arrays)
+
+    def __call__(self, obs: Any) -> Any:
+        leaves = self.plan.obs.leaves
+        flat = {path: np.asarray(value) for path, value in self.plan.obs.flatten(obs).items()}
+        first = next(iter(leaves))
+        batch = flat[first].shape[:1] if flat[first].ndim > len(leaves[first].shape) else ()
+        tensors = {}
+        for path, leaf in leaves.items():
+            if flat[path].shape != batch + leaf.shape:
+                raise InputError(f"{path} must have shape {leaf.shape}, or be a batch of those, not {flat[path].shape}.")
+            if flat[path].dtype.kind == "f" and leaf.dtype == np.uint8:
+                raise InputError(f"{path} must be bytes, as the env gives it, not {flat[path].dtype}.")
+            tensors[path] = torch.from_numpy(flat[path].astype(leaf.dtype).reshape(-1, *leaf.shape))
+        with torch.no_grad():
+            actions = self._agent.act(tensors, False).numpy().astype(self.plan.action.leaves["action"].dtype)
+        return actions if batch else actions[0]
+
+
+def load_policy(run_dir: str | os.PathLike[str], which: str = "best") -> Policy:
+    """The run's `best` policy by its evaluations, or the `last` that it saved. With no best, the last."""
+    one_of("which", which, "best", "last")
+    folder = RunFolder(run_dir)
+    folder.require_run()
+    saved = None
+    if which == "best" and folder.best.exists():
+        try:
+            saved = read_weights(folder.best)
+        except CorruptError as error:
+            log.warning("%s Using the last checkpoint.", error)
+    if saved is None:
+        if (checkpoint := Checkpoints(folder.checkpoints).newest(with_replay=False)) is None:
+            raise InputError(f"{folder.path} has no checkpoint yet.")
+        saved = read_weights(checkpoint.learner_file())
+    arrays, about = saved
+    settings = validate(_Saved, {"agent": about["agent"]}, origin=str(folder.path)).agent
+    plan = AgentPlan(settings, Space(about["obs"]), Space(about["action"], "action"))
+    return Policy(plan, Weights(about["updates"], arrays), about["env_steps"])

@@ -1,0 +1,132 @@
+"""The run's disk work: saving checkpoints, and filling shards. On Ray it has a thread, so training goes on."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from distreplay.calls import Link
+from distreplay.checkpoint.store import Checkpoint, Checkpoints
+from distreplay.envs.build import EnvFunction
+from distreplay.errors import CorruptError, InputError
+from distreplay.loops.messages import LearnerState
+from distreplay.replay.buffer import ReplayBuffer
+from distreplay.replay.fleet import Fleet
+from distreplay.replay.plan import new_incarnation
+from distreplay.replay.shard import ShardPlan
+from distreplay.runtime.demos import add_demos
+from distreplay.runtime.preflight import Setup
+
+log = logging.getLogger(__name__)
+
+
+class Keeper:
+    """Jobs run one at a time, so no save removes a chunk that a restore is reading."""
+
+    def __init__(
+        self, setup: Setup, checkpoints: Checkpoints, last: Checkpoint | None, life: int, wake: Callable[[], None] | None
+    ) -> None:
+        self._setup, self._checkpoints, self._wake = setup, checkpoints, wake
+        self._thread = ThreadPoolExecutor(1, "keeper") if wake else None
+        self.last = last
+        self.saved_at = time.monotonic()
+        plan = setup.replay
+        self._incarnations = {entry["incarnation"] for entry in last.replay.stores} if last else set()
+        self._plans = plan.shard_plans(setup.seed("shard", life), self._incarnations if last else None)
+        self._incarnations.add(self._plans[0].incarnation)
+        # Whether a lost shard can come back from `last`, or from nothing. If not, the run saves before it starts.
+        if last:
+            same = len(last.replay.stores) == plan.stores
+            self.covers_shards = same and last.replay.keeps_shards(plan.capacity, plan.shards)
+        else:
+            self.covers_shards = setup.config.demos is None
+
+    def shard_plan(self, shard: int, restarted: bool) -> ShardPlan:
+        plan = self._plans[shard]
+        if restarted:
+            plan = replace(plan, incarnation=new_incarnation(self._incarnations))
+            self._incarnations.add(plan.incarnation)
+        if plan.hindsight and plan.hindsight.shares.env:  # each shard draws goals of its own
+            goals = EnvFunction(self._setup.factory, "sample_goals", plan.seed % 2**32)
+            plan = replace(plan, hindsight=replace(plan.hindsight, sample_goals=goals))
+        return plan
+
+    def fill_all(self, links: list[Link]) -> Future:
+        """At the start: from the checkpoint, and with any demonstrations that it lacks."""
+
+        def job() -> None:
+            plan, demos = self._setup.replay, self._setup.config.demos
+            if self.last:
+                self._checkpoints.pool.known = self.last.replay.restore(links, plan.spec, plan.capacity, plan.shards)
+            if demos and not (self.last and self.last.manifest["demos"]):
+                replay = ReplayBuffer.attach(plan, Fleet(links, plan.shards), self._setup.seed("shard"))
+                add_demos(demos, replay)
+
+        return self._submit(job)
+
+    def fill_one(self, shard: int, link: Link) -> Future:
+        """A replacement, from the last checkpoint. The result is how many steps it has ever been sent."""
+
+        def job() -> int:
+            self._checkpoints.pool.known[shard] = []
+            if self.last is None:
+                return 0
+            saved = self.last.replay
+            try:
+                saved.verify(slice(shard, shard + 1))
+            except CorruptError as error:
+                if shard >= saved.shards or self._setup.config.offline:
+                    raise
+                log.warning("Shard %d starts empty. %s", shard, error)
+                return 0
+            self._checkpoints.pool.known[shard] = saved.restore_one(shard, link, self._setup.replay.spec)
+            return saved.stores[shard]["size"] + saved.stores[shard]["evicted"]
+
+        return self._submit(job)
+
+    def learner_state(self) -> Future:
+        """For a new learner: its last saved state, or None."""
+
+        def job() -> LearnerState | None:
+            try:
+                return self.last and self.last.learner()
+            except CorruptError:
+                if (older := self._checkpoints.newest(with_replay=False)) is None:
+                    raise InputError("The learner has no checkpoint left to come back from.") from None
+                return older.learner()
+
+        return self._submit(job)
+
+    def save(self, learner: LearnerState, ledger: dict[str, Any], links: list[Link]) -> Future:
+        def job() -> None:
+            setup, config = self._setup, self._setup.config
+            demos = config.demos and {"kept": config.demos.share > 0}
+            about = {**setup.describe_agent(), "env_steps": ledger["env_steps"]}
+            content = {"ledger": {**ledger, "updates": learner.updates}, "identity": setup.identity(), "demos": demos}
+            try:
+                self.last = self._checkpoints.save(learner, about, content, setup.replay, links, config.checkpoint.keep)
+            finally:
+                self.saved_at = time.monotonic()
+            self.covers_shards = True
+
+        return self._submit(job)
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown(cancel_futures=True)
+
+    def _submit(self, job: Callable[[], Any]) -> Future:
+        if self._thread and (wake := self._wake):
+            future = self._thread.submit(job)
+            future.add_done_callback(lambda _: wake())
+            return future
+        future = Future()
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+        return future

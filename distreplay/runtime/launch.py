@@ -1,0 +1,198 @@
+"""Starting and resuming a run. Nothing in its folder changes until every check has passed."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from distreplay.agents.prior_file import write_prior
+from distreplay.checkpoint.folder import RunFolder
+from distreplay.checkpoint.store import Checkpoint, Checkpoints
+from distreplay.config.reader import dump, read_config
+from distreplay.config.schema import Config
+from distreplay.errors import InputError
+from distreplay.files import replace_file
+from distreplay.metrics.events import Events
+from distreplay.metrics.progress import Progress, duration
+from distreplay.runtime.backends import Backend, open_backend
+from distreplay.runtime.coordinator import Coordinator
+from distreplay.runtime.crew import Crew
+from distreplay.runtime.demos import check_demos
+from distreplay.runtime.keeper import Keeper
+from distreplay.runtime.ledger import Ledger
+from distreplay.runtime.monitor import Monitor
+from distreplay.runtime.needs import Needs
+from distreplay.runtime.preflight import Setup, prepare
+from distreplay.runtime.scoring import Scoring
+from distreplay.runtime.signals import CTRL_C, DONE, STOPPED_EARLY, StopSignals
+
+
+def process_start() -> float:
+    """When this process began, on the monotonic clock."""
+    return time.monotonic() - min(max(time.time() - psutil.Process().create_time(), 0), 30)
+
+
+def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | None = None) -> Needs:
+    """All the checks that need no Ray."""
+    setup = prepare(config, folder.prior if last and folder and folder.prior.exists() else None)
+    if last:
+        _check_resume(setup, last)
+    if config.demos and not (last and last.manifest["demos"]):
+        check_demos(config.demos, setup.replay)
+    needs = Needs(setup)
+    if config.runtime.address is None:
+        needs.check_this_machine()
+    return needs
+
+
+def train(config: Config, name: str = "run", resume: bool = False, began: float | None = None) -> int:
+    """Returns the exit status. With `resume`, a run that is in the folder goes on, under this config."""
+    began = began or time.monotonic()
+    folder = RunFolder(config.run.dir or Path("runs", name))
+    with StopSignals() as signals:
+        if resume and folder.holds_run():
+            folder.require_run()
+            with folder:
+                return _go_on(config.resolved(read_config(Config, folder.config)), folder, began, signals)
+        if config.run.dir:
+            folder.refuse_if_taken()
+        with signals.interruptible():
+            needs = check(config.resolved())
+        with contextlib.closing(open_backend(needs)) as backend:
+            with folder if config.run.dir or resume else RunFolder.fresh(folder.path) as folder:
+                folder.refuse_if_taken()
+                return _run(needs, backend, folder, Checkpoints(folder.checkpoints), None, began, signals)
+
+
+def resume(run_dir: str | Path, overrides: Sequence[str] = (), began: float | None = None) -> int:
+    began = began or time.monotonic()
+    folder = RunFolder(run_dir)
+    folder.require_run()
+    with StopSignals() as signals, folder:
+        earlier, config = (read_config(Config, folder.config, given) for given in ((), overrides))
+        if config.run.dir != earlier.run.dir and RunFolder(config.run.dir or folder.path).path != folder.path:
+            raise InputError(f"run.dir cannot change in a resume. Copy or move {folder.path}, and resume there.")
+        return _go_on(config.resolved(earlier), folder, began, signals)
+
+
+def _go_on(config: Config, folder: RunFolder, began: float, signals: StopSignals) -> int:
+    checkpoints = Checkpoints(folder.checkpoints)
+    with signals.interruptible():
+        last = checkpoints.newest()
+        needs = check(config, last, folder)
+    if last is None:
+        print(f"{folder.path} has no checkpoint yet, so the run starts from its beginning.", flush=True)
+    else:
+        ledger, run = Ledger(**last.manifest["ledger"]), config.run
+        solved = ledger.reached(run.stop_metric, run.stop_at)
+        if solved or (ledger.finished and ledger.progress(config.offline) >= run.env_steps):
+            _write_summary(folder, config, ledger, last, "solved" if solved else "finished", only_if_behind=True)
+            way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
+            print(f"{folder.path} is finished. {way_on} to go on.", flush=True)
+            return DONE
+    with contextlib.closing(open_backend(needs)) as backend:
+        return _run(needs, backend, folder, checkpoints, last, began, signals)
+
+
+def _check_resume(setup: Setup, last: Checkpoint) -> None:
+    saved, demos = last.manifest["identity"], setup.config.demos
+    for name, value in setup.identity().items():
+        if name in saved and saved[name] != value:
+            raise InputError(
+                f"A resume cannot change {name}: {last.folder} has {saved[name]}, and the config gives {value}. "
+                "Undo that, or train in another run.dir."
+            )
+    if demos and last.manifest["demos"] and last.manifest["demos"]["kept"] != (demos.share > 0):
+        raise InputError("A resume cannot change demos.share to 0 or from it: the demonstrations are stored already.")
+    last.replay.check(setup.replay.spec, setup.replay.hindsight, setup.replay.capacity)
+
+
+def _run(
+    needs: Needs,
+    backend: Backend,
+    folder: RunFolder,
+    checkpoints: Checkpoints,
+    last: Checkpoint | None,
+    began: float,
+    signals: StopSignals,
+) -> int:
+    setup, progress = needs.setup, Progress()
+    config = setup.config
+    ledger = Ledger(**last.manifest["ledger"]) if last else Ledger()
+    folder.sign()
+    replace_file(folder.config, dump(config.with_settings(run={"dir": folder.path})).encode())
+    if setup.agent.prior and last is None:
+        write_prior(folder.prior, setup.agent.prior)
+    if last:
+        ledger.lose_unsent(ledger.env_steps - ledger.stored - ledger.unstored)  # episodes that were under way
+        progress.say(f"Resuming from checkpoint {last.folder.name}, at step {ledger.progress(config.offline):,}.")
+    else:
+        folder.best.unlink(missing_ok=True)
+    program = Path(sys.executable).with_name("tensorboard")
+    progress.say(f"Run folder: {folder.path}")
+    progress.say(f"Watch it: {shlex.join([str(program) if program.exists() else program.name, '--logdir', str(folder.path)])}")
+
+    events = Events(folder.path, ledger.progress(config.offline) if last else None)
+    restarts, hang = config.run.max_restarts, config.workers.hang_seconds
+    crew = Crew(backend, ledger, config.workers.count, setup.replay.stores, restarts, hang, folder.actors)
+    keeper = Keeper(setup, checkpoints, last, ledger.lives, (lambda: crew.wake.put(None)) if backend.remote else None)
+    status = "failed"
+    try:
+        scoring, monitor = Scoring(setup, folder, ledger, backend), Monitor(config, ledger, events, progress)
+        parts = needs, backend, crew, keeper, scoring, monitor, ledger
+        done = Coordinator(*parts, began, lambda: signals.received is not None).run()
+        solved = ledger.reached(config.run.stop_metric, config.run.stop_at)
+        status = "solved" if solved else "finished" if done else "stopped"
+    except KeyboardInterrupt:
+        status = "stopped"
+        raise
+    finally:
+        progress.close()
+        crew.close()
+        keeper.close()
+        events.flush()
+        with contextlib.suppress(OSError) if status == "failed" else contextlib.nullcontext():
+            _write_summary(folder, config, ledger, keeper.last, status)
+    counts = f"{ledger.env_steps:,} steps and {ledger.updates:,} updates in {duration(ledger.seconds)}"
+    if done:
+        progress.say(f"{'Reached run.stop_at' if solved else 'Finished'} after {counts}.")
+        return DONE
+    progress.say(f"Stopped after {counts}. Go on with: distreplay resume {shlex.quote(str(folder.path))}")
+    return CTRL_C if signals.received == signal.SIGINT else STOPPED_EARLY
+
+
+def _write_summary(
+    folder: RunFolder, config: Config, ledger: Ledger, last: Checkpoint | None, status: str, only_if_behind: bool = False
+) -> None:
+    score = ledger.last_score or {}
+    summary: dict[str, Any] = {
+        "status": status,
+        "env_steps": ledger.env_steps,
+        "updates": ledger.updates,
+        "episodes": ledger.episodes,
+        "seconds": round(ledger.seconds, 2),
+        "updates_per_second": ledger.updates / ledger.learning_seconds if ledger.learning_seconds else 0.0,
+        "eval_return": score.get("eval_return"),
+        "eval_success": score.get("eval_success"),
+        "eval_at": score.get("updates" if config.offline else "env_steps"),
+        "replay_size": sum(entry["size"] for entry in last.replay.stores) if last else 0,
+        "restarts": sum(ledger.restarts.values()),
+        "restarts_by_role": ledger.restarts,
+        "lost_steps": ledger.lost_steps,
+        "failed_saves": ledger.failed_saves,
+    }
+    if only_if_behind:  # the run may have been killed between its last checkpoint and its summary
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            written = json.loads(folder.summary.read_bytes())
+            if all(written[name] == summary[name] for name in ("env_steps", "updates", "eval_at")):
+                return
+    replace_file(folder.summary, (json.dumps(summary, indent=2) + "\n").encode())

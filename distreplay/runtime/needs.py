@@ -1,0 +1,73 @@
+"""The CPUs, GPUs and memory that a run needs, and whether this machine has them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from distreplay.errors import InputError
+from distreplay.machine import format_bytes, free_memory, usable_cpus
+from distreplay.runtime.preflight import Setup
+
+# Private memory of an idle process, rounded up. Networks, envs and batches come on top.
+TORCH_PROCESS_BYTES, SHARD_PROCESS_BYTES, RAY_BYTES = 300_000_000, 150_000_000, 500_000_000
+
+
+@dataclass(frozen=True)
+class Needs:
+    setup: Setup
+
+    @property
+    def learner_threads(self) -> int:
+        config = self.setup.config
+        if config.learner.threads or config.runtime.mode == "serial" or config.runtime.address:
+            return config.learner.threads or 1
+        return min(max(usable_cpus() - config.workers.count * config.workers.threads - 1, 1), 8)
+
+    def threads(self, role: str) -> int:
+        return {"worker": self.setup.config.workers.threads, "learner": self.learner_threads}.get(role, 1)
+
+    @property
+    def cpus(self) -> int:
+        config = self.setup.config
+        if config.runtime.mode == "serial":
+            return self.learner_threads
+        return config.workers.count * config.workers.threads + self.learner_threads + self.setup.replay.stores + 1
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self.setup.config.learner.device.startswith("cuda")
+
+    @property
+    def process_bytes(self) -> int:
+        config = self.setup.config
+        if config.runtime.mode == "serial":
+            return TORCH_PROCESS_BYTES
+        shards = self.setup.replay.stores * SHARD_PROCESS_BYTES
+        return (config.workers.count + 2) * TORCH_PROCESS_BYTES + shards + RAY_BYTES
+
+    def check_this_machine(self) -> None:
+        config, free = self.setup.config, free_memory()
+        if self.process_bytes > free:
+            raise InputError(
+                f"workers.count={config.workers.count} and replay.shards={config.replay.shards} need about "
+                f"{format_bytes(self.process_bytes)} of memory for their processes, but {format_bytes(free)} is "
+                "free. Lower them, or set runtime.mode=serial."
+            )
+        self.setup.replay.check_memory(free - self.process_bytes, "replay.capacity")
+        if self.needs_gpu:
+            from distreplay.loops.learn import pick_device
+
+            pick_device(config.learner.device)
+
+    def __str__(self) -> str:
+        config, replay = self.setup.config, self.setup.replay
+        gpus = "1" if self.needs_gpu else "0" if config.learner.device == "cpu" else "0, or 1 where there is one"
+        embedded = config.runtime.mode == "ray" and not config.runtime.address
+        shared = f" (logical; they share this machine's {usable_cpus()})" if embedded else ""
+        return (
+            f"CPUs: {self.cpus}{shared}\n"
+            f"GPUs: {gpus}\n"
+            f"Memory: {format_bytes(replay.bytes + self.process_bytes)} ({format_bytes(replay.bytes)} of replay "
+            f"when full, at {format_bytes(replay.layout.bytes_per_row())} a step; about "
+            f"{format_bytes(self.process_bytes)} of processes)"
+        )

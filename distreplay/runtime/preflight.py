@@ -1,0 +1,204 @@
+"""From a config to all that the actors are built from. What can be refused early is refused here."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from distreplay.agents.images import find_images
+from distreplay.agents.prior_file import read_prior
+from distreplay.config.reader import dump
+from distreplay.config.schema import Config
+from distreplay.config.sections import HindsightSettings, PrioritySettings
+from distreplay.envs.build import EnvFactory, EnvFunction, can_render, has_method, stacked_keys
+from distreplay.errors import InputError
+from distreplay.loops.messages import AgentPlan
+from distreplay.loops.playing import Player, random_actions
+from distreplay.replay.buffer import ReplayBuffer
+from distreplay.replay.episode import Episode
+from distreplay.replay.fleet import Fleet
+from distreplay.replay.loading import join
+from distreplay.replay.options import Derived, Hindsight, Masks
+from distreplay.replay.plan import BufferPlan
+from distreplay.replay.relabel import Relabeller
+from distreplay.replay.spec import Spec
+from distreplay.replay.store import as_words
+from distreplay.replay.writer import Recorder
+from distreplay.spaces import Space
+
+PROBE_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    factory: EnvFactory
+    agent: AgentPlan
+    replay: BufferPlan
+    sees_images: bool
+
+    def seed(self, role: str, life: int = 0) -> np.random.SeedSequence:
+        return role_seed(self.config.run.seed, role, life)
+
+    def describe_agent(self) -> dict[str, Any]:
+        """What a weights file needs beside its arrays."""
+        settings = yaml.safe_load(dump(self.config))["agent"]
+        return {"agent": settings, "obs": self.agent.obs.tree, "action": self.agent.action.tree}
+
+    def identity(self) -> dict[str, Any]:
+        """What no resume may change, by the name that a message gives it."""
+        fixed = {f"agent.{name}": value for name, value in self.config.agent.structure().items()}
+        fixed.update({"env.id": self.factory.spec.id, "run.seed": self.config.run.seed})
+        fixed.update({"the observation": str(self.agent.obs), "the action": str(self.agent.action)})
+        return json.loads(json.dumps({**fixed, "being offline": self.config.offline}))
+
+
+def role_seed(seed: int, role: str, life: int = 0) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(("worker", "learner", "evaluator", "shard").index(role), life))
+
+
+def prepare(config: Config, prior_copy: Path | None = None) -> Setup:
+    """`prior_copy` is a resumed run's own copy of its prior."""
+    factory = EnvFactory(config.env)
+    player = Player(factory, "start-up check", render=bool(config.eval.video))
+    try:
+        env = player.env
+        obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
+        prior = read_prior(prior_copy or config.prior.path) if config.prior else None
+        if prior:
+            prior.check(action)
+        hindsight = config.replay.hindsight and _hindsight(config.replay.hindsight, factory, env, config.run.seed)
+        side, masks, replay = config.agent.side, config.agent.masks, config.replay
+        priority = (replay.priority or PrioritySettings()).options()
+        options = {
+            "priority": priority if replay.priority else None,
+            "further_priorities": {side.priority: priority} if side and side.priority else None,
+            "n_step": replay.n_step,
+            "gamma": replay.gamma,
+            "reward_clip": replay.reward_clip,
+            "storage": replay.storage,
+            "frame_stack": stacked_keys(config.env, env),
+            "masks": masks and Masks(*masks),
+            "derived": Derived(bool(side and side.return_to_go), prior.history if prior else 0),
+            "window": max(side.window, 1) if side else 1,
+            "demo_share": config.demos.share if config.demos else 0.0,
+        }
+        plan = _plan(config, Spec.of(obs, action, **options), hindsight)
+        agent = AgentPlan(config.agent, plan.spec.visible(hindsight), action, prior)
+        config.agent.check(agent.obs, action)
+        if replay.info:
+            plan = _plan(config, Spec.of(obs, action, info=_info_columns(config, player, action), **options), hindsight)
+        _check_lengths(config, plan, config.env.max_episode_steps or _step_limit(factory))
+        if hindsight or replay.info:
+            _check_steps(plan, player)
+        if config.eval.video and not can_render(env):
+            raise InputError(
+                f"eval.video is on, but {factory.spec.id} cannot draw rgb_array frames here. Turn it off, or "
+                "install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
+            )
+    finally:
+        player.env.close()
+    images = find_images(agent.obs, config.agent.image_layout, config.agent.images)
+    return Setup(config, factory, agent, plan, bool(images))
+
+
+def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan:
+    try:
+        return BufferPlan(spec, hindsight, config.replay.capacity, config.replay.shards)
+    except InputError as error:
+        raise InputError(f"replay: {error}") from None
+
+
+def _hindsight(settings: HindsightSettings, factory: EnvFactory, env: Any, seed: int) -> Hindsight:
+    def method(name: str) -> EnvFunction | None:
+        return EnvFunction(factory, name, seed) if has_method(env, name) else None
+
+    reward = method("compute_reward")
+    rewards = None if reward else method("compute_rewards")
+    if not reward and not rewards:
+        raise InputError(
+            f"replay.hindsight is on, but {factory.spec.id} has no goals: it has neither compute_reward nor "
+            "compute_rewards. Use a goal env, or set replay.hindsight=null."
+        )
+    if settings.mix and settings.mix.env and not method("sample_goals"):
+        raise InputError(
+            f"replay.hindsight.mix.env is {settings.mix.env:g}, but {factory.spec.id} has no sample_goals(n). "
+            "Add that method, or give the share to rollout or achieved."
+        )
+    functions = {name: method(name) for name in ("compute_terminated", "sample_goals")}
+    return Hindsight(reward, compute_rewards=rewards, **functions, **vars(settings))
+
+
+def _step_limit(factory: EnvFactory) -> int | None:
+    limit = factory.spec.max_episode_steps
+    return None if limit is None or factory.settings.atari else -(-limit // factory.settings.action_repeat)
+
+
+def _check_lengths(config: Config, plan: BufferPlan, limit: int | None) -> None:
+    window, option = plan.spec.window, plan.spec.needs_whole(plan.hindsight)
+    if limit is not None and window > limit:
+        raise InputError(
+            f"agent.window is {window}, but an episode of {config.env.id} has at most {limit} steps. Lower it."
+        )
+    if window + plan.spec.history >= plan.shard_capacity:
+        raise InputError(
+            f"agent.window is {window}, but a shard holds {plan.shard_capacity} observations. Raise replay.capacity."
+        )
+    if option and limit is not None and limit >= plan.shard_capacity and not config.offline:
+        raise InputError(
+            f"An episode of {limit:,} steps takes {limit + 1:,} observations, but each shard holds "
+            f"{plan.shard_capacity:,}, and {option} needs whole episodes. Raise replay.capacity."
+        )
+
+
+def _info_columns(config: Config, player: Player, action: Space) -> dict[str, Any]:
+    player.reset(0)
+    info = player.step(random_actions(action, 1, np.random.default_rng(0))[0])[-1]
+    columns = {}
+    for name in config.replay.info:
+        if name not in info:
+            raise InputError(f"replay.info asks for {name!r}, but the info of {config.env.id} has {list(info)}.")
+        value = np.asarray(info[name])
+        if value.dtype.kind not in "biuf":
+            raise InputError(f"replay.info asks for {name!r}, which is {info[name]!r}. Only numbers can be stored.")
+        # A Python 0 at the first step may well be 0.5 at the next.
+        columns[name] = value.shape, np.float64 if type(info[name]) is int else value.dtype
+    return columns
+
+
+def _check_steps(plan: BufferPlan, player: Player) -> None:
+    """Real steps must be storable, and the reward function must give their rewards."""
+    scratch = ReplayBuffer.attach(plan, Fleet([], plan.shards))  # it only checks and packs
+    recorder, rng = Recorder(scratch, int), np.random.default_rng(0)
+    episodes: list[Episode | None] = []
+    for step, action in enumerate(random_actions(plan.spec.action, PROBE_STEPS, rng)):
+        if not recorder.is_open:
+            recorder.begin(player.reset(step))
+        episodes.append(recorder.step(action, *player.step(action.copy()), {}))
+    rows, _ = join([(scratch.encode(e), {}) for e in (*episodes, recorder.end()) if e is not None])
+    if plan.hindsight is None:
+        return
+    slots = np.flatnonzero(rows["ahead"])
+    relabeller = Relabeller(plan.layout, plan.hindsight)
+    try:
+        computed, real = relabeller.own_rewards(as_words(rows), slots), rows["reward"][slots]
+        relabeller.try_functions(as_words(rows), slots)
+    except KeyError as error:
+        raise InputError(
+            f"replay.hindsight: a goal function of {player.name} looked for {error}, and replay.info stores "
+            f"{list(plan.spec.info)}. If that is an entry of info, add it there."
+        ) from None
+    coarse = bool({"float16", "uint8"} & set(plan.spec.storage.values()))
+    differ = np.flatnonzero(~np.isclose(computed, real, rtol=1e-3, atol=1e-2 if coarse else 1e-5))
+    if len(differ) and not plan.hindsight.recompute:
+        raise InputError(
+            f"replay.hindsight: {player.name} gave a reward of {real[differ[0]]:g} for a step, but its reward "
+            f"function gives {computed[differ[0]]:g}. Remove what changes the rewards (a wrapper, or "
+            "env.action_repeat), list the info that the function needs in replay.info, or set "
+            "replay.hindsight.recompute=true to use the function's reward for every row."
+        )

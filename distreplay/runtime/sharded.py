@@ -1,0 +1,117 @@
+"""The buffer whose shards are Ray actors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from distreplay.calls import Link, Reply
+from distreplay.errors import InputError
+from distreplay.machine import usable_cpus
+from distreplay.replay.buffer import ReplayBuffer
+from distreplay.replay.loading import SavedReplay
+from distreplay.replay.plan import BufferPlan
+from distreplay.replay.relabel import Relabeller
+from distreplay.replay.shard import ShardPlan
+from distreplay.replay.store import as_words
+from distreplay.runtime.embedded import EmbeddedRay
+
+
+class _Closed:
+    remote = True
+
+    def call(self, method: str, *args: Any) -> Reply:
+        raise InputError("This ShardedReplay has been closed.")
+
+    def close(self) -> None:
+        pass
+
+
+class ShardedReplay(ReplayBuffer):
+    """`ReplayBuffer` on `shards` Ray actors, which draw as one buffer would.
+
+    It starts a private Ray if none is running. Pass it to a task or an actor to add or draw from there.
+    """
+
+    _private_ray: ClassVar[EmbeddedRay | None] = None
+    _owners: ClassVar[int] = 0  # open buffers that were made in this process
+
+    _actors: Sequence[Link] = ()
+    _owns = False
+    _reward_checked = False
+
+    def __init__(
+        self, observation_space: Any, action_space: Any, capacity: int = 1_000_000, *, shards: int = 2, **options: Any
+    ) -> None:
+        super().__init__(observation_space, action_space, capacity, shards=shards, **options)
+
+    def add_rows(self, packed: Sequence[np.ndarray], priorities: Sequence[Any] | None = None, *, demo: bool = False) -> None:
+        if self.hindsight and packed and not self._reward_checked:
+            self._check_reward_function(packed[0])
+        super().add_rows(packed, priorities, demo=demo)
+
+    def flush(self) -> None:
+        """Wait until the shards have all that this client sent. Call it before a task that added returns."""
+        with self._lock:
+            self.fleet.settle(everything=True)
+            len(self)
+
+    def close(self) -> None:
+        """End the shards, and the private Ray with the last buffer on it. A copy only flushes and lets go."""
+        if hasattr(self, "fleet") and not isinstance(self.fleet.links[0], _Closed):
+            if not self._owns:
+                self.flush()
+            self.fleet.disconnect(_Closed())
+        if self._owns:
+            self._owns = False
+            for actor in self._actors:
+                actor.close()
+            ShardedReplay._owners -= 1
+            if not ShardedReplay._owners and ShardedReplay._private_ray:
+                private, ShardedReplay._private_ray = ShardedReplay._private_ray, None
+                private.close()
+
+    @classmethod
+    def _shards_to_load(cls, saved: SavedReplay) -> int:
+        return saved.shards
+
+    def _start(self, plan: BufferPlan, shards: list[ShardPlan]) -> list[Link]:
+        running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        if not running or len(sys.modules["ray"].nodes()) == 1:
+            plan.check_memory()
+        if not running:
+            if ShardedReplay._private_ray:  # its user shut it down
+                ShardedReplay._private_ray.close()
+            ShardedReplay._private_ray = EmbeddedRay(usable_cpus())
+        from distreplay.runtime.ray_links import spawn
+
+        self._owns = True
+        ShardedReplay._owners += 1
+        try:
+            self._actors = [spawn("shard", num_cpus=0) for _ in shards]
+            try:
+                replies = [actor.call("create", shard) for actor, shard in zip(self._actors, shards, strict=True)]
+            except TypeError as error:
+                raise InputError(f"Hindsight's functions cannot be sent to the shards: {error}") from None
+            for reply in replies:
+                reply.result()
+        except BaseException:
+            self.close()
+            raise
+        return list(self._actors)
+
+    def _check_reward_function(self, rows: np.ndarray) -> None:
+        """Pickling an env's method may rebuild the env from its constructor's arguments, and lose later changes."""
+        assert self.hindsight
+        theirs = self.fleet.links[0].call("own_rewards", rows).result()
+        if not np.allclose(theirs, rows["reward"][:-1], rtol=1e-4, atol=1e-6):
+            ours = Relabeller(self.plan.layout, self.hindsight).own_rewards(as_words(rows), np.arange(len(rows) - 1))
+            if len(differ := np.flatnonzero(~np.isclose(ours, theirs, rtol=1e-4, atol=1e-6))):
+                raise InputError(
+                    f"The reward function gives {ours[differ[0]]:g} here but {theirs[differ[0]]:g} on a shard. An "
+                    "env is rebuilt there from its constructor's arguments, so pass its settings to the constructor."
+                )
+        self._reward_checked = True

@@ -1,0 +1,50 @@
+"""Signals that ask a run to save and stop."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from distreplay.runtime.host import STOP_SIGNALS
+
+DONE, STOPPED_EARLY, CTRL_C = 0, 75, 130  # exit statuses
+
+
+class StopSignals:
+    """Inside `with`, the first signal is only noted. A later Ctrl-C stops without waiting for the save."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._at, self._at_once = 0.0, False
+        self._before: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """While there is nothing to save, a signal ends the process at once."""
+        self._at_once = True
+        try:
+            yield
+        finally:
+            self._at_once = False
+
+    def _note(self, number: int, _frame: Any) -> None:
+        if self._at_once:
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(STOPPED_EARLY)
+        if self.received is None:
+            self.received, self._at = number, time.monotonic()
+        # Wrappers such as `timeout` pass on a signal that the whole group got anyway.
+        elif number == signal.SIGINT and time.monotonic() - self._at > 0.5:
+            raise KeyboardInterrupt
