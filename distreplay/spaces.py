@@ -79,6 +79,16 @@ class Space:
         """The space less some leaves or branches. A Tuple keeps None in the place of what it loses."""
         return Space(_prune(self.tree, set(paths), ""), self.root) if paths else self
 
+    def matches(self, other: Space) -> bool:
+        """Equal but for the order of a Dict's keys, and for rounding in the bounds."""
+        return self.leaves.keys() == other.leaves.keys() and all(
+            (a.kind, a.shape, a.dtype) == (b.kind, b.shape, b.dtype) and np.allclose([a.low, a.high], [b.low, b.high])
+            for a, b in ((leaf, other.leaves[path]) for path, leaf in self.leaves.items())
+        )
+
+    def to_gymnasium(self) -> Any:
+        return _rebuild(self.tree)
+
     def __str__(self) -> str:
         if "items" not in self.tree:
             return str(self.leaves[self.root])
@@ -132,6 +142,30 @@ def _describe(space: Any, name: str) -> dict[str, Any]:
         "low": _bound(low),
         "high": _bound(high),
     }
+
+
+def _rebuild(node: dict[str, Any]) -> Any:
+    from gymnasium import spaces
+
+    if node["kind"] == "dict":
+        return spaces.Dict([(key, _rebuild(child)) for key, child in node["items"] if child is not None])
+    if node["kind"] == "tuple":
+        if any(child is None for _, child in node["items"]):
+            raise InputError("A Tuple observation with a dropped part has no Gymnasium space. Use a Dict.")
+        return spaces.Tuple([_rebuild(child) for _, child in node["items"]])
+    leaf = Space(node).leaves["obs"]
+    dtype: Any = leaf.dtype
+    low, high = leaf.low, leaf.high
+    if leaf.dtype.kind in "iu":  # as a float, int64's largest value rounds up out of its range
+        high = np.minimum(high, np.nextafter(2.0 ** (8 * dtype.itemsize - (dtype.kind == "i")), 0))
+    low, high = low.astype(dtype), high.astype(dtype)
+    if leaf.kind == "box":
+        return spaces.Box(low, high, leaf.shape, dtype)
+    if leaf.kind == "discrete":
+        return spaces.Discrete(int(high - low + 1), start=int(low), dtype=dtype)
+    if leaf.kind == "multi_discrete":
+        return spaces.MultiDiscrete(high - low + 1, dtype, start=low)
+    return spaces.MultiBinary(leaf.shape[0] if len(leaf.shape) == 1 else leaf.shape)
 
 
 def _bound(values: Any) -> Any:

@@ -5,3 +5,4 @@ import gymnasium
 gymnasium.register("distreplay/BitFlip-v0", "distreplay.envs.bitflip:BitFlip")
 gymnasium.register("distreplay/Dot-v0", "distreplay.envs.dot:Dot", max_episode_steps=20)
 gymnasium.register("distreplay/DotGoal-v0", "distreplay.envs.dot:DotGoal", max_episode_steps=20)
+gymnasium.register("distreplay/Maze-v0", "distreplay.envs.maze:Maze", max_episode_steps=600)

@@ -1,0 +1,3 @@
+from distreplay.cli import main
+
+main()

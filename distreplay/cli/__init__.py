@@ -1,0 +1,49 @@
+"""The `distreplay` command. Each command imports what it needs, so that help and refusals come quickly."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import traceback
+
+import typer
+
+from distreplay.cli import data, runs
+from distreplay.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Off-policy reinforcement learning on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (runs.train, runs.check, runs.resume, runs.eval, data.collect, data.fit_prior, data.export):
+    app.command()(command)
+
+
+class _ToStderr(logging.Handler):
+    """Looks `sys.stderr` up each time, as the live progress line replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(f"{record.levelname.lower()}: {record.getMessage()}", file=sys.stderr, flush=True)
+        except OSError:
+            return
+
+
+def main() -> None:
+    logging.getLogger("distreplay").addHandler(_ToStderr(logging.WARNING))
+    try:
+        app()
+    except InputError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+    except (RunError, OSError) as error:
+        print(error if isinstance(error, RunError) or error.errno else traceback.format_exc(), file=sys.stderr)
+        sys.exit(1)
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:  # the reader of a pipe has gone, which must not change the exit status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

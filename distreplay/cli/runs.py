@@ -1,0 +1,104 @@
+"""Commands that start, check, resume and score runs."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Exit, Option
+
+ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or the name of a preset.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as run.seed=1.")]
+RunDir = Annotated[Path, Argument(metavar="RUN_DIR", help="The folder of a run.")]
+Which = Annotated[Literal["best", "last"], Option(help="The best policy by its evaluations, or the last saved.")]
+
+VIDEO_FRAMES = 3000
+
+
+def train(
+    config: ConfigName,
+    overrides: Overrides = None,
+    resume: Annotated[bool, Option("--resume", help="Go on if run.dir holds this run; else start it.")] = False,
+) -> None:
+    """Train an agent."""
+    from distreplay.config.schema import load_config
+
+    settings = load_config(config, overrides or ())
+    from distreplay.runtime import launch
+
+    raise Exit(launch.train(settings, Path(config).stem, resume, launch.process_start()))
+
+
+def check(config: ConfigName, overrides: Overrides = None) -> None:
+    """Validate a config. Print it resolved, with the CPUs, GPUs and memory that it needs."""
+    from distreplay.config.reader import dump
+    from distreplay.config.schema import load_config
+
+    settings = load_config(config, overrides or ()).resolved()
+    from distreplay.runtime import launch
+
+    needs = launch.check(settings)
+    print(dump(settings))
+    print("\n".join(f"# {line}" for line in str(needs).splitlines()))
+
+
+def resume(run_dir: RunDir, overrides: Overrides = None) -> None:
+    """Go on from a run's newest whole checkpoint."""
+    from distreplay.runtime import launch
+
+    raise Exit(launch.resume(run_dir, overrides or (), launch.process_start()))
+
+
+def eval(
+    run_dir: RunDir,
+    episodes: Annotated[int | None, Option(min=1, max=1_000_000, help="Left out: the run's eval.episodes.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="Left out: the run's, which repeats its evaluations.")] = None,
+    which: Which = "best",
+    video: Annotated[Path | None, Option(help="Write the first episode to this .mp4 or .gif.")] = None,
+) -> None:
+    """Score a saved policy, and print the result as JSON."""
+    from dataclasses import replace
+
+    import numpy as np
+
+    from distreplay.checkpoint.folder import RunFolder
+    from distreplay.config.schema import load_config
+    from distreplay.envs.build import EnvFactory
+    from distreplay.errors import InputError
+    from distreplay.media import check_video_path, write_video
+    from distreplay.runtime.preflight import role_seed
+
+    folder = RunFolder(run_dir)
+    folder.require_run()
+    if video:
+        check_video_path(video)
+    config = load_config(folder.config)
+    from distreplay.loops.evaluate import Evaluator
+    from distreplay.policy import load_policy
+
+    policy = load_policy(run_dir, which)
+    settings = replace(config.eval, episodes=episodes or config.eval.episodes, video=bool(video))
+    seeds = role_seed(config.run.seed if seed is None else seed, "evaluator")
+    evaluator = Evaluator(EnvFactory(config.env), policy.plan, settings, seeds)
+    try:
+        if video and not evaluator.can_film:
+            raise InputError(
+                f"--video needs rgb_array frames, and {config.env.id} cannot draw them here. Install the video "
+                "extra, and for MuJoCo without a display libosmesa6."
+            )
+        evaluator.begin(policy.weights, VIDEO_FRAMES)
+        score = evaluator.advance()
+    finally:
+        evaluator.close()
+    assert score
+    if video:
+        write_video(video, score.frames, score.fps)
+    result = {
+        "env_steps": policy.env_steps,
+        "updates": policy.weights.updates,
+        "episodes": settings.episodes,
+        "eval_return": score.mean_return,
+        "eval_return_std": float(np.std([outcome.score for outcome in score.outcomes])),
+        "eval_success": score.success,
+        "eval_length": score.mean_length,
+    }
+    print(json.dumps(result, indent=2))

@@ -1,0 +1,194 @@
+"""Episodes on disk: Minari datasets, read and written through Minari, and saved buffers."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distreplay.checkpoint.store import Checkpoints
+from distreplay.errors import CorruptError, InputError
+from distreplay.replay.episode import Episode
+from distreplay.replay.layout import Layout
+from distreplay.replay.loading import SavedReplay
+from distreplay.replay.saving import MANIFEST
+from distreplay.replay.unpack_episodes import episodes_of
+from distreplay.spaces import Space
+
+EXTRA = "distreplay_extra"  # the entry of a Minari episode's infos that holds the extra fields
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Iterate over it for its episodes, as often as needed."""
+
+    obs: Space
+    action: Space
+    _episodes: Callable[[], Iterator[Episode]]
+
+    def __iter__(self) -> Iterator[Episode]:
+        return self._episodes()
+
+
+def read_dataset(path: str | os.PathLike[str]) -> Dataset:
+    """The folder of a Minari dataset, of a saved buffer, or of a run."""
+    folder = Path(path).expanduser()
+    if not os.path.isdir(folder):
+        raise InputError(
+            f"There is no dataset at {folder}. Record one with `distreplay collect`; `make data` builds those "
+            "that the presets use."
+        )
+    if (folder / MANIFEST).exists():
+        saved = SavedReplay(folder)
+        saved.verify()
+        return _from_replay(saved)
+    if checkpoint := Checkpoints(folder / "checkpoints").newest():
+        return _from_replay(checkpoint.replay)
+    for data in (folder / "data", folder):
+        if (data / "metadata.json").is_file():
+            return _from_minari(data)
+    raise InputError(f"{folder} holds no Minari dataset (data/metadata.json), saved buffer or checkpoint.")
+
+
+def write_dataset(
+    path: str | os.PathLike[str], episodes: Iterable[Episode], observation_space: Any, action_space: Any
+) -> int:
+    """Write a Minari dataset, whole or not at all, with lossless images. Returns its number of steps.
+
+    `minari.load_dataset` finds it by its folder's name, when `MINARI_DATASETS_PATH` is the folder above.
+    """
+    minari = _minari()
+    folder = Path(os.path.abspath(Path(path).expanduser()))
+    if os.path.lexists(folder):
+        raise InputError(f"{folder} exists. Remove it, or choose another path.")
+    obs, action = Space.of(observation_space), Space.of(action_space, "action")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder.parent}: {error.strerror}.") from None
+    try:
+        (scratch / "new").mkdir()
+        new = minari.dataset.minari_storage.MinariStorage.new
+        storage = new(scratch / "new/data", obs.to_gymnasium(), action.to_gymnasium(), jpeg_encoding=False)
+        name = re.sub(r"[^-\w]", "_", folder.name)
+        name = name if re.search(r"-v\d+$", name) else f"{name}-v0"
+        storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
+        identities = []
+
+        def buffers() -> Iterator[Any]:
+            for episode in episodes:
+                identities.append({"distreplay_id": -1 if episode.id is None else episode.id, "start": episode.start})
+                yield _to_minari(episode, obs, action)
+
+        storage.update_episodes(buffers())
+        if not identities:
+            raise InputError("There are no episodes to write.")
+        storage.update_episode_metadata(identities)
+        steps = int(storage.total_steps)
+        (scratch / "new").rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return steps
+
+
+def _minari() -> Any:
+    try:
+        import h5py  # noqa: F401
+        import minari
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'Minari datasets need {error.name}, from the datasets extra. Run `pip install ".[datasets]"` in the '
+            "distreplay clone."
+        ) from None
+    return minari
+
+
+def _from_replay(saved: SavedReplay) -> Dataset:
+    def episodes() -> Iterator[Episode]:
+        return episodes_of((saved.blocks(entry, saved.spec) for entry in saved.stores), Layout(saved.spec))
+
+    return Dataset(saved.spec.stored, saved.spec.action, episodes)
+
+
+def _from_minari(data: Path) -> Dataset:
+    minari = _minari()
+
+    def unreadable(error: Exception) -> CorruptError:
+        return CorruptError(f"Minari cannot read the dataset in {data}: {type(error).__name__}: {error}")
+
+    try:
+        metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(data)
+        # Without these, Minari would run whatever code the file names as its env.
+        metadata["observation_space"], metadata["action_space"]
+        dataset = minari.MinariDataset(data)
+    except Exception as error:
+        raise unreadable(error) from None
+
+    def episodes() -> Iterator[Episode]:
+        try:
+            about = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
+            for episode, identity in zip(dataset.iterate_episodes(), about, strict=True):
+                yield _from_episode_data(episode, identity)
+        except InputError:
+            raise
+        except Exception as error:
+            raise unreadable(error) from None
+
+    return Dataset(Space.of(dataset.observation_space), Space.of(dataset.action_space, "action"), episodes)
+
+
+def _from_episode_data(episode: Any, identity: Mapping[str, Any]) -> Episode:
+    steps = len(episode.rewards)
+    if np.any(episode.terminations[:-1]):
+        at = int(np.argmax(episode.terminations))
+        raise InputError(f"Episode {episode.id} of the dataset terminates at step {at}, but has {steps} steps.")
+
+    def per_step(entries: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Minari's infos start with that of the reset."""
+        arrays = {name: value for name, value in entries.items() if isinstance(value, np.ndarray) and value.ndim}
+        return {name: value[-steps:] for name, value in arrays.items() if len(value) in (steps, steps + 1)}
+
+    infos, ours = episode.infos or {}, "distreplay_id" in identity
+    return Episode(
+        obs=episode.observations,
+        action=episode.actions,
+        reward=episode.rewards,
+        terminated=bool(episode.terminations[-1]),
+        extra=per_step(infos.get(EXTRA, {})),
+        info=per_step(infos),
+        id=int(identity["distreplay_id"]) if ours and identity["distreplay_id"] != -1 else None,
+        start=int(identity["start"]) if ours else 0,
+    )
+
+
+def _to_minari(episode: Episode, obs: Space, action: Space) -> Any:
+    def typed(space: Space, value: Any) -> Any:
+        return space.nest({p: np.asarray(v, space.leaves[p].dtype) for p, v in space.flatten(value).items()})
+
+    def with_reset_row(entries: Mapping[str, Any]) -> dict[str, Any]:
+        for name in entries:
+            if "/" in name:
+                raise InputError(f"Minari cannot store the field {name!r}: its name holds a slash.")
+        arrays = {name: np.asarray(value) for name, value in entries.items()}
+        return {name: np.concatenate((np.zeros_like(value[:1]), value)) for name, value in arrays.items()}
+
+    last = np.arange(len(episode)) == len(episode) - 1
+    infos = with_reset_row(episode.info)
+    if episode.extra:
+        infos[EXTRA] = with_reset_row(episode.extra)
+    return _minari().data_collector.EpisodeBuffer(
+        observations=typed(obs, episode.obs),
+        actions=typed(action, episode.action),
+        rewards=np.asarray(episode.reward, np.float64),
+        terminations=last & bool(episode.terminated),
+        truncations=last & (not episode.terminated),
+        infos=infos,
+    )

@@ -1,0 +1,66 @@
+"""Recording a policy's episodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from distreplay.errors import InputError
+from distreplay.loops.messages import Outcome
+from distreplay.loops.playing import Player, random_actions
+from distreplay.replay.episode import Episode
+from distreplay.spaces import Space
+
+
+def record(
+    player: Player, policy: Callable[[Any], Any], episodes: int, seed: int, noise: float, max_steps: int
+) -> Iterator[tuple[Episode, Outcome]]:
+    """`noise` is a deviation where Box actions span -1..1, or else the rate of random actions.
+
+    Each numeric entry that the info has at every step of an episode is kept.
+    """
+    obs, action = Space.of(player.env.observation_space), Space.of(player.env.action_space, "action")
+    if "items" in action.tree:
+        raise InputError(f"Episodes can be recorded for an action that is one array, not for {action}.")
+    leaf, rng = action.leaves["action"], np.random.default_rng(seed)
+    scale = np.where(np.isfinite(leaf.high - leaf.low), (leaf.high - leaf.low) / 2, 1)
+    player.env.action_space.seed(seed)
+
+    def act(now: Any) -> np.ndarray:
+        chosen = np.asarray(policy(now))
+        if chosen.shape != leaf.shape or not np.isfinite(chosen).all():
+            raise InputError(f"The policy returned {chosen!r}, but the env's action is {leaf}.")
+        if noise and leaf.kind == "box":
+            chosen = np.clip(chosen + noise * scale * rng.standard_normal(leaf.shape), leaf.low, leaf.high)
+        elif rng.random() < noise:
+            chosen = random_actions(action, 1, rng)[0]
+        return chosen.astype(leaf.dtype)
+
+    def snapshot() -> dict[str, np.ndarray]:
+        return {path: np.array(value) for path, value in obs.flatten(player.obs).items()}
+
+    for _ in range(episodes):
+        player.reset(int(rng.integers(2**32)))
+        seen, actions, rewards, infos = [snapshot()], [], [], []
+        terminated = truncated = False
+        while not (terminated or truncated or len(rewards) >= max_steps):
+            actions.append(act(player.obs))
+            _, reward, terminated, truncated, info = player.step(actions[-1].copy()[()])
+            seen.append(snapshot())
+            rewards.append(reward)
+            infos.append({k: np.array(v) for k, v in info.items() if isinstance(v, int | float | np.generic | np.ndarray)})
+        steady = [
+            name
+            for name, first in infos[0].items()
+            if first.dtype.kind in "biuf" and "/" not in name and all(name in i and i[name].shape == first.shape for i in infos)
+        ]
+        episode = Episode(
+            obs=obs.nest({path: np.array([step[path] for step in seen]) for path in obs.leaves}),
+            action=np.array(actions),
+            reward=np.array(rewards),
+            terminated=terminated,
+            info={name: np.array([info[name] for info in infos]) for name in steady},
+        )
+        yield episode, player.outcome()
