@@ -17,9 +17,7 @@ def usable_cpus(root: Path = Path("/")) -> int:
     """
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups(root, "cpu"):
-        quota = _numbers(group / "cpu.max") or _numbers(
-            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
-        )
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if len(quota) == 2 and min(quota) > 0:
             cpus = min(cpus, quota[0] // quota[1])
     return max(cpus, 1)
@@ -29,9 +27,7 @@ def free_memory(root: Path = Path("/")) -> int:
     """Bytes that can still be allocated without swapping or passing a cgroup's limit."""
     free = psutil.virtual_memory().available
     for group in _cgroups(root, "memory"):
-        stat = dict(
-            line.split() for line in _read(group / "memory.stat").splitlines() if line.count(" ") == 1
-        )
+        stat = dict(line.split() for line in _read(group / "memory.stat").splitlines() if line.count(" ") == 1)
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),

@@ -51,8 +51,7 @@ def check_video_path(path: str | Path) -> None:
         raise InputError(f"{path} is not a kind of video that can be written. End the name in .gif or .mp4.")
     if path.suffix.lower() == ".mp4" and find_spec("imageio_ffmpeg") is None:
         raise InputError(
-            f'{path} needs the video extra. Run `pip install ".[video]"` in the distreplay clone, '
-            "or write a .gif."
+            f'{path} needs the video extra. Run `pip install ".[video]"` in the distreplay clone, or write a .gif.'
         )
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file.")

@@ -44,7 +44,9 @@ class Policy:
         tensors = {}
         for path, leaf in leaves.items():
             if flat[path].shape != batch + leaf.shape:
-                raise InputError(f"{path} must have shape {leaf.shape}, or be a batch of those, not {flat[path].shape}.")
+                raise InputError(
+                    f"{path} must have shape {leaf.shape}, or be a batch of those, not {flat[path].shape}."
+                )
             if flat[path].dtype.kind == "f" and leaf.dtype == np.uint8:
                 raise InputError(f"{path} must be bytes, as the env gives it, not {flat[path].dtype}.")
             tensors[path] = torch.from_numpy(flat[path].astype(leaf.dtype).reshape(-1, *leaf.shape))

@@ -144,7 +144,7 @@ def _fill(tensors: Mapping[str, Tensor], arrays: Mapping[str, np.ndarray]) -> No
             )
     for name, x in tensors.items():
         # Torch will not wrap a read-only array, as those that come through Ray are.
-        x.copy_(torch.from_numpy(np.require(arrays[name], requirements="CW")))
+        x.copy_(torch.from_numpy(np.require(arrays[name], requirements=("C", "W"))))
 
 
 def _some(names: Mapping[str, object], others: Mapping[str, object], most: int = 4) -> str:

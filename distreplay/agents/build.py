@@ -44,9 +44,7 @@ def build_agent(
     """
     settings.check(obs, action, try_kornia=False)
     if prior is not None and not (isinstance(settings, SACSettings) and settings.prior):
-        raise InputError(
-            "An action prior was given to an agent that would not use it. Use sac with agent.prior."
-        )
+        raise InputError("An action prior was given to an agent that would not use it. Use sac with agent.prior.")
     if isinstance(settings, SACSettings) and (settings.prior or settings.self_imitation):
         return GuidedSAC(settings, obs, action, prior).to(device)
     return AGENTS[settings.name](settings, obs, action).to(device)

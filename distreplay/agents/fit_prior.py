@@ -11,10 +11,10 @@ from torch import Tensor
 
 from distreplay.agents.actions import BoxActions
 from distreplay.agents.adam import Adam
-from distreplay.checks import whole
 from distreplay.agents.flow import Flow
 from distreplay.agents.prior_file import FORMAT, Prior
 from distreplay.agents.settings.algorithms import LARGEST_BOUND
+from distreplay.checks import whole
 from distreplay.errors import InputError
 from distreplay.spaces import Leaf, Space
 

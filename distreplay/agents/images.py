@@ -17,8 +17,7 @@ ImageLayout = Literal["auto", "channels_first", "channels_last"]
 MIN_SIDE = 8
 MAX_CHANNELS = 16  # only to tell the layout; with `image_layout` given, any number will do
 IMAGE_RULE = (
-    "An image is a Box of 2 to 4 axes, uint8 in 0..255 or float in 0..1, "
-    f"of at least {MIN_SIDE}×{MIN_SIDE} pixels."
+    f"An image is a Box of 2 to 4 axes, uint8 in 0..255 or float in 0..1, of at least {MIN_SIDE}×{MIN_SIDE} pixels."
 )
 
 
@@ -49,9 +48,7 @@ def holds_pixels(leaf: Leaf) -> bool:
     return bool((leaf.low == 0).all() and (leaf.high == (255 if leaf.dtype == np.uint8 else 1)).all())
 
 
-def find_images(
-    obs: Space, layout: ImageLayout = "auto", names: Collection[str] | None = None
-) -> dict[str, Image]:
+def find_images(obs: Space, layout: ImageLayout = "auto", names: Collection[str] | None = None) -> dict[str, Image]:
     """The images of a space by path: all that fit `IMAGE_RULE`, or only those in `names`."""
     readings = {path: found for path, leaf in obs.leaves.items() if (found := _readings(leaf))}
     for name in names or ():

@@ -68,8 +68,7 @@ class Inputs(nn.Module):
         with torch.random.fork_rng(devices=[first.device] if first.is_cuda else []):
             view = self.augment({path: x[:PREVIEW_FRAMES] for path, x in obs.items()})
         pictures = [
-            as_float(self._stack(view, path)[:, -self.images[path].colours :]).expand(-1, 3, -1, -1)
-            for path in paths
+            as_float(self._stack(view, path)[:, -self.images[path].colours :]).expand(-1, 3, -1, -1) for path in paths
         ]
         frames = torch.stack(pictures, 1).flatten(0, 1)[:PREVIEW_FRAMES].permute(0, 2, 3, 1)
         return (frames * 255).round_().clamp_(0, 255).to(torch.uint8).contiguous().cpu().numpy()

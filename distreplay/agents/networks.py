@@ -68,9 +68,7 @@ class ConvEncoder(nn.Module):
     def __init__(self, settings: EncoderSettings, depth: int, size: tuple[int, int]) -> None:
         super().__init__()
         self.convs = nn.Sequential()
-        for channels, kernel, stride in zip(
-            settings.channels, settings.kernels, settings.strides, strict=True
-        ):
+        for channels, kernel, stride in zip(settings.channels, settings.kernels, settings.strides, strict=True):
             conv = nn.Conv2d(depth, channels, kernel, stride)
             # Torch's default shrinks the signal at each layer, until the biases drown a small object.
             nn.init.kaiming_uniform_(conv.weight, nonlinearity="relu")

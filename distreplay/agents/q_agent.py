@@ -29,9 +29,7 @@ class QAgent(Agent):
         self.targets = Followers()
         self.target_encoder = self.targets.add(self.encoder)
         self.target_critic = self.targets.add(self.critic)
-        self.optimizers["critic"] = Adam(
-            trainable(self.encoder, self.critic), settings.lr, settings.grad_clip
-        )
+        self.optimizers["critic"] = Adam(trainable(self.encoder, self.critic), settings.lr, settings.grad_clip)
         self.metrics: dict[str, Tensor] = {}
 
     def q(self, features: Tensor, action: Tensor) -> Tensor:
@@ -84,9 +82,7 @@ class ActorCritic(QAgent):
         super().__init__(settings, obs, lambda width: MLP(width + actions.width, settings.hidden, 1, critics))
         self.actions = actions
         self.actor = MLP(self.encoder.width, settings.hidden, heads * actions.width, members)
-        self.optimizers["actor"] = Adam(
-            trainable(self.actor), settings.actor_lr or settings.lr, settings.grad_clip
-        )
+        self.optimizers["actor"] = Adam(trainable(self.actor), settings.actor_lr or settings.lr, settings.grad_clip)
 
     def q(self, features: Tensor, action: Tensor) -> Tensor:
         return values(self.critic, features, self.actions.from_env(action))

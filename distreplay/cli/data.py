@@ -81,7 +81,7 @@ def fit_prior(
     torch.set_num_threads(1)
     prior, report = fit([episode.action for episode in data], data.action, history=history, updates=updates, seed=seed)
     write_prior(out, prior)
-    print(f"Wrote {out}: " + ", ".join(f"{name.replace('_', ' ')} {value:.3g}" for name, value in report.items()) + ".")
+    print(f"Wrote {out}: " + ", ".join(f"{name.replace('_', ' ')} {value:.5g}" for name, value in report.items()) + ".")
 
 
 def export(dataset: Source, out: NewDataset) -> None:

@@ -114,9 +114,7 @@ class Converter:
         settings = settings_of(self.sections[section])
         offer = f"{dotted(section) or 'The top level'} has {', '.join(settings)}."
         if any(name in settings_of(kind) for kind in kinds):
-            return (
-                f"is not a setting of {self.tags[section]}. Remove it, or change {dotted((*section, TAG))}."
-            )
+            return f"is not a setting of {self.tags[section]}. Remove it, or change {dotted((*section, TAG))}."
         # A key in the wrong section is most often a wrong indent, or an override without its section.
         elsewhere = [found for found in _all_keys(self.sections[()]) if found[-1] == name]
         close = get_close_matches(name.lower(), settings, n=1, cutoff=0.8 if elsewhere else 0.6)
@@ -134,7 +132,7 @@ def settings_of(section: type) -> dict[str, Setting]:
         }
     hints, missing = get_type_hints(section), dataclasses.MISSING
     settings = {}
-    for field in dataclasses.fields(section):
+    for field in dataclasses.fields(section):  # type: ignore[arg-type]
         default = field.default if field.default_factory is missing else field.default_factory
         if field.init:
             settings[field.name] = Setting(hints[field.name], default is missing, default)

@@ -73,9 +73,7 @@ def _read(source: str | Path) -> bytes:
     except OSError as error:
         raise InputError(f"{source} cannot be read: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
-        raise InputError(
-            f"{source} is over {MAX_BYTES:,} bytes, the limit for a config. Is it the right file?"
-        )
+        raise InputError(f"{source} is over {MAX_BYTES:,} bytes, the limit for a config. Is it the right file?")
     return data
 
 
@@ -147,18 +145,14 @@ class _Builder:
         assert isinstance(event, yaml.NodeEvent)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                self._refuse(
-                    event, f"*{event.anchor} names no finished &anchor above. If it is text, quote it."
-                )
+                self._refuse(event, f"*{event.anchor} names no finished &anchor above. If it is text, quote it.")
             node, values, height = self._anchors[event.anchor]
             self._count(event, values, depth + height)
             return node
         values, deepest, self._deepest = self._values, self._deepest, depth
         self._count(event, 1, depth)
         if (tag := getattr(event, "tag", None)) not in _TAGS:
-            self._refuse(
-                event, f"The tag {str(tag).replace(_CORE, '!!')} is not allowed. Write a plain value."
-            )
+            self._refuse(event, f"The tag {str(tag).replace(_CORE, '!!')} is not allowed. Write a plain value.")
         if isinstance(event, yaml.ScalarEvent):
             node = self._scalar(event)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -189,9 +183,7 @@ class _Builder:
         parts = self._parts(depth)
         for key, node in zip(parts, parts, strict=True):
             if not key.is_scalar:
-                raise InputError(
-                    f"{key.where}: A key must be a name, not {key}. Put text with braces in quotes."
-                )
+                raise InputError(f"{key.where}: A key must be a name, not {key}. Put text with braces in quotes.")
             if key.text != "<<":
                 name = key.value if type(key.value) is int else key.text
                 own.append(Entry((name,), replace(node, where=key.where)))
@@ -210,9 +202,7 @@ class _Builder:
         if depth > MAX_DEPTH:
             self._refuse(event, f"The config is nested more than {MAX_DEPTH} deep, which is the limit.")
         if self._values > MAX_VALUES:
-            self._refuse(
-                event, f"The config has over {MAX_VALUES:,} values, aliases included, which is the limit."
-            )
+            self._refuse(event, f"The config has over {MAX_VALUES:,} values, aliases included, which is the limit.")
 
     def _at(self, event: yaml.Event) -> str:
         return self._where(event.start_mark.line + 1 if event.start_mark else 1)

@@ -25,9 +25,7 @@ def read_config(model: type[M], source: str | Path, overrides: Sequence[str] = (
     return _build(model, replace(parse_file(source), where=str(source)), overrides)
 
 
-def validate(
-    model: type[M], data: Mapping[str, Any], overrides: Sequence[str] = (), origin: str = "config"
-) -> M:
+def validate(model: type[M], data: Mapping[str, Any], overrides: Sequence[str] = (), origin: str = "config") -> M:
     """`read_config` for data that came from no file; `origin` stands for it in messages."""
     root = from_data(data, origin)
     if not root.is_section:

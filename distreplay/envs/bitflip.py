@@ -44,9 +44,7 @@ class BitFlip(gymnasium.Env):
         """Goals `(..., bits)` to rewards `(...)`."""
         return self.compute_terminated(achieved_goal, desired_goal, info).astype(np.float32) - 1
 
-    def compute_terminated(
-        self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any
-    ) -> np.ndarray:
+    def compute_terminated(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> np.ndarray:
         return np.equal(achieved_goal, desired_goal).all(axis=-1)
 
     def sample_goals(self, n: int) -> np.ndarray:
@@ -57,9 +55,7 @@ class BitFlip(gymnasium.Env):
         """The state above the goal, with the bits that still differ in red."""
         if self.render_mode is None:
             return None
-        cells = (
-            np.repeat(np.stack([self._state, self._goal])[..., None], 3, axis=2).astype(np.uint8) * 200 + 40
-        )
+        cells = np.repeat(np.stack([self._state, self._goal])[..., None], 3, axis=2).astype(np.uint8) * 200 + 40
         cells[0, self._state != self._goal, 1:] //= 4
         return cells.repeat(8, axis=0).repeat(8, axis=1)
 

@@ -77,9 +77,7 @@ class EnvFactory:
             load_module(module, self.settings.id, self._folder)
         entry = self.spec.entry_point
         if entry is None:
-            raise InputError(
-                f"env.id {self.settings.id!r} is registered without an entry_point. Give it one."
-            )
+            raise InputError(f"env.id {self.settings.id!r} is registered without an entry_point. Give it one.")
         if not isinstance(entry, str):
             return entry
         load_module(entry.partition(":")[0], self.settings.id, self._folder)
@@ -93,7 +91,7 @@ class EnvFactory:
         if not isinstance(metadata := getattr(creator, "metadata", None), dict):
             with self._make(creator, kwargs) as env:  # a function tells only through what it builds
                 metadata = env.metadata
-        return "rgb_array" in metadata.get("render_modes", ())
+        return "rgb_array" in (metadata or {}).get("render_modes", ())
 
     def _make(self, creator: Callable[..., Any], kwargs: dict[str, Any]) -> gymnasium.Env:
         limit = self.spec.max_episode_steps if self.settings.max_episode_steps is None else None
@@ -104,9 +102,7 @@ class EnvFactory:
                 raise InputError(message) from None
             raise
 
-    def _wrong_kwargs(
-        self, creator: Callable[..., Any], kwargs: dict[str, Any], error: TypeError
-    ) -> str | None:
+    def _wrong_kwargs(self, creator: Callable[..., Any], kwargs: dict[str, Any], error: TypeError) -> str | None:
         signature = inspect.signature(creator)
         # The error is read as well as the signature, because many envs pass **kwargs on to a base class.
         named = re.search(r"(?:unexpected|multiple values for) keyword argument '(.+?)'", str(error))

@@ -33,9 +33,7 @@ class Dot(gymnasium.Env):
     ) -> None:
         shape = tuple(size) if isinstance(size, list | tuple) else (size, size)
         if len(shape) != 2 or not all(isinstance(side, int | np.integer) and side >= 8 for side in shape):
-            raise InputError(
-                f"env.kwargs.size must be a whole number from 8, or [height, width], not {size!r}."
-            )
+            raise InputError(f"env.kwargs.size must be a whole number from 8, or [height, width], not {size!r}.")
         for name, flag in (("discrete", discrete), ("blank", blank)):
             if flag not in (True, False):
                 raise InputError(f"env.kwargs.{name} must be true or false, not {flag!r}.")
@@ -103,9 +101,7 @@ class DotGoal(Dot):
         """Positions `(..., 2)` to rewards `(...)`."""
         return _near(achieved_goal, desired_goal).astype(np.float32) - 1
 
-    def compute_terminated(
-        self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any
-    ) -> np.ndarray:
+    def compute_terminated(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> np.ndarray:
         """Never: the dot must stay at the goal until time runs out."""
         return np.zeros(np.shape(achieved_goal)[:-1], bool)
 

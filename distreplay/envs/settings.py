@@ -48,10 +48,6 @@ class EnvSettings:
         if self.pixels:
             raise InputError("pixels cannot be combined with atari, which observes the screen. Remove one.")
         if self.action_repeat != 1:
-            raise InputError(
-                f"action_repeat is {self.action_repeat}, but atari takes each action 4 times. Remove one."
-            )
+            raise InputError(f"action_repeat is {self.action_repeat}, but atari takes each action 4 times. Remove one.")
         if (skip := self.kwargs.get("frameskip", 1)) != 1:
-            raise InputError(
-                f"kwargs.frameskip is {skip}, but atari does its own frame skipping. Remove one."
-            )
+            raise InputError(f"kwargs.frameskip is {skip}, but atari does its own frame skipping. Remove one.")

@@ -80,9 +80,7 @@ class _Leaf(gymnasium.Env):
 
 def _atari(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
     if len(env.observation_space.shape or ()) < 2:
-        raise InputError(
-            "env.atari is on, but the env does not observe the screen. Remove env.kwargs.obs_type."
-        )
+        raise InputError("env.atari is on, but the env does not observe the screen. Remove env.kwargs.obs_type.")
     height, width = settings.resize or (84, 84)
     return wrappers.AtariPreprocessing(env, screen_size=(width, height))
 
@@ -91,9 +89,7 @@ def _observe_pixels(env: gymnasium.Env) -> gymnasium.Env:
     check_renderer(env)
     space = env.observation_space
     rendered: gymnasium.Env = wrappers.AddRenderObservation(env)
-    goals = (
-        {key: part for key, part in space.items() if _is_goal(key)} if isinstance(space, spaces.Dict) else {}
-    )
+    goals = {key: part for key, part in space.items() if _is_goal(key)} if isinstance(space, spaces.Dict) else {}
     if not goals:
         return rendered
     return wrappers.TransformObservation(

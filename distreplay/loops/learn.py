@@ -93,8 +93,8 @@ class Learner:
                 if time.monotonic() >= deadline:
                     break
         means = {name: torch.stack(values).mean().item() for name, values in metrics.items()}
-        for name, value in means.items():
-            if not math.isfinite(value):
+        for name, mean in means.items():
+            if not math.isfinite(mean):
                 raise self._diverged(name)
         return Learned(self._updates, means, waited, starved)
 

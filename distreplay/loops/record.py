@@ -43,18 +43,22 @@ def record(
 
     for _ in range(episodes):
         player.reset(int(rng.integers(2**32)))
-        seen, actions, rewards, infos = [snapshot()], [], [], []
+        seen, actions, rewards, infos = [snapshot()], [], list[float](), []
         terminated = truncated = False
         while not (terminated or truncated or len(rewards) >= max_steps):
             actions.append(act(player.obs))
             _, reward, terminated, truncated, info = player.step(actions[-1].copy()[()])
             seen.append(snapshot())
             rewards.append(reward)
-            infos.append({k: np.array(v) for k, v in info.items() if isinstance(v, int | float | np.generic | np.ndarray)})
+            infos.append(
+                {k: np.array(v) for k, v in info.items() if isinstance(v, int | float | np.generic | np.ndarray)}
+            )
         steady = [
             name
             for name, first in infos[0].items()
-            if first.dtype.kind in "biuf" and "/" not in name and all(name in i and i[name].shape == first.shape for i in infos)
+            if first.dtype.kind in "biuf"
+            and "/" not in name
+            and all(name in i and i[name].shape == first.shape for i in infos)
         ]
         episode = Episode(
             obs=obs.nest({path: np.array([step[path] for step in seen]) for path in obs.leaves}),

@@ -52,7 +52,10 @@ class Rollout:
         self._agent, self._updates = make_agent(agent, self._stream), 0
         self._replay = ReplayBuffer.attach(replay, Fleet(shards, replay.shards, supervised=True), masks)
         self._replay.fleet.turn = life % replay.shards
-        self._reader, self._unpack = Reader(replay.layout, replay.hindsight), Unpacker(replay.layout, replay.hindsight)
+        self._reader, self._unpack = (
+            Reader(replay.layout, replay.hindsight),
+            Unpacker(replay.layout, replay.hindsight),
+        )
 
         ids = itertools.count((life + 1) << 32)
         self._players = [Player(factory, f"worker {index}, env {i}") for i in range(settings.envs)]

@@ -17,6 +17,8 @@ def epsilons(settings: WorkerSettings, worker: int, env_steps: int) -> np.ndarra
     if not settings.epsilon:
         return np.zeros(settings.envs)
     if total == 1:
-        return np.array([linear(settings.epsilon_start, settings.epsilon_final, settings.epsilon_steps or 0, env_steps)])
+        return np.array(
+            [linear(settings.epsilon_start, settings.epsilon_final, settings.epsilon_steps or 0, env_steps)]
+        )
     rungs = worker + settings.count * np.arange(settings.envs)
     return settings.epsilon ** (1 + 7 * rungs / (total - 1))

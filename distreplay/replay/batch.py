@@ -101,4 +101,14 @@ class Unpacker:
         return ((rarest / relative) ** beta).astype(np.float32)
 
 
-_PLAIN = ("reward", "discount", "terminated", "truncated", "relabelled", "probability", "key", "episode", "step")
+_PLAIN = (
+    "reward",
+    "discount",
+    "terminated",
+    "truncated",
+    "relabelled",
+    "probability",
+    "key",
+    "episode",
+    "step",
+)

@@ -44,6 +44,8 @@ class ReplayBuffer:
     Bad input raises `ValueError` and leaves the buffer as it was.
     """
 
+    _pool: ChunkPool | None = None  # where it was last saved or loaded
+
     def __init__(
         self,
         observation_space: Any,
@@ -74,7 +76,9 @@ class ReplayBuffer:
         """`priorities` is |δ| for each step, or a dict of those by priority; left out, the present maximum."""
         self.add_all([episode], [priorities], demo=demo)
 
-    def add_all(self, episodes: Sequence[Episode], priorities: Sequence[Any] | None = None, *, demo: bool = False) -> None:
+    def add_all(
+        self, episodes: Sequence[Episode], priorities: Sequence[Any] | None = None, *, demo: bool = False
+    ) -> None:
         """Add several episodes to one shard in one call: all of them, or none."""
         if priorities is not None and len(priorities) != len(episodes):
             raise InputError(f"There are {len(episodes)} episodes, but priorities for {len(priorities)}.")
@@ -92,7 +96,9 @@ class ReplayBuffer:
             self.check_length(len(rows) - 1)
         return rows
 
-    def add_rows(self, packed: Sequence[np.ndarray], priorities: Sequence[Any] | None = None, *, demo: bool = False) -> None:
+    def add_rows(
+        self, packed: Sequence[np.ndarray], priorities: Sequence[Any] | None = None, *, demo: bool = False
+    ) -> None:
         if demo and self.fleet.demos is None:
             raise InputError("This buffer keeps no demonstrations. Make it with a demo_share, such as 0.5.")
         if not packed:
@@ -148,7 +154,9 @@ class ReplayBuffer:
         whole("length", length)
         return self._draw(Request(self._by(by, uniform), int(length), ends_only), batch_size, beta)
 
-    def sample_episodes(self, count: int, beta: float = 0.4, *, uniform: bool = False, by: str | None = None) -> Sequences:
+    def sample_episodes(
+        self, count: int, beta: float = 0.4, *, uniform: bool = False, by: str | None = None
+    ) -> Sequences:
         """Whole episodes without repeats, padded to the longest of them."""
         name = self._by(by, uniform)
         _check_draw(count, beta)
@@ -354,7 +362,6 @@ class ReplayBuffer:
         self._unpack = Unpacker(plan.layout, plan.hindsight)
         self._lock = threading.RLock()
         self._next_id = secrets.randbits(62)  # other clients, or a saved buffer, hold ids of their own
-        self._pool: ChunkPool | None = None
 
     def _by(self, name: str | None, uniform: bool) -> str | None:
         if name is not None and (uniform or name not in self.spec.priorities):

@@ -106,7 +106,10 @@ class SavedReplay:
                 break
             raw = self._open(chunk, "u1", (chunk["rows"], dtype.itemsize))[position - chunk["start"] :]
             rows, at = np.array(raw).view(dtype).ravel(), slice(position - tail, position - tail + len(raw))
-            yield rows, {n: np.array(saved[n][at]) if n in saved else np.ones(len(rows)) for n in spec.priorities}
+            yield (
+                rows,
+                {n: np.array(saved[n][at]) if n in saved else np.ones(len(rows)) for n in spec.priorities},
+            )
             position += len(rows)
         if position != head:
             raise CorruptError(f"The chunks of {self.folder} hold {position - tail:,} of {head - tail:,} rows.")

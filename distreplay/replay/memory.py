@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+intrinsic: Any = extending.intrinsic  # callers leave out the first argument, which its own type does not say
 _BYTES = ir.IntType(8).as_pointer()
 _INT = ir.IntType(32)
 

@@ -37,7 +37,7 @@ class Bundle:
         self._fleet, self._size, self._batches, self._rng = fleet, size, batches, rng
         masses = np.array([report.mass * fleet.is_up(i) for i, report in enumerate(reports)])
         main = masses[: fleet.shards]
-        self._demos = demo_rows(size, demo_share, main.any(), masses[fleet.shards :].any())
+        self._demos = demo_rows(size, demo_share, bool(main.any()), bool(masses[fleet.shards :].any()))
         self._shares = np.ones(len(masses))
         self._shares[: fleet.shards] = main / main.sum() if main.any() else 0
         self._counts = np.full(len(masses), self._demos * batches)
@@ -127,4 +127,9 @@ def draw_episodes(fleet: Fleet, by: str | None, count: int, demo_share: float) -
     parts = [fleet.receive(shard, call) for shard, call in sent.items()]
     if any(part is None for part in parts):
         return None
-    return {**scatter(parts, list(routes.values())), "probability": chance, RELATIVE: relative, RAREST: rarest}
+    return {
+        **scatter(parts, list(routes.values())),
+        "probability": chance,
+        RELATIVE: relative,
+        RAREST: rarest,
+    }

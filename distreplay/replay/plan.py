@@ -80,7 +80,9 @@ class BufferPlan:
         *seeds, incarnation = (int(n) for n in seed.generate_state(self.stores + 1, np.uint64))
         incarnation = incarnation % 2**INCARNATION_BITS if past is None else new_incarnation(past)
         capacities = [*split_capacity(self.capacity, self.shards), None]
-        return [ShardPlan(self.spec, self.hindsight, capacities[i], i, incarnation, seeds[i]) for i in range(self.stores)]
+        return [
+            ShardPlan(self.spec, self.hindsight, capacities[i], i, incarnation, seeds[i]) for i in range(self.stores)
+        ]
 
     def describe(self) -> dict[str, Any]:
         """For a manifest. `row` lets other programs read the chunks."""

@@ -48,7 +48,12 @@ class Reader:
         return columns
 
     def sequences(
-        self, words: np.ndarray, slots: np.ndarray, length: int, ends_only: bool, new: Relabelled | None = None
+        self,
+        words: np.ndarray,
+        slots: np.ndarray,
+        length: int,
+        ends_only: bool,
+        new: Relabelled | None = None,
     ) -> Columns:
         """N sequences of single steps, padded with zeros to `length` where the episode or its new goal ends."""
         reward, terminated, valid = self._grid(words, slots, self.horizon(length), length, new)
@@ -116,7 +121,12 @@ class Reader:
                     values[slots < 0] = 0
 
     def _add_rest(
-        self, columns: Columns, words: np.ndarray, first: np.ndarray, slots: np.ndarray, new: Relabelled | None
+        self,
+        columns: Columns,
+        words: np.ndarray,
+        first: np.ndarray,
+        slots: np.ndarray,
+        new: Relabelled | None,
     ) -> None:
         derived = self._spec.derived
         for field in self._per_step:

@@ -121,7 +121,9 @@ class Relabeller:
         args: tuple[Any, ...]
         if self._options.compute_reward:
             desired, achieved = self._pairs[0]
-            goal = goals[desired.name].take(owner, 0) if goals and owner is not None else read(words, desired, following)
+            goal = (
+                goals[desired.name].take(owner, 0) if goals and owner is not None else read(words, desired, following)
+            )
             info = {name: read(words, field, at) for name, field in self._info.items()}
             args = achieved.decode(read(words, achieved, following)), desired.decode(goal), info
         else:

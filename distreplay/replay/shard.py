@@ -58,7 +58,7 @@ class Shard:
         layout = Layout(plan.spec)
         self.store = Store(layout, plan.capacity, key_prefix(plan.index, plan.incarnation))
         self._reader = Reader(layout, plan.hindsight)
-        self._relabeller = plan.hindsight and Relabeller(layout, plan.hindsight)
+        self._relabeller = Relabeller(layout, plan.hindsight) if plan.hindsight else None
         self._rng = np.random.default_rng(plan.seed)
         self._pushes: dict[int, tuple[int, set[int]]] = {}  # by source: its floor, and the numbers seen above
         self._counts = dict.fromkeys(("drawn", "age_sum", "updates", "stale_updates", "repeated_pushes"), 0)

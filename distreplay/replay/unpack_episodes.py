@@ -43,7 +43,10 @@ def episodes_of(stores: Iterable[Iterator[Block]], layout: Layout) -> Iterator[E
                 yield _episode([_run(rows, layout)], layout)
     chain: list[Run] = []
     for run in sorted(pieces, key=lambda run: (run["episode"][0], run["step"][0])):
-        if chain and (run["episode"][0], run["step"][0]) != (chain[-1]["episode"][0], chain[-1]["step"][-1] + 1):
+        if chain and (run["episode"][0], run["step"][0]) != (
+            chain[-1]["episode"][0],
+            chain[-1]["step"][-1] + 1,
+        ):
             yield _episode(chain, layout)
             chain = []
         chain.append(run)

@@ -122,7 +122,11 @@ class OnRay:
             lack = "1 GPU", "0", "Set learner.device=cpu"
         elif sum(free // max(shard, 1) for free in memory) < replay.stores:
             has = " + ".join(map(format_bytes, memory))
-            lack = f"{format_bytes(shard)} of memory for each of {replay.stores} shards", has, "Lower replay.capacity"
+            lack = (
+                f"{format_bytes(shard)} of memory for each of {replay.stores} shards",
+                has,
+                "Lower replay.capacity",
+            )
         else:
             return
         raise InputError(

@@ -223,7 +223,11 @@ class Coordinator:
             return "evaluator"
         # A learner with nothing to draw cannot lower the balance. Only more steps can help it.
         needs_steps = self._starved is not None and "holds no" in self._starved[0]
-        return None if needs_steps or self._rate.may_collect(self._ledger.stored + granted, self._ledger.updates) else "learner"
+        return (
+            None
+            if needs_steps or self._rate.may_collect(self._ledger.stored + granted, self._ledger.updates)
+            else "learner"
+        )
 
     def _beta(self) -> float:
         settings = self._config.replay.priority or PrioritySettings(beta_final=PrioritySettings.beta)
@@ -243,7 +247,11 @@ class Coordinator:
 
     def _weights_are_newest(self) -> bool:
         learner = self._crew.learner
-        return "published" in learner.notes and self._published == self._ledger.updates and not learner.outstanding("learn")
+        return (
+            "published" in learner.notes
+            and self._published == self._ledger.updates
+            and not learner.outstanding("learn")
+        )
 
     def _drain_workers(self) -> None:
         """Have each push its unfinished episodes. A hung one is not waited for."""

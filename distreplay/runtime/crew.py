@@ -120,7 +120,9 @@ class Crew:
         if self._remote and member.role in ("worker", "evaluator") and member.place and member.calls:
             limit = self._hang_seconds + START_SECONDS * (not member.ready)
             if time.monotonic() - member.heard > limit:
-                raise ActorLost(f"It hung: no answer for {limit:g} s. If its env is that slow, raise workers.hang_seconds.")
+                raise ActorLost(
+                    f"It hung: no answer for {limit:g} s. If its env is that slow, raise workers.hang_seconds."
+                )
 
     def replace(self, member: Member, error: ActorLost) -> None:
         lived = time.monotonic() - member.born

@@ -55,7 +55,8 @@ def _packed(demos: DemoSettings, replay: ReplayBuffer) -> Iterator[np.ndarray]:
         start = episode.start if before else 0
         try:
             yield replay.encode(
-                replace(episode, id=number, extra={}, start=start, before=before, continues=False), demos.share > 0
+                replace(episode, id=number, extra={}, start=start, before=before, continues=False),
+                demos.share > 0,
             )
         except InputError as error:
             raise InputError(f"demos.path: episode {number} of {demos.path}: {error}") from None

@@ -28,7 +28,12 @@ class Keeper:
     """Jobs run one at a time, so no save removes a chunk that a restore is reading."""
 
     def __init__(
-        self, setup: Setup, checkpoints: Checkpoints, last: Checkpoint | None, life: int, wake: Callable[[], None] | None
+        self,
+        setup: Setup,
+        checkpoints: Checkpoints,
+        last: Checkpoint | None,
+        life: int,
+        wake: Callable[[], None] | None,
     ) -> None:
         self._setup, self._checkpoints, self._wake = setup, checkpoints, wake
         self._thread = ThreadPoolExecutor(1, "keeper") if wake else None
@@ -93,7 +98,7 @@ class Keeper:
 
         def job() -> LearnerState | None:
             try:
-                return self.last and self.last.learner()
+                return self.last.learner() if self.last else None
             except CorruptError:
                 if (older := self._checkpoints.newest(with_replay=False)) is None:
                     raise InputError("The learner has no checkpoint left to come back from.") from None
@@ -106,7 +111,11 @@ class Keeper:
             setup, config = self._setup, self._setup.config
             demos = config.demos and {"kept": config.demos.share > 0}
             about = {**setup.describe_agent(), "env_steps": ledger["env_steps"]}
-            content = {"ledger": {**ledger, "updates": learner.updates}, "identity": setup.identity(), "demos": demos}
+            content = {
+                "ledger": {**ledger, "updates": learner.updates},
+                "identity": setup.identity(),
+                "demos": demos,
+            }
             try:
                 self.last = self._checkpoints.save(learner, about, content, setup.replay, links, config.checkpoint.keep)
             finally:

@@ -139,7 +139,9 @@ def _run(
         folder.best.unlink(missing_ok=True)
     program = Path(sys.executable).with_name("tensorboard")
     progress.say(f"Run folder: {folder.path}")
-    progress.say(f"Watch it: {shlex.join([str(program) if program.exists() else program.name, '--logdir', str(folder.path)])}")
+    progress.say(
+        f"Watch it: {shlex.join([str(program) if program.exists() else program.name, '--logdir', str(folder.path)])}"
+    )
 
     events = Events(folder.path, ledger.progress(config.offline) if last else None)
     restarts, hang = config.run.max_restarts, config.workers.hang_seconds
@@ -171,7 +173,12 @@ def _run(
 
 
 def _write_summary(
-    folder: RunFolder, config: Config, ledger: Ledger, last: Checkpoint | None, status: str, only_if_behind: bool = False
+    folder: RunFolder,
+    config: Config,
+    ledger: Ledger,
+    last: Checkpoint | None,
+    status: str,
+    only_if_behind: bool = False,
 ) -> None:
     score = ledger.last_score or {}
     summary: dict[str, Any] = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +25,11 @@ REASONS = {
         "replay": "the replay",
         "evaluator": "the evaluator",
     },
-    "workers": {"start": "an actor to start", "learner": "updates (rate limit)", "evaluator": "the evaluator"},
+    "workers": {
+        "start": "an actor to start",
+        "learner": "updates (rate limit)",
+        "evaluator": "the evaluator",
+    },
 }
 
 
@@ -33,7 +37,7 @@ class Monitor:
     def __init__(self, config: Config, ledger: Ledger, events: Events, progress: Progress) -> None:
         self._config, self._ledger, self._events, self.progress = config, ledger, events, progress
         self._means: dict[str, list[float]] = defaultdict(list)
-        self._waited: Counter[str] = Counter()
+        self._waited: dict[str, float] = defaultdict(float)
         self._waits: Mapping[str, str | None] = {}
         self._ticked = self._logged = time.monotonic()
         self._counts = ledger.env_steps, ledger.updates
@@ -55,12 +59,16 @@ class Monitor:
                 self._means["train/success"].append(outcome.success)
 
     def learned(self, report: Learned) -> None:
-        self._waited["wait/learner_for_replay"] += report.waited  # type: ignore[assignment]
+        self._waited["wait/learner_for_replay"] += report.waited
         for name, value in report.metrics.items():
             self._means[name].append(value)
 
     def scored(self, step: int, score: Score) -> None:
-        values = {"eval/return": score.mean_return, "eval/success": score.success, "eval/length": score.mean_length}
+        values = {
+            "eval/return": score.mean_return,
+            "eval/success": score.success,
+            "eval/length": score.mean_length,
+        }
         self._events.scalars(step, values)
         if score.frames:
             self._events.image(step, "eval/episode", encode_gif(score.frames, score.fps), score.frames[0].shape)
@@ -81,14 +89,16 @@ class Monitor:
         now = time.monotonic()
         for side, reason in self._waits.items():
             if reason:
-                self._waited[f"wait/{side}_for_{reason}"] += now - self._ticked  # type: ignore[assignment]
+                self._waited[f"wait/{side}_for_{reason}"] += now - self._ticked
         self._waits, self._ticked = waits, now
         if not self._recent or now - self._recent[-1][0] >= 0.25:
             self._recent.append((now, self._now(), self._ledger.updates))
         if self.progress.due:
             self.progress.show(self._line(note))
 
-    def log(self, shards: Sequence[Mapping[str, Any] | None], more: Mapping[str, float | None], last: bool = False) -> None:
+    def log(
+        self, shards: Sequence[Mapping[str, Any] | None], more: Mapping[str, float | None], last: bool = False
+    ) -> None:
         """Points come one to a step, so that a curve never runs backwards or straight up."""
         ledger, now = self._ledger, time.monotonic()
         if self._now() <= self._step and not (last and self._means):

@@ -72,10 +72,10 @@ def prepare(config: Config, prior_copy: Path | None = None) -> Setup:
         prior = read_prior(prior_copy or config.prior.path) if config.prior else None
         if prior:
             prior.check(action)
-        hindsight = config.replay.hindsight and _hindsight(config.replay.hindsight, factory, env, config.run.seed)
+        hindsight = _hindsight(config.replay.hindsight, factory, env, config.run.seed)
         side, masks, replay = config.agent.side, config.agent.masks, config.replay
         priority = (replay.priority or PrioritySettings()).options()
-        options = {
+        options: dict[str, Any] = {
             "priority": priority if replay.priority else None,
             "further_priorities": {side.priority: priority} if side and side.priority else None,
             "n_step": replay.n_step,
@@ -114,7 +114,10 @@ def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan
         raise InputError(f"replay: {error}") from None
 
 
-def _hindsight(settings: HindsightSettings, factory: EnvFactory, env: Any, seed: int) -> Hindsight:
+def _hindsight(settings: HindsightSettings | None, factory: EnvFactory, env: Any, seed: int) -> Hindsight | None:
+    if settings is None:
+        return None
+
     def method(name: str) -> EnvFunction | None:
         return EnvFunction(factory, name, seed) if has_method(env, name) else None
 
@@ -130,7 +133,7 @@ def _hindsight(settings: HindsightSettings, factory: EnvFactory, env: Any, seed:
             f"replay.hindsight.mix.env is {settings.mix.env:g}, but {factory.spec.id} has no sample_goals(n). "
             "Add that method, or give the share to rollout or achieved."
         )
-    functions = {name: method(name) for name in ("compute_terminated", "sample_goals")}
+    functions: dict[str, Any] = {name: method(name) for name in ("compute_terminated", "sample_goals")}
     return Hindsight(reward, compute_rewards=rewards, **functions, **vars(settings))
 
 

@@ -14,7 +14,12 @@ from distreplay.errors import ActorLost, InputError, RunError
 from distreplay.runtime.host import Host
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
-_LOST = (exceptions.RayActorError, exceptions.ObjectLostError, exceptions.WorkerCrashedError, exceptions.OutOfMemoryError)
+_LOST = (
+    exceptions.RayActorError,
+    exceptions.ObjectLostError,
+    exceptions.WorkerCrashedError,
+    exceptions.OutOfMemoryError,
+)
 _TITLES = {"shard": "ReplayShard", "worker": "RolloutWorker", "learner": "Learner", "evaluator": "Evaluator"}
 
 

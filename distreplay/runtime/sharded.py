@@ -44,11 +44,19 @@ class ShardedReplay(ReplayBuffer):
     _reward_checked = False
 
     def __init__(
-        self, observation_space: Any, action_space: Any, capacity: int = 1_000_000, *, shards: int = 2, **options: Any
+        self,
+        observation_space: Any,
+        action_space: Any,
+        capacity: int = 1_000_000,
+        *,
+        shards: int = 2,
+        **options: Any,
     ) -> None:
         super().__init__(observation_space, action_space, capacity, shards=shards, **options)
 
-    def add_rows(self, packed: Sequence[np.ndarray], priorities: Sequence[Any] | None = None, *, demo: bool = False) -> None:
+    def add_rows(
+        self, packed: Sequence[np.ndarray], priorities: Sequence[Any] | None = None, *, demo: bool = False
+    ) -> None:
         if self.hindsight and packed and not self._reward_checked:
             self._check_reward_function(packed[0])
         super().add_rows(packed, priorities, demo=demo)

@@ -26,7 +26,13 @@ class Supervisor:
     """An actor is located, created, and if it is a shard filled. Only then is it `ready`."""
 
     def __init__(self, needs: Needs, crew: Crew, keeper: Keeper, ledger: Ledger) -> None:
-        self._needs, self._setup, self._crew, self._keeper, self._ledger = needs, needs.setup, crew, keeper, ledger
+        self._needs, self._setup, self._crew, self._keeper, self._ledger = (
+            needs,
+            needs.setup,
+            crew,
+            keeper,
+            ledger,
+        )
         self._links: list[Link] = []  # of the shards, as the other actors know them; empty until all are filled
         self._jobs: list[tuple[Future, Callable[[Future], None]]] = []
         self._filling = False

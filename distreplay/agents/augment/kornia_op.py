@@ -12,9 +12,9 @@ from torch import Tensor
 
 from distreplay.agents.augment.ops import Op
 from distreplay.agents.augment.spec import BUILT_IN
-from distreplay.checks import suggestion
 from distreplay.agents.images import Image
 from distreplay.agents.pixels import as_float, stacked
+from distreplay.checks import suggestion
 from distreplay.errors import InputError
 
 
@@ -36,9 +36,7 @@ class Kornia(Op):
                     raise InputError(f"args.{key} is not an argument.{suggestion(key, known)} {takes}")
         try:
             # YAML has only lists, and kornia often insists on tuples.
-            self.module = classes[name](
-                **{k: tuple(v) if isinstance(v, list) else v for k, v in args.items()}
-            )
+            self.module: Any = classes[name](**{k: tuple(v) if isinstance(v, list) else v for k, v in args.items()})
         except Exception as error:  # kornia refuses arguments with errors of many types
             raise InputError(f"kornia refuses the args {dict(args)}: {_brief(error)}. {takes}") from None
         self.colours = colours

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal
 
-from distreplay.checks import number, one_of, suggestion, whole
 from distreplay.agents.images import IMAGE_RULE, Image, by_size
+from distreplay.checks import number, one_of, suggestion, whole
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 
@@ -68,8 +68,7 @@ class TranslateArgs(SizeArgs):
         rows, columns = self.sides
         if rows < height or columns < width:
             raise InputError(
-                f"A canvas of {rows}×{columns} is smaller than the {height}×{width} image. Raise its size, "
-                "or use crop."
+                f"A canvas of {rows}×{columns} is smaller than the {height}×{width} image. Raise its size, or use crop."
             )
         return rows, columns
 
@@ -196,8 +195,7 @@ def _keys(entry: AugmentSettings, obs: Space, fitting: list[str], on_images: boo
     for key in entry.keys or ():
         if key not in obs.leaves:
             raise InputError(
-                f"The observation has no key {key!r}; it has {', '.join(obs.leaves)}."
-                f"{suggestion(key, obs.leaves)}"
+                f"The observation has no key {key!r}; it has {', '.join(obs.leaves)}.{suggestion(key, obs.leaves)}"
             )
         if key not in fitting:
             raise InputError(f"It changes {kind}s, and {key!r} is {obs.leaves[key]}. Take it out of keys.")

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from distreplay.agents.augment.spec import AugmentSettings, Step
-from distreplay.checks import number, whole
 from distreplay.agents.images import IMAGE_RULE, find_images
 from distreplay.agents.settings.common import AgentSettings, NatureEncoderSettings, Side
+from distreplay.checks import number, whole
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 from distreplay.agents.augment.spec import AugmentSettings, SizeArgs, Step, check_kornia, plan
-from distreplay.checks import number, one_of, whole
 from distreplay.agents.images import ImageLayout, find_images
+from distreplay.checks import number, one_of, whole
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 
@@ -38,8 +38,7 @@ class EncoderSettings:
             whole(name, *values)
             if len(values) != len(self.channels):
                 raise InputError(
-                    f"{name} must have one value for each of the {len(self.channels)} in channels, "
-                    f"not {list(values)}."
+                    f"{name} must have one value for each of the {len(self.channels)} in channels, not {list(values)}."
                 )
         whole("latent", self.latent)
 

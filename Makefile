@@ -1,0 +1,46 @@
+# Each target sets up .venv first, if it has to.
+PYTHON ?= python3
+BIN := .venv/bin
+RUN := $(BIN)/distreplay
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint data install
+
+demo: .venv/robotics.done
+	$(RUN) train fetch_reach_her
+
+test: .venv/dev.done
+	$(BIN)/pytest
+
+lint: .venv/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+install: .venv/dev.done
+
+data: data/pendulum-v0 data/maze-demos-v0 data/maze-prior.safetensors
+
+data/pendulum-v0: | .venv/datasets.done
+	$(RUN) collect pendulum_sac --policy pendulum --noise 0.5 --episodes 100 --out $@
+
+data/maze-demos-v0: | .venv/datasets.done .venv/robotics.done
+	$(RUN) collect maze_sac --policy maze --noise 0.3 --episodes 25 --out $@
+
+# Between random cells: the prior sees how the ball moves, and not the task's route.
+data/maze-routes-v0: | .venv/datasets.done .venv/robotics.done
+	$(RUN) collect maze_sac env.kwargs.random_cells=true --policy maze --episodes 200 --out $@
+
+data/maze-prior.safetensors: | data/maze-routes-v0 .venv/datasets.done
+	$(RUN) fit-prior data/maze-routes-v0 --out $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# One extra of pyproject.toml.
+.venv/%.done: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing distreplay[$*] into .venv. The first time takes a few minutes."
+	$(INSTALL) torch
+	$(INSTALL) --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,27 @@
+"""What the benchmarks share."""
+
+import platform
+import re
+import statistics
+import time
+from pathlib import Path
+
+from distreplay.machine import usable_cpus
+
+
+def machine():
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{named[1] if named else platform.processor()}, {usable_cpus()} cores, Python {platform.python_version()}"
+
+
+def race(contenders, calls, rounds=7):
+    """Median seconds a call of each function. They take turns, so that a slow spell hits them all."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, function in contenders.items():
+            start = time.perf_counter()
+            for _ in range(calls):
+                function()
+            times[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(found[1:]) for name, found in times.items()}

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from distreplay import ReplayBuffer
+from tests.replay.exercise import Exercise
+from tests.replay.twin import Options
+
+NAMED = {
+    "plain": Options(n_step=1, alpha=None),
+    "priorities": Options(shards=2),
+    "stacks with hindsight": Options(shards=2, stack=3, strategy="future"),
+    "stacks in pieces": Options(shards=3, stack=3, past=3, piece=4, window=4),
+    "final": Options(strategy="final", to_go=True),
+    "episode": Options(strategy="episode", ends_at_goal=False, clip="sum"),
+    "random": Options(shards=2, strategy="random", recompute=True, clip="step"),
+    "everything": Options(shards=3, strategy="future", masks=True, demo_share=0.5, env_goals=True, to_go=True, past=2),
+}
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_named_combinations(name, tmp_path):
+    done = Exercise(NAMED[name], ReplayBuffer, 0, tmp_path).run(200)
+    assert done.rows_checked > 300
+    assert bool(done.relabelled) == bool(NAMED[name].strategy)
+    assert done.stale or NAMED[name].alpha is None
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_combinations(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    strategy, shards = pick(None, None, None, "future", "final", "episode", "random"), pick(1, 2, 4)
+    piece = None if strategy else pick(None, 1, 5)
+    options = Options(
+        shards=shards,
+        capacity=shards * pick(13, 20, 300) + pick(0, 1),
+        n_step=pick(1, 2, 5),
+        gamma=pick(0.5, 1.0),
+        alpha=pick(None, 0.0, 0.6, 1.0),
+        stack=pick(1, 2, 4),
+        past=pick(0, 0, 2),
+        window=pick(1, 4),
+        strategy=strategy,
+        ends_at_goal=pick(True, False),
+        env_goals=pick(True, False),
+        recompute=pick(True, False),
+        to_go=not piece and pick(True, False),
+        clip=pick(None, "step", "sum"),
+        masks=pick(True, False),
+        demo_share=pick(0.0, 0.25),
+        piece=piece,
+    )
+    assert Exercise(options, ReplayBuffer, seed, tmp_path).run(80).rows_checked > 50

@@ -1,0 +1,160 @@
+import numpy as np
+import pytest
+
+from distreplay import Prioritized
+from distreplay.replay.rate import RateLimit
+from distreplay.replay.tree import SumTree
+from tests.replay.helpers import PLAIN, assert_follows, buffer, episode, fill_unevenly
+
+
+@pytest.mark.parametrize("size", [1, 15, 16, 17, 256, 257, 5000])
+def test_tree_agrees_with_a_running_sum(size):
+    rng, tree, plain = np.random.default_rng(size), SumTree(size), np.zeros(size)
+    for _ in range(30):
+        slots = rng.integers(size, size=40)
+        weights = rng.integers(0, 9, 40).astype(float) * (rng.random(40) < 0.6)
+        tree.set(slots, weights)
+        plain[slots] = weights
+        assert tree.total == plain.sum()
+        assert tree.least() == plain[plain > 0].min(initial=np.inf)
+        if plain.any():
+            fractions = rng.random(100)
+            assert (tree.find(fractions) == np.searchsorted(plain.cumsum(), fractions * plain.sum(), "right")).all()
+            assert tree.find(np.array([0.0, 1.0])).tolist() == np.flatnonzero(plain)[[0, -1]].tolist()
+
+
+@pytest.mark.parametrize("shards", [1, 2, 4])
+def test_draws_follow_the_priorities_over_uneven_shards(shards):
+    replay = buffer(400, priority=Prioritized(0.6, eps=0), shards=shards)
+    weights = fill_unevenly(replay, 0.6)
+    assert_follows([replay.sample(256).obs for _ in range(100)], weights)
+    assert_follows([replay.sample(256, uniform=True).obs for _ in range(30)], np.ones(len(weights)))
+
+
+def test_a_huge_priority_leaves_no_trace():
+    replay = buffer(priority=PLAIN)
+    replay.add(episode(4), np.ones(4))
+    key = replay.keys()[:1]
+    replay.update_priorities(key, [1e17])
+    replay.update_priorities(key, [1])
+    batch = replay.sample(4000)
+    assert (batch.probability == 0.25).all()
+    assert_follows(batch.obs, [1, 1, 1, 1])
+
+
+def test_an_update_for_an_overwritten_step_is_dropped_and_counted():
+    replay = buffer(2, priority=PLAIN)
+    replay.add(episode(1), [1])
+    old = replay.sample(1).key
+    replay.add(episode(1, first=5), [3])
+    replay.update_priorities(old, [99])
+    assert replay.get_priorities(replay.keys()).tolist() == [3]
+    assert replay.stats()["stale_updates"] == 1
+    with pytest.raises(ValueError, match="evicted"):
+        replay.get(old)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_the_maximum_for_new_steps_can_fall(shards):
+    replay = buffer(priority=PLAIN, shards=shards)
+    replay.add(episode(1))
+    assert replay.get_priorities(replay.keys()).tolist() == [1]
+    replay.update_priorities(replay.keys(), [100])
+    replay.add(episode(1), [2])
+    replay.update_priorities(replay.keys()[:1], [1])
+    replay.add(episode(1))
+    assert replay.get_priorities(replay.keys()).tolist() == [1, 2, 2]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -1, 1e305])
+def test_a_bad_priority_changes_nothing(bad):
+    replay = buffer(priority=PLAIN, shards=2)
+    replay.add(episode(1), [1])
+    replay.add(episode(1), [2])
+    with pytest.raises(ValueError, match="priorities must be"):
+        replay.update_priorities(replay.keys(), [5, bad])
+    with pytest.raises(ValueError, match="priorities must be"):
+        replay.add(episode(2), [5, bad])
+    assert replay.get_priorities(replay.keys()).tolist() == [1, 2]
+
+
+def test_zero_priorities_are_never_drawn():
+    replay = buffer(priority=PLAIN)
+    replay.add(episode(4), [0, 1, 3, 0])
+    batch = replay.sample(2000, beta=1)
+    assert set(zip(batch.step.tolist(), batch.weight.tolist(), strict=True)) == {(1, 1), (2, np.float32(1 / 3))}
+
+
+def test_the_last_of_a_repeated_key_holds():
+    replay = buffer(priority=PLAIN)
+    replay.add(episode(2), [1, 1])
+    replay.update_priorities(replay.keys()[[0, 0]], [5, 3])
+    assert replay.stats()["mass"] == 4
+
+
+def test_eps_is_added_and_alpha_applied_once():
+    replay = buffer(priority=Prioritized(alpha=0.5, eps=1))
+    replay.add(episode(2), [3, 0])
+    replay.update_priorities(replay.keys()[1:], [8])
+    assert replay.get(replay.keys()).probability.tolist() == pytest.approx([2 / 5, 3 / 5])
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_weights_can_be_divided_by_the_largest_in_the_buffer(shards):
+    replay = buffer(priority=Prioritized(1, 0, "buffer"), shards=shards)
+    replay.add(episode(2), [1e-9, 0])
+    replay.add(episode(1), [4])
+    assert replay.sample(8, beta=0.5).weight == pytest.approx((1e-9 / 4) ** 0.5)
+
+
+def test_a_second_priority_has_its_own_tree():
+    replay = buffer(priority=PLAIN, further_priorities={"advantage": PLAIN})
+    replay.add(episode(2), {"main": [1, 0], "advantage": [0, 1]})
+    assert not replay.sample(20).step.any() and replay.sample(20, by="advantage").step.all()
+    replay.update_priorities(replay.keys(), [1, 0], by="advantage")
+    assert not replay.sample(20, by="advantage").step.any()
+    assert replay.get_priorities(replay.keys()).tolist() == [1, 0]
+
+
+def test_windows_and_episodes_are_drawn_by_their_mixed_priority():
+    replay = buffer(priority=PLAIN, shards=2)
+    for first, priorities in ((0, [1, 9, 2]), (3, [4, 4]), (5, [2])):
+        replay.add(episode(len(priorities), first), priorities)
+    assert_follows(replay.sample_windows(9000, 2).obs[:, 0], [8.6, 8.65, 0, 4])
+    assert_follows([replay.sample_episodes(1).obs[0, 0] for _ in range(1500)], [8.5, 0, 0, 4, 0, 2])
+
+
+def test_priorities_solve_the_blind_cliffwalk_in_far_fewer_updates():
+    def updates_needed(n, priority):
+        replay = buffer(2 ** (n + 2), priority=priority, gamma=1 - 1 / n)
+        for code in range(2**n):  # the right action is 1
+            actions = [code >> i & 1 for i in range(n)]
+            steps = actions.index(0) + 1 if 0 in actions else n
+            made = episode(steps, reward=np.eye(steps)[-1] * all(actions), terminated=True)
+            made.action = actions[:steps]
+            replay.add(made)
+        q, truth = np.zeros((n + 1, 2)), (1 - 1 / n) ** np.arange(n)[::-1]
+        for count in range(100_000):
+            if np.sum((q[:n, 1] - truth) ** 2) / (2 * n) < 1e-3:
+                return count
+            row = replay.sample(1)
+            state, action = int(row.obs[0, 0]), row.action[0]
+            error = row.reward[0] + row.discount[0] * q[int(row.next_obs[0, 0])].max() - q[state, action]
+            q[state, action] += error / 4
+            if priority:
+                replay.update_priorities(row.key, [abs(error)])
+
+    assert updates_needed(9, Prioritized(1, 1e-3)) * 3 < updates_needed(9, None)
+
+
+@pytest.mark.parametrize("ratio", [0.01, 0.3, 1, 7.5])
+def test_one_side_of_the_rate_limit_can_always_go_on(ratio):
+    limit = RateLimit(ratio, min_size=10, slack=1)
+    steps = updates = 0
+    while steps < 5000:
+        if limit.may_collect(steps, updates):
+            steps += 333  # far more than the slack
+        else:
+            assert limit.updates_allowed(steps, updates) >= 1
+            updates += limit.updates_allowed(steps, updates)
+    assert updates + limit.updates_allowed(steps, updates) == int((steps - 10) * ratio)

@@ -1,0 +1,130 @@
+import errno
+import json
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from distreplay import Hindsight, ReplayBuffer
+from distreplay.replay import saving
+from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
+
+
+def wrapped(shards=4, **options):
+    replay, rng = buffer(400, priority=PLAIN, n_step=3, shards=shards, **options), np.random.default_rng(0)
+    for i in range(60):
+        steps = int(rng.integers(1, 25))
+        replay.add(episode(steps, 100 * i, rng.random(steps), i % 2), rng.random(steps))
+    return replay
+
+
+def size_of(folder, pattern):
+    return {path.name: path.stat().st_size for path in (folder / "chunks").glob(pattern)}
+
+
+@pytest.mark.parametrize("shards", [1, 3, 4, 9])
+def test_full_shards_load_into_any_number(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "CHUNK_BYTES", 500)  # so that episodes straddle chunks
+    replay = wrapped()
+    replay.save(tmp_path / "dé jà")
+    loaded = ReplayBuffer.load(tmp_path / "dé jà", shards=shards)
+    assert content(loaded) == content(replay)
+    loaded.update_priorities(replay.keys(), np.ones(len(replay)))
+    assert loaded.stats()["stale_updates"] == len(replay) and content(loaded) == content(replay)
+    for i in range(90):
+        loaded.add(episode(9, -1000 - 20 * i))
+    assert loaded.stats()["rows"] == 400 and loaded.sample(500).obs.max() < 0
+
+
+def test_stacks_stay_whole_when_a_cut_episode_is_repacked(tmp_path):
+    replay = buffer(30, obs=spaces.Box(0, 999, (3, 1)), frame_stack=3, shards=2)
+    for i in range(6):
+        replay.add(episode(9, 100 * i))
+    replay.save(tmp_path)
+    assert content(ReplayBuffer.load(tmp_path)) == content(replay)
+
+
+def test_a_loaded_buffer_draws_what_the_saved_one_would_have(tmp_path):
+    replay = wrapped(1)
+    replay.save(tmp_path)
+    assert (ReplayBuffer.load(tmp_path).sample(99).obs == replay.sample(99).obs).all()
+
+
+def test_a_second_save_writes_only_new_rows_and_removes_unused_chunks(tmp_path):
+    replay = wrapped(1)
+    replay.save(tmp_path)
+    first = size_of(tmp_path, "rows-*")
+    replay.add(episode(3))
+    replay.save(tmp_path)
+    (new,) = size_of(tmp_path, "rows-*").items() - first.items()
+    assert new[1] == 128 + 4 * replay.plan.layout.dtype.itemsize
+    replay.add(episode(399))
+    replay.save(tmp_path)
+    assert len(size_of(tmp_path, "*")) == 2 and content(ReplayBuffer.load(tmp_path)) == content(replay)
+
+
+def test_saving_copies_nothing(tmp_path):
+    replay = buffer(200_000, priority=PLAIN)
+    replay.add(episode(250_000))
+    tracemalloc.start()
+    replay.save(tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.02 * replay.stats()["bytes"]
+
+
+def test_a_failed_save_leaves_the_one_before(tmp_path, monkeypatch):
+    replay = wrapped()
+    replay.save(tmp_path)
+    before = content(replay)
+    replay.add(episode(90))
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(os, "fsync", full)
+        replay.save(tmp_path)
+    assert content(ReplayBuffer.load(tmp_path)) == before
+
+
+@pytest.mark.parametrize("pattern", ["replay.json", "chunks/rows-*", "chunks/priorities-*"])
+@pytest.mark.parametrize("harm", ["cut", "flip", "remove"])
+def test_a_damaged_file_is_named(pattern, harm, tmp_path):
+    wrapped().save(tmp_path)
+    path = next(tmp_path.glob(pattern))
+    data = bytearray(path.read_bytes())
+    data[data.rindex(b"400") if path.suffix == ".json" else -9] ^= 1
+    path.write_bytes(data[: len(data) // 2] if harm == "cut" else data)
+    if harm == "remove":
+        path.unlink()
+    with pytest.raises(ValueError, match=path.name):
+        ReplayBuffer.load(tmp_path)
+
+
+def test_what_would_lose_or_misread_steps_is_refused(tmp_path):
+    wrapped().save(tmp_path)
+    with pytest.raises(ValueError, match="400 observations, and capacity=300"):
+        ReplayBuffer.load(tmp_path, capacity=300)
+    manifest = tmp_path / "replay.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    with pytest.raises(ValueError, match="version 2"):
+        ReplayBuffer.load(tmp_path)
+
+
+def test_hindsight_must_be_given_again(tmp_path):
+    replay = buffer(obs=GOALS, hindsight=Hindsight(at_goal))
+    replay.add(goal_episode([0, 1], 5))
+    replay.save(tmp_path)
+    with pytest.raises(ValueError, match="pass hindsight"):
+        ReplayBuffer.load(tmp_path)
+    assert ReplayBuffer.load(tmp_path, hindsight=Hindsight(at_goal, fraction=1)).sample(4).reward.all()
+
+
+def test_an_empty_buffer_saves_and_loads(tmp_path):
+    buffer(priority=PLAIN, shards=2, demo_share=0.5).save(tmp_path)
+    loaded = ReplayBuffer.load(tmp_path)
+    loaded.add(episode(2))
+    assert len(loaded) == 2
