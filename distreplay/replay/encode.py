@@ -137,7 +137,8 @@ def _newest_frames(field: Field, value: np.ndarray, start: int) -> np.ndarray:
         if stack[:-1].tobytes() != expected.tobytes():
             raise InputError(
                 f"{_label(field)} at step {start + t} is not a frame stack: each must be the one before, moved "
-                "on by a frame, and the first must repeat its frame (padding_type='reset')."
+                "on by a frame, and the first must repeat its frame (padding_type='reset'). An env that reuses its "
+                "array must be copied before it is stacked."
             )
     return value[:, -1]
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from distreplay.calls import Link, Reply
 from distreplay.errors import ActorLost
-from distreplay.replay.layout import OWNED
 from distreplay.replay.shard import Stamp, Update
 from distreplay.replay.store import shard_of
 
@@ -21,7 +20,7 @@ MAX_PUSHES, MAX_PUSH_BYTES = 16, 16_000_000  # in flight; Ray's object store hol
 MAX_HELD_UPDATES = 512
 RETRY_SECONDS = 1.0
 
-# At DEBUG, one record for each push that a shard acknowledged, with `shard`, `key` and `rows` attached.
+# At DEBUG, one record for each push that a shard acknowledged, with `shard`, `key`, `rows` and `sent_at`.
 receipts = logging.getLogger("distreplay.receipts")
 
 
@@ -32,6 +31,7 @@ class _Push:
     rows: np.ndarray
     priorities: Mapping[str, np.ndarray]
     sent: tuple[Link, Reply] | None = None
+    sent_at: float = 0.0
 
 
 class Fleet:
@@ -46,7 +46,6 @@ class Fleet:
         self.demos = shards if len(links) > shards else None
         self.turn = 0
         self.prefetchers = 0  # while there are any, updates wait to travel with their next request
-        self.acknowledged = 0  # steps
         self._source = secrets.randbits(62)
         self._pushes = 0
         self._outbox: list[_Push] = []
@@ -96,7 +95,7 @@ class Fleet:
     def push(self, shard: int, rows: np.ndarray, priorities: Mapping[str, np.ndarray]) -> None:
         self.flush()
         if not self.remote:
-            self._acknowledge(shard, rows, self.links[shard].call("push", rows, priorities).result())
+            self.links[shard].call("push", rows, priorities)
             return
         self._outbox.append(_Push(shard, self._pushes, rows, priorities))
         self._pushes += 1
@@ -110,6 +109,7 @@ class Fleet:
         for push in list(self._outbox):
             if push.sent is None:
                 stamp = Stamp(self._source, push.number, self._outbox[0].number)
+                push.sent_at = time.time()
                 push.sent = self.send(push.shard, "push", push.rows, push.priorities, stamp)
         flying = [push for push in self._outbox if push.sent]
         size = sum(push.rows.nbytes for push in flying)
@@ -120,7 +120,8 @@ class Fleet:
                 key, push.sent = self.receive(push.shard, push.sent, lost=False), None
                 if key is not False:
                     self._outbox = [other for other in self._outbox if other is not push]
-                    self._acknowledge(push.shard, push.rows, key)
+                    about = {"shard": push.shard, "key": key, "rows": push.rows, "sent_at": push.sent_at}
+                    receipts.debug("Shard %d stored %d rows.", push.shard, len(push.rows), extra=about)
         return len(self._outbox)
 
     def update(self, name: str, keys: np.ndarray, values: np.ndarray) -> None:
@@ -151,7 +152,3 @@ class Fleet:
         """For each shard that some of the keys belong to, their indices."""
         owners = np.minimum(shard_of(keys), len(self.links) - 1)
         return {int(shard): np.flatnonzero(owners == shard) for shard in np.flatnonzero(np.bincount(owners))}
-
-    def _acknowledge(self, shard: int, rows: np.ndarray, key: int | None) -> None:
-        self.acknowledged += int(np.count_nonzero(rows["flags"] & OWNED))
-        receipts.debug("Shard %d stored %d rows.", shard, len(rows), extra={"shard": shard, "key": key, "rows": rows})

@@ -23,12 +23,15 @@ class Counting(gymnasium.Env):
         return self.obs, float(self.obs[0]), False, self.obs[0] == self.length, {"cost": 10 * float(self.obs[0])}
 
 
+class Copying(gymnasium.ObservationWrapper):
+    """Gymnasium's frame stacks and final observations keep the env's own array."""
+
+    def observation(self, observation):
+        return observation.copy()
+
+
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 def test_no_transition_crosses_a_reset(mode):
-    class Copying(gymnasium.ObservationWrapper):  # in SAME_STEP, Gymnasium keeps the env's own array as final_obs
-        def observation(self, observation):
-            return observation.copy()
-
     envs = SyncVectorEnv([lambda n=n: Copying(Counting(n)) for n in (2, 3)], copy=False, autoreset_mode=mode)
     replay = buffer(info={"cost": float})
     writer = replay.writer(envs)
@@ -48,7 +51,7 @@ def test_no_transition_crosses_a_reset(mode):
 
 @pytest.mark.parametrize("piece_steps", [1, 4, 1000])
 def test_an_endless_episode_goes_on_in_pieces_with_whole_windows_and_stacks(piece_steps):
-    env = gymnasium.wrappers.FrameStackObservation(Counting(-1), 3)
+    env = gymnasium.wrappers.FrameStackObservation(Copying(Counting(-1)), 3)
     replay = buffer(80, obs=env.observation_space, shards=2, frame_stack=3, n_step=3, gamma=1)
     writer = replay.writer(env, piece_steps=piece_steps)
     writer.reset(env.reset()[0])

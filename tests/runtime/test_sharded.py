@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import ray
 from gymnasium import spaces
+from ray._private.internal_api import memory_summary
 
 from distreplay import Hindsight, Prioritized, ReplayBuffer, ShardedReplay
 from distreplay.errors import RunError
@@ -101,7 +102,7 @@ def test_300_mb_pass_through_a_100_mb_object_store():
         replay.flush()
         assert len(replay) == 9900
         for _ in range(50):  # Ray frees objects in the background
-            report = ray._private.internal_api.memory_summary(stats_only=True)
+            report = memory_summary(stats_only=True)
             if "usage 0 MiB" in report:
                 break
             time.sleep(0.1)
