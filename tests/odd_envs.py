@@ -47,8 +47,8 @@ class Odd(gymnasium.Env):
         return self.obs, reward, False, bool(self.obs[1] == self.length), {"cost": float(self.obs[1])}
 
 
-def scaled_bits():
-    return gymnasium.wrappers.TransformReward(gymnasium.make("distreplay/BitFlip-v0", bits=4), lambda r: 5 * r)
+def scaled_bits(bits):
+    return gymnasium.wrappers.TransformReward(gymnasium.make("distreplay/BitFlip-v0", bits=bits), lambda r: 5 * r)
 
 
 class Meddling(gymnasium.Wrapper):
@@ -67,4 +67,4 @@ class Meddling(gymnasium.Wrapper):
 
 gymnasium.register("Odd-v0", Odd, disable_env_checker=True)
 gymnasium.register("ScaledBits-v0", scaled_bits)
-gymnasium.register("Meddling-v0", lambda: Meddling(gymnasium.make("distreplay/BitFlip-v0", bits=4)))
+gymnasium.register("Meddling-v0", lambda bits: Meddling(gymnasium.make("distreplay/BitFlip-v0", bits=bits)))

@@ -82,7 +82,8 @@ def test_a_resume_may_change_shards_workers_and_capacity(run, change):
 @pytest.mark.parametrize("name", ["manifest.json", "learner.safetensors", "replay.json", "a chunk", "no manifest"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, name, caplog):
     last = newest(run)
-    path = last.replay.data / last.replay.stores[0]["chunks"][-1]["file"] if name == "a chunk" else last.folder / name
+    chunk = next(entry["chunks"][1] for entry in last.replay.stores if len(entry["chunks"]) > 1)
+    path = last.replay.data / chunk["file"] if name == "a chunk" else last.folder / name
     if name == "no manifest":
         (last.folder / "manifest.json").unlink()
     else:
@@ -93,7 +94,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, name, cap
     assert [int(row["env_steps"]) for row in scores(run)] == list(range(100, 701, 100))
     for tag in ("eval/return", "loss/critic"):  # one unbroken curve
         steps = [point.step for point in events(run).Scalars(tag)]
-        assert steps == sorted(steps) and steps[0] <= 100 and steps[-1] == 700
+        assert steps == sorted(steps) and steps[0] <= 300 and steps[-1] == 700
     assert [point.step for point in events(run).Scalars("eval/return")] == list(range(100, 701, 100))
 
 

@@ -1,0 +1,247 @@
+"""Each agent's arithmetic, against the papers' formulas written out with plain torch."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import distributions
+from torch.testing import assert_close
+
+from distreplay.agents import sac
+from distreplay.agents.adam import Adam
+from distreplay.agents.settings import SelfImitationSettings
+from tests.agents.helpers import SETTINGS, Case, changed, image, vector
+
+
+def masked(case, batch):
+    if case.settings.masks:
+        mask = torch.from_numpy(case.rng.random((len(batch.reward), case.settings.members)) < 0.5)
+        batch.extra["mask"] = mask | ~mask.any(1, keepdim=True)
+    return batch
+
+
+def drift(*networks):
+    with torch.no_grad():
+        for parameter in (p for network in networks for p in network.parameters()):
+            parameter.add_(0.3 * torch.randn_like(parameter))
+
+
+def q_of(critic, obs, action):
+    return critic(torch.cat([obs, action], 1))[..., 0]
+
+
+def test_agents_and_the_learner_import_without_ray_pydantic_gymnasium_or_kornia():
+    code = "import sys, distreplay.loops.learn; print({'ray', 'pydantic', 'gymnasium', 'kornia'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_adam_agrees_with_torchs_with_clipping():
+    ours, theirs = (torch.nn.Parameter(torch.linspace(-2, 3, 6).view(2, 3)) for _ in range(2))
+    mine, reference = Adam([ours], 0.05, grad_clip=3.0), torch.optim.Adam([theirs], 0.05)
+    for _ in range(30):
+        mine.minimize((ours**4).sum())
+        reference.zero_grad()
+        (theirs**4).sum().backward()
+        torch.nn.utils.clip_grad_norm_([theirs], 3.0)
+        reference.step()
+    assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("double", [True, False])
+def test_dqn_target_and_weighted_loss(double):
+    case = Case("dqn", action=spaces.Discrete(3, start=-1), double=double, huber=False)
+    agent, batch = case.agent, case.batch(64)
+    drift(agent.target_critic)
+
+    def dueling(critic, obs):
+        out = critic(obs["obs"]).detach()
+        return out[:, :1] + out[:, 1:] - out[:, 1:].mean(1, keepdim=True)
+
+    best = dueling(agent.critic if double else agent.target_critic, batch.next_obs).argmax(1)
+    target = batch.reward + batch.discount * dueling(agent.target_critic, batch.next_obs)[range(64), best]
+    error = dueling(agent.critic, batch.obs)[range(64), batch.action + 1] - target
+    assert_close(agent.td_error(batch), error.abs())
+    update = agent.update(batch)
+    assert_close(update.td_error, error.abs())
+    assert_close(update.metrics["loss/critic"], (batch.weight * error**2).mean())
+
+
+def test_sac_target_uses_the_squashed_density_and_the_lesser_critic():
+    case = Case("sac", temperature=0.3)
+    agent, batch = case.agent, case.batch()
+    drift(agent.target_critic)
+    torch.manual_seed(1)
+    mean, log_std = agent.actor(batch.next_obs["obs"]).chunk(2, 1)
+    action = (mean + log_std.exp() * torch.randn_like(mean)).tanh()
+    policy = distributions.TransformedDistribution(
+        distributions.Normal(mean, log_std.exp()), distributions.TanhTransform()
+    )
+    value = q_of(agent.target_critic, batch.next_obs["obs"], action).amin(0) - 0.3 * policy.log_prob(action).sum(1)
+    error = q_of(agent.critic, batch.obs["obs"], batch.action) - (batch.reward + batch.discount * value)
+    torch.manual_seed(1)
+    assert_close(agent.update(batch).metrics["loss/critic"], (batch.weight * error**2).mean(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("entropy", "rises"), [(50.0, True), (-50.0, False)])
+def test_the_temperature_moves_towards_the_target_entropy(entropy, rises):
+    case = Case("sac", target_entropy=entropy)
+    case.update()
+    assert (case.agent.log_temperature.item() > 0) == rises
+
+
+def test_td3_delays_its_actor_and_clones_behaviour():
+    case = Case("td3", behaviour_cloning=2.5, target_noise=0.0)
+    agent, batch = case.agent, case.batch()
+    obs, following = batch.obs["obs"], batch.next_obs["obs"]
+    drift(agent.target_actor, agent.target_critic)
+    value = q_of(agent.target_critic, following, agent.target_actor(following).tanh()).amin(0)
+    error = q_of(agent.critic, obs, batch.action) - batch.reward - batch.discount * value
+    assert_close(agent.td_error(batch), error.abs().mean(0))
+    action = agent.actor(obs).tanh()
+    q = q_of(agent.critic, obs, action)[0]
+    assert_close(
+        agent.actor_losses(obs, batch.action), ((action - batch.action) ** 2).mean(1) - 2.5 * q / q.abs().mean()
+    )
+    moves = []
+    for _ in range(4):
+        before = agent.weights()
+        case.update()
+        moves.append(any(name.startswith("actor") for name in changed(before, agent.weights())))
+    assert moves == [True, False, True, False]
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_rows_of_weight_zero_teach_nothing(name):
+    case = Case(name)
+    batch, side = masked(case, case.batch()), case.side()
+    before = case.agent.weights()
+    case.agent.update(replace(batch, weight=torch.zeros(8)), side and replace(side, weight=torch.zeros(8)))
+    assert not changed(before, case.agent.weights())
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_loaded_state_goes_on_exactly(name):
+    obs = spaces.Dict(camera=image(16, 20, 3), joints=vector(3, dtype=np.float64), gear=spaces.Discrete(4))
+    first, second = (Case(name, obs, seed=seed, normalize=True) for seed in (0, 1))
+    for _ in range(3):
+        first.agent.update(masked(first, first.batch()), first.side())
+    second.agent.load_state(first.agent.state())
+    batch, side = masked(first, first.batch()), first.side()
+    for case in (first, second):
+        torch.manual_seed(2)
+        case.agent.update(batch, side)
+    assert not changed(first.agent.state(), second.agent.state())
+
+
+def test_actions_span_the_envs_bounds():
+    case = Case("sac", action=spaces.Box(np.float32([0, -10]), np.float32([1, 30])))
+    case.agent.actor.start_at(0.0)
+    assert case.agent.act(case.draw(case.obs, 1), False).tolist() == [[0.5, 10]]
+
+
+def test_a_masked_step_gives_its_sunrise_member_no_gradient():
+    def members_after(reward):
+        case = Case("sunrise", members=3, backup_temperature=0.0)
+        batch = case.batch(6)
+        batch.extra["mask"] = torch.ones(6, 3, dtype=torch.bool)
+        batch.extra["mask"][2, 1] = False
+        batch.reward[2], batch.obs["obs"][2] = reward, reward
+        for _ in range(2):
+            case.agent.update(batch)
+        return case.agent.weights()
+
+    one, other = members_after(0.0), members_after(50.0)
+    for name in ("critic.weight0", "critic.bias2", "actor.weight0", "log_temperature"):
+        same = [np.array_equal(a, b) for a, b in zip(one[name], other[name], strict=True)]
+        assert same == [False, True, False] * (len(same) // 3), name
+
+
+def test_sunrise_weighs_backups_by_spread_and_acts_by_ucb():
+    case = Case("sunrise", members=3, ucb=2.0)
+    agent, batch = case.agent, case.batch(32)
+    drift(agent.critic, agent.target_critic, agent.actor)
+    obs = batch.next_obs["obs"]
+
+    torch.manual_seed(1)
+    actions = sac.squashed_sample(*sac.gaussian(agent.actor(obs)))[0].detach()
+    own = torch.stack([q_of(agent.target_critic, obs, actions[i]).view(2, 3, 32)[:, i].amin(0) for i in range(3)])
+    torch.manual_seed(1)
+    assert_close(
+        agent.backups(batch, agent.inputs.clean(batch.next_obs))[1], torch.sigmoid(-20 * own.std(0, correction=0)) + 0.5
+    )
+
+    judged = torch.stack([q_of(agent.critic, obs, action).view(2, 3, 32).mean(0) for action in actions])
+    best = (judged.mean(1) + 2 * judged.std(1, correction=0)).argmax(0)
+    torch.manual_seed(1)
+    assert_close(agent.act(batch.next_obs, True), actions[best, range(32)])
+    assert_close(agent.act(batch.next_obs, False), agent.actor(obs)[..., :2].tanh().mean(0).detach())
+
+
+def test_self_imitation_bootstraps_and_learns_only_from_better_returns():
+    case = Case("sac", self_imitation=SelfImitationSettings(), temperature=1e-9)
+    agent, side = case.agent, case.batch(3)
+    agent.critic.start_at(1.0)
+    agent.target_critic.start_at(-10.0)
+    side.extra = {"return_to_go": torch.tensor([4.0, 0.5, 4.0]), "final_discount": torch.tensor([0, 0, 0.5])}
+    side.final_obs = side.next_obs
+    mean, log_std = agent.actor(side.obs["obs"]).detach().chunk(2, 1)
+    policy = distributions.TransformedDistribution(
+        distributions.Normal(mean, log_std.exp()), distributions.TanhTransform()
+    )
+    update = agent.update(case.batch(), side)
+    assert_close(update.side_priority, torch.tensor([3.0, 0, 0]))
+    assert_close(update.metrics["loss/imitation_critic"], 0.1 * 0.5 * 9 * side.weight[0] / 3)
+    assert_close(update.metrics["loss/imitation_actor"], -policy.log_prob(side.action)[0].sum() * side.weight[0])
+
+
+def test_drq_averages_its_target_over_views():
+    def spread(views):
+        case = Case("drq", target_views=views, loss_views=views, lr=1e-12, temperature=1e-9)
+        drift(case.agent.target_critic)
+        batch = case.batch()
+        batch.reward += 100  # so that no error changes sign
+        return torch.stack([case.agent.update(batch).td_error for _ in range(60)]).var(0).mean()
+
+    assert spread(1) / spread(4) == pytest.approx(4, rel=0.4)
+
+
+def test_ksl_sums_its_latent_loss_over_the_steps_in_the_mask():
+    case = Case("ksl", augment=())
+    agent, side = case.agent, case.side(1)
+    drift(agent.momentum_encoder)
+    side.mask[0, 2] = False
+    frames = [agent.inputs.clean({"obs": side.obs["obs"][:, t]}) for t in range(4)]
+    latent, total = agent.encoder(frames[0]), 0
+    for t in range(2):
+        latent = agent.transition(torch.cat([latent, side.action[:, t]], 1))
+        true = agent.momentum_projection(agent.momentum_encoder(frames[t + 1]))
+        total += 2 - 2 * torch.cosine_similarity(agent.prediction(agent.projection(latent)), true)[0]
+    assert_close(agent.latent_loss(side), total)
+
+
+def test_an_image_reaches_the_network_the_same_in_either_layout():
+    pixels = torch.randint(256, (1, 36, 48, 3), dtype=torch.uint8)
+    (last,) = Case("drq", image(36, 48, 3)).agent.inputs.clean({"obs": pixels})
+    (first,) = Case("drq", image(3, 36, 48)).agent.inputs.clean({"obs": pixels.permute(0, 3, 1, 2)})
+    assert first.shape == (1, 3, 36, 48) and torch.equal(first, last)
+    assert torch.corrcoef(torch.stack([first.flatten(), pixels.permute(0, 3, 1, 2).flatten().float()]))[0, 1] > 0.9999
+    with pytest.raises(ValueError, match="image_layout"):
+        Case("drq", image(16, 16, 16))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("name", SETTINGS)
+def test_an_update_runs_on_the_gpu(name):
+    def move(value):
+        if isinstance(value, dict):
+            return {key: move(item) for key, item in value.items()}
+        return None if value is None else value.cuda()
+
+    case = Case(name)
+    parts = [part and type(part)(**move(vars(part))) for part in (masked(case, case.batch()), case.side())]
+    errors = case.agent.cuda().update(*parts).td_error
+    assert errors.is_cuda and errors.isfinite().all()

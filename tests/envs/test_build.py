@@ -1,0 +1,84 @@
+import sys
+
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+from distreplay.envs import scripted
+from distreplay.envs.build import EnvFactory, make_env
+from distreplay.envs.settings import EnvSettings
+from distreplay.errors import InputError
+from distreplay.loops.playing import Player
+from distreplay.loops.record import record
+
+
+def env(name, **options):
+    return make_env(EnvSettings(id=name, **options))
+
+
+@pytest.mark.parametrize("name", ["BitFlip", "Dot", "DotGoal"])
+def test_built_in_tasks_pass_gymnasiums_checker(name):
+    made = env(f"distreplay/{name}-v0").unwrapped
+    check_env(made, skip_render_check=True)
+    assert made.reset(seed=0)[1] == {"is_success": False}
+
+
+def test_the_blank_dot_shows_nothing():
+    assert env("distreplay/Dot-v0").reset(seed=0)[0].any()
+    assert not env("distreplay/Dot-v0", kwargs={"blank": True}).reset(seed=0)[0].any()
+
+
+def test_rendered_pixels_are_resized_repeated_and_stacked():
+    pixels = env("Pendulum-v1", pixels=True, resize=(30, 40), grayscale=True, action_repeat=3, frame_stack=2)
+    plain = env("Pendulum-v1")
+    first, _ = pixels.reset(seed=0)
+    plain.reset(seed=0)
+    obs, reward, *_ = pixels.step(np.ones(1))
+    assert obs.shape == (2, 30, 40) and obs.dtype == np.uint8
+    assert (obs[0] == first[1]).all() and (obs[1] != first[1]).any()
+    assert reward == pytest.approx(sum(plain.step(np.ones(1))[1] for _ in range(3)))
+
+
+def test_atari_takes_four_frames_an_action():
+    pong = env("ALE/Pong-v5", atari=True, frame_stack=4)
+    before = pong.reset(seed=0)[1]["episode_frame_number"]
+    obs, *_, info = pong.step(0)
+    assert obs.shape == (4, 84, 84) and info["episode_frame_number"] - before == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("tests.odd_envs:Odd-v0", {"pixels": True}, "no rgb_array"),
+        ("Pendulum-v1", {"kwargs": {"gg": 1}}, r"env\.kwargs\.gg"),
+        ("Pendulum-v1", {"resize": (8, 8)}, "needs an image"),
+        ("no_such_module:Thing-v0", {}, "no_such_module"),
+    ],
+)
+def test_an_env_that_cannot_be_built_is_explained(name, options, message):
+    with pytest.raises(InputError, match=message):
+        env(name, **options)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gymnasium_robotics", None)
+    with pytest.raises(InputError, match="robotics extra"):
+        env("FetchReach-v4")
+
+
+@pytest.mark.parametrize(
+    ("name", "policy", "least"), [("Pendulum-v1", "pendulum", -250), ("distreplay/Maze-v0", "maze", 1)]
+)
+def test_scripted_policies_solve_their_tasks(name, policy, least):
+    player = Player(EnvFactory(EnvSettings(id=name)), "test")
+    played = record(player, getattr(scripted, policy)(player.env), 8, 0, 0.0, 1000)
+    assert np.mean([outcome.score for _, outcome in played]) >= least
+
+
+@pytest.mark.parametrize(("when", "success"), [("last", False), ("any", True)])
+def test_success_is_read_at_the_last_step_or_at_any(when, success):
+    player = Player(EnvFactory(EnvSettings(id="distreplay/BitFlip-v0", kwargs={"bits": 1}, success=when)), "test")
+    player.reset(0)
+    player.step(0)
+    player.step(0)
+    assert player.outcome().success is success
