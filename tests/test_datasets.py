@@ -62,13 +62,12 @@ def test_images_are_lossless_and_nothing_is_overwritten(tmp_path):
 def test_a_dataset_that_minari_recorded_is_read(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     env = gymnasium.make("distreplay/BitFlip-v0", bits=1)
-    env.reset(seed=0)
-    buffer = minari.data_collector.EpisodeBuffer(observations=env.reset()[0], infos={"is_success": [False]})
-    obs, reward, terminated, truncated, info = env.step(0)
-    step = {"observation": obs, "action": 0, "reward": reward, "terminated": terminated, "truncated": truncated}
-    minari.create_dataset_from_buffers("bits-v0", [buffer.add_step_data(step | {"info": {}})], env)
+    first, (last, reward, terminated, truncated, _) = env.reset(seed=0)[0], env.step(0)
+    obs, infos = {key: np.array([first[key], last[key]]) for key in first}, {"is_success": np.array([False, True])}
+    buffer = minari.data_collector.EpisodeBuffer(None, None, None, obs, [0], [reward], [terminated], [truncated], infos)
+    minari.create_dataset_from_buffers("bits-v0", [buffer], env)
     (episode,) = read_dataset(tmp_path / "bits-v0")
-    assert episode.terminated and episode.obs["achieved_goal"][1] == obs["achieved_goal"] and info["is_success"]
+    np.testing.assert_equal((episode.obs, episode.terminated, episode.info), (obs, True, {"is_success": [True]}))
 
 
 def test_offline_training_from_a_dataset_and_from_a_saved_replay(recorded, tmp_path):

@@ -52,7 +52,16 @@ def _build(model: type[M], root: Node, overrides: Sequence[str]) -> M:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise InputError(_explain(error.errors()[0], converter)) from None
+        first = min(error.errors(), key=lambda found: _of_another_kind(found["loc"], converter))
+        raise InputError(_explain(first, converter)) from None
+
+
+def _of_another_kind(location: Key, converter: Converter) -> bool:
+    """Pydantic also says why a section is none of the other members of its union."""
+    return any(
+        location[: len(key)] == key and location[len(key) :][:1] not in ((), (tag,), (converter.sections[key].__name__,))
+        for key, tag in converter.tags.items()
+    )
 
 
 def _explain(error: Mapping[str, Any], converter: Converter) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.replay import kernels
 from distreplay.replay.layout import Layout
 from distreplay.replay.mixing import RAREST, RELATIVE
 from distreplay.replay.options import Hindsight
@@ -20,18 +21,18 @@ class Batch:
     obs: Any  # (B, *obs)
     action: Any  # (B, *action)
     reward: np.ndarray  # the discounted sum over the m steps
-    next_obs: Any  # m steps later
     discount: np.ndarray  # γ^m, or 0 after a termination
     terminated: np.ndarray
     truncated: np.ndarray
+    key: np.ndarray
     relabelled: np.ndarray
     weight: np.ndarray
     probability: np.ndarray
-    key: np.ndarray
     episode: np.ndarray  # with `step`, the identity of the first step, which outlasts saving and loading
     step: np.ndarray
     extra: dict[str, np.ndarray]  # stored and derived fields
     info: dict[str, np.ndarray]
+    next_obs: Any  # m steps later
     final_obs: Any = None  # with a return-to-go: the observation at which it stops
 
     def __len__(self) -> int:
@@ -44,11 +45,10 @@ class Sequences:
 
     obs: Any  # (B, k+1, *obs); with `ends_only`, (B, 2, *obs): of the first step and of the last
     action: Any  # (B, k, *action)
-    reward: np.ndarray  # (B, k), as are the next five
+    reward: np.ndarray  # (B, k), as are the next four
     discount: np.ndarray  # γ, or 0 at a termination
     terminated: np.ndarray
     truncated: np.ndarray
-    mask: np.ndarray
     key: np.ndarray
     relabelled: np.ndarray  # (B,), as are the next four
     weight: np.ndarray
@@ -57,6 +57,7 @@ class Sequences:
     step: np.ndarray
     extra: dict[str, np.ndarray]
     info: dict[str, np.ndarray]
+    mask: np.ndarray  # (B, k)
     next_obs: Any = None  # with `ends_only`, (B, 2, *obs): after the first step and after the last
 
     def __len__(self) -> int:
@@ -71,44 +72,42 @@ class Unpacker:
         self._space = layout.spec.visible(hindsight)
         self._scaled = [f for path in self._space.leaves if (f := layout.fields[f"obs/{path}"]).scaled]
         self._first = next(iter(self._space.leaves))
+        self._groups: dict[tuple[str, ...], list[tuple[str, str, str]]] = {}  # by the names of all columns
 
     def __call__(self, columns: Columns, by: str | None, beta: float, decode: bool = True) -> Any:
-        if decode:
-            for field in self._scaled:
-                for name in (field.name, "next_" + field.name, "final_" + field.name):
-                    if name in columns:
-                        columns[name] = field.decode(columns[name])
-        parts: dict[str, Any] = {name: columns[name] for name in _PLAIN}
-        parts["extra"], parts["info"] = {}, {}
-        for name in columns:
-            if name.startswith(("extra/", "info/")):
-                group, _, key = name.partition("/")
-                parts[group][key] = columns[name]
-        for name in ("obs", "next_obs", "final_obs"):
-            if f"{name}/{self._first}" in columns:
-                parts[name] = self._space.nest(columns, name + "/")
-        parts["action"] = self._spec.action.nest(columns, "action/")
-        parts["weight"] = self._weights(columns, by, beta)
-        return Sequences(mask=columns["mask"], **parts) if "mask" in columns else Batch(**parts)
+        for field in self._scaled if decode else ():
+            for name in (field.name, "next_" + field.name, "final_" + field.name):
+                if name in columns:
+                    columns[name] = field.decode(columns[name])
+        named: dict[str, Columns] = {"extra": {}, "info": {}}
+        if (names := tuple(columns)) not in self._groups:
+            self._groups[names] = [(n, *n.partition("/")[::2]) for n in names if n.startswith(("extra/", "info/"))]
+        for name, group, key in self._groups[names]:
+            named[group][key] = columns[name]
+        obs, action = self._space.nest(columns, "obs/"), self._spec.action.nest(columns, "action/")
+        shared = (
+            columns["reward"],
+            columns["discount"],
+            columns["terminated"],
+            columns["truncated"],
+            columns["key"],
+            columns["relabelled"],
+            self._weights(columns, by, beta),
+            columns["probability"],
+            columns["episode"],
+            columns["step"],
+            named["extra"],
+            named["info"],
+        )
+        if "mask" in columns:
+            return Sequences(obs, action, *shared, columns["mask"], self._obs(columns, "next_obs/"))
+        return Batch(obs, action, *shared, self._obs(columns, "next_obs/"), self._obs(columns, "final_obs/"))
+
+    def _obs(self, columns: Columns, prefix: str) -> Any:
+        return self._space.nest(columns, prefix) if prefix + self._first in columns else None
 
     def _weights(self, columns: Columns, by: str | None, beta: float) -> np.ndarray:
         if by is None:
             return np.ones(len(columns["key"]), np.float32)
-        relative = columns[RELATIVE]
-        rarest = relative.min()
-        if self._spec.priorities[by].normalize == "buffer":
-            rarest = min(rarest, columns[RAREST].min())
-        return ((rarest / relative) ** beta).astype(np.float32)
-
-
-_PLAIN = (
-    "reward",
-    "discount",
-    "terminated",
-    "truncated",
-    "relabelled",
-    "probability",
-    "key",
-    "episode",
-    "step",
-)
+        rarest = columns[RAREST][0] if self._spec.priorities[by].normalize == "buffer" else np.inf
+        return kernels.importance(columns[RELATIVE], rarest, float(beta))

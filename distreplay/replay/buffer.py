@@ -206,11 +206,8 @@ class ReplayBuffer:
             raise InputError("This buffer is uniform. Make it with priority=Prioritized() to set priorities.")
         keys = _keys(keys)
         values = check_priorities(priorities, keys.shape, self.spec.priorities[name])
-        keys = keys.ravel()
-        if keys.size and keys.min() < 0:
-            keys, values = keys[keys != -1], values[keys != -1]
         with self._lock:
-            self.fleet.update(name, keys, values)
+            self.fleet.update(name, keys.ravel(), values)
 
     # Reading
 
@@ -389,7 +386,8 @@ class ReplayBuffer:
             if len(fleet.links) == 1:
                 columns, report = fleet.links[0].call("draw", request, size, fleet.take_updates()[0]).result()
                 if columns is not None:
-                    columns = {name: array.copy() for name, array in columns.items()} if fleet.remote else columns
+                    if fleet.remote:  # Ray's arrays are read-only, and pin its object store
+                        columns = {name: array.copy() for name, array in columns.items()}
                     columns[RELATIVE] = columns["probability"]
                     columns[RAREST] = np.array([report.least / report.mass])
             while columns is None:
@@ -435,6 +433,6 @@ def _check_draw(size: Any, beta: Any) -> None:
 def _keys(keys: Any) -> np.ndarray:
     """A copy, since an update may be sent after the caller has changed its array."""
     array = np.asarray(keys)
-    if array.size and array.dtype not in (np.int64, np.uint64):
+    if array.size and (array.dtype.kind not in "iu" or array.itemsize != 8):
         raise InputError(f"keys must be the int64 values of batch.key, not {array.dtype} values.")
     return array.astype(np.int64)

@@ -9,6 +9,7 @@ import numpy as np
 
 from distreplay.checks import whole
 from distreplay.errors import InputError
+from distreplay.replay import kernels
 from distreplay.replay.episode import Episode
 from distreplay.replay.layout import CONTINUES, OWNED, PIECE, TERMINATED, Field, Layout
 from distreplay.replay.options import Masks, Prioritized
@@ -63,10 +64,8 @@ def check_priorities(values: Any, shape: tuple[int, ...], options: Prioritized) 
     if array.shape != shape:
         raise InputError(f"priorities must have shape {shape}, one for each step, not {array.shape}.")
     array = array.astype(np.float64).ravel()
-    if array.size and not (array.min() >= 0 and array.max() <= options.largest):
-        bad = array[~((array >= 0) & (array <= options.largest))][0]
-        raise InputError(f"priorities must be |δ|, from 0 to {options.largest:.0e}, but one is {bad}.")
-    array += options.eps
+    if (bad := kernels.shift_within(array, options.largest, float(options.eps))) >= 0:
+        raise InputError(f"priorities must be |δ|, from 0 to {options.largest:.0e}, but one is {array[bad]}.")
     return array
 
 

@@ -125,6 +125,9 @@ class Fleet:
         return len(self._outbox)
 
     def update(self, name: str, keys: np.ndarray, values: np.ndarray) -> None:
+        if len(self.links) == 1 and not self.remote:
+            self.links[0].call("update", [(name, keys, values)])
+            return
         self._updates.append((name, keys, values))
         if not self.prefetchers or len(self._updates) >= MAX_HELD_UPDATES:
             self.flush()

@@ -20,10 +20,22 @@ def gather(words: np.ndarray, slots: np.ndarray, offset: int, size: int, out: np
         if i + _LEAD < len(slots):
             prefetch(source + slots[i + _LEAD] * stride)
             prefetch(source + slots[i + _LEAD] * stride + size - 1)
-        if slots[i] >= 0:
-            copy_bytes(target + i * size, source + slots[i] * stride, size)
+        if slots[i] < 0:
+            for j in range(i * size, (i + 1) * size):
+                out[j] = 0
+        elif size == 4:  # a copy of a fixed size is one instruction, and not a call
+            copy_bytes(target + i * 4, source + slots[i] * stride, 4)
+        elif size == 8:
+            copy_bytes(target + i * 8, source + slots[i] * stride, 8)
         else:
-            out[i * size : (i + 1) * size] = 0
+            copy_bytes(target + i * size, source + slots[i] * stride, size)
+
+
+@njit(cache=True, nogil=True)
+def gather_all(words: np.ndarray, slots: np.ndarray, following: np.ndarray, plan: np.ndarray, out: np.ndarray) -> None:
+    """`gather` for each row of `plan`: whether to read `following`, offset, size, and where in `out` to start."""
+    for k in range(len(plan)):
+        gather(words, following if plan[k, 0] else slots, plan[k, 1], plan[k, 2], out[plan[k, 3] :])
 
 
 @njit(cache=True)
@@ -169,9 +181,9 @@ def keys_of(slots: np.ndarray, prefix: int, tail: int, size: int) -> tuple:
 
 @njit(cache=True)
 def slots_of(keys: np.ndarray, prefix: int, tail: int, head: int, size: int) -> tuple:
-    """Each key's slot, or -1 where its row is gone; and how many are gone."""
+    """Each key's slot, or -1 where its row is gone; how many are gone; and how many keys are padding."""
     slots = np.empty(len(keys), np.int64)
-    oldest, gone = tail % size, 0
+    oldest, gone, padding = tail % size, 0, 0
     for i, key in enumerate(keys):
         if prefix + tail <= key < prefix + head:
             slot = oldest + key - prefix - tail
@@ -179,4 +191,26 @@ def slots_of(keys: np.ndarray, prefix: int, tail: int, head: int, size: int) -> 
         else:
             slots[i] = -1
             gone += 1
-    return slots, gone
+            padding += key == -1
+    return slots, gone, padding
+
+
+@njit(cache=True)
+def shift_within(values: np.ndarray, largest: float, eps: float) -> int:
+    """Add `eps` to each value. Returns the index of the first that is not within 0..`largest`, or -1."""
+    for i in range(len(values)):
+        if not 0 <= values[i] <= largest:
+            return i
+        values[i] += eps
+    return -1
+
+
+@njit(cache=True)
+def importance(chances: np.ndarray, rarest: float, beta: float) -> np.ndarray:
+    """(P / the least P)^-β, where the least is that of `chances` and `rarest`."""
+    for chance in chances:
+        rarest = min(rarest, chance)
+    weights = np.empty(len(chances), np.float32)
+    for i, chance in enumerate(chances):
+        weights[i] = (rarest / chance) ** beta
+    return weights

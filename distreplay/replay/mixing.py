@@ -112,16 +112,16 @@ def draw_episodes(fleet: Fleet, by: str | None, count: int, demo_share: float) -
     if own + demos < count:
         raise InputError(f"{count} different episodes were asked for, but only {own + demos} whole ones can be drawn.")
     from_demos = min(max(round(count * demo_share), count - own), demos)
-    winners = []
+    winners, rarest = [], np.inf
     for store, wanted in zip(stores, (count - from_demos, from_demos), strict=True):
         if wanted:
             merged = {name: np.concatenate([entries[name] for entries, _ in store]) for name in store[0][0]}
             first = np.argsort(merged["clock"])[:wanted]
             mass, size = (sum(report[i] for _, report in store) for i in (0, 1))
             chance = merged["weight"][first] / mass
-            rarest = np.full(wanted, min(report.least for _, report in store) / mass * size)
-            winners.append((merged["key"][first], merged["length"][first], chance, chance * size, rarest))
-    keys, lengths, chance, relative, rarest = (np.concatenate(column) for column in zip(*winners, strict=True))
+            rarest = min(rarest, min(report.least for _, report in store) / mass * size)
+            winners.append((merged["key"][first], merged["length"][first], chance, chance * size))
+    keys, lengths, chance, relative = (np.concatenate(column) for column in zip(*winners, strict=True))
     routes = fleet.route(keys)
     sent = {shard: fleet.send(shard, "episodes", keys[mine], int(lengths.max())) for shard, mine in routes.items()}
     parts = [fleet.receive(shard, call) for shard, call in sent.items()]
@@ -131,5 +131,5 @@ def draw_episodes(fleet: Fleet, by: str | None, count: int, demo_share: float) -
         **scatter(parts, list(routes.values())),
         "probability": chance,
         RELATIVE: relative,
-        RAREST: rarest,
+        RAREST: np.array([rarest]),
     }

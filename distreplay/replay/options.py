@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from distreplay.checks import number, one_of, whole
@@ -29,7 +30,7 @@ class Prioritized:
         number("eps", self.eps, least=0)
         one_of("normalize", self.normalize, "batch", "buffer")
 
-    @property
+    @cached_property
     def largest(self) -> float:
         """The largest priority for which a sum over any buffer stays finite."""
         return 1e280 ** (1 / max(self.alpha, 1))

@@ -6,6 +6,7 @@ import numpy as np
 from numba import njit
 
 from distreplay.replay.layout import AHEAD
+from distreplay.replay.memory import prefetch
 from distreplay.replay.tree import BLOCK, SumTree
 
 MAX_WINDOW_TREES = 4  # each takes 8.5 bytes a row, so only the last few lengths asked for are kept
@@ -91,6 +92,9 @@ def _uneven_weights(values: np.ndarray, slots: np.ndarray, lengths: np.ndarray, 
 
 @njit(cache=True)
 def _assign(values: np.ndarray, drawable: np.ndarray, tops: np.ndarray, slots: np.ndarray, new: np.ndarray) -> None:
+    for slot in slots:
+        prefetch(np.int64(values.ctypes.data) + 8 * slot)
+        prefetch(np.int64(drawable.ctypes.data) + slot)
     for i, slot in enumerate(slots):
         block = slot // BLOCK
         if drawable[slot]:

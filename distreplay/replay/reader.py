@@ -8,7 +8,7 @@ from distreplay.replay import kernels
 from distreplay.replay.layout import AHEAD, CONTINUES, FLAGS, REWARD, Layout
 from distreplay.replay.options import Hindsight
 from distreplay.replay.relabel import Relabelled
-from distreplay.replay.ring import Columns, identities, observe, read
+from distreplay.replay.ring import IDENTITY, Columns, ReadAll, observe, read
 from distreplay.replay.store import UNLIMITED
 
 
@@ -19,6 +19,8 @@ class Reader:
         self._layout, self._spec = layout, layout.spec
         self._obs = [layout.fields[f"obs/{path}"] for path in self._spec.visible(hindsight).leaves]
         self._per_step = [field for group in ("action", "extra", "info") for field in layout.group(group)]
+        flat = [field for field in self._obs if not field.stack]
+        self._read_all = ReadAll([*IDENTITY, *flat, *self._per_step], flat)
         clip = self._spec.reward_clip
         self._bounds = (float(clip.low), float(clip.high)) if clip else (-np.inf, np.inf)
         self._clips_sum = clip is not None and clip.on == "sum"
@@ -34,10 +36,11 @@ class Reader:
         taken, following, reward, discount, terminated, truncated = self._returns(words, slots, self._spec.n_step, new)
         if self._clips_sum:
             reward = reward.clip(*self._bounds)
-        columns = {"reward": reward, "discount": discount, "terminated": terminated, "truncated": truncated}
+        columns = self._read_all(words, slots, following)
+        columns.update(reward=reward, discount=discount, terminated=terminated, truncated=truncated)
         self._add_obs(columns, "", words, slots, new)
         self._add_obs(columns, "next_", words, following, new)
-        self._add_rest(columns, words, slots, slots, new)
+        self._add_derived(columns, words, slots, new)
         if derived.steps:
             columns["extra/steps"] = taken
         if derived.return_to_go:
@@ -80,7 +83,10 @@ class Reader:
             self._add_obs(columns, "next_", words, (ends + 1) % len(words), new)
         else:
             self._add_obs(columns, "", words, grid, new)
-        self._add_rest(columns, words, slots, np.where(mask, grid[:, :-1], -1), new)
+        grid = np.where(mask, grid[:, :-1], -1)
+        columns.update({field.name: read(words, field, grid) for field in self._per_step})
+        columns.update({field.name: read(words, field, slots) for field in IDENTITY})
+        self._add_derived(columns, words, grid, new)
         if self._spec.derived.steps:
             columns["extra/steps"] = taken.astype(np.int32)
         return columns
@@ -113,26 +119,18 @@ class Reader:
         self, columns: Columns, prefix: str, words: np.ndarray, slots: np.ndarray, new: Relabelled | None
     ) -> None:
         for field in self._obs:
-            values = columns[prefix + field.name] = observe(words, field, slots)
+            if (name := prefix + field.name) not in columns:
+                columns[name] = observe(words, field, slots)
             if new is not None and field.name in new.goals:
+                values = columns[name]
                 between = values.ndim - 1 - len(field.shape)  # the axes of time and of a stack
                 values[new.changed] = new.goals[field.name][(slice(None),) + (None,) * between]
                 if slots.ndim > 1:
                     values[slots < 0] = 0
 
-    def _add_rest(
-        self,
-        columns: Columns,
-        words: np.ndarray,
-        first: np.ndarray,
-        slots: np.ndarray,
-        new: Relabelled | None,
-    ) -> None:
+    def _add_derived(self, columns: Columns, words: np.ndarray, slots: np.ndarray, new: Relabelled | None) -> None:
         derived = self._spec.derived
-        for field in self._per_step:
-            columns[field.name] = read(words, field, slots)
-        columns.update(identities(words, first))
-        columns["relabelled"] = np.zeros(len(first), bool)
+        columns["relabelled"] = np.zeros(len(slots), bool)
         if new is not None:
             columns["relabelled"][new.changed] = True
         if derived.past_actions:

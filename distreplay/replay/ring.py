@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from distreplay.replay import kernels
 from distreplay.replay.layout import Field
 
-_EPISODE = Field("episode", (), np.dtype(np.int64), 0, 8)
-_STEP = Field("step", (), np.dtype(np.int32), 8, 4)
+IDENTITY = Field("episode", (), np.dtype(np.int64), 0, 8), Field("step", (), np.dtype(np.int32), 8, 4)
 
 Columns = dict[str, np.ndarray]
 
@@ -27,5 +28,24 @@ def observe(words: np.ndarray, field: Field, slots: np.ndarray) -> np.ndarray:
     return read(words, field, slots)
 
 
-def identities(words: np.ndarray, slots: np.ndarray) -> Columns:
-    return {"episode": read(words, _EPISODE, slots), "step": read(words, _STEP, slots)}
+class ReadAll:
+    """Reads many unstacked fields in one call: `now` at each slot, and `later`, as `next_<name>`, at another."""
+
+    def __init__(self, now: Sequence[Field], later: Sequence[Field]) -> None:
+        self._parts = [(field, False) for field in now] + [(field, True) for field in later]
+        self._count = -1
+
+    def __call__(self, words: np.ndarray, slots: np.ndarray, following: np.ndarray) -> Columns:
+        if len(slots) != self._count:
+            self._prepare(len(slots))
+        out = np.empty(self._bytes, np.uint8)
+        kernels.gather_all(words, slots, following, self._plan, out)
+        return {name: np.ndarray(shape, dtype, out, start) for name, shape, dtype, start in self._views}
+
+    def _prepare(self, count: int) -> None:
+        plan, self._views, self._bytes, self._count = [], [], 0, count
+        for field, later in self._parts:
+            plan.append((later, field.offset, field.size, self._bytes))
+            self._views.append(("next_" * later + field.name, (count, *field.shape), field.dtype, self._bytes))
+            self._bytes += -(-count * field.size // 64) * 64
+        self._plan = np.array(plan, np.int64)

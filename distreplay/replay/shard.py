@@ -79,10 +79,11 @@ class Shard:
     def update(self, updates: Sequence[Update]) -> None:
         for name, keys, values in updates:
             # Arrays that came through Ray are read-only, for which Numba would compile the kernels again.
-            keys, values = (array if array.flags.writeable else array.copy() for array in (keys, values))
-            slots, gone = self.store.slots(keys)
+            if not (keys.flags.writeable and values.flags.writeable):
+                keys, values = keys.copy(), values.copy()
+            slots, gone, padding = self.store.slots(keys)
             if gone:
-                self._counts["stale_updates"] += gone
+                self._counts["stale_updates"] += gone - padding
                 slots, values = slots[slots >= 0], values[slots >= 0]
             self._counts["updates"] += len(slots)
             self.store.priorities[name].update(slots, values)
@@ -145,12 +146,12 @@ class Shard:
 
     def episodes(self, keys: np.ndarray, length: int) -> Columns | None:
         """The episodes that start at `keys`; None if one has been evicted since the race."""
-        slots, gone = self.store.slots(keys.copy())
+        slots, gone, _ = self.store.slots(keys.copy())
         return None if gone else self._sequences(slots, length, False)
 
     def get(self, keys: np.ndarray) -> Columns:
         """Transitions under their own goals, with each priority as `priority/<name>`."""
-        slots, _ = self.store.slots(keys.copy())
+        slots = self.store.slots(keys.copy())[0]
         bad = (slots < 0) | ~self.store.drawable[slots]
         if bad.any():
             raise InputError(f"Key {keys[bad][0]} names no step that the buffer holds: it may have been evicted.")

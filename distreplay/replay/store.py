@@ -91,8 +91,8 @@ class Store:
         keys, distance = kernels.keys_of(slots, self.prefix, self.tail, len(self.rows))
         return keys, (self.head - 1 - self.tail) * len(slots) - distance
 
-    def slots(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
-        """The slots of some keys, with -1 for those that name no row held; and how many those are."""
+    def slots(self, keys: np.ndarray) -> tuple[np.ndarray, int, int]:
+        """The slots of some keys, or -1 where no row is held; how many those are; and how many of them are padding."""
         return kernels.slots_of(keys, self.prefix, self.tail, self.head, len(self.rows))
 
     def segments(self) -> np.ndarray:

@@ -9,6 +9,7 @@ from distreplay.replay.memory import prefetch
 
 FAN = 16
 BLOCK = 256  # leaves that share one remembered extreme
+_1, _2, _3 = np.uint64(1), np.uint64(2), np.uint64(3)  # with unsigned indices, Numba adds no check for negative ones
 
 
 class SumTree:
@@ -42,6 +43,24 @@ class SumTree:
         return _find(self._nodes, self._starts, fractions)
 
 
+@njit(cache=True, inline="always")
+def _four(nodes: np.ndarray, first: np.uint64, skip: int) -> float:
+    at = first + np.uint64(skip)
+    return (nodes[at] + nodes[at + _1]) + (nodes[at + _2] + nodes[at + _3])
+
+
+@njit(cache=True, inline="always")
+def _choose(a: float, b: float, c: float, d: float, target: float) -> tuple[int, float]:
+    """Which of four weights `target` falls in, and how far into it.
+
+    It passes a weight only if a later one is above zero, so rounding never carries it into an empty one.
+    """
+    one = (target >= a) & (b + c + d > 0)
+    two = (target >= a + b) & (c + d > 0)
+    three = (target >= a + b + c) & (d > 0)
+    return int(one) + int(two) + int(three), target - (a * one + b * two + c * three)
+
+
 @njit(cache=True)
 def _set(nodes: np.ndarray, starts: np.ndarray, lows: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
     for i in range(len(slots)):
@@ -58,9 +77,9 @@ def _set(nodes: np.ndarray, starts: np.ndarray, lows: np.ndarray, slots: np.ndar
             parent = slot >> 4 * (level + 1)
             if parent != done:
                 first = np.uint64(starts[level] + parent * FAN)
-                total = 0.0
-                for j in range(FAN):
-                    total += nodes[first + np.uint64(j)]
+                total = (_four(nodes, first, 0) + _four(nodes, first, 4)) + (
+                    _four(nodes, first, 8) + _four(nodes, first, 12)
+                )
                 nodes[starts[level + 1] + parent] = total
                 done = parent
 
@@ -73,19 +92,14 @@ def _find(nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.nd
     for level in range(len(starts) - 2, -1, -1):
         for i in range(len(found)):
             first = starts[level] + found[i] * FAN
-            target, running, passed, child = rest[i], 0.0, 0.0, 0
-            for j in range(FAN):
-                running += nodes[np.uint64(first + j)]
-                below = running <= target
-                child += below
-                passed = max(passed, running * below)
-            if child == FAN:  # rounding carried the target past the end: take the last child with weight
-                child -= 1
-                while child > 0 and nodes[first + child] == 0:
-                    child -= 1
-                rest[i] = nodes[first + child]
-            else:
-                rest[i] = target - passed
+            at = np.uint64(first)
+            # First one of four groups, then one of its four children: a third of the comparisons of a plain scan.
+            group, target = _choose(
+                _four(nodes, at, 0), _four(nodes, at, 4), _four(nodes, at, 8), _four(nodes, at, 12), rest[i]
+            )
+            at += np.uint64(4 * group)
+            child, rest[i] = _choose(nodes[at], nodes[at + _1], nodes[at + _2], nodes[at + _3], target)
+            child += 4 * group
             found[i] = found[i] * FAN + child
             if level:
                 children = address + 8 * (starts[level - 1] + found[i] * FAN)

@@ -9,6 +9,8 @@ import os
 import secrets
 import shutil
 import signal
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -37,11 +39,7 @@ class EmbeddedRay:
     def close(self) -> None:
         """Ray's processes do not hear SIGTERM, so they are killed, each by its own id."""
         atexit.unregister(self.close)
-        family = list(self._processes)
-        for process in self._processes:
-            with contextlib.suppress(psutil.Error):
-                family += process.children(recursive=True)
-        self._processes = []
+        family, self._processes = _family(self._processes), []
         if family:
             import ray
 
@@ -94,6 +92,18 @@ class EmbeddedRay:
                 )
             finally:
                 self._processes = [child for child in psutil.Process().children() if child not in before]
+            # Ray's agents would end themselves with SIGTERM when the driver is killed, and they do not hear it.
+            script, ids = Path(__file__).with_name("sweeper.py"), [str(p.pid) for p in _family(self._processes)]
+            sweeper = subprocess.Popen(
+                [sys.executable, "-P", script, folder, *ids],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={**os.environ, "HOME": home},
+                start_new_session=True,
+            )
+            self._stack.callback(sweeper.communicate)
+            self._stack.callback(sweeper.kill)
 
 
 @contextlib.contextmanager
@@ -131,6 +141,14 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def _family(processes: list[psutil.Process]) -> list[psutil.Process]:
+    family = list(processes)
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            family += process.children(recursive=True)
+    return family
 
 
 def _kill(processes: list[psutil.Process]) -> None:

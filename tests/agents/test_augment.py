@@ -35,6 +35,20 @@ def test_shift_and_crop_agree_with_kornia(ours, theirs):
     assert torch.equal(ours(x, corners), expected.round().byte())
 
 
+@pytest.mark.parametrize("fill", ["replicate", "zeros"])
+@pytest.mark.parametrize("layout", ["first", "last", "strided"])
+def test_large_images_shift_the_same_in_any_memory_layout(fill, layout):
+    x = {
+        "first": pictures(81, 2, 3, 40, 50),
+        "last": pictures(81, 2, 40, 50, 3).movedim(-1, -3),
+        "strided": pictures(2, 81, 3, 40, 100)[..., ::2].transpose(0, 1),
+    }[layout]
+    offsets = torch.cartesian_prod(torch.arange(9), torch.arange(9))
+    padded = F.pad(x.flatten(1, 2).float(), (4,) * 4, "replicate" if fill == "replicate" else "constant")
+    expected = torch.stack([row[:, y : y + 40, z : z + 50] for row, (y, z) in zip(padded, offsets, strict=True)])
+    assert torch.equal(Shift(4, fill)(x, offsets).flatten(1, 2), expected.byte())
+
+
 def test_translate_agrees_with_kornia_and_its_offsets_can_be_reused():
     op, x, other = Translate((26, 31)), pictures(16, 3, 20, 28), pictures(16, 1, 20, 28)
     offsets = op.draw(x)

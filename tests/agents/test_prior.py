@@ -35,12 +35,12 @@ def test_the_flow_learns_the_process_and_is_a_density(prior, tmp_path):
 
 def test_workers_draw_from_the_prior_at_the_mixing_weight_which_is_learned(prior):
     case = Case("sac")
-    settings = SACSettings(hidden=(16,), prior=PriorSettings(path="prior", lr=0.01))
+    settings = SACSettings(hidden=(16,), prior=PriorSettings(path="prior", lr=0.001), lr=0.01, actor_lr=1e-12)
     agent = build_agent(settings, case.obs, ACTION, prior=prior)
     agent.actor.start_at(-9.0)  # the policy's own action is -1
     actions = agent.act(case.draw(case.obs, 4000), True, torch.zeros(4000, 1, 2))
     assert (actions[:, 0] > -0.99).float().mean() == pytest.approx(0.95, abs=0.015)
-    for _ in range(150):  # the reward favours the policy's action
+    for _ in range(200):  # the reward favours the policy's action
         batch = case.batch(32)
         batch.reward, batch.discount = -5 * batch.action.sum(1), torch.zeros(32)
         batch.extra["past_actions"] = torch.zeros(32, 1, 2)

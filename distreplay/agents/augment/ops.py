@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from distreplay.agents.augment.spec import CropArgs, NoiseArgs, ScaleArgs, ShiftArgs, TranslateArgs
 from distreplay.agents.pixels import stacked
+
+LARGE = 10_000  # values in a row, from which a CPU copies row by row faster than it gathers
 
 
 class Op:
@@ -41,6 +44,8 @@ class Shift(ShiftArgs, Op):
     def apply(self, x: Tensor, draw: Tensor) -> Tensor:
         pad = self.pad
         height, width = self.size_after(*x.shape[-2:])
+        if x.is_cpu and x.dtype in (torch.uint8, torch.float32) and not x.requires_grad and x[0].numel() >= LARGE:
+            return torch.from_numpy(_slide(x.numpy(), (draw - pad).tolist(), self.fill == "zeros"))
         if self.fill == "zeros":
             return _windows(F.pad(x, (pad,) * 4), draw, height, width)
         # Block copies: F.pad replicates one element at a time.
@@ -131,3 +136,24 @@ def _windows(x: Tensor, corner: Tensor, height: int, width: int) -> Tensor:
     every = stacked(x).unfold(2, height, 1).unfold(3, width, 1).permute(0, 2, 3, 1, 4, 5)
     chosen = every[torch.arange(len(x), device=x.device), corner[:, 0], corner[:, 1]]
     return chosen.reshape(*x.shape[:-2], height, width)
+
+
+def _slide(x: np.ndarray, moves: list[list[int]], zeros: bool) -> np.ndarray:
+    """Shift each row with one copy of its memory, then mend the borders, where neighbouring lines wrapped in."""
+    order = np.argsort(x.strides[1:])[::-1]  # a row's axes as they lie in memory
+    out = np.empty((len(x), *np.take(x.shape[1:], order)), x.dtype).transpose(0, *(np.argsort(order) + 1))
+    height, width = x.shape[-2:]
+    for source, target, (down, right) in zip(x, out, moves, strict=True):
+        flat_source, flat_target = source.transpose(order).reshape(-1), target.transpose(order).reshape(-1)
+        move = (down * out.strides[-2] + right * out.strides[-1]) // x.itemsize
+        size = len(flat_source) - abs(move)
+        flat_target[max(-move, 0) :][:size] = flat_source[max(move, 0) :][:size]
+        if right:
+            edge, border = (0, range(-right)) if right < 0 else (width - 1, range(width - right, width))
+            line = 0 if zeros else target[..., edge - right].copy()
+            for column in border:
+                target[..., column] = line
+        if down:
+            edge, band = (0, slice(-down)) if down < 0 else (height - 1, slice(height - down, height))
+            target[..., band, :] = 0 if zeros else target[..., edge - down, None, :]
+    return out
