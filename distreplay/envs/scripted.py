@@ -59,6 +59,6 @@ def maze(env: Any) -> Callable[[Any], Any]:
         position, velocity, goal = obs["observation"][:2], obs["observation"][2:], obs["desired_goal"]
         cell = next_cells(cell_of(goal)).get(cell_of(position), cell_of(goal))
         target = goal if cell == cell_of(goal) else grid.cell_rowcol_to_xy(np.array(cell))
-        return np.clip(5 * (target - position) - 1.5 * velocity, -1, 1).astype(np.float32)
+        return np.clip(10 * (target - position) - velocity, -1, 1).astype(np.float32)
 
     return act
