@@ -20,7 +20,7 @@ lint: .venv/dev.done
 
 install: .venv/dev.done
 
-data: data/pendulum-v0 data/maze-demos-v0 data/maze-prior.safetensors
+data: data/pendulum-v0 data/maze-demos-v0 data/maze-prior.safetensors data/dot-reward.safetensors
 
 data/pendulum-v0: | .venv/datasets.done
 	$(RUN) collect pendulum_sac --policy pendulum --noise 0.5 --episodes 100 --out $@
@@ -34,6 +34,12 @@ data/maze-routes-v0: | .venv/datasets.done .venv/robotics.done
 
 data/maze-prior.safetensors: | data/maze-routes-v0 .venv/datasets.done
 	$(RUN) fit-prior data/maze-routes-v0 --out $@
+
+data/dot-videos: | .venv/video.done
+	$(RUN) collect pixels_drq env.max_episode_steps=50 --policy dot --episodes 400 --videos gif --out $@
+
+data/dot-reward.safetensors: | data/dot-videos .venv/video.done
+	$(RUN) fit-reward data/dot-videos --size 32 --out $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

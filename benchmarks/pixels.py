@@ -31,9 +31,8 @@ def draws():
     filled(1000).sample(1)
     before = psutil.Process().memory_info().rss
     replay = filled(STEPS)
-    print(
-        f"An Atari step (4 × 84 × 84, with a priority) takes {(psutil.Process().memory_info().rss - before) / STEPS:,.0f} B."
-    )
+    each = (psutil.Process().memory_info().rss - before) / STEPS
+    print(f"An Atari step (4 × 84 × 84, with a priority) takes {each:,.0f} B.")
     for size in (32, 256, 512):
         batch = replay.sample(size)
         contenders = {
@@ -41,9 +40,8 @@ def draws():
             "copy": lambda b=batch: (b.obs.copy(), b.next_obs.copy()),
         }
         times = race(contenders, 8000 // size)
-        print(
-            f"Batch of {size}: draw {times['draw'] * 1e3:.2f} ms, copy {times['copy'] * 1e3:.2f} ms, {times['draw'] / times['copy']:.2f}×"
-        )
+        draw, copy = times["draw"] * 1e3, times["copy"] * 1e3
+        print(f"Batch of {size}: draw {draw:.2f} ms, copy {copy:.2f} ms, {draw / copy:.2f}×")
 
 
 def shifts():

@@ -5,6 +5,7 @@ python -m benchmarks.saving --gigabytes 5
 
 import argparse
 import contextlib
+import functools
 import itertools
 import tempfile
 import threading
@@ -59,7 +60,7 @@ def measure(kind, steps, folder, **options):
     with kind(OBS, ACTION, steps, frame_stack=4, priority=Prioritized(), **options) as replay:
         add(replay, steps + 1000)
         size, before, start = replay.stats()["bytes"], memory(), time.monotonic()
-        more = peak_during(lambda: replay.save(folder)) - before
+        more = peak_during(functools.partial(replay.save, folder)) - before
         print(f"{kind.__name__}: {size / 1e9:.2f} GB saved in {time.monotonic() - start:.0f} s, ", end="")
         print(f"with {more / 1e6:.0f} MB more memory ({more / size:.1%}).")
         first = chunk_sizes(folder)

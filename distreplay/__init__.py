@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from distreplay.replay.episode import Episode
     from distreplay.replay.options import Derived, GoalMix, Hindsight, Masks, Prioritized, RewardClip
     from distreplay.replay.writer import Writer
+    from distreplay.rewards.labeller import Labeller
     from distreplay.runtime.sharded import ShardedReplay
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Episode",
     "GoalMix",
     "Hindsight",
+    "Labeller",
     "Masks",
     "Prioritized",
     "ReplayBuffer",
@@ -36,6 +38,7 @@ __all__ = [
 _HOMES = {
     "Batch": "replay.batch",
     "Episode": "replay.episode",
+    "Labeller": "rewards.labeller",
     "ReplayBuffer": "replay.buffer",
     "Sequences": "replay.batch",
     "ShardedReplay": "runtime.sharded",

@@ -13,13 +13,13 @@ from pydantic import BaseModel
 from distreplay.agents.settings import AnyAgentSettings
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoints
-from distreplay.checkpoint.weights import read_weights
 from distreplay.checks import one_of
 from distreplay.config.reader import validate
 from distreplay.errors import CorruptError, InputError
 from distreplay.loops.messages import AgentPlan, Weights
 from distreplay.loops.tensors import TorchStream, make_agent
 from distreplay.spaces import Space
+from distreplay.weights import read_weights
 
 log = logging.getLogger(__name__)
 

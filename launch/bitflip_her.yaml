@@ -1,7 +1,7 @@
 # Flip 20 bits to match a goal. With `replay.hindsight=null` it never sees a reward.
 env: {id: distreplay/BitFlip-v0, kwargs: {bits: 20}}
 agent: {name: dqn, lr: 1e-3, hidden: [256], tau: 0.02}
-run: {env_steps: 100_000, stop_at: 0.95, stop_metric: success}
+run: {env_steps: 50_000, stop_at: 0.95, stop_metric: success}
 replay:
   capacity: 200_000
   shards: 2

@@ -24,6 +24,7 @@ class RunFolder:
         self.scores = self.path / "eval.csv"
         self.best = self.path / "best.safetensors"
         self.prior = self.path / "prior.safetensors"
+        self.reward = self.path / "reward.safetensors"
         self.actors = self.path / "actors.json"
         self.checkpoints = self.path / "checkpoints"
         self._lock_path = self.path / ".lock"

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from distreplay.calls import Link
-from distreplay.checkpoint.weights import pack_weights, read_weights
 from distreplay.errors import CorruptError, InputError
 from distreplay.files import read_manifest, sync_folder, verify, write_data, write_manifest
 from distreplay.loops.messages import LearnerState
 from distreplay.replay.loading import SavedReplay
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.saving import ChunkPool, files_of, write_replay_manifest
+from distreplay.weights import pack_weights, read_weights
 
 FORMAT, VERSION = "distreplay-checkpoint", 1
 MANIFEST, LEARNER = "manifest.json", "learner.safetensors"

@@ -9,7 +9,7 @@ import traceback
 
 import typer
 
-from distreplay.cli import data, runs
+from distreplay.cli import data, rewards, runs
 from distreplay.errors import InputError, RunError
 
 app = typer.Typer(
@@ -18,7 +18,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (runs.train, runs.check, runs.resume, runs.eval, data.collect, data.fit_prior, data.export):
+for command in (
+    runs.train,
+    runs.check,
+    runs.resume,
+    runs.eval,
+    data.collect,
+    data.fit_prior,
+    rewards.fit_reward,
+    data.export,
+):
     app.command()(command)
 
 

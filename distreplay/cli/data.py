@@ -1,46 +1,56 @@
 """Commands that make and use datasets."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from distreplay.cli.runs import Overrides, Which
 from distreplay.errors import InputError
 
+SCRIPTED = ("random", "pendulum", "maze", "dot")
+
 Source = Annotated[Path, Argument(metavar="DATASET", help="A Minari dataset, a saved buffer or a run's folder.")]
-NewDataset = Annotated[Path, Option(help="The folder of the new Minari dataset.")]
+NewDataset = Annotated[Path, Option(help="The folder to make.")]
 
 
 def collect(
     source: Annotated[str, Argument(metavar="SOURCE", help="A run's folder; or with --policy, a config or preset.")],
     out: NewDataset,
     overrides: Overrides = None,
-    policy: Annotated[str | None, Option(help="random, pendulum, maze, or your own module:function.")] = None,
+    policy: Annotated[str | None, Option(help=f"{', '.join(SCRIPTED)}, or your own module:function.")] = None,
     episodes: Annotated[int, Option(min=1)] = 100,
     seed: Annotated[int, Option(min=0)] = 0,
     noise: Annotated[float, Option(min=0, max=1, help="Gaussian, where actions span -1..1; or a random rate.")] = 0.0,
     which: Which = "best",
+    videos: Annotated[
+        Literal["gif", "mp4"] | None, Option(help="Write a video of each episode, and no dataset.")
+    ] = None,
 ) -> None:
-    """Record episodes of a saved or scripted policy as a Minari dataset."""
+    """Record episodes of a saved or scripted policy as a Minari dataset, or as videos."""
     from distreplay.checkpoint.folder import RunFolder
     from distreplay.config.schema import load_config
     from distreplay.datasets import write_dataset
-    from distreplay.envs.build import EnvFactory
+    from distreplay.envs.build import EnvFactory, can_render
     from distreplay.loops.messages import Score
     from distreplay.loops.playing import Player
     from distreplay.loops.record import record
+    from distreplay.runtime.reward_setup import env_and_reward
 
     folder = RunFolder(source)
     is_run = os.path.isfile(folder.config)
     if not is_run and policy is None:
         raise InputError(f"{source} is not a run's folder, so it has no saved policy. Give a --policy.")
     config = load_config(folder.config if is_run else source, overrides or ())
-    player = Player(EnvFactory(config.env), "collect")
+    factory = EnvFactory(config.env) if policy else env_and_reward(config, folder.reward)[0]
+    player = Player(factory, "collect", render=bool(videos))
     score = Score([], [], 0)
     try:
+        if videos and not can_render(player.env):
+            raise InputError(f"--videos needs rgb_array frames, and {config.env.id} cannot draw them here.")
         if policy is None:
             from distreplay.policy import load_policy
 
@@ -49,11 +59,14 @@ def collect(
             act = _scripted(policy)(player.env)
 
         def recorded() -> Iterator[Any]:
-            for episode, outcome in record(player, act, episodes, seed, noise, config.eval.max_steps):
+            for episode, outcome in record(player, act, episodes, seed, noise, config.eval.max_steps, bool(videos)):
                 score.outcomes.append(outcome)
                 yield episode
 
-        steps = write_dataset(out, recorded(), player.env.observation_space, player.env.action_space)
+        if videos:
+            steps = _write_videos(out, recorded(), videos, player.env.metadata.get("render_fps") or 30)
+        else:
+            steps = write_dataset(out, recorded(), player.env.observation_space, player.env.action_space)
     finally:
         player.env.close()
     success = "" if score.success is None else f", success {score.success:.0%}"
@@ -93,21 +106,30 @@ def export(dataset: Source, out: NewDataset) -> None:
 
 
 def _scripted(name: str) -> Callable[[Any], Callable[[Any], Any]]:
-    import sys
+    from distreplay.imports import import_path
 
-    from distreplay.envs.registry import load_module
-
-    module, _, function = name.rpartition(":")
-    module, found = module or "distreplay.envs.scripted", None
-    if all(part.isidentifier() for part in module.split(".")):
-        try:
-            load_module(module, name, os.getcwd())
-            found = getattr(sys.modules[module], function, None)
-        except InputError:
-            found = None
-    if not callable(found):
+    if ":" not in name and name not in SCRIPTED:
         raise InputError(
-            f"--policy {name} was not found. Give random, pendulum or maze; or module:function, where the function "
+            f"--policy {name} was not found. Give {', '.join(SCRIPTED)}; or module:function, where the function "
             "takes the env and returns a function from an observation to an action."
         )
-    return found
+    return import_path(name if ":" in name else f"distreplay.envs.scripted:{name}", "--policy")
+
+
+def _write_videos(folder: Path, episodes: Iterator[Any], kind: str, fps: float) -> int:
+    from distreplay.media import write_video
+
+    if os.path.lexists(folder):
+        raise InputError(f"{folder} exists. Remove it, or choose another path.")
+    steps = 0
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=_made(folder.absolute().parent)) as scratch:
+        for number, episode in enumerate(episodes):
+            write_video(Path(scratch, "new", f"episode-{number}.{kind}"), episode.extra["frames"], fps)
+            steps += len(episode)
+        Path(scratch, "new").rename(folder)
+    return steps
+
+
+def _made(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

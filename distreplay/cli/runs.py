@@ -62,10 +62,10 @@ def eval(
 
     from distreplay.checkpoint.folder import RunFolder
     from distreplay.config.schema import load_config
-    from distreplay.envs.build import EnvFactory
     from distreplay.errors import InputError
     from distreplay.media import check_video_path, write_video
     from distreplay.runtime.preflight import role_seed
+    from distreplay.runtime.reward_setup import env_and_reward
 
     folder = RunFolder(run_dir)
     folder.require_run()
@@ -78,7 +78,7 @@ def eval(
     policy = load_policy(run_dir, which)
     settings = replace(config.eval, episodes=episodes or config.eval.episodes, video=bool(video))
     seeds = role_seed(config.run.seed if seed is None else seed, "evaluator")
-    evaluator = Evaluator(EnvFactory(config.env), policy.plan, settings, seeds)
+    evaluator = Evaluator(env_and_reward(config, folder.reward)[0], policy.plan, settings, seeds)
     try:
         if video and not evaluator.can_film:
             raise InputError(

@@ -59,7 +59,8 @@ def _build(model: type[M], root: Node, overrides: Sequence[str]) -> M:
 def _of_another_kind(location: Key, converter: Converter) -> bool:
     """Pydantic also says why a section is none of the other members of its union."""
     return any(
-        location[: len(key)] == key and location[len(key) :][:1] not in ((), (tag,), (converter.sections[key].__name__,))
+        location[: len(key)] == key
+        and location[len(key) :][:1] not in ((), (tag,), (converter.sections[key].__name__,))
         for key, tag in converter.tags.items()
     )
 

@@ -23,6 +23,7 @@ from distreplay.config.sections import (
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
 from distreplay.loops.settings import EvalSettings, LearnerSettings, WorkerSettings
+from distreplay.rewards.settings import RewardSettings
 
 _PACKAGE = Path(__file__).parent.parent
 PRESETS = _PACKAGE / "launch" if (_PACKAGE / "launch").is_dir() else _PACKAGE.parent / "launch"
@@ -36,6 +37,7 @@ class Config(BaseModel):
     run: RunSettings = RunSettings()
     replay: ReplaySettings = ReplaySettings()
     demos: DemoSettings | None = None
+    reward: RewardSettings | None = None
     workers: WorkerSettings = WorkerSettings()
     learner: LearnerSettings = LearnerSettings()
     eval: EvalSettings = EvalSettings()
@@ -56,6 +58,11 @@ class Config(BaseModel):
             raise InputError("workers.count is 0, so there would be nothing to learn from. Set demos.path.")
         if self.offline and self.prior:
             raise InputError("agent.prior is for exploring, and workers.count is 0. Remove one.")
+        if self.reward and (self.demos or self.replay.hindsight):
+            other = "demos" if self.demos else "replay.hindsight"
+            raise InputError(f"reward cannot be combined with {other}, whose rewards are the env's. Remove one.")
+        if self.reward and self.reward.device == "cuda" and not self.reward.actors:
+            raise InputError("reward.device is cuda, but workers label on the CPU. Set reward.actors to 1 or more.")
         if self.run.stop_metric == "success" and not 0 <= (self.run.stop_at or 0) <= 1:
             raise InputError(f"run.stop_at is {self.run.stop_at:g}, but success is a share from 0 to 1.")
         return self
@@ -81,6 +88,8 @@ class Config(BaseModel):
             new["replay"] = {"priority": replace(priority, beta_steps=before.beta_steps if before else budget)}
         if self.demos:
             new["demos"] = {"path": _absolute(self.demos.path)}
+        if self.reward:
+            new["reward"] = {"path": _absolute(self.reward.path)}
         if self.prior:
             new["agent"] = {"prior": replace(self.prior, path=_absolute(self.prior.path))}
         if self.run.dir:

@@ -38,12 +38,14 @@ class EnvFactory:
         self._folder = os.getcwd()
         self.spec, self._modules = find_env(settings.id, self._folder)
         self._private: dict[int, gymnasium.Env] = {}
+        self.rendered_wrapper: Callable[[gymnasium.Env], gymnasium.Env] | None = None  # outermost; it needs frames
 
     def __call__(self, render: bool = False) -> gymnasium.Env:
         with self._missing_packages():
-            env = self._base(render or self.settings.pixels)
+            env = self._base(render or self.settings.pixels or self.rendered_wrapper is not None)
             try:
-                return wrap(env, self.settings)
+                env = wrap(env, self.settings)
+                return self.rendered_wrapper(env) if self.rendered_wrapper else env
             except BaseException:
                 env.close()
                 raise

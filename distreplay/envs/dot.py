@@ -67,6 +67,10 @@ class Dot(gymnasium.Env):
     def render(self) -> Any:
         return self._draw(self._dot, self._target) if self.render_mode else None
 
+    def offset(self) -> np.ndarray:
+        """From the dot to the target."""
+        return self._target - self._dot
+
     def _observe(self) -> Any:
         return self._draw(self._dot, self._target)
 

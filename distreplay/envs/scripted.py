@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.envs.dot import SPEED, Dot
 from distreplay.errors import InputError
 
 Cell = tuple[int, int]
@@ -30,6 +31,18 @@ def pendulum(env: Any) -> Callable[[Any], Any]:
         else:
             torque = -(speed**2 / 2 + 15 * (cos - 1)) * (1 if speed >= 0 else -1)
         return np.clip([torque], -2, 2).astype(np.float32)
+
+    return act
+
+
+def dot(env: Any) -> Callable[[Any], Any]:
+    """Glide straight to the target at a quarter of the top speed, so that a video shows the way there."""
+    if not isinstance(env.unwrapped, Dot) or not env.action_space.shape:
+        raise InputError("The dot policy is for distreplay/Dot-v0 with continuous actions.")
+
+    def act(_obs: Any) -> np.ndarray:
+        move = env.unwrapped.offset() / SPEED
+        return move / max(4 * np.linalg.norm(move), 1)
 
     return act
 

@@ -39,8 +39,7 @@ def stacked_keys(settings: EnvSettings, env: gymnasium.Env) -> dict[str, int]:
     """The number of frames in each stacked leaf of an env built from `settings`, by path."""
     if settings.frame_stack == 1:
         return {}
-    plain = isinstance(env.observation_space, spaces.Box)
-    paths = Space.of(env.observation_space).leaves if plain else env.get_wrapper_attr("stacked_frames")
+    paths = env.get_wrapper_attr("stacked_frames") if env.has_wrapper_attr("stacked_frames") else ["obs"]
     return dict.fromkeys(paths, settings.frame_stack)
 
 

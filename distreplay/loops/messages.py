@@ -9,6 +9,8 @@ import numpy as np
 
 from distreplay.agents.prior_file import Prior
 from distreplay.agents.settings import AgentSettings
+from distreplay.rewards.model import RewardModel
+from distreplay.rewards.settings import RewardSettings
 from distreplay.spaces import Space
 
 
@@ -18,6 +20,12 @@ class AgentPlan:
     obs: Space  # as the agent sees it: without dropped and internal keys
     action: Space
     prior: Prior | None = None
+
+
+@dataclass(frozen=True)
+class RewardPlan:
+    settings: RewardSettings
+    model: RewardModel
 
 
 @dataclass(frozen=True)
@@ -46,9 +54,11 @@ class Outcome:
 class Collected:
     steps: int = 0
     pushed: int = 0  # steps sent to the shards
-    unsettled: int = 0  # pushes that no shard has acknowledged yet
+    unsettled: int = 0  # pushes that no shard has acknowledged yet, and batches at the labellers
     policy_updates: int = 0  # the age of the weights that acted
     outcomes: list[Outcome] = field(default_factory=list)
+    rewards: list[np.ndarray] = field(default_factory=list)  # (2, T) for each labelled episode: learned, and the env's
+    labelling: float = 0.0  # seconds spent waiting for labels
 
 
 @dataclass(frozen=True)

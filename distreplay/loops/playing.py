@@ -20,19 +20,19 @@ class Player:
         self.name = f"{factory.spec.id} ({where})"
         self._any_success = factory.settings.success == "any"
         self.length = 0
-        self.env = self._guarded("while it was built", factory, render)
+        self.env = self.guarded("while it was built", factory, render)
         self._space = Space.of(self.env.observation_space)
 
     def reset(self, seed: int | None = None) -> Any:
         self.length, self._score = 0, 0.0
         self._success: bool | None = None
-        self.obs, _ = self._guarded("in reset", lambda: self.env.reset(seed=seed))
+        self.obs, _ = self.guarded("in reset", lambda: self.env.reset(seed=seed))
         self._check_obs()
         return self.obs
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.length += 1
-        self.obs, reward, terminated, truncated, info = self._guarded("in step", self.env.step, action)
+        self.obs, reward, terminated, truncated, info = self.guarded("in step", self.env.step, action)
         reward = reward.item() if isinstance(reward, np.ndarray) and reward.size == 1 else float(reward)
         if not math.isfinite(reward):
             raise RunError(f"{self.name} returned a reward of {reward} at step {self.length} of an episode.")
@@ -58,7 +58,7 @@ class Player:
             field = "obs" if path == "obs" else f"obs[{path!r}]"
             raise RunError(f"{self.name} returned {found} in {field} at step {self.length} of an episode.")
 
-    def _guarded(self, when: str, function: Callable[..., Any], *args: Any) -> Any:
+    def guarded(self, when: str, function: Callable[..., Any], *args: Any) -> Any:
         try:
             return function(*args)
         except InputError:

@@ -15,11 +15,17 @@ from distreplay.spaces import Space
 
 
 def record(
-    player: Player, policy: Callable[[Any], Any], episodes: int, seed: int, noise: float, max_steps: int
+    player: Player,
+    policy: Callable[[Any], Any],
+    episodes: int,
+    seed: int,
+    noise: float,
+    max_steps: int,
+    film: bool = False,
 ) -> Iterator[tuple[Episode, Outcome]]:
     """`noise` is a deviation where Box actions span -1..1, or else the rate of random actions.
 
-    Each numeric entry that the info has at every step of an episode is kept.
+    Each numeric entry that the info has at every step of an episode is kept. With `film`, `extra["frames"]` has T+1.
     """
     obs, action = Space.of(player.env.observation_space), Space.of(player.env.action_space, "action")
     if "items" in action.tree:
@@ -44,12 +50,15 @@ def record(
     for _ in range(episodes):
         player.reset(int(rng.integers(2**32)))
         seen, actions, rewards, infos = [snapshot()], [], list[float](), []
+        frames = [np.array(player.env.render())] if film else []
         terminated = truncated = False
         while not (terminated or truncated or len(rewards) >= max_steps):
             actions.append(act(player.obs))
             _, reward, terminated, truncated, info = player.step(actions[-1].copy()[()])
             seen.append(snapshot())
             rewards.append(reward)
+            if film:
+                frames.append(np.array(player.env.render()))
             infos.append(
                 {k: np.array(v) for k, v in info.items() if isinstance(v, int | float | np.generic | np.ndarray)}
             )
@@ -65,6 +74,7 @@ def record(
             action=np.array(actions),
             reward=np.array(rewards),
             terminated=terminated,
+            extra={"frames": frames} if film else {},
             info={name: np.array([info[name] for info in infos]) for name in steady},
         )
         yield episode, player.outcome()

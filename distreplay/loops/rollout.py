@@ -12,7 +12,8 @@ import torch
 from distreplay.calls import Link
 from distreplay.envs.build import EnvFactory
 from distreplay.errors import RunError
-from distreplay.loops.messages import AgentPlan, Collected, Weights
+from distreplay.loops.labelling import MAX_WAITING, LabelQueue
+from distreplay.loops.messages import AgentPlan, Collected, RewardPlan, Weights
 from distreplay.loops.playing import Player, random_actions
 from distreplay.loops.schedules import epsilons
 from distreplay.loops.settings import WorkerSettings
@@ -26,6 +27,7 @@ from distreplay.replay.reader import Reader
 from distreplay.replay.spec import MAIN
 from distreplay.replay.store import as_words
 from distreplay.replay.writer import Recorder
+from distreplay.rewards.labeller import ENV_REWARD
 
 PUSH_ROWS = 256  # short episodes share a push up to this size
 TD_BATCH = 256
@@ -44,6 +46,8 @@ class Rollout:
         index: int,
         life: int,
         seed: np.random.SeedSequence,
+        reward: RewardPlan | None = None,
+        labellers: Sequence[Link] = (),
     ) -> None:
         torch.set_num_threads(settings.threads)
         self._plan, self._settings, self._index = agent, settings, index
@@ -58,7 +62,8 @@ class Rollout:
         )
 
         ids = itertools.count((life + 1) << 32)
-        self._players = [Player(factory, f"worker {index}, env {i}") for i in range(settings.envs)]
+        self._labels = None if reward is None else LabelQueue(reward, labellers, life)
+        self._players = [Player(factory, f"worker {index}, env {i}", reward is not None) for i in range(settings.envs)]
         self._recorders = [Recorder(self._replay, ids.__next__, settings.piece_steps) for _ in self._players]
         for player, recorder, env_seed in zip(self._players, self._recorders, env_seeds, strict=True):
             recorder.begin(player.reset(env_seed))
@@ -74,6 +79,9 @@ class Rollout:
         done, ready, envs = Collected(policy_updates=self._updates), [], len(self._players)
         deadline = time.monotonic() + seconds
         with self._stream, torch.no_grad():
+            if self._labels is not None and len(self._labels) >= MAX_WAITING:
+                self._push([], done, wait=min(seconds, 1.0))
+                steps *= len(self._labels) < MAX_WAITING
             while done.steps < steps and (not done.steps or time.monotonic() < deadline):
                 which = [(self._next_env + i) % envs for i in range(min(envs, steps - done.steps))]
                 self._next_env = (which[-1] + 1) % envs
@@ -88,12 +96,16 @@ class Rollout:
         """Push the episodes under way as truncated, and wait for the shards to acknowledge everything."""
         done = Collected(policy_updates=self._updates)
         with self._stream, torch.no_grad():
-            self._push([recorder.end() for recorder in self._recorders], done)
-        done.unsettled = self._replay.fleet.settle(everything=True)
+            self._push([recorder.end() for recorder in self._recorders], done, wait=1.0)
+        done.unsettled = self._replay.fleet.settle(everything=True) + len(self._labels or ())
         return done
 
     def relink(self, shard: int, link: Link) -> None:
         self._replay.fleet.relink(shard, link)
+
+    def relink_labeller(self, index: int, link: Link) -> None:
+        assert self._labels is not None
+        self._labels.links[index] = link
 
     def close(self) -> None:
         for player in self._players:
@@ -115,7 +127,8 @@ class Rollout:
     def _step(self, i: int, action: np.ndarray, done: Collected) -> Episode | None:
         player, recorder = self._players[i], self._recorders[i]
         obs, reward, terminated, truncated, info = player.step(action.copy())
-        episode = recorder.step(action, obs, reward, terminated, truncated, info, {})
+        extra = {} if self._labels is None else player.guarded("in render", self._labels.note, player.env, info)
+        episode = recorder.step(action, obs, reward, terminated, truncated, info, extra)
         if terminated or truncated:
             done.outcomes.append(player.outcome())
             recorder.begin(player.reset())
@@ -124,16 +137,23 @@ class Rollout:
             self._past[i] = np.concatenate((self._past[i, 1:], action[None]))
         return episode
 
-    def _push(self, episodes: Sequence[Episode | None], done: Collected) -> None:
+    def _push(self, ended: Sequence[Episode | None], done: Collected, wait: float = 0.0) -> None:
+        """`wait` is how long to wait for labels."""
+        episodes = [episode for episode in ended if episode is not None]
+        if self._labels is not None:
+            start = time.monotonic()
+            self._labels.put(episodes)
+            episodes = self._labels.take(wait)
+            done.labelling += time.monotonic() - start
+            done.rewards += [np.array([episode.reward, episode.extra[ENV_REWARD]]) for episode in episodes]
         limit = min(PUSH_ROWS, self._replay.shard_capacity // 8)
         groups: list[list[np.ndarray]] = []
         for episode in episodes:
-            if episode is not None:
-                rows = self._replay.encode(episode)
-                if not groups or sum(map(len, groups[-1])) + len(rows) > limit:
-                    groups.append([])
-                groups[-1].append(rows)
-                done.pushed += len(episode) - episode.before - episode.after
+            rows = self._replay.encode(episode)
+            if not groups or sum(map(len, groups[-1])) + len(rows) > limit:
+                groups.append([])
+            groups[-1].append(rows)
+            done.pushed += len(episode) - episode.before - episode.after
         sends_priorities = self._settings.first_priorities and MAIN in self._replay.spec.priorities
         for group in groups:
             self._replay.add_rows(group, self._td_errors(group) if sends_priorities else None)

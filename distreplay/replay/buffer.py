@@ -115,12 +115,17 @@ class ReplayBuffer:
             block = join(list(zip(packed, given, strict=True))) if len(packed) > 1 else (packed[0], given[0])
             self.fleet.push(self.fleet.shards if demo else self.fleet.next_shard(), *block)
 
-    def writer(self, env: Any = None, *, piece_steps: int | None = None) -> Writer:
-        """Takes single steps. Pass a vector env, so that it knows their number and how they reset."""
+    def writer(
+        self, env: Any = None, *, piece_steps: int | None = None, prepare: Callable[[Episode], Episode] | None = None
+    ) -> Writer:
+        """Takes single steps. Pass a vector env, so that it knows their number and how they reset.
+
+        `prepare`, such as a `Labeller`, gets each episode before it is added.
+        """
         if not hasattr(env, "num_envs"):
-            return Writer(self, piece_steps=piece_steps)
+            return Writer(self, piece_steps=piece_steps, prepare=prepare)
         mode = env.metadata.get("autoreset_mode", "NextStep")
-        return Writer(self, env.num_envs, getattr(mode, "value", mode), piece_steps)
+        return Writer(self, env.num_envs, getattr(mode, "value", mode), piece_steps, prepare)
 
     def new_episode_id(self) -> int:
         self._next_id += 1

@@ -53,14 +53,11 @@ class Recorder:
         spec = self._spec
         if not self._obs:
             raise InputError("No episode is open. Call reset(obs) first, and again after each episode's end.")
-        for group, given, declared in (("info", info, spec.info), ("extra", extra, spec.extra)):
-            for name, (shape, _) in declared.items():
-                if name not in given or np.shape(given[name]) != shape:
-                    found = f"shape {np.shape(given[name])}" if name in given else f"only {list(given)}"
-                    raise InputError(
-                        f"The buffer stores {group}[{name!r}] with shape {shape}, but step "
-                        f"{self._start + len(self._steps)} has {found}."
-                    )
+        for name, (shape, _) in spec.info.items():
+            if name not in info or np.shape(info[name]) != shape:
+                found = f"shape {np.shape(info[name])}" if name in info else f"only {list(info)}"
+                at = self._start + len(self._steps)
+                raise InputError(f"The buffer stores info[{name!r}] with shape {shape}, but step {at} has {found}.")
         if self._piece is None:
             self._replay.check_length(len(self._steps) + 1, at_least=True)
         obs = _copies(spec.stored.flatten(next_obs))
@@ -118,7 +115,9 @@ class Writer:
         num_envs: int | None = None,
         autoreset: str = "Disabled",
         piece_steps: int | None = None,
+        prepare: Callable[[Episode], Episode] | None = None,
     ) -> None:
+        self._prepare = prepare
         one_of("autoreset", autoreset, "NextStep", "SameStep", "Disabled")
         self._replay, self._vector, self._autoreset = replay, num_envs is not None, autoreset
         self._recorders = [Recorder(replay, replay.new_episode_id, piece_steps) for _ in range(num_envs or 1)]
@@ -190,7 +189,7 @@ class Writer:
         for episode in episodes:
             try:
                 if episode is not None:
-                    self._replay.add(episode)
+                    self._replay.add(self._prepare(episode) if self._prepare else episode)
             except InputError as error:
                 errors.append(error)
         if errors:

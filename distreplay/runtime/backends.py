@@ -80,7 +80,14 @@ class OnRay:
         has_gpu = any(node.get("GPU", 0) >= 1 for node in nodes)
         # On this machine, `cuda:N` picks among all its GPUs. A cluster hands the learner one.
         gpus = sum(node.get("GPU", 0) for node in nodes) if self._embedded else 1
-        self._gpus = gpus if needs.needs_gpu else int(has_gpu and config.learner.device == "auto")
+        self._gpus: dict[str, float] = {
+            "learner": gpus if needs.needs_gpu else int(has_gpu and config.learner.device == "auto")
+        }
+        if needs.labels_on_gpu:  # the labellers share one GPU: the learner's, unless another is left
+            alone = sum(node.get("GPU", 0) for node in nodes) > self._gpus["learner"]
+            self._gpus["labeller"] = 1000 // (needs.counts["labeller"] + (not alone)) / 1000
+            if not alone:
+                self._gpus["learner"] = self._gpus["labeller"]
         if self._address is not None and not config.runtime.wait_for_nodes:
             try:
                 self._check_cluster(nodes)
@@ -92,7 +99,7 @@ class OnRay:
         from distreplay.runtime.ray_links import spawn
 
         threads, replay = self._needs.threads(role), self._needs.setup.replay
-        resources: dict[str, Any] = {"num_cpus": threads, "num_gpus": self._gpus if role == "learner" else 0}
+        resources: dict[str, Any] = {"num_cpus": threads, "num_gpus": self._gpus.get(role, 0)}
         if role == "shard" and self._address is not None:
             resources["memory"] = replay.bytes // replay.shards
         return spawn(role, threads, **resources)
@@ -118,8 +125,8 @@ class OnRay:
             lack = f"{needs.cpus} CPUs", f"{sum(cpus):g}", "Lower workers.count or replay.shards"
         elif max(cpus) < widest:
             lack = f"{widest} CPUs on one node", f"at most {max(cpus):g} on one", "Lower the threads"
-        elif needs.needs_gpu and not any(node.get("GPU", 0) >= 1 for node in nodes):
-            lack = "1 GPU", "0", "Set learner.device=cpu"
+        elif (needs.needs_gpu or needs.labels_on_gpu) and not any(node.get("GPU", 0) >= 1 for node in nodes):
+            lack = "1 GPU", "0", f"Set {'learner' if needs.needs_gpu else 'reward'}.device=cpu"
         elif sum(free // max(shard, 1) for free in memory) < replay.stores:
             has = " + ".join(map(format_bytes, memory))
             lack = (

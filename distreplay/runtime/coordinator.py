@@ -134,6 +134,7 @@ class Coordinator:
         self._ledger.stored += report.pushed
         self._ledger.episodes += len(report.outcomes)
         worker.notes["unsent"] = worker.notes.get("unsent", 0) + report.steps - report.pushed
+        worker.notes["unlabelled"] = not report.steps and report.labelling > 0
         worker.notes["drained"] = finished and not report.unsettled
         self._monitor.collected(report)
 
@@ -331,6 +332,8 @@ class Coordinator:
             return f"waiting for {_some(unready)} to start or load"
         if silent := [m for m in members if m.calls and time.monotonic() - m.heard > 5]:
             return f"waiting for {silent[0].name}, silent for {time.monotonic() - silent[0].heard:.0f} s"
+        if self._collecting and any(worker.notes.get("unlabelled") for worker in self._crew.workers):
+            return "workers: waiting for learned rewards"
         if self._starved:
             return f"learner: {self._starved[0]}"
         if not self._learning:

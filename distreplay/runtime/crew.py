@@ -8,7 +8,7 @@ import logging
 import queue
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -90,8 +90,7 @@ class Crew:
         self,
         backend: Backend,
         ledger: Ledger,
-        workers: int,
-        stores: int,
+        counts: Mapping[str, int],
         max_restarts: int,
         hang_seconds: float,
         roster: Path,
@@ -100,10 +99,11 @@ class Crew:
         self._remote, self._roster = backend.remote, roster
         self.wake: queue.SimpleQueue = queue.SimpleQueue()
         self.learner = Member("learner", None, backend, self.wake)
-        self.shards = [Member("shard", i, backend, self.wake) for i in range(stores)]
-        self.workers = [Member("worker", i, backend, self.wake) for i in range(workers)]
+        self.shards = [Member("shard", i, backend, self.wake) for i in range(counts["shard"])]
+        self.labellers = [Member("labeller", i, backend, self.wake) for i in range(counts["labeller"])]
+        self.workers = [Member("worker", i, backend, self.wake) for i in range(counts["worker"])]
         self.evaluator = Member("evaluator", None, backend, self.wake)
-        self.members = [*self.shards, self.learner, *self.workers, self.evaluator]
+        self.members = [*self.shards, *self.labellers, self.learner, *self.workers, self.evaluator]
 
     def sleep(self, seconds: float) -> None:
         """Until an answer comes."""
@@ -117,7 +117,7 @@ class Crew:
                 member.heard += overslept
 
     def check_hang(self, member: Member) -> None:
-        if self._remote and member.role in ("worker", "evaluator") and member.place and member.calls:
+        if self._remote and member.role in ("worker", "evaluator", "labeller") and member.place and member.calls:
             limit = self._hang_seconds + START_SECONDS * (not member.ready)
             if time.monotonic() - member.heard > limit:
                 raise ActorLost(

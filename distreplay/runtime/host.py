@@ -14,6 +14,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 CLASSES = {
     "shard": "distreplay.replay.shard:Shard",
     "worker": "distreplay.loops.rollout:Rollout",
+    "labeller": "distreplay.loops.labelling:PoolLabeller",
     "learner": "distreplay.loops.learn:Learner",
     "evaluator": "distreplay.loops.evaluate:Evaluator",
 }

@@ -23,6 +23,7 @@ from distreplay.errors import InputError
 from distreplay.files import replace_file
 from distreplay.metrics.events import Events
 from distreplay.metrics.progress import Progress, duration
+from distreplay.rewards.model import write_model
 from distreplay.runtime.backends import Backend, open_backend
 from distreplay.runtime.coordinator import Coordinator
 from distreplay.runtime.crew import Crew
@@ -43,7 +44,7 @@ def process_start() -> float:
 
 def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | None = None) -> Needs:
     """All the checks that need no Ray."""
-    setup = prepare(config, folder.prior if last and folder and folder.prior.exists() else None)
+    setup = prepare(config, folder if last else None)
     if last:
         _check_resume(setup, last)
     if config.demos and not (last and last.manifest["demos"]):
@@ -67,10 +68,12 @@ def train(config: Config, name: str = "run", resume: bool = False, began: float 
             folder.refuse_if_taken()
         with signals.interruptible():
             needs = check(config.resolved())
-        with contextlib.closing(open_backend(needs)) as backend:
-            with folder if config.run.dir or resume else RunFolder.fresh(folder.path) as folder:
-                folder.refuse_if_taken()
-                return _run(needs, backend, folder, Checkpoints(folder.checkpoints), None, began, signals)
+        with (
+            contextlib.closing(open_backend(needs)) as backend,
+            folder if config.run.dir or resume else RunFolder.fresh(folder.path) as folder,
+        ):
+            folder.refuse_if_taken()
+            return _run(needs, backend, folder, Checkpoints(folder.checkpoints), None, began, signals)
 
 
 def resume(run_dir: str | Path, overrides: Sequence[str] = (), began: float | None = None) -> int:
@@ -132,6 +135,8 @@ def _run(
     replace_file(folder.config, dump(config.with_settings(run={"dir": folder.path})).encode())
     if setup.agent.prior and last is None:
         write_prior(folder.prior, setup.agent.prior)
+    if setup.reward and last is None:
+        write_model(folder.reward, setup.reward.model)
     if last:
         ledger.lose_unsent(ledger.env_steps - ledger.stored - ledger.unstored)  # episodes that were under way
         progress.say(f"Resuming from checkpoint {last.folder.name}, at step {ledger.progress(config.offline):,}.")
@@ -145,7 +150,7 @@ def _run(
 
     events = Events(folder.path, ledger.progress(config.offline) if last else None)
     restarts, hang = config.run.max_restarts, config.workers.hang_seconds
-    crew = Crew(backend, ledger, config.workers.count, setup.replay.stores, restarts, hang, folder.actors)
+    crew = Crew(backend, ledger, needs.counts, restarts, hang, folder.actors)
     keeper = Keeper(setup, checkpoints, last, ledger.lives, (lambda: crew.wake.put(None)) if backend.remote else None)
     status = "failed"
     try:

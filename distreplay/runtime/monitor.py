@@ -28,6 +28,7 @@ REASONS = {
     "workers": {
         "start": "an actor to start",
         "learner": "updates (rate limit)",
+        "labels": "learned rewards",
         "evaluator": "the evaluator",
     },
 }
@@ -43,6 +44,7 @@ class Monitor:
         self._counts = ledger.env_steps, ledger.updates
         self._recent: deque[tuple[float, int, int]] = deque(maxlen=40)  # time, progress, updates
         self._draws: dict[int, tuple[int, int]] = {}
+        self._rewards: list[np.ndarray] = []
         self._step = -1
 
     @property
@@ -52,6 +54,8 @@ class Monitor:
     def collected(self, report: Collected) -> None:
         if report.steps:
             self._means["workers/policy_lag"].append(max(self._ledger.updates - report.policy_updates, 0))
+        self._rewards += report.rewards
+        self._waited["wait/workers_for_labels"] += report.labelling / self._config.workers.count
         for outcome in report.outcomes:
             self._means["train/return"].append(outcome.score)
             self._means["train/length"].append(outcome.length)
@@ -114,6 +118,10 @@ class Monitor:
         values["run/updates"] = ledger.updates
         values["run/restarts"] = sum(ledger.restarts.values())
         values["run/lost_steps"], values["run/failed_saves"] = ledger.lost_steps, ledger.failed_saves
+        if self._rewards:
+            learned, own = np.concatenate(self._rewards, 1)
+            values["reward/learned"], values["reward/env"], self._rewards = learned.mean(), own.mean(), []
+            values["reward/correlation"] = np.corrcoef(learned, own)[0, 1] if learned.std() and own.std() else None
         self._events.scalars(self._step, {**values, **self._replay(shards), **more})
         self._events.flush()
         self._means.clear()

@@ -23,6 +23,17 @@ class Needs:
             return config.learner.threads or 1
         return min(max(usable_cpus() - config.workers.count * config.workers.threads - 1, 1), 8)
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """Of the roles that a run has any number of."""
+        config = self.setup.config
+        labellers = config.reward.actors if config.reward else 0
+        return {"shard": self.setup.replay.stores, "labeller": labellers, "worker": config.workers.count}
+
+    @property
+    def labels_on_gpu(self) -> bool:
+        return self.setup.config.reward is not None and self.setup.config.reward.device == "cuda"
+
     def threads(self, role: str) -> int:
         return {"worker": self.setup.config.workers.threads, "learner": self.learner_threads}.get(role, 1)
 
@@ -31,7 +42,7 @@ class Needs:
         config = self.setup.config
         if config.runtime.mode == "serial":
             return self.learner_threads
-        return config.workers.count * config.workers.threads + self.learner_threads + self.setup.replay.stores + 1
+        return sum(count * self.threads(role) for role, count in self.counts.items()) + self.learner_threads + 1
 
     @property
     def needs_gpu(self) -> bool:
@@ -43,7 +54,7 @@ class Needs:
         if config.runtime.mode == "serial":
             return TORCH_PROCESS_BYTES
         shards = self.setup.replay.stores * SHARD_PROCESS_BYTES
-        return (config.workers.count + 2) * TORCH_PROCESS_BYTES + shards + RAY_BYTES
+        return (config.workers.count + self.counts["labeller"] + 2) * TORCH_PROCESS_BYTES + shards + RAY_BYTES
 
     def check_this_machine(self) -> None:
         config, free = self.setup.config, free_memory()
@@ -61,7 +72,13 @@ class Needs:
 
     def __str__(self) -> str:
         config, replay = self.setup.config, self.setup.replay
-        gpus = "1" if self.needs_gpu else "0" if config.learner.device == "cpu" else "0, or 1 where there is one"
+        gpus = (
+            "1"
+            if self.needs_gpu or self.labels_on_gpu
+            else "0"
+            if config.learner.device == "cpu"
+            else "0, or 1 where there is one"
+        )
         embedded = config.runtime.mode == "ray" and not config.runtime.address
         shared = f" (logical; they share this machine's {usable_cpus()})" if embedded else ""
         return (

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,13 @@ import yaml
 
 from distreplay.agents.images import find_images
 from distreplay.agents.prior_file import read_prior
+from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config
 from distreplay.config.sections import HindsightSettings, PrioritySettings
 from distreplay.envs.build import EnvFactory, EnvFunction, can_render, has_method, stacked_keys
 from distreplay.errors import InputError
-from distreplay.loops.messages import AgentPlan
+from distreplay.loops.messages import AgentPlan, RewardPlan
 from distreplay.loops.playing import Player, random_actions
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.episode import Episode
@@ -29,6 +29,7 @@ from distreplay.replay.relabel import Relabeller
 from distreplay.replay.spec import Spec
 from distreplay.replay.store import as_words
 from distreplay.replay.writer import Recorder
+from distreplay.runtime.reward_setup import check_reward, env_and_reward
 from distreplay.spaces import Space
 
 PROBE_STEPS = 100
@@ -41,6 +42,7 @@ class Setup:
     agent: AgentPlan
     replay: BufferPlan
     sees_images: bool
+    reward: RewardPlan | None
 
     def seed(self, role: str, life: int = 0) -> np.random.SeedSequence:
         return role_seed(self.config.run.seed, role, life)
@@ -55,6 +57,13 @@ class Setup:
         fixed = {f"agent.{name}": value for name, value in self.config.agent.structure().items()}
         fixed.update({"env.id": self.factory.spec.id, "run.seed": self.config.run.seed})
         fixed.update({"the observation": str(self.agent.obs), "the action": str(self.agent.action)})
+        if reward := self.config.reward:  # the stored steps carry this reward
+            fixed.update(
+                {
+                    f"reward.{name}": getattr(reward, name)
+                    for name in ("kind", "encoder", "size", "scale", "subgoal_radius")
+                }
+            )
         return json.loads(json.dumps({**fixed, "being offline": self.config.offline}))
 
 
@@ -62,9 +71,12 @@ def role_seed(seed: int, role: str, life: int = 0) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=(("worker", "learner", "evaluator", "shard").index(role), life))
 
 
-def prepare(config: Config, prior_copy: Path | None = None) -> Setup:
-    """`prior_copy` is a resumed run's own copy of its prior."""
-    factory = EnvFactory(config.env)
+def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
+    """A `resumed` run has its own copies of its prior and its reward model."""
+    factory, reward = env_and_reward(config, resumed.reward if resumed else None)
+    if reward:
+        check_reward(config, reward)
+    prior_copy = resumed.prior if resumed and resumed.prior.exists() else None
     player = Player(factory, "start-up check", render=bool(config.eval.video))
     try:
         env = player.env
@@ -83,6 +95,7 @@ def prepare(config: Config, prior_copy: Path | None = None) -> Setup:
             "reward_clip": replay.reward_clip,
             "storage": replay.storage,
             "frame_stack": stacked_keys(config.env, env),
+            "extra": {"env_reward": np.float32} if reward else None,
             "masks": masks and Masks(*masks),
             "derived": Derived(bool(side and side.return_to_go), prior.history if prior else 0),
             "window": max(side.window, 1) if side else 1,
@@ -104,7 +117,7 @@ def prepare(config: Config, prior_copy: Path | None = None) -> Setup:
     finally:
         player.env.close()
     images = find_images(agent.obs, config.agent.image_layout, config.agent.images)
-    return Setup(config, factory, agent, plan, bool(images))
+    return Setup(config, factory, agent, plan, bool(images), reward)
 
 
 def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan:
@@ -182,7 +195,7 @@ def _check_steps(plan: BufferPlan, player: Player) -> None:
     for step, action in enumerate(random_actions(plan.spec.action, PROBE_STEPS, rng)):
         if not recorder.is_open:
             recorder.begin(player.reset(step))
-        episodes.append(recorder.step(action, *player.step(action.copy()), {}))
+        episodes.append(recorder.step(action, *player.step(action.copy()), dict.fromkeys(plan.spec.extra, 0)))
     rows, _ = join([(scratch.encode(e), {}) for e in (*episodes, recorder.end()) if e is not None])
     if plan.hindsight is None:
         return

@@ -20,7 +20,10 @@ _LOST = (
     exceptions.WorkerCrashedError,
     exceptions.OutOfMemoryError,
 )
-_TITLES = {"shard": "ReplayShard", "worker": "RolloutWorker", "learner": "Learner", "evaluator": "Evaluator"}
+_TITLES = {
+    "shard": "ReplayShard",
+    "worker": "RolloutWorker",
+}
 
 
 class RayReply:
@@ -76,7 +79,7 @@ def spawn(role: str, threads: int = 1, **resources: Any) -> RayLink:
 @cache
 def _actor_class(role: str) -> Any:
     """A class for each role, as its name is what `ps` and Ray's dashboard show."""
-    return ray.remote(type(_TITLES[role], (Host,), {}))
+    return ray.remote(type(_TITLES.get(role, role.title()), (Host,), {}))
 
 
 def _cause(error: BaseException) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 
 from distreplay.calls import Reply
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.checkpoint.weights import pack_weights, read_weights
 from distreplay.errors import CorruptError, InputError
 from distreplay.files import replace_file
 from distreplay.loops.messages import Score, Weights
@@ -18,6 +17,7 @@ from distreplay.runtime.backends import SLICE_SECONDS, Backend
 from distreplay.runtime.crew import Member
 from distreplay.runtime.ledger import Ledger
 from distreplay.runtime.preflight import Setup
+from distreplay.weights import pack_weights, read_weights
 
 CLIP_FRAMES, CLIP_SIDE = 200, 128
 

@@ -54,7 +54,10 @@ class Supervisor:
             job[1](job[0])
         crew = self._crew
         for member in crew.members:
-            if member.place and "creating" not in member.notes and (self._links or member.role == "shard"):
+            # Workers are given links to the shards and the labellers, which must be able to answer by then.
+            its_turn = member.role in ("shard", "labeller") or bool(self._links)
+            its_turn &= member.role != "worker" or all(labeller.ready for labeller in crew.labellers)
+            if member.place and "creating" not in member.notes and its_turn:
                 member.notes["creating"] = True
                 self._create(member)
         if not self._links and not self._filling and all("created" in shard.notes for shard in crew.shards):
@@ -66,16 +69,18 @@ class Supervisor:
             self.save()
         if time.monotonic() - self._polled >= POLL_SECONDS:
             self._polled = time.monotonic()
-            for shard in crew.shards:
-                if shard.ready and not shard.calls:
-                    shard.send("stats")
+            for member in (*crew.shards, *crew.labellers):
+                if member.ready and not member.calls:
+                    member.send("stats" if member.role == "shard" else "locate")
 
     def on_answer(self, member: Member, method: str, answer: Any) -> None:
-        if method == "locate":
+        if method == "locate" and member.place is None:
             member.place = answer
             self._crew.write_roster()
         elif method == "create" and member.role != "shard":
             member.ready = True
+            if member.role == "labeller":
+                self._relink(self._crew.workers, "relink_labeller", member)
         elif method == "create":
             member.notes["created"] = True
             if self._links:
@@ -126,13 +131,16 @@ class Supervisor:
         setup, config = self._setup, self._setup.config
         if member.role == "shard":
             member.send("create", self._keeper.shard_plan(member.index, restarted=bool(self._links)))
+        elif member.role == "labeller":
+            member.send("create", setup.reward)
         elif member.role == "evaluator":
             settings = replace(config.eval, video=setup.sees_images if config.eval.video is None else config.eval.video)
             member.send("create", setup.factory, replace(setup.agent, prior=None), settings, setup.seed("evaluator"))
         elif member.role == "worker":
             life, self._ledger.lives = self._ledger.lives, self._ledger.lives + 1
             parts = setup.factory, setup.agent, config.workers, setup.replay, self._links
-            member.send("create", *parts, member.index, life, setup.seed("worker", life))
+            labellers = [labeller.link for labeller in self._crew.labellers]
+            member.send("create", *parts, member.index, life, setup.seed("worker", life), setup.reward, labellers)
             member.notes["linked"] = True
         else:
             link = member.link
@@ -165,6 +173,9 @@ class Supervisor:
         if known := self.stats[shard.index]:
             self._ledger.lost_steps += max(known["added"] - restored, 0)
         self.stats[shard.index], self._links[shard.index], shard.ready = None, link, True
-        for member in (self._crew.learner, *self._crew.workers):
+        self._relink([self._crew.learner, *self._crew.workers], "relink", shard)
+
+    def _relink(self, users: list[Member], method: str, new: Member) -> None:
+        for member in users:
             if "linked" in member.notes and not member.retired:
-                member.send("relink", shard.index, link)
+                member.send(method, new.index, new.link)

@@ -25,7 +25,8 @@ def watch(event, args):
         host = args[1][0]
     elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
         host = args[0]
-    if host and str(host) not in ("localhost", "::1", "0.0.0.0", "::", os.uname().nodename) and not str(host).startswith("127."):
+    local = ("localhost", "::1", "0.0.0.0", "::", os.uname().nodename)
+    if host and str(host) not in local and not str(host).startswith("127."):
         with open(os.environ["WATCH_LOG"], "a") as log:
             print(event, host, file=log)
         raise OSError("not loopback")

@@ -151,7 +151,7 @@ def test_a_full_disk_fails_the_save_loudly_and_leaves_the_others_whole(run, monk
         return write(path, parts)
 
     monkeypatch.setattr(store, "write_data", onto_a_full_disk)
-    with pytest.raises(RunError, match="not saved.*No space left"):
+    with pytest.raises(RunError, match=r"not saved.*No space left"):
         launch.resume(run, ["run.env_steps=600", "checkpoint.every_seconds=0.001"])
     assert "NOT saved" in caplog.text and summary(run)["env_steps"] == 600
     assert files(run / "checkpoints") == before

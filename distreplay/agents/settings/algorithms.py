@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -25,7 +25,7 @@ class DQNSettings(AgentSettings):
     structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "dueling")
 
     name: Literal["dqn"] = "dqn"
-    encoder: NatureEncoderSettings = NatureEncoderSettings()
+    encoder: NatureEncoderSettings = field(default_factory=NatureEncoderSettings)
     double: bool = True  # the online network picks the next action, and the target network values it
     dueling: bool = True  # learn Q as a state's value plus each action's advantage
     huber: bool = True  # the loss is linear beyond an error of 1; False: squared

@@ -1,0 +1,125 @@
+"""Learned rewards in a run: where a worker's frames are labelled, and the subgoal that its agent sees."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from distreplay.calls import Link, LocalLink, Reply
+from distreplay.errors import ActorLost, InputError
+from distreplay.loops.messages import RewardPlan
+from distreplay.replay.episode import Episode
+from distreplay.rewards.labeller import FRAME, SUBGOAL, Labeller, relabelled
+from distreplay.rewards.videos import resized
+
+LEARNED = "learned_reward"  # where `Subgoals` puts it in info
+MAX_WAITING = 2  # batches that one worker has at the labellers; with that many it takes no more steps
+
+
+class PoolLabeller(Labeller):
+    """A labelling actor."""
+
+    def __init__(self, plan: RewardPlan) -> None:
+        torch.set_num_threads(1)
+        super().__init__(plan.settings, plan.model)
+
+
+class Subgoals(gymnasium.Wrapper):
+    """Adds the present subgoal to the observation, and its reward to the info. The env's reward passes through."""
+
+    def __init__(self, env: gymnasium.Env, labeller: Labeller) -> None:
+        super().__init__(env)
+        self._labeller, inner = labeller, env.observation_space
+        parts = dict(inner.spaces) if isinstance(inner, spaces.Dict) else {"obs": inner}
+        if SUBGOAL in parts or isinstance(inner, spaces.Tuple):
+            raise InputError(f"The subgoal reward adds the key {SUBGOAL!r}, which cannot be added to {inner}.")
+        self.observation_space = spaces.Dict({**parts, SUBGOAL: spaces.Box(-1, 1, labeller.model.goal.shape)})
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._index = 0
+        return self._with_subgoal(obs), info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        labeller = self._labeller
+        embedding = labeller.embed([np.asarray(self.env.render())])[0]
+        learned, self._index = labeller.model.subgoal_step(embedding, self._index, labeller.settings.subgoal_radius)
+        return self._with_subgoal(obs), reward, terminated, truncated, {**info, LEARNED: learned}
+
+    def _with_subgoal(self, obs: Any) -> dict[str, Any]:
+        return {**(obs if isinstance(obs, dict) else {"obs": obs}), SUBGOAL: self._labeller.model.subgoals[self._index]}
+
+
+class SubgoalWrapping:
+    """For an `EnvFactory`. The envs of one process share an encoder."""
+
+    def __init__(self, plan: RewardPlan) -> None:
+        self._plan = plan
+        self._labeller: Labeller | None = None
+
+    def __call__(self, env: gymnasium.Env) -> gymnasium.Env:
+        self._labeller = self._labeller or Labeller(self._plan.settings, self._plan.model)
+        return Subgoals(env, self._labeller)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SubgoalWrapping, (self._plan,)
+
+
+@dataclass
+class _Waiting:
+    episodes: list[Episode]
+    reply: Reply | None = None
+
+
+class LabelQueue:
+    """One worker's episodes on their way through its own labeller, or through the pool's in turn."""
+
+    def __init__(self, plan: RewardPlan, pool: Sequence[Link], turn: int) -> None:
+        self._size, self._by_env = plan.settings.size or plan.model.size, plan.settings.kind == "subgoal"
+        self.links, self._turn = list(pool), turn
+        if not pool and not self._by_env:
+            self.links = [LocalLink(Labeller(replace(plan.settings, device="cpu"), plan.model))]
+        self._waiting: deque[_Waiting] = deque()
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def note(self, env: gymnasium.Env, info: dict[str, Any]) -> dict[str, Any]:
+        """The extra fields that the step just taken must carry until it is labelled."""
+        return {FRAME: info[LEARNED] if self._by_env else resized(np.asarray(env.render()), self._size)}
+
+    def put(self, episodes: list[Episode]) -> None:
+        if episodes:
+            self._waiting.append(_Waiting(episodes))
+
+    def take(self, timeout: float = 0.0) -> list[Episode]:
+        """Those that have been labelled, in order. What a lost labeller had goes to the next."""
+        deadline, done = time.monotonic() + timeout, []
+        if self._by_env:
+            while self._waiting:
+                done += [relabelled(e, e.extra[FRAME], {}) for e in self._waiting.popleft().episodes]
+        for waiting in self._waiting:
+            if waiting.reply is None:
+                self._turn += 1
+                frames = np.concatenate([episode.extra[FRAME] for episode in waiting.episodes])
+                waiting.reply = self.links[self._turn % len(self.links)].call("rewards", frames)
+        while self._waiting and (reply := self._waiting[0].reply) and reply.wait(max(deadline - time.monotonic(), 0)):
+            try:
+                rewards = np.array(reply.result())
+            except ActorLost:
+                self._waiting[0].reply = None
+                time.sleep(min(timeout, 0.1))
+                break
+            episodes = self._waiting.popleft().episodes
+            parts = np.split(rewards, np.cumsum([len(episode) for episode in episodes])[:-1])
+            done += [relabelled(episode, part, {}) for episode, part in zip(episodes, parts, strict=True)]
+        return done

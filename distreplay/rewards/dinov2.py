@@ -1,0 +1,38 @@
+"""A worked example of a frozen encoder: `distreplay.rewards.dinov2:encoder`. It needs the dinov2 extra."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distreplay.errors import InputError
+
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which DINOv2 was trained with
+
+
+class _ClassToken(nn.Module):
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, frames: Tensor) -> Tensor:
+        mean, deviation = (frames.new_tensor(values)[:, None, None] for values in (_MEAN, _DEVIATION))
+        return self.backbone(pixel_values=(frames - mean) / deviation).pooler_output
+
+
+def encoder(model: str = "facebook/dinov2-small") -> nn.Module:
+    """`model` is a name on the Hugging Face hub, or a local folder. Frame sides should be multiples of 14."""
+    try:
+        from transformers import Dinov2Model
+        from transformers.utils import logging
+    except ModuleNotFoundError:
+        raise InputError(
+            'DINOv2 needs the dinov2 extra. Run `pip install ".[dinov2]"` in the distreplay clone.'
+        ) from None
+    logging.disable_progress_bar()
+    try:
+        return _ClassToken(Dinov2Model.from_pretrained(model, use_safetensors=True, dtype=torch.float32))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the DINOv2 model {model!r}: {str(error).splitlines()[0]}") from None

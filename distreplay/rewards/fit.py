@@ -1,0 +1,169 @@
+"""Fitting a reward to videos (XIRL, Zakka et al. 2021)."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from kornia import augmentation
+from torch import Tensor, nn
+
+from distreplay.agents.adam import Adam
+from distreplay.errors import InputError, RunError
+from distreplay.rewards.encoder import Embedder, Encoder, as_input, network
+from distreplay.rewards.model import RewardModel, classifier_reward, unit
+from distreplay.rewards.videos import Video
+
+EMBEDDING, TEMPERATURE = 32, 0.1
+VIDEOS, FRAMES = 4, 15  # in a batch
+LR = 1e-3
+MIN_VIDEOS, MAX_HELD_OUT = 4, 20
+TAU_FRAMES = 200  # of a longer video, evenly spaced
+STARTS, ALIGNED = 6, 0.6  # how many starts to try for this τ on the training videos
+
+Progress = Callable[[int], None] | None  # gets the number of updates done
+
+
+@dataclass(frozen=True)
+class Fit:
+    model: RewardModel
+    tau: float  # Kendall's, over all pairs of held-out videos
+    curves: dict[str, np.ndarray]  # each held-out video's reward, frame by frame
+
+
+def fit_reward(
+    videos: Sequence[Video],
+    objective: str = "tcc",
+    *,
+    encoder: Encoder | None = None,
+    updates: int = 2000,
+    subgoals: int = 3,
+    seed: int = 0,
+    device: str = "cpu",
+    progress: Progress = None,
+) -> Fit:
+    """Train an encoder by `tcc` or as a `classifier`; or with a frozen `encoder`, only find the goals.
+
+    A fifth of the videos, from 2 to 20, are held out from all of that.
+    """
+    if len(videos) < MIN_VIDEOS:
+        raise InputError(f"A reward needs at least {MIN_VIDEOS} videos, two to hold out, but there are {len(videos)}.")
+    rng = np.random.default_rng(seed)
+    order, count = rng.permutation(len(videos)), min(max(len(videos) // 5, 2), MAX_HELD_OUT)
+    held_out, train = [videos[i] for i in sorted(order[:count])], [videos[i] for i in order[count:]]
+    size, weights = (videos[0].frames.shape[1], videos[0].frames.shape[2]), {}
+    if encoder is None:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            encoder = trained = _trained(train, objective, updates, rng, device, progress)
+        weights = {name: value.cpu().numpy() for name, value in trained.state_dict().items()}
+    else:
+        objective = "frozen"
+    embed = Embedder(encoder, size, device=device)
+
+    marks = np.linspace(0, 1, subgoals + 1)
+    at_marks = np.array([embed(v.frames[np.rint(marks * (len(v.frames) - 1)).astype(int)]) for v in train])
+    goal = at_marks[:, -1].mean(0)
+    start = float(np.linalg.norm(at_marks[:, 0] - goal, axis=1).mean())
+    if not start > 0:
+        raise InputError("The encoder gives the videos' first and last frames one embedding, so it shows no progress.")
+    passed = unit(at_marks[:, 1:])
+    centres = unit(passed.mean(0))
+    radii = np.quantile(np.linalg.norm(passed - centres, axis=2), 0.75, axis=0)
+    model = RewardModel(objective, size, goal, 1 / start, centres, radii, weights)
+
+    embedded = [embed(video.frames) for video in held_out]
+    reward = classifier_reward if objective == "classifier" else model.distance_reward
+    return Fit(model, mean_tau(embedded), {video.name: reward(e) for video, e in zip(held_out, embedded, strict=True)})
+
+
+def cycle_loss(embeddings: Tensor, times: Tensor) -> Tensor:
+    """Each frame's soft nearest neighbour in each other video must lead back to its own time.
+
+    `embeddings` is (videos, frames, D), and `times` (videos, frames) runs from 0 to 1.
+    """
+    first, second = torch.tensor(list(itertools.permutations(range(len(embeddings)), 2))).T
+
+    def attention(queries: Tensor, keys: Tensor) -> Tensor:
+        return (-(queries[:, :, None] - keys[:, None]).square().mean(3) / TEMPERATURE).softmax(2)
+
+    u, v = embeddings[first], embeddings[second]
+    back = attention(attention(u, v) @ v, u)
+    return F.mse_loss((back @ times[first, :, None]).squeeze(2), times[first])
+
+
+def kendall_tau(u: np.ndarray, v: np.ndarray) -> float:
+    """τ-b between the order of `u`'s frames and that of their nearest neighbours in `v`; 0 if all have one."""
+    nearest = (np.square(v).sum(1) - 2 * u @ v.T).argmin(1)
+    signs = np.sign(nearest[None] - nearest[:, None])[np.triu_indices(len(u), 1)]
+    return float(signs.sum() / np.sqrt(len(signs) * np.count_nonzero(signs))) if signs.any() else 0.0
+
+
+def mean_tau(embedded: Sequence[np.ndarray]) -> float:
+    """Over all ordered pairs of videos."""
+    thinned = [e[np.unique(np.linspace(0, len(e) - 1, TAU_FRAMES).round().astype(int))] for e in embedded]
+    return float(np.mean([kendall_tau(u, v) for u, v in itertools.permutations(thinned, 2)]))
+
+
+def _trained(
+    videos: Sequence[Video], objective: str, updates: int, rng: np.random.Generator, device: str, progress: Progress
+) -> nn.Module:
+    """Cycles close just as well when some videos are aligned backwards, and training does not leave that state.
+
+    So the first fifth is repeated from new weights until the training videos align, and the best start goes on.
+    """
+    size, starts = (videos[0].frames.shape[1], videos[0].frames.shape[2]), []
+    while len(starts) < STARTS:
+        net = network(size, EMBEDDING if objective == "tcc" else 1)
+        embed = Embedder(net, size, device=device)
+        optimizer = Adam(net.parameters(), LR)
+        _train(net, optimizer, videos, objective, range(updates // 5), updates, rng, device, progress)
+        starts.append((mean_tau([embed(video.frames) for video in videos[:MAX_HELD_OUT]]), net, optimizer))
+        if objective != "tcc" or starts[-1][0] >= ALIGNED:
+            break
+    _, net, optimizer = max(starts, key=lambda start: start[0])
+    _train(net, optimizer, videos, objective, range(updates // 5, updates), updates, rng, device, progress)
+    return net
+
+
+def _train(
+    net: nn.Module,
+    optimizer: Adam,
+    videos: Sequence[Video],
+    objective: str,
+    steps: range,
+    updates: int,
+    rng: np.random.Generator,
+    device: str,
+    progress: Progress,
+) -> None:
+    augment = nn.Sequential(
+        augmentation.RandomAffine(0, translate=(0.06, 0.06), padding_mode="border", p=0.8),
+        augmentation.RandomContrast((0.8, 1.2), p=0.5),
+    )
+    for update in steps:
+        optimizer.lr = LR * min(1.0, 2 * (1 - update / updates))
+        if objective == "tcc":
+            chosen = [videos[i].frames for i in rng.choice(len(videos), min(VIDEOS, len(videos)), replace=False)]
+            picks = [np.sort(rng.choice(len(frames), FRAMES, replace=len(frames) < FRAMES)) for frames in chosen]
+            batch = np.concatenate([frames[pick] for frames, pick in zip(chosen, picks, strict=True)])
+            times = np.array([pick / (len(frames) - 1) for frames, pick in zip(chosen, picks, strict=True)], np.float32)
+            embeddings = net(augment(as_input(batch, device))).view(len(chosen), FRAMES, -1)
+            loss = cycle_loss(embeddings, torch.from_numpy(times).to(device))
+        else:
+            chosen = [videos[i].frames for i in rng.integers(len(videos), size=VIDEOS * FRAMES)]
+            is_last = np.arange(len(chosen)) % 2 == 0
+            batch = np.array(
+                [f[-1 if last else rng.integers(len(f) - 1)] for f, last in zip(chosen, is_last, strict=True)]
+            )
+            logits = net(augment(as_input(batch, device)))[:, 0]
+            loss = F.binary_cross_entropy_with_logits(logits, torch.from_numpy(is_last).to(logits))
+        optimizer.minimize(loss)
+        if progress:
+            progress(update + 1)
+    if steps and not loss.isfinite():
+        raise RunError("The loss turned NaN while the reward was fitted.")

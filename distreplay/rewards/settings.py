@@ -1,0 +1,41 @@
+"""The `reward` section of a config. Loads no torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from distreplay.checks import number, one_of, whole
+from distreplay.errors import InputError
+
+MAX_SIDE = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardSettings:
+    path: Path  # the file that `distreplay fit-reward` wrote
+    kind: Literal["goal", "subgoal", "classifier"] = "goal"
+    encoder: str | None = None  # module:function of a frozen encoder; None: the one in the file
+    encoder_args: dict[str, Any] = field(default_factory=dict)
+    size: tuple[int, int] | None = None  # the height and width that the encoder gets; None: as fitted
+    frames_per_pass: int = 64
+    scale: float | None = None  # c in −c·‖φ − g‖; None: as fitted
+    subgoal_radius: float | None = None  # within which a subgoal is reached; None: as fitted
+    actors: int = 0  # labelling actors; 0: each worker labels its own steps
+    device: Literal["cpu", "cuda"] = "cpu"  # of the labelling actors, or of a Labeller used alone
+
+    def __post_init__(self) -> None:
+        one_of("kind", self.kind, "goal", "subgoal", "classifier")
+        whole("frames_per_pass", self.frames_per_pass)
+        whole("actors", self.actors, least=0)
+        number("actors", self.actors, most=256)
+        for side in self.size or ():
+            number("size", side, least=8, most=MAX_SIDE)
+        for name, kind in (("scale", "goal"), ("subgoal_radius", "subgoal")):
+            if (value := getattr(self, name)) is not None:
+                number(name, value, least=0)
+                if self.kind != kind:
+                    raise InputError(f"{name} is for the {kind} reward, but kind is {self.kind}. Remove one.")
+        if self.encoder_args and self.encoder is None:
+            raise InputError("encoder_args are for a frozen encoder. Name it in encoder.")
+        if self.actors and self.kind == "subgoal":
+            raise InputError("actors cannot label subgoals: the agent needs each as it acts. Set actors to 0.")
