@@ -74,7 +74,8 @@ class Coordinator:
             self._until(lambda: self._stopping() or not self._scoring.queue)
             ledger.finished = not self._scoring.queue
         self._crew.evaluator.notes["dismissed"] = True
-        if self.supervisor.started and (first != (ledger.env_steps, ledger.updates) or not self._failure):
+        moved = first != (ledger.env_steps, ledger.updates)
+        if self.supervisor.started and (moved or (self._crew.learner.ready and not self._failure)):
             self._save_last()
         if self._failure:
             raise self._failure

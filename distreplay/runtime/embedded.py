@@ -65,13 +65,12 @@ class EmbeddedRay:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
         }
-        self._stack.enter_context(_environment(private))
-
         import ray
         from ray._private import ray_constants
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-        # Ray may have been imported, and have read its environment, before now.
+        # Ray's processes read the environment. This one has read it already, and may use another Ray later.
+        self._stack.enter_context(_environment(private))
         self._stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False
         AuthenticationTokenLoader.instance().reset_cache()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import json
+import logging
 import shlex
 import signal
 import sys
@@ -36,6 +38,8 @@ from distreplay.runtime.preflight import Setup, prepare
 from distreplay.runtime.scoring import Scoring
 from distreplay.runtime.signals import CTRL_C, DONE, STOPPED_EARLY, StopSignals
 
+log = logging.getLogger(__name__)
+
 
 def process_start() -> float:
     """When this process began, on the monotonic clock."""
@@ -47,6 +51,10 @@ def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | No
     setup = prepare(config, folder if last else None)
     if last:
         _check_resume(setup, last)
+    if last and folder:
+        for section, copy in ((config.prior, folder.prior), (config.reward, folder.reward)):
+            if section and copy.is_file() and section.path.is_file() and not filecmp.cmp(section.path, copy, False):
+                log.warning("%s is not what the run began with. It goes on with its own copy, %s.", section.path, copy)
     if config.demos and not (last and last.manifest["demos"]):
         check_demos(config.demos, setup.replay)
     needs = Needs(setup)

@@ -138,3 +138,25 @@ def test_a_short_soak_balances_its_books(tmp_path):
     counts, done = soak(tmp_path, kills=5, seed=1, capacity=1500, goal=None)
     assert counts["acknowledged steps held"] > 500 and done["restarts"] >= 1
     assert all(counts[f"kills of the {victim}"] for victim in ("worker", "shard", "learner", "run"))
+
+
+def test_private_rays_come_and_go_in_one_process(tmp_path):
+    script = """
+        import os, signal, sys, psutil
+        from distreplay import ShardedReplay
+        from tests.replay.helpers import buffer, episode
+
+        before = dict(os.environ)
+        for _ in range(2):
+            with buffer(100, ShardedReplay, shards=1) as replay:
+                replay.add(episode(3))
+                assert len(replay.sample(5)) == 5
+            assert not sys.modules["ray"].is_initialized() and not psutil.Process().children()
+        assert all(os.environ.get(name) == before.get(name) for name in ("HOME", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN"))
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        buffer(100, ShardedReplay, shards=1)  # and one that is never closed
+        print(*[child.pid for child in psutil.Process().children(recursive=True)])
+    """
+    ids = subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], timeout=200).split()
+    assert len(ids) > 3
+    wait_for(lambda: gone(process for process in psutil.process_iter() if b"%d" % process.pid in ids), 10)
