@@ -96,7 +96,7 @@ def stall(replay, folder):
     usual, start = np.median(gaps(lambda count: count < 40)), time.monotonic()
     state = learner.state()
     copying = time.monotonic() - start
-    saver = threading.Thread(target=Checkpoints(folder).save, args=(state, {}, {}, replay.plan, links, 1))
+    saver = threading.Thread(target=Checkpoints(folder).save, args=(state, {}, dict, replay.plan, links, 1))
     saver.start()
     during = gaps(lambda _: saver.is_alive())
     print(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,12 +71,15 @@ class Checkpoints:
         self,
         learner: LearnerState,
         about: Mapping[str, Any],
-        content: Mapping[str, Any],
+        content: Callable[[], Mapping[str, Any]],
         plan: BufferPlan,
         shards: Sequence[Link],
         keep: int,
     ) -> Checkpoint:
-        """`about` describes the agent, and `content` the run. A failure leaves only what was there before."""
+        """`about` describes the agent, and `content` the run. A failure leaves only what was there before.
+
+        `content` is called after the shards are written, so that its counters cover the steps that they hold.
+        """
         self._set_aside()
         numbers = [int(folder.name) for folder in self._numbered()]
         folder = self.folder / f"{max(numbers, default=0) + 1:06d}"
@@ -87,7 +90,7 @@ class Checkpoints:
             weights = pack_weights(learner.arrays, {**about, "updates": learner.updates})
             files = {"learner": write_data(folder / LEARNER, [weights]), "learner_replay": learner.replay}
             write_replay_manifest(folder, plan.describe(), entries, "../chunks")
-            write_manifest(folder / MANIFEST, FORMAT, VERSION, {**content, **files})
+            write_manifest(folder / MANIFEST, FORMAT, VERSION, {**content(), **files})
             sync_folder(self.folder)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)

@@ -142,17 +142,15 @@ class Coordinator:
     def _on_learned(self, report: Learned) -> None:
         self._ledger.updates = report.updates
         self._monitor.learned(report)
-        if report.starved is None or report.metrics:
-            self._starved = None
+        if report.starved is None or report.metrics or not all(shard.ready for shard in self._crew.shards):
+            self._starved = None  # a shard that is being replaced explains the wait
             return
         self._starved = report.starved, self._starved[1] if self._starved else time.monotonic()
         window, stored = self._setup.replay.spec.window, self._ledger.stored
         hopeless = not self._collecting or self._config.offline
         if not report.updates and "window" in report.starved and (hopeless or stored > 2 * self._rate.min_size + 1000):
             raise InputError(f"agent.window is {window}, but no episode so far has that many steps. Lower it.")
-        if not all(shard.ready for shard in self._crew.shards):
-            self._starved = report.starved, time.monotonic()
-        elif hopeless and time.monotonic() - self._starved[1] > STARVED_SECONDS:
+        if hopeless and time.monotonic() - self._starved[1] > STARVED_SECONDS:
             raise RunError(f"The learner cannot go on: {report.starved}, and no more steps will come.")
 
     # Handing out work
@@ -223,6 +221,8 @@ class Coordinator:
     def _workers_wait(self, granted: int = 0) -> str | None:
         if len(self._scoring.queue) > MAX_EVAL_BACKLOG:
             return "evaluator"
+        if not any(shard.ready for shard in self._crew.shards[: self._config.replay.shards]):
+            return "start"
         # A learner with nothing to draw cannot lower the balance. Only more steps can help it.
         needs_steps = self._starved is not None and "holds no" in self._starved[0]
         return (

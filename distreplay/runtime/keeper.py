@@ -19,6 +19,7 @@ from distreplay.replay.fleet import Fleet
 from distreplay.replay.plan import new_incarnation
 from distreplay.replay.shard import ShardPlan
 from distreplay.runtime.demos import add_demos
+from distreplay.runtime.ledger import Ledger
 from distreplay.runtime.preflight import Setup
 
 log = logging.getLogger(__name__)
@@ -106,16 +107,17 @@ class Keeper:
 
         return self._submit(job)
 
-    def save(self, learner: LearnerState, ledger: dict[str, Any], links: list[Link]) -> Future:
+    def save(self, learner: LearnerState, ledger: Ledger, links: list[Link]) -> Future:
+        setup, config = self._setup, self._setup.config
+
+        def content() -> dict[str, Any]:
+            # Copied in one step, as the driver's thread goes on counting.
+            counts = {**vars(ledger), "restarts": dict(ledger.restarts), "updates": learner.updates}
+            demos = {"kept": config.demos.share > 0} if config.demos else self.last and self.last.manifest["demos"]
+            return {"ledger": counts, "identity": setup.identity(), "demos": demos}
+
         def job() -> None:
-            setup, config = self._setup, self._setup.config
-            demos = config.demos and {"kept": config.demos.share > 0}
-            about = {**setup.describe_agent(), "env_steps": ledger["env_steps"]}
-            content = {
-                "ledger": {**ledger, "updates": learner.updates},
-                "identity": setup.identity(),
-                "demos": demos,
-            }
+            about = {**setup.describe_agent(), "env_steps": ledger.env_steps}
             try:
                 self.last = self._checkpoints.save(learner, about, content, setup.replay, links, config.checkpoint.keep)
             finally:

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from distreplay.calls import Link
@@ -125,7 +125,7 @@ class Supervisor:
                 return
             self.saves, self.save_error, self.save_seconds = self.saves + 1, None, time.monotonic() - start
 
-        self._jobs.append((self._keeper.save(state, asdict(self._ledger), list(self._links)), written))
+        self._jobs.append((self._keeper.save(state, self._ledger, list(self._links)), written))
 
     def _create(self, member: Member) -> None:
         setup, config = self._setup, self._setup.config
