@@ -1,10 +1,13 @@
 """What the benchmarks share."""
 
+import contextlib
 import platform
 import re
 import statistics
 import time
 from pathlib import Path
+
+import psutil
 
 from distreplay.machine import usable_cpus
 
@@ -25,3 +28,12 @@ def race(contenders, calls, rounds=7):
                 function()
             times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(found[1:]) for name, found in times.items()}
+
+
+def memory_of(parent):
+    """Bytes of a process and all below it. Shared pages, such as Ray's object store, count once."""
+    total = 0
+    for process in (parent, *parent.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total

@@ -22,7 +22,11 @@ RUN = (
     "bitflip_her run.stop_at=null run.env_steps=1e9 replay.capacity=20_000 replay.n_step=3 "
     "checkpoint.every_seconds=20 eval.every_steps=10_000"
 )
-SETTLE_SECONDS = 120  # the shards are full well within this
+
+
+def shards_are_full(run):
+    saves = sorted(run.glob("checkpoints/[0-9]*/replay.json"))
+    return len(saves) > 2 and all(store["evicted"] for store in json.loads(saves[-1].read_text())["stores"])
 
 
 def sample(driver, run):
@@ -50,7 +54,9 @@ def main():
         command = [sys.executable, "-m", "distreplay", "train", *RUN.split(), f"run.dir={run}"]
         with psutil.Popen(command, stdout=subprocess.DEVNULL) as driver:
             try:
-                time.sleep(SETTLE_SECONDS)
+                while not shards_are_full(run):
+                    assert driver.poll() is None
+                    time.sleep(5)
                 start = time.monotonic()
                 while time.monotonic() - start < seconds:
                     samples.append(sample(driver, run))

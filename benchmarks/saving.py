@@ -4,7 +4,6 @@ python -m benchmarks.saving --gigabytes 5
 """
 
 import argparse
-import contextlib
 import functools
 import itertools
 import tempfile
@@ -16,7 +15,7 @@ import numpy as np
 import psutil
 from gymnasium import spaces
 
-from benchmarks.common import machine
+from benchmarks.common import machine, memory_of
 from distreplay import Episode, Prioritized, ReplayBuffer, ShardedReplay
 from distreplay.agents.settings import DQNSettings
 from distreplay.checkpoint.store import Checkpoints
@@ -27,20 +26,11 @@ from distreplay.loops.settings import LearnerSettings
 OBS, ACTION = spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(6)
 
 
-def memory():
-    """Of this process and all below it. Shared pages, such as Ray's object store, count once."""
-    total = 0
-    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total
-
-
 def peak_during(work):
     thread, peak = threading.Thread(target=work), 0
     thread.start()
     while thread.is_alive():
-        peak = max(peak, memory())
+        peak = max(peak, memory_of(psutil.Process()))
         time.sleep(0.02)
     return peak
 
@@ -59,7 +49,7 @@ def chunk_sizes(folder):
 def measure(kind, steps, folder, **options):
     with kind(OBS, ACTION, steps, frame_stack=4, priority=Prioritized(), **options) as replay:
         add(replay, steps + 1000)
-        size, before, start = replay.stats()["bytes"], memory(), time.monotonic()
+        size, before, start = replay.stats()["bytes"], memory_of(psutil.Process()), time.monotonic()
         more = peak_during(functools.partial(replay.save, folder)) - before
         print(f"{kind.__name__}: {size / 1e9:.2f} GB saved in {time.monotonic() - start:.0f} s, ", end="")
         print(f"with {more / 1e6:.0f} MB more memory ({more / size:.1%}).")
