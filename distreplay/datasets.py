@@ -15,6 +15,7 @@ import numpy as np
 
 from distreplay.checkpoint.store import Checkpoints
 from distreplay.errors import CorruptError, InputError
+from distreplay.files import make_folder
 from distreplay.replay.episode import Episode
 from distreplay.replay.layout import Layout
 from distreplay.replay.loading import SavedReplay
@@ -70,8 +71,7 @@ def write_dataset(
         raise InputError(f"{folder} exists. Remove it, or choose another path.")
     obs, action = Space.of(observation_space), Space.of(action_space, "action")
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=make_folder(folder.parent)))
     except OSError as error:
         raise InputError(f"Cannot write to {folder.parent}: {error.strerror}.") from None
     try:

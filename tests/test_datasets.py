@@ -124,3 +124,11 @@ def test_everything_at_once_on_ray_is_killed_and_resumed(recorded, tmp_path):
     stores = newest(tmp_path).replay.stores
     assert stores[3]["size"] == sum(map(len, read_dataset(recorded / "maze-v0")))
     assert all(store["counts"]["updates"] for store in stores) and summary(tmp_path)["env_steps"] == steps
+
+
+def test_demonstrations_added_on_a_resume_may_not_push_saved_steps_out(recorded, tmp_path):
+    train(tmp_path, "replay.capacity=800")
+    added = [f"demos.path={recorded / 'pendulum-v0'}", "demos.share=0", "run.env_steps=310"]
+    with pytest.raises(InputError, match="would drop some"):
+        launch.resume(tmp_path, added)
+    assert launch.resume(tmp_path, [*added, "replay.capacity=2000"]) == 0 and summary(tmp_path)["replay_size"] == 910

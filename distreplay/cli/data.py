@@ -1,5 +1,6 @@
 """Commands that make and use datasets."""
 
+import inspect
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typer import Argument, Option
 
 from distreplay.cli.runs import Overrides, Which
 from distreplay.errors import InputError
+from distreplay.files import make_folder
 
 SCRIPTED = ("random", "pendulum", "maze", "dot")
 
@@ -113,7 +115,12 @@ def _scripted(name: str) -> Callable[[Any], Callable[[Any], Any]]:
             f"--policy {name} was not found. Give {', '.join(SCRIPTED)}; or module:function, where the function "
             "takes the env and returns a function from an observation to an action."
         )
-    return import_path(name if ":" in name else f"distreplay.envs.scripted:{name}", "--policy")
+    make = import_path(name if ":" in name else f"distreplay.envs.scripted:{name}", "--policy")
+    try:
+        inspect.signature(make).bind("env")
+    except (TypeError, ValueError):
+        raise InputError(f"--policy {name} must take one argument, the env, and return the policy.") from None
+    return make
 
 
 def _write_videos(folder: Path, episodes: Iterator[Any], kind: str, fps: float) -> int:
@@ -122,14 +129,9 @@ def _write_videos(folder: Path, episodes: Iterator[Any], kind: str, fps: float) 
     if os.path.lexists(folder):
         raise InputError(f"{folder} exists. Remove it, or choose another path.")
     steps = 0
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=_made(folder.absolute().parent)) as scratch:
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=make_folder(folder.absolute().parent)) as scratch:
         for number, episode in enumerate(episodes):
             write_video(Path(scratch, "new", f"episode-{number}.{kind}"), episode.extra["frames"], fps)
             steps += len(episode)
         Path(scratch, "new").rename(folder)
     return steps
-
-
-def _made(folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from distreplay.errors import InputError
+from distreplay.files import make_folder
 
 
 def fit_reward(
@@ -50,7 +51,7 @@ def fit_reward(
     require_matplotlib()
     is_dataset = os.path.isfile(source / "data/metadata.json") or os.path.isfile(source / "metadata.json")
     videos = _from_dataset(source, key, shape) if is_dataset else read_videos(source, shape)
-    out.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(out.parent)
 
     import torch
     from rich.console import Console

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,20 @@ class RateLimit:
     ratio: float | None  # None: no limit
     min_size: int
     slack: float = 1.0  # updates
+    offset: float = 0.0  # carries the balance over from an earlier limit
 
     def balance(self, steps: int, updates: int) -> float:
-        return (steps - self.min_size) * (self.ratio or 0.0) - updates
+        return (steps - self.min_size) * (self.ratio or 0.0) - updates + self.offset
+
+    def after(self, earlier: RateLimit, steps: int, updates: int) -> RateLimit:
+        """This limit from here on, and not over what was done under the earlier one."""
+        if not updates:
+            return self
+        limit = replace(self, min_size=min(self.min_size, earlier.min_size, steps), offset=0.0)
+        if (limit.ratio, limit.min_size) == (earlier.ratio, earlier.min_size):
+            return replace(limit, offset=earlier.offset)
+        owed = earlier.balance(steps, updates) if earlier.ratio else 0.0
+        return replace(limit, offset=owed - limit.balance(steps, updates))
 
     def may_collect(self, steps: int, updates: int) -> bool:
         return self.ratio is None or self.balance(steps, updates) <= max(self.slack, 1.0)

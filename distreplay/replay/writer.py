@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -145,29 +146,38 @@ class Writer:
         extra: Mapping[str, Any] | None = None,
     ) -> None:
         """`obs` and the rest are what the env returned for `action`."""
-        info, ready = info or {}, []
-        try:
-            for i, recorder in enumerate(self._recorders):
-                mine = self._of(obs, i)
-                if self._resets_next[i]:
-                    self._resets_next[i] = False
-                    recorder.begin(mine)
-                    continue
-                ends = self._of(terminated, i), self._of(truncated, i)
-                was_reset = any(ends) and self._autoreset == "SameStep"
-                last = (info["final_obs"][i] if self._vector else info["final_obs"]) if was_reset else mine
-                about = self._info_of(info["final_info"] if was_reset else info, i)
-                step = self._of(action, i), last, self._of(reward, i), *ends, about, self._of(extra or {}, i)
-                ready.append(recorder.step(*step))
-                if was_reset:
-                    recorder.begin(mine)
-                self._resets_next[i] = any(ends) and self._autoreset == "NextStep"
-        finally:
-            self._add(ready)
+        ready: list[Episode | None] = []
+        errors = []
+        for i, recorder in enumerate(self._recorders):
+            was_open = recorder.is_open
+            try:
+                ready.append(self._step_one(i, action, obs, reward, terminated, truncated, info or {}, extra or {}))
+            except InputError as error:
+                # The step before cannot be joined to the next, so the episode is cut here and begins anew there.
+                errors.append(error)
+                self._resets_next[i] |= was_open
+                with contextlib.suppress(InputError):
+                    ready.append(recorder.end())
+        self._add(ready, errors)
 
     def flush(self) -> None:
         """Store the episodes that are under way as truncated. Call `reset` before the next step."""
         self._add([recorder.end() for recorder in self._recorders])
+
+    def _step_one(
+        self, i: int, action: Any, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any, extra: Any
+    ) -> Episode | None:
+        recorder, mine, episode = self._recorders[i], self._of(obs, i), None
+        ends = self._of(terminated, i), self._of(truncated, i)
+        was_reset = any(ends) and self._autoreset == "SameStep"
+        if not self._resets_next[i]:
+            last = self._of(info["final_obs"], i) if was_reset else mine
+            about = self._info_of(info["final_info"] if was_reset else info, i)
+            episode = recorder.step(self._of(action, i), last, self._of(reward, i), *ends, about, self._of(extra, i))
+        if was_reset or self._resets_next[i]:
+            recorder.begin(mine)
+        self._resets_next[i] = any(ends) and self._autoreset == "NextStep"
+        return episode
 
     def _of(self, value: Any, i: int) -> Any:
         if not self._vector:
@@ -183,9 +193,9 @@ class Writer:
         given = [name for name in info if not name.startswith("_") and (f"_{name}" not in info or info[f"_{name}"][i])]
         return {name: take(np.asarray(info[name]), i) if name in self._replay.spec.info else None for name in given}
 
-    def _add(self, episodes: list[Episode | None]) -> None:
+    def _add(self, episodes: list[Episode | None], earlier: Sequence[InputError] = ()) -> None:
         """One env's bad episode does not cost the others theirs."""
-        errors = []
+        errors = list(earlier)
         for episode in episodes:
             try:
                 if episode is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,9 @@ class Coordinator:
         self._began, self._ticked, self._interrupted = began, began, interrupted
         self.supervisor = Supervisor(needs, crew, keeper, ledger)
         self._rate = RateLimit(config.learner.updates_per_step, config.replay.min_size, config.learner.slack)
+        if ledger.rate:
+            self._rate = self._rate.after(RateLimit(**ledger.rate), ledger.stored, ledger.updates)
+        ledger.rate = asdict(self._rate)
         self._in_flight = 2 if backend.remote else 1  # calls to one actor, so that it has the next at hand
         self._weights: Reply | None = None
         self._published = -1  # the updates behind those weights
@@ -161,7 +165,8 @@ class Coordinator:
             learner.notes["greeted"] = True
             learner.send("device")
             learner.send("weights")
-        if self._learning and not self._stopping():
+        # In one process an evaluation goes first, or its duration would decide how far training gets meanwhile.
+        if self._learning and not self._stopping() and (self._backend.remote or not scoring.queue):
             self._grant_updates()
             due = scoring.next_step <= self._progress() < config.run.env_steps
             if due and self._weights and (not config.offline or self._weights_are_newest()):
@@ -277,6 +282,7 @@ class Coordinator:
         def saved() -> bool:
             if supervisor.saves + self._ledger.failed_saves > before:
                 return True
+            self._crew.require_placed([self._crew.learner, *self._crew.shards])
             supervisor.save()
             return False
 

@@ -117,12 +117,19 @@ class Crew:
                 member.heard += overslept
 
     def check_hang(self, member: Member) -> None:
-        if self._remote and member.role in ("worker", "evaluator", "labeller") and member.place and member.calls:
-            limit = self._hang_seconds + START_SECONDS * (not member.ready)
-            if time.monotonic() - member.heard > limit:
-                raise ActorLost(
-                    f"It hung: no answer for {limit:g} s. If its env is that slow, raise workers.hang_seconds."
-                )
+        """Shards run the env's goal functions, so they can hang too. The learner waits for them, so it has longest."""
+        if not self._remote or not member.place or not member.calls:
+            return
+        slow_start = self._hang_seconds + START_SECONDS
+        usual = self._hang_seconds if member.ready else slow_start
+        limit = {"shard": slow_start, "learner": 3 * slow_start}.get(member.role, usual)
+        if time.monotonic() - member.heard > limit:
+            raise ActorLost(f"It hung: no answer for {limit:g} s. If it is only slow, raise workers.hang_seconds.")
+
+    def require_placed(self, members: list[Member]) -> None:
+        for member in members:
+            if not member.place and time.monotonic() - member.born > self._hang_seconds + START_SECONDS:
+                raise RunError(f"The last checkpoint was not saved: Ray found no place for a new {member.name}.")
 
     def replace(self, member: Member, error: ActorLost) -> None:
         lived = time.monotonic() - member.born

@@ -12,20 +12,23 @@ from distreplay.datasets import read_dataset
 from distreplay.errors import InputError
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.fleet import Fleet
+from distreplay.replay.loading import SavedReplay
 from distreplay.replay.plan import BufferPlan
 
 
-def check_demos(demos: DemoSettings, plan: BufferPlan) -> None:
-    """Every episode must be storable, and none may push another out."""
+def check_demos(demos: DemoSettings, plan: BufferPlan, saved: SavedReplay | None = None) -> None:
+    """Every episode must be storable, and none may push out another, or a step that was `saved`."""
     held = [0] * plan.shards
     for rows in _packed(demos, ReplayBuffer.attach(plan, Fleet([], plan.shards))):
         held[held.index(min(held))] += len(rows)
     if not sum(held):
         raise InputError(f"demos.path: {demos.path} holds no episodes.")
-    if not demos.share and max(held) > plan.shard_capacity:
+    taken = [entry["head"] - entry["tail"] for entry in saved.stores[: saved.shards]] if saved else [0]
+    fullest = max(held) + max(*taken, -(-sum(taken) // plan.shards))
+    if not demos.share and fullest > plan.shard_capacity:
         raise InputError(
             f"demos.path: {demos.path} holds {sum(held):,} observations, and replay.capacity={plan.capacity:,} "
-            f"would drop some. Raise it to {max(held) * plan.shards:,}."
+            f"would drop some. Raise it to {fullest * plan.shards:,}."
         )
 
 

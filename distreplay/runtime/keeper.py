@@ -46,7 +46,7 @@ class Keeper:
         self._incarnations.add(self._plans[0].incarnation)
         # Whether a lost shard can come back from `last`, or from nothing. If not, the run saves before it starts.
         if last:
-            same = len(last.replay.stores) == plan.stores
+            same = len(last.replay.stores) == plan.stores and bool(last.manifest["demos"] or not setup.config.demos)
             self.covers_shards = same and last.replay.keeps_shards(plan.capacity, plan.shards)
         else:
             self.covers_shards = setup.config.demos is None
@@ -109,10 +109,11 @@ class Keeper:
 
     def save(self, learner: LearnerState, ledger: Ledger, links: list[Link]) -> Future:
         setup, config = self._setup, self._setup.config
+        of_learner = {name: getattr(ledger, name) for name in ("finished", "last_score", "evaluations")}
 
         def content() -> dict[str, Any]:
             # Copied in one step, as the driver's thread goes on counting.
-            counts = {**vars(ledger), "restarts": dict(ledger.restarts), "updates": learner.updates}
+            counts = {**vars(ledger), **of_learner, "restarts": dict(ledger.restarts), "updates": learner.updates}
             demos = {"kept": config.demos.share > 0} if config.demos else self.last and self.last.manifest["demos"]
             return {"ledger": counts, "identity": setup.identity(), "demos": demos}
 

@@ -56,7 +56,9 @@ def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | No
             if section and copy.is_file() and section.path.is_file() and not filecmp.cmp(section.path, copy, False):
                 log.warning("%s is not what the run began with. It goes on with its own copy, %s.", section.path, copy)
     if config.demos and not (last and last.manifest["demos"]):
-        check_demos(config.demos, setup.replay)
+        check_demos(config.demos, setup.replay, last.replay if last else None)
+    if not config.offline and config.replay.min_size >= config.run.env_steps:
+        log.warning("run.env_steps is within replay.min_size=%d, so the agent will not learn.", config.replay.min_size)
     needs = Needs(setup)
     if config.runtime.address is None:
         needs.check_this_machine()
@@ -71,7 +73,7 @@ def train(config: Config, name: str = "run", resume: bool = False, began: float 
         if resume and folder.holds_run():
             folder.require_run()
             with folder:
-                return _go_on(config.resolved(read_config(Config, folder.config)), folder, began, signals)
+                return _go_on(config, read_config(Config, folder.config), folder, began, signals)
         if config.run.dir:
             folder.refuse_if_taken()
         with signals.interruptible():
@@ -92,15 +94,16 @@ def resume(run_dir: str | Path, overrides: Sequence[str] = (), began: float | No
         earlier, config = (read_config(Config, folder.config, given) for given in ((), overrides))
         if config.run.dir != earlier.run.dir and RunFolder(config.run.dir or folder.path).path != folder.path:
             raise InputError(f"run.dir cannot change in a resume. Copy or move {folder.path}, and resume there.")
-        return _go_on(config.resolved(earlier), folder, began, signals)
+        return _go_on(config, earlier, folder, began, signals)
 
 
-def _go_on(config: Config, folder: RunFolder, began: float, signals: StopSignals) -> int:
-    checkpoints = Checkpoints(folder.checkpoints)
+def _go_on(config: Config, earlier: Config, folder: RunFolder, began: float, signals: StopSignals) -> int:
+    config, checkpoints = config.resolved(earlier), Checkpoints(folder.checkpoints)
     with signals.interruptible():
         last = checkpoints.newest()
         needs = check(config, last, folder)
     if last is None:
+        _refuse_if_checkpoints_were_removed(folder)
         print(f"{folder.path} has no checkpoint yet, so the run starts from its beginning.", flush=True)
     else:
         ledger, run = Ledger(**last.manifest["ledger"]), config.run
@@ -110,8 +113,25 @@ def _go_on(config: Config, folder: RunFolder, began: float, signals: StopSignals
             way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
             print(f"{folder.path} is finished. {way_on} to go on.", flush=True)
             return DONE
+        if config.env.kwargs != earlier.env.kwargs:
+            log.warning("env.kwargs changed, but the replay keeps the steps taken with %s.", earlier.env.kwargs)
+        if config.demos and last.manifest["demos"] and earlier.demos and config.demos.path != earlier.demos.path:
+            log.warning("demos.path is not read: the run keeps the demonstrations that it has stored.")
     with contextlib.closing(open_backend(needs)) as backend:
         return _run(needs, backend, folder, checkpoints, last, began, signals)
+
+
+def _refuse_if_checkpoints_were_removed(folder: RunFolder) -> None:
+    try:
+        summary = json.loads(folder.summary.read_bytes())
+        progress = summary["status"] != "failed" and max(summary["env_steps"], summary["updates"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return
+    if progress:
+        raise InputError(
+            f"{folder.path} holds the results of {progress:,} steps, but no checkpoint to go on from. Starting again "
+            "would overwrite them: choose another run.dir, or remove the folder."
+        )
 
 
 def _check_resume(setup: Setup, last: Checkpoint) -> None:

@@ -21,6 +21,7 @@ class Ledger:
     lives: int = 0  # workers ever started
     evaluations: int = 0
     last_score: dict[str, Any] | None = None  # the last row of eval.csv
+    rate: dict[str, Any] | None = None  # the `RateLimit` in force
     finished: bool = False  # the budget was used up, and the last policy scored
 
     def progress(self, offline: bool) -> int:

@@ -56,12 +56,13 @@ class Setup:
         """What no resume may change, by the name that a message gives it."""
         fixed = {f"agent.{name}": value for name, value in self.config.agent.structure().items()}
         fixed.update({"env.id": self.factory.spec.id, "run.seed": self.config.run.seed})
+        fixed["env.action_repeat"] = self.config.env.action_repeat
         fixed.update({"the observation": str(self.agent.obs), "the action": str(self.agent.action)})
         if reward := self.config.reward:  # the stored steps carry this reward
             fixed.update(
                 {
                     f"reward.{name}": getattr(reward, name)
-                    for name in ("kind", "encoder", "size", "scale", "subgoal_radius")
+                    for name in ("kind", "encoder", "encoder_args", "size", "scale", "subgoal_radius")
                 }
             )
         return json.loads(json.dumps({**fixed, "being offline": self.config.offline}))
@@ -109,6 +110,8 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
         _check_lengths(config, plan, config.env.max_episode_steps or _step_limit(factory))
         if hindsight or replay.info:
             _check_steps(plan, player)
+        if config.run.stop_metric == "success":
+            _check_success(player, action)
         if config.eval.video and not can_render(env):
             raise InputError(
                 f"eval.video is on, but {factory.spec.id} cannot draw rgb_array frames here. Turn it off, or "
@@ -185,6 +188,24 @@ def _info_columns(config: Config, player: Player, action: Space) -> dict[str, An
         # A Python 0 at the first step may well be 0.5 at the next.
         columns[name] = value.shape, np.float64 if type(info[name]) is int else value.dtype
     return columns
+
+
+def _check_success(player: Player, action: Space) -> None:
+    """An episode too long to play here is judged at the first evaluation."""
+    player.reset(0)
+    for random in random_actions(action, 10 * PROBE_STEPS, np.random.default_rng(0)):
+        _, _, terminated, truncated, _ = player.step(random)
+        if player.outcome().success is not None:
+            return
+        if terminated or truncated:
+            raise no_success(player.name)
+
+
+def no_success(env: str) -> InputError:
+    return InputError(
+        f"run.stop_metric is success, but {env} gives neither info['is_success'] nor info['success']. "
+        "Set run.stop_metric=return."
+    )
 
 
 def _check_steps(plan: BufferPlan, player: Player) -> None:

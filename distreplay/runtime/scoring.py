@@ -9,14 +9,14 @@ from typing import Any
 
 from distreplay.calls import Reply
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.errors import CorruptError, InputError
+from distreplay.errors import CorruptError
 from distreplay.files import replace_file
 from distreplay.loops.messages import Score, Weights
 from distreplay.metrics.table import append_row, keep_rows
 from distreplay.runtime.backends import SLICE_SECONDS, Backend
 from distreplay.runtime.crew import Member
 from distreplay.runtime.ledger import Ledger
-from distreplay.runtime.preflight import Setup
+from distreplay.runtime.preflight import Setup, no_success
 from distreplay.weights import pack_weights, read_weights
 
 CLIP_FRAMES, CLIP_SIDE = 200, 128
@@ -65,10 +65,7 @@ class Scoring:
         """Returns the step that the score belongs to."""
         entry, ledger, config = self.queue.popleft(), self._ledger, self._config
         if config.run.stop_metric == "success" and score.success is None:
-            raise InputError(
-                f"run.stop_metric is success, but {config.env.id} gives neither info['is_success'] nor "
-                "info['success']. Set run.stop_metric=return."
-            )
+            raise no_success(config.env.id)
         weights: Weights = entry.weights.result()
         row = {
             "env_steps": 0 if config.offline else entry.step,

@@ -92,5 +92,23 @@ def test_a_missing_or_reshaped_info_entry_is_named():
     writer.reset([0])
     with pytest.raises(ValueError, match=r"info\['cost'\].*only \['price'\]"):
         writer.step(0, [1], 0, False, False, {"price": 1})
+    writer.reset([0])
     with pytest.raises(ValueError, match=r"shape \(\).*shape \(2,\)"):
         writer.step(0, [1], 0, False, False, {"cost": [1, 2]})
+
+
+@pytest.mark.parametrize("bad_step", range(5))
+def test_a_refused_step_joins_no_strangers_and_spares_the_other_env(bad_step):
+    envs, replay = SyncVectorEnv([lambda: Counting(4)] * 2), buffer(info={"cost": float})
+    writer, errors = replay.writer(envs), 0
+    writer.reset(envs.reset()[0])
+    for t in range(9):
+        *step, info = envs.step(np.zeros(2, int))
+        info["_cost"] = np.array([t != bad_step, True])
+        try:
+            writer.step(np.zeros(2, int), *step, info)
+        except ValueError:
+            errors += 1
+    batch = replay.get(replay.keys())
+    assert (batch.next_obs == batch.obs + 1).all() and (batch.info["cost"] == 10 * batch.next_obs[:, 0]).all()
+    assert errors == (bad_step < 4) and len(batch) >= 14

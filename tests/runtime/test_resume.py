@@ -107,6 +107,8 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, name, cap
         ("replay.info=[cost]", "stored fields"),
         ("run.dir=elsewhere", "cannot change"),
         ("newer", "format version 2"),
+        ("env.action_repeat=2", "action_repeat"),
+        ("removed", "no checkpoint to go on from"),
         ("locked", "in use by process"),
         ("ruined", "no whole checkpoint"),
     ],
@@ -117,6 +119,8 @@ def test_a_refused_resume_changes_nothing(run, change, message):
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
     if change == "ruined":
         shutil.rmtree(run / "checkpoints/chunks")
+    if change == "removed":
+        shutil.rmtree(run / "checkpoints")
     before, holder = files(run), RunFolder(run)
     if change == "locked":
         holder.__enter__()
@@ -124,6 +128,13 @@ def test_a_refused_resume_changes_nothing(run, change, message):
         launch.resume(run, ["run.env_steps=900", *([change] if "=" in change else [])])
     holder.__exit__()
     assert files(run) == before
+
+
+@pytest.mark.parametrize("ratio", [0.05, 1])
+def test_a_new_ratio_counts_from_the_resume(run, ratio):
+    for budget in (600, 700):
+        launch.resume(run, [f"run.env_steps={budget}", f"learner.updates_per_step={ratio}", "replay.min_size=650"])
+        assert summary(run)["updates"] == 112 + (budget - 500) * ratio
 
 
 def test_train_resume_starts_continues_or_does_nothing(tmp_path):

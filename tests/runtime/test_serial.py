@@ -136,6 +136,7 @@ def test_a_run_stops_at_its_score(tmp_path):
         ("pendulum_sac", "replay.capacity=1e12", r"needs 4\d TB"),
         ("pendulum_sac", "learner.device=cuda:99", "needs 100 GPU"),
         ("pendulum_sac", f"{ODD} replay.info=[price]", "'price'.*cost"),
+        ("pendulum_sac", "run.stop_metric=success", "gives neither"),
         ("pendulum_sac", "workers.count=0", "demos.path"),
         ("pendulum_sac", "runtime.address=auto", "serial"),
         ("pendulum_sac", "demos.path=nowhere", "no dataset at"),
