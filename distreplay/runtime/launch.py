@@ -233,6 +233,6 @@ def _write_summary(
     if only_if_behind:  # the run may have been killed between its last checkpoint and its summary
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             written = json.loads(folder.summary.read_bytes())
-            if all(written[name] == summary[name] for name in ("env_steps", "updates", "eval_at")):
+            if all(written[name] == summary[name] for name in ("status", "env_steps", "updates", "eval_at")):
                 return
     replace_file(folder.summary, (json.dumps(summary, indent=2) + "\n").encode())
