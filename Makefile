@@ -10,7 +10,7 @@ demo: .venv/robotics.done
 	$(RUN) train fetch_reach_her
 
 test: .venv/dev.done
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .

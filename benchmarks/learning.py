@@ -53,30 +53,30 @@ def report(variant, results):
 
 
 def plot(everything, path):
-    """The share of seeds that have reached the score, against env steps."""
+    """Each seed's success against env steps, up to where it stopped."""
     import matplotlib
-
-    matplotlib.use("svg")
-    from matplotlib import pyplot
+    from matplotlib.figure import Figure
 
     matplotlib.rcParams["svg.fonttype"] = "none"
-    figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
-    end = max(r["eval_at"] for results in everything.values() for r in results) * 1.04
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.subplots()
     for index, (variant, results) in enumerate(everything.items()):
-        reached = sorted(step for step in map(steps_to_score, results) if step < math.inf)
-        lift = 0.03 * (index - len(everything) / 2)  # so that lines on the same level stay apart
-        counts = [count + lift for count in (*range(len(reached) + 1), len(reached))]
-        axes.step([0, *reached, end], counts, where="post", label=variant, linewidth=2)
-    axes.set(xlabel="env steps", ylabel="seeds that have reached the score", xlim=(0, end))
+        label = f"{variant.split()[0]} ({len(results)})"
+        for result in results:
+            steps, success = ([float(row[name]) for row in result["curve"]] for name in ("env_steps", "eval_success"))
+            lifted = [value + 0.008 * index for value in success]  # so that lines on one level stay apart
+            axes.plot(steps, lifted, color=f"C{index}", label=label, marker="o", markevery=[-1], alpha=0.8)
+            label = None
+    axes.set(xlabel="env steps", ylabel="success", xlim=0)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside right upper", frameon=False)
+    figure.legend(loc="outside right upper", frameon=False, title="preset (seeds)")
     figure.savefig(path, metadata={"Date": None})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("variants", nargs="+", help="a preset, with any overrides after it in the same quotes")
+    parser.add_argument("variants", nargs="+", help="a preset, then any overrides and @SEEDS, in one pair of quotes")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--plot", type=Path, help="an .svg to write")
@@ -85,7 +85,8 @@ def main():
     print("| run | steps to the score | median | seconds | best score | updates/s |\n|---|---|---|---|---|---|")
     everything = {}
     for variant in args.variants:
-        everything[variant] = [run(variant, seed, args.out) for seed in range(args.seeds)]
+        variant, _, seeds = variant.partition(" @")
+        everything[variant] = [run(variant, seed, args.out) for seed in range(int(seeds or args.seeds))]
         report(variant, everything[variant])
     if args.plot:
         plot(everything, args.plot)

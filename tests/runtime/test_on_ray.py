@@ -89,7 +89,7 @@ def test_a_scripts_own_env_runs_on_ray_and_long_episodes_keep_the_ratio(tmp_path
 
 
 def test_a_hung_env_gets_a_new_worker(tmp_path):
-    options = f"{ODD} env.kwargs.fault=hang env.kwargs.once={tmp_path / 'hung'} workers.hang_seconds=8"
+    options = f"{ODD} env.kwargs.fault=hang env.kwargs.once={tmp_path / 'hung'} workers.hang_seconds=12"
     result = command("train", "pendulum_sac", *settings(tmp_path, options))
     assert result.returncode == 0 and "Worker 0 was lost" in result.stderr and "hung" in result.stderr
     assert summary(tmp_path)["restarts_by_role"] == {"worker": 1} and summary(tmp_path)["env_steps"] == 300
@@ -103,7 +103,7 @@ def test_a_worker_that_keeps_dying_or_raises_ends_the_run(fault, message, tmp_pa
 
 def test_the_time_limit_stops_a_run_that_can_be_resumed(tmp_path):
     result = command(
-        "train", "pendulum_sac", *settings(tmp_path, "runtime.mode=serial run.env_steps=1e7 run.max_seconds=6")
+        "train", "pendulum_sac", *settings(tmp_path, "runtime.mode=serial run.env_steps=1e7 run.max_seconds=15")
     )
     assert result.returncode == 75 and "distreplay resume" in result.stdout
     assert summary(tmp_path)["status"] == "stopped" and newest(tmp_path)
