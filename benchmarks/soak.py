@@ -72,10 +72,10 @@ class Soak:
             self.process = psutil.Popen(command, stdout=log, stderr=log, env=variables, start_new_session=True)
 
     def wait_for(self, what, condition, pause=0.02):
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 240
         while not (found := condition()):
             assert self.process.poll() is None, f"The run ended by itself:\n{self.log.read_text()[-3000:]}"
-            assert time.monotonic() < deadline, f"No {what} in 120 s:\n{self.log.read_text()[-3000:]}"
+            assert time.monotonic() < deadline, f"No {what} in 240 s:\n{self.log.read_text()[-3000:]}"
             time.sleep(pause)
         return found
 

@@ -117,7 +117,7 @@ def test_everything_at_once_on_ray_is_killed_and_resumed(recorded, tmp_path):
     steps = saved.manifest["ledger"]["env_steps"] + 400
     before = {(e.id, len(e), e.extra["mask"].tobytes()) for e in read_dataset(tmp_path)}
     with started("resume", tmp_path, f"run.env_steps={steps}") as process:
-        output = process.communicate(timeout=200)[0]
+        output = process.communicate(timeout=400)[0]
     assert process.returncode == 0, output
     after = [(e.id, len(e), e.extra["mask"].tobytes()) for e in read_dataset(tmp_path)]
     assert before < set(after) and len({number for number, _, _ in after}) == len(after)

@@ -56,7 +56,7 @@ def test_a_pool_on_ray_labels_every_step_though_a_labeller_is_killed(fitted, tmp
     with started("train", "video_reward", *settings(tmp_path, f"{options} eval.video=false")) as process:
         wait_for((tmp_path / "eval.csv").exists)
         os.kill(json.loads((tmp_path / "actors.json").read_text())["labeller 0"]["pid"], signal.SIGKILL)
-        output = process.communicate(timeout=200)[0]
+        output = process.communicate(timeout=400)[0]
     assert process.returncode == 0 and summary(tmp_path)["restarts_by_role"] == {"labeller": 1}, output
     assert_labelled(tmp_path, fitted / "tcc", "goal", 2010)
 

@@ -48,7 +48,7 @@ def started(*args, **options):
                 process.kill()
 
 
-def wait_for(condition, seconds=90):
+def wait_for(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline

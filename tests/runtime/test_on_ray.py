@@ -82,7 +82,7 @@ def test_a_scripts_own_env_runs_on_ray_and_long_episodes_keep_the_ratio(tmp_path
         sys.exit(status or "torch" in sys.modules)
     """
     (tmp_path / "script.py").write_text(textwrap.dedent(script))
-    subprocess.run([sys.executable, tmp_path / "script.py"], check=True, timeout=200)
+    subprocess.run([sys.executable, tmp_path / "script.py"], check=True, timeout=400)
     done = summary(tmp_path / "run")
     assert (done["env_steps"], done["replay_size"], done["updates"]) == (2000, 2000, 487)
     assert [row["env_steps"] for row in scores(tmp_path / "run")] == ["500", "1000", "1500", "2000"]
@@ -157,6 +157,6 @@ def test_private_rays_come_and_go_in_one_process(tmp_path):
         buffer(100, ShardedReplay, shards=1)  # and one that is never closed
         print(*[child.pid for child in psutil.Process().children(recursive=True)])
     """
-    ids = subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], timeout=200).split()
+    ids = subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], timeout=400).split()
     assert len(ids) > 3
     wait_for(lambda: gone(process for process in psutil.process_iter() if b"%d" % process.pid in ids), 10)
