@@ -116,7 +116,8 @@ def _trained(
 
     So the first fifth is repeated from new weights until the training videos align, and the best start goes on.
     """
-    size, starts = (videos[0].frames.shape[1], videos[0].frames.shape[2]), []
+    size = videos[0].frames.shape[1], videos[0].frames.shape[2]
+    starts: list[tuple[float, nn.Module, Adam]] = []
     while len(starts) < STARTS:
         net = network(size, EMBEDDING if objective == "tcc" else 1)
         embed = Embedder(net, size, device=device)
