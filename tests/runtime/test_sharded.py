@@ -102,7 +102,7 @@ def test_300_mb_pass_through_a_100_mb_object_store():
         replay.flush()
         assert len(replay) == 9900
         for _ in range(50):  # Ray frees objects in the background
-            report = memory_summary(stats_only=True)
+            report = memory_summary(ray.get_runtime_context().gcs_address, stats_only=True)
             if "usage 0 MiB" in report:
                 break
             time.sleep(0.1)
