@@ -24,6 +24,8 @@ LR = 1e-3
 MIN_VIDEOS, MAX_HELD_OUT = 4, 20
 TAU_FRAMES = 200  # of a longer video, evenly spaced
 STARTS, ALIGNED = 6, 0.6  # how many starts to try for this τ on the training videos
+FIRST_LOGIT = -3.0  # that a classifier gives first frames, on average
+STALLING = 3.0  # the least radius of a subgoal, in radii of the last
 
 Progress = Callable[[int], None] | None  # gets the number of updates done
 
@@ -60,6 +62,7 @@ def fit_reward(
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             encoder = trained = _trained(train, objective, updates, rng, device, progress)
+        _calibrate(trained, train, objective, Embedder(trained, size, device=device))
         weights = {name: value.cpu().numpy() for name, value in trained.state_dict().items()}
     else:
         objective = "frozen"
@@ -74,6 +77,8 @@ def fit_reward(
     passed = unit(at_marks[:, 1:])
     centres = unit(passed.mean(0))
     radii = np.quantile(np.linalg.norm(passed - centres, axis=2), 0.75, axis=0)
+    # Advancing lowers the reward. So waiting just outside a subgoal must pay less than going on to the last.
+    radii[:-1] = np.maximum(radii[:-1], STALLING * radii[-1])
     model = RewardModel(objective, size, goal, 1 / start, centres, radii, weights)
 
     embedded = [embed(video.frames) for video in held_out]
@@ -129,6 +134,21 @@ def _trained(
     _, net, optimizer = max(starts, key=lambda start: start[0])
     _train(net, optimizer, videos, objective, range(updates // 5, updates), updates, rng, device, progress)
     return net
+
+
+@torch.no_grad()
+def _calibrate(net: nn.Module, videos: Sequence[Video], objective: str, embed: Embedder) -> None:
+    """Settle in the last layer what the loss leaves open. No distance and no decision changes.
+
+    Cycles ignore the embeddings' origin, but their unit vectors all but coincide unless it lies among them. And a
+    classifier grows so sure that its sigmoid is 0 everywhere but on the goal, which leaves an agent nothing to climb.
+    """
+    *_, weight, bias = net.parameters()
+    if objective == "tcc":
+        bias -= torch.from_numpy(np.concatenate([embed(video.frames) for video in videos]).mean(0)).to(bias)
+    elif (first := float(embed([video.frames[0] for video in videos]).mean())) < FIRST_LOGIT:
+        weight *= FIRST_LOGIT / first
+        bias *= FIRST_LOGIT / first
 
 
 def _train(
