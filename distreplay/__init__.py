@@ -9,6 +9,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from distreplay.adapters.tensors import to_torch
+    from distreplay.agents.base import Agent, Transitions, Update
     from distreplay.policy import load_policy
     from distreplay.replay.batch import Batch, Sequences
     from distreplay.replay.buffer import ReplayBuffer
@@ -16,9 +18,12 @@ if TYPE_CHECKING:
     from distreplay.replay.options import Derived, GoalMix, Hindsight, Masks, Prioritized, RewardClip
     from distreplay.replay.writer import Writer
     from distreplay.rewards.labeller import Labeller
+    from distreplay.runtime.api import train
     from distreplay.runtime.sharded import ShardedReplay
 
+__version__ = "0.1.0"
 __all__ = [
+    "Agent",
     "Batch",
     "Derived",
     "Episode",
@@ -31,19 +36,28 @@ __all__ = [
     "RewardClip",
     "Sequences",
     "ShardedReplay",
+    "Transitions",
+    "Update",
     "Writer",
     "load_policy",
+    "to_torch",
+    "train",
 ]
 
 _HOMES = {
+    "Agent": "agents.base",
     "Batch": "replay.batch",
     "Episode": "replay.episode",
     "Labeller": "rewards.labeller",
     "ReplayBuffer": "replay.buffer",
     "Sequences": "replay.batch",
     "ShardedReplay": "runtime.sharded",
+    "Transitions": "agents.base",
+    "Update": "agents.base",
     "Writer": "replay.writer",
     "load_policy": "policy",
+    "to_torch": "adapters.tensors",
+    "train": "runtime.api",
 }
 
 

@@ -15,3 +15,7 @@ class CorruptError(InputError):
 
 class ActorLost(RunError):
     """A process did not answer because it died, or cannot be reached. The call may or may not have run."""
+
+
+class NodeLost(ActorLost):
+    """The process went with its whole node, which is no fault of the run's."""

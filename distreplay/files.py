@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,10 @@ def replace_file(path: Path, data: bytes) -> None:
     write_data(scratch, [data])
     scratch.replace(path)
     sync_folder(path.parent)
+
+
+def is_uri(location: str | os.PathLike[str]) -> bool:
+    return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", os.fspath(location)))
 
 
 def make_folder(folder: Path) -> Path:

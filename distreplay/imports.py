@@ -1,27 +1,112 @@
-"""Finding a user's function by its import path."""
+"""Finding a user's code by its import path, and the files beside it."""
 
 from __future__ import annotations
 
 import importlib
+import inspect
 import os
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from distreplay.errors import InputError
 
+_folders: list[Path] = []
 
-def import_path(path: str, what: str) -> Callable[..., Any]:
-    """`module:name`. A module that is not installed is looked for in the working folder."""
-    module, _, name = path.partition(":")
-    if not name.isidentifier() or not all(part.isidentifier() for part in module.split(".")):
-        raise InputError(f"{what} must be written module:name, not {path!r}.")
+
+@dataclass(frozen=True, kw_only=True)
+class Plugin:
+    name: str  # module:name
+    args: dict[str, Any] = field(default_factory=dict)  # its keyword arguments
+
+
+def look_in(folder: Path | None) -> None:
+    """Find modules and files there from now on, if this machine has it. The working folder is always searched."""
+    if folder and folder.is_dir():
+        _folders[:] = [folder]
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+
+
+def searched() -> str:
+    return " or ".join(dict.fromkeys(map(str, (*_folders, Path.cwd()))))
+
+
+def own_file(value: Any, folder: Path | None = None) -> Path | None:
+    """The file that a setting such as `arm.xml` names, in `folder` or where `look_in` says."""
+    if not isinstance(value, str) or os.path.isabs(value) or not os.path.splitext(value)[1]:
+        return None
+    found = (base / value for base in ([folder] if folder else [*_folders, Path.cwd()]))
+    return next(filter(os.path.isfile, found), None)
+
+
+def with_own_files(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: str(file) if (file := own_file(value)) else value for name, value in arguments.items()}
+
+
+def import_module(name: str) -> ModuleType:
+    """A console script does not look in the working folder itself."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+    if name not in sys.modules:
+        importlib.invalidate_caches()  # a notebook may have written the file just now
+    return importlib.import_module(name)
+
+
+def is_import_path(text: Any) -> bool:
+    module, _, name = text.partition(":") if isinstance(text, str) else ("", "", "")
+    return name.isidentifier() and all(part.isidentifier() for part in module.split("."))
+
+
+def import_path(path: str, what: str) -> Callable[..., Any]:
+    """`module:name`."""
+    if not is_import_path(path):
+        raise InputError(f"{what} must be written module:name, not {path!r}.")
+    module, _, name = path.partition(":")
     try:
-        found = getattr(importlib.import_module(module), name, None)
+        found = getattr(import_module(module), name, None)
     except ModuleNotFoundError as error:
-        raise InputError(f"{what} {path} was not found: there is no module {error.name}. Install it.") from None
+        raise InputError(
+            f"{what} {path} was not found: there is no module {error.name}, installed or in {searched()}."
+        ) from None
+    except Exception as error:
+        raise InputError(f"{what} {path} cannot be imported: {described(error)}") from None
     if not callable(found):
         raise InputError(f"{what} {path} was not found: {module} has no function or class {name}.")
     return found
+
+
+def call_path(path: str, what: str, given: Mapping[str, Any], args: Mapping[str, Any]) -> Any:
+    """Call it with the values of `given` in their order, then the user's `args`."""
+    make = import_path(path, what)
+    require_signature(make, f"{what} {path}", list(given), args)
+    return make(*given.values(), **with_own_files(args))
+
+
+def require_signature(function: Callable[..., Any], what: str, names: list[str], args: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind(*names, **args)
+    except TypeError as error:
+        listed = ", ".join([*names, *(f"{name}={value!r}" for name, value in args.items())])
+        raise InputError(f"{what} must take the arguments ({listed}): {error}.") from None
+    except ValueError:  # a built-in with no signature
+        return
+
+
+def described(error: Exception) -> str:
+    """An error in a user's code on one line, with the last place in that code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        f for f in frames if not any(part in f.filename for part in ("site-packages", "<", str(Path(__file__).parent)))
+    ]
+    where = f" ({own[-1].filename}:{own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {(str(error).strip() or 'no message').splitlines()[0]}{where}"
+
+
+def shape_of(value: Any) -> str:
+    """For a message about what a plug-in returned."""
+    return f"shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"

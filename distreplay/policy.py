@@ -12,10 +12,13 @@ from pydantic import BaseModel
 
 from distreplay.agents.settings import AnyAgentSettings
 from distreplay.checkpoint.folder import RunFolder
+from distreplay.checkpoint.mirrored import readable
 from distreplay.checkpoint.store import Checkpoints
 from distreplay.checks import one_of
-from distreplay.config.reader import validate
+from distreplay.config.reader import read_config, validate
+from distreplay.config.schema import Config
 from distreplay.errors import CorruptError, InputError
+from distreplay.imports import look_in
 from distreplay.loops.messages import AgentPlan, Weights
 from distreplay.loops.tensors import TorchStream, make_agent
 from distreplay.spaces import Space
@@ -58,8 +61,12 @@ class Policy:
 def load_policy(run_dir: str | os.PathLike[str], which: str = "best") -> Policy:
     """The run's `best` policy by its evaluations, or the `last` that it saved. With no best, the last."""
     one_of("which", which, "best", "last")
-    folder = RunFolder(run_dir)
-    folder.require_run()
+    with readable(run_dir) as folder:
+        look_in(read_config(Config, folder.config).run.code)
+        return _load(folder, which, os.fspath(run_dir))
+
+
+def _load(folder: RunFolder, which: str, name: str) -> Policy:
     saved = None
     if which == "best" and folder.best.exists():
         try:
@@ -68,9 +75,9 @@ def load_policy(run_dir: str | os.PathLike[str], which: str = "best") -> Policy:
             log.warning("%s Using the last checkpoint.", error)
     if saved is None:
         if (checkpoint := Checkpoints(folder.checkpoints).newest(with_replay=False)) is None:
-            raise InputError(f"{folder.path} has no checkpoint yet.")
+            raise InputError(f"{name} has no checkpoint yet.")
         saved = read_weights(checkpoint.learner_file())
     arrays, about = saved
-    settings = validate(_Saved, {"agent": about["agent"]}, origin=str(folder.path)).agent
+    settings = validate(_Saved, {"agent": about["agent"]}, origin=name).agent
     plan = AgentPlan(settings, Space(about["obs"]), Space(about["action"], "action"))
     return Policy(plan, Weights(about["updates"], arrays), about["env_steps"])

@@ -9,7 +9,8 @@ from typing import get_args, get_type_hints
 
 import pytest
 
-from distreplay.config.schema import Config, load_config, presets
+from distreplay.config.presets import presets
+from distreplay.config.schema import Config, load_config
 from distreplay.runtime import launch
 
 ROOT = Path(__file__).parent.parent

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from distreplay.agents.team import ALONE
+
 # The moments of a dead unit decay into denormal numbers and stay there, and Intel CPUs are many times slower
 # on those. Moments this small move no weight, and cannot decay that far between two sweeps.
 NEGLIGIBLE = 1e-25
@@ -26,30 +28,30 @@ class Adam:
         self.params = list(params)
         self.lr = float(lr)
         self.grad_clip = grad_clip
-        self.count = torch.zeros((), dtype=torch.int64)  # on the CPU, so that reading it waits for nothing
+        self.team = ALONE
 
     def minimize(self, loss: Tensor) -> None:
         """One step down `loss`. No gradient is computed for weights that are not this optimiser's."""
-        self.step(torch.autograd.grad(loss, self.params))
+        self.step(torch.autograd.grad(loss, self.params, materialize_grads=True))
 
     @torch.no_grad()
     def step(self, grads: Sequence[Tensor]) -> None:
         # The kernel walks raw memory, so each gradient must be laid out like its parameter.
         grads = [
             grad if grad.stride() == param.stride() else torch.empty_like(param).copy_(grad)
-            for grad, param in zip(grads, self.params, strict=True)
+            for grad, param in zip(self.team.means(grads), self.params, strict=True)
         ]
         if self.grad_clip is not None:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
             grads = list(torch._foreach_mul(grads, (self.grad_clip / norm).clamp_(max=1)))
-        count = int(self.count.add_(1))
-        steps = [torch.full((), count, dtype=torch.float32, device=grads[0].device)] * len(grads)
+        count = self.count.add_(1)
+        steps = [count.float()] * len(grads)
         first, second = self._moments
         torch._fused_adam_(
             self.params, grads, first, second, [], steps,
             lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
         )  # fmt: skip
-        if count % SWEEP_EVERY == 0:
+        if count.is_cpu and int(count) % SWEEP_EVERY == 0:
             for moment in (*first, *second):
                 moment.copy_(F.hardshrink(moment, NEGLIGIBLE))
 
@@ -59,6 +61,11 @@ class Adam:
         for kind, moments in zip(("first", "second"), self._moments, strict=True):
             named |= {f"{kind}.{index}": moment for index, moment in enumerate(moments)}
         return named
+
+    @cached_property
+    def count(self) -> Tensor:
+        """Beside the weights, so that a CUDA graph counts too."""
+        return self.params[0].new_zeros((), dtype=torch.int64)
 
     @cached_property
     def _moments(self) -> tuple[list[Tensor], list[Tensor]]:

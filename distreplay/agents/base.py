@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from distreplay.agents.adam import Adam
+from distreplay.agents.optimizers import average_gradients, load_optimizer, optimizer_tensors
+from distreplay.agents.team import ALONE, Team
 from distreplay.errors import InputError
 
 # Observations by leaf path (see `distreplay.spaces`), each (B, *leaf.shape) in the dtype it was stored in.
@@ -72,6 +74,8 @@ class Agent(nn.Module):
         super().__init__()
         self.optimizers: dict[str, Adam] = {}
         self.updates = torch.zeros((), dtype=torch.int64)  # not a buffer: it stays on the CPU
+        self.metrics: dict[str, Tensor] = {}
+        self.team = ALONE
 
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
         """Actions (N, *action) as the env takes them: deterministic, or with the agent's own noise.
@@ -84,6 +88,11 @@ class Agent(nn.Module):
         """|δ| (B,) with no learning: the first priorities of new steps."""
         raise NotImplementedError
 
+    @property
+    def gives_first_priorities(self) -> bool:
+        """With no `td_error`, new steps get the present maximum."""
+        return type(self).td_error is not Agent.td_error
+
     def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
         """One gradient step. `side` is the second batch, for agents whose settings ask for one."""
         raise NotImplementedError
@@ -91,6 +100,35 @@ class Agent(nn.Module):
     def preview(self, batch: Transitions) -> np.ndarray | None:
         """Up to 16 augmented frames of the batch, (N, H, W, 3) uint8; None where there are no images."""
         return None
+
+    def phase(self) -> Hashable:
+        """Two updates of one phase run the same operations, so that one CUDA graph serves both."""
+        return None
+
+    def use_precision(self, dtype: torch.dtype) -> None:
+        """Have each module with a `precision` compute its inner layers in it. Weights stay float32."""
+        self._tell("precision", dtype)
+
+    def join(self, team: Team) -> None:
+        """From here on, the optimisers and each module with a `team` average over it."""
+        self._tell("team", team)
+        for optimizer in self._torch_optimizers().values():
+            average_gradients(optimizer, team)
+
+    def _torch_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """Those among the attributes, or in a list or dict that is one; by how their saved names start."""
+        found = {}
+        for name, value in vars(self).items():
+            parts = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+            for key, part in parts.items() if isinstance(parts, dict) else [("", value)]:
+                if isinstance(part, torch.optim.Optimizer):
+                    found[f"{LEARNER}optim.{name}.{key}."] = part
+        return found
+
+    def _tell(self, name: str, value: object) -> None:
+        for part in (*self.modules(), *self.optimizers.values()):
+            if hasattr(part, name):
+                setattr(part, name, value)
 
     def weights(self) -> dict[str, np.ndarray]:
         """A copy of all that `act` and `td_error` read."""
@@ -102,11 +140,17 @@ class Agent(nn.Module):
 
     def state(self) -> dict[str, np.ndarray]:
         """A copy of all that `update` reads: `weights()` under the same names, optimisers and counters."""
-        return _copies(self._state())
+        tensors = self._state()
+        for start, optimizer in self._torch_optimizers().items():
+            tensors |= {start + name: x for name, x in optimizer_tensors(optimizer).items()}
+        return _copies(tensors)
 
     def load_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Take what `state()` gave. Learning rates are not part of it: they stay as the settings say."""
-        _fill(self._state(), state)
+        optimizers = self._torch_optimizers()
+        _fill(self._state(), {name: x for name, x in state.items() if not name.startswith(tuple(optimizers))})
+        for start, optimizer in optimizers.items():
+            load_optimizer(optimizer, {n.removeprefix(start): x for n, x in state.items() if n.startswith(start)})
 
     def _saved(self) -> dict[str, Tensor]:
         return {name: x for name, x in self.state_dict().items() if not name.startswith(self.unsaved)}
@@ -120,7 +164,8 @@ class Agent(nn.Module):
         rest = {name: x for name, x in self._saved().items() if name not in weights}
         rest["updates"] = self.updates
         for owner, optimizer in self.optimizers.items():
-            rest |= {f"adam.{owner}.{name}": x for name, x in optimizer.tensors().items()}
+            if isinstance(optimizer, Adam):
+                rest |= {f"adam.{owner}.{name}": x for name, x in optimizer.tensors().items()}
         return weights | {LEARNER + name: x for name, x in rest.items()}
 
 

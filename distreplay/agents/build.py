@@ -14,10 +14,11 @@ from distreplay.agents.guided_sac import GuidedSAC
 from distreplay.agents.ksl import KSL
 from distreplay.agents.prior_file import Prior
 from distreplay.agents.sac import SAC
-from distreplay.agents.settings import AgentSettings, SACSettings
+from distreplay.agents.settings import AgentSettings, OwnAgentSettings, SACSettings
 from distreplay.agents.sunrise import Sunrise
 from distreplay.agents.td3 import TD3
 from distreplay.errors import InputError
+from distreplay.imports import call_path, shape_of
 from distreplay.spaces import Space
 
 AGENTS: dict[str, Callable[[Any, Space, Space], Agent]] = {
@@ -45,6 +46,15 @@ def build_agent(
     settings.check(obs, action, try_kornia=False)
     if prior is not None and not (isinstance(settings, SACSettings) and settings.prior):
         raise InputError("An action prior was given to an agent that would not use it. Use sac with agent.prior.")
+    if isinstance(settings, OwnAgentSettings):
+        agent = call_path(
+            settings.name, "agent.name", {"settings": settings, "obs": obs, "action": action}, settings.args
+        )
+        if not isinstance(agent, Agent):
+            raise InputError(
+                f"agent.name {settings.name} must be a subclass of distreplay.Agent, not give {shape_of(agent)}."
+            )
+        return agent.to(device)
     if isinstance(settings, SACSettings) and (settings.prior or settings.self_imitation):
         return GuidedSAC(settings, obs, action, prior).to(device)
     return AGENTS[settings.name](settings, obs, action).to(device)

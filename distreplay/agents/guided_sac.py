@@ -52,7 +52,7 @@ class GuidedSAC(SAC):
         q = self.q(features, batch.action)
         loss = self.fit_critic(q, target, batch.weight, critic_loss)
         if mixture:
-            mixture.notice(batch.reward)
+            mixture.notice(self.team.mean(batch.reward.abs().sum()))
         if self.due(self.settings.actor_every):
             features = features.detach()
             value = self.improve_policy(features, batch.weight, actor_loss)

@@ -35,6 +35,12 @@ class Inputs(nn.Module):
         self.vectors = Vectors(others, settings.normalize) if others else None
         self.width = self.vectors.width if self.vectors else 0
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of one row of each packed part."""
+        images = {f"image_shape_{i}": (depth, *size) for i, (size, depth) in enumerate(self.depths.items())}
+        return {**images, **({"vector_shape": (self.width,)} if self.width else {})}
+
     def clean(self, obs: Obs) -> Packed:
         """Observations as they are acted on."""
         return self.pack([self.augment.clean(obs)])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +15,7 @@ import safetensors.numpy
 
 from distreplay.checks import whole
 from distreplay.errors import InputError
+from distreplay.files import make_folder, replace_file
 from distreplay.spaces import Space
 
 FORMAT = 1
@@ -66,17 +66,9 @@ def write_prior(path: str | Path, prior: Prior) -> None:
     path = Path(path)
     arrays = {name: np.ascontiguousarray(array) for name, array in prior.arrays.items()}
     data = safetensors.numpy.save(arrays, metadata={META_KEY: json.dumps(prior.meta)})
-    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        make_folder(path.parent)
+        replace_file(path, data)
     except OSError as error:
         raise InputError(f"Cannot write the prior {path}: {error.strerror}. Choose another path.") from None
 

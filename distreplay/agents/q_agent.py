@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from distreplay.agents.actions import BoxActions
 from distreplay.agents.adam import Adam
 from distreplay.agents.base import Agent, Transitions, Update
 from distreplay.agents.inputs import Inputs, Packed
-from distreplay.agents.networks import MLP, Encoder, Followers, trainable
+from distreplay.agents.networks import MLP, Encoder, Followers, OwnEncoder, trainable
 from distreplay.agents.settings import ActorCriticSettings, AgentSettings
 from distreplay.spaces import Space
 
@@ -24,13 +24,16 @@ class QAgent(Agent):
         super().__init__()
         self.settings = settings
         self.inputs = Inputs(settings, obs)
-        self.encoder = Encoder(settings.encoder, self.inputs.depths, self.inputs.width)
+        self.encoder = (
+            OwnEncoder(settings.encoder.name, settings.encoder.args, self.inputs.shapes)
+            if settings.encoder.name
+            else Encoder(settings.encoder, self.inputs.depths, self.inputs.width)
+        )
         self.critic = make_critic(self.encoder.width)
         self.targets = Followers()
         self.target_encoder = self.targets.add(self.encoder)
         self.target_critic = self.targets.add(self.critic)
         self.optimizers["critic"] = Adam(trainable(self.encoder, self.critic), settings.lr, settings.grad_clip)
-        self.metrics: dict[str, Tensor] = {}
 
     def q(self, features: Tensor, action: Tensor) -> Tensor:
         """Each critic's value (critics, B) of actions as the env takes them."""
@@ -63,6 +66,10 @@ class QAgent(Agent):
         q = q.detach()
         self.metrics.update({"loss/critic": loss.detach(), "agent/q": q.mean()})
         return Update((q - target).abs_().mean(0), dict(self.metrics))
+
+    def phase(self) -> Hashable:
+        periods = self.settings.target_every, getattr(self.settings, "actor_every", 1)
+        return tuple((self.due(every), (int(self.updates) + 1) % every == 0) for every in periods)
 
     def due(self, every: int) -> bool:
         return int(self.updates) % every == 0

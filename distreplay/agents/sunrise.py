@@ -49,7 +49,7 @@ class Sunrise(SAC):
         # From here on each member sees only its own R rows, which saves half the work.
         rows = _own_rows(mask)
         own = mask.gather(1, rows).float()
-        weight = own * batch.weight[rows] / own.mean(1, keepdim=True).clamp_(min=1e-8)
+        weight = own * batch.weight[rows] * rows.shape[1] / self.team.mean(own.sum(1, keepdim=True)).clamp_(min=1e-8)
         features, target = _pick(self.encoder(obs), rows), target.gather(1, rows)
         q = self.own_values(self.critic, features, _pick(self.actions.from_env(batch.action), rows))
         loss = self.fit_critic(q, target, weight * confidence[rows])

@@ -45,7 +45,7 @@ class TD3(ActorCritic):
             return -value
         distance = (action - self.actions.from_env(taken)).square().mean(1)
         self.metrics["loss/cloning"] = distance.detach().mean()
-        return distance - value * (alpha / value.detach().abs().mean().clamp_(min=1e-8))
+        return distance - value * (alpha / self.team.mean(value.detach().abs().mean()).clamp_(min=1e-8))
 
     def next_value(self, next_obs: Packed) -> Tensor:
         features = self.target_encoder(next_obs)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from distreplay.agents.base import Obs
 from distreplay.agents.images import holds_pixels
 from distreplay.agents.pixels import as_float
+from distreplay.agents.team import ALONE
 from distreplay.spaces import Leaf
 
 CLIP = 5.0  # deviations
@@ -60,6 +61,7 @@ class Normalizer(nn.Module):
 
     def __init__(self, chosen: Tensor) -> None:
         super().__init__()
+        self.team = ALONE
         self.register_buffer("chosen", chosen, persistent=False)
         # Float64, since one batch soon moves the statistics by less than float32 can tell.
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
@@ -70,11 +72,12 @@ class Normalizer(nn.Module):
 
     def observe(self, x: Tensor) -> None:
         mean, variance, chosen = self.mean, self.variance, self.chosen
-        total = self.count.add_(len(x))
-        apart = x.double() - mean
-        move = apart.sum(0).div_(total)
+        rows, apart = len(x) * self.team.size, x.double() - mean
+        share = rows / self.count.add_(rows)
+        offset, spread = self.team.means([apart.mean(0), apart.square_().mean(0)])
+        move = offset * share
         mean.add_(move)
-        variance.lerp_(apart.square_().mean(0), len(x) / total).addcmul_(move, move, value=-1)
+        variance.lerp_(spread, share).addcmul_(move, move, value=-1)
         self.shift.copy_(mean * chosen)
         self.scale.copy_(variance.clamp(min=LEAST_DEVIATION**2).rsqrt_().where(chosen, 1))
 

@@ -8,10 +8,23 @@ import itertools
 import logging
 import os
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
+from distreplay.checkpoint.store import Checkpoints
 from distreplay.errors import InputError
+
+EVENTS = "events.out.tfevents."
+OWN_FILES = (
+    "config.yaml",
+    "summary.json",
+    "eval.csv",
+    "best.safetensors",
+    "prior.safetensors",
+    "reward.safetensors",
+    "checkpoints",
+)
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +32,11 @@ log = logging.getLogger(__name__)
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self.config = self.path / "config.yaml"
-        self.summary = self.path / "summary.json"
-        self.scores = self.path / "eval.csv"
-        self.best = self.path / "best.safetensors"
-        self.prior = self.path / "prior.safetensors"
-        self.reward = self.path / "reward.safetensors"
+        self.name = str(self.path)  # as the user knows it
+        self.config, self.summary, self.scores, self.best, self.prior, self.reward, self.checkpoints = (
+            self.path / name for name in OWN_FILES
+        )
         self.actors = self.path / "actors.json"
-        self.checkpoints = self.path / "checkpoints"
         self._lock_path = self.path / ".lock"
         self._lock: int | None = None
 
@@ -43,18 +53,32 @@ class RunFolder:
                     raise folder._unwritable(error) from None
         return folder
 
+    def holds(self, *paths: Path) -> bool:
+        return any(map(os.path.exists, paths))
+
     def holds_run(self) -> bool:
-        return any(os.path.exists(path) for path in (self.config, self.summary, self.scores, self.checkpoints))
+        return self.holds(self.config, self.summary, self.scores, self.checkpoints)
+
+    def results(self) -> Iterator[tuple[str, bytes]]:
+        """All but the replay's steps and older checkpoints, by path within the folder."""
+        newest = Checkpoints(self.checkpoints).newest(with_replay=False)
+        files = [*(self.path / name for name in OWN_FILES), *self.path.glob(EVENTS + "*")]
+        for path in (*(newest.folder.iterdir() if newest else ()), *files):
+            if path.is_file():
+                yield path.relative_to(self.path).as_posix(), path.read_bytes()
+
+    def upload(self) -> None:
+        """Make what has been written outlast this machine, where the folder can."""
 
     def refuse_if_taken(self) -> None:
         if self.holds_run():
             raise InputError(
-                f"{self.path} holds another run. Choose another run.dir, or go on with `distreplay resume`."
+                f"{self.name} holds another run. Choose another run.dir, or go on with `distreplay resume`."
             )
 
     def require_run(self) -> None:
-        if not os.path.isfile(self.config):
-            raise InputError(f"{self.path} is not a run's folder: it has no {self.config.name}.")
+        if not self.holds(self.config):
+            raise InputError(f"{self.name} is not a run's folder: it has no {self.config.name}.")
 
     def __enter__(self) -> Self:
         """The system holds the lock, and drops it when its process dies: there is none to clean up."""
@@ -69,7 +93,7 @@ class RunFolder:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 holder = os.read(handle, 200).decode(errors="replace").strip() or "another process"
                 os.close(handle)
-                raise InputError(f"{self.path} is in use by {holder}. Stop that run, or wait for it.") from None
+                raise InputError(f"{self.name} is in use by {holder}. Stop that run, or wait for it.") from None
             log.warning("%s cannot be locked (%s), so nothing keeps a second run out.", self.path, error.strerror)
         self._lock = handle
         return self

@@ -6,10 +6,12 @@ import logging
 import os
 import sys
 import traceback
+from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
-from distreplay.cli import data, rewards, runs
+from distreplay.cli import configs, data, jobs, rewards, runs, studies
 from distreplay.errors import InputError, RunError
 
 app = typer.Typer(
@@ -18,17 +20,32 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (
-    runs.train,
-    runs.check,
-    runs.resume,
-    runs.eval,
-    data.collect,
-    data.fit_prior,
-    rewards.fit_reward,
-    data.export,
-):
-    app.command()(command)
+PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Runs": (runs.train, runs.check, runs.resume, runs.eval, studies.sweep, studies.plot, studies.inspect),
+    "Configs": (configs.presets, configs.init, configs.schema),
+    "Clusters": (jobs.submit, jobs.status, jobs.stop, jobs.fetch),
+    "Data": (data.collect, data.export, data.fit_prior, rewards.fit_reward),
+}
+for panel, commands in PANELS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from distreplay import __version__
+
+        print(f"distreplay {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 class _ToStderr(logging.Handler):

@@ -8,17 +8,15 @@ from typer import Argument, Exit, Option
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or the name of a preset.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as run.seed=1.")]
-RunDir = Annotated[Path, Argument(metavar="RUN_DIR", help="The folder of a run.")]
+RunDir = Annotated[str, Argument(metavar="RUN_DIR", help="The folder of a run, or its bucket's URI.")]
+Resume = Annotated[bool, Option("--resume", help="Go on if run.dir holds this run; else start it.")]
+Address = Annotated[str | None, Option(help="A cluster's dashboard, such as http://127.0.0.1:8265.")]
 Which = Annotated[Literal["best", "last"], Option(help="The best policy by its evaluations, or the last saved.")]
 
 VIDEO_FRAMES = 3000
 
 
-def train(
-    config: ConfigName,
-    overrides: Overrides = None,
-    resume: Annotated[bool, Option("--resume", help="Go on if run.dir holds this run; else start it.")] = False,
-) -> None:
+def train(config: ConfigName, overrides: Overrides = None, resume: Resume = False) -> None:
     """Train an agent."""
     from distreplay.config.schema import load_config
 
@@ -28,17 +26,19 @@ def train(
     raise Exit(launch.train(settings, Path(config).stem, resume, launch.process_start()))
 
 
-def check(config: ConfigName, overrides: Overrides = None) -> None:
-    """Validate a config. Print it resolved, with the CPUs, GPUs and memory that it needs."""
+def check(config: ConfigName, overrides: Overrides = None, address: Address = None) -> None:
+    """Validate a config. Print it resolved, with what it needs, and whether its cluster has that."""
     from distreplay.config.reader import dump
     from distreplay.config.schema import load_config
 
     settings = load_config(config, overrides or ()).resolved()
     from distreplay.runtime import launch
+    from distreplay.runtime.survey import survey
 
-    needs = launch.check(settings)
+    needs = launch.check(settings.with_settings(runtime={"address": "auto"}) if address else settings)
+    lines = [*str(needs).splitlines(), *survey(needs, address)]
     print(dump(settings))
-    print("\n".join(f"# {line}" for line in str(needs).splitlines()))
+    print("\n".join(f"# {line}" for line in lines))
 
 
 def resume(run_dir: RunDir, overrides: Overrides = None) -> None:
@@ -60,25 +60,24 @@ def eval(
 
     import numpy as np
 
-    from distreplay.checkpoint.folder import RunFolder
+    from distreplay.checkpoint.mirrored import readable
     from distreplay.config.schema import load_config
     from distreplay.errors import InputError
     from distreplay.media import check_video_path, write_video
     from distreplay.runtime.preflight import role_seed
     from distreplay.runtime.reward_setup import env_and_reward
 
-    folder = RunFolder(run_dir)
-    folder.require_run()
     if video:
         check_video_path(video)
-    config = load_config(folder.config)
-    from distreplay.loops.evaluate import Evaluator
-    from distreplay.policy import load_policy
+    with readable(run_dir) as folder:
+        from distreplay.loops.evaluate import Evaluator
+        from distreplay.policy import load_policy
 
-    policy = load_policy(run_dir, which)
+        config, policy = load_config(folder.config), load_policy(folder.path, which)
+        factory = env_and_reward(config, folder.reward)[0]
     settings = replace(config.eval, episodes=episodes or config.eval.episodes, video=bool(video))
     seeds = role_seed(config.run.seed if seed is None else seed, "evaluator")
-    evaluator = Evaluator(env_and_reward(config, folder.reward)[0], policy.plan, settings, seeds)
+    evaluator = Evaluator(factory, policy.plan, settings, seeds)
     try:
         if video and not evaluator.can_film:
             raise InputError(

@@ -39,8 +39,8 @@ class Converter:
 
     def convert(self, node: Node, hint: Any = Any, key: Key = (), default: Any = None) -> Any:
         self.places[key] = node.where
-        options = _options(hint)
-        kinds = [option for option in options if _is_section(option)]
+        options = options_of(hint)
+        kinds = [option for option in options if is_section(option)]
         if node.is_null and NoneType in options and not (kinds and node.is_blank):
             return None
         if node.text and all(option in (str, Path, NoneType) for option in options):
@@ -80,7 +80,7 @@ class Converter:
             if len(hints) != len(parts):
                 node.refuse(key, f"must be a list of {len(hints)} values, not of {len(parts)}.")
             return [self.convert(part, hints[index], (*key, index)) for index, part in parts.items()]
-        if hint is NoneType or _is_section(hint):
+        if hint is NoneType or is_section(hint):
             return _NO_FIT
         return node.value if node.is_scalar else self._fit(node, dict if node.is_section else list, key)
 
@@ -90,7 +90,11 @@ class Converter:
         kind = kinds[0]
         if len(kinds) > 1:
             by_tag = {tag: kind for kind in kinds for tag in get_args(settings_of(kind)[TAG].hint)}
-            if TAG in parts:
+            own = [kind for kind in kinds if settings_of(kind)[TAG].hint is str]  # named by an import path
+            if TAG in parts and own and ":" in (parts[TAG].text or ""):
+                tag: Any = parts[TAG].text
+                by_tag[tag] = own[0]
+            elif TAG in parts:
                 tag = self.convert(parts[TAG], Literal[tuple(by_tag)], (*key, TAG))
             elif (tag := getattr(default() if callable(default) else default, TAG, None)) is None:
                 node.refuse((*key, TAG), f"is missing. Set it to {_either(by_tag)}.")
@@ -104,7 +108,7 @@ class Converter:
             data[name] = self.convert(part, settings[name].hint, (*key, name), settings[name].default)
         for name, setting in settings.items():
             if setting.required and name not in data:
-                if not all(map(_is_section, _options(setting.hint))):
+                if not all(map(is_section, options_of(setting.hint))):
                     node.refuse((*key, name), "is missing, and has no default. Set it.")
                 data[name] = self.convert(Node(node.where, entries=()), setting.hint, (*key, name))
         return data
@@ -143,7 +147,7 @@ def _all_keys(section: type, key: Key = ()) -> list[Key]:
     keys = []
     for name, setting in settings_of(section).items():
         keys.append((*key, name))
-        for kind in filter(_is_section, _options(setting.hint)):
+        for kind in filter(is_section, options_of(setting.hint)):
             keys += _all_keys(kind, (*key, name))
     return list(dict.fromkeys(keys))
 
@@ -167,15 +171,15 @@ def _scalar(node: Node, hint: Any) -> Any:
     return _NO_FIT
 
 
-def _options(hint: Any) -> list[Any]:
+def options_of(hint: Any) -> list[Any]:
     if get_origin(hint) is Annotated:
-        return _options(get_args(hint)[0])
+        return options_of(get_args(hint)[0])
     if get_origin(hint) in (Union, UnionType):
-        return [option for member in get_args(hint) for option in _options(member)]
+        return [option for member in get_args(hint) for option in options_of(member)]
     return [hint]
 
 
-def _is_section(hint: Any) -> bool:
+def is_section(hint: Any) -> bool:
     return isinstance(hint, type) and (dataclasses.is_dataclass(hint) or issubclass(hint, BaseModel))
 
 

@@ -25,6 +25,7 @@ class Entry(NamedTuple):
     path: Key
     node: Node
     overrides: bool = False
+    layer: int = 0  # of its file: above those that the file extends
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ def children(node: Node, key: Key, split_dots: bool) -> dict[Any, Node]:
     """
     found: dict[Any, Node] = dict(enumerate(node.items or ()))
     given: set[Any] = set()
-    for path, child, overrides in node.entries or ():
+    layers: dict[Any, int] = {}
+    for path, child, overrides, layer in node.entries or ():
         if split_dots and len(path) == 1 and isinstance(path[0], str):
             path = tuple(path[0].split("."))
         name, rest = path[0], path[1:]
@@ -86,8 +88,12 @@ def children(node: Node, key: Key, split_dots: bool) -> dict[Any, Node]:
                 child.refuse(key, f"is a list of {len(found)}, counted from 0; it has no item {name}.")
             name = int(name)
         if rest:
-            child = Node(child.where, entries=(Entry(rest, child, overrides),))
+            child = Node(child.where, entries=(Entry(rest, child, overrides, layer),))
         old = found.get(name)
+        if old and layers.get(name, layer) < layer:  # sections merge, and anything else is replaced
+            given.discard(name)
+            old = old if (rest or (old.is_section and (child.is_section or child.is_blank))) else None
+        layers[name] = layer
         if old is None or (old.is_null if rest else overrides):
             found[name] = child
         elif rest and old.is_scalar:

@@ -12,6 +12,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from distreplay.config.convert import Converter, settings_of
+from distreplay.config.extend import extended
 from distreplay.config.nodes import Key, Node, dotted, from_data
 from distreplay.config.parse import parse_file, parse_override
 from distreplay.config.scalars import read_scalar
@@ -22,7 +23,7 @@ M = TypeVar("M", bound=BaseModel)
 
 def read_config(model: type[M], source: str | Path, overrides: Sequence[str] = ()) -> M:
     """Read a YAML file, then apply the `a.b.c=value` overrides in order."""
-    return _build(model, replace(parse_file(source), where=str(source)), overrides)
+    return _build(model, extended(replace(parse_file(source), where=str(source)), Path(source).expanduser()), overrides)
 
 
 def validate(model: type[M], data: Mapping[str, Any], overrides: Sequence[str] = (), origin: str = "config") -> M:
@@ -30,7 +31,7 @@ def validate(model: type[M], data: Mapping[str, Any], overrides: Sequence[str] =
     root = from_data(data, origin)
     if not root.is_section:
         root.refuse((), f"must be a mapping, not {root}.")
-    return _build(model, root, overrides)
+    return _build(model, extended(root), overrides)
 
 
 def dump(config: BaseModel) -> str:

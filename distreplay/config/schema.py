@@ -1,9 +1,9 @@
-"""A whole config, and where to find one."""
+"""A whole config."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,8 +11,9 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from distreplay.agents.settings import AnyAgentSettings, PriorSettings
-from distreplay.checks import suggestion
-from distreplay.config.reader import read_config
+from distreplay.config.own_files import beside, data_paths, with_data_paths
+from distreplay.config.presets import PRESETS, find_config
+from distreplay.config.reader import read_config, validate
 from distreplay.config.sections import (
     CheckpointSettings,
     DemoSettings,
@@ -22,11 +23,9 @@ from distreplay.config.sections import (
 )
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
+from distreplay.files import is_uri
 from distreplay.loops.settings import EvalSettings, LearnerSettings, WorkerSettings
 from distreplay.rewards.settings import RewardSettings
-
-_PACKAGE = Path(__file__).parent.parent
-PRESETS = _PACKAGE / "launch" if (_PACKAGE / "launch").is_dir() else _PACKAGE.parent / "launch"
 
 
 class Config(BaseModel):
@@ -63,6 +62,8 @@ class Config(BaseModel):
             raise InputError(f"reward cannot be combined with {other}, whose rewards are the env's. Remove one.")
         if self.reward and self.reward.device == "cuda" and not self.reward.actors:
             raise InputError("reward.device is cuda, but workers label on the CPU. Set reward.actors to 1 or more.")
+        if self.learner.count > 1 and self.runtime.mode == "serial":
+            raise InputError(f"learner.count is {self.learner.count}, but runtime.mode is serial. Change one.")
         if self.run.stop_metric == "success" and not 0 <= (self.run.stop_at or 0) <= 1:
             raise InputError(f"run.stop_at is {self.run.stop_at:g}, but success is a share from 0 to 1.")
         return self
@@ -86,33 +87,19 @@ class Config(BaseModel):
         if priority and priority.beta_steps is None:
             before = earlier and earlier.replay.priority
             new["replay"] = {"priority": replace(priority, beta_steps=before.beta_steps if before else budget)}
-        if self.demos:
-            new["demos"] = {"path": _absolute(self.demos.path)}
-        if self.reward:
-            new["reward"] = {"path": _absolute(self.reward.path)}
-        if self.prior:
-            new["agent"] = {"prior": replace(self.prior, path=_absolute(self.prior.path))}
-        if self.run.dir:
-            new["run"] = {"dir": _absolute(self.run.dir)}
-        return self.with_settings(**new)
+        new["run"] = {"code": self.run.code and _absolute(self.run.code)}
+        if self.run.dir and not is_uri(self.run.dir):
+            new["run"]["dir"] = str(_absolute(Path(self.run.dir)))
+        paths = {key: _absolute(path) for key, path in data_paths(self).items()}
+        return with_data_paths(self.with_settings(**new), paths)
 
 
-def presets() -> list[str]:
-    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
-
-
-def find_config(name: str) -> Path:
-    """A file, or else the preset of that name."""
-    if os.path.exists(name) and not os.path.isdir(name):
-        return Path(name)
-    if name.removesuffix(".yaml") in presets():
-        return PRESETS / f"{name.removesuffix('.yaml')}.yaml"
-    hint = suggestion(name, presets()) or f" The presets are {', '.join(presets())}."
-    raise InputError(f"{name} is neither a config file nor a preset.{hint}")
-
-
-def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
-    return read_config(Config, find_config(str(name)), overrides)
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """From a file, a preset's name or a dict."""
+    if isinstance(source, Mapping):
+        return beside(validate(Config, source, overrides), Path())
+    path = find_config(os.fspath(source))
+    return beside(read_config(Config, path, overrides), Path() if path.parent == PRESETS else path.parent)
 
 
 def _absolute(path: Path) -> Path:

@@ -1,5 +1,6 @@
 """The sections of a config that describe the run and its replay."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -11,7 +12,8 @@ from distreplay.replay.options import GoalMix, Prioritized, RewardClip
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
-    dir: Path | None = None  # None: runs/<the config's name>, numbered if that is taken
+    dir: str | None = None  # a folder or a bucket's URI; None: runs/<the config's name>, numbered if that is taken
+    code: Path | None = None  # the folder of your code and its files; None: the config's or the working folder
     seed: int = 0
     env_steps: int = 100_000  # the budget; with no workers, every setting in steps counts updates
     stop_at: float | None = None  # stop once an evaluation reaches this
@@ -108,13 +110,47 @@ class CheckpointSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RuntimeSettings:
-    mode: Literal["ray", "serial"] = "ray"
-    address: str | None = None  # of a Ray cluster, as host:port or auto; None: an embedded Ray
-    wait_for_nodes: bool = False  # on a cluster that scales up, wait for what it lacks
+class RoleResources:
+    """What each actor of a role reserves on a cluster."""
+
+    cpus: float | None = None  # None: its threads
+    gpus: float | None = None  # None: as learner.device and reward.device say
+    memory: int | None = None  # bytes; None: for a shard, what it takes when full
+    custom: dict[str, float] = field(default_factory=dict)  # Ray's custom resources
+    labels: dict[str, str] | None = None  # Ray's label selectors; None: shards and learners keep off spot nodes
 
     def __post_init__(self) -> None:
+        for name in ("cpus", "gpus", "memory"):
+            number(name, getattr(self, name) or 0, least=0)
+        if (self.gpus or 0) > 1 and self.gpus != int(self.gpus or 0):
+            raise InputError(f"gpus must be a whole number, or a share below 1, not {self.gpus:g}.")
+        for name, amount in self.custom.items():
+            number(f"custom.{name}", amount, least=0)
+            if name in ("CPU", "GPU", "memory"):
+                raise InputError(f"custom.{name} is not a custom resource. Use cpus, gpus or memory.")
+        for name, selector in (self.labels or {}).items():
+            if not re.fullmatch(r"!?([\w.-]+|in\([\w.-]+(, *[\w.-]+)*\))", selector):
+                raise InputError(f"labels.{name} must be written x, !x, in(x,y) or !in(x,y), not {selector!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    learner: RoleResources = RoleResources()
+    shard: RoleResources = RoleResources()
+    worker: RoleResources = RoleResources()
+    evaluator: RoleResources = RoleResources()
+    labeller: RoleResources = RoleResources()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeSettings:
+    mode: Literal["ray", "serial"] = "ray"  # serial runs the same loops in one process
+    address: str | None = None  # of a Ray cluster, as host:port or auto; None: an embedded Ray
+    wait_for_nodes: bool = False  # wait for what the cluster lacks; implied where its head is labelled as autoscaling
+    node_seconds: float = 10.0  # a node that is silent this long and cannot be reached is given up
+    resources: Resources = Resources()  # by role
+
+    def __post_init__(self) -> None:
+        number("node_seconds", self.node_seconds, least=1)
         if self.mode == "serial" and self.address is not None:
             raise InputError("address names a cluster, but runtime.mode is serial. Remove one.")
-        if self.wait_for_nodes and self.address is None:
-            raise InputError("wait_for_nodes is for a cluster. Give its runtime.address.")

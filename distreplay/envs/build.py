@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import inspect
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,11 +14,13 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from distreplay.envs.plugins import with_plugins
 from distreplay.envs.registry import find_env, install_advice, load_module
 from distreplay.envs.rendering import can_render, use_headless_defaults
 from distreplay.envs.settings import EnvSettings
 from distreplay.envs.wrappers import stacked_keys, wrap
 from distreplay.errors import InputError
+from distreplay.imports import with_own_files
 
 __all__ = ["EnvFactory", "EnvFunction", "can_render", "has_method", "make_env", "stacked_keys"]
 
@@ -35,8 +36,7 @@ class EnvFactory:
     def __init__(self, settings: EnvSettings) -> None:
         use_headless_defaults()
         self.settings = settings
-        self._folder = os.getcwd()
-        self.spec, self._modules = find_env(settings.id, self._folder)
+        self.spec, self._modules = find_env(settings.id)
         self._private: dict[int, gymnasium.Env] = {}
         self.rendered_wrapper: Callable[[gymnasium.Env], gymnasium.Env] | None = None  # outermost; it needs frames
 
@@ -64,25 +64,25 @@ class EnvFactory:
 
     def _base(self, render: bool) -> gymnasium.Env:
         creator = self._creator()
-        kwargs = {**self.spec.kwargs, **self.settings.kwargs}
+        kwargs = {**self.spec.kwargs, **with_own_files(self.settings.kwargs)}
         if self.settings.atari:
             if not hasattr(creator, "get_action_meanings") and inspect.isclass(creator):
                 raise InputError(f"env.atari is on, but {self.spec.id} is not an Atari game. Turn it off.")
             kwargs["frameskip"] = 1
         if render and "render_mode" not in self.settings.kwargs and self._has_rgb(creator, kwargs):
             kwargs["render_mode"] = "rgb_array"
-        return self._make(creator, kwargs)
+        return with_plugins(self._make(creator, kwargs), self.settings)
 
     def _creator(self) -> Callable[..., Any]:
         use_headless_defaults()
         for module in self._modules:
-            load_module(module, self.settings.id, self._folder)
+            load_module(module, self.settings.id)
         entry = self.spec.entry_point
         if entry is None:
             raise InputError(f"env.id {self.settings.id!r} is registered without an entry_point. Give it one.")
         if not isinstance(entry, str):
             return entry
-        load_module(entry.partition(":")[0], self.settings.id, self._folder)
+        load_module(entry.partition(":")[0], self.settings.id)
         return load_env_creator(entry)
 
     def _has_rgb(self, creator: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
@@ -102,6 +102,8 @@ class EnvFactory:
         except TypeError as error:
             if message := self._wrong_kwargs(creator, kwargs, error):
                 raise InputError(message) from None
+            if "must inherit from the gymnasium.Env" in str(error) or "incompatible with Gymnasium" in str(error):
+                raise InputError(f"env.id {self.settings.id} must give a gymnasium.Env. {error}") from None
             raise
 
     def _wrong_kwargs(self, creator: Callable[..., Any], kwargs: dict[str, Any], error: TypeError) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from distreplay.envs.registry import load_module
 
-load_module("gymnasium_robotics", "distreplay/Maze-v0", os.getcwd())  # quietly, and with advice if it is missing
+load_module("gymnasium_robotics", "distreplay/Maze-v0")  # quietly, and with advice if it is missing
 
 from gymnasium_robotics.envs.maze.maps import MEDIUM_MAZE  # noqa: E402
 from gymnasium_robotics.envs.maze.point_maze import PointMazeEnv  # noqa: E402

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from difflib import get_close_matches
 from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from distreplay.errors import InputError
+from distreplay.imports import described, import_module, import_path, searched
 
 # Packages that register envs on import, and the ids that are known to be theirs.
 _PROVIDERS = {
@@ -33,22 +36,25 @@ _EXTRAS = {
 }
 
 
-def find_env(env_id: str, folder: str) -> tuple[EnvSpec, list[str]]:
+def find_env(env_id: str) -> tuple[EnvSpec, list[str]]:
     """The spec, in a form that another process can build, and the modules that it must import first."""
     prefix, colon, name = env_id.strip().rpartition(":")
     if colon and not all(part.isidentifier() for part in prefix.split(".")):
         raise InputError(f"env.id is {env_id!r}. Write Name-v0, or module:Name-v0 with a module to import.")
     modules = [prefix] if prefix else []
     if prefix:
-        load_module(prefix, env_id, folder)
+        module = load_module(prefix, env_id)
+        if name.isidentifier() and (hasattr(module, name) or _lookup(name) is None):
+            make = import_path(env_id.strip(), "env.id")
+            return _spec_of(make if prefix == "__main__" else env_id.strip(), name), modules[: prefix != "__main__"]
     for provider, ids in _PROVIDERS.items():
         if ids.match(name) and (_lookup(name) is None or provider in sys.modules):
-            load_module(provider, env_id, folder)
+            load_module(provider, env_id)
             modules.append(provider)
     if _lookup(name) is None and not modules:
         # The providers have more ids than the patterns know, and a mistyped one matches none.
         for provider in filter(find_spec, _PROVIDERS):
-            load_module(provider, env_id, folder)
+            load_module(provider, env_id)
             if _lookup(name):
                 modules.append(provider)
                 break
@@ -60,28 +66,39 @@ def find_env(env_id: str, folder: str) -> tuple[EnvSpec, list[str]]:
     return spec, [module for module in modules if module != "__main__"]
 
 
-def load_module(module: str, env_id: str, folder: str) -> None:
-    """Import a module, from `folder` if it is not installed: a console script does not look there itself."""
+def register_factory(make: Callable[..., Any]) -> str:
+    """An id for a function that builds an env. It holds in this process, and in the actors that it starts."""
+    spec = _spec_of(make, "python/" + re.sub(r"\W", "", getattr(make, "__name__", type(make).__name__)))
+    gymnasium.registry[spec.id] = spec
+    return spec.id
+
+
+def _spec_of(make: Any, name: str) -> EnvSpec:
+    return EnvSpec(name, make, disable_env_checker=True)
+
+
+def load_module(module: str, env_id: str) -> ModuleType:
     package = module.partition(".")[0]
-    if package not in sys.modules and not find_spec(package) and folder not in sys.path:
-        sys.path.append(folder)
     try:
         with contextlib.ExitStack() as quiet:
             if package in _PROVIDERS:
                 quiet.enter_context(contextlib.redirect_stderr(io.StringIO()))
                 quiet.enter_context(warnings.catch_warnings(action="ignore"))
-            imported = importlib.import_module(module)
+            imported = import_module(module)
     except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled) as error:
         if advice := install_advice(error):
             raise InputError(f"env.id {env_id!r} needs {advice}") from None
         if f"{module}.".startswith(f"{getattr(error, 'name', None)}."):
             raise InputError(
-                f"env.id {env_id!r} needs the module {module}, which is not installed or in {folder}. "
-                "Install it on every node, or add its folder to PYTHONPATH."
+                f"env.id {env_id!r} needs the module {module}, which is not installed or in {searched()}. "
+                "Install it on every node, or put it beside the config."
             ) from None
-        raise
+        raise InputError(f"env.id {env_id!r} cannot be imported: {described(error)}") from None
+    except Exception as error:
+        raise InputError(f"env.id {env_id!r} cannot be imported: {described(error)}") from None
     if module == "ale_py":  # its banner comes from C++, when the first emulator starts
         imported.ALEInterface.setLoggerMode(imported.LoggerMode.Error)
+    return imported
 
 
 def install_advice(error: BaseException) -> str | None:
@@ -111,4 +128,4 @@ def _suggest(name: str) -> str:
     guesses = [known for match in close for known in gymnasium.registry if stem(known) == match]
     if guesses:
         return f"Did you mean {' or '.join(guesses[:4])}?"
-    return "For an env of your own, write module:Name-v0, with the module that registers it."
+    return "For an env of your own, write module:Class, or module:Name-v0 with the module that registers it."

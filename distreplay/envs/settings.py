@@ -4,14 +4,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from distreplay.errors import InputError
+from distreplay.imports import Plugin
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnvSettings:
-    # A Gymnasium id. `module:Name-v0` imports the module first, on every worker.
+    # A Gymnasium id. `module:Name-v0` imports the module first, and `module:name` is an env's class or factory.
     id: str
     # Arguments for the env's constructor.
     kwargs: dict[str, Any] = field(default_factory=dict)
+    # Each `module:name`, or a `name` with `args`. It takes the env and returns one, before the options below.
+    wrappers: tuple[str | Plugin, ...] = ()
+    # In place of the env's: `module:name` of a function of (obs, action, next_obs, reward, info), or `name` and `args`.
+    reward: str | Plugin | None = None
     # Truncate after this many of the agent's steps, in place of the registered limit.
     max_episode_steps: int | None = None
     # Whether success is read at an episode's last step or at any.

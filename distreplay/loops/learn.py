@@ -5,17 +5,23 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from distreplay.agents.base import Transitions, Windows
+from distreplay.agents.base import Transitions, Update
+from distreplay.agents.team import ALONE
 from distreplay.calls import Link
-from distreplay.errors import InputError, RunError
+from distreplay.errors import RunError
+from distreplay.loops.graphs import Graphed
+from distreplay.loops.hardware import keep_freed_memory, pick_device, pick_precision
 from distreplay.loops.messages import AgentPlan, Learned, LearnerState, Weights
 from distreplay.loops.settings import LearnerSettings
+from distreplay.loops.teamwork import Group, open_meeting
 from distreplay.loops.tensors import TorchStream, make_agent, transitions, windows
+from distreplay.loops.transfer import PinnedTransfer, Transfer
 from distreplay.replay.batch import Batch, Sequences
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.fleet import Fleet
@@ -25,52 +31,60 @@ from distreplay.replay.spec import MAIN
 CPU_RANDOM, GPU_RANDOM = "learner.random.cpu", "learner.random.cuda"
 
 
-def pick_device(name: str) -> torch.device:
-    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    device = torch.device(("cuda" if found else "cpu") if name == "auto" else name)
-    if device.type == "cuda" and (device.index or 0) >= found:
-        raise InputError(
-            f"learner.device={name} needs {(device.index or 0) + 1} GPU, but torch {torch.__version__} finds "
-            f"{found}. Set learner.device=cpu, or install a CUDA build of torch on a machine with a GPU."
-        )
-    return device
-
-
 class Learner:
+    """With `settings.count` above 1, each `rank` must `join` the others, and then get the same calls to `learn`."""
+
     def __init__(
         self,
         agent: AgentPlan,
         settings: LearnerSettings,
         replay: BufferPlan,
-        shards: Sequence[Link],
+        shards: Sequence[Link | None],
         max_staleness: int,
         seed: np.random.SeedSequence,
         state: LearnerState | None = None,
+        rank: int = 0,
     ) -> None:
         torch.set_num_threads(settings.threads or 1)
+        keep_freed_memory()
         network, mixing, gpu = (int(n) for n in seed.generate_state(3))
+        self._settings, self._rank, self._team = settings, rank, ALONE
         self._device, self._space = pick_device(settings.device), agent.obs
-        self._stream = TorchStream(network)
+        self._stream, self._transfer = TorchStream(network), Transfer()
         if self._device.type == "cuda":
-            torch.cuda.manual_seed_all(gpu)
+            torch.cuda.set_device(self._device)
+            self._transfer = PinnedTransfer(self._device)
         self.agent = make_agent(agent, self._stream, self._device)
-        self._replay = ReplayBuffer.attach(replay, Fleet(shards, replay.shards, supervised=True), mixing)
+        self._precision = pick_precision(settings.precision, self._device, agent.settings)
+        self.agent.use_precision(getattr(torch, self._precision))
+        self._plain = self._why_plain(agent)
+        self._step: Callable[..., Update] = self.agent.update if self._plain else Graphed(self.agent)
         self._updates, self._beta = 0, 0.0
         self._last: Transitions | None = None
+        if rank:  # the same weights as the first, and random streams of its own, also after a resume
+            streams = np.random.default_rng([network, rank, state.updates if state else 0])
+            network, mixing, gpu = streams.integers(2**32, size=3).tolist()
+            self._stream = TorchStream(network)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed(gpu)
+        self._replay = ReplayBuffer.attach(replay, Fleet(shards, replay.shards, supervised=True), mixing)
         if state is not None:
             self._load(state)
 
         size, self._side = settings.batch_size, agent.settings.side
-        self._batches = self._replay.batches(size, lambda: self._beta, max_staleness=max_staleness, decode=False)
-        self._side_batches = self._side and self._replay.batches(
-            size,
-            lambda: self._beta,
-            length=self._side.window or None,
-            by=self._side.priority,
-            uniform=self._side.priority is None,
-            max_staleness=max_staleness,
-            decode=False,
-        )
+        options: dict[str, Any] = {"beta": lambda: self._beta, "max_staleness": max_staleness, "decode": False}
+        self._sources = [self._replay.batches(size, **options)]
+        if side := self._side:
+            options.update(length=side.window or None, by=side.priority, uniform=side.priority is None)
+            self._sources.insert(0, self._replay.batches(size, **options))
+
+    def open_meeting(self, ip: str) -> tuple[str, int]:
+        self._meeting = open_meeting(ip)
+        return ip, self._meeting.port
+
+    def join(self, meeting: tuple[str, int], ip: str) -> None:
+        self._team = Group(meeting, ip, self._rank, self._settings.count, self._device)
+        self.agent.join(self._team)
 
     def learn(self, updates: int, beta: float, seconds: float) -> Learned:
         """Make up to `updates` updates, for about `seconds` at most."""
@@ -81,22 +95,21 @@ class Learner:
         with self._stream:
             for _ in range(updates):
                 start = time.monotonic()
-                side = self._side_batches.get(patience) if self._side_batches else None
-                source = self._side_batches if self._side_batches and side is None else self._batches
-                batch = source.get(patience) if source is self._batches else None
+                drawn, starved = self._draw(patience)
+                starved, late = self._agree(drawn, starved, start >= deadline)
                 waited += time.monotonic() - start
-                if batch is None:
-                    starved = source.waiting_for()
+                if starved:
                     break
-                for name, value in self._update(batch, side).items():
-                    metrics[name].append(value)
-                if time.monotonic() >= deadline:
+                for name, value in self._update(*reversed(drawn)).items():
+                    metrics[name].append(value.detach())
+                if late:
                     break
-        means = {name: torch.stack(values).mean().item() for name, values in metrics.items()}
+        self._send_priorities(everything=True)
+        means = {name: torch.stack(values).float().mean().item() for name, values in metrics.items()}
         for name, mean in means.items():
             if not math.isfinite(mean):
                 raise self._diverged(name)
-        return Learned(self._updates, means, waited, starved)
+        return Learned(self._updates, means, waited, starved, getattr(self._step, "refusal", None))
 
     def weights(self) -> Weights:
         return Weights(self._updates, self._finite(self.agent.weights()))
@@ -115,40 +128,80 @@ class Learner:
             return None if self._last is None else self.agent.preview(self._last)
 
     def device(self) -> str:
-        return str(self._device)
+        """Where and how it learns, to follow "runs on"."""
+        if self._device.type != "cuda":
+            return f"{self._device}, in {self._precision}"
+        how = f"with no CUDA graph, as {self._plain}" if self._plain else "as a CUDA graph"
+        return f"{self._device} ({torch.cuda.get_device_name(self._device)}), in {self._precision}, {how}"
 
-    def relink(self, shard: int, link: Link) -> None:
+    def relink(self, shard: int, link: Link | None) -> None:
         self._replay.fleet.relink(shard, link)
 
-    def _update(self, batch: Batch, side: Batch | Sequences | None) -> dict[str, torch.Tensor]:
-        second: Transitions | Windows | None = None
-        if isinstance(side, Sequences):
-            second = windows(side, self._space, self._device)
-        elif side is not None:
-            second = transitions(side, self._space, self._device)
-        self._last = transitions(batch, self._space, self._device)
-        update = self.agent.update(self._last, second)
+    def _why_plain(self, agent: AgentPlan) -> str | None:
+        if self._device.type != "cuda":
+            return "it is on a CPU"
+        if not self._settings.cuda_graph:
+            return "learner.cuda_graph is off"
+        if self._settings.count > 1:
+            return "several learners exchange gradients within the update"
+        if foreign := agent.settings.foreign_code():
+            return f"{foreign[0]} may make choices on the CPU, which a graph would freeze"
+        return None
+
+    def _draw(self, patience: float) -> tuple[list[Any], str | None]:
+        """A batch from each source, or why there is none."""
+        drawn = []
+        for source in self._sources:
+            if (batch := source.get(patience)) is None:
+                return [], source.waiting_for()
+            drawn.append(batch)
+        return drawn, None
+
+    def _agree(self, drawn: list[Any], starved: str | None, late: bool) -> tuple[str | None, bool]:
+        """All learners stop together, and divide their weights by the largest that any of them drew."""
+        if self._team.size == 1:
+            return starved, late
+        mine = [batch.weight_scale for batch in drawn] or [0.0] * len(self._sources)
+        any_starved, any_late, *scales = self._team.largest([bool(starved), late, *mine])
+        if any_starved:
+            return starved or "another learner has no batch", True
+        for batch, scale in zip(drawn, scales, strict=True):
+            batch.weight *= batch.weight_scale / scale
+        return None, bool(any_late)
+
+    def _update(self, batch: Batch, side: Batch | Sequences | None = None) -> dict[str, torch.Tensor]:
+        second = side and (
+            windows(side, self._space) if isinstance(side, Sequences) else transitions(side, self._space)
+        )
+        self._last, second = self._transfer.send((transitions(batch, self._space), second))
+        update = self._step(self._last, second) if second else self._step(self._last)
         self._updates += 1
+        keys, errors = {}, {}
         if MAIN in self._replay.spec.priorities:
-            self._send(batch.key, update.td_error, MAIN)
-        if side is not None and self._side and self._side.priority and update.side_priority is not None:
-            self._send(side.key, update.side_priority, self._side.priority)
+            keys[MAIN], errors[MAIN] = batch.key, update.td_error.detach()
+        if side and self._side and (name := self._side.priority) and update.side_priority is not None:
+            keys[name], errors[name] = side.key, update.side_priority
+        self._transfer.fetch(keys, errors)
+        self._send_priorities()
         return update.metrics
 
-    def _send(self, keys: np.ndarray, errors: torch.Tensor, name: str) -> None:
-        values = errors.cpu().numpy()
-        if not np.isfinite(values).all():
-            raise self._diverged("The TD error of the loss")
-        self._replay.update_priorities(keys, values, by=name)
+    def _send_priorities(self, everything: bool = False) -> None:
+        for keys, errors in self._transfer.fetched(everything):
+            for name, values in errors.items():
+                if not np.isfinite(values).all():
+                    raise self._diverged("The TD error of the loss")
+                self._replay.update_priorities(keys[name], values, by=name)
 
     def _load(self, state: LearnerState) -> None:
         arrays = dict(state.arrays)
-        self._stream.state = torch.tensor(arrays.pop(CPU_RANDOM))
-        if (gpu := arrays.pop(GPU_RANDOM, None)) is not None and self._device.type == "cuda":
-            torch.cuda.set_rng_state(torch.tensor(gpu), self._device)
+        cpu, gpu = arrays.pop(CPU_RANDOM), arrays.pop(GPU_RANDOM, None)
         self.agent.load_state(arrays)
-        self._replay.load_state(state.replay)
         self._updates = state.updates
+        if not self._rank:
+            self._stream.state = torch.tensor(cpu)
+            if gpu is not None and self._device.type == "cuda":
+                torch.cuda.set_rng_state(torch.tensor(gpu), self._device)
+            self._replay.load_state(state.replay)
 
     def _finite(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         for name, array in arrays.items():

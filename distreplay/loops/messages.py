@@ -67,6 +67,7 @@ class Learned:
     metrics: dict[str, float]  # means over this call
     waited: float  # seconds spent getting batches
     starved: str | None  # why it stopped short, if the replay was the cause
+    no_graph: str | None = None  # why the update turned out not to fit in a CUDA graph
 
 
 @dataclass(frozen=True)

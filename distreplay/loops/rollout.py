@@ -42,7 +42,7 @@ class Rollout:
         agent: AgentPlan,
         settings: WorkerSettings,
         replay: BufferPlan,
-        shards: Sequence[Link],
+        shards: Sequence[Link | None],
         index: int,
         life: int,
         seed: np.random.SeedSequence,
@@ -100,7 +100,7 @@ class Rollout:
         done.unsettled = self._replay.fleet.settle(everything=True) + len(self._labels or ())
         return done
 
-    def relink(self, shard: int, link: Link) -> None:
+    def relink(self, shard: int, link: Link | None) -> None:
         self._replay.fleet.relink(shard, link)
 
     def relink_labeller(self, index: int, link: Link) -> None:
@@ -115,8 +115,8 @@ class Rollout:
         if env_steps < (self._settings.random_steps or 0):
             return random_actions(self._plan.action, len(which), self._rng)
         obs = stack_obs(self._plan.obs, [self._players[i].obs for i in which])
-        past = torch.from_numpy(self._past[which]) if self._past.size else None
-        actions = self._agent.act(obs, True, past).numpy().astype(self._past.dtype)
+        past = [torch.from_numpy(self._past[which])] if self._past.size else []
+        actions = self._agent.act(obs, True, *past).numpy().astype(self._past.dtype)
         if not np.isfinite(actions).all():
             raise RunError(f"The policy of update {self._updates:,} gave a NaN action. Lower agent.lr.")
         random = self._rng.random(len(which)) < epsilons(self._settings, self._index, env_steps)[which]
@@ -154,7 +154,8 @@ class Rollout:
                 groups.append([])
             groups[-1].append(rows)
             done.pushed += len(episode) - episode.before - episode.after
-        sends_priorities = self._settings.first_priorities and MAIN in self._replay.spec.priorities
+        sends_priorities = self._settings.first_priorities and self._agent.gives_first_priorities
+        sends_priorities &= MAIN in self._replay.spec.priorities
         for group in groups:
             self._replay.add_rows(group, self._td_errors(group) if sends_priorities else None)
 

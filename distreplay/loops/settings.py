@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from distreplay.checks import number, whole
 from distreplay.errors import InputError
 
-MAX_WORKERS = 4096
+MAX_WORKERS, MAX_LEARNERS = 4096, 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,21 +39,28 @@ class WorkerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerSettings:
+    count: int = 1  # learners, which each draw their own batches and average their gradients
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     threads: int | None = None  # None: the cores that the workers leave, from 1 to 8
-    batch_size: int = 256
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of inner layers; auto: the faster on this hardware
+    cuda_graph: bool = True  # on a GPU, capture the whole update as a graph
+    batch_size: int = 256  # of each learner
     updates_per_step: float | None = 1.0  # None: no rate limit
-    slack: int = 100  # how many updates the workers may get ahead of that rate
+    slack: int | None = None  # updates that the workers may get ahead of that rate; None: 100, more with many workers
     publish_every: int = 25  # updates between the weights that workers get
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
-        for name in ("batch_size", "slack", "publish_every"):
+        for name in ("count", "batch_size", "publish_every"):
             whole(name, getattr(self, name))
+        number("count", self.count, most=MAX_LEARNERS)
+        if self.count > 1 and ":" in self.device:
+            raise InputError(f"device is {self.device}, but each of {self.count} learners needs its own. Write cuda.")
         number("batch_size", self.batch_size, most=2**20)
-        if self.threads is not None:
-            whole("threads", self.threads)
+        for name in ("threads", "slack"):
+            if getattr(self, name) is not None:
+                whole(name, getattr(self, name))
         if self.updates_per_step is not None:
             number("updates_per_step", self.updates_per_step, above=0)
 

@@ -43,27 +43,23 @@ def stack_obs(space: Space, observations: Sequence[Any]) -> Obs:
     return {path: torch.from_numpy(np.array([obs[path] for obs in flat], leaf.dtype)) for path, leaf in leaves}
 
 
-def transitions(batch: Batch, space: Space, device: torch.device = CPU) -> Transitions:
+def transitions(batch: Batch, space: Space) -> Transitions:
+    """Views of the batch's arrays."""
     return Transitions(
-        obs=_all(space.flatten(batch.obs), device),
-        action=_one(batch.action, device),
-        reward=_one(batch.reward, device),
-        next_obs=_all(space.flatten(batch.next_obs), device),
-        discount=_one(batch.discount, device),
-        weight=_one(batch.weight, device),
-        extra=_all(batch.extra, device),
-        final_obs=None if batch.final_obs is None else _all(space.flatten(batch.final_obs), device),
+        obs=_all(space.flatten(batch.obs)),
+        action=torch.from_numpy(batch.action),
+        reward=torch.from_numpy(batch.reward),
+        next_obs=_all(space.flatten(batch.next_obs)),
+        discount=torch.from_numpy(batch.discount),
+        weight=torch.from_numpy(batch.weight),
+        extra=_all(batch.extra),
+        final_obs=None if batch.final_obs is None else _all(space.flatten(batch.final_obs)),
     )
 
 
-def windows(batch: Sequences, space: Space, device: torch.device = CPU) -> Windows:
-    action, mask, weight = (_one(array, device) for array in (batch.action, batch.mask, batch.weight))
-    return Windows(_all(space.flatten(batch.obs), device), action, mask, weight)
+def windows(batch: Sequences, space: Space) -> Windows:
+    return Windows(_all(space.flatten(batch.obs)), *map(torch.from_numpy, (batch.action, batch.mask, batch.weight)))
 
 
-def _one(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(array).to(device)
-
-
-def _all(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, torch.Tensor]:
-    return {name: _one(array, device) for name, array in arrays.items()}
+def _all(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -15,6 +15,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+FILE_BYTES = 4_000_000  # then a new file begins, as a bucket takes each file whole
+
 log = logging.getLogger(__name__)
 
 
@@ -56,7 +58,10 @@ class Events:
         try:
             with self._path.open("ab") as file:
                 file.write(data)
+                full = file.tell() > FILE_BYTES
             self._failing = False
+            if full:
+                self._new_file()
         except OSError as error:
             if not self._failing:
                 log.warning("Cannot write TensorBoard events to %s: %s.", self._folder, error.strerror)

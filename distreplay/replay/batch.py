@@ -34,6 +34,7 @@ class Batch:
     info: dict[str, np.ndarray]
     next_obs: Any  # m steps later
     final_obs: Any = None  # with a return-to-go: the observation at which it stops
+    weight_scale: float = 1.0  # the (N·P)^-β that the weights were divided by
 
     def __len__(self) -> int:
         return len(self.key)
@@ -59,6 +60,7 @@ class Sequences:
     info: dict[str, np.ndarray]
     mask: np.ndarray  # (B, k)
     next_obs: Any = None  # with `ends_only`, (B, 2, *obs): after the first step and after the last
+    weight_scale: float = 1.0
 
     def __len__(self) -> int:
         return len(self.key)
@@ -85,6 +87,7 @@ class Unpacker:
         for name, group, key in self._groups[names]:
             named[group][key] = columns[name]
         obs, action = self._space.nest(columns, "obs/"), self._spec.action.nest(columns, "action/")
+        weight, scale = self._weights(columns, by, beta)
         shared = (
             columns["reward"],
             columns["discount"],
@@ -92,22 +95,23 @@ class Unpacker:
             columns["truncated"],
             columns["key"],
             columns["relabelled"],
-            self._weights(columns, by, beta),
+            weight,
             columns["probability"],
             columns["episode"],
             columns["step"],
             named["extra"],
             named["info"],
         )
+        next_obs = self._obs(columns, "next_obs/")
         if "mask" in columns:
-            return Sequences(obs, action, *shared, columns["mask"], self._obs(columns, "next_obs/"))
-        return Batch(obs, action, *shared, self._obs(columns, "next_obs/"), self._obs(columns, "final_obs/"))
+            return Sequences(obs, action, *shared, columns["mask"], next_obs, scale)
+        return Batch(obs, action, *shared, next_obs, self._obs(columns, "final_obs/"), scale)
 
     def _obs(self, columns: Columns, prefix: str) -> Any:
         return self._space.nest(columns, prefix) if prefix + self._first in columns else None
 
-    def _weights(self, columns: Columns, by: str | None, beta: float) -> np.ndarray:
+    def _weights(self, columns: Columns, by: str | None, beta: float) -> tuple[np.ndarray, float]:
         if by is None:
-            return np.ones(len(columns["key"]), np.float32)
+            return np.ones(len(columns["key"]), np.float32), 1.0
         rarest = columns[RAREST][0] if self._spec.priorities[by].normalize == "buffer" else np.inf
         return kernels.importance(columns[RELATIVE], rarest, float(beta))

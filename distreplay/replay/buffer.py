@@ -16,7 +16,7 @@ from distreplay.calls import Link, LocalLink
 from distreplay.checks import number, whole
 from distreplay.errors import InputError
 from distreplay.replay.batch import Batch, Sequences, Unpacker
-from distreplay.replay.encode import check_priorities, encode
+from distreplay.replay.encode import check_priorities, encode, from_torch
 from distreplay.replay.episode import Episode
 from distreplay.replay.fleet import Fleet
 from distreplay.replay.layout import PIECE
@@ -437,7 +437,7 @@ def _check_draw(size: Any, beta: Any) -> None:
 
 def _keys(keys: Any) -> np.ndarray:
     """A copy, since an update may be sent after the caller has changed its array."""
-    array = np.asarray(keys)
+    array = np.asarray(from_torch(keys))
     if array.size and (array.dtype.kind not in "iu" or array.itemsize != 8):
         raise InputError(f"keys must be the int64 values of batch.key, not {array.dtype} values.")
     return array.astype(np.int64)

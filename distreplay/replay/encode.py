@@ -69,6 +69,14 @@ def check_priorities(values: Any, shape: tuple[int, ...], options: Prioritized) 
     return array
 
 
+def from_torch(value: Any) -> Any:
+    """A tensor on any device as an array, and anything else as it is."""
+    if not hasattr(value, "detach"):
+        return value
+    value = value.detach().cpu()
+    return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+
+
 def _flags(layout: Layout, episode: Episode, steps: int) -> int:
     spec = layout.spec
     if np.ndim(episode.terminated) or episode.terminated not in (True, False):
@@ -117,7 +125,7 @@ def _label(field: Field) -> str:
 
 def _numbers(label: str, value: Any) -> np.ndarray:
     try:
-        array = np.asarray(value)
+        array = np.asarray(from_torch(value))
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{label} is not an array with one shape for all steps: {error}") from None
     if array.dtype.kind not in "biuf":

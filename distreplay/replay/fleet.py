@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import secrets
 import time
 from collections.abc import Mapping, Sequence
@@ -34,15 +35,26 @@ class _Push:
     sent_at: float = 0.0
 
 
+class _Away:
+    remote = True
+
+    def call(self, method: str, *args: Any) -> Reply:
+        raise ActorLost("The shard is being replaced.")
+
+    def close(self) -> None:
+        pass
+
+
 class Fleet:
     """`links[:shards]` share the capacity; one more, if there, holds demonstrations.
 
-    A `supervised` fleet works around a lost shard until `relink` brings its replacement. Any other raises.
+    A `supervised` fleet works around a lost shard until `relink` brings its replacement, and a link of None
+    stands for one that is away. Any other raises.
     """
 
-    def __init__(self, links: Sequence[Link], shards: int, supervised: bool = False) -> None:
-        self.links, self.shards, self.supervised = list(links), shards, supervised
-        self.remote = any(link.remote for link in links)
+    def __init__(self, links: Sequence[Link | None], shards: int, supervised: bool = False) -> None:
+        self.links, self.shards, self.supervised = [link or _Away() for link in links], shards, supervised
+        self.remote = any(link.remote for link in self.links)
         self.demos = shards if len(links) > shards else None
         self.turn = 0
         self.prefetchers = 0  # while there are any, updates wait to travel with their next request
@@ -50,15 +62,22 @@ class Fleet:
         self._pushes = 0
         self._outbox: list[_Push] = []
         self._updates: list[Update] = []
-        self._retry_at: dict[int, float] = {}
+        self._retry_at = {shard: math.inf for shard, link in enumerate(links) if link is None}
 
     def is_up(self, shard: int) -> bool:
         return shard not in self._retry_at or time.monotonic() >= self._retry_at[shard]
 
-    def relink(self, shard: int, link: Link) -> None:
-        self.links[shard] = link
-        self._retry_at.pop(shard, None)
+    def relink(self, shard: int, link: Link | None) -> None:
+        self.links[shard] = link or _Away()
+        self._retry_at[shard] = 0.0 if link else math.inf
+        for push in self._outbox:
+            if push.shard == shard:
+                push.sent = None
         self.settle()
+
+    def awaited(self, shard: int, sent: tuple[Link, Reply] | None) -> Reply | None:
+        """The reply, unless its shard has been replaced: an answer left on a lost node may never arrive."""
+        return sent[1] if sent and sent[0] is self.links[shard] else None
 
     def disconnect(self, closed: Link) -> None:
         self.links, self._outbox, self._updates = [closed] * len(self.links), [], []
@@ -74,15 +93,14 @@ class Fleet:
         return (link, link.call(method, *args)) if self.is_up(shard) else None
 
     def receive(self, shard: int, sent: tuple[Link, Reply] | None, lost: Any = None) -> Any:
-        if sent is None:
+        if (reply := self.awaited(shard, sent)) is None:
             return lost
         try:
-            return sent[1].result()
+            return reply.result()
         except ActorLost:
             if not self.supervised:
                 raise
-            if self.links[shard] is sent[0]:
-                self._retry_at[shard] = time.monotonic() + RETRY_SECONDS
+            self._retry_at[shard] = time.monotonic() + RETRY_SECONDS
             return lost
 
     def next_shard(self) -> int:

@@ -206,11 +206,11 @@ def shift_within(values: np.ndarray, largest: float, eps: float) -> int:
 
 
 @njit(cache=True)
-def importance(chances: np.ndarray, rarest: float, beta: float) -> np.ndarray:
-    """(P / the least P)^-β, where the least is that of `chances` and `rarest`."""
+def importance(chances: np.ndarray, rarest: float, beta: float) -> tuple[np.ndarray, float]:
+    """(P / the least P)^-β, where the least is that of `chances` and `rarest`; and the least's own P^-β."""
     for chance in chances:
         rarest = min(rarest, chance)
     weights = np.empty(len(chances), np.float32)
     for i, chance in enumerate(chances):
         weights[i] = (rarest / chance) ** beta
-    return weights
+    return weights, rarest**-beta

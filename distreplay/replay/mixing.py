@@ -51,7 +51,8 @@ class Bundle:
 
     def wait(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        return all(sent[1].wait(max(deadline - time.monotonic(), 0)) for sent in self._sent if sent)
+        replies = (self._fleet.awaited(shard, sent) for shard, sent in enumerate(self._sent))
+        return all(reply.wait(max(deadline - time.monotonic(), 0)) for reply in replies if reply)
 
     def merge(self) -> tuple[Columns | None, list[Report]]:
         """The rows, batch after batch, or None if some could not be drawn; and the shards' new reports."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from distreplay.errors import InputError
-from distreplay.imports import import_path
+from distreplay.imports import call_path, shape_of
 from distreplay.rewards.videos import Size, resized
 
 Encoder = Callable[[Tensor], Tensor]  # (N, 3, H, W) floats in 0..1 to (N, D)
@@ -37,12 +36,7 @@ def network(size: Size, outputs: int) -> nn.Module:
 
 def frozen_encoder(path: str, args: Mapping[str, Any]) -> Encoder:
     """`path` is `module:name`. Called with `args`, that returns the encoder."""
-    make = import_path(path, "The encoder")
-    try:
-        inspect.signature(make).bind(**args)
-    except TypeError as error:
-        raise InputError(f"The encoder {path} does not take the arguments {dict(args)}: {error}.") from None
-    encoder = make(**args)
+    encoder = call_path(path, "The encoder", {}, args)
     if not callable(encoder):
         raise InputError(f"The encoder {path} must return a function from frames to embeddings, not {encoder!r}.")
     return encoder
@@ -67,8 +61,9 @@ class Embedder:
             batch = np.array([resized(frame, self.size) for frame in frames[start : start + self._count]])
             out = self._encoder(as_input(batch, self._device))
             if not isinstance(out, Tensor | np.ndarray) or out.ndim != 2 or len(out) != len(batch):
-                found = f"shape {tuple(out.shape)}" if hasattr(out, "shape") else f"a {type(out).__name__}"
-                raise InputError(f"The encoder must return ({len(batch)}, D) for {len(batch)} frames, not {found}.")
+                raise InputError(
+                    f"The encoder must return ({len(batch)}, D) for {len(batch)} frames, not {shape_of(out)}."
+                )
             parts.append(torch.as_tensor(out).float().cpu().numpy())
         embeddings = np.concatenate(parts)
         if not np.isfinite(embeddings).all():

@@ -145,10 +145,10 @@ def _calibrate(net: nn.Module, videos: Sequence[Video], objective: str, embed: E
     """
     *_, weight, bias = net.parameters()
     if objective == "tcc":
-        bias -= torch.from_numpy(np.concatenate([embed(video.frames) for video in videos]).mean(0)).to(bias)
+        bias.sub_(torch.from_numpy(np.concatenate([embed(video.frames) for video in videos]).mean(0)).to(bias))
     elif (first := float(embed([video.frames[0] for video in videos]).mean())) < FIRST_LOGIT:
-        weight *= FIRST_LOGIT / first
-        bias *= FIRST_LOGIT / first
+        weight.mul_(FIRST_LOGIT / first)
+        bias.mul_(FIRST_LOGIT / first)
 
 
 def _train(

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import logging
 import math
-import socket
+import sys
+from dataclasses import replace
 from typing import Any, Protocol
 
 from distreplay.calls import Answered, Link, Reply
 from distreplay.errors import InputError
-from distreplay.machine import format_bytes
-from distreplay.runtime.embedded import OBJECT_STORE_BYTES, EmbeddedRay, keeping_sigterm_handler
+from distreplay.runtime.embedded import OBJECT_STORE_BYTES, EmbeddedRay
 from distreplay.runtime.host import Host
+from distreplay.runtime.joining import join
 from distreplay.runtime.needs import Needs
+from distreplay.runtime.nodes import Nodes
+from distreplay.runtime.placement import compare, demands, nodes_of, scales_up
 
 SLICE_SECONDS = 0.25
 
@@ -20,17 +22,27 @@ SLICE_SECONDS = 0.25
 class Backend(Protocol):
     remote: bool
     slice_seconds: float  # how long one call may work before it reports
+    on_cluster: bool
+    nodes: Nodes
+    learner_device: str
+    lack: str | None  # what a cluster that scales up does not have yet
 
-    def spawn(self, role: str) -> Link: ...
+    def spawn(self, role: str, replacement: bool) -> Link: ...
 
-    def forward(self, reply: Reply) -> Any:
-        """An argument that stands for a reply's answer."""
+    def wants(self, role: str) -> str:
+        """What an actor that has no place waits for."""
+
+    def publish(self, value: Any) -> Reply:
+        """Keep a value for many actors to read."""
+
+    def forward(self, published: Reply) -> Any:
+        """An argument that stands for that value."""
 
     def close(self) -> None: ...
 
 
 def open_backend(needs: Needs) -> Backend:
-    return Serial() if needs.setup.config.runtime.mode == "serial" else OnRay(needs)
+    return Serial(needs) if needs.setup.config.runtime.mode == "serial" else OnRay(needs)
 
 
 class _InProcess:
@@ -49,113 +61,85 @@ class _InProcess:
 class Serial:
     """Calls run at once, and none is cut short by the clock: so a run follows from its seed alone."""
 
-    remote = False
+    remote = on_cluster = False
     slice_seconds = math.inf
 
-    def spawn(self, role: str) -> Link:
+    def __init__(self, needs: Needs) -> None:
+        self.nodes, self.learner_device = Nodes(), needs.setup.config.learner.device
+        self.lack: str | None = None
+
+    def spawn(self, role: str, replacement: bool) -> Link:
         return _InProcess(role)
 
-    def forward(self, reply: Reply) -> Any:
-        return reply.result()
+    def wants(self, role: str) -> str:
+        return "its turn"
+
+    def publish(self, value: Any) -> Reply:
+        return Answered(value)
+
+    def forward(self, published: Reply) -> Any:
+        return published.result()
 
     def close(self) -> None:
         pass
 
 
 class OnRay:
+    """On the session that this process has, else on the cluster that the config names, else on an embedded Ray."""
+
     remote = True
     slice_seconds = SLICE_SECONDS
 
     def __init__(self, needs: Needs) -> None:
         self._needs, config = needs, needs.setup.config
-        self._address = config.runtime.address
-        self._embedded = None
-        if self._address is None:
+        address, self._embedded = config.runtime.address, None
+        self._borrowed = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        if address and not self._borrowed:
+            join(address, config.run.code)
+        elif not self._borrowed:
             self._embedded = EmbeddedRay(needs.cpus, OBJECT_STORE_BYTES + config.workers.count * 20_000_000)
-        else:
-            _connect(self._address)
         import ray
 
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        has_gpu = any(node.get("GPU", 0) >= 1 for node in nodes)
-        # On this machine, `cuda:N` picks among all its GPUs. A cluster hands the learner one.
-        gpus = sum(node.get("GPU", 0) for node in nodes) if self._embedded else 1
-        self._gpus: dict[str, float] = {
-            "learner": gpus if needs.needs_gpu else int(has_gpu and config.learner.device == "auto")
-        }
-        if needs.labels_on_gpu:  # the labellers share one GPU: the learner's, unless another is left
-            alone = sum(node.get("GPU", 0) for node in nodes) > self._gpus["learner"]
-            self._gpus["labeller"] = 1000 // (needs.counts["labeller"] + (not alone)) / 1000
-            if not alone:
-                self._gpus["learner"] = self._gpus["labeller"]
-        if self._address is not None and not config.runtime.wait_for_nodes:
-            try:
-                self._check_cluster(nodes)
-            except InputError:
-                self.close()
-                raise
+        nodes = nodes_of(ray.nodes())
+        self.on_cluster = address is not None or len(nodes) > 1 or scales_up(nodes)
+        self.nodes = Nodes(ray.nodes if self.on_cluster else None)
+        self._demands = demands(needs, nodes, self.on_cluster)
+        self.learner_device = config.learner.device
+        if "GPU" not in self._demands["learner"].resources and not needs.needs_gpu:
+            self.learner_device = "cpu"  # a GPU that Ray has not handed over may be someone else's
+        elif self.on_cluster and needs.needs_gpu:
+            self.learner_device = "cuda"
+        try:
+            self.lack = compare(needs, nodes, address or "auto") if self.on_cluster else None
+        except InputError:
+            self.close()
+            raise
 
-    def spawn(self, role: str) -> Link:
+    def spawn(self, role: str, replacement: bool) -> Link:
         from distreplay.runtime.ray_links import spawn
 
-        threads, replay = self._needs.threads(role), self._needs.setup.replay
-        resources: dict[str, Any] = {"num_cpus": threads, "num_gpus": self._gpus.get(role, 0)}
-        if role == "shard" and self._address is not None:
-            resources["memory"] = replay.bytes // replay.shards
-        return spawn(role, threads, **resources)
+        demand = self._demands[role]
+        if replacement and role != "worker":  # by now the workers may hold every CPU
+            demand = replace(demand, resources={**demand.resources, "CPU": 0})
+        options = demand.options()
+        if self.nodes.away:
+            options["label_selector"].setdefault("ray.io/node-id", f"!in({','.join(sorted(self.nodes.away))})")
+        return spawn(role, self._needs.threads(role), self._needs.setup.config.run.code, **options)
 
-    def forward(self, reply: Reply) -> Any:
-        """Ray fetches it while the receiver is still busy with its call before."""
-        return reply.ref  # type: ignore[attr-defined]
+    def wants(self, role: str) -> str:
+        return str(self._demands[role]) if self.on_cluster else "a process"
+
+    def publish(self, value: Any) -> Reply:
+        """Each node fetches it once, however many of its actors read it, and it outlives the learner's node."""
+        from distreplay.runtime.ray_links import put
+
+        return put(value)
+
+    def forward(self, published: Reply) -> Any:
+        return published.ref  # type: ignore[attr-defined]
 
     def close(self) -> None:
-        import ray
-
         if self._embedded:
             self._embedded.close()
-        else:
-            ray.shutdown()
-
-    def _check_cluster(self, nodes: list[dict[str, float]]) -> None:
-        needs, replay = self._needs, self._needs.setup.replay
-        cpus, shard = [node.get("CPU", 0) for node in nodes], replay.bytes // replay.shards
-        widest = max(needs.threads("learner"), needs.threads("worker"))
-        memory = [node.get("memory", 0) for node in nodes]
-        if sum(cpus) < needs.cpus:
-            lack = f"{needs.cpus} CPUs", f"{sum(cpus):g}", "Lower workers.count or replay.shards"
-        elif max(cpus) < widest:
-            lack = f"{widest} CPUs on one node", f"at most {max(cpus):g} on one", "Lower the threads"
-        elif (needs.needs_gpu or needs.labels_on_gpu) and not any(node.get("GPU", 0) >= 1 for node in nodes):
-            lack = "1 GPU", "0", f"Set {'learner' if needs.needs_gpu else 'reward'}.device=cpu"
-        elif sum(free // max(shard, 1) for free in memory) < replay.stores:
-            has = " + ".join(map(format_bytes, memory))
-            lack = (
-                f"{format_bytes(shard)} of memory for each of {replay.stores} shards",
-                has,
-                "Lower replay.capacity",
-            )
-        else:
-            return
-        raise InputError(
-            f"This run needs {lack[0]}, but the cluster at {self._address} has {lack[1]}. {lack[2]}, or add "
-            "nodes. If the cluster scales up, set runtime.wait_for_nodes=true."
-        )
-
-
-def _connect(address: str) -> None:
-    way_out = "Give the address that `ray start --head` printed, or remove runtime.address for an embedded Ray."
-    if address != "auto":
-        host, _, port = address.rpartition(":")
-        if not host or not port.isdecimal() or int(port) > 65535 or "/" in host:
-            raise InputError(f"runtime.address must be host:port or auto, not {address!r}. {way_out}")
-        try:
-            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()  # Ray would retry for minutes
-        except OSError as error:
-            raise InputError(f"runtime.address: nothing answers at {address} ({error}). {way_out}") from None
-    import ray
-
-    try:
-        with keeping_sigterm_handler():
-            ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
-        raise InputError(f"runtime.address: cannot join {address}: {error} {way_out}") from None
+        elif not self._borrowed:
+            sys.modules["ray"].shutdown()

@@ -1,23 +1,19 @@
-"""The driver's loop. It owns the rate limit, and hands out work in short calls that it never waits on."""
+"""The driver's loop: it takes the actors' answers, never waits on one, and brings the run to its end."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from distreplay.calls import Reply
-from distreplay.config.sections import PrioritySettings
 from distreplay.errors import ActorLost, InputError, RunError
 from distreplay.loops.messages import Collected, Learned
-from distreplay.loops.schedules import epsilons, linear
-from distreplay.replay.rate import RateLimit
-from distreplay.runtime.backends import Backend
+from distreplay.loops.schedules import epsilons
 from distreplay.runtime.crew import Call, Crew, Member
+from distreplay.runtime.dispatcher import Dispatcher
 from distreplay.runtime.keeper import Keeper
 from distreplay.runtime.ledger import Ledger
 from distreplay.runtime.monitor import Monitor
@@ -25,8 +21,6 @@ from distreplay.runtime.needs import Needs
 from distreplay.runtime.scoring import Scoring
 from distreplay.runtime.supervisor import Supervisor
 
-MAX_EVAL_BACKLOG = 2
-MAX_SLICE_STEPS = 1024
 DRAIN_SECONDS = 5.0  # that a stopping run gives its workers
 STARVED_SECONDS = 30.0  # that the learner waits for batches which no worker can bring
 PICTURE_SECONDS = 10.0
@@ -36,7 +30,6 @@ class Coordinator:
     def __init__(
         self,
         needs: Needs,
-        backend: Backend,
         crew: Crew,
         keeper: Keeper,
         scoring: Scoring,
@@ -45,44 +38,37 @@ class Coordinator:
         began: float,
         interrupted: Callable[[], bool],
     ) -> None:
-        self._setup, self._backend, self._crew, self._keeper = needs.setup, backend, crew, keeper
+        self._setup, self._config, self._crew, self._keeper = needs.setup, needs.setup.config, crew, keeper
         self._scoring, self._monitor, self._ledger = scoring, monitor, ledger
-        self._config = config = needs.setup.config
         self._began, self._ticked, self._interrupted = began, began, interrupted
         self.supervisor = Supervisor(needs, crew, keeper, ledger)
-        self._rate = RateLimit(config.learner.updates_per_step, config.replay.min_size, config.learner.slack)
-        if ledger.rate:
-            self._rate = self._rate.after(RateLimit(**ledger.rate), ledger.stored, ledger.updates)
-        ledger.rate = asdict(self._rate)
-        self._in_flight = 2 if backend.remote else 1  # calls to one actor, so that it has the next at hand
-        self._weights: Reply | None = None
-        self._published = -1  # the updates behind those weights
-        self._starved: tuple[str, float] | None = None  # why the learner gets no batch, and since when
-        self._collecting = self._learning = True
+        self._dispatcher = Dispatcher(self._config, crew, scoring, ledger)
+        self._learning = self._scoring_counts = True
         self._failure: Exception | None = None
+        self._no_graph: str | None = None
         self._pictured = -math.inf
         self._samples: list[np.ndarray] = []
 
     def run(self) -> bool:
         """Train, then save. False if it stopped early; an actor's error is raised after the save."""
-        ledger, budget = self._ledger, self._config.run.env_steps
+        ledger, budget, work = self._ledger, self._config.run.env_steps, self._dispatcher
         first = ledger.env_steps, ledger.updates
         ledger.finished = False
         self._until(lambda: self._stopping() or self._progress() >= budget)
         self._drain_workers()
-        self._until(lambda: self._stopping() or (self._updates_allowed() <= 0 and self._weights_are_newest()))
+        self._until(lambda: self._stopping() or (work.updates_allowed() <= 0 and work.weights_are_newest()))
         self._learning = False
         if not self._stopping():
-            assert self._weights
-            self._scoring.add(self._progress(), self._weights, final=True)
+            assert work.weights
+            self._scoring.add(self._progress(), work.weights, final=True)
             self._until(lambda: self._stopping() or not self._scoring.queue)
             ledger.finished = not self._scoring.queue
-        self._crew.evaluator.notes["dismissed"] = True
+        self._scoring_counts = False
         moved = first != (ledger.env_steps, ledger.updates)
         if self.supervisor.started and (moved or (self._crew.learner.ready and not self._failure)):
             self._save_last()
-        if self._failure:
-            raise self._failure
+        if failure := self._failure or self._monitor.failure:
+            raise failure
         return ledger.finished or self._solved()
 
     # The loop
@@ -93,39 +79,43 @@ class Coordinator:
             if self.supervisor.started:
                 self._dispatch()
             self._watch()
-            self._crew.sleep(0.1)
-            for member in self._crew.members:
+            for member in self._crew.listen(0.1):
                 self._receive(member)
+            for member, error in self._crew.sweep():
+                self._receive(member, error)
 
-    def _receive(self, member: Member) -> None:
+    def _receive(self, member: Member, lost: ActorLost | None = None) -> None:
         try:
             try:
+                if lost:
+                    raise lost
                 for call in member.answered():
                     self._on_answer(member, call)
-                self._crew.check_hang(member)
             except ActorLost as error:
-                self._ledger.lose_unsent(member.notes.pop("unsent", 0))
                 self.supervisor.on_death(member, error)
         except (InputError, RunError) as error:
             if member.role in ("learner", "shard"):
                 raise
             self._failure = self._failure or error  # the learner and the replay are sound, so they are saved
             member.retire()
+        if member.role == "worker":
+            self._dispatcher.offer(member)
 
     def _on_answer(self, member: Member, call: Call) -> None:
         answer = call.result()
         if call.method in ("collect", "finish"):
             self._on_collected(member, answer, call.method == "finish")
         elif call.method == "learn":
-            self._on_learned(answer)
+            if member is self._crew.learner:
+                self._on_learned(answer)
         elif call.method == "weights":
-            self._weights, self._published = call.reply, answer.updates
-            member.notes["published"] = True
+            self._dispatcher.publish(answer)
         elif call.method == "advance":
-            if answer is not None and "dismissed" not in member.notes:
+            if answer is not None and self._scoring_counts:
                 self._monitor.scored(self._scoring.record(answer), answer)
         elif call.method == "device":
-            self._monitor.progress.say(f"The learner runs on {answer}.")
+            who = "The learner" if len(self._crew.learners) == 1 else member.name.capitalize()
+            self._monitor.progress.say(f"{who} runs on {answer}.")
         elif call.method == "preview":
             if answer is not None:
                 self._monitor.frames(answer)
@@ -138,107 +128,43 @@ class Coordinator:
         self._ledger.env_steps += report.steps
         self._ledger.stored += report.pushed
         self._ledger.episodes += len(report.outcomes)
-        worker.notes["unsent"] = worker.notes.get("unsent", 0) + report.steps - report.pushed
-        worker.notes["unlabelled"] = not report.steps and report.labelling > 0
-        worker.notes["drained"] = finished and not report.unsettled
+        worker.life.unsent += report.steps - report.pushed
+        worker.life.unlabelled = not report.steps and report.labelling > 0
+        worker.life.drained = finished and not report.unsettled
         self._monitor.collected(report)
 
     def _on_learned(self, report: Learned) -> None:
         self._ledger.updates = report.updates
         self._monitor.learned(report)
-        if report.starved is None or report.metrics or not all(shard.ready for shard in self._crew.shards):
-            self._starved = None  # a shard that is being replaced explains the wait
+        if report.no_graph and report.no_graph != self._no_graph:
+            self._no_graph = report.no_graph
+            self._monitor.progress.say(f"The update runs with no CUDA graph, as {report.no_graph}.")
+        explained = report.metrics or not all(shard.ready for shard in self._crew.shards)
+        seconds = self._dispatcher.starve(why := None if explained else report.starved)
+        if why is None:
             return
-        self._starved = report.starved, self._starved[1] if self._starved else time.monotonic()
         window, stored = self._setup.replay.spec.window, self._ledger.stored
-        hopeless = not self._collecting or self._config.offline
-        if not report.updates and "window" in report.starved and (hopeless or stored > 2 * self._rate.min_size + 1000):
+        hopeless = not self._dispatcher.collecting or self._config.offline
+        if not report.updates and "window" in why and (hopeless or stored > 2 * self._config.replay.min_size + 1000):
             raise InputError(f"agent.window is {window}, but no episode so far has that many steps. Lower it.")
-        if hopeless and time.monotonic() - self._starved[1] > STARVED_SECONDS:
-            raise RunError(f"The learner cannot go on: {report.starved}, and no more steps will come.")
-
-    # Handing out work
+        if hopeless and seconds > STARVED_SECONDS and "holds no" in why:
+            raise RunError(f"The learner cannot go on: {why}, and no more steps will come.")
 
     def _dispatch(self) -> None:
-        config, learner, scoring = self._config, self._crew.learner, self._scoring
-        if learner.ready and "greeted" not in learner.notes:
-            learner.notes["greeted"] = True
-            learner.send("device")
-            learner.send("weights")
+        crew, stopping = self._crew, self._stopping()
+        if crew.learner.ready and not crew.learner.life.greeted:
+            crew.learner.life.greeted = True
+            crew.write_roster()
+            for learner in crew.learners:
+                learner.send("device")
+            crew.learner.send("weights")
         # In one process an evaluation goes first, or its duration would decide how far training gets meanwhile.
-        if self._learning and not self._stopping() and (self._backend.remote or not scoring.queue):
-            self._grant_updates()
-            due = scoring.next_step <= self._progress() < config.run.env_steps
-            if due and self._weights and (not config.offline or self._weights_are_newest()):
-                scoring.add(scoring.next_step, self._weights)
-            if self._collecting and self._weights:
-                for worker in sorted(self._crew.workers, key=lambda w: w.notes.get("granted", 0)):
-                    self._grant_steps(worker)
-            if time.monotonic() - self._keeper.saved_at >= config.checkpoint.every_seconds:
+        if self._learning and not stopping and (crew.backend.remote or not self._scoring.queue):
+            self._dispatcher.step()
+            if time.monotonic() - self._keeper.saved_at >= self._config.checkpoint.every_seconds:
                 self.supervisor.save()
-        if not self._stopping():
-            scoring.dispatch(self._crew.evaluator)
-
-    def _grant_updates(self) -> None:
-        learner, settings = self._crew.learner, self._config.learner
-        if not learner.ready:
-            return
-        granted = learner.outstanding("learn")
-        allowed = self._updates_allowed() - sum(call.amount for call in granted)
-        behind = self._ledger.updates - self._published
-        at_rest = allowed <= 0 and not granted and (self._config.offline or not self._collecting)
-        if (behind >= settings.publish_every or (behind and at_rest)) and not learner.outstanding("weights"):
-            learner.send("weights")
-        if allowed > 0 and len(granted) < self._in_flight:
-            # Half the slack at a time, so that workers and learner overlap. In one process, little enough
-            # that a signal is soon answered.
-            count = int(min(allowed, max(settings.slack // 2, 1) if self._backend.remote else 16))
-            learner.send("learn", count, self._beta(), self._backend.slice_seconds, amount=count)
-
-    def _grant_steps(self, worker: Member) -> None:
-        ledger, config = self._ledger, self._config
-        if not worker.ready or len(worker.calls) >= self._in_flight:
-            return
-        granted = sum(call.amount for other in self._crew.workers for call in other.calls)
-        room = min(config.run.env_steps, self._scoring.next_step) - ledger.env_steps - granted
-        if room <= 0 or self._workers_wait(granted):
-            return
-        ratio, envs = self._rate.ratio, config.workers.envs
-        steps = MAX_SLICE_STEPS if ratio is None else self._rate.slack / ratio / (2 * config.workers.count)
-        if ratio is None and not self._backend.remote:
-            steps = 16
-        count = min(max(int(min(steps, MAX_SLICE_STEPS)) // envs, 1) * envs, room)
-        assert self._weights
-        is_new = worker.notes.get("weights") is not self._weights
-        weights = self._backend.forward(self._weights) if is_new else None
-        worker.notes.update(weights=self._weights, granted=ledger.env_steps + granted + 1)
-        worker.send("collect", count, ledger.env_steps + granted, self._backend.slice_seconds, weights, amount=count)
-
-    def _updates_allowed(self) -> float:
-        ledger = self._ledger
-        if self._config.offline:
-            backlog = len(self._scoring.queue) > MAX_EVAL_BACKLOG
-            return 0 if backlog else min(self._config.run.env_steps, self._scoring.next_step) - ledger.updates
-        if self._rate.ratio is None and not self._collecting:
-            return 0
-        return self._rate.updates_allowed(ledger.stored, ledger.updates)
-
-    def _workers_wait(self, granted: int = 0) -> str | None:
-        if len(self._scoring.queue) > MAX_EVAL_BACKLOG:
-            return "evaluator"
-        if not any(shard.ready for shard in self._crew.shards[: self._config.replay.shards]):
-            return "start"
-        # A learner with nothing to draw cannot lower the balance. Only more steps can help it.
-        needs_steps = self._starved is not None and "holds no" in self._starved[0]
-        return (
-            None
-            if needs_steps or self._rate.may_collect(self._ledger.stored + granted, self._ledger.updates)
-            else "learner"
-        )
-
-    def _beta(self) -> float:
-        settings = self._config.replay.priority or PrioritySettings(beta_final=PrioritySettings.beta)
-        return linear(settings.beta, settings.beta_final, settings.beta_steps or 0, self._progress())
+        if not stopping:
+            self._scoring.dispatch(crew.evaluator)
 
     # Ending
 
@@ -250,23 +176,15 @@ class Coordinator:
 
     def _stopping(self) -> bool:
         timed_out = time.monotonic() - self._began >= (self._config.run.max_seconds or math.inf)
-        return timed_out or self._interrupted() or self._failure is not None or self._solved()
-
-    def _weights_are_newest(self) -> bool:
-        learner = self._crew.learner
-        return (
-            "published" in learner.notes
-            and self._published == self._ledger.updates
-            and not learner.outstanding("learn")
-        )
+        return timed_out or self._interrupted() or self._monitor.stop or self._failure is not None or self._solved()
 
     def _drain_workers(self) -> None:
         """Have each push its unfinished episodes. A hung one is not waited for."""
-        self._collecting = False
+        self._dispatcher.collecting = False
         deadline = time.monotonic() + DRAIN_SECONDS
 
         def drained() -> bool:
-            busy = [w for w in self._crew.workers if w.ready and "granted" in w.notes and not w.notes.get("drained")]
+            busy = [w for w in self._crew.workers if w.ready and w.life.given and not w.life.drained]
             for worker in busy:
                 if not worker.calls:
                     worker.send("finish")
@@ -282,7 +200,7 @@ class Coordinator:
         def saved() -> bool:
             if supervisor.saves + self._ledger.failed_saves > before:
                 return True
-            self._crew.require_placed([self._crew.learner, *self._crew.shards])
+            self._crew.require_placed([*self._crew.learners, *self._crew.shards])
             supervisor.save()
             return False
 
@@ -301,10 +219,11 @@ class Coordinator:
     def _watch(self) -> None:
         now, ledger, crew = time.monotonic(), self._ledger, self._crew
         ledger.seconds += now - self._ticked
-        if self._learning and crew.learner.ready and (self._config.offline or ledger.stored >= self._rate.min_size):
+        filled = self._config.offline or ledger.stored >= self._dispatcher.rate.min_size
+        if self._learning and crew.learner.ready and filled:
             ledger.learning_seconds += now - self._ticked
         self._ticked = now
-        self._monitor.tick(self._waits(), self._note())
+        self._monitor.tick(self._waits(), self._note)
         if not self.supervisor.started or not self._monitor.due:
             return
         self._monitor.log(self.supervisor.stats, self._schedules())
@@ -324,25 +243,29 @@ class Coordinator:
         if not crew.learner.ready or not self.supervisor.started:
             waits["learner"] = "start"
         elif self._learning and not crew.learner.outstanding("learn"):
-            cause = "min_size" if self._ledger.stored < self._rate.min_size else "workers"
+            cause = "min_size" if self._ledger.stored < self._dispatcher.rate.min_size else "workers"
             waits["learner"] = "evaluator" if self._config.offline else cause
-        if self._collecting and crew.workers and not any(worker.outstanding("collect") for worker in crew.workers):
-            waits["workers"] = self._workers_wait() or "start"
+        if self._dispatcher.collecting and not self._config.offline and not crew.granted["worker"]:
+            waits["workers"] = self._dispatcher.workers_wait() or "start"
         return waits
 
     def _note(self) -> str:
         """What matters more than the rate limit's usual waits."""
-        members = [member for member in self._crew.members if not member.retired]
-        if unplaced := [m.name for m in members if not m.place]:
-            return f"waiting for CPUs, memory or a process for {_some(unplaced)}"
+        crew, work = self._crew, self._dispatcher
+        members = [member for member in crew.members if not member.retired]
+        if unplaced := [m for m in members if not m.place]:
+            role, running = unplaced[0].role, sum(worker.ready for worker in crew.workers)
+            names = _some([m.name for m in unplaced if m.role == role])
+            so_far = f"{running or 'none'} of {len(crew.workers)} workers running; " if role == "worker" else ""
+            return f"{so_far}waiting for a place for {names} ({crew.backend.wants(role)})"
         if unready := [m.name for m in members if not m.ready]:
             return f"waiting for {_some(unready)} to start or load"
         if silent := [m for m in members if m.calls and time.monotonic() - m.heard > 5]:
             return f"waiting for {silent[0].name}, silent for {time.monotonic() - silent[0].heard:.0f} s"
-        if self._collecting and any(worker.notes.get("unlabelled") for worker in self._crew.workers):
+        if work.collecting and any(worker.life.unlabelled for worker in crew.workers):
             return "workers: waiting for learned rewards"
-        if self._starved:
-            return f"learner: {self._starved[0]}"
+        if work.starved:
+            return f"learner: {work.starved[0]}"
         if not self._learning:
             return "saving" if self.supervisor.saving else "waiting for the last evaluation"
         return ""
@@ -351,11 +274,11 @@ class Coordinator:
         ledger, workers = self._ledger, self._config.workers
         values = {"run/save_seconds": self.supervisor.save_seconds}
         if self._config.replay.priority:
-            values["replay/beta"] = self._beta()
+            values["replay/beta"] = self._dispatcher.beta()
         if workers.count and workers.epsilon:
             values["workers/epsilon"] = float(epsilons(workers, 0, ledger.env_steps)[0])
-        if workers.count and self._rate.ratio:
-            values["rate/balance"] = self._rate.balance(ledger.stored, ledger.updates)
+        if workers.count and self._dispatcher.rate.ratio:
+            values["rate/balance"] = self._dispatcher.rate.balance(ledger.stored, ledger.updates)
         return values
 
 

@@ -7,19 +7,21 @@ import json
 import logging
 import queue
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from distreplay.calls import Link, Reply
-from distreplay.errors import ActorLost, RunError
+from distreplay.errors import ActorLost, NodeLost, RunError
 from distreplay.runtime.backends import Backend
 from distreplay.runtime.ledger import Ledger
+from distreplay.runtime.needs import Needs
 
 STEADY_SECONDS = 300.0  # an actor that lived this long did not die "again"
 START_SECONDS = 30.0  # more than the hang limit, for building envs and networks
+SWEEP_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -38,43 +40,66 @@ class Call:
         return self.reply.result()
 
 
+@dataclass
+class Life:
+    """What the driver knows of one actor. Its replacement starts afresh."""
+
+    created: bool = False
+    linked: bool = False  # it has been given the shards' links, and must hear of new ones
+    joined: bool = False  # a learner, to the others
+    greeted: bool = False  # a learner has been asked for its device and first weights
+    published: bool = False  # and has given them
+    saving: bool = False  # a learner has been asked for its state
+    given: Any = None  # the last weights that a worker got, or the evaluator's entry
+    unsent: int = 0  # steps that a worker has taken and not pushed
+    unlabelled: bool = False  # it is waiting for learned rewards
+    drained: bool = False  # it has pushed its last
+
+
 class Member:
     """One place in the run, which successive actors fill."""
 
-    def __init__(self, role: str, index: int | None, backend: Backend, wake: queue.SimpleQueue) -> None:
+    def __init__(self, role: str, index: int | None, crew: Crew) -> None:
         self.role, self.index = role, index or 0
         self.name = role if index is None else f"{role} {index}"
-        self._backend, self._wake = backend, wake
-        self.deaths = 0  # in quick succession
-        self.retired = False
+        self._crew = crew
+        self.calls: deque[Call] = deque()
+        self.deaths: list[str] = []  # the node of each that came in quick succession
+        self.replaced = self.retired = False
         self.start()
 
     def start(self) -> None:
-        self.link: Link = self._backend.spawn(self.role)
-        self.calls: deque[Call] = deque()
+        self._drop_calls()
+        self.link: Link = self._crew.backend.spawn(self.role, self.replaced)
         self.place: dict[str, Any] | None = None
         self.ready = False
-        self.notes: dict[str, Any] = {}  # the coordinator's, about this actor alone
+        self.life = Life()
         self.born = self.heard = time.monotonic()
         self.send("locate")
+
+    @property
+    def node(self) -> str:
+        return self.place.get("node", "") if self.place else ""
 
     def send(self, method: str, *args: Any, amount: int = 0) -> None:
         if not self.calls:
             self.heard = time.monotonic()
+        self._crew.granted[self.role] += amount
         try:
             reply = self.link.call(method, *args)
         except Exception as error:
             self.calls.append(Call(method, None, amount, error))
+            self._crew.wake.put(self)
             return
         self.calls.append(Call(method, reply, amount))
-        wake = self._wake
-        reply.then(lambda: wake.put(None))
+        reply.then(lambda: self._crew.wake.put(self))
 
     def answered(self) -> Iterator[Call]:
         for _ in range(len(self.calls)):
             if not self.calls or (self.calls[0].reply is not None and not self.calls[0].reply.wait(0)):
                 return
             self.heard = time.monotonic()
+            self._crew.granted[self.role] -= self.calls[0].amount
             yield self.calls.popleft()
 
     def outstanding(self, method: str) -> list[Call]:
@@ -82,78 +107,110 @@ class Member:
 
     def retire(self) -> None:
         self.retired, self.ready = True, False
+        self._drop_calls()
+
+    def _drop_calls(self) -> None:
+        self._crew.granted[self.role] -= sum(call.amount for call in self.calls)
         self.calls.clear()
 
 
 class Crew:
-    def __init__(
-        self,
-        backend: Backend,
-        ledger: Ledger,
-        counts: Mapping[str, int],
-        max_restarts: int,
-        hang_seconds: float,
-        roster: Path,
-    ) -> None:
-        self._ledger, self._max_restarts, self._hang_seconds = ledger, max_restarts, hang_seconds
-        self._remote, self._roster = backend.remote, roster
-        self.wake: queue.SimpleQueue = queue.SimpleQueue()
-        self.learner = Member("learner", None, backend, self.wake)
-        self.shards = [Member("shard", i, backend, self.wake) for i in range(counts["shard"])]
-        self.labellers = [Member("labeller", i, backend, self.wake) for i in range(counts["labeller"])]
-        self.workers = [Member("worker", i, backend, self.wake) for i in range(counts["worker"])]
-        self.evaluator = Member("evaluator", None, backend, self.wake)
-        self.members = [*self.shards, *self.labellers, self.learner, *self.workers, self.evaluator]
+    """Nothing here looks at every member more than once a second, so that the cost of an answer stays the same."""
 
-    def sleep(self, seconds: float) -> None:
-        """Until an answer comes."""
-        start = time.monotonic()
+    def __init__(self, needs: Needs, backend: Backend, ledger: Ledger, roster: Path) -> None:
+        self.backend, self._ledger, self._roster = backend, ledger, roster
+        self._config, self._counts = needs.setup.config, needs.counts
+        self.wake: queue.SimpleQueue[Member | None] = queue.SimpleQueue()
+        self.granted: Counter[str] = Counter()  # by role: the amounts of the calls that are outstanding
+        self.members: list[Member] = []
+        self.learners, self.shards, self.labellers = map(self._hire, ("learner", "shard", "labeller"))
+        self.learner, (self.evaluator,) = self.learners[0], self._hire("evaluator")
+        # On a cluster the workers come last, or they could take the only places that suit the others.
+        self.workers = [] if backend.on_cluster else self._hire("worker")
+        self._swept, self._avoided = time.monotonic(), backend.nodes.away
+        self._written: dict[str, Any] = {}
+
+    def listen(self, seconds: float) -> list[Member]:
+        """Wait until an answer comes. Returns the members that have any."""
+        start, found = time.monotonic(), []
         with contextlib.suppress(queue.Empty):
-            self.wake.get(timeout=seconds if self._remote else 0)
+            found.append(self.wake.get(timeout=seconds if self.backend.remote else 0))
             while True:
-                self.wake.get_nowait()
+                found.append(self.wake.get_nowait())
         if (overslept := time.monotonic() - start - seconds) > 1:  # the machine was suspended, not the actors
             for member in self.members:
                 member.heard += overslept
+        return [member for member in dict.fromkeys(found) if member]
 
-    def check_hang(self, member: Member) -> None:
-        """Shards run the env's goal functions, so they can hang too. The learner waits for them, so it has longest."""
-        if not self._remote or not member.place or not member.calls:
+    def sweep(self) -> Iterator[tuple[Member, ActorLost]]:
+        """The rounds that are made once a second. Yields the members that have hung or cannot be reached."""
+        now, nodes = time.monotonic(), self.backend.nodes
+        if now - self._swept < SWEEP_SECONDS:
             return
-        slow_start = self._hang_seconds + START_SECONDS
-        usual = self._hang_seconds if member.ready else slow_start
-        limit = {"shard": slow_start, "learner": 3 * slow_start}.get(member.role, usual)
-        if time.monotonic() - member.heard > limit:
-            raise ActorLost(f"It hung: no answer for {limit:g} s. If it is only slow, raise workers.hang_seconds.")
+        self._swept = now
+        if not self.workers and all(member.place for member in self.members):
+            self.workers += self._hire("worker")
+        self.write_roster()
+        if not self.backend.remote:
+            return
+        nodes.look_again()
+        silent = {m: now - m.heard for m in self.members if m.place and m.calls}
+        lost = nodes.lost({m.node for m, seconds in silent.items() if seconds > self._config.runtime.node_seconds})
+        for member in self.members:
+            if member.retired or not member.place:
+                continue
+            if member.node in lost or member.node in nodes.away:
+                yield member, NodeLost(f"Its node, {member.place['ip']}, is dead or cannot be reached.")
+            elif silent.get(member, 0) > (limit := self._patience(member)):
+                advice = "If it is only slow, raise workers.hang_seconds."
+                yield member, ActorLost(f"It hung: no answer for {limit:g} s. {advice}")
+        if self._avoided != nodes.away:  # those that wait for a place may have been sent there, or be barred from it
+            self._avoided = nodes.away
+            self.restart([member for member in self.members if not member.place and not member.retired])
 
     def require_placed(self, members: list[Member]) -> None:
         for member in members:
-            if not member.place and time.monotonic() - member.born > self._hang_seconds + START_SECONDS:
+            if not member.place and time.monotonic() - member.born > self._config.workers.hang_seconds + START_SECONDS:
                 raise RunError(f"The last checkpoint was not saved: Ray found no place for a new {member.name}.")
 
-    def replace(self, member: Member, error: ActorLost) -> None:
-        lived = time.monotonic() - member.born
-        member.deaths = 1 if lived > STEADY_SECONDS + self._hang_seconds else member.deaths + 1
-        member.link.close()
-        if member.deaths > self._max_restarts:
+    def went_with_node(self, members: list[Member], error: ActorLost) -> bool:
+        return isinstance(error, NodeLost) or bool(self.backend.nodes.lost({m.node for m in members if m.node}))
+
+    def count_death(self, member: Member, error: ActorLost, with_node: bool) -> None:
+        """Raises when the member has died too often. Deaths that a lost node explains do not count."""
+        limit = self._config.run.max_restarts
+        if time.monotonic() - member.born > STEADY_SECONDS + self._config.workers.hang_seconds:
+            member.deaths = []
+        if not with_node:  # a node that is shutting down ends its actors first, so earlier deaths are judged again
+            lost = self.backend.nodes.lost(set(filter(None, member.deaths)))
+            member.deaths = [node for node in member.deaths if node not in lost] + [member.node]
+        if len(member.deaths) > limit:
             raise RunError(
-                f"{member.name.capitalize()} died {member.deaths} times in a row, and run.max_restarts is "
-                f"{self._max_restarts}. The last time: {error}"
+                f"{member.name.capitalize()} died {len(member.deaths)} times in a row, and run.max_restarts is "
+                f"{limit}. The last time: {error}"
             )
         log.warning("%s was lost, and is being restarted. %s", member.name.capitalize(), error)
         self._ledger.restarts[member.role] = self._ledger.restarts.get(member.role, 0) + 1
-        member.start()
+
+    def restart(self, members: list[Member]) -> None:
+        for member in members:
+            self._ledger.lose_unsent(member.life.unsent)
+            member.link.close()
+            member.replaced |= member.place is not None
+            member.start()
 
     def write_roster(self) -> None:
         """Where each actor runs, for `top` and profilers."""
-        with contextlib.suppress(OSError):
-            scratch = self._roster.with_suffix(".part")
-            scratch.write_text(json.dumps({m.name: m.place for m in self.members if m.place}, indent=1))
-            scratch.replace(self._roster)
+        if (places := {m.name: m.place for m in self.members if m.place}) != self._written:
+            with contextlib.suppress(OSError):
+                scratch = self._roster.with_suffix(".part")
+                scratch.write_text(json.dumps(places, indent=1))
+                scratch.replace(self._roster)
+            self._written = places
 
     def close(self) -> None:
         """Give envs a moment to close, then end every actor."""
-        idle = [m for m in (*self.workers, self.evaluator) if self._remote and m.ready and not m.calls]
+        idle = [m for m in (*self.workers, self.evaluator) if self.backend.remote and m.ready and not m.calls]
         deadline = time.monotonic() + 2
         for reply in [member.link.call("close") for member in idle]:
             reply.wait(max(deadline - time.monotonic(), 0))
@@ -161,3 +218,16 @@ class Crew:
             with contextlib.suppress(Exception):  # an env that fails to close must not hide how the run ended
                 member.link.close()
         self._roster.unlink(missing_ok=True)
+
+    def _hire(self, role: str) -> list[Member]:
+        count = self._counts[role]
+        alone = count == 1 and role in ("learner", "evaluator")
+        hired = [Member(role, None if alone else index, self) for index in range(count)]
+        self.members += hired
+        return hired
+
+    def _patience(self, member: Member) -> float:
+        """Shards run the env's goal functions, so they can hang too. The learner waits for them, so it has longest."""
+        usual = self._config.workers.hang_seconds
+        slow = usual + START_SECONDS
+        return {"shard": slow, "learner": 3 * slow}.get(member.role, usual if member.ready else slow)

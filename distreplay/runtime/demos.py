@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from distreplay.checkpoint.store import Checkpoint
+from distreplay.config.schema import Config
 from distreplay.config.sections import DemoSettings
 from distreplay.datasets import read_dataset
 from distreplay.errors import InputError
@@ -14,6 +16,11 @@ from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.fleet import Fleet
 from distreplay.replay.loading import SavedReplay
 from distreplay.replay.plan import BufferPlan
+
+
+def lacks_demos(config: Config, last: Checkpoint | None) -> bool:
+    """Whether there are demonstrations still to be read."""
+    return config.demos is not None and not (last and last.manifest["demos"])
 
 
 def check_demos(demos: DemoSettings, plan: BufferPlan, saved: SavedReplay | None = None) -> None:

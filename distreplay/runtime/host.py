@@ -6,7 +6,10 @@ import importlib
 import os
 import signal
 import socket
+from pathlib import Path
 from typing import Any
+
+from distreplay.imports import look_in
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
@@ -21,8 +24,9 @@ CLASSES = {
 
 
 class Host:
-    def __init__(self, role: str, own_process: bool = True) -> None:
-        self._role = role
+    def __init__(self, role: str, own_process: bool = True, code: Path | None = None) -> None:
+        self._role, self._own_process = role, own_process
+        look_in(code)
         self.target: Any = None
         if own_process and signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
             # An embedded Ray's processes inherit these blocked. An env's subprocess must not inherit that.
@@ -36,7 +40,12 @@ class Host:
     def locate(self) -> dict[str, Any]:
         """Also imports the role's code, so that all actors do that at the same time."""
         self._class()
-        return {"host": socket.gethostname(), "pid": os.getpid()}
+        place = {"host": socket.gethostname(), "pid": os.getpid()}
+        if not self._own_process:
+            return place
+        import ray
+
+        return {**place, "node": ray.get_runtime_context().get_node_id(), "ip": ray.util.get_node_ip_address()}
 
     def create(self, *args: Any) -> None:
         self.target = self._class()(*args)

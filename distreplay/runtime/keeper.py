@@ -18,7 +18,7 @@ from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.fleet import Fleet
 from distreplay.replay.plan import new_incarnation
 from distreplay.replay.shard import ShardPlan
-from distreplay.runtime.demos import add_demos
+from distreplay.runtime.demos import add_demos, lacks_demos
 from distreplay.runtime.ledger import Ledger
 from distreplay.runtime.preflight import Setup
 
@@ -32,11 +32,12 @@ class Keeper:
         self,
         setup: Setup,
         checkpoints: Checkpoints,
+        upload: Callable[[], None],
         last: Checkpoint | None,
         life: int,
         wake: Callable[[], None] | None,
     ) -> None:
-        self._setup, self._checkpoints, self._wake = setup, checkpoints, wake
+        self._setup, self._checkpoints, self._upload, self._wake = setup, checkpoints, upload, wake
         self._thread = ThreadPoolExecutor(1, "keeper") if wake else None
         self.last = last
         self.saved_at = time.monotonic()
@@ -46,7 +47,7 @@ class Keeper:
         self._incarnations.add(self._plans[0].incarnation)
         # Whether a lost shard can come back from `last`, or from nothing. If not, the run saves before it starts.
         if last:
-            same = len(last.replay.stores) == plan.stores and bool(last.manifest["demos"] or not setup.config.demos)
+            same = len(last.replay.stores) == plan.stores and not lacks_demos(setup.config, last)
             self.covers_shards = same and last.replay.keeps_shards(plan.capacity, plan.shards)
         else:
             self.covers_shards = setup.config.demos is None
@@ -68,7 +69,7 @@ class Keeper:
             plan, demos = self._setup.replay, self._setup.config.demos
             if self.last:
                 self._checkpoints.pool.known = self.last.replay.restore(links, plan.spec, plan.capacity, plan.shards)
-            if demos and not (self.last and self.last.manifest["demos"]):
+            if demos and lacks_demos(self._setup.config, self.last):
                 replay = ReplayBuffer.attach(plan, Fleet(links, plan.shards), self._setup.seed("shard"))
                 add_demos(demos, replay)
 
@@ -118,9 +119,10 @@ class Keeper:
             return {"ledger": counts, "identity": setup.identity(), "demos": demos}
 
         def job() -> None:
-            about = {**setup.describe_agent(), "env_steps": ledger.env_steps}
+            about = {**setup.about_agent, "env_steps": ledger.env_steps}
             try:
                 self.last = self._checkpoints.save(learner, about, content, setup.replay, links, config.checkpoint.keep)
+                self._upload()
             finally:
                 self.saved_at = time.monotonic()
             self.covers_shards = True

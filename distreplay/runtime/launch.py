@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import psutil
 
 from distreplay.agents.prior_file import write_prior
 from distreplay.checkpoint.folder import RunFolder
+from distreplay.checkpoint.mirrored import run_folder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
@@ -29,16 +31,28 @@ from distreplay.rewards.model import write_model
 from distreplay.runtime.backends import Backend, open_backend
 from distreplay.runtime.coordinator import Coordinator
 from distreplay.runtime.crew import Crew
-from distreplay.runtime.demos import check_demos
+from distreplay.runtime.demos import check_demos, lacks_demos
 from distreplay.runtime.keeper import Keeper
 from distreplay.runtime.ledger import Ledger
-from distreplay.runtime.monitor import Monitor
+from distreplay.runtime.monitor import Callback, Monitor
 from distreplay.runtime.needs import Needs
 from distreplay.runtime.preflight import Setup, prepare
 from distreplay.runtime.scoring import Scoring
 from distreplay.runtime.signals import CTRL_C, DONE, STOPPED_EARLY, StopSignals
+from distreplay.runtime.summary import write_summary
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Start:
+    began: float
+    signals: StopSignals
+    callbacks: Sequence[Callback]
+
+    def end(self, folder: RunFolder, summary: dict[str, Any]) -> None:
+        for callback in self.callbacks:
+            callback({"event": "end", "run_dir": folder.name, **summary})
 
 
 def process_start() -> float:
@@ -55,25 +69,37 @@ def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | No
         for section, copy in ((config.prior, folder.prior), (config.reward, folder.reward)):
             if section and copy.is_file() and section.path.is_file() and not filecmp.cmp(section.path, copy, False):
                 log.warning("%s is not what the run began with. It goes on with its own copy, %s.", section.path, copy)
-    if config.demos and not (last and last.manifest["demos"]):
+    if config.demos and lacks_demos(config, last):
         check_demos(config.demos, setup.replay, last.replay if last else None)
     if not config.offline and config.replay.min_size >= config.run.env_steps:
         log.warning("run.env_steps is within replay.min_size=%d, so the agent will not learn.", config.replay.min_size)
     needs = Needs(setup)
-    if config.runtime.address is None:
+    if config.runtime.address is None and not _in_cluster():
         needs.check_this_machine()
     return needs
 
 
-def train(config: Config, name: str = "run", resume: bool = False, began: float | None = None) -> int:
+def _in_cluster() -> bool:
+    """Whether this process has joined a Ray of several nodes."""
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and len(ray.nodes()) > 1)
+
+
+def train(
+    config: Config,
+    name: str = "run",
+    resume: bool = False,
+    began: float | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> int:
     """Returns the exit status. With `resume`, a run that is in the folder goes on, under this config."""
-    began = began or time.monotonic()
-    folder = RunFolder(config.run.dir or Path("runs", name))
+    folder = run_folder(config.run.dir or Path("runs", name))
     with StopSignals() as signals:
+        start = _Start(began or time.monotonic(), signals, callbacks)
         if resume and folder.holds_run():
             folder.require_run()
             with folder:
-                return _go_on(config, read_config(Config, folder.config), folder, began, signals)
+                return _go_on(config, read_config(Config, folder.config), folder, start)
         if config.run.dir:
             folder.refuse_if_taken()
         with signals.interruptible():
@@ -83,42 +109,42 @@ def train(config: Config, name: str = "run", resume: bool = False, began: float 
             folder if config.run.dir or resume else RunFolder.fresh(folder.path) as folder,
         ):
             folder.refuse_if_taken()
-            return _run(needs, backend, folder, Checkpoints(folder.checkpoints), None, began, signals)
+            return _run(needs, backend, folder, Checkpoints(folder.checkpoints), None, start)
 
 
 def resume(run_dir: str | Path, overrides: Sequence[str] = (), began: float | None = None) -> int:
-    began = began or time.monotonic()
-    folder = RunFolder(run_dir)
+    folder = run_folder(run_dir)
     folder.require_run()
     with StopSignals() as signals, folder:
         earlier, config = (read_config(Config, folder.config, given) for given in ((), overrides))
-        if config.run.dir != earlier.run.dir and RunFolder(config.run.dir or folder.path).path != folder.path:
-            raise InputError(f"run.dir cannot change in a resume. Copy or move {folder.path}, and resume there.")
-        return _go_on(config, earlier, folder, began, signals)
+        if config.run.dir != earlier.run.dir and run_folder(config.run.dir or folder.name).name != folder.name:
+            raise InputError(f"run.dir cannot change in a resume. Copy or move {folder.name}, and resume there.")
+        return _go_on(config, earlier, folder, _Start(began or time.monotonic(), signals, ()))
 
 
-def _go_on(config: Config, earlier: Config, folder: RunFolder, began: float, signals: StopSignals) -> int:
+def _go_on(config: Config, earlier: Config, folder: RunFolder, start: _Start) -> int:
     config, checkpoints = config.resolved(earlier), Checkpoints(folder.checkpoints)
-    with signals.interruptible():
+    with start.signals.interruptible():
         last = checkpoints.newest()
         needs = check(config, last, folder)
     if last is None:
         _refuse_if_checkpoints_were_removed(folder)
-        print(f"{folder.path} has no checkpoint yet, so the run starts from its beginning.", flush=True)
+        print(f"{folder.name} has no checkpoint yet, so the run starts from its beginning.", flush=True)
     else:
         ledger, run = Ledger(**last.manifest["ledger"]), config.run
         solved = ledger.reached(run.stop_metric, run.stop_at)
         if solved or (ledger.finished and ledger.progress(config.offline) >= run.env_steps):
-            _write_summary(folder, config, ledger, last, "solved" if solved else "finished", only_if_behind=True)
+            status = "solved" if solved else "finished"
+            start.end(folder, write_summary(folder, config, ledger, last, status, only_if_behind=True))
             way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
-            print(f"{folder.path} is finished. {way_on} to go on.", flush=True)
+            print(f"{folder.name} is finished. {way_on} to go on.", flush=True)
             return DONE
         if config.env.kwargs != earlier.env.kwargs:
             log.warning("env.kwargs changed, but the replay keeps the steps taken with %s.", earlier.env.kwargs)
         if config.demos and last.manifest["demos"] and earlier.demos and config.demos.path != earlier.demos.path:
             log.warning("demos.path is not read: the run keeps the demonstrations that it has stored.")
     with contextlib.closing(open_backend(needs)) as backend:
-        return _run(needs, backend, folder, checkpoints, last, began, signals)
+        return _run(needs, backend, folder, checkpoints, last, start)
 
 
 def _refuse_if_checkpoints_were_removed(folder: RunFolder) -> None:
@@ -129,7 +155,7 @@ def _refuse_if_checkpoints_were_removed(folder: RunFolder) -> None:
         return
     if progress:
         raise InputError(
-            f"{folder.path} holds the results of {progress:,} steps, but no checkpoint to go on from. Starting again "
+            f"{folder.name} holds the results of {progress:,} steps, but no checkpoint to go on from. Starting again "
             "would overwrite them: choose another run.dir, or remove the folder."
         )
 
@@ -153,14 +179,13 @@ def _run(
     folder: RunFolder,
     checkpoints: Checkpoints,
     last: Checkpoint | None,
-    began: float,
-    signals: StopSignals,
+    start: _Start,
 ) -> int:
-    setup, progress = needs.setup, Progress()
+    setup, progress, signals = needs.setup, Progress(), start.signals
     config = setup.config
     ledger = Ledger(**last.manifest["ledger"]) if last else Ledger()
     folder.sign()
-    replace_file(folder.config, dump(config.with_settings(run={"dir": folder.path})).encode())
+    replace_file(folder.config, dump(config.with_settings(run={"dir": folder.name})).encode())
     if setup.agent.prior and last is None:
         write_prior(folder.prior, setup.agent.prior)
     if setup.reward and last is None:
@@ -171,20 +196,24 @@ def _run(
     else:
         folder.best.unlink(missing_ok=True)
     program = Path(sys.executable).with_name("tensorboard")
-    progress.say(f"Run folder: {folder.path}")
+    progress.say(f"Run folder: {folder.name}")
     progress.say(
-        f"Watch it: {shlex.join([str(program) if program.exists() else program.name, '--logdir', str(folder.path)])}"
+        f"Watch it: {shlex.join([str(program) if program.exists() else program.name, '--logdir', folder.name])}"
     )
 
     events = Events(folder.path, ledger.progress(config.offline) if last else None)
-    restarts, hang = config.run.max_restarts, config.workers.hang_seconds
-    crew = Crew(backend, ledger, needs.counts, restarts, hang, folder.actors)
-    keeper = Keeper(setup, checkpoints, last, ledger.lives, (lambda: crew.wake.put(None)) if backend.remote else None)
+    if backend.lack:
+        progress.say(f"{backend.lack} It waits for what is missing, and trains with the workers that there are.")
+    crew = Crew(needs, backend, ledger, folder.actors)
+    wake = (lambda: crew.wake.put(None)) if backend.remote else None
+    keeper = Keeper(setup, checkpoints, folder.upload, last, ledger.lives, wake)
     status = "failed"
     try:
-        scoring, monitor = Scoring(setup, folder, ledger, backend), Monitor(config, ledger, events, progress)
-        parts = needs, backend, crew, keeper, scoring, monitor, ledger
-        done = Coordinator(*parts, began, lambda: signals.received is not None).run()
+        scoring = Scoring(setup, folder, ledger, backend)
+        monitor = Monitor(config, ledger, events, progress, start.callbacks)
+        done = Coordinator(
+            needs, crew, keeper, scoring, monitor, ledger, start.began, lambda: signals.received is not None
+        ).run()
         solved = ledger.reached(config.run.stop_metric, config.run.stop_at)
         status = "solved" if solved else "finished" if done else "stopped"
     except KeyboardInterrupt:
@@ -196,43 +225,11 @@ def _run(
         keeper.close()
         events.flush()
         with contextlib.suppress(OSError) if status == "failed" else contextlib.nullcontext():
-            _write_summary(folder, config, ledger, keeper.last, status)
+            summary = write_summary(folder, config, ledger, keeper.last, status)
+    start.end(folder, summary)
     counts = f"{ledger.env_steps:,} steps and {ledger.updates:,} updates in {duration(ledger.seconds)}"
     if done:
         progress.say(f"{'Reached run.stop_at' if solved else 'Finished'} after {counts}.")
         return DONE
-    progress.say(f"Stopped after {counts}. Go on with: distreplay resume {shlex.quote(str(folder.path))}")
+    progress.say(f"Stopped after {counts}. Go on with: distreplay resume {shlex.quote(folder.name)}")
     return CTRL_C if signals.received == signal.SIGINT else STOPPED_EARLY
-
-
-def _write_summary(
-    folder: RunFolder,
-    config: Config,
-    ledger: Ledger,
-    last: Checkpoint | None,
-    status: str,
-    only_if_behind: bool = False,
-) -> None:
-    score = ledger.last_score or {}
-    summary: dict[str, Any] = {
-        "status": status,
-        "env_steps": ledger.env_steps,
-        "updates": ledger.updates,
-        "episodes": ledger.episodes,
-        "seconds": round(ledger.seconds, 2),
-        "updates_per_second": ledger.updates / ledger.learning_seconds if ledger.learning_seconds else 0.0,
-        "eval_return": score.get("eval_return"),
-        "eval_success": score.get("eval_success"),
-        "eval_at": score.get("updates" if config.offline else "env_steps"),
-        "replay_size": sum(entry["size"] for entry in last.replay.stores) if last else 0,
-        "restarts": sum(ledger.restarts.values()),
-        "restarts_by_role": ledger.restarts,
-        "lost_steps": ledger.lost_steps,
-        "failed_saves": ledger.failed_saves,
-    }
-    if only_if_behind:  # the run may have been killed between its last checkpoint and its summary
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            written = json.loads(folder.summary.read_bytes())
-            if all(written[name] == summary[name] for name in ("status", "env_steps", "updates", "eval_at")):
-                return
-    replace_file(folder.summary, (json.dumps(summary, indent=2) + "\n").encode())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from distreplay.media import encode_gif, encode_png, grid
 from distreplay.metrics.events import Events
 from distreplay.metrics.progress import Progress, duration
 from distreplay.runtime.ledger import Ledger
+
+Callback = Callable[[dict[str, Any]], bool | None]
 
 # Why each side may be waiting, by its name in TensorBoard.
 REASONS = {
@@ -35,7 +37,12 @@ REASONS = {
 
 
 class Monitor:
-    def __init__(self, config: Config, ledger: Ledger, events: Events, progress: Progress) -> None:
+    def __init__(
+        self, config: Config, ledger: Ledger, events: Events, progress: Progress, callbacks: Sequence[Callback]
+    ) -> None:
+        self._callbacks = callbacks
+        self.stop = False  # a callback has asked for that, or failed
+        self.failure: Exception | None = None
         self._config, self._ledger, self._events, self.progress = config, ledger, events, progress
         self._means: dict[str, list[float]] = defaultdict(list)
         self._waited: dict[str, float] = defaultdict(float)
@@ -79,6 +86,7 @@ class Monitor:
         self._events.flush()
         unit = "update" if self._config.offline else "step"
         self.progress.say(f"eval at {unit} {step:,}: {self._score()} ({duration(self._ledger.seconds)})")
+        self._call_back({"event": "eval", **(self._ledger.last_score or {})})
 
     def priorities(self, values: np.ndarray) -> None:
         if len(values):
@@ -88,7 +96,7 @@ class Monitor:
         image = grid(frames)
         self._events.image(self._now(), "learner/augmented", encode_png(image), image.shape)
 
-    def tick(self, waits: Mapping[str, str | None], note: str) -> None:
+    def tick(self, waits: Mapping[str, str | None], note: Callable[[], str]) -> None:
         """`waits` gives each side's reason from now on; `note` says more."""
         now = time.monotonic()
         for side, reason in self._waits.items():
@@ -98,7 +106,7 @@ class Monitor:
         if not self._recent or now - self._recent[-1][0] >= 0.25:
             self._recent.append((now, self._now(), self._ledger.updates))
         if self.progress.due:
-            self.progress.show(self._line(note))
+            self.progress.show(self._line(note()))
 
     def log(
         self, shards: Sequence[Mapping[str, Any] | None], more: Mapping[str, float | None], last: bool = False
@@ -122,11 +130,23 @@ class Monitor:
             learned, own = np.concatenate(self._rewards, 1)
             values["reward/learned"], values["reward/env"], self._rewards = learned.mean(), own.mean(), []
             values["reward/correlation"] = np.corrcoef(learned, own)[0, 1] if learned.std() and own.std() else None
-        self._events.scalars(self._step, {**values, **self._replay(shards), **more})
+        values = {
+            name: value for name, value in {**values, **self._replay(shards), **more}.items() if value is not None
+        }
+        self._events.scalars(self._step, values)
         self._events.flush()
         self._means.clear()
         self._waited.clear()
         self._counts = ledger.env_steps, ledger.updates
+        self._call_back({"event": "metrics", "env_steps": ledger.env_steps, "updates": ledger.updates, **values})
+
+    def _call_back(self, event: dict[str, Any]) -> None:
+        """An error in a callback is raised once the run is saved."""
+        try:
+            for callback in () if self.failure else self._callbacks:
+                self.stop |= bool(callback(dict(event)))
+        except Exception as error:
+            self.stop, self.failure = True, error
 
     def _replay(self, shards: Sequence[Mapping[str, Any] | None]) -> dict[str, float | None]:
         values: dict[str, float | None] = {}

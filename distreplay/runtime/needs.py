@@ -21,14 +21,25 @@ class Needs:
         config = self.setup.config
         if config.learner.threads or config.runtime.mode == "serial" or config.runtime.address:
             return config.learner.threads or 1
-        return min(max(usable_cpus() - config.workers.count * config.workers.threads - 1, 1), 8)
+        return min(
+            max((usable_cpus() - config.workers.count * config.workers.threads - 1) // config.learner.count, 1), 8
+        )
 
     @property
     def counts(self) -> dict[str, int]:
-        """Of the roles that a run has any number of."""
+        """Of each role, in the order in which they get their places."""
         config = self.setup.config
-        labellers = config.reward.actors if config.reward else 0
-        return {"shard": self.setup.replay.stores, "labeller": labellers, "worker": config.workers.count}
+        return {
+            "learner": config.learner.count,
+            "shard": self.setup.replay.stores,
+            "labeller": config.reward.actors if config.reward else 0,
+            "evaluator": 1,
+            "worker": config.workers.count,
+        }
+
+    @property
+    def shard_bytes(self) -> int:
+        return self.setup.replay.bytes // self.setup.replay.shards + SHARD_PROCESS_BYTES
 
     @property
     def labels_on_gpu(self) -> bool:
@@ -42,7 +53,7 @@ class Needs:
         config = self.setup.config
         if config.runtime.mode == "serial":
             return self.learner_threads
-        return sum(count * self.threads(role) for role, count in self.counts.items()) + self.learner_threads + 1
+        return sum(count * self.threads(role) for role, count in self.counts.items())
 
     @property
     def needs_gpu(self) -> bool:
@@ -53,8 +64,8 @@ class Needs:
         config = self.setup.config
         if config.runtime.mode == "serial":
             return TORCH_PROCESS_BYTES
-        shards = self.setup.replay.stores * SHARD_PROCESS_BYTES
-        return (config.workers.count + self.counts["labeller"] + 2) * TORCH_PROCESS_BYTES + shards + RAY_BYTES
+        shards = self.counts["shard"]
+        return (sum(self.counts.values()) - shards) * TORCH_PROCESS_BYTES + shards * SHARD_PROCESS_BYTES + RAY_BYTES
 
     def check_this_machine(self) -> None:
         config, free = self.setup.config, free_memory()
@@ -66,19 +77,15 @@ class Needs:
             )
         self.setup.replay.check_memory(free - self.process_bytes, "replay.capacity")
         if self.needs_gpu:
-            from distreplay.loops.learn import pick_device
+            from distreplay.loops.hardware import pick_device
 
-            pick_device(config.learner.device)
+            pick_device(config.learner.device, config.learner.count)
 
     def __str__(self) -> str:
         config, replay = self.setup.config, self.setup.replay
-        gpus = (
-            "1"
-            if self.needs_gpu or self.labels_on_gpu
-            else "0"
-            if config.learner.device == "cpu"
-            else "0, or 1 where there is one"
-        )
+        gpus = str(config.learner.count if self.needs_gpu else int(self.labels_on_gpu))
+        if gpus == "0" and config.learner.device == "auto":
+            gpus = f"0, or {config.learner.count} where there {'is one' if config.learner.count == 1 else 'are enough'}"
         embedded = config.runtime.mode == "ray" and not config.runtime.address
         shared = f" (logical; they share this machine's {usable_cpus()})" if embedded else ""
         return (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,8 @@ class Setup:
     def seed(self, role: str, life: int = 0) -> np.random.SeedSequence:
         return role_seed(self.config.run.seed, role, life)
 
-    def describe_agent(self) -> dict[str, Any]:
+    @cached_property
+    def about_agent(self) -> dict[str, Any]:
         """What a weights file needs beside its arrays."""
         settings = yaml.safe_load(dump(self.config))["agent"]
         return {"agent": settings, "obs": self.agent.obs.tree, "action": self.agent.action.tree}
@@ -108,7 +110,11 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
         if replay.info:
             plan = _plan(config, Spec.of(obs, action, info=_info_columns(config, player, action), **options), hindsight)
         _check_lengths(config, plan, config.env.max_episode_steps or _step_limit(factory))
-        if hindsight or replay.info:
+        if config.agent.foreign_code():
+            from distreplay.loops.rehearsal import rehearse
+
+            rehearse(agent, player.reset(0))
+        if hindsight or replay.info or config.env.reward:
             _check_steps(plan, player)
         if config.run.stop_metric == "success":
             _check_success(player, action)

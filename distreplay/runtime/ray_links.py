@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray import exceptions
 
-from distreplay.errors import ActorLost, InputError, RunError
+from distreplay.errors import ActorLost, InputError, NodeLost, RunError
 from distreplay.runtime.host import Host
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
@@ -20,6 +22,7 @@ _LOST = (
     exceptions.WorkerCrashedError,
     exceptions.OutOfMemoryError,
 )
+_ON_NODE = re.compile("its node has died|node was (terminated|preempted)")
 _TITLES = {
     "shard": "ReplayShard",
     "worker": "RolloutWorker",
@@ -46,7 +49,7 @@ class RayReply:
                 raise ActorLost(_cause(error.cause)) from None
             raise RunError(error.traceback_str) from None
         except _LOST as error:
-            raise ActorLost(_cause(error)) from None
+            raise (NodeLost if _ON_NODE.search(str(error)) else ActorLost)(_cause(error)) from None
 
     def then(self, callback: Callable[[], None]) -> None:
         self._future = self.ref.future()
@@ -67,13 +70,17 @@ class RayLink:
             ray.kill(self._actor)
 
 
-def spawn(role: str, threads: int = 1, **resources: Any) -> RayLink:
+def put(value: Any) -> RayReply:
+    return RayReply(ray.put(value))
+
+
+def spawn(role: str, threads: int = 1, code: Path | None = None, **resources: Any) -> RayLink:
     """An empty `Host`. Ray never restarts it: whoever made it decides what its replacement starts from."""
     variables = dict.fromkeys(_THREAD_VARIABLES, str(threads))
     options = {"runtime_env": {"env_vars": variables}, "enable_task_events": False, **resources}
     if role == "shard":
         options["scheduling_strategy"] = "SPREAD"
-    return RayLink(_actor_class(role).options(**options).remote(role))
+    return RayLink(_actor_class(role).options(**options).remote(role, True, code))
 
 
 @cache

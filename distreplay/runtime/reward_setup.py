@@ -8,12 +8,14 @@ from pathlib import Path
 from distreplay.config.schema import Config
 from distreplay.envs.build import EnvFactory, can_render
 from distreplay.errors import InputError
+from distreplay.imports import look_in
 from distreplay.loops.messages import RewardPlan
 from distreplay.rewards.model import read_model
 
 
 def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFactory, RewardPlan | None]:
     """`own_copy` is where a run keeps its reward model. Only a learned reward makes this load torch."""
+    look_in(config.run.code)
     factory = EnvFactory(config.env)
     if config.reward is None:
         return factory, None

@@ -55,8 +55,8 @@ class Scoring:
         if not self.queue or not evaluator.ready or evaluator.calls:
             return
         entry = self.queue[0]
-        if evaluator.notes.get("entry") is not entry:
-            evaluator.notes["entry"] = entry
+        if evaluator.life.given is not entry:
+            evaluator.life.given = entry
             films = entry.final or self._ledger.evaluations % self._config.eval.video_every == 0
             evaluator.send("begin", self._backend.forward(entry.weights), CLIP_FRAMES * films, CLIP_SIDE)
         evaluator.send("advance", SLICE_SECONDS if self._backend.remote else 5.0)
@@ -80,7 +80,7 @@ class Scoring:
             append_row(self._folder.scores, row)
             ledger.evaluations += 1
             if self._best is None or self._rank(row) >= self._rank(self._best):
-                about = {**self._setup.describe_agent(), "score": row, "updates": weights.updates}
+                about = {**self._setup.about_agent, "score": row, "updates": weights.updates}
                 replace_file(self._folder.best, pack_weights(weights.arrays, {**about, "env_steps": row["env_steps"]}))
                 self._best = row
         except OSError as error:

@@ -26,15 +26,11 @@ class Supervisor:
     """An actor is located, created, and if it is a shard filled. Only then is it `ready`."""
 
     def __init__(self, needs: Needs, crew: Crew, keeper: Keeper, ledger: Ledger) -> None:
-        self._needs, self._setup, self._crew, self._keeper, self._ledger = (
-            needs,
-            needs.setup,
-            crew,
-            keeper,
-            ledger,
-        )
-        self._links: list[Link] = []  # of the shards, as the other actors know them; empty until all are filled
+        self._needs, self._setup = needs, needs.setup
+        self._crew, self._keeper, self._ledger = crew, keeper, ledger
+        self._links: list[Link | None] = []  # of the shards, None for one that is away; empty until all are filled
         self._jobs: list[tuple[Future, Callable[[Future], None]]] = []
+        self._placed: list[tuple[Member, Link]] = []  # and not yet created
         self._filling = False
         self._polled = 0.0
         self.stats: list[dict[str, Any] | None] = [None] * len(crew.shards)
@@ -53,14 +49,16 @@ class Supervisor:
             self._jobs.remove(job)
             job[1](job[0])
         crew = self._crew
-        for member in crew.members:
+        placed, self._placed = self._placed, []
+        for member, link in placed:
             # Workers are given links to the shards and the labellers, which must be able to answer by then.
-            its_turn = member.role in ("shard", "labeller") or bool(self._links)
+            its_turn = member.role in ("shard", "labeller", "evaluator") or bool(self._links)
             its_turn &= member.role != "worker" or all(labeller.ready for labeller in crew.labellers)
-            if member.place and "creating" not in member.notes and its_turn:
-                member.notes["creating"] = True
+            if member.link is link and its_turn:
                 self._create(member)
-        if not self._links and not self._filling and all("created" in shard.notes for shard in crew.shards):
+            elif member.link is link:
+                self._placed.append((member, link))
+        if not self._links and not self._filling and all(shard.life.created for shard in crew.shards):
             self._filling, links = True, [shard.link for shard in crew.shards]
             self._jobs.append((self._keeper.fill_all(links), lambda done: self._filled_all(done, links)))
         if self._links and not self._keeper.covers_shards:
@@ -74,40 +72,69 @@ class Supervisor:
                     member.send("stats" if member.role == "shard" else "locate")
 
     def on_answer(self, member: Member, method: str, answer: Any) -> None:
+        learners = self._crew.learners
         if method == "locate" and member.place is None:
             member.place = answer
-            self._crew.write_roster()
-        elif method == "create" and member.role != "shard":
-            member.ready = True
-            if member.role == "labeller":
-                self._relink(self._crew.workers, "relink_labeller", member)
+            self._placed.append((member, member.link))
         elif method == "create":
-            member.notes["created"] = True
-            if self._links:
-                link = member.link
-                job = self._keeper.fill_one(member.index, link)
-                self._jobs.append((job, lambda done: self._filled_one(done, member, link)))
+            member.life.created = True
+            self._on_created(member)
+        elif method == "open_meeting":
+            for learner in learners:
+                learner.send("join", answer, learner.place and learner.place["ip"])
+        elif method == "join":
+            member.life.joined = True
+            for learner in learners:
+                learner.ready = all(other.life.joined for other in learners)
         elif method == "stats":
             self.stats[member.index] = answer
         elif method == "state":
             self._write(answer)
 
     def on_death(self, member: Member, error: ActorLost) -> None:
-        if member.role == "shard" and not self.started:
+        crew, early = self._crew, member.role == "shard" and not self.started
+        # Learners cannot go on without each other. Nor can shards be filled one by one before the first checkpoint.
+        fallen = crew.learners if member.role == "learner" else crew.shards if early else [member]
+        with_node = crew.went_with_node(fallen, error)
+        if early and not with_node:
             raise RunError(f"{member.name.capitalize()} died while the run was starting: {error}")
-        if member.notes.get("state_asked"):
+        crew.count_death(member, error, with_node)
+        if early:
+            fallen = [*fallen, *(other for other in crew.members if other.life.linked)]
+            self._links, self._filling = [], False
+        if any(other.life.saving for other in fallen):
             self.saving = False
-        self._crew.replace(member, error)
+        crew.restart(fallen)
+        if member.role == "shard" and self._links and self._links[member.index]:
+            self._relink(member, None)
 
     def save(self) -> None:
         """Begin a checkpoint, unless one is under way or an actor that it needs is away."""
         learner = self._crew.learner
         if not self.saving and learner.ready and all(shard.ready for shard in self._crew.shards):
-            self.saving, learner.notes["state_asked"] = True, True
+            self.saving = learner.life.saving = True
             learner.send("state")
 
+    def _on_created(self, member: Member) -> None:
+        crew, link = self._crew, member.link
+        if member.role == "shard":
+            if self._links:
+                job = self._keeper.fill_one(member.index, link)
+                self._jobs.append((job, lambda done: self._filled_one(done, member, link)))
+        elif member.role == "learner" and len(crew.learners) > 1:
+            if all(learner.life.created for learner in crew.learners):
+                crew.learner.send("open_meeting", crew.learner.place and crew.learner.place["ip"])
+        else:
+            member.ready = True
+            if member.role == "labeller":
+                self._tell(crew.workers, "relink_labeller", member.index, link)
+
     def _write(self, state: LearnerState) -> None:
-        self._crew.learner.notes["state_asked"] = False
+        self._crew.learner.life.saving = False
+        links = [link for link in self._links if link]
+        if len(links) < len(self._crew.shards):  # one was lost meanwhile
+            self.saving = False
+            return
         start = time.monotonic()
 
         def written(done: Future) -> None:
@@ -125,12 +152,12 @@ class Supervisor:
                 return
             self.saves, self.save_error, self.save_seconds = self.saves + 1, None, time.monotonic() - start
 
-        self._jobs.append((self._keeper.save(state, self._ledger, list(self._links)), written))
+        self._jobs.append((self._keeper.save(state, self._ledger, links), written))
 
     def _create(self, member: Member) -> None:
         setup, config = self._setup, self._setup.config
         if member.role == "shard":
-            member.send("create", self._keeper.shard_plan(member.index, restarted=bool(self._links)))
+            member.send("create", self._keeper.shard_plan(member.index, restarted=member.replaced))
         elif member.role == "labeller":
             member.send("create", setup.reward)
         elif member.role == "evaluator":
@@ -141,25 +168,35 @@ class Supervisor:
             parts = setup.factory, setup.agent, config.workers, setup.replay, self._links
             labellers = [labeller.link for labeller in self._crew.labellers]
             member.send("create", *parts, member.index, life, setup.seed("worker", life), setup.reward, labellers)
-            member.notes["linked"] = True
+            member.life.linked = True
         else:
             link = member.link
-            self._jobs.append((self._keeper.learner_state(), lambda done: self._create_learner(done, link)))
+            self._jobs.append((self._keeper.learner_state(), lambda done: self._create_learner(done, member, link)))
 
-    def _create_learner(self, done: Future, link: Link) -> None:
-        setup, config, learner = self._setup, self._setup.config, self._crew.learner
-        if learner.link is link:
+    def _create_learner(self, done: Future, learner: Member, link: Link) -> None:
+        setup, config = self._setup, self._setup.config
+        if learner.link is link and not self._links:  # the shards have started again meanwhile
+            self._placed.append((learner, link))
+        elif learner.link is link:
             state = done.result()
             self._ledger.updates = state.updates if state else 0
-            settings = replace(config.learner, threads=self._needs.learner_threads)
+            device, threads = self._crew.backend.learner_device, self._needs.learner_threads
+            settings = replace(config.learner, device=device, threads=threads)
             parts = setup.agent, settings, setup.replay, self._links, config.replay.max_staleness
-            learner.send("create", *parts, setup.seed("learner"), state)
-            learner.notes["linked"] = True
+            learner.send("create", *parts, setup.seed("learner"), state, learner.index)
+            learner.life.linked = True
 
     def _filled_all(self, done: Future, links: list[Link]) -> None:
-        done.result()
-        self._links = links
-        for shard in self._crew.shards:
+        shards = self._crew.shards
+        if shards[0].link is not links[0]:
+            return
+        try:
+            done.result()
+        except ActorLost as error:
+            self.on_death(shards[0], error)
+            return
+        self._links = list(links)
+        for shard in shards:
             shard.ready = True
 
     def _filled_one(self, done: Future, shard: Member, link: Link) -> None:
@@ -172,10 +209,14 @@ class Supervisor:
             return
         if known := self.stats[shard.index]:
             self._ledger.lost_steps += max(known["added"] - restored, 0)
-        self.stats[shard.index], self._links[shard.index], shard.ready = None, link, True
-        self._relink([self._crew.learner, *self._crew.workers], "relink", shard)
+        self.stats[shard.index], shard.ready = None, True
+        self._relink(shard, link)
 
-    def _relink(self, users: list[Member], method: str, new: Member) -> None:
+    def _relink(self, shard: Member, link: Link | None) -> None:
+        self._links[shard.index] = link
+        self._tell([*self._crew.learners, *self._crew.workers], "relink", shard.index, link)
+
+    def _tell(self, users: list[Member], method: str, *args: Any) -> None:
         for member in users:
-            if "linked" in member.notes and not member.retired:
-                member.send(method, new.index, new.link)
+            if member.life.linked and not member.retired:
+                member.send(method, *args)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from distreplay import ReplayBuffer, load_policy
-from distreplay.config.schema import load_config, presets
+from distreplay.config.presets import presets
+from distreplay.config.schema import load_config
 from distreplay.datasets import read_dataset
 from distreplay.errors import InputError, RunError
 from distreplay.loops.schedules import epsilons

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from distreplay.agents.augment.ops import OPS, Op
+from distreplay.agents.augment.plugin_op import PluginOp
 from distreplay.agents.augment.spec import AugmentSettings, Step, plan
 from distreplay.agents.base import Obs
 from distreplay.agents.images import ImageLayout, find_images
@@ -84,6 +85,8 @@ class Augment:
 def _op(step: Step, keys: list[str]) -> Op:
     if step.entry.name in OPS:
         return OPS[step.entry.name](**step.entry.args)
+    if ":" in step.entry.name:
+        return PluginOp(step.entry, bool(step.images))
     from distreplay.agents.augment.kornia_op import Kornia
 
     return Kornia(step.entry.name, step.entry.args, min(step.images[key].colours for key in keys))

@@ -110,7 +110,7 @@ BUILT_IN: dict[str, type[Args]] = {
 class AugmentSettings:
     """One entry of `agent.augment`."""
 
-    name: str  # shift, crop, translate, scale, noise, or a class of kornia.augmentation
+    name: str  # shift, crop, translate, scale, noise, a class of kornia.augmentation, or module:name
     args: dict[str, Any] = field(default_factory=dict)  # its arguments
     keys: tuple[str, ...] | None = None  # the leaves to change; None: every image, or every float state
     shared: bool | None = None  # one draw for obs and next_obs; None: for states, but not for images
@@ -162,9 +162,11 @@ def plan(
     steps = []
     for index, entry in enumerate(entries):
         args = entry.parsed()
+        # A user's own takes the images, unless there are none or its keys say otherwise.
+        on_images = bool(images.keys() & set(entry.keys or images)) if ":" in entry.name else args.on_images
         try:
-            keys = _keys(entry, obs, list(images) if args.on_images else states, args.on_images)
-            chosen = {key: images[key] for key in keys if args.on_images}
+            keys = _keys(entry, obs, list(images) if on_images else states, on_images)
+            chosen = {key: images[key] for key in keys if on_images}
             for key, image in chosen.items():
                 images[key] = replace(image, size=args.size_after(*image.size))
         except InputError as error:
@@ -176,7 +178,7 @@ def plan(
 def check_kornia(steps: Sequence[Step]) -> None:
     """Try each kornia step on a dummy batch. Loads torch and kornia only if there is one."""
     for index, step in enumerate(steps):
-        if step.entry.name not in BUILT_IN:
+        if step.entry.name not in BUILT_IN and ":" not in step.entry.name:
             from distreplay.agents.augment.kornia_op import Kornia
 
             try:

@@ -13,6 +13,7 @@ from distreplay.agents.images import IMAGE_RULE, find_images
 from distreplay.agents.settings.common import AgentSettings, NatureEncoderSettings, Side
 from distreplay.checks import number, whole
 from distreplay.errors import InputError
+from distreplay.imports import is_import_path
 from distreplay.spaces import Space
 
 # Some envs write "unbounded" as the largest value of their dtype.
@@ -218,4 +219,26 @@ class KSLSettings(ViewSettings):
         return Side(window=self.window)
 
 
-AnyAgentSettings = DQNSettings | SACSettings | TD3Settings | SunriseSettings | DrQSettings | KSLSettings
+@dataclass(frozen=True, kw_only=True)
+class OwnAgentSettings(AgentSettings):
+    """An agent of the user's own. It makes of the common settings what it likes."""
+
+    name: str  # module:Class
+    args: dict[str, Any] = field(default_factory=dict)  # keyword arguments for its constructor
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not is_import_path(self.name):
+            raise InputError(f"name must be an agent's name, or module:Class, not {self.name!r}.")
+
+    def _check_action(self, action: Space) -> None:
+        if "items" in action.tree:
+            raise InputError(f"An agent's action is one array, but the env's is {action}. Wrap the env.")
+
+    def _check_obs(self, obs: Space) -> list[Step]:
+        return []
+
+
+AnyAgentSettings = (
+    DQNSettings | SACSettings | TD3Settings | SunriseSettings | DrQSettings | KSLSettings | OwnAgentSettings
+)

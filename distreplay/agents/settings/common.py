@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
-from distreplay.agents.augment.spec import AugmentSettings, SizeArgs, Step, check_kornia, plan
+from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, SizeArgs, Step, check_kornia, plan
 from distreplay.agents.images import ImageLayout, find_images
 from distreplay.checks import number, one_of, whole
 from distreplay.errors import InputError
@@ -26,6 +26,8 @@ class Side:
 class EncoderSettings:
     """The convolutional encoder of images. The defaults are DrQ's."""
 
+    name: str | None = None  # module:Class of your own encoder of the whole observation, in place of this one
+    args: dict[str, Any] = field(default_factory=dict)  # its keyword arguments
     channels: tuple[int, ...] = (32, 32, 32, 32)  # of each convolution
     kernels: tuple[int, ...] = (3, 3, 3, 3)  # the side of each one's kernel
     strides: tuple[int, ...] = (2, 1, 1, 1)  # each one's stride; there is no padding
@@ -41,6 +43,8 @@ class EncoderSettings:
                     f"{name} must have one value for each of the {len(self.channels)} in channels, not {list(values)}."
                 )
         whole("latent", self.latent)
+        if self.args and self.name is None:
+            raise InputError("args are for an encoder of your own. Give its name.")
 
     def size_after(self, height: int, width: int) -> tuple[int, int]:
         """The size of the last feature map; below 1 where the image is too small."""
@@ -112,10 +116,17 @@ class AgentSettings:
         """The members and the Bernoulli rate of the bootstrap mask that each step needs, if any."""
         return None
 
+    def foreign_code(self) -> list[str]:
+        """The names of the parts of an update that are not this project's."""
+        own = [name for name in (self.name, self.encoder.name) if name and ":" in name]
+        return own + [entry.name for entry in self.augment if entry.name not in BUILT_IN]
+
     def structure(self) -> dict[str, Any]:
         """The settings that decide the shapes or meaning of saved weights, as JSON data."""
         values = asdict(self)
         structure = {name: values[name] for name in self.structural}
+        if self.encoder.name is None:
+            del structure["encoder"]["name"], structure["encoder"]["args"]
         structure["augment"] = [
             {"name": entry.name, "size": args.sides, "keys": entry.keys}
             for entry in self.augment
@@ -140,7 +151,7 @@ class AgentSettings:
         if not any(leaf.low.size for leaf in obs.leaves.values()):
             raise InputError(f"The agent would see nothing: its observation is {obs}. Keep at least one key.")
         steps, images = plan(self.augment, obs, find_images(obs, self.image_layout, self.images))
-        least = self.encoder.least_side
+        least = 1 if self.encoder.name else self.encoder.least_side
         for path, image in images.items():
             if min(image.size) < least:
                 raise InputError(

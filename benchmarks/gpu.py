@@ -1,0 +1,68 @@
+"""Updates a second of the real learner, with each part of the GPU path on and off. It needs torch and numba alone.
+
+python -m benchmarks.gpu
+"""
+
+import sys
+import time
+
+import numpy as np
+import torch
+
+from distreplay import Episode, Prioritized, ReplayBuffer
+from distreplay.agents.settings import DQNSettings, DrQSettings, SACSettings
+from distreplay.loops.learn import Learner
+from distreplay.loops.messages import AgentPlan
+from distreplay.loops.settings import LearnerSettings
+from distreplay.spaces import Space
+
+LOADS = {  # the agent, its observation and its batch
+    "SAC 256 × 256": (SACSettings(), (17,), 256),
+    "DrQ on 9 × 84 × 84": (DrQSettings(hidden=(1024, 1024)), (9, 84, 84), 128),
+    "DQN on 4 × 84 × 84": (DQNSettings(hidden=(), tau=1, target_every=2500, grad_clip=40), (4, 84, 84), 512),
+}
+
+
+def plans(settings, shape, steps):
+    """An agent's plan, and a buffer of random steps for it."""
+    rng, image, discrete = np.random.default_rng(0), len(shape) > 1, settings.name == "dqn"
+    obs = Space(box(shape, "uint8", 0, 255) if image else box(shape, "float32", -9, 9))
+    action = Space(
+        {**box((), "int64", 0, 5), "kind": "discrete"} if discrete else box((6,), "float32", -1, 1), "action"
+    )
+    replay = ReplayBuffer(obs, action, 2 * steps, priority=Prioritized(), n_step=3, seed=0)
+    for _ in range(steps // 100):
+        seen = rng.integers(256, size=(101, *shape), dtype=np.uint8) if image else rng.random((101, *shape))
+        taken = rng.integers(6, size=100) if discrete else rng.random((100, 6))
+        replay.add(Episode(obs=seen, action=taken, reward=rng.random(100), terminated=False))
+    return AgentPlan(settings, obs, action), replay
+
+
+def box(shape, dtype, low, high):
+    return {"kind": "box", "shape": list(shape), "dtype": dtype, "low": low, "high": high}
+
+
+def learner(load, device, state=None, **options):
+    settings, shape, size = LOADS[load]
+    plan, replay = plans(settings, shape, 1000)
+    options = LearnerSettings(**{"device": device, "batch_size": size, "threads": 1, **options})
+    return Learner(plan, options, replay.plan, replay.fleet.links, 256, np.random.SeedSequence(0), state), replay
+
+
+def main():
+    if not torch.cuda.is_available():
+        sys.exit("Skipped: torch finds no GPU.")
+    print(torch.cuda.get_device_name(), "\n| load | precision | CUDA graph | updates/s | of which drawing |")
+    for load in LOADS:
+        for precision in ("float32", "bfloat16"):
+            for graph in (False, True):
+                one, _ = learner(load, "cuda", precision=precision, cuda_graph=graph)
+                before, start = one.learn(50, 0.4, np.inf).updates, time.perf_counter()
+                report = one.learn(10**6, 0.4, 5.0)
+                seconds = time.perf_counter() - start
+                rate, drawing = (report.updates - before) / seconds, report.waited / seconds
+                print(f"| {load} | {precision} | {report.no_graph or graph} | {rate:.0f} | {drawing:.0%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The replay buffer in the shape that other libraries expect."""

@@ -1,0 +1,59 @@
+"""What a checkpoint or a saved replay holds, as JSON data. Only manifests and headers are read."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from distreplay.checkpoint.store import MANIFEST, Checkpoint, Checkpoints
+from distreplay.errors import InputError
+from distreplay.machine import format_bytes
+from distreplay.replay import saving
+from distreplay.replay.loading import SavedReplay
+from distreplay.weights import read_weights
+
+
+def describe(path: Path, verify: bool = False) -> dict[str, Any]:
+    """`path` is a run's folder, a checkpoint's, or a saved replay's. `verify` also reads every step's checksum."""
+    if (path / MANIFEST).exists():
+        return _checkpoint(Checkpoint(path), verify)
+    if (path / saving.MANIFEST).exists():
+        return _replay(SavedReplay(path), verify)
+    if newest := Checkpoints(path / "checkpoints").newest(with_replay=verify):
+        return _checkpoint(newest, False)
+    raise InputError(f"{path} is not a saved replay, a checkpoint, or a run that has one.")
+
+
+def _checkpoint(checkpoint: Checkpoint, verify: bool) -> dict[str, Any]:
+    ledger, (arrays, about) = checkpoint.manifest["ledger"], read_weights(checkpoint.learner_file())
+    return {
+        "checkpoint": checkpoint.folder.name,
+        "format_version": checkpoint.manifest["version"],
+        "env": checkpoint.manifest["identity"]["env.id"],
+        "agent": about["agent"]["name"],
+        "weights": sum(array.size for name, array in arrays.items() if not name.startswith("learner.")),
+        **{name: ledger[name] for name in ("env_steps", "updates", "episodes", "restarts", "finished", "last_score")},
+        "replay": _replay(checkpoint.replay, verify),
+    }
+
+
+def _replay(saved: SavedReplay, verify: bool) -> dict[str, Any]:
+    if verify:
+        saved.verify()
+    spec, shards = saved.spec, saved.stores[: saved.shards]
+    return {
+        "format_version": saved.manifest["version"],
+        "steps": sum(entry["size"] for entry in saved.stores),
+        "steps_by_shard": [entry["size"] for entry in shards],
+        "demonstrations": sum(entry["size"] for entry in saved.stores[saved.shards :]),
+        "evicted": sum(entry["evicted"] for entry in shards),
+        "capacity": saved.capacity,
+        "on_disk": format_bytes(sum(file["bytes"] for file in saving.files_of(saved.stores))),
+        "observation": str(spec.stored),
+        "action": str(spec.action),
+        "extra": [*spec.extra, *(f"info/{name}" for name in spec.info)],
+        "priorities": {name: vars(options) for name, options in spec.priorities.items()},
+        "hindsight": bool(saved.manifest["hindsight"]),
+        "n_step": spec.n_step,
+        "gamma": spec.gamma,
+    }

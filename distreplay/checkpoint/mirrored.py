@@ -1,0 +1,158 @@
+"""A run whose folder is a bucket. It works in a local copy, and a checkpoint counts once it is in the bucket."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+from distreplay.checkpoint.bucket import BEAT_SECONDS, Bucket, Lease
+from distreplay.checkpoint.folder import EVENTS, OWN_FILES, RunFolder
+from distreplay.checkpoint.store import MANIFEST
+from distreplay.errors import InputError, RunError
+from distreplay.files import is_uri
+
+LOG_SECONDS = 15.0  # between uploads of the events and scores
+
+log = logging.getLogger(__name__)
+
+
+def run_folder(location: str | os.PathLike[str]) -> RunFolder:
+    return MirroredFolder(str(location)) if is_uri(location) else RunFolder(location)
+
+
+def runs_below(top: str) -> list[str]:
+    """The runs at a location, or at any depth below it."""
+    if is_uri(top):
+        bucket = Bucket(top)
+        files = [f"{bucket.uri}/{name}" for name in bucket.asked(bucket.sizes)]
+    else:
+        files = [str(path) for path in RunFolder(top).path.glob("**/eval.csv")]
+    if not (found := sorted(name.removesuffix("/eval.csv") for name in files if name.endswith("/eval.csv"))):
+        raise InputError(f"{top} holds no run that has been evaluated.")
+    return found
+
+
+@contextlib.contextmanager
+def readable(location: str | os.PathLike[str], only: Sequence[str] = ()) -> Iterator[RunFolder]:
+    """A run's folder on this machine. Of a bucket it is a copy: of the files named, or of all but the replay."""
+    (folder := run_folder(location)).require_run()
+    if not isinstance(folder, MirroredFolder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        bucket = folder.bucket
+        names = only or [name for name in bucket.asked(bucket.sizes) if _mirrored(name) and "/chunks/" not in name]
+        bucket.asked(lambda: bucket.download(names, Path(copy)))
+        yield RunFolder(copy)
+
+
+class MirroredFolder(RunFolder):
+    def __init__(self, uri: str) -> None:
+        self.bucket = Bucket(uri)
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        super().__init__(cache / "distreplay" / hashlib.sha256(self.bucket.uri.encode()).hexdigest()[:16])
+        self.name = self.bucket.uri
+        self._lease, self._closing, self._logs = Lease(self.bucket), threading.Event(), threading.Lock()
+        self._sent: dict[str, tuple[int, int]] = {}  # each uploaded file's size and time
+        self._threads: list[threading.Thread] = []
+
+    def holds(self, *paths: Path) -> bool:
+        there = {name.partition("/")[0] for name in self.bucket.asked(self.bucket.sizes)}
+        return any(path.name in there for path in paths)
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        try:
+            self.bucket.asked(self._lease.take)
+            self._every(BEAT_SECONDS, self._lease.renew)
+            for path in self.path.glob("[!.]*"):  # what a killed run left may be behind the bucket
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            self.bucket.asked(lambda: self.bucket.download(filter(_mirrored, self.bucket.sizes()), self.path))
+        except BaseException:
+            self._let_go()
+            raise
+        self._sent = self._files()
+        self._every(LOG_SECONDS, self._upload_logs)
+        return self
+
+    def upload(self) -> None:
+        """Data first and manifests last; then, in the opposite order, remove what the run no longer keeps."""
+        self._upload_logs()
+        files = {name: stamp for name, stamp in self._files().items() if "/" in name}
+        self._upload(dict(sorted(files.items(), key=lambda item: item[0].endswith(MANIFEST))))
+        with self._logs:
+            gone = [name for name in self._sent if "/" in name and name not in files]
+        for name in sorted(gone, key=lambda name: not name.endswith(MANIFEST)):
+            self.bucket.remove([name])
+            with self._logs:
+                del self._sent[name]
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.upload()
+        except (OSError, RunError) as error:
+            kept = self.path.rename(f"{self.path}-{time.strftime('%Y%m%d-%H%M%S')}")
+            raise RunError(f"The run's last files did not reach {self.name}, and are in {kept}. {error}") from None
+        else:
+            shutil.rmtree(self.path, ignore_errors=True)
+        finally:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self._closing.set()
+        for thread in self._threads:
+            thread.join()
+        if self._threads:
+            with contextlib.suppress(OSError, RunError):
+                self._lease.release()
+        super().__exit__()
+
+    def _every(self, seconds: float, job: Callable[[], None]) -> None:
+        def repeat() -> None:
+            failing = False
+            while not self._closing.wait(seconds):
+                try:
+                    job()
+                    failing = False
+                except (OSError, RunError) as error:
+                    if not failing:
+                        log.warning("Cannot write to %s: %s", self.name, error)
+                    failing = True
+
+        self._threads.append(threading.Thread(target=repeat, daemon=True))
+        self._threads[-1].start()
+
+    def _upload_logs(self) -> None:
+        with self._logs:
+            self._lease.check()
+            self._upload(self._files("*"))
+
+    def _upload(self, files: dict[str, tuple[int, int]]) -> None:
+        for name, stamp in files.items():
+            if self._sent.get(name) != stamp:
+                self.bucket.write(name, (self.path / name).read_bytes())
+                self._sent[name] = stamp
+
+    def _files(self, pattern: str = "**/*") -> dict[str, tuple[int, int]]:
+        found = {}
+        for path in self.path.glob(pattern):
+            with contextlib.suppress(FileNotFoundError):
+                if _mirrored(name := path.relative_to(self.path).as_posix()) and path.is_file():
+                    found[name] = (stat := path.stat()).st_size, stat.st_mtime_ns
+        return found
+
+
+def _mirrored(name: str) -> bool:
+    """Only what a run writes. Whatever else is in the bucket is neither fetched nor touched."""
+    top = name.partition("/")[0]
+    ours = top in OWN_FILES or top.startswith(EVENTS)
+    return ours and not name.rpartition("/")[2].startswith(".")

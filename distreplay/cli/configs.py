@@ -1,0 +1,50 @@
+"""Commands that help to write a config."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from distreplay.errors import InputError
+from distreplay.files import make_folder
+
+SCHEMA = "distreplay.schema.json"
+
+
+def presets() -> None:
+    """List the configs that come with distreplay."""
+    from distreplay.config import presets as found
+
+    for name in found.presets():
+        print(f"{name:18}{found.describe(name)}")
+
+
+def init(
+    env: Annotated[str, Argument(metavar="ENV", help="A Gymnasium id, module:Name-v0 or module:Class.")],
+    out: Annotated[Path, Option(help="The file to write.")] = Path("config.yaml"),
+) -> None:
+    """Write a commented config that suits an env, and beside it the schema that editors complete from."""
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists. Remove it, or choose another --out.")
+    import yaml
+
+    from distreplay.config.reference import json_schema
+    from distreplay.config.schema import load_config
+    from distreplay.runtime.preflight import prepare
+    from distreplay.runtime.starter import starter_config
+
+    text = starter_config(env)
+    prepare(load_config(yaml.safe_load(text)).resolved())
+    (make_folder(out.parent) / SCHEMA).write_text(json.dumps(json_schema()), encoding="utf-8")
+    out.write_text(f"# yaml-language-server: $schema={SCHEMA}\n{text}", encoding="utf-8")
+    print(f"Wrote {out}. Train with: distreplay train {shlex.quote(str(out))}")
+
+
+def schema() -> None:
+    """Print the JSON Schema of a config."""
+    from distreplay.config.reference import json_schema
+
+    print(json.dumps(json_schema(), indent=1))

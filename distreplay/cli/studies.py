@@ -1,0 +1,91 @@
+"""Commands that run many seeds, and look at what runs left."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Exit, Option
+
+from distreplay.cli.runs import Address, ConfigName, Overrides
+from distreplay.errors import InputError
+from distreplay.files import is_uri, make_folder
+
+
+def sweep(
+    config: ConfigName,
+    overrides: Overrides = None,
+    seeds: Annotated[int, Option(min=1, help="How many, counted from run.seed.")] = 3,
+    grid: Annotated[list[str] | None, Option(metavar="KEY=A,B", help="Values to try; repeatable.")] = None,
+    out: Annotated[str | None, Option(help="A folder or a bucket's URI. Left out: runs/<CONFIG>-sweep.")] = None,
+    parallel: Annotated[int | None, Option(min=1, help="Runs at a time. Left out: 1, or with --slurm all.")] = None,
+    address: Address = None,
+    slurm: Annotated[bool, Option("--slurm", help="Write a SLURM array for sbatch, and run nothing.")] = False,
+) -> None:
+    """Train over seeds and a grid, to the full budget. Run it again to resume the runs that are unfinished."""
+    from distreplay.runtime import sweep as sweeps
+
+    if address and slurm:
+        raise InputError("--address and --slurm both say where to run. Give one.")
+    default = f"runs/{Path(config).stem}-sweep"
+    trials = sweeps.plan(config, overrides or (), grid or (), seeds, out := out or default)
+    logs = Path(default if is_uri(out) else out).expanduser()
+    if address:
+        from distreplay.runtime.jobs import Jobs
+
+        raise Exit(sweeps.run_on(Jobs(address), trials, parallel or 1))
+    from distreplay.runtime.launch import check
+
+    needs = check(trials[0].config.resolved())
+    if not slurm:
+        raise Exit(sweeps.run_here(trials, logs, parallel or 1))
+    text = sweeps.slurm_array(trials, logs, parallel or 0, needs.cpus)
+    (script := make_folder(logs) / "sweep.sbatch").write_text(text, encoding="utf-8")
+    print(f"Wrote an array of {len(trials)} runs. Start or resume it with: sbatch {shlex.quote(str(script))}")
+
+
+def plot(
+    runs: Annotated[list[str], Argument(metavar="RUN_DIR...", help="Runs, or folders that hold runs at any depth.")],
+    out: Annotated[Path, Option(help="A .png, .svg or .pdf to write.")] = Path("curves.png"),
+    metric: Annotated[Literal["return", "success"] | None, Option(help="Left out: success, where all have it.")] = None,
+    x: Annotated[Literal["env_steps", "updates", "seconds"] | None, Option(help="Left out: env steps.")] = None,
+) -> None:
+    """Draw learning curves. Runs that differ only in their seed make one curve, with their range."""
+    import numpy as np
+
+    from distreplay.checkpoint.mirrored import readable, runs_below
+    from distreplay.metrics.curves import Curve, draw, grouped, read_curve
+
+    if out.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--out must end in .png, .svg or .pdf, not {out.name!r}.")
+    curves: list[Curve] = []
+    for location in dict.fromkeys(run for top in runs for run in runs_below(top)):
+        with readable(location, ("config.yaml", "eval.csv")) as folder:
+            curves += filter(None, [read_curve(folder.config, folder.scores)])
+    if not curves:
+        raise InputError(f"No run in {', '.join(runs)} has an evaluation yet.")
+    succeeds = all(np.isfinite(curve.columns["eval_success"]).all() for curve in curves)
+    if metric == "success" and not succeeds:
+        raise InputError("Not every run's env reports success. Use --metric return.")
+    along = x or ("env_steps" if all(curve.columns["env_steps"].any() for curve in curves) else "updates")
+    make_folder(out.parent)
+    draw(groups := grouped(curves), out, along, f"eval_{metric or ('success' if succeeds else 'return')}")
+    print(f"Wrote {out}: {len(curves)} runs in {len(groups)} curve{'s' * (len(groups) > 1)}.")
+
+
+def inspect(
+    path: Annotated[str, Argument(metavar="PATH", help="A run, one of its checkpoints, or a saved replay.")],
+    verify: Annotated[bool, Option("--verify", help="Also check every stored step against its checksum.")] = False,
+) -> None:
+    """Describe a checkpoint or a saved replay, as JSON."""
+    from distreplay.checkpoint.describe import describe
+    from distreplay.checkpoint.mirrored import readable
+
+    if not is_uri(path):
+        print(json.dumps(describe(Path(os.path.expanduser(path)), verify), indent=2, ensure_ascii=False))
+        return
+    if verify:
+        raise InputError("--verify reads the whole replay, which stays in its bucket. A resume checks it.")
+    with readable(path) as folder:
+        print(json.dumps(describe(folder.path), indent=2, ensure_ascii=False))

@@ -1,0 +1,51 @@
+"""Choosing the learner's device and precision, and setting its process up for speed."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import re
+from pathlib import Path
+
+import torch
+
+from distreplay.agents.networks import WIDE
+from distreplay.agents.settings import AgentSettings
+from distreplay.errors import InputError
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
+
+
+def pick_device(name: str, count: int = 1) -> torch.device:
+    """`count` is how many learners each need a GPU of this machine."""
+    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device = torch.device(("cuda" if found else "cpu") if name == "auto" else name)
+    if device.type == "cuda" and (device.index or 0) + count > found:
+        raise InputError(
+            f"learner.device={name} needs {(device.index or 0) + count} GPU, but torch {torch.__version__} finds "
+            f"{found}. Set learner.device=cpu, or install a CUDA build of torch on a machine with a GPU."
+        )
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def pick_precision(name: str, device: torch.device, agent: AgentSettings) -> str:
+    """bfloat16 pays only with instructions for it, and on a CPU only in wide layers."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        pays = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        pays = cpu_has_bfloat16() and len(agent.hidden) > 1 and min(agent.hidden) >= WIDE
+    return "bfloat16" if pays else "float32"
+
+
+def cpu_has_bfloat16(info: Path = Path("/proc/cpuinfo")) -> bool:
+    return info.exists() and bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", info.read_text()))
+
+
+def keep_freed_memory() -> None:
+    """glibc gives an update's tensors back to the kernel, and pays for hundreds of page faults in the next."""
+    with contextlib.suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_TRIM_THRESHOLD, 256 << 20)

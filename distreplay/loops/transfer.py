@@ -1,0 +1,84 @@
+"""Moving batches to the learner's device and priorities back, with no wait for the device in either."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_AHEAD = 4  # updates that the host may have queued on a GPU
+
+
+def each_tensor(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with `function` applied to the tensors in its dataclasses, dicts and tuples."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {name: each_tensor(function, part) for name, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(each_tensor(function, part) for part in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{f.name: each_tensor(function, getattr(value, f.name)) for f in fields(value)})
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    each_tensor(found.append, value)
+    return found
+
+
+class Transfer:
+    """On a CPU there is nothing to move, and results are there at once."""
+
+    def __init__(self) -> None:
+        self._results: deque[tuple[Any, dict[str, Tensor], Any]] = deque()
+
+    def send(self, batches: Any) -> Any:
+        return batches
+
+    def fetch(self, label: Any, results: dict[str, Tensor]) -> None:
+        """Call once an update. `fetched` gives the results as arrays, with the label."""
+        self._results.append((label, results, None))
+
+    def fetched(self, everything: bool = False) -> Iterator[tuple[Any, dict[str, np.ndarray]]]:
+        while self._results:
+            label, results, copied = self._results[0]
+            if copied is not None:
+                if not (everything or len(self._results) > MAX_AHEAD or copied.query()):
+                    return
+                copied.synchronize()
+            self._results.popleft()
+            yield label, {name: result.numpy() for name, result in results.items()}
+
+
+class PinnedTransfer(Transfer):
+    """Batches go through pinned memory on a stream of their own, so a copy overlaps the update before it.
+
+    Torch keeps a pool of pinned blocks, and hands one out again only when its copy has ended.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self._copies = device, torch.cuda.Stream(device)
+
+    def send(self, batches: Any) -> Any:
+        with torch.cuda.stream(self._copies):
+            moved = each_tensor(lambda x: x.pin_memory().to(self._device, non_blocking=True), batches)
+        updates = torch.cuda.current_stream(self._device)
+        updates.wait_stream(self._copies)
+        for tensor in tensors_in(moved):
+            tensor.record_stream(updates)
+        return moved
+
+    def fetch(self, label: Any, results: dict[str, Tensor]) -> None:
+        pinned = {
+            name: torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x, non_blocking=True)
+            for name, x in results.items()
+        }
+        self._results.append((label, pinned, torch.cuda.current_stream(self._device).record_event()))

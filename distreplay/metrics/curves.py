@@ -1,0 +1,100 @@
+"""Learning curves across runs: the mean and the range over seeds."""
+
+from __future__ import annotations
+
+import csv
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from distreplay.errors import InputError
+
+# Settings in which runs of one experiment may differ.
+_INCIDENTAL = ("run.", "checkpoint.", "runtime.address", "workers.epsilon_steps", "replay.priority.beta_steps")
+
+
+@dataclass(frozen=True)
+class Curve:
+    settings: dict[str, str]  # by dotted key
+    columns: dict[str, np.ndarray]  # of eval.csv; NaN where a cell is empty
+
+
+def read_curve(config: Path, scores: Path) -> Curve | None:
+    """None for a run that has no evaluation yet."""
+    if not scores.is_file():
+        return None
+    try:
+        with scores.open(newline="", encoding="utf-8-sig") as file:
+            rows = [row for row in csv.DictReader(file) if None not in row.values()]  # a live run's last may be cut
+        columns = {name: np.array([float(row[name] or "nan") for row in rows]) for name in (rows[0] if rows else ())}
+        settings = _flat(yaml.safe_load(config.read_bytes()))
+    except (ValueError, TypeError, csv.Error, yaml.YAMLError) as error:
+        raise InputError(f"{scores} or {config.name} beside it is not as a run writes it: {error}") from None
+    if not rows:
+        return None
+    if not {"env_steps", "updates", "seconds", "eval_return", "eval_success"} <= columns.keys():
+        raise InputError(f"{scores} is not as a run writes it: its columns are {list(columns)}.")
+    return Curve({key: value for key, value in settings.items() if not key.startswith(_INCIDENTAL)}, columns)
+
+
+def grouped(curves: Sequence[Curve]) -> dict[str, list[Curve]]:
+    """Runs with the same settings, under a label of what tells them from the others."""
+    groups: dict[str, list[Curve]] = {}
+    for curve in curves:
+        groups.setdefault(json.dumps(curve.settings, sort_keys=True), []).append(curve)
+    firsts, keys = [group[0].settings for group in groups.values()], list[str]()
+
+    def kinds(names: list[str]) -> int:
+        return len({tuple(settings.get(name) for name in names) for settings in firsts})
+
+    for key in dict.fromkeys(key for settings in firsts for key in settings):
+        if kinds([*keys, key]) > kinds(keys):
+            keys.append(key)
+    keys = keys or ["env.id", "agent.name"]
+    return {", ".join(f"{key}={g[0].settings.get(key, 'null')}" for key in keys): g for g in groups.values()}
+
+
+def band(curves: Sequence[Curve], x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
+    """Points (N,) and each run's value there (runs, N), over the span that all of the runs cover."""
+    along = [curve.columns[x] for curve in curves]
+    points = np.unique(np.concatenate(along))
+    points = points[(points >= max(a.min() for a in along)) & (points <= min(a.max() for a in along))]
+    return points, np.array([np.interp(points, curve.columns[x], curve.columns[y]) for curve in curves])
+
+
+def draw(groups: Mapping[str, Sequence[Curve]], path: Path, x: str, y: str) -> None:
+    """Each run is a thin line. Over the span that a group's runs share, its mean is a thick one, in their range."""
+    try:
+        import matplotlib
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise InputError('Plots need matplotlib, from the plot extra. Run `pip install ".[plot]"`.') from None
+    with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False}):
+        figure = Figure(figsize=(7, 3.4 + 0.2 * len(groups)), layout="constrained")
+        axes = figure.subplots()
+        for index, (label, curves) in enumerate(groups.items()):
+            colour, (points, values) = f"C{index % 10}", band(curves, x, y)
+            for curve in curves:
+                axes.plot(
+                    curve.columns[x], curve.columns[y], ".-", color=colour, linewidth=0.6, markersize=3, alpha=0.5
+                )
+            axes.fill_between(points, values.min(0), values.max(0), color=colour, alpha=0.15, linewidth=0)
+            axes.plot(
+                points, values.mean(0), color=colour, label=f"{label} ({len(curves)} run{'s' * (len(curves) > 1)})"
+            )
+        axes.set(xlabel=x.replace("_", " "), ylabel=y.removeprefix("eval_"), xlim=0)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(loc="outside lower left", frameon=False)
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _flat(value: Any, prefix: str = "") -> dict[str, str]:
+    if not isinstance(value, dict):
+        return {prefix.rstrip("."): value if isinstance(value, str) else json.dumps(value, default=str)}
+    return {key: text for name, part in value.items() for key, text in _flat(part, f"{prefix}{name}.").items()}

@@ -1,0 +1,223 @@
+"""Runs as Ray Jobs, which go on when the machine that sent them is gone."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import contextlib
+import io
+import logging
+import os
+import re
+import secrets
+import shlex
+import shutil
+import sys
+import tempfile
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from distreplay.config.own_files import data_paths, with_data_paths
+from distreplay.config.reader import dump
+from distreplay.config.schema import Config
+from distreplay.errors import InputError, RunError
+from distreplay.files import is_uri
+from distreplay.runtime.job_entry import MARK
+from distreplay.runtime.joining import TOKEN_ADVICE
+from distreplay.runtime.placement import Node
+from distreplay.runtime.shipping import check_size
+
+HEAD_RUNS = "~/distreplay-runs"  # where a relative run.dir starts: a job's working folder does not last
+CONNECT_SECONDS, ANSWER_SECONDS, STOP_SECONDS = 10, 120, 1800
+_OURS = "_distreplay"  # a folder among the user's files
+
+
+class Jobs:
+    """A client of the cluster's dashboard, such as http://127.0.0.1:8265."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address if "://" in address else f"http://{address}"
+        if not self.address.startswith(("http://", "https://")):
+            raise InputError(f"--address must be the URL of Ray's dashboard, as http://host:8265, not {address!r}.")
+        try:
+            import aiohttp  # noqa: F401
+            from ray.job_submission import JobSubmissionClient
+        except ImportError:
+            raise InputError('Jobs need the cluster extra. Run `pip install ".[cluster]"`.') from None
+        logging.getLogger("ray").setLevel(logging.WARNING)
+        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+
+        class Impatient(JobSubmissionClient):
+            def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
+                seconds = CONNECT_SECONDS if endpoint == "/api/version" else ANSWER_SECONDS
+                return super()._do_request(method, endpoint, timeout=(CONNECT_SECONDS, seconds), **options)
+
+        # Ray would prefer either of these to the address that it is given.
+        for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
+            os.environ.pop(name, None)
+        with self._explained():
+            try:
+                self._client = Impatient(self.address)
+            except (KeyError, ValueError, RuntimeError) as error:
+                raise ConnectionError(error) from None
+
+    def submit(self, config: Config, name: str, resume: bool = False, any_version: bool = False) -> str:
+        """Returns the job's id."""
+        import ray
+
+        theirs = self._client._server_ray_version
+        if theirs != ray.__version__ and not any_version:
+            raise InputError(
+                f"The cluster at {self.address} has Ray {theirs}, but this machine has Ray {ray.__version__}. Install "
+                "the same on both, or pass --any-version."
+            )
+        if config.runtime.mode == "serial":
+            raise InputError("runtime.mode is serial, which cannot use a cluster. Remove it.")
+        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:80]
+        job = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        run_dir = config.run.dir or job
+        run_dir = run_dir if is_uri(run_dir) or run_dir.startswith(("/", "~")) else f"{HEAD_RUNS}/{run_dir}"
+        python = "any" if any_version else "{}.{}".format(*sys.version_info)
+        with tempfile.TemporaryDirectory() as folder:
+            config = _stage(config, Path(folder)).with_settings(run={"dir": run_dir}, runtime={"address": "auto"})
+            Path(folder, _OURS, "config.yaml").write_text(dump(config), encoding="utf-8")
+            words = [python, "train", f"{_OURS}/config.yaml", *["--resume"] * resume]
+            self._start(job, Path(folder), words, {"distreplay_run_dir": run_dir})
+        return job
+
+    def runs(self) -> list[dict[str, Any]]:
+        with self._explained():
+            found = [job for job in self._client.list_jobs() if "distreplay_run_dir" in (job.metadata or {})]
+        return [_described(job) for job in sorted(found, key=lambda job: job.start_time or 0)]
+
+    def state(self, job: str) -> dict[str, Any]:
+        """Its `job`, `state`, whether it has `ended`, its `exit_status` and `run_dir`."""
+        with self._explained():
+            try:
+                return _described(self._client.get_job_info(job))
+            except RuntimeError as error:
+                if "404" not in str(error):
+                    raise
+                raise InputError(f"{self.address} has no job {job}. `distreplay status` lists its jobs.") from None
+
+    def log(self, job: str) -> str:
+        with self._explained():
+            return self._client.get_job_logs(job)
+
+    def follow(self, job: str, show: Callable[[str], None]) -> int:
+        """Show the log until the job ends, and return its exit status."""
+        shown = 0
+
+        async def stream() -> None:
+            nonlocal shown
+            seen = 0  # each connection starts from the top
+            async for text in self._client.tail_job_logs(job):
+                seen += len(text)
+                if seen > shown:
+                    show(text[max(len(text) - (seen - shown), 0) :])
+                    shown = seen
+
+        import aiohttp
+
+        while not (state := self.state(job))["ended"]:
+            with contextlib.suppress(aiohttp.ClientError, RuntimeError, TimeoutError):
+                asyncio.run(stream())
+            time.sleep(0.5)
+        show(self.log(job)[shown:] or ("" if shown else f"{state['message']}\n"))
+        return state["exit_status"]
+
+    def stop(self, job: str) -> dict[str, Any]:
+        """Returns once the run has saved and ended."""
+        if not self.state(job)["ended"]:
+            with self._explained():
+                self._client.stop_job(job)
+        return self._wait(job)
+
+    def fetch(self, job: str, out: Path) -> None:
+        """Ray's dashboard serves no files, so a short job on the head prints them."""
+        helper = f"fetch-{secrets.token_hex(6)}"
+        with tempfile.TemporaryDirectory() as folder:
+            self._start(helper, Path(folder), ["any", "pack", self.state(job)["run_dir"]], {})
+        status, lines = self._wait(helper)["exit_status"], self.log(helper).splitlines()
+        with self._explained():
+            self._client.delete_job(helper)
+        if status:
+            raise InputError(f"The results of {job} cannot be fetched. {lines[-1] if lines else ''}")
+        data = b"".join(base64.b64decode(line.removeprefix(MARK)) for line in lines if line.startswith(MARK))
+        zipfile.ZipFile(io.BytesIO(data)).extractall(out)
+
+    def nodes(self) -> list[Node]:
+        with self._explained():
+            answer = self._client._do_request("GET", "/api/v0/nodes?detail=1&limit=10000").json()
+            rows = answer["data"]["result"]["result"]
+        return [Node(row["resources_total"], row["labels"]) for row in rows if row["state"] == "ALIVE"]
+
+    def _start(self, job: str, folder: Path, words: list[str], metadata: dict[str, str]) -> None:
+        (folder / _OURS).mkdir(exist_ok=True)
+        shutil.copy(Path(__file__).with_name("job_entry.py"), folder / _OURS)
+        with self._explained():
+            self._client.submit_job(
+                entrypoint="exec " + shlex.join(["python", f"{_OURS}/job_entry.py", *words]),
+                submission_id=job,
+                runtime_env={"working_dir": str(folder), "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)}},
+                metadata=metadata,
+            )
+
+    def _wait(self, job: str) -> dict[str, Any]:
+        while not (state := self.state(job))["ended"]:
+            time.sleep(0.5)
+        return state
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        from ray.exceptions import AuthenticationError
+
+        try:
+            yield
+        except AuthenticationError:
+            raise InputError(f"The cluster at {self.address} refused the token, or wants one. {TOKEN_ADVICE}") from None
+        except OSError as error:  # those of `requests` too
+            raise InputError(
+                f"Ray's dashboard does not answer at {self.address} ({type(error).__name__}). Give its URL, usually "
+                "with port 8265, and check any tunnel. Jobs that were submitted go on."
+            ) from None
+        except RuntimeError as error:
+            raise RunError(f"The cluster at {self.address} failed: {error}") from None
+
+
+def _stage(config: Config, folder: Path) -> Config:
+    """Copy the user's code and data. A path that this machine does not have is left to the head."""
+    code = config.run.code and config.run.code.expanduser()
+    data = {key: path.expanduser() for key, path in data_paths(config).items() if path.expanduser().exists()}
+    if code and not code.is_dir():
+        raise InputError(f"run.code is {code}, which is not a folder.")
+    check_size(
+        *filter(None, [code]), *(p for p in data.values() if not (code and p.resolve().is_relative_to(code.resolve())))
+    )
+    (folder / _OURS).mkdir()
+    for file in check_size(code) if code else ():
+        target = folder / file.relative_to(code or "")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, target)
+    for key, path in data.items():
+        inside = code and path.resolve().is_relative_to(code.resolve()) and path.resolve().relative_to(code.resolve())
+        data[key] = inside if inside and (folder / inside).exists() else Path(_OURS, key)
+        if not (folder / data[key]).exists():
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / data[key])
+    return with_data_paths(config, data).with_settings(run={"code": Path() if code else None})
+
+
+def _described(job: Any) -> dict[str, Any]:
+    state = job.status.value.lower()
+    status = job.driver_exit_code if job.driver_exit_code is not None else {"succeeded": 0, "stopped": 75}.get(state, 1)
+    return {
+        "job": job.submission_id,
+        "state": "stopped" if status == 75 else state,
+        "ended": job.status.is_terminal(),
+        "exit_status": status if status >= 0 else 1,
+        "run_dir": (job.metadata or {}).get("distreplay_run_dir", ""),
+        "message": job.message,
+    }

@@ -1,0 +1,49 @@
+"""Which files of a user's folder go to a cluster."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from distreplay.errors import InputError
+from distreplay.machine import format_bytes
+
+MAX_BYTES, MAX_FILES = 100_000_000, 10_000
+_MARKS = ("pyvenv.cfg", "conda-meta", ".lock")  # of an environment's folder, or of a run's
+
+
+def check_size(*paths: Path) -> list[Path]:
+    """The files to ship, of files or folders. Too many are refused before the rest are looked at."""
+    files, size = [], 0
+    for path in paths:
+        for file, shipped in _walk(path) if path.is_dir() else [(path, True)]:
+            if shipped:
+                files.append(file)
+                size += file.stat().st_size
+            if size > MAX_BYTES or len(files) > MAX_FILES:
+                raise InputError(
+                    f"{path} is too large to send to the cluster: the limit is {format_bytes(MAX_BYTES)} and "
+                    f"{MAX_FILES:,} files in all. Keep the config and its code in a folder of their own, and put "
+                    "large data on the cluster."
+                )
+    return files
+
+
+def excludes(folder: Path) -> list[str]:
+    """The rest, as Ray's patterns."""
+    escapes = str.maketrans({char: "\\" + char for char in "\\*?[ "})
+    return [f"/{path.relative_to(folder)}".translate(escapes) for path, shipped in _walk(folder) if not shipped]
+
+
+def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
+    """Hidden files stay behind, as they often hold secrets. So do environments, runs and caches."""
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__pycache__" or not os.access(path, os.R_OK):
+            yield path, False
+        elif not path.is_dir():
+            yield path, path.is_file()
+        elif any((path / mark).exists() for mark in _MARKS) or folder.resolve().is_relative_to(path.resolve()):
+            yield path, False
+        else:
+            yield from _walk(path)

@@ -1,0 +1,73 @@
+"""A first config for an env, with comments, chosen from its spaces."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from distreplay.agents.images import find_images
+from distreplay.envs.build import EnvFactory, has_method
+from distreplay.envs.settings import EnvSettings
+from distreplay.errors import InputError
+from distreplay.spaces import Space
+
+SMALL_IMAGE, SMALL_STATE, REPLAY_BYTES = 64, 16, 4_000_000_000
+
+
+def starter_config(env_id: str) -> str:
+    factory = EnvFactory(EnvSettings(id=env_id))
+    atari = "ale_py" in str(factory.spec.entry_point)
+    with factory() as env:
+        obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
+        goals = has_method(env, "compute_reward") and {"achieved_goal", "desired_goal"} <= obs.leaves.keys()
+        env.reset(seed=0)
+        success = bool({"is_success", "success"} & env.step(env.action_space.sample())[-1].keys())
+    if (kind := action.tree["kind"]) not in ("box", "discrete"):
+        raise InputError(f"The built-in agents act in one Discrete or one Box, but {env_id} takes {action}. Wrap it.")
+    images = find_images(obs, "auto", None)
+    row = 84 * 84 if atari else sum(leaf.low.size * leaf.dtype.itemsize for leaf in obs.leaves.values())
+    small = min(min(image.size) for image in images.values()) < SMALL_IMAGE if images else row <= 8 * SMALL_STATE
+    agent = "dqn" if kind == "discrete" else "drq" if images else "sac"
+    quoted = env_id if re.fullmatch(r"[A-Za-z][\w./:-]*\w", env_id) else json.dumps(env_id)
+    pictured = goals and {"desired_image", "observation"} <= obs.leaves.keys()
+    lines = [
+        ("env:", f"observes {obs}; acts in {action}"),
+        (f"  id: {quoted}", ""),
+        ("  kwargs: {}", "for its constructor"),
+        atari and ("  atari: true", "the standard preprocessing"),
+        atari and ("  frame_stack: 4", ""),
+        not (atari or factory.spec.max_episode_steps) and ("  max_episode_steps: 1000", "it registers no limit"),
+        ("agent:", ""),
+        (f"  name: {agent}", {"dqn": "for discrete actions", "drq": "SAC for images", "sac": "or td3"}[agent]),
+        (f"  lr: {'1e-3' if small else '1e-4' if images else '3e-4'}", "lower it if the loss blows up"),
+        (f"  hidden: {[128, 128] if small else [256, 256]}", ""),
+        (f"  tau: {0.02 if small else 0.005}", "how fast the target network follows"),
+        not images and agent == "sac" and ("  normalize: true", "scale states by their running mean and deviation"),
+        images and small and ("  encoder: {channels: [16, 16], kernels: [3, 3], strides: [2, 2]}", "for small images"),
+        images and small and ("  augment: [{name: shift, args: {pad: 2}}]", ""),
+        ("run:", ""),
+        (f"  env_steps: {100_000 if small else 1_000_000:_}", "the budget"),
+        success and ("  stop_metric: success", "from the env's info"),
+        (f"  stop_at: {0.95 if success else factory.spec.reward_threshold or 'null'}", "a score at which to stop"),
+        ("replay:", ""),
+        (f"  capacity: {max(min(REPLAY_BYTES // row // 1000, 1000), 2) * 1000:_}", "observations, over all shards"),
+        ("  shards: 1", ""),
+        (f"  gamma: {0.95 if goals or (images and small) else 0.99}", "looks about 1 / (1 - gamma) steps ahead"),
+        (f"  n_step: {1 if goals else 3}", ""),
+        ("  priority: {}", "draw by TD error; null draws uniformly"),
+        goals and ("  hindsight:", "the env has goals, so learn from those that were reached too"),
+        goals and ("    strategy: future", ""),
+        pictured and ("    further_keys: {desired_image: observation}", "relabelled with the goal"),
+        ("workers:", ""),
+        ("  count: 1", "add more if the learner waits for env steps"),
+        ("  envs: 4", "in each worker"),
+        ("learner:", ""),
+        (f"  batch_size: {64 if images else 128 if small else 256}", ""),
+        (f"  updates_per_step: {0.25 if atari else 0.5 if agent == 'dqn' else 1}", "null for no limit"),
+        ("eval:", ""),
+        (f"  every_steps: {2000 if small else 20_000:_}", ""),
+        (f"  episodes: {40 if success else 10}", ""),
+    ]
+    return "".join(
+        f"{line[0]}  # {line[1]}\n" if line[1] else f"{line[0]}\n" for line in lines if isinstance(line, tuple)
+    )

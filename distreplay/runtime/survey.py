@@ -1,0 +1,31 @@
+"""What `check` says about a cluster."""
+
+from __future__ import annotations
+
+from distreplay.runtime.joining import join
+from distreplay.runtime.needs import Needs
+from distreplay.runtime.placement import compare, demands, nodes_of
+
+
+def survey(needs: Needs, dashboard: str | None = None) -> list[str]:
+    """Lines on each role and on the fit, for the cluster at `dashboard` or else the config's; none with neither."""
+    if dashboard:
+        from distreplay.runtime.jobs import Jobs
+
+        address, nodes = dashboard, Jobs(dashboard).nodes()
+    elif address := needs.setup.config.runtime.address or "":
+        join(address)
+        import ray
+
+        nodes = nodes_of(ray.nodes())
+        ray.shutdown()
+    else:
+        return []
+    lack = compare(needs, nodes, address)
+    roles = [
+        f"{needs.counts[role]} × {role}: {one}" for role, one in demands(needs, nodes).items() if needs.counts[role]
+    ]
+    return [
+        *roles,
+        f"{lack} It will wait." if lack else f"That fits the {len(nodes)} nodes of the cluster at {address}.",
+    ]

@@ -1,0 +1,13 @@
+# A robot arm pushes a block to a point, from a sparse reward. Needs the robotics extra.
+env: {id: FetchPush-v4}
+agent: {name: sac, lr: 1e-3, hidden: [128, 128, 128], tau: 0.02, normalize: true, temperature: 0.1}
+run: {env_steps: 2_000_000, stop_at: 0.9, stop_metric: success}
+replay:
+  shards: 2
+  gamma: 0.95
+  min_size: 5000
+  priority: {}
+  hindsight: {strategy: future}
+workers: {envs: 8}
+learner: {updates_per_step: 0.25}
+eval: {every_steps: 20_000, episodes: 50, envs: 10}

@@ -1,0 +1,7 @@
+# SAC at the paper's size, with a higher learning rate. Needs the mujoco extra.
+env: {id: HalfCheetah-v5}
+agent: {name: sac, lr: 1e-3}
+run: {env_steps: 300_000, stop_at: 5000}
+replay: {min_size: 5000}
+workers: {envs: 4}
+eval: {every_steps: 10_000}

@@ -1,0 +1,113 @@
+"""The commands around a run, called in this process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import distreplay
+from distreplay.cli import app
+from distreplay.config.schema import load_config
+from distreplay.errors import InputError
+from distreplay.metrics.curves import Curve, band, grouped
+from distreplay.runtime import sweep
+from tests.replay.helpers import buffer, episode
+from tests.runtime.helpers import SMALL, files, started, summary, wait_for
+
+SERIAL = [*SMALL.replace("run.stop_at=null", "").split(), "runtime.mode=serial"]
+
+
+def cli(*words):
+    result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def test_help_and_version_load_nothing_heavy():
+    code = "import sys; from distreplay.cli import app; print({'torch', 'ray', 'numpy', 'pydantic'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    assert cli("--version") == f"distreplay {distreplay.__version__}\n"
+    assert all(len(line.split()) > 4 for line in cli("presets").splitlines())
+
+
+@pytest.mark.parametrize(
+    ("env", "agent", "hindsight"),
+    [
+        ("CartPole-v1", "dqn", False),
+        ("HalfCheetah-v5", "sac", False),
+        ("FetchReach-v4", "sac", True),
+        ("ALE/Pong-v5", "dqn", False),
+        ("distreplay/DotGoal-v0", "drq", True),
+        ("examples.goal_env.walk:Walk", "sac", True),
+    ],
+)
+def test_init_suits_the_env(env, agent, hindsight, tmp_path):
+    cli("init", env, "--out", tmp_path / "mine.yaml")
+    config = load_config(tmp_path / "mine.yaml")
+    assert (config.env.id, config.agent.name, bool(config.replay.hindsight)) == (env, agent, hindsight)
+    with pytest.raises(InputError, match="exists"):
+        cli("init", env, "--out", tmp_path / "mine.yaml")
+
+
+def test_a_sweep_is_stopped_resumed_plotted_and_inspected(tmp_path):
+    line = (
+        "sweep",
+        "pendulum_sac",
+        *SERIAL,
+        "run.env_steps=900",
+        "--seeds=1",
+        "--grid=agent.hidden=[4],[4,4]",
+        "--out",
+        tmp_path,
+    )
+    first, second = (tmp_path / name / "seed-0" for name in ("agent.hidden=_4_", "agent.hidden=_4_4_"))
+    with started(*line) as process:
+        wait_for((second / "config.yaml").exists)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait() == 75
+    before = files(first)
+    assert summary(second)["status"] == "stopped"
+    cli(*line, "--parallel=2")
+    assert files(first) == before and summary(second)["env_steps"] == 900
+    assert "2 runs in 2 curves" in cli("plot", tmp_path, "--out", tmp_path / "curves.svg")
+    assert "agent.hidden=[4, 4] (1 run)" in (tmp_path / "curves.svg").read_text()
+    described = json.loads(cli("inspect", second, "--verify"))
+    assert (described["env"], described["env_steps"], described["replay"]["steps"]) == ("Pendulum-v1", 900, 900)
+
+
+def test_a_slurm_array_keeps_text_as_text(tmp_path):
+    out = tmp_path / "it's $(touch oops) 100%"
+    cli("sweep", "pendulum_sac", *SERIAL, "run.seed=5", "--seeds=2", "--slurm", "--out", out)
+    lint = subprocess.run([os.path.dirname(sys.executable) + "/shellcheck", "-S", "warning", out / "sweep.sbatch"])
+    task = subprocess.run(["bash", out / "sweep.sbatch"], env=os.environ | {"SLURM_ARRAY_TASK_ID": "1"})
+    assert lint.returncode == task.returncode == 0 and "--array=0-1\n" in (out / "sweep.sbatch").read_text()
+    assert summary(out / "seed-6")["status"] == "finished" and not (out / "seed-5").exists()
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [(["agent.lr"], "key=first,second"), (["agent.lr=1e-3,fast"], "agent.lr"), (["run.seed=1,2"], "--seeds")],
+)
+def test_a_bad_grid_is_refused_before_any_run(grid, message):
+    with pytest.raises(InputError, match=message):
+        sweep.plan("pendulum_sac", [], grid, 2, "out")
+
+
+def test_seeds_make_one_band_over_the_steps_that_they_share():
+    def curve(lr, steps, scores):
+        return Curve({"env.id": "E", "agent.lr": lr}, {"x": np.array(steps), "y": np.array(scores)})
+
+    groups = grouped([curve("1", [0, 10], [0, 10]), curve("2", [0], [0]), curve("1", [0, 5, 20], [2, 3, 6])])
+    points, values = band(groups["agent.lr=1"], "x", "y")
+    assert points.tolist() == [0, 5, 10] and values.tolist() == [[0, 5, 10], [2, 3, 4]] and len(groups) == 2
+
+
+def test_inspect_describes_a_saved_replay(tmp_path):
+    (replay := buffer(100)).add(episode(3))
+    replay.save(tmp_path)
+    assert json.loads(cli("inspect", tmp_path))["steps"] == 3
