@@ -1,5 +1,6 @@
 # For Ray's cluster launcher, on AWS. docs/clusters.md says how to use it, and how to size it.
 cluster_name: distreplay
+auth_mode: token  # the launcher gives the cluster the token in ~/.ray/auth_token
 max_workers: 40
 upscaling_speed: 2.0
 idle_timeout_minutes: 10
@@ -10,7 +11,7 @@ auth: {ssh_user: ubuntu}
 docker:
   image: rayproject/ray:2.61.0-py311-cpu
   container_name: distreplay
-  run_options: [--ulimit nofile=65536:65536, --env RAY_AUTH_MODE=token]
+  run_options: [--ulimit nofile=65536:65536]
 
 head_node_type: head
 available_node_types:
@@ -48,7 +49,7 @@ available_node_types:
 
 file_mounts:
   ~/distreplay: .
-  ~/.ray/auth_token: ~/.ray/auth_token
+cluster_synced_files: []
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
 

@@ -1,12 +1,19 @@
 # A robot arm pushes a block to a point, from a sparse reward. Needs the robotics extra.
 env: {id: FetchPush-v4}
-agent: {name: sac, lr: 1e-3, hidden: [128, 128, 128], tau: 0.02, normalize: true, temperature: 0.1}
+agent:
+  name: sac
+  lr: 1e-3
+  hidden: [128, 128, 128]
+  tau: 0.02
+  normalize: true
+  temperature: 0.02
+  temperature_lr: 0  # a learned one falls so far that the arm keeps away from the block
 run: {env_steps: 2_000_000, stop_at: 0.9, stop_metric: success}
 replay:
   shards: 2
   gamma: 0.95
-  min_size: 5000
-  priority: {}
+  min_size: 10_000
+  priority: {alpha: 0.8, beta: 0, beta_final: 0}  # lean on the few episodes in which the block moves
   hindsight: {strategy: future}
 workers: {envs: 8}
 learner: {updates_per_step: 0.25}

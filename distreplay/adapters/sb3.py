@@ -40,7 +40,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         buffers.BaseBuffer.__init__(self, buffer_size, observation_space, action_space, device, n_envs)
         if isinstance(action_space, spaces.Box):  # the model stores its actions scaled
             action_space = spaces.Box(-1, 1, action_space.shape)
-        self.optimize_memory_usage = False
+        self.optimize_memory_usage, self.handle_timeout_termination = False, True
         self.replay = kind(observation_space, action_space, buffer_size, **options)
         self._recorders = [Recorder(self.replay, self.replay.new_episode_id, PIECE_STEPS) for _ in range(n_envs)]
         self._last: list[Any] = [None] * n_envs  # each env's newest observation

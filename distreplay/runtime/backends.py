@@ -110,7 +110,7 @@ class OnRay:
         elif self.on_cluster and needs.needs_gpu:
             self.learner_device = "cuda"
         try:
-            self.lack = compare(needs, nodes, address or "auto") if self.on_cluster else None
+            self.lack = compare(needs, nodes, ray.get_runtime_context().gcs_address) if self.on_cluster else None
         except InputError:
             self.close()
             raise

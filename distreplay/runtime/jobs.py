@@ -44,11 +44,12 @@ class Jobs:
             raise InputError(f"--address must be the URL of Ray's dashboard, as http://host:8265, not {address!r}.")
         try:
             import aiohttp  # noqa: F401
+            from ray.exceptions import AuthenticationError
             from ray.job_submission import JobSubmissionClient
         except ImportError:
             raise InputError('Jobs need the cluster extra. Run `pip install ".[cluster]"`.') from None
-        logging.getLogger("ray").setLevel(logging.WARNING)
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+        for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
+            logging.getLogger(name).setLevel(logging.WARNING)
 
         class Impatient(JobSubmissionClient):
             def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
@@ -60,7 +61,10 @@ class Jobs:
             os.environ.pop(name, None)
         with self._explained():
             try:
-                self._client = Impatient(self.address)
+                try:
+                    self._client = Impatient(self.address)
+                except AuthenticationError:  # with no token, Ray does not even ask; but the cluster may need none
+                    self._client = Impatient(self.address, headers={"Authorization": "Bearer none"})
             except (KeyError, ValueError, RuntimeError) as error:
                 raise ConnectionError(error) from None
 

@@ -15,7 +15,9 @@ from distreplay.runtime.embedded import keeping_sigterm_handler
 from distreplay.runtime.shipping import check_size, excludes
 
 ANSWER_SECONDS = 20
-TOKEN_ADVICE = "Set RAY_AUTH_MODE=token, and the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token."
+TOKEN_ADVICE = (
+    "Put the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token, and give RAY_AUTH_MODE the cluster's value."
+)
 _WAY_OUT = "Give the address that `ray start --head` printed, or remove runtime.address for an embedded Ray."
 
 # In a process of its own, as Ray retries for minutes in code that cannot be interrupted.

@@ -10,7 +10,7 @@ from distreplay.errors import InputError
 from distreplay.machine import format_bytes
 
 MAX_BYTES, MAX_FILES = 100_000_000, 10_000
-_MARKS = ("pyvenv.cfg", "conda-meta", ".lock")  # of an environment's folder, or of a run's
+_MARKS = ("pyvenv.cfg", "conda-meta", ".lock", "best.safetensors")  # of an environment's folder, or of a run's
 
 
 def check_size(*paths: Path) -> list[Path]:

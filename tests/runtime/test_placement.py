@@ -86,7 +86,7 @@ def test_a_job_names_another_python():
 
 
 def test_secrets_environments_and_runs_stay_behind_and_too_much_is_refused(tmp_path):
-    for name in ("env.py", "meshes/arm.stl", ".env", "venv/pyvenv.cfg", "runs/a/eval.csv", "__pycache__/env.pyc"):
+    for name in ("env.py", "meshes/arm.stl", ".env", "venv/pyvenv.cfg", "runs/a/.lock", "__pycache__/env.pyc"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "meshes/loop").symlink_to(tmp_path)
