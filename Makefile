@@ -4,7 +4,7 @@ BIN := .venv/bin
 RUN := $(BIN)/distreplay
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint data install
+.PHONY: demo test lint data install bench
 
 demo: .venv/robotics.done
 	$(RUN) train fetch_reach_her
@@ -19,6 +19,9 @@ lint: .venv/dev.done
 	$(BIN)/lint-imports --no-cache
 
 install: .venv/dev.done
+
+bench: .venv/bench.done .venv/peers/tianshou.done .venv/peers/torchrl.done .venv/peers/rllib.done
+	$(BIN)/python -m benchmarks.compare $(PARTS)
 
 data: data/pendulum-v0 data/maze-demos-v0 data/maze-prior.safetensors data/dot-reward.safetensors
 
@@ -40,6 +43,16 @@ data/dot-videos: | .venv/video.done
 
 data/dot-reward.safetensors: | data/dot-videos .venv/video.done
 	$(RUN) fit-reward data/dot-videos --size 32 --out $@
+
+# These peers pin packages that clash with ours, so each has an environment of its own.
+tianshou := torch==2.13.0 tianshou==2.1.0
+torchrl := torch==2.14.1 torchrl==0.14.1 ray==2.61.0
+rllib := torch==2.13.0 'ray[rllib]==2.61.0' mujoco==3.8.1 imageio
+
+.venv/peers/%.done: | $(BIN)/pip
+	$(PYTHON) -m venv .venv/peers/$*
+	.venv/peers/$*/bin/pip install --quiet --disable-pip-version-check --no-compile $($*)
+	@touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -36,6 +36,8 @@ def number(
 def whole(name: str, *values: object, least: int = 1) -> None:
     """Refuse anything but whole numbers of at least `least`."""
     for value in values:
+        if type(value) is int and least <= value < 2**63:  # the usual case, on hot paths
+            continue
         if isinstance(value, bool) or not isinstance(value, Integral):
             raise InputError(f"{name} must be a whole number, not {value!r}.")
         number(name, value, least=least)

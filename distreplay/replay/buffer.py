@@ -379,7 +379,7 @@ class ReplayBuffer:
                     f"Priorities were given for {name!r}, but the buffer has {list(self.spec.priorities)}. "
                     "Make it with priority=Prioritized()."
                 )
-        return {n: np.append(check_priorities(v, (steps,), self.spec.priorities[n]), 0) for n, v in named.items()}
+        return {n: check_priorities(v, (steps,), self.spec.priorities[n], spare=1) for n, v in named.items()}
 
     def _reports(self, request: Request) -> list[Report]:
         return [report or Report() for report in self.fleet.ask("report", request)]

@@ -11,10 +11,12 @@ from distreplay.checks import whole
 from distreplay.errors import InputError
 from distreplay.replay import kernels
 from distreplay.replay.episode import Episode
-from distreplay.replay.layout import CONTINUES, OWNED, PIECE, TERMINATED, Field, Layout
+from distreplay.replay.layout import CONTINUES, PIECE, REWARD, TERMINATED, Field, Layout
 from distreplay.replay.options import Masks, Prioritized
+from distreplay.replay.store import as_words
 
-_REWARD = Field("reward", (), np.dtype(np.float32), 0, 4)
+_FLOAT = np.dtype(np.float32)
+_REWARD = Field("reward", (), _FLOAT, 4 * REWARD, 4)
 _MAX_STEP = 2**31 - 1
 
 
@@ -30,24 +32,35 @@ def encode(layout: Layout, episode: Episode, episode_id: int, rng: np.random.Gen
     if episode_id >= 2**63:
         raise InputError(f"id must fit in 64 bits, but it is {episode_id}.")
 
-    rows = np.zeros(steps + 1, layout.dtype)
-    index = np.arange(steps + 1, dtype=np.int32)
-    rows["episode"], rows["step"] = episode_id, index + episode.start
-    rows["ahead"], rows["behind"], rows["flags"] = index[::-1], index, flags
-    rows["flags"][episode.before : steps - episode.after] |= OWNED
-    rows["reward"][:steps] = _checked(_REWARD, reward, steps, episode.start)
+    rows = np.empty(steps + 1, layout.dtype)
+    words = as_words(rows)
+    kernels.write_headers(
+        words, int(episode_id), int(episode.start), flags, int(episode.before), int(steps - episode.after)
+    )
 
+    start = episode.start
+    _put(words, _REWARD, reward, steps, start)
     for path, value in spec.stored.flatten(episode.obs).items():
-        field = layout.fields[f"obs/{path}"]
-        frames = _newest_frames(field, _numbers(_label(field), value), episode.start)
-        rows[field.name] = _checked(field, frames, steps + 1, episode.start)
-    values = {f"action/{path}": value for path, value in spec.action.flatten(episode.action).items()}
-    values.update(_declared(layout, episode))
+        field = layout.fields["obs/" + path]
+        _put(words, field, _newest_frames(field, value, start) if field.stack else value, steps + 1, start)
+    for path, value in spec.action.flatten(episode.action).items():
+        _put(words, layout.fields["action/" + path], value, steps, start)
+    values = _declared(layout, episode) if spec.extra or spec.info or episode.extra != {} or episode.info != {} else {}
     for name, value in values.items():
-        rows[name][:steps] = _checked(layout.fields[name], value, steps, episode.start)
+        _put(words, layout.fields[name], value, steps, start)
     if spec.masks and "extra/mask" not in values:
         rows["extra/mask"][:steps] = draw_masks(spec.masks, steps, rng)
     return rows
+
+
+def _put(words: np.ndarray, field: Field, value: Any, count: int, start: int) -> None:
+    """Floats that are stored as they are, the usual case, are checked as they are copied."""
+    plain = type(value) is np.ndarray and value.dtype == field.dtype == _FLOAT and value.shape == (count, *field.shape)
+    if not field.size:
+        _checked(field, value, count, start)
+    elif not (plain and value.flags.carray and kernels.spread_floats(words, field.offset, value)):
+        stored = np.require(_checked(field, value, count, start), requirements="CW")
+        kernels.spread(words, field.offset, field.size, stored.reshape(-1).view(np.uint8))
 
 
 def draw_masks(masks: Masks, steps: int, rng: np.random.Generator) -> np.ndarray:
@@ -58,15 +71,16 @@ def draw_masks(masks: Masks, steps: int, rng: np.random.Generator) -> np.ndarray
     return (members == first) | ((members > first) & (rng.random((steps, masks.members)) < masks.rate))
 
 
-def check_priorities(values: Any, shape: tuple[int, ...], options: Prioritized) -> np.ndarray:
-    """|δ| + eps, as a new flat float64 array."""
+def check_priorities(values: Any, shape: tuple[int, ...], options: Prioritized, spare: int = 0) -> np.ndarray:
+    """|δ| + eps, as a new flat float64 array that ends in `spare` zeros."""
     array = _numbers("priorities", values)
     if array.shape != shape:
         raise InputError(f"priorities must have shape {shape}, one for each step, not {array.shape}.")
-    array = array.astype(np.float64).ravel()
-    if (bad := kernels.shift_within(array, options.largest, float(options.eps))) >= 0:
+    result = np.zeros(array.size + spare)
+    result[: array.size] = array = array.ravel()
+    if (bad := kernels.shift_within(result[: array.size], options.largest, float(options.eps))) >= 0:
         raise InputError(f"priorities must be |δ|, from 0 to {options.largest:.0e}, but one is {array[bad]}.")
-    return array
+    return result
 
 
 def from_torch(value: Any) -> Any:
@@ -79,10 +93,13 @@ def from_torch(value: Any) -> Any:
 
 def _flags(layout: Layout, episode: Episode, steps: int) -> int:
     spec = layout.spec
-    if np.ndim(episode.terminated) or episode.terminated not in (True, False):
+    if type(episode.terminated) is not bool and (
+        np.ndim(episode.terminated) or episode.terminated not in (True, False)
+    ):
         raise InputError(f"terminated must be one bool for the episode, not {episode.terminated!r}.")
-    for name in ("start", "before", "after"):
-        whole(name, getattr(episode, name), least=0)
+    whole("start", episode.start, least=0)
+    whole("before", episode.before, least=0)
+    whole("after", episode.after, least=0)
     if episode.start + steps > _MAX_STEP:
         raise InputError(f"An episode can have {_MAX_STEP:,} steps, but this one has {episode.start + steps:,}.")
     if episode.before + episode.after >= steps:
@@ -133,9 +150,10 @@ def _numbers(label: str, value: Any) -> np.ndarray:
     return array
 
 
-def _newest_frames(field: Field, value: np.ndarray, start: int) -> np.ndarray:
+def _newest_frames(field: Field, value: Any, start: int) -> np.ndarray:
     """One frame a row. Stacks must be ones that those frames rebuild exactly."""
-    if not field.stack or value.shape[1:] != (field.stack, *field.shape):
+    value = _numbers(_label(field), value)
+    if value.shape[1:] != (field.stack, *field.shape):
         return value
     for t, stack in enumerate(value):
         if t == 0 and start:

@@ -105,8 +105,9 @@ class Fleet:
 
     def next_shard(self) -> int:
         """The shards take turns; a lost one is passed over while another is up."""
-        order = [(self.turn + i) % self.shards for i in range(self.shards)]
-        shard = next((i for i in order if self.is_up(i)), order[0])
+        shard = self.turn
+        if not self.is_up(shard):
+            shard = next(filter(self.is_up, ((shard + i) % self.shards for i in range(self.shards))), shard)
         self.turn = (shard + 1) % self.shards
         return shard
 

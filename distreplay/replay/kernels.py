@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numba import njit
 
-from distreplay.replay.layout import AHEAD, BEHIND, CONTINUES, FLAGS, REWARD, STEP, TERMINATED
+from distreplay.replay.layout import AHEAD, BEHIND, CONTINUES, FLAGS, OWNED, PIECE, REWARD, STEP, TERMINATED
 from distreplay.replay.memory import copy_bytes, prefetch
 
 _LEAD = 12  # how many rows ahead to prefetch
@@ -36,6 +36,78 @@ def gather_all(words: np.ndarray, slots: np.ndarray, following: np.ndarray, plan
     """`gather` for each row of `plan`: whether to read `following`, offset, size, and where in `out` to start."""
     for k in range(len(plan)):
         gather(words, following if plan[k, 0] else slots, plan[k, 1], plan[k, 2], out[plan[k, 3] :])
+
+
+@njit(cache=True)
+def spread(words: np.ndarray, offset: int, size: int, values: np.ndarray) -> None:
+    """Copy the flat bytes `values`, `size` at a time, into consecutive rows."""
+    source, target, stride = np.int64(values.ctypes.data), np.int64(words.ctypes.data) + offset, words.strides[0]
+    for i in range(len(values) // size):
+        if size == 4:
+            copy_bytes(target + i * stride, source + i * 4, 4)
+        else:
+            copy_bytes(target + i * stride, source + i * size, size)
+
+
+@njit(cache=True)
+def put_rows(target: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
+    """`target[rows] = values` for C-ordered bytes (N, size), several times faster."""
+    size, into, source = values.shape[1], np.int64(target.ctypes.data), np.int64(values.ctypes.data)
+    for i, row in enumerate(rows):
+        copy_bytes(into + row * size, source + i * size, size)
+
+
+@njit(cache=True)
+def spread_floats(words: np.ndarray, offset: int, values: np.ndarray) -> bool:
+    """`spread` for float32 `values` (N, ...). Returns whether all are finite."""
+    bits, largest = values.reshape(-1).view(np.int32), np.int32(0)
+    for i in range(len(bits)):
+        largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
+    spread(words, offset, 4 * (len(bits) // len(values)), bits.view(np.uint8))
+    return largest < 0x7F800000
+
+
+@njit(cache=True)
+def write_headers(words: np.ndarray, episode: int, start: int, flags: int, first: int, stop: int) -> None:
+    """Of one segment, whose rows from `first` up to `stop` are its own steps.
+
+    It also zeroes what no field will fill: the last row's step, and any padding.
+    """
+    words[-1] = 0
+    identity = np.array([episode], np.int64).view(np.int32)
+    for i in range(len(words)):
+        words[i, -1], words[i, 0], words[i, 1] = 0, identity[0], identity[1]
+        words[i, STEP], words[i, AHEAD], words[i, BEHIND] = start + i, len(words) - 1 - i, i
+        words[i, FLAGS] = flags | OWNED if first <= i < stop else flags
+
+
+@njit(cache=True)
+def survey(new: np.ndarray, reach: int) -> tuple[int, bool, int]:
+    """How many rows are steps, whether any is of a piece, and `reach` or the least that a cut leaves ahead of one."""
+    steps, seen = 0, 0
+    for i in range(len(new)):
+        flags = new[i, FLAGS]
+        seen |= flags
+        steps += flags & OWNED
+        if flags & OWNED and flags & CONTINUES:
+            reach = min(reach, new[i, AHEAD])
+    return steps, seen & PIECE != 0, reach
+
+
+@njit(cache=True)
+def append(words: np.ndarray, drawable: np.ndarray, new: np.ndarray, slot: int) -> tuple[np.ndarray, int]:
+    """Write rows from `slot` on, around the ring. Returns their slots, and the change in the steps to draw."""
+    stride, before_wrap = words.strides[0], min(len(new), len(words) - slot)
+    source, target = np.int64(new.ctypes.data), np.int64(words.ctypes.data)
+    copy_bytes(target + slot * stride, source, before_wrap * stride)
+    copy_bytes(target, source + before_wrap * stride, (len(new) - before_wrap) * stride)
+    slots, change = np.empty(len(new), np.int64), 0
+    for i in range(len(new)):
+        slots[i] = at = slot + i if i < before_wrap else i - before_wrap
+        owned = new[i, FLAGS] & OWNED != 0
+        change += int(owned) - int(drawable[at])
+        drawable[at] = owned
+    return slots, change
 
 
 @njit(cache=True)
@@ -148,6 +220,8 @@ def goal_slots(words: np.ndarray, slots: np.ndarray, fractions: np.ndarray, stra
     `oldest` is the slot of the ring's oldest row: an episode's start may be gone.
     """
     goals = np.empty(len(slots), np.int64)
+    for slot in slots:
+        prefetch(np.int64(words.ctypes.data) + slot * words.strides[0] + 4 * AHEAD)
     for i, slot in enumerate(slots):
         last = words[slot, AHEAD]
         first = 1 if strategy == 0 else last
@@ -198,10 +272,12 @@ def slots_of(keys: np.ndarray, prefix: int, tail: int, head: int, size: int) -> 
 @njit(cache=True)
 def shift_within(values: np.ndarray, largest: float, eps: float) -> int:
     """Add `eps` to each value. Returns the index of the first that is not within 0..`largest`, or -1."""
-    for i in range(len(values)):
-        if not 0 <= values[i] <= largest:
-            return i
-        values[i] += eps
+    bad = False
+    for i in range(len(values)):  # with no exit, the loop is vectorised
+        bad |= not (values[i] >= 0) & (values[i] <= largest)
+    if bad:
+        return int(np.argmin((values >= 0) & (values <= largest)))
+    values += eps
     return -1
 
 
@@ -212,5 +288,5 @@ def importance(chances: np.ndarray, rarest: float, beta: float) -> tuple[np.ndar
         rarest = min(rarest, chance)
     weights = np.empty(len(chances), np.float32)
     for i, chance in enumerate(chances):
-        weights[i] = (rarest / chance) ** beta
+        weights[i] = np.exp(beta * np.log(rarest / chance)) if beta else 1.0
     return weights, rarest**-beta

@@ -42,9 +42,12 @@ class Priority:
             touched = slots if length == 1 else (slots[:, None] - np.arange(length)).ravel() % len(self.values)
             self._reweigh(length, touched)
 
-    def rows_changed(self, slots: np.ndarray) -> None:
-        """After rows were written, or ceased to be drawable."""
-        self._tops[slots // BLOCK] = np.nan
+    def rows_changed(self, slots: np.ndarray, values: np.ndarray | None = None) -> None:
+        """After rows were written, with their `values`, or ceased to be drawable."""
+        if values is not None:
+            self.values[slots] = values
+        if len(self.values):
+            _forget_tops(self._tops, slots)
         for length in self._trees:
             self._reweigh(length, slots)
 
@@ -68,7 +71,9 @@ def _weight(values: np.ndarray, slot: int, length: int, alpha: float) -> float:
             value = values[(slot + j) % len(values)]
             top, total = max(top, value), total + value
         priority = 0.9 * top + 0.1 * total / length
-    return priority**alpha if priority > 0 else 0.0
+    if priority <= 0 or alpha == 1:
+        return priority
+    return np.exp(alpha * np.log(priority))  # almost twice as fast as a power
 
 
 @njit(cache=True)
@@ -103,6 +108,12 @@ def _assign(values: np.ndarray, drawable: np.ndarray, tops: np.ndarray, slots: n
             elif values[slot] == tops[block]:
                 tops[block] = np.nan
         values[slot] = new[i]
+
+
+@njit(cache=True)
+def _forget_tops(tops: np.ndarray, slots: np.ndarray) -> None:
+    for slot in slots:
+        tops[slot // BLOCK] = np.nan
 
 
 @njit(cache=True)

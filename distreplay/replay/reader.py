@@ -124,7 +124,11 @@ class Reader:
             if new is not None and field.name in new.goals:
                 values = columns[name]
                 between = values.ndim - 1 - len(field.shape)  # the axes of time and of a stack
-                values[new.changed] = new.goals[field.name][(slice(None),) + (None,) * between]
+                goals = new.goals[field.name]
+                if values.ndim == goals.ndim == 2:
+                    kernels.put_rows(values.view(np.uint8), new.changed, goals.view(np.uint8))
+                else:
+                    values[new.changed] = goals[(slice(None),) + (None,) * between]
                 if slots.ndim > 1:
                     values[slots < 0] = 0
 

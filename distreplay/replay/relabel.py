@@ -41,13 +41,14 @@ class Relabeller:
         """Relabel a share of `slots`, for up to `limit` steps from each."""
         words, shares = store.words, self._shares
         source = rng.random(len(slots))
-        changed = np.flatnonzero(source < shares.achieved + shares.env)
-        goals = self._achieved_goals(store, slots[changed], rng)
+        (changed,) = (source < shares.achieved + shares.env).nonzero()
+        chosen = slots.take(changed)
+        goals = self._achieved_goals(store, chosen, rng)
         if shares.env and len(from_env := np.flatnonzero(source[changed] >= shares.achieved)):
             for name, values in self._env_goals(len(from_env)).items():
                 goals[name][from_env] = values
 
-        counts, owner, at, following, ends = kernels.unroll(words, slots[changed], limit)
+        counts, owner, at, following, ends = kernels.unroll(words, chosen, limit)
         rewards = self._call(self._reward, words, at, following, goals, owner)
         if self._terminated:
             # An end that the old goal caused is no end for another goal. One with another cause stays.

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from distreplay.errors import InputError
 from distreplay.replay import kernels
-from distreplay.replay.layout import CONTINUES, FLAGS, OWNED, PIECE, STEP, Layout
+from distreplay.replay.layout import FLAGS, PIECE, STEP, Layout
 from distreplay.replay.priority import Priority
 
 POSITION_BITS, SHARD_BITS, INCARNATION_BITS = 38, 8, 17  # of a key, lowest first
@@ -28,7 +29,7 @@ def shard_of(keys: np.ndarray) -> np.ndarray:
 
 
 def as_words(rows: np.ndarray) -> np.ndarray:
-    return rows.view(np.int32).reshape(len(rows), -1)
+    return np.ndarray((len(rows), rows.itemsize // 4), np.int32, rows)
 
 
 class Store:
@@ -51,25 +52,26 @@ class Store:
 
     def write(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray], evict: bool = True) -> None:
         """Append rows, with a value for each row under each priority."""
-        owned = rows["flags"] & OWNED != 0
-        self.added += int(owned.sum())
-        self.has_pieces |= bool((rows["flags"] & PIECE).any())
-        self.reach = int(rows["ahead"][owned & (rows["flags"] & CONTINUES != 0)].min(initial=self.reach))
+        if rows.dtype.itemsize != self.rows.dtype.itemsize:
+            raise InputError(
+                f"These rows have {rows.dtype.itemsize} bytes each, and the buffer's {self.rows.itemsize}."
+            )
+        new = as_words(np.ascontiguousarray(rows))
+        steps, has_pieces, self.reach = kernels.survey(new, self.reach)
+        self.added += steps
+        self.has_pieces |= has_pieces
         head = self.head + len(rows)
         if self.capacity is None and head > len(self.rows):
             self._grow(2 * head)
         tail = max(self.tail, head - self.capacity) if self.capacity and evict else self.tail
-        self._retire(self._slots(self.tail, min(tail, self.head)))
+        if len(self.rows) != self.capacity:  # or else the rows that go are just those that are overwritten
+            self._retire(self._slots(self.tail, min(tail, self.head)))
 
         skip = max(tail - self.head, 0)
-        slots = self._slots(self.head + skip, head)
-        self.words[slots] = as_words(rows)[skip:]
-        self.drawable[slots] = owned[skip:]
-        self.size += int(owned[skip:].sum())
+        slots, change = kernels.append(self.words, self.drawable, new[skip:], (self.head + skip) % len(self.rows))
+        self.size += change
         for name, priority in self.priorities.items():
-            if name is not None:
-                priority.values[slots] = priorities[name][skip:]
-            priority.rows_changed(slots)
+            priority.rows_changed(slots, None if name is None else priorities[name][skip:])
         self.tail, self.head = tail, head
 
         # Steps whose earlier frames or actions are gone stay only as context for the steps after them.

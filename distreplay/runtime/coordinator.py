@@ -134,6 +134,8 @@ class Coordinator:
         self._monitor.collected(report)
 
     def _on_learned(self, report: Learned) -> None:
+        if report.updates and not self._ledger.updates and self._ledger.first_update_seconds is None:
+            self._ledger.first_update_seconds = round(time.monotonic() - self._began, 2)
         self._ledger.updates = report.updates
         self._monitor.learned(report)
         if report.no_graph and report.no_graph != self._no_graph:

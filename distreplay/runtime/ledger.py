@@ -23,6 +23,7 @@ class Ledger:
     last_score: dict[str, Any] | None = None  # the last row of eval.csv
     rate: dict[str, Any] | None = None  # the `RateLimit` in force
     finished: bool = False  # the budget was used up, and the last policy scored
+    first_update_seconds: float | None = None  # from the first start's command until an update was reported
 
     def progress(self, offline: bool) -> int:
         return self.updates if offline else self.env_steps

@@ -28,6 +28,7 @@ def write_summary(
         "updates": ledger.updates,
         "episodes": ledger.episodes,
         "seconds": round(ledger.seconds, 2),
+        "first_update_seconds": ledger.first_update_seconds,
         "updates_per_second": ledger.updates / ledger.learning_seconds if ledger.learning_seconds else 0.0,
         "eval_return": score.get("eval_return"),
         "eval_success": score.get("eval_success"),

@@ -1,0 +1,173 @@
+"""CPU time and bytes of each role, for a step inserted and a batch drawn, as shards and workers grow.
+
+    python -m benchmarks.scaling states atari driver
+
+Light workers are Ray actors that push ready-made episodes. CPU time is the processes' own, so it does not depend on
+how many share the cores. Bytes are those of the calls' arguments and answers, pickled. `driver` measures real runs.
+"""
+
+import argparse
+import contextlib
+import os
+import pickle
+import tempfile
+import time
+
+import numpy as np
+import psutil
+from gymnasium import spaces
+
+import distreplay
+from benchmarks.common import machine
+from distreplay import Episode, Prioritized, ShardedReplay
+from distreplay.runtime.embedded import EmbeddedRay
+
+WORKERS = 32
+LOADS = {  # the steps in a push, the pushes and batches to time, and the batch size
+    "states": (200, 1280, 3000, 256),
+    "atari": (100, 320, 40, 512),
+}
+
+
+def buffer(load, shards):
+    options = {"shards": shards, "priority": Prioritized(), "n_step": 3}
+    if load == "states":
+        return ShardedReplay(spaces.Box(-9, 9, (17,)), spaces.Box(-1, 1, (6,)), 1_000_000, **options)
+    frames = spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    return ShardedReplay(frames, spaces.Discrete(6), 32_000, frame_stack={"obs": 4}, **options)
+
+
+def episode(load):
+    steps, rng = LOADS[load][0], np.random.default_rng(0)
+    if load == "states":
+        obs, action = rng.random((steps + 1, 17), np.float32), rng.random((steps, 6), np.float32)
+    else:
+        frames = rng.integers(256, size=(steps + 1, 84, 84), dtype=np.uint8)
+        obs, action = frames[(np.arange(steps + 1)[:, None] + np.arange(-3, 1)).clip(0)], rng.integers(6, size=steps)
+    return Episode(obs=obs, action=action, reward=rng.random(steps), terminated=False), rng.lognormal(size=steps)
+
+
+class Metered:
+    """A link that counts the bytes through it."""
+
+    remote = True
+
+    def __init__(self, link, sizes):
+        self.link, self.sizes = link, sizes
+
+    def call(self, method, *args):
+        reply = self.link.call(method, *args)
+        self.sizes.append(len(pickle.dumps(args, 5)) + len(pickle.dumps(reply.result(), 5)))
+        return reply
+
+
+@contextlib.contextmanager
+def metering(replay):
+    links, sizes = replay.fleet.links, []
+    replay.fleet.links = [Metered(link, sizes) for link in links]
+    yield sizes
+    replay.fleet.links = links
+
+
+class LightWorker:
+    def attach(self, replay, load, turn):
+        self.replay, self.episode = replay, episode(load)
+        replay.fleet.turn = turn
+        self.push(replay.plan.shards)  # so that every connection is open
+        return os.getpid()
+
+    def push(self, count):
+        for _ in range(count):
+            self.replay.add(*self.episode)
+        self.replay.fleet.settle(everything=True)
+
+
+def cpu_of(groups, work):
+    """Seconds of each group of processes during `work`, less what they use when idle for as long."""
+
+    def read():
+        return np.array([sum(sum(process.cpu_times()[:2]) for process in group) for group in groups])
+
+    before, start = read(), time.monotonic()
+    work()
+    after, seconds = read(), time.monotonic() - start
+    time.sleep(2)
+    return np.maximum(after - before - (read() - after) * seconds / 2, 0)
+
+
+def replay_costs(load, workers):
+    import ray
+
+    steps, pushes, count, size = LOADS[load]
+    print(f"\n{load}: µs of CPU, and bytes\n| shards | workers | a step: worker | shard | bytes |", end="")
+    print(" a batch: learner | shards | Ray's own | all | bytes |\n" + "|---" * 10 + "|")
+    daemons = [child for child in psutil.Process().children(recursive=True) if child.name() in ("raylet", "gcs_server")]
+    for shards in (1, 2, 4, 8, 16):
+        with buffer(load, shards) as replay:
+            team = workers[: 2 * shards]
+            pids = ray.get([worker.attach.remote(replay, load, i) for i, worker in enumerate(team)])
+            actors = [psutil.Process(place["pid"]) for place in replay.fleet.ask("locate")]
+
+            def insert(team=team):
+                ray.get([worker.push.remote(pushes // len(team)) for worker in team])
+
+            insert()  # the first pass pays for fresh memory
+            inserting = cpu_of([list(map(psutil.Process, pids)), actors], insert) / (pushes * steps) * 1e6
+            batches, errors = replay.batches(size, decode=False), np.random.default_rng(0).lognormal(size=size)
+
+            def draw(count=count, batches=batches, errors=errors, replay=replay):
+                for _ in range(count):
+                    replay.update_priorities(next(batches).key, errors)
+
+            draw(count // 8)
+            drawing = cpu_of([[psutil.Process()], actors, daemons], draw) / count * 1e6
+            with metering(replay) as pushed:
+                replay.add(*episode(load))
+            with metering(replay) as drawn:
+                draw(counted := batches.staleness)
+            batches.close()
+            cells = [*inserting, pushed[-1] / steps, *drawing, drawing.sum(), sum(drawn) / counted]
+            print(
+                f"| {shards} | {len(team)} | " + " | ".join(f"{x:,.{int(x < 100)}f}" for x in cells) + " |", flush=True
+            )
+
+
+def driver_costs():
+    print("\n| workers | the driver's µs of CPU an update |\n|---|---|")
+    for workers in (2, 8, 32):
+        marks = []
+
+        def note(event, marks=marks):
+            if event["event"] == "metrics" and event["updates"] > 2000:
+                marks.append((time.process_time(), event["updates"]))
+                return marks[-1][1] - marks[0][1] > 5000
+
+        options = (
+            f"workers.count={workers} agent.hidden=[8] learner.batch_size=8 eval.every_steps=1e9 run.env_steps=1e8"
+        )
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+            distreplay.train(
+                "cartpole_dqn", *options.split(), "workers.hang_seconds=600", f"run.dir={folder}", callbacks=[note]
+            )
+        seconds, updates = np.ptp(marks[:-1], axis=0)
+        print(f"| {workers} | {seconds / updates * 1e6:.0f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=[*LOADS, "driver"])
+    parts = parser.parse_args().parts
+    print(machine())
+    if loads := [part for part in parts if part in LOADS]:
+        with contextlib.closing(EmbeddedRay(2, 1_000_000_000)):
+            import ray
+
+            workers = [ray.remote(LightWorker).options(num_cpus=0).remote() for _ in range(WORKERS)]
+            for load in loads:
+                replay_costs(load, workers)
+    if "driver" in parts:
+        driver_costs()
+
+
+if __name__ == "__main__":
+    main()
