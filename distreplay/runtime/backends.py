@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Protocol
 
 from distreplay.calls import Answered, Link, Reply
+from distreplay.config.schema import Config
 from distreplay.errors import InputError
 from distreplay.runtime.embedded import OBJECT_STORE_BYTES, EmbeddedRay
 from distreplay.runtime.host import Host
-from distreplay.runtime.joining import join
+from distreplay.runtime.joining import join, session
 from distreplay.runtime.needs import Needs
 from distreplay.runtime.nodes import Nodes
+from distreplay.runtime.nursery import Nursery
 from distreplay.runtime.placement import compare, demands, nodes_of, scales_up
 
 SLICE_SECONDS = 0.25
@@ -41,8 +45,20 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def open_backend(needs: Needs) -> Backend:
-    return Serial(needs) if needs.setup.config.runtime.mode == "serial" else OnRay(needs)
+@contextlib.contextmanager
+def opener(config: Config) -> Iterator[Callable[[Needs], Backend]]:
+    """Gives the function that opens the backend, and closes that afterwards. Enter it early, as it warms up."""
+    with contextlib.ExitStack() as stack:
+        python = None
+        if config.runtime.mode == "ray" and not config.runtime.address and not session() and sys.platform == "linux":
+            python = stack.enter_context(contextlib.closing(Nursery())).executable
+
+        def open_backend(needs: Needs) -> Backend:
+            backend: Backend = Serial(needs) if config.runtime.mode == "serial" else OnRay(needs, python)
+            stack.callback(backend.close)
+            return backend
+
+        yield open_backend
 
 
 class _InProcess:
@@ -90,10 +106,10 @@ class OnRay:
     remote = True
     slice_seconds = SLICE_SECONDS
 
-    def __init__(self, needs: Needs) -> None:
-        self._needs, config = needs, needs.setup.config
+    def __init__(self, needs: Needs, python: str | None = None) -> None:
+        self._needs, self._python, config = needs, python, needs.setup.config
         address, self._embedded = config.runtime.address, None
-        self._borrowed = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        self._borrowed = session() is not None
         if address and not self._borrowed:
             join(address, config.run.code)
         elif not self._borrowed:
@@ -124,7 +140,7 @@ class OnRay:
         options = demand.options()
         if self.nodes.away:
             options["label_selector"].setdefault("ray.io/node-id", f"!in({','.join(sorted(self.nodes.away))})")
-        return spawn(role, self._needs.threads(role), self._needs.setup.config.run.code, **options)
+        return spawn(role, self._needs.threads(role), self._needs.setup.config.run.code, self._python, **options)
 
     def wants(self, role: str) -> str:
         return str(self._demands[role]) if self.on_cluster else "a process"

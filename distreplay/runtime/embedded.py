@@ -16,6 +16,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -23,6 +24,12 @@ from distreplay.runtime.host import STOP_SIGNALS
 
 OBJECT_STORE_BYTES = 300_000_000
 _LONGEST_FOLDER = 38  # Ray adds about 65 characters to it for a socket, whose path may have 103
+PRIVATE = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
+}
 
 
 class EmbeddedRay:
@@ -52,32 +59,24 @@ class EmbeddedRay:
         self._stack.close()
 
     def _start(self, cpus: int, object_store_bytes: int) -> None:
-        short = len(os.fsencode(tempfile.gettempdir())) + len("/distreplay-12345678") <= _LONGEST_FOLDER
-        folder = Path(tempfile.mkdtemp(prefix="distreplay-", dir=None if short else "/tmp"))
+        folder = short_folder()
         self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
         # Ray's head asks the cloud metadata addresses where it runs, unless this file is in its HOME.
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         home = os.path.expanduser("~")
-        private = {
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
-        }
         import ray
         from ray._private import ray_constants
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
         # Ray's processes read the environment. This one has read it already, and may use another Ray later.
-        self._stack.enter_context(_environment(private))
+        self._stack.enter_context(_environment({**PRIVATE, "RAY_AUTH_TOKEN": secrets.token_hex(32)}))
         self._stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False
         AuthenticationTokenLoader.instance().reset_cache()
         self._stack.callback(AuthenticationTokenLoader.instance().reset_cache)
 
         before = set(psutil.Process().children())
-        with _environment({"HOME": str(folder)}), _signals_held():
+        with _environment({"HOME": str(folder)}), signals_held(), _without_extras():
             try:
                 ray.init(
                     address="local",
@@ -87,7 +86,11 @@ class EmbeddedRay:
                     logging_level=logging.ERROR,
                     runtime_env={"env_vars": {"HOME": home}},
                     _temp_dir=str(folder),
-                    _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+                    _system_config={
+                        "enable_worker_prestart": False,
+                        "prestart_worker_first_driver": False,
+                        "worker_maximum_startup_concurrency": 8,
+                    },
                 )
             finally:
                 self._processes = [child for child in psutil.Process().children() if child not in before]
@@ -105,6 +108,24 @@ class EmbeddedRay:
             self._stack.callback(sweeper.kill)
 
 
+def short_folder() -> Path:
+    """A new private one, in which a socket's path is not too long."""
+    short = len(os.fsencode(tempfile.gettempdir())) + len("/distreplay-12345678") <= _LONGEST_FOLDER
+    return Path(tempfile.mkdtemp(prefix="distreplay-", dir=None if short else "/tmp"))
+
+
+@contextlib.contextmanager
+def _without_extras() -> Iterator[None]:
+    """Even with no dashboard, Ray starts its server and an autoscaler, which take two seconds and have no work."""
+    from ray._private.node import Node
+
+    def no_server(node: Any, **_: object) -> None:
+        node._webui_url = ""
+
+    with mock.patch.multiple(Node, start_monitor=lambda _: None, start_api_server=no_server, create=True):
+        yield
+
+
 @contextlib.contextmanager
 def keeping_sigterm_handler() -> Iterator[None]:
     """`ray.init` installs one of its own."""
@@ -117,7 +138,7 @@ def keeping_sigterm_handler() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _signals_held() -> Iterator[None]:
+def signals_held() -> Iterator[None]:
     """Processes started meanwhile inherit the mask. So they outlive a signal to the whole process group, and
     the driver can still save."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

@@ -12,6 +12,7 @@ from typing import Any
 from distreplay.imports import look_in
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 
 # By name, so that the driver, which refers to them, need not import torch.
 CLASSES = {

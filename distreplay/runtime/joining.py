@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from distreplay.errors import InputError
 from distreplay.runtime.embedded import keeping_sigterm_handler
@@ -27,6 +28,12 @@ from ray._common.usage.usage_lib import get_cluster_metadata
 from ray._raylet import GcsClient
 print(json.dumps(get_cluster_metadata(GcsClient(sys.argv[1]))))
 """
+
+
+def session() -> Any:
+    """The `ray` module, if this process has started or joined a Ray."""
+    ray = sys.modules.get("ray")
+    return ray if ray and ray.is_initialized() else None
 
 
 def join(address: str, code: Path | None = None) -> None:

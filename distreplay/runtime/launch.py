@@ -28,10 +28,11 @@ from distreplay.files import replace_file
 from distreplay.metrics.events import Events
 from distreplay.metrics.progress import Progress, duration
 from distreplay.rewards.model import write_model
-from distreplay.runtime.backends import Backend, open_backend
+from distreplay.runtime.backends import Backend, opener
 from distreplay.runtime.coordinator import Coordinator
 from distreplay.runtime.crew import Crew
 from distreplay.runtime.demos import check_demos, lacks_demos
+from distreplay.runtime.joining import session
 from distreplay.runtime.keeper import Keeper
 from distreplay.runtime.ledger import Ledger
 from distreplay.runtime.monitor import Callback, Monitor
@@ -74,15 +75,9 @@ def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | No
     if not config.offline and config.replay.min_size >= config.run.env_steps:
         log.warning("run.env_steps is within replay.min_size=%d, so the agent will not learn.", config.replay.min_size)
     needs = Needs(setup)
-    if config.runtime.address is None and not _in_cluster():
+    if config.runtime.address is None and not ((ray := session()) and len(ray.nodes()) > 1):
         needs.check_this_machine()
     return needs
-
-
-def _in_cluster() -> bool:
-    """Whether this process has joined a Ray of several nodes."""
-    ray = sys.modules.get("ray")
-    return bool(ray and ray.is_initialized() and len(ray.nodes()) > 1)
 
 
 def train(
@@ -102,14 +97,13 @@ def train(
                 return _go_on(config, read_config(Config, folder.config), folder, start)
         if config.run.dir:
             folder.refuse_if_taken()
-        with signals.interruptible():
-            needs = check(config.resolved())
-        with (
-            contextlib.closing(open_backend(needs)) as backend,
-            folder if config.run.dir or resume else RunFolder.fresh(folder.path) as folder,
-        ):
-            folder.refuse_if_taken()
-            return _run(needs, backend, folder, Checkpoints(folder.checkpoints), None, start)
+        with opener(config) as open_backend:
+            with signals.interruptible():
+                needs = check(config.resolved())
+            backend = open_backend(needs)
+            with folder if config.run.dir or resume else RunFolder.fresh(folder.path) as folder:
+                folder.refuse_if_taken()
+                return _run(needs, backend, folder, Checkpoints(folder.checkpoints), None, start)
 
 
 def resume(run_dir: str | Path, overrides: Sequence[str] = (), began: float | None = None) -> int:
@@ -143,8 +137,8 @@ def _go_on(config: Config, earlier: Config, folder: RunFolder, start: _Start) ->
             log.warning("env.kwargs changed, but the replay keeps the steps taken with %s.", earlier.env.kwargs)
         if config.demos and last.manifest["demos"] and earlier.demos and config.demos.path != earlier.demos.path:
             log.warning("demos.path is not read: the run keeps the demonstrations that it has stored.")
-    with contextlib.closing(open_backend(needs)) as backend:
-        return _run(needs, backend, folder, checkpoints, last, start)
+    with opener(config) as open_backend:
+        return _run(needs, open_backend(needs), folder, checkpoints, last, start)
 
 
 def _refuse_if_checkpoints_were_removed(folder: RunFolder) -> None:

@@ -13,9 +13,8 @@ import ray
 from ray import exceptions
 
 from distreplay.errors import ActorLost, InputError, NodeLost, RunError
-from distreplay.runtime.host import Host
+from distreplay.runtime.host import THREAD_VARIABLES, Host
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 _LOST = (
     exceptions.RayActorError,
     exceptions.ObjectLostError,
@@ -74,10 +73,13 @@ def put(value: Any) -> RayReply:
     return RayReply(ray.put(value))
 
 
-def spawn(role: str, threads: int = 1, code: Path | None = None, **resources: Any) -> RayLink:
+def spawn(
+    role: str, threads: int = 1, code: Path | None = None, python: str | None = None, **resources: Any
+) -> RayLink:
     """An empty `Host`. Ray never restarts it: whoever made it decides what its replacement starts from."""
-    variables = dict.fromkeys(_THREAD_VARIABLES, str(threads))
-    options = {"runtime_env": {"env_vars": variables}, "enable_task_events": False, **resources}
+    variables = dict.fromkeys(THREAD_VARIABLES, str(threads))
+    runtime_env = {"env_vars": variables, **({"py_executable": python} if python else {})}
+    options = {"runtime_env": runtime_env, "enable_task_events": False, **resources}
     if role == "shard":
         options["scheduling_strategy"] = "SPREAD"
     return RayLink(_actor_class(role).options(**options).remote(role, True, code))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -18,6 +17,7 @@ from distreplay.replay.relabel import Relabeller
 from distreplay.replay.shard import ShardPlan
 from distreplay.replay.store import as_words
 from distreplay.runtime.embedded import EmbeddedRay
+from distreplay.runtime.joining import session
 
 
 class _Closed:
@@ -87,8 +87,8 @@ class ShardedReplay(ReplayBuffer):
         return saved.shards
 
     def _start(self, plan: BufferPlan, shards: list[ShardPlan]) -> list[Link]:
-        running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        if not running or len(sys.modules["ray"].nodes()) == 1:
+        running = session()
+        if not running or len(running.nodes()) == 1:
             plan.check_memory()
         if not running:
             if ShardedReplay._private_ray:  # its user shut it down
