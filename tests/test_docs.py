@@ -9,6 +9,7 @@ from typing import get_args, get_type_hints
 
 import pytest
 
+from distreplay.config import reference
 from distreplay.config.presets import presets
 from distreplay.config.schema import Config, load_config
 from distreplay.runtime import launch
@@ -20,29 +21,31 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["docs/replay.md", "docs/methods.md"])
+@pytest.mark.parametrize("page", ["docs/replay.md", "docs/methods.md", "docs/extending.md"])
 def test_python_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
     assert blocks(page, "python") and subprocess.run([sys.executable, "example.py"], cwd=tmp_path).returncode == 0
 
 
-@pytest.mark.parametrize("page", ["docs/training.md", "docs/methods.md"])
+@pytest.mark.parametrize("page", ["docs/config.md", "docs/methods.md"])
 def test_yaml_examples_pass_the_checks(page, tmp_path):
     for text in blocks(page, "yaml"):
         (tmp_path / "example.yaml").write_text(text)
         assert launch.check(load_config(tmp_path / "example.yaml", ["replay.capacity=1e4"]).resolved()).cpus
 
 
-def settings_in(hint):
-    if dataclasses.is_dataclass(hint):
-        for field in dataclasses.fields(hint):
-            yield field.name
-            yield from settings_in(get_type_hints(hint)[field.name])
-    for part in get_args(hint):
-        yield from settings_in(part)
+def test_the_settings_page_is_generated_and_explains_every_setting():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert page == reference.page(), "Run: python -m distreplay.config.reference > docs/settings.md"
+    assert page.count("\n| `") > 120 and not re.search(r"[|:] +\|$", page.replace("| default | |", ""), re.MULTILINE)
 
 
-def test_every_setting_and_preset_is_in_the_manual():
-    named = set(re.findall(r"[`.](\w+)(?=`)", "".join(page.read_text() for page in ROOT.glob("docs/*.md"))))
-    settings = {name for field in Config.model_fields.values() for name in settings_in(field.annotation)}
-    assert len(settings) > 100 and not {*settings, *presets()} - named
+def test_every_preset_is_named_and_every_link_leads_somewhere():
+    assert all(f"`{preset}`" in (ROOT / "docs/training.md").read_text() for preset in presets())
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page} → {file}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if heading else []
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert not heading or heading in anchors, f"{page} → {file}#{heading}"

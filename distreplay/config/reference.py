@@ -81,7 +81,7 @@ def _rows(section: type, prefix: str) -> Iterator[tuple[str, str, str]]:
         if choices := [f"`{c}`" for option in options if get_origin(option) is Literal for c in get_args(option)]:
             meaning = f"{', '.join(choices)}: {meaning}"
         if inner is None or NoneType in options:
-            yield prefix + name, "required" if setting.required else f"`{json.dumps(_default(setting))}`", meaning
+            yield prefix + name, "required" if setting.required else f"`{_shown(_default(setting))}`", meaning
         if inner and str not in options:
             parts = {each.hint for each in settings_of(inner).values()}
             if len(parts) == 1 and is_section(only := parts.pop()):  # one block of settings for each of several names
@@ -91,6 +91,10 @@ def _rows(section: type, prefix: str) -> Iterator[tuple[str, str, str]]:
                 yield from _rows(inner, f"{prefix}{name}.")
         elif get_origin(setting.hint) is tuple and is_section(item := get_args(setting.hint)[0]):
             yield from _rows(item, f"{prefix}{name}.N.")
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else f"{value:_}" if type(value) is int and value > 9999 else json.dumps(value)
 
 
 def _default(setting: Setting) -> Any:

@@ -14,7 +14,7 @@ from distreplay.replay.options import GoalMix, Prioritized, RewardClip
 class RunSettings:
     dir: str | None = None  # a folder or a bucket's URI; None: runs/<the config's name>, numbered if that is taken
     code: Path | None = None  # the folder of your code and its files; None: the config's or the working folder
-    seed: int = 0
+    seed: int = 0  # of the networks, envs and draws
     env_steps: int = 100_000  # the budget; with no workers, every setting in steps counts updates
     stop_at: float | None = None  # stop once an evaluation reaches this
     stop_metric: Literal["return", "success"] = "return"  # also what picks the best policy
@@ -35,11 +35,11 @@ class RunSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class PrioritySettings:
-    alpha: float = 0.6
-    eps: float = 1e-5
+    alpha: float = 0.6  # steps are drawn by p^α
+    eps: float = 1e-5  # p = |δ| + eps
     normalize: Literal["batch", "buffer"] = "batch"  # whose largest weight the weights are divided by
-    beta: float = 0.4  # at the start
-    beta_final: float = 1.0
+    beta: float = 0.4  # β in the weight (N·P)^-β, at the start
+    beta_final: float = 1.0  # and at the end
     beta_steps: int | None = None  # from the one to the other; None: the first budget
 
     def __post_init__(self) -> None:
@@ -54,11 +54,11 @@ class PrioritySettings:
 
 @dataclass(frozen=True, kw_only=True)
 class HindsightSettings:
-    strategy: Literal["future", "final", "episode", "random"] = "future"
+    strategy: Literal["future", "final", "episode", "random"] = "future"  # which goals
     fraction: float = 0.8  # of rows that get an achieved goal
     mix: GoalMix | None = None  # in place of fraction: the shares of rollout, env and achieved goals
-    achieved_key: str = "achieved_goal"
-    desired_key: str = "desired_goal"
+    achieved_key: str = "achieved_goal"  # the observation's key for what was reached
+    desired_key: str = "desired_goal"  # and for the goal
     further_keys: dict[str, str] = field(default_factory=dict)  # more desired keys, each with its achieved key
     internal_keys: tuple[str, ...] = ()  # stored for the reward function, and hidden from the agent
     recompute: bool = False  # take every row's reward from the reward function
@@ -72,13 +72,14 @@ class HindsightSettings:
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings:
     capacity: int = 1_000_000  # observations, over all shards
-    shards: int = 1
-    n_step: int = 1
-    gamma: float = 0.99
+    shards: int = 1  # actors that hold the replay
+    n_step: int = 1  # steps in a transition's return, at most
+    gamma: float = 0.99  # the discount
     min_size: int = 1000  # steps before learning starts
     priority: PrioritySettings | None = None  # None: uniform
-    hindsight: HindsightSettings | None = None
-    reward_clip: RewardClip | None = None
+    hindsight: HindsightSettings | None = None  # None: goals are not replaced
+    reward_clip: RewardClip | None = None  # None: rewards are not clipped
+    # By observation key: float32, float16, uint8 (for floats in 0..1) or drop.
     storage: dict[str, Literal["float32", "float16", "uint8", "drop"]] = field(default_factory=dict)
     info: tuple[str, ...] = ()  # entries of each step's info to store
     max_staleness: int = 256  # batches, at most, until an add or update shows in the learner's draws
@@ -101,8 +102,8 @@ class DemoSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSettings:
-    every_seconds: float = 300.0
-    keep: int = 3
+    every_seconds: float = 300.0  # between checkpoints
+    keep: int = 3  # how many of the newest are kept
 
     def __post_init__(self) -> None:
         number("every_seconds", self.every_seconds, above=0)

@@ -14,7 +14,7 @@ MAX_WORKERS, MAX_LEARNERS = 4096, 64
 class WorkerSettings:
     count: int = 1  # 0: train offline, from `demos`
     envs: int = 1  # in each worker, stepped with one forward pass
-    threads: int = 1
+    threads: int = 1  # of each worker
     random_steps: int | None = None  # of uniform actions at the start; None: replay.min_size, or 0 with a prior
     epsilon: float | None = None  # the top of the ladder of random-action rates; None: the agent's default
     epsilon_start: float = 1.0  # a lone env has no ladder, and goes from this rate
@@ -67,8 +67,8 @@ class LearnerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings:
-    every_steps: int = 5000
-    episodes: int = 10
+    every_steps: int = 5000  # between evaluations
+    episodes: int = 10  # in each
     envs: int = 5  # how many of the episodes run side by side
     max_steps: int = 30_000  # an episode is cut off here
     video: bool | None = None  # a clip in TensorBoard; None: where the agent sees images

@@ -40,9 +40,9 @@ class Prioritized:
 class GoalMix:
     """The shares of drawn rows that keep the rollout's goal, get one from the env, or get an achieved one."""
 
-    rollout: float = 0.0
-    env: float = 0.0
-    achieved: float = 0.0
+    rollout: float = 0.0  # the share that keeps its goal
+    env: float = 0.0  # the share that gets one from the env's sample_goals
+    achieved: float = 0.0  # the share that gets an achieved one
 
     def __post_init__(self) -> None:
         for name in ("rollout", "env", "achieved"):
@@ -111,9 +111,9 @@ class Hindsight:
 class RewardClip:
     """Bounds for the reward of each `step`, or for the n-step `sum`. Stored rewards stay as they were."""
 
-    low: float = -1.0
-    high: float = 1.0
-    on: str = "step"
+    low: float = -1.0  # the least reward
+    high: float = 1.0  # the largest
+    on: str = "step"  # step, or sum
 
     def __post_init__(self) -> None:
         number("low", self.low)

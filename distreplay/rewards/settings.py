@@ -13,11 +13,11 @@ MAX_SIDE = 1024
 @dataclass(frozen=True, kw_only=True)
 class RewardSettings:
     path: Path  # the file that `distreplay fit-reward` wrote
-    kind: Literal["goal", "subgoal", "classifier"] = "goal"
+    kind: Literal["goal", "subgoal", "classifier"] = "goal"  # the formula
     encoder: str | None = None  # module:function of a frozen encoder; None: the one in the file
-    encoder_args: dict[str, Any] = field(default_factory=dict)
+    encoder_args: dict[str, Any] = field(default_factory=dict)  # its keyword arguments, such as a task's name
     size: tuple[int, int] | None = None  # the height and width that the encoder gets; None: as fitted
-    frames_per_pass: int = 64
+    frames_per_pass: int = 64  # that the encoder gets at once
     scale: float | None = None  # c in −c·‖φ − g‖; None: as fitted
     subgoal_radius: float | None = None  # within which a subgoal is reached; None: as fitted
     actors: int = 0  # labelling actors; 0: each worker labels its own steps

@@ -1,0 +1,40 @@
+"""The wheel, and the examples, from a folder outside the checkout."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.runtime.helpers import command, summary
+
+ROOT = Path(__file__).parent.parent
+# Importing one of these fails, as it would in an installation with no extras.
+EXTRAS = "ale_py cv2 gymnasium_robotics h5py imageio matplotlib minari mujoco pyarrow pygame scipy stable_baselines3"
+
+
+def test_the_wheel_trains_a_preset_to_its_score_with_no_extras(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    site, names = tmp_path / "site", zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0].split("-")[0] for name in names} == {"distreplay"}
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--target", site, wheel]
+    subprocess.run(install, check=True)
+    (site / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({EXTRAS.split()}))\n")
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "check": True}
+    subprocess.run([sys.executable, "-c", f"import distreplay; assert {str(site)!r} in distreplay.__file__"], **options)
+    subprocess.run([site / "bin/distreplay", "train", "bitflip_her", "env.kwargs.bits=8"], **options)
+    assert summary(tmp_path / "runs/bitflip_her")["status"] == "solved"
+
+
+@pytest.mark.parametrize(("example", "more"), [("goal_env", []), ("own_agent", ["run.stop_at=-500"])])
+def test_an_example_learns(example, more, tmp_path):
+    result = command("train", ROOT / "examples" / example / "config.yaml", "runtime.mode=serial", *more, cwd=tmp_path)
+    assert result.returncode == 0 and summary(tmp_path / "runs/config")["status"] == "solved", result.stderr
+
+
+def test_the_replay_alone_learns():
+    words = subprocess.check_output([sys.executable, ROOT / "examples/replay_alone.py"], text=True).split()
+    assert int(words[words.index("after") - 1].rstrip(",")) >= 150
