@@ -36,7 +36,7 @@ class Policy:
 
     def __init__(self, plan: AgentPlan, weights: Weights, env_steps: int) -> None:
         self.plan, self.weights, self.env_steps = plan, weights, env_steps
-        self._agent = make_agent(plan, TorchStream(0))
+        self._agent = make_agent(plan, TorchStream(0)).eval()
         self._agent.load_weights(weights.arrays)
 
     def __call__(self, obs: Any) -> Any:

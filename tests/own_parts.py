@@ -2,6 +2,7 @@
 
 import gymnasium
 import torch
+from gymnasium.envs.classic_control import PendulumEnv
 from torch import nn
 
 from examples.own_agent.ddpg import DDPG
@@ -58,3 +59,50 @@ class Crashing(DDPG):
 
 class WithoutPriorities(DDPG):
     td_error = DDPG.__base__.td_error
+
+
+class Halved(gymnasium.ObservationWrapper):
+    def observation(self, obs):
+        return obs[:2]
+
+
+class OldStep(PendulumEnv):
+    def step(self, action):
+        obs, reward, terminated, _, info = super().step(action)
+        return obs, reward, terminated, info
+
+
+class OldReset(PendulumEnv):
+    def reset(self):
+        return super().reset()
+
+
+class Spaceless(gymnasium.Env):
+    pass
+
+
+class HiddenActor(DDPG):
+    learner_only = ("actor",)
+
+
+class LooseTensor(DDPG):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.tuner = torch.optim.SGD([torch.zeros(2, requires_grad=True)])
+
+
+class Counting(DDPG):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.updates = 0
+
+
+class Wild(DDPG):
+    def act(self, obs, explore):
+        return super().act(obs, explore) + 9
+
+
+class Dropping(DDPG):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.actor.insert(0, nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.5)))

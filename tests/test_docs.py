@@ -1,17 +1,15 @@
 """The manual's examples run, and it names every setting."""
 
-import dataclasses
 import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import get_args, get_type_hints
 
 import pytest
 
 from distreplay.config import reference
 from distreplay.config.presets import presets
-from distreplay.config.schema import Config, load_config
+from distreplay.config.schema import load_config
 from distreplay.runtime import launch
 
 ROOT = Path(__file__).parent.parent

@@ -65,12 +65,45 @@ def test_an_own_agent_gets_priorities_metrics_and_its_optimisers_back(agent, tmp
         (f"agent.name={OWN}:nothing", "must be a subclass of distreplay.Agent"),
         (f"agent.name={OWN}:ColumnErrors", r"ColumnErrors: .*td_error .*\(7,\).*not shape \(7, 1\)"),
         (f"agent.name={OWN}:Crashing", r"Crashing failed in update.*no_such_field.*own_parts.py:\d+"),
+        (f"env.wrappers=[{OWN}:Halved]", rf"{OWN}:Halved, reset must return obs of shape \(3,\).*not \(2,\)"),
+        (f"env.id={OWN}:OldStep env.max_episode_steps=9", f"in {OWN}:OldStep, step must return .*not 4 values"),
+        (f"env.id={OWN}:OldReset", f"in {OWN}:OldReset, reset must take"),
+        (f"env.id={OWN}:Spaceless", "Spaceless must set self.observation_space"),
+        (f"agent.name={OWN}:HiddenActor", "acts differently.*learner_only"),
+        (f"agent.name={OWN}:LooseTensor", r"shape \(2,\) that is not among"),
+        (f"agent.name={OWN}:Counting", "self.updates belongs to"),
+        (f"agent.name={OWN}:Wild", "act gave .*but the env takes"),
     ],
 )
 def test_a_part_that_does_not_fit_is_refused_before_anything_is_written(override, message, tmp_path):
     with pytest.raises(InputError, match=message):
         train(tmp_path / "run", override)
     assert not (tmp_path / "run").exists()
+
+
+def test_an_own_agent_acts_in_eval_mode(tmp_path):
+    train(tmp_path, f"agent.name={OWN}:Dropping")
+    policy = distreplay.load_policy(tmp_path)
+    assert len({policy(np.ones(3)).item() for _ in range(20)}) == 1
+
+
+def test_a_resume_cannot_change_the_reward_function(tmp_path):
+    train(tmp_path, f"env.reward={OWN}:step_count")
+    with pytest.raises(InputError, match=r"cannot change env\.reward"):
+        launch.resume(tmp_path, ["env.reward=null"])
+
+
+def test_each_config_gets_the_module_beside_it_or_beside_its_parent(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    for folder, length in ((".", 2), ("a", 3), ("b", 4)):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "namesake.py").write_text(f"from {OWN} import make_env\nmake = lambda: make_env({length})")
+        (tmp_path / folder / "base.yaml").write_text("extends: pendulum_sac\nenv: {id: 'namesake:make'}")
+    (tmp_path / "c").mkdir()
+    (tmp_path / "c/base.yaml").write_text("extends: ../a/base.yaml")
+    runs = [distreplay.train(f"{folder}/base.yaml", *SMALL.split(), "runtime.mode=serial") for folder in "abc"]
+    assert [len(next(iter(read_dataset(run["run_dir"])))) for run in runs] == [3, 4, 3]
 
 
 def test_code_and_files_beside_a_config_are_found_from_anywhere(tmp_path):

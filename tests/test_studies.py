@@ -74,6 +74,8 @@ def test_a_sweep_is_stopped_resumed_plotted_and_inspected(tmp_path):
     assert summary(second)["status"] == "stopped"
     cli(*line, "--parallel=2")
     assert files(first) == before and summary(second)["env_steps"] == 900
+    with pytest.raises(InputError, match=r"holds a run with agent\.lr=0\.001, and this sweep gives 0\.5"):
+        cli(*line, "agent.lr=0.5")
     assert "2 runs in 2 curves" in cli("plot", tmp_path, "--out", tmp_path / "curves.svg")
     assert "agent.hidden=[4, 4] (1 run)" in (tmp_path / "curves.svg").read_text()
     described = json.loads(cli("inspect", second, "--verify"))

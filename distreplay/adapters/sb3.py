@@ -59,8 +59,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 self.replay.add(episode)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        if self.replay.hindsight and not self.size():
-            raise InputError("Hindsight needs a whole episode first. Raise learning_starts above an episode's length.")
+        if not self.size():
+            if self.replay.hindsight:
+                raise InputError("Hindsight needs a whole episode first. Raise learning_starts above n_envs episodes.")
+            for episode in filter(None, [recorder.end() for recorder in self._recorders]):
+                self.replay.add(episode)  # learning starts before any env has filled a piece
         batch = self.replay.sample(batch_size)
         is_dict, tensor = isinstance(batch.obs, dict), self.to_torch
 

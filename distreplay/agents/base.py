@@ -115,6 +115,12 @@ class Agent(nn.Module):
         for optimizer in self._torch_optimizers().values():
             average_gradients(optimizer, team)
 
+    def loose_parameters(self) -> list[Tensor]:
+        """What an optimiser trains, but no checkpoint would hold."""
+        held = set(map(id, (*self.parameters(), *self.buffers())))
+        groups = (group for optimizer in self._torch_optimizers().values() for group in optimizer.param_groups)
+        return [param for group in groups for param in group["params"] if id(param) not in held]
+
     def _torch_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         """Those among the attributes, or in a list or dict that is one; by how their saved names start."""
         found = {}

@@ -30,6 +30,8 @@ def sweep(
         raise InputError("--address and --slurm both say where to run. Give one.")
     default = f"runs/{Path(config).stem}-sweep"
     trials = sweeps.plan(config, overrides or (), grid or (), seeds, out := out or default)
+    if not address or is_uri(out):
+        sweeps.refuse_other_runs(trials)
     logs = Path(default if is_uri(out) else out).expanduser()
     if address:
         from distreplay.runtime.jobs import Jobs
@@ -37,10 +39,10 @@ def sweep(
         raise Exit(sweeps.run_on(Jobs(address), trials, parallel or 1))
     from distreplay.runtime.launch import check
 
-    needs = check(trials[0].config.resolved())
+    cpus = max(check(trial.config.resolved()).cpus for trial in trials[::seeds])
     if not slurm:
         raise Exit(sweeps.run_here(trials, logs, parallel or 1))
-    text = sweeps.slurm_array(trials, logs, parallel or 0, needs.cpus)
+    text = sweeps.slurm_array(trials, logs, parallel or 0, cpus)
     (script := make_folder(logs) / "sweep.sbatch").write_text(text, encoding="utf-8")
     print(f"Wrote an array of {len(trials)} runs. Start or resume it with: sbatch {shlex.quote(str(script))}")
 
@@ -71,6 +73,9 @@ def plot(
     along = x or ("env_steps" if all(curve.columns["env_steps"].any() for curve in curves) else "updates")
     make_folder(out.parent)
     draw(groups := grouped(curves), out, along, f"eval_{metric or ('success' if succeeds else 'return')}")
+    for label, group in groups.items():
+        if len({curve.seed for curve in group}) < len(group):
+            print(f"Runs of {label} share a seed too. If their code differs, which no setting shows, plot them apart.")
     print(f"Wrote {out}: {len(curves)} runs in {len(groups)} curve{'s' * (len(groups) > 1)}.")
 
 

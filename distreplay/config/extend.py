@@ -17,12 +17,22 @@ MAX_FILES = 16
 
 def extended(root: Node, source: Path | None = None) -> Node:
     """One tree of all the files' entries, each file in a layer above those that it extends."""
-    layers: list[Node] = []
+    raised = (_raised(node, n) for n, (node, _) in enumerate(_layers(root, source)))
+    return replace(root, entries=tuple(entry for node in raised for entry in node.entries or ()))
+
+
+def folders_of(root: Node, source: Path | None = None) -> list[Path]:
+    """Of the config and the files that it extends, from the top layer down, but for the presets'."""
+    return [folder for _, folder in reversed(_layers(root, source)) if folder != PRESETS]
+
+
+def _layers(root: Node, source: Path | None) -> list[tuple[Node, Path]]:
+    layers: list[tuple[Node, Path]] = []
     _gather(root, [source] if source else [], source.parent if source else Path(), layers)
-    return replace(root, entries=tuple(e for n, node in enumerate(layers) for e in _raised(node, n).entries or ()))
+    return layers
 
 
-def _gather(root: Node, chain: list[Path], folder: Path, layers: list[Node]) -> None:
+def _gather(root: Node, chain: list[Path], folder: Path, layers: list[tuple[Node, Path]]) -> None:
     named = [entry.node for entry in root.entries or () if entry.path == (KEY,)]
     if len(named) > 1:
         named[1].refuse((KEY,), "is given twice. Write a list.")
@@ -42,7 +52,7 @@ def _gather(root: Node, chain: list[Path], folder: Path, layers: list[Node]) -> 
         if len(chain) + len(layers) >= MAX_FILES:
             base.refuse((KEY,), f"leads to more than {MAX_FILES} files, which is the limit.")
         _gather(parse_file(path), [*chain, path], path.parent, layers)
-    layers.append(replace(root, entries=tuple(entry for entry in root.entries or () if entry.path != (KEY,))))
+    layers.append((replace(root, entries=tuple(e for e in root.entries or () if e.path != (KEY,))), folder))
 
 
 def _raised(node: Node, layer: int) -> Node:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from distreplay.imports import own_file
+from distreplay.imports import has_module, own_file
 
 if TYPE_CHECKING:
     from distreplay.config.schema import Config
@@ -27,24 +27,20 @@ def with_data_paths(config: Config, paths: dict[str, Path]) -> Config:
     return config.with_settings(**new)
 
 
-def beside(config: Config, folder: Path) -> Config:
-    """Find in `folder` the data that the working folder lacks, and settle `run.code`."""
-    paths = data_paths(config).items()
-    moved = {key: folder / path for key, path in paths if not os.path.exists(path) and os.path.exists(folder / path)}
-    config = with_data_paths(config, moved)
+def beside(config: Config, folders: Sequence[Path]) -> Config:
+    """Find in `folders` the data that the working folder lacks, and settle `run.code`."""
+    paths = {
+        key: next(filter(os.path.exists, (path, *(folder / path for folder in folders))), path)
+        for key, path in data_paths(config).items()
+    }
+    config = with_data_paths(config, paths)
     if config.run.code is None:
         texts = list(_texts((config.env, config.agent, config.reward)))
-        for candidate in (folder, Path()):
-            if any(own_file(text, candidate) or _is_module(text, candidate) for text in texts):
-                return config.with_settings(run={"code": candidate})
+        packages = {text.partition(":")[0].partition(".")[0] for text in texts if ":" in text}
+        for folder in (*folders, Path()):
+            if any(own_file(text, folder) for text in texts) or any(has_module(folder, name) for name in packages):
+                return config.with_settings(run={"code": folder})
     return config
-
-
-def _is_module(text: str, folder: Path) -> bool:
-    package = text.partition(":")[0].partition(".")[0]
-    if ":" not in text or not package.isidentifier() or package == "distreplay":
-        return False
-    return (folder / f"{package}.py").is_file() or any((folder / package).glob("*.py"))
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -94,7 +94,9 @@ def _rows(section: type, prefix: str) -> Iterator[tuple[str, str, str]]:
 
 
 def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else f"{value:_}" if type(value) is int and value > 9999 else json.dumps(value)
+    return (
+        value if isinstance(value, str) else f"{value:_}" if type(value) is int and value > 9999 else json.dumps(value)
+    )
 
 
 def _default(setting: Setting) -> Any:

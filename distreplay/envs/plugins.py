@@ -16,12 +16,15 @@ from distreplay.imports import Plugin, call_path, import_path, require_signature
 
 
 def with_plugins(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
-    for index, wrapper in enumerate(map(_as_plugin, settings.wrappers)):
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, name, None), gymnasium.Space):
+            raise InputError(f"env.id {settings.id} must set self.{name} to a Gymnasium space.")
+    for index, wrapper in enumerate(map(as_plugin, settings.wrappers)):
         what = f"env.wrappers.{index}"
         env = call_path(wrapper.name, what, {"env": env}, wrapper.args)
         if not isinstance(env, gymnasium.Env):
             raise InputError(f"{what} {wrapper.name} must return a gymnasium.Env, not {shape_of(env)}.")
-    return OwnReward(env, _as_plugin(settings.reward)) if settings.reward else env
+    return OwnReward(env, as_plugin(settings.reward)) if settings.reward else env
 
 
 class OwnReward(gymnasium.Wrapper):
@@ -44,5 +47,5 @@ class OwnReward(gymnasium.Wrapper):
         return obs, float(np.asarray(reward).item()), terminated, truncated, info
 
 
-def _as_plugin(entry: str | Plugin) -> Plugin:
+def as_plugin(entry: str | Plugin) -> Plugin:
     return Plugin(name=entry) if isinstance(entry, str) else entry

@@ -23,7 +23,7 @@ class Evaluator:
     ) -> None:
         torch.set_num_threads(1)
         self._plan, self._settings = agent, settings
-        self._agent = make_agent(agent, TorchStream(0))
+        self._agent = make_agent(agent, TorchStream(0)).eval()
         self._seeds = [int(n) for n in seed.generate_state(settings.episodes)]
         count = min(settings.envs, settings.episodes)
         self._players = [Player(factory, f"evaluator, env {i}", bool(settings.video) and not i) for i in range(count)]

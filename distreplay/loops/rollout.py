@@ -53,7 +53,7 @@ class Rollout:
         self._plan, self._settings, self._index = agent, settings, index
         mine, masks, network, *env_seeds = (int(n) for n in seed.generate_state(3 + settings.envs))
         self._rng, self._stream = np.random.default_rng(mine), TorchStream(network)
-        self._agent, self._updates = make_agent(agent, self._stream), 0
+        self._agent, self._updates = make_agent(agent, self._stream).eval(), 0
         self._replay = ReplayBuffer.attach(replay, Fleet(shards, replay.shards, supervised=True), masks)
         self._replay.fleet.turn = life % replay.shards
         self._reader, self._unpack = (

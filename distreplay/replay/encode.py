@@ -59,7 +59,7 @@ def _put(words: np.ndarray, field: Field, value: Any, count: int, start: int) ->
     if not field.size:
         _checked(field, value, count, start)
     elif not (plain and value.flags.carray and kernels.spread_floats(words, field.offset, value)):
-        stored = np.require(_checked(field, value, count, start), requirements="CW")
+        stored = np.require(_checked(field, value, count, start), requirements=("C", "W"))
         kernels.spread(words, field.offset, field.size, stored.reshape(-1).view(np.uint8))
 
 

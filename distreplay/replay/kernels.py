@@ -64,7 +64,7 @@ def spread_floats(words: np.ndarray, offset: int, values: np.ndarray) -> bool:
     for i in range(len(bits)):
         largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
     spread(words, offset, 4 * (len(bits) // len(values)), bits.view(np.uint8))
-    return largest < 0x7F800000
+    return bool(largest < 0x7F800000)
 
 
 @njit(cache=True)

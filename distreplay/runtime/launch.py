@@ -133,8 +133,9 @@ def _go_on(config: Config, earlier: Config, folder: RunFolder, start: _Start) ->
             way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
             print(f"{folder.name} is finished. {way_on} to go on.", flush=True)
             return DONE
-        if config.env.kwargs != earlier.env.kwargs:
-            log.warning("env.kwargs changed, but the replay keeps the steps taken with %s.", earlier.env.kwargs)
+        for name in ("kwargs", "wrappers"):
+            if getattr(config.env, name) != (before := getattr(earlier.env, name)):
+                log.warning("env.%s changed, but the replay keeps the steps taken with %s.", name, before)
         if config.demos and last.manifest["demos"] and earlier.demos and config.demos.path != earlier.demos.path:
             log.warning("demos.path is not read: the run keeps the demonstrations that it has stored.")
     with opener(config) as open_backend:

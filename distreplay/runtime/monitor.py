@@ -144,7 +144,8 @@ class Monitor:
         """An error in a callback is raised once the run is saved."""
         try:
             for callback in () if self.failure else self._callbacks:
-                self.stop |= bool(callback(dict(event)))
+                answer = callback(dict(event))  # one such as a file's `write` returns a number, and means nothing by it
+                self.stop |= isinstance(answer, bool | np.bool_) and bool(answer)
         except Exception as error:
             self.stop, self.failure = True, error
 

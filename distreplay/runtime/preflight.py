@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,8 @@ from distreplay.config.reader import dump
 from distreplay.config.schema import Config
 from distreplay.config.sections import HindsightSettings, PrioritySettings
 from distreplay.envs.build import EnvFactory, EnvFunction, can_render, has_method, stacked_keys
+from distreplay.envs.plugins import as_plugin
+from distreplay.envs.probe import probe
 from distreplay.errors import InputError
 from distreplay.loops.messages import AgentPlan, RewardPlan
 from distreplay.loops.playing import Player, random_actions
@@ -59,6 +61,7 @@ class Setup:
         fixed = {f"agent.{name}": value for name, value in self.config.agent.structure().items()}
         fixed.update({"env.id": self.factory.spec.id, "run.seed": self.config.run.seed})
         fixed["env.action_repeat"] = self.config.env.action_repeat
+        fixed["env.reward"] = self.config.env.reward and asdict(as_plugin(self.config.env.reward))
         fixed.update({"the observation": str(self.agent.obs), "the action": str(self.agent.action)})
         if reward := self.config.reward:  # the stored steps carry this reward
             fixed.update(
@@ -83,6 +86,7 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
     player = Player(factory, "start-up check", render=bool(config.eval.video))
     try:
         env = player.env
+        player.guarded("in its first step", probe, env, config.env)
         obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
         prior = read_prior(prior_copy or config.prior.path) if config.prior else None
         if prior:
@@ -111,9 +115,9 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
             plan = _plan(config, Spec.of(obs, action, info=_info_columns(config, player, action), **options), hindsight)
         _check_lengths(config, plan, config.env.max_episode_steps or _step_limit(factory))
         if config.agent.foreign_code():
-            from distreplay.loops.rehearsal import rehearse
+            from distreplay.loops.rehearsal import Rehearsal
 
-            rehearse(agent, player.reset(0))
+            Rehearsal(agent, player.reset(0)).run()
         if hindsight or replay.info or config.env.reward:
             _check_steps(plan, player)
         if config.run.stop_metric == "success":

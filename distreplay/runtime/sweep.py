@@ -17,15 +17,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from distreplay.checkpoint.mirrored import readable, run_folder
+from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config, load_config
 from distreplay.errors import InputError
 from distreplay.files import make_folder
+from distreplay.metrics.curves import experiment
 from distreplay.runtime.signals import CTRL_C, STOPPED_EARLY, StopSignals
 
 if TYPE_CHECKING:
     from distreplay.runtime.jobs import Jobs
 
 MAX_TRIALS = 1000
+MAY_CHANGE = ("runtime.", "learner.device", "learner.threads", "workers.threads", "workers.hang_seconds")
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,22 @@ def plan(source: str, overrides: Sequence[str], grid: Sequence[str], seeds: int,
             words = ["run.stop_at=null", *overrides, *point, f"run.seed={seed}", f"run.dir={out.rstrip('/')}/{name}"]
             trials[name] = Trial(name, source, words, load_config(source, words))
     return list(trials.values())
+
+
+def refuse_other_runs(trials: Sequence[Trial]) -> None:
+    """A run of other settings in a trial's folder would pass for its result."""
+    for trial in trials:
+        if not run_folder(location := str(trial.config.run.dir)).holds_run():
+            continue
+        with readable(location, ("config.yaml",)) as folder:
+            earlier = read_config(Config, folder.config)
+        before, now = experiment(dump(earlier)), experiment(dump(trial.config.resolved(earlier)))
+        for key in before | now:
+            if before.get(key) != now.get(key) and not key.startswith(MAY_CHANGE):
+                raise InputError(
+                    f"{location} holds a run with {key}={before.get(key, 'null')}, and this sweep gives "
+                    f"{now.get(key, 'null')}. Undo that, or choose another --out."
+                )
 
 
 def run_here(trials: Sequence[Trial], logs: Path, parallel: int) -> int:

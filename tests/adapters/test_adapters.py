@@ -52,3 +52,9 @@ def test_it_trains_with_hindsight_and_n_step_returns_and_is_saved(tmp_path):
     model.load_replay_buffer(tmp_path / "buffer")
     batch = model.replay_buffer.sample(500)
     assert model._n_updates and set(np.unique(batch.discounts)) == {0, 0.25, 0.5} and (batch.rewards == 0).any()
+
+
+def test_learning_may_start_before_any_env_has_filled_a_piece():
+    envs = make_vec_env("CartPole-v1", 8, seed=0)
+    model = stable_baselines3.DQN("MlpPolicy", envs, learning_starts=8, replay_buffer_class=sb3.ReplayBuffer, seed=0)
+    assert model.learn(32)._n_updates == 1 and model.replay_buffer.size() == 32

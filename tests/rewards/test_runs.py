@@ -5,12 +5,15 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 
 from distreplay.cli.data import collect
 from distreplay.cli.rewards import fit_reward
 from distreplay.datasets import read_dataset
 from distreplay.errors import InputError
+from distreplay.rewards.fit import _calibrate
 from distreplay.rewards.labeller import Labeller
+from distreplay.rewards.videos import read_videos
 from distreplay.runtime import launch
 from tests.runtime.helpers import ODD, command, events, settings, started, summary, train, wait_for
 
@@ -73,3 +76,20 @@ def test_a_pool_on_ray_labels_every_step_though_a_labeller_is_killed(fitted, tmp
 def test_a_reward_that_cannot_work_is_refused(preset, overrides, message, fitted, tmp_path):
     with pytest.raises(InputError, match=message):
         train(tmp_path, f"reward.path={fitted / 'tcc'} {overrides}", preset)
+
+
+def test_a_fit_leaves_the_subgoals_apart_and_the_classifier_unsaturated(fitted):
+    videos = read_videos(fitted / "videos")
+    with torch.no_grad():
+        net = torch.nn.Sequential(torch.nn.Linear(1, 1))
+        net[0].weight.fill_(-1), net[0].bias.fill_(-20)
+
+        def embed(frames):
+            return net(torch.tensor([[frame.mean()] for frame in frames], dtype=torch.float32)).numpy()
+
+        before = embed(videos[0].frames)
+        _calibrate(net, videos, "classifier", embed)
+        assert embed([video.frames[0] for video in videos]).mean() == pytest.approx(-3)
+        assert np.ptp(embed(videos[0].frames) / before) < 1e-5
+        _calibrate(net, videos, "tcc", embed)
+        assert abs(np.concatenate([embed(video.frames) for video in videos]).mean()) < 1e-5

@@ -15,7 +15,7 @@ SERIAL = (*SMALL.split(), "runtime.mode=serial")
 
 def test_it_takes_a_dict_and_a_factory_and_returns_the_summary(tmp_path):
     heard, config = [], {"agent": {"name": "td3"}, "run": {"dir": tmp_path}}
-    done = distreplay.train(config, *SERIAL, env=lambda: Odd(length=7), callbacks=[heard.append])
+    done = distreplay.train(config, *SERIAL, env=lambda: Odd(length=7), callbacks=[heard.append, len])
     assert done == {**summary(tmp_path), "run_dir": str(tmp_path)} and done["status"] == "finished"
     assert [(e["env_steps"], e["eval_length"]) for e in heard if e["event"] == "eval"] == [(100, 7), (200, 7), (300, 7)]
     assert any("loss/critic" in event for event in heard) and heard[-1]["event"] == "end"
