@@ -84,6 +84,7 @@ class Lease:
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket, self._id, self._beats = bucket, secrets.token_hex(8), 0
+        self._lost_to: str | None = None
 
     def take(self) -> None:
         if (first := self._bucket.read(LEASE)) is not None:
@@ -96,8 +97,11 @@ class Lease:
         self._write()
 
     def check(self) -> None:
-        if (now := self._bucket.read(LEASE)) is not None and self._id.encode() not in now:
-            raise RunError(f"{self._bucket.uri} has been taken over by {_holder(now)}, so this run saves no more.")
+        """A lease that is gone is lost too: another run has come and ended."""
+        if not self._lost_to and self._id.encode() not in (now := self._bucket.read(LEASE) or b""):
+            self._lost_to = _holder(now)
+        if self._lost_to:
+            raise RunError(f"{self._bucket.uri} has been taken over by {self._lost_to}, so this run saves no more.")
 
     def renew(self) -> None:
         self.check()

@@ -88,6 +88,8 @@ class MirroredFolder(RunFolder):
         """Data first and manifests last; then, in the opposite order, remove what the run no longer keeps."""
         self._upload_logs()
         files = {name: stamp for name, stamp in self._files().items() if "/" in name}
+        self._upload({name: stamp for name, stamp in files.items() if "/chunks/" in name})  # their names are unique
+        self._lease.check()
         self._upload(dict(sorted(files.items(), key=lambda item: item[0].endswith(MANIFEST))))
         with self._logs:
             gone = [name for name in self._sent if "/" in name and name not in files]

@@ -73,7 +73,7 @@ class Checkpoints:
         about: Mapping[str, Any],
         content: Callable[[], Mapping[str, Any]],
         plan: BufferPlan,
-        shards: Sequence[Link],
+        shards: Sequence[Link | dict[str, Any]],
         keep: int,
     ) -> Checkpoint:
         """`about` describes the agent, and `content` the run. A failure leaves only what was there before.

@@ -33,7 +33,7 @@ def submit(
     jobs = _jobs(address)
     job = jobs.submit(settings, Path(config).stem, resume, any_version)
     print(f"Submitted {job}. Look after it with: distreplay status|stop|fetch {_naming(job, address)}", flush=True)
-    if follow:
+    if follow or jobs.fails_to_start(job):
         _follow(jobs, job)
 
 
@@ -58,6 +58,7 @@ def stop(job: Job, address: Dashboard) -> None:
     state = jobs.stop(job)
     print(*jobs.log(job).splitlines()[-1:], sep="")
     print(f"{job} has {state['state']}. Its folder is {state['run_dir']}.")
+    raise Exit(int(state["state"] == "failed"))
 
 
 def fetch(

@@ -79,7 +79,8 @@ class Graphed:
         count = int(agent.updates)
         agent.metrics.clear()  # another phase's would be frozen into this one
         try:
-            with torch.cuda.graph(graph, stream=self._stream):
+            # The outer one puts the stream back, which a capture that fails does not.
+            with torch.cuda.stream(self._stream), torch.cuda.graph(graph, stream=self._stream):
                 output = agent.update(*static)
         finally:
             agent.updates.fill_(count)  # a capture runs nothing

@@ -30,10 +30,15 @@ class ChunkPool:
         self.folder = folder
         self.known: dict[int, list[dict[str, Any]]] = {}
 
-    def save(self, links: Sequence[Link], layout: Layout) -> list[dict[str, Any]]:
-        """Stream each shard to disk while it goes on serving. Returns their entries for a manifest."""
+    def save(self, links: Sequence[Link | dict[str, Any]], layout: Layout) -> list[dict[str, Any]]:
+        """Stream each shard to disk while it goes on serving. Returns their entries for a manifest.
+
+        An earlier entry in place of a link is kept as it is.
+        """
         self.folder.mkdir(parents=True, exist_ok=True)
-        entries = [self._save_shard(shard, link, layout) for shard, link in enumerate(links)]
+        entries = [
+            link if isinstance(link, dict) else self._save_shard(i, link, layout) for i, link in enumerate(links)
+        ]
         sync_folder(self.folder)
         return entries
 

@@ -18,9 +18,10 @@ from distreplay.runtime.joining import join, session
 from distreplay.runtime.needs import Needs
 from distreplay.runtime.nodes import Nodes
 from distreplay.runtime.nursery import Nursery
-from distreplay.runtime.placement import compare, demands, nodes_of, scales_up
+from distreplay.runtime.placement import compare, demands, nodes_of, require_gpus, scales_up
 
 SLICE_SECONDS = 0.25
+TOKEN_BYTES = 1_000_000
 
 
 class Backend(Protocol):
@@ -110,8 +111,10 @@ class OnRay:
         self._needs, self._python, config = needs, python, needs.setup.config
         address, self._embedded = config.runtime.address, None
         self._borrowed = session() is not None
+        self._code = config.run.code
         if address and not self._borrowed:
-            join(address, config.run.code)
+            join(address, self._code)
+            self._code = None  # it is the actors' working folder. Another node may have other code at the same path.
         elif not self._borrowed:
             self._embedded = EmbeddedRay(needs.cpus, OBJECT_STORE_BYTES + config.workers.count * 20_000_000)
         import ray
@@ -127,6 +130,8 @@ class OnRay:
             self.learner_device = "cuda"
         try:
             self.lack = compare(needs, nodes, ray.get_runtime_context().gcs_address) if self.on_cluster else None
+            if not self.on_cluster:
+                require_gpus(needs, nodes)
         except InputError:
             self.close()
             raise
@@ -135,12 +140,14 @@ class OnRay:
         from distreplay.runtime.ray_links import spawn
 
         demand = self._demands[role]
-        if replacement and role != "worker":  # by now the workers may hold every CPU
-            demand = replace(demand, resources={**demand.resources, "CPU": 0})
+        if replacement and role != "worker" and self.on_cluster:
+            # By now the workers may hold every CPU. And Ray hands an actor that asks for nothing to a random node,
+            # though that be the lost one.
+            demand = replace(demand, resources={"memory": TOKEN_BYTES, **demand.resources, "CPU": 0})
         options = demand.options()
         if self.nodes.away:
             options["label_selector"].setdefault("ray.io/node-id", f"!in({','.join(sorted(self.nodes.away))})")
-        return spawn(role, self._needs.threads(role), self._needs.setup.config.run.code, self._python, **options)
+        return spawn(role, self._needs.threads(role), self._code, self._python, **options)
 
     def wants(self, role: str) -> str:
         return str(self._demands[role]) if self.on_cluster else "a process"

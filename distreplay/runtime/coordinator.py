@@ -202,7 +202,7 @@ class Coordinator:
         def saved() -> bool:
             if supervisor.saves + self._ledger.failed_saves > before:
                 return True
-            self._crew.require_placed([*self._crew.learners, *self._crew.shards])
+            self._crew.require_placed(self._crew.learners)
             supervisor.save()
             return False
 

@@ -65,16 +65,13 @@ class Member:
         self._crew = crew
         self.calls: deque[Call] = deque()
         self.deaths: list[str] = []  # the node of each that came in quick succession
-        self.replaced = self.retired = False
-        self.start()
+        self.replaced = self.retired = self.asked_for = False
+        self._forget()
 
     def start(self) -> None:
-        self._drop_calls()
+        self._forget()
         self.link: Link = self._crew.backend.spawn(self.role, self.replaced)
-        self.place: dict[str, Any] | None = None
-        self.ready = False
-        self.life = Life()
-        self.born = self.heard = time.monotonic()
+        self.asked_for = True
         self.send("locate")
 
     @property
@@ -109,6 +106,13 @@ class Member:
         self.retired, self.ready = True, False
         self._drop_calls()
 
+    def _forget(self) -> None:
+        self._drop_calls()
+        self.place: dict[str, Any] | None = None
+        self.ready = False
+        self.life = Life()
+        self.born = self.heard = time.monotonic()
+
     def _drop_calls(self) -> None:
         self._crew.granted[self.role] -= sum(call.amount for call in self.calls)
         self.calls.clear()
@@ -125,8 +129,11 @@ class Crew:
         self.members: list[Member] = []
         self.learners, self.shards, self.labellers = map(self._hire, ("learner", "shard", "labeller"))
         self.learner, (self.evaluator,) = self.learners[0], self._hire("evaluator")
-        # On a cluster the workers come last, or they could take the only places that suit the others.
-        self.workers = [] if backend.on_cluster else self._hire("worker")
+        others, self.workers = self.members[len(self.learners) :], self._hire("worker")
+        # On a cluster each turn waits until those before have places, or it could take the only ones that suit them.
+        self._turns = deque([self.learners, others] if needs.needs_gpu else [[*self.learners, *others]])
+        self._turns.append(self.workers)
+        self._take_turns()
         self._swept, self._avoided = time.monotonic(), backend.nodes.away
         self._written: dict[str, Any] = {}
 
@@ -148,8 +155,7 @@ class Crew:
         if now - self._swept < SWEEP_SECONDS:
             return
         self._swept = now
-        if not self.workers and all(member.place for member in self.members):
-            self.workers += self._hire("worker")
+        self._take_turns()
         self.write_roster()
         if not self.backend.remote:
             return
@@ -166,7 +172,7 @@ class Crew:
                 yield member, ActorLost(f"It hung: no answer for {limit:g} s. {advice}")
         if self._avoided != nodes.away:  # those that wait for a place may have been sent there, or be barred from it
             self._avoided = nodes.away
-            self.restart([member for member in self.members if not member.place and not member.retired])
+            self.restart([member for member in self.members if not member.place and member.calls])
 
     def require_placed(self, members: list[Member]) -> None:
         for member in members:
@@ -174,7 +180,10 @@ class Crew:
                 raise RunError(f"The last checkpoint was not saved: Ray found no place for a new {member.name}.")
 
     def went_with_node(self, members: list[Member], error: ActorLost) -> bool:
-        return isinstance(error, NodeLost) or bool(self.backend.nodes.lost({m.node for m in members if m.node}))
+        nodes = self.backend.nodes
+        if isinstance(error, NodeLost) or nodes.lost({member.node for member in members if member.node}):
+            return True
+        return any(not member.place and nodes.any_died_since(member.born) for member in members)  # on its way there
 
     def count_death(self, member: Member, error: ActorLost, with_node: bool) -> None:
         """Raises when the member has died too often. Deaths that a lost node explains do not count."""
@@ -216,8 +225,14 @@ class Crew:
             reply.wait(max(deadline - time.monotonic(), 0))
         for member in self.members:
             with contextlib.suppress(Exception):  # an env that fails to close must not hide how the run ended
-                member.link.close()
+                if member.asked_for:
+                    member.link.close()
         self._roster.unlink(missing_ok=True)
+
+    def _take_turns(self) -> None:
+        while self._turns and not (self.backend.on_cluster and any(m.asked_for and not m.place for m in self.members)):
+            for member in self._turns.popleft():
+                member.start()
 
     def _hire(self, role: str) -> list[Member]:
         count = self._counts[role]

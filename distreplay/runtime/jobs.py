@@ -31,7 +31,8 @@ from distreplay.runtime.placement import Node
 from distreplay.runtime.shipping import check_size
 
 HEAD_RUNS = "~/distreplay-runs"  # where a relative run.dir starts: a job's working folder does not last
-CONNECT_SECONDS, ANSWER_SECONDS, STOP_SECONDS = 10, 120, 1800
+CONNECT_SECONDS, START_SECONDS, ANSWER_SECONDS, STOP_SECONDS = 10, 25, 120, 1800
+_BEGAN, _SAVED = "Run folder: ", re.compile(r"^(Stopped|Finished|Reached run\.stop_at) after ", re.MULTILINE)
 _OURS = "_distreplay"  # a folder among the user's files
 
 
@@ -68,16 +69,19 @@ class Jobs:
             except (KeyError, ValueError, RuntimeError) as error:
                 raise ConnectionError(error) from None
 
-    def submit(self, config: Config, name: str, resume: bool = False, any_version: bool = False) -> str:
-        """Returns the job's id."""
+    def require_same_ray(self) -> None:
         import ray
 
-        theirs = self._client._server_ray_version
-        if theirs != ray.__version__ and not any_version:
+        if (theirs := self._client._server_ray_version) != ray.__version__:
             raise InputError(
                 f"The cluster at {self.address} has Ray {theirs}, but this machine has Ray {ray.__version__}. Install "
-                "the same on both, or pass --any-version."
+                "the same on both, or pass --any-version to submit."
             )
+
+    def submit(self, config: Config, name: str, resume: bool = False, any_version: bool = False) -> str:
+        """Returns the job's id."""
+        if not any_version:
+            self.require_same_ray()
         if config.runtime.mode == "serial":
             raise InputError("runtime.mode is serial, which cannot use a cluster. Remove it.")
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:80]
@@ -92,6 +96,13 @@ class Jobs:
             self._start(job, Path(folder), words, {"distreplay_run_dir": run_dir})
         return job
 
+    def fails_to_start(self, job: str) -> bool:
+        """Waits, for a short while at most, until the job has passed its checks."""
+        deadline = time.monotonic() + START_SECONDS
+        while not (state := self.state(job))["ended"] and time.monotonic() < deadline and _BEGAN not in self.log(job):
+            time.sleep(0.5)
+        return state["ended"] and state["exit_status"] != 0
+
     def runs(self) -> list[dict[str, Any]]:
         with self._explained():
             found = [job for job in self._client.list_jobs() if "distreplay_run_dir" in (job.metadata or {})]
@@ -101,11 +112,15 @@ class Jobs:
         """Its `job`, `state`, whether it has `ended`, its `exit_status` and `run_dir`."""
         with self._explained():
             try:
-                return _described(self._client.get_job_info(job))
+                info = self._client.get_job_info(job)
             except RuntimeError as error:
                 if "404" not in str(error):
                     raise
                 raise InputError(f"{self.address} has no job {job}. `distreplay status` lists its jobs.") from None
+        # Ray keeps no exit code of a job that it was told to stop.
+        if info.status.value == "STOPPED" and _BEGAN in (log := self.log(job)) and not _SAVED.search(log):
+            return {**_described(info), "state": "failed", "exit_status": 1}
+        return _described(info)
 
     def log(self, job: str) -> str:
         with self._explained():
@@ -198,9 +213,7 @@ def _stage(config: Config, folder: Path) -> Config:
     data = {key: path.expanduser() for key, path in data_paths(config).items() if path.expanduser().exists()}
     if code and not code.is_dir():
         raise InputError(f"run.code is {code}, which is not a folder.")
-    check_size(
-        *filter(None, [code]), *(p for p in data.values() if not (code and p.resolve().is_relative_to(code.resolve())))
-    )
+    check_size(*filter(None, [code]), *data.values())
     (folder / _OURS).mkdir()
     for file in check_size(code) if code else ():
         target = folder / file.relative_to(code or "")

@@ -36,13 +36,17 @@ def session() -> Any:
     return ray if ray and ray.is_initialized() else None
 
 
+def in_job() -> bool:
+    """A Ray job has a working folder, and was checked as it was sent."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
 def join(address: str, code: Path | None = None) -> None:
     """`code` is a folder that the run's actors get as their working folder."""
-    in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ  # which has a working folder, and was checked as it was sent
-    if (named := os.environ.get("RAY_ADDRESS", address) if address == "auto" else address) != "auto" and not in_job:
+    if (named := os.environ.get("RAY_ADDRESS", address) if address == "auto" else address) != "auto" and not in_job():
         _check(named)
     shipped = None
-    if code and not in_job:
+    if code and not in_job():
         check_size(code)
         shipped = {"working_dir": str(code), "excludes": excludes(code)}
     import ray

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from distreplay.calls import Link
+from distreplay.calls import Link, LocalLink
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
 from distreplay.envs.build import EnvFunction
 from distreplay.errors import CorruptError, InputError
@@ -17,7 +17,7 @@ from distreplay.loops.messages import LearnerState
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.fleet import Fleet
 from distreplay.replay.plan import new_incarnation
-from distreplay.replay.shard import ShardPlan
+from distreplay.replay.shard import Shard, ShardPlan
 from distreplay.runtime.demos import add_demos, lacks_demos
 from distreplay.runtime.ledger import Ledger
 from distreplay.runtime.preflight import Setup
@@ -91,9 +91,13 @@ class Keeper:
                 log.warning("Shard %d starts empty. %s", shard, error)
                 return 0
             self._checkpoints.pool.known[shard] = saved.restore_one(shard, link, self._setup.replay.spec)
-            return saved.stores[shard]["size"] + saved.stores[shard]["evicted"]
+            return self.saved_steps(shard)
 
         return self._submit(job)
+
+    def saved_steps(self, shard: int) -> int:
+        entry = self.last and self.last.replay.stores[shard]
+        return entry["size"] + entry["evicted"] if entry else 0
 
     def learner_state(self) -> Future:
         """For a new learner: its last saved state, or None."""
@@ -108,7 +112,8 @@ class Keeper:
 
         return self._submit(job)
 
-    def save(self, learner: LearnerState, ledger: Ledger, links: list[Link]) -> Future:
+    def save(self, learner: LearnerState, ledger: Ledger, links: list[Link | None]) -> Future:
+        """A shard that is away is saved as it would come back."""
         setup, config = self._setup, self._setup.config
         of_learner = {name: getattr(ledger, name) for name in ("finished", "last_score", "evaluations")}
 
@@ -120,8 +125,11 @@ class Keeper:
 
         def job() -> None:
             about = {**setup.about_agent, "env_steps": ledger.env_steps}
+            shards = [link or self._absent(shard) for shard, link in enumerate(links)]
             try:
-                self.last = self._checkpoints.save(learner, about, content, setup.replay, links, config.checkpoint.keep)
+                self.last = self._checkpoints.save(
+                    learner, about, content, setup.replay, shards, config.checkpoint.keep
+                )
                 self._upload()
             finally:
                 self.saved_at = time.monotonic()
@@ -132,6 +140,11 @@ class Keeper:
     def close(self) -> None:
         if self._thread:
             self._thread.shutdown(cancel_futures=True)
+
+    def _absent(self, shard: int) -> Link | dict[str, Any]:
+        if self.last:
+            return self.last.replay.stores[shard]
+        return LocalLink(Shard(self.shard_plan(shard, restarted=True)))
 
     def _submit(self, job: Callable[[], Any]) -> Future:
         if self._thread and (wake := self._wake):

@@ -32,7 +32,7 @@ from distreplay.runtime.backends import Backend, opener
 from distreplay.runtime.coordinator import Coordinator
 from distreplay.runtime.crew import Crew
 from distreplay.runtime.demos import check_demos, lacks_demos
-from distreplay.runtime.joining import session
+from distreplay.runtime.joining import in_job, session
 from distreplay.runtime.keeper import Keeper
 from distreplay.runtime.ledger import Ledger
 from distreplay.runtime.monitor import Callback, Monitor
@@ -226,5 +226,6 @@ def _run(
     if done:
         progress.say(f"{'Reached run.stop_at' if solved else 'Finished'} after {counts}.")
         return DONE
-    progress.say(f"Stopped after {counts}. Go on with: distreplay resume {shlex.quote(folder.name)}")
+    way_on = "submit CONFIG --resume run.dir=" if in_job() else "resume "
+    progress.say(f"Stopped after {counts}. Go on with: distreplay {way_on}{shlex.quote(folder.name)}")
     return CTRL_C if signals.received == signal.SIGINT else STOPPED_EARLY

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -18,6 +19,7 @@ class Nodes:
         self._probes = ThreadPoolExecutor(64, "probe")
         self._again: dict[str, Future[bool]] = {}
         self.away: frozenset[str] = frozenset()  # unreachable, but alive for all that Ray knows
+        self._dead, self._noticed = 0, 0.0
 
     def lost(self, ids: Collection[str]) -> set[str]:
         """Those of the nodes that are dead or cannot be reached. It waits for at most one probe's time."""
@@ -27,6 +29,11 @@ class Nodes:
         asked = {node: self._probes.submit(_answers, alive[node]) for node in set(ids) - self.away if node in alive}
         self.away |= {node for node, probe in asked.items() if not probe.result()}
         return {node for node in ids if node in self.away or node not in alive}
+
+    def any_died_since(self, moment: float) -> bool:
+        """As far as the driver has noticed, which may be later than the death."""
+        self._alive()
+        return self._noticed > moment
 
     def look_again(self) -> None:
         """Forget the nodes that have come back, or that Ray has given up. It never waits for a probe."""
@@ -41,6 +48,8 @@ class Nodes:
 
     def _alive(self) -> dict[str, tuple[str, int]]:
         rows = self._table() if self._table else ()
+        if (dead := sum(not row["Alive"] for row in rows)) > self._dead:
+            self._dead, self._noticed = dead, time.monotonic()
         return {row["NodeID"]: (row["NodeManagerAddress"], row["NodeManagerPort"]) for row in rows if row["Alive"]}
 
 

@@ -90,11 +90,27 @@ def compare(needs: Needs, nodes: Sequence[Node], address: str) -> str | None:
     )
 
 
+def require_gpus(needs: Needs, nodes: Sequence[Node]) -> None:
+    """On one machine, where nothing else is reserved."""
+    device, wanted = needs.setup.config.learner.device, demands(needs, nodes, on_cluster=False)
+    if needs.labels_on_gpu and device.partition(":")[2] not in ("", "0"):
+        raise InputError(f"learner.device is {device}, but with reward.device=cuda Ray deals the GPUs out. Write cuda.")
+    if (need := _total(needs, wanted, "GPU")) > (has := sum(node.resources.get("GPU", 0) for node in nodes)) + 1e-6:
+        raise InputError(
+            f"This run needs {_amounts({'GPU': need})}, but this machine has {has:g}. Lower learner.count, or set "
+            "reward.device=cpu."
+        )
+
+
+def _total(needs: Needs, wanted: Mapping[str, Demand], name: str) -> float:
+    return sum(wanted[role].resources.get(name, 0) * count for role, count in needs.counts.items())
+
+
 def _shortfall(needs: Needs, nodes: Sequence[Node], where: str) -> tuple[str, str] | None:
     """Why the run does not fit, and the way out. The actors are dealt out in the order in which a run starts them."""
     wanted = demands(needs, nodes)
     for name in ("GPU", "CPU"):
-        need = sum(wanted[role].resources.get(name, 0) * count for role, count in needs.counts.items())
+        need = _total(needs, wanted, name)
         if need > (has := sum(node.resources.get(name, 0) for node in nodes)) + 1e-6:
             way_out = "Lower workers.count or replay.shards"
             if name == "GPU":

@@ -15,11 +15,11 @@ _MARKS = ("pyvenv.cfg", "conda-meta", ".lock", "best.safetensors")  # of an envi
 
 def check_size(*paths: Path) -> list[Path]:
     """The files to ship, of files or folders. Too many are refused before the rest are looked at."""
-    files, size = [], 0
+    files, size = dict[str, Path](), 0
     for path in paths:
         for file, shipped in _walk(path) if path.is_dir() else [(path, True)]:
-            if shipped:
-                files.append(file)
+            if shipped and (name := os.path.abspath(file)) not in files:
+                files[name] = file
                 size += file.stat().st_size
             if size > MAX_BYTES or len(files) > MAX_FILES:
                 raise InputError(
@@ -27,7 +27,7 @@ def check_size(*paths: Path) -> list[Path]:
                     f"{MAX_FILES:,} files in all. Keep the config and its code in a folder of their own, and put "
                     "large data on the cluster."
                 )
-    return files
+    return list(files.values())
 
 
 def excludes(folder: Path) -> list[str]:

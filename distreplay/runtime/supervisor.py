@@ -109,9 +109,9 @@ class Supervisor:
             self._relink(member, None)
 
     def save(self) -> None:
-        """Begin a checkpoint, unless one is under way or an actor that it needs is away."""
+        """Begin a checkpoint, unless one is under way or an actor is about to come back."""
         learner = self._crew.learner
-        if not self.saving and learner.ready and all(shard.ready for shard in self._crew.shards):
+        if not self.saving and learner.ready and self._shards_settled():
             self.saving = learner.life.saving = True
             learner.send("state")
 
@@ -131,10 +131,12 @@ class Supervisor:
 
     def _write(self, state: LearnerState) -> None:
         self._crew.learner.life.saving = False
-        links = [link for link in self._links if link]
-        if len(links) < len(self._crew.shards):  # one was lost meanwhile
+        if not self._shards_settled():  # one was lost meanwhile
             self.saving = False
             return
+        for shard in self._crew.shards:
+            if not shard.ready:
+                self._count_lost(shard, self._keeper.saved_steps(shard.index))
         start = time.monotonic()
 
         def written(done: Future) -> None:
@@ -152,7 +154,7 @@ class Supervisor:
                 return
             self.saves, self.save_error, self.save_seconds = self.saves + 1, None, time.monotonic() - start
 
-        self._jobs.append((self._keeper.save(state, self._ledger, links), written))
+        self._jobs.append((self._keeper.save(state, self._ledger, list(self._links)), written))
 
     def _create(self, member: Member) -> None:
         setup, config = self._setup, self._setup.config
@@ -207,10 +209,21 @@ class Supervisor:
         except ActorLost as error:
             self.on_death(shard, error)
             return
-        if known := self.stats[shard.index]:
-            self._ledger.lost_steps += max(known["added"] - restored, 0)
-        self.stats[shard.index], shard.ready = None, True
+        self._count_lost(shard, restored)
+        shard.ready = True
         self._relink(shard, link)
+
+    def _count_lost(self, shard: Member, kept: int) -> None:
+        if known := self.stats[shard.index]:
+            self._ledger.lost_steps += max(known["added"] - kept, 0)
+        self.stats[shard.index] = None
+
+    def _shards_settled(self) -> bool:
+        """Each is ready, or has long had no place. It may never get one, and the rest must still be saved."""
+        late = time.monotonic() - self._setup.config.runtime.node_seconds
+        return all(
+            shard.ready or (self.started and not shard.place and shard.born < late) for shard in self._crew.shards
+        )
 
     def _relink(self, shard: Member, link: Link | None) -> None:
         self._links[shard.index] = link

@@ -12,7 +12,8 @@ def survey(needs: Needs, dashboard: str | None = None) -> list[str]:
     if dashboard:
         from distreplay.runtime.jobs import Jobs
 
-        address, nodes = dashboard, Jobs(dashboard).nodes()
+        (jobs := Jobs(dashboard)).require_same_ray()
+        address, nodes = dashboard, jobs.nodes()
     elif address := needs.setup.config.runtime.address or "":
         join(address)
         import ray

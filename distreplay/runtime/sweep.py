@@ -148,14 +148,16 @@ case "$SLURM_ARRAY_TASK_ID" in
 {cases}esac
 {shlex.quote(sys.executable)} -m distreplay "${{words[@]}}" &
 run=$!
-trap 'kill -USR1 "$run"' USR1 TERM
+warned=no
+trap 'warned=yes; kill -USR1 "$run"' USR1
+trap 'kill -USR1 "$run"' TERM # from scancel: save, but do not come back
 wait "$run"
 status=$?
 if [ "$status" -gt 128 ]; then # a signal ends the first wait early
     wait "$run"
     status=$?
 fi
-if [ "$status" = {STOPPED_EARLY} ]; then
+if [ "$status" = {STOPPED_EARLY} ] && [ "$warned" = yes ]; then
     scontrol requeue "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"
 fi
 exit "$status"

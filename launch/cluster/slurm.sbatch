@@ -50,14 +50,16 @@ fi
 
 distreplay train --resume "$@" runtime.address="$head:$port" runtime.wait_for_nodes=true &
 run=$!
-trap 'kill -USR1 "$run"' USR1 TERM
+warned=no
+trap 'warned=yes; kill -USR1 "$run"' USR1
+trap 'kill -USR1 "$run"' TERM # from scancel: save, but do not come back
 wait "$run"
 status=$?
 if [ "$status" -gt 128 ]; then # a signal ends the first wait early
     wait "$run"
     status=$?
 fi
-if [ "$status" = 75 ]; then
+if [ "$status" = 75 ] && [ "$warned" = yes ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -97,7 +97,9 @@ def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(tmp_path, monkeypat
         with pytest.raises(InputError, match="is in use by process"), mirrored.run_folder(uri):
             pass
     (dead := bucket.Lease(Bucket(uri))).take()
-    with mirrored.run_folder(uri), pytest.raises(RunError, match="taken over"):
+    with mirrored.run_folder(uri):
+        pass
+    with pytest.raises(RunError, match="taken over"):
         dead.renew()
 
 

@@ -78,8 +78,8 @@ def test_a_reward_that_cannot_work_is_refused(preset, overrides, message, fitted
         train(tmp_path, f"reward.path={fitted / 'tcc'} {overrides}", preset)
 
 
-def test_a_fit_leaves_the_subgoals_apart_and_the_classifier_unsaturated(fitted):
-    videos = read_videos(fitted / "videos")
+def test_calibration_scales_the_logits_and_centres_the_embeddings(fitted):
+    videos = read_videos(fitted / "videos", (8, 8))
     with torch.no_grad():
         net = torch.nn.Sequential(torch.nn.Linear(1, 1))
         net[0].weight.fill_(-1), net[0].bias.fill_(-20)

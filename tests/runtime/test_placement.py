@@ -15,7 +15,7 @@ from distreplay.errors import InputError
 from distreplay.runtime import launch, shipping
 from distreplay.runtime.jobs import Jobs
 from distreplay.runtime.nodes import Nodes
-from distreplay.runtime.placement import AUTOSCALING, MARKET, Node, compare, demands
+from distreplay.runtime.placement import AUTOSCALING, MARKET, Node, compare, demands, require_gpus
 from tests.runtime.helpers import wait_for
 
 ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
@@ -53,6 +53,8 @@ def test_a_run_is_compared_with_its_cluster(overrides, nodes, message):
 def test_a_gpu_that_is_asked_for_is_waited_for():
     assert demands(needs("learner.device=cuda"), [STEADY])["learner"].options()["num_gpus"] == 1
     assert demands(needs(""), [STEADY])["learner"].options()["num_gpus"] == 0
+    with pytest.raises(InputError, match="needs 2 GPUs, but this machine has 1"):
+        require_gpus(needs("learner.device=cuda learner.count=2"), [Node({"GPU": 1})])
 
 
 def test_a_node_is_lost_while_it_cannot_be_reached():
@@ -124,7 +126,8 @@ def test_linters_pass(linter, file):
     assert result.returncode == 0, result.stdout
 
 
-def test_the_slurm_script_passes_the_warning_on_and_requeues(tmp_path):
+@pytest.mark.parametrize("sent", [signal.SIGUSR1, signal.SIGTERM])
+def test_the_slurm_script_has_the_run_save_and_requeues_unless_it_is_cancelled(sent, tmp_path):
     """The commands that it calls are stand-ins, which note their arguments."""
     note = f'#!/bin/sh\necho "${{0##*/}} $*" >> {tmp_path}/calls\n'
     run = f"trap 'sleep 0.3; exit 75' USR1; touch {tmp_path}/began; while :; do sleep 0.1; done"
@@ -135,7 +138,7 @@ def test_the_slurm_script_passes_the_warning_on_and_requeues(tmp_path):
     line = ["bash", ROOT / "launch/cluster/slurm.sbatch", "my config.yaml", "run.dir=a"]
     with subprocess.Popen(line, env={**job, "PATH": f"{tmp_path}:/usr/bin:/bin"}) as script:
         wait_for((tmp_path / "began").exists)
-        script.send_signal(signal.SIGUSR1)
+        script.send_signal(sent)
     calls = (tmp_path / "calls").read_text()
-    assert script.returncode == 75 and calls.endswith("scontrol requeue 7\n")
+    assert script.returncode == 75 and ("scontrol requeue 7\n" in calls) == (sent == signal.SIGUSR1)
     assert "distreplay train --resume my config.yaml run.dir=a runtime.address=first:20007" in calls

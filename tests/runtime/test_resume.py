@@ -14,6 +14,7 @@ from distreplay.config.schema import load_config
 from distreplay.errors import InputError, RunError
 from distreplay.runtime import launch
 from distreplay.runtime.coordinator import Coordinator
+from distreplay.runtime.keeper import Keeper
 from tests.replay.helpers import content
 from tests.runtime.helpers import ODD, command, events, files, newest, scores, settings, summary, train
 
@@ -194,3 +195,19 @@ def test_eval_repeats_the_runs_own_scores_and_films(tmp_path):
     assert policy(np.zeros((5, 32, 32, 3), np.uint8)).shape == (5, 2)
     with pytest.raises(ValueError, match="must have shape"):
         policy(np.zeros((3, 32, 32), np.uint8))
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_shard_that_is_away_is_saved_as_it_would_come_back(earlier, tmp_path, monkeypatch):
+    train(tmp_path / "run", "replay.shards=2 workers.piece_steps=10")
+    sizes, save = [store["size"] for store in newest(tmp_path / "run").replay.stores], Keeper.save
+    with monkeypatch.context() as patch:
+        patch.setattr(Keeper, "save", lambda self, state, ledger, links: save(self, state, ledger, [links[0], None]))
+        if earlier:
+            launch.resume(run := tmp_path / "run", ["run.env_steps=400", "checkpoint.keep=1"])
+        else:
+            train(run := tmp_path / "new", "replay.shards=2 workers.piece_steps=10")
+    first, second = (store["size"] for store in newest(run).replay.stores)
+    assert first >= sizes[0] + earlier and second == sizes[1] * earlier
+    assert launch.resume(run, ["run.env_steps=500"]) == 0
+    assert summary(run)["replay_size"] == first + second + (100 if earlier else 200)
