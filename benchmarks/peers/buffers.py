@@ -124,8 +124,8 @@ def torchrl(on_ray=False):
             "done": np.zeros(LENGTH, bool),
         }
         index = peer.extend(TensorDict({name: torch.tensor(x) for name, x in arrays.items()}, [LENGTH]))
-        peer.update_priority(index, torch.tensor(priorities))
-    errors = torch.tensor(ERRORS)
+        peer.update_priority(index, torch.tensor(priorities).float())
+    errors = torch.tensor(ERRORS).float()
     return lambda: peer.update_priority(peer.sample(return_info=True)[1]["index"], errors)
 
 
