@@ -7,6 +7,7 @@ from numba import njit
 
 from distreplay.replay.layout import AHEAD, BEHIND, CONTINUES, FLAGS, OWNED, PIECE, REWARD, STEP, TERMINATED
 from distreplay.replay.memory import copy_bytes, prefetch
+from distreplay.replay.powers import raise_to
 
 _LEAD = 12  # how many rows ahead to prefetch
 
@@ -286,7 +287,6 @@ def importance(chances: np.ndarray, rarest: float, beta: float) -> tuple[np.ndar
     """(P / the least P)^-β, where the least is that of `chances` and `rarest`; and the least's own P^-β."""
     for chance in chances:
         rarest = min(rarest, chance)
-    weights = np.empty(len(chances), np.float32)
-    for i, chance in enumerate(chances):
-        weights[i] = np.exp(beta * np.log(rarest / chance)) if beta else 1.0
-    return weights, rarest**-beta
+    weights = rarest / chances if beta else np.ones(len(chances))
+    raise_to(weights, beta)
+    return weights.astype(np.float32), rarest**-beta

@@ -7,6 +7,7 @@ from numba import njit
 
 from distreplay.replay.layout import AHEAD
 from distreplay.replay.memory import prefetch
+from distreplay.replay.powers import raise_to
 from distreplay.replay.tree import BLOCK, SumTree
 
 MAX_WINDOW_TREES = 4  # each takes 8.5 bytes a row, so only the last few lengths asked for are kept
@@ -44,10 +45,9 @@ class Priority:
 
     def rows_changed(self, slots: np.ndarray, values: np.ndarray | None = None) -> None:
         """After rows were written, with their `values`, or ceased to be drawable."""
-        if values is not None:
-            self.values[slots] = values
         if len(self.values):
-            _forget_tops(self._tops, slots)
+            # A copy, as Numba would compile the kernel again for a read-only array.
+            _overwrite(self.values, self._tops, slots, self.values[slots] if values is None else values.astype(float))
         for length in self._trees:
             self._reweigh(length, slots)
 
@@ -61,7 +61,7 @@ class Priority:
 
 
 @njit(cache=True, inline="always")
-def _weight(values: np.ndarray, slot: int, length: int, alpha: float) -> float:
+def _of_window(values: np.ndarray, slot: int, length: int) -> float:
     if len(values) == 0:
         return 1.0
     priority = values[slot]
@@ -71,9 +71,7 @@ def _weight(values: np.ndarray, slot: int, length: int, alpha: float) -> float:
             value = values[(slot + j) % len(values)]
             top, total = max(top, value), total + value
         priority = 0.9 * top + 0.1 * total / length
-    if priority <= 0 or alpha == 1:
-        return priority
-    return np.exp(alpha * np.log(priority))  # almost twice as fast as a power
+    return priority
 
 
 @njit(cache=True)
@@ -83,7 +81,8 @@ def _weights(
     weights = np.zeros(len(slots))
     for i, slot in enumerate(slots):
         if drawable[slot] and (length == 1 or words[slot, AHEAD] >= length):
-            weights[i] = _weight(values, slot, length, alpha)
+            weights[i] = _of_window(values, slot, length)
+    raise_to(weights, alpha)
     return weights
 
 
@@ -91,7 +90,8 @@ def _weights(
 def _uneven_weights(values: np.ndarray, slots: np.ndarray, lengths: np.ndarray, alpha: float) -> np.ndarray:
     weights = np.empty(len(slots))
     for i, slot in enumerate(slots):
-        weights[i] = _weight(values, slot, lengths[i], alpha)
+        weights[i] = _of_window(values, slot, lengths[i])
+    raise_to(weights, alpha)
     return weights
 
 
@@ -111,9 +111,9 @@ def _assign(values: np.ndarray, drawable: np.ndarray, tops: np.ndarray, slots: n
 
 
 @njit(cache=True)
-def _forget_tops(tops: np.ndarray, slots: np.ndarray) -> None:
-    for slot in slots:
-        tops[slot // BLOCK] = np.nan
+def _overwrite(values: np.ndarray, tops: np.ndarray, slots: np.ndarray, new: np.ndarray) -> None:
+    for i, slot in enumerate(slots):
+        values[slot], tops[slot // BLOCK] = new[i], np.nan
 
 
 @njit(cache=True)

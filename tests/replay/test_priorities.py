@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from distreplay import Prioritized
+from distreplay.replay.powers import raise_to
 from distreplay.replay.rate import RateLimit
 from distreplay.replay.tree import SumTree
 from tests.replay.helpers import PLAIN, assert_follows, buffer, episode, fill_unevenly
@@ -158,3 +159,13 @@ def test_one_side_of_the_rate_limit_can_always_go_on(ratio):
             assert limit.updates_allowed(steps, updates) >= 1
             updates += limit.updates_allowed(steps, updates)
     assert updates + limit.updates_allowed(steps, updates) == int((steps - 10) * ratio)
+
+
+@pytest.mark.parametrize("power", [0.0, 0.001, 0.6, 0.999, 1.0, 1.05])
+@pytest.mark.parametrize("least", [-299, -320])
+def test_the_vectorised_power_agrees_with_numpys(power, least):
+    rng = np.random.default_rng(0)
+    values = np.concatenate([10 ** rng.uniform(least, 280, 5000), rng.lognormal(size=5000), [0, 0.5**0.5, 1, 2]])
+    expected = np.where(values > 0, values**power, 0)
+    raise_to(values, power)
+    np.testing.assert_allclose(values, expected, rtol=2e-13)
