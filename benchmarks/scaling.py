@@ -72,7 +72,7 @@ def metering(replay):
 class LightWorker:
     def attach(self, replay, load, turn):
         self.replay, self.episode = replay, episode(load)
-        replay.fleet.turn = turn
+        replay.fleet.turn = turn % replay.plan.shards
         self.push(replay.plan.shards)  # so that every connection is open
         return os.getpid()
 

@@ -15,6 +15,8 @@ from ray import exceptions
 from distreplay.errors import ActorLost, InputError, NodeLost, RunError
 from distreplay.runtime.host import THREAD_VARIABLES, Host
 
+# Up to here an answer is cheaper within the call's reply than through the object store. Ray's own limit is 100 kB.
+INLINE_BYTES = 800_000
 _LOST = (
     exceptions.RayActorError,
     exceptions.ObjectLostError,
@@ -78,6 +80,8 @@ def spawn(
 ) -> RayLink:
     """An empty `Host`. Ray never restarts it: whoever made it decides what its replacement starts from."""
     variables = dict.fromkeys(THREAD_VARIABLES, str(threads))
+    if role == "shard":
+        variables["RAY_max_direct_call_object_size"] = str(INLINE_BYTES)
     runtime_env = {"env_vars": variables, **({"py_executable": python} if python else {})}
     options = {"runtime_env": runtime_env, "enable_task_events": False, **resources}
     if role == "shard":
