@@ -1,1 +1,1 @@
-"""One script for each figure in docs/benchmarks.md. Run them from the clone, as `python -m benchmarks.NAME`."""
+"""One script for each figure in the docs. Run them from the clone, as `python -m benchmarks.NAME`."""

@@ -98,7 +98,7 @@ def test_a_writer_labels_an_episode_that_comes_in_pieces(tmp_path):
     ("settings", "message"),
     [
         ({"encoder_args": {"channels": 2}}, "gives 2 numbers.*has 3"),
-        ({"encoder_args": {"task": "sweep"}}, "does not take.*task"),
+        ({"encoder_args": {"task": "sweep"}}, "must take.*unexpected.*task"),
         ({"encoder": "tests.rewards.encoders:shapeless"}, r"\(1, D\).*\(1, 3, 8, 8\)"),
         ({"encoder": "nobody:home"}, "no module nobody"),
         ({"encoder": None}, "name it again"),
