@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +13,7 @@ import numpy as np
 
 from distreplay.checkpoint.store import Checkpoints
 from distreplay.errors import CorruptError, InputError
-from distreplay.files import make_folder
+from distreplay.files import new_folder
 from distreplay.replay.episode import Episode
 from distreplay.replay.layout import Layout
 from distreplay.replay.loading import SavedReplay
@@ -67,17 +65,10 @@ def write_dataset(
     """
     minari = _minari()
     folder = Path(os.path.abspath(Path(path).expanduser()))
-    if os.path.lexists(folder):
-        raise InputError(f"{folder} exists. Remove it, or choose another path.")
     obs, action = Space.of(observation_space), Space.of(action_space, "action")
-    try:
-        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=make_folder(folder.parent)))
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder.parent}: {error.strerror}.") from None
-    try:
-        (scratch / "new").mkdir()
-        new = minari.dataset.minari_storage.MinariStorage.new
-        storage = new(scratch / "new/data", obs.to_gymnasium(), action.to_gymnasium(), jpeg_encoding=False)
+    with new_folder(folder) as new:
+        make = minari.dataset.minari_storage.MinariStorage.new
+        storage = make(new / "data", obs.to_gymnasium(), action.to_gymnasium(), jpeg_encoding=False)
         name = re.sub(r"[^-\w]", "_", folder.name)
         name = name if re.search(r"-v\d+$", name) else f"{name}-v0"
         storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
@@ -92,11 +83,7 @@ def write_dataset(
         if not identities:
             raise InputError("There are no episodes to write.")
         storage.update_episode_metadata(identities)
-        steps = int(storage.total_steps)
-        (scratch / "new").rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    return steps
+        return int(storage.total_steps)
 
 
 def _minari() -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +66,20 @@ def make_folder(folder: Path) -> Path:
     except OSError as error:
         raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Choose another path.") from None
     return folder
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """An empty folder to fill, which becomes `folder` once it is whole."""
+    if os.path.lexists(folder):
+        raise InputError(f"{folder} exists. Remove it, or choose another path.")
+    try:
+        scratch = tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=make_folder(folder.absolute().parent))
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder.absolute().parent}: {error.strerror}.") from None
+    with scratch:
+        yield (new := make_folder(Path(scratch.name, "new")))
+        new.rename(folder)
 
 
 def sync_folder(folder: Path) -> None:

@@ -15,7 +15,8 @@ from typing import Any
 
 from distreplay.errors import InputError
 
-_folders: list[Path] = []  # of the runs of this process, the present one first
+_folders: list[Path] = []  # that of the present run, if it has one
+_earlier: set[Path] = set()  # of all the runs of this process
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,18 +27,20 @@ class Plugin:
 
 def look_in(folder: Path | None) -> None:
     """Find modules and files there from now on, if this machine has it, and after that in the working folder."""
-    if not folder or not folder.is_dir() or _folders[:1] == [folder := folder.absolute()]:
+    before, _folders[:] = list(_folders), [folder.absolute()] if folder and folder.is_dir() else []
+    if _folders in ([], before):
         return
-    for earlier in _folders:  # another run of this process may have had modules of the same names
+    folder = _folders[0]
+    for earlier in _earlier - {folder}:  # another run of this process may have had modules of the same names
         for name, module in list(sys.modules.items()):
             top = name.partition(".")[0]
             source = Path(getattr(module, "__dict__", {}).get("__file__") or "")
             was_there = source == earlier / f"{top}.py" or source.is_relative_to(earlier / top)
-            if was_there and earlier != folder and has_module(folder, top):
+            if was_there and has_module(folder, top):
                 del sys.modules[name]
-    later = {"", os.getcwd(), str(folder), *map(str, _folders)}
+    later = {"", os.getcwd(), str(folder), *map(str, _earlier)}
     sys.path.insert(next((i for i, entry in enumerate(sys.path) if entry in later), len(sys.path)), str(folder))
-    _folders.insert(0, folder)
+    _earlier.add(folder)
 
 
 def has_module(folder: Path, name: str) -> bool:
@@ -47,14 +50,14 @@ def has_module(folder: Path, name: str) -> bool:
 
 
 def searched() -> str:
-    return " or ".join(dict.fromkeys(map(str, (*_folders[:1], Path.cwd()))))
+    return " or ".join(dict.fromkeys(map(str, (*_folders, Path.cwd()))))
 
 
 def own_file(value: Any, folder: Path | None = None) -> Path | None:
     """The file that a setting such as `arm.xml` names, in `folder` or where `look_in` says."""
     if not isinstance(value, str) or os.path.isabs(value) or not os.path.splitext(value)[1]:
         return None
-    found = (base / value for base in ([folder] if folder else [*_folders[:1], Path.cwd()]))
+    found = (base / value for base in ([folder] if folder else [*_folders, Path.cwd()]))
     return next(filter(os.path.isfile, found), None)
 
 

@@ -20,7 +20,7 @@ from distreplay.config.schema import Config
 from distreplay.errors import CorruptError, InputError
 from distreplay.imports import look_in
 from distreplay.loops.messages import AgentPlan, Weights
-from distreplay.loops.tensors import TorchStream, make_agent
+from distreplay.loops.tensors import TorchStream, for_acting, make_agent
 from distreplay.spaces import Space
 from distreplay.weights import read_weights
 
@@ -36,7 +36,7 @@ class Policy:
 
     def __init__(self, plan: AgentPlan, weights: Weights, env_steps: int) -> None:
         self.plan, self.weights, self.env_steps = plan, weights, env_steps
-        self._agent = make_agent(plan, TorchStream(0)).eval()
+        self._agent = for_acting(make_agent(plan, TorchStream(0)))
         self._agent.load_weights(weights.arrays)
 
     def __call__(self, obs: Any) -> Any:

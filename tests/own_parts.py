@@ -106,3 +106,6 @@ class Dropping(DDPG):
     def __init__(self, *args):
         super().__init__(*args)
         self.actor.insert(0, nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.5)))
+
+    def train(self, batches):
+        raise NotImplementedError

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,7 +10,7 @@ from typer import Argument, Option
 
 from distreplay.cli.runs import Overrides, Which
 from distreplay.errors import InputError
-from distreplay.files import make_folder
+from distreplay.files import new_folder
 
 SCRIPTED = ("random", "pendulum", "maze", "dot")
 
@@ -126,12 +125,9 @@ def _scripted(name: str) -> Callable[[Any], Callable[[Any], Any]]:
 def _write_videos(folder: Path, episodes: Iterator[Any], kind: str, fps: float) -> int:
     from distreplay.media import write_video
 
-    if os.path.lexists(folder):
-        raise InputError(f"{folder} exists. Remove it, or choose another path.")
     steps = 0
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=make_folder(folder.absolute().parent)) as scratch:
+    with new_folder(folder) as new:
         for number, episode in enumerate(episodes):
-            write_video(Path(scratch, "new", f"episode-{number}.{kind}"), episode.extra["frames"], fps)
+            write_video(new / f"episode-{number}.{kind}", episode.extra["frames"], fps)
             steps += len(episode)
-        Path(scratch, "new").rename(folder)
     return steps

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from distreplay.cli.runs import Address, ConfigName, Overrides, Resume
 from distreplay.errors import InputError
-from distreplay.files import is_uri, make_folder
+from distreplay.files import is_uri, make_folder, new_folder
 
 Job = Annotated[str, Argument(metavar="JOB", help="The id that submit printed.")]
 Dashboard = Annotated[str, Option("--address", envvar="DISTREPLAY_ADDRESS", help="Such as http://127.0.0.1:8265.")]
@@ -70,13 +69,10 @@ def fetch(
 ) -> None:
     """Copy a run's results and policies here. Its replay stays where it is."""
     out = out or Path("runs", job.rstrip("/").rpartition("/")[2])
-    if os.path.lexists(out):
-        raise InputError(f"{out} exists. Remove it, or choose another --out.")
     if not (address := address or os.environ.get("DISTREPLAY_ADDRESS")) and not is_uri(job):
         raise InputError(f"Give the --address of the cluster that ran {job}.")
     jobs = None if is_uri(job) else _jobs(address or "")
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=make_folder(out.absolute().parent)) as scratch:
-        new = Path(scratch, "new")
+    with new_folder(out) as new:
         if jobs:
             jobs.fetch(job, new)
         else:
@@ -85,7 +81,6 @@ def fetch(
             with readable(job) as folder:
                 for name, content in folder.results():
                     make_folder((new / name).parent).joinpath(Path(name).name).write_bytes(content)
-        new.rename(out)
     print(f"Wrote {out}.")
 
 

@@ -39,10 +39,10 @@ def sweep(
         raise Exit(sweeps.run_on(Jobs(address), trials, parallel or 1))
     from distreplay.runtime.launch import check
 
-    cpus = max(check(trial.config.resolved()).cpus for trial in trials[::seeds])
+    needs = [check(trial.config.resolved(), here=not slurm) for trial in trials[::seeds]]
     if not slurm:
         raise Exit(sweeps.run_here(trials, logs, parallel or 1))
-    text = sweeps.slurm_array(trials, logs, parallel or 0, cpus)
+    text = sweeps.slurm_array(trials, logs, parallel or 0, needs)
     (script := make_folder(logs) / "sweep.sbatch").write_text(text, encoding="utf-8")
     print(f"Wrote an array of {len(trials)} runs. Start or resume it with: sbatch {shlex.quote(str(script))}")
 

@@ -15,21 +15,15 @@ KEY = "extends"
 MAX_FILES = 16
 
 
-def extended(root: Node, source: Path | None = None) -> Node:
-    """One tree of all the files' entries, each file in a layer above those that it extends."""
-    raised = (_raised(node, n) for n, (node, _) in enumerate(_layers(root, source)))
-    return replace(root, entries=tuple(entry for node in raised for entry in node.entries or ()))
+def extended(root: Node, source: Path | None = None) -> tuple[Node, list[Path]]:
+    """One tree of all the files' entries, each file in a layer above those that it extends.
 
-
-def folders_of(root: Node, source: Path | None = None) -> list[Path]:
-    """Of the config and the files that it extends, from the top layer down, but for the presets'."""
-    return [folder for _, folder in reversed(_layers(root, source)) if folder != PRESETS]
-
-
-def _layers(root: Node, source: Path | None) -> list[tuple[Node, Path]]:
+    Also the files' folders, from the top layer down, but for the presets'.
+    """
     layers: list[tuple[Node, Path]] = []
     _gather(root, [source] if source else [], source.parent if source else Path(), layers)
-    return layers
+    entries = tuple(entry for n, (node, _) in enumerate(layers) for entry in _raised(node, n).entries or ())
+    return replace(root, entries=entries), [folder for _, folder in reversed(layers) if folder != PRESETS]
 
 
 def _gather(root: Node, chain: list[Path], folder: Path, layers: list[tuple[Node, Path]]) -> None:

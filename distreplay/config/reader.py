@@ -23,15 +23,25 @@ M = TypeVar("M", bound=BaseModel)
 
 def read_config(model: type[M], source: str | Path, overrides: Sequence[str] = ()) -> M:
     """Read a YAML file, then apply the `a.b.c=value` overrides in order."""
-    return _build(model, extended(replace(parse_file(source), where=str(source)), Path(source).expanduser()), overrides)
+    return read_with_folders(model, Path(source), overrides)[0]
 
 
 def validate(model: type[M], data: Mapping[str, Any], overrides: Sequence[str] = (), origin: str = "config") -> M:
     """`read_config` for data that came from no file; `origin` stands for it in messages."""
-    root = from_data(data, origin)
-    if not root.is_section:
+    if not (root := from_data(data, origin)).is_section:
         root.refuse((), f"must be a mapping, not {root}.")
-    return _build(model, extended(root), overrides)
+    return _build(model, extended(root)[0], overrides)
+
+
+def read_with_folders(
+    model: type[M], source: Path | Mapping[str, Any], overrides: Sequence[str]
+) -> tuple[M, list[Path]]:
+    """A file or a dict; and the folders of it and of the files that it extends."""
+    if isinstance(source, Mapping):
+        root, folders = extended(from_data(source, "config"))
+    else:
+        root, folders = extended(replace(parse_file(source), where=str(source)), source.expanduser())
+    return _build(model, root, overrides), folders
 
 
 def dump(config: BaseModel) -> str:

@@ -11,12 +11,9 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from distreplay.agents.settings import AnyAgentSettings, PriorSettings
-from distreplay.config.extend import folders_of
-from distreplay.config.nodes import from_data
 from distreplay.config.own_files import beside, data_paths, with_data_paths
-from distreplay.config.parse import parse_file
 from distreplay.config.presets import find_config
-from distreplay.config.reader import read_config, validate
+from distreplay.config.reader import read_with_folders
 from distreplay.config.sections import (
     CheckpointSettings,
     DemoSettings,
@@ -99,10 +96,8 @@ class Config(BaseModel):
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """From a file, a preset's name or a dict."""
-    if isinstance(source, Mapping):
-        return beside(validate(Config, source, overrides), folders_of(from_data(source, "config")))
-    path = find_config(os.fspath(source))
-    return beside(read_config(Config, path, overrides), folders_of(parse_file(path), path))
+    found = source if isinstance(source, Mapping) else find_config(os.fspath(source))
+    return beside(*read_with_folders(Config, found, overrides))
 
 
 def _absolute(path: Path) -> Path:

@@ -12,7 +12,7 @@ from distreplay.envs.build import EnvFactory, can_render
 from distreplay.loops.messages import AgentPlan, Outcome, Score, Weights
 from distreplay.loops.playing import Player
 from distreplay.loops.settings import EvalSettings
-from distreplay.loops.tensors import TorchStream, make_agent, stack_obs
+from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs
 
 
 class Evaluator:
@@ -23,7 +23,7 @@ class Evaluator:
     ) -> None:
         torch.set_num_threads(1)
         self._plan, self._settings = agent, settings
-        self._agent = make_agent(agent, TorchStream(0)).eval()
+        self._agent = for_acting(make_agent(agent, TorchStream(0)))
         self._seeds = [int(n) for n in seed.generate_state(settings.episodes)]
         count = min(settings.envs, settings.episodes)
         self._players = [Player(factory, f"evaluator, env {i}", bool(settings.video) and not i) for i in range(count)]

@@ -14,7 +14,7 @@ from distreplay.errors import InputError
 from distreplay.imports import described, shape_of
 from distreplay.loops.messages import AgentPlan
 from distreplay.loops.playing import random_actions
-from distreplay.loops.tensors import TorchStream, make_agent, stack_obs
+from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs
 
 ROWS = 7  # a size that no layer is likely to have
 RESERVED = {"optimizers": dict, "updates": Tensor, "metrics": dict}
@@ -36,7 +36,7 @@ class Rehearsal:
             if not isinstance(getattr(learner, name), kind):
                 self._refuse(f"self.{name} belongs to distreplay.Agent. Give yours another name")
         with TorchStream(0):
-            self._try_acting(worker.eval())
+            self._try_acting(for_acting(worker))
             if plan.settings.side or plan.settings.masks or plan.prior:  # built in, and need more than this batch
                 self._tried("an augmentation", learner.get_submodule("inputs").augmented, self._batch)
                 return
@@ -48,7 +48,7 @@ class Rehearsal:
             )
         self._tried("saving its state", lambda: learner.load_state(learner.state()))
         worker.load_weights(learner.weights())
-        if not np.allclose(self._act(worker, ROWS, False), self._act(learner.eval(), ROWS, False), atol=1e-5):
+        if not np.allclose(self._act(worker, ROWS, False), self._act(for_acting(learner), ROWS, False), atol=1e-5):
             self._refuse(
                 "a copy with the published weights acts differently. All that act reads must be a parameter or a "
                 "buffer, and not in a submodule that learner_only lists"

@@ -17,7 +17,7 @@ from distreplay.loops.messages import AgentPlan, Collected, RewardPlan, Weights
 from distreplay.loops.playing import Player, random_actions
 from distreplay.loops.schedules import epsilons
 from distreplay.loops.settings import WorkerSettings
-from distreplay.loops.tensors import TorchStream, make_agent, stack_obs, transitions
+from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs, transitions
 from distreplay.replay.batch import Unpacker
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.episode import Episode
@@ -53,7 +53,7 @@ class Rollout:
         self._plan, self._settings, self._index = agent, settings, index
         mine, masks, network, *env_seeds = (int(n) for n in seed.generate_state(3 + settings.envs))
         self._rng, self._stream = np.random.default_rng(mine), TorchStream(network)
-        self._agent, self._updates = make_agent(agent, self._stream).eval(), 0
+        self._agent, self._updates = for_acting(make_agent(agent, self._stream)), 0
         self._replay = ReplayBuffer.attach(replay, Fleet(shards, replay.shards, supervised=True), masks)
         self._replay.fleet.turn = life % replay.shards
         self._reader, self._unpack = (

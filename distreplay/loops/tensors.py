@@ -37,6 +37,11 @@ def make_agent(plan: AgentPlan, stream: TorchStream, device: torch.device = CPU)
         return build_agent(plan.settings, plan.obs, plan.action, device, plan.prior)
 
 
+def for_acting(agent: Agent) -> Agent:
+    """In `eval` mode, also where a user's agent has a `train` of its own."""
+    return torch.nn.Module.train(agent, False)
+
+
 def stack_obs(space: Space, observations: Sequence[Any]) -> Obs:
     flat = [space.flatten(obs) for obs in observations]
     leaves = space.leaves.items()

@@ -33,19 +33,19 @@ def read_curve(config: Path, scores: Path) -> Curve | None:
         with scores.open(newline="", encoding="utf-8-sig") as file:
             rows = [row for row in csv.DictReader(file) if None not in row.values()]  # a live run's last may be cut
         columns = {name: np.array([float(row[name] or "nan") for row in rows]) for name in (rows[0] if rows else ())}
-        settings = _flat(yaml.safe_load(text := config.read_bytes()))
+        settings = yaml.safe_load(config.read_bytes())
     except (ValueError, TypeError, csv.Error, yaml.YAMLError) as error:
         raise InputError(f"{scores} or {config.name} beside it is not as a run writes it: {error}") from None
     if not rows:
         return None
     if not {"env_steps", "updates", "seconds", "eval_return", "eval_success"} <= columns.keys():
         raise InputError(f"{scores} is not as a run writes it: its columns are {list(columns)}.")
-    return Curve(experiment(text), columns, settings.get("run.seed", ""))
+    return Curve(experiment(settings), columns, _flat(settings).get("run.seed", ""))
 
 
-def experiment(config: str | bytes) -> dict[str, str]:
-    """Of a run's config.yaml, the settings in which its seeds agree, by dotted key."""
-    settings = _flat(yaml.safe_load(config))
+def experiment(config: Any) -> dict[str, str]:
+    """Of the data in a run's config.yaml, the settings in which its seeds agree, by dotted key."""
+    settings = _flat(config)
     if settings.get("workers.epsilon") == "0.0":
         settings.pop("workers.epsilon_steps", None)
     return {key: value for key, value in settings.items() if not key.startswith(_INCIDENTAL)}

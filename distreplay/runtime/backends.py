@@ -113,8 +113,8 @@ class OnRay:
         self._borrowed = session() is not None
         self._code = config.run.code
         if address and not self._borrowed:
-            join(address, self._code)
-            self._code = None  # it is the actors' working folder. Another node may have other code at the same path.
+            if join(address, self._code):  # another node may have other code at the same path
+                self._code = None
         elif not self._borrowed:
             self._embedded = EmbeddedRay(needs.cpus, OBJECT_STORE_BYTES + config.workers.count * 20_000_000)
         import ray

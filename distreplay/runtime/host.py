@@ -27,7 +27,8 @@ CLASSES = {
 class Host:
     def __init__(self, role: str, own_process: bool = True, code: Path | None = None) -> None:
         self._role, self._own_process = role, own_process
-        look_in(code)
+        if own_process:
+            look_in(code)
         self.target: Any = None
         if own_process and signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
             # An embedded Ray's processes inherit these blocked. An env's subprocess must not inherit that.

@@ -29,10 +29,10 @@ from distreplay.runtime.job_entry import MARK
 from distreplay.runtime.joining import TOKEN_ADVICE
 from distreplay.runtime.placement import Node
 from distreplay.runtime.shipping import check_size
+from distreplay.runtime.signals import BEGAN, ENDINGS, STOPPED_EARLY
 
 HEAD_RUNS = "~/distreplay-runs"  # where a relative run.dir starts: a job's working folder does not last
 CONNECT_SECONDS, START_SECONDS, ANSWER_SECONDS, STOP_SECONDS = 10, 25, 120, 1800
-_BEGAN, _SAVED = "Run folder: ", re.compile(r"^(Stopped|Finished|Reached run\.stop_at) after ", re.MULTILINE)
 _OURS = "_distreplay"  # a folder among the user's files
 
 
@@ -99,14 +99,14 @@ class Jobs:
     def fails_to_start(self, job: str) -> bool:
         """Waits, for a short while at most, until the job has passed its checks."""
         deadline = time.monotonic() + START_SECONDS
-        while not (state := self.state(job))["ended"] and time.monotonic() < deadline and _BEGAN not in self.log(job):
+        while not (state := self.state(job))["ended"] and time.monotonic() < deadline and BEGAN not in self.log(job):
             time.sleep(0.5)
         return state["ended"] and state["exit_status"] != 0
 
     def runs(self) -> list[dict[str, Any]]:
         with self._explained():
             found = [job for job in self._client.list_jobs() if "distreplay_run_dir" in (job.metadata or {})]
-        return [_described(job) for job in sorted(found, key=lambda job: job.start_time or 0)]
+        return [self._described(job) for job in sorted(found, key=lambda job: job.start_time or 0)]
 
     def state(self, job: str) -> dict[str, Any]:
         """Its `job`, `state`, whether it has `ended`, its `exit_status` and `run_dir`."""
@@ -117,10 +117,7 @@ class Jobs:
                 if "404" not in str(error):
                     raise
                 raise InputError(f"{self.address} has no job {job}. `distreplay status` lists its jobs.") from None
-        # Ray keeps no exit code of a job that it was told to stop.
-        if info.status.value == "STOPPED" and _BEGAN in (log := self.log(job)) and not _SAVED.search(log):
-            return {**_described(info), "state": "failed", "exit_status": 1}
-        return _described(info)
+        return self._described(info)
 
     def log(self, job: str) -> str:
         with self._explained():
@@ -185,6 +182,23 @@ class Jobs:
                 metadata=metadata,
             )
 
+    def _described(self, job: Any) -> dict[str, Any]:
+        state, status = job.status.value.lower(), job.driver_exit_code
+        if state == "stopped":  # Ray keeps no exit code of a job that it was told to stop
+            log = self.log(job.submission_id)
+            saved = BEGAN not in log or any(f"\n{ending} " in log for ending in ENDINGS.values())
+            state, status = ("stopped", STOPPED_EARLY) if saved else ("failed", 1)
+        elif status is None:
+            status = int(state != "succeeded")
+        return {
+            "job": job.submission_id,
+            "state": "stopped" if status == STOPPED_EARLY else state,
+            "ended": job.status.is_terminal(),
+            "exit_status": status if status >= 0 else 1,
+            "run_dir": (job.metadata or {}).get("distreplay_run_dir", ""),
+            "message": job.message,
+        }
+
     def _wait(self, job: str) -> dict[str, Any]:
         while not (state := self.state(job))["ended"]:
             time.sleep(0.5)
@@ -225,16 +239,3 @@ def _stage(config: Config, folder: Path) -> Config:
         if not (folder / data[key]).exists():
             (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / data[key])
     return with_data_paths(config, data).with_settings(run={"code": Path() if code else None})
-
-
-def _described(job: Any) -> dict[str, Any]:
-    state = job.status.value.lower()
-    status = job.driver_exit_code if job.driver_exit_code is not None else {"succeeded": 0, "stopped": 75}.get(state, 1)
-    return {
-        "job": job.submission_id,
-        "state": "stopped" if status == 75 else state,
-        "ended": job.status.is_terminal(),
-        "exit_status": status if status >= 0 else 1,
-        "run_dir": (job.metadata or {}).get("distreplay_run_dir", ""),
-        "message": job.message,
-    }

@@ -21,6 +21,8 @@ TOKEN_ADVICE = (
 )
 _WAY_OUT = "Give the address that `ray start --head` printed, or remove runtime.address for an embedded Ray."
 
+log = logging.getLogger(__name__)
+
 # In a process of its own, as Ray retries for minutes in code that cannot be interrupted.
 _ASK = """
 import json, sys
@@ -41,14 +43,17 @@ def in_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
-def join(address: str, code: Path | None = None) -> None:
-    """`code` is a folder that the run's actors get as their working folder."""
+def join(address: str, code: Path | None = None) -> bool:
+    """Returns whether the folder `code` was sent, to be the working folder of the run's actors."""
     if (named := os.environ.get("RAY_ADDRESS", address) if address == "auto" else address) != "auto" and not in_job():
         _check(named)
     shipped = None
-    if code and not in_job():
-        check_size(code)
-        shipped = {"working_dir": str(code), "excludes": excludes(code)}
+    if code and code.is_dir() and not in_job():
+        try:
+            check_size(code)
+            shipped = {"working_dir": str(code), "excludes": excludes(code)}
+        except InputError as error:
+            log.warning("%s It is not sent, so the run needs its code installed on every node.", error)
     import ray
 
     try:
@@ -58,6 +63,7 @@ def join(address: str, code: Path | None = None) -> None:
         raise _refused(address) from None
     except (ConnectionError, RuntimeError) as error:
         raise InputError(f"runtime.address: cannot join {address}: {error} {_WAY_OUT}") from None
+    return shipped is not None
 
 
 def _check(address: str) -> None:

@@ -144,7 +144,7 @@ class Keeper:
     def _absent(self, shard: int) -> Link | dict[str, Any]:
         if self.last:
             return self.last.replay.stores[shard]
-        return LocalLink(Shard(self.shard_plan(shard, restarted=True)))
+        return LocalLink(Shard(replace(self.shard_plan(shard, restarted=True), capacity=None)))
 
     def _submit(self, job: Callable[[], Any]) -> Future:
         if self._thread and (wake := self._wake):

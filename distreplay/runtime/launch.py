@@ -39,7 +39,7 @@ from distreplay.runtime.monitor import Callback, Monitor
 from distreplay.runtime.needs import Needs
 from distreplay.runtime.preflight import Setup, prepare
 from distreplay.runtime.scoring import Scoring
-from distreplay.runtime.signals import CTRL_C, DONE, STOPPED_EARLY, StopSignals
+from distreplay.runtime.signals import BEGAN, CTRL_C, DONE, ENDINGS, STOPPED_EARLY, StopSignals
 from distreplay.runtime.summary import write_summary
 
 log = logging.getLogger(__name__)
@@ -61,8 +61,8 @@ def process_start() -> float:
     return time.monotonic() - min(max(time.time() - psutil.Process().create_time(), 0), 30)
 
 
-def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | None = None) -> Needs:
-    """All the checks that need no Ray."""
+def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | None = None, here: bool = True) -> Needs:
+    """All the checks that need no Ray. Not `here`: it is to run on another machine."""
     setup = prepare(config, folder if last else None)
     if last:
         _check_resume(setup, last)
@@ -75,7 +75,7 @@ def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | No
     if not config.offline and config.replay.min_size >= config.run.env_steps:
         log.warning("run.env_steps is within replay.min_size=%d, so the agent will not learn.", config.replay.min_size)
     needs = Needs(setup)
-    if config.runtime.address is None and not ((ray := session()) and len(ray.nodes()) > 1):
+    if here and config.runtime.address is None and not ((ray := session()) and len(ray.nodes()) > 1):
         needs.check_this_machine()
     return needs
 
@@ -191,7 +191,7 @@ def _run(
     else:
         folder.best.unlink(missing_ok=True)
     program = Path(sys.executable).with_name("tensorboard")
-    progress.say(f"Run folder: {folder.name}")
+    progress.say(f"{BEGAN}{folder.name}")
     progress.say(
         f"Watch it: {shlex.join([str(program) if program.exists() else program.name, '--logdir', folder.name])}"
     )
@@ -224,8 +224,8 @@ def _run(
     start.end(folder, summary)
     counts = f"{ledger.env_steps:,} steps and {ledger.updates:,} updates in {duration(ledger.seconds)}"
     if done:
-        progress.say(f"{'Reached run.stop_at' if solved else 'Finished'} after {counts}.")
+        progress.say(f"{ENDINGS[status]} {counts}.")
         return DONE
     way_on = "submit CONFIG --resume run.dir=" if in_job() else "resume "
-    progress.say(f"Stopped after {counts}. Go on with: distreplay {way_on}{shlex.quote(folder.name)}")
+    progress.say(f"{ENDINGS[status]} {counts}. Go on with: distreplay {way_on}{shlex.quote(folder.name)}")
     return CTRL_C if signals.received == signal.SIGINT else STOPPED_EARLY

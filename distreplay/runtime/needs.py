@@ -60,6 +60,12 @@ class Needs:
         return self.setup.config.learner.device.startswith("cuda")
 
     @property
+    def gpus(self) -> int:
+        """At least. Labellers share that of a lone learner."""
+        learners = self.setup.config.learner.count * self.needs_gpu
+        return learners + (self.labels_on_gpu and learners != 1)
+
+    @property
     def process_bytes(self) -> int:
         config = self.setup.config
         if config.runtime.mode == "serial":
@@ -83,7 +89,7 @@ class Needs:
 
     def __str__(self) -> str:
         config, replay = self.setup.config, self.setup.replay
-        gpus = str(config.learner.count if self.needs_gpu else int(self.labels_on_gpu))
+        gpus = str(self.gpus)
         if gpus == "0" and config.learner.device == "auto":
             gpus = f"0, or {config.learner.count} where there {'is one' if config.learner.count == 1 else 'are enough'}"
         embedded = config.runtime.mode == "ray" and not config.runtime.address

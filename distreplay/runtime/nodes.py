@@ -20,6 +20,7 @@ class Nodes:
         self._again: dict[str, Future[bool]] = {}
         self.away: frozenset[str] = frozenset()  # unreachable, but alive for all that Ray knows
         self._dead, self._noticed = 0, 0.0
+        self._alive()
 
     def lost(self, ids: Collection[str]) -> set[str]:
         """Those of the nodes that are dead or cannot be reached. It waits for at most one probe's time."""

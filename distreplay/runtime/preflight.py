@@ -21,21 +21,13 @@ from distreplay.envs.plugins import as_plugin
 from distreplay.envs.probe import probe
 from distreplay.errors import InputError
 from distreplay.loops.messages import AgentPlan, RewardPlan
-from distreplay.loops.playing import Player, random_actions
-from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.episode import Episode
-from distreplay.replay.fleet import Fleet
-from distreplay.replay.loading import join
+from distreplay.loops.playing import Player
 from distreplay.replay.options import Derived, Hindsight, Masks
 from distreplay.replay.plan import BufferPlan
-from distreplay.replay.relabel import Relabeller
 from distreplay.replay.spec import Spec
-from distreplay.replay.store import as_words
-from distreplay.replay.writer import Recorder
 from distreplay.runtime.reward_setup import check_reward, env_and_reward
+from distreplay.runtime.trial_steps import check_steps, check_success, info_columns
 from distreplay.spaces import Space
-
-PROBE_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -112,16 +104,16 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
         agent = AgentPlan(config.agent, plan.spec.visible(hindsight), action, prior)
         config.agent.check(agent.obs, action)
         if replay.info:
-            plan = _plan(config, Spec.of(obs, action, info=_info_columns(config, player, action), **options), hindsight)
+            plan = _plan(config, Spec.of(obs, action, info=info_columns(config, player, action), **options), hindsight)
         _check_lengths(config, plan, config.env.max_episode_steps or _step_limit(factory))
         if config.agent.foreign_code():
             from distreplay.loops.rehearsal import Rehearsal
 
             Rehearsal(agent, player.reset(0)).run()
         if hindsight or replay.info or config.env.reward:
-            _check_steps(plan, player)
+            check_steps(plan, player)
         if config.run.stop_metric == "success":
-            _check_success(player, action)
+            check_success(player, action)
         if config.eval.video and not can_render(env):
             raise InputError(
                 f"eval.video is on, but {factory.spec.id} cannot draw rgb_array frames here. Turn it off, or "
@@ -182,70 +174,4 @@ def _check_lengths(config: Config, plan: BufferPlan, limit: int | None) -> None:
         raise InputError(
             f"An episode of {limit:,} steps takes {limit + 1:,} observations, but each shard holds "
             f"{plan.shard_capacity:,}, and {option} needs whole episodes. Raise replay.capacity."
-        )
-
-
-def _info_columns(config: Config, player: Player, action: Space) -> dict[str, Any]:
-    player.reset(0)
-    info = player.step(random_actions(action, 1, np.random.default_rng(0))[0])[-1]
-    columns = {}
-    for name in config.replay.info:
-        if name not in info:
-            raise InputError(f"replay.info asks for {name!r}, but the info of {config.env.id} has {list(info)}.")
-        value = np.asarray(info[name])
-        if value.dtype.kind not in "biuf":
-            raise InputError(f"replay.info asks for {name!r}, which is {info[name]!r}. Only numbers can be stored.")
-        # A Python 0 at the first step may well be 0.5 at the next.
-        columns[name] = value.shape, np.float64 if type(info[name]) is int else value.dtype
-    return columns
-
-
-def _check_success(player: Player, action: Space) -> None:
-    """An episode too long to play here is judged at the first evaluation."""
-    player.reset(0)
-    for random in random_actions(action, 10 * PROBE_STEPS, np.random.default_rng(0)):
-        _, _, terminated, truncated, _ = player.step(random)
-        if player.outcome().success is not None:
-            return
-        if terminated or truncated:
-            raise no_success(player.name)
-
-
-def no_success(env: str) -> InputError:
-    return InputError(
-        f"run.stop_metric is success, but {env} gives neither info['is_success'] nor info['success']. "
-        "Set run.stop_metric=return."
-    )
-
-
-def _check_steps(plan: BufferPlan, player: Player) -> None:
-    """Real steps must be storable, and the reward function must give their rewards."""
-    scratch = ReplayBuffer.attach(plan, Fleet([], plan.shards))  # it only checks and packs
-    recorder, rng = Recorder(scratch, int), np.random.default_rng(0)
-    episodes: list[Episode | None] = []
-    for step, action in enumerate(random_actions(plan.spec.action, PROBE_STEPS, rng)):
-        if not recorder.is_open:
-            recorder.begin(player.reset(step))
-        episodes.append(recorder.step(action, *player.step(action.copy()), dict.fromkeys(plan.spec.extra, 0)))
-    rows, _ = join([(scratch.encode(e), {}) for e in (*episodes, recorder.end()) if e is not None])
-    if plan.hindsight is None:
-        return
-    slots = np.flatnonzero(rows["ahead"])
-    relabeller = Relabeller(plan.layout, plan.hindsight)
-    try:
-        computed, real = relabeller.own_rewards(as_words(rows), slots), rows["reward"][slots]
-        relabeller.try_functions(as_words(rows), slots)
-    except KeyError as error:
-        raise InputError(
-            f"replay.hindsight: a goal function of {player.name} looked for {error}, and replay.info stores "
-            f"{list(plan.spec.info)}. If that is an entry of info, add it there."
-        ) from None
-    coarse = bool({"float16", "uint8"} & set(plan.spec.storage.values()))
-    differ = np.flatnonzero(~np.isclose(computed, real, rtol=1e-3, atol=1e-2 if coarse else 1e-5))
-    if len(differ) and not plan.hindsight.recompute:
-        raise InputError(
-            f"replay.hindsight: {player.name} gave a reward of {real[differ[0]]:g} for a step, but its reward "
-            f"function gives {computed[differ[0]]:g}. Remove what changes the rewards (a wrapper, or "
-            "env.action_repeat), list the info that the function needs in replay.info, or set "
-            "replay.hindsight.recompute=true to use the function's reward for every row."
         )

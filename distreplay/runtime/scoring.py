@@ -16,7 +16,8 @@ from distreplay.metrics.table import append_row, keep_rows
 from distreplay.runtime.backends import SLICE_SECONDS, Backend
 from distreplay.runtime.crew import Member
 from distreplay.runtime.ledger import Ledger
-from distreplay.runtime.preflight import Setup, no_success
+from distreplay.runtime.preflight import Setup
+from distreplay.runtime.trial_steps import no_success
 from distreplay.weights import pack_weights, read_weights
 
 CLIP_FRAMES, CLIP_SIDE = 200, 128

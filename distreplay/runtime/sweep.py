@@ -17,7 +17,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import yaml
+
 from distreplay.checkpoint.mirrored import readable, run_folder
+from distreplay.config.own_files import data_paths
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config, load_config
 from distreplay.errors import InputError
@@ -27,8 +30,10 @@ from distreplay.runtime.signals import CTRL_C, STOPPED_EARLY, StopSignals
 
 if TYPE_CHECKING:
     from distreplay.runtime.jobs import Jobs
+    from distreplay.runtime.needs import Needs
 
 MAX_TRIALS = 1000
+SPARE_MEGABYTES = 4000  # of a SLURM task, for networks, envs and batches
 MAY_CHANGE = ("runtime.", "learner.device", "learner.threads", "workers.threads", "workers.hang_seconds")
 
 
@@ -76,9 +81,10 @@ def refuse_other_runs(trials: Sequence[Trial]) -> None:
             continue
         with readable(location, ("config.yaml",)) as folder:
             earlier = read_config(Config, folder.config)
-        before, now = experiment(dump(earlier)), experiment(dump(trial.config.resolved(earlier)))
+        before, now = (experiment(yaml.safe_load(dump(one))) for one in (earlier, trial.config.resolved(earlier)))
+        moved = data_paths(earlier) if earlier.runtime.address else {}  # a job has copies, in a folder of its own
         for key in before | now:
-            if before.get(key) != now.get(key) and not key.startswith(MAY_CHANGE):
+            if before.get(key) != now.get(key) and not key.startswith((*MAY_CHANGE, *moved)):
                 raise InputError(
                     f"{location} holds a run with {key}={before.get(key, 'null')}, and this sweep gives "
                     f"{now.get(key, 'null')}. Undo that, or choose another --out."
@@ -128,16 +134,19 @@ def run_on(jobs: Jobs, trials: Sequence[Trial], parallel: int) -> int:
     return CTRL_C
 
 
-def slurm_array(trials: Sequence[Trial], logs: Path, parallel: int, cpus: int) -> str:
+def slurm_array(trials: Sequence[Trial], logs: Path, parallel: int, needs: Sequence[Needs]) -> str:
     """Each task has one node and an embedded Ray. It saves ahead of its time limit, and goes back in the queue."""
     cases = "".join(f"    {i}) words=({shlex.join(trial.words())}) ;;\n" for i, trial in enumerate(trials))
     folder = re.sub(r'(["\\])', r"\\\1", str(logs.absolute())).replace("%", "%%")
     if not folder.isprintable():
         raise InputError(f"SLURM cannot write logs to {str(logs)!r}. Choose a plainer --out.")
+    gpus = max(one.gpus for one in needs)
+    megabytes = max(one.setup.replay.bytes + one.process_bytes for one in needs) // 2**20 + SPARE_MEGABYTES
     return f"""#!/usr/bin/env bash
 #SBATCH --job-name=distreplay-sweep
 #SBATCH --array=0-{len(trials) - 1}{f"%{parallel}" if parallel else ""}
-#SBATCH --cpus-per-task={cpus}
+#SBATCH --cpus-per-task={max(one.cpus for one in needs)}{f" --gpus-per-node={gpus}" if gpus else ""}
+#SBATCH --mem={megabytes}M
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue

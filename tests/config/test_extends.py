@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import jsonschema
@@ -56,3 +57,11 @@ def test_the_schema_takes_every_preset_and_refuses_what_the_reader_does():
         validator.validate(yaml.safe_load(dump(load_config(path))))
     for wrong in ({"replay": {"capcity": 1}}, {"agent": {"lr": "fast"}}, {"agent": {"name": "dqn", "critics": 2}}):
         assert not validator.is_valid(wrong)
+
+
+def test_a_config_may_come_through_a_pipe():
+    out, into = os.pipe()
+    os.write(into, b"extends: pendulum_sac\nrun: {seed: 7}")
+    os.close(into)
+    assert load_config(f"/dev/fd/{out}").run.seed == 7
+    os.close(out)
