@@ -90,7 +90,7 @@ def scenario(name, folder):
     with laptop_and_network(folder) as (laptop, network):
 
         def submit(cluster, *more):
-            line = "bitflip_her", "--address", cluster.address, "checkpoint.every_seconds=5", "run.env_steps=1e5"
+            line = "bitflip_her", "--address", cluster.address, f"checkpoint.every_seconds={every}", "run.env_steps=1e5"
             return laptop.start("distreplay", "submit", *line, f"run.dir={run}", *more, log="submit.log")
 
         def log():
@@ -101,12 +101,13 @@ def scenario(name, folder):
             return cluster, cluster.add(("one", "--num-cpus=4"), ("two", "--num-cpus=4"))
 
         run = "s3://runs/bits" if name == "bucket" else "bits"
+        every, when = (5, 12_500) if name == "bucket" else (15, 7500)  # so that the bucket holds a trained agent
         if name == "bucket":
             start_s3(laptop, "runs")
         cluster, nodes = three_nodes("a")
         network.delay = DELAY * (name == "delay")
         process, began, note = submit(cluster), time.monotonic(), ""
-        wait_for(lambda: "eval at step 12,500" in log() or process.poll() is not None)
+        wait_for(lambda: f"eval at step {when:,}" in log() or process.poll() is not None)
         if name in ("cut", "kill"):
             roster = cluster.roster(run)
             victim = next(node for node in nodes if node.ip == roster["learner"]["ip"])

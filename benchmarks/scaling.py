@@ -8,6 +8,7 @@ how many share the cores. Bytes are those of the calls' arguments and answers, p
 
 import argparse
 import contextlib
+import io
 import os
 import pickle
 import tempfile
@@ -124,7 +125,9 @@ def replay_costs(load, workers):
             with metering(replay) as pushed:
                 replay.add(*episode(load))
             with metering(replay) as drawn:
-                draw(counted := batches.staleness)
+                draw(counted := batches.staleness)  # the bundles that were under way are asked for again
+                drawn.clear()
+                draw(counted)
             batches.close()
             cells = [*inserting, pushed[-1] / steps, *drawing, drawing.sum(), sum(drawn) / counted]
             print(
@@ -145,7 +148,7 @@ def driver_costs():
         options = (
             f"workers.count={workers} agent.hidden=[8] learner.batch_size=8 eval.every_steps=1e9 run.env_steps=1e8"
         )
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             distreplay.train(
                 "cartpole_dqn", *options.split(), "workers.hang_seconds=600", f"run.dir={folder}", callbacks=[note]
             )

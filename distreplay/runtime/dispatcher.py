@@ -37,6 +37,8 @@ class Dispatcher:
             self.rate = self.rate.after(RateLimit(**ledger.rate), ledger.stored, ledger.updates)
         ledger.rate = asdict(self.rate)
         self._in_flight = 2 if self._backend.remote else 1  # calls to one actor, so that it has the next at hand
+        # Each answer costs the driver some time, so many workers report less often.
+        self._worker_seconds = self._backend.slice_seconds * min(max(config.workers.count / 16, 1), 8)
         self._free: dict[Member, None] = {}  # the workers that may have room for a call, longest waiting first
         self._published = -1  # the updates behind the weights
         self.weights: Reply | None = None
@@ -132,4 +134,4 @@ class Dispatcher:
         new = None if worker.life.given is weights else self._backend.forward(weights)
         worker.life.given = weights
         taken = self._ledger.env_steps + self._crew.granted["worker"]
-        worker.send("collect", count, taken, self._backend.slice_seconds, new, amount=count)
+        worker.send("collect", count, taken, self._worker_seconds, new, amount=count)
