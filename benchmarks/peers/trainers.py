@@ -57,9 +57,9 @@ def rllib_sac(threads):
         calls.append(time.perf_counter()),
         update(*args, **kwargs),
     )[1]
-    while len(calls) < 300:
+    while len(calls) < 120:
         algorithm.train()
-    return (len(calls) - 51) / (calls[-1] - calls[50])
+    return (len(calls) - 21) / (calls[-1] - calls[20])
 
 
 def sb3_reach(seed):
