@@ -46,7 +46,7 @@ def learner(load, device, state=None, **options):
     settings, shape, size = LOADS[load]
     plan, replay = plans(settings, shape, 1000)
     options = LearnerSettings(**{"device": device, "batch_size": size, "threads": 1, **options})
-    return Learner(plan, options, replay.plan, replay.fleet.links, 256, np.random.SeedSequence(0), state), replay
+    return Learner(plan, options, replay.plan, replay.client.handles, 256, np.random.SeedSequence(0), state), replay
 
 
 def main():

@@ -73,8 +73,8 @@ def measure(kind, steps, folder, **options):
 
 def stall(replay, folder):
     """As in a run: the learner copies its state, then goes on while another thread streams all shards to disk."""
-    plan, links = AgentPlan(DQNSettings(hidden=()), replay.spec.obs, replay.spec.action), replay.fleet.links
-    learner = Learner(plan, LearnerSettings(batch_size=32), replay.plan, links, 256, np.random.SeedSequence(0))
+    plan, handles = AgentPlan(DQNSettings(hidden=()), replay.spec.obs, replay.spec.action), replay.client.handles
+    learner = Learner(plan, LearnerSettings(batch_size=32), replay.plan, handles, 256, np.random.SeedSequence(0))
 
     def gaps(go_on):
         times = [time.monotonic()]
@@ -86,7 +86,7 @@ def stall(replay, folder):
     usual, start = np.median(gaps(lambda count: count < 40)), time.monotonic()
     state = learner.state()
     copying = time.monotonic() - start
-    saver = threading.Thread(target=Checkpoints(folder).save, args=(state, {}, dict, replay.plan, links, 1))
+    saver = threading.Thread(target=Checkpoints(folder).save, args=(state, {}, dict, replay.plan, handles, 1))
     saver.start()
     during = gaps(lambda _: saver.is_alive())
     print(

@@ -21,7 +21,7 @@ from gymnasium import spaces
 import distreplay
 from benchmarks.common import machine
 from distreplay import Episode, Prioritized, ShardedReplay
-from distreplay.runtime.embedded import EmbeddedRay
+from distreplay.runtime.ray.local_cluster import LocalCluster
 
 WORKERS = 32
 LOADS = {  # the steps in a push, the pushes and batches to time, and the batch size
@@ -53,34 +53,34 @@ class Metered:
 
     remote = True
 
-    def __init__(self, link, sizes):
-        self.link, self.sizes = link, sizes
+    def __init__(self, handle, sizes):
+        self.handle, self.sizes = handle, sizes
 
     def call(self, method, *args):
-        reply = self.link.call(method, *args)
+        reply = self.handle.call(method, *args)
         self.sizes.append(len(pickle.dumps(args, 5)) + len(pickle.dumps(reply.result(), 5)))
         return reply
 
 
 @contextlib.contextmanager
 def metering(replay):
-    links, sizes = replay.fleet.links, []
-    replay.fleet.links = [Metered(link, sizes) for link in links]
+    handles, sizes = replay.client.handles, []
+    replay.client.handles = [Metered(handle, sizes) for handle in handles]
     yield sizes
-    replay.fleet.links = links
+    replay.client.handles = handles
 
 
 class LightWorker:
     def attach(self, replay, load, turn):
         self.replay, self.episode = replay, episode(load)
-        replay.fleet.turn = turn % replay.plan.shards
+        replay.client.turn = turn % replay.plan.shards
         self.push(replay.plan.shards)  # so that every connection is open
         return os.getpid()
 
     def push(self, count):
         for _ in range(count):
             self.replay.add(*self.episode)
-        self.replay.fleet.settle(everything=True)
+        self.replay.client.settle(everything=True)
 
 
 def cpu_of(groups, work):
@@ -107,7 +107,7 @@ def replay_costs(load, workers):
         with buffer(load, shards) as replay:
             team = workers[: 2 * shards]
             pids = ray.get([worker.attach.remote(replay, load, i) for i, worker in enumerate(team)])
-            actors = [psutil.Process(place["pid"]) for place in replay.fleet.ask("locate")]
+            actors = [psutil.Process(place["pid"]) for place in replay.client.ask("locate")]
 
             def insert(team=team):
                 ray.get([worker.push.remote(pushes // len(team)) for worker in team])
@@ -162,7 +162,7 @@ def main():
     parts = parser.parse_args().parts
     print(machine())
     if loads := [part for part in parts if part in LOADS]:
-        with contextlib.closing(EmbeddedRay(2, 1_000_000_000)):
+        with contextlib.closing(LocalCluster(2, 1_000_000_000)):
             import ray
 
             workers = [ray.remote(LightWorker).options(num_cpus=0).remote() for _ in range(WORKERS)]

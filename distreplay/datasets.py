@@ -15,10 +15,10 @@ from distreplay.checkpoint.store import Checkpoints
 from distreplay.errors import CorruptError, InputError
 from distreplay.files import new_folder
 from distreplay.replay.episode import Episode
-from distreplay.replay.layout import Layout
-from distreplay.replay.loading import SavedReplay
-from distreplay.replay.saving import MANIFEST
-from distreplay.replay.unpack_episodes import episodes_of
+from distreplay.replay.io.loading import SavedReplay
+from distreplay.replay.io.saving import MANIFEST
+from distreplay.replay.io.unpack_episodes import episodes_of
+from distreplay.replay.storage.layout import Layout
 from distreplay.spaces import Space
 
 EXTRA = "distreplay_extra"  # the entry of a Minari episode's infos that holds the extra fields

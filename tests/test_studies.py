@@ -15,7 +15,7 @@ from distreplay.cli import app
 from distreplay.config.schema import load_config
 from distreplay.errors import InputError
 from distreplay.metrics.curves import Curve, band, grouped
-from distreplay.runtime import sweep
+from distreplay.runtime.jobs import sweep
 from tests.replay.helpers import buffer, episode
 from tests.runtime.helpers import SMALL, files, started, summary, wait_for
 

@@ -68,6 +68,7 @@ class Agent(nn.Module):
     """An algorithm. The learner calls `update`, workers `act` and `td_error`, the evaluator `act`."""
 
     learner_only: ClassVar[tuple[str, ...]] = ()  # submodules that only `update` reads
+    critic_parts: ClassVar[tuple[str, ...]] = ()  # submodules that `td_error` reads, and `act` does not
     unsaved: ClassVar[tuple[str, ...]] = ()  # how the names start of weights that come from elsewhere
 
     def __init__(self) -> None:
@@ -140,9 +141,15 @@ class Agent(nn.Module):
         """A copy of all that `act` and `td_error` read."""
         return _copies(self._weights())
 
-    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        """Take what `weights()` gave, or that part of what `state()` gave."""
-        _fill(self._weights(), {name: weights[name] for name in weights if not name.startswith(LEARNER)})
+    def is_critic(self, name: str) -> bool:
+        """Whether the weight of that name is one that `act` does not read."""
+        return name.partition(".")[0] in self.critic_parts
+
+    def load_weights(self, weights: Mapping[str, np.ndarray], critics: bool = True) -> None:
+        """Take what `weights()` gave, or that part of what `state()` gave. Without `critics`, only what `act` reads."""
+        tensors = {name: x for name, x in self._weights().items() if critics or not self.is_critic(name)}
+        names = (name for name in weights if not name.startswith(LEARNER) and (critics or not self.is_critic(name)))
+        _fill(tensors, {name: weights[name] for name in names})
 
     def state(self) -> dict[str, np.ndarray]:
         """A copy of all that `update` reads: `weights()` under the same names, optimisers and counters."""

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from distreplay.agents.algorithms.dqn import DQN
+from distreplay.agents.algorithms.drq import DrQ
+from distreplay.agents.algorithms.guided_sac import GuidedSAC
+from distreplay.agents.algorithms.ksl import KSL
+from distreplay.agents.algorithms.sac import SAC
+from distreplay.agents.algorithms.sunrise import Sunrise
+from distreplay.agents.algorithms.td3 import TD3
 from distreplay.agents.base import Agent
-from distreplay.agents.dqn import DQN
-from distreplay.agents.drq import DrQ
-from distreplay.agents.guided_sac import GuidedSAC
-from distreplay.agents.ksl import KSL
-from distreplay.agents.prior_file import Prior
-from distreplay.agents.sac import SAC
+from distreplay.agents.prior.file import Prior
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings, SACSettings
-from distreplay.agents.sunrise import Sunrise
-from distreplay.agents.td3 import TD3
 from distreplay.errors import InputError
 from distreplay.imports import call_path, shape_of
 from distreplay.spaces import Space

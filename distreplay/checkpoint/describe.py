@@ -8,8 +8,8 @@ from typing import Any
 from distreplay.checkpoint.store import MANIFEST, Checkpoint, Checkpoints
 from distreplay.errors import InputError
 from distreplay.machine import format_bytes
-from distreplay.replay import saving
-from distreplay.replay.loading import SavedReplay
+from distreplay.replay.io import saving
+from distreplay.replay.io.loading import SavedReplay
 from distreplay.weights import read_weights
 
 
@@ -25,14 +25,14 @@ def describe(path: Path, verify: bool = False) -> dict[str, Any]:
 
 
 def _checkpoint(checkpoint: Checkpoint, verify: bool) -> dict[str, Any]:
-    ledger, (arrays, about) = checkpoint.manifest["ledger"], read_weights(checkpoint.learner_file())
+    counters, (arrays, about) = checkpoint.manifest["ledger"], read_weights(checkpoint.learner_file())
     return {
         "checkpoint": checkpoint.folder.name,
         "format_version": checkpoint.manifest["version"],
         "env": checkpoint.manifest["identity"]["env.id"],
         "agent": about["agent"]["name"],
         "weights": sum(array.size for name, array in arrays.items() if not name.startswith("learner.")),
-        **{name: ledger[name] for name in ("env_steps", "updates", "episodes", "restarts", "finished", "last_score")},
+        **{name: counters[name] for name in ("env_steps", "updates", "episodes", "restarts", "finished", "last_score")},
         "replay": _replay(checkpoint.replay, verify),
     }
 

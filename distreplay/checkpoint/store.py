@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from distreplay.calls import Link
 from distreplay.errors import CorruptError, InputError
 from distreplay.files import read_manifest, sync_folder, verify, write_data, write_manifest
 from distreplay.loops.messages import LearnerState
-from distreplay.replay.loading import SavedReplay
+from distreplay.replay.io.loading import SavedReplay
+from distreplay.replay.io.saving import ChunkPool, files_of, write_replay_manifest
 from distreplay.replay.plan import BufferPlan
-from distreplay.replay.saving import ChunkPool, files_of, write_replay_manifest
+from distreplay.rpc import ActorHandle
 from distreplay.weights import pack_weights, read_weights
 
 FORMAT, VERSION = "distreplay-checkpoint", 1
@@ -73,7 +73,7 @@ class Checkpoints:
         about: Mapping[str, Any],
         content: Callable[[], Mapping[str, Any]],
         plan: BufferPlan,
-        shards: Sequence[Link | dict[str, Any]],
+        shards: Sequence[ActorHandle | dict[str, Any]],
         keep: int,
     ) -> Checkpoint:
         """`about` describes the agent, and `content` the run. A failure leaves only what was there before.

@@ -33,7 +33,7 @@ def init(
 
     from distreplay.config.reference import json_schema
     from distreplay.config.schema import load_config
-    from distreplay.runtime.preflight import prepare
+    from distreplay.runtime.checks.preflight import prepare
     from distreplay.runtime.starter import starter_config
 
     text = starter_config(env)

@@ -36,10 +36,10 @@ def collect(
     from distreplay.config.schema import load_config
     from distreplay.datasets import write_dataset
     from distreplay.envs.build import EnvFactory, can_render
+    from distreplay.loops.env_runner import EnvRunner
     from distreplay.loops.messages import Score
-    from distreplay.loops.playing import Player
     from distreplay.loops.record import record
-    from distreplay.runtime.reward_setup import env_and_reward
+    from distreplay.runtime.checks.reward_setup import env_and_reward
 
     folder = RunFolder(source)
     is_run = os.path.isfile(folder.config)
@@ -47,29 +47,29 @@ def collect(
         raise InputError(f"{source} is not a run's folder, so it has no saved policy. Give a --policy.")
     config = load_config(folder.config if is_run else source, overrides or ())
     factory = EnvFactory(config.env) if policy else env_and_reward(config, folder.reward)[0]
-    player = Player(factory, "collect", render=bool(videos))
+    runner = EnvRunner(factory, "collect", render=bool(videos))
     score = Score([], [], 0)
     try:
-        if videos and not can_render(player.env):
+        if videos and not can_render(runner.env):
             raise InputError(f"--videos needs rgb_array frames, and {config.env.id} cannot draw them here.")
         if policy is None:
             from distreplay.policy import load_policy
 
             act: Callable[[Any], Any] = load_policy(source, which)
         else:
-            act = _scripted(policy)(player.env)
+            act = _scripted(policy)(runner.env)
 
         def recorded() -> Iterator[Any]:
-            for episode, outcome in record(player, act, episodes, seed, noise, config.eval.max_steps, bool(videos)):
+            for episode, outcome in record(runner, act, episodes, seed, noise, config.eval.max_steps, bool(videos)):
                 score.outcomes.append(outcome)
                 yield episode
 
         if videos:
-            steps = _write_videos(out, recorded(), videos, player.env.metadata.get("render_fps") or 30)
+            steps = _write_videos(out, recorded(), videos, runner.env.metadata.get("render_fps") or 30)
         else:
-            steps = write_dataset(out, recorded(), player.env.observation_space, player.env.action_space)
+            steps = write_dataset(out, recorded(), runner.env.observation_space, runner.env.action_space)
     finally:
-        player.env.close()
+        runner.env.close()
     success = "" if score.success is None else f", success {score.success:.0%}"
     print(f"Wrote {episodes:,} episodes ({steps:,} steps) to {out}: return {score.mean_return:.1f}{success}.")
 
@@ -89,8 +89,8 @@ def fit_prior(
     data = read_dataset(dataset)
     import torch
 
-    from distreplay.agents.fit_prior import fit_prior as fit
-    from distreplay.agents.prior_file import write_prior
+    from distreplay.agents.prior.file import write_prior
+    from distreplay.agents.prior.fit import fit_prior as fit
 
     torch.set_num_threads(1)
     prior, report = fit([episode.action for episode in data], data.action, history=history, updates=updates, seed=seed)

@@ -85,7 +85,7 @@ def fetch(
 
 
 def _jobs(address: str) -> Any:
-    from distreplay.runtime.jobs import Jobs
+    from distreplay.runtime.jobs.submit import Jobs
 
     return Jobs(address)
 

@@ -80,7 +80,7 @@ def fit_reward(
 
 
 def _from_dataset(source: Path, key: str | None, size: tuple[int, int]) -> list[Any]:
-    from distreplay.agents.images import find_images
+    from distreplay.agents.preprocessing.images import find_images
     from distreplay.datasets import read_dataset
     from distreplay.rewards.videos import make_video
 

@@ -33,7 +33,7 @@ def check(config: ConfigName, overrides: Overrides = None, address: Address = No
 
     settings = load_config(config, overrides or ()).resolved()
     from distreplay.runtime import launch
-    from distreplay.runtime.survey import survey
+    from distreplay.runtime.cluster_fit import survey
 
     needs = launch.check(settings.with_settings(runtime={"address": "auto"}) if address else settings)
     lines = [*str(needs).splitlines(), *survey(needs, address)]
@@ -64,8 +64,8 @@ def eval(
     from distreplay.config.schema import load_config
     from distreplay.errors import InputError
     from distreplay.media import check_video_path, write_video
-    from distreplay.runtime.preflight import role_seed
-    from distreplay.runtime.reward_setup import env_and_reward
+    from distreplay.runtime.checks.preflight import role_seed
+    from distreplay.runtime.checks.reward_setup import env_and_reward
 
     if video:
         check_video_path(video)

@@ -24,7 +24,7 @@ def sweep(
     slurm: Annotated[bool, Option("--slurm", help="Write a SLURM array for sbatch, and run nothing.")] = False,
 ) -> None:
     """Train over seeds and a grid, to the full budget. Run it again to resume the runs that are unfinished."""
-    from distreplay.runtime import sweep as sweeps
+    from distreplay.runtime.jobs import sweep as sweeps
 
     if address and slurm:
         raise InputError("--address and --slurm both say where to run. Give one.")
@@ -34,7 +34,7 @@ def sweep(
         sweeps.refuse_other_runs(trials)
     logs = Path(default if is_uri(out) else out).expanduser()
     if address:
-        from distreplay.runtime.jobs import Jobs
+        from distreplay.runtime.jobs.submit import Jobs
 
         raise Exit(sweeps.run_on(Jobs(address), trials, parallel or 1))
     from distreplay.runtime.launch import check

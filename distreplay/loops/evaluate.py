@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from distreplay.envs.build import EnvFactory, can_render
+from distreplay.loops.env_runner import EnvRunner
 from distreplay.loops.messages import AgentPlan, Outcome, Score, Weights
-from distreplay.loops.playing import Player
 from distreplay.loops.settings import EvalSettings
 from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs
 
@@ -26,8 +26,10 @@ class Evaluator:
         self._agent = for_acting(make_agent(agent, TorchStream(0)))
         self._seeds = [int(n) for n in seed.generate_state(settings.episodes)]
         count = min(settings.envs, settings.episodes)
-        self._players = [Player(factory, f"evaluator, env {i}", bool(settings.video) and not i) for i in range(count)]
-        self.can_film = bool(settings.video) and can_render(self._players[0].env)
+        self._runners = [
+            EnvRunner(factory, f"evaluator, env {i}", bool(settings.video) and not i) for i in range(count)
+        ]
+        self.can_film = bool(settings.video) and can_render(self._runners[0].env)
 
     def begin(self, weights: Weights, frames: int = 0, side: int | None = None) -> None:
         """Film up to `frames` frames of the first episode, thinned to at most `side` pixels a side."""
@@ -35,42 +37,42 @@ class Evaluator:
         self._wanted, self._side = frames * self.can_film, side
         self._frames: list[np.ndarray] = []
         self._outcomes: dict[int, Outcome] = {}
-        self._playing: dict[Player, int] = {}
+        self._playing: dict[EnvRunner, int] = {}
         self._started = 0
-        for player in self._players:
-            self._next_episode(player)
+        for runner in self._runners:
+            self._next_episode(runner)
 
     def advance(self, seconds: float = math.inf) -> Score | None:
         deadline = time.monotonic() + seconds
         dtype = self._plan.action.leaves[self._plan.action.root].dtype
         while self._playing:
-            players = list(self._playing)
+            runners = list(self._playing)
             with torch.no_grad():
-                actions = self._agent.act(stack_obs(self._plan.obs, [p.obs for p in players]), False)
-            for player, action in zip(players, actions.numpy().astype(dtype), strict=True):
-                _, _, terminated, truncated, _ = player.step(action)
-                self._film(player)
-                if terminated or truncated or player.length >= self._settings.max_steps:
-                    self._outcomes[self._playing.pop(player)] = player.outcome()
-                    self._next_episode(player)
+                actions = self._agent.act(stack_obs(self._plan.obs, [p.obs for p in runners]), False)
+            for runner, action in zip(runners, actions.numpy().astype(dtype), strict=True):
+                _, _, terminated, truncated, _ = runner.step(action)
+                self._film(runner)
+                if terminated or truncated or runner.length >= self._settings.max_steps:
+                    self._outcomes[self._playing.pop(runner)] = runner.outcome()
+                    self._next_episode(runner)
             if self._playing and time.monotonic() >= deadline:
                 return None
-        fps = self._players[0].env.metadata.get("render_fps") or 30
+        fps = self._runners[0].env.metadata.get("render_fps") or 30
         return Score([self._outcomes[i] for i in range(len(self._seeds))], self._frames, fps)
 
     def close(self) -> None:
-        for player in self._players:
-            player.env.close()
+        for runner in self._runners:
+            runner.env.close()
 
-    def _next_episode(self, player: Player) -> None:
+    def _next_episode(self, runner: EnvRunner) -> None:
         if self._started < len(self._seeds):
-            player.reset(self._seeds[self._started])
-            self._playing[player] = self._started
+            runner.reset(self._seeds[self._started])
+            self._playing[runner] = self._started
             self._started += 1
-            self._film(player)
+            self._film(runner)
 
-    def _film(self, player: Player) -> None:
-        if self._playing[player] == 0 and len(self._frames) < self._wanted:
-            frame = np.asarray(player.env.render())
+    def _film(self, runner: EnvRunner) -> None:
+        if self._playing[runner] == 0 and len(self._frames) < self._wanted:
+            frame = np.asarray(runner.env.render())
             step = math.ceil(max(frame.shape[:2]) / self._side) if self._side else 1
             self._frames.append(frame[::step, ::step].copy())

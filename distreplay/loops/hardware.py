@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from distreplay.agents.networks import WIDE
+from distreplay.agents.networks.torsos import WIDE
 from distreplay.agents.settings import AgentSettings
 from distreplay.errors import InputError
 

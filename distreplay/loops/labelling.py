@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from distreplay.calls import Link, LocalLink, Reply
 from distreplay.errors import ActorLost, InputError
 from distreplay.loops.messages import RewardPlan
 from distreplay.replay.episode import Episode
 from distreplay.rewards.labeller import FRAME, SUBGOAL, Labeller, relabelled
 from distreplay.rewards.videos import resized
+from distreplay.rpc import ActorHandle, LocalHandle, Reply
 
 LEARNED = "learned_reward"  # where `Subgoals` puts it in info
 MAX_WAITING = 2  # batches that one worker has at the labellers; with that many it takes no more steps
@@ -83,11 +83,11 @@ class _Waiting:
 class LabelQueue:
     """One worker's episodes on their way through its own labeller, or through the pool's in turn."""
 
-    def __init__(self, plan: RewardPlan, pool: Sequence[Link], turn: int) -> None:
+    def __init__(self, plan: RewardPlan, pool: Sequence[ActorHandle], turn: int) -> None:
         self._size, self._by_env = plan.settings.size or plan.model.size, plan.settings.kind == "subgoal"
-        self.links, self._turn = list(pool), turn
+        self.handles, self._turn = list(pool), turn
         if not pool and not self._by_env:
-            self.links = [LocalLink(Labeller(replace(plan.settings, device="cpu"), plan.model))]
+            self.handles = [LocalHandle(Labeller(replace(plan.settings, device="cpu"), plan.model))]
         self._waiting: deque[_Waiting] = deque()
 
     def __len__(self) -> int:
@@ -111,7 +111,7 @@ class LabelQueue:
             if waiting.reply is None:
                 self._turn += 1
                 frames = np.concatenate([episode.extra[FRAME] for episode in waiting.episodes])
-                waiting.reply = self.links[self._turn % len(self.links)].call("rewards", frames)
+                waiting.reply = self.handles[self._turn % len(self.handles)].call(Labeller.rewards, frames)
         while self._waiting and (reply := self._waiting[0].reply) and reply.wait(max(deadline - time.monotonic(), 0)):
             try:
                 rewards = np.array(reply.result())

@@ -13,20 +13,20 @@ import torch
 
 from distreplay.agents.base import Transitions, Update
 from distreplay.agents.team import ALONE
-from distreplay.calls import Link
 from distreplay.errors import RunError
-from distreplay.loops.graphs import Graphed
+from distreplay.loops.cuda_graph import CudaGraphUpdate
+from distreplay.loops.distributed import Group, open_meeting
 from distreplay.loops.hardware import keep_freed_memory, pick_device, pick_precision
-from distreplay.loops.messages import AgentPlan, Learned, LearnerState, Weights
+from distreplay.loops.messages import AgentPlan, LearnerState, LearnResult, Weights
 from distreplay.loops.settings import LearnerSettings
-from distreplay.loops.teamwork import Group, open_meeting
 from distreplay.loops.tensors import TorchStream, make_agent, transitions, windows
 from distreplay.loops.transfer import PinnedTransfer, Transfer
 from distreplay.replay.batch import Batch, Sequences
 from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.fleet import Fleet
+from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.spec import MAIN
+from distreplay.rpc import ActorHandle
 
 CPU_RANDOM, GPU_RANDOM = "learner.random.cpu", "learner.random.cuda"
 
@@ -39,7 +39,7 @@ class Learner:
         agent: AgentPlan,
         settings: LearnerSettings,
         replay: BufferPlan,
-        shards: Sequence[Link | None],
+        shards: Sequence[ActorHandle | None],
         max_staleness: int,
         seed: np.random.SeedSequence,
         state: LearnerState | None = None,
@@ -58,7 +58,7 @@ class Learner:
         self._precision = pick_precision(settings.precision, self._device, agent.settings)
         self.agent.use_precision(getattr(torch, self._precision))
         self._plain = self._why_plain(agent)
-        self._step: Callable[..., Update] = self.agent.update if self._plain else Graphed(self.agent)
+        self._step: Callable[..., Update] = self.agent.update if self._plain else CudaGraphUpdate(self.agent)
         self._updates, self._beta = 0, 0.0
         self._last: Transitions | None = None
         if rank:  # the same weights as the first, and random streams of its own, also after a resume
@@ -67,7 +67,7 @@ class Learner:
             self._stream = TorchStream(network)
         if self._device.type == "cuda":
             torch.cuda.manual_seed(gpu)
-        self._replay = ReplayBuffer.attach(replay, Fleet(shards, replay.shards, supervised=True), mixing)
+        self._replay = ReplayBuffer.attach(replay, ShardClient(shards, replay.shards, supervised=True), mixing)
         if state is not None:
             self._load(state)
 
@@ -86,12 +86,12 @@ class Learner:
         self._team = Group(meeting, ip, self._rank, self._settings.count, self._device)
         self.agent.join(self._team)
 
-    def learn(self, updates: int, beta: float, seconds: float) -> Learned:
+    def learn(self, updates: int, beta: float, seconds: float) -> LearnResult:
         """Make up to `updates` updates, for about `seconds` at most."""
         self._beta, waited, starved = beta, 0.0, None
         metrics: dict[str, list[torch.Tensor]] = defaultdict(list)
         deadline = time.monotonic() + seconds
-        patience = min(seconds, 0.5) if self._replay.fleet.remote else 0.0
+        patience = min(seconds, 0.5) if self._replay.client.remote else 0.0
         with self._stream:
             for _ in range(updates):
                 start = time.monotonic()
@@ -109,7 +109,7 @@ class Learner:
         for name, mean in means.items():
             if not math.isfinite(mean):
                 raise self._diverged(name)
-        return Learned(self._updates, means, waited, starved, getattr(self._step, "refusal", None))
+        return LearnResult(self._updates, means, waited, starved, getattr(self._step, "refusal", None))
 
     def weights(self) -> Weights:
         return Weights(self._updates, self._finite(self.agent.weights()))
@@ -134,8 +134,8 @@ class Learner:
         how = f"with no CUDA graph, as {self._plain}" if self._plain else "as a CUDA graph"
         return f"{self._device} ({torch.cuda.get_device_name(self._device)}), in {self._precision}, {how}"
 
-    def relink(self, shard: int, link: Link | None) -> None:
-        self._replay.fleet.relink(shard, link)
+    def set_shard(self, shard: int, handle: ActorHandle | None) -> None:
+        self._replay.client.set_shard(shard, handle)
 
     def _why_plain(self, agent: AgentPlan) -> str | None:
         if self._device.type != "cuda":

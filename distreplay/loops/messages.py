@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.agents.prior_file import Prior
+from distreplay.agents.prior.file import Prior
 from distreplay.agents.settings import AgentSettings
 from distreplay.rewards.model import RewardModel
 from distreplay.rewards.settings import RewardSettings
@@ -51,7 +51,7 @@ class Outcome:
 
 
 @dataclass
-class Collected:
+class RolloutResult:
     steps: int = 0
     pushed: int = 0  # steps sent to the shards
     unsettled: int = 0  # pushes that no shard has acknowledged yet, and batches at the labellers
@@ -62,7 +62,7 @@ class Collected:
 
 
 @dataclass(frozen=True)
-class Learned:
+class LearnResult:
     updates: int  # in all
     metrics: dict[str, float]  # means over this call
     waited: float  # seconds spent getting batches

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from distreplay.errors import InputError
+from distreplay.loops.env_runner import EnvRunner, random_actions
 from distreplay.loops.messages import Outcome
-from distreplay.loops.playing import Player, random_actions
 from distreplay.replay.episode import Episode
 from distreplay.spaces import Space
 
 
 def record(
-    player: Player,
+    runner: EnvRunner,
     policy: Callable[[Any], Any],
     episodes: int,
     seed: int,
@@ -27,12 +27,12 @@ def record(
 
     Each numeric entry that the info has at every step of an episode is kept. With `film`, `extra["frames"]` has T+1.
     """
-    obs, action = Space.of(player.env.observation_space), Space.of(player.env.action_space, "action")
+    obs, action = Space.of(runner.env.observation_space), Space.of(runner.env.action_space, "action")
     if "items" in action.tree:
         raise InputError(f"Episodes can be recorded for an action that is one array, not for {action}.")
     leaf, rng = action.leaves["action"], np.random.default_rng(seed)
     scale = np.where(np.isfinite(leaf.high - leaf.low), (leaf.high - leaf.low) / 2, 1)
-    player.env.action_space.seed(seed)
+    runner.env.action_space.seed(seed)
 
     def act(now: Any) -> np.ndarray:
         chosen = np.asarray(policy(now))
@@ -45,20 +45,20 @@ def record(
         return chosen.astype(leaf.dtype)
 
     def snapshot() -> dict[str, np.ndarray]:
-        return {path: np.array(value) for path, value in obs.flatten(player.obs).items()}
+        return {path: np.array(value) for path, value in obs.flatten(runner.obs).items()}
 
     for _ in range(episodes):
-        player.reset(int(rng.integers(2**32)))
+        runner.reset(int(rng.integers(2**32)))
         seen, actions, rewards, infos = [snapshot()], [], list[float](), []
-        frames = [np.array(player.env.render())] if film else []
+        frames = [np.array(runner.env.render())] if film else []
         terminated = truncated = False
         while not (terminated or truncated or len(rewards) >= max_steps):
-            actions.append(act(player.obs))
-            _, reward, terminated, truncated, info = player.step(actions[-1].copy()[()])
+            actions.append(act(runner.obs))
+            _, reward, terminated, truncated, info = runner.step(actions[-1].copy()[()])
             seen.append(snapshot())
             rewards.append(reward)
             if film:
-                frames.append(np.array(player.env.render()))
+                frames.append(np.array(runner.env.render()))
             infos.append(
                 {k: np.array(v) for k, v in info.items() if isinstance(v, int | float | np.generic | np.ndarray)}
             )
@@ -77,4 +77,4 @@ def record(
             extra={"frames": frames} if film else {},
             info={name: np.array([info[name] for info in infos]) for name in steady},
         )
-        yield episode, player.outcome()
+        yield episode, runner.outcome()

@@ -9,31 +9,31 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from distreplay.calls import Link
 from distreplay.envs.build import EnvFactory
 from distreplay.errors import RunError
+from distreplay.loops.env_runner import EnvRunner, random_actions
 from distreplay.loops.labelling import MAX_WAITING, LabelQueue
-from distreplay.loops.messages import AgentPlan, Collected, RewardPlan, Weights
-from distreplay.loops.playing import Player, random_actions
+from distreplay.loops.messages import AgentPlan, RewardPlan, RolloutResult, Weights
 from distreplay.loops.schedules import epsilons
 from distreplay.loops.settings import WorkerSettings
 from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs, transitions
 from distreplay.replay.batch import Unpacker
 from distreplay.replay.buffer import ReplayBuffer
+from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.episode import Episode
-from distreplay.replay.fleet import Fleet
 from distreplay.replay.plan import BufferPlan
-from distreplay.replay.reader import Reader
 from distreplay.replay.spec import MAIN
-from distreplay.replay.store import as_words
+from distreplay.replay.storage.reader import Reader
+from distreplay.replay.storage.store import as_words
 from distreplay.replay.writer import Recorder
 from distreplay.rewards.labeller import ENV_REWARD
+from distreplay.rpc import ActorHandle
 
 PUSH_ROWS = 256  # short episodes share a push up to this size
 TD_BATCH = 256
 
 
-class Rollout:
+class RolloutWorker:
     """`life` numbers every worker that the run ever started. Seeds and episode ids follow from it."""
 
     def __init__(
@@ -42,20 +42,20 @@ class Rollout:
         agent: AgentPlan,
         settings: WorkerSettings,
         replay: BufferPlan,
-        shards: Sequence[Link | None],
+        shards: Sequence[ActorHandle | None],
         index: int,
         life: int,
         seed: np.random.SeedSequence,
         reward: RewardPlan | None = None,
-        labellers: Sequence[Link] = (),
+        labellers: Sequence[ActorHandle] = (),
     ) -> None:
         torch.set_num_threads(settings.threads)
         self._plan, self._settings, self._index = agent, settings, index
         mine, masks, network, *env_seeds = (int(n) for n in seed.generate_state(3 + settings.envs))
         self._rng, self._stream = np.random.default_rng(mine), TorchStream(network)
         self._agent, self._updates = for_acting(make_agent(agent, self._stream)), 0
-        self._replay = ReplayBuffer.attach(replay, Fleet(shards, replay.shards, supervised=True), masks)
-        self._replay.fleet.turn = life % replay.shards
+        self._replay = ReplayBuffer.attach(replay, ShardClient(shards, replay.shards, supervised=True), masks)
+        self._replay.client.turn = life % replay.shards
         self._reader, self._unpack = (
             Reader(replay.layout, replay.hindsight),
             Unpacker(replay.layout, replay.hindsight),
@@ -63,20 +63,22 @@ class Rollout:
 
         ids = itertools.count((life + 1) << 32)
         self._labels = None if reward is None else LabelQueue(reward, labellers, life)
-        self._players = [Player(factory, f"worker {index}, env {i}", reward is not None) for i in range(settings.envs)]
-        self._recorders = [Recorder(self._replay, ids.__next__, settings.piece_steps) for _ in self._players]
-        for player, recorder, env_seed in zip(self._players, self._recorders, env_seeds, strict=True):
-            recorder.begin(player.reset(env_seed))
+        self._runners = [
+            EnvRunner(factory, f"worker {index}, env {i}", reward is not None) for i in range(settings.envs)
+        ]
+        self._recorders = [Recorder(self._replay, ids.__next__, settings.piece_steps) for _ in self._runners]
+        for runner, recorder, env_seed in zip(self._runners, self._recorders, env_seeds, strict=True):
+            recorder.begin(runner.reset(env_seed))
         leaf = agent.action.leaves[agent.action.root]
         self._past = np.zeros((settings.envs, replay.spec.derived.past_actions, *leaf.shape), leaf.dtype)
         self._next_env = 0
 
-    def collect(self, steps: int, env_steps: int, seconds: float, weights: Weights | None = None) -> Collected:
+    def collect(self, steps: int, env_steps: int, seconds: float, weights: Weights | None = None) -> RolloutResult:
         """Take up to `steps` steps, for about `seconds` at most. `env_steps` is the run's count so far."""
         if weights is not None:
             self._agent.load_weights(weights.arrays)
             self._updates = weights.updates
-        done, ready, envs = Collected(policy_updates=self._updates), [], len(self._players)
+        done, ready, envs = RolloutResult(policy_updates=self._updates), [], len(self._runners)
         deadline = time.monotonic() + seconds
         with self._stream, torch.no_grad():
             if self._labels is not None and len(self._labels) >= MAX_WAITING:
@@ -89,32 +91,32 @@ class Rollout:
                     ready.append(self._step(i, action, done))
                 done.steps += len(which)
             self._push(ready, done)
-        done.unsettled = self._replay.fleet.settle()
+        done.unsettled = self._replay.client.settle()
         return done
 
-    def finish(self) -> Collected:
+    def finish(self) -> RolloutResult:
         """Push the episodes under way as truncated, and wait for the shards to acknowledge everything."""
-        done = Collected(policy_updates=self._updates)
+        done = RolloutResult(policy_updates=self._updates)
         with self._stream, torch.no_grad():
             self._push([recorder.end() for recorder in self._recorders], done, wait=1.0)
-        done.unsettled = self._replay.fleet.settle(everything=True) + len(self._labels or ())
+        done.unsettled = self._replay.client.settle(everything=True) + len(self._labels or ())
         return done
 
-    def relink(self, shard: int, link: Link | None) -> None:
-        self._replay.fleet.relink(shard, link)
+    def set_shard(self, shard: int, handle: ActorHandle | None) -> None:
+        self._replay.client.set_shard(shard, handle)
 
-    def relink_labeller(self, index: int, link: Link) -> None:
+    def set_labeller(self, index: int, handle: ActorHandle) -> None:
         assert self._labels is not None
-        self._labels.links[index] = link
+        self._labels.handles[index] = handle
 
     def close(self) -> None:
-        for player in self._players:
-            player.env.close()
+        for runner in self._runners:
+            runner.env.close()
 
     def _act(self, which: list[int], env_steps: int) -> np.ndarray:
         if env_steps < (self._settings.random_steps or 0):
             return random_actions(self._plan.action, len(which), self._rng)
-        obs = stack_obs(self._plan.obs, [self._players[i].obs for i in which])
+        obs = stack_obs(self._plan.obs, [self._runners[i].obs for i in which])
         past = [torch.from_numpy(self._past[which])] if self._past.size else []
         actions = self._agent.act(obs, True, *past).numpy().astype(self._past.dtype)
         if not np.isfinite(actions).all():
@@ -124,20 +126,20 @@ class Rollout:
             actions[random] = random_actions(self._plan.action, int(random.sum()), self._rng)
         return actions
 
-    def _step(self, i: int, action: np.ndarray, done: Collected) -> Episode | None:
-        player, recorder = self._players[i], self._recorders[i]
-        obs, reward, terminated, truncated, info = player.step(action.copy())
-        extra = {} if self._labels is None else player.guarded("in render", self._labels.note, player.env, info)
+    def _step(self, i: int, action: np.ndarray, done: RolloutResult) -> Episode | None:
+        runner, recorder = self._runners[i], self._recorders[i]
+        obs, reward, terminated, truncated, info = runner.step(action.copy())
+        extra = {} if self._labels is None else runner.guarded("in render", self._labels.note, runner.env, info)
         episode = recorder.step(action, obs, reward, terminated, truncated, info, extra)
         if terminated or truncated:
-            done.outcomes.append(player.outcome())
-            recorder.begin(player.reset())
+            done.outcomes.append(runner.outcome())
+            recorder.begin(runner.reset())
             self._past[i] = 0
         elif self._past.size:
             self._past[i] = np.concatenate((self._past[i, 1:], action[None]))
         return episode
 
-    def _push(self, ended: Sequence[Episode | None], done: Collected, wait: float = 0.0) -> None:
+    def _push(self, ended: Sequence[Episode | None], done: RolloutResult, wait: float = 0.0) -> None:
         """`wait` is how long to wait for labels."""
         episodes = [episode for episode in ended if episode is not None]
         if self._labels is not None:

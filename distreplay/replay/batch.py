@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.replay import kernels
-from distreplay.replay.layout import Layout
-from distreplay.replay.mixing import RAREST, RELATIVE
+from distreplay.replay.client.sampler import RAREST, RELATIVE
 from distreplay.replay.options import Hindsight
-from distreplay.replay.ring import Columns
+from distreplay.replay.storage import kernels
+from distreplay.replay.storage.layout import Layout
+from distreplay.replay.storage.rows import Columns
 
 
 @dataclass(slots=True)

@@ -12,25 +12,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from distreplay.calls import Link, LocalLink
 from distreplay.checks import number, whole
 from distreplay.errors import InputError
 from distreplay.replay.batch import Batch, Sequences, Unpacker
+from distreplay.replay.client.prefetch import Batches
+from distreplay.replay.client.sampler import RAREST, RELATIVE, Bundle, draw_episodes, scatter
+from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.encode import check_priorities, encode, from_torch
 from distreplay.replay.episode import Episode
-from distreplay.replay.fleet import Fleet
-from distreplay.replay.layout import PIECE
-from distreplay.replay.loading import SavedReplay, join
-from distreplay.replay.mixing import RAREST, RELATIVE, Bundle, draw_episodes, scatter
+from distreplay.replay.io.loading import SavedReplay, join
+from distreplay.replay.io.saving import ChunkPool, files_of, write_replay_manifest
+from distreplay.replay.io.unpack_episodes import episodes_of, stream
 from distreplay.replay.options import Hindsight, Prioritized
 from distreplay.replay.plan import BufferPlan
-from distreplay.replay.prefetch import Batches
-from distreplay.replay.ring import Columns
-from distreplay.replay.saving import ChunkPool, files_of, write_replay_manifest
-from distreplay.replay.shard import Report, Request, Shard, ShardPlan
 from distreplay.replay.spec import MAIN, Spec
-from distreplay.replay.unpack_episodes import episodes_of, stream
+from distreplay.replay.storage.layout import PIECE
+from distreplay.replay.storage.rows import Columns
+from distreplay.replay.storage.shard import Report, Request, Shard, ShardPlan
 from distreplay.replay.writer import Writer
+from distreplay.rpc import ActorHandle, LocalHandle
 
 MAX_BATCH = 2**24
 _LOAD_OPTIONS = ("n_step", "gamma", "reward_clip", "derived", "window", "whole_episodes", "demo_share")
@@ -64,10 +64,10 @@ class ReplayBuffer:
         self._create(BufferPlan(spec, hindsight, capacity, shards), seed)
 
     @classmethod
-    def attach(cls, plan: BufferPlan, fleet: Fleet, seed: Any = None) -> Self:
+    def attach(cls, plan: BufferPlan, client: ShardClient, seed: Any = None) -> Self:
         """One more client of shards that exist."""
         self = cls.__new__(cls)
-        self._connect(plan, fleet, seed)
+        self._connect(plan, client, seed)
         return self
 
     # Adding
@@ -99,7 +99,7 @@ class ReplayBuffer:
     def add_rows(
         self, packed: Sequence[np.ndarray], priorities: Sequence[Any] | None = None, *, demo: bool = False
     ) -> None:
-        if demo and self.fleet.demos is None:
+        if demo and self.client.demos is None:
             raise InputError("This buffer keeps no demonstrations. Make it with a demo_share, such as 0.5.")
         if not packed:
             return
@@ -107,13 +107,13 @@ class ReplayBuffer:
         given = [self._first_priorities(values, len(rows) - 1) for rows, values in zip(packed, listed, strict=True)]
         with self._lock:
             if any(len(values) < len(self.spec.priorities) for values in given):
-                tops = [top for top in self.fleet.ask("tops") if top]
+                tops = [top for top in self.client.ask(Shard.tops) if top]
                 for name in self.spec.priorities:
                     top = max((top[name] for top in tops), default=0.0) or 1.0
                     for rows, values in zip(packed, given, strict=True):
                         values.setdefault(name, np.full(len(rows), top))
             block = join(list(zip(packed, given, strict=True))) if len(packed) > 1 else (packed[0], given[0])
-            self.fleet.push(self.fleet.shards if demo else self.fleet.next_shard(), *block)
+            self.client.push(self.client.shards if demo else self.client.next_shard(), *block)
 
     def writer(
         self, env: Any = None, *, piece_steps: int | None = None, prepare: Callable[[Episode], Episode] | None = None
@@ -166,7 +166,7 @@ class ReplayBuffer:
         name = self._by(by, uniform)
         _check_draw(count, beta)
         with self._lock:
-            while (columns := draw_episodes(self.fleet, name, count, self.spec.demo_share)) is None:
+            while (columns := draw_episodes(self.client, name, count, self.spec.demo_share)) is None:
                 pass
         return self._unpack(columns, name, beta)
 
@@ -202,7 +202,7 @@ class ReplayBuffer:
         row = sum(field.size * max(field.stack, 1) for field in self.plan.layout.fields.values()) + 32
         size = batch_size * row * ((length or 1) + 1)
         share = self.spec.demo_share
-        return Batches(self.fleet, self._lock, request, batch_size, max_staleness, size, share, self._rng, finish)
+        return Batches(self.client, self._lock, request, batch_size, max_staleness, size, share, self._rng, finish)
 
     def update_priorities(self, keys: Any, priorities: Any, *, by: str | None = None) -> None:
         """Set |δ| for drawn steps. A key whose step is gone is counted and dropped; padding (-1) is passed over."""
@@ -212,7 +212,7 @@ class ReplayBuffer:
         keys = _keys(keys)
         values = check_priorities(priorities, keys.shape, self.spec.priorities[name])
         with self._lock:
-            self.fleet.update(name, keys.ravel(), values)
+            self.client.update(name, keys.ravel(), values)
 
     # Reading
 
@@ -221,10 +221,10 @@ class ReplayBuffer:
         with self._lock:
             columns = self._get(keys)
             masses = [report.mass for report in self._reports(Request(self._by(None, False)))]
-        own, demos = sum(masses[: self.fleet.shards]), sum(masses[self.fleet.shards :])
+        own, demos = sum(masses[: self.client.shards]), sum(masses[self.client.shards :])
         share = self.spec.demo_share if own and demos else float(bool(demos))
-        for shard, mine in self.fleet.route(columns["key"]).items():
-            part, mass = (share, demos) if shard == self.fleet.demos else (1 - share, own)
+        for shard, mine in self.client.route(columns["key"]).items():
+            part, mass = (share, demos) if shard == self.client.demos else (1 - share, own)
             columns["probability"][mine] *= part / mass if mass else 0
         return self._unpack(columns, None, 0)
 
@@ -238,19 +238,19 @@ class ReplayBuffer:
     def keys(self) -> np.ndarray:
         """Of all steps that can be drawn."""
         with self._lock:
-            return np.concatenate(self.fleet.ask("keys"))
+            return np.concatenate(self.client.ask(Shard.keys))
 
     def episodes(self) -> Iterator[Episode]:
         """All that is held, demonstrations last. An episode whose start was evicted has a `start` above 0."""
-        return episodes_of((stream(link, self.plan.layout) for link in self.fleet.links), self.plan.layout)
+        return episodes_of((stream(handle, self.plan.layout) for handle in self.client.handles), self.plan.layout)
 
     def stats(self) -> dict[str, Any]:
         """Sizes and counters over all shards, and under `shards` for each."""
         with self._lock:
-            each = self.fleet.ask("stats")
-        shards = each[: self.fleet.shards]
+            each = self.client.ask(Shard.stats)
+        shards = each[: self.client.shards]
         totals = {name: sum(stats[name] for stats in each) for name in each[0] if name != "age_sum"}
-        demos = sum(stats["size"] for stats in each[self.fleet.shards :])
+        demos = sum(stats["size"] for stats in each[self.client.shards :])
         return {**totals, "capacity": self.capacity, "demonstrations": demos, "shards": shards}
 
     def __len__(self) -> int:
@@ -267,8 +267,8 @@ class ReplayBuffer:
         with self._lock:
             if self._pool is None or self._pool.folder != folder / "chunks":
                 self._pool = ChunkPool(folder / "chunks")
-            self.fleet.flush()
-            entries = self._pool.save(self.fleet.links, self.plan.layout)
+            self.client.flush()
+            entries = self._pool.save(self.client.handles, self.plan.layout)
             write_replay_manifest(folder, {**self.plan.describe(), "client": self.state()}, entries, "chunks")
             self._pool.keep_only({file["file"] for file in files_of(entries)})
 
@@ -310,7 +310,7 @@ class ReplayBuffer:
             elif "client" in saved.manifest:
                 self.load_state(saved.manifest["client"])
             self._pool = ChunkPool(saved.data)
-            self._pool.known = saved.restore(self.fleet.links, spec, plan.capacity, plan.shards)
+            self._pool.known = saved.restore(self.client.handles, spec, plan.capacity, plan.shards)
         except BaseException:
             self.close()
             raise
@@ -318,10 +318,10 @@ class ReplayBuffer:
 
     def state(self) -> dict[str, Any]:
         """This client's own state, as JSON."""
-        return {"rng": self._rng.bit_generator.state, "turn": self.fleet.turn}
+        return {"rng": self._rng.bit_generator.state, "turn": self.client.turn}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        self._rng.bit_generator.state, self.fleet.turn = state["rng"], state["turn"] % self.fleet.shards
+        self._rng.bit_generator.state, self.client.turn = state["rng"], state["turn"] % self.client.shards
 
     def close(self) -> None:
         """Nothing to do for shards in this process."""
@@ -334,10 +334,10 @@ class ReplayBuffer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a local buffer is a buffer of its own; of one on Ray, another client of the same shards."""
-        self.fleet.flush()
-        self.fleet.settle(everything=True)
-        state = None if self.fleet.remote else self.state()
-        return _reattach, (type(self), self.plan, self.fleet.links, state)
+        self.client.flush()
+        self.client.settle(everything=True)
+        state = None if self.client.remote else self.state()
+        return _reattach, (type(self), self.plan, self.client.handles, state)
 
     # Inside
 
@@ -345,19 +345,19 @@ class ReplayBuffer:
     def _shards_to_load(cls, saved: SavedReplay) -> int:
         return 1
 
-    def _start(self, plan: BufferPlan, shards: list[ShardPlan]) -> list[Link]:
+    def _start(self, plan: BufferPlan, shards: list[ShardPlan]) -> list[ActorHandle]:
         plan.check_memory()
-        return [LocalLink(Shard(shard)) for shard in shards]
+        return [LocalHandle(Shard(shard)) for shard in shards]
 
     def _create(self, plan: BufferPlan, seed: int | None, past: list[int] | None = None) -> None:
         whole("seed", 0 if seed is None else seed, least=0)
         mine, theirs = np.random.SeedSequence(seed).spawn(2)
-        self._connect(plan, Fleet(self._start(plan, plan.shard_plans(theirs, past)), plan.shards), mine)
+        self._connect(plan, ShardClient(self._start(plan, plan.shard_plans(theirs, past)), plan.shards), mine)
         if past is None:
             self._next_id = 0
 
-    def _connect(self, plan: BufferPlan, fleet: Fleet, seed: Any) -> None:
-        self.plan, self.fleet = plan, fleet
+    def _connect(self, plan: BufferPlan, client: ShardClient, seed: Any) -> None:
+        self.plan, self.client = plan, client
         self.spec, self.hindsight = plan.spec, plan.hindsight
         self.capacity, self.shard_capacity = plan.capacity, plan.shard_capacity
         self._rng = np.random.default_rng(seed)
@@ -382,16 +382,16 @@ class ReplayBuffer:
         return {n: check_priorities(v, (steps,), self.spec.priorities[n], spare=1) for n, v in named.items()}
 
     def _reports(self, request: Request) -> list[Report]:
-        return [report or Report() for report in self.fleet.ask("report", request)]
+        return [report or Report() for report in self.client.ask(Shard.report, request)]
 
     def _draw(self, request: Request, size: int, beta: float) -> Any:
         _check_draw(size, beta)
-        fleet, columns = self.fleet, None
+        client, columns = self.client, None
         with self._lock:
-            if len(fleet.links) == 1:
-                columns, report = fleet.links[0].call("draw", request, size, fleet.take_updates()[0]).result()
+            if len(client.handles) == 1:
+                columns, report = client.handles[0].call(Shard.draw, request, size, client.take_updates()[0]).result()
                 if columns is not None:
-                    if fleet.remote:  # Ray's arrays are read-only, and pin its object store
+                    if client.remote:  # Ray's arrays are read-only, and pin its object store
                         columns = {name: array.copy() for name, array in columns.items()}
                     columns[RELATIVE] = columns["probability"]
                     columns[RAREST] = np.array([report.least / report.mass])
@@ -399,7 +399,7 @@ class ReplayBuffer:
                 reports = self._reports(request)
                 if not any(report.mass for report in reports):
                     raise InputError(self._why_empty(request, reports))
-                columns, _ = Bundle(fleet, request, reports, size, 1, self.spec.demo_share, self._rng).merge()
+                columns, _ = Bundle(client, request, reports, size, 1, self.spec.demo_share, self._rng).merge()
         return self._unpack(columns, request.by, beta)
 
     def _why_empty(self, request: Request, reports: list[Report]) -> str:
@@ -407,21 +407,21 @@ class ReplayBuffer:
             return "Every priority in the buffer is zero, so nothing can be drawn."
         if not len(self):
             return "The buffer is empty. Add an episode first."
-        longest = max(n for n in self.fleet.ask("longest") if n is not None)
+        longest = max(n for n in self.client.ask(Shard.longest) if n is not None)
         return f"No window of {request.length} steps fits: the longest episode held has {longest}."
 
     def _get(self, keys: Any) -> Columns:
         keys = _keys(keys)
         if keys.ndim != 1:
             raise InputError(f"keys must have shape (N,), not {keys.shape}.")
-        self.fleet.flush()
-        routes = self.fleet.route(keys) or {0: keys}
-        sent = [self.fleet.links[shard].call("get", keys[mine]) for shard, mine in routes.items()]
+        self.client.flush()
+        routes = self.client.route(keys) or {0: keys}
+        sent = [self.client.handles[shard].call(Shard.get, keys[mine]) for shard, mine in routes.items()]
         return scatter([reply.result() for reply in sent], list(routes.values()))
 
 
-def _reattach(cls: type[ReplayBuffer], plan: BufferPlan, links: list[Link], state: Any) -> ReplayBuffer:
-    replay = cls.attach(plan, Fleet(links, plan.shards))
+def _reattach(cls: type[ReplayBuffer], plan: BufferPlan, handles: list[ActorHandle], state: Any) -> ReplayBuffer:
+    replay = cls.attach(plan, ShardClient(handles, plan.shards))
     if state:
         replay.load_state(state)
     return replay

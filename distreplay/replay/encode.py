@@ -9,11 +9,11 @@ import numpy as np
 
 from distreplay.checks import whole
 from distreplay.errors import InputError
-from distreplay.replay import kernels
 from distreplay.replay.episode import Episode
-from distreplay.replay.layout import CONTINUES, PIECE, REWARD, TERMINATED, Field, Layout
 from distreplay.replay.options import Masks, Prioritized
-from distreplay.replay.store import as_words
+from distreplay.replay.storage import kernels
+from distreplay.replay.storage.layout import CONTINUES, PIECE, REWARD, TERMINATED, Field, Layout
+from distreplay.replay.storage.store import as_words
 
 _FLOAT = np.dtype(np.float32)
 _REWARD = Field("reward", (), _FLOAT, 4 * REWARD, 4)

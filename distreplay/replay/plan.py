@@ -14,13 +14,13 @@ import numpy as np
 from distreplay.checks import whole
 from distreplay.errors import InputError
 from distreplay.machine import format_bytes, free_memory
-from distreplay.replay.layout import Layout
-from distreplay.replay.loading import split_capacity
+from distreplay.replay.io.loading import split_capacity
 from distreplay.replay.options import Hindsight
-from distreplay.replay.relabel import Relabeller
-from distreplay.replay.shard import ShardPlan
 from distreplay.replay.spec import Spec
-from distreplay.replay.store import INCARNATION_BITS, MAX_SHARDS
+from distreplay.replay.storage.layout import Layout
+from distreplay.replay.storage.relabel import Relabeller
+from distreplay.replay.storage.shard import ShardPlan
+from distreplay.replay.storage.store import INCARNATION_BITS, MAX_SHARDS
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from distreplay.checks import one_of, whole
 from distreplay.errors import InputError
 from distreplay.replay.episode import Episode
-from distreplay.replay.goal_functions import take
+from distreplay.replay.storage.goal_functions import take
 
 if TYPE_CHECKING:
     from distreplay.replay.buffer import ReplayBuffer

@@ -11,7 +11,7 @@ from distreplay.config.schema import load_config
 from distreplay.envs.registry import register_factory
 from distreplay.errors import InputError
 from distreplay.runtime import launch
-from distreplay.runtime.monitor import Callback
+from distreplay.runtime.driver.reporting import Callback
 from distreplay.runtime.signals import CTRL_C
 
 

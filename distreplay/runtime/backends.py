@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Protocol
 
-from distreplay.calls import Answered, Link, Reply
 from distreplay.config.schema import Config
 from distreplay.errors import InputError
-from distreplay.runtime.embedded import OBJECT_STORE_BYTES, EmbeddedRay
+from distreplay.rpc import ActorHandle, Answered, Reply
+from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.host import Host
-from distreplay.runtime.joining import join, session
-from distreplay.runtime.needs import Needs
-from distreplay.runtime.nodes import Nodes
-from distreplay.runtime.nursery import Nursery
-from distreplay.runtime.placement import compare, demands, nodes_of, require_gpus, scales_up
+from distreplay.runtime.jobs.packaging import runtime_env
+from distreplay.runtime.ray.forkserver import ForkServer
+from distreplay.runtime.ray.joining import join, session
+from distreplay.runtime.ray.local_cluster import OBJECT_STORE_BYTES, LocalCluster
+from distreplay.runtime.ray.node_health import NodeHealth
+from distreplay.runtime.ray.placement import compare, demands, nodes_of, require_gpus, scales_up
 
 SLICE_SECONDS = 0.25
 TOKEN_BYTES = 1_000_000
@@ -28,11 +29,11 @@ class Backend(Protocol):
     remote: bool
     slice_seconds: float  # how long one call may work before it reports
     on_cluster: bool
-    nodes: Nodes
+    nodes: NodeHealth
     learner_device: str
     lack: str | None  # what a cluster that scales up does not have yet
 
-    def spawn(self, role: str, replacement: bool) -> Link: ...
+    def spawn(self, role: str, replacement: bool) -> ActorHandle: ...
 
     def wants(self, role: str) -> str:
         """What an actor that has no place waits for."""
@@ -52,7 +53,7 @@ def opener(config: Config) -> Iterator[Callable[[Needs], Backend]]:
     with contextlib.ExitStack() as stack:
         python = None
         if config.runtime.mode == "ray" and not config.runtime.address and not session() and sys.platform == "linux":
-            python = stack.enter_context(contextlib.closing(Nursery())).executable
+            python = stack.enter_context(contextlib.closing(ForkServer())).executable
 
         def open_backend(needs: Needs) -> Backend:
             backend: Backend = Serial(needs) if config.runtime.mode == "serial" else OnRay(needs, python)
@@ -69,7 +70,7 @@ class _InProcess:
         self.host = Host(role, own_process=False)
 
     def call(self, method: str, *args: Any) -> Reply:
-        return Answered(self.host.call(method, *args))
+        return Answered(self.host.call(getattr(method, "__name__", method), *args))
 
     def close(self) -> None:
         getattr(self.host.target, "close", lambda: None)()
@@ -82,10 +83,10 @@ class Serial:
     slice_seconds = math.inf
 
     def __init__(self, needs: Needs) -> None:
-        self.nodes, self.learner_device = Nodes(), needs.setup.config.learner.device
+        self.nodes, self.learner_device = NodeHealth(), needs.setup.config.learner.device
         self.lack: str | None = None
 
-    def spawn(self, role: str, replacement: bool) -> Link:
+    def spawn(self, role: str, replacement: bool) -> ActorHandle:
         return _InProcess(role)
 
     def wants(self, role: str) -> str:
@@ -113,15 +114,16 @@ class OnRay:
         self._borrowed = session() is not None
         self._code = config.run.code
         if address and not self._borrowed:
-            if join(address, self._code):  # another node may have other code at the same path
+            join(address, shipped := runtime_env(self._code))
+            if shipped:  # another node may have other code at the same path
                 self._code = None
         elif not self._borrowed:
-            self._embedded = EmbeddedRay(needs.cpus, OBJECT_STORE_BYTES + config.workers.count * 20_000_000)
+            self._embedded = LocalCluster(needs.cpus, OBJECT_STORE_BYTES + config.workers.count * 20_000_000)
         import ray
 
         nodes = nodes_of(ray.nodes())
         self.on_cluster = address is not None or len(nodes) > 1 or scales_up(nodes)
-        self.nodes = Nodes(ray.nodes if self.on_cluster else None)
+        self.nodes = NodeHealth(ray.nodes if self.on_cluster else None)
         self._demands = demands(needs, nodes, self.on_cluster)
         self.learner_device = config.learner.device
         if "GPU" not in self._demands["learner"].resources and not needs.needs_gpu:
@@ -136,8 +138,8 @@ class OnRay:
             self.close()
             raise
 
-    def spawn(self, role: str, replacement: bool) -> Link:
-        from distreplay.runtime.ray_links import spawn
+    def spawn(self, role: str, replacement: bool) -> ActorHandle:
+        from distreplay.runtime.ray.actor_handles import spawn
 
         demand = self._demands[role]
         if replacement and role != "worker" and self.on_cluster:
@@ -154,7 +156,7 @@ class OnRay:
 
     def publish(self, value: Any) -> Reply:
         """Each node fetches it once, however many of its actors read it, and it outlives the learner's node."""
-        from distreplay.runtime.ray_links import put
+        from distreplay.runtime.ray.actor_handles import put
 
         return put(value)
 

@@ -13,8 +13,8 @@ from distreplay.config.sections import DemoSettings
 from distreplay.datasets import read_dataset
 from distreplay.errors import InputError
 from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.fleet import Fleet
-from distreplay.replay.loading import SavedReplay
+from distreplay.replay.client.shard_client import ShardClient
+from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.plan import BufferPlan
 
 
@@ -26,7 +26,7 @@ def lacks_demos(config: Config, last: Checkpoint | None) -> bool:
 def check_demos(demos: DemoSettings, plan: BufferPlan, saved: SavedReplay | None = None) -> None:
     """Every episode must be storable, and none may push out another, or a step that was `saved`."""
     held = [0] * plan.shards
-    for rows in _packed(demos, ReplayBuffer.attach(plan, Fleet([], plan.shards))):
+    for rows in _packed(demos, ReplayBuffer.attach(plan, ShardClient([], plan.shards))):
         held[held.index(min(held))] += len(rows)
     if not sum(held):
         raise InputError(f"demos.path: {demos.path} holds no episodes.")
@@ -42,10 +42,10 @@ def check_demos(demos: DemoSettings, plan: BufferPlan, saved: SavedReplay | None
 def add_demos(demos: DemoSettings, replay: ReplayBuffer) -> None:
     held = [0] * replay.plan.shards
     for rows in _packed(demos, replay):
-        replay.fleet.turn = held.index(min(held))
-        held[replay.fleet.turn] += len(rows)
+        replay.client.turn = held.index(min(held))
+        held[replay.client.turn] += len(rows)
         replay.add_rows([rows], demo=demos.share > 0)
-    replay.fleet.settle(everything=True)
+    replay.client.settle(everything=True)
 
 
 def _packed(demos: DemoSettings, replay: ReplayBuffer) -> Iterator[np.ndarray]:

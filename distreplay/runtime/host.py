@@ -16,8 +16,8 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 
 # By name, so that the driver, which refers to them, need not import torch.
 CLASSES = {
-    "shard": "distreplay.replay.shard:Shard",
-    "worker": "distreplay.loops.rollout:Rollout",
+    "shard": "distreplay.replay.storage.shard:Shard",
+    "worker": "distreplay.loops.rollout:RolloutWorker",
     "labeller": "distreplay.loops.labelling:PoolLabeller",
     "learner": "distreplay.loops.learn:Learner",
     "evaluator": "distreplay.loops.evaluate:Evaluator",

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from distreplay.agents.prior_file import write_prior
+from distreplay.agents.prior.file import write_prior
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import run_folder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
@@ -29,18 +29,18 @@ from distreplay.metrics.events import Events
 from distreplay.metrics.progress import Progress, duration
 from distreplay.rewards.model import write_model
 from distreplay.runtime.backends import Backend, opener
-from distreplay.runtime.coordinator import Coordinator
-from distreplay.runtime.crew import Crew
+from distreplay.runtime.checks.needs import Needs
+from distreplay.runtime.checks.preflight import Setup, prepare
 from distreplay.runtime.demos import check_demos, lacks_demos
-from distreplay.runtime.joining import in_job, session
-from distreplay.runtime.keeper import Keeper
-from distreplay.runtime.ledger import Ledger
-from distreplay.runtime.monitor import Callback, Monitor
-from distreplay.runtime.needs import Needs
-from distreplay.runtime.preflight import Setup, prepare
-from distreplay.runtime.scoring import Scoring
+from distreplay.runtime.driver.actor_pool import Crew
+from distreplay.runtime.driver.checkpointer import Checkpointer
+from distreplay.runtime.driver.coordinator import Coordinator
+from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.driver.eval_queue import EvalQueue
+from distreplay.runtime.driver.reporting import Callback, Reporter
+from distreplay.runtime.driver.summary import write_summary
+from distreplay.runtime.ray.joining import in_job, session
 from distreplay.runtime.signals import BEGAN, CTRL_C, DONE, ENDINGS, STOPPED_EARLY, StopSignals
-from distreplay.runtime.summary import write_summary
 
 log = logging.getLogger(__name__)
 
@@ -125,11 +125,11 @@ def _go_on(config: Config, earlier: Config, folder: RunFolder, start: _Start) ->
         _refuse_if_checkpoints_were_removed(folder)
         print(f"{folder.name} has no checkpoint yet, so the run starts from its beginning.", flush=True)
     else:
-        ledger, run = Ledger(**last.manifest["ledger"]), config.run
-        solved = ledger.reached(run.stop_metric, run.stop_at)
-        if solved or (ledger.finished and ledger.progress(config.offline) >= run.env_steps):
+        counters, run = Counters(**last.manifest["ledger"]), config.run
+        solved = counters.reached(run.stop_metric, run.stop_at)
+        if solved or (counters.finished and counters.progress(config.offline) >= run.env_steps):
             status = "solved" if solved else "finished"
-            start.end(folder, write_summary(folder, config, ledger, last, status, only_if_behind=True))
+            start.end(folder, write_summary(folder, config, counters, last, status, only_if_behind=True))
             way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
             print(f"{folder.name} is finished. {way_on} to go on.", flush=True)
             return DONE
@@ -178,7 +178,7 @@ def _run(
 ) -> int:
     setup, progress, signals = needs.setup, Progress(), start.signals
     config = setup.config
-    ledger = Ledger(**last.manifest["ledger"]) if last else Ledger()
+    counters = Counters(**last.manifest["ledger"]) if last else Counters()
     folder.sign()
     replace_file(folder.config, dump(config.with_settings(run={"dir": folder.name})).encode())
     if setup.agent.prior and last is None:
@@ -186,8 +186,8 @@ def _run(
     if setup.reward and last is None:
         write_model(folder.reward, setup.reward.model)
     if last:
-        ledger.lose_unsent(ledger.env_steps - ledger.stored - ledger.unstored)  # episodes that were under way
-        progress.say(f"Resuming from checkpoint {last.folder.name}, at step {ledger.progress(config.offline):,}.")
+        counters.lose_unsent(counters.env_steps - counters.stored - counters.unstored)  # episodes that were under way
+        progress.say(f"Resuming from checkpoint {last.folder.name}, at step {counters.progress(config.offline):,}.")
     else:
         folder.best.unlink(missing_ok=True)
     program = Path(sys.executable).with_name("tensorboard")
@@ -196,20 +196,20 @@ def _run(
         f"Watch it: {shlex.join([str(program) if program.exists() else program.name, '--logdir', folder.name])}"
     )
 
-    events = Events(folder.path, ledger.progress(config.offline) if last else None)
+    events = Events(folder.path, counters.progress(config.offline) if last else None)
     if backend.lack:
         progress.say(f"{backend.lack} It waits for what is missing, and trains with the workers that there are.")
-    crew = Crew(needs, backend, ledger, folder.actors)
+    crew = Crew(needs, backend, counters, folder.actors)
     wake = (lambda: crew.wake.put(None)) if backend.remote else None
-    keeper = Keeper(setup, checkpoints, folder.upload, last, ledger.lives, wake)
+    keeper = Checkpointer(setup, checkpoints, folder.upload, last, counters.lives, wake)
     status = "failed"
     try:
-        scoring = Scoring(setup, folder, ledger, backend)
-        monitor = Monitor(config, ledger, events, progress, start.callbacks)
+        scoring = EvalQueue(setup, folder, counters, backend)
+        monitor = Reporter(config, counters, events, progress, start.callbacks)
         done = Coordinator(
-            needs, crew, keeper, scoring, monitor, ledger, start.began, lambda: signals.received is not None
+            needs, crew, keeper, scoring, monitor, counters, start.began, lambda: signals.received is not None
         ).run()
-        solved = ledger.reached(config.run.stop_metric, config.run.stop_at)
+        solved = counters.reached(config.run.stop_metric, config.run.stop_at)
         status = "solved" if solved else "finished" if done else "stopped"
     except KeyboardInterrupt:
         status = "stopped"
@@ -220,9 +220,9 @@ def _run(
         keeper.close()
         events.flush()
         with contextlib.suppress(OSError) if status == "failed" else contextlib.nullcontext():
-            summary = write_summary(folder, config, ledger, keeper.last, status)
+            summary = write_summary(folder, config, counters, keeper.last, status)
     start.end(folder, summary)
-    counts = f"{ledger.env_steps:,} steps and {ledger.updates:,} updates in {duration(ledger.seconds)}"
+    counts = f"{counters.env_steps:,} steps and {counters.updates:,} updates in {duration(counters.seconds)}"
     if done:
         progress.say(f"{ENDINGS[status]} {counts}.")
         return DONE

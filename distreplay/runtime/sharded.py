@@ -7,17 +7,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from distreplay.calls import Link, Reply
 from distreplay.errors import InputError
 from distreplay.machine import usable_cpus
 from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.loading import SavedReplay
+from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.plan import BufferPlan
-from distreplay.replay.relabel import Relabeller
-from distreplay.replay.shard import ShardPlan
-from distreplay.replay.store import as_words
-from distreplay.runtime.embedded import EmbeddedRay
-from distreplay.runtime.joining import session
+from distreplay.replay.storage.relabel import Relabeller
+from distreplay.replay.storage.shard import Shard, ShardPlan
+from distreplay.replay.storage.store import as_words
+from distreplay.rpc import ActorHandle, Reply
+from distreplay.runtime.ray.joining import session
+from distreplay.runtime.ray.local_cluster import LocalCluster
 
 
 class _Closed:
@@ -36,10 +36,10 @@ class ShardedReplay(ReplayBuffer):
     It starts a private Ray if none is running. Pass it to a task or an actor to add or draw from there.
     """
 
-    _private_ray: ClassVar[EmbeddedRay | None] = None
+    _private_ray: ClassVar[LocalCluster | None] = None
     _owners: ClassVar[int] = 0  # open buffers that were made in this process
 
-    _actors: Sequence[Link] = ()
+    _actors: Sequence[ActorHandle] = ()
     _owns = False
     _reward_checked = False
 
@@ -64,15 +64,15 @@ class ShardedReplay(ReplayBuffer):
     def flush(self) -> None:
         """Wait until the shards have all that this client sent. Call it before a task that added returns."""
         with self._lock:
-            self.fleet.settle(everything=True)
+            self.client.settle(everything=True)
             len(self)
 
     def close(self) -> None:
         """End the shards, and the private Ray with the last buffer on it. A copy only flushes and lets go."""
-        if hasattr(self, "fleet") and not isinstance(self.fleet.links[0], _Closed):
+        if hasattr(self, "fleet") and not isinstance(self.client.handles[0], _Closed):
             if not self._owns:
                 self.flush()
-            self.fleet.disconnect(_Closed())
+            self.client.disconnect(_Closed())
         if self._owns:
             self._owns = False
             for actor in self._actors:
@@ -86,15 +86,15 @@ class ShardedReplay(ReplayBuffer):
     def _shards_to_load(cls, saved: SavedReplay) -> int:
         return saved.shards
 
-    def _start(self, plan: BufferPlan, shards: list[ShardPlan]) -> list[Link]:
+    def _start(self, plan: BufferPlan, shards: list[ShardPlan]) -> list[ActorHandle]:
         running = session()
         if not running or len(running.nodes()) == 1:
             plan.check_memory()
         if not running:
             if ShardedReplay._private_ray:  # its user shut it down
                 ShardedReplay._private_ray.close()
-            ShardedReplay._private_ray = EmbeddedRay(usable_cpus())
-        from distreplay.runtime.ray_links import spawn
+            ShardedReplay._private_ray = LocalCluster(usable_cpus())
+        from distreplay.runtime.ray.actor_handles import spawn
 
         self._owns = True
         ShardedReplay._owners += 1
@@ -114,7 +114,7 @@ class ShardedReplay(ReplayBuffer):
     def _check_reward_function(self, rows: np.ndarray) -> None:
         """Pickling an env's method may rebuild the env from its constructor's arguments, and lose later changes."""
         assert self.hindsight
-        theirs = self.fleet.links[0].call("own_rewards", rows).result()
+        theirs = self.client.handles[0].call(Shard.own_rewards, rows).result()
         if not np.allclose(theirs, rows["reward"][:-1], rtol=1e-4, atol=1e-6):
             ours = Relabeller(self.plan.layout, self.hindsight).own_rewards(as_words(rows), np.arange(len(rows) - 1))
             if len(differ := np.flatnonzero(~np.isclose(ours, theirs, rtol=1e-4, atol=1e-6))):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import re
 
-from distreplay.agents.images import find_images
+from distreplay.agents.preprocessing.images import find_images
 from distreplay.envs.build import EnvFactory, has_method
 from distreplay.envs.probe import probe
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
-from distreplay.loops.playing import Player
+from distreplay.loops.env_runner import EnvRunner
 from distreplay.spaces import Space
 
 SMALL_IMAGE, SMALL_STATE, REPLAY_BYTES = 64, 16, 4_000_000_000
@@ -19,13 +19,13 @@ SMALL_IMAGE, SMALL_STATE, REPLAY_BYTES = 64, 16, 4_000_000_000
 def starter_config(env_id: str) -> str:
     factory = EnvFactory(EnvSettings(id=env_id))
     atari = "ale_py" in str(factory.spec.entry_point)
-    player = Player(factory, "start-up check")
-    with player.env as env:
-        player.guarded("in its first step", probe, env, factory.settings)
+    runner = EnvRunner(factory, "start-up check")
+    with runner.env as env:
+        runner.guarded("in its first step", probe, env, factory.settings)
         obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
         goals = has_method(env, "compute_reward") and {"achieved_goal", "desired_goal"} <= obs.leaves.keys()
-        player.reset(0)
-        success = bool({"is_success", "success"} & player.step(env.action_space.sample())[-1].keys())
+        runner.reset(0)
+        success = bool({"is_success", "success"} & runner.step(env.action_space.sample())[-1].keys())
     if (kind := action.tree["kind"]) not in ("box", "discrete"):
         raise InputError(f"The built-in agents act in one Discrete or one Box, but {env_id} takes {action}. Wrap it.")
     images = find_images(obs, "auto", None)

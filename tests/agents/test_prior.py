@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from distreplay.agents.build import build_agent
-from distreplay.agents.fit_prior import fit_prior
-from distreplay.agents.flow import Flow
-from distreplay.agents.prior_file import read_prior, write_prior
+from distreplay.agents.prior.file import read_prior, write_prior
+from distreplay.agents.prior.fit import fit_prior
+from distreplay.agents.prior.flow import Flow
 from distreplay.agents.settings import PriorSettings, SACSettings
 from distreplay.spaces import Space
 from tests.agents.helpers import Case, vector

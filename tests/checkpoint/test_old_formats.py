@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from distreplay import Hindsight, Labeller, ReplayBuffer, load_policy
-from distreplay.agents.flow import Flow
-from distreplay.agents.prior_file import read_prior
+from distreplay.agents.prior.file import read_prior
+from distreplay.agents.prior.flow import Flow
 from distreplay.runtime import launch
 from tests.runtime.helpers import summary
 

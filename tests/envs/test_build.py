@@ -8,7 +8,7 @@ from distreplay.envs import scripted
 from distreplay.envs.build import EnvFactory, make_env
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
-from distreplay.loops.playing import Player
+from distreplay.loops.env_runner import EnvRunner
 from distreplay.loops.record import record
 
 
@@ -70,15 +70,15 @@ def test_a_missing_extra_is_named(monkeypatch):
     ("name", "policy", "least"), [("Pendulum-v1", "pendulum", -250), ("distreplay/Maze-v0", "maze", 1)]
 )
 def test_scripted_policies_solve_their_tasks(name, policy, least):
-    player = Player(EnvFactory(EnvSettings(id=name)), "test")
-    played = record(player, getattr(scripted, policy)(player.env), 8, 0, 0.0, 1000)
+    runner = EnvRunner(EnvFactory(EnvSettings(id=name)), "test")
+    played = record(runner, getattr(scripted, policy)(runner.env), 8, 0, 0.0, 1000)
     assert np.mean([outcome.score for _, outcome in played]) >= least
 
 
 @pytest.mark.parametrize(("when", "success"), [("last", False), ("any", True)])
 def test_success_is_read_at_the_last_step_or_at_any(when, success):
-    player = Player(EnvFactory(EnvSettings(id="distreplay/BitFlip-v0", kwargs={"bits": 1}, success=when)), "test")
-    player.reset(0)
-    player.step(0)
-    player.step(0)
-    assert player.outcome().success is success
+    runner = EnvRunner(EnvFactory(EnvSettings(id="distreplay/BitFlip-v0", kwargs={"bits": 1}, success=when)), "test")
+    runner.reset(0)
+    runner.step(0)
+    runner.step(0)
+    assert runner.outcome().success is success

@@ -8,7 +8,7 @@ from benchmarks.gpu import LOADS, learner, plans
 from distreplay import Prioritized
 from distreplay.agents.base import Transitions
 from distreplay.agents.settings import DQNSettings, SACSettings, TD3Settings
-from distreplay.loops.graphs import Graphed
+from distreplay.loops.cuda_graph import CudaGraphUpdate
 from distreplay.loops.tensors import TorchStream, make_agent
 from distreplay.loops.transfer import PinnedTransfer
 
@@ -26,7 +26,7 @@ def batch(discrete):
 def test_graphs_give_the_weights_of_plain_updates(settings):
     plan, transfer = plans(settings, (17,), 1000)[0], PinnedTransfer(CUDA)
     plain, captured = (make_agent(plan, TorchStream(0), CUDA) for _ in range(2))
-    graphed = Graphed(captured)
+    graphed = CudaGraphUpdate(captured)
     for _ in range(60):
         moved = transfer.send(batch(settings.name == "dqn"))
         torch.testing.assert_close(graphed(moved).td_error, plain.update(moved).td_error, atol=1e-3, rtol=1e-3)
@@ -39,7 +39,7 @@ def test_an_update_that_waits_for_the_gpu_falls_back_and_says_where():
     agent = make_agent(plans(SACSettings(), (17,), 1000)[0], TorchStream(0), CUDA)
     update, transfer = agent.update, PinnedTransfer(CUDA)
     agent.update = lambda batch, side: (batch.reward.sum().item(), update(batch, side))[1]
-    graphed = Graphed(agent)
+    graphed = CudaGraphUpdate(agent)
     for _ in range(10):
         graphed(transfer.send(batch(False)))
     assert "waits for the GPU" in graphed.refusal and agent.updates == 10

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from benchmarks.gpu import plans
-from distreplay.agents.networks import MLP
+from distreplay.agents.networks.torsos import MLP
 from distreplay.agents.settings import DQNSettings, SACSettings
+from distreplay.loops.distributed import Group, open_meeting
 from distreplay.loops.hardware import cpu_has_bfloat16
 from distreplay.loops.learn import Learner
 from distreplay.loops.settings import LearnerSettings
-from distreplay.loops.teamwork import Group, open_meeting
 from distreplay.loops.transfer import each_tensor
 from tests.agents.helpers import SETTINGS, Case, changed
 from tests.agents.test_updates import masked
@@ -122,7 +122,7 @@ def two_learners(settings):
         replay.update_priorities(replay.keys(), np.arange(1, 201.0))
         options = LearnerSettings(count=2, device="cpu", batch_size=4)
         learners.append(
-            Learner(plan, options, replay.plan, replay.fleet.links, 0, np.random.SeedSequence(0), None, rank)
+            Learner(plan, options, replay.plan, replay.client.handles, 0, np.random.SeedSequence(0), None, rank)
         )
         update = learners[rank]._update
         learners[rank]._update = lambda batch, update=update, rank=rank: (seen[rank].append(batch), update(batch))[1]

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from distreplay import Prioritized
-from distreplay.replay.powers import raise_to
-from distreplay.replay.rate import RateLimit
-from distreplay.replay.tree import SumTree
+from distreplay.replay.storage.powers import raise_to
+from distreplay.replay.storage.tree import SumTree
+from distreplay.runtime.driver.rate_limit import RateLimit
 from tests.replay.helpers import PLAIN, assert_follows, buffer, episode, fill_unevenly
 
 

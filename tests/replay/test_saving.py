@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from distreplay import Hindsight, ReplayBuffer
-from distreplay.replay import saving
+from distreplay.replay.io import saving
 from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
 
 

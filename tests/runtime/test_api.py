@@ -40,8 +40,8 @@ def test_it_runs_twice_in_a_users_ray_session_beside_the_users_actors(tmp_path):
     """The second run has two learners, and loses one."""
     script = f"""
         import json, os, signal, gymnasium, numpy, distreplay
-        from distreplay.runtime.embedded import EmbeddedRay
-        session = EmbeddedRay(1)  # as ray.init would, but it contacts nothing
+        from distreplay.runtime.ray.local_cluster import LocalCluster
+        session = LocalCluster(1)  # as ray.init would, but it contacts nothing
         import ray
 
         def kill_a_learner(event):

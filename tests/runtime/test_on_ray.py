@@ -112,8 +112,8 @@ def test_the_time_limit_stops_a_run_that_can_be_resumed(tmp_path):
 def test_an_existing_cluster_is_used_if_it_is_large_enough(tmp_path):
     script = """
         import json, os, sys
-        from distreplay.runtime.embedded import EmbeddedRay
-        cluster = EmbeddedRay(4)
+        from distreplay.runtime.ray.local_cluster import LocalCluster
+        cluster = LocalCluster(4)
         import ray
         secrets = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
         print(json.dumps([ray.get_runtime_context().gcs_address, secrets]), flush=True)

@@ -12,10 +12,11 @@ import yaml
 
 from distreplay.config.schema import load_config
 from distreplay.errors import InputError
-from distreplay.runtime import launch, shipping
-from distreplay.runtime.jobs import Jobs
-from distreplay.runtime.nodes import Nodes
-from distreplay.runtime.placement import AUTOSCALING, MARKET, Node, compare, demands, require_gpus
+from distreplay.runtime import launch
+from distreplay.runtime.jobs import packaging
+from distreplay.runtime.jobs.submit import Jobs
+from distreplay.runtime.ray.node_health import NodeHealth
+from distreplay.runtime.ray.placement import AUTOSCALING, MARKET, Node, compare, demands, require_gpus
 from tests.runtime.helpers import wait_for
 
 ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
@@ -66,7 +67,7 @@ def test_a_node_is_lost_while_it_cannot_be_reached():
             "NodeManagerAddress": "127.0.0.1",
             "NodeManagerPort": raylet.getsockname()[1],
         }
-        nodes = Nodes(lambda: [row])
+        nodes = NodeHealth(lambda: [row])
         assert nodes.lost({"a", "dead"}) == {"a", "dead"} and nodes.away == {"a"}
         raylet.listen()
         wait_for(lambda: nodes.look_again() or not nodes.away)
@@ -82,7 +83,7 @@ def test_an_address_that_does_not_answer_is_named():
 
 def test_a_job_names_another_python():
     entry = subprocess.run(
-        [sys.executable, ROOT / "distreplay/runtime/job_entry.py", "3.4", "train"], capture_output=True
+        [sys.executable, ROOT / "distreplay/runtime/jobs/job_entry.py", "3.4", "train"], capture_output=True
     )
     assert entry.returncode == 2 and b"has Python 3.4" in entry.stderr
 
@@ -92,10 +93,10 @@ def test_secrets_environments_and_runs_stay_behind_and_too_much_is_refused(tmp_p
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "meshes/loop").symlink_to(tmp_path)
-    assert shipping.check_size(tmp_path) == [tmp_path / "env.py", tmp_path / "meshes/arm.stl"]
-    os.truncate(tmp_path / "meshes/arm.stl", shipping.MAX_BYTES + 1)
+    assert packaging.check_size(tmp_path) == [tmp_path / "env.py", tmp_path / "meshes/arm.stl"]
+    os.truncate(tmp_path / "meshes/arm.stl", packaging.MAX_BYTES + 1)
     with pytest.raises(InputError, match="too large"):
-        shipping.check_size(tmp_path)
+        packaging.check_size(tmp_path)
 
 
 def test_cluster_yaml_fits_rays_schema():

@@ -13,8 +13,8 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.schema import load_config
 from distreplay.errors import InputError, RunError
 from distreplay.runtime import launch
-from distreplay.runtime.coordinator import Coordinator
-from distreplay.runtime.keeper import Keeper
+from distreplay.runtime.driver.checkpointer import Checkpointer
+from distreplay.runtime.driver.coordinator import Coordinator
 from tests.replay.helpers import content
 from tests.runtime.helpers import ODD, command, events, files, newest, scores, settings, summary, train
 
@@ -63,7 +63,7 @@ def test_the_state_after_a_resume_equals_the_state_saved(run, monkeypatch):
 def test_schedules_are_fixed_in_steps_at_the_first_start(budget, tmp_path, monkeypatch):
     options = "run.env_steps=1000 workers.envs=1 workers.epsilon_final=0.1 workers.epsilon_steps=1000"
     with monkeypatch.context() as patch:
-        stop_when(patch, lambda self: self._ledger.env_steps >= 500)
+        stop_when(patch, lambda self: self._counters.env_steps >= 500)
         assert train(tmp_path, f"{options} run.log_seconds=0.001", "cartpole_dqn") == 75
     launch.resume(tmp_path, [f"run.env_steps={budget}"])
     for tag, start, final in (("workers/epsilon", 1, 0.1), ("replay/beta", 0.4, 1)):
@@ -200,9 +200,11 @@ def test_eval_repeats_the_runs_own_scores_and_films(tmp_path):
 @pytest.mark.parametrize("earlier", [False, True])
 def test_a_shard_that_is_away_is_saved_as_it_would_come_back(earlier, tmp_path, monkeypatch):
     train(tmp_path / "run", "replay.shards=2 workers.piece_steps=10")
-    sizes, save = [store["size"] for store in newest(tmp_path / "run").replay.stores], Keeper.save
+    sizes, save = [store["size"] for store in newest(tmp_path / "run").replay.stores], Checkpointer.save
     with monkeypatch.context() as patch:
-        patch.setattr(Keeper, "save", lambda self, state, ledger, links: save(self, state, ledger, [links[0], None]))
+        patch.setattr(
+            Checkpointer, "save", lambda self, state, counters, handles: save(self, state, counters, [handles[0], None])
+        )
         if earlier:
             launch.resume(run := tmp_path / "run", ["run.env_steps=400", "checkpoint.keep=1"])
         else:

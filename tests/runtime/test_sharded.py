@@ -13,8 +13,8 @@ from ray._private.internal_api import memory_summary
 
 from distreplay import Hindsight, Prioritized, ReplayBuffer, ShardedReplay
 from distreplay.errors import RunError
-from distreplay.replay.shard import Stamp
-from distreplay.runtime.embedded import EmbeddedRay
+from distreplay.replay.storage.shard import Shard, Stamp
+from distreplay.runtime.ray.local_cluster import LocalCluster
 from tests.replay.exercise import Exercise
 from tests.replay.helpers import GOALS, PLAIN, assert_follows, buffer, content, episode, fill_unevenly, goal_episode
 from tests.replay.test_against_twin import NAMED
@@ -25,7 +25,7 @@ from tests.replay.test_saving import wrapped
 def small_ray():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.getcwd())
-        cluster = EmbeddedRay(2, object_store_bytes=100_000_000)
+        cluster = LocalCluster(2, object_store_bytes=100_000_000)
         yield
         cluster.close()
 
@@ -55,7 +55,7 @@ def test_an_empty_shard_blocks_nothing_and_changes_show_within_the_bound():
 
         @ray.remote
         def add_elsewhere(replay):
-            replay.fleet.turn = 2
+            replay.client.turn = 2
             replay.add(episode(1, first=11), [100])
             replay.flush()
 
@@ -111,11 +111,11 @@ def test_300_mb_pass_through_a_100_mb_object_store():
 
 def test_a_repeated_push_is_stored_once_and_a_dead_shard_is_an_error():
     with buffer(100, ShardedReplay, shards=1) as replay:
-        link, rows = replay.fleet.links[0], replay.encode(episode(3))
+        handle, rows = replay.client.handles[0], replay.encode(episode(3))
         for stamp in (Stamp(7, 1, 0), Stamp(7, 0, 0), Stamp(7, 1, 0), Stamp(7, 2, 2), Stamp(7, 0, 0), Stamp(8, 0, 0)):
-            link.call("push", rows, {}, stamp)
+            handle.call(Shard.push, rows, {}, stamp)
         assert len(replay) == 12 and replay.stats()["repeated_pushes"] == 2
-        os.kill(link.call("locate").result()["pid"], signal.SIGKILL)
+        os.kill(handle.call("locate").result()["pid"], signal.SIGKILL)
         with pytest.raises(RunError):
             replay.sample(1)
     with pytest.raises(ValueError, match="closed"):

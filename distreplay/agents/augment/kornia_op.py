@@ -12,8 +12,8 @@ from torch import Tensor
 
 from distreplay.agents.augment.ops import Op
 from distreplay.agents.augment.spec import BUILT_IN
-from distreplay.agents.images import Image
-from distreplay.agents.pixels import as_float, stacked
+from distreplay.agents.preprocessing.images import Image
+from distreplay.agents.preprocessing.pixels import as_float, stacked
 from distreplay.checks import suggestion
 from distreplay.errors import InputError
 

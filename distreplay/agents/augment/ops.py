@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distreplay.agents.augment.spec import CropArgs, NoiseArgs, ScaleArgs, ShiftArgs, TranslateArgs
-from distreplay.agents.pixels import stacked
+from distreplay.agents.preprocessing.pixels import stacked
 
 LARGE = 10_000  # values in a row, from which a CPU copies row by row faster than it gathers
 

@@ -14,8 +14,8 @@ from distreplay.agents.augment.ops import OPS, Op
 from distreplay.agents.augment.plugin_op import PluginOp
 from distreplay.agents.augment.spec import AugmentSettings, Step, plan
 from distreplay.agents.base import Obs
-from distreplay.agents.images import ImageLayout, find_images
-from distreplay.agents.pixels import planes, stored
+from distreplay.agents.preprocessing.images import ImageLayout, find_images
+from distreplay.agents.preprocessing.pixels import planes, stored
 from distreplay.spaces import Space
 
 Batch = TypeVar("Batch", Tensor, Obs)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from distreplay.agents.augment.ops import Op
 from distreplay.agents.augment.spec import AugmentSettings
-from distreplay.agents.pixels import as_float, stacked
+from distreplay.agents.preprocessing.pixels import as_float, stacked
 from distreplay.errors import InputError
 from distreplay.imports import call_path, shape_of
 

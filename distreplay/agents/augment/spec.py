@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal
 
-from distreplay.agents.images import IMAGE_RULE, Image, by_size
+from distreplay.agents.preprocessing.images import IMAGE_RULE, Image, by_size
 from distreplay.checks import number, one_of, suggestion, whole
 from distreplay.errors import InputError
 from distreplay.spaces import Space

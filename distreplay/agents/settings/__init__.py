@@ -15,12 +15,13 @@ from distreplay.agents.settings.algorithms import (
     TD3Settings,
     ViewSettings,
 )
-from distreplay.agents.settings.common import AgentSettings, EncoderSettings, NatureEncoderSettings, Side
+from distreplay.agents.settings.common import AgentSettings, AuxBatchSpec, EncoderSettings, NatureEncoderSettings
 
 __all__ = [
     "ActorCriticSettings",
     "AgentSettings",
     "AnyAgentSettings",
+    "AuxBatchSpec",
     "DQNSettings",
     "DrQSettings",
     "EncoderSettings",
@@ -30,7 +31,6 @@ __all__ = [
     "PriorSettings",
     "SACSettings",
     "SelfImitationSettings",
-    "Side",
     "SoftSettings",
     "SunriseSettings",
     "TD3Settings",

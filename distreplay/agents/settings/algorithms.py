@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from distreplay.agents.augment.spec import AugmentSettings, Step
-from distreplay.agents.images import IMAGE_RULE, find_images
-from distreplay.agents.settings.common import AgentSettings, NatureEncoderSettings, Side
+from distreplay.agents.preprocessing.images import IMAGE_RULE, find_images
+from distreplay.agents.settings.common import AgentSettings, AuxBatchSpec, NatureEncoderSettings
 from distreplay.checks import number, whole
 from distreplay.errors import InputError
 from distreplay.imports import is_import_path
@@ -134,8 +134,8 @@ class SACSettings(SoftSettings):
     prior: PriorSettings | None = None  # None: explore with the policy alone
 
     @property
-    def side(self) -> Side | None:
-        return Side(priority="self_imitation", return_to_go=True) if self.self_imitation else None
+    def side(self) -> AuxBatchSpec | None:
+        return AuxBatchSpec(priority="self_imitation", return_to_go=True) if self.self_imitation else None
 
     def structure(self) -> dict[str, Any]:
         prior = {"hidden": [int(width) for width in self.prior.hidden]} if self.prior else None
@@ -215,8 +215,8 @@ class KSLSettings(ViewSettings):
             number("model_lr", self.model_lr, above=0)
 
     @property
-    def side(self) -> Side:
-        return Side(window=self.window)
+    def side(self) -> AuxBatchSpec:
+        return AuxBatchSpec(window=self.window)
 
 
 @dataclass(frozen=True, kw_only=True)

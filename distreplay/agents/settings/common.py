@@ -7,14 +7,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, SizeArgs, Step, check_kornia, plan
-from distreplay.agents.images import ImageLayout, find_images
+from distreplay.agents.preprocessing.images import ImageLayout, find_images
 from distreplay.checks import number, one_of, whole
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 
 
 @dataclass(frozen=True)
-class Side:
+class AuxBatchSpec:
     """A second batch that the learner must pass to `update`."""
 
     window: int = 0  # k above 0: `Windows` of k steps; 0: `Transitions`
@@ -107,7 +107,7 @@ class AgentSettings:
         one_of("image_layout", self.image_layout, "auto", "channels_first", "channels_last")
 
     @property
-    def side(self) -> Side | None:
+    def side(self) -> AuxBatchSpec | None:
         """The second batch that `update` needs, if any."""
         return None
 

@@ -1,0 +1,56 @@
+"""DQN (Mnih et al. 2015), with double Q-learning (van Hasselt et al. 2016) and dueling (Wang et al. 2016)."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from distreplay.agents.algorithms.q_agent import QAgent
+from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.networks.torsos import MLP
+from distreplay.agents.preprocessing.inputs import Packed
+from distreplay.agents.settings import DQNSettings
+from distreplay.spaces import Space
+
+
+class DQN(QAgent):
+    settings: DQNSettings
+
+    def __init__(self, settings: DQNSettings, obs: Space, action: Space) -> None:
+        leaf = action.leaves[action.root]
+        outputs = int(leaf.high - leaf.low) + 1 + settings.dueling
+        super().__init__(settings, obs, lambda width: MLP(width, settings.hidden, outputs))
+        self.start = int(leaf.low)
+
+    @torch.no_grad()
+    def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
+        """The greedy action either way: random actions are the worker's to take."""
+        return self.all_q(self.critic, self.encoder(self.inputs.clean(obs))).argmax(1) + self.start
+
+    def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
+        obs, next_obs = self.inputs.augmented(batch)
+        target = self.target(batch, next_obs)
+        q = self.q(self.encoder(obs), batch.action)
+        distance = F.huber_loss if self.settings.huber else F.mse_loss
+        loss = (distance(q, target[None], reduction="none") * batch.weight).mean()
+        self.optimizers["critic"].minimize(loss)
+        return self.finish(q, target, loss)
+
+    def all_q(self, critic: MLP, features: Tensor) -> Tensor:
+        """The value (B, actions) of every action."""
+        out = critic(features)
+        if not self.settings.dueling:
+            return out
+        value, advantage = out.split([1, out.shape[1] - 1], 1)
+        return advantage + (value - advantage.mean(1, keepdim=True))
+
+    def q(self, features: Tensor, action: Tensor) -> Tensor:
+        return self.all_q(self.critic, features).gather(1, action.long().reshape(-1, 1) - self.start).T
+
+    def next_value(self, next_obs: Packed) -> Tensor:
+        q = self.all_q(self.target_critic, self.target_encoder(next_obs))
+        if not self.settings.double:
+            return q.amax(1)
+        best = self.all_q(self.critic, self.encoder(next_obs)).argmax(1, keepdim=True)
+        return q.gather(1, best).squeeze(1)

@@ -1,0 +1,93 @@
+"""SAC with self-imitation (Oh et al. 2018), a state-free action prior (Bagatella et al. 2022), or both."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from distreplay.agents.adam import Adam
+from distreplay.agents.algorithms.q_agent import values
+from distreplay.agents.algorithms.sac import SAC, gaussian, squashed_log_prob
+from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.networks.torsos import trainable
+from distreplay.agents.prior.file import Prior
+from distreplay.agents.prior.mixture import Mixture
+from distreplay.agents.settings import SACSettings, SelfImitationSettings
+from distreplay.errors import InputError
+from distreplay.spaces import Space
+
+
+class GuidedSAC(SAC):
+    unsaved = ("mixture.flow.",)
+    settings: SACSettings
+
+    def __init__(self, settings: SACSettings, obs: Space, action: Space, prior: Prior | None) -> None:
+        super().__init__(settings, obs, action)
+        self.mixture: Mixture | None = None
+        if settings.prior:
+            self.mixture = Mixture(settings.prior, self.encoder.width, action, prior)
+            self.optimizers["mixing"] = Adam(trainable(self.mixture), settings.prior.lr, settings.grad_clip)
+
+    @torch.no_grad()
+    def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
+        mixture = self.mixture
+        if mixture is None or not explore:
+            return super().act(obs, explore)
+        features = self.encoder(self.inputs.clean(obs))
+        action = mixture.draw(past_actions, len(features))
+        from_prior = torch.rand(len(features), device=features.device) < mixture.weight(features)
+        if not from_prior.all():
+            action = action.where(from_prior[:, None], self.propose(features, explore))
+        return self.actions.to_env(action)
+
+    def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
+        mixture, imitation = self.mixture, self.settings.self_imitation
+        rows = len(batch.reward)
+        drawn = mixture.draw(batch.needed("past_actions", "agent.prior"), rows) if mixture else None
+        advantage, critic_loss, actor_loss = self.imitate(imitation, side) if imitation else (None,) * 3
+
+        obs, next_obs = self.inputs.augmented(batch)
+        target = self.target(batch, next_obs)
+        features = self.encoder(obs)
+        q = self.q(features, batch.action)
+        loss = self.fit_critic(q, target, batch.weight, critic_loss)
+        if mixture:
+            mixture.notice(self.team.mean(batch.reward.abs().sum()))
+        if self.due(self.settings.actor_every):
+            features = features.detach()
+            value = self.improve_policy(features, batch.weight, actor_loss)
+            if mixture and drawn is not None:
+                with torch.no_grad():
+                    gain = values(self.critic, features, drawn).amin(0) - value
+                self.fit_mixing(mixture, features, gain * batch.weight)
+        update = self.finish(q, target, loss)
+        update.side_priority = advantage
+        return update
+
+    def imitate(
+        self, settings: SelfImitationSettings, side: Transitions | Windows | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The advantage (B,) of each step of the side batch, and the losses of the critics and the actor."""
+        user = "agent.self_imitation"
+        if not isinstance(side, Transitions) or side.final_obs is None:
+            raise InputError(f"{user} needs Transitions with final_obs as its side batch.")
+        with torch.no_grad():
+            beyond = side.needed("final_discount", user) * self.next_value(self.inputs.clean(side.final_obs))
+            achieved = (side.needed("return_to_go", user) + beyond).float()
+        features = self.encoder(self.inputs.pack([self.inputs.augment(side.obs)]))
+        action = self.actions.from_env(side.action)
+        shortfall = (achieved - values(self.critic, features, action)).relu()  # (critics, B)
+        advantage = shortfall.detach().mean(0)
+        log_prob = squashed_log_prob(*gaussian(self.actor(features.detach())), action)
+        critic_loss = (shortfall.square() * side.weight).mean() * (settings.critic_weight / 2)
+        actor_loss = (log_prob * (advantage * side.weight)).mean() * -settings.actor_weight
+        self.metrics["loss/imitation_critic"] = critic_loss.detach()
+        self.metrics["loss/imitation_actor"] = actor_loss.detach()
+        self.metrics["agent/advantage"] = advantage.mean()
+        return advantage, critic_loss, actor_loss
+
+    def fit_mixing(self, mixture: Mixture, features: Tensor, gain: Tensor) -> None:
+        """A step up λ·Q(s, prior's action) + (1 - λ)·Q(s, policy's), given the difference of the two."""
+        weight = mixture.weight(features)
+        self.optimizers["mixing"].minimize(-(weight * gain).mean() * mixture.rewarded)
+        self.metrics["agent/mixing"] = weight.detach().mean()

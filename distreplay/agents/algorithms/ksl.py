@@ -1,0 +1,59 @@
+"""KSL (McInroe et al.): DrQ, whose encoder also learns to predict its own latents k steps ahead."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distreplay.agents.adam import Adam
+from distreplay.agents.algorithms.drq import DrQ
+from distreplay.agents.base import Transitions, Update, Windows
+from distreplay.agents.networks.torsos import MLP, TargetNetworks, trainable
+from distreplay.agents.settings import KSLSettings
+from distreplay.errors import InputError
+from distreplay.spaces import Space
+
+
+class KSL(DrQ):
+    learner_only = ("transition", "projection", "prediction", "momentum_encoder", "momentum_projection")
+    settings: KSLSettings
+
+    def __init__(self, settings: KSLSettings, obs: Space, action: Space) -> None:
+        super().__init__(settings, obs, action)
+        width, hidden = self.encoder.width, settings.model_hidden
+        self.transition = nn.Sequential(MLP(width + self.actions.width, hidden, width), nn.LayerNorm(width))
+        self.projection = MLP(width, hidden, width)
+        self.prediction = MLP(width, hidden, width)
+        self.momentum = TargetNetworks()
+        self.momentum_encoder = self.momentum.add(self.encoder)
+        self.momentum_projection = self.momentum.add(self.projection)
+        self.optimizers["latent"] = Adam(
+            trainable(self.encoder, self.transition, self.projection, self.prediction),
+            settings.model_lr or settings.lr,
+            settings.grad_clip,
+        )
+
+    def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
+        if not isinstance(side, Windows):
+            raise InputError(f"ksl needs Windows of {self.settings.window} steps as its side batch.")
+        loss = self.latent_loss(side)
+        self.optimizers["latent"].minimize(loss)
+        self.momentum.move(self.settings.momentum)
+        self.metrics["loss/latent"] = loss.detach()
+        return super().update(batch)
+
+    def latent_loss(self, windows: Windows) -> Tensor:
+        """The mean over windows of Σ(2 - 2·cos), summed over the steps that the mask keeps."""
+        rows, steps = windows.mask.shape
+        first, *later = self.inputs.augment.together(
+            [{path: x[:, step] for path, x in windows.obs.items()} for step in range(steps + 1)]
+        )
+        latent, rolled = self.encoder(self.inputs.pack([first])), []
+        for action in windows.action.unbind(1):
+            latent = self.transition(torch.cat([latent, self.actions.from_env(action)], 1))
+            rolled.append(latent)
+        predicted = self.prediction(self.projection(torch.cat(rolled)))
+        true = self.momentum_projection(self.momentum_encoder(self.inputs.pack(later)))
+        distance = 2 - 2 * F.cosine_similarity(predicted, true).view(steps, rows)
+        return (distance * (windows.mask.T * windows.weight)).sum() / rows

@@ -1,0 +1,113 @@
+"""What every agent that learns a Q function has: inputs, an encoder, a critic, and their targets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distreplay.agents.actions import BoxActions
+from distreplay.agents.adam import Adam
+from distreplay.agents.base import Agent, Transitions, Update
+from distreplay.agents.networks.torsos import MLP, Encoder, OwnEncoder, TargetNetworks, trainable
+from distreplay.agents.preprocessing.inputs import Inputs, Packed
+from distreplay.agents.settings import ActorCriticSettings, AgentSettings
+from distreplay.spaces import Space
+
+
+class QAgent(Agent):
+    """A subclass gives `q`, `next_value`, `act` and `update`. Only the critic's loss trains the encoder."""
+
+    def __init__(self, settings: AgentSettings, obs: Space, make_critic: Callable[[int], MLP]) -> None:
+        super().__init__()
+        self.settings = settings
+        self.inputs = Inputs(settings, obs)
+        self.encoder = (
+            OwnEncoder(settings.encoder.name, settings.encoder.args, self.inputs.shapes)
+            if settings.encoder.name
+            else Encoder(settings.encoder, self.inputs.depths, self.inputs.width)
+        )
+        self.critic = make_critic(self.encoder.width)
+        self.targets = TargetNetworks()
+        self.target_encoder = self.targets.add(self.encoder)
+        self.target_critic = self.targets.add(self.critic)
+        self.optimizers["critic"] = Adam(trainable(self.encoder, self.critic), settings.lr, settings.grad_clip)
+
+    def q(self, features: Tensor, action: Tensor) -> Tensor:
+        """Each critic's value (critics, B) of actions as the env takes them."""
+        raise NotImplementedError
+
+    def next_value(self, next_obs: Packed) -> Tensor:
+        """The value (B,) that the target bootstraps from."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def target(self, batch: Transitions, next_obs: Packed) -> Tensor:
+        return torch.addcmul(batch.reward, batch.discount, self.next_value(next_obs))
+
+    @torch.no_grad()
+    def td_error(self, batch: Transitions) -> Tensor:
+        q = self.q(self.encoder(self.inputs.clean(batch.obs)), batch.action)
+        return (q - self.target(batch, self.inputs.clean(batch.next_obs))).abs_().mean(0)
+
+    def preview(self, batch: Transitions) -> np.ndarray | None:
+        return self.inputs.preview(batch.obs)
+
+    def finish(self, q: Tensor, target: Tensor, loss: Tensor) -> Update:
+        """End an update: count it, move the targets when they are due, and report.
+
+        A loss that is not taken at every update is reported at its latest value.
+        """
+        self.updates.add_(1)
+        if self.due(self.settings.target_every):
+            self.targets.move(self.settings.tau)
+        q = q.detach()
+        self.metrics.update({"loss/critic": loss.detach(), "agent/q": q.mean()})
+        return Update((q - target).abs_().mean(0), dict(self.metrics))
+
+    def phase(self) -> Hashable:
+        periods = self.settings.target_every, getattr(self.settings, "actor_every", 1)
+        return tuple((self.due(every), (int(self.updates) + 1) % every == 0) for every in periods)
+
+    def due(self, every: int) -> bool:
+        return int(self.updates) % every == 0
+
+
+class ActorCritic(QAgent):
+    """Stacked critics of Box actions, and an actor with `heads` outputs for each action dimension.
+
+    With `members` there are that many stacked actors, and critic c of member i is row c·members + i.
+    """
+
+    def __init__(
+        self, settings: ActorCriticSettings, obs: Space, action: Space, heads: int, members: int | None = None
+    ) -> None:
+        actions = BoxActions(action.leaves[action.root])
+        critics = settings.critics * (members or 1)
+        super().__init__(settings, obs, lambda width: MLP(width + actions.width, settings.hidden, 1, critics))
+        self.actions = actions
+        self.actor = MLP(self.encoder.width, settings.hidden, heads * actions.width, members)
+        self.optimizers["actor"] = Adam(trainable(self.actor), settings.actor_lr or settings.lr, settings.grad_clip)
+
+    def q(self, features: Tensor, action: Tensor) -> Tensor:
+        return values(self.critic, features, self.actions.from_env(action))
+
+    def fit_critic(self, q: Tensor, target: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
+        """A step on the weighted squared error of `q` (..., B), which it returns, `plus` another loss."""
+        error = q - target
+        loss = (error * error * weight).mean()
+        self.optimizers["critic"].minimize(loss if plus is None else loss + plus)
+        return loss
+
+    def fit_actor(self, losses: Tensor, weight: Tensor, plus: Tensor | None = None) -> None:
+        """A step on each row's loss (..., B), weighted, `plus` another loss."""
+        loss = (losses * weight).mean()
+        self.optimizers["actor"].minimize(loss if plus is None else loss + plus)
+        self.metrics["loss/actor"] = loss.detach()
+
+
+def values(critic: MLP, features: Tensor, unit_action: Tensor) -> Tensor:
+    """Each critic's value (critics, B) of actions in -1..1."""
+    return critic(torch.cat([features, unit_action], 1)).squeeze(2)

@@ -1,0 +1,115 @@
+"""SUNRISE (Lee et al. 2021): an ensemble of SAC agents, computed as one batched network."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from distreplay.agents.algorithms.q_agent import values
+from distreplay.agents.algorithms.sac import SAC
+from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.networks.torsos import MLP
+from distreplay.agents.preprocessing.inputs import Packed
+from distreplay.agents.settings import SunriseSettings
+from distreplay.errors import InputError
+from distreplay.spaces import Space
+
+
+class Sunrise(SAC):
+    """N members with C critics each. Where there are images, they share one encoder."""
+
+    settings: SunriseSettings
+
+    def __init__(self, settings: SunriseSettings, obs: Space, action: Space) -> None:
+        super().__init__(settings, obs, action, settings.members)
+
+    @torch.no_grad()
+    def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
+        features = self.encoder(self.inputs.clean(obs))
+        proposals = self.propose(features, explore)  # (N, B, A)
+        if not explore:
+            return self.actions.to_env(proposals.mean(0))
+        members, rows, _ = proposals.shape
+        q = values(self.critic, features.repeat(members, 1), proposals.flatten(0, 1))
+        q = q.view(-1, members, members, rows).mean(0)  # by judge, proposal and row
+        best = q.mean(0).add_(_spread(q), alpha=self.settings.ucb).argmax(0)
+        return self.actions.to_env(proposals[best, torch.arange(rows, device=best.device)])
+
+    @torch.no_grad()
+    def td_error(self, batch: Transitions) -> Tensor:
+        target, _ = self.backups(batch, self.inputs.clean(batch.next_obs))
+        q = self.q(self.encoder(self.inputs.clean(batch.obs)), batch.action)
+        return (q.view(-1, *target.shape) - target).abs_().mean((0, 1))
+
+    def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
+        mask = self._mask(batch)
+        obs, next_obs = self.inputs.augmented(batch)
+        target, confidence = self.backups(batch, next_obs)
+
+        # From here on each member sees only its own R rows, which saves half the work.
+        rows = _own_rows(mask)
+        own = mask.gather(1, rows).float()
+        weight = own * batch.weight[rows] * rows.shape[1] / self.team.mean(own.sum(1, keepdim=True)).clamp_(min=1e-8)
+        features, target = _pick(self.encoder(obs), rows), target.gather(1, rows)
+        q = self.own_values(self.critic, features, _pick(self.actions.from_env(batch.action), rows))
+        loss = self.fit_critic(q, target, weight * confidence[rows])
+        if self.due(self.settings.actor_every):
+            self.improve_members(features.detach(), weight)
+
+        self.metrics["agent/backup_weight"] = confidence.mean()
+        update = self.finish(q, target, loss)
+        errors = torch.zeros_like(mask, dtype=own.dtype).scatter_(1, rows, update.td_error * own)
+        update.td_error = errors.sum(0) / mask.sum(0).clamp_(min=1)
+        return update
+
+    @torch.no_grad()
+    def backups(self, batch: Transitions, next_obs: Packed) -> tuple[Tensor, Tensor]:
+        """Each member's target (N, B), and the weight (B,) of each row's Bellman errors."""
+        action, log_prob = self.sample(self.encoder(next_obs))
+        features = self.target_encoder(next_obs).expand(len(action), -1, -1)
+        q = self.own_values(self.target_critic, features, action).amin(0)
+        confidence = _spread(q).mul_(-self.settings.backup_temperature).sigmoid_().add_(0.5)
+        q.addcmul_(log_prob, self.log_temperature.exp(), value=-1)
+        return torch.addcmul(batch.reward, batch.discount, q), confidence
+
+    def improve_members(self, features: Tensor, weight: Tensor) -> None:
+        """A step for each actor and each temperature, on features (N, R, F) with weights (N, R)."""
+        temperature = self.log_temperature.exp()
+        action, log_prob = self.sample(features)
+        value = self.own_values(self.critic, features, action).min(0).values
+        self.fit_actor(temperature * log_prob - value, weight)
+
+        entropy = -log_prob.detach()
+        self.optimizers["temperature"].step([((entropy - self.target_entropy) * weight).mean(1, True)])
+        self.metrics.update({"agent/temperature": temperature.mean(), "agent/entropy": entropy.mean()})
+
+    def own_values(self, critic: MLP, features: Tensor, unit_action: Tensor) -> Tensor:
+        """The values (C, N, R) that each member's critics give to its own rows (N, R, ...)."""
+        critics = self.settings.critics
+        inputs = torch.cat([features, unit_action], 2)
+        return critic(inputs.expand(critics, -1, -1, -1).flatten(0, 1)).view(critics, *inputs.shape[:2])
+
+    def _mask(self, batch: Transitions) -> Tensor:
+        mask, shape = batch.needed("mask", "sunrise"), (len(batch.reward), self.settings.members)
+        if mask.shape != shape:
+            raise InputError(
+                f"agent.members is {shape[1]}, so the batch's mask must have shape {shape}, not "
+                f"{tuple(mask.shape)}. Use the number of members that the steps were stored with."
+            )
+        return mask.bool().T.contiguous()
+
+
+def _own_rows(mask: Tensor) -> Tensor:
+    """For a mask (N, B), indices (N, R): each member's rows, padded with rows that it does not have."""
+    rows = mask.argsort(dim=1, descending=True, stable=True)
+    # On a GPU, waiting for the count would cost more than the padding does.
+    return rows[:, : max(1, int(mask.sum(1).max()))] if mask.is_cpu else rows
+
+
+def _pick(x: Tensor, rows: Tensor) -> Tensor:
+    return x.index_select(0, rows.flatten()).view(*rows.shape, -1)
+
+
+def _spread(x: Tensor) -> Tensor:
+    """The deviation along the first axis; `Tensor.std` is many times slower there."""
+    return (x - x.mean(0)).square_().mean(0).sqrt_()

@@ -1,0 +1,1 @@
+"""From stored observations to a network's inputs."""

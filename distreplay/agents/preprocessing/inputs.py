@@ -1,0 +1,91 @@
+"""From stored observations to what an encoder reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distreplay.agents.augment.pipeline import Augment
+from distreplay.agents.base import Obs, Transitions
+from distreplay.agents.preprocessing.images import by_size
+from distreplay.agents.preprocessing.pixels import as_float, planes, stacked
+from distreplay.agents.preprocessing.vectors import Vectors
+from distreplay.agents.settings import AgentSettings
+from distreplay.spaces import Space
+
+# Float32: one (B, k·C, H, W) for each size of image, then one (B, width) if there are other leaves.
+Packed = list[Tensor]
+
+PREVIEW_FRAMES = 16
+
+
+class Inputs(nn.Module):
+    """Augments observations, and packs them."""
+
+    def __init__(self, settings: AgentSettings, obs: Space) -> None:
+        super().__init__()
+        self.augment = Augment(settings.augment, obs, settings.image_layout, settings.images)
+        self.images = self.augment.images
+        self.groups = by_size(self.images)
+        self.depths = {size: sum(self.images[p].depth for p in paths) for size, paths in self.groups.items()}
+        others = {path: leaf for path, leaf in obs.leaves.items() if path not in self.images}
+        self.vectors = Vectors(others, settings.normalize) if others else None
+        self.width = self.vectors.width if self.vectors else 0
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of one row of each packed part."""
+        images = {f"image_shape_{i}": (depth, *size) for i, (size, depth) in enumerate(self.depths.items())}
+        return {**images, **({"vector_shape": (self.width,)} if self.width else {})}
+
+    def clean(self, obs: Obs) -> Packed:
+        """Observations as they are acted on."""
+        return self.pack([self.augment.clean(obs)])
+
+    def augmented(self, batch: Transitions, views: int = 1, next_views: int = 1) -> tuple[Packed, Packed]:
+        """Augmented obs and next_obs, one view after another along the batch. Updates the normaliser."""
+        now, later = [], []
+        for view in range(max(views, next_views)):
+            moments = [batch.obs] * (view < views) + [batch.next_obs] * (view < next_views)
+            results = self.augment.together(moments)
+            if view < views:
+                now.append(results[0])
+            if view < next_views:
+                later.append(results[-1])
+        return self.pack(now, observe=True), self.pack(later)
+
+    def pack(self, batches: Sequence[Obs], observe: bool = False) -> Packed:
+        """Batches of observations as one."""
+        obs = batches[0] if len(batches) == 1 else {p: torch.cat([b[p] for b in batches]) for p in batches[0]}
+        packed = [self._join(obs, paths) for paths in self.groups.values()]
+        vectors = self.vectors
+        return packed if vectors is None else [*packed, vectors(obs, observe)]
+
+    def preview(self, obs: Obs) -> np.ndarray | None:
+        """The newest picture of each image of the first size, augmented, for a few rows: (N, H, W, 3)."""
+        if not self.groups:
+            return None
+        paths = next(iter(self.groups.values()))
+        first = obs[paths[0]]
+        # Logging must not change the course of a seeded run.
+        with torch.random.fork_rng(devices=[first.device] if first.is_cuda else []):
+            view = self.augment({path: x[:PREVIEW_FRAMES] for path, x in obs.items()})
+        pictures = [
+            as_float(self._stack(view, path)[:, -self.images[path].colours :]).expand(-1, 3, -1, -1) for path in paths
+        ]
+        frames = torch.stack(pictures, 1).flatten(0, 1)[:PREVIEW_FRAMES].permute(0, 2, 3, 1)
+        return (frames * 255).round_().clamp_(0, 255).to(torch.uint8).contiguous().cpu().numpy()
+
+    def _stack(self, obs: Obs, path: str) -> Tensor:
+        return stacked(planes(obs[path], self.images[path]))
+
+    def _join(self, obs: Obs, paths: list[str]) -> Tensor:
+        parts = [self._stack(obs, path) for path in paths]
+        if any(part.dtype != torch.uint8 for part in parts):
+            parts = [as_float(part) for part in parts]
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        # Convolutions are faster channels last, and bytes are cheaper to reorder than floats.
+        return as_float(joined.contiguous(memory_format=torch.channels_last))

@@ -1,0 +1,1 @@
+"""Action priors: fitting, saving and exploring with them."""

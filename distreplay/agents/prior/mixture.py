@@ -1,0 +1,55 @@
+"""An action prior, and the learned chance λ(s) of exploring with it."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from distreplay.agents.actions import BoxActions
+from distreplay.agents.networks.torsos import MLP
+from distreplay.agents.prior.file import Prior
+from distreplay.agents.prior.flow import Flow
+from distreplay.agents.settings import PriorSettings
+from distreplay.errors import InputError
+from distreplay.spaces import Space
+
+
+class Mixture(nn.Module):
+    rewarded: Tensor
+
+    def __init__(self, settings: PriorSettings, features: int, action: Space, prior: Prior | None) -> None:
+        super().__init__()
+        self.path = settings.path
+        self.actions = BoxActions(action.leaves[action.root])
+        self.logit = MLP(features, settings.hidden, 1)
+        self.logit.start_at(math.log(settings.mixing / (1 - settings.mixing)))
+        # Until a reward is seen, the policy only exploits the critic's errors, and would always look better.
+        self.register_buffer("rewarded", torch.zeros(()))
+        if prior is not None:
+            prior.check(action)
+        self.flow = None if prior is None else Flow.frozen(prior)
+
+    def weight(self, features: Tensor) -> Tensor:
+        """λ (B,)."""
+        return self.logit(features).squeeze(1).sigmoid()
+
+    def notice(self, reward: Tensor) -> None:
+        """Let λ learn from the first reward on."""
+        self.rewarded.add_(reward.any()).clamp_(max=1)
+
+    @torch.no_grad()
+    def draw(self, past_actions: Tensor | None, rows: int) -> Tensor:
+        """The prior's actions (rows, A) in -1..1, after past actions as the env took them."""
+        flow, actions = self.flow, self.actions
+        if flow is None:
+            raise InputError(
+                f"This agent was built without its prior, so it can only be evaluated. To explore or learn, "
+                f"pass read_prior({str(self.path)!r}) to build_agent."
+            )
+        shape = (rows, flow.history, *actions.shape)
+        if past_actions is None or past_actions.shape != shape:
+            found = None if past_actions is None else tuple(past_actions.shape)
+            raise InputError(f"The prior {self.path} needs past_actions of shape {shape}, not {found}.")
+        return flow.sample(actions.from_env(past_actions.flatten(0, 1)).view(rows, -1))

@@ -1,0 +1,101 @@
+"""Trying a user's agent, encoder or augmentation on a made-up batch, before anything is started."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distreplay.agents.base import Agent, Transitions, Update
+from distreplay.errors import InputError
+from distreplay.imports import described, shape_of
+from distreplay.loops.env_runner import random_actions
+from distreplay.loops.messages import AgentPlan
+from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs
+
+ROWS = 7  # a size that no layer is likely to have
+RESERVED = {"optimizers": dict, "updates": Tensor, "metrics": dict}
+
+
+class AgentCheck:
+    """`obs` is one real observation."""
+
+    def __init__(self, plan: AgentPlan, obs: Any) -> None:
+        self._plan, self._obs, self._what = plan, obs, ", ".join(plan.settings.foreign_code())
+        rows, ones = stack_obs(plan.obs, [obs] * ROWS), torch.ones(ROWS)
+        actions = torch.from_numpy(random_actions(plan.action, ROWS, np.random.default_rng(0)))
+        self._batch = Transitions(rows, actions, ones * 0, rows, ones * 0.9, ones)
+
+    def run(self) -> None:
+        plan = self._plan
+        learner, worker = (self._tried("its constructor", make_agent, plan, TorchStream(seed)) for seed in (0, 1))
+        for name, kind in RESERVED.items():
+            if not isinstance(getattr(learner, name), kind):
+                self._refuse(f"self.{name} belongs to distreplay.Agent. Give yours another name")
+        with TorchStream(0):
+            self._try_acting(for_acting(worker))
+            if plan.settings.side or plan.settings.masks or plan.prior:  # built in, and need more than this batch
+                self._tried("an augmentation", learner.get_submodule("inputs").augmented, self._batch)
+                return
+            self._try_learning(learner)
+        if loose := learner.loose_parameters():
+            self._refuse(
+                f"an optimiser trains a tensor of {shape_of(loose[0])} that is not among self.parameters(), so it "
+                "would be neither published nor saved. Use nn.Parameter, nn.ModuleList or nn.ModuleDict"
+            )
+        self._tried("saving its state", lambda: learner.load_state(learner.state()))
+        worker.load_weights(learner.weights())
+        if not np.allclose(self._act(worker, ROWS, False), self._act(for_acting(learner), ROWS, False), atol=1e-5):
+            self._refuse(
+                "a copy with the published weights acts differently. All that act reads must be a parameter or a "
+                "buffer, and not in a submodule that learner_only lists"
+            )
+
+    def _try_acting(self, agent: Agent) -> None:
+        leaf = self._plan.action.leaves[self._plan.action.root]
+        for rows, explore in ((ROWS, False), (1, False), (ROWS, True))[: 2 if self._plan.prior else 3]:
+            actions = self._act(agent, rows, explore)
+            if leaf.kind == "box":  # noise may carry an action past its bounds, and envs clip that
+                wrong = ~np.isfinite(actions) if explore else ~np.isclose(actions, actions.clip(leaf.low, leaf.high))
+            else:
+                wrong = actions != actions.clip(leaf.low, leaf.high).round()
+            if wrong.any():
+                self._refuse(f"act gave {actions[wrong][0]:g}, but the env takes {self._plan.action}")
+        if agent.gives_first_priorities:
+            with torch.no_grad():
+                self._require("the result of td_error", self._tried("td_error", agent.td_error, self._batch), (ROWS,))
+
+    def _try_learning(self, agent: Agent) -> None:
+        update = self._tried("update", agent.update, self._batch)
+        if not isinstance(update, Update):
+            self._refuse(f"update must return an Update(td_error, metrics), not {shape_of(update)}")
+        if not isinstance(update.metrics, dict):
+            self._refuse(f"the metrics of an update must be a dict, which may be empty, not {shape_of(update.metrics)}")
+        self._require("the td_error of an update", update.td_error, (ROWS,))
+        for name, value in update.metrics.items():
+            self._require(f"the metric {name}", value, ())
+
+    def _act(self, agent: Agent, rows: int, explore: bool) -> np.ndarray:
+        with TorchStream(0), torch.no_grad():
+            actions = self._tried("act", agent.act, stack_obs(self._plan.obs, [self._obs] * rows), explore)
+        self._require("the result of act", actions, (rows, *self._batch.action.shape[1:]))
+        return actions.double().numpy()
+
+    def _tried(self, doing: str, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"{self._what} failed in {doing}, on a trial batch: {described(error)}") from None
+
+    def _require(self, doing: str, value: Any, shape: tuple[int, ...]) -> None:
+        if not isinstance(value, Tensor) or value.shape != shape:
+            rows = f" for a batch of {shape[0]}" if shape else ""
+            self._refuse(f"{doing} must be a tensor of shape {shape}{rows}, not {shape_of(value)}")
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise InputError(f"{self._what}: {reason}.")

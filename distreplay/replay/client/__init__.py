@@ -1,0 +1,1 @@
+"""Talking to many shards as to one buffer."""

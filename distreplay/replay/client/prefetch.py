@@ -1,0 +1,135 @@
+"""The iterator that `batches` returns."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, Self
+
+import numpy as np
+
+from distreplay.replay.client.sampler import Bundle
+from distreplay.replay.client.shard_client import ShardClient
+from distreplay.replay.storage.rows import Columns
+from distreplay.replay.storage.shard import Report, Request, Shard
+
+IN_FLIGHT = 2  # bundles
+MAX_BUNDLE_BYTES = 8_000_000
+WARN_SECONDS = 30.0
+_PAUSE = 0.02  # between questions to empty shards
+
+log = logging.getLogger(__name__)
+
+
+class Starved(Enum):
+    """Why there is no batch."""
+
+    EMPTY = "the buffer holds no step to draw"
+    NO_WINDOW = "the buffer holds no window of that many steps"
+    NO_ANSWER = "a shard has not answered"
+
+
+class Batches:
+    """Yields batches for ever, and waits while there is nothing to draw.
+
+    From remote shards it fetches bundles ahead. A change reaches a shard with the next request, its new mass
+    comes back with the answer, and a later request uses that mass: so it shows within 2·IN_FLIGHT + 2 bundles.
+    """
+
+    def __init__(
+        self,
+        client: ShardClient,
+        lock: threading.RLock,
+        request: Request,
+        size: int,
+        max_staleness: int,
+        batch_bytes: int,
+        demo_share: float,
+        rng: np.random.Generator,
+        finish: Callable[[Columns], Any],
+    ) -> None:
+        self._client, self._lock, self._request, self._size = client, lock, request, size
+        self._demo_share, self._rng, self._finish = demo_share, rng, finish
+        span = 2 * IN_FLIGHT + 2
+        self._ahead = client.remote and max_staleness >= span
+        self._bundle = max(min(max_staleness // span, MAX_BUNDLE_BYTES // batch_bytes), 1) if self._ahead else 1
+        self.staleness = span * self._bundle if self._ahead else 0  # batches, at most, until a change shows
+        self._flying: deque[Bundle] = deque()
+        self._reports: list[Report] = []
+        self._columns: Columns = {}
+        self._left = 0
+        self._open = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        waited = 0.0
+        while (batch := self.get(WARN_SECONDS)) is None:
+            waited += WARN_SECONDS
+            log.warning("batches() has waited %d s: %s.", waited, self.waiting_for())
+        return batch
+
+    def get(self, timeout: float) -> Any:
+        """The next batch, or None if there is none within `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while not self._left:
+            with self._lock:
+                self._ask()
+            if not self._flying[0].wait(max(deadline - time.monotonic(), 0)):
+                return None
+            with self._lock:
+                columns, self._reports = self._flying.popleft().merge()
+                if columns is not None:
+                    self._columns, self._left = columns, self._bundle
+                    if self._ahead:
+                        self._ask()
+            if columns is None and not any(report.mass for report in self._reports):
+                if time.monotonic() >= deadline:
+                    return None
+                time.sleep(_PAUSE)
+        start = (self._bundle - self._left) * self._size
+        self._left -= 1
+        return self._finish({name: column[start : start + self._size] for name, column in self._columns.items()})
+
+    def starved(self) -> Starved:
+        """Why `get` last returned None."""
+        if any(report.mass for report in self._reports):
+            return Starved.NO_ANSWER
+        return Starved.NO_WINDOW if self._request.length > 1 else Starved.EMPTY
+
+    def waiting_for(self) -> str:
+        if any(report.mass for report in self._reports):
+            return "a shard has not answered"
+        if self._request.length > 1:
+            return f"the buffer holds no window of {self._request.length} steps"
+        return "the buffer holds no step to draw"
+
+    def close(self) -> None:
+        """Send the priority updates that were waiting for a request."""
+        with self._lock:
+            if self._open:
+                self._open = False
+                self._client.prefetchers -= 1
+                self._client.flush()
+            self._flying.clear()
+
+    def __del__(self) -> None:
+        if self._open:
+            self._client.prefetchers -= 1
+
+    def _ask(self) -> None:
+        client = self._client
+        if self._ahead and not self._open:
+            self._open = True
+            client.prefetchers += 1
+        if not self._flying and not (self._ahead and self._reports):
+            self._reports = [report or Report() for report in client.ask(Shard.report, self._request)]
+        while len(self._flying) < (IN_FLIGHT if self._ahead else 1):
+            self._flying.append(
+                Bundle(client, self._request, self._reports, self._size, self._bundle, self._demo_share, self._rng)
+            )

@@ -1,0 +1,92 @@
+"""Writing a buffer to disk. The format is in docs/checkpoints.md."""
+
+from __future__ import annotations
+
+import io
+import re
+import secrets
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distreplay.files import sync_folder, write_data, write_manifest
+from distreplay.replay.storage.layout import Layout
+from distreplay.replay.storage.shard import Shard
+from distreplay.rpc import ActorHandle
+
+FORMAT, VERSION = "distreplay-replay", 1
+MANIFEST = "replay.json"
+DATA_FOLDERS = ("chunks", "../chunks")  # beside the manifest, or shared by a run's checkpoints
+CHUNK_BYTES = 16_000_000
+
+_OURS = re.compile(r"(rows|priorities)-[0-9a-f]{16}\.npy")
+
+
+class ChunkPool:
+    """A folder of chunks. It remembers which rows of each shard are there, so a save writes only new ones."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.known: dict[int, list[dict[str, Any]]] = {}
+
+    def save(self, handles: Sequence[ActorHandle | dict[str, Any]], layout: Layout) -> list[dict[str, Any]]:
+        """Stream each shard to disk while it goes on serving. Returns their entries for a manifest.
+
+        An earlier entry in place of a link is kept as it is.
+        """
+        self.folder.mkdir(parents=True, exist_ok=True)
+        entries = [
+            handle if isinstance(handle, dict) else self._save_shard(i, handle, layout)
+            for i, handle in enumerate(handles)
+        ]
+        sync_folder(self.folder)
+        return entries
+
+    def keep_only(self, used: Collection[str]) -> None:
+        for path in self.folder.glob("*.npy"):
+            if _OURS.fullmatch(path.name) and path.name not in used:
+                path.unlink(missing_ok=True)
+
+    def _save_shard(self, shard: int, handle: ActorHandle, layout: Layout) -> dict[str, Any]:
+        chunks = []
+        for chunk in self.known.get(shard, ()):
+            path = self.folder / chunk["file"]
+            if not path.is_file() or path.stat().st_size != chunk["bytes"]:
+                break
+            chunks.append(chunk)
+        limit = max(CHUNK_BYTES // layout.dtype.itemsize, 1)
+        while True:
+            since = chunks[-1]["start"] + chunks[-1]["rows"] if chunks else 0
+            part = handle.call(Shard.export, since, limit).result()
+            if count := sum(map(len, part["rows"])):
+                chunks.append({**self._write("rows", part["rows"]), "start": part["start"], "rows": count})
+            if "seal" in part:
+                break
+        seal = part["seal"]
+        self.known[shard] = [chunk for chunk in chunks if chunk["start"] + chunk["rows"] > seal["tail"]]
+        priorities = {name: self._write("priorities", spans) for name, spans in part["priorities"].items()}
+        return {**seal, "chunks": list(self.known[shard]), "priorities": priorities}
+
+    def _write(self, kind: str, spans: Sequence[np.ndarray]) -> dict[str, Any]:
+        return write_data(self.folder / f"{kind}-{secrets.token_hex(8)}.npy", _npy(spans))
+
+
+def write_replay_manifest(folder: Path, description: Mapping[str, Any], entries: Sequence[Any], data: str) -> None:
+    write_manifest(folder / MANIFEST, FORMAT, VERSION, {**description, "data": data, "stores": entries})
+
+
+def files_of(entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    return [file for entry in entries for file in (*entry["chunks"], *entry["priorities"].values())]
+
+
+def _npy(spans: Sequence[np.ndarray]) -> Iterator[Any]:
+    """One .npy file of the spans end to end, with no copy of them. Rows are written as plain bytes."""
+    count, dtype = sum(map(len, spans)), spans[0].dtype
+    shape, descr = ((count, dtype.itemsize), "|u1") if dtype.names else ((count,), dtype.str)
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": descr, "fortran_order": False, "shape": shape})
+    yield header.getvalue()
+    for span in spans:
+        yield span.view(np.uint8)

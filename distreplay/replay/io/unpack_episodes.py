@@ -1,0 +1,84 @@
+"""Reading a buffer's content back as episodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from distreplay.errors import RunError
+from distreplay.replay.episode import Episode
+from distreplay.replay.io.loading import Block, segments
+from distreplay.replay.io.saving import CHUNK_BYTES
+from distreplay.replay.storage.layout import CONTINUES, OWNED, PIECE, TERMINATED, Layout
+from distreplay.replay.storage.rows import observe
+from distreplay.replay.storage.shard import Shard
+from distreplay.replay.storage.store import as_words
+from distreplay.rpc import ActorHandle
+
+Run = dict[str, np.ndarray]  # by field, T+1 rows of observations and T of the rest
+
+
+def stream(handle: ActorHandle, layout: Layout) -> Iterator[Block]:
+    """A shard's rows, oldest first."""
+    since = None
+    while True:
+        part = handle.call(Shard.export, since or 0, max(CHUNK_BYTES // layout.dtype.itemsize, 1)).result()
+        if since is not None and part["start"] != since:
+            raise RunError("Steps were evicted while the buffer's episodes were being read. Stop adding first.")
+        rows = np.concatenate(part["rows"])
+        yield rows, {}
+        if "seal" in part:
+            return
+        since = part["start"] + len(rows)
+
+
+def episodes_of(stores: Iterable[Iterator[Block]], layout: Layout) -> Iterator[Episode]:
+    """Each unbroken run of steps. Pieces are joined, so those come last."""
+    pieces = []
+    for blocks in stores:
+        for rows, _ in segments(blocks, layout.spec.history):
+            if rows["flags"][0] & PIECE:
+                pieces.append(_run(rows, layout))
+            else:
+                yield _episode([_run(rows, layout)], layout)
+    chain: list[Run] = []
+    for run in sorted(pieces, key=lambda run: (run["episode"][0], run["step"][0])):
+        if chain and (run["episode"][0], run["step"][0]) != (
+            chain[-1]["episode"][0],
+            chain[-1]["step"][-1] + 1,
+        ):
+            yield _episode(chain, layout)
+            chain = []
+        chain.append(run)
+    if chain:
+        yield _episode(chain, layout)
+
+
+def _run(rows: np.ndarray, layout: Layout) -> Run:
+    owned = np.flatnonzero(rows["flags"] & OWNED)
+    slots = np.append(owned, owned[-1] + 1)
+    run = {name: rows[name][owned] for name in ("episode", "step", "reward", "flags", "ahead")}
+    for name, field in layout.fields.items():
+        run[name] = field.decode(observe(as_words(rows), field, slots if name.startswith("obs/") else owned))
+    return run
+
+
+def _episode(chain: list[Run], layout: Layout) -> Episode:
+    whole = {}
+    for name in chain[0]:
+        stop = -1 if name.startswith("obs/") else None
+        whole[name] = np.concatenate([*(run[name][:stop] for run in chain[:-1]), chain[-1][name]])
+    flags, is_last = int(whole["flags"][-1]), whole["ahead"][-1] == 1
+    extra, info = ({f.name.partition("/")[2]: whole[f.name] for f in layout.group(g)} for g in ("extra", "info"))
+    return Episode(
+        obs=layout.spec.stored.nest(whole, "obs/"),
+        action=layout.spec.action.nest(whole, "action/"),
+        reward=whole["reward"],
+        terminated=bool(is_last and flags & TERMINATED),
+        extra=extra,
+        info=info,
+        id=int(whole["episode"][0]),
+        start=int(whole["step"][0]),
+        continues=bool(flags & CONTINUES or not is_last),
+    )

@@ -1,0 +1,1 @@
+"""Rows, priority trees and kernels, and the shard that serves them."""

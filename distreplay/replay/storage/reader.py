@@ -1,0 +1,147 @@
+"""From slots to the columns of a batch: n-step transitions, and sequences."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from distreplay.replay.options import Hindsight
+from distreplay.replay.storage import kernels
+from distreplay.replay.storage.layout import AHEAD, CONTINUES, FLAGS, REWARD, Layout
+from distreplay.replay.storage.relabel import Relabelled
+from distreplay.replay.storage.rows import IDENTITY, Columns, ReadAll, observe, read
+from distreplay.replay.storage.store import UNLIMITED
+
+
+class Reader:
+    """Works on any ring of rows, also the rows of one episode. Values come back as they are stored."""
+
+    def __init__(self, layout: Layout, hindsight: Hindsight | None) -> None:
+        self._layout, self._spec = layout, layout.spec
+        self._obs = [layout.fields[f"obs/{path}"] for path in self._spec.visible(hindsight).leaves]
+        self._per_step = [field for group in ("action", "extra", "info") for field in layout.group(group)]
+        flat = [field for field in self._obs if not field.stack]
+        self._read_all = ReadAll([*IDENTITY, *flat, *self._per_step], flat)
+        clip = self._spec.reward_clip
+        self._bounds = (float(clip.low), float(clip.high)) if clip else (-np.inf, np.inf)
+        self._clips_sum = clip is not None and clip.on == "sum"
+        self._step_bounds = (-np.inf, np.inf) if self._clips_sum else self._bounds
+
+    def horizon(self, steps: int) -> int:
+        """How many steps' rewards a draw of `steps` steps depends on."""
+        return UNLIMITED if self._spec.derived.return_to_go else steps
+
+    def steps(self, words: np.ndarray, slots: np.ndarray, new: Relabelled | None = None) -> Columns:
+        """N transitions of up to n steps each."""
+        derived = self._spec.derived
+        taken, following, reward, discount, terminated, truncated = self._returns(words, slots, self._spec.n_step, new)
+        if self._clips_sum:
+            reward = reward.clip(*self._bounds)
+        columns = self._read_all(words, slots, following)
+        columns.update(reward=reward, discount=discount, terminated=terminated, truncated=truncated)
+        self._add_obs(columns, "", words, slots, new)
+        self._add_obs(columns, "next_", words, following, new)
+        self._add_derived(columns, words, slots, new)
+        if derived.steps:
+            columns["extra/steps"] = taken
+        if derived.return_to_go:
+            _, last, columns["extra/return_to_go"], columns["extra/final_discount"], _, _ = self._returns(
+                words, slots, UNLIMITED, new
+            )
+            self._add_obs(columns, "final_", words, last, new)
+        return columns
+
+    def sequences(
+        self,
+        words: np.ndarray,
+        slots: np.ndarray,
+        length: int,
+        ends_only: bool,
+        new: Relabelled | None = None,
+    ) -> Columns:
+        """N sequences of single steps, padded with zeros to `length` where the episode or its new goal ends."""
+        reward, terminated, valid = self._grid(words, slots, self.horizon(length), length, new)
+        columns: Columns = {}
+        if self._spec.derived.return_to_go:
+            to_go = reward.clip(*self._step_bounds) * valid
+            for t in range(to_go.shape[1] - 2, -1, -1):
+                to_go[:, t] += self._spec.gamma * to_go[:, t + 1]
+            columns["extra/return_to_go"] = to_go[:, :length].astype(np.float32)
+        mask, terminated = valid[:, :length].copy(), terminated[:, :length].copy()
+        taken, offsets = mask.sum(1), np.arange(length + 1)
+        last = (offsets[1:] == words[slots, AHEAD, None]) & (words[slots, FLAGS, None] & CONTINUES == 0)
+        columns.update(
+            reward=np.where(mask, reward[:, :length].clip(*self._bounds), 0).astype(np.float32),
+            discount=(self._spec.gamma * (mask & ~terminated)).astype(np.float32),
+            terminated=terminated,
+            truncated=last & mask & ~terminated,
+            mask=mask,
+        )
+        grid = np.where(offsets <= taken[:, None], (slots[:, None] + offsets) % len(words), -1)
+        if ends_only:
+            ends = np.stack([slots, (slots + taken - 1) % len(words)], 1)
+            self._add_obs(columns, "", words, ends, new)
+            self._add_obs(columns, "next_", words, (ends + 1) % len(words), new)
+        else:
+            self._add_obs(columns, "", words, grid, new)
+        grid = np.where(mask, grid[:, :-1], -1)
+        columns.update({field.name: read(words, field, grid) for field in self._per_step})
+        columns.update({field.name: read(words, field, slots) for field in IDENTITY})
+        self._add_derived(columns, words, grid, new)
+        if self._spec.derived.steps:
+            columns["extra/steps"] = taken.astype(np.int32)
+        return columns
+
+    def _returns(self, words: np.ndarray, slots: np.ndarray, n: int, new: Relabelled | None) -> tuple:
+        kinds = np.int32, np.int64, np.float32, np.float32, np.bool_, np.bool_
+        out = tuple([np.empty(len(slots), kind) for kind in kinds])
+        args = (words, slots, int(n), float(self._spec.gamma), *self._step_bounds, out)
+        kernels.returns(*args)
+        if new is not None:
+            kernels.new_returns(*args, new.which, new.counts, new.rewards, new.ends)
+        return out
+
+    def _grid(
+        self, words: np.ndarray, slots: np.ndarray, horizon: int, least: int, new: Relabelled | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each step's reward, whether it terminates, and whether it is reached: (N, at least `least`)."""
+        counts, _, at, _, ends = kernels.unroll(words, slots, horizon)
+        offsets = np.arange(counts.max(initial=least))
+        valid = offsets < counts[:, None]
+        reward, terminated = np.zeros(valid.shape), np.zeros(valid.shape, bool)
+        reward[valid], terminated[valid] = words.view(np.float32)[at, REWARD], ends
+        if new is not None:
+            row, column = np.nonzero(offsets < new.counts[:, None])
+            reward[new.which[row], column], terminated[new.which[row], column] = new.rewards, new.ends
+            valid &= terminated.cumsum(1) - terminated == 0
+        return reward, terminated & valid, valid
+
+    def _add_obs(
+        self, columns: Columns, prefix: str, words: np.ndarray, slots: np.ndarray, new: Relabelled | None
+    ) -> None:
+        for field in self._obs:
+            if (name := prefix + field.name) not in columns:
+                columns[name] = observe(words, field, slots)
+            if new is not None and field.name in new.goals:
+                values = columns[name]
+                between = values.ndim - 1 - len(field.shape)  # the axes of time and of a stack
+                goals = new.goals[field.name]
+                if values.ndim == goals.ndim == 2:
+                    kernels.put_rows(values.view(np.uint8), new.changed, goals.view(np.uint8))
+                else:
+                    values[new.changed] = goals[(slice(None),) + (None,) * between]
+                if slots.ndim > 1:
+                    values[slots < 0] = 0
+
+    def _add_derived(self, columns: Columns, words: np.ndarray, slots: np.ndarray, new: Relabelled | None) -> None:
+        derived = self._spec.derived
+        columns["relabelled"] = np.zeros(len(slots), bool)
+        if new is not None:
+            columns["relabelled"][new.changed] = True
+        if derived.past_actions:
+            past = kernels.earlier(words, slots.ravel(), derived.past_actions, False)
+            past = past.reshape(*slots.shape, derived.past_actions)
+            columns["extra/past_actions"] = read(words, self._layout.fields["action/action"], past)
+        if derived.one_hot:
+            leaf = self._spec.action.leaves["action"]
+            hot = columns["action/action"][..., None] == np.arange(int(leaf.low), int(leaf.high) + 1)
+            columns["extra/one_hot"] = (hot & (slots >= 0)[..., None]).astype(np.float32)

@@ -1,0 +1,51 @@
+"""Reading fields out of packed rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from distreplay.replay.storage import kernels
+from distreplay.replay.storage.layout import Field
+
+IDENTITY = Field("episode", (), np.dtype(np.int64), 0, 8), Field("step", (), np.dtype(np.int32), 8, 4)
+
+Columns = dict[str, np.ndarray]
+
+
+def read(words: np.ndarray, field: Field, slots: np.ndarray) -> np.ndarray:
+    """(*slots.shape, *field.shape), as stored; zeros where a slot is -1."""
+    out = np.empty(slots.shape + field.shape, field.dtype)
+    kernels.gather(words, slots.ravel(), field.offset, field.size, out.ravel().view(np.uint8))
+    return out
+
+
+def observe(words: np.ndarray, field: Field, slots: np.ndarray) -> np.ndarray:
+    """As `read`, with the frames of a stack put together."""
+    if field.stack:
+        slots = kernels.earlier(words, slots.ravel(), field.stack, True).reshape(*slots.shape, field.stack)
+    return read(words, field, slots)
+
+
+class ReadAll:
+    """Reads many unstacked fields in one call: `now` at each slot, and `later`, as `next_<name>`, at another."""
+
+    def __init__(self, now: Sequence[Field], later: Sequence[Field]) -> None:
+        self._parts = [(field, False) for field in now] + [(field, True) for field in later]
+        self._count = -1
+
+    def __call__(self, words: np.ndarray, slots: np.ndarray, following: np.ndarray) -> Columns:
+        if len(slots) != self._count:
+            self._prepare(len(slots))
+        out = np.empty(self._bytes, np.uint8)
+        kernels.gather_all(words, slots, following, self._plan, out)
+        return {name: np.ndarray(shape, dtype, out, start) for name, shape, dtype, start in self._views}
+
+    def _prepare(self, count: int) -> None:
+        plan, self._views, self._bytes, self._count = [], [], 0, count
+        for field, later in self._parts:
+            plan.append((later, field.offset, field.size, self._bytes))
+            self._views.append(("next_" * later + field.name, (count, *field.shape), field.dtype, self._bytes))
+            self._bytes += -(-count * field.size // 64) * 64
+        self._plan = np.array(plan, np.int64)

@@ -1,0 +1,266 @@
+"""One store behind the calls that clients make of it, in their process or as an actor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distreplay.errors import InputError
+from distreplay.replay.options import Hindsight
+from distreplay.replay.spec import MAIN, Spec
+from distreplay.replay.storage.layout import AHEAD, Layout
+from distreplay.replay.storage.reader import Reader
+from distreplay.replay.storage.relabel import Relabelled, Relabeller
+from distreplay.replay.storage.rows import Columns
+from distreplay.replay.storage.store import Store, as_words, key_prefix
+
+Update = tuple[str, np.ndarray, np.ndarray]  # a priority's name, keys, and values with eps added
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    """What a shard is made from."""
+
+    spec: Spec
+    hindsight: Hindsight | None
+    capacity: int | None  # None: it never evicts
+    index: int
+    incarnation: int
+    seed: int
+
+
+class Request(NamedTuple):
+    by: str | None = None  # a priority's name; None: uniformly
+    length: int = 0  # of a window; 0: n-step transitions
+    ends_only: bool = False
+
+
+class Report(NamedTuple):
+    mass: float = 0.0
+    size: int = 0  # steps or windows that can be drawn
+    least: float = np.inf  # the smallest weight above zero, where weights are normalised by it
+
+
+class Stamp(NamedTuple):
+    """Makes a push safe to repeat."""
+
+    source: int
+    number: int
+    floor: int  # the source knows that all its pushes below this were stored
+
+
+class Shard:
+    def __init__(self, plan: ShardPlan) -> None:
+        self.plan = plan
+        layout = Layout(plan.spec)
+        self.store = Store(layout, plan.capacity, key_prefix(plan.index, plan.incarnation))
+        self._reader = Reader(layout, plan.hindsight)
+        self._relabeller = Relabeller(layout, plan.hindsight) if plan.hindsight else None
+        self._rng = np.random.default_rng(plan.seed)
+        self._pushes: dict[int, tuple[int, set[int]]] = {}  # by source: its floor, and the numbers seen above
+        self._counts = dict.fromkeys(("drawn", "age_sum", "updates", "stale_updates", "repeated_pushes"), 0)
+
+    def push(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray], stamp: Stamp | None = None) -> int | None:
+        """Store rows. Returns the key of the first, or None for a push that was stored before."""
+        if stamp is not None:
+            floor, seen = self._pushes.get(stamp.source, (0, set()))
+            if stamp.number < floor or stamp.number in seen:
+                self._counts["repeated_pushes"] += 1
+                return None
+            floor = max(floor, stamp.floor)
+            self._pushes[stamp.source] = floor, {n for n in (*seen, stamp.number) if n >= floor}
+        first = self.store.prefix + self.store.head
+        self.store.write(rows, priorities)
+        return first
+
+    def update(self, updates: Sequence[Update]) -> None:
+        for name, keys, values in updates:
+            # Arrays that came through Ray are read-only, for which Numba would compile the kernels again.
+            if not (keys.flags.writeable and values.flags.writeable):
+                keys, values = keys.copy(), values.copy()
+            slots, gone, padding = self.store.slots(keys)
+            if gone:
+                self._counts["stale_updates"] += gone - padding
+                slots, values = slots[slots >= 0], values[slots >= 0]
+            self._counts["updates"] += len(slots)
+            self.store.priorities[name].update(slots, values)
+
+    def tops(self) -> dict[str, float]:
+        return {name: self.store.priorities[name].top() for name in self.plan.spec.priorities}
+
+    def report(self, request: Request) -> Report:
+        store, length = self.store, max(request.length, 1)
+        if length > store.reach:
+            raise InputError(
+                f"Episodes were cut into pieces for windows of up to {store.reach} steps, not {length}. "
+                f"Make the buffer with window={length}."
+            )
+        count = store.size if length == 1 else int(store.priorities[None].tree(length).total)
+        if request.by is None:
+            return Report(float(count), count, 1.0)
+        tree = store.priorities[request.by].tree(length)
+        by_buffer = self.plan.spec.priorities[request.by].normalize == "buffer"
+        return Report(tree.total, count, tree.least() if by_buffer else np.inf)
+
+    def draw(self, request: Request, count: int, updates: Sequence[Update] = ()) -> tuple[Columns | None, Report]:
+        """Apply updates, then draw independently. `probability` is within this shard."""
+        self.update(updates)
+        store, report = self.store, self.report(request)
+        if not count or not report.mass:
+            return None, report
+        if request.by is None and request.length <= 1:
+            slots, probability = store.draw_uniform(count, self._rng), np.full(count, 1 / report.mass)
+        else:
+            tree = store.priorities[request.by].tree(max(request.length, 1))
+            slots = tree.find(self._rng.random(count))
+            probability = tree.leaves.take(slots) / report.mass
+        if request.length:
+            columns = self._sequences(slots, request.length, request.ends_only)
+        else:
+            columns = self._reader.steps(store.words, slots, self._relabel(slots, self.plan.spec.n_step))
+            columns["key"] = self._drawn_keys(slots)
+        columns["probability"] = probability
+        return columns, report
+
+    def race(self, by: str | None, count: int) -> tuple[Columns, Report]:
+        """The `count` whole episodes whose exponential clocks, at the rate of their weights, ring first.
+
+        The first to ring over all shards are a draw without repeats from all of them.
+        """
+        store = self.store
+        if store.has_pieces:
+            raise InputError("Episodes were cut into pieces. Make the buffer with whole_episodes=True.")
+        slots = store.whole_episodes()
+        lengths = store.words[slots, AHEAD]
+        weights = store.priorities[by].of_windows(slots, lengths)
+        alive = np.flatnonzero(weights > 0)
+        clocks = self._rng.exponential(size=len(alive)) / weights[alive]
+        order = np.argsort(clocks)[:count]
+        first = alive[order]
+        entries = {"clock": clocks[order], "key": store.keys(slots[first])[0]}
+        entries.update(length=lengths[first], weight=weights[first])
+        return entries, Report(float(weights.sum()), len(slots), float(weights[alive].min(initial=np.inf)))
+
+    def episodes(self, keys: np.ndarray, length: int) -> Columns | None:
+        """The episodes that start at `keys`; None if one has been evicted since the race."""
+        slots, gone, _ = self.store.slots(keys.copy())
+        return None if gone else self._sequences(slots, length, False)
+
+    def get(self, keys: np.ndarray) -> Columns:
+        """Transitions under their own goals, with each priority as `priority/<name>`."""
+        slots = self.store.slots(keys.copy())[0]
+        bad = (slots < 0) | ~self.store.drawable[slots]
+        if bad.any():
+            raise InputError(f"Key {keys[bad][0]} names no step that the buffer holds: it may have been evicted.")
+        columns = self._reader.steps(self.store.words, slots)
+        for name in self.plan.spec.priorities:
+            columns[f"priority/{name}"] = self.store.priorities[name].values[slots]
+        by = MAIN if MAIN in self.plan.spec.priorities else None
+        weights = self.store.priorities[by].tree(1).leaves[slots] if by else np.ones(len(slots))
+        return {**columns, "key": keys.copy(), "probability": weights}
+
+    def keys(self) -> np.ndarray:
+        return np.sort(self.store.keys(np.flatnonzero(self.store.drawable))[0])
+
+    def longest(self) -> int:
+        """The most steps in a row that a window could have."""
+        return int(self.store.words[self.store.drawable, AHEAD].max(initial=0))
+
+    def own_rewards(self, rows: np.ndarray) -> np.ndarray:
+        """This process's reward function on an episode's steps."""
+        assert self._relabeller
+        return self._relabeller.own_rewards(as_words(rows.copy()), np.arange(len(rows) - 1))
+
+    def stats(self) -> dict[str, Any]:
+        store = self.store
+        by = MAIN if MAIN in self.plan.spec.priorities else None
+        return {
+            "size": store.size,
+            "rows": store.head - store.tail,
+            "added": store.added,
+            "evicted": store.added - store.size,
+            "mass": self.report(Request(by)).mass,
+            "bytes": int(len(store.rows) * store.layout.bytes_per_row()),
+            **self._counts,
+        }
+
+    def some_priorities(self, count: int) -> np.ndarray:
+        """The main priority of up to `count` evenly spaced steps."""
+        store = self.store
+        held = store.head - store.tail
+        slots = np.linspace(store.tail, store.head - 1, min(count, held)).astype(np.int64) % len(store.rows)
+        return store.priorities[MAIN].values[slots[store.drawable[slots]]]
+
+    def export(self, since: int, limit: int) -> dict[str, Any]:
+        """Up to `limit` rows from position `since` on, as views.
+
+        The call that reaches the newest row also returns the `seal`: the rest of the state at that moment.
+        """
+        store = self.store
+        start = max(since, store.tail)
+        stop = min(start + limit, store.head)
+        part: dict[str, Any] = {"start": start, "rows": store.spans(store.rows, start, stop)}
+        if stop == store.head:
+            part["priorities"] = {
+                name: store.spans(store.priorities[name].values, store.tail, store.head)
+                for name in self.plan.spec.priorities
+            }
+            part["seal"] = {
+                "tail": store.tail,
+                "head": store.head,
+                "size": store.size,
+                "evicted": store.added - store.size,
+                "incarnation": self.plan.incarnation,
+                "has_pieces": store.has_pieces,
+                "reach": store.reach,
+                "counts": dict(self._counts),
+                "rng": self._rng.bit_generator.state,
+                "pushes": [[source, floor, sorted(seen)] for source, (floor, seen) in self._pushes.items()],
+            }
+        return part
+
+    def begin_load(self, position: int, rows: int) -> None:
+        self.store.start_at(position, rows)
+
+    def load_rows(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray]) -> None:
+        self.store.write(rows, priorities, evict=False)
+
+    def end_load(self, state: Mapping[str, Any]) -> None:
+        """Take over whichever parts of a seal are given."""
+        self.store.added = self.store.size + state.get("evicted", 0)
+        self._counts.update(state.get("counts", {}))
+        self._pushes = {source: (floor, set(seen)) for source, floor, seen in state.get("pushes", ())}
+        if state.get("rng"):
+            self._rng.bit_generator.state = state["rng"]
+
+    def __getstate__(self) -> tuple[ShardPlan, dict[str, Any]]:
+        """The store's arrays are views of each other, which a plain copy would take apart."""
+        return self.plan, self.export(0, self.store.head)
+
+    def __setstate__(self, state: tuple[ShardPlan, dict[str, Any]]) -> None:
+        plan, part = state
+        Shard.__init__(self, plan)
+        rows, seal = np.concatenate(part["rows"]), part["seal"]
+        self.begin_load(seal["tail"], len(rows))
+        if len(rows):
+            self.load_rows(rows, {name: np.concatenate(spans) for name, spans in part["priorities"].items()})
+        self.end_load(seal)
+
+    def _relabel(self, slots: np.ndarray, steps: int) -> Relabelled | None:
+        if self._relabeller is None:
+            return None
+        return self._relabeller(self.store, slots, self._reader.horizon(steps), self._rng)
+
+    def _sequences(self, slots: np.ndarray, length: int, ends_only: bool) -> Columns:
+        columns = self._reader.sequences(self.store.words, slots, length, ends_only, self._relabel(slots, length))
+        columns["key"] = np.where(columns["mask"], self._drawn_keys(slots)[:, None] + np.arange(length), -1)
+        return columns
+
+    def _drawn_keys(self, slots: np.ndarray) -> np.ndarray:
+        keys, ages = self.store.keys(slots)
+        self._counts["drawn"] += len(slots)
+        self._counts["age_sum"] += ages
+        return keys

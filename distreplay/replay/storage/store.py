@@ -1,0 +1,141 @@
+"""A ring of packed rows with its priorities.
+
+A row's *position* counts all rows ever written; its *slot* is the position modulo the ring's size. Rows from
+`tail` up to `head` are held.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from distreplay.errors import InputError
+from distreplay.replay.storage import kernels
+from distreplay.replay.storage.layout import FLAGS, PIECE, STEP, Layout
+from distreplay.replay.storage.priority import Priority
+
+POSITION_BITS, SHARD_BITS, INCARNATION_BITS = 38, 8, 17  # of a key, lowest first
+MAX_SHARDS = 2**SHARD_BITS - 1  # one more holds demonstrations
+UNLIMITED = 2**31 - 1
+
+
+def key_prefix(shard: int, incarnation: int) -> int:
+    return (incarnation % 2**INCARNATION_BITS << SHARD_BITS | shard) << POSITION_BITS
+
+
+def shard_of(keys: np.ndarray) -> np.ndarray:
+    return keys >> POSITION_BITS & MAX_SHARDS
+
+
+def as_words(rows: np.ndarray) -> np.ndarray:
+    return np.ndarray((len(rows), rows.itemsize // 4), np.int32, rows)
+
+
+class Store:
+    """Holds the newest `capacity` rows, or with None all of them."""
+
+    def __init__(self, layout: Layout, capacity: int | None, prefix: int = 0) -> None:
+        self.layout, self.capacity, self.prefix = layout, capacity, prefix
+        self.tail = self.head = 0
+        self.size = 0  # steps that can be drawn
+        self.added = 0  # steps ever written; those not in `size` were evicted
+        self.has_pieces = False
+        self.reach = UNLIMITED  # the longest window that no cut has shortened
+        self._allocate(capacity or 1024)
+
+    def start_at(self, position: int, rows: int) -> None:
+        """Prepare an empty store to take `rows` saved rows, even past its capacity, from `position` on."""
+        self.tail = self.head = position
+        if rows > len(self.rows):
+            self._allocate(rows)
+
+    def write(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray], evict: bool = True) -> None:
+        """Append rows, with a value for each row under each priority."""
+        if rows.dtype.itemsize != self.rows.dtype.itemsize:
+            raise InputError(
+                f"These rows have {rows.dtype.itemsize} bytes each, and the buffer's {self.rows.itemsize}."
+            )
+        new = as_words(np.ascontiguousarray(rows))
+        steps, has_pieces, self.reach = kernels.survey(new, self.reach)
+        self.added += steps
+        self.has_pieces |= has_pieces
+        head = self.head + len(rows)
+        if self.capacity is None and head > len(self.rows):
+            self._grow(2 * head)
+        tail = max(self.tail, head - self.capacity) if self.capacity and evict else self.tail
+        if len(self.rows) != self.capacity:  # or else the rows that go are just those that are overwritten
+            self._retire(self._slots(self.tail, min(tail, self.head)))
+
+        skip = max(tail - self.head, 0)
+        slots, change = kernels.append(self.words, self.drawable, new[skip:], (self.head + skip) % len(self.rows))
+        self.size += change
+        for name, priority in self.priorities.items():
+            priority.rows_changed(slots, None if name is None else priorities[name][skip:])
+        self.tail, self.head = tail, head
+
+        # Steps whose earlier frames or actions are gone stay only as context for the steps after them.
+        if history := self.layout.spec.history:
+            oldest = self._slots(tail, min(tail + history, head))
+            self._retire(oldest[np.minimum(self.words[oldest, STEP], history) > np.arange(len(oldest))])
+
+    def draw_uniform(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Slots of drawable steps, by rejection, which needs no tree."""
+        held, found = self.head - self.tail, np.empty(0, np.int64)
+        while len(found) < count:
+            tries = min(int((count - len(found)) * 1.05 * held / self.size) + 8, 1 << 22)
+            slots = (self.tail + (rng.random(tries) * held).astype(np.int64)) % len(self.rows)
+            found = np.concatenate((found, slots[self.drawable[slots]]))
+        return found[:count]
+
+    def keys(self, slots: np.ndarray) -> tuple[np.ndarray, int]:
+        """The keys of some slots, and the sum of their ages in rows."""
+        keys, distance = kernels.keys_of(slots, self.prefix, self.tail, len(self.rows))
+        return keys, (self.head - 1 - self.tail) * len(slots) - distance
+
+    def slots(self, keys: np.ndarray) -> tuple[np.ndarray, int, int]:
+        """The slots of some keys, or -1 where no row is held; how many those are; and how many of them are padding."""
+        return kernels.slots_of(keys, self.prefix, self.tail, self.head, len(self.rows))
+
+    def segments(self) -> np.ndarray:
+        """The position at which each segment starts, oldest first."""
+        return kernels.segment_starts(self.words, self.tail, self.head)
+
+    def whole_episodes(self) -> np.ndarray:
+        """The first slot of each episode that is held from its start to its end."""
+        slots = self.segments() % len(self.rows)
+        return slots[(self.words[slots, STEP] == 0) & (self.words[slots, FLAGS] & PIECE == 0)]
+
+    def spans(self, array: np.ndarray, start: int, stop: int) -> list[np.ndarray]:
+        """Views of a per-row array over a range of positions: one, or two across the wrap."""
+        first, count = start % len(array), stop - start
+        wrapped = first + count - len(array)
+        return [array[first : first + count], array[:wrapped]] if wrapped > 0 else [array[first : first + count]]
+
+    def _slots(self, start: int, stop: int) -> np.ndarray:
+        return np.arange(start, stop) % len(self.rows)
+
+    def _retire(self, slots: np.ndarray) -> None:
+        slots = slots[self.drawable[slots]]
+        if len(slots):
+            self.drawable[slots] = False
+            self.size -= len(slots)
+            for priority in self.priorities.values():
+                priority.rows_changed(slots)
+
+    def _allocate(self, size: int) -> None:
+        self.rows = np.zeros(size, self.layout.dtype)
+        self.words = as_words(self.rows)
+        self.drawable = np.zeros(size, bool)
+        self.priorities: dict[str | None, Priority] = {None: Priority(self.words, self.drawable, None)}
+        for name, options in self.layout.spec.priorities.items():
+            self.priorities[name] = Priority(self.words, self.drawable, float(options.alpha))
+
+    def _grow(self, size: int) -> None:
+        """Only a store that never evicts grows, so that its slots are its positions."""
+        words, drawable, priorities = self.words, self.drawable, self.priorities
+        self._allocate(size)
+        self.words[: len(words)], self.drawable[: len(words)] = words, drawable
+        for name, priority in self.priorities.items():
+            priority.values[: len(words)] = priorities[name].values
+            priority.rows_changed(np.arange(self.head))

@@ -1,0 +1,122 @@
+"""A sum tree with 16 children a node, walked level by level for a whole batch."""
+
+from __future__ import annotations
+
+import numpy as np
+from numba import njit
+
+from distreplay.replay.storage.intrinsics import prefetch
+
+FAN = 16
+BLOCK = 256  # leaves that share one remembered extreme
+_1, _2, _3 = np.uint64(1), np.uint64(2), np.uint64(3)  # with unsigned indices, Numba adds no check for negative ones
+
+
+class SumTree:
+    """Float64 weights. Parents are recomputed from their children, so sums never drift."""
+
+    def __init__(self, size: int) -> None:
+        widths = [-(-size // FAN) * FAN]
+        while widths[-1] > FAN:
+            widths.append(-(-widths[-1] // FAN**2) * FAN)
+        self._starts = np.cumsum([0, *widths])  # of each level, leaves first; the last is the root's
+        # Aligned, a node's children take two cache lines and not three.
+        spare = np.zeros(self._starts[-1] + 1 + 8)
+        self._nodes = spare[-spare.ctypes.data % 64 // 8 :][: self._starts[-1] + 1]
+        self.leaves = self._nodes[:size]
+        self._lows = np.full(-(-size // BLOCK), np.inf)  # NaN: to be looked for again
+
+    @property
+    def total(self) -> float:
+        return self._nodes.item(-1)
+
+    def least(self) -> float:
+        """The smallest weight above zero; inf if there is none."""
+        return _least(self.leaves, self._lows)
+
+    def set(self, slots: np.ndarray, weights: np.ndarray) -> None:
+        """Where a slot repeats, its last weight holds."""
+        _set(self._nodes, self._starts, self._lows, slots, weights)
+
+    def find(self, fractions: np.ndarray) -> np.ndarray:
+        """The leaf at each fraction (0..1) of a positive total; never one of weight zero."""
+        return _find(self._nodes, self._starts, fractions)
+
+
+@njit(cache=True, inline="always")
+def _four(nodes: np.ndarray, first: np.uint64, skip: int) -> float:
+    at = first + np.uint64(skip)
+    return (nodes[at] + nodes[at + _1]) + (nodes[at + _2] + nodes[at + _3])
+
+
+@njit(cache=True, inline="always")
+def _choose(a: float, b: float, c: float, d: float, target: float) -> tuple[int, float]:
+    """Which of four weights `target` falls in, and how far into it.
+
+    It passes a weight only if a later one is above zero, so rounding never carries it into an empty one.
+    """
+    one = (target >= a) & (b + c + d > 0)
+    two = (target >= a + b) & (c + d > 0)
+    three = (target >= a + b + c) & (d > 0)
+    return int(one) + int(two) + int(three), target - (a * one + b * two + c * three)
+
+
+@njit(cache=True)
+def _set(nodes: np.ndarray, starts: np.ndarray, lows: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
+    for i in range(len(slots)):
+        slot, weight = slots[i], weights[i]
+        block = slot // BLOCK
+        if 0 < weight <= lows[block]:
+            lows[block] = weight
+        elif nodes[slot] == lows[block]:
+            lows[block] = np.nan
+        nodes[slot] = weight
+    for level in range(len(starts) - 1):
+        done = -1
+        for slot in slots:
+            parent = slot >> 4 * (level + 1)
+            if parent != done:
+                first = np.uint64(starts[level] + parent * FAN)
+                total = (_four(nodes, first, 0) + _four(nodes, first, 4)) + (
+                    _four(nodes, first, 8) + _four(nodes, first, 12)
+                )
+                nodes[starts[level + 1] + parent] = total
+                done = parent
+
+
+@njit(cache=True)
+def _find(nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    found = np.zeros(len(fractions), np.int64)
+    rest = fractions * nodes[-1]
+    address = np.int64(nodes.ctypes.data)
+    for level in range(len(starts) - 2, -1, -1):
+        for i in range(len(found)):
+            first = starts[level] + found[i] * FAN
+            at = np.uint64(first)
+            # First one of four groups, then one of its four children: a third of the comparisons of a plain scan.
+            group, target = _choose(
+                _four(nodes, at, 0), _four(nodes, at, 4), _four(nodes, at, 8), _four(nodes, at, 12), rest[i]
+            )
+            at += np.uint64(4 * group)
+            child, rest[i] = _choose(nodes[at], nodes[at + _1], nodes[at + _2], nodes[at + _3], target)
+            child += 4 * group
+            found[i] = found[i] * FAN + child
+            if level:
+                children = address + 8 * (starts[level - 1] + found[i] * FAN)
+                prefetch(children)
+                prefetch(children + 64)
+    return found
+
+
+@njit(cache=True)
+def _least(leaves: np.ndarray, lows: np.ndarray) -> float:
+    least = np.inf
+    for block in range(len(lows)):
+        if np.isnan(lows[block]):
+            low = np.inf
+            for weight in leaves[block * BLOCK : (block + 1) * BLOCK]:
+                if 0 < weight < low:
+                    low = weight
+            lows[block] = low
+        least = min(least, lows[block])
+    return least

@@ -1,0 +1,103 @@
+"""The CPUs, GPUs and memory that a run needs, and whether this machine has them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from distreplay.errors import InputError
+from distreplay.machine import format_bytes, free_memory, usable_cpus
+from distreplay.runtime.checks.preflight import Setup
+
+# Private memory of an idle process, rounded up. Networks, envs and batches come on top.
+TORCH_PROCESS_BYTES, SHARD_PROCESS_BYTES, RAY_BYTES = 300_000_000, 150_000_000, 500_000_000
+
+
+@dataclass(frozen=True)
+class Needs:
+    setup: Setup
+
+    @property
+    def learner_threads(self) -> int:
+        config = self.setup.config
+        if config.learner.threads or config.runtime.mode == "serial" or config.runtime.address:
+            return config.learner.threads or 1
+        return min(
+            max((usable_cpus() - config.workers.count * config.workers.threads - 1) // config.learner.count, 1), 8
+        )
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Of each role, in the order in which they get their places."""
+        config = self.setup.config
+        return {
+            "learner": config.learner.count,
+            "shard": self.setup.replay.stores,
+            "labeller": config.reward.actors if config.reward else 0,
+            "evaluator": 1,
+            "worker": config.workers.count,
+        }
+
+    @property
+    def shard_bytes(self) -> int:
+        return self.setup.replay.bytes // self.setup.replay.shards + SHARD_PROCESS_BYTES
+
+    @property
+    def labels_on_gpu(self) -> bool:
+        return self.setup.config.reward is not None and self.setup.config.reward.device == "cuda"
+
+    def threads(self, role: str) -> int:
+        return {"worker": self.setup.config.workers.threads, "learner": self.learner_threads}.get(role, 1)
+
+    @property
+    def cpus(self) -> int:
+        config = self.setup.config
+        if config.runtime.mode == "serial":
+            return self.learner_threads
+        return sum(count * self.threads(role) for role, count in self.counts.items())
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self.setup.config.learner.device.startswith("cuda")
+
+    @property
+    def gpus(self) -> int:
+        """At least. Labellers share that of a lone learner."""
+        learners = self.setup.config.learner.count * self.needs_gpu
+        return learners + (self.labels_on_gpu and learners != 1)
+
+    @property
+    def process_bytes(self) -> int:
+        config = self.setup.config
+        if config.runtime.mode == "serial":
+            return TORCH_PROCESS_BYTES
+        shards = self.counts["shard"]
+        return (sum(self.counts.values()) - shards) * TORCH_PROCESS_BYTES + shards * SHARD_PROCESS_BYTES + RAY_BYTES
+
+    def check_this_machine(self) -> None:
+        config, free = self.setup.config, free_memory()
+        if self.process_bytes > free:
+            raise InputError(
+                f"workers.count={config.workers.count} and replay.shards={config.replay.shards} need about "
+                f"{format_bytes(self.process_bytes)} of memory for their processes, but {format_bytes(free)} is "
+                "free. Lower them, or set runtime.mode=serial."
+            )
+        self.setup.replay.check_memory(free - self.process_bytes, "replay.capacity")
+        if self.needs_gpu:
+            from distreplay.loops.hardware import pick_device
+
+            pick_device(config.learner.device, config.learner.count)
+
+    def __str__(self) -> str:
+        config, replay = self.setup.config, self.setup.replay
+        gpus = str(self.gpus)
+        if gpus == "0" and config.learner.device == "auto":
+            gpus = f"0, or {config.learner.count} where there {'is one' if config.learner.count == 1 else 'are enough'}"
+        embedded = config.runtime.mode == "ray" and not config.runtime.address
+        shared = f" (logical; they share this machine's {usable_cpus()})" if embedded else ""
+        return (
+            f"CPUs: {self.cpus}{shared}\n"
+            f"GPUs: {gpus}\n"
+            f"Memory: {format_bytes(replay.bytes + self.process_bytes)} ({format_bytes(replay.bytes)} of replay "
+            f"when full, at {format_bytes(replay.layout.bytes_per_row())} a step; about "
+            f"{format_bytes(self.process_bytes)} of processes)"
+        )

@@ -1,0 +1,177 @@
+"""From a config to all that the actors are built from. What can be refused early is refused here."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import yaml
+
+from distreplay.agents.preprocessing.images import find_images
+from distreplay.agents.prior.file import read_prior
+from distreplay.checkpoint.folder import RunFolder
+from distreplay.config.reader import dump
+from distreplay.config.schema import Config
+from distreplay.config.sections import HindsightSettings, PrioritySettings
+from distreplay.envs.build import EnvFactory, EnvFunction, can_render, has_method, stacked_keys
+from distreplay.envs.plugins import as_plugin
+from distreplay.envs.probe import probe
+from distreplay.errors import InputError
+from distreplay.loops.env_runner import EnvRunner
+from distreplay.loops.messages import AgentPlan, RewardPlan
+from distreplay.replay.options import Derived, Hindsight, Masks
+from distreplay.replay.plan import BufferPlan
+from distreplay.replay.spec import Spec
+from distreplay.runtime.checks.reward_setup import check_reward, env_and_reward
+from distreplay.runtime.checks.trial_steps import check_steps, check_success, info_columns
+from distreplay.spaces import Space
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    factory: EnvFactory
+    agent: AgentPlan
+    replay: BufferPlan
+    sees_images: bool
+    reward: RewardPlan | None
+
+    def seed(self, role: str, life: int = 0) -> np.random.SeedSequence:
+        return role_seed(self.config.run.seed, role, life)
+
+    @cached_property
+    def about_agent(self) -> dict[str, Any]:
+        """What a weights file needs beside its arrays."""
+        settings = yaml.safe_load(dump(self.config))["agent"]
+        return {"agent": settings, "obs": self.agent.obs.tree, "action": self.agent.action.tree}
+
+    def identity(self) -> dict[str, Any]:
+        """What no resume may change, by the name that a message gives it."""
+        fixed = {f"agent.{name}": value for name, value in self.config.agent.structure().items()}
+        fixed.update({"env.id": self.factory.spec.id, "run.seed": self.config.run.seed})
+        fixed["env.action_repeat"] = self.config.env.action_repeat
+        fixed["env.reward"] = self.config.env.reward and asdict(as_plugin(self.config.env.reward))
+        fixed.update({"the observation": str(self.agent.obs), "the action": str(self.agent.action)})
+        if reward := self.config.reward:  # the stored steps carry this reward
+            fixed.update(
+                {
+                    f"reward.{name}": getattr(reward, name)
+                    for name in ("kind", "encoder", "encoder_args", "size", "scale", "subgoal_radius")
+                }
+            )
+        return json.loads(json.dumps({**fixed, "being offline": self.config.offline}))
+
+
+def role_seed(seed: int, role: str, life: int = 0) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(("worker", "learner", "evaluator", "shard").index(role), life))
+
+
+def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
+    """A `resumed` run has its own copies of its prior and its reward model."""
+    factory, reward = env_and_reward(config, resumed.reward if resumed else None)
+    if reward:
+        check_reward(config, reward)
+    prior_copy = resumed.prior if resumed and resumed.prior.exists() else None
+    runner = EnvRunner(factory, "start-up check", render=bool(config.eval.video))
+    try:
+        env = runner.env
+        runner.guarded("in its first step", probe, env, config.env)
+        obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
+        prior = read_prior(prior_copy or config.prior.path) if config.prior else None
+        if prior:
+            prior.check(action)
+        hindsight = _hindsight(config.replay.hindsight, factory, env, config.run.seed)
+        side, masks, replay = config.agent.side, config.agent.masks, config.replay
+        priority = (replay.priority or PrioritySettings()).options()
+        options: dict[str, Any] = {
+            "priority": priority if replay.priority else None,
+            "further_priorities": {side.priority: priority} if side and side.priority else None,
+            "n_step": replay.n_step,
+            "gamma": replay.gamma,
+            "reward_clip": replay.reward_clip,
+            "storage": replay.storage,
+            "frame_stack": stacked_keys(config.env, env),
+            "extra": {"env_reward": np.float32} if reward else None,
+            "masks": masks and Masks(*masks),
+            "derived": Derived(bool(side and side.return_to_go), prior.history if prior else 0),
+            "window": max(side.window, 1) if side else 1,
+            "demo_share": config.demos.share if config.demos else 0.0,
+        }
+        plan = _plan(config, Spec.of(obs, action, **options), hindsight)
+        agent = AgentPlan(config.agent, plan.spec.visible(hindsight), action, prior)
+        config.agent.check(agent.obs, action)
+        if replay.info:
+            plan = _plan(config, Spec.of(obs, action, info=info_columns(config, runner, action), **options), hindsight)
+        _check_lengths(config, plan, config.env.max_episode_steps or _step_limit(factory))
+        if config.agent.foreign_code():
+            from distreplay.loops.agent_check import AgentCheck
+
+            AgentCheck(agent, runner.reset(0)).run()
+        if hindsight or replay.info or config.env.reward:
+            check_steps(plan, runner)
+        if config.run.stop_metric == "success":
+            check_success(runner, action)
+        if config.eval.video and not can_render(env):
+            raise InputError(
+                f"eval.video is on, but {factory.spec.id} cannot draw rgb_array frames here. Turn it off, or "
+                "install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
+            )
+    finally:
+        runner.env.close()
+    images = find_images(agent.obs, config.agent.image_layout, config.agent.images)
+    return Setup(config, factory, agent, plan, bool(images), reward)
+
+
+def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan:
+    try:
+        return BufferPlan(spec, hindsight, config.replay.capacity, config.replay.shards)
+    except InputError as error:
+        raise InputError(f"replay: {error}") from None
+
+
+def _hindsight(settings: HindsightSettings | None, factory: EnvFactory, env: Any, seed: int) -> Hindsight | None:
+    if settings is None:
+        return None
+
+    def method(name: str) -> EnvFunction | None:
+        return EnvFunction(factory, name, seed) if has_method(env, name) else None
+
+    reward = method("compute_reward")
+    rewards = None if reward else method("compute_rewards")
+    if not reward and not rewards:
+        raise InputError(
+            f"replay.hindsight is on, but {factory.spec.id} has no goals: it has neither compute_reward nor "
+            "compute_rewards. Use a goal env, or set replay.hindsight=null."
+        )
+    if settings.mix and settings.mix.env and not method("sample_goals"):
+        raise InputError(
+            f"replay.hindsight.mix.env is {settings.mix.env:g}, but {factory.spec.id} has no sample_goals(n). "
+            "Add that method, or give the share to rollout or achieved."
+        )
+    functions: dict[str, Any] = {name: method(name) for name in ("compute_terminated", "sample_goals")}
+    return Hindsight(reward, compute_rewards=rewards, **functions, **vars(settings))
+
+
+def _step_limit(factory: EnvFactory) -> int | None:
+    limit = factory.spec.max_episode_steps
+    return None if limit is None or factory.settings.atari else -(-limit // factory.settings.action_repeat)
+
+
+def _check_lengths(config: Config, plan: BufferPlan, limit: int | None) -> None:
+    window, option = plan.spec.window, plan.spec.needs_whole(plan.hindsight)
+    if limit is not None and window > limit:
+        raise InputError(
+            f"agent.window is {window}, but an episode of {config.env.id} has at most {limit} steps. Lower it."
+        )
+    if window + plan.spec.history >= plan.shard_capacity:
+        raise InputError(
+            f"agent.window is {window}, but a shard holds {plan.shard_capacity} observations. Raise replay.capacity."
+        )
+    if option and limit is not None and limit >= plan.shard_capacity and not config.offline:
+        raise InputError(
+            f"An episode of {limit:,} steps takes {limit + 1:,} observations, but each shard holds "
+            f"{plan.shard_capacity:,}, and {option} needs whole episodes. Raise replay.capacity."
+        )

@@ -1,0 +1,1 @@
+"""The process that starts, schedules, supervises and saves a run."""

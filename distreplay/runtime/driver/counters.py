@@ -1,0 +1,37 @@
+"""A run's counters. They are saved with each checkpoint, and carry over a resume."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Counters:
+    env_steps: int = 0
+    stored: int = 0  # of those, the steps sent to the replay: what the rate limit counts
+    unstored: int = 0  # of those, the steps lost with a worker before it sent them
+    updates: int = 0
+    episodes: int = 0
+    seconds: float = 0.0  # over all starts, start-up included
+    learning_seconds: float = 0.0  # of those, since the learner could begin
+    restarts: dict[str, int] = field(default_factory=dict)  # by role
+    lost_steps: int = 0
+    failed_saves: int = 0
+    lives: int = 0  # workers ever started
+    evaluations: int = 0
+    last_score: dict[str, Any] | None = None  # the last row of eval.csv
+    rate: dict[str, Any] | None = None  # the `RateLimit` in force
+    finished: bool = False  # the budget was used up, and the last policy scored
+    first_update_seconds: float | None = None  # from the first start's command until an update was reported
+
+    def progress(self, offline: bool) -> int:
+        return self.updates if offline else self.env_steps
+
+    def lose_unsent(self, steps: int) -> None:
+        self.unstored += steps
+        self.lost_steps += steps
+
+    def reached(self, metric: str, goal: float | None) -> bool:
+        score = (self.last_score or {}).get(f"eval_{metric}")
+        return goal is not None and score is not None and score >= goal

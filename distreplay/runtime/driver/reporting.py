@@ -1,0 +1,191 @@
+"""Turning what the actors report into TensorBoard points and the progress line."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from distreplay.config.schema import Config
+from distreplay.loops.messages import LearnResult, RolloutResult, Score
+from distreplay.media import encode_gif, encode_png, grid
+from distreplay.metrics.events import Events
+from distreplay.metrics.progress import Progress, duration
+from distreplay.runtime.driver.counters import Counters
+
+Callback = Callable[[dict[str, Any]], bool | None]
+
+# Why each side may be waiting, by its name in TensorBoard.
+REASONS = {
+    "learner": {
+        "start": "an actor to start",
+        "min_size": "the replay to reach min_size",
+        "workers": "env steps (rate limit)",
+        "replay": "the replay",
+        "evaluator": "the evaluator",
+    },
+    "workers": {
+        "start": "an actor to start",
+        "learner": "updates (rate limit)",
+        "labels": "learned rewards",
+        "evaluator": "the evaluator",
+    },
+}
+
+
+class Reporter:
+    def __init__(
+        self, config: Config, counters: Counters, events: Events, progress: Progress, callbacks: Sequence[Callback]
+    ) -> None:
+        self._callbacks = callbacks
+        self.stop = False  # a callback has asked for that, or failed
+        self.failure: Exception | None = None
+        self._config, self._counters, self._events, self.progress = config, counters, events, progress
+        self._means: dict[str, list[float]] = defaultdict(list)
+        self._waited: dict[str, float] = defaultdict(float)
+        self._waits: Mapping[str, str | None] = {}
+        self._ticked = self._logged = time.monotonic()
+        self._counts = counters.env_steps, counters.updates
+        self._recent: deque[tuple[float, int, int]] = deque(maxlen=40)  # time, progress, updates
+        self._draws: dict[int, tuple[int, int]] = {}
+        self._rewards: list[np.ndarray] = []
+        self._step = -1
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self._logged >= self._config.run.log_seconds
+
+    def collected(self, report: RolloutResult) -> None:
+        if report.steps:
+            self._means["workers/policy_lag"].append(max(self._counters.updates - report.policy_updates, 0))
+        self._rewards += report.rewards
+        self._waited["wait/workers_for_labels"] += report.labelling / self._config.workers.count
+        for outcome in report.outcomes:
+            self._means["train/return"].append(outcome.score)
+            self._means["train/length"].append(outcome.length)
+            if outcome.success is not None:
+                self._means["train/success"].append(outcome.success)
+
+    def learned(self, report: LearnResult) -> None:
+        self._waited["wait/learner_for_replay"] += report.waited
+        for name, value in report.metrics.items():
+            self._means[name].append(value)
+
+    def scored(self, step: int, score: Score) -> None:
+        values = {
+            "eval/return": score.mean_return,
+            "eval/success": score.success,
+            "eval/length": score.mean_length,
+        }
+        self._events.scalars(step, values)
+        if score.frames:
+            self._events.image(step, "eval/episode", encode_gif(score.frames, score.fps), score.frames[0].shape)
+        self._events.flush()
+        unit = "update" if self._config.offline else "step"
+        self.progress.say(f"eval at {unit} {step:,}: {self._score()} ({duration(self._counters.seconds)})")
+        self._call_back({"event": "eval", **(self._counters.last_score or {})})
+
+    def priorities(self, values: np.ndarray) -> None:
+        if len(values):
+            self._events.histogram(self._now(), "replay/priorities", values)
+
+    def frames(self, frames: np.ndarray) -> None:
+        image = grid(frames)
+        self._events.image(self._now(), "learner/augmented", encode_png(image), image.shape)
+
+    def tick(self, waits: Mapping[str, str | None], note: Callable[[], str]) -> None:
+        """`waits` gives each side's reason from now on; `note` says more."""
+        now = time.monotonic()
+        for side, reason in self._waits.items():
+            if reason:
+                self._waited[f"wait/{side}_for_{reason}"] += now - self._ticked
+        self._waits, self._ticked = waits, now
+        if not self._recent or now - self._recent[-1][0] >= 0.25:
+            self._recent.append((now, self._now(), self._counters.updates))
+        if self.progress.due:
+            self.progress.show(self._line(note()))
+
+    def log(
+        self, shards: Sequence[Mapping[str, Any] | None], more: Mapping[str, float | None], last: bool = False
+    ) -> None:
+        """Points come one to a step, so that a curve never runs backwards or straight up."""
+        counters, now = self._counters, time.monotonic()
+        if self._now() <= self._step and not (last and self._means):
+            return
+        self._step = max(self._step, self._now())
+        seconds, self._logged = max(now - self._logged, 1e-6), now
+        values: dict[str, float | None] = {name: float(np.mean(found)) for name, found in self._means.items()}
+        for side, reasons in REASONS.items():
+            for tag in (f"wait/{side}_for_{reason}" for reason in reasons):
+                values[tag] = min(self._waited[tag] / seconds, 1)
+        values["rate/env_steps_per_second"] = (counters.env_steps - self._counts[0]) / seconds
+        values["rate/updates_per_second"] = max(counters.updates - self._counts[1], 0) / seconds
+        values["run/updates"] = counters.updates
+        values["run/restarts"] = sum(counters.restarts.values())
+        values["run/lost_steps"], values["run/failed_saves"] = counters.lost_steps, counters.failed_saves
+        if self._rewards:
+            learned, own = np.concatenate(self._rewards, 1)
+            values["reward/learned"], values["reward/env"], self._rewards = learned.mean(), own.mean(), []
+            values["reward/correlation"] = np.corrcoef(learned, own)[0, 1] if learned.std() and own.std() else None
+        values = {
+            name: value for name, value in {**values, **self._replay(shards), **more}.items() if value is not None
+        }
+        self._events.scalars(self._step, values)
+        self._events.flush()
+        self._means.clear()
+        self._waited.clear()
+        self._counts = counters.env_steps, counters.updates
+        self._call_back({"event": "metrics", "env_steps": counters.env_steps, "updates": counters.updates, **values})
+
+    def _call_back(self, event: dict[str, Any]) -> None:
+        """An error in a callback is raised once the run is saved."""
+        try:
+            for callback in () if self.failure else self._callbacks:
+                answer = callback(dict(event))  # one such as a file's `write` returns a number, and means nothing by it
+                self.stop |= isinstance(answer, bool | np.bool_) and bool(answer)
+        except Exception as error:
+            self.stop, self.failure = True, error
+
+    def _replay(self, shards: Sequence[Mapping[str, Any] | None]) -> dict[str, float | None]:
+        values: dict[str, float | None] = {}
+        count, drawn, ages = self._config.replay.shards, 0, 0
+        for index, stats in enumerate(shards):
+            if stats:
+                name = f"shard_{index}" if index < count else "demonstrations"
+                values[f"{name}/size"], values[f"{name}/priority_mass"] = stats["size"], stats["mass"]
+                before = self._draws.get(index, (0, 0))
+                if index < count and stats["drawn"] > before[0] and stats["age_sum"] >= before[1]:
+                    drawn, ages = drawn + stats["drawn"] - before[0], ages + stats["age_sum"] - before[1]
+                self._draws[index] = stats["drawn"], stats["age_sum"]
+        if all(shards):
+            for name in ("size", "stale_updates"):
+                values[f"replay/{name}"] = sum(stats[name] for stats in shards if stats)
+        # An age is counted in a shard's own rows, and the shards take turns.
+        values["replay/sample_age"] = ages / drawn * count if drawn else None
+        return values
+
+    def _now(self) -> int:
+        return self._counters.progress(self._config.offline)
+
+    def _score(self) -> str:
+        if (score := self._counters.last_score) is None:
+            return "no score yet"
+        success = "" if score["eval_success"] is None else f", success {score['eval_success']:.0%}"
+        return f"return {score['eval_return']:.1f}{success}"
+
+    def _line(self, note: str) -> str:
+        (then, progress, updates), budget = self._recent[0], self._config.run.env_steps
+        seconds = max(time.monotonic() - then, 1e-6)
+        speed = (self._now() - progress) / seconds
+        rate = max(self._counters.updates - updates, 0) / seconds
+        parts = [
+            f"{self._now():,}/{budget:,} {'updates' if self._config.offline else 'steps'}",
+            f"{rate:,.{int(rate < 10)}f} updates/s",
+            self._score(),
+            f"{duration((budget - self._now()) / speed) if speed > 0 else '?'} left",
+        ]
+        waits = [f"{side}: waiting for {REASONS[side][why]}" for side, why in self._waits.items() if why]
+        return " | ".join([*parts, *([note] if note else waits)])

@@ -1,0 +1,48 @@
+"""summary.json: how a run ended."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import Any
+
+from distreplay.checkpoint.folder import RunFolder
+from distreplay.checkpoint.store import Checkpoint
+from distreplay.config.schema import Config
+from distreplay.files import replace_file
+from distreplay.runtime.driver.counters import Counters
+
+
+def write_summary(
+    folder: RunFolder,
+    config: Config,
+    counters: Counters,
+    last: Checkpoint | None,
+    status: str,
+    only_if_behind: bool = False,
+) -> dict[str, Any]:
+    score = counters.last_score or {}
+    summary: dict[str, Any] = {
+        "status": status,
+        "env_steps": counters.env_steps,
+        "updates": counters.updates,
+        "episodes": counters.episodes,
+        "seconds": round(counters.seconds, 2),
+        "first_update_seconds": counters.first_update_seconds,
+        "updates_per_second": counters.updates / counters.learning_seconds if counters.learning_seconds else 0.0,
+        "eval_return": score.get("eval_return"),
+        "eval_success": score.get("eval_success"),
+        "eval_at": score.get("updates" if config.offline else "env_steps"),
+        "replay_size": sum(entry["size"] for entry in last.replay.stores) if last else 0,
+        "restarts": sum(counters.restarts.values()),
+        "restarts_by_role": counters.restarts,
+        "lost_steps": counters.lost_steps,
+        "failed_saves": counters.failed_saves,
+    }
+    if only_if_behind:  # the run may have been killed between its last checkpoint and its summary
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            written = json.loads(folder.summary.read_bytes())
+            if all(written[name] == summary[name] for name in ("status", "env_steps", "updates", "eval_at")):
+                return written
+    replace_file(folder.summary, (json.dumps(summary, indent=2) + "\n").encode())
+    return summary

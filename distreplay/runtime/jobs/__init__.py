@@ -1,0 +1,1 @@
+"""Runs as jobs: on a cluster, in a sweep, or under SLURM."""

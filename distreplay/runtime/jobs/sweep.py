@@ -1,0 +1,211 @@
+"""Many runs of one config, over seeds and a grid. Each is `train --resume`, so a sweep can simply be run again."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import yaml
+
+from distreplay.checkpoint.mirrored import readable, run_folder
+from distreplay.config.own_files import data_paths
+from distreplay.config.reader import dump, read_config
+from distreplay.config.schema import Config, load_config
+from distreplay.errors import InputError
+from distreplay.files import make_folder
+from distreplay.metrics.curves import experiment
+from distreplay.runtime.signals import CTRL_C, STOPPED_EARLY, StopSignals
+
+if TYPE_CHECKING:
+    from distreplay.runtime.checks.needs import Needs
+    from distreplay.runtime.jobs.submit import Jobs
+
+MAX_TRIALS = 1000
+SPARE_MEGABYTES = 4000  # of a SLURM task, for networks, envs and batches
+MAY_CHANGE = ("runtime.", "learner.device", "learner.threads", "workers.threads", "workers.hang_seconds")
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str  # its folder within the sweep's
+    source: str
+    overrides: list[str]
+    config: Config
+
+    def words(self) -> list[str]:
+        return ["train", "--resume", self.source, *self.overrides]
+
+
+def plan(source: str, overrides: Sequence[str], grid: Sequence[str], seeds: int, out: str) -> list[Trial]:
+    """Every config is read before any run starts."""
+    axes = [_axis(text) for text in grid]
+    keys = [text.partition("=")[0].strip() for text in (*grid, *overrides)]
+    if "run.dir" in keys or "run.seed" in keys[: len(grid)] or len(set(keys[: len(grid)])) < len(grid):
+        raise InputError(
+            "A sweep sets run.dir and run.seed itself, and takes each --grid key once. Use --out and --seeds."
+        )
+    points = list(itertools.islice(itertools.product(*axes), MAX_TRIALS + 1))
+    if len(points) * seeds > MAX_TRIALS:
+        raise InputError(f"The sweep has more than {MAX_TRIALS:,} runs, which is the limit. Split it.")
+    trials = {}
+    for point in points:
+        first = load_config(source, [*overrides, *point]).run.seed
+        for seed in range(first, first + seeds):
+            name = "/".join(
+                filter(None, [",".join(re.sub(r"[^\w.=+-]+", "_", part) for part in point), f"seed-{seed}"])
+            )
+            if name in trials:
+                raise InputError(f"Two points of the grid would share the folder {name}. Remove one.")
+            # To the full budget, so that the curves can be compared, unless the user says otherwise.
+            words = ["run.stop_at=null", *overrides, *point, f"run.seed={seed}", f"run.dir={out.rstrip('/')}/{name}"]
+            trials[name] = Trial(name, source, words, load_config(source, words))
+    return list(trials.values())
+
+
+def refuse_other_runs(trials: Sequence[Trial]) -> None:
+    """A run of other settings in a trial's folder would pass for its result."""
+    for trial in trials:
+        if not run_folder(location := str(trial.config.run.dir)).holds_run():
+            continue
+        with readable(location, ("config.yaml",)) as folder:
+            earlier = read_config(Config, folder.config)
+        before, now = (experiment(yaml.safe_load(dump(one))) for one in (earlier, trial.config.resolved(earlier)))
+        moved = data_paths(earlier) if earlier.runtime.address else {}  # a job has copies, in a folder of its own
+        for key in before | now:
+            if before.get(key) != now.get(key) and not key.startswith((*MAY_CHANGE, *moved)):
+                raise InputError(
+                    f"{location} holds a run with {key}={before.get(key, 'null')}, and this sweep gives "
+                    f"{now.get(key, 'null')}. Undo that, or choose another --out."
+                )
+
+
+def run_here(trials: Sequence[Trial], logs: Path, parallel: int) -> int:
+    """A signal reaches every run, and each saves."""
+    running: list[subprocess.Popen] = []
+
+    def start(trial: Trial) -> Callable[[], int | None]:
+        log = logs / f"{trial.name}.log"
+        make_folder(log.parent)
+        with log.open("a") as file:
+            line = [sys.executable, "-m", "distreplay", *trial.words()]
+            running.append(subprocess.Popen(line, stdout=file, stderr=file, start_new_session=True))
+        print(f"Started {trial.name}; its log is {log}.", flush=True)
+        return running[-1].poll
+
+    with StopSignals() as signals:
+        try:
+            status = _run(trials, start, parallel, lambda: signals.received is not None)
+        finally:
+            for process in running:
+                process.terminate()
+            for process in running:
+                process.wait()
+    if signals.received is None:
+        return status
+    print("The runs have saved. Run the same command to go on.")
+    return CTRL_C if signals.received == signal.SIGINT else STOPPED_EARLY
+
+
+def run_on(jobs: Jobs, trials: Sequence[Trial], parallel: int) -> int:
+    """A run that is still going from an earlier call is watched, and not started again."""
+    live = [state for state in jobs.runs() if not state["ended"]]
+
+    def start(trial: Trial) -> Callable[[], int | None]:
+        same = (state["job"] for state in live if f"/{state['run_dir']}".endswith(f"/{trial.config.run.dir}"))
+        job = next(same, None) or jobs.submit(trial.config, trial.name, resume=True)
+        print(f"{trial.name} is the job {job}.", flush=True)
+        return lambda: state["exit_status"] if (state := jobs.state(job))["ended"] else None
+
+    with contextlib.suppress(KeyboardInterrupt):
+        return _run(trials, start, parallel, lambda: False)
+    print("\nThe runs that have started go on. Run the same command for the rest.")
+    return CTRL_C
+
+
+def slurm_array(trials: Sequence[Trial], logs: Path, parallel: int, needs: Sequence[Needs]) -> str:
+    """Each task has one node and an embedded Ray. It saves ahead of its time limit, and goes back in the queue."""
+    cases = "".join(f"    {i}) words=({shlex.join(trial.words())}) ;;\n" for i, trial in enumerate(trials))
+    folder = re.sub(r'(["\\])', r"\\\1", str(logs.absolute())).replace("%", "%%")
+    if not folder.isprintable():
+        raise InputError(f"SLURM cannot write logs to {str(logs)!r}. Choose a plainer --out.")
+    gpus = max(one.gpus for one in needs)
+    megabytes = max(one.setup.replay.bytes + one.process_bytes for one in needs) // 2**20 + SPARE_MEGABYTES
+    return f"""#!/usr/bin/env bash
+#SBATCH --job-name=distreplay-sweep
+#SBATCH --array=0-{len(trials) - 1}{f"%{parallel}" if parallel else ""}
+#SBATCH --cpus-per-task={max(one.cpus for one in needs)}{f" --gpus-per-node={gpus}" if gpus else ""}
+#SBATCH --mem={megabytes}M
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --output="{folder}/task-%a.log"
+cd {shlex.quote(os.getcwd())} || exit 2
+case "$SLURM_ARRAY_TASK_ID" in
+{cases}esac
+{shlex.quote(sys.executable)} -m distreplay "${{words[@]}}" &
+run=$!
+warned=no
+trap 'warned=yes; kill -USR1 "$run"' USR1
+trap 'kill -USR1 "$run"' TERM # from scancel: save, but do not come back
+wait "$run"
+status=$?
+if [ "$status" -gt 128 ]; then # a signal ends the first wait early
+    wait "$run"
+    status=$?
+fi
+if [ "$status" = {STOPPED_EARLY} ] && [ "$warned" = yes ]; then
+    scontrol requeue "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"
+fi
+exit "$status"
+"""
+
+
+def _run(
+    trials: Sequence[Trial], start: Callable[[Trial], Callable[[], int | None]], parallel: int, stop: Callable[[], bool]
+) -> int:
+    """`start` returns a function that gives the run's exit status once it has one. One failure stops no other run."""
+    waiting, ended = deque(trials), []
+    running: dict[str, Callable[[], int | None]] = {}
+    while (waiting or running) and not stop():
+        while waiting and len(running) < parallel:
+            running[waiting[0].name] = start(waiting[0])
+            waiting.popleft()
+        time.sleep(0.5)
+        for name, poll in list(running.items()):
+            if (status := poll()) is not None:
+                del running[name]
+                ended.append(status)
+                how = {0: "is finished", STOPPED_EARLY: "stopped early"}.get(status, f"failed with status {status}")
+                print(f"{name} {how} ({len(ended)} of {len(trials)}).", flush=True)
+    failures = [status for status in ended if status not in (0, STOPPED_EARLY)]
+    return (2 if set(failures) == {2} else 1) if failures else max(ended, default=0)
+
+
+def _axis(text: str) -> list[str]:
+    """`key=a,b` as overrides. Commas within brackets or quotes do not separate."""
+    key, equals, rest = text.partition("=")
+    values, depth, quote = [""], 0, ""
+    for char in rest:
+        if char == "," and not depth and not quote:
+            values.append("")
+            continue
+        values[-1] += char
+        if char in "\"'" and quote in ("", char):
+            quote = "" if quote else char
+        depth += 0 if quote else (char in "[{") - (char in "]}")
+    if not equals or not all(map(str.strip, values)):
+        raise InputError(f"--grid must be written key=first,second, not {text!r}.")
+    return [f"{key.strip()}={value.strip()}" for value in values]

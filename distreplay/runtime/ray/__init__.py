@@ -1,0 +1,1 @@
+"""Starting or joining Ray, and placing and calling actors on it."""

@@ -1,0 +1,86 @@
+"""Joining a Ray cluster, or saying within seconds why that fails."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+from typing import Any
+
+from distreplay.errors import InputError
+from distreplay.runtime.ray.local_cluster import keeping_sigterm_handler
+
+ANSWER_SECONDS = 20
+TOKEN_ADVICE = (
+    "Put the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token, and give RAY_AUTH_MODE the cluster's value."
+)
+_WAY_OUT = "Give the address that `ray start --head` printed, or remove runtime.address for an embedded Ray."
+
+# In a process of its own, as Ray retries for minutes in code that cannot be interrupted.
+_ASK = """
+import json, sys
+from ray._common.usage.usage_lib import get_cluster_metadata
+from ray._raylet import GcsClient
+print(json.dumps(get_cluster_metadata(GcsClient(sys.argv[1]))))
+"""
+
+
+def session() -> Any:
+    """The `ray` module, if this process has started or joined a Ray."""
+    ray = sys.modules.get("ray")
+    return ray if ray and ray.is_initialized() else None
+
+
+def in_job() -> bool:
+    """A Ray job has a working folder, and was checked as it was sent."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def join(address: str, runtime_env: dict[str, Any] | None = None) -> None:
+    if (named := os.environ.get("RAY_ADDRESS", address) if address == "auto" else address) != "auto" and not in_job():
+        _check(named)
+    import ray
+
+    try:
+        with keeping_sigterm_handler():
+            ray.init(address=address, logging_level=logging.ERROR, runtime_env=runtime_env)
+    except ray.exceptions.AuthenticationError:
+        raise _refused(address) from None
+    except (ConnectionError, RuntimeError) as error:
+        raise InputError(f"runtime.address: cannot join {address}: {error} {_WAY_OUT}") from None
+
+
+def _check(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535 or "/" in host:
+        advice = "A dashboard's URL is for `distreplay submit`." if address.startswith("http") else _WAY_OUT
+        raise InputError(f"runtime.address must be host:port or auto, not {address!r}. {advice}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except OSError as error:
+        raise InputError(f"runtime.address: nothing answers at {address} ({error}). {_WAY_OUT}") from None
+    line = [sys.executable, "-P", "-c", _ASK, address]
+    try:
+        asked = subprocess.run(line, capture_output=True, text=True, timeout=ANSWER_SECONDS)
+    except subprocess.TimeoutExpired as late:
+        if b"uthenticat" in (late.stderr or b"") + (late.stdout or b""):
+            raise _refused(address) from None
+        raise InputError(f"runtime.address: what listens at {address} does not answer as Ray. {_WAY_OUT}") from None
+    if "AuthenticationError" in asked.stderr:
+        raise _refused(address)
+    if asked.returncode == 0 and (theirs := json.loads(asked.stdout.splitlines()[-1])):
+        import ray
+
+        ours = ray.__version__, sys.version_info[:2]
+        if (theirs["ray_version"], tuple(map(int, theirs["python_version"].split(".")[:2]))) != ours:
+            raise InputError(
+                f"The cluster at {address} has Ray {theirs['ray_version']} and Python {theirs['python_version']}, but "
+                f"this machine has Ray {ray.__version__} and Python {sys.version.split()[0]}. Install the same on both."
+            )
+
+
+def _refused(address: str) -> InputError:
+    return InputError(f"The cluster at {address} refused the token, or wants one. {TOKEN_ADVICE}")

@@ -1,0 +1,153 @@
+"""What each role asks Ray for, and whether some nodes can give it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from distreplay.config.sections import RoleResources
+from distreplay.errors import InputError
+from distreplay.machine import format_bytes
+from distreplay.runtime.checks.needs import Needs
+
+MARKET, AUTOSCALING = "ray.io/market-type", "distreplay/autoscaling"  # node labels
+_WAYS_OUT = {
+    "learner": "Lower learner.count or learner.threads, or change runtime.resources.learner",
+    "shard": "Lower replay.capacity or replay.shards, or change runtime.resources.shard",
+    "worker": "Lower workers.count or workers.threads, or change runtime.resources.worker",
+}
+
+
+@dataclass(frozen=True)
+class Node:
+    resources: Mapping[str, float]
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Of one actor."""
+
+    resources: dict[str, float]  # by Ray's names
+    labels: dict[str, str]  # as Ray's selectors: x, !x, in(x,y) or !in(x,y)
+
+    def options(self) -> dict[str, Any]:
+        custom = dict(self.resources)
+        named = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0)}
+        memory = {"memory": int(custom.pop("memory"))} if "memory" in custom else {}
+        return {**named, **memory, "resources": custom, "label_selector": dict(self.labels)}
+
+    def allows(self, node: Node) -> bool:
+        for key, wanted in self.labels.items():
+            listed = re.fullmatch(r"!?in\((.*)\)", wanted)
+            values = [value.strip() for value in listed[1].split(",")] if listed else [wanted.removeprefix("!")]
+            if (node.labels.get(key) in values) == wanted.startswith("!"):
+                return False
+        return True
+
+    def __str__(self) -> str:
+        where = ", ".join(f"{key}={value}" for key, value in self.labels.items())
+        return (_amounts(self.resources) or "no resources") + (f", on a node with {where}" if where else "")
+
+
+def nodes_of(table: Sequence[Mapping[str, Any]]) -> list[Node]:
+    """From `ray.nodes()`."""
+    return [Node(row["Resources"], row.get("Labels", {})) for row in table if row["Alive"]]
+
+
+def scales_up(nodes: Sequence[Node]) -> bool:
+    return any(node.labels.get(AUTOSCALING) == "true" for node in nodes)
+
+
+def demands(needs: Needs, nodes: Sequence[Node], on_cluster: bool = True) -> dict[str, Demand]:
+    """On one machine nothing but GPUs is reserved: the actors share its cores."""
+    config = needs.setup.config
+    gpus, found = _gpus(needs, sum(node.resources.get("GPU", 0) for node in nodes), on_cluster), {}
+    for role in needs.counts:
+        own: RoleResources = getattr(config.runtime.resources, role)
+        resources, labels = {"GPU": gpus.get(role, 0) if own.gpus is None else own.gpus}, {}
+        if on_cluster:
+            memory = needs.shard_bytes if role == "shard" else 0
+            resources["CPU"] = needs.threads(role) if own.cpus is None else own.cpus
+            resources["memory"] = memory if own.memory is None else own.memory
+            resources |= own.custom
+            labels = ({MARKET: "!spot"} if role in ("shard", "learner") else {}) if own.labels is None else own.labels
+        found[role] = Demand({name: amount for name, amount in resources.items() if amount}, dict(labels))
+    return found
+
+
+def compare(needs: Needs, nodes: Sequence[Node], address: str) -> str | None:
+    """What a cluster that scales up still lacks. One that does not is refused."""
+    if (found := _shortfall(needs, nodes, f"the cluster at {address}")) is None:
+        return None
+    if needs.setup.config.runtime.wait_for_nodes or scales_up(nodes):
+        return found[0]
+    raise InputError(
+        f"{found[0]} {found[1]}, or add nodes. If the cluster scales up, set runtime.wait_for_nodes=true, or label "
+        f"its head {AUTOSCALING}=true."
+    )
+
+
+def require_gpus(needs: Needs, nodes: Sequence[Node]) -> None:
+    """On one machine, where nothing else is reserved."""
+    device, wanted = needs.setup.config.learner.device, demands(needs, nodes, on_cluster=False)
+    if needs.labels_on_gpu and device.partition(":")[2] not in ("", "0"):
+        raise InputError(f"learner.device is {device}, but with reward.device=cuda Ray deals the GPUs out. Write cuda.")
+    if (need := _total(needs, wanted, "GPU")) > (has := sum(node.resources.get("GPU", 0) for node in nodes)) + 1e-6:
+        raise InputError(
+            f"This run needs {_amounts({'GPU': need})}, but this machine has {has:g}. Lower learner.count, or set "
+            "reward.device=cpu."
+        )
+
+
+def _total(needs: Needs, wanted: Mapping[str, Demand], name: str) -> float:
+    return sum(wanted[role].resources.get(name, 0) * count for role, count in needs.counts.items())
+
+
+def _shortfall(needs: Needs, nodes: Sequence[Node], where: str) -> tuple[str, str] | None:
+    """Why the run does not fit, and the way out. The actors are dealt out in the order in which a run starts them."""
+    wanted = demands(needs, nodes)
+    for name in ("GPU", "CPU"):
+        need = _total(needs, wanted, name)
+        if need > (has := sum(node.resources.get(name, 0) for node in nodes)) + 1e-6:
+            way_out = "Lower workers.count or replay.shards"
+            if name == "GPU":
+                way_out = f"Set {'learner' if needs.needs_gpu else 'reward'}.device=cpu"
+            return f"This run needs {_amounts({name: need})}, but {where} has {has:g}.", way_out
+    free = [dict(node.resources) for node in nodes]
+    for role, count in needs.counts.items():
+        demand = wanted[role]
+        allowed = [left for left, node in zip(free, nodes, strict=True) if demand.allows(node)]
+        for placed in range(count):
+            fits = (left for left in allowed if all(left.get(k, 0) + 1e-6 >= v for k, v in demand.resources.items()))
+            if (left := min(fits, key=lambda left: left.get("GPU", 0), default=None)) is None:
+                has_each = "; ".join(_amounts({k: n.resources.get(k, 0) for k in demand.resources}) for n in nodes[:8])
+                return (
+                    f"This run needs {count} × {role} with {demand}, but {where} has room for {placed}. Its nodes "
+                    f"have: {has_each}."
+                ), _WAYS_OUT.get(role, f"Change runtime.resources.{role}")
+            left.update({name: left[name] - amount for name, amount in demand.resources.items()})
+    return None
+
+
+def _gpus(needs: Needs, total: float, on_cluster: bool) -> dict[str, float]:
+    learner, labellers = needs.setup.config.learner, needs.counts["labeller"]
+    each = float(needs.needs_gpu or (learner.device == "auto" and total >= learner.count))
+    if ":" in learner.device and not on_cluster:  # `cuda:N` picks among all of this machine's
+        each = total
+    if not needs.labels_on_gpu:
+        return {"learner": each}
+    shared = learner.count == 1 and each > 0 and total <= each  # the labellers' GPU is the learner's, if none is left
+    share = 1000 // (labellers + shared) / 1000
+    return {"learner": share if shared else each, "labeller": share}
+
+
+def _amounts(resources: Mapping[str, float]) -> str:
+    def one(name: str, amount: float) -> str:
+        if name == "memory":
+            return f"{format_bytes(amount)} of memory"
+        return f"{amount:g} {name}{'s' * (name in ('CPU', 'GPU') and amount != 1)}"
+
+    return ", ".join(one(name, amount) for name, amount in resources.items())
