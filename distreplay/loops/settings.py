@@ -22,7 +22,7 @@ class WorkerSettings:
     epsilon_steps: int | None = None  # over this many steps; None: a fifth of the first budget
     first_priorities: bool = True  # send |δ| with new steps; False: they get the present maximum
     piece_steps: int = 200  # an episode that may be cut is sent on after this many steps
-    hang_seconds: float = 120.0  # a worker or evaluator that is silent this long is replaced
+    hang_seconds: float = 120.0  # an actor that is silent this long is replaced
 
     def __post_init__(self) -> None:
         whole("count", self.count, least=0)
@@ -69,11 +69,13 @@ class LearnerSettings:
 class EvalSettings:
     every_steps: int = 5000  # between evaluations
     episodes: int = 10  # in each
+    workers: int = 1  # evaluators, which each score one snapshot at a time
     envs: int = 5  # how many of the episodes run side by side
     max_steps: int = 30_000  # an episode is cut off here
     video: bool | None = None  # a clip in TensorBoard; None: where the agent sees images
     video_every: int = 5  # evaluations between clips
 
     def __post_init__(self) -> None:
-        for name in ("every_steps", "episodes", "envs", "max_steps", "video_every"):
+        for name in ("every_steps", "episodes", "workers", "envs", "max_steps", "video_every"):
             whole(name, getattr(self, name))
+        number("workers", self.workers, most=MAX_WORKERS)
