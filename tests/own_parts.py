@@ -85,6 +85,10 @@ class HiddenActor(DDPG):
     learner_only = ("actor",)
 
 
+class ActorAsCritic(DDPG):
+    critic_parts = ("actor",)
+
+
 class LooseTensor(DDPG):
     def __init__(self, *args):
         super().__init__(*args)

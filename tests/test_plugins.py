@@ -70,6 +70,7 @@ def test_an_own_agent_gets_priorities_metrics_and_its_optimisers_back(agent, tmp
         (f"env.id={OWN}:OldReset", f"in {OWN}:OldReset, reset must take"),
         (f"env.id={OWN}:Spaceless", "Spaceless must set self.observation_space"),
         (f"agent.name={OWN}:HiddenActor", "acts differently.*learner_only"),
+        (f"agent.name={OWN}:ActorAsCritic", "acts differently.*critic_parts"),
         (f"agent.name={OWN}:LooseTensor", r"shape \(2,\) that is not among"),
         (f"agent.name={OWN}:Counting", "self.updates belongs to"),
         (f"agent.name={OWN}:Wild", "act gave .*but the env takes"),

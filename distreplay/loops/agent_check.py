@@ -47,11 +47,11 @@ class AgentCheck:
                 "would be neither published nor saved. Use nn.Parameter, nn.ModuleList or nn.ModuleDict"
             )
         self._tried("saving its state", lambda: learner.load_state(learner.state()))
-        worker.load_weights(learner.weights())
+        worker.load_weights(learner.weights(), critics=False)
         if not np.allclose(self._act(worker, ROWS, False), self._act(for_acting(learner), ROWS, False), atol=1e-5):
             self._refuse(
                 "a copy with the published weights acts differently. All that act reads must be a parameter or a "
-                "buffer, and not in a submodule that learner_only lists"
+                "buffer, and not in a submodule that learner_only or critic_parts lists"
             )
 
     def _try_acting(self, agent: Agent) -> None:

@@ -17,6 +17,8 @@ def mlp(inputs, hidden, outputs):
 
 
 class DDPG(Agent):
+    critic_parts = ("critic", "target")  # optional: act reads neither, so workers can do without their weights
+
     def __init__(self, settings, obs, action, noise=0.1):
         super().__init__()
         (states,), (actions,) = obs.leaves["obs"].shape, action.leaves["action"].shape

@@ -31,7 +31,7 @@ def image(*shape):
 class Case:
     """A small agent, and random batches of its spaces. Batches leave torch's generator alone."""
 
-    def __init__(self, name, obs=None, action=None, seed=0, **options):
+    def __init__(self, name, obs=None, action=None, seed=0, fitted_prior=None, **options):
         if obs is None:
             obs = image(16, 20, 3) if name in ("drq", "ksl") else vector(5)
         if action is None:
@@ -40,7 +40,7 @@ class Case:
         self.settings = SETTINGS[name](**{"hidden": (16, 16), "encoder": ENCODER, **options})
         self.rng = np.random.default_rng(0)
         torch.manual_seed(seed)
-        self.agent = build_agent(self.settings, self.obs, self.action)
+        self.agent = build_agent(self.settings, self.obs, self.action, prior=fitted_prior)
 
     def draw(self, space, *lead):
         return {path: torch.from_numpy(self._values(leaf, lead)) for path, leaf in space.leaves.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from distreplay.spaces import Space
 
 class QAgent(Agent):
     """A subclass gives `q`, `next_value`, `act` and `update`. Only the critic's loss trains the encoder."""
+
+    critic_parts: ClassVar[tuple[str, ...]] = ("target_encoder", "target_critic")
 
     def __init__(self, settings: AgentSettings, obs: Space, make_critic: Callable[[int], MLP]) -> None:
         super().__init__()
@@ -80,6 +83,8 @@ class ActorCritic(QAgent):
 
     With `members` there are that many stacked actors, and critic c of member i is row c·members + i.
     """
+
+    critic_parts: ClassVar[tuple[str, ...]] = (*QAgent.critic_parts, "critic")
 
     def __init__(
         self, settings: ActorCriticSettings, obs: Space, action: Space, heads: int, members: int | None = None

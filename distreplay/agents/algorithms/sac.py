@@ -45,6 +45,7 @@ def _log_density(u: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
 
 
 class SAC(ActorCritic):
+    critic_parts = (*ActorCritic.critic_parts, "log_temperature")
     settings: SoftSettings
 
     def __init__(self, settings: SoftSettings, obs: Space, action: Space, members: int | None = None) -> None:

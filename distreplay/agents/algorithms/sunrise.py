@@ -18,6 +18,7 @@ from distreplay.spaces import Space
 class Sunrise(SAC):
     """N members with C critics each. Where there are images, they share one encoder."""
 
+    critic_parts = ("target_encoder", "target_critic", "log_temperature")  # exploring by UCB reads `critic`
     settings: SunriseSettings
 
     def __init__(self, settings: SunriseSettings, obs: Space, action: Space) -> None:

@@ -13,6 +13,7 @@ from distreplay.spaces import Space
 
 
 class TD3(ActorCritic):
+    critic_parts = (*ActorCritic.critic_parts, "target_actor")
     settings: TD3Settings
 
     def __init__(self, settings: TD3Settings, obs: Space, action: Space) -> None:
