@@ -107,9 +107,9 @@ class ReplayBuffer:
         given = [self._first_priorities(values, len(rows) - 1) for rows, values in zip(packed, listed, strict=True)]
         with self._lock:
             if any(len(values) < len(self.spec.priorities) for values in given):
-                tops = [top for top in self.client.ask(Shard.tops) if top]
+                maxima = self.client.max_priorities()
                 for name in self.spec.priorities:
-                    top = max((top[name] for top in tops), default=0.0) or 1.0
+                    top = max(of_shard.get(name, 0.0) for of_shard in maxima) or 1.0
                     for rows, values in zip(packed, given, strict=True):
                         values.setdefault(name, np.full(len(rows), top))
             block = join(list(zip(packed, given, strict=True))) if len(packed) > 1 else (packed[0], given[0])
@@ -255,7 +255,7 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         with self._lock:
-            return sum(report.size for report in self._reports(Request()))
+            return sum(report.size for report in self.client.ask(Shard.report, Request()))
 
     # Saving
 
@@ -382,7 +382,7 @@ class ReplayBuffer:
         return {n: check_priorities(v, (steps,), self.spec.priorities[n], spare=1) for n, v in named.items()}
 
     def _reports(self, request: Request) -> list[Report]:
-        return [report or Report() for report in self.client.ask(Shard.report, request)]
+        return [self.client.receive(call, Report()) for call in self.client.broadcast(Shard.report, request)]
 
     def _draw(self, request: Request, size: int, beta: float) -> Any:
         _check_draw(size, beta)
@@ -407,7 +407,7 @@ class ReplayBuffer:
             return "Every priority in the buffer is zero, so nothing can be drawn."
         if not len(self):
             return "The buffer is empty. Add an episode first."
-        longest = max(n for n in self.client.ask(Shard.longest) if n is not None)
+        longest = max(self.client.ask(Shard.longest))
         return f"No window of {request.length} steps fits: the longest episode held has {longest}."
 
     def _get(self, keys: Any) -> Columns:

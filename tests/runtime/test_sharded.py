@@ -1,11 +1,13 @@
 """ShardedReplay, on a real Ray."""
 
+import contextlib
 import itertools
 import os
 import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 import ray
 from gymnasium import spaces
@@ -13,7 +15,10 @@ from ray._private.internal_api import memory_summary
 
 from distreplay import Hindsight, Prioritized, ReplayBuffer, ShardedReplay
 from distreplay.errors import RunError
-from distreplay.replay.storage.shard import Shard, Stamp
+from distreplay.replay.client import shard_client
+from distreplay.replay.client.prefetch import Starved
+from distreplay.replay.client.shard_client import MAX_PUSHES, ShardClient
+from distreplay.replay.storage.shard import PushId, Shard
 from distreplay.runtime.ray.local_cluster import LocalCluster
 from tests.replay.exercise import Exercise
 from tests.replay.helpers import GOALS, PLAIN, assert_follows, buffer, content, episode, fill_unevenly, goal_episode
@@ -80,14 +85,14 @@ def test_everything_at_once_agrees_with_the_twin(tmp_path):
 def test_each_kind_opens_what_the_other_saved(tmp_path):
     with wrapped(4, kind=ShardedReplay) as replay:
         replay.save(tmp_path / "four")
-        held = content(replay)
+        saved = content(replay)
     alone = ReplayBuffer.load(tmp_path / "four")
-    assert content(alone) == held
+    assert content(alone) == saved
     alone.save(tmp_path / "one")
     for source in ("four", "one"):
         with ShardedReplay.load(tmp_path / source, shards=3) as three:
-            assert content(three) == held
-            three.update_priorities(three.keys(), np.zeros(len(held)))  # its arrays came through Ray read-only
+            assert content(three) == saved
+            three.update_priorities(three.keys(), np.zeros(len(saved)))  # its arrays came through Ray read-only
             three.add(episode(2, first=-9), [1, 1])
             three.sample(9).obs[:] += 0
             assert three.sample(50).obs.max() < 0
@@ -112,14 +117,119 @@ def test_300_mb_pass_through_a_100_mb_object_store():
 def test_a_repeated_push_is_stored_once_and_a_dead_shard_is_an_error():
     with buffer(100, ShardedReplay, shards=1) as replay:
         handle, rows = replay.client.handles[0], replay.encode(episode(3))
-        for stamp in (Stamp(7, 1, 0), Stamp(7, 0, 0), Stamp(7, 1, 0), Stamp(7, 2, 2), Stamp(7, 0, 0), Stamp(8, 0, 0)):
-            handle.call(Shard.push, rows, {}, stamp)
+        for push in ((7, 1, 0), (7, 0, 0), (7, 1, 0), (7, 2, 2), (7, 0, 0), (8, 0, 0)):
+            handle.call(Shard.push, rows, {}, PushId(*push))
         assert len(replay) == 12 and replay.stats()["repeated_pushes"] == 2
         os.kill(handle.call("locate").result()["pid"], signal.SIGKILL)
         with pytest.raises(RunError):
             replay.sample(1)
     with pytest.raises(ValueError, match="closed"):
         len(replay)
+
+
+@contextlib.contextmanager
+def frozen(handle):
+    process = psutil.Process(handle.call("locate").result()["pid"])
+    process.suspend()
+    try:
+        while process.status() != psutil.STATUS_STOPPED:
+            time.sleep(0.01)
+        yield process
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
+def supervised(replay):
+    return ReplayBuffer.attach(replay.plan, ShardClient(replay.client.handles, replay.plan.shards, supervised=True), 0)
+
+
+def settled(client):
+    while client.settle(everything=True):
+        pass
+
+
+def held(replay):
+    return sorted(replay.get(replay.keys()).obs[:, 0].tolist())
+
+
+@pytest.mark.timeout(120)
+def test_a_frozen_shard_blocks_no_supervised_client_and_misses_no_push(monkeypatch):
+    monkeypatch.setattr(shard_client, "PATIENCE_SECONDS", 0.1)
+    with buffer(2000, ShardedReplay, priority=PLAIN) as replay:
+        for first, priority in enumerate((3, 7)):
+            replay.add(episode(1, first), [priority])
+        replay.flush()
+        worker, handle = supervised(replay), replay.client.handles[1]
+        client, drawn = worker.client, [worker.batches(50, max_staleness=n) for n in (0, 12)]
+        while client.max_priorities() != [{"main": 3}, {"main": 7}]:
+            pass
+
+        with frozen(handle):
+            for first in range(2, 42):
+                worker.add(episode(1, first))
+            while client.settle(everything=True) > 20:
+                pass
+            assert client.backlogged and client.settle() == 20 > MAX_PUSHES and len(worker) <= 21
+            assert all(batches.get(0.1) is None and batches.starved() is Starved.NO_ANSWER for batches in drawn)
+
+            client.set_shard(1, None)
+            assert not client.backlogged
+            for first in range(42, 50):
+                worker.add(episode(1, first))
+            assert all(set(next(batches).obs[:, 0]) <= {*range(0, 42, 2), *range(42, 50)} for batches in drawn)
+            while client.settle(everything=True) > 20:
+                pass
+
+        client.set_shard(1, handle)
+        settled(client)
+        assert held(replay) == list(range(50)) and replay.stats()["repeated_pushes"] == MAX_PUSHES
+        assert sorted(replay.get_priorities(replay.keys())) == [3] + [7] * 49  # the silent shard's maximum counted
+        for batches in drawn:
+            later = itertools.islice(batches, batches.staleness, batches.staleness + 50)
+            assert_follows([batch.obs for batch in later], [3] + [7] * 49)
+
+
+@pytest.mark.timeout(120)
+def test_a_slow_shard_keeps_its_share_of_every_draw():
+    with buffer(100, ShardedReplay, priority=PLAIN) as replay:
+        replay.add(episode(1), [1])
+        replay.add(episode(1, first=1), [3])
+        replay.flush()
+        batches, drawn = supervised(replay).batches(400, max_staleness=0), []
+        for _ in range(3):
+            with frozen(replay.client.handles[1]):
+                assert batches.get(0.05) is None and batches.get(0.05) is None
+            drawn.append(next(batches))
+        assert_follows([batch.obs for batch in drawn], [1, 3])
+
+        ahead = supervised(replay).batches(400, max_staleness=6)
+        drawn.append(next(ahead))
+        with frozen(replay.client.handles[1]):
+            drawn += iter(lambda: ahead.get(0.2), None)
+            assert ahead.get(1.2) is None and ahead.starved() is Starved.NO_ANSWER
+        drawn += itertools.islice(ahead, 4)
+        assert_follows([batch.obs for batch in drawn], [1, 3])
+        assert replay.stats()["drawn"] == 400 * (len(drawn) + 2)  # two bundles are in flight, and none was dropped
+
+
+@pytest.mark.timeout(120)
+def test_pushes_wait_for_the_replacement_of_the_only_shard(monkeypatch):
+    monkeypatch.setattr(shard_client, "MAX_HELD_PUSHES", 40)
+    with buffer(200, ShardedReplay, shards=1) as old, buffer(200, ShardedReplay, shards=1) as new:
+        worker, count = supervised(old), 1
+        with frozen(old.client.handles[0]):
+            worker.add(episode(1))
+            worker.client.set_shard(0, None)
+            while not worker.client.backlogged:
+                worker.add(episode(1, count))
+                count += 1
+            assert count == worker.client.settle(everything=True) == 41
+            batches = worker.batches(4)
+            assert batches.get(0) is None and batches.starved() is Starved.NO_ANSWER
+            worker.client.set_shard(0, new.client.handles[0])
+            settled(worker.client)
+        assert held(new) == list(range(41)) and not worker.client.backlogged and len(next(batches)) == 4
 
 
 class Rebuilt:

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from distreplay.replay.client.sampler import Bundle
-from distreplay.replay.client.shard_client import ShardClient
+from distreplay.replay.client.shard_client import Call, ShardClient
 from distreplay.replay.storage.rows import Columns
 from distreplay.replay.storage.shard import Report, Request, Shard
 
@@ -60,6 +60,7 @@ class Batches:
         self.staleness = span * self._bundle if self._ahead else 0  # batches, at most, until a change shows
         self._flying: deque[Bundle] = deque()
         self._reports: list[Report] = []
+        self._report_calls: list[Call[Report] | None] = []
         self._columns: Columns = {}
         self._left = 0
         self._open = False
@@ -75,12 +76,14 @@ class Batches:
         return batch
 
     def get(self, timeout: float) -> Any:
-        """The next batch, or None if there is none within `timeout` seconds."""
+        """Return the next batch, or None after `timeout` seconds. Calls in flight are kept for the next try."""
         deadline = time.monotonic() + timeout
         while not self._left:
+            if not self._flying and not (self._ahead and self._reports) and not self._refresh(deadline):
+                return None
             with self._lock:
                 self._ask()
-            if not self._flying[0].wait(max(deadline - time.monotonic(), 0)):
+            if not self._client.wait(self._flying[0].calls, deadline - time.monotonic()):
                 return None
             with self._lock:
                 columns, self._reports = self._flying.popleft().merge()
@@ -97,17 +100,14 @@ class Batches:
         return self._finish({name: column[start : start + self._size] for name, column in self._columns.items()})
 
     def starved(self) -> Starved:
-        """Why `get` last returned None."""
-        if any(report.mass for report in self._reports):
+        """Return why `get` last gave None."""
+        if not self._reports or not self._client.any_up() or any(report.mass for report in self._reports):
             return Starved.NO_ANSWER
         return Starved.NO_WINDOW if self._request.length > 1 else Starved.EMPTY
 
     def waiting_for(self) -> str:
-        if any(report.mass for report in self._reports):
-            return "a shard has not answered"
-        if self._request.length > 1:
-            return f"the buffer holds no window of {self._request.length} steps"
-        return "the buffer holds no step to draw"
+        """Describe `starved` for a log."""
+        return self.starved().value.replace("that many", str(self._request.length))
 
     def close(self) -> None:
         """Send the priority updates that were waiting for a request."""
@@ -122,13 +122,20 @@ class Batches:
         if self._open:
             self._client.prefetchers -= 1
 
+    def _refresh(self, deadline: float) -> bool:
+        """Ask the shards for their masses, and return whether all have answered by the deadline."""
+        with self._lock:
+            calls = self._report_calls = self._report_calls or self._client.broadcast(Shard.report, self._request)
+        if not self._client.wait(calls, deadline - time.monotonic()):
+            return False
+        self._report_calls, self._reports = [], [self._client.receive(call, Report()) for call in calls]
+        return True
+
     def _ask(self) -> None:
         client = self._client
         if self._ahead and not self._open:
             self._open = True
             client.prefetchers += 1
-        if not self._flying and not (self._ahead and self._reports):
-            self._reports = [report or Report() for report in client.ask(Shard.report, self._request)]
         while len(self._flying) < (IN_FLIGHT if self._ahead else 1):
             self._flying.append(
                 Bundle(client, self._request, self._reports, self._size, self._bundle, self._demo_share, self._rng)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -44,23 +43,19 @@ class Bundle:
         rows = (size - self._demos) * batches
         self._counts[: client.shards] = rng.multinomial(rows, self._shares[: client.shards]) if main.any() else 0
         # A shard with nothing to give is asked too: its answer says when that changes.
-        self._sent = [
+        self.calls = [
             client.send(shard, Shard.draw, request, int(count), updates)
             for shard, (count, updates) in enumerate(zip(self._counts, client.take_updates(), strict=True))
         ]
 
-    def wait(self, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
-        replies = (self._client.awaited(shard, sent) for shard, sent in enumerate(self._sent))
-        return all(reply.wait(max(deadline - time.monotonic(), 0)) for reply in replies if reply)
-
     def merge(self) -> tuple[Columns | None, list[Report]]:
         """The rows, batch after batch, or None if some could not be drawn; and the shards' new reports."""
         client, size = self._client, self._size
-        answers = [client.receive(shard, sent, (None, Report())) for shard, sent in enumerate(self._sent)]
-        parts, reports = [part for part, _ in answers], [report for _, report in answers]
+        answers = [client.receive(call, (None, Report())) for call in self.calls]
+        parts = {shard: part for shard, (part, _) in enumerate(answers) if part is not None}
+        reports = [report for _, report in answers]
         asked = np.flatnonzero(self._counts)
-        if not len(asked) or any(parts[shard] is None for shard in asked):
+        if not len(asked) or len(parts) < len(asked):
             return None, reports
 
         grid = np.arange(self._batches * size).reshape(self._batches, size)
@@ -107,7 +102,7 @@ def draw_episodes(client: ShardClient, by: str | None, count: int, demo_share: f
 
     `probability` is an episode's chance of being the first drawn from its store.
     """
-    answers = client.ask(Shard.race, by, count)
+    answers = [client.receive(call, None) for call in client.broadcast(Shard.race, by, count)]
     stores = [[a for a in group if a] for group in (answers[: client.shards], answers[client.shards :])]
     own, demos = (sum(len(entries["key"]) for entries, _ in store) for store in stores)
     if own + demos < count:
@@ -124,9 +119,9 @@ def draw_episodes(client: ShardClient, by: str | None, count: int, demo_share: f
             winners.append((merged["key"][first], merged["length"][first], chance, chance * size))
     keys, lengths, chance, relative = (np.concatenate(column) for column in zip(*winners, strict=True))
     routes = client.route(keys)
-    sent = {shard: client.send(shard, Shard.episodes, keys[mine], int(lengths.max())) for shard, mine in routes.items()}
-    parts = [client.receive(shard, call) for shard, call in sent.items()]
-    if any(part is None for part in parts):
+    calls = [client.send(shard, Shard.episodes, keys[mine], int(lengths.max())) for shard, mine in routes.items()]
+    parts = [part for call in calls if (part := client.receive(call, None))]
+    if len(parts) < len(calls):
         return None
     return {
         **scatter(parts, list(routes.values())),

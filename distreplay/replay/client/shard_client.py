@@ -1,4 +1,4 @@
-"""One client's traffic with the shards: pushes that are stored exactly once, and priority updates."""
+"""One client's traffic with the shards: calls, pushes that are stored exactly once, and priority updates."""
 
 from __future__ import annotations
 
@@ -6,105 +6,164 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Concatenate, Generic, NoReturn, TypeVar
 
 import numpy as np
 
 from distreplay.errors import ActorLost
-from distreplay.replay.storage.shard import Shard, Stamp, Update
+from distreplay.replay.storage.shard import PushId, Shard, Update
 from distreplay.replay.storage.store import shard_of
-from distreplay.rpc import ActorHandle, Reply
+from distreplay.rpc import ActorHandle, P, Reply, T
 
 MAX_PUSHES, MAX_PUSH_BYTES = 16, 16_000_000  # in flight; Ray's object store holds them meanwhile
+MAX_HELD_PUSHES, MAX_HELD_BYTES = 1024, 64_000_000  # in this process, while no shard is up
 MAX_HELD_UPDATES = 512
-RETRY_SECONDS = 1.0
+RETRY_SECONDS = 1.0  # a shard that failed a call is left alone for this long
+PATIENCE_SECONDS = 1.0  # the longest that a supervised client waits for a shard
+
+Default = TypeVar("Default")
 
 # At DEBUG, one record for each push that a shard acknowledged, with `shard`, `key`, `rows` and `sent_at`.
 receipts = logging.getLogger("distreplay.receipts")
 
 
+@dataclass(slots=True)
+class Call(Generic[T]):
+    """A call that was sent to a shard, with the handle that it went through."""
+
+    shard: int
+    handle: ActorHandle[Shard]
+    reply: Reply[T]
+
+
 @dataclass
 class _Push:
-    shard: int
     number: int
     rows: np.ndarray
     priorities: Mapping[str, np.ndarray]
-    sent: tuple[ActorHandle, Reply] | None = None
     sent_at: float = 0.0
+
+
+@dataclass
+class _Outbox:
+    """The pushes that one shard has not acknowledged, oldest first."""
+
+    pushes: deque[_Push] = field(default_factory=deque)
+    calls: deque[Call[int | None]] = field(default_factory=deque)  # of the oldest pushes, which are in flight
+    bytes: int = 0
+    bytes_in_flight: int = 0
+    next_number: int = 0
+
+    def send_again(self) -> None:
+        self.calls.clear()
+        self.bytes_in_flight = 0
 
 
 class _Away:
     remote = True
 
-    def call(self, method: str, *args: Any) -> Reply:
+    def call(self, *args: object, **kwargs: object) -> NoReturn:
         raise ActorLost("The shard is being replaced.")
-
-    def close(self) -> None:
-        pass
 
 
 class ShardClient:
-    """`links[:shards]` share the capacity; one more, if there, holds demonstrations.
+    """Talks to the shards of one buffer. The first `shards` handles share its capacity; one more holds demonstrations.
 
-    A `supervised` fleet works around a lost shard until `relink` brings its replacement, and a link of None
-    stands for one that is away. Any other raises.
+    An unsupervised client waits for every answer, and raises if a shard is lost. A `supervised` one works around a
+    shard that is lost or away (its handle is None), and stops waiting after `PATIENCE_SECONDS` so that its owner can
+    take a call to `set_shard`. It never gives up on a silent shard by itself, as that may only be slow.
     """
 
-    def __init__(self, handles: Sequence[ActorHandle | None], shards: int, supervised: bool = False) -> None:
-        self.handles, self.shards, self.supervised = [handle or _Away() for handle in handles], shards, supervised
+    def __init__(self, handles: Sequence[ActorHandle[Shard] | None], shards: int, supervised: bool = False) -> None:
+        self.handles: list[ActorHandle[Shard]] = [handle or _Away() for handle in handles]
+        self.shards, self.supervised = shards, supervised
         self.remote = any(handle.remote for handle in self.handles)
         self.demos = shards if len(handles) > shards else None
         self.turn = 0
         self.prefetchers = 0  # while there are any, updates wait to travel with their next request
-        self._source = secrets.randbits(62)
-        self._pushes = 0
-        self._outbox: list[_Push] = []
+        self._sender = secrets.randbits(62)
+        self._outboxes = [_Outbox() for _ in handles]
         self._updates: list[Update] = []
         self._retry_at = {shard: math.inf for shard, handle in enumerate(handles) if handle is None}
+        self._maxima: list[dict[str, float]] = [{} for _ in handles]  # the last that each shard gave
+        self._late_maxima: list[Call[dict[str, float]] | None] = []
 
     def is_up(self, shard: int) -> bool:
         return shard not in self._retry_at or time.monotonic() >= self._retry_at[shard]
 
-    def set_shard(self, shard: int, handle: ActorHandle | None) -> None:
+    def any_up(self) -> bool:
+        """Return whether any shard is up, apart from that of the demonstrations."""
+        return any(map(self.is_up, range(self.shards)))
+
+    def set_shard(self, shard: int, handle: ActorHandle[Shard] | None) -> None:
+        """Mark a shard as away, or give its new handle. What it has not acknowledged is sent again. Never waits."""
         self.handles[shard] = handle or _Away()
         self._retry_at[shard] = 0.0 if handle else math.inf
-        for push in self._outbox:
-            if push.shard == shard:
-                push.sent = None
-        self.settle()
+        self._outboxes[shard].send_again()
+        self._exchange()
 
-    def awaited(self, shard: int, sent: tuple[ActorHandle, Reply] | None) -> Reply | None:
-        """The reply, unless its shard has been replaced: an answer left on a lost node may never arrive."""
-        return sent[1] if sent and sent[0] is self.handles[shard] else None
+    def disconnect(self, closed: ActorHandle[Shard]) -> None:
+        """Drop all that is unsent, and send every later call to `closed`."""
+        self.handles, self._updates = [closed] * len(self.handles), []
+        self._outboxes = [_Outbox() for _ in self.handles]
 
-    def disconnect(self, closed: ActorHandle) -> None:
-        self.handles, self._outbox, self._updates = [closed] * len(self.handles), [], []
-
-    def ask(self, method: str, *args: Any) -> list[Any]:
-        """Every shard's answer, after all earlier calls; None from one that is lost."""
-        self.flush()
-        sent = [self.send(shard, method, *args) for shard in range(len(self.handles))]
-        return [self.receive(shard, call) for shard, call in enumerate(sent)]
-
-    def send(self, shard: int, method: str, *args: Any) -> tuple[ActorHandle, Reply] | None:
+    def send(
+        self, shard: int, method: Callable[Concatenate[Shard, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Call[T] | None:
+        """Call a shard without waiting for it. Returns None if it is not up."""
         handle = self.handles[shard]
-        return (handle, handle.call(method, *args)) if self.is_up(shard) else None
+        return Call(shard, handle, handle.call(method, *args, **kwargs)) if self.is_up(shard) else None
 
-    def receive(self, shard: int, sent: tuple[ActorHandle, Reply] | None, lost: Any = None) -> Any:
-        if (reply := self.awaited(shard, sent)) is None:
-            return lost
+    def broadcast(
+        self, method: Callable[Concatenate[Shard, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[Call[T] | None]:
+        """Send a call to every shard, after the priority updates that are waiting."""
+        self.flush()
+        return [self.send(shard, method, *args, **kwargs) for shard in range(len(self.handles))]
+
+    def wait(self, calls: Iterable[Call[T] | None], timeout: float) -> bool:
+        """Return whether `receive` would return at once for all the calls, waiting up to `timeout` seconds."""
+        if not self.remote:
+            return True
+        deadline = time.monotonic() + timeout
+        replies = (call.reply for call in calls if call and call.handle is self.handles[call.shard])
+        return all(reply.wait(max(deadline - time.monotonic(), 0)) for reply in replies)
+
+    def receive(self, call: Call[T] | None, default: Default) -> T | Default:
+        """Wait for a call's answer. Returns `default` if the shard is lost, or its handle has changed since."""
+        if call is None or call.handle is not self.handles[call.shard]:
+            return default
         try:
-            return reply.result()
+            return call.reply.result()
         except ActorLost:
             if not self.supervised:
                 raise
-            self._retry_at[shard] = time.monotonic() + RETRY_SECONDS
-            return lost
+            self._retry_at[call.shard] = time.monotonic() + RETRY_SECONDS
+            return default
+
+    def ask(self, method: Callable[Concatenate[Shard, P], T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """Call every shard and return the answers. A supervised client leaves out those that do not come in time."""
+        calls = self.broadcast(method, *args, **kwargs)
+        if self.supervised and not self.wait(calls, PATIENCE_SECONDS):
+            calls = [call for call in calls if self.wait([call], 0)]
+        return [answer for call in calls if (answer := self.receive(call, None)) is not None]
+
+    def max_priorities(self) -> list[dict[str, float]]:
+        """Return each shard's largest priorities by name. For a shard that is late, they are the last that it gave."""
+        # A late question is neither repeated nor waited for again, or a silent shard would hold up every add.
+        calls = self._late_maxima or self.broadcast(Shard.max_priorities)
+        on_time = not self.supervised or self.wait(calls, 0 if self._late_maxima else PATIENCE_SECONDS)
+        self._late_maxima = [] if on_time else calls
+        for shard, call in enumerate(calls):
+            if on_time or self.wait([call], 0):
+                self._maxima[shard] = self.receive(call, self._maxima[shard])
+        return self._maxima
 
     def next_shard(self) -> int:
-        """The shards take turns; a lost one is passed over while another is up."""
+        """Return the shard whose turn it is to get a push. One that is not up is skipped while another is."""
         shard = self.turn
         if not self.is_up(shard):
             shard = next(filter(self.is_up, ((shard + i) % self.shards for i in range(self.shards))), shard)
@@ -112,38 +171,66 @@ class ShardClient:
         return shard
 
     def push(self, shard: int, rows: np.ndarray, priorities: Mapping[str, np.ndarray]) -> None:
+        """Send rows to a shard. A supervised client never waits here: its owner must watch `backlogged`."""
         self.flush()
         if not self.remote:
             self.handles[shard].call(Shard.push, rows, priorities)
             return
-        self._outbox.append(_Push(shard, self._pushes, rows, priorities))
-        self._pushes += 1
-        self.settle()
+        box = self._outboxes[shard]
+        box.pushes.append(_Push(box.next_number, rows, priorities))
+        box.next_number += 1
+        box.bytes += rows.nbytes
+        if self.supervised:
+            self._exchange()
+        else:
+            self.settle()
+
+    @property
+    def backlogged(self) -> bool:
+        """Whether so many pushes are unacknowledged that the caller should `settle` before it makes more."""
+        boxes, most, most_bytes = self._outboxes, MAX_HELD_PUSHES, MAX_HELD_BYTES
+        if self.any_up():
+            boxes = [box for shard, box in enumerate(boxes) if self.is_up(shard)]
+            most, most_bytes = MAX_PUSHES, MAX_PUSH_BYTES
+        count = sum(len(box.pushes) for box in boxes)
+        return count > most or (count > 1 and sum(box.bytes for box in boxes) > most_bytes)
 
     def settle(self, everything: bool = False) -> int:
-        """Collect answers, and send again what a lost shard did not answer. Returns the pushes still out.
+        """Collect acknowledgements and send what is due. Returns how many pushes are still unacknowledged.
 
-        Waits while too much is in flight, or for `everything`; but never for a lost shard.
+        It waits while the client is `backlogged`, or for `everything`, but never for a shard that is away.
         """
-        for push in list(self._outbox):
-            if push.sent is None:
-                stamp = Stamp(self._source, push.number, self._outbox[0].number)
-                push.sent_at = time.time()
-                push.sent = self.send(push.shard, Shard.push, push.rows, push.priorities, stamp)
-        flying = [push for push in self._outbox if push.sent]
-        size = sum(push.rows.nbytes for push in flying)
-        for left, push in zip(range(len(flying), 0, -1), flying, strict=True):
-            crowded = left > MAX_PUSHES or (left > 1 and size > MAX_PUSH_BYTES)
-            size -= push.rows.nbytes
-            if push.sent and (everything or crowded or push.sent[1].wait(0)):
-                key, push.sent = self.receive(push.shard, push.sent, lost=False), None
-                if key is not False:
-                    self._outbox = [other for other in self._outbox if other is not push]
-                    about = {"shard": push.shard, "key": key, "rows": push.rows, "sent_at": push.sent_at}
-                    receipts.debug("Shard %d stored %d rows.", push.shard, len(push.rows), extra=about)
-        return len(self._outbox)
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        self._exchange()
+        while (everything or self.backlogged) and (boxes := [box for box in self._outboxes if box.calls]):
+            oldest = min(boxes, key=lambda box: box.pushes[0].sent_at).calls[0]
+            if not oldest.reply.wait(max(deadline - time.monotonic(), 0) if self.supervised else None):
+                break
+            self._exchange()
+        return sum(len(box.pushes) for box in self._outboxes)
+
+    def _exchange(self) -> None:
+        """Take in the acknowledgements that have come, and send the pushes that there is room for."""
+        for shard, box in enumerate(self._outboxes):
+            while box.calls and box.calls[0].reply.wait(0):
+                if (key := self.receive(box.calls[0], False)) is False:
+                    box.send_again()
+                    break
+                push, _ = box.pushes.popleft(), box.calls.popleft()
+                box.bytes -= push.rows.nbytes
+                box.bytes_in_flight -= push.rows.nbytes
+                about = {"shard": shard, "key": key, "rows": push.rows, "sent_at": push.sent_at}
+                receipts.debug("Shard %d stored %d rows.", shard, len(push.rows), extra=about)
+            while len(box.calls) < min(len(box.pushes), MAX_PUSHES) and box.bytes_in_flight <= MAX_PUSH_BYTES:
+                push = box.pushes[len(box.calls)]
+                push.sent_at, identity = time.time(), PushId(self._sender, push.number, box.pushes[0].number)
+                if (call := self.send(shard, Shard.push, push.rows, push.priorities, identity)) is None:
+                    break
+                box.calls.append(call)
+                box.bytes_in_flight += push.rows.nbytes
 
     def update(self, name: str, keys: np.ndarray, values: np.ndarray) -> None:
+        """Set priorities. While batches are being prefetched, they travel with the next request."""
         if len(self.handles) == 1 and not self.remote:
             self.handles[0].call(Shard.update, [(name, keys, values)])
             return
@@ -158,7 +245,7 @@ class ShardClient:
                     self.send(shard, Shard.update, updates)
 
     def take_updates(self) -> list[list[Update]]:
-        """The waiting updates by shard. A key of a shard that no longer exists is stale on the last."""
+        """Remove the waiting updates and return them by shard."""
         waiting, self._updates = self._updates, []
         if len(self.handles) == 1 and len(waiting) <= 1:
             return [waiting]
@@ -171,6 +258,6 @@ class ShardClient:
         return routed
 
     def route(self, keys: np.ndarray) -> dict[int, np.ndarray]:
-        """For each shard that some of the keys belong to, their indices."""
+        """Group the indices of `keys` by shard. Keys of no present shard go to the last, which finds them stale."""
         owners = np.minimum(shard_of(keys), len(self.handles) - 1)
         return {int(shard): np.flatnonzero(owners == shard) for shard in np.flatnonzero(np.bincount(owners))}

@@ -44,12 +44,12 @@ class Report(NamedTuple):
     least: float = np.inf  # the smallest weight above zero, where weights are normalised by it
 
 
-class Stamp(NamedTuple):
-    """Makes a push safe to repeat."""
+class PushId(NamedTuple):
+    """Identifies a push, so that a shard stores it once however often it is sent."""
 
-    source: int
-    number: int
-    floor: int  # the source knows that all its pushes below this were stored
+    sender: int
+    number: int  # counts the sender's pushes to this shard
+    floor: int  # all of them below this number were acknowledged
 
 
 class Shard:
@@ -60,18 +60,14 @@ class Shard:
         self._reader = Reader(layout, plan.hindsight)
         self._relabeller = Relabeller(layout, plan.hindsight) if plan.hindsight else None
         self._rng = np.random.default_rng(plan.seed)
-        self._pushes: dict[int, tuple[int, set[int]]] = {}  # by source: its floor, and the numbers seen above
+        self._pushes: dict[int, tuple[int, set[int]]] = {}  # by sender: its floor, and the numbers stored above it
         self._counts = dict.fromkeys(("drawn", "age_sum", "updates", "stale_updates", "repeated_pushes"), 0)
 
-    def push(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray], stamp: Stamp | None = None) -> int | None:
+    def push(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray], push: PushId | None = None) -> int | None:
         """Store rows. Returns the key of the first, or None for a push that was stored before."""
-        if stamp is not None:
-            floor, seen = self._pushes.get(stamp.source, (0, set()))
-            if stamp.number < floor or stamp.number in seen:
-                self._counts["repeated_pushes"] += 1
-                return None
-            floor = max(floor, stamp.floor)
-            self._pushes[stamp.source] = floor, {n for n in (*seen, stamp.number) if n >= floor}
+        if push is not None and not self._record(push):
+            self._counts["repeated_pushes"] += 1
+            return None
         first = self.store.prefix + self.store.head
         self.store.write(rows, priorities)
         return first
@@ -88,7 +84,7 @@ class Shard:
             self._counts["updates"] += len(slots)
             self.store.priorities[name].update(slots, values)
 
-    def tops(self) -> dict[str, float]:
+    def max_priorities(self) -> dict[str, float]:
         return {name: self.store.priorities[name].top() for name in self.plan.spec.priorities}
 
     def report(self, request: Request) -> Report:
@@ -248,6 +244,20 @@ class Shard:
         if len(rows):
             self.load_rows(rows, {name: np.concatenate(spans) for name, spans in part["priorities"].items()})
         self.end_load(seal)
+
+    def _record(self, push: PushId) -> bool:
+        """Note a push as stored, and return whether it is new. While pushes come in order, the floor says it all."""
+        floor, seen = self._pushes.get(push.sender, (0, set()))
+        if push.number < floor or push.number in seen:
+            return False
+        if push.floor > floor:  # this shard came from a checkpoint that lacks some acknowledged pushes
+            floor, seen = push.floor, {number for number in seen if number >= push.floor}
+        seen.add(push.number)
+        while floor in seen:
+            seen.remove(floor)
+            floor += 1
+        self._pushes[push.sender] = floor, seen
+        return True
 
     def _relabel(self, slots: np.ndarray, steps: int) -> Relabelled | None:
         if self._relabeller is None:
