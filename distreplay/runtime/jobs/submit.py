@@ -27,7 +27,8 @@ from distreplay.errors import InputError, RunError
 from distreplay.files import is_uri
 from distreplay.runtime.jobs.job_entry import MARK
 from distreplay.runtime.jobs.packaging import check_size
-from distreplay.runtime.ray.joining import TOKEN_ADVICE
+from distreplay.runtime.ray import compat
+from distreplay.runtime.ray.joining import token_refused
 from distreplay.runtime.ray.placement import Node
 from distreplay.runtime.signals import BEGAN, ENDINGS, STOPPED_EARLY
 
@@ -46,33 +47,27 @@ class Jobs:
         try:
             import aiohttp  # noqa: F401
             from ray.exceptions import AuthenticationError
-            from ray.job_submission import JobSubmissionClient
         except ImportError:
             raise InputError('Jobs need the cluster extra. Run `pip install ".[cluster]"`.') from None
-        for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
+        for name in compat.JOB_CLIENT_LOGGERS:
             logging.getLogger(name).setLevel(logging.WARNING)
-
-        class Impatient(JobSubmissionClient):
-            def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
-                seconds = CONNECT_SECONDS if endpoint == "/api/version" else ANSWER_SECONDS
-                return super()._do_request(method, endpoint, timeout=(CONNECT_SECONDS, seconds), **options)
-
         # Ray would prefer either of these to the address that it is given.
         for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
             os.environ.pop(name, None)
         with self._explained():
             try:
                 try:
-                    self._client = Impatient(self.address)
+                    self._client, self._headers = compat.job_client(self.address, _timeout)
                 except AuthenticationError:  # with no token, Ray does not even ask; but the cluster may need none
-                    self._client = Impatient(self.address, headers={"Authorization": "Bearer none"})
+                    headers = {"Authorization": "Bearer none"}
+                    self._client, self._headers = compat.job_client(self.address, _timeout, headers)
             except (KeyError, ValueError, RuntimeError) as error:
                 raise ConnectionError(error) from None
 
     def require_same_ray(self) -> None:
         import ray
 
-        if (theirs := self._client._server_ray_version) != ray.__version__:
+        if (theirs := self._get("/api/version").json()["ray_version"]) != ray.__version__:
             raise InputError(
                 f"The cluster at {self.address} has Ray {theirs}, but this machine has Ray {ray.__version__}. Install "
                 "the same on both, or pass --any-version to submit."
@@ -166,10 +161,16 @@ class Jobs:
         zipfile.ZipFile(io.BytesIO(data)).extractall(out)
 
     def nodes(self) -> list[Node]:
-        with self._explained():
-            answer = self._client._do_request("GET", "/api/v0/nodes?detail=1&limit=10000").json()
-            rows = answer["data"]["result"]["result"]
+        rows = self._get(compat.NODES_ENDPOINT, detail=1, limit=10_000).json()["data"]["result"]["result"]
         return [Node(row["resources_total"], row["labels"]) for row in rows if row["state"] == "ALIVE"]
+
+    def _get(self, endpoint: str, **query: Any) -> Any:
+        import requests
+
+        with self._explained():
+            return requests.get(
+                self.address.rstrip("/") + endpoint, query, headers=self._headers, timeout=_timeout(endpoint)
+            )
 
     def _start(self, job: str, folder: Path, words: list[str], metadata: dict[str, str]) -> None:
         (folder / _OURS).mkdir(exist_ok=True)
@@ -211,7 +212,7 @@ class Jobs:
         try:
             yield
         except AuthenticationError:
-            raise InputError(f"The cluster at {self.address} refused the token, or wants one. {TOKEN_ADVICE}") from None
+            raise token_refused(self.address) from None
         except OSError as error:  # those of `requests` too
             raise InputError(
                 f"Ray's dashboard does not answer at {self.address} ({type(error).__name__}). Give its URL, usually "
@@ -219,6 +220,10 @@ class Jobs:
             ) from None
         except RuntimeError as error:
             raise RunError(f"The cluster at {self.address} failed: {error}") from None
+
+
+def _timeout(endpoint: str) -> tuple[int, int]:
+    return CONNECT_SECONDS, CONNECT_SECONDS if endpoint == "/api/version" else ANSWER_SECONDS
 
 
 def _stage(config: Config, folder: Path) -> Config:

@@ -11,32 +11,22 @@ import sys
 from typing import Any
 
 from distreplay.errors import InputError
+from distreplay.runtime.ray import compat
 from distreplay.runtime.ray.local_cluster import keeping_sigterm_handler
 
 ANSWER_SECONDS = 20
-TOKEN_ADVICE = (
-    "Put the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token, and give RAY_AUTH_MODE the cluster's value."
-)
-_WAY_OUT = "Give the address that `ray start --head` printed, or remove runtime.address for an embedded Ray."
-
-# In a process of its own, as Ray retries for minutes in code that cannot be interrupted.
-_ASK = """
-import json, sys
-from ray._common.usage.usage_lib import get_cluster_metadata
-from ray._raylet import GcsClient
-print(json.dumps(get_cluster_metadata(GcsClient(sys.argv[1]))))
-"""
+_WAY_OUT = "Give the address that `ray start --head` printed, or remove runtime.address for a local cluster."
 
 
 def session() -> Any:
-    """The `ray` module, if this process has started or joined a Ray."""
+    """Return the `ray` module if this process has started or joined a cluster, and None otherwise."""
     ray = sys.modules.get("ray")
     return ray if ray and ray.is_initialized() else None
 
 
 def in_job() -> bool:
-    """A Ray job has a working folder, and was checked as it was sent."""
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    """Whether this process is the driver of a Ray job, whose code has been sent and whose versions were checked."""
+    return compat.JOB_VARIABLE in os.environ
 
 
 def join(address: str, runtime_env: dict[str, Any] | None = None) -> None:
@@ -48,7 +38,7 @@ def join(address: str, runtime_env: dict[str, Any] | None = None) -> None:
         with keeping_sigterm_handler():
             ray.init(address=address, logging_level=logging.ERROR, runtime_env=runtime_env)
     except ray.exceptions.AuthenticationError:
-        raise _refused(address) from None
+        raise token_refused(address) from None
     except (ConnectionError, RuntimeError) as error:
         raise InputError(f"runtime.address: cannot join {address}: {error} {_WAY_OUT}") from None
 
@@ -62,15 +52,14 @@ def _check(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
     except OSError as error:
         raise InputError(f"runtime.address: nothing answers at {address} ({error}). {_WAY_OUT}") from None
-    line = [sys.executable, "-P", "-c", _ASK, address]
+    # In a process of its own, as Ray retries for minutes in code that cannot be interrupted.
+    line = [sys.executable, "-P", "-c", compat.VERSIONS_SCRIPT, address]
     try:
         asked = subprocess.run(line, capture_output=True, text=True, timeout=ANSWER_SECONDS)
-    except subprocess.TimeoutExpired as late:
-        if b"uthenticat" in (late.stderr or b"") + (late.stdout or b""):
-            raise _refused(address) from None
+    except subprocess.TimeoutExpired:
         raise InputError(f"runtime.address: what listens at {address} does not answer as Ray. {_WAY_OUT}") from None
-    if "AuthenticationError" in asked.stderr:
-        raise _refused(address)
+    if asked.returncode == compat.TOKEN_REFUSED:
+        raise token_refused(address)
     if asked.returncode == 0 and (theirs := json.loads(asked.stdout.splitlines()[-1])):
         import ray
 
@@ -82,5 +71,8 @@ def _check(address: str) -> None:
             )
 
 
-def _refused(address: str) -> InputError:
-    return InputError(f"The cluster at {address} refused the token, or wants one. {TOKEN_ADVICE}")
+def token_refused(address: str) -> InputError:
+    return InputError(
+        f"The cluster at {address} refused the token, or wants one. Put the cluster's token in RAY_AUTH_TOKEN or "
+        "~/.ray/auth_token, and give RAY_AUTH_MODE the cluster's value."
+    )

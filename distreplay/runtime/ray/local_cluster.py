@@ -16,20 +16,15 @@ import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 
 from distreplay.runtime.host import STOP_SIGNALS
+from distreplay.runtime.ray import compat
 
 OBJECT_STORE_BYTES = 300_000_000
 _LONGEST_FOLDER = 38  # Ray adds about 65 characters to it for a socket, whose path may have 103
-PRIVATE = {
-    "RAY_AUTH_MODE": "token",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
-}
+VARIABLES = {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0", **compat.LOCAL_VARIABLES}
 
 
 class LocalCluster:
@@ -44,91 +39,61 @@ class LocalCluster:
         atexit.register(self.close)
 
     def close(self) -> None:
-        """Ray's processes do not hear SIGTERM, so they are killed, each by its own id."""
+        """Shut Ray down and remove its files. Its processes block SIGTERM, so each is killed by its id."""
         atexit.unregister(self.close)
-        family, self._processes = _family(self._processes), []
-        if family:
-            import ray
-
+        children, self._processes = self._processes, []
+        if family := with_descendants(children):
             # The driver must leave before its cluster does, or Ray ends it too.
-            node = ray._private.worker._global_node
-            if node is not None:
-                node.kill_all_processes = lambda *_, **__: _kill(family)
-            ray.shutdown()
-            _kill(family)
+            compat.shutdown_local(lambda: kill(family))
+            kill(family)
+            psutil.wait_procs(children, timeout=5)
         self._stack.close()
 
     def _start(self, cpus: int, object_store_bytes: int) -> None:
         folder = short_folder()
         self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        # Ray's head asks the cloud metadata addresses where it runs, unless this file is in its HOME.
-        (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        (folder / compat.BOOTSTRAP_FILE).write_text("{}\n")
         home = os.path.expanduser("~")
-        import ray
-        from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+        import ray  # noqa: F401  # before the environment changes, as this process may use another Ray later
 
-        # Ray's processes read the environment. This one has read it already, and may use another Ray later.
-        self._stack.enter_context(_environment({**PRIVATE, "RAY_AUTH_TOKEN": secrets.token_hex(32)}))
-        self._stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-        ray_constants.ENABLE_RAY_CLUSTER = False
-        AuthenticationTokenLoader.instance().reset_cache()
-        self._stack.callback(AuthenticationTokenLoader.instance().reset_cache)
-
+        self._stack.enter_context(_environment({**VARIABLES, "RAY_AUTH_TOKEN": secrets.token_hex(32)}))
+        self._stack.enter_context(compat.local_settings())
         before = set(psutil.Process().children())
-        with _environment({"HOME": str(folder)}), signals_held(), _without_extras():
+        with _environment({"HOME": str(folder)}), stop_signals_blocked():
             try:
-                ray.init(
-                    address="local",
+                compat.init_local(
+                    folder,
                     num_cpus=cpus,
                     object_store_memory=object_store_bytes,
                     include_dashboard=False,
                     logging_level=logging.ERROR,
                     runtime_env={"env_vars": {"HOME": home}},
-                    _temp_dir=str(folder),
-                    _system_config={
-                        "enable_worker_prestart": False,
-                        "prestart_worker_first_driver": False,
-                        "worker_maximum_startup_concurrency": 8,
-                    },
                 )
             finally:
                 self._processes = [child for child in psutil.Process().children() if child not in before]
-            # Ray's agents would end themselves with SIGTERM when the driver is killed, and they do not hear it.
-            script, ids = Path(__file__).with_name("reaper.py"), [str(p.pid) for p in _family(self._processes)]
-            sweeper = subprocess.Popen(
-                [sys.executable, "-P", script, folder, *ids],
+            # If the driver is killed, Ray's agents try to end themselves with SIGTERM, which is blocked in them.
+            ids = [str(process.pid) for process in with_descendants(self._processes)]
+            reaper = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("reaper.py"), folder, *ids],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env={**os.environ, "HOME": home},
                 start_new_session=True,
             )
-            self._stack.callback(sweeper.communicate)
-            self._stack.callback(sweeper.kill)
+            self._stack.callback(reaper.communicate)
+            self._stack.callback(reaper.kill)
 
 
 def short_folder() -> Path:
-    """A new private one, in which a socket's path is not too long."""
+    """Make a private temporary folder whose path is short enough to hold Unix sockets."""
     short = len(os.fsencode(tempfile.gettempdir())) + len("/distreplay-12345678") <= _LONGEST_FOLDER
     return Path(tempfile.mkdtemp(prefix="distreplay-", dir=None if short else "/tmp"))
 
 
 @contextlib.contextmanager
-def _without_extras() -> Iterator[None]:
-    """Even with no dashboard, Ray starts its server and an autoscaler, which take two seconds and have no work."""
-    from ray._private.node import Node
-
-    def no_server(node: Any, **_: object) -> None:
-        node._webui_url = ""
-
-    with mock.patch.multiple(Node, start_monitor=lambda _: None, start_api_server=no_server, create=True):
-        yield
-
-
-@contextlib.contextmanager
 def keeping_sigterm_handler() -> Iterator[None]:
-    """`ray.init` installs one of its own."""
+    """Restore the SIGTERM handler afterwards, because `ray.init` replaces it."""
     handler: Any = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -138,9 +103,11 @@ def keeping_sigterm_handler() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def signals_held() -> Iterator[None]:
-    """Processes started meanwhile inherit the mask. So they outlive a signal to the whole process group, and
-    the driver can still save."""
+def stop_signals_blocked() -> Iterator[None]:
+    """Block the stop signals, and so in every process that is started meanwhile.
+
+    Those processes then survive a signal to the whole process group, and the driver can still save.
+    """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         with keeping_sigterm_handler():
@@ -151,19 +118,17 @@ def signals_held() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
+    before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
-def _family(processes: list[psutil.Process]) -> list[psutil.Process]:
+def with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
     family = list(processes)
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -171,15 +136,7 @@ def _family(processes: list[psutil.Process]) -> list[psutil.Process]:
     return family
 
 
-def _kill(processes: list[psutil.Process]) -> None:
+def kill(processes: list[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
-    psutil.wait_procs([p for p in processes if _is_own_child(p)], timeout=5)
-
-
-def _is_own_child(process: psutil.Process) -> bool:
-    try:
-        return process.ppid() == os.getpid()
-    except psutil.Error:
-        return False

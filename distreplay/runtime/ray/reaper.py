@@ -1,6 +1,6 @@
-"""A small process that outlives a killed driver, to end its embedded Ray and remove that Ray's files.
+"""A small process that outlives a killed driver, to end its local cluster and remove that cluster's files.
 
-Run as `python sweeper.py FOLDER PID...`. The driver holds the other end of its standard input.
+Run as `python reaper.py FOLDER PID...`. It acts when its standard input, a pipe from the driver, closes.
 """
 
 import contextlib

@@ -1,0 +1,88 @@
+"""Every private, patched or undocumented name of Ray's that distreplay uses. Importing this does not import Ray.
+
+tests/runtime/test_ray_compat.py checks each name against the installed Ray.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+INLINE_LIMIT_VARIABLE = "RAY_max_direct_call_object_size"  # larger results go through the object store
+JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set in the driver of a Ray job
+LOCAL_VARIABLES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # hide the GPUs from an actor that asks for none
+}
+# Ray's head asks the cloud metadata addresses where it runs, unless this file is in its HOME.
+BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
+SYSTEM_CONFIG = {
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    "worker_maximum_startup_concurrency": 8,
+}
+NODES_ENDPOINT, LOG_LIST_ENDPOINT, LOG_FILE_ENDPOINT = "/api/v0/nodes", "/api/v0/logs", "/api/v0/logs/file"
+JOB_CLIENT_LOGGERS = ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk")
+
+# Prints the Ray and Python versions of the cluster at argv[1] as JSON, or exits with TOKEN_REFUSED.
+TOKEN_REFUSED = 77
+VERSIONS_SCRIPT = f"""
+import json, sys, ray
+from ray._common.usage.usage_lib import get_cluster_metadata
+try:
+    print(json.dumps(get_cluster_metadata(ray._raylet.GcsClient(sys.argv[1]))))
+except ray.exceptions.AuthenticationError:
+    sys.exit({TOKEN_REFUSED})
+"""
+
+
+@contextlib.contextmanager
+def local_settings() -> Iterator[None]:
+    """Make the Ray in this process use loopback and re-read its token. It reads the environment only once."""
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    with mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
+        AuthenticationTokenLoader.instance().reset_cache()
+        try:
+            yield
+        finally:
+            AuthenticationTokenLoader.instance().reset_cache()
+
+
+def init_local(folder: Path, **options: Any) -> None:
+    """Start Ray with its files in `folder`, and without its API server and autoscaler, which take two seconds."""
+    import ray
+    from ray._private.node import Node
+
+    def no_server(node: Node, **_: object) -> None:
+        node._webui_url = ""
+
+    with mock.patch.multiple(Node, start_monitor=lambda _: None, start_api_server=no_server):
+        ray.init(address="local", _temp_dir=str(folder), _system_config=dict(SYSTEM_CONFIG), **options)
+
+
+def shutdown_local(kill: Callable[[], None]) -> None:
+    """Shut down the Ray that this process started, with `kill` in place of Ray's way to end its processes."""
+    import ray
+
+    if node := ray._private.worker._global_node:
+        node.kill_all_processes = lambda *_, **__: kill()
+    ray.shutdown()
+
+
+def job_client(address: str, timeout: Callable[[str], Any], headers: dict[str, str] | None = None) -> tuple[Any, Any]:
+    """Return a `JobSubmissionClient` whose requests give up after `timeout(endpoint)`, and the headers it sends."""
+    from ray.job_submission import JobSubmissionClient
+
+    class Client(JobSubmissionClient):
+        def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
+            return super()._do_request(method, endpoint, timeout=timeout(endpoint), **options)
+
+    client = Client(address, headers=headers)
+    return client, client._headers
+
+
+def job_log_folder() -> Path:
+    """In a job's driver, return the folder whose files the dashboard serves. Ray sends the job's output there."""
+    return Path("/dev/stdout").resolve().parent
