@@ -1,4 +1,8 @@
-"""What earlier versions stored must open whole. Add files for each new format, and never change these."""
+"""What earlier versions stored must open whole. Add files for each new format, and never change these.
+
+`stored/VERSION` holds what samples.py made with that release. The `v1` files are of an earlier build of format 1, whose
+configs and manifests have fewer keys.
+"""
 
 import json
 import shutil
@@ -7,14 +11,77 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 from distreplay import Hindsight, Labeller, ReplayBuffer, load_policy
 from distreplay.agents.prior.file import read_prior
 from distreplay.agents.prior.flow import Flow
-from distreplay.runtime import launch
-from tests.runtime.helpers import summary
+from distreplay.datasets import read_dataset
+from tests.checkpoint.samples import READERS, command, newest_checkpoint
+from tests.cli import run_cli
 
-V1 = Path(__file__).with_name("v1")
+V1, STORED = Path(__file__).with_name("v1"), Path(__file__).with_name("stored")
+
+
+def samples(*kinds):
+    """Taken from the records of expected values, so that a sample that has gone missing fails."""
+    records = sorted(path for kind in kinds for path in STORED.glob(f"*/{kind}.json"))
+    return [f"{path.parent.name}/{path.stem}/{name}" for path in records for name in json.loads(path.read_text())]
+
+
+def summary(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def assert_same(found, expected, path):
+    """`found` may have more keys. Floats that were computed may differ in their last digits between machines."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_same(found[key], value, f"{path}: {key}")
+    elif np.asarray(expected).dtype.kind == "f":
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5, err_msg=path, strict=True)
+    else:
+        assert found == expected, path
+
+
+@pytest.mark.parametrize("name", samples(*READERS))
+def test_a_sample_reads_as_it_did_when_it_was_stored(name):
+    sample = STORED / name
+    expected = json.loads(sample.parent.with_suffix(".json").read_text())[sample.name]
+    assert_same(READERS[sample.parent.name](sample), expected, name)
+
+
+@pytest.mark.parametrize("name", samples("runs"))
+def test_a_stored_run_resumes_with_its_whole_learner_and_goes_on(name, tmp_path):
+    stored, run = STORED / name, shutil.copytree(STORED / name, tmp_path / "run")
+    before, state = summary(stored), load_file(newest_checkpoint(stored) / "learner.safetensors")
+    offline = before["env_steps"] == 0
+    progress, capacity = before["updates" if offline else "env_steps"], "replay.capacity=400"
+
+    # A finished run owes no updates. So after steps that earn none, the learner must save exactly what it loaded.
+    if before["status"] == "finished" and not offline:
+        command("resume", run, capacity, f"run.env_steps={progress + 6}", "learner.updates_per_step=1e-6")
+        assert newest_checkpoint(run).name > newest_checkpoint(stored).name
+        saved_again = load_file(newest_checkpoint(run) / "learner.safetensors")
+        np.testing.assert_equal({key: saved_again[key] for key in state}, state)
+        shutil.rmtree(run)
+        shutil.copytree(stored, run)
+
+    command("resume", run, capacity, f"run.env_steps={progress + 12}")
+    after = summary(run)
+    assert after["status"] == "finished" and after["updates"] >= before["updates"] + 6
+    assert after["replay_size"] == before["replay_size"] + (0 if offline else 12)
+    assert steps_of(stored) <= steps_of(run)
+    assert (run / "eval.csv").read_text().startswith((stored / "eval.csv").read_text())
+    assert json.loads(command("inspect", run, "--verify"))["updates"] == after["updates"]
+
+
+def steps_of(run):
+    return {
+        (episode.id, episode.start + t, np.asarray(episode.action[t]).tobytes(), float(episode.reward[t]))
+        for episode in read_dataset(run)
+        for t in range(len(episode))
+    }
 
 
 def read_everything():
@@ -48,5 +115,5 @@ def test_version_1_reads_as_it_did():
 @pytest.mark.parametrize("shards", [2, 1])
 def test_version_1_resumes(shards, tmp_path):
     run = Path(shutil.copytree(V1, tmp_path / "run"))
-    assert launch.resume(run, ["run.env_steps=40", "replay.capacity=100", f"replay.shards={shards}"]) == 0
+    assert run_cli("resume", run, "run.env_steps=40", "replay.capacity=100", f"replay.shards={shards}").returncode == 0
     assert (summary(run)["updates"], summary(run)["replay_size"]) == (30, len(read_everything()["step"]) + 10)
