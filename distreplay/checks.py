@@ -18,8 +18,11 @@ def number(
     least: float = -math.inf,
     most: float = math.inf,
     below: float = math.inf,
+    optional: bool = False,
 ) -> None:
-    """Refuse anything but a finite number within the bounds."""
+    """Raise InputError unless `value` is a finite number within the bounds, or is None and `optional`."""
+    if optional and value is None:
+        return
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise InputError(f"{name} must be a finite number, not {value!r}.")
     found = float(value)

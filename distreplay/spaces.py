@@ -26,6 +26,11 @@ class Leaf:
     low: np.ndarray
     high: np.ndarray
 
+    @property
+    def bounded(self) -> bool:
+        """Whether all bounds are finite. Some envs write "unbounded" as the largest value of their dtype."""
+        return bool((np.abs([self.low, self.high]) < 1e18).all())
+
     def __str__(self) -> str:
         return f"{self.kind} {self.shape} {self.dtype} in [{self.low.min():g}, {self.high.max():g}]"
 

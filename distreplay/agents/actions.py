@@ -1,4 +1,4 @@
-"""Box actions between the env's shape and scale and the flat -1..1 that networks use."""
+"""Converting Box actions between the env's shape and scale and the flat vectors in -1..1 that networks use."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class BoxActions(nn.Module):
     low: Tensor
     high: Tensor
     centre: Tensor
-    reach: Tensor
+    half_range: Tensor
     inverse: Tensor
 
     def __init__(self, leaf: Leaf) -> None:
@@ -22,15 +22,15 @@ class BoxActions(nn.Module):
         self.width = leaf.low.size
         self.dtype = torch.from_numpy(np.empty(0, leaf.dtype)).dtype
         low, high = leaf.low.flatten(), leaf.high.flatten()
-        reach = (high - low) / 2
-        inverse = np.divide(1, reach, out=np.zeros_like(reach), where=reach > 0)
-        buffers = {"low": low, "high": high, "centre": low + reach, "reach": reach, "inverse": inverse}
+        half_range = (high - low) / 2
+        inverse = np.divide(1, half_range, out=np.zeros_like(half_range), where=half_range > 0)
+        buffers = {"low": low, "high": high, "centre": low + half_range, "half_range": half_range, "inverse": inverse}
         for name, values in buffers.items():
             self.register_buffer(name, torch.from_numpy(values), persistent=False)
 
     def to_env(self, unit: Tensor) -> Tensor:
         # The bounds are exact in the env's dtype, so a value clamped in float64 cannot round past them.
-        action = torch.addcmul(self.centre, unit.double(), self.reach).clamp_(self.low, self.high)
+        action = torch.addcmul(self.centre, unit.double(), self.half_range).clamp_(self.low, self.high)
         if not self.dtype.is_floating_point:
             action.round_()
         return action.to(self.dtype).view(len(unit), *self.shape)

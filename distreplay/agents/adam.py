@@ -11,7 +11,7 @@ from functools import cached_property
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from distreplay.agents.team import ALONE
 
@@ -22,7 +22,7 @@ SWEEP_EVERY = 100
 
 
 class Adam:
-    """Adam with the usual betas and epsilon. Moments are made at first use: workers hold none."""
+    """Adam with the usual betas and epsilon. Moments are allocated at first use, so workers hold none."""
 
     def __init__(self, params: Iterable[Tensor], lr: float, grad_clip: float | None = None) -> None:
         self.params = list(params)
@@ -31,7 +31,7 @@ class Adam:
         self.team = ALONE
 
     def minimize(self, loss: Tensor) -> None:
-        """One step down `loss`. No gradient is computed for weights that are not this optimiser's."""
+        """Take one step that lowers `loss`. Gradients are computed only for this optimiser's parameters."""
         self.step(torch.autograd.grad(loss, self.params, materialize_grads=True))
 
     @torch.no_grad()
@@ -56,7 +56,7 @@ class Adam:
                 moment.copy_(F.hardshrink(moment, NEGLIGIBLE))
 
     def tensors(self) -> dict[str, Tensor]:
-        """The live state, by name."""
+        """The step count and the moments by name. They are not copies, so writing to them loads a state."""
         named = {"count": self.count}
         for kind, moments in zip(("first", "second"), self._moments, strict=True):
             named |= {f"{kind}.{index}": moment for index, moment in enumerate(moments)}
@@ -64,10 +64,14 @@ class Adam:
 
     @cached_property
     def count(self) -> Tensor:
-        """Beside the weights, so that a CUDA graph counts too."""
+        """The number of steps taken. It is on the weights' device, so that replaying a CUDA graph advances it."""
         return self.params[0].new_zeros((), dtype=torch.int64)
 
     @cached_property
     def _moments(self) -> tuple[list[Tensor], list[Tensor]]:
         first = [torch.zeros_like(param) for param in self.params]
         return first, [moment.clone() for moment in first]
+
+
+def trainable(*networks: nn.Module) -> Iterable[Tensor]:
+    return (param for network in networks for param in network.parameters() if param.requires_grad)

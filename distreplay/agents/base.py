@@ -1,4 +1,4 @@
-"""What the loops need of an agent, and what they hand it."""
+"""The interface between an agent and the loops: the `Agent` base class, its batches, and an update's result."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from distreplay.agents.adam import Adam
 from distreplay.agents.optimizers import average_gradients, load_optimizer, optimizer_tensors
-from distreplay.agents.team import ALONE, Team
+from distreplay.agents.team import ALONE, LearnerGroup
 from distreplay.errors import InputError
 
 # Observations by leaf path (see `distreplay.spaces`), each (B, *leaf.shape) in the dtype it was stored in.
@@ -36,7 +36,7 @@ class Transitions:
     final_obs: Obs | None = None  # the episode's last observation, where the return-to-go is asked for
 
     def needed(self, name: str, user: str) -> Tensor:
-        """The extra field that `user` cannot learn without."""
+        """Return the extra field `name`, or raise InputError saying that `user` needs it."""
         if name not in self.extra:
             raise InputError(
                 f"{user} needs the extra field {name!r}, and the batch has {', '.join(self.extra) or 'none'}. "
@@ -57,19 +57,19 @@ class Windows:
 
 @dataclass
 class Update:
-    """What one update gives back: detached tensors, so that nothing waits for the device."""
+    """The result of one update. Its tensors are detached and stay on the device, so that nothing waits for it."""
 
     td_error: Tensor  # (B,) |δ| of the main batch
     metrics: dict[str, Tensor]  # scalars, by their TensorBoard name
-    side_priority: Tensor | None = None  # (B,) new priorities for the side batch
+    side_priority: Tensor | None = None  # (B,) new priorities for the auxiliary batch
 
 
 class Agent(nn.Module):
     """An algorithm. The learner calls `update`, workers `act` and `td_error`, the evaluator `act`."""
 
     learner_only: ClassVar[tuple[str, ...]] = ()  # submodules that only `update` reads
-    critic_parts: ClassVar[tuple[str, ...]] = ()  # submodules that `td_error` reads, and `act` does not
-    unsaved: ClassVar[tuple[str, ...]] = ()  # how the names start of weights that come from elsewhere
+    critic_parts: ClassVar[tuple[str, ...]] = ()  # submodules and parameters that only `td_error` and `update` read
+    unsaved: ClassVar[tuple[str, ...]] = ()  # name prefixes of weights that another file holds
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,16 +86,16 @@ class Agent(nn.Module):
         raise NotImplementedError
 
     def td_error(self, batch: Transitions) -> Tensor:
-        """|δ| (B,) with no learning: the first priorities of new steps."""
+        """Compute |δ| (B,) without learning. Workers use it as the first priorities of new steps."""
         raise NotImplementedError
 
     @property
     def gives_first_priorities(self) -> bool:
-        """With no `td_error`, new steps get the present maximum."""
+        """Whether the agent implements `td_error`. If not, new steps get the current maximum priority."""
         return type(self).td_error is not Agent.td_error
 
-    def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
-        """One gradient step. `side` is the second batch, for agents whose settings ask for one."""
+    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+        """Take one gradient step. `aux` is the auxiliary batch, for agents whose settings ask for one."""
         raise NotImplementedError
 
     def preview(self, batch: Transitions) -> np.ndarray | None:
@@ -103,27 +103,27 @@ class Agent(nn.Module):
         return None
 
     def phase(self) -> Hashable:
-        """Two updates of one phase run the same operations, so that one CUDA graph serves both."""
+        """A key for what the next update will do. Updates with equal keys run the same operations and share a graph."""
         return None
 
     def use_precision(self, dtype: torch.dtype) -> None:
         """Have each module with a `precision` compute its inner layers in it. Weights stay float32."""
-        self._tell("precision", dtype)
+        self._set_on_parts("precision", dtype)
 
-    def join(self, team: Team) -> None:
-        """From here on, the optimisers and each module with a `team` average over it."""
-        self._tell("team", team)
+    def join(self, team: LearnerGroup) -> None:
+        """Average gradients and running statistics over this group of learners in every later update."""
+        self._set_on_parts("team", team)
         for optimizer in self._torch_optimizers().values():
             average_gradients(optimizer, team)
 
-    def loose_parameters(self) -> list[Tensor]:
-        """What an optimiser trains, but no checkpoint would hold."""
+    def unregistered_parameters(self) -> list[Tensor]:
+        """The tensors that an optimiser trains but that are no parameter or buffer, and so would not be saved."""
         held = set(map(id, (*self.parameters(), *self.buffers())))
         groups = (group for optimizer in self._torch_optimizers().values() for group in optimizer.param_groups)
         return [param for group in groups for param in group["params"] if id(param) not in held]
 
     def _torch_optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """Those among the attributes, or in a list or dict that is one; by how their saved names start."""
+        """The `torch.optim` optimisers among the attributes and their lists and dicts, by their prefix in `state()`."""
         found = {}
         for name, value in vars(self).items():
             parts = dict(enumerate(value)) if isinstance(value, list | tuple) else value
@@ -132,13 +132,13 @@ class Agent(nn.Module):
                     found[f"{LEARNER}optim.{name}.{key}."] = part
         return found
 
-    def _tell(self, name: str, value: object) -> None:
+    def _set_on_parts(self, name: str, value: object) -> None:
         for part in (*self.modules(), *self.optimizers.values()):
             if hasattr(part, name):
                 setattr(part, name, value)
 
     def weights(self) -> dict[str, np.ndarray]:
-        """A copy of all that `act` and `td_error` read."""
+        """Copy the parameters and buffers that `act` and `td_error` read."""
         return _copies(self._weights())
 
     def is_critic(self, name: str) -> bool:
@@ -146,20 +146,20 @@ class Agent(nn.Module):
         return name.partition(".")[0] in self.critic_parts
 
     def load_weights(self, weights: Mapping[str, np.ndarray], critics: bool = True) -> None:
-        """Take what `weights()` gave, or that part of what `state()` gave. Without `critics`, only what `act` reads."""
+        """Load the weights in a result of `weights()` or `state()`. With `critics=False`, skip `critic_parts`."""
         tensors = {name: x for name, x in self._weights().items() if critics or not self.is_critic(name)}
         names = (name for name in weights if not name.startswith(LEARNER) and (critics or not self.is_critic(name)))
         _fill(tensors, {name: weights[name] for name in names})
 
     def state(self) -> dict[str, np.ndarray]:
-        """A copy of all that `update` reads: `weights()` under the same names, optimisers and counters."""
+        """Copy all that `update` reads: `weights()` under the same names, the optimisers' state and the counters."""
         tensors = self._state()
         for start, optimizer in self._torch_optimizers().items():
             tensors |= {start + name: x for name, x in optimizer_tensors(optimizer).items()}
         return _copies(tensors)
 
     def load_state(self, state: Mapping[str, np.ndarray]) -> None:
-        """Take what `state()` gave. Learning rates are not part of it: they stay as the settings say."""
+        """Load a result of `state()`. Learning rates are not part of it: they stay as the settings say."""
         optimizers = self._torch_optimizers()
         _fill(self._state(), {name: x for name, x in state.items() if not name.startswith(tuple(optimizers))})
         for start, optimizer in optimizers.items():
@@ -187,12 +187,12 @@ def _copies(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
 
 
 def _fill(tensors: Mapping[str, Tensor], arrays: Mapping[str, np.ndarray]) -> None:
-    """Copy arrays into the tensors of the same names: all of them, or on a mismatch none."""
+    """Copy arrays into the tensors of the same names. If a name or shape differs, raise InputError and copy none."""
     way_out = "Use the agent settings and the env that they were saved with."
     if tensors.keys() != arrays.keys():
         raise InputError(
-            f"The saved weights do not fit this agent. Only the agent has: {_some(tensors, arrays)}. "
-            f"Only the saved weights have: {_some(arrays, tensors)}. {way_out}"
+            f"The saved weights do not fit this agent. Only the agent has: {_only_in(tensors, arrays)}. "
+            f"Only the saved weights have: {_only_in(arrays, tensors)}. {way_out}"
         )
     for name, x in tensors.items():
         if x.shape != arrays[name].shape:
@@ -205,7 +205,7 @@ def _fill(tensors: Mapping[str, Tensor], arrays: Mapping[str, np.ndarray]) -> No
         x.copy_(torch.from_numpy(np.require(arrays[name], requirements=("C", "W"))))
 
 
-def _some(names: Mapping[str, object], others: Mapping[str, object], most: int = 4) -> str:
+def _only_in(names: Mapping[str, object], others: Mapping[str, object], most: int = 4) -> str:
     only = [name for name in names if name not in others]
     more = f" and {len(only) - most} more" if len(only) > most else ""
     return (", ".join(only[:most]) or "nothing") + more

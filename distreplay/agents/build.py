@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import pkgutil
 
 import torch
 
-from distreplay.agents.algorithms.dqn import DQN
-from distreplay.agents.algorithms.drq import DrQ
+from distreplay.agents.algorithms.common_settings import AgentSettings, OwnAgentSettings
 from distreplay.agents.algorithms.guided_sac import GuidedSAC
-from distreplay.agents.algorithms.ksl import KSL
-from distreplay.agents.algorithms.sac import SAC
-from distreplay.agents.algorithms.sunrise import Sunrise
-from distreplay.agents.algorithms.td3 import TD3
+from distreplay.agents.algorithms.registry import ALGORITHMS
+from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.base import Agent
 from distreplay.agents.prior.file import Prior
-from distreplay.agents.settings import AgentSettings, OwnAgentSettings, SACSettings
 from distreplay.errors import InputError
 from distreplay.imports import call_path, shape_of
 from distreplay.spaces import Space
-
-AGENTS: dict[str, Callable[[Any, Space, Space], Agent]] = {
-    "dqn": DQN,
-    "sac": SAC,
-    "td3": TD3,
-    "sunrise": Sunrise,
-    "drq": DrQ,
-    "ksl": KSL,
-}
 
 
 def build_agent(
@@ -38,7 +24,7 @@ def build_agent(
     device: torch.device | str = "cpu",
     prior: Prior | None = None,
 ) -> Agent:
-    """A new agent, its weights drawn from torch's global CPU generator. InputError if it does not fit.
+    """Build an agent, with weights from torch's global CPU generator. Raises InputError if the spaces do not fit.
 
     `prior` is what `settings.prior.path` holds. Without it such an agent can load weights and be evaluated,
     but can neither explore nor learn.
@@ -57,4 +43,4 @@ def build_agent(
         return agent.to(device)
     if isinstance(settings, SACSettings) and (settings.prior or settings.self_imitation):
         return GuidedSAC(settings, obs, action, prior).to(device)
-    return AGENTS[settings.name](settings, obs, action).to(device)
+    return pkgutil.resolve_name(ALGORITHMS[type(settings)])(settings, obs, action).to(device)

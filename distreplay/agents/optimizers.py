@@ -1,4 +1,4 @@
-"""Saving torch's own optimisers, and keeping them in step over several learners, for agents that use them."""
+"""Checkpointing and gradient averaging for the `torch.optim` optimisers of a user's agent."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distreplay.agents.team import Team
+from distreplay.agents.team import LearnerGroup
 
 
 def optimizer_tensors(optimizer: Optimizer) -> dict[str, Tensor]:
@@ -18,7 +18,7 @@ def optimizer_tensors(optimizer: Optimizer) -> dict[str, Tensor]:
 
 
 def load_optimizer(optimizer: Optimizer, arrays: Mapping[str, np.ndarray]) -> None:
-    """Its rates stay as they are."""
+    """Load the state that `optimizer_tensors` gave. Learning rates are left as they are."""
     state: dict[int, dict[str, Tensor]] = {}
     for key, array in arrays.items():
         index, _, name = key.partition(".")
@@ -26,7 +26,7 @@ def load_optimizer(optimizer: Optimizer, arrays: Mapping[str, np.ndarray]) -> No
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
 
-def average_gradients(optimizer: Optimizer, team: Team) -> None:
+def average_gradients(optimizer: Optimizer, team: LearnerGroup) -> None:
     def before_step(*_: object) -> None:
         grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         for grad, mean in zip(grads, team.means(grads) if grads else (), strict=True):

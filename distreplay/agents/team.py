@@ -1,4 +1,4 @@
-"""What an agent needs to learn as one of several copies that must stay equal."""
+"""The reductions that keep an agent's copies equal when several learners train in data parallel."""
 
 from __future__ import annotations
 
@@ -7,21 +7,24 @@ from collections.abc import Sequence
 from torch import Tensor
 
 
-class Team:
-    """A team of one. Every copy makes the same calls in the same order."""
+class LearnerGroup:
+    """A group of one learner, whose reductions change nothing. `loops.distributed` has the one for several.
+
+    Every learner must make the same calls in the same order.
+    """
 
     size = 1
 
     def means(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Each tensor's mean over the copies. They are of one dtype, and are left as they were."""
+        """Return each tensor's mean over the learners. The tensors must share a dtype, and are not changed."""
         return tensors
 
     def mean(self, tensor: Tensor) -> Tensor:
         return self.means([tensor])[0]
 
     def largest(self, values: Sequence[float]) -> Sequence[float]:
-        """Each number's maximum over the copies."""
+        """Return each number's maximum over the learners."""
         return values
 
 
-ALONE = Team()
+ALONE = LearnerGroup()

@@ -41,7 +41,7 @@ class AgentCheck:
                 self._tried("an augmentation", learner.get_submodule("inputs").augmented, self._batch)
                 return
             self._try_learning(learner)
-        if loose := learner.loose_parameters():
+        if loose := learner.unregistered_parameters():
             self._refuse(
                 f"an optimiser trains a tensor of {shape_of(loose[0])} that is not among self.parameters(), so it "
                 "would be neither published nor saved. Use nn.Parameter, nn.ModuleList or nn.ModuleDict"

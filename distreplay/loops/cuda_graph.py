@@ -36,21 +36,21 @@ class CudaGraphUpdate:
         self._seen: Counter[Hashable] = Counter()
         self.refusal: str | None = None
 
-    def __call__(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
+    def __call__(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         if self.refusal:
-            return self._agent.update(batch, side)
+            return self._agent.update(batch, aux)
         phase = self._agent.phase()
         self._seen[phase] += 1
         if self._seen[phase] <= WARM_UP:
-            return self._watched((batch, side))
+            return self._watched((batch, aux))
         if phase not in self._graphs:
             try:
-                self._graphs[phase] = self._capture((batch, side))
+                self._graphs[phase] = self._capture((batch, aux))
             except RuntimeError as error:
                 self.refusal = f"capturing it failed: {str(error).splitlines()[0]}"
-                return self._agent.update(batch, side)
+                return self._agent.update(batch, aux)
         graph = self._graphs[phase]
-        for static, new in zip(graph.inputs, tensors_in((batch, side)), strict=True):
+        for static, new in zip(graph.inputs, tensors_in((batch, aux)), strict=True):
             static.copy_(new)
         graph.graph.replay()
         self._agent.updates.add_(1)

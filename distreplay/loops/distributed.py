@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from distreplay.agents.team import Team
+from distreplay.agents.team import LearnerGroup
 from distreplay.errors import ActorLost
 
 TIMEOUT = timedelta(minutes=30)  # the driver replaces a silent team long before
@@ -23,7 +23,7 @@ def open_meeting(ip: str) -> distributed.TCPStore:
     return distributed.TCPStore(ip, port, None, True, TIMEOUT, False, master_listen_fd=listener.detach())
 
 
-class Group(Team):
+class Group(LearnerGroup):
     """It has process groups of its own, so that it leaves torch's default one to the user."""
 
     def __init__(self, meeting: tuple[str, int], ip: str, rank: int, size: int, device: torch.device) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from distreplay.agents.networks.encoders import relu_conv
 from distreplay.errors import InputError
 from distreplay.imports import call_path, shape_of
 from distreplay.rewards.videos import Size, resized
@@ -25,10 +26,7 @@ def network(size: Size, outputs: int) -> nn.Module:
     depth, (height, width) = 3, size
     while max(height, width) > 4:
         channels = min(max(2 * depth, 16), 64)
-        conv = nn.Conv2d(depth, channels, 3, stride=2, padding=1)
-        nn.init.kaiming_uniform_(conv.weight, nonlinearity="relu")
-        nn.init.zeros_(conv.get_parameter("bias"))
-        layers += [conv, nn.ReLU(inplace=True)]
+        layers += relu_conv(depth, channels, 3, stride=2, padding=1)
         depth, height, width = channels, -(-height // 2), -(-width // 2)
     head = nn.Linear(depth, 128), nn.ReLU(), nn.Linear(128, outputs)
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), *head)

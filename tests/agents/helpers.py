@@ -5,18 +5,12 @@ import torch
 from gymnasium import spaces
 
 from distreplay.agents import settings
+from distreplay.agents.algorithms.registry import ALGORITHMS
 from distreplay.agents.base import Transitions, Windows
 from distreplay.agents.build import build_agent
 from distreplay.spaces import Space
 
-SETTINGS = {
-    "dqn": settings.DQNSettings,
-    "sac": settings.SACSettings,
-    "td3": settings.TD3Settings,
-    "sunrise": settings.SunriseSettings,
-    "drq": settings.DrQSettings,
-    "ksl": settings.KSLSettings,
-}
+SETTINGS = {kind.name: kind for kind in ALGORITHMS}
 ENCODER = settings.EncoderSettings(channels=(4, 4), kernels=(3, 3), strides=(2, 2), latent=8)
 
 
@@ -50,7 +44,7 @@ class Case:
         obs, next_obs = self.draw(self.obs, rows), self.draw(self.obs, rows)
         return Transitions(obs, self.draw(self.action, rows)["action"], reward, next_obs, discount, weight)
 
-    def side(self, rows=8):
+    def aux(self, rows=8):
         if self.settings.side is None:
             return None
         k = self.settings.side.window
@@ -58,7 +52,7 @@ class Case:
         return Windows(obs, action, torch.ones(rows, k, dtype=torch.bool), torch.ones(rows))
 
     def update(self):
-        return self.agent.update(self.batch(), self.side())
+        return self.agent.update(self.batch(), self.aux())
 
     def _values(self, leaf, lead):
         shape = (*lead, *leaf.shape)

@@ -12,7 +12,7 @@ from torch import distributions
 from torch.testing import assert_close
 
 from distreplay.agents.adam import Adam
-from distreplay.agents.algorithms import sac
+from distreplay.agents.networks import heads
 from distreplay.agents.settings import SelfImitationSettings
 from tests.agents.helpers import SETTINGS, Case, changed, image, vector
 
@@ -117,9 +117,9 @@ def test_td3_delays_its_actor_and_clones_behaviour():
 @pytest.mark.parametrize("name", SETTINGS)
 def test_rows_of_weight_zero_teach_nothing(name):
     case = Case(name)
-    batch, side = masked(case, case.batch()), case.side()
+    batch, aux = masked(case, case.batch()), case.aux()
     before = case.agent.weights()
-    case.agent.update(replace(batch, weight=torch.zeros(8)), side and replace(side, weight=torch.zeros(8)))
+    case.agent.update(replace(batch, weight=torch.zeros(8)), aux and replace(aux, weight=torch.zeros(8)))
     assert not changed(before, case.agent.weights())
 
 
@@ -128,12 +128,12 @@ def test_a_loaded_state_goes_on_exactly(name):
     obs = spaces.Dict(camera=image(16, 20, 3), joints=vector(3, dtype=np.float64), gear=spaces.Discrete(4))
     first, second = (Case(name, obs, seed=seed, normalize=True) for seed in (0, 1))
     for _ in range(3):
-        first.agent.update(masked(first, first.batch()), first.side())
+        first.agent.update(masked(first, first.batch()), first.aux())
     second.agent.load_state(first.agent.state())
-    batch, side = masked(first, first.batch()), first.side()
+    batch, aux = masked(first, first.batch()), first.aux()
     for case in (first, second):
         torch.manual_seed(2)
-        case.agent.update(batch, side)
+        case.agent.update(batch, aux)
     assert not changed(first.agent.state(), second.agent.state())
 
 
@@ -167,7 +167,7 @@ def test_sunrise_weighs_backups_by_spread_and_acts_by_ucb():
     obs = batch.next_obs["obs"]
 
     torch.manual_seed(1)
-    actions = sac.squashed_sample(*sac.gaussian(agent.actor(obs)))[0].detach()
+    actions = heads.squashed_sample(*heads.gaussian(agent.actor(obs)))[0].detach()
     own = torch.stack([q_of(agent.target_critic, obs, actions[i]).view(2, 3, 32)[:, i].amin(0) for i in range(3)])
     torch.manual_seed(1)
     assert_close(
@@ -183,19 +183,19 @@ def test_sunrise_weighs_backups_by_spread_and_acts_by_ucb():
 
 def test_self_imitation_bootstraps_and_learns_only_from_better_returns():
     case = Case("sac", self_imitation=SelfImitationSettings(), temperature=1e-9)
-    agent, side = case.agent, case.batch(3)
+    agent, aux = case.agent, case.batch(3)
     agent.critic.start_at(1.0)
     agent.target_critic.start_at(-10.0)
-    side.extra = {"return_to_go": torch.tensor([4.0, 0.5, 4.0]), "final_discount": torch.tensor([0, 0, 0.5])}
-    side.final_obs = side.next_obs
-    mean, log_std = agent.actor(side.obs["obs"]).detach().chunk(2, 1)
+    aux.extra = {"return_to_go": torch.tensor([4.0, 0.5, 4.0]), "final_discount": torch.tensor([0, 0, 0.5])}
+    aux.final_obs = aux.next_obs
+    mean, log_std = agent.actor(aux.obs["obs"]).detach().chunk(2, 1)
     policy = distributions.TransformedDistribution(
         distributions.Normal(mean, log_std.exp()), distributions.TanhTransform()
     )
-    update = agent.update(case.batch(), side)
+    update = agent.update(case.batch(), aux)
     assert_close(update.side_priority, torch.tensor([3.0, 0, 0]))
-    assert_close(update.metrics["loss/imitation_critic"], 0.1 * 0.5 * 9 * side.weight[0] / 3)
-    assert_close(update.metrics["loss/imitation_actor"], -policy.log_prob(side.action)[0].sum() * side.weight[0])
+    assert_close(update.metrics["loss/imitation_critic"], 0.1 * 0.5 * 9 * aux.weight[0] / 3)
+    assert_close(update.metrics["loss/imitation_actor"], -policy.log_prob(aux.action)[0].sum() * aux.weight[0])
 
 
 def test_drq_averages_its_target_over_views():
@@ -211,16 +211,16 @@ def test_drq_averages_its_target_over_views():
 
 def test_ksl_sums_its_latent_loss_over_the_steps_in_the_mask():
     case = Case("ksl", augment=())
-    agent, side = case.agent, case.side(1)
+    agent, aux = case.agent, case.aux(1)
     drift(agent.momentum_encoder)
-    side.mask[0, 2] = False
-    frames = [agent.inputs.clean({"obs": side.obs["obs"][:, t]}) for t in range(4)]
+    aux.mask[0, 2] = False
+    frames = [agent.inputs.clean({"obs": aux.obs["obs"][:, t]}) for t in range(4)]
     latent, total = agent.encoder(frames[0]), 0
     for t in range(2):
-        latent = agent.transition(torch.cat([latent, side.action[:, t]], 1))
+        latent = agent.transition(torch.cat([latent, aux.action[:, t]], 1))
         true = agent.momentum_projection(agent.momentum_encoder(frames[t + 1]))
         total += 2 - 2 * torch.cosine_similarity(agent.prediction(agent.projection(latent)), true)[0]
-    assert_close(agent.latent_loss(side), total)
+    assert_close(agent.latent_loss(aux), total)
 
 
 def test_an_image_reaches_the_network_the_same_in_either_layout():
@@ -242,6 +242,6 @@ def test_an_update_runs_on_the_gpu(name):
         return None if value is None else value.cuda()
 
     case = Case(name)
-    parts = [part and type(part)(**move(vars(part))) for part in (masked(case, case.batch()), case.side())]
+    parts = [part and type(part)(**move(vars(part))) for part in (masked(case, case.batch()), case.aux())]
     errors = case.agent.cuda().update(*parts).td_error
     assert errors.is_cuda and errors.isfinite().all()

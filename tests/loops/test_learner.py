@@ -55,7 +55,7 @@ def test_updates_of_one_phase_are_the_same_work_and_read_nothing_back(name):
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
     assert all(parameter.is_meta for parameter in before)
-    batches = each_tensor(lambda x: x.to("meta"), (masked(case, case.batch()), case.side()))
+    batches = each_tensor(lambda x: x.to("meta"), (masked(case, case.batch()), case.aux()))
     work, random = {}, torch.get_rng_state()
     for update in range(10):
         phase = agent.phase()

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.q_agent import QAgent
 from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.inputs import Packed
+from distreplay.agents.networks.heads import dueling
 from distreplay.agents.networks.torsos import MLP
-from distreplay.agents.preprocessing.inputs import Packed
-from distreplay.agents.settings import DQNSettings
 from distreplay.spaces import Space
 
 
@@ -25,10 +26,10 @@ class DQN(QAgent):
 
     @torch.no_grad()
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
-        """The greedy action either way: random actions are the worker's to take."""
+        """Return the greedy action, also when exploring: the worker adds the ε-greedy random actions."""
         return self.all_q(self.critic, self.encoder(self.inputs.clean(obs))).argmax(1) + self.start
 
-    def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
         target = self.target(batch, next_obs)
         q = self.q(self.encoder(obs), batch.action)
@@ -39,11 +40,7 @@ class DQN(QAgent):
 
     def all_q(self, critic: MLP, features: Tensor) -> Tensor:
         """The value (B, actions) of every action."""
-        out = critic(features)
-        if not self.settings.dueling:
-            return out
-        value, advantage = out.split([1, out.shape[1] - 1], 1)
-        return advantage + (value - advantage.mean(1, keepdim=True))
+        return dueling(critic(features)) if self.settings.dueling else critic(features)
 
     def q(self, features: Tensor, action: Tensor) -> Tensor:
         return self.all_q(self.critic, features).gather(1, action.long().reshape(-1, 1) - self.start).T

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import torch
 
+from distreplay.agents.algorithms.drq_settings import ViewSettings
 from distreplay.agents.algorithms.sac import SAC
 from distreplay.agents.base import Transitions, Update, Windows
-from distreplay.agents.settings import ViewSettings
 
 
 class DrQ(SAC):
     settings: ViewSettings
 
-    def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         rows, views = len(batch.reward), self.settings.loss_views
         obs, next_obs = self.inputs.augmented(batch, views, self.settings.target_views)
         with torch.no_grad():

@@ -5,14 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from distreplay.agents.adam import Adam
-from distreplay.agents.algorithms.q_agent import values
-from distreplay.agents.algorithms.sac import SAC, gaussian, squashed_log_prob
+from distreplay.agents.adam import Adam, trainable
+from distreplay.agents.algorithms.sac import SAC
+from distreplay.agents.algorithms.sac_settings import SACSettings, SelfImitationSettings
 from distreplay.agents.base import Obs, Transitions, Update, Windows
-from distreplay.agents.networks.torsos import trainable
+from distreplay.agents.networks.heads import gaussian, q_values, squashed_log_prob
 from distreplay.agents.prior.file import Prior
 from distreplay.agents.prior.mixture import Mixture
-from distreplay.agents.settings import SACSettings, SelfImitationSettings
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 
@@ -40,11 +39,11 @@ class GuidedSAC(SAC):
             action = action.where(from_prior[:, None], self.propose(features, explore))
         return self.actions.to_env(action)
 
-    def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         mixture, imitation = self.mixture, self.settings.self_imitation
         rows = len(batch.reward)
         drawn = mixture.draw(batch.needed("past_actions", "agent.prior"), rows) if mixture else None
-        advantage, critic_loss, actor_loss = self.imitate(imitation, side) if imitation else (None,) * 3
+        advantage, critic_loss, actor_loss = self.imitate(imitation, aux) if imitation else (None,) * 3
 
         obs, next_obs = self.inputs.augmented(batch)
         target = self.target(batch, next_obs)
@@ -52,42 +51,42 @@ class GuidedSAC(SAC):
         q = self.q(features, batch.action)
         loss = self.fit_critic(q, target, batch.weight, critic_loss)
         if mixture:
-            mixture.notice(self.team.mean(batch.reward.abs().sum()))
+            mixture.observe_reward(self.team.mean(batch.reward.abs().sum()))
         if self.due(self.settings.actor_every):
             features = features.detach()
             value = self.improve_policy(features, batch.weight, actor_loss)
             if mixture and drawn is not None:
                 with torch.no_grad():
-                    gain = values(self.critic, features, drawn).amin(0) - value
+                    gain = q_values(self.critic, features, drawn).amin(0) - value
                 self.fit_mixing(mixture, features, gain * batch.weight)
         update = self.finish(q, target, loss)
         update.side_priority = advantage
         return update
 
     def imitate(
-        self, settings: SelfImitationSettings, side: Transitions | Windows | None
+        self, settings: SelfImitationSettings, aux: Transitions | Windows | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The advantage (B,) of each step of the side batch, and the losses of the critics and the actor."""
+        """The advantage (B,) of each step of the auxiliary batch, and the losses of the critics and the actor."""
         user = "agent.self_imitation"
-        if not isinstance(side, Transitions) or side.final_obs is None:
-            raise InputError(f"{user} needs Transitions with final_obs as its side batch.")
+        if not isinstance(aux, Transitions) or aux.final_obs is None:
+            raise InputError(f"{user} needs Transitions with final_obs as its auxiliary batch.")
         with torch.no_grad():
-            beyond = side.needed("final_discount", user) * self.next_value(self.inputs.clean(side.final_obs))
-            achieved = (side.needed("return_to_go", user) + beyond).float()
-        features = self.encoder(self.inputs.pack([self.inputs.augment(side.obs)]))
-        action = self.actions.from_env(side.action)
-        shortfall = (achieved - values(self.critic, features, action)).relu()  # (critics, B)
+            beyond = aux.needed("final_discount", user) * self.next_value(self.inputs.clean(aux.final_obs))
+            achieved = (aux.needed("return_to_go", user) + beyond).float()
+        features = self.encoder(self.inputs.pack([self.inputs.augment(aux.obs)]))
+        action = self.actions.from_env(aux.action)
+        shortfall = (achieved - q_values(self.critic, features, action)).relu()  # (critics, B)
         advantage = shortfall.detach().mean(0)
         log_prob = squashed_log_prob(*gaussian(self.actor(features.detach())), action)
-        critic_loss = (shortfall.square() * side.weight).mean() * (settings.critic_weight / 2)
-        actor_loss = (log_prob * (advantage * side.weight)).mean() * -settings.actor_weight
+        critic_loss = (shortfall.square() * aux.weight).mean() * (settings.critic_weight / 2)
+        actor_loss = (log_prob * (advantage * aux.weight)).mean() * -settings.actor_weight
         self.metrics["loss/imitation_critic"] = critic_loss.detach()
         self.metrics["loss/imitation_actor"] = actor_loss.detach()
         self.metrics["agent/advantage"] = advantage.mean()
         return advantage, critic_loss, actor_loss
 
     def fit_mixing(self, mixture: Mixture, features: Tensor, gain: Tensor) -> None:
-        """A step up λ·Q(s, prior's action) + (1 - λ)·Q(s, policy's), given the difference of the two."""
+        """Raise λ·Q(s, prior's action) + (1 - λ)·Q(s, policy's action). `gain` is the first Q minus the second."""
         weight = mixture.weight(features)
         self.optimizers["mixing"].minimize(-(weight * gain).mean() * mixture.rewarded)
         self.metrics["agent/mixing"] = weight.detach().mean()

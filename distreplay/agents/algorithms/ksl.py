@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distreplay.agents.adam import Adam
+from distreplay.agents.adam import Adam, trainable
 from distreplay.agents.algorithms.drq import DrQ
+from distreplay.agents.algorithms.ksl_settings import KSLSettings
 from distreplay.agents.base import Transitions, Update, Windows
-from distreplay.agents.networks.torsos import MLP, TargetNetworks, trainable
-from distreplay.agents.settings import KSLSettings
+from distreplay.agents.networks.targets import TargetNetworks
+from distreplay.agents.networks.torsos import MLP
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 
@@ -34,10 +35,10 @@ class KSL(DrQ):
             settings.grad_clip,
         )
 
-    def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
-        if not isinstance(side, Windows):
-            raise InputError(f"ksl needs Windows of {self.settings.window} steps as its side batch.")
-        loss = self.latent_loss(side)
+    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+        if not isinstance(aux, Windows):
+            raise InputError(f"ksl needs Windows of {self.settings.window} steps as its auxiliary batch.")
+        loss = self.latent_loss(aux)
         self.optimizers["latent"].minimize(loss)
         self.momentum.move(self.settings.momentum)
         self.metrics["loss/latent"] = loss.detach()

@@ -1,4 +1,4 @@
-"""What every agent that learns a Q function has: inputs, an encoder, a critic, and their targets."""
+"""Base classes of the agents that learn a Q function: inputs, an encoder, a critic, and their target networks."""
 
 from __future__ import annotations
 
@@ -10,23 +10,27 @@ import torch
 from torch import Tensor
 
 from distreplay.agents.actions import BoxActions
-from distreplay.agents.adam import Adam
+from distreplay.agents.adam import Adam, trainable
+from distreplay.agents.algorithms.common_settings import ActorCriticSettings, AgentSettings
+from distreplay.agents.augment.pipeline import Augment
 from distreplay.agents.base import Agent, Transitions, Update
-from distreplay.agents.networks.torsos import MLP, Encoder, OwnEncoder, TargetNetworks, trainable
-from distreplay.agents.preprocessing.inputs import Inputs, Packed
-from distreplay.agents.settings import ActorCriticSettings, AgentSettings
+from distreplay.agents.inputs import Inputs, Packed
+from distreplay.agents.networks.encoders import Encoder, OwnEncoder
+from distreplay.agents.networks.heads import q_values
+from distreplay.agents.networks.targets import TargetNetworks
+from distreplay.agents.networks.torsos import MLP
 from distreplay.spaces import Space
 
 
 class QAgent(Agent):
-    """A subclass gives `q`, `next_value`, `act` and `update`. Only the critic's loss trains the encoder."""
+    """A subclass implements `q`, `next_value`, `act` and `update`. Only the critic's loss trains the encoder."""
 
     critic_parts: ClassVar[tuple[str, ...]] = ("target_encoder", "target_critic")
 
     def __init__(self, settings: AgentSettings, obs: Space, make_critic: Callable[[int], MLP]) -> None:
         super().__init__()
         self.settings = settings
-        self.inputs = Inputs(settings, obs)
+        self.inputs = Inputs(Augment(settings.augment, obs, settings.image_layout, settings.images), settings.normalize)
         self.encoder = (
             OwnEncoder(settings.encoder.name, settings.encoder.args, self.inputs.shapes)
             if settings.encoder.name
@@ -97,22 +101,17 @@ class ActorCritic(QAgent):
         self.optimizers["actor"] = Adam(trainable(self.actor), settings.actor_lr or settings.lr, settings.grad_clip)
 
     def q(self, features: Tensor, action: Tensor) -> Tensor:
-        return values(self.critic, features, self.actions.from_env(action))
+        return q_values(self.critic, features, self.actions.from_env(action))
 
     def fit_critic(self, q: Tensor, target: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
-        """A step on the weighted squared error of `q` (..., B), which it returns, `plus` another loss."""
+        """Take a step on the weighted squared error of `q` (..., B), and return that. `plus` is a loss to add."""
         error = q - target
         loss = (error * error * weight).mean()
         self.optimizers["critic"].minimize(loss if plus is None else loss + plus)
         return loss
 
     def fit_actor(self, losses: Tensor, weight: Tensor, plus: Tensor | None = None) -> None:
-        """A step on each row's loss (..., B), weighted, `plus` another loss."""
+        """Take a step on the weighted mean of the rows' `losses` (..., B). `plus` is a loss to add."""
         loss = (losses * weight).mean()
         self.optimizers["actor"].minimize(loss if plus is None else loss + plus)
         self.metrics["loss/actor"] = loss.detach()
-
-
-def values(critic: MLP, features: Tensor, unit_action: Tensor) -> Tensor:
-    """Each critic's value (critics, B) of actions in -1..1."""
-    return critic(torch.cat([features, unit_action], 1)).squeeze(2)

@@ -5,43 +5,16 @@ from __future__ import annotations
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distreplay.agents.adam import Adam
-from distreplay.agents.algorithms.q_agent import ActorCritic, values
+from distreplay.agents.algorithms.q_agent import ActorCritic
+from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.base import Obs, Transitions, Update, Windows
-from distreplay.agents.preprocessing.inputs import Packed
-from distreplay.agents.settings import SoftSettings
+from distreplay.agents.inputs import Packed
+from distreplay.agents.networks.heads import gaussian, q_values, squashed_sample
+from distreplay.agents.networks.torsos import MLP
 from distreplay.spaces import Space
-
-LOG_STD_RANGE = (-10.0, 2.0)
-EDGE = 0.995  # a stored action nearer its bound is read as this: the bound itself has no density
-
-
-def gaussian(out: Tensor) -> tuple[Tensor, Tensor]:
-    """An actor's output (..., 2·A) as the mean and log deviation of its Gaussian."""
-    mean, log_std = out.chunk(2, -1)
-    return mean, F.hardtanh(log_std, *LOG_STD_RANGE)
-
-
-def squashed_sample(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
-    """A reparametrised draw tanh(u), and its log density summed over the last axis."""
-    noise = torch.randn_like(log_std)
-    u = torch.addcmul(mean, log_std.exp(), noise)
-    return u.tanh(), _log_density(u, noise, log_std)
-
-
-def squashed_log_prob(mean: Tensor, log_std: Tensor, action: Tensor) -> Tensor:
-    """The log density of given actions in -1..1, summed over the last axis."""
-    u = action.clamp(-EDGE, EDGE).atanh()
-    return _log_density(u, (u - mean) / log_std.exp(), log_std)
-
-
-def _log_density(u: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
-    # log(1 - tanh²u) = 2·(log 2 - u - softplus(-2u)), which stays finite where tanh rounds to 1.
-    fixed = noise.square().mul_(-0.5).sub_(0.5 * math.log(2 * math.pi) + 2 * math.log(2))
-    return (fixed - log_std).add(u + F.softplus(-2 * u), alpha=2).sum(-1)
 
 
 class SAC(ActorCritic):
@@ -67,7 +40,7 @@ class SAC(ActorCritic):
             u = torch.addcmul(u, log_std.exp_(), torch.randn_like(log_std))
         return u.tanh()
 
-    def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
         target = self.target(batch, next_obs)
         features = self.encoder(obs)
@@ -78,17 +51,22 @@ class SAC(ActorCritic):
         return self.finish(q, target, loss)
 
     def improve_policy(self, features: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
-        """A step for the actor, and one for the temperature. Returns Q (B,) of the policy's actions."""
+        """Take a step for the actor and one for the temperature. Returns Q (..., B) of the policy's actions."""
         temperature = self.log_temperature.exp()
         action, log_prob = self.sample(features)
-        value = values(self.critic, features, action).min(0).values
+        value = self.policy_values(self.critic, features, action).min(0).values
         self.fit_actor(temperature * log_prob - value, weight, plus)
 
         # The loss log(temperature) · (entropy - target) is linear, so its gradient needs no autograd.
         entropy = -log_prob.detach()
-        self.optimizers["temperature"].step([((entropy - self.target_entropy) * weight).mean()])
-        self.metrics.update({"agent/temperature": temperature, "agent/entropy": entropy.mean()})
+        gradient = ((entropy - self.target_entropy) * weight).mean(-1)
+        self.optimizers["temperature"].step([gradient.view_as(temperature)])
+        self.metrics.update({"agent/temperature": temperature.mean(), "agent/entropy": entropy.mean()})
         return value.detach()
+
+    def policy_values(self, critic: MLP, features: Tensor, unit_action: Tensor) -> Tensor:
+        """Each critic's value (critics, B) of the actions that `sample` drew."""
+        return q_values(critic, features, unit_action)
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Actions in -1..1 from the policy, and their log densities (B,)."""
@@ -96,5 +74,5 @@ class SAC(ActorCritic):
 
     def next_value(self, next_obs: Packed) -> Tensor:
         action, log_prob = self.sample(self.encoder(next_obs))
-        q = values(self.target_critic, self.target_encoder(next_obs), action).amin(0)
+        q = q_values(self.target_critic, self.target_encoder(next_obs), action).amin(0)
         return q.addcmul_(log_prob, self.log_temperature.exp(), value=-1)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from distreplay.agents.algorithms.q_agent import values
 from distreplay.agents.algorithms.sac import SAC
+from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
 from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.inputs import Packed
+from distreplay.agents.networks.heads import q_values
 from distreplay.agents.networks.torsos import MLP
-from distreplay.agents.preprocessing.inputs import Packed
-from distreplay.agents.settings import SunriseSettings
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 
@@ -31,7 +31,7 @@ class Sunrise(SAC):
         if not explore:
             return self.actions.to_env(proposals.mean(0))
         members, rows, _ = proposals.shape
-        q = values(self.critic, features.repeat(members, 1), proposals.flatten(0, 1))
+        q = q_values(self.critic, features.repeat(members, 1), proposals.flatten(0, 1))
         q = q.view(-1, members, members, rows).mean(0)  # by judge, proposal and row
         best = q.mean(0).add_(_spread(q), alpha=self.settings.ucb).argmax(0)
         return self.actions.to_env(proposals[best, torch.arange(rows, device=best.device)])
@@ -42,7 +42,7 @@ class Sunrise(SAC):
         q = self.q(self.encoder(self.inputs.clean(batch.obs)), batch.action)
         return (q.view(-1, *target.shape) - target).abs_().mean((0, 1))
 
-    def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         mask = self._mask(batch)
         obs, next_obs = self.inputs.augmented(batch)
         target, confidence = self.backups(batch, next_obs)
@@ -52,10 +52,10 @@ class Sunrise(SAC):
         own = mask.gather(1, rows).float()
         weight = own * batch.weight[rows] * rows.shape[1] / self.team.mean(own.sum(1, keepdim=True)).clamp_(min=1e-8)
         features, target = _pick(self.encoder(obs), rows), target.gather(1, rows)
-        q = self.own_values(self.critic, features, _pick(self.actions.from_env(batch.action), rows))
+        q = self.policy_values(self.critic, features, _pick(self.actions.from_env(batch.action), rows))
         loss = self.fit_critic(q, target, weight * confidence[rows])
         if self.due(self.settings.actor_every):
-            self.improve_members(features.detach(), weight)
+            self.improve_policy(features.detach(), weight)
 
         self.metrics["agent/backup_weight"] = confidence.mean()
         update = self.finish(q, target, loss)
@@ -68,23 +68,12 @@ class Sunrise(SAC):
         """Each member's target (N, B), and the weight (B,) of each row's Bellman errors."""
         action, log_prob = self.sample(self.encoder(next_obs))
         features = self.target_encoder(next_obs).expand(len(action), -1, -1)
-        q = self.own_values(self.target_critic, features, action).amin(0)
+        q = self.policy_values(self.target_critic, features, action).amin(0)
         confidence = _spread(q).mul_(-self.settings.backup_temperature).sigmoid_().add_(0.5)
         q.addcmul_(log_prob, self.log_temperature.exp(), value=-1)
         return torch.addcmul(batch.reward, batch.discount, q), confidence
 
-    def improve_members(self, features: Tensor, weight: Tensor) -> None:
-        """A step for each actor and each temperature, on features (N, R, F) with weights (N, R)."""
-        temperature = self.log_temperature.exp()
-        action, log_prob = self.sample(features)
-        value = self.own_values(self.critic, features, action).min(0).values
-        self.fit_actor(temperature * log_prob - value, weight)
-
-        entropy = -log_prob.detach()
-        self.optimizers["temperature"].step([((entropy - self.target_entropy) * weight).mean(1, True)])
-        self.metrics.update({"agent/temperature": temperature.mean(), "agent/entropy": entropy.mean()})
-
-    def own_values(self, critic: MLP, features: Tensor, unit_action: Tensor) -> Tensor:
+    def policy_values(self, critic: MLP, features: Tensor, unit_action: Tensor) -> Tensor:
         """The values (C, N, R) that each member's critics give to its own rows (N, R, ...)."""
         critics = self.settings.critics
         inputs = torch.cat([features, unit_action], 2)

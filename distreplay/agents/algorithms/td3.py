@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from distreplay.agents.algorithms.q_agent import ActorCritic, values
+from distreplay.agents.algorithms.q_agent import ActorCritic
+from distreplay.agents.algorithms.td3_settings import TD3Settings
 from distreplay.agents.base import Obs, Transitions, Update, Windows
-from distreplay.agents.preprocessing.inputs import Packed
-from distreplay.agents.settings import TD3Settings
+from distreplay.agents.inputs import Packed
+from distreplay.agents.networks.heads import q_values
 from distreplay.spaces import Space
 
 
@@ -27,7 +28,7 @@ class TD3(ActorCritic):
             action.add_(torch.randn_like(action), alpha=self.settings.explore_noise)
         return self.actions.to_env(action)
 
-    def update(self, batch: Transitions, side: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
         target = self.target(batch, next_obs)
         features = self.encoder(obs)
@@ -53,4 +54,4 @@ class TD3(ActorCritic):
         action = self.target_actor(features).tanh_()
         limit = self.settings.target_noise_clip
         noise = torch.randn_like(action).mul_(self.settings.target_noise).clamp_(-limit, limit)
-        return values(self.target_critic, features, action.add_(noise).clamp_(-1, 1)).amin(0)
+        return q_values(self.target_critic, features, action.add_(noise).clamp_(-1, 1)).amin(0)

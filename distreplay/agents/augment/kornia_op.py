@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import kornia.augmentation
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from distreplay.agents.augment.ops import Op
-from distreplay.agents.augment.spec import BUILT_IN
+from distreplay.agents.augment.spec import BUILT_IN, Step, label
 from distreplay.agents.preprocessing.images import Image
 from distreplay.agents.preprocessing.pixels import as_float, stacked
 from distreplay.checks import suggestion
@@ -55,7 +55,7 @@ class Kornia(Op):
         return result.view(x.shape)
 
     def probe(self, image: Image) -> None:
-        """Refuse what fails on this image, leaving the random state as it was."""
+        """Raise InputError if the augmentation fails on images like this one. The random state is left as it was."""
         try:
             with torch.random.fork_rng(devices=[]):
                 # Enough rows that an augmentation with a low `p` is still likely to run.
@@ -65,6 +65,17 @@ class Kornia(Op):
                 f"It fails on {image.size[0]}×{image.size[1]} pictures of {self.colours} channels: "
                 f"{_brief(error)}. Change its args, or remove it."
             ) from None
+
+
+def check_kornia(steps: Sequence[Step]) -> None:
+    """Run each kornia step on a dummy batch, and raise InputError for one that fails."""
+    for index, step in enumerate(steps):
+        if step.entry.is_kornia:
+            try:
+                for image in step.images.values():
+                    Kornia(step.entry.name, step.entry.args, image.colours).probe(image)
+            except InputError as error:
+                raise InputError(f"{label(index, step.entry)}: {error}") from None
 
 
 def _brief(error: Exception) -> str:

@@ -24,14 +24,14 @@ class Op:
         return self.apply(x, self.draw(x) if draw is None else draw)
 
     def draw(self, x: Tensor) -> Any:
-        """The random part, for each row of `x`."""
+        """Sample the random parameters for each row of `x`."""
         raise NotImplementedError
 
     def apply(self, x: Tensor, draw: Any) -> Tensor:
         raise NotImplementedError
 
     def clean(self, x: Tensor) -> Tensor:
-        """`x` with no randomness, at the size that `apply` gives: what an acting agent sees."""
+        """Return `x` at the size that `apply` gives, with no randomness. An acting agent sees this."""
         return x
 
 
@@ -109,13 +109,7 @@ class Noise(NoiseArgs, Op):
         return x + draw
 
 
-OPS: dict[str, type[Op]] = {
-    "shift": Shift,
-    "crop": Crop,
-    "translate": Translate,
-    "scale": Scale,
-    "noise": Noise,
-}
+OPS: dict[str, type[Op]] = {"shift": Shift, "crop": Crop, "translate": Translate, "scale": Scale, "noise": Noise}
 
 
 def _per_row(x: Tensor) -> tuple[int, ...]:
@@ -132,7 +126,7 @@ def _offsets(x: Tensor, down: int, right: int) -> Tensor:
 
 
 def _windows(x: Tensor, corner: Tensor, height: int, width: int) -> Tensor:
-    """From each row of `x`, the window at its corner: one gather from a view of all windows."""
+    """Cut a window out of each row of `x` at that row's `corner`, with one gather from a view of all windows."""
     every = stacked(x).unfold(2, height, 1).unfold(3, width, 1).permute(0, 2, 3, 1, 4, 5)
     chosen = every[torch.arange(len(x), device=x.device), corner[:, 0], corner[:, 1]]
     return chosen.reshape(*x.shape[:-2], height, width)

@@ -38,7 +38,7 @@ class Augment:
         self.steps, self.images = plan(entries, self.space, find_images(self.space, image_layout, images))
 
     def __call__(self, batch: Batch) -> Batch:
-        """One random view."""
+        """Return one randomly augmented view of the batch."""
         if isinstance(batch, Tensor):
             return self({self.space.root: batch})[self.space.root]
         return self.together([batch])[0]
@@ -58,7 +58,7 @@ class Augment:
         return obs
 
     def together(self, moments: Sequence[Obs]) -> list[Obs]:
-        """A view of each of several moments of the same rows, such as obs and next_obs.
+        """Augment several observations of the same rows, such as obs and next_obs.
 
         A `shared` entry makes one draw for all of them; any other makes one for each.
         """
@@ -78,7 +78,7 @@ class Augment:
 
     @cached_property
     def _work(self) -> list[tuple[Step, list[str], Op]]:
-        """Built at first use, so that a process that only acts never imports kornia."""
+        """Each step's groups of leaves with their op. It is lazy, so that acting never imports kornia."""
         return [(step, keys, _op(step, keys)) for step in self.steps for keys in step.groups]
 
 

@@ -13,7 +13,7 @@ from distreplay.imports import call_path, shape_of
 
 
 class PluginOp(Op):
-    """Its draw is a seed of torch's generators, so tensors that share a draw get the same random numbers."""
+    """Runs a user's function. Its draw is a seed for torch, so tensors that share one get the same random numbers."""
 
     def __init__(self, entry: AugmentSettings, on_images: bool) -> None:
         self._what, self._on_images = f"agent.augment {entry.name}", on_images

@@ -120,8 +120,12 @@ class AugmentSettings:
             raise InputError("keys is empty, so the augmentation applies to nothing. Leave it out for all.")
         self.parsed()
 
+    @property
+    def is_kornia(self) -> bool:
+        return self.name not in BUILT_IN and ":" not in self.name
+
     def parsed(self) -> Args:
-        """The arguments, checked. Those of a kornia class are checked later, by running it."""
+        """Check and return the arguments. Those of a kornia class are checked later, by running it."""
         if self.name not in BUILT_IN:
             return Args()
         known = {item.name: item for item in fields(BUILT_IN[self.name])}
@@ -156,7 +160,7 @@ class Step:
 def plan(
     entries: Sequence[AugmentSettings], obs: Space, images: Mapping[str, Image]
 ) -> tuple[list[Step], dict[str, Image]]:
-    """The steps of a list of entries, and the images as they come out of the last one."""
+    """Work out which leaves each entry changes. Returns the steps, and the images with their sizes after the last."""
     images = dict(images)
     states = [p for p, leaf in obs.leaves.items() if leaf.dtype.kind == "f" and p not in images]
     steps = []
@@ -173,19 +177,6 @@ def plan(
             raise InputError(f"{label(index, entry)}: {error}") from None
         steps.append(Step(entry, list(by_size(chosen).values()) or [keys], chosen))
     return steps, images
-
-
-def check_kornia(steps: Sequence[Step]) -> None:
-    """Try each kornia step on a dummy batch. Loads torch and kornia only if there is one."""
-    for index, step in enumerate(steps):
-        if step.entry.name not in BUILT_IN and ":" not in step.entry.name:
-            from distreplay.agents.augment.kornia_op import Kornia
-
-            try:
-                for image in step.images.values():
-                    Kornia(step.entry.name, step.entry.args, image.colours).probe(image)
-            except InputError as error:
-                raise InputError(f"{label(index, step.entry)}: {error}") from None
 
 
 def label(index: int, entry: AugmentSettings) -> str:

@@ -1,1 +1,1 @@
-"""From stored observations to a network's inputs."""
+"""Reading the leaves of an observation as images or as vectors."""

@@ -1,4 +1,4 @@
-"""Which leaves of an observation are images, and how their axes lie. Loads no torch."""
+"""Finding the leaves of an observation that are images, and the order of their axes. Loads no torch."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def find_images(obs: Space, layout: ImageLayout = "auto", names: Collection[str]
 
 
 def by_size(images: Mapping[str, Image]) -> dict[tuple[int, int], list[str]]:
-    """The paths of each size. Images of one size share an encoder, and every random draw."""
+    """Group the images' paths by height and width. Images of one size share an encoder, and every random draw."""
     groups: dict[tuple[int, int], list[str]] = {}
     for path, image in images.items():
         groups.setdefault(image.size, []).append(path)

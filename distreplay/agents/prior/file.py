@@ -24,7 +24,7 @@ REFIT = "Make one with `distreplay fit-prior`."
 
 
 def flow_width(actions: int) -> int:
-    """The dimensions of the flow over this many action dimensions: a coupling needs two."""
+    """How many dimensions the flow has for this many action dimensions. A coupling layer needs at least two."""
     return max(actions, 2)
 
 
@@ -32,25 +32,13 @@ def flow_width(actions: int) -> int:
 class Prior:
     """A flow over actions scaled to -1..1, so it also serves an env whose bounds differ from the data's."""
 
-    meta: dict[str, Any]  # JSON: format, history, action_shape, low, high, layers, hidden
+    history: int  # h: how many past actions it reads
+    action_shape: tuple[int, ...]
+    low: Any  # the bounds of the data's actions, as nested lists
+    high: Any
+    layers: int  # the flow's affine layers
+    hidden: tuple[int, ...]  # the hidden widths of each layer's network
     arrays: dict[str, np.ndarray]  # the flow's weights
-
-    @property
-    def history(self) -> int:
-        """h: how many past actions it reads."""
-        return self.meta["history"]
-
-    @property
-    def action_shape(self) -> tuple[int, ...]:
-        return tuple(self.meta["action_shape"])
-
-    @property
-    def layers(self) -> int:
-        return self.meta["layers"]
-
-    @property
-    def hidden(self) -> tuple[int, ...]:
-        return tuple(self.meta["hidden"])
 
     def check(self, action: Space) -> None:
         """Raise InputError unless it was fitted to actions of this shape."""
@@ -62,10 +50,11 @@ class Prior:
 
 
 def write_prior(path: str | Path, prior: Prior) -> None:
-    """Write one safetensors file, whole or not at all."""
+    """Write the prior as one safetensors file, atomically."""
     path = Path(path)
     arrays = {name: np.ascontiguousarray(array) for name, array in prior.arrays.items()}
-    data = safetensors.numpy.save(arrays, metadata={META_KEY: json.dumps(prior.meta)})
+    meta = {"format": FORMAT} | {name: value for name, value in vars(prior).items() if name != "arrays"}
+    data = safetensors.numpy.save(arrays, metadata={META_KEY: json.dumps(meta)})
     try:
         make_folder(path.parent)
         replace_file(path, data)
@@ -81,8 +70,11 @@ def read_prior(path: str | Path) -> Prior:
         with safetensors.safe_open(path, framework="numpy") as file:
             meta = json.loads((file.metadata() or {})[META_KEY])
             if meta["format"] <= FORMAT:
-                names = file.keys()
-                return _checked(Prior(meta, {name: file.get_tensor(name) for name in names}))
+                names, shape, hidden = file.keys(), tuple(meta["action_shape"]), tuple(meta["hidden"])
+                arrays = {name: file.get_tensor(name) for name in names}
+                return _checked(
+                    Prior(meta["history"], shape, meta["low"], meta["high"], meta["layers"], hidden, arrays)
+                )
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise InputError(f"{path} is damaged, or is not an action prior: {cause}. {REFIT}") from None

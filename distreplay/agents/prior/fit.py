@@ -11,9 +11,8 @@ from torch import Tensor
 
 from distreplay.agents.actions import BoxActions
 from distreplay.agents.adam import Adam
-from distreplay.agents.prior.file import FORMAT, Prior
+from distreplay.agents.prior.file import Prior
 from distreplay.agents.prior.flow import Flow
-from distreplay.agents.settings.algorithms import LARGEST_BOUND
 from distreplay.checks import whole
 from distreplay.errors import InputError
 from distreplay.spaces import Leaf, Space
@@ -47,7 +46,8 @@ def fit_prior(
     whole("history", history)
     whole("updates", updates)
     whole("seed", seed, least=0)
-    leaf = _bounded_box(action)
+    if action.tree["kind"] != "box" or not (leaf := action.leaves[action.root]).bounded:
+        raise InputError(f"A prior needs Box actions with finite bounds, not {action}. Use another dataset.")
     episodes = [_rows(episode, index, leaf, history) for index, episode in enumerate(actions)]
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
@@ -65,28 +65,12 @@ def fit_prior(
             scored = rows[torch.randperm(len(rows))[:SCORED_ROWS]]
             report[f"{name}_log_likelihood"] = _log_likelihood(flow, scored).item()
             report[f"{name}_steps"] = len(rows)
-    meta = {
-        "format": FORMAT,
-        "history": int(history),
-        "action_shape": list(leaf.shape),
-        "low": leaf.low.tolist(),
-        "high": leaf.high.tolist(),
-        "layers": LAYERS,
-        "hidden": list(HIDDEN),
-    }
-    return Prior(meta, {name: x.numpy().copy() for name, x in flow.state_dict().items()}), report
-
-
-def _bounded_box(action: Space) -> Leaf:
-    if action.tree["kind"] == "box":
-        leaf = action.leaves[action.root]
-        if (np.abs([leaf.low, leaf.high]) < LARGEST_BOUND).all():
-            return leaf
-    raise InputError(f"A prior needs Box actions with finite bounds, not {action}. Use another dataset.")
+    arrays = {name: x.numpy().copy() for name, x in flow.state_dict().items()}
+    return Prior(int(history), leaf.shape, leaf.low.tolist(), leaf.high.tolist(), LAYERS, HIDDEN, arrays), report
 
 
 def _rows(episode: np.ndarray, index: int, leaf: Leaf, history: int) -> Tensor:
-    """(T, h+1, A) in -1..1: each action, after the h before it."""
+    """Return an episode's training rows (T, h+1, A) in -1..1: the h past actions, then the action itself."""
     episode = np.asarray(episode, np.float64)
     if episode.ndim == 0 or episode.shape[1:] != leaf.shape:
         raise InputError(

@@ -33,14 +33,14 @@ class Flow(nn.Module):
 
     @classmethod
     def frozen(cls, prior: Prior) -> Flow:
-        """The prior's flow. Torch's generator is left as it was."""
+        """Build a prior's flow, with its weights frozen. Torch's generator is left as it was."""
         with torch.random.fork_rng(devices=[]):
             flow = cls(math.prod(prior.action_shape), prior.history, prior.layers, prior.hidden)
         flow.load_state_dict({name: torch.tensor(array) for name, array in prior.arrays.items()})
         return flow.requires_grad_(False)
 
     def log_prob(self, action: Tensor, past: Tensor) -> Tensor:
-        """The log density (B,) of actions (B, A) after (B, h·A). For A = 1, a draw of a lower bound on it."""
+        """The log density (B,) of actions (B, A) given past ones (B, h·A). For A = 1 it is a noisy lower bound."""
         companion = action.new_empty(len(action), self.width - self.actions).normal_()
         x, log_det = torch.cat([action, companion], 1), action.new_zeros(())
         for net, moved in zip(self.nets, self.moved, strict=True):
@@ -50,7 +50,7 @@ class Flow(nn.Module):
         return log_det - squares / 2 - self.actions * math.log(2 * math.pi) / 2
 
     def sample(self, past: Tensor) -> Tensor:
-        """Actions (B, A) after (B, h·A). What falls beyond a bound lands on it."""
+        """Sample actions (B, A) given the past actions (B, h·A), and clip them to -1..1."""
         x = torch.randn(len(past), self.width, device=past.device)
         for net, moved in zip(self.nets[::-1], self.moved.unbind()[::-1], strict=True):
             shift, log_scale = _affine(net, moved, x, past)

@@ -11,7 +11,7 @@ from distreplay.agents.actions import BoxActions
 from distreplay.agents.networks.torsos import MLP
 from distreplay.agents.prior.file import Prior
 from distreplay.agents.prior.flow import Flow
-from distreplay.agents.settings import PriorSettings
+from distreplay.agents.prior.settings import PriorSettings
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 
@@ -32,16 +32,16 @@ class Mixture(nn.Module):
         self.flow = None if prior is None else Flow.frozen(prior)
 
     def weight(self, features: Tensor) -> Tensor:
-        """λ (B,)."""
+        """The probability λ (B,) of taking the prior's action in each state."""
         return self.logit(features).squeeze(1).sigmoid()
 
-    def notice(self, reward: Tensor) -> None:
-        """Let λ learn from the first reward on."""
+    def observe_reward(self, reward: Tensor) -> None:
+        """Record whether any reward has been seen. λ is trained only after that."""
         self.rewarded.add_(reward.any()).clamp_(max=1)
 
     @torch.no_grad()
     def draw(self, past_actions: Tensor | None, rows: int) -> Tensor:
-        """The prior's actions (rows, A) in -1..1, after past actions as the env took them."""
+        """Sample the prior's actions (rows, A) in -1..1, given past actions in the env's own scale."""
         flow, actions = self.flow, self.actions
         if flow is None:
             raise InputError(

@@ -1,4 +1,4 @@
-"""The settings that every agent has, and whether they fit a pair of spaces."""
+"""The settings that algorithms share, and the checks that they fit an env's spaces."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
-from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, SizeArgs, Step, check_kornia, plan
+from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, SizeArgs, Step, plan
+from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.agents.preprocessing.images import ImageLayout, find_images
 from distreplay.checks import number, one_of, whole
 from distreplay.errors import InputError
+from distreplay.imports import is_import_path
 from distreplay.spaces import Space
 
 
 @dataclass(frozen=True)
 class AuxBatchSpec:
-    """A second batch that the learner must pass to `update`."""
+    """Describes the auxiliary batch: a second batch that the learner draws and passes to `update`."""
 
     window: int = 0  # k above 0: `Windows` of k steps; 0: `Transitions`
     priority: str | None = None  # the named priority that it is drawn by; None: uniform
@@ -23,67 +25,12 @@ class AuxBatchSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderSettings:
-    """The convolutional encoder of images. The defaults are DrQ's."""
-
-    name: str | None = None  # module:Class of your own encoder of the whole observation, in place of this one
-    args: dict[str, Any] = field(default_factory=dict)  # its keyword arguments
-    channels: tuple[int, ...] = (32, 32, 32, 32)  # of each convolution
-    kernels: tuple[int, ...] = (3, 3, 3, 3)  # the side of each one's kernel
-    strides: tuple[int, ...] = (2, 1, 1, 1)  # each one's stride; there is no padding
-    latent: int = 50  # the width of the linear layer after them
-    layer_norm: bool = True  # end with LayerNorm and tanh; False: with ReLU
-
-    def __post_init__(self) -> None:
-        for name in ("channels", "kernels", "strides"):
-            values = getattr(self, name)
-            whole(name, *values)
-            if len(values) != len(self.channels):
-                raise InputError(
-                    f"{name} must have one value for each of the {len(self.channels)} in channels, not {list(values)}."
-                )
-        whole("latent", self.latent)
-        if self.args and self.name is None:
-            raise InputError("args are for an encoder of your own. Give its name.")
-
-    def size_after(self, height: int, width: int) -> tuple[int, int]:
-        """The size of the last feature map; below 1 where the image is too small."""
-        for kernel, stride in zip(self.kernels, self.strides, strict=True):
-            height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
-        return height, width
-
-    @property
-    def least_side(self) -> int:
-        side = 1
-        for kernel, stride in zip(self.kernels[::-1], self.strides[::-1], strict=True):
-            side = (side - 1) * stride + kernel
-        return side
-
-
-@dataclass(frozen=True, kw_only=True)
-class NatureEncoderSettings(EncoderSettings):
-    """The same settings, with the defaults of the Nature DQN paper."""
-
-    channels: tuple[int, ...] = (32, 64, 64)
-    kernels: tuple[int, ...] = (8, 4, 3)
-    strides: tuple[int, ...] = (4, 2, 1)
-    latent: int = 512
-    layer_norm: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
 class AgentSettings:
-    """What every agent has."""
+    """The settings that every agent has."""
 
-    default_epsilon: ClassVar[float] = 0.0  # the top of the workers' ladder of random-action rates
-    structural: ClassVar[tuple[str, ...]] = (
-        "name",
-        "hidden",
-        "normalize",
-        "images",
-        "image_layout",
-        "encoder",
-    )
+    default_epsilon: ClassVar[float] = 0.0  # the default of workers.epsilon, the highest random-action rate
+    action_kind: ClassVar[str] = "box"  # the kind of action space that the algorithm needs
+    structural: ClassVar[tuple[str, ...]] = ("name", "hidden", "normalize", "images", "image_layout", "encoder")
 
     name: str  # the algorithm
     lr: float = 3e-4  # Adam's learning rate
@@ -94,7 +41,7 @@ class AgentSettings:
     normalize: bool = False  # scale Box vectors by their running mean and deviation
     images: tuple[str, ...] | None = None  # the leaves that get an encoder; None: all that look like images
     image_layout: ImageLayout = "auto"  # where an image's channels are; auto refuses to guess
-    encoder: EncoderSettings = EncoderSettings()  # used only where there are images
+    encoder: EncoderSettings = field(default_factory=EncoderSettings)  # used only where there are images
     augment: tuple[AugmentSettings, ...] = ()  # run in order on each training batch
 
     def __post_init__(self) -> None:
@@ -102,13 +49,12 @@ class AgentSettings:
         whole("hidden", *self.hidden)
         number("tau", self.tau, above=0, most=1)
         whole("target_every", self.target_every)
-        if self.grad_clip is not None:
-            number("grad_clip", self.grad_clip, above=0)
+        number("grad_clip", self.grad_clip, above=0, optional=True)
         one_of("image_layout", self.image_layout, "auto", "channels_first", "channels_last")
 
     @property
     def side(self) -> AuxBatchSpec | None:
-        """The second batch that `update` needs, if any."""
+        """The auxiliary batch that `update` needs, if any."""
         return None
 
     @property
@@ -117,7 +63,7 @@ class AgentSettings:
         return None
 
     def foreign_code(self) -> list[str]:
-        """The names of the parts of an update that are not this project's."""
+        """The names of the agent, encoder and augmentations that come from the user or from kornia."""
         own = [name for name in (self.name, self.encoder.name) if name and ":" in name]
         return own + [entry.name for entry in self.augment if entry.name not in BUILT_IN]
 
@@ -141,11 +87,10 @@ class AgentSettings:
         """
         self._check_action(action)
         steps = self._check_obs(obs)
-        if try_kornia:
-            check_kornia(steps)
+        if try_kornia and any(step.entry.is_kornia for step in steps):
+            from distreplay.agents.augment.kornia_op import check_kornia
 
-    def _check_action(self, action: Space) -> None:
-        raise NotImplementedError
+            check_kornia(steps)
 
     def _check_obs(self, obs: Space) -> list[Step]:
         if not any(leaf.low.size for leaf in obs.leaves.values()):
@@ -161,12 +106,56 @@ class AgentSettings:
                 )
         return steps
 
-    def _refuse_action(self, action: Space, needed: str) -> None:
-        """Refuse an action space of any kind but `needed`."""
-        kind = action.tree["kind"]
+    def _check_action(self, action: Space) -> None:
+        kind, needed = action.tree["kind"], self.action_kind
         if kind != needed:
             ways_out = {"box": "Use sac or td3.", "discrete": "Use dqn."}
             raise InputError(
                 f"agent.name is {self.name}, which needs a {needed.capitalize()} action space, but the env's "
                 f"is {action}. {ways_out.get(kind, 'Wrap the env so that it takes one Discrete or one Box.')}"
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticSettings(AgentSettings):
+    """The settings shared by agents with a tanh-squashed actor."""
+
+    structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "critics")
+
+    critics: int = 2  # Q networks; the target takes the least of them
+    actor_lr: float | None = None  # None: lr
+    actor_every: int = 1  # critic updates for each update of the actor
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole("critics", self.critics)
+        whole("actor_every", self.actor_every)
+        number("actor_lr", self.actor_lr, above=0, optional=True)
+
+    def _check_action(self, action: Space) -> None:
+        super()._check_action(action)
+        if not (leaf := action.leaves[action.root]).bounded:
+            raise InputError(
+                f"agent.name is {self.name}, which squashes actions into their bounds, but the env's run "
+                f"from {leaf.low.min():g} to {leaf.high.max():g}. Give its action Box finite bounds."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnAgentSettings(AgentSettings):
+    """The settings of a user's own agent, which may use or ignore the common ones."""
+
+    name: str  # module:Class
+    args: dict[str, Any] = field(default_factory=dict)  # keyword arguments for its constructor
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not is_import_path(self.name):
+            raise InputError(f"name must be an agent's name, or module:Class, not {self.name!r}.")
+
+    def _check_action(self, action: Space) -> None:
+        if "items" in action.tree:
+            raise InputError(f"An agent's action is one array, but the env's is {action}. Wrap the env.")
+
+    def _check_obs(self, obs: Space) -> list[Step]:
+        return []

@@ -1,4 +1,4 @@
-"""From stored observations to what an encoder reads."""
+"""Turning stored observations into an encoder's inputs."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ from distreplay.agents.base import Obs, Transitions
 from distreplay.agents.preprocessing.images import by_size
 from distreplay.agents.preprocessing.pixels import as_float, planes, stacked
 from distreplay.agents.preprocessing.vectors import Vectors
-from distreplay.agents.settings import AgentSettings
-from distreplay.spaces import Space
 
 # Float32: one (B, k·C, H, W) for each size of image, then one (B, width) if there are other leaves.
 Packed = list[Tensor]
@@ -23,26 +21,25 @@ PREVIEW_FRAMES = 16
 
 
 class Inputs(nn.Module):
-    """Augments observations, and packs them."""
+    """Augments observations, and packs their leaves into float tensors."""
 
-    def __init__(self, settings: AgentSettings, obs: Space) -> None:
+    def __init__(self, augment: Augment, normalize: bool) -> None:
         super().__init__()
-        self.augment = Augment(settings.augment, obs, settings.image_layout, settings.images)
-        self.images = self.augment.images
+        self.augment, self.images = augment, augment.images
         self.groups = by_size(self.images)
         self.depths = {size: sum(self.images[p].depth for p in paths) for size, paths in self.groups.items()}
-        others = {path: leaf for path, leaf in obs.leaves.items() if path not in self.images}
-        self.vectors = Vectors(others, settings.normalize) if others else None
+        others = {path: leaf for path, leaf in augment.space.leaves.items() if path not in self.images}
+        self.vectors = Vectors(others, normalize) if others else None
         self.width = self.vectors.width if self.vectors else 0
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of one row of each packed part."""
+        """The shape of one row of each packed tensor."""
         images = {f"image_shape_{i}": (depth, *size) for i, (size, depth) in enumerate(self.depths.items())}
         return {**images, **({"vector_shape": (self.width,)} if self.width else {})}
 
     def clean(self, obs: Obs) -> Packed:
-        """Observations as they are acted on."""
+        """Pack observations with no random augmentation, as they are for acting."""
         return self.pack([self.augment.clean(obs)])
 
     def augmented(self, batch: Transitions, views: int = 1, next_views: int = 1) -> tuple[Packed, Packed]:
@@ -58,7 +55,7 @@ class Inputs(nn.Module):
         return self.pack(now, observe=True), self.pack(later)
 
     def pack(self, batches: Sequence[Obs], observe: bool = False) -> Packed:
-        """Batches of observations as one."""
+        """Concatenate batches of observations and pack them. With `observe`, update the normaliser's statistics."""
         obs = batches[0] if len(batches) == 1 else {p: torch.cat([b[p] for b in batches]) for p in batches[0]}
         packed = [self._join(obs, paths) for paths in self.groups.values()]
         vectors = self.vectors

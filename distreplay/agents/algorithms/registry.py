@@ -1,0 +1,32 @@
+"""The registry of algorithms. Loads no torch.
+
+To add one, write `NAME.py` and `NAME_settings.py` in this folder, and enter them below.
+"""
+
+import operator
+from functools import reduce
+from typing import TYPE_CHECKING
+
+from distreplay.agents.algorithms.common_settings import AgentSettings, OwnAgentSettings
+from distreplay.agents.algorithms.dqn_settings import DQNSettings
+from distreplay.agents.algorithms.drq_settings import DrQSettings
+from distreplay.agents.algorithms.ksl_settings import KSLSettings
+from distreplay.agents.algorithms.sac_settings import SACSettings
+from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
+from distreplay.agents.algorithms.td3_settings import TD3Settings
+
+# Agents are named by import path, so that reading a config does not import them, and torch with them.
+ALGORITHMS: dict[type[AgentSettings], str] = {
+    DQNSettings: "distreplay.agents.algorithms.dqn:DQN",
+    SACSettings: "distreplay.agents.algorithms.sac:SAC",
+    TD3Settings: "distreplay.agents.algorithms.td3:TD3",
+    SunriseSettings: "distreplay.agents.algorithms.sunrise:Sunrise",
+    DrQSettings: "distreplay.agents.algorithms.drq:DrQ",
+    KSLSettings: "distreplay.agents.algorithms.ksl:KSL",
+}
+
+# What the `agent` section of a config may be. Its `name` picks the class.
+if TYPE_CHECKING:
+    AnyAgentSettings = AgentSettings
+else:
+    AnyAgentSettings = reduce(operator.or_, [*ALGORITHMS, OwnAgentSettings])

@@ -1,0 +1,50 @@
+"""The settings of SAC."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from distreplay.agents.algorithms.common_settings import ActorCriticSettings, AuxBatchSpec
+from distreplay.agents.prior.settings import PriorSettings
+from distreplay.checks import number
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftSettings(ActorCriticSettings):
+    """The settings shared by SAC and the agents built on it."""
+
+    temperature: float = 1.0  # the weight of entropy at the start
+    temperature_lr: float | None = None  # None: lr; 0 holds the temperature fixed
+    target_entropy: float | None = None  # None: minus the number of action dimensions
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number("temperature", self.temperature, above=0)
+        number("temperature_lr", self.temperature_lr, least=0, optional=True)
+        number("target_entropy", self.target_entropy, optional=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelfImitationSettings:
+    """Self-imitation learns from an auxiliary batch of steps whose return was better than the critic expects."""
+
+    actor_weight: float = 1.0  # of the loss -log π(a|s)·A
+    critic_weight: float = 0.1  # of the loss ½A²
+
+    def __post_init__(self) -> None:
+        number("actor_weight", self.actor_weight, least=0)
+        number("critic_weight", self.critic_weight, least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACSettings(SoftSettings):
+    name: Literal["sac"] = "sac"
+    self_imitation: SelfImitationSettings | None = None  # None: off
+    prior: PriorSettings | None = None  # None: explore with the policy alone
+
+    @property
+    def side(self) -> AuxBatchSpec | None:
+        return AuxBatchSpec(priority="self_imitation", return_to_go=True) if self.self_imitation else None
+
+    def structure(self) -> dict[str, Any]:
+        prior = {"hidden": [int(width) for width in self.prior.hidden]} if self.prior else None
+        return super().structure() | {"prior": prior}

@@ -1,0 +1,29 @@
+"""The settings of SUNRISE."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from distreplay.agents.algorithms.sac_settings import SoftSettings
+from distreplay.checks import number, whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class SunriseSettings(SoftSettings):
+    structural: ClassVar[tuple[str, ...]] = (*SoftSettings.structural, "members")
+
+    name: Literal["sunrise"] = "sunrise"
+    members: int = 5  # SAC agents, each with its own actor, critics and temperature
+    mask_rate: float = 0.5  # the chance that a member learns from a step
+    backup_temperature: float = 20.0  # T in the weight sigmoid(-T·σ) + 0.5; 0 weighs all errors alike
+    ucb: float = 1.0  # λ in mean(Q) + λ·std(Q), by which an exploring action is chosen
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole("members", self.members)
+        number("mask_rate", self.mask_rate, above=0, most=1)
+        number("backup_temperature", self.backup_temperature, least=0)
+        number("ucb", self.ucb, least=0)
+
+    @property
+    def masks(self) -> tuple[int, float]:
+        return self.members, self.mask_rate
