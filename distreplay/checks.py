@@ -37,7 +37,7 @@ def number(
 
 
 def whole(name: str, *values: object, least: int = 1) -> None:
-    """Refuse anything but whole numbers of at least `least`."""
+    """Raise InputError unless each value is a whole number of at least `least`."""
     for value in values:
         if type(value) is int and least <= value < 2**63:  # the usual case, on hot paths
             continue
@@ -52,7 +52,7 @@ def one_of(name: str, value: object, *choices: str) -> None:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """' Did you mean x?', or nothing where no choice is close."""
+    """Return " Did you mean x?" for the choice closest to `word`, or "" if none is close."""
     by_lower = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(str(word).lower(), by_lower, n=1)
     return f" Did you mean {by_lower[close[0]]}?" if close else ""

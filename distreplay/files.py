@@ -16,7 +16,7 @@ from distreplay.errors import CorruptError, InputError
 
 
 def write_data(path: Path, parts: Iterable[Any]) -> dict[str, Any]:
-    """Write and sync some buffers. Returns the file's entry for a manifest."""
+    """Write some buffers to a file and sync it. Returns the file's entry for a manifest."""
     digest, size = hashlib.sha256(), 0
     try:
         with path.open("wb") as file:
@@ -32,7 +32,7 @@ def write_data(path: Path, parts: Iterable[Any]) -> dict[str, Any]:
 
 
 def verify(folder: Path, entry: Mapping[str, Any]) -> Path:
-    """The path of a manifest's entry, once its size and checksum are found right."""
+    """Check the size and checksum of the file that a manifest's entry names, and return its path."""
     path = folder / entry["file"]
     if path.name != entry["file"]:
         raise CorruptError(f"A manifest names {entry['file']!r}, which is outside {folder}.")
@@ -48,7 +48,7 @@ def verify(folder: Path, entry: Mapping[str, Any]) -> Path:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """After a crash the file holds the old data or the new."""
+    """Replace a file atomically: after a crash it holds either the old data or the new."""
     scratch = path.with_name(f".{path.name}.part")
     write_data(scratch, [data])
     scratch.replace(path)
@@ -60,7 +60,7 @@ def is_uri(location: str | os.PathLike[str]) -> bool:
 
 
 def make_folder(folder: Path) -> Path:
-    """For a path that the user chose."""
+    """Make a folder that the user named, and raise InputError if that fails."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -70,7 +70,7 @@ def make_folder(folder: Path) -> Path:
 
 @contextlib.contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """An empty folder to fill, which becomes `folder` once it is whole."""
+    """Yield an empty scratch folder, and rename it to `folder` if the block ends without an error."""
     if os.path.lexists(folder):
         raise InputError(f"{folder} exists. Remove it, or choose another path.")
     try:
@@ -96,7 +96,7 @@ def write_manifest(path: Path, kind: str, version: int, content: Mapping[str, An
 
 
 def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """`version` is the newest that the caller can read."""
+    """Read a manifest and check its kind and checksum. `version` is the newest that the caller can read."""
     try:
         body = json.loads(path.read_bytes())
     except OSError as error:
@@ -106,13 +106,16 @@ def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any]:
     if not isinstance(body, dict) or body.get("format") != kind or not isinstance(body.get("version"), int):
         raise CorruptError(f"{path} is not a {kind} manifest.")
     if body["version"] > version:
-        raise InputError(
-            f"{path} has format version {body['version']}, and this distreplay reads up to {version}. "
-            "Upgrade distreplay."
-        )
+        raise newer_format(path, body["version"], version)
     if body.pop("checksum", None) != _checksum(body):
         raise CorruptError(f"{path} is corrupt: its checksum does not match its content.")
     return body
+
+
+def newer_format(path: str | Path, found: int, newest: int) -> InputError:
+    return InputError(
+        f"{path} has format version {found}, and this distreplay reads up to {newest}. Upgrade distreplay."
+    )
 
 
 def _checksum(body: Mapping[str, Any]) -> str:

@@ -9,14 +9,15 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from distreplay.errors import InputError
 
-_folders: list[Path] = []  # that of the present run, if it has one
-_earlier: set[Path] = set()  # of all the runs of this process
+_folders: list[Path] = []  # the current run's code folder, if it has one
+_earlier: set[Path] = set()  # the code folders of all this process's runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,7 @@ class Plugin:
 
 
 def look_in(folder: Path | None) -> None:
-    """Find modules and files there from now on, if this machine has it, and after that in the working folder."""
+    """Search `folder` for the user's modules and files before the working folder. A missing folder is ignored."""
     before, _folders[:] = list(_folders), [folder.absolute()] if folder and folder.is_dir() else []
     if _folders in ([], before):
         return
@@ -39,7 +40,8 @@ def look_in(folder: Path | None) -> None:
             if was_there and has_module(folder, top):
                 del sys.modules[name]
     later = {"", os.getcwd(), str(folder), *map(str, _earlier)}
-    sys.path.insert(next((i for i, entry in enumerate(sys.path) if entry in later), len(sys.path)), str(folder))
+    place = next((i for i, entry in enumerate(sys.path) if entry in later), len(sys.path))
+    sys.path[place:] = [str(folder), *(entry for entry in sys.path[place:] if entry != str(folder))]
     _earlier.add(folder)
 
 
@@ -54,7 +56,7 @@ def searched() -> str:
 
 
 def own_file(value: Any, folder: Path | None = None) -> Path | None:
-    """The file that a setting such as `arm.xml` names, in `folder` or where `look_in` says."""
+    """Find the file that a value such as `arm.xml` names, in `folder` or else in the run's and the working folder."""
     if not isinstance(value, str) or os.path.isabs(value) or not os.path.splitext(value)[1]:
         return None
     found = (base / value for base in ([folder] if folder else [*_folders, Path.cwd()]))
@@ -66,12 +68,18 @@ def with_own_files(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def import_module(name: str) -> ModuleType:
-    """A console script does not look in the working folder itself."""
+    """Import a module, searching the working folder too, which a console script does not do by itself."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     if name not in sys.modules:
         importlib.invalidate_caches()  # a notebook may have written the file just now
     return importlib.import_module(name)
+
+
+def require_extra(module: str, extra: str, what: str) -> None:
+    """Raise InputError, with the command that installs `extra`, if `module` is not installed."""
+    if find_spec(module) is None:
+        raise InputError(f'{what} needs the {extra} extra. Run `pip install ".[{extra}]"` in the distreplay clone.')
 
 
 def is_import_path(text: Any) -> bool:
@@ -80,7 +88,7 @@ def is_import_path(text: Any) -> bool:
 
 
 def import_path(path: str, what: str) -> Callable[..., Any]:
-    """`module:name`."""
+    """Import the function or class that `module:name` names. `what` is the setting to name in an error."""
     if not is_import_path(path):
         raise InputError(f"{what} must be written module:name, not {path!r}.")
     module, _, name = path.partition(":")
@@ -98,7 +106,7 @@ def import_path(path: str, what: str) -> Callable[..., Any]:
 
 
 def call_path(path: str, what: str, given: Mapping[str, Any], args: Mapping[str, Any]) -> Any:
-    """Call it with the values of `given` in their order, then the user's `args`."""
+    """Import `module:name` and call it with the values of `given` in order, then the user's keyword `args`."""
     make = import_path(path, what)
     require_signature(make, f"{what} {path}", list(given), args)
     return make(*given.values(), **with_own_files(args))
@@ -114,16 +122,21 @@ def require_signature(function: Callable[..., Any], what: str, names: list[str],
         return
 
 
+def first_line(error: BaseException) -> str:
+    """The first line of an error's message, or the name of its type if it has no message."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def described(error: Exception) -> str:
-    """An error in a user's code on one line, with the last place in that code."""
+    """Describe an error on one line: its type, its message, and the last place in the user's code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [
         f for f in frames if not any(part in f.filename for part in ("site-packages", "<", str(Path(__file__).parent)))
     ]
     where = f" ({own[-1].filename}:{own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {(str(error).strip() or 'no message').splitlines()[0]}{where}"
+    return f"{type(error).__name__}: {first_line(error)}{where}"
 
 
 def shape_of(value: Any) -> str:
-    """For a message about what a plug-in returned."""
+    """Describe a value by its shape, or else by its type, for a message about what a plug-in returned."""
     return f"shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"

@@ -1,4 +1,4 @@
-"""What this process may use of the machine. In a container that is less than the machine has."""
+"""The CPUs and memory that this process may use. In a container that is less than the machine has."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import psutil
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """Cores, by CPU affinity and cgroup quota; at least 1. `root` holds `proc` and `sys`.
+    """Count the cores that CPU affinity and the cgroup's quota allow, at least 1. `root` holds `proc` and `sys`.
 
     A fractional quota is rounded down, since a thread too many gets all of them throttled.
     """
@@ -40,7 +40,7 @@ def free_memory(root: Path = Path("/")) -> int:
 
 
 def format_bytes(n: float) -> str:
-    """In decimal units, with one decimal below 10: `512 B`, `7.3 kB`, `71 GB`."""
+    """Format a size in decimal units, with one decimal below 10: `512 B`, `7.3 kB`, `71 GB`."""
     units = ("B", "kB", "MB", "GB", "TB", "PB")
     power = 0
     while abs(n) >= 999.5 and power < len(units) - 1:

@@ -1,11 +1,11 @@
-"""Frames as images and videos. A frame is `(H, W, 3)` uint8."""
+"""Encoding frames as images and videos. A frame is `(H, W, 3)` uint8."""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
 from collections.abc import Iterable, Iterator
-from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from distreplay.errors import InputError
+from distreplay.imports import require_extra
 
 
 def encode_png(image: np.ndarray) -> bytes:
@@ -23,7 +24,7 @@ def encode_png(image: np.ndarray) -> bytes:
 
 def encode_gif(frames: Iterable[np.ndarray], fps: float) -> bytes:
     """A looping GIF, at 50 frames a second at most: browsers slow anything faster to 10."""
-    images = map(Image.fromarray, _clip(frames, fps))
+    images = map(Image.fromarray, _checked_frames(frames, fps))
     milliseconds = 10 * max(round(100 / fps), 2)
     buffer = io.BytesIO()
     next(images).save(buffer, "GIF", save_all=True, append_images=images, duration=milliseconds, loop=0)
@@ -31,7 +32,7 @@ def encode_gif(frames: Iterable[np.ndarray], fps: float) -> bytes:
 
 
 def grid(frames: np.ndarray) -> np.ndarray:
-    """`(N, H, W, 3)` as one image of nearly as many rows as columns, with grey lines between the frames."""
+    """Tile frames `(N, H, W, 3)` into one nearly square image, with grey lines between them."""
     if not len(frames):
         raise InputError("A grid needs at least one frame.")
     height, width, _ = _checked(frames[0]).shape
@@ -45,14 +46,12 @@ def grid(frames: np.ndarray) -> np.ndarray:
 
 
 def check_video_path(path: str | Path) -> None:
-    """Refuse a path that `write_video` would, before the work of making the frames."""
+    """Raise InputError if `write_video` could not write this path. Call it before making the frames."""
     path = Path(path)
     if path.suffix.lower() not in (".gif", ".mp4"):
         raise InputError(f"{path} is not a kind of video that can be written. End the name in .gif or .mp4.")
-    if path.suffix.lower() == ".mp4" and find_spec("imageio_ffmpeg") is None:
-        raise InputError(
-            f'{path} needs the video extra. Run `pip install ".[video]"` in the distreplay clone, or write a .gif.'
-        )
+    if path.suffix.lower() == ".mp4":
+        require_extra("imageio_ffmpeg", "video", f"{path}, unlike a .gif,")
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file.")
     if not (above := next(folder for folder in path.absolute().parents if folder.exists())).is_dir():
@@ -73,7 +72,7 @@ def write_video(path: str | Path, frames: Iterable[np.ndarray], fps: float) -> N
         if path.suffix.lower() == ".gif":
             partial.write_bytes(encode_gif(frames, fps))
         else:
-            _write_mp4(partial, _clip(frames, fps), fps)
+            _write_mp4(partial, _checked_frames(frames, fps), fps)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -88,15 +87,13 @@ def _write_mp4(path: Path, frames: Iterator[np.ndarray], fps: float) -> None:
     writer = imageio_ffmpeg.write_frames(
         str(path), first.shape[1::-1], fps=fps, quality=8, macro_block_size=2, ffmpeg_log_level="error"
     )
-    try:
+    with contextlib.closing(writer):
         writer.send(None)
         for frame in chain([first], even):
             writer.send(frame.tobytes())
-    finally:
-        writer.close()
 
 
-def _clip(frames: Iterable[np.ndarray], fps: float) -> Iterator[np.ndarray]:
+def _checked_frames(frames: Iterable[np.ndarray], fps: float) -> Iterator[np.ndarray]:
     if not 0 < fps < math.inf:
         raise InputError(f"fps must be above 0, not {fps}.")
     shape = None

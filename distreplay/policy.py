@@ -32,7 +32,7 @@ class _Saved(BaseModel):
 
 
 class Policy:
-    """From an observation, as the run's env gives it, to the deterministic action. Also from a batch to a batch."""
+    """Maps an observation, as the run's env gives it, to the deterministic action; or a batch to a batch."""
 
     def __init__(self, plan: AgentPlan, weights: Weights, env_steps: int) -> None:
         self.plan, self.weights, self.env_steps = plan, weights, env_steps
@@ -59,7 +59,7 @@ class Policy:
 
 
 def load_policy(run_dir: str | os.PathLike[str], which: str = "best") -> Policy:
-    """The run's `best` policy by its evaluations, or the `last` that it saved. With no best, the last."""
+    """Load a run's `best` policy by its evaluations, or the `last` that it saved. With no best, it loads the last."""
     one_of("which", which, "best", "last")
     with readable(run_dir) as folder:
         look_in(read_config(Config, folder.config).run.code)

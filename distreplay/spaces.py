@@ -6,7 +6,7 @@ by their keys or positions, joined with `/`: `achieved_goal`, `arm/0`.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -57,12 +57,12 @@ class Space:
         return found
 
     def flatten(self, value: Any) -> dict[str, Any]:
-        """The arrays of a nested value, by path. Keys that the space lacks are passed over."""
+        """Return the leaves of a nested value by path. Keys that the space lacks are ignored."""
         flat = {}
         for path, (route, _) in self._routes.items():
             item = value
             for key in route:
-                if isinstance(item, np.ndarray) or not isinstance(item, Mapping | tuple | list):
+                if isinstance(item, str | bytes) or not isinstance(item, Mapping | Sequence):
                     raise InputError(
                         f"{self.root} must be nested like its space ({self}), but {path!r} leads into a "
                         f"{type(item).__name__}."
@@ -81,11 +81,11 @@ class Space:
         return _nest(self.tree, flat, prefix)
 
     def without(self, paths: Collection[str]) -> Space:
-        """The space less some leaves or branches. A Tuple keeps None in the place of what it loses."""
+        """Return the space without some leaves or branches. A Tuple keeps None in the place of each."""
         return Space(_prune(self.tree, set(paths), ""), self.root) if paths else self
 
     def matches(self, other: Space) -> bool:
-        """Equal but for the order of a Dict's keys, and for rounding in the bounds."""
+        """Whether the spaces are equal, ignoring the order of a Dict's keys and rounding in the bounds."""
         return self.leaves.keys() == other.leaves.keys() and all(
             (a.kind, a.shape, a.dtype) == (b.kind, b.shape, b.dtype) and np.allclose([a.low, a.high], [b.low, b.high])
             for a, b in ((leaf, other.leaves[path]) for path, leaf in self.leaves.items())
@@ -174,7 +174,7 @@ def _rebuild(node: dict[str, Any]) -> Any:
 
 
 def _bound(values: Any) -> Any:
-    """Bounds as text, which JSON can hold even when infinite; one value where all agree."""
+    """Write bounds as text, which JSON can hold even when infinite. Bounds that are all equal become one value."""
     array = np.asarray(values, dtype=float)
     if array.size and (array == array.flat[0]).all():
         return repr(float(array.flat[0]))

@@ -12,10 +12,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from distreplay.errors import CorruptError, InputError
+from distreplay.errors import CorruptError
+from distreplay.files import newer_format
 
 VERSION = 1
 META_KEY = "distreplay.agent"
+READ_ERRORS = safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError
 
 
 def pack_weights(arrays: Mapping[str, np.ndarray], about: Mapping[str, Any], key: str = META_KEY) -> bytes:
@@ -23,18 +25,21 @@ def pack_weights(arrays: Mapping[str, np.ndarray], about: Mapping[str, Any], key
     return safetensors.numpy.save(dict(arrays), {key: json.dumps(meta, default=lambda x: x.tolist())})
 
 
+def read_safetensors(path: str | Path, key: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Read a file's arrays, and the JSON under `key` in its metadata. Raises one of READ_ERRORS for a bad file."""
+    with safetensors.safe_open(path, framework="numpy") as file:
+        about, names = json.loads((file.metadata() or {})[key]), file.keys()
+        return {name: file.get_tensor(name) for name in names}, about
+
+
 def read_weights(path: Path, key: str = META_KEY) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            about = json.loads((file.metadata() or {})[key])
-            version, names = int(about["version"]), file.keys()
-            arrays = {name: file.get_tensor(name) for name in names}
-    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        arrays, about = read_safetensors(path, key)
+        version = int(about["version"])
+    except READ_ERRORS as error:
         raise CorruptError(f"{path} is cut short, corrupt, or not a {key} file: {error}") from None
     if version > VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this distreplay reads up to {VERSION}. Upgrade distreplay."
-        )
+        raise newer_format(path, version, VERSION)
     if about.get("sha256") != _digest(arrays):
         raise CorruptError(f"{path} is corrupt: its checksum is not the one saved.")
     return arrays, about

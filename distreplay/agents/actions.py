@@ -10,12 +10,6 @@ from distreplay.spaces import Leaf
 
 
 class BoxActions(nn.Module):
-    low: Tensor
-    high: Tensor
-    centre: Tensor
-    half_range: Tensor
-    inverse: Tensor
-
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         self.shape = leaf.shape
@@ -24,9 +18,9 @@ class BoxActions(nn.Module):
         low, high = leaf.low.flatten(), leaf.high.flatten()
         half_range = (high - low) / 2
         inverse = np.divide(1, half_range, out=np.zeros_like(half_range), where=half_range > 0)
-        buffers = {"low": low, "high": high, "centre": low + half_range, "half_range": half_range, "inverse": inverse}
-        for name, values in buffers.items():
-            self.register_buffer(name, torch.from_numpy(values), persistent=False)
+        self.low, self.high, self.centre, self.half_range, self.inverse = (
+            nn.Buffer(torch.from_numpy(x), persistent=False) for x in (low, high, low + half_range, half_range, inverse)
+        )
 
     def to_env(self, unit: Tensor) -> Tensor:
         # The bounds are exact in the env's dtype, so a value clamped in float64 cannot round past them.

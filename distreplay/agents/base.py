@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distreplay.agents.adam import Adam
-from distreplay.agents.optimizers import average_gradients, load_optimizer, optimizer_tensors
+from distreplay.agents.optimizers import Adam, average_gradients, load_optimizer, optimizer_tensors
 from distreplay.agents.team import ALONE, LearnerGroup
 from distreplay.errors import InputError
 
@@ -169,8 +168,7 @@ class Agent(nn.Module):
         return {name: x for name, x in self.state_dict().items() if not name.startswith(self.unsaved)}
 
     def _weights(self) -> dict[str, Tensor]:
-        tensors = self._saved()
-        return {name: x for name, x in tensors.items() if name.partition(".")[0] not in self.learner_only}
+        return {name: x for name, x in self._saved().items() if name.partition(".")[0] not in self.learner_only}
 
     def _state(self) -> dict[str, Tensor]:
         weights = self._weights()

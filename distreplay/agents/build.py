@@ -18,11 +18,7 @@ from distreplay.spaces import Space
 
 
 def build_agent(
-    settings: AgentSettings,
-    obs: Space,
-    action: Space,
-    device: torch.device | str = "cpu",
-    prior: Prior | None = None,
+    settings: AgentSettings, obs: Space, action: Space, device: torch.device | str = "cpu", prior: Prior | None = None
 ) -> Agent:
     """Build an agent, with weights from torch's global CPU generator. Raises InputError if the spaces do not fit.
 
@@ -32,15 +28,12 @@ def build_agent(
     settings.check(obs, action, try_kornia=False)
     if prior is not None and not (isinstance(settings, SACSettings) and settings.prior):
         raise InputError("An action prior was given to an agent that would not use it. Use sac with agent.prior.")
-    if isinstance(settings, OwnAgentSettings):
-        agent = call_path(
-            settings.name, "agent.name", {"settings": settings, "obs": obs, "action": action}, settings.args
-        )
-        if not isinstance(agent, Agent):
-            raise InputError(
-                f"agent.name {settings.name} must be a subclass of distreplay.Agent, not give {shape_of(agent)}."
-            )
-        return agent.to(device)
     if isinstance(settings, SACSettings) and (settings.prior or settings.self_imitation):
         return GuidedSAC(settings, obs, action, prior).to(device)
-    return pkgutil.resolve_name(ALGORITHMS[type(settings)])(settings, obs, action).to(device)
+    if not isinstance(settings, OwnAgentSettings):
+        return pkgutil.resolve_name(ALGORITHMS[type(settings)])(settings, obs, action).to(device)
+    name = settings.name
+    agent = call_path(name, "agent.name", {"settings": settings, "obs": obs, "action": action}, settings.args)
+    if not isinstance(agent, Agent):
+        raise InputError(f"agent.name {name} must be a subclass of distreplay.Agent, not give {shape_of(agent)}.")
+    return agent.to(device)

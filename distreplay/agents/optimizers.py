@@ -1,15 +1,82 @@
-"""Checkpointing and gradient averaging for the `torch.optim` optimisers of a user's agent."""
+"""Optimisers: the built-in agents' Adam, and checkpointing and gradient averaging for a user's `torch.optim` ones.
+
+Adam calls torch's fused kernel directly. Building a `torch.optim` optimiser imports the compiler, which takes
+seconds, and its `step` spends longer in Python than a small network spends in the kernel.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distreplay.agents.team import LearnerGroup
+from distreplay.agents.team import ALONE, LearnerGroup
+
+# The moments of a dead unit decay into denormal numbers and stay there, and Intel CPUs are many times slower
+# on those. Moments this small move no weight, and cannot decay that far between two sweeps.
+NEGLIGIBLE = 1e-25
+SWEEP_EVERY = 100
+
+
+class Adam:
+    """Adam with the usual betas and epsilon. Moments are allocated at first use, so workers hold none."""
+
+    def __init__(self, params: Iterable[Tensor], lr: float, grad_clip: float | None = None) -> None:
+        self.params = list(params)
+        self.lr = float(lr)
+        self.grad_clip = grad_clip
+        self.team = ALONE
+
+    def minimize(self, loss: Tensor) -> None:
+        """Take one step that lowers `loss`. Gradients are computed only for this optimiser's parameters."""
+        self.step(torch.autograd.grad(loss, self.params, materialize_grads=True))
+
+    @torch.no_grad()
+    def step(self, grads: Sequence[Tensor]) -> None:
+        # The kernel walks raw memory, so each gradient must be laid out like its parameter.
+        grads = [
+            grad if grad.stride() == param.stride() else torch.empty_like(param).copy_(grad)
+            for grad, param in zip(self.team.means(grads), self.params, strict=True)
+        ]
+        if self.grad_clip is not None:
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+            grads = list(torch._foreach_mul(grads, (self.grad_clip / norm).clamp_(max=1)))
+        count = self.count.add_(1)
+        steps = [count.float()] * len(grads)
+        first, second = self._moments
+        torch._fused_adam_(
+            self.params, grads, first, second, [], steps,
+            lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
+        )  # fmt: skip
+        if count.is_cpu and int(count) % SWEEP_EVERY == 0:
+            for moment in (*first, *second):
+                moment.copy_(F.hardshrink(moment, NEGLIGIBLE))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The step count and the moments by name. They are not copies, so writing to them loads a state."""
+        named = {"count": self.count}
+        for kind, moments in zip(("first", "second"), self._moments, strict=True):
+            named |= {f"{kind}.{index}": moment for index, moment in enumerate(moments)}
+        return named
+
+    @cached_property
+    def count(self) -> Tensor:
+        """The number of steps taken. It is on the weights' device, so that replaying a CUDA graph advances it."""
+        return self.params[0].new_zeros((), dtype=torch.int64)
+
+    @cached_property
+    def _moments(self) -> tuple[list[Tensor], list[Tensor]]:
+        first = [torch.zeros_like(param) for param in self.params]
+        return first, [moment.clone() for moment in first]
+
+
+def trainable(*networks: nn.Module) -> Iterable[Tensor]:
+    return (param for network in networks for param in network.parameters() if param.requires_grad)
 
 
 def optimizer_tensors(optimizer: Optimizer) -> dict[str, Tensor]:

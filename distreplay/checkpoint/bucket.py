@@ -66,8 +66,8 @@ class Bucket:
             with contextlib.suppress(FileNotFoundError):
                 self._system.delete_file(self._at(name))
 
-    def asked(self, call: Callable[[], Any]) -> Any:
-        """For the calls before a run starts, where no answer means a wrong address or wrong credentials."""
+    def checked(self, call: Callable[[], Any]) -> Any:
+        """Make a call, and raise InputError if it fails: before a run, that means a wrong address or credentials."""
         try:
             return call()
         except OSError as error:
@@ -80,10 +80,10 @@ class Bucket:
 
 
 class Lease:
-    """A bucket has no locks. So its run rewrites a small file every few seconds, and a newcomer watches that file."""
+    """A lock on a bucket. Its holder rewrites a small file every few seconds, and another run watches for changes."""
 
     def __init__(self, bucket: Bucket) -> None:
-        self._bucket, self._id, self._beats = bucket, secrets.token_hex(8), 0
+        self._bucket, self._id, self._renewals = bucket, secrets.token_hex(8), 0
         self._lost_to: str | None = None
 
     def take(self) -> None:
@@ -97,7 +97,7 @@ class Lease:
         self._write()
 
     def check(self) -> None:
-        """A lease that is gone is lost too: another run has come and ended."""
+        """Raise RunError if another run has the lease, or has taken and released it."""
         if not self._lost_to and self._id.encode() not in (now := self._bucket.read(LEASE) or b""):
             self._lost_to = _holder(now)
         if self._lost_to:
@@ -112,9 +112,9 @@ class Lease:
         self._bucket.remove([LEASE])
 
     def _write(self) -> None:
-        self._beats += 1
+        self._renewals += 1
         holder = f"process {os.getpid()} on {socket.gethostname()}"
-        self._bucket.write(LEASE, json.dumps({"holder": holder, "id": self._id, "beats": self._beats}).encode())
+        self._bucket.write(LEASE, json.dumps({"holder": holder, "id": self._id, "beats": self._renewals}).encode())
 
 
 def _holder(lease: bytes) -> str:

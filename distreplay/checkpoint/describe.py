@@ -14,7 +14,7 @@ from distreplay.weights import read_weights
 
 
 def describe(path: Path, verify: bool = False) -> dict[str, Any]:
-    """`path` is a run's folder, a checkpoint's, or a saved replay's. `verify` also reads every step's checksum."""
+    """Describe a run's folder, a checkpoint or a saved replay. `verify` also checks the stored steps' checksums."""
     if (path / MANIFEST).exists():
         return _checkpoint(Checkpoint(path), verify)
     if (path / saving.MANIFEST).exists():

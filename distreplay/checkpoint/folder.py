@@ -42,7 +42,7 @@ class RunFolder:
 
     @classmethod
     def fresh(cls, wanted: Path) -> Self:
-        """Make `wanted`, or if that exists `wanted-2`, and so on."""
+        """Create the folder `wanted`, or if that exists `wanted-2`, and so on."""
         for count in itertools.count(1):
             folder = cls(f"{wanted}-{count}" if count > 1 else wanted)
             try:
@@ -60,7 +60,7 @@ class RunFolder:
         return self.holds(self.config, self.summary, self.scores, self.checkpoints)
 
     def results(self) -> Iterator[tuple[str, bytes]]:
-        """All but the replay's steps and older checkpoints, by path within the folder."""
+        """Yield the relative path and content of each file, except the replay's steps and older checkpoints."""
         newest = Checkpoints(self.checkpoints).newest(with_replay=False)
         files = [*(self.path / name for name in OWN_FILES), *self.path.glob(EVENTS + "*")]
         for path in (*(newest.folder.iterdir() if newest else ()), *files):
@@ -68,7 +68,7 @@ class RunFolder:
                 yield path.relative_to(self.path).as_posix(), path.read_bytes()
 
     def upload(self) -> None:
-        """Make what has been written outlast this machine, where the folder can."""
+        """Copy new files to the run's bucket. A local folder has none, so this does nothing."""
 
     def refuse_if_taken(self) -> None:
         if self.holds_run():
@@ -81,7 +81,7 @@ class RunFolder:
             raise InputError(f"{self.name} is not a run's folder: it has no {self.config.name}.")
 
     def __enter__(self) -> Self:
-        """The system holds the lock, and drops it when its process dies: there is none to clean up."""
+        """Lock the folder. The system releases the lock when the process dies, so it is never stale."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             handle = os.open(self._lock_path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -99,7 +99,7 @@ class RunFolder:
         return self
 
     def sign(self) -> None:
-        """Say who holds the lock, for the message that others get."""
+        """Write this process's id and host into the lock file, so that a run that is locked out can name it."""
         assert self._lock is not None
         os.ftruncate(self._lock, 0)
         os.pwrite(self._lock, f"process {os.getpid()} on {socket.gethostname()}\n".encode(), 0)

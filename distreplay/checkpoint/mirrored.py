@@ -30,10 +30,10 @@ def run_folder(location: str | os.PathLike[str]) -> RunFolder:
 
 
 def runs_below(top: str) -> list[str]:
-    """The runs at a location, or at any depth below it."""
+    """List the evaluated runs at a location, or at any depth below it."""
     if is_uri(top):
         bucket = Bucket(top)
-        files = [f"{bucket.uri}/{name}" for name in bucket.asked(bucket.sizes)]
+        files = [f"{bucket.uri}/{name}" for name in bucket.checked(bucket.sizes)]
     else:
         files = [str(path) for path in RunFolder(top).path.glob("**/eval.csv")]
     if not (found := sorted(name.removesuffix("/eval.csv") for name in files if name.endswith("/eval.csv"))):
@@ -43,15 +43,15 @@ def runs_below(top: str) -> list[str]:
 
 @contextlib.contextmanager
 def readable(location: str | os.PathLike[str], only: Sequence[str] = ()) -> Iterator[RunFolder]:
-    """A run's folder on this machine. Of a bucket it is a copy: of the files named, or of all but the replay."""
+    """Yield a run's folder on this machine. From a bucket, download the files in `only`, or all but the replay."""
     (folder := run_folder(location)).require_run()
     if not isinstance(folder, MirroredFolder):
         yield folder
         return
     with tempfile.TemporaryDirectory() as copy:
         bucket = folder.bucket
-        names = only or [name for name in bucket.asked(bucket.sizes) if _mirrored(name) and "/chunks/" not in name]
-        bucket.asked(lambda: bucket.download(names, Path(copy)))
+        names = only or [name for name in bucket.checked(bucket.sizes) if _is_run_file(name) and "/chunks/" not in name]
+        bucket.checked(lambda: bucket.download(names, Path(copy)))
         yield RunFolder(copy)
 
 
@@ -66,26 +66,26 @@ class MirroredFolder(RunFolder):
         self._threads: list[threading.Thread] = []
 
     def holds(self, *paths: Path) -> bool:
-        there = {name.partition("/")[0] for name in self.bucket.asked(self.bucket.sizes)}
+        there = {name.partition("/")[0] for name in self.bucket.checked(self.bucket.sizes)}
         return any(path.name in there for path in paths)
 
     def __enter__(self) -> Self:
         super().__enter__()
         try:
-            self.bucket.asked(self._lease.take)
-            self._every(BEAT_SECONDS, self._lease.renew)
+            self.bucket.checked(self._lease.take)
+            self._repeat_in_thread(BEAT_SECONDS, self._lease.renew)
             for path in self.path.glob("[!.]*"):  # what a killed run left may be behind the bucket
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
-            self.bucket.asked(lambda: self.bucket.download(filter(_mirrored, self.bucket.sizes()), self.path))
+            self.bucket.checked(lambda: self.bucket.download(filter(_is_run_file, self.bucket.sizes()), self.path))
         except BaseException:
-            self._let_go()
+            self._release()
             raise
         self._sent = self._files()
-        self._every(LOG_SECONDS, self._upload_logs)
+        self._repeat_in_thread(LOG_SECONDS, self._upload_logs)
         return self
 
     def upload(self) -> None:
-        """Data first and manifests last; then, in the opposite order, remove what the run no longer keeps."""
+        """Upload new files, manifests last. Then delete the checkpoints that the run has dropped, manifests first."""
         self._upload_logs()
         files = {name: stamp for name, stamp in self._files().items() if "/" in name}
         self._upload({name: stamp for name, stamp in files.items() if "/chunks/" in name})  # their names are unique
@@ -107,9 +107,9 @@ class MirroredFolder(RunFolder):
         else:
             shutil.rmtree(self.path, ignore_errors=True)
         finally:
-            self._let_go()
+            self._release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._closing.set()
         for thread in self._threads:
             thread.join()
@@ -118,7 +118,7 @@ class MirroredFolder(RunFolder):
                 self._lease.release()
         super().__exit__()
 
-    def _every(self, seconds: float, job: Callable[[], None]) -> None:
+    def _repeat_in_thread(self, seconds: float, job: Callable[[], None]) -> None:
         def repeat() -> None:
             failing = False
             while not self._closing.wait(seconds):
@@ -148,13 +148,13 @@ class MirroredFolder(RunFolder):
         found = {}
         for path in self.path.glob(pattern):
             with contextlib.suppress(FileNotFoundError):
-                if _mirrored(name := path.relative_to(self.path).as_posix()) and path.is_file():
+                if _is_run_file(name := path.relative_to(self.path).as_posix()) and path.is_file():
                     found[name] = (stat := path.stat()).st_size, stat.st_mtime_ns
         return found
 
 
-def _mirrored(name: str) -> bool:
-    """Only what a run writes. Whatever else is in the bucket is neither fetched nor touched."""
+def _is_run_file(name: str) -> bool:
+    """Whether a run writes this file. Anything else in the bucket is neither fetched nor touched."""
     top = name.partition("/")[0]
     ours = top in OWN_FILES or top.startswith(EVENTS)
     return ours and not name.rpartition("/")[2].startswith(".")

@@ -46,7 +46,7 @@ class Checkpoints:
         self._damaged: list[Path] = []
 
     def newest(self, with_replay: bool = True) -> Checkpoint | None:
-        """The newest whole checkpoint; None if no save was ever completed. Damaged ones are named."""
+        """Return the newest whole checkpoint, warning of damaged newer ones; None if no save was ever completed."""
         problems = []
         self._damaged = []
         folders = self._numbered()
@@ -76,11 +76,12 @@ class Checkpoints:
         shards: Sequence[ActorHandle | dict[str, Any]],
         keep: int,
     ) -> Checkpoint:
-        """`about` describes the agent, and `content` the run. A failure leaves only what was there before.
+        """Write a checkpoint and keep the newest `keep`. A failure leaves only what was there before.
 
-        `content` is called after the shards are written, so that its counters cover the steps that they hold.
+        `about` describes the agent, and `content` the run. `content` is called after the shards are written, so
+        that its counters cover the steps that they hold.
         """
-        self._set_aside()
+        self._set_damaged_aside()
         numbers = [int(folder.name) for folder in self._numbered()]
         folder = self.folder / f"{max(numbers, default=0) + 1:06d}"
         known = dict(self.pool.known)
@@ -107,8 +108,8 @@ class Checkpoints:
         found = [path for path in self.folder.glob("[0-9]*") if path.name.isdecimal() and path.is_dir()]
         return sorted(found, key=lambda path: int(path.name))
 
-    def _set_aside(self) -> None:
-        """So that checkpoints which cannot be used do not count among those kept."""
+    def _set_damaged_aside(self) -> None:
+        """Rename damaged checkpoints and delete unfinished ones, so that they do not count among those kept."""
         while self._damaged:
             folder = self._damaged.pop()
             if (folder / MANIFEST).exists():

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from distreplay.errors import InputError
 from distreplay.files import make_folder
+from distreplay.imports import require_extra
 
 
 def fit_reward(
@@ -29,7 +30,7 @@ def fit_reward(
 ) -> None:
     """Learn a reward from videos of a task being done."""
     from distreplay.config.scalars import read_scalar
-    from distreplay.rewards.plot import plot_curves, require_matplotlib
+    from distreplay.rewards.plot import plot_curves
     from distreplay.rewards.settings import MAX_SIDE
     from distreplay.rewards.videos import read_videos
 
@@ -48,7 +49,7 @@ def fit_reward(
     if len(sides) > 2 or not all(side.strip().isdecimal() and 8 <= int(side) <= MAX_SIDE for side in sides):
         raise InputError(f"--size must be one side or HEIGHTxWIDTH, from 8 to {MAX_SIDE}, not {size!r}.")
     shape = int(sides[0]), int(sides[-1])
-    require_matplotlib()
+    require_extra("matplotlib", "video", "fit-reward")
     is_dataset = os.path.isfile(source / "data/metadata.json") or os.path.isfile(source / "metadata.json")
     videos = _from_dataset(source, key, shape) if is_dataset else read_videos(source, shape)
     make_folder(out.parent)

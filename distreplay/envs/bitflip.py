@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from distreplay.errors import InputError
+from distreplay.checks import whole
 
 
 class BitFlip(gymnasium.Env):
@@ -17,8 +17,7 @@ class BitFlip(gymnasium.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
 
     def __init__(self, bits: int = 20, render_mode: str | None = None) -> None:
-        if isinstance(bits, bool) or not isinstance(bits, int | np.integer) or bits < 1:
-            raise InputError(f"env.kwargs.bits must be a whole number, at least 1, not {bits!r}.")
+        whole("env.kwargs.bits", bits)
         self.bits = int(bits)
         self.render_mode = render_mode
         keys = ("observation", "achieved_goal", "desired_goal")

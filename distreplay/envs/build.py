@@ -4,34 +4,28 @@ from __future__ import annotations
 
 import dis
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from difflib import get_close_matches
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from distreplay.checks import suggestion
 from distreplay.envs.plugins import with_plugins
 from distreplay.envs.registry import find_env, install_advice, load_module
 from distreplay.envs.rendering import can_render, use_headless_defaults
 from distreplay.envs.settings import EnvSettings
 from distreplay.envs.wrappers import stacked_keys, wrap
 from distreplay.errors import InputError
-from distreplay.imports import with_own_files
+from distreplay.imports import described, shape_of, with_own_files
 
-__all__ = ["EnvFactory", "EnvFunction", "can_render", "has_method", "make_env", "stacked_keys"]
-
-
-def make_env(settings: EnvSettings, render: bool = False) -> gymnasium.Env:
-    """Build the env. `render` asks for the `rgb_array` mode where the env has it."""
-    return EnvFactory(settings)(render)
+__all__ = ["EnvFactory", "EnvFunction", "can_render", "has_method", "stacked_keys"]
 
 
 class EnvFactory:
-    """Builds envs wherever cloudpickle takes it, also those that only the calling process has registered."""
+    """Builds an env from its settings. It can be cloudpickled, even for an env that only this process registered."""
 
     def __init__(self, settings: EnvSettings) -> None:
         use_headless_defaults()
@@ -51,7 +45,7 @@ class EnvFactory:
                 raise
 
     def private_env(self, seed: int) -> gymnasium.Env:
-        """An env that collects no data, for `EnvFunction`: one a seed, built once, with no pixel options."""
+        """Return the env whose methods `EnvFunction` calls. It is built once a seed, with no pixel options."""
         if seed not in self._private:
             with self._missing_packages():
                 env = self._base(render=False)
@@ -100,36 +94,26 @@ class EnvFactory:
         try:
             return gymnasium.make(replace(self.spec, kwargs=kwargs, max_episode_steps=limit))
         except TypeError as error:
-            if message := self._wrong_kwargs(creator, kwargs, error):
-                raise InputError(message) from None
-            if "must inherit from the gymnasium.Env" in str(error) or "incompatible with Gymnasium" in str(error):
-                raise InputError(f"env.id {self.settings.id} must give a gymnasium.Env. {error}") from None
-            raise
-
-    def _wrong_kwargs(self, creator: Callable[..., Any], kwargs: dict[str, Any], error: TypeError) -> str | None:
-        signature = inspect.signature(creator)
-        # The error is read as well as the signature, because many envs pass **kwargs on to a base class.
-        named = re.search(r"(?:unexpected|multiple values for) keyword argument '(.+?)'", str(error))
-        if named and named[1] in self.settings.kwargs:
-            bases = creator.__mro__ if inspect.isclass(creator) else (creator,)
-            functions = [vars(base).get("__init__", base) for base in bases]
-            known = {
-                name: None
-                for function in filter(inspect.isfunction, functions)
-                for name, parameter in inspect.signature(function).parameters.items()
-                if name not in ("self", named[1]) and "VAR" not in parameter.kind.name
-            }
-            close = get_close_matches(named[1], known, n=1)
-            advice = f"Did you mean env.kwargs.{close[0]}?" if close else "Remove it."
-            if named[1] in EnvSettings.__dataclass_fields__:
-                advice = f"Did you mean env.{named[1]}?"
-            return f"env.kwargs.{named[1]} is not an argument of {self.spec.id}. {advice}"
+            failure = error
+        # Gymnasium raises that for wrong arguments, and for a result that is not an env. A direct call tells which.
         try:
-            signature.bind(**kwargs)
-        except TypeError as mismatch:
-            takes = ", ".join(signature.parameters)
-            return f"env.kwargs does not fit {self.spec.id}: {mismatch}. It takes {takes}."
-        return None
+            made = creator(**kwargs)
+        except TypeError as error:
+            raise InputError(f"{self.spec.id} failed with {described(error)}. {self._advice(creator)}") from None
+        if not isinstance(made, gymnasium.Env):
+            raise InputError(f"env.id {self.settings.id} must give a gymnasium.Env, not {shape_of(made)}.")
+        raise failure
+
+    def _advice(self, creator: Callable[..., Any]) -> str:
+        """Name the key of `env.kwargs` that the env's constructor does not take, if there is one."""
+        # Many envs pass **kwargs on to a base class, so the arguments of the bases count too.
+        functions = [base.__init__ for base in getattr(creator, "__mro__", ())] or [creator]
+        known = {name for function in functions for name in inspect.signature(function).parameters}
+        for key in self.settings.kwargs:
+            if key not in known:
+                guess = f" Did you mean env.{key}?" if key in vars(self.settings) else suggestion(key, known)
+                return f"env.kwargs.{key} is not among its named arguments.{guess or ' Remove it.'}"
+        return f"It was given env.kwargs={self.settings.kwargs}."
 
     @contextmanager
     def _missing_packages(self) -> Iterator[None]:
@@ -141,18 +125,18 @@ class EnvFactory:
             raise
 
 
+@dataclass(eq=False)
 class EnvFunction:
-    """A method of an env, such as `compute_reward`, that can be pickled and disturbs no collecting env.
+    """A picklable method of an env, such as `compute_reward`. It runs on a separate env that collects no data.
 
     The env is built at the first call, and reset once with `seed`. Functions of one factory and seed share
     it, also after being pickled together.
     """
 
-    def __init__(self, factory: EnvFactory, name: str, seed: int = 0) -> None:
-        self.factory = factory
-        self.name = name
-        self.seed = seed
-        self._method: Callable[..., Any] | None = None
+    factory: EnvFactory
+    name: str
+    seed: int = 0
+    _method: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._method is None:
@@ -167,7 +151,7 @@ class EnvFunction:
 
 
 def has_method(env: gymnasium.Env, name: str) -> bool:
-    """Whether the env or a wrapper has the method. One that only raises NotImplementedError is none."""
+    """Whether the env or a wrapper has the method. One that only raises NotImplementedError does not count."""
     method = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
     if not callable(method) or getattr(method, "__isabstractmethod__", False):
         return False

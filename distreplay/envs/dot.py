@@ -56,19 +56,13 @@ class Dot(gymnasium.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         move = _MOVES[int(action)] if self._discrete else np.asarray(action, np.float32).clip(-1, 1)
         self._dot = (self._dot + SPEED * move).clip(0, 1)
-        return (
-            self._observe(),
-            self._reward(),
-            False,
-            False,
-            {"is_success": bool(_near(self._dot, self._target))},
-        )
+        return self._observe(), self._reward(), False, False, {"is_success": bool(_near(self._dot, self._target))}
 
     def render(self) -> Any:
         return self._draw(self._dot, self._target) if self.render_mode else None
 
     def offset(self) -> np.ndarray:
-        """From the dot to the target."""
+        """The vector from the dot to the target."""
         return self._target - self._dot
 
     def _observe(self) -> Any:
@@ -78,7 +72,7 @@ class Dot(gymnasium.Env):
         return -float(np.linalg.norm(self._dot - self._target))
 
     def _draw(self, *positions: np.ndarray) -> np.ndarray:
-        """One disc a channel. Soft edges show a position more finely than the pixels do."""
+        """Draw a disc for each position, in a channel of its own. Soft edges show positions finer than a pixel."""
         image = np.zeros((*self._size, 3), np.uint8)
         for channel, position in enumerate(() if self._blank else positions):
             row, column = ((_MARGIN + position * (1 - 2 * _MARGIN)) * self._size).tolist()
@@ -106,7 +100,7 @@ class DotGoal(Dot):
         return _near(achieved_goal, desired_goal).astype(np.float32) - 1
 
     def compute_terminated(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> np.ndarray:
-        """Never: the dot must stay at the goal until time runs out."""
+        """Always False: the dot must stay at the goal until time runs out."""
         return np.zeros(np.shape(achieved_goal)[:-1], bool)
 
     def _observe(self) -> dict[str, np.ndarray]:

@@ -31,10 +31,10 @@ class Maze(PointMazeEnv):
         return super().reset(seed=seed, options=options or self._cells)
 
     def compute_terminated(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
-        """Positions `(..., 2)` to ends `(...)`."""
+        """Whether each position `(..., 2)` is within reach of its goal."""
         return np.linalg.norm(achieved_goal - desired_goal, axis=-1) <= RADIUS
 
     def sample_goals(self, n: int) -> np.ndarray:
-        """Near the centres of free cells, `(n, 2)`."""
+        """Sample goals `(n, 2)` near the centres of free cells."""
         centres = self.np_random.choice(np.array(self.maze.unique_goal_locations), n)
         return centres + self.np_random.uniform(-1, 1, (n, 2)) * self.position_noise_range

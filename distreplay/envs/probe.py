@@ -1,4 +1,4 @@
-"""Whether a user's env and wrappers keep to Gymnasium's interface."""
+"""Checking that a user's env and wrappers keep to Gymnasium's interface."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ RETURNS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "tr
 
 
 def probe(env: gymnasium.Env, settings: EnvSettings) -> None:
-    """Reset it and take a step. A fault is laid on the innermost layer that has one: the others only pass it on."""
+    """Reset a user's env and take a step. If that fails, the error names the innermost wrapper or env that fails."""
     if ":" not in settings.id and not settings.id.startswith("python/") and not settings.wrappers:
         return
     fault, blamed = None, env
@@ -38,12 +38,14 @@ def _fault(env: gymnasium.Env) -> str | Exception | None:
     except TypeError:
         return "reset must take the arguments (*, seed=None, options=None)"
     try:
-        return _misfit(env, "reset", env.reset(seed=0)) or _misfit(env, "step", env.step(env.action_space.sample()))
+        return _check_result(env, "reset", env.reset(seed=0)) or _check_result(
+            env, "step", env.step(env.action_space.sample())
+        )
     except Exception as error:
         return error
 
 
-def _misfit(env: gymnasium.Env, method: str, result: Any) -> str | None:
+def _check_result(env: gymnasium.Env, method: str, result: Any) -> str | None:
     names = RETURNS[method]
     if not isinstance(result, tuple | list) or len(result) != len(names):
         found = f"{len(result)} values" if isinstance(result, tuple) else shape_of(result)

@@ -1,4 +1,4 @@
-"""From an id to its `EnvSpec`, importing whatever registers it."""
+"""Finding the `EnvSpec` of an env id, and importing whatever registers it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _EXTRAS = {
 
 
 def find_env(env_id: str) -> tuple[EnvSpec, list[str]]:
-    """The spec, in a form that another process can build, and the modules that it must import first."""
+    """Return the id's spec, in a form that another process can build, and the modules that it must import first."""
     prefix, colon, name = env_id.strip().rpartition(":")
     if colon and not all(part.isidentifier() for part in prefix.split(".")):
         raise InputError(f"env.id is {env_id!r}. Write Name-v0, or module:Name-v0 with a module to import.")
@@ -46,7 +46,8 @@ def find_env(env_id: str) -> tuple[EnvSpec, list[str]]:
         module = load_module(prefix, env_id)
         if name.isidentifier() and (hasattr(module, name) or _lookup(name) is None):
             make = import_path(env_id.strip(), "env.id")
-            return _spec_of(make if prefix == "__main__" else env_id.strip(), name), modules[: prefix != "__main__"]
+            entry, needed = (make, []) if prefix == "__main__" else (env_id.strip(), modules)
+            return EnvSpec(name, entry, disable_env_checker=True), needed
     for provider, ids in _PROVIDERS.items():
         if ids.match(name) and (_lookup(name) is None or provider in sys.modules):
             load_module(provider, env_id)
@@ -67,14 +68,10 @@ def find_env(env_id: str) -> tuple[EnvSpec, list[str]]:
 
 
 def register_factory(make: Callable[..., Any]) -> str:
-    """An id for a function that builds an env. It holds in this process, and in the actors that it starts."""
-    spec = _spec_of(make, "python/" + re.sub(r"\W", "", getattr(make, "__name__", type(make).__name__)))
-    gymnasium.registry[spec.id] = spec
-    return spec.id
-
-
-def _spec_of(make: Any, name: str) -> EnvSpec:
-    return EnvSpec(name, make, disable_env_checker=True)
+    """Register a function that builds an env, and return its id. The id also works in this process's actors."""
+    name = "python/" + re.sub(r"\W", "", getattr(make, "__name__", type(make).__name__))
+    gymnasium.registry[name] = EnvSpec(name, make, disable_env_checker=True)
+    return name
 
 
 def load_module(module: str, env_id: str) -> ModuleType:
@@ -85,16 +82,14 @@ def load_module(module: str, env_id: str) -> ModuleType:
                 quiet.enter_context(contextlib.redirect_stderr(io.StringIO()))
                 quiet.enter_context(warnings.catch_warnings(action="ignore"))
             imported = import_module(module)
-    except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled) as error:
+    except Exception as error:
         if advice := install_advice(error):
             raise InputError(f"env.id {env_id!r} needs {advice}") from None
-        if f"{module}.".startswith(f"{getattr(error, 'name', None)}."):
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             raise InputError(
                 f"env.id {env_id!r} needs the module {module}, which is not installed or in {searched()}. "
                 "Install it on every node, or put it beside the config."
             ) from None
-        raise InputError(f"env.id {env_id!r} cannot be imported: {described(error)}") from None
-    except Exception as error:
         raise InputError(f"env.id {env_id!r} cannot be imported: {described(error)}") from None
     if module == "ale_py":  # its banner comes from C++, when the first emulator starts
         imported.ALEInterface.setLoggerMode(imported.LoggerMode.Error)
@@ -102,7 +97,7 @@ def load_module(module: str, env_id: str) -> ModuleType:
 
 
 def install_advice(error: BaseException) -> str | None:
-    """What is missing and how to get it, to follow "needs"; None if the error is about something else."""
+    """Say which package is missing and how to get it, to follow the word "needs". None for any other error."""
     cause = error if isinstance(error, ImportError) else error.__cause__ or error.__context__
     module = (cause.name or "").partition(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
     if extra := _EXTRAS.get(module):
@@ -113,7 +108,7 @@ def install_advice(error: BaseException) -> str | None:
 
 
 def _lookup(name: str) -> EnvSpec | None:
-    """As in Gymnasium, an id without a version means the newest."""
+    """Look an id up in the registry. As in Gymnasium, an id without a version means the newest."""
     versions = (spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0] == name)
     return gymnasium.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
 

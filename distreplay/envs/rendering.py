@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from ctypes.util import find_library
 from functools import cache
 from glob import glob
@@ -13,6 +14,7 @@ import numpy as np
 
 from distreplay.envs.registry import install_advice
 from distreplay.errors import InputError
+from distreplay.imports import first_line
 
 _GRAPHICS = ("mujoco", "OpenGL", "glfw", "pygame", "gymnasium.envs.mujoco.mujoco_rendering")
 
@@ -38,7 +40,7 @@ def can_render(env: gymnasium.Env) -> bool:
 
 
 def check_renderer(env: gymnasium.Env) -> None:
-    """Raise InputError, with the way out, unless the env can draw a frame."""
+    """Raise an InputError that says what to install or change, unless the env can draw a frame."""
     name = env.spec.id if env.spec else "The env"
     if env.render_mode != "rgb_array":
         raise InputError(
@@ -54,10 +56,9 @@ def check_renderer(env: gymnasium.Env) -> None:
             raise InputError(f"env.pixels is on, and to render, {name} needs {advice}") from None
         if not _from_graphics(error):
             raise
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
             f"env.pixels is on, but {name} cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} "
-            f"({cause}). With no display, install OSMesa (`apt install libosmesa6`) and set "
+            f"({first_line(error)}). With no display, install OSMesa (`apt install libosmesa6`) and set "
             "MUJOCO_GL=osmesa, or use egl on a GPU."
         ) from None
     if not isinstance(frame, np.ndarray) or frame.dtype != np.uint8 or frame.shape[2:] != (3,):
@@ -67,7 +68,7 @@ def check_renderer(env: gymnasium.Env) -> None:
 
 @cache
 def _gl_backend() -> str | None:
-    """Only one whose library exists: with any other MuJoCo does not import, even to run without pictures."""
+    """Pick a MuJoCo back end whose library is installed. With any other, MuJoCo fails even to import."""
     backends = [("osmesa", "OSMesa"), ("egl", "EGL")]
     if glob("/dev/dri/renderD*") or (glob("/dev/nvidia[0-9]*") and find_library("EGL_nvidia")):
         backends.reverse()
@@ -75,8 +76,6 @@ def _gl_backend() -> str | None:
 
 
 def _from_graphics(error: BaseException) -> bool:
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    module = trace.tb_frame.f_globals.get("__name__", "") if trace else ""
+    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    module = frame.f_globals.get("__name__", "")
     return module.startswith(_GRAPHICS) or type(error).__module__.startswith(_GRAPHICS)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from distreplay.checks import number, one_of
 from distreplay.errors import InputError
 from distreplay.imports import Plugin
 
@@ -38,10 +39,8 @@ class EnvSettings:
         if not self.id.strip():
             raise InputError("id is empty. Name a Gymnasium env, such as CartPole-v1.")
         for name in ("max_episode_steps", "action_repeat", "frame_stack"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise InputError(f"{name} must be at least 1, not {value}.")
-        if self.success not in ("last", "any"):
-            raise InputError(f"success must be last or any, not {self.success!r}.")
+            number(name, getattr(self, name), least=1, optional=True)
+        one_of("success", self.success, "last", "any")
         if self.resize is not None and (len(self.resize) != 2 or min(self.resize) < 1):
             raise InputError(f"resize must be [height, width], each at least 1, not {list(self.resize)}.")
         if self.pixels and (mode := self.kwargs.get("render_mode", "rgb_array")) != "rgb_array":

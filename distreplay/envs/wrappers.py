@@ -1,4 +1,4 @@
-"""The pixel options. Gymnasium's wrappers do the work; this file applies them to the parts of a Dict."""
+"""The wrappers behind the `env` options. Gymnasium's do the work; this file applies them to the parts of a Dict."""
 
 from __future__ import annotations
 
@@ -138,7 +138,7 @@ def _images(env: gymnasium.Env, option: str, goals: bool = True) -> dict[str, sp
     layout = Space.of(env.observation_space)
     images = {
         path: leaf
-        for path, leaf in _leaves(env.observation_space).items()
+        for path, leaf in layout.flatten(env.observation_space).items()
         if isinstance(leaf, spaces.Box)
         and (len(leaf.shape) == 3 or (len(leaf.shape) == 2 and leaf.dtype == np.uint8))
         and (goals or not _is_goal(path))
@@ -155,19 +155,10 @@ def _is_goal(path: str) -> bool:
     return any(part.startswith(("achieved_", "desired_")) for part in path.split("/"))
 
 
-def _parts(space: spaces.Space, prefix: str) -> list[tuple[Any, str, spaces.Space]]:
-    items = space.items() if isinstance(space, spaces.Dict) else enumerate(getattr(space, "spaces", ()))
-    return [(key, f"{prefix}/{key}" if prefix else str(key), part) for key, part in items]
-
-
-def _leaves(space: spaces.Space, path: str = "") -> dict[str, spaces.Space]:
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return {path or "obs": space}
-    return {name: leaf for _, at, part in _parts(space, path) for name, leaf in _leaves(part, at).items()}
-
-
 def _with_leaves(space: spaces.Space, new: Mapping[str, spaces.Space], path: str = "") -> spaces.Space:
+    """Return `space` with the leaves at the paths in `new` replaced."""
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return new.get(path or "obs", space)
-    parts = [(key, _with_leaves(part, new, at)) for key, at, part in _parts(space, path)]
+    items: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    parts = [(key, _with_leaves(part, new, f"{path}/{key}" if path else str(key))) for key, part in items]
     return spaces.Dict(parts) if isinstance(space, spaces.Dict) else spaces.Tuple(part for _, part in parts)

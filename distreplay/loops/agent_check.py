@@ -21,7 +21,7 @@ RESERVED = {"optimizers": dict, "updates": Tensor, "metrics": dict}
 
 
 class AgentCheck:
-    """`obs` is one real observation."""
+    """Tries acting, learning, saving and publishing on a batch of copies of `obs`, one real observation."""
 
     def __init__(self, plan: AgentPlan, obs: Any) -> None:
         self._plan, self._obs, self._what = plan, obs, ", ".join(plan.settings.foreign_code())
@@ -31,14 +31,14 @@ class AgentCheck:
 
     def run(self) -> None:
         plan = self._plan
-        learner, worker = (self._tried("its constructor", make_agent, plan, TorchStream(seed)) for seed in (0, 1))
+        learner, worker = (self._call("its constructor", make_agent, plan, TorchStream(seed)) for seed in (0, 1))
         for name, kind in RESERVED.items():
             if not isinstance(getattr(learner, name), kind):
                 self._refuse(f"self.{name} belongs to distreplay.Agent. Give yours another name")
         with TorchStream(0):
             self._try_acting(for_acting(worker))
             if plan.settings.side or plan.settings.masks or plan.prior:  # built in, and need more than this batch
-                self._tried("an augmentation", learner.get_submodule("inputs").augmented, self._batch)
+                self._call("an augmentation", learner.get_submodule("inputs").augmented, self._batch)
                 return
             self._try_learning(learner)
         if loose := learner.unregistered_parameters():
@@ -46,7 +46,7 @@ class AgentCheck:
                 f"an optimiser trains a tensor of {shape_of(loose[0])} that is not among self.parameters(), so it "
                 "would be neither published nor saved. Use nn.Parameter, nn.ModuleList or nn.ModuleDict"
             )
-        self._tried("saving its state", lambda: learner.load_state(learner.state()))
+        self._call("saving its state", lambda: learner.load_state(learner.state()))
         worker.load_weights(learner.weights(), critics=False)
         if not np.allclose(self._act(worker, ROWS, False), self._act(for_acting(learner), ROWS, False), atol=1e-5):
             self._refuse(
@@ -66,10 +66,10 @@ class AgentCheck:
                 self._refuse(f"act gave {actions[wrong][0]:g}, but the env takes {self._plan.action}")
         if agent.gives_first_priorities:
             with torch.no_grad():
-                self._require("the result of td_error", self._tried("td_error", agent.td_error, self._batch), (ROWS,))
+                self._require("the result of td_error", self._call("td_error", agent.td_error, self._batch), (ROWS,))
 
     def _try_learning(self, agent: Agent) -> None:
-        update = self._tried("update", agent.update, self._batch)
+        update = self._call("update", agent.update, self._batch)
         if not isinstance(update, Update):
             self._refuse(f"update must return an Update(td_error, metrics), not {shape_of(update)}")
         if not isinstance(update.metrics, dict):
@@ -80,11 +80,11 @@ class AgentCheck:
 
     def _act(self, agent: Agent, rows: int, explore: bool) -> np.ndarray:
         with TorchStream(0), torch.no_grad():
-            actions = self._tried("act", agent.act, stack_obs(self._plan.obs, [self._obs] * rows), explore)
+            actions = self._call("act", agent.act, stack_obs(self._plan.obs, [self._obs] * rows), explore)
         self._require("the result of act", actions, (rows, *self._batch.action.shape[1:]))
         return actions.double().numpy()
 
-    def _tried(self, doing: str, function: Callable[..., Any], *args: Any) -> Any:
+    def _call(self, doing: str, function: Callable[..., Any], *args: Any) -> Any:
         try:
             return function(*args)
         except InputError:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from distreplay.agents.base import Agent, Transitions, Update, Windows
+from distreplay.imports import first_line
 from distreplay.loops.transfer import each_tensor, tensors_in
 
 WARM_UP = 3  # plain updates of each phase, which create optimiser state and pick kernels
@@ -17,15 +18,14 @@ WARM_UP = 3  # plain updates of each phase, which create optimiser state and pic
 Batches = tuple[Transitions, Transitions | Windows | None]
 
 
-@dataclass(frozen=True)
-class _Graph:
+class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[torch.Tensor]
     output: Update
 
 
 class CudaGraphUpdate:
-    """Stands for `agent.update`, with one graph for each of the agent's phases.
+    """A drop-in for `agent.update` that captures and replays one CUDA graph for each of the agent's phases.
 
     If the update cannot be captured it is run plainly, and `refusal` says why.
     """
@@ -42,12 +42,12 @@ class CudaGraphUpdate:
         phase = self._agent.phase()
         self._seen[phase] += 1
         if self._seen[phase] <= WARM_UP:
-            return self._watched((batch, aux))
+            return self._warm_up((batch, aux))
         if phase not in self._graphs:
             try:
                 self._graphs[phase] = self._capture((batch, aux))
             except RuntimeError as error:
-                self.refusal = f"capturing it failed: {str(error).splitlines()[0]}"
+                self.refusal = f"capturing it failed: {first_line(error)}"
                 return self._agent.update(batch, aux)
         graph = self._graphs[phase]
         for static, new in zip(graph.inputs, tensors_in((batch, aux)), strict=True):
@@ -56,8 +56,8 @@ class CudaGraphUpdate:
         self._agent.updates.add_(1)
         return each_tensor(torch.clone, graph.output)
 
-    def _watched(self, batches: Batches) -> Update:
-        """A plain update that looks for what a graph would get wrong, or fail on halfway."""
+    def _warm_up(self, batches: Batches) -> Update:
+        """Run a plain update, and set `refusal` if it waits for the GPU or draws random numbers on the CPU."""
         random, mode = torch.get_rng_state(), torch.cuda.get_sync_debug_mode()
         self._stream.wait_stream(torch.cuda.current_stream())
         with warnings.catch_warnings(record=True, action="always") as caught, torch.cuda.stream(self._stream):

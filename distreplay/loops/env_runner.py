@@ -1,15 +1,17 @@
-"""One env in use: its episode so far, and errors that say which env it was."""
+"""Stepping one env: it tracks the episode's score, checks what the env returns, and names the env in errors."""
 
 from __future__ import annotations
 
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from distreplay.envs.build import EnvFactory
+from distreplay.envs.probe import probe
 from distreplay.errors import InputError, RunError
 from distreplay.loops.messages import Outcome
 from distreplay.spaces import Space
@@ -20,27 +22,27 @@ class EnvRunner:
         self.name = f"{factory.spec.id} ({where})"
         self._any_success = factory.settings.success == "any"
         self.length = 0
-        self.env = self.guarded("while it was built", factory, render)
+        self.env = self.call("while it was built", factory, render)
         self._space = Space.of(self.env.observation_space)
 
     def reset(self, seed: int | None = None) -> Any:
         self.length, self._score = 0, 0.0
         self._success: bool | None = None
-        self.obs, _ = self.guarded("in reset", lambda: self.env.reset(seed=seed))
+        self.obs, _ = self.call("in reset", lambda: self.env.reset(seed=seed))
         self._check_obs()
         return self.obs
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.length += 1
-        self.obs, reward, terminated, truncated, info = self.guarded("in step", self.env.step, action)
+        self.obs, reward, terminated, truncated, info = self.call("in step", self.env.step, action)
         reward = reward.item() if isinstance(reward, np.ndarray) and reward.size == 1 else float(reward)
         if not math.isfinite(reward):
             raise RunError(f"{self.name} returned a reward of {reward} at step {self.length} of an episode.")
         self._check_obs()
         self._score += reward
-        said = info.get("is_success", info.get("success"))
-        if said is not None or self._success is not None:
-            self._success = bool(said) or bool(self._any_success and self._success)
+        reported = info.get("is_success", info.get("success"))
+        if reported is not None or self._success is not None:
+            self._success = bool(reported) or bool(self._any_success and self._success)
         return self.obs, reward, bool(terminated), bool(truncated), info
 
     def outcome(self) -> Outcome:
@@ -58,13 +60,25 @@ class EnvRunner:
             field = "obs" if path == "obs" else f"obs[{path!r}]"
             raise RunError(f"{self.name} returned {found} in {field} at step {self.length} of an episode.")
 
-    def guarded(self, when: str, function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, when: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function`, and turn any error but an InputError into a RunError that names this env and `when`."""
         try:
             return function(*args)
         except InputError:
             raise
         except Exception:
             raise RunError(f"{self.name} failed {when}:\n\n{traceback.format_exc()}") from None
+
+    guarded = call
+
+
+@contextmanager
+def trial_runner(factory: EnvFactory, render: bool = False) -> Iterator[EnvRunner]:
+    """Build an env for the start-up checks, check that it keeps to Gymnasium's interface, and close it afterwards."""
+    runner = EnvRunner(factory, "start-up check", render)
+    with runner.env as env:
+        runner.call("in its first step", probe, env, factory.settings)
+        yield runner
 
 
 def random_actions(space: Space, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -17,7 +17,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
 
 
 def pick_device(name: str, count: int = 1) -> torch.device:
-    """`count` is how many learners each need a GPU of this machine."""
+    """Resolve `learner.device`, and check that this machine has a GPU for each of `count` learners."""
     found = torch.cuda.device_count() if torch.cuda.is_available() else 0
     device = torch.device(("cuda" if found else "cpu") if name == "auto" else name)
     if device.type == "cuda" and (device.index or 0) + count > found:
@@ -29,7 +29,7 @@ def pick_device(name: str, count: int = 1) -> torch.device:
 
 
 def pick_precision(name: str, device: torch.device, agent: AgentSettings) -> str:
-    """bfloat16 pays only with instructions for it, and on a CPU only in wide layers."""
+    """Resolve `learner.precision`. `auto` is bfloat16 with hardware support, and on a CPU only for wide layers."""
     if name != "auto":
         return name
     if device.type == "cuda":
@@ -44,7 +44,7 @@ def cpu_has_bfloat16(info: Path = Path("/proc/cpuinfo")) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives an update's tensors back to the kernel, and pays for hundreds of page faults in the next."""
+    """Have glibc keep freed memory. Otherwise each update pays hundreds of page faults to get it back."""
     with contextlib.suppress(OSError, AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 32 << 20)

@@ -23,7 +23,7 @@ def record(
     max_steps: int,
     film: bool = False,
 ) -> Iterator[tuple[Episode, Outcome]]:
-    """`noise` is a deviation where Box actions span -1..1, or else the rate of random actions.
+    """Play and yield episodes. `noise` is a deviation where Box actions span -1..1, or else the random-action rate.
 
     Each numeric entry that the info has at every step of an episode is kept. With `film`, `extra["frames"]` has T+1.
     """
@@ -62,7 +62,7 @@ def record(
             infos.append(
                 {k: np.array(v) for k, v in info.items() if isinstance(v, int | float | np.generic | np.ndarray)}
             )
-        steady = [
+        kept_info = [
             name
             for name, first in infos[0].items()
             if first.dtype.kind in "biuf"
@@ -75,6 +75,6 @@ def record(
             reward=np.array(rewards),
             terminated=terminated,
             extra={"frames": frames} if film else {},
-            info={name: np.array([info[name] for info in infos]) for name in steady},
+            info={name: np.array([info[name] for info in infos]) for name in kept_info},
         )
         yield episode, runner.outcome()

@@ -1,4 +1,4 @@
-"""Values that depend on the step count or on which env is acting."""
+"""Schedules over env steps, and the exploration rate of each env."""
 
 from __future__ import annotations
 
@@ -12,13 +12,12 @@ def linear(start: float, final: float, steps: int, now: int) -> float:
 
 
 def epsilons(settings: WorkerSettings, worker: int, env_steps: int) -> np.ndarray:
-    """The random-action rate of each of a worker's envs: Ape-X's ladder, dealt to the workers in turn."""
+    """The random-action rate of each of a worker's envs: Ape-X's rates, assigned to the workers round-robin."""
     total = settings.count * settings.envs
     if not settings.epsilon:
         return np.zeros(settings.envs)
     if total == 1:
-        return np.array(
-            [linear(settings.epsilon_start, settings.epsilon_final, settings.epsilon_steps or 0, env_steps)]
-        )
+        steps = settings.epsilon_steps or 0
+        return np.array([linear(settings.epsilon_start, settings.epsilon_final, steps, env_steps)])
     rungs = worker + settings.count * np.arange(settings.envs)
     return settings.epsilon ** (1 + 7 * rungs / (total - 1))

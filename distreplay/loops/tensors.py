@@ -1,4 +1,4 @@
-"""From NumPy batches to an agent's tensors, and each loop's own share of torch's global state."""
+"""Converting NumPy batches to an agent's tensors, and giving each loop its own torch random stream."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def make_agent(plan: AgentPlan, stream: TorchStream, device: torch.device = CPU)
 
 
 def for_acting(agent: Agent) -> Agent:
-    """In `eval` mode, also where a user's agent has a `train` of its own."""
+    """Put the agent in `eval` mode, even if it overrides `train` with a method of its own."""
     return torch.nn.Module.train(agent, False)
 
 
@@ -49,7 +49,7 @@ def stack_obs(space: Space, observations: Sequence[Any]) -> Obs:
 
 
 def transitions(batch: Batch, space: Space) -> Transitions:
-    """Views of the batch's arrays."""
+    """Wrap a batch's arrays as tensors, without copying them."""
     return Transitions(
         obs=_all(space.flatten(batch.obs)),
         action=torch.from_numpy(batch.action),

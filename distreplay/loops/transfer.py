@@ -34,7 +34,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 class Transfer:
-    """On a CPU there is nothing to move, and results are there at once."""
+    """The transfer for a learner on a CPU: nothing is moved, and results are ready at once."""
 
     def __init__(self) -> None:
         self._results: deque[tuple[Any, dict[str, Tensor], Any]] = deque()
@@ -43,7 +43,7 @@ class Transfer:
         return batches
 
     def fetch(self, label: Any, results: dict[str, Tensor]) -> None:
-        """Call once an update. `fetched` gives the results as arrays, with the label."""
+        """Start copying an update's results to the host. `fetched` yields them as arrays, with this label."""
         self._results.append((label, results, None))
 
     def fetched(self, everything: bool = False) -> Iterator[tuple[Any, dict[str, np.ndarray]]]:

@@ -13,6 +13,7 @@ import numpy as np
 import yaml
 
 from distreplay.errors import InputError
+from distreplay.imports import require_extra
 
 # Settings in which runs of one experiment may differ.
 _INCIDENTAL = ("run.", "checkpoint.", "runtime.address")
@@ -26,7 +27,7 @@ class Curve:
 
 
 def read_curve(config: Path, scores: Path) -> Curve | None:
-    """None for a run that has no evaluation yet."""
+    """Read a run's config.yaml and eval.csv. Returns None for a run that has no evaluation yet."""
     if not scores.is_file():
         return None
     try:
@@ -44,7 +45,7 @@ def read_curve(config: Path, scores: Path) -> Curve | None:
 
 
 def experiment(config: Any) -> dict[str, str]:
-    """Of the data in a run's config.yaml, the settings in which its seeds agree, by dotted key."""
+    """Return the settings that identify an experiment, by dotted key: all but those in which its seeds differ."""
     settings = _flat(config)
     if settings.get("workers.epsilon") == "0.0":
         settings.pop("workers.epsilon_steps", None)
@@ -52,7 +53,7 @@ def experiment(config: Any) -> dict[str, str]:
 
 
 def grouped(curves: Sequence[Curve]) -> dict[str, list[Curve]]:
-    """Runs with the same settings, under a label of what tells them from the others."""
+    """Group runs with the same settings. Each group's label names the settings that tell it from the others."""
     groups: dict[str, list[Curve]] = {}
     for curve in curves:
         groups.setdefault(json.dumps(curve.settings, sort_keys=True), []).append(curve)
@@ -69,7 +70,7 @@ def grouped(curves: Sequence[Curve]) -> dict[str, list[Curve]]:
 
 
 def band(curves: Sequence[Curve], x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
-    """Points (N,) and each run's value there (runs, N), over the span that all of the runs cover."""
+    """Interpolate the runs over the span that all of them cover. Returns points (N,) and values (runs, N)."""
     along = [curve.columns[x] for curve in curves]
     points = np.unique(np.concatenate(along))
     points = points[(points >= max(a.min() for a in along)) & (points <= min(a.max() for a in along))]
@@ -77,25 +78,21 @@ def band(curves: Sequence[Curve], x: str, y: str) -> tuple[np.ndarray, np.ndarra
 
 
 def draw(groups: Mapping[str, Sequence[Curve]], path: Path, x: str, y: str) -> None:
-    """Each run is a thin line. Over the span that a group's runs share, its mean is a thick one, in their range."""
-    try:
-        import matplotlib
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise InputError('Plots need matplotlib, from the plot extra. Run `pip install ".[plot]"`.') from None
+    """Plot each run as a thin line, and each group's mean as a thick one inside the shaded range of its runs."""
+    require_extra("matplotlib", "plot", "A plot")
+    import matplotlib
+    from matplotlib.figure import Figure
+
     with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False}):
         figure = Figure(figsize=(7, 3.4 + 0.2 * len(groups)), layout="constrained")
         axes = figure.subplots()
         for index, (label, curves) in enumerate(groups.items()):
             colour, (points, values) = f"C{index % 10}", band(curves, x, y)
-            for curve in curves:
-                axes.plot(
-                    curve.columns[x], curve.columns[y], ".-", color=colour, linewidth=0.6, markersize=3, alpha=0.5
-                )
+            for run in curves:
+                axes.plot(run.columns[x], run.columns[y], ".-", color=colour, linewidth=0.6, markersize=3, alpha=0.5)
             axes.fill_between(points, values.min(0), values.max(0), color=colour, alpha=0.15, linewidth=0)
-            axes.plot(
-                points, values.mean(0), color=colour, label=f"{label} ({len(curves)} run{'s' * (len(curves) > 1)})"
-            )
+            runs = f"{len(curves)} run{'s' * (len(curves) > 1)}"
+            axes.plot(points, values.mean(0), color=colour, label=f"{label} ({runs})")
         axes.set(xlabel=x.replace("_", " "), ylabel=y.removeprefix("eval_"), xlim=0)
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.spines[["top", "right"]].set_visible(False)

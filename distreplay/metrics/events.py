@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Events:
-    """With `resumed_at`, TensorBoard drops what an earlier start logged past that step."""
+    """Writes a run's event files. With `resumed_at`, TensorBoard drops what was logged earlier past that step."""
 
     def __init__(self, folder: Path, resumed_at: int | None = None) -> None:
         self._folder, self._failing = folder, False
@@ -46,12 +46,12 @@ class Events:
         self._add(step=step, summary=Summary(value=[Summary.Value(tag=tag, histo=histogram)]))
 
     def image(self, step: int, tag: str, encoded: bytes, shape: tuple[int, ...]) -> None:
-        """`encoded` is a PNG, or a GIF, which TensorBoard plays."""
+        """Log an encoded PNG, or a GIF, which TensorBoard plays."""
         image = Summary.Image(height=shape[0], width=shape[1], colorspace=3, encoded_image_string=encoded)
         self._add(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
 
     def flush(self) -> None:
-        """A full disk costs these points, but not the run."""
+        """Append the buffered events to the file. If that fails, as on a full disk, it warns and drops them."""
         data = self._buffer.getvalue()
         self._buffer.seek(0)
         self._buffer.truncate()

@@ -32,7 +32,7 @@ class Progress:
             self._live.update(Text(line), refresh=True)
 
     def say(self, line: str) -> None:
-        """A line that stays. A reader that has gone away does not end the run."""
+        """Print a line that stays on the screen. A closed pipe is ignored, so that it does not end the run."""
         with contextlib.suppress(OSError):
             if self._live:
                 self._live.console.print(Text(line), soft_wrap=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from distreplay.errors import InputError
+from distreplay.imports import first_line, require_extra
 
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which DINOv2 was trained with
 
@@ -23,16 +24,13 @@ class _ClassToken(nn.Module):
 
 
 def encoder(model: str = "facebook/dinov2-small") -> nn.Module:
-    """`model` is a name on the Hugging Face hub, or a local folder. Frame sides should be multiples of 14."""
-    try:
-        from transformers import Dinov2Model
-        from transformers.utils import logging
-    except ModuleNotFoundError:
-        raise InputError(
-            'DINOv2 needs the dinov2 extra. Run `pip install ".[dinov2]"` in the distreplay clone.'
-        ) from None
+    """Load DINOv2 by its Hugging Face name or from a local folder. Frame sides should be multiples of 14."""
+    require_extra("transformers", "dinov2", "DINOv2")
+    from transformers import Dinov2Model
+    from transformers.utils import logging
+
     logging.disable_progress_bar()
     try:
         return _ClassToken(Dinov2Model.from_pretrained(model, use_safetensors=True, dtype=torch.float32))
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot load the DINOv2 model {model!r}: {str(error).splitlines()[0]}") from None
+        raise InputError(f"Cannot load the DINOv2 model {model!r}: {first_line(error)}") from None

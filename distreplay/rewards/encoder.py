@@ -1,4 +1,4 @@
-"""φ: from frames to embeddings, by the built-in network or by any frozen encoder."""
+"""The reward's encoder φ, which maps frames to embeddings: the built-in network, or any frozen one."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def network(size: Size, outputs: int) -> nn.Module:
 
 
 def frozen_encoder(path: str, args: Mapping[str, Any]) -> Encoder:
-    """`path` is `module:name`. Called with `args`, that returns the encoder."""
+    """Build a user's encoder by calling the function `module:name` with `args`."""
     encoder = call_path(path, "The encoder", {}, args)
     if not callable(encoder):
         raise InputError(f"The encoder {path} must return a function from frames to embeddings, not {encoder!r}.")
@@ -53,7 +53,7 @@ class Embedder:
 
     @torch.no_grad()
     def __call__(self, frames: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
-        """(N, D) float32, for frames of any size."""
+        """Resize frames of any size and return their embeddings, (N, D) float32."""
         parts = []
         for start in range(0, len(frames), self._count):
             batch = np.array([resized(frame, self.size) for frame in frames[start : start + self._count]])

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from kornia import augmentation
 from torch import Tensor, nn
 
-from distreplay.agents.adam import Adam
+from distreplay.agents.optimizers import Adam
 from distreplay.errors import InputError, RunError
 from distreplay.rewards.encoder import Embedder, Encoder, as_input, network
 from distreplay.rewards.model import RewardModel, classifier_reward, unit
@@ -87,7 +87,7 @@ def fit_reward(
 
 
 def cycle_loss(embeddings: Tensor, times: Tensor) -> Tensor:
-    """Each frame's soft nearest neighbour in each other video must lead back to its own time.
+    """The cycle-consistency loss: a frame's soft nearest neighbour in another video must lead back to its time.
 
     `embeddings` is (videos, frames, D), and `times` (videos, frames) runs from 0 to 1.
     """
@@ -102,14 +102,14 @@ def cycle_loss(embeddings: Tensor, times: Tensor) -> Tensor:
 
 
 def kendall_tau(u: np.ndarray, v: np.ndarray) -> float:
-    """τ-b between the order of `u`'s frames and that of their nearest neighbours in `v`; 0 if all have one."""
+    """Kendall's τ-b between the order of `u`'s frames and that of their nearest frames in `v`; 0 if all tie."""
     nearest = (np.square(v).sum(1) - 2 * u @ v.T).argmin(1)
     signs = np.sign(nearest[None] - nearest[:, None])[np.triu_indices(len(u), 1)]
     return float(signs.sum() / np.sqrt(len(signs) * np.count_nonzero(signs))) if signs.any() else 0.0
 
 
 def mean_tau(embedded: Sequence[np.ndarray]) -> float:
-    """Over all ordered pairs of videos."""
+    """The mean of `kendall_tau` over all ordered pairs of videos."""
     thinned = [e[np.unique(np.linspace(0, len(e) - 1, TAU_FRAMES).round().astype(int))] for e in embedded]
     return float(np.mean([kendall_tau(u, v) for u, v in itertools.permutations(thinned, 2)]))
 
@@ -117,28 +117,45 @@ def mean_tau(embedded: Sequence[np.ndarray]) -> float:
 def _trained(
     videos: Sequence[Video], objective: str, updates: int, rng: np.random.Generator, device: str, progress: Progress
 ) -> nn.Module:
-    """Cycles close just as well when some videos are aligned backwards, and training does not leave that state.
+    """Train the built-in encoder by temporal cycle consistency (`tcc`), or as a classifier of last frames.
 
+    Cycles close just as well when some videos are aligned backwards, and training does not leave that state.
     So the first fifth is repeated from new weights until the training videos align, and the best start goes on.
     """
     size = videos[0].frames.shape[1], videos[0].frames.shape[2]
+    loss_of = _tcc_loss if objective == "tcc" else _classifier_loss
+    augment = nn.Sequential(
+        augmentation.RandomAffine(0, translate=(0.06, 0.06), padding_mode="border", p=0.8),
+        augmentation.RandomContrast((0.8, 1.2), p=0.5),
+    )
+
+    def train(net: nn.Module, optimizer: Adam, steps: range) -> None:
+        for update in steps:
+            optimizer.lr = LR * min(1.0, 2 * (1 - update / updates))
+            loss = loss_of(lambda frames: net(augment(as_input(frames, device))), videos, rng)
+            optimizer.minimize(loss)
+            if progress:
+                progress(update + 1)
+        if steps and not loss.isfinite():
+            raise RunError("The loss turned NaN while the reward was fitted.")
+
     starts: list[tuple[float, nn.Module, Adam]] = []
     while len(starts) < STARTS:
         net = network(size, EMBEDDING if objective == "tcc" else 1)
         embed = Embedder(net, size, device=device)
         optimizer = Adam(net.parameters(), LR)
-        _train(net, optimizer, videos, objective, range(updates // 5), updates, rng, device, progress)
+        train(net, optimizer, range(updates // 5))
         starts.append((mean_tau([embed(video.frames) for video in videos[:MAX_HELD_OUT]]), net, optimizer))
         if objective != "tcc" or starts[-1][0] >= ALIGNED:
             break
     _, net, optimizer = max(starts, key=lambda start: start[0])
-    _train(net, optimizer, videos, objective, range(updates // 5, updates), updates, rng, device, progress)
+    train(net, optimizer, range(updates // 5, updates))
     return net
 
 
 @torch.no_grad()
 def _calibrate(net: nn.Module, videos: Sequence[Video], objective: str, embed: Embedder) -> None:
-    """Settle in the last layer what the loss leaves open. No distance and no decision changes.
+    """Shift or scale the last layer, which the loss leaves free. No distance and no decision changes.
 
     Cycles ignore the embeddings' origin, but their unit vectors all but coincide unless it lies among them. And a
     classifier grows so sure that its sigmoid is 0 everywhere but on the goal, which leaves an agent nothing to climb.
@@ -151,40 +168,17 @@ def _calibrate(net: nn.Module, videos: Sequence[Video], objective: str, embed: E
         bias.mul_(FIRST_LOGIT / first)
 
 
-def _train(
-    net: nn.Module,
-    optimizer: Adam,
-    videos: Sequence[Video],
-    objective: str,
-    steps: range,
-    updates: int,
-    rng: np.random.Generator,
-    device: str,
-    progress: Progress,
-) -> None:
-    augment = nn.Sequential(
-        augmentation.RandomAffine(0, translate=(0.06, 0.06), padding_mode="border", p=0.8),
-        augmentation.RandomContrast((0.8, 1.2), p=0.5),
-    )
-    for update in steps:
-        optimizer.lr = LR * min(1.0, 2 * (1 - update / updates))
-        if objective == "tcc":
-            chosen = [videos[i].frames for i in rng.choice(len(videos), min(VIDEOS, len(videos)), replace=False)]
-            picks = [np.sort(rng.choice(len(frames), FRAMES, replace=len(frames) < FRAMES)) for frames in chosen]
-            batch = np.concatenate([frames[pick] for frames, pick in zip(chosen, picks, strict=True)])
-            times = np.array([pick / (len(frames) - 1) for frames, pick in zip(chosen, picks, strict=True)], np.float32)
-            embeddings = net(augment(as_input(batch, device))).view(len(chosen), FRAMES, -1)
-            loss = cycle_loss(embeddings, torch.from_numpy(times).to(device))
-        else:
-            chosen = [videos[i].frames for i in rng.integers(len(videos), size=VIDEOS * FRAMES)]
-            is_last = np.arange(len(chosen)) % 2 == 0
-            batch = np.array(
-                [f[-1 if last else rng.integers(len(f) - 1)] for f, last in zip(chosen, is_last, strict=True)]
-            )
-            logits = net(augment(as_input(batch, device)))[:, 0]
-            loss = F.binary_cross_entropy_with_logits(logits, torch.from_numpy(is_last).to(logits))
-        optimizer.minimize(loss)
-        if progress:
-            progress(update + 1)
-    if steps and not loss.isfinite():
-        raise RunError("The loss turned NaN while the reward was fitted.")
+def _tcc_loss(embed: Callable[[np.ndarray], Tensor], videos: Sequence[Video], rng: np.random.Generator) -> Tensor:
+    chosen = [videos[i].frames for i in rng.choice(len(videos), min(VIDEOS, len(videos)), replace=False)]
+    picks = [np.sort(rng.choice(len(frames), FRAMES, replace=len(frames) < FRAMES)) for frames in chosen]
+    embeddings = embed(np.concatenate([frames[pick] for frames, pick in zip(chosen, picks, strict=True)]))
+    times = np.array([pick / (len(frames) - 1) for frames, pick in zip(chosen, picks, strict=True)])
+    return cycle_loss(embeddings.view(len(chosen), FRAMES, -1), torch.from_numpy(times).to(embeddings))
+
+
+def _classifier_loss(net: Callable[[np.ndarray], Tensor], videos: Sequence[Video], rng: np.random.Generator) -> Tensor:
+    chosen = [videos[i].frames for i in rng.integers(len(videos), size=VIDEOS * FRAMES)]
+    is_last = np.arange(len(chosen)) % 2 == 0
+    batch = [f[-1 if last else rng.integers(len(f) - 1)] for f, last in zip(chosen, is_last, strict=True)]
+    logits = net(np.array(batch))[:, 0]
+    return F.binary_cross_entropy_with_logits(logits, torch.from_numpy(is_last).to(logits))

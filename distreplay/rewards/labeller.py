@@ -40,7 +40,7 @@ class Labeller:
         if settings.encoder is None and size != model.size:
             raise InputError(f"reward.size is {list(size)}, but {settings.path} was trained at {list(model.size)}.")
         with torch.random.fork_rng(devices=[]):
-            encoder = frozen_encoder(settings.encoder, settings.encoder_args) if settings.encoder else _own(model)
+            encoder = frozen_encoder(path, settings.encoder_args) if (path := settings.encoder) else _saved_net(model)
         self.embed = Embedder(encoder, size, settings.frames_per_pass, settings.device)
         width = self.embed(np.zeros((1, *size, 3), np.uint8)).shape[1]
         if width != len(model.goal):
@@ -53,7 +53,7 @@ class Labeller:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **settings: Any) -> Labeller:
-        """`settings` are those of a config's `reward` section."""
+        """Load a fitted reward from its file. `settings` are those of a config's `reward` section."""
         return cls(RewardSettings(path=Path(path), **settings), read_model(Path(path)))
 
     @property
@@ -66,7 +66,7 @@ class Labeller:
         return self.label([episode])[0]
 
     def label(self, episodes: Sequence[Any]) -> list[Any]:
-        """Several episodes at once, so that passes are full across their ends."""
+        """Label several episodes at once, so that the encoder's batches stay full across episode ends."""
         for episode in episodes:
             if (found := len(episode.extra.get(FRAME, ()))) != len(episode):
                 raise InputError(f"An episode of {len(episode)} steps needs as many in extra['frame'], not {found}.")
@@ -79,7 +79,7 @@ class Labeller:
         return [relabelled(episode, *self._rewards(part)) for episode, part in zip(episodes, parts, strict=True)]
 
     def rewards(self, frames: np.ndarray) -> np.ndarray:
-        """Of frames from any episodes, under the goal or the classifier."""
+        """Compute the goal or classifier rewards of frames, which may come from any episodes."""
         return self._rewards(self.embed(frames))[0]
 
     def _rewards(self, embeddings: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -100,7 +100,7 @@ def relabelled(episode: Any, rewards: np.ndarray, more: dict[str, np.ndarray]) -
     return replace(episode, reward=rewards, extra={**extra, ENV_REWARD: episode.reward, **more})
 
 
-def _own(model: RewardModel) -> torch.nn.Module:
+def _saved_net(model: RewardModel) -> torch.nn.Module:
     net = network(model.size, len(model.goal))
     net.load_state_dict({name: torch.tensor(array) for name, array in model.weights.items()})
     return net

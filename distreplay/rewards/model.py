@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from distreplay.errors import InputError
-from distreplay.files import replace_file
+from distreplay.files import make_folder, replace_file
 from distreplay.weights import pack_weights, read_weights
 
 META_KEY = "distreplay.reward"
@@ -29,7 +29,7 @@ class RewardModel:
         return -(self.scale if scale is None else scale) * np.linalg.norm(embeddings - self.goal, axis=-1)
 
     def subgoal_step(self, embedding: np.ndarray, index: int, radius: float | None = None) -> tuple[float, int]:
-        """The reward of a frame under subgoal `index`, and the subgoal from there on: that after the last reached."""
+        """Return a frame's reward under subgoal `index`, and the next index: one past the last subgoal reached."""
         distances = np.linalg.norm(unit(embedding) - self.subgoals, axis=-1)
         reached = np.flatnonzero(distances <= (self.radii if radius is None else radius))
         return -float(distances[index]), min(max(index, reached.max(initial=-1) + 1), len(distances) - 1)
@@ -43,15 +43,11 @@ def unit(embeddings: np.ndarray) -> np.ndarray:
     return embeddings / np.maximum(np.linalg.norm(embeddings, axis=-1, keepdims=True), 1e-12)
 
 
-def pack_model(model: RewardModel) -> bytes:
+def write_model(path: Path, model: RewardModel) -> None:
     arrays = {name: np.ascontiguousarray(getattr(model, name)) for name in ("goal", "subgoals", "radii")}
     arrays |= {_WEIGHTS + name: np.ascontiguousarray(array) for name, array in model.weights.items()}
-    return pack_weights(arrays, {"objective": model.objective, "size": model.size, "scale": model.scale}, META_KEY)
-
-
-def write_model(path: Path, model: RewardModel) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(path, pack_model(model))
+    about = {"objective": model.objective, "size": model.size, "scale": model.scale}
+    replace_file(make_folder(path.parent) / path.name, pack_weights(arrays, about, META_KEY))
 
 
 def read_model(path: Path) -> RewardModel:

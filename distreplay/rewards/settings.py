@@ -31,10 +31,9 @@ class RewardSettings:
         for side in self.size or ():
             number("size", side, least=8, most=MAX_SIDE)
         for name, kind in (("scale", "goal"), ("subgoal_radius", "subgoal")):
-            if (value := getattr(self, name)) is not None:
-                number(name, value, least=0)
-                if self.kind != kind:
-                    raise InputError(f"{name} is for the {kind} reward, but kind is {self.kind}. Remove one.")
+            number(name, value := getattr(self, name), least=0, optional=True)
+            if value is not None and self.kind != kind:
+                raise InputError(f"{name} is for the {kind} reward, but kind is {self.kind}. Remove one.")
         if self.encoder_args and self.encoder is None:
             raise InputError("encoder_args are for a frozen encoder. Name it in encoder.")
         if self.actors and self.kind == "subgoal":

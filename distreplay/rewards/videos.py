@@ -7,18 +7,19 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
 from distreplay.errors import InputError
+from distreplay.imports import first_line, require_extra
 from distreplay.machine import format_bytes, free_memory
 
 MOVIES, PICTURES = (".mp4", ".m4v", ".mov"), (".png", ".jpg", ".jpeg", ".bmp", ".webp")
 MIN_FRAMES, MAX_FRAMES = 4, 10_000
 MAX_FILE_BYTES, MAX_PIXELS = 1_000_000_000, 4096 * 4096
+DECODE_ERRORS = OSError, ValueError, RuntimeError, EOFError, IndexError, SyntaxError, Image.DecompressionBombError
 
 Size = tuple[int, int]
 
@@ -30,7 +31,7 @@ class Video:
 
 
 def resized(frame: np.ndarray | Image.Image, size: Size) -> np.ndarray:
-    """(H, W, 3) uint8, bicubically. Fitting and labelling both use this, so that they see the same pixels."""
+    """Resize a frame bicubically to (H, W, 3) uint8. Fitting and labelling share this, to see the same pixels."""
     if isinstance(frame, np.ndarray):
         if frame.dtype != np.uint8 or frame.ndim not in (2, 3) or frame.shape[2:] not in ((), (1,), (3,), (4,)):
             raise InputError(f"A frame must be (H, W, 3) uint8, or grey, not {frame.shape} {frame.dtype}.")
@@ -43,7 +44,7 @@ def resized(frame: np.ndarray | Image.Image, size: Size) -> np.ndarray:
 
 
 def make_video(name: str, frames: Iterable[np.ndarray | Image.Image], size: Size) -> Video:
-    """A frame that repeats the one before is dropped, as it has no place of its own in time."""
+    """Resize frames into a video. Repeated frames are dropped, since no encoder could order them in time."""
     kept: list[np.ndarray] = []
     for count, frame in enumerate(frames, 1):
         _check_length(name, count)
@@ -58,7 +59,7 @@ def make_video(name: str, frames: Iterable[np.ndarray | Image.Image], size: Size
 
 
 def read_videos(folder: Path, size: Size) -> list[Video]:
-    """Each mp4, gif and folder of frames in `folder` or below it. Other files are passed over."""
+    """Read each mp4, gif and folder of frames in `folder` or below it. Other files are ignored."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give a folder of videos, or a Minari dataset.")
     sources = list(_find(folder, {folder.resolve()}))
@@ -76,7 +77,7 @@ def read_videos(folder: Path, size: Size) -> list[Video]:
 
 
 def _find(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, list[Path]]]:
-    entries = sorted((p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX"))), key=_as_numbered)
+    entries = sorted((p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX"))), key=_natural_order)
     files = [path for path in entries if path.is_file()]
     videos = [path for path in files if path.suffix.lower() in (*MOVIES, ".gif")]
     folders = [path for path in entries if path.is_dir() and path.resolve() not in seen]
@@ -89,8 +90,8 @@ def _find(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, list[Path]]]:
     yield from below
 
 
-def _as_numbered(path: Path) -> list[tuple[int, str]]:
-    """2 before 10."""
+def _natural_order(path: Path) -> list[tuple[int, str]]:
+    """A sort key that compares the numbers in names by value, so that 2 comes before 10."""
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", path.stem.casefold())]
 
 
@@ -110,22 +111,12 @@ def _frames(path: Path) -> Iterator[np.ndarray | Image.Image]:
                 yield ImageOps.exif_transpose(image)
     except InputError:
         raise
-    except (
-        OSError,
-        ValueError,
-        RuntimeError,
-        EOFError,
-        IndexError,
-        SyntaxError,
-        Image.DecompressionBombError,
-    ) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{path} cannot be decoded ({cause}). Remove it, or export it again.") from None
+    except DECODE_ERRORS as error:
+        raise InputError(f"{path} cannot be decoded ({first_line(error)}). Remove it, or export it again.") from None
 
 
 def _movie(path: Path) -> Iterator[np.ndarray]:
-    if find_spec("imageio_ffmpeg") is None:
-        raise InputError(f'{path} needs the video extra. Run `pip install ".[video]"` in the distreplay clone.')
+    require_extra("imageio_ffmpeg", "video", str(path))
     import imageio_ffmpeg
 
     # Left to guess the format, ffmpeg would follow a playlist that is named .mp4 to other files or hosts.

@@ -1,4 +1,4 @@
-"""A first config for an env, with comments, chosen from its spaces."""
+"""Writing a commented first config for an env, with settings chosen from its spaces."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ import re
 
 from distreplay.agents.preprocessing.images import find_images
 from distreplay.envs.build import EnvFactory, has_method
-from distreplay.envs.probe import probe
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
-from distreplay.loops.env_runner import EnvRunner
+from distreplay.loops.env_runner import trial_runner
 from distreplay.spaces import Space
 
 SMALL_IMAGE, SMALL_STATE, REPLAY_BYTES = 64, 16, 4_000_000_000
@@ -19,9 +18,8 @@ SMALL_IMAGE, SMALL_STATE, REPLAY_BYTES = 64, 16, 4_000_000_000
 def starter_config(env_id: str) -> str:
     factory = EnvFactory(EnvSettings(id=env_id))
     atari = "ale_py" in str(factory.spec.entry_point)
-    runner = EnvRunner(factory, "start-up check")
-    with runner.env as env:
-        runner.guarded("in its first step", probe, env, factory.settings)
+    with trial_runner(factory) as runner:
+        env = runner.env
         obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
         goals = has_method(env, "compute_reward") and {"achieved_goal", "desired_goal"} <= obs.leaves.keys()
         runner.reset(0)

@@ -1,11 +1,14 @@
 import sys
 
+import gymnasium
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 from distreplay.envs import scripted
-from distreplay.envs.build import EnvFactory, make_env
+from distreplay.envs.build import EnvFactory
+from distreplay.envs.registry import register_factory
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
 from distreplay.loops.env_runner import EnvRunner
@@ -13,7 +16,7 @@ from distreplay.loops.record import record
 
 
 def env(name, **options):
-    return make_env(EnvSettings(id=name, **options))
+    return EnvFactory(EnvSettings(id=name, **options))()
 
 
 @pytest.mark.parametrize("name", ["BitFlip", "Dot", "DotGoal"])
@@ -39,6 +42,22 @@ def test_rendered_pixels_are_resized_repeated_and_stacked():
     assert reward == pytest.approx(sum(plain.step(np.ones(1))[1] for _ in range(3)))
 
 
+class Cameras(gymnasium.Env):
+    camera = spaces.Box(0, 255, (12, 16, 3), np.uint8)
+    observation_space = spaces.Dict(arm=spaces.Tuple([camera, spaces.Discrete(3)]), desired_goal=camera)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+
+def test_nested_images_are_resized_and_all_but_goals_are_stacked():
+    nested = env(register_factory(Cameras), resize=(8, 10), frame_stack=2)
+    obs, _ = nested.reset(seed=0)
+    assert (obs["arm"][0].shape, obs["desired_goal"].shape) == ((2, 8, 10, 3), (8, 10, 3))
+    assert obs in nested.observation_space
+
+
 def test_atari_takes_four_frames_an_action():
     pong = env("ALE/Pong-v5", atari=True, frame_stack=4)
     before = pong.reset(seed=0)[1]["episode_frame_number"]
@@ -51,6 +70,9 @@ def test_atari_takes_four_frames_an_action():
     [
         ("tests.odd_envs:Odd-v0", {"pixels": True}, "no rgb_array"),
         ("Pendulum-v1", {"kwargs": {"gg": 1}}, r"env\.kwargs\.gg"),
+        ("Pendulum-v1", {"kwargs": {"frame_stack": 2}}, r"Did you mean env\.frame_stack\?"),
+        ("FetchReach-v4", {"kwargs": {"reward_typ": "dense"}}, r"env\.kwargs\.reward_typ .*mean reward_type"),
+        ("FetchReach-v4", {"kwargs": {"n_substeps": 3}}, "n_substeps"),
         ("Pendulum-v1", {"resize": (8, 8)}, "needs an image"),
         ("no_such_module:Thing-v0", {}, "no_such_module"),
     ],

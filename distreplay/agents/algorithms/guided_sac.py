@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from distreplay.agents.adam import Adam, trainable
 from distreplay.agents.algorithms.sac import SAC
 from distreplay.agents.algorithms.sac_settings import SACSettings, SelfImitationSettings
 from distreplay.agents.base import Obs, Transitions, Update, Windows
 from distreplay.agents.networks.heads import gaussian, q_values, squashed_log_prob
+from distreplay.agents.optimizers import Adam, trainable
 from distreplay.agents.prior.file import Prior
 from distreplay.agents.prior.mixture import Mixture
 from distreplay.errors import InputError

@@ -7,13 +7,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from distreplay.agents.adam import Adam
 from distreplay.agents.algorithms.q_agent import ActorCritic
 from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.base import Obs, Transitions, Update, Windows
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.heads import gaussian, q_values, squashed_sample
 from distreplay.agents.networks.torsos import MLP
+from distreplay.agents.optimizers import Adam
 from distreplay.spaces import Space
 
 

@@ -16,6 +16,7 @@ from distreplay.agents.preprocessing.images import Image
 from distreplay.agents.preprocessing.pixels import as_float, stacked
 from distreplay.checks import suggestion
 from distreplay.errors import InputError
+from distreplay.imports import first_line
 
 
 class Kornia(Op):
@@ -38,7 +39,9 @@ class Kornia(Op):
             # YAML has only lists, and kornia often insists on tuples.
             self.module: Any = classes[name](**{k: tuple(v) if isinstance(v, list) else v for k, v in args.items()})
         except Exception as error:  # kornia refuses arguments with errors of many types
-            raise InputError(f"kornia refuses the args {dict(args)}: {_brief(error)}. {takes}") from None
+            raise InputError(
+                f"kornia refuses the args {dict(args)}: {first_line(error).rstrip('.')}. {takes}"
+            ) from None
         self.colours = colours
 
     def draw(self, x: Tensor) -> Any:
@@ -63,7 +66,7 @@ class Kornia(Op):
         except Exception as error:
             raise InputError(
                 f"It fails on {image.size[0]}×{image.size[1]} pictures of {self.colours} channels: "
-                f"{_brief(error)}. Change its args, or remove it."
+                f"{first_line(error).rstrip('.')}. Change its args, or remove it."
             ) from None
 
 
@@ -76,7 +79,3 @@ def check_kornia(steps: Sequence[Step]) -> None:
                     Kornia(step.entry.name, step.entry.args, image.colours).probe(image)
             except InputError as error:
                 raise InputError(f"{label(index, step.entry)}: {error}") from None
-
-
-def _brief(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

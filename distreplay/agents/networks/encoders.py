@@ -1,7 +1,5 @@
 """Encoders, which turn packed observations into features: the convolutional one, or a user's own."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

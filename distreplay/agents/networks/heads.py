@@ -1,7 +1,5 @@
 """Heads, which read a network's outputs as Q values or as a tanh-squashed Gaussian policy."""
 
-from __future__ import annotations
-
 import math
 
 import torch

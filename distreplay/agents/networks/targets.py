@@ -1,7 +1,5 @@
 """Target networks, updated by Polyak averaging."""
 
-from __future__ import annotations
-
 import copy
 from typing import TypeVar
 

@@ -34,15 +34,12 @@ class Flat(nn.Module):
 class OneHot(nn.Module):
     """A Discrete or MultiDiscrete leaf: one output for each value of each of its elements."""
 
-    element: Tensor
-    value: Tensor
-
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         ranges = [np.arange(int(a), int(b) + 1) for a, b in zip(leaf.low.flat, leaf.high.flat, strict=True)]
         element = np.repeat(np.arange(len(ranges)), [len(values) for values in ranges])
-        self.register_buffer("element", torch.from_numpy(element), persistent=False)
-        self.register_buffer("value", torch.from_numpy(np.concatenate(ranges)), persistent=False)
+        self.element = nn.Buffer(torch.from_numpy(element), persistent=False)
+        self.value = nn.Buffer(torch.from_numpy(np.concatenate(ranges)), persistent=False)
         self.width = len(element)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,23 +49,16 @@ class OneHot(nn.Module):
 class Normalizer(nn.Module):
     """Scales the `chosen` dimensions by the mean and deviation of all the rows that it has observed."""
 
-    chosen: Tensor
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-    shift: Tensor
-    scale: Tensor
-
     def __init__(self, chosen: Tensor) -> None:
         super().__init__()
         self.team = ALONE
-        self.register_buffer("chosen", chosen, persistent=False)
+        self.chosen = nn.Buffer(chosen, persistent=False)
         # Float64, since one batch soon moves the statistics by less than float32 can tell.
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(len(chosen), dtype=torch.float64))
-        self.register_buffer("variance", torch.zeros(len(chosen), dtype=torch.float64))
-        self.register_buffer("shift", torch.zeros(len(chosen)))
-        self.register_buffer("scale", torch.ones(len(chosen)))
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(len(chosen), dtype=torch.float64))
+        self.variance = nn.Buffer(torch.zeros(len(chosen), dtype=torch.float64))
+        self.shift = nn.Buffer(torch.zeros(len(chosen)))
+        self.scale = nn.Buffer(torch.ones(len(chosen)))
 
     def observe(self, x: Tensor) -> None:
         mean, variance, chosen = self.mean, self.variance, self.chosen

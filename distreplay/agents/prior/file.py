@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from distreplay.checks import whole
 from distreplay.errors import InputError
-from distreplay.files import make_folder, replace_file
+from distreplay.files import make_folder, newer_format, replace_file
 from distreplay.spaces import Space
+from distreplay.weights import READ_ERRORS, read_safetensors
 
 FORMAT = 1
 META_KEY = "distreplay.prior"
@@ -63,25 +63,18 @@ def write_prior(path: str | Path, prior: Prior) -> None:
 
 
 def read_prior(path: str | Path) -> Prior:
-    """Read what `write_prior` wrote. InputError if the file is missing, damaged or of a newer format."""
+    """Read what `write_prior` wrote. Raises InputError if the file is missing, damaged or of a newer format."""
     if not Path(path).is_file():
         raise InputError(f"There is no prior file at {path}. {REFIT}")
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            meta = json.loads((file.metadata() or {})[META_KEY])
-            if meta["format"] <= FORMAT:
-                names, shape, hidden = file.keys(), tuple(meta["action_shape"]), tuple(meta["hidden"])
-                arrays = {name: file.get_tensor(name) for name in names}
-                return _checked(
-                    Prior(meta["history"], shape, meta["low"], meta["high"], meta["layers"], hidden, arrays)
-                )
-    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        arrays, meta = read_safetensors(path, META_KEY)
+        if meta["format"] <= FORMAT:
+            shape, hidden = tuple(meta["action_shape"]), tuple(meta["hidden"])
+            return _checked(Prior(meta["history"], shape, meta["low"], meta["high"], meta["layers"], hidden, arrays))
+    except READ_ERRORS as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise InputError(f"{path} is damaged, or is not an action prior: {cause}. {REFIT}") from None
-    raise InputError(
-        f"The prior {path} has format {meta['format']}, and this distreplay reads up to {FORMAT}. "
-        "Upgrade distreplay, or fit the prior again."
-    )
+    raise newer_format(path, meta["format"], FORMAT)
 
 
 def _checked(prior: Prior) -> Prior:

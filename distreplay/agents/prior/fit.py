@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distreplay.agents.actions import BoxActions
-from distreplay.agents.adam import Adam
+from distreplay.agents.optimizers import Adam
 from distreplay.agents.prior.file import Prior
 from distreplay.agents.prior.flow import Flow
 from distreplay.checks import whole

@@ -18,8 +18,6 @@ class Flow(nn.Module):
     A lone dimension has no other half, and its flow would be Gaussian. It gets a companion of pure noise.
     """
 
-    moved: Tensor
-
     def __init__(self, actions: int, history: int, layers: int, hidden: Sequence[int]) -> None:
         super().__init__()
         self.actions, self.history, self.width = actions, history, flow_width(actions)
@@ -29,7 +27,7 @@ class Flow(nn.Module):
             self.add_module(f"layer{index}", net)
         moved = (torch.arange(layers)[:, None] + torch.arange(self.width)) % 2
         moved[0] = 1
-        self.register_buffer("moved", moved.float(), persistent=False)
+        self.moved = nn.Buffer(moved.float(), persistent=False)
 
     @classmethod
     def frozen(cls, prior: Prior) -> Flow:

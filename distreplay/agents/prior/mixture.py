@@ -17,8 +17,6 @@ from distreplay.spaces import Space
 
 
 class Mixture(nn.Module):
-    rewarded: Tensor
-
     def __init__(self, settings: PriorSettings, features: int, action: Space, prior: Prior | None) -> None:
         super().__init__()
         self.path = settings.path
@@ -26,7 +24,7 @@ class Mixture(nn.Module):
         self.logit = MLP(features, settings.hidden, 1)
         self.logit.start_at(math.log(settings.mixing / (1 - settings.mixing)))
         # Until a reward is seen, the policy only exploits the critic's errors, and would always look better.
-        self.register_buffer("rewarded", torch.zeros(()))
+        self.rewarded = nn.Buffer(torch.zeros(()))
         if prior is not None:
             prior.check(action)
         self.flow = None if prior is None else Flow.frozen(prior)

@@ -1,4 +1,4 @@
-"""From a config to all that the actors are built from. What can be refused early is refused here."""
+"""Checking a config against its env before a run starts, and deriving all that the actors are built from."""
 
 from __future__ import annotations
 
@@ -18,9 +18,8 @@ from distreplay.config.schema import Config
 from distreplay.config.sections import HindsightSettings, PrioritySettings
 from distreplay.envs.build import EnvFactory, EnvFunction, can_render, has_method, stacked_keys
 from distreplay.envs.plugins import as_plugin
-from distreplay.envs.probe import probe
 from distreplay.errors import InputError
-from distreplay.loops.env_runner import EnvRunner
+from distreplay.loops.env_runner import trial_runner
 from distreplay.loops.messages import AgentPlan, RewardPlan
 from distreplay.replay.options import Derived, Hindsight, Masks
 from distreplay.replay.plan import BufferPlan
@@ -44,24 +43,20 @@ class Setup:
 
     @cached_property
     def about_agent(self) -> dict[str, Any]:
-        """What a weights file needs beside its arrays."""
+        """The metadata that a weights file needs to rebuild its agent: the settings and the spaces."""
         settings = yaml.safe_load(dump(self.config))["agent"]
         return {"agent": settings, "obs": self.agent.obs.tree, "action": self.agent.action.tree}
 
     def identity(self) -> dict[str, Any]:
-        """What no resume may change, by the name that a message gives it."""
+        """The settings that a resume may not change, keyed by the name to use for each in an error."""
         fixed = {f"agent.{name}": value for name, value in self.config.agent.structure().items()}
         fixed.update({"env.id": self.factory.spec.id, "run.seed": self.config.run.seed})
         fixed["env.action_repeat"] = self.config.env.action_repeat
         fixed["env.reward"] = self.config.env.reward and asdict(as_plugin(self.config.env.reward))
         fixed.update({"the observation": str(self.agent.obs), "the action": str(self.agent.action)})
         if reward := self.config.reward:  # the stored steps carry this reward
-            fixed.update(
-                {
-                    f"reward.{name}": getattr(reward, name)
-                    for name in ("kind", "encoder", "encoder_args", "size", "scale", "subgoal_radius")
-                }
-            )
+            for name in ("kind", "encoder", "encoder_args", "size", "scale", "subgoal_radius"):
+                fixed[f"reward.{name}"] = getattr(reward, name)
         return json.loads(json.dumps({**fixed, "being offline": self.config.offline}))
 
 
@@ -70,25 +65,23 @@ def role_seed(seed: int, role: str, life: int = 0) -> np.random.SeedSequence:
 
 
 def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
-    """A `resumed` run has its own copies of its prior and its reward model."""
+    """Check the config and return its setup. A `resumed` run reads its own copies of the prior and reward model."""
     factory, reward = env_and_reward(config, resumed.reward if resumed else None)
     if reward:
         check_reward(config, reward)
     prior_copy = resumed.prior if resumed and resumed.prior.exists() else None
-    runner = EnvRunner(factory, "start-up check", render=bool(config.eval.video))
-    try:
+    with trial_runner(factory, render=bool(config.eval.video)) as runner:
         env = runner.env
-        runner.guarded("in its first step", probe, env, config.env)
         obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
         prior = read_prior(prior_copy or config.prior.path) if config.prior else None
         if prior:
             prior.check(action)
         hindsight = _hindsight(config.replay.hindsight, factory, env, config.run.seed)
-        side, masks, replay = config.agent.side, config.agent.masks, config.replay
+        aux, masks, replay = config.agent.side, config.agent.masks, config.replay
         priority = (replay.priority or PrioritySettings()).options()
         options: dict[str, Any] = {
             "priority": priority if replay.priority else None,
-            "further_priorities": {side.priority: priority} if side and side.priority else None,
+            "further_priorities": {aux.priority: priority} if aux and aux.priority else None,
             "n_step": replay.n_step,
             "gamma": replay.gamma,
             "reward_clip": replay.reward_clip,
@@ -96,8 +89,8 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
             "frame_stack": stacked_keys(config.env, env),
             "extra": {"env_reward": np.float32} if reward else None,
             "masks": masks and Masks(*masks),
-            "derived": Derived(bool(side and side.return_to_go), prior.history if prior else 0),
-            "window": max(side.window, 1) if side else 1,
+            "derived": Derived(bool(aux and aux.return_to_go), prior.history if prior else 0),
+            "window": max(aux.window, 1) if aux else 1,
             "demo_share": config.demos.share if config.demos else 0.0,
         }
         plan = _plan(config, Spec.of(obs, action, **options), hindsight)
@@ -119,8 +112,6 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
                 f"eval.video is on, but {factory.spec.id} cannot draw rgb_array frames here. Turn it off, or "
                 "install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
             )
-    finally:
-        runner.env.close()
     images = find_images(agent.obs, config.agent.image_layout, config.agent.images)
     return Setup(config, factory, agent, plan, bool(images), reward)
 

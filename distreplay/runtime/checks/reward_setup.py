@@ -1,4 +1,4 @@
-"""The checks of a run's learned reward, and the env that goes with it."""
+"""Loading and checking a run's learned reward, and building the env factory that goes with it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from distreplay.rewards.model import read_model
 
 
 def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFactory, RewardPlan | None]:
-    """`own_copy` is where a run keeps its reward model. Only a learned reward makes this load torch."""
+    """Return the env factory and any learned reward. The run's `own_copy` of the model is used if it exists."""
     look_in(config.run.code)
     factory = EnvFactory(config.env)
     if config.reward is None:

@@ -1,4 +1,4 @@
-"""What only real steps of the env can show, before a run starts."""
+"""Start-up checks that take real steps in the env."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def info_columns(config: Config, runner: EnvRunner, action: Space) -> dict[str, 
 
 
 def check_success(runner: EnvRunner, action: Space) -> None:
-    """An episode too long to play here is judged at the first evaluation."""
+    """Raise InputError if a random episode reports no success flag. A very long one is left to the evaluator."""
     runner.reset(0)
     for random in random_actions(action, 10 * PROBE_STEPS, np.random.default_rng(0)):
         _, _, terminated, truncated, _ = runner.step(random)
@@ -56,7 +56,7 @@ def no_success(env: str) -> InputError:
 
 
 def check_steps(plan: BufferPlan, runner: EnvRunner) -> None:
-    """Real steps must be storable, and the reward function must give their rewards."""
+    """Check that real steps can be stored, and that the hindsight reward function reproduces their rewards."""
     scratch = ReplayBuffer.attach(plan, ShardClient([], plan.shards))  # it only checks and packs
     recorder, rng = Recorder(scratch, int), np.random.default_rng(0)
     episodes: list[Episode | None] = []
