@@ -42,7 +42,7 @@ class Cluster:
         self._ready(self.head)
 
     def add(self, *nodes):
-        """Each is a name, then arguments of `ray start`."""
+        """Start nodes and wait for them. Each is a tuple of a name and arguments of `ray start`."""
         hosts = [
             self._start(name, f"--address={self.head.ip}:6379", "--memory=4000000000", *more) for name, *more in nodes
         ]

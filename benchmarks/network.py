@@ -36,7 +36,7 @@ def why_unavailable():
 
 
 class Host:
-    """Its working folder and home are its /mnt, which is `folder` outside."""
+    """A machine with its own network, processes and files. Its home and working folder, /mnt, is `folder` outside."""
 
     def __init__(self, ip, folder, variables):
         self.ip, self.folder = ip, folder
@@ -68,7 +68,7 @@ class Host:
             )
 
     def run(self, *words, timeout=600, **variables):
-        """Its exit status and output."""
+        """Run a command on this host, and return its exit status and output."""
         process = self.start(*words, **variables)
         output = process.communicate(timeout=timeout)[0]
         return process.returncode, output

@@ -55,21 +55,15 @@ def test_init_suits_the_env(env, agent, hindsight, tmp_path):
 
 
 def test_a_sweep_is_stopped_resumed_plotted_and_inspected(tmp_path):
-    line = (
-        "sweep",
-        "pendulum_sac",
-        *SERIAL,
-        "run.env_steps=900",
-        "--seeds=1",
-        "--grid=agent.hidden=[4],[4,4]",
-        "--out",
-        tmp_path,
-    )
+    options = *SERIAL, "run.env_steps=900"
+    sweeping = "sweep", "pendulum_sac", *options, "--seeds=1", "--out", tmp_path
+    line = *sweeping, "--grid=agent.hidden=[4],[4,4]"
     first, second = (tmp_path / name / "seed-0" for name in ("agent.hidden=_4_", "agent.hidden=_4_4_"))
-    with started(*line) as process:
+    with started(*sweeping, "--grid=agent.hidden=[4,4]") as process:
         wait_for((second / "config.yaml").exists)
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 75
+    cli(*sweep.plan("pendulum_sac", options, ["agent.hidden=[4]"], 1, str(tmp_path))[0].command)  # in this process
     before = files(first)
     assert summary(second)["status"] == "stopped"
     cli(*line, "--parallel=2")

@@ -1,7 +1,5 @@
 """The `distreplay` command. Each command imports what it needs, so that help and refusals come quickly."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys
@@ -49,7 +47,7 @@ def _options(
 
 
 class _ToStderr(logging.Handler):
-    """Looks `sys.stderr` up each time, as the live progress line replaces it."""
+    """Print warnings to whatever `sys.stderr` is at the time, because the live progress line replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

@@ -25,13 +25,14 @@ def submit(
 ) -> None:
     """Train on a cluster, as a Ray job that goes on without this machine."""
     from distreplay.config.schema import load_config
+    from distreplay.runtime.jobs.submit import submit as submit_run
 
     settings = load_config(config, overrides or ())
     if resume and not settings.run.dir:
         raise InputError("--resume needs the run.dir of the run to go on with.")
     jobs = _jobs(address)
-    job = jobs.submit(settings, Path(config).stem, resume, any_version)
-    print(f"Submitted {job}. Look after it with: distreplay status|stop|fetch {_naming(job, address)}", flush=True)
+    job = submit_run(jobs, settings, Path(config).stem, resume, any_version)
+    print(f"Submitted {job}. Look after it with: distreplay status|stop|fetch {_arguments(job, address)}", flush=True)
     if follow or jobs.fails_to_start(job):
         _follow(jobs, job)
 
@@ -46,7 +47,7 @@ def status(
     if job and follow:
         _follow(jobs, job)
     states = [jobs.state(job)] if job else jobs.runs()
-    print("\n".join(f"{s['job']}  {s['state']}  {s['run_dir']}" for s in states) or "No run has been submitted.")
+    print("\n".join(f"{s.job}  {s.state}  {s.run_dir}" for s in states) or "No run has been submitted.")
     if job:
         print("\n".join(jobs.log(job).splitlines()[-10:]))
 
@@ -56,8 +57,8 @@ def stop(job: Job, address: Dashboard) -> None:
     jobs = _jobs(address)
     state = jobs.stop(job)
     print(*jobs.log(job).splitlines()[-1:], sep="")
-    print(f"{job} has {state['state']}. Its folder is {state['run_dir']}.")
-    raise Exit(int(state["state"] == "failed"))
+    print(f"{job} has {state.state}. Its folder is {state.run_dir}.")
+    raise Exit(int(state.state == "failed"))
 
 
 def fetch(
@@ -74,7 +75,9 @@ def fetch(
     jobs = None if is_uri(job) else _jobs(address or "")
     with new_folder(out) as new:
         if jobs:
-            jobs.fetch(job, new)
+            from distreplay.runtime.jobs.fetch import fetch as fetch_results
+
+            fetch_results(jobs, job, new)
         else:
             from distreplay.checkpoint.mirrored import readable
 
@@ -85,12 +88,12 @@ def fetch(
 
 
 def _jobs(address: str) -> Any:
-    from distreplay.runtime.jobs.submit import Jobs
+    from distreplay.runtime.jobs.client import Jobs
 
     return Jobs(address)
 
 
-def _naming(job: str, address: str) -> str:
+def _arguments(job: str, address: str) -> str:
     return shlex.join([job, "--address", address])
 
 
@@ -98,5 +101,5 @@ def _follow(jobs: Any, job: str) -> None:
     try:
         raise Exit(jobs.follow(job, lambda text: print(text, end="", flush=True)))
     except KeyboardInterrupt:
-        print(f"\nThe run goes on. Stop it with: distreplay stop {_naming(job, jobs.address)}")
+        print(f"\nThe run goes on. Stop it with: distreplay stop {_arguments(job, jobs.address)}")
         raise Exit(130) from None

@@ -33,10 +33,10 @@ def check(config: ConfigName, overrides: Overrides = None, address: Address = No
 
     settings = load_config(config, overrides or ()).resolved()
     from distreplay.runtime import launch
-    from distreplay.runtime.cluster_fit import survey
+    from distreplay.runtime.cluster_fit import describe_fit
 
     needs = launch.check(settings.with_settings(runtime={"address": "auto"}) if address else settings)
-    lines = [*str(needs).splitlines(), *survey(needs, address)]
+    lines = [*str(needs).splitlines(), *describe_fit(needs, address)]
     print(dump(settings))
     print("\n".join(f"# {line}" for line in lines))
 

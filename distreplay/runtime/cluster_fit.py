@@ -1,17 +1,14 @@
-"""What `check` says about a cluster."""
-
-from __future__ import annotations
+"""What `distreplay check` says about whether a run fits its cluster."""
 
 from distreplay.runtime.checks.needs import Needs
+from distreplay.runtime.jobs.client import Jobs
 from distreplay.runtime.ray.joining import join
 from distreplay.runtime.ray.placement import compare, demands, nodes_of
 
 
-def survey(needs: Needs, dashboard: str | None = None) -> list[str]:
-    """Lines on each role and on the fit, for the cluster at `dashboard` or else the config's; none with neither."""
+def describe_fit(needs: Needs, dashboard: str | None = None) -> list[str]:
+    """Say what each role reserves and whether that fits the cluster at `dashboard`, or else the config's, if any."""
     if dashboard:
-        from distreplay.runtime.jobs.submit import Jobs
-
         (jobs := Jobs(dashboard)).require_same_ray()
         address, nodes = dashboard, jobs.nodes()
     elif address := needs.setup.config.runtime.address or "":

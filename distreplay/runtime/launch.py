@@ -39,8 +39,11 @@ from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.eval_queue import EvalQueue
 from distreplay.runtime.driver.reporting import Callback, Reporter
 from distreplay.runtime.driver.summary import write_summary
+from distreplay.runtime.jobs.status import RunStatus, record_status
 from distreplay.runtime.ray.joining import in_job, session
-from distreplay.runtime.signals import BEGAN, CTRL_C, DONE, ENDINGS, STOPPED_EARLY, StopSignals
+from distreplay.runtime.signals import CTRL_C, DONE, STOPPED_EARLY, StopSignals
+
+ENDINGS = {"solved": "Reached run.stop_at after", "finished": "Finished after", "stopped": "Stopped after"}
 
 log = logging.getLogger(__name__)
 
@@ -191,7 +194,8 @@ def _run(
     else:
         folder.best.unlink(missing_ok=True)
     program = Path(sys.executable).with_name("tensorboard")
-    progress.say(f"{BEGAN}{folder.name}")
+    record_status(RunStatus.RUNNING)
+    progress.say(f"Run folder: {folder.name}")
     progress.say(
         f"Watch it: {shlex.join([str(program) if program.exists() else program.name, '--logdir', folder.name])}"
     )
@@ -221,6 +225,7 @@ def _run(
         events.flush()
         with contextlib.suppress(OSError) if status == "failed" else contextlib.nullcontext():
             summary = write_summary(folder, config, counters, keeper.last, status)
+        record_status(RunStatus(status))
     start.end(folder, summary)
     counts = f"{counters.env_steps:,} steps and {counters.updates:,} updates in {duration(counters.seconds)}"
     if done:

@@ -14,7 +14,7 @@ from distreplay.config.schema import load_config
 from distreplay.errors import InputError
 from distreplay.runtime import launch
 from distreplay.runtime.jobs import packaging
-from distreplay.runtime.jobs.submit import Jobs
+from distreplay.runtime.jobs.client import Jobs
 from distreplay.runtime.ray.node_health import NodeHealth
 from distreplay.runtime.ray.placement import AUTOSCALING, MARKET, Node, compare, demands, require_gpus
 from tests.runtime.helpers import wait_for
@@ -56,6 +56,17 @@ def test_a_gpu_that_is_asked_for_is_waited_for():
     assert demands(needs(""), [STEADY])["learner"].options()["num_gpus"] == 0
     with pytest.raises(InputError, match="needs 2 GPUs, but this machine has 1"):
         require_gpus(needs("learner.device=cuda learner.count=2"), [Node({"GPU": 1})])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpus"), [("", 0), ("learner.device=cuda:1", 1), ("learner.device=cuda learner.count=3", 3)]
+)
+def test_the_fewest_gpus_follow_from_the_learners(overrides, gpus):
+    assert needs(overrides).gpus == gpus
+
+
+def test_every_evaluator_is_counted():
+    assert needs("eval.workers=3").cpus == needs("").cpus + 2
 
 
 def test_a_node_is_lost_while_it_cannot_be_reached():

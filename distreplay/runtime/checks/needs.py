@@ -1,7 +1,6 @@
 """The CPUs, GPUs and memory that a run needs, and whether this machine has them."""
 
-from __future__ import annotations
-
+import math
 from dataclasses import dataclass
 
 from distreplay.errors import InputError
@@ -27,13 +26,13 @@ class Needs:
 
     @property
     def counts(self) -> dict[str, int]:
-        """Of each role, in the order in which they get their places."""
+        """How many actors each role has, in the order in which they are placed on nodes."""
         config = self.setup.config
         return {
             "learner": config.learner.count,
             "shard": self.setup.replay.stores,
             "labeller": config.reward.actors if config.reward else 0,
-            "evaluator": 1,
+            "evaluator": config.eval.workers,
             "worker": config.workers.count,
         }
 
@@ -59,11 +58,22 @@ class Needs:
     def needs_gpu(self) -> bool:
         return self.setup.config.learner.device.startswith("cuda")
 
+    def gpu_shares(self, available: float, on_cluster: bool = True) -> dict[str, float]:
+        """Return how much of a GPU one actor of each role gets. Labellers share a lone learner's, if none is left."""
+        learner = self.setup.config.learner
+        each = float(self.needs_gpu or (learner.device == "auto" and available >= learner.count))
+        if ":" in learner.device and not on_cluster:  # `cuda:N` picks among all of this machine's
+            each = available
+        if not self.labels_on_gpu:
+            return {"learner": each}
+        shared = learner.count == 1 and each > 0 and available <= each
+        share = 1000 // (self.counts["labeller"] + shared) / 1000
+        return {"learner": share if shared else each, "labeller": share}
+
     @property
     def gpus(self) -> int:
-        """At least. Labellers share that of a lone learner."""
-        learners = self.setup.config.learner.count * self.needs_gpu
-        return learners + (self.labels_on_gpu and learners != 1)
+        """The fewest GPUs on which the run can start."""
+        return math.ceil(sum(share * self.counts[role] for role, share in self.gpu_shares(0).items()) - 1e-6)
 
     @property
     def process_bytes(self) -> int:
@@ -92,8 +102,8 @@ class Needs:
         gpus = str(self.gpus)
         if gpus == "0" and config.learner.device == "auto":
             gpus = f"0, or {config.learner.count} where there {'is one' if config.learner.count == 1 else 'are enough'}"
-        embedded = config.runtime.mode == "ray" and not config.runtime.address
-        shared = f" (logical; they share this machine's {usable_cpus()})" if embedded else ""
+        local = config.runtime.mode == "ray" and not config.runtime.address
+        shared = f" (logical; they share this machine's {usable_cpus()})" if local else ""
         return (
             f"CPUs: {self.cpus}{shared}\n"
             f"GPUs: {gpus}\n"

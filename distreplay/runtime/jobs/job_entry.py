@@ -1,17 +1,11 @@
-"""What a Ray job runs: `python job_entry.py PYTHON_VERSION COMMAND...`, or `... pack RUN_DIR`.
+"""What a Ray job runs: `python job_entry.py PYTHON_VERSION MODULE ARGUMENT...`.
 
-It is sent with the job, and loads nothing of distreplay's until it has seen that the cluster can.
+It is sent with the job and imports nothing of distreplay's, so that it can say what the cluster lacks.
 """
 
-import base64
 import importlib.util
-import io
 import os
 import sys
-import zipfile
-
-MARK = "distreplay-data "
-MAX_FETCH_BYTES = 500_000_000
 
 
 def refuse(message: str) -> None:
@@ -19,25 +13,7 @@ def refuse(message: str) -> None:
     sys.exit(2)
 
 
-def pack(run_dir: str) -> None:
-    from distreplay.checkpoint.mirrored import readable
-    from distreplay.errors import InputError
-
-    data = io.BytesIO()
-    try:
-        with readable(run_dir) as folder, zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name, content in folder.results():
-                archive.writestr(name, content)
-                if data.tell() > MAX_FETCH_BYTES:
-                    refuse(f"They are over {MAX_FETCH_BYTES:,} bytes. Copy {run_dir} from the head by other means.")
-    except InputError as error:
-        refuse(str(error))
-    data.seek(0)
-    while part := data.read(12_000):
-        print(MARK + base64.b64encode(part).decode())
-
-
-def main(python: str, *words: str) -> None:
+def main(python: str, *command: str) -> None:
     here = "{}.{}".format(*sys.version_info)
     if python not in ("any", here):
         refuse(
@@ -46,10 +22,7 @@ def main(python: str, *words: str) -> None:
         )
     if importlib.util.find_spec("distreplay") is None:
         refuse(f"distreplay is not installed on the cluster's head, in {sys.executable}. Install it on every node.")
-    if words[0] == "pack":
-        pack(words[1])
-    else:
-        os.execv(sys.executable, [sys.executable, "-m", "distreplay", *words])
+    os.execv(sys.executable, [sys.executable, "-m", *command])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Which files of a user's folder go to a cluster."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Iterator
@@ -13,13 +11,13 @@ from distreplay.machine import format_bytes
 from distreplay.runtime.ray.joining import in_job
 
 MAX_BYTES, MAX_FILES = 100_000_000, 10_000
-_MARKS = ("pyvenv.cfg", "conda-meta", ".lock", "best.safetensors")  # of an environment's folder, or of a run's
+_MARKS = ("pyvenv.cfg", "conda-meta", ".lock", "best.safetensors")  # files that mark an environment or a run
 
 log = logging.getLogger(__name__)
 
 
 def runtime_env(code: Path | None) -> dict[str, Any] | None:
-    """The runtime env that makes `code` the working folder of a run's actors, or None if nothing is to be sent."""
+    """Return the runtime env that makes `code` the working folder of a run's actors, or None to send nothing."""
     if not code or not code.is_dir() or in_job():
         return None
     try:
@@ -31,7 +29,7 @@ def runtime_env(code: Path | None) -> dict[str, Any] | None:
 
 
 def check_size(*paths: Path) -> list[Path]:
-    """The files to ship, of files or folders. Too many are refused before the rest are looked at."""
+    """List the files to send from these files and folders. Raise as soon as they are too many or too large."""
     files, size = dict[str, Path](), 0
     for path in paths:
         for file, shipped in _walk(path) if path.is_dir() else [(path, True)]:
@@ -48,13 +46,13 @@ def check_size(*paths: Path) -> list[Path]:
 
 
 def excludes(folder: Path) -> list[str]:
-    """The rest, as Ray's patterns."""
+    """List what stays behind in `folder`, as patterns for the `excludes` of Ray's runtime env."""
     escapes = str.maketrans({char: "\\" + char for char in "\\*?[ "})
     return [f"/{path.relative_to(folder)}".translate(escapes) for path, shipped in _walk(folder) if not shipped]
 
 
 def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
-    """Hidden files stay behind, as they often hold secrets. So do environments, runs and caches."""
+    """Yield each path, and whether it is sent. Hidden files (often secrets), environments, runs and caches are not."""
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name == "__pycache__" or not os.access(path, os.R_OK):
             yield path, False

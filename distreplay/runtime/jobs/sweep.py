@@ -1,12 +1,8 @@
 """Many runs of one config, over seeds and a grid. Each is `train --resume`, so a sweep can simply be run again."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
-import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -15,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import yaml
 
@@ -26,30 +21,23 @@ from distreplay.config.schema import Config, load_config
 from distreplay.errors import InputError
 from distreplay.files import make_folder
 from distreplay.metrics.curves import experiment
+from distreplay.runtime.jobs.client import Jobs
+from distreplay.runtime.jobs.submit import submit
 from distreplay.runtime.signals import CTRL_C, STOPPED_EARLY, StopSignals
 
-if TYPE_CHECKING:
-    from distreplay.runtime.checks.needs import Needs
-    from distreplay.runtime.jobs.submit import Jobs
-
 MAX_TRIALS = 1000
-SPARE_MEGABYTES = 4000  # of a SLURM task, for networks, envs and batches
 MAY_CHANGE = ("runtime.", "learner.device", "learner.threads", "workers.threads", "workers.hang_seconds")
 
 
 @dataclass(frozen=True)
 class Trial:
     name: str  # its folder within the sweep's
-    source: str
-    overrides: list[str]
+    command: list[str]  # the arguments of `distreplay` that start or resume it
     config: Config
-
-    def words(self) -> list[str]:
-        return ["train", "--resume", self.source, *self.overrides]
 
 
 def plan(source: str, overrides: Sequence[str], grid: Sequence[str], seeds: int, out: str) -> list[Trial]:
-    """Every config is read before any run starts."""
+    """Return a trial for each seed at each point of the grid. A bad config is refused here, before any run starts."""
     axes = [_axis(text) for text in grid]
     keys = [text.partition("=")[0].strip() for text in (*grid, *overrides)]
     if "run.dir" in keys or "run.seed" in keys[: len(grid)] or len(set(keys[: len(grid)])) < len(grid):
@@ -70,12 +58,12 @@ def plan(source: str, overrides: Sequence[str], grid: Sequence[str], seeds: int,
                 raise InputError(f"Two points of the grid would share the folder {name}. Remove one.")
             # To the full budget, so that the curves can be compared, unless the user says otherwise.
             words = ["run.stop_at=null", *overrides, *point, f"run.seed={seed}", f"run.dir={out.rstrip('/')}/{name}"]
-            trials[name] = Trial(name, source, words, load_config(source, words))
+            trials[name] = Trial(name, ["train", "--resume", source, *words], load_config(source, words))
     return list(trials.values())
 
 
 def refuse_other_runs(trials: Sequence[Trial]) -> None:
-    """A run of other settings in a trial's folder would pass for its result."""
+    """Refuse a trial whose folder holds a run with other settings, which would be mistaken for its result."""
     for trial in trials:
         if not run_folder(location := str(trial.config.run.dir)).holds_run():
             continue
@@ -92,14 +80,14 @@ def refuse_other_runs(trials: Sequence[Trial]) -> None:
 
 
 def run_here(trials: Sequence[Trial], logs: Path, parallel: int) -> int:
-    """A signal reaches every run, and each saves."""
+    """Run the trials as processes of this machine, and return the exit status. On a stop signal, every run saves."""
     running: list[subprocess.Popen] = []
 
     def start(trial: Trial) -> Callable[[], int | None]:
         log = logs / f"{trial.name}.log"
         make_folder(log.parent)
         with log.open("a") as file:
-            line = [sys.executable, "-m", "distreplay", *trial.words()]
+            line = [sys.executable, "-m", "distreplay", *trial.command]
             running.append(subprocess.Popen(line, stdout=file, stderr=file, start_new_session=True))
         print(f"Started {trial.name}; its log is {log}.", flush=True)
         return running[-1].poll
@@ -114,19 +102,20 @@ def run_here(trials: Sequence[Trial], logs: Path, parallel: int) -> int:
                 process.wait()
     if signals.received is None:
         return status
-    print("The runs have saved. Run the same command to go on.")
+    with contextlib.suppress(OSError):  # after SIGHUP, the terminal is gone
+        print("The runs have saved. Run the same command to go on.", flush=True)
     return CTRL_C if signals.received == signal.SIGINT else STOPPED_EARLY
 
 
 def run_on(jobs: Jobs, trials: Sequence[Trial], parallel: int) -> int:
-    """A run that is still going from an earlier call is watched, and not started again."""
-    live = [state for state in jobs.runs() if not state["ended"]]
+    """Run the trials as jobs on a cluster. A job that is still going from an earlier call is watched, not repeated."""
+    live = [state for state in jobs.runs() if state.exit_status is None]
 
     def start(trial: Trial) -> Callable[[], int | None]:
-        same = (state["job"] for state in live if f"/{state['run_dir']}".endswith(f"/{trial.config.run.dir}"))
-        job = next(same, None) or jobs.submit(trial.config, trial.name, resume=True)
+        same = (state.job for state in live if f"/{state.run_dir}".endswith(f"/{trial.config.run.dir}"))
+        job = next(same, None) or submit(jobs, trial.config, trial.name, resume=True)
         print(f"{trial.name} is the job {job}.", flush=True)
-        return lambda: state["exit_status"] if (state := jobs.state(job))["ended"] else None
+        return lambda: jobs.state(job).exit_status
 
     with contextlib.suppress(KeyboardInterrupt):
         return _run(trials, start, parallel, lambda: False)
@@ -134,49 +123,10 @@ def run_on(jobs: Jobs, trials: Sequence[Trial], parallel: int) -> int:
     return CTRL_C
 
 
-def slurm_array(trials: Sequence[Trial], logs: Path, parallel: int, needs: Sequence[Needs]) -> str:
-    """Each task has one node and an embedded Ray. It saves ahead of its time limit, and goes back in the queue."""
-    cases = "".join(f"    {i}) words=({shlex.join(trial.words())}) ;;\n" for i, trial in enumerate(trials))
-    folder = re.sub(r'(["\\])', r"\\\1", str(logs.absolute())).replace("%", "%%")
-    if not folder.isprintable():
-        raise InputError(f"SLURM cannot write logs to {str(logs)!r}. Choose a plainer --out.")
-    gpus = max(one.gpus for one in needs)
-    megabytes = max(one.setup.replay.bytes + one.process_bytes for one in needs) // 2**20 + SPARE_MEGABYTES
-    return f"""#!/usr/bin/env bash
-#SBATCH --job-name=distreplay-sweep
-#SBATCH --array=0-{len(trials) - 1}{f"%{parallel}" if parallel else ""}
-#SBATCH --cpus-per-task={max(one.cpus for one in needs)}{f" --gpus-per-node={gpus}" if gpus else ""}
-#SBATCH --mem={megabytes}M
-#SBATCH --time=04:00:00
-#SBATCH --signal=B:USR1@300
-#SBATCH --requeue
-#SBATCH --open-mode=append
-#SBATCH --output="{folder}/task-%a.log"
-cd {shlex.quote(os.getcwd())} || exit 2
-case "$SLURM_ARRAY_TASK_ID" in
-{cases}esac
-{shlex.quote(sys.executable)} -m distreplay "${{words[@]}}" &
-run=$!
-warned=no
-trap 'warned=yes; kill -USR1 "$run"' USR1
-trap 'kill -USR1 "$run"' TERM # from scancel: save, but do not come back
-wait "$run"
-status=$?
-if [ "$status" -gt 128 ]; then # a signal ends the first wait early
-    wait "$run"
-    status=$?
-fi
-if [ "$status" = {STOPPED_EARLY} ] && [ "$warned" = yes ]; then
-    scontrol requeue "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"
-fi
-exit "$status"
-"""
-
-
 def _run(
     trials: Sequence[Trial], start: Callable[[Trial], Callable[[], int | None]], parallel: int, stop: Callable[[], bool]
 ) -> int:
-    """`start` returns a function that gives the run's exit status once it has one. One failure stops no other run."""
+    """Keep `parallel` trials going, whichever fail. `start` returns a function that polls for a run's exit status."""
     waiting, ended = deque(trials), []
     running: dict[str, Callable[[], int | None]] = {}
     while (waiting or running) and not stop():
@@ -195,7 +145,7 @@ def _run(
 
 
 def _axis(text: str) -> list[str]:
-    """`key=a,b` as overrides. Commas within brackets or quotes do not separate."""
+    """Split `key=a,b` into the overrides `key=a` and `key=b`, except at commas within brackets or quotes."""
     key, equals, rest = text.partition("=")
     values, depth, quote = [""], 0, ""
     for char in rest:

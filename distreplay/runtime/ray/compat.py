@@ -4,6 +4,7 @@ tests/runtime/test_ray_compat.py checks each name against the installed Ray.
 """
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,8 @@ def job_client(address: str, timeout: Callable[[str], Any], headers: dict[str, s
         def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
             return super()._do_request(method, endpoint, timeout=timeout(endpoint), **options)
 
+    for name in JOB_CLIENT_LOGGERS:  # after the import, which sets their levels
+        logging.getLogger(name).setLevel(logging.WARNING)
     client = Client(address, headers=headers)
     return client, client._headers
 

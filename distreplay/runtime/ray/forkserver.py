@@ -4,8 +4,6 @@ They start in a tenth of the time, and share the memory of those imports. Ray ru
 each actor's Python, and that client asks this server for a fork.
 """
 
-from __future__ import annotations
-
 import gc
 import json
 import os

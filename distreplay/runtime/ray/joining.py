@@ -1,7 +1,5 @@
 """Joining a Ray cluster, or saying within seconds why that fails."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

@@ -1,7 +1,5 @@
 """A private Ray that listens on loopback only, contacts nothing, and leaves nothing behind."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import logging

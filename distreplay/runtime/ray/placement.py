@@ -1,7 +1,5 @@
 """What each role asks Ray for, and whether some nodes can give it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +26,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Demand:
-    """Of one actor."""
+    """The resources and node labels that one actor asks Ray for."""
 
     resources: dict[str, float]  # by Ray's names
     labels: dict[str, str]  # as Ray's selectors: x, !x, in(x,y) or !in(x,y)
@@ -53,7 +51,7 @@ class Demand:
 
 
 def nodes_of(table: Sequence[Mapping[str, Any]]) -> list[Node]:
-    """From `ray.nodes()`."""
+    """Return the live nodes of the table that `ray.nodes()` gives."""
     return [Node(row["Resources"], row.get("Labels", {})) for row in table if row["Alive"]]
 
 
@@ -62,9 +60,9 @@ def scales_up(nodes: Sequence[Node]) -> bool:
 
 
 def demands(needs: Needs, nodes: Sequence[Node], on_cluster: bool = True) -> dict[str, Demand]:
-    """On one machine nothing but GPUs is reserved: the actors share its cores."""
+    """Return what one actor of each role asks for. On one machine that is only GPUs, as the actors share its cores."""
     config = needs.setup.config
-    gpus, found = _gpus(needs, sum(node.resources.get("GPU", 0) for node in nodes), on_cluster), {}
+    gpus, found = needs.gpu_shares(sum(node.resources.get("GPU", 0) for node in nodes), on_cluster), {}
     for role in needs.counts:
         own: RoleResources = getattr(config.runtime.resources, role)
         resources, labels = {"GPU": gpus.get(role, 0) if own.gpus is None else own.gpus}, {}
@@ -79,7 +77,7 @@ def demands(needs: Needs, nodes: Sequence[Node], on_cluster: bool = True) -> dic
 
 
 def compare(needs: Needs, nodes: Sequence[Node], address: str) -> str | None:
-    """What a cluster that scales up still lacks. One that does not is refused."""
+    """Return None if the run fits. If not, say what a cluster that scales up still lacks, and refuse any other."""
     if (found := _shortfall(needs, nodes, f"the cluster at {address}")) is None:
         return None
     if needs.setup.config.runtime.wait_for_nodes or scales_up(nodes):
@@ -91,7 +89,7 @@ def compare(needs: Needs, nodes: Sequence[Node], address: str) -> str | None:
 
 
 def require_gpus(needs: Needs, nodes: Sequence[Node]) -> None:
-    """On one machine, where nothing else is reserved."""
+    """Refuse a run on one machine that needs more GPUs than it has."""
     device, wanted = needs.setup.config.learner.device, demands(needs, nodes, on_cluster=False)
     if needs.labels_on_gpu and device.partition(":")[2] not in ("", "0"):
         raise InputError(f"learner.device is {device}, but with reward.device=cuda Ray deals the GPUs out. Write cuda.")
@@ -107,7 +105,7 @@ def _total(needs: Needs, wanted: Mapping[str, Demand], name: str) -> float:
 
 
 def _shortfall(needs: Needs, nodes: Sequence[Node], where: str) -> tuple[str, str] | None:
-    """Why the run does not fit, and the way out. The actors are dealt out in the order in which a run starts them."""
+    """Place the actors in the order in which they start. If they do not fit, return why and what to change."""
     wanted = demands(needs, nodes)
     for name in ("GPU", "CPU"):
         need = _total(needs, wanted, name)
@@ -130,18 +128,6 @@ def _shortfall(needs: Needs, nodes: Sequence[Node], where: str) -> tuple[str, st
                 ), _WAYS_OUT.get(role, f"Change runtime.resources.{role}")
             left.update({name: left[name] - amount for name, amount in demand.resources.items()})
     return None
-
-
-def _gpus(needs: Needs, total: float, on_cluster: bool) -> dict[str, float]:
-    learner, labellers = needs.setup.config.learner, needs.counts["labeller"]
-    each = float(needs.needs_gpu or (learner.device == "auto" and total >= learner.count))
-    if ":" in learner.device and not on_cluster:  # `cuda:N` picks among all of this machine's
-        each = total
-    if not needs.labels_on_gpu:
-        return {"learner": each}
-    shared = learner.count == 1 and each > 0 and total <= each  # the labellers' GPU is the learner's, if none is left
-    share = 1000 // (labellers + shared) / 1000
-    return {"learner": share if shared else each, "labeller": share}
 
 
 def _amounts(resources: Mapping[str, float]) -> str:
