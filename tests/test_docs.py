@@ -1,6 +1,7 @@
 """The manual's examples run, and it names every setting."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -19,10 +20,16 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["docs/replay.md", "docs/methods.md", "docs/extending.md"])
+@pytest.mark.parametrize("page", ["docs/replay.md", "docs/methods.md"])
 def test_python_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
     assert blocks(page, "python") and subprocess.run([sys.executable, "example.py"], cwd=tmp_path).returncode == 0
+
+
+def test_the_example_of_own_parts_runs(tmp_path):
+    """It imports nothing of distreplay, so it needs no process of its own."""
+    (tmp_path / "parts.py").write_text("\n".join(blocks("docs/extending.md", "python")))
+    assert blocks("docs/extending.md", "python") and runpy.run_path(str(tmp_path / "parts.py"))
 
 
 @pytest.mark.parametrize("page", ["docs/config.md", "docs/methods.md"])

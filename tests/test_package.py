@@ -1,6 +1,7 @@
 """The wheel, and the examples, from a folder outside the checkout."""
 
 import os
+import runpy
 import subprocess
 import sys
 import zipfile
@@ -8,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.runtime.helpers import command, summary
+from tests.cli import run_cli
+from tests.runtime.helpers import summary
 
 ROOT = Path(__file__).parent.parent
 # Importing one of these fails, as it would in an installation with no extras.
@@ -31,10 +33,11 @@ def test_the_wheel_trains_a_preset_to_its_score_with_no_extras(tmp_path):
 
 @pytest.mark.parametrize(("example", "more"), [("goal_env", []), ("own_agent", ["run.stop_at=-500"])])
 def test_an_example_learns(example, more, tmp_path):
-    result = command("train", ROOT / "examples" / example / "config.yaml", "runtime.mode=serial", *more, cwd=tmp_path)
+    result = run_cli("train", ROOT / "examples" / example / "config.yaml", "runtime.mode=serial", *more, cwd=tmp_path)
     assert result.returncode == 0 and summary(tmp_path / "runs/config")["status"] == "solved", result.stderr
 
 
-def test_the_replay_alone_learns():
-    words = subprocess.check_output([sys.executable, ROOT / "examples/replay_alone.py"], text=True).split()
+def test_the_replay_alone_learns(capsys):
+    runpy.run_path(str(ROOT / "examples/replay_alone.py"), run_name="__main__")
+    words = capsys.readouterr().out.split()
     assert int(words[words.index("after") - 1].rstrip(",")) >= 150

@@ -11,6 +11,7 @@ from distreplay.datasets import read_dataset
 from distreplay.errors import InputError
 from distreplay.runtime import launch
 from tests.agents.helpers import changed, vector
+from tests.cli import run_cli
 from tests.runtime.helpers import SMALL, command, events, newest, train
 
 OWN, DDPG = "tests.own_parts", "agent.name=examples.own_agent.ddpg:DDPG"
@@ -116,6 +117,7 @@ def test_code_and_files_beside_a_config_are_found_from_anywhere(tmp_path):
         "def make(file):\n    return TimeLimit(PendulumEnv(), int(Path(file).read_text()))\n"
     )
     (project / "run.yaml").write_text("extends: pendulum_sac\nenv: {id: 'beside:make', kwargs: {file: length.txt}}")
-    trained = command("train", project / "run.yaml", *SMALL.split(), "runtime.mode=serial", cwd=tmp_path)
+    trained = run_cli("train", project / "run.yaml", *SMALL.split(), "runtime.mode=serial", cwd=tmp_path)
     assert trained.returncode == 0, trained.stderr
+    # A new process, as this one has already imported the module.
     assert '"eval_length": 4.0' in command("eval", tmp_path / "runs/run", cwd="/").stdout

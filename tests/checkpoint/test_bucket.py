@@ -15,7 +15,8 @@ from distreplay.checkpoint import bucket, mirrored
 from distreplay.checkpoint.bucket import Bucket
 from distreplay.errors import InputError, RunError
 from distreplay.runtime import launch
-from tests.runtime.helpers import command, events, summary, train, wait_for
+from tests.cli import run_cli
+from tests.runtime.helpers import events, summary, train, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +66,7 @@ def test_a_run_lives_in_its_bucket_alone(tmp_path):
     assert launch.resume(uri, ["run.env_steps=400"]) == 0
     names = Bucket(uri).sizes()
     assert sum(name.endswith("manifest.json") for name in names) == 1 and Bucket(uri).read("notes.txt") == b"mine"
-    assert command("fetch", uri, "--out", tmp_path / "here").returncode == 0
+    assert run_cli("fetch", uri, "--out", tmp_path / "here").returncode == 0
     assert summary(tmp_path / "here")["replay_size"] == 400 and events(tmp_path / "here").Scalars("eval/return")
     assert distreplay.load_policy(uri, "last").env_steps == distreplay.load_policy(tmp_path / "here", "last").env_steps
 

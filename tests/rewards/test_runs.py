@@ -15,7 +15,8 @@ from distreplay.rewards.fit import _calibrate
 from distreplay.rewards.labeller import Labeller
 from distreplay.rewards.videos import read_videos
 from distreplay.runtime import launch
-from tests.runtime.helpers import ODD, command, events, settings, started, summary, train, wait_for
+from tests.cli import run_cli
+from tests.runtime.helpers import ODD, events, settings, started, summary, train, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def test_every_step_of_a_run_is_labelled_and_the_run_keeps_its_model(kind, model
     assert {"reward/learned", "reward/env", "reward/correlation"} <= set(events(run).Tags()["scalars"])
     assert (fitted / f"{model}.png").read_bytes().startswith(b"\x89PNG")
     if kind == "subgoal":
-        assert json.loads(command("eval", run).stdout)["eval_return"] < 0
+        assert json.loads(run_cli("eval", run).stdout)["eval_return"] < 0
 
 
 def test_a_pool_on_ray_labels_every_step_though_a_labeller_is_killed(fitted, tmp_path):
