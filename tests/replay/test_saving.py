@@ -1,6 +1,8 @@
+import copy
 import errno
 import json
 import os
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -8,7 +10,11 @@ import pytest
 from gymnasium import spaces
 
 from distreplay import Hindsight, ReplayBuffer
+from distreplay.errors import ActorLost
 from distreplay.replay.io import saving
+from distreplay.replay.storage import unsaved
+from distreplay.replay.storage.shard import PushId, Shard
+from distreplay.rpc import Answered
 from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
 
 
@@ -68,11 +74,117 @@ def test_a_second_save_writes_only_new_rows_and_removes_unused_chunks(tmp_path):
 def test_saving_copies_nothing(tmp_path):
     replay = buffer(200_000, priority=PLAIN)
     replay.add(episode(250_000))
-    tracemalloc.start()
-    replay.save(tmp_path)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak, _ = growth_during(lambda: replay.save(tmp_path))
     assert peak < 0.02 * replay.stats()["bytes"]
+
+
+class Busy:
+    """A handle to a buffer's only shard, which does `work` after each call. Answers are copies, as from an actor."""
+
+    remote = True
+
+    def __init__(self, replay, work):
+        self.shard, self.work, self.calls = replay.client.handles[0].target, work, 0
+
+    def call(self, method, *args):
+        answer = copy.deepcopy(method(self.shard, *args))
+        self.calls += 1
+        self.work()
+        return Answered(answer)
+
+
+def save_through(handle, replay, folder, pool=None):
+    entries = (pool or saving.ChunkPool(folder / "chunks")).save([handle], replay.plan.layout)
+    saving.write_replay_manifest(folder, replay.plan.describe(), entries, "chunks")
+    return entries[0]
+
+
+def growth_during(work):
+    """How many bytes more were allocated at the peak, and at the end."""
+    tracemalloc.start()
+    work()
+    end, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak, end
+
+
+@pytest.mark.parametrize("steps", [3, 24, 60, 399, 1000])  # added between calls, which each read 25 rows
+def test_a_save_holds_the_state_at_its_start_however_fast_steps_come(steps, tmp_path, monkeypatch):
+    replay, rng, pool = wrapped(1), np.random.default_rng(0), saving.ChunkPool(tmp_path / "chunks")
+    monkeypatch.setattr(saving, "CHUNK_BYTES", 25 * replay.plan.layout.dtype.itemsize)
+    shard, pushes = replay.client.handles[0].target, []
+
+    def work():
+        rows = replay.encode(episode(steps, reward=rng.random(steps)))
+        pushes.append(shard.push(rows, {"main": rng.random(steps + 1)}, PushId(7, len(pushes), 0)))
+        replay.update_priorities(replay.sample(50).key, rng.random(50))
+
+    for _ in range(3):  # the later ones build on the chunks of the earlier
+        work()
+        before, stats, count, handle = content(replay), replay.stats(), len(pushes), Busy(replay, work)
+        assert save_through(handle, replay, tmp_path, pool)["pushes"] == [[7, count, []]]
+        loaded = ReplayBuffer.load(tmp_path)
+        assert handle.calls <= 400 / 25 + 2 and content(loaded) == before
+        assert loaded.stats()["shards"] == [pytest.approx(stats["shards"][0])]
+
+
+def test_a_save_that_outruns_the_inserts_takes_little_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "CHUNK_BYTES", 200_000)
+    replay = buffer(20_000, obs=spaces.Box(-np.inf, np.inf, (100,)), priority=PLAIN)
+    made = episode(99)
+    made.obs = np.zeros((100, 100), np.float32)
+    replay.add_all([made] * 201)
+    peak, _ = growth_during(lambda: save_through(Busy(replay, lambda: replay.add(made)), replay, tmp_path))
+    assert peak < 0.1 * replay.stats()["bytes"]
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_an_abandoned_save_keeps_no_rows(dies, tmp_path, monkeypatch):
+    replay, lap = buffer(20_000), episode(19_999)
+    replay.add(lap)
+
+    def fail():
+        replay.add(lap)
+        raise ActorLost("No answer.")
+
+    def abandon():
+        if dies:
+            replay.client.handles[0].call(Shard.snapshot, 1)
+            replay.add(lap)
+            monkeypatch.setattr(unsaved, "ABANDONED_SECONDS", -1)
+        else:
+            with pytest.raises(ActorLost):
+                save_through(Busy(replay, fail), replay, tmp_path)
+        replay.add(lap)
+
+    assert growth_during(abandon)[1] < 0.1 * replay.stats()["bytes"]
+
+
+def test_a_save_whose_rows_were_dropped_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(unsaved, "ABANDONED_SECONDS", -1)
+    replay = wrapped(1)
+    with pytest.raises(TimeoutError, match="shard 0"):
+        save_through(Busy(replay, lambda: replay.add(episode(5))), replay, tmp_path)
+
+
+def test_a_loaded_shard_drops_the_pushes_that_it_had_stored():
+    replay = buffer(1000)
+    shard, rows, rng = replay.client.handles[0].target, replay.encode(episode(1)), np.random.default_rng(0)
+    shard.end_load({"pushes": [[7, 3, [4, 9]]]})
+    stored = {0, 1, 2, 4, 9}
+    for number in rng.integers(40, size=150).tolist():
+        assert (shard.push(rows, {}, PushId(7, number, 3)) is None) == (number in stored)
+        stored.add(number)
+        shard = pickle.loads(pickle.dumps(shard))
+    assert shard.stats()["size"] == len(stored) - 5
+
+
+def test_pushes_that_come_in_order_leave_no_record_but_their_count():
+    replay = buffer()
+    shard, rows = replay.client.handles[0].target, replay.encode(episode(1))
+    for number in range(500, 800):
+        shard.push(rows, {}, PushId(7, number, 500))
+    assert shard.snapshot()["pushes"] == [[7, 800, []]]
 
 
 def test_a_failed_save_leaves_the_one_before(tmp_path, monkeypatch):

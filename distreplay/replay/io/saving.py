@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import re
 import secrets
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.errors import RunError
 from distreplay.files import sync_folder, write_data, write_manifest
 from distreplay.replay.storage.layout import Layout
 from distreplay.replay.storage.shard import Shard
@@ -56,21 +58,34 @@ class ChunkPool:
             if not path.is_file() or path.stat().st_size != chunk["bytes"]:
                 break
             chunks.append(chunk)
-        limit = max(CHUNK_BYTES // layout.dtype.itemsize, 1)
-        while True:
-            since = chunks[-1]["start"] + chunks[-1]["rows"] if chunks else 0
-            part = handle.call(Shard.export, since, limit).result()
-            if count := sum(map(len, part["rows"])):
-                chunks.append({**self._write("rows", part["rows"]), "start": part["start"], "rows": count})
-            if "seal" in part:
-                break
-        seal = part["seal"]
-        self.known[shard] = [chunk for chunk in chunks if chunk["start"] + chunk["rows"] > seal["tail"]]
-        priorities = {name: self._write("priorities", spans) for name, spans in part["priorities"].items()}
-        return {**seal, "chunks": list(self.known[shard]), "priorities": priorities}
+        save, since = secrets.randbits(62), chunks[-1]["start"] + chunks[-1]["rows"] if chunks else 0
+        try:
+            entry = handle.call(Shard.snapshot, save, since).result()
+            # A shard in this process gives views, which must be written before it takes another call.
+            entry["priorities"] = {name: self._write("priorities", p) for name, p in entry["priorities"].items()}
+            gone = TimeoutError(f"The save stalled for so long that shard {shard} dropped steps it had yet to write.")
+            for start, spans in read_rows(handle, layout, max(since, entry["tail"]), entry["head"], gone, save):
+                chunks.append({**self._write("rows", spans), "start": start, "rows": sum(map(len, spans))})
+        finally:
+            with contextlib.suppress(RunError):  # nor is the answer awaited, as the shard may be why the save failed
+                handle.call(Shard.end_save, save)
+        self.known[shard] = [chunk for chunk in chunks if chunk["start"] + chunk["rows"] > entry["tail"]]
+        return {**entry, "chunks": list(self.known[shard])}
 
     def _write(self, kind: str, spans: Sequence[np.ndarray]) -> dict[str, Any]:
         return write_data(self.folder / f"{kind}-{secrets.token_hex(8)}.npy", _npy(spans))
+
+
+def read_rows(
+    handle: ActorHandle[Shard], layout: Layout, start: int, stop: int, gone: Exception, save: int | None = None
+) -> Iterator[tuple[int, list[np.ndarray]]]:
+    """Yield a shard's rows from `start` up to `stop` in chunks, each with its position. Raises `gone` if any are."""
+    limit = max(CHUNK_BYTES // layout.dtype.itemsize, 1)
+    while start < stop:
+        if (spans := handle.call(Shard.export, start, min(start + limit, stop), save).result()) is None:
+            raise gone
+        yield start, spans
+        start += sum(map(len, spans))
 
 
 def write_replay_manifest(folder: Path, description: Mapping[str, Any], entries: Sequence[Any], data: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from distreplay.errors import RunError
 from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import Block, segments
-from distreplay.replay.io.saving import CHUNK_BYTES
+from distreplay.replay.io.saving import read_rows
 from distreplay.replay.storage.layout import CONTINUES, OWNED, PIECE, TERMINATED, Layout
 from distreplay.replay.storage.rows import observe
 from distreplay.replay.storage.shard import Shard
@@ -19,18 +19,12 @@ from distreplay.rpc import ActorHandle
 Run = dict[str, np.ndarray]  # by field, T+1 rows of observations and T of the rest
 
 
-def stream(handle: ActorHandle, layout: Layout) -> Iterator[Block]:
-    """A shard's rows, oldest first."""
-    since = None
-    while True:
-        part = handle.call(Shard.export, since or 0, max(CHUNK_BYTES // layout.dtype.itemsize, 1)).result()
-        if since is not None and part["start"] != since:
-            raise RunError("Steps were evicted while the buffer's episodes were being read. Stop adding first.")
-        rows = np.concatenate(part["rows"])
-        yield rows, {}
-        if "seal" in part:
-            return
-        since = part["start"] + len(rows)
+def stream(handle: ActorHandle[Shard], layout: Layout) -> Iterator[Block]:
+    """Yield the rows that a shard holds, oldest first."""
+    held = handle.call(Shard.snapshot).result()
+    gone = RunError("Steps were evicted while the buffer's episodes were being read. Stop adding first.")
+    for _, spans in read_rows(handle, layout, held["tail"], held["head"], gone):
+        yield np.concatenate(spans), {}
 
 
 def episodes_of(stores: Iterable[Iterator[Block]], layout: Layout) -> Iterator[Episode]:

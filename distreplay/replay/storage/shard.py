@@ -16,6 +16,7 @@ from distreplay.replay.storage.reader import Reader
 from distreplay.replay.storage.relabel import Relabelled, Relabeller
 from distreplay.replay.storage.rows import Columns
 from distreplay.replay.storage.store import Store, as_words, key_prefix
+from distreplay.replay.storage.unsaved import UnsavedRows
 
 Update = tuple[str, np.ndarray, np.ndarray]  # a priority's name, keys, and values with eps added
 
@@ -61,6 +62,7 @@ class Shard:
         self._relabeller = Relabeller(layout, plan.hindsight) if plan.hindsight else None
         self._rng = np.random.default_rng(plan.seed)
         self._pushes: dict[int, tuple[int, set[int]]] = {}  # by sender: its floor, and the numbers stored above it
+        self._saves: dict[int, UnsavedRows] = {}  # those under way, by id
         self._counts = dict.fromkeys(("drawn", "age_sum", "updates", "stale_updates", "repeated_pushes"), 0)
 
     def push(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray], push: PushId | None = None) -> int | None:
@@ -68,6 +70,10 @@ class Shard:
         if push is not None and not self._record(push):
             self._counts["repeated_pushes"] += 1
             return None
+        if self._saves and self.plan.capacity:
+            self._saves = {save: unsaved for save, unsaved in self._saves.items() if not unsaved.abandoned()}
+            for unsaved in self._saves.values():
+                unsaved.set_aside(self.store, self.store.head + len(rows) - self.plan.capacity)
         first = self.store.prefix + self.store.head
         self.store.write(rows, priorities)
         return first
@@ -190,33 +196,39 @@ class Shard:
         slots = np.linspace(store.tail, store.head - 1, min(count, held)).astype(np.int64) % len(store.rows)
         return store.priorities[MAIN].values[slots[store.drawable[slots]]]
 
-    def export(self, since: int, limit: int) -> dict[str, Any]:
-        """Up to `limit` rows from position `since` on, as views.
+    def snapshot(self, save: int | None = None, since: int = 0) -> dict[str, Any]:
+        """Return all of the shard's state but its rows, as in a manifest. The `priorities` are lists of views.
 
-        The call that reaches the newest row also returns the `seal`: the rest of the state at that moment.
+        Given the id of a `save`, the rows from position `since` on stay readable by `export` until `end_save`.
         """
         store = self.store
-        start = max(since, store.tail)
-        stop = min(start + limit, store.head)
-        part: dict[str, Any] = {"start": start, "rows": store.spans(store.rows, start, stop)}
-        if stop == store.head:
-            part["priorities"] = {
-                name: store.spans(store.priorities[name].values, store.tail, store.head)
-                for name in self.plan.spec.priorities
-            }
-            part["seal"] = {
-                "tail": store.tail,
-                "head": store.head,
-                "size": store.size,
-                "evicted": store.added - store.size,
-                "incarnation": self.plan.incarnation,
-                "has_pieces": store.has_pieces,
-                "reach": store.reach,
-                "counts": dict(self._counts),
-                "rng": self._rng.bit_generator.state,
-                "pushes": [[source, floor, sorted(seen)] for source, (floor, seen) in self._pushes.items()],
-            }
-        return part
+        if save is not None:
+            self._saves[save] = UnsavedRows(max(since, store.tail), store.head)
+        values = {name: store.priorities[name].values for name in self.plan.spec.priorities}
+        return {
+            "tail": store.tail,
+            "head": store.head,
+            "size": store.size,
+            "evicted": store.added - store.size,
+            "incarnation": self.plan.incarnation,
+            "has_pieces": store.has_pieces,
+            "reach": store.reach,
+            "counts": dict(self._counts),
+            "rng": self._rng.bit_generator.state,
+            "pushes": [[sender, floor, sorted(seen)] for sender, (floor, seen) in self._pushes.items()],
+            "priorities": {name: store.spans(array, store.tail, store.head) for name, array in values.items()},
+        }
+
+    def export(self, start: int, stop: int, save: int | None = None) -> list[np.ndarray] | None:
+        """Return views of the rows from position `start` to at least `stop`, or None if some are gone."""
+        spans = self._saves[save].take(start, stop) if save in self._saves else []
+        start += sum(map(len, spans))
+        if start >= stop:
+            return spans
+        return spans + self.store.spans(self.store.rows, start, stop) if start >= self.store.tail else None
+
+    def end_save(self, save: int) -> None:
+        self._saves.pop(save, None)
 
     def begin_load(self, position: int, rows: int) -> None:
         self.store.start_at(position, rows)
@@ -232,18 +244,17 @@ class Shard:
         if state.get("rng"):
             self._rng.bit_generator.state = state["rng"]
 
-    def __getstate__(self) -> tuple[ShardPlan, dict[str, Any]]:
+    def __getstate__(self) -> tuple[ShardPlan, dict[str, Any], list[np.ndarray]]:
         """The store's arrays are views of each other, which a plain copy would take apart."""
-        return self.plan, self.export(0, self.store.head)
+        return self.plan, self.snapshot(), self.store.spans(self.store.rows, self.store.tail, self.store.head)
 
-    def __setstate__(self, state: tuple[ShardPlan, dict[str, Any]]) -> None:
-        plan, part = state
+    def __setstate__(self, pickled: tuple[ShardPlan, dict[str, Any], list[np.ndarray]]) -> None:
+        plan, state, rows = pickled
         Shard.__init__(self, plan)
-        rows, seal = np.concatenate(part["rows"]), part["seal"]
-        self.begin_load(seal["tail"], len(rows))
-        if len(rows):
-            self.load_rows(rows, {name: np.concatenate(spans) for name, spans in part["priorities"].items()})
-        self.end_load(seal)
+        self.begin_load(state["tail"], count := state["head"] - state["tail"])
+        if count:
+            self.load_rows(np.concatenate(rows), {name: np.concatenate(p) for name, p in state["priorities"].items()})
+        self.end_load(state)
 
     def _record(self, push: PushId) -> bool:
         """Note a push as stored, and return whether it is new. While pushes come in order, the floor says it all."""
