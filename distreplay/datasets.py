@@ -26,7 +26,7 @@ EXTRA = "distreplay_extra"  # the entry of a Minari episode's infos that holds t
 
 @dataclass(frozen=True)
 class Dataset:
-    """Iterate over it for its episodes, as often as needed."""
+    """Episodes on disk, with their spaces. It can be iterated over any number of times."""
 
     obs: Space
     action: Space
@@ -37,7 +37,7 @@ class Dataset:
 
 
 def read_dataset(path: str | os.PathLike[str]) -> Dataset:
-    """The folder of a Minari dataset, of a saved buffer, or of a run."""
+    """Open the folder of a Minari dataset, of a saved buffer, or of a run."""
     folder = Path(path).expanduser()
     if not os.path.isdir(folder):
         raise InputError(
@@ -139,7 +139,7 @@ def _from_episode_data(episode: Any, identity: Mapping[str, Any]) -> Episode:
         raise InputError(f"Episode {episode.id} of the dataset terminates at step {at}, but has {steps} steps.")
 
     def per_step(entries: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Minari's infos start with that of the reset."""
+        """Keep the arrays with a row for each step, less the row that Minari stores for the reset."""
         arrays = {name: value for name, value in entries.items() if isinstance(value, np.ndarray) and value.ndim}
         return {name: value[-steps:] for name, value in arrays.items() if len(value) in (steps, steps + 1)}
 

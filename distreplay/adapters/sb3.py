@@ -16,7 +16,7 @@ PIECE_STEPS = 16
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
-    """`replay_buffer_kwargs` are the options of `distreplay.ReplayBuffer`, such as `n_step` and `hindsight`.
+    """Stores a model's steps in a `distreplay.ReplayBuffer`, whose options go in `replay_buffer_kwargs`.
 
     Give `gamma` there too, the same as the model's, for an `n_step` above 1. `kind=ShardedReplay` puts it on Ray.
     Stable-Baselines3 uses no importance weights and sends no priorities, so draws are uniform.
@@ -42,7 +42,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             action_space = spaces.Box(-1, 1, action_space.shape)
         self.optimize_memory_usage, self.handle_timeout_termination = False, True
         self.replay = kind(observation_space, action_space, buffer_size, **options)
-        self._recorders = [Recorder(self.replay, self.replay.new_episode_id, PIECE_STEPS) for _ in range(n_envs)]
+        self._recorders = [Recorder(self.replay.plan, self.replay.new_episode_id, PIECE_STEPS) for _ in range(n_envs)]
         self._last: list[Any] = [None] * n_envs  # each env's newest observation
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:

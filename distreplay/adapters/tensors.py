@@ -14,7 +14,7 @@ B = TypeVar("B", Batch, Sequences)
 
 
 def to_torch(batch: B, device: torch.device | str = "cpu") -> B:
-    """The batch with each array as a tensor on `device`, in the same dtype. On a CPU nothing is copied.
+    """Return the batch with each array as a tensor on `device`, in the same dtype. On a CPU nothing is copied.
 
     `update_priorities` takes tensors too, on any device and with or without gradients.
     """

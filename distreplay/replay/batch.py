@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from distreplay.replay.client.sampler import RAREST, RELATIVE
 from distreplay.replay.options import Hindsight
 from distreplay.replay.storage import kernels
 from distreplay.replay.storage.layout import Layout
-from distreplay.replay.storage.rows import Columns
+from distreplay.replay.storage.rows import MIN_RELATIVE_PROB, RELATIVE_PROB, Columns
+
+# The fields that `Batch` and `Sequences` have before and after `weight`, in their order.
+_BEFORE_WEIGHT = itemgetter("reward", "discount", "terminated", "truncated", "key", "relabelled")
+_AFTER_WEIGHT = itemgetter("probability", "episode", "step")
 
 
 @dataclass(slots=True)
@@ -88,20 +92,7 @@ class Unpacker:
             named[group][key] = columns[name]
         obs, action = self._space.nest(columns, "obs/"), self._spec.action.nest(columns, "action/")
         weight, scale = self._weights(columns, by, beta)
-        shared = (
-            columns["reward"],
-            columns["discount"],
-            columns["terminated"],
-            columns["truncated"],
-            columns["key"],
-            columns["relabelled"],
-            weight,
-            columns["probability"],
-            columns["episode"],
-            columns["step"],
-            named["extra"],
-            named["info"],
-        )
+        shared = (*_BEFORE_WEIGHT(columns), weight, *_AFTER_WEIGHT(columns), named["extra"], named["info"])
         next_obs = self._obs(columns, "next_obs/")
         if "mask" in columns:
             return Sequences(obs, action, *shared, columns["mask"], next_obs, scale)
@@ -113,5 +104,5 @@ class Unpacker:
     def _weights(self, columns: Columns, by: str | None, beta: float) -> tuple[np.ndarray, float]:
         if by is None:
             return np.ones(len(columns["key"]), np.float32), 1.0
-        rarest = columns[RAREST][0] if self._spec.priorities[by].normalize == "buffer" else np.inf
-        return kernels.importance(columns[RELATIVE], rarest, float(beta))
+        rarest = columns[MIN_RELATIVE_PROB][0] if self._spec.priorities[by].normalize == "buffer" else np.inf
+        return kernels.importance_weights(columns[RELATIVE_PROB], rarest, float(beta))

@@ -1,8 +1,8 @@
-"""From an episode to packed rows. Every check of an episode is here, before any buffer changes."""
+"""Checking episodes, priorities and keys, and packing them for the shards. It all happens before a buffer changes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from distreplay.checks import whole
 from distreplay.errors import InputError
 from distreplay.replay.episode import Episode
 from distreplay.replay.options import Masks, Prioritized
+from distreplay.replay.spec import MAIN, Spec
 from distreplay.replay.storage import kernels
 from distreplay.replay.storage.layout import CONTINUES, PIECE, REWARD, TERMINATED, Field, Layout
+from distreplay.replay.storage.rows import Block, join
 from distreplay.replay.storage.store import as_words
 
 _FLOAT = np.dtype(np.float32)
@@ -21,7 +23,7 @@ _MAX_STEP = 2**31 - 1
 
 
 def encode(layout: Layout, episode: Episode, episode_id: int, rng: np.random.Generator) -> np.ndarray:
-    """T+1 rows of `layout.dtype`. `rng` draws the bootstrap masks."""
+    """Check an episode of T steps and pack it as T+1 rows of `layout.dtype`. `rng` draws the bootstrap masks."""
     spec = layout.spec
     reward = _numbers("reward", episode.reward)
     if reward.ndim != 1 or not len(reward):
@@ -54,37 +56,69 @@ def encode(layout: Layout, episode: Episode, episode_id: int, rng: np.random.Gen
 
 
 def _put(words: np.ndarray, field: Field, value: Any, count: int, start: int) -> None:
-    """Floats that are stored as they are, the usual case, are checked as they are copied."""
+    """Check one field and write it into the rows. For float32, the usual case, one pass does both."""
     plain = type(value) is np.ndarray and value.dtype == field.dtype == _FLOAT and value.shape == (count, *field.shape)
     if not field.size:
         _checked(field, value, count, start)
-    elif not (plain and value.flags.carray and kernels.spread_floats(words, field.offset, value)):
+    elif not (plain and value.flags.carray and kernels.write_floats(words, field.offset, value)):
         stored = np.require(_checked(field, value, count, start), requirements=("C", "W"))
-        kernels.spread(words, field.offset, field.size, stored.reshape(-1).view(np.uint8))
+        kernels.write_field(words, field.offset, field.size, stored.reshape(-1).view(np.uint8))
 
 
 def draw_masks(masks: Masks, steps: int, rng: np.random.Generator) -> np.ndarray:
-    """(steps, members) Bernoulli bits, conditioned on at least one being set in each row."""
+    """Draw (steps, members) Bernoulli bits, conditioned on at least one being set in each row."""
     members = np.arange(masks.members)
     chance = (1 - masks.rate) ** members  # of each member's bit being the first that is set
     first = rng.choice(members, (steps, 1), p=chance / chance.sum())
     return (members == first) | ((members > first) & (rng.random((steps, masks.members)) < masks.rate))
 
 
+def with_priorities(
+    spec: Spec, packed: Sequence[np.ndarray], given: Sequence[Any], maxima: Callable[[], list[dict[str, float]]]
+) -> Block:
+    """Join packed episodes with their first priorities. Any not given is the largest of the shards' `maxima`."""
+    blocks = []
+    for rows, values in zip(packed, given, strict=True):
+        named = dict(values) if isinstance(values, Mapping) else {} if values is None else {MAIN: values}
+        for name in named:
+            if name not in spec.priorities:
+                raise InputError(
+                    f"Priorities were given for {name!r}, but the buffer has {list(spec.priorities)}. "
+                    "Make it with priority=Prioritized()."
+                )
+            named[name] = check_priorities(named[name], (len(rows) - 1,), spec.priorities[name], spare=1)
+        blocks.append((rows, named))
+    if any(len(named) < len(spec.priorities) for _, named in blocks):
+        by_shard = maxima()
+        for name in spec.priorities:
+            largest = max(of_shard.get(name, 0.0) for of_shard in by_shard) or 1.0
+            for rows, named in blocks:
+                named.setdefault(name, np.full(len(rows), largest))
+    return join(blocks) if len(blocks) > 1 else blocks[0]
+
+
+def check_keys(keys: Any) -> np.ndarray:
+    """Return the keys as a new int64 array, since an update may be sent after the caller has changed its own."""
+    array = np.asarray(from_torch(keys))
+    if array.size and (array.dtype.kind not in "iu" or array.itemsize != 8):
+        raise InputError(f"keys must be the int64 values of batch.key, not {array.dtype} values.")
+    return array.astype(np.int64)
+
+
 def check_priorities(values: Any, shape: tuple[int, ...], options: Prioritized, spare: int = 0) -> np.ndarray:
-    """|δ| + eps, as a new flat float64 array that ends in `spare` zeros."""
+    """Check |δ| and return |δ| + eps, as a new flat float64 array that ends in `spare` zeros."""
     array = _numbers("priorities", values)
     if array.shape != shape:
         raise InputError(f"priorities must have shape {shape}, one for each step, not {array.shape}.")
     result = np.zeros(array.size + spare)
     result[: array.size] = array = array.ravel()
-    if (bad := kernels.shift_within(result[: array.size], options.largest, float(options.eps))) >= 0:
+    if (bad := kernels.add_eps(result[: array.size], options.largest, float(options.eps))) >= 0:
         raise InputError(f"priorities must be |δ|, from 0 to {options.largest:.0e}, but one is {array[bad]}.")
     return result
 
 
 def from_torch(value: Any) -> Any:
-    """A tensor on any device as an array, and anything else as it is."""
+    """Turn a tensor on any device into an array. Anything else is returned as it is."""
     if not hasattr(value, "detach"):
         return value
     value = value.detach().cpu()
@@ -115,7 +149,7 @@ def _flags(layout: Layout, episode: Episode, steps: int) -> int:
 
 
 def _declared(layout: Layout, episode: Episode) -> dict[str, Any]:
-    """The extra and info fields, by column. Info entries that were not chosen are passed over."""
+    """Return the extra and info fields by column name. Info entries that were not chosen are passed over."""
     values = {}
     for group, declared in (("extra", layout.spec.extra), ("info", layout.spec.info)):
         given = getattr(episode, group)
@@ -151,7 +185,7 @@ def _numbers(label: str, value: Any) -> np.ndarray:
 
 
 def _newest_frames(field: Field, value: Any, start: int) -> np.ndarray:
-    """One frame a row. Stacks must be ones that those frames rebuild exactly."""
+    """Return the newest frame of each stack, after checking that those frames rebuild the stacks exactly."""
     value = _numbers(_label(field), value)
     if value.shape[1:] != (field.stack, *field.shape):
         return value
@@ -169,7 +203,7 @@ def _newest_frames(field: Field, value: Any, start: int) -> np.ndarray:
 
 
 def _checked(field: Field, value: Any, count: int, start: int) -> np.ndarray:
-    """`count` values in the stored dtype, if storing them loses nothing but float precision."""
+    """Convert `count` values to the stored dtype. Raises if that would lose anything but float precision."""
     label = _label(field)
     array = _numbers(label, value)
     if array.shape != (count, *field.shape):

@@ -14,7 +14,6 @@ import numpy as np
 from distreplay.checks import whole
 from distreplay.errors import InputError
 from distreplay.machine import format_bytes, free_memory
-from distreplay.replay.io.loading import split_capacity
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import Spec
 from distreplay.replay.storage.layout import Layout
@@ -59,12 +58,21 @@ class BufferPlan:
 
     @property
     def stores(self) -> int:
-        """The shards, and one more for demonstrations."""
+        """The number of shards, plus one if demonstrations are kept apart."""
         return self.shards + bool(self.spec.demo_share)
 
     @property
     def bytes(self) -> int:
         return int(self.capacity * self.layout.bytes_per_row())
+
+    def check_length(self, steps: int, at_least: bool = False) -> None:
+        """Refuse an episode that must stay whole and does not fit in a shard."""
+        if steps >= self.shard_capacity and (option := self.spec.needs_whole(self.hindsight)):
+            raise InputError(
+                f"An episode of {'at least ' * at_least}{steps:,} steps takes {steps + 1:,} observations, but a "
+                f"shard holds {self.shard_capacity:,}, and {option} needs whole episodes. Raise the capacity, or "
+                "limit the episodes' length."
+            )
 
     def check_memory(self, free: float | None = None, setting: str = "capacity") -> None:
         free = free_memory() if free is None else free
@@ -76,7 +84,7 @@ class BufferPlan:
             )
 
     def shard_plans(self, seed: np.random.SeedSequence, past: Collection[int] | None = None) -> list[ShardPlan]:
-        """`past` holds the incarnations of a saved buffer. Without it, keys too follow from the seed."""
+        """Plan each shard. Their incarnation differs from those in `past`, or without that follows from the seed."""
         *seeds, incarnation = (int(n) for n in seed.generate_state(self.stores + 1, np.uint64))
         incarnation = incarnation % 2**INCARNATION_BITS if past is None else new_incarnation(past)
         capacities = [*split_capacity(self.capacity, self.shards), None]
@@ -85,7 +93,7 @@ class BufferPlan:
         ]
 
     def describe(self) -> dict[str, Any]:
-        """For a manifest. `row` lets other programs read the chunks."""
+        """Return the plan as it goes into a manifest. `row` lets other programs read the chunks."""
         dtype = self.layout.dtype
         return {
             "spec": self.spec.to_json(),
@@ -94,6 +102,10 @@ class BufferPlan:
             "hindsight": self.hindsight is not None,
             "row": [[name, dtype[name].base.str, dtype[name].shape] for name in dtype.names or ()],
         }
+
+
+def split_capacity(capacity: int, shards: int) -> list[int]:
+    return [capacity // shards + (shard < capacity % shards) for shard in range(shards)]
 
 
 def new_incarnation(past: Collection[int]) -> int:

@@ -72,7 +72,7 @@ class Spec:
         derived: Derived | None = None,
         **plain: Any,
     ) -> Spec:
-        """A spec from the arguments of a buffer."""
+        """Make a spec from the arguments of a buffer."""
         obs = Space.of(observation_space)
         if MAIN in (further_priorities or {}):
             raise InputError(f"further_priorities cannot hold {MAIN!r}: `priority` has that name.")
@@ -125,16 +125,23 @@ class Spec:
         return self.obs.without([key for key, how in self.storage.items() if how == "drop"])
 
     def visible(self, hindsight: Hindsight | None) -> Space:
-        """The space of a batch's observations."""
+        """Return the space of a batch's observations."""
         return self.stored.without(hindsight.internal_keys if hindsight else ())
 
     def needs_whole(self, hindsight: Hindsight | None) -> str | None:
-        """The option that forbids cutting episodes, if one does."""
+        """Return the name of the option that forbids cutting episodes into pieces, if there is one."""
         if hindsight:
             return "hindsight"
         if self.derived.return_to_go:
             return "return_to_go"
         return "whole_episodes" if self.whole_episodes else None
+
+    def priority_name(self, by: str | None = None, uniform: bool = False) -> str | None:
+        """Return the priority that a draw with these arguments follows, or None for a uniform draw."""
+        if by is not None and (uniform or by not in self.priorities):
+            known = "the draw is uniform" if uniform else f"the buffer has {list(self.priorities)}"
+            raise InputError(f"The priority {by!r} was named, but {known}.")
+        return None if uniform else by or (MAIN if MAIN in self.priorities else None)
 
     def _derived_names(self) -> list[str]:
         return [n for n in DERIVED_NAMES if getattr(self.derived, n, self.derived.return_to_go)]
@@ -148,7 +155,7 @@ def _storage_name(how: Any) -> str:
 
 
 def _stacks(obs: Space, frame_stack: int | Mapping[str, int] | None) -> dict[str, int]:
-    """One number applies to a plain observation, or to each image of a nested one that starts with it."""
+    """Return the frames by key. One number applies to a plain observation, or to each image with that first axis."""
     if frame_stack is None or isinstance(frame_stack, Mapping):
         return dict(frame_stack or {})
     whole("frame_stack", frame_stack)
@@ -163,7 +170,7 @@ def _stacks(obs: Space, frame_stack: int | Mapping[str, int] | None) -> dict[str
 
 
 def _column(name: str, value: Any) -> Column:
-    """From a Gymnasium space, a dtype, or (shape, dtype)."""
+    """Read a field's shape and dtype from a Gymnasium space, a dtype, or (shape, dtype)."""
     try:
         if hasattr(value, "contains"):
             shape, dtype = value.shape, np.dtype(value.dtype)

@@ -4,30 +4,41 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from distreplay.checks import one_of, whole
 from distreplay.errors import InputError
 from distreplay.replay.episode import Episode
+from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.goal_functions import take
-
-if TYPE_CHECKING:
-    from distreplay.replay.buffer import ReplayBuffer
 
 PIECE_STEPS = 1000
 
 
-class Recorder:
-    """Collects the steps of one env. It copies what it is given, as envs reuse their arrays."""
+class EpisodeSink(Protocol):
+    """What a writer needs of a buffer."""
 
-    def __init__(self, replay: ReplayBuffer, new_id: Callable[[], int], piece_steps: int | None = None) -> None:
-        self._replay, self._spec, self._new_id = replay, replay.spec, new_id
+    plan: BufferPlan
+
+    def new_episode_id(self) -> int: ...
+
+    def add(self, episode: Episode) -> None: ...
+
+
+class Recorder:
+    """Collects the steps of one env into episodes or pieces. It copies what it is given, as envs reuse their arrays."""
+
+    def __init__(
+        self, plan: BufferPlan | EpisodeSink, new_id: Callable[[], int], piece_steps: int | None = None
+    ) -> None:
+        plan = plan if isinstance(plan, BufferPlan) else plan.plan
+        self._plan, self._spec, self._new_id = plan, plan.spec, new_id
         piece_steps = PIECE_STEPS if piece_steps is None else piece_steps
         whole("piece_steps", piece_steps)
-        room = replay.shard_capacity // 2 - self._spec.history - self._spec.lookahead - 1
-        self._piece = None if replay.spec.needs_whole(replay.hindsight) else max(min(piece_steps, room), 1)
+        room = plan.shard_capacity // 2 - self._spec.history - self._spec.lookahead - 1
+        self._piece = None if plan.spec.needs_whole(plan.hindsight) else max(min(piece_steps, room), 1)
         self._obs: list[dict[str, np.ndarray]] = []
         self._steps: list[dict[str, Any]] = []
         self._id = self._start = self._before = 0
@@ -50,7 +61,7 @@ class Recorder:
         info: Mapping[str, Any],
         extra: Mapping[str, Any],
     ) -> Episode | None:
-        """Returns the episode when this step ends it, or a piece when it has run long."""
+        """Record a step. Returns the episode when this step ends it, or a piece when it has run long."""
         spec = self._spec
         if not self._obs:
             raise InputError("No episode is open. Call reset(obs) first, and again after each episode's end.")
@@ -60,7 +71,7 @@ class Recorder:
                 at = self._start + len(self._steps)
                 raise InputError(f"The buffer stores info[{name!r}] with shape {shape}, but step {at} has {found}.")
         if self._piece is None:
-            self._replay.check_length(len(self._steps) + 1, at_least=True)
+            self._plan.check_length(len(self._steps) + 1, at_least=True)
         obs = _copies(spec.stored.flatten(next_obs))
         step = {"action": _copies(spec.action.flatten(action)), "extra": _copies(extra)}
         step.update(info=_copies({name: info[name] for name in spec.info}), reward={"reward": np.array(reward)})
@@ -112,7 +123,7 @@ class Writer:
 
     def __init__(
         self,
-        replay: ReplayBuffer,
+        replay: EpisodeSink,
         num_envs: int | None = None,
         autoreset: str = "Disabled",
         piece_steps: int | None = None,
@@ -121,7 +132,7 @@ class Writer:
         self._prepare = prepare
         one_of("autoreset", autoreset, "NextStep", "SameStep", "Disabled")
         self._replay, self._vector, self._autoreset = replay, num_envs is not None, autoreset
-        self._recorders = [Recorder(replay, replay.new_episode_id, piece_steps) for _ in range(num_envs or 1)]
+        self._recorders = [Recorder(replay.plan, replay.new_episode_id, piece_steps) for _ in range(num_envs or 1)]
         self._resets_next = [False] * len(self._recorders)
 
     def reset(self, obs: Any, mask: Any = None) -> None:
@@ -145,7 +156,7 @@ class Writer:
         *,
         extra: Mapping[str, Any] | None = None,
     ) -> None:
-        """`obs` and the rest are what the env returned for `action`."""
+        """Record `action` and what the env returned for it. A rejected step ends its episode as truncated."""
         ready: list[Episode | None] = []
         errors = []
         for i, recorder in enumerate(self._recorders):
@@ -180,21 +191,18 @@ class Writer:
         return episode
 
     def _of(self, value: Any, i: int) -> Any:
-        if not self._vector:
-            return value
-        if isinstance(value, Mapping):
-            return {key: self._of(item, i) for key, item in value.items()}
-        return tuple(self._of(item, i) for item in value) if isinstance(value, tuple) else value[i]
+        return take(value, i) if self._vector else value
 
     def _info_of(self, info: Mapping[str, Any], i: int) -> Mapping[str, Any]:
-        """A vector env says under `_name` which of its envs gave `name`."""
+        """Return env i's info. A vector env says under `_name` which of its envs gave `name`."""
         if not self._vector:
             return info
         given = [name for name in info if not name.startswith("_") and (f"_{name}" not in info or info[f"_{name}"][i])]
-        return {name: take(np.asarray(info[name]), i) if name in self._replay.spec.info else None for name in given}
+        stored = self._replay.plan.spec.info
+        return {name: take(np.asarray(info[name]), i) if name in stored else None for name in given}
 
     def _add(self, episodes: list[Episode | None], earlier: Sequence[InputError] = ()) -> None:
-        """One env's bad episode does not cost the others theirs."""
+        """Add each valid episode, then raise the first error, so that one env's fault loses no other's steps."""
         errors = list(earlier)
         for episode in episodes:
             try:

@@ -19,12 +19,12 @@ from distreplay.replay.plan import BufferPlan
 
 
 def lacks_demos(config: Config, last: Checkpoint | None) -> bool:
-    """Whether there are demonstrations still to be read."""
+    """Return whether there are demonstrations still to be read."""
     return config.demos is not None and not (last and last.manifest["demos"])
 
 
 def check_demos(demos: DemoSettings, plan: BufferPlan, saved: SavedReplay | None = None) -> None:
-    """Every episode must be storable, and none may push out another, or a step that was `saved`."""
+    """Refuse demonstrations that cannot be stored, or that would evict each other or a step that was `saved`."""
     held = [0] * plan.shards
     for rows in _packed(demos, ReplayBuffer.attach(plan, ShardClient([], plan.shards))):
         held[held.index(min(held))] += len(rows)

@@ -17,7 +17,7 @@ def test_tree_agrees_with_a_running_sum(size):
         tree.set(slots, weights)
         plain[slots] = weights
         assert tree.total == plain.sum()
-        assert tree.least() == plain[plain > 0].min(initial=np.inf)
+        assert tree.min_weight() == plain[plain > 0].min(initial=np.inf)
         if plain.any():
             fractions = rng.random(100)
             assert (tree.find(fractions) == np.searchsorted(plain.cumsum(), fractions * plain.sum(), "right")).all()

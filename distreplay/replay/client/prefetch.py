@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from enum import Enum
 from typing import Any, Self
 
-import numpy as np
-
-from distreplay.replay.client.sampler import Bundle
-from distreplay.replay.client.shard_client import Call, ShardClient
+from distreplay.replay.client.sampler import Bundle, Sampler
+from distreplay.replay.client.shard_client import Call
 from distreplay.replay.storage.rows import Columns
-from distreplay.replay.storage.shard import Report, Request, Shard
+from distreplay.replay.storage.shard import DrawRequest, Shard, Totals
 
 IN_FLIGHT = 2  # bundles
 MAX_BUNDLE_BYTES = 8_000_000
@@ -41,29 +38,22 @@ class Batches:
     """
 
     def __init__(
-        self,
-        client: ShardClient,
-        lock: threading.RLock,
-        request: Request,
-        size: int,
-        max_staleness: int,
-        batch_bytes: int,
-        demo_share: float,
-        rng: np.random.Generator,
-        finish: Callable[[Columns], Any],
+        self, sampler: Sampler, request: DrawRequest, size: int, max_staleness: int, finish: Callable[[Columns], Any]
     ) -> None:
-        self._client, self._lock, self._request, self._size = client, lock, request, size
-        self._demo_share, self._rng, self._finish = demo_share, rng, finish
+        self._sampler, self._client, self._lock = sampler, sampler.client, sampler.client.lock
+        self._request, self._size, self._finish = request, size, finish
+        row_bytes = sum(field.size * max(field.stack, 1) for field in sampler.layout.fields.values()) + 32
+        batch_bytes = size * row_bytes * (max(request.length, 1) + 1)
         span = 2 * IN_FLIGHT + 2
-        self._ahead = client.remote and max_staleness >= span
+        self._ahead = self._client.remote and max_staleness >= span
         self._bundle = max(min(max_staleness // span, MAX_BUNDLE_BYTES // batch_bytes), 1) if self._ahead else 1
         self.staleness = span * self._bundle if self._ahead else 0  # batches, at most, until a change shows
-        self._flying: deque[Bundle] = deque()
-        self._reports: list[Report] = []
-        self._report_calls: list[Call[Report] | None] = []
+        self._in_flight: deque[Bundle] = deque()
+        self._totals: list[Totals] = []
+        self._totals_calls: list[Call[Totals] | None] = []
         self._columns: Columns = {}
         self._left = 0
-        self._open = False
+        self._open = False  # whether it counts among the client's prefetchers
 
     def __iter__(self) -> Self:
         return self
@@ -79,19 +69,19 @@ class Batches:
         """Return the next batch, or None after `timeout` seconds. Calls in flight are kept for the next try."""
         deadline = time.monotonic() + timeout
         while not self._left:
-            if not self._flying and not (self._ahead and self._reports) and not self._refresh(deadline):
+            if not self._in_flight and not (self._ahead and self._totals) and not self._refresh(deadline):
                 return None
             with self._lock:
-                self._ask()
-            if not self._client.wait(self._flying[0].calls, deadline - time.monotonic()):
+                self._request_bundles()
+            if not self._client.wait(self._in_flight[0].calls, deadline - time.monotonic()):
                 return None
             with self._lock:
-                columns, self._reports = self._flying.popleft().merge()
+                columns, self._totals = self._in_flight.popleft().merge()
                 if columns is not None:
                     self._columns, self._left = columns, self._bundle
                     if self._ahead:
-                        self._ask()
-            if columns is None and not any(report.mass for report in self._reports):
+                        self._request_bundles()
+            if columns is None and not any(totals.mass for totals in self._totals):
                 if time.monotonic() >= deadline:
                     return None
                 time.sleep(_PAUSE)
@@ -101,7 +91,7 @@ class Batches:
 
     def starved(self) -> Starved:
         """Return why `get` last gave None."""
-        if not self._reports or not self._client.any_up() or any(report.mass for report in self._reports):
+        if not self._totals or not self._client.any_up() or any(totals.mass for totals in self._totals):
             return Starved.NO_ANSWER
         return Starved.NO_WINDOW if self._request.length > 1 else Starved.EMPTY
 
@@ -116,7 +106,7 @@ class Batches:
                 self._open = False
                 self._client.prefetchers -= 1
                 self._client.flush()
-            self._flying.clear()
+            self._in_flight.clear()
 
     def __del__(self) -> None:
         if self._open:
@@ -125,18 +115,15 @@ class Batches:
     def _refresh(self, deadline: float) -> bool:
         """Ask the shards for their masses, and return whether all have answered by the deadline."""
         with self._lock:
-            calls = self._report_calls = self._report_calls or self._client.broadcast(Shard.report, self._request)
+            calls = self._totals_calls = self._totals_calls or self._client.broadcast(Shard.totals, self._request)
         if not self._client.wait(calls, deadline - time.monotonic()):
             return False
-        self._report_calls, self._reports = [], [self._client.receive(call, Report()) for call in calls]
+        self._totals_calls, self._totals = [], self._client.receive_all(calls, Totals())
         return True
 
-    def _ask(self) -> None:
-        client = self._client
+    def _request_bundles(self) -> None:
         if self._ahead and not self._open:
             self._open = True
-            client.prefetchers += 1
-        while len(self._flying) < (IN_FLIGHT if self._ahead else 1):
-            self._flying.append(
-                Bundle(client, self._request, self._reports, self._size, self._bundle, self._demo_share, self._rng)
-            )
+            self._client.prefetchers += 1
+        while len(self._in_flight) < (IN_FLIGHT if self._ahead else 1):
+            self._in_flight.append(Bundle(self._sampler, self._request, self._totals, self._size, self._bundle))

@@ -8,35 +8,65 @@ import numpy as np
 
 from distreplay.errors import InputError
 from distreplay.replay.client.shard_client import ShardClient
-from distreplay.replay.storage.rows import Columns
-from distreplay.replay.storage.shard import Report, Request, Shard
+from distreplay.replay.storage.layout import Layout
+from distreplay.replay.storage.rows import MIN_RELATIVE_PROB, RELATIVE_PROB, Columns
+from distreplay.replay.storage.shard import DrawRequest, Shard, Totals
 
-# Two columns carry the weights' ingredients: N·P within the row's own store (demonstrations keep their set
-# share of the loss), and the smallest N·P that any row could have had.
-RELATIVE, RAREST = "relative", "rarest"
+
+class Sampler:
+    """Makes exact draws over all shards. It waits for every shard that is up, however slow."""
+
+    def __init__(self, client: ShardClient, layout: Layout, rng: np.random.Generator) -> None:
+        self.client, self.layout, self.spec, self.rng = client, layout, layout.spec, rng
+
+    def draw(self, request: DrawRequest, size: int) -> Columns:
+        """Draw `size` transitions or windows independently. Raises if there is nothing to draw."""
+        client, columns = self.client, None
+        with client.lock:
+            if len(client.handles) == 1:
+                columns, totals = client.handles[0].call(Shard.draw, request, size, client.take_updates()[0]).result()
+                if columns is not None:
+                    if client.remote:  # Ray's arrays are read-only, and pin its object store
+                        columns = {name: array.copy() for name, array in columns.items()}
+                    columns[RELATIVE_PROB] = columns["probability"]
+                    columns[MIN_RELATIVE_PROB] = np.array([totals.min_weight / totals.mass])
+            while columns is None:
+                by_shard = client.receive_all(client.broadcast(Shard.totals, request), Totals())
+                if not any(totals.mass for totals in by_shard):
+                    raise InputError(self._why_empty(request, by_shard))
+                columns, _ = Bundle(self, request, by_shard, size, 1).merge()
+        return columns
+
+    def episodes(self, by: str | None, count: int) -> Columns:
+        """Draw whole episodes without repeats. `probability` is the chance of being the first drawn from a store."""
+        with self.client.lock:
+            while (columns := _try_episodes(self.client, by, count, self.spec.demo_share)) is None:
+                pass
+        return columns
+
+    def _why_empty(self, request: DrawRequest, by_shard: list[Totals]) -> str:
+        if any(totals.size for totals in by_shard):
+            return "Every priority in the buffer is zero, so nothing can be drawn."
+        if not (longest := max(self.client.ask(Shard.longest), default=0)):
+            return "The buffer is empty. Add an episode first."
+        return f"No window of {request.length} steps fits: the longest episode held has {longest}."
 
 
 class Bundle:
-    """`batches` batches of `size`, asked of the shards in one call each.
+    """A request for `batches` batches of `size` rows, sent as one call to each shard.
 
-    The rows are split among the shards by a multinomial draw on the masses in `reports`, and then shuffled,
+    The rows are split among the shards by a multinomial draw on the masses in `by_shard`, and then shuffled,
     which makes them independent draws from all shards together.
     """
 
-    def __init__(
-        self,
-        client: ShardClient,
-        request: Request,
-        reports: Sequence[Report],
-        size: int,
-        batches: int,
-        demo_share: float,
-        rng: np.random.Generator,
-    ) -> None:
+    def __init__(self, sampler: Sampler, request: DrawRequest, by_shard: list[Totals], size: int, batches: int) -> None:
+        client, rng = sampler.client, sampler.rng
         self._client, self._size, self._batches, self._rng = client, size, batches, rng
-        masses = np.array([report.mass * client.is_up(i) for i, report in enumerate(reports)])
+        masses = np.array([totals.mass * client.is_up(i) for i, totals in enumerate(by_shard)])
         main = masses[: client.shards]
-        self._demos = demo_rows(size, demo_share, bool(main.any()), bool(masses[client.shards :].any()))
+        self._demos = 0  # rows of each batch. An empty store leaves its share to the other.
+        if masses[client.shards :].any():
+            self._demos = round(size * sampler.spec.demo_share) if main.any() else size
         self._shares = np.ones(len(masses))
         self._shares[: client.shards] = main / main.sum() if main.any() else 0
         self._counts = np.full(len(masses), self._demos * batches)
@@ -48,38 +78,31 @@ class Bundle:
             for shard, (count, updates) in enumerate(zip(self._counts, client.take_updates(), strict=True))
         ]
 
-    def merge(self) -> tuple[Columns | None, list[Report]]:
-        """The rows, batch after batch, or None if some could not be drawn; and the shards' new reports."""
+    def merge(self) -> tuple[Columns | None, list[Totals]]:
+        """Return the rows, batch after batch (None if a shard could not give its part), and the shards' new totals."""
         client, size = self._client, self._size
-        answers = [client.receive(call, (None, Report())) for call in self.calls]
+        answers = client.receive_all(self.calls, (None, Totals()))
         parts = {shard: part for shard, (part, _) in enumerate(answers) if part is not None}
-        reports = [report for _, report in answers]
+        by_shard = [totals for _, totals in answers]
         asked = np.flatnonzero(self._counts)
         if not len(asked) or len(parts) < len(asked):
-            return None, reports
+            return None, by_shard
 
         grid = np.arange(self._batches * size).reshape(self._batches, size)
         own = size - self._demos
         order = np.concatenate((self._rng.permutation(grid[:, :own].ravel()), grid[:, own:].ravel()))
         places = np.split(order, np.cumsum(self._counts[asked])[:-1])
-        held = sum(report.size for report in reports[: client.shards])
-        sizes = [held] * client.shards + [report.size for report in reports[client.shards :]]
+        held = sum(totals.size for totals in by_shard[: client.shards])
+        sizes = [held] * client.shards + [totals.size for totals in by_shard[client.shards :]]
         for shard in asked:
             within = parts[shard]["probability"] * self._shares[shard]
             of_batch = (self._demos if shard == client.demos else own) / size
-            parts[shard] = {**parts[shard], "probability": within * of_batch, RELATIVE: within * sizes[shard]}
+            parts[shard] = {**parts[shard], "probability": within * of_batch, RELATIVE_PROB: within * sizes[shard]}
         columns = scatter([parts[shard] for shard in asked], places)
-        possible = zip(reports, self._shares, sizes, strict=True)
-        rarest = min(r.least / r.mass * share * n for r, share, n in possible if r.mass and share)
-        columns[RAREST] = np.full(grid.size, rarest)
-        return columns, reports
-
-
-def demo_rows(size: int, share: float, has_own: bool, has_demos: bool) -> int:
-    """How many rows of a batch are demonstrations. An empty store leaves its share to the other."""
-    if not has_demos:
-        return 0
-    return round(size * share) if has_own else size
+        possible = zip(by_shard, self._shares, sizes, strict=True)
+        rarest = min(r.min_weight / r.mass * share * n for r, share, n in possible if r.mass and share)
+        columns[MIN_RELATIVE_PROB] = np.full(grid.size, rarest)
+        return columns, by_shard
 
 
 def scatter(parts: Sequence[Columns], places: Sequence[np.ndarray]) -> Columns:
@@ -97,12 +120,9 @@ def scatter(parts: Sequence[Columns], places: Sequence[np.ndarray]) -> Columns:
     return columns
 
 
-def draw_episodes(client: ShardClient, by: str | None, count: int, demo_share: float) -> Columns | None:
-    """Whole episodes without repeats; None if one was evicted while they were fetched.
-
-    `probability` is an episode's chance of being the first drawn from its store.
-    """
-    answers = [client.receive(call, None) for call in client.broadcast(Shard.race, by, count)]
+def _try_episodes(client: ShardClient, by: str | None, count: int, demo_share: float) -> Columns | None:
+    """Pick episodes from every shard's candidates, and fetch them. Returns None if one was evicted in between."""
+    answers = client.receive_all(client.broadcast(Shard.sample_without_replacement, by, count), None)
     stores = [[a for a in group if a] for group in (answers[: client.shards], answers[client.shards :])]
     own, demos = (sum(len(entries["key"]) for entries, _ in store) for store in stores)
     if own + demos < count:
@@ -112,20 +132,16 @@ def draw_episodes(client: ShardClient, by: str | None, count: int, demo_share: f
     for store, wanted in zip(stores, (count - from_demos, from_demos), strict=True):
         if wanted:
             merged = {name: np.concatenate([entries[name] for entries, _ in store]) for name in store[0][0]}
-            first = np.argsort(merged["clock"])[:wanted]
-            mass, size = (sum(report[i] for _, report in store) for i in (0, 1))
+            first = np.argsort(merged["sort_key"])[:wanted]
+            mass, size = (sum(totals[i] for _, totals in store) for i in (0, 1))
             chance = merged["weight"][first] / mass
-            rarest = min(rarest, min(report.least for _, report in store) / mass * size)
+            rarest = min(rarest, min(totals.min_weight for _, totals in store) / mass * size)
             winners.append((merged["key"][first], merged["length"][first], chance, chance * size))
     keys, lengths, chance, relative = (np.concatenate(column) for column in zip(*winners, strict=True))
     routes = client.route(keys)
     calls = [client.send(shard, Shard.episodes, keys[mine], int(lengths.max())) for shard, mine in routes.items()]
-    parts = [part for call in calls if (part := client.receive(call, None))]
+    parts = [part for part in client.receive_all(calls, None) if part]
     if len(parts) < len(calls):
         return None
-    return {
-        **scatter(parts, list(routes.values())),
-        "probability": chance,
-        RELATIVE: relative,
-        RAREST: np.array([rarest]),
-    }
+    columns = scatter(parts, list(routes.values()))
+    return {**columns, "probability": chance, RELATIVE_PROB: relative, MIN_RELATIVE_PROB: np.array([rarest])}

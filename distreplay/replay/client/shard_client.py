@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import secrets
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -54,12 +55,14 @@ class _Outbox:
     pushes: deque[_Push] = field(default_factory=deque)
     calls: deque[Call[int | None]] = field(default_factory=deque)  # of the oldest pushes, which are in flight
     bytes: int = 0
-    bytes_in_flight: int = 0
     next_number: int = 0
 
-    def send_again(self) -> None:
-        self.calls.clear()
-        self.bytes_in_flight = 0
+    def next_to_send(self) -> _Push | None:
+        """Return the oldest push that is not in flight, if there is one and the shard has room for it."""
+        if len(self.calls) >= min(len(self.pushes), MAX_PUSHES):
+            return None
+        in_flight = sum(self.pushes[i].rows.nbytes for i in range(len(self.calls)))
+        return self.pushes[len(self.calls)] if in_flight <= MAX_PUSH_BYTES else None
 
 
 class _Away:
@@ -82,7 +85,8 @@ class ShardClient:
         self.shards, self.supervised = shards, supervised
         self.remote = any(handle.remote for handle in self.handles)
         self.demos = shards if len(handles) > shards else None
-        self.turn = 0
+        self.lock = threading.RLock()  # held by whoever uses the client, so that threads may share a buffer
+        self.turn = 0  # the shard that gets the next push
         self.prefetchers = 0  # while there are any, updates wait to travel with their next request
         self._sender = secrets.randbits(62)
         self._outboxes = [_Outbox() for _ in handles]
@@ -102,7 +106,7 @@ class ShardClient:
         """Mark a shard as away, or give its new handle. What it has not acknowledged is sent again. Never waits."""
         self.handles[shard] = handle or _Away()
         self._retry_at[shard] = 0.0 if handle else math.inf
-        self._outboxes[shard].send_again()
+        self._outboxes[shard].calls.clear()
         self._exchange()
 
     def disconnect(self, closed: ActorHandle[Shard]) -> None:
@@ -144,12 +148,15 @@ class ShardClient:
             self._retry_at[call.shard] = time.monotonic() + RETRY_SECONDS
             return default
 
+    def receive_all(self, calls: Iterable[Call[T] | None], default: Default) -> list[T | Default]:
+        return [self.receive(call, default) for call in calls]
+
     def ask(self, method: Callable[Concatenate[Shard, P], T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Call every shard and return the answers. A supervised client leaves out those that do not come in time."""
         calls = self.broadcast(method, *args, **kwargs)
         if self.supervised and not self.wait(calls, PATIENCE_SECONDS):
             calls = [call for call in calls if self.wait([call], 0)]
-        return [answer for call in calls if (answer := self.receive(call, None)) is not None]
+        return [answer for answer in self.receive_all(calls, None) if answer is not None]
 
     def max_priorities(self) -> list[dict[str, float]]:
         """Return each shard's largest priorities by name. For a shard that is late, they are the last that it gave."""
@@ -214,20 +221,17 @@ class ShardClient:
         for shard, box in enumerate(self._outboxes):
             while box.calls and box.calls[0].reply.wait(0):
                 if (key := self.receive(box.calls[0], False)) is False:
-                    box.send_again()
+                    box.calls.clear()  # so that they are all sent again
                     break
                 push, _ = box.pushes.popleft(), box.calls.popleft()
                 box.bytes -= push.rows.nbytes
-                box.bytes_in_flight -= push.rows.nbytes
                 about = {"shard": shard, "key": key, "rows": push.rows, "sent_at": push.sent_at}
                 receipts.debug("Shard %d stored %d rows.", shard, len(push.rows), extra=about)
-            while len(box.calls) < min(len(box.pushes), MAX_PUSHES) and box.bytes_in_flight <= MAX_PUSH_BYTES:
-                push = box.pushes[len(box.calls)]
-                push.sent_at, identity = time.time(), PushId(self._sender, push.number, box.pushes[0].number)
-                if (call := self.send(shard, Shard.push, push.rows, push.priorities, identity)) is None:
+            while due := box.next_to_send():
+                due.sent_at, identity = time.time(), PushId(self._sender, due.number, box.pushes[0].number)
+                if (call := self.send(shard, Shard.push, due.rows, due.priorities, identity)) is None:
                     break
                 box.calls.append(call)
-                box.bytes_in_flight += push.rows.nbytes
 
     def update(self, name: str, keys: np.ndarray, values: np.ndarray) -> None:
         """Set priorities. While batches are being prefetched, they travel with the next request."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,16 +14,14 @@ from distreplay.errors import CorruptError, InputError
 from distreplay.files import read_manifest, verify
 from distreplay.replay.io.saving import CHUNK_BYTES, DATA_FOLDERS, FORMAT, MANIFEST, VERSION, files_of
 from distreplay.replay.options import Hindsight
-from distreplay.replay.spec import Spec
-from distreplay.replay.storage.layout import OWNED, Layout
+from distreplay.replay.plan import BufferPlan, split_capacity
+from distreplay.replay.spec import MAIN, Spec
+from distreplay.replay.storage.layout import IS_STEP, Layout
+from distreplay.replay.storage.rows import Block, join
 from distreplay.replay.storage.shard import Shard
 from distreplay.rpc import ActorHandle
 
-Block = tuple[np.ndarray, dict[str, np.ndarray]]  # rows, and their values under each priority
-
-
-def split_capacity(capacity: int, shards: int) -> list[int]:
-    return [capacity // shards + (shard < capacity % shards) for shard in range(shards)]
+_LOAD_OPTIONS = ("n_step", "gamma", "reward_clip", "derived", "window", "whole_episodes", "demo_share")
 
 
 class SavedReplay:
@@ -43,6 +42,21 @@ class SavedReplay:
     def verify(self, stores: slice = slice(None)) -> None:
         for entry in files_of(self.stores[stores]):
             verify(self.data, entry)
+
+    def plan(self, hindsight: Hindsight | None, capacity: int, shards: int, options: dict[str, Any]) -> BufferPlan:
+        """Return the saved buffer's plan with the changes that `ReplayBuffer.load` was given, once they are checked."""
+        if self.manifest["hindsight"] and hindsight is None:
+            raise InputError(
+                f"{self.folder} was saved with hindsight. Functions are not saved: pass hindsight=… again."
+            )
+        if unknown := [name for name in options if name not in (*_LOAD_OPTIONS, "priority")]:
+            raise InputError(f"load can change priority, {', '.join(_LOAD_OPTIONS)}; but not {unknown[0]}.")
+        if "priority" in options:
+            priorities = {**self.spec.priorities, MAIN: options.pop("priority")}
+            options["priorities"] = {name: value for name, value in priorities.items() if value is not None}
+        plan = BufferPlan(dataclasses.replace(self.spec, **options), hindsight, capacity, shards)
+        self.check(plan.spec, hindsight, plan.capacity)
+        return plan
 
     def check(self, spec: Spec, hindsight: Hindsight | None, capacity: int) -> None:
         """Refuse a buffer that could not hold all that was saved, or draw it rightly."""
@@ -73,12 +87,12 @@ class SavedReplay:
             )
 
     def keeps_shards(self, capacity: int, shards: int) -> bool:
-        """Whether each saved shard goes into the shard of the same number."""
+        """Return whether each saved shard goes into the shard of the same number."""
         shares = zip(self.stores, split_capacity(capacity, shards), strict=False)
         fits = all(entry["head"] - entry["tail"] <= share for entry, share in shares)
         return shards == self.shards and (fits or capacity == self.capacity)
 
-    def restore(self, handles: Sequence[ActorHandle], spec: Spec, capacity: int, shards: int) -> dict[int, list]:
+    def restore(self, handles: Sequence[ActorHandle[Shard]], spec: Spec, capacity: int, shards: int) -> dict[int, list]:
         """Fill empty shards. Returns the saved chunks that still describe each, for a `ChunkPool`."""
         known = {}
         if self.keeps_shards(capacity, shards):
@@ -89,16 +103,16 @@ class SavedReplay:
             known[shards] = self.restore_one(self.shards, handles[shards], spec)
         return known
 
-    def restore_one(self, store: int, handle: ActorHandle, spec: Spec) -> list[dict[str, Any]]:
+    def restore_one(self, store: int, handle: ActorHandle[Shard], spec: Spec) -> list[dict[str, Any]]:
         entry = self.stores[store]
         handle.call(Shard.begin_load, entry["tail"], entry["head"] - entry["tail"]).result()
         for block in self.blocks(entry, spec):
             handle.call(Shard.load_rows, *block).result()
-        handle.call(Shard.end_load, {key: entry[key] for key in ("evicted", "counts", "rng", "pushes")}).result()
+        handle.call(Shard.end_load, entry).result()
         return list(entry["chunks"])
 
     def blocks(self, entry: Mapping[str, Any], spec: Spec) -> Iterator[Block]:
-        """One store's rows, oldest first. A priority that was not saved starts at 1."""
+        """Yield one store's rows, oldest first. A priority that was not saved starts at 1."""
         tail, head, dtype = entry["tail"], entry["head"], self._layout.dtype
         saved = {name: self._open(file, "f8", (head - tail,)) for name, file in entry["priorities"].items()}
         position = tail
@@ -107,10 +121,7 @@ class SavedReplay:
                 break
             raw = self._open(chunk, "u1", (chunk["rows"], dtype.itemsize))[position - chunk["start"] :]
             rows, at = np.array(raw).view(dtype).ravel(), slice(position - tail, position - tail + len(raw))
-            yield (
-                rows,
-                {n: np.array(saved[n][at]) if n in saved else np.ones(len(rows)) for n in spec.priorities},
-            )
+            yield rows, {n: np.array(saved[n][at]) if n in saved else np.ones(len(rows)) for n in spec.priorities}
             position += len(rows)
         if position != head:
             raise CorruptError(f"The chunks of {self.folder} hold {position - tail:,} of {head - tail:,} rows.")
@@ -125,8 +136,8 @@ class SavedReplay:
             raise CorruptError(f"{path} holds {array.dtype} {array.shape}, not {np.dtype(dtype)} {shape}.")
         return array
 
-    def _repack(self, handles: Sequence[ActorHandle], spec: Spec) -> None:
-        """Deal the segments, oldest first, each to the shard that holds least."""
+    def _repack(self, handles: Sequence[ActorHandle[Shard]], spec: Spec) -> None:
+        """Spread the saved segments over other shards: oldest first, each to the shard that holds the fewest rows."""
         totals, targets = [0] * len(handles), []
         for rows, _ in self._by_age(spec):
             targets.append(totals.index(min(totals)))
@@ -144,9 +155,8 @@ class SavedReplay:
                 waiting[target], sizes[target] = [], 0
         shards = self.stores[: self.shards]
         counts = {name: sum(entry["counts"][name] for entry in shards) for name in shards[0]["counts"]}
-        handles[0].call(
-            Shard.end_load, {"evicted": sum(entry["evicted"] for entry in shards), "counts": counts}
-        ).result()
+        evicted = sum(entry["evicted"] for entry in shards)
+        handles[0].call(Shard.end_load, {"evicted": evicted, "counts": counts}).result()
 
     def _by_age(self, spec: Spec) -> Iterator[Block]:
         def aged(entry: Mapping[str, Any]) -> Iterator[tuple[int, Block]]:
@@ -159,14 +169,8 @@ class SavedReplay:
         return (block for _, block in merged)
 
 
-def join(blocks: Sequence[Block]) -> Block:
-    """The blocks end to end. Joining rows as bytes spares NumPy a comparison of their dtypes."""
-    rows = np.concatenate([block[0].view(np.uint8) for block in blocks]).view(blocks[0][0].dtype)
-    return rows, {name: np.concatenate([block[1][name] for block in blocks]) for name in blocks[0][1]}
-
-
 def segments(blocks: Iterator[Block], history: int) -> Iterator[Block]:
-    """Regroup consecutive rows into segments that stand alone, also one whose first rows were evicted."""
+    """Regroup consecutive rows into segments. One whose first rows were evicted is rewritten to need none of them."""
     parts: list[Block] = []
     for rows, priorities in blocks:
         ahead, start = rows["ahead"], 0
@@ -178,8 +182,8 @@ def segments(blocks: Iterator[Block], history: int) -> Iterator[Block]:
                 if segment[0]["behind"][0]:
                     cut = segment[0]
                     cut["behind"] = np.arange(len(cut))
-                    cut["flags"][np.minimum(cut["step"], history) > cut["behind"]] &= ~OWNED
-                if (segment[0]["flags"] & OWNED).any():
+                    cut["flags"][np.minimum(cut["step"], history) > cut["behind"]] &= ~IS_STEP
+                if (segment[0]["flags"] & IS_STEP).any():
                     yield segment
             start = stop
 

@@ -33,10 +33,10 @@ class ChunkPool:
         self.folder = folder
         self.known: dict[int, list[dict[str, Any]]] = {}
 
-    def save(self, handles: Sequence[ActorHandle | dict[str, Any]], layout: Layout) -> list[dict[str, Any]]:
+    def save(self, handles: Sequence[ActorHandle[Shard] | dict[str, Any]], layout: Layout) -> list[dict[str, Any]]:
         """Stream each shard to disk while it goes on serving. Returns their entries for a manifest.
 
-        An earlier entry in place of a link is kept as it is.
+        Each is saved as it was when its turn came. An earlier entry in place of a handle is kept as it is.
         """
         self.folder.mkdir(parents=True, exist_ok=True)
         entries = [
@@ -51,7 +51,7 @@ class ChunkPool:
             if _OURS.fullmatch(path.name) and path.name not in used:
                 path.unlink(missing_ok=True)
 
-    def _save_shard(self, shard: int, handle: ActorHandle, layout: Layout) -> dict[str, Any]:
+    def _save_shard(self, shard: int, handle: ActorHandle[Shard], layout: Layout) -> dict[str, Any]:
         chunks = []
         for chunk in self.known.get(shard, ()):
             path = self.folder / chunk["file"]
@@ -97,7 +97,7 @@ def files_of(entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _npy(spans: Sequence[np.ndarray]) -> Iterator[Any]:
-    """One .npy file of the spans end to end, with no copy of them. Rows are written as plain bytes."""
+    """Yield the parts of one .npy file that holds the spans, without copying them. Rows are written as plain bytes."""
     count, dtype = sum(map(len, spans)), spans[0].dtype
     shape, descr = ((count, dtype.itemsize), "|u1") if dtype.names else ((count,), dtype.str)
     header = io.BytesIO()

@@ -8,10 +8,10 @@ import numpy as np
 
 from distreplay.errors import RunError
 from distreplay.replay.episode import Episode
-from distreplay.replay.io.loading import Block, segments
+from distreplay.replay.io.loading import segments
 from distreplay.replay.io.saving import read_rows
-from distreplay.replay.storage.layout import CONTINUES, OWNED, PIECE, TERMINATED, Layout
-from distreplay.replay.storage.rows import observe
+from distreplay.replay.storage.layout import CONTINUES, IS_STEP, PIECE, TERMINATED, Layout
+from distreplay.replay.storage.rows import Block, observe
 from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.store import as_words
 from distreplay.rpc import ActorHandle
@@ -28,7 +28,7 @@ def stream(handle: ActorHandle[Shard], layout: Layout) -> Iterator[Block]:
 
 
 def episodes_of(stores: Iterable[Iterator[Block]], layout: Layout) -> Iterator[Episode]:
-    """Each unbroken run of steps. Pieces are joined, so those come last."""
+    """Yield each unbroken run of steps as an episode. Those stored in pieces are joined, and come last."""
     pieces = []
     for blocks in stores:
         for rows, _ in segments(blocks, layout.spec.history):
@@ -38,10 +38,7 @@ def episodes_of(stores: Iterable[Iterator[Block]], layout: Layout) -> Iterator[E
                 yield _episode([_run(rows, layout)], layout)
     chain: list[Run] = []
     for run in sorted(pieces, key=lambda run: (run["episode"][0], run["step"][0])):
-        if chain and (run["episode"][0], run["step"][0]) != (
-            chain[-1]["episode"][0],
-            chain[-1]["step"][-1] + 1,
-        ):
+        if chain and (run["episode"][0] != chain[-1]["episode"][0] or run["step"][0] != chain[-1]["step"][-1] + 1):
             yield _episode(chain, layout)
             chain = []
         chain.append(run)
@@ -50,7 +47,7 @@ def episodes_of(stores: Iterable[Iterator[Block]], layout: Layout) -> Iterator[E
 
 
 def _run(rows: np.ndarray, layout: Layout) -> Run:
-    owned = np.flatnonzero(rows["flags"] & OWNED)
+    owned = np.flatnonzero(rows["flags"] & IS_STEP)
     slots = np.append(owned, owned[-1] + 1)
     run = {name: rows[name][owned] for name in ("episode", "step", "reward", "flags", "ahead")}
     for name, field in layout.fields.items():

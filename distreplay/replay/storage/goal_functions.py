@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from distreplay.errors import InputError
 
 
 class RowFunction:
-    """Gives one float a row. Arguments are arrays, or dicts and tuples of arrays, with the rows first."""
+    """Wraps a user's function so that it returns one float a row. Arguments are nested arrays, rows first."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self._function, self._name = function, name
@@ -28,7 +28,7 @@ class RowFunction:
         return values
 
     def _probe(self, count: int, args: tuple) -> bool:
-        """Try a batch whose size is no other axis's, so that an answer along the wrong axis cannot pass."""
+        """Return whether it takes batches. The trial's size differs from every other axis, so no wrong axis passes."""
         axes = {n for array in _arrays(args) for n in array.shape[1:]}
         size = next(n for n in range(2, len(axes) + 3) if n not in axes)
         try:
@@ -51,16 +51,16 @@ class RowFunction:
 
 def take(value: Any, rows: int | np.ndarray) -> Any:
     """Index the first axis of every array in a nested value."""
-    if isinstance(value, np.ndarray):
-        return value[rows]
-    if isinstance(value, dict):
+    if isinstance(value, tuple):
+        return tuple([take(item, rows) for item in value])
+    if not isinstance(value, np.ndarray) and isinstance(value, Mapping):  # the first test is much the quicker
         return {key: take(item, rows) for key, item in value.items()}
-    return None if value is None else tuple([take(item, rows) for item in value])
+    return value[rows]
 
 
 def _arrays(value: Any) -> Iterator[np.ndarray]:
     if isinstance(value, np.ndarray):
         yield value
-    elif value is not None:
+    else:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _arrays(item)

@@ -15,7 +15,7 @@ _INT = ir.IntType(32)
 
 @intrinsic
 def copy_bytes(_typing: Any, target: Any, source: Any, size: Any) -> Any:
-    """memcpy between two addresses."""
+    """Copy `size` bytes between two addresses."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         cgutils.raw_memcpy(builder, builder.inttoptr(args[0], _BYTES), builder.inttoptr(args[1], _BYTES), args[2], 1)

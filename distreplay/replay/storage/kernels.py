@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 
 from distreplay.replay.storage.intrinsics import copy_bytes, prefetch
-from distreplay.replay.storage.layout import AHEAD, BEHIND, CONTINUES, FLAGS, OWNED, PIECE, REWARD, STEP, TERMINATED
+from distreplay.replay.storage.layout import AHEAD, BEHIND, CONTINUES, FLAGS, IS_STEP, REWARD, STEP, TERMINATED
 from distreplay.replay.storage.powers import raise_to
 
 _LEAD = 12  # how many rows ahead to prefetch
@@ -34,13 +34,13 @@ def gather(words: np.ndarray, slots: np.ndarray, offset: int, size: int, out: np
 
 @njit(cache=True, nogil=True)
 def gather_all(words: np.ndarray, slots: np.ndarray, following: np.ndarray, plan: np.ndarray, out: np.ndarray) -> None:
-    """`gather` for each row of `plan`: whether to read `following`, offset, size, and where in `out` to start."""
+    """Gather many fields. A row of `plan` is (whether to read `following`, offset, size, start in `out`)."""
     for k in range(len(plan)):
         gather(words, following if plan[k, 0] else slots, plan[k, 1], plan[k, 2], out[plan[k, 3] :])
 
 
 @njit(cache=True)
-def spread(words: np.ndarray, offset: int, size: int, values: np.ndarray) -> None:
+def write_field(words: np.ndarray, offset: int, size: int, values: np.ndarray) -> None:
     """Copy the flat bytes `values`, `size` at a time, into consecutive rows."""
     source, target, stride = np.int64(values.ctypes.data), np.int64(words.ctypes.data) + offset, words.strides[0]
     for i in range(len(values) // size):
@@ -52,25 +52,25 @@ def spread(words: np.ndarray, offset: int, size: int, values: np.ndarray) -> Non
 
 @njit(cache=True)
 def put_rows(target: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
-    """`target[rows] = values` for C-ordered bytes (N, size), several times faster."""
+    """Do `target[rows] = values` for C-ordered bytes (N, size), several times faster."""
     size, into, source = values.shape[1], np.int64(target.ctypes.data), np.int64(values.ctypes.data)
     for i, row in enumerate(rows):
         copy_bytes(into + row * size, source + i * size, size)
 
 
 @njit(cache=True)
-def spread_floats(words: np.ndarray, offset: int, values: np.ndarray) -> bool:
-    """`spread` for float32 `values` (N, ...). Returns whether all are finite."""
+def write_floats(words: np.ndarray, offset: int, values: np.ndarray) -> bool:
+    """Copy float32 `values` (N, ...) into consecutive rows, and return whether all are finite."""
     bits, largest = values.reshape(-1).view(np.int32), np.int32(0)
     for i in range(len(bits)):
         largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
-    spread(words, offset, 4 * (len(bits) // len(values)), bits.view(np.uint8))
+    write_field(words, offset, 4 * (len(bits) // len(values)), bits.view(np.uint8))
     return bool(largest < 0x7F800000)
 
 
 @njit(cache=True)
 def write_headers(words: np.ndarray, episode: int, start: int, flags: int, first: int, stop: int) -> None:
-    """Of one segment, whose rows from `first` up to `stop` are its own steps.
+    """Write the headers of one segment, whose rows from `first` up to `stop` can be drawn.
 
     It also zeroes what no field will fill: the last row's step, and any padding.
     """
@@ -79,20 +79,25 @@ def write_headers(words: np.ndarray, episode: int, start: int, flags: int, first
     for i in range(len(words)):
         words[i, -1], words[i, 0], words[i, 1] = 0, identity[0], identity[1]
         words[i, STEP], words[i, AHEAD], words[i, BEHIND] = start + i, len(words) - 1 - i, i
-        words[i, FLAGS] = flags | OWNED if first <= i < stop else flags
+        words[i, FLAGS] = flags | IS_STEP if first <= i < stop else flags
 
 
 @njit(cache=True)
-def survey(new: np.ndarray, reach: int) -> tuple[int, bool, int]:
-    """How many rows are steps, whether any is of a piece, and `reach` or the least that a cut leaves ahead of one."""
-    steps, seen = 0, 0
-    for i in range(len(new)):
-        flags = new[i, FLAGS]
-        seen |= flags
-        steps += flags & OWNED
-        if flags & OWNED and flags & CONTINUES:
-            reach = min(reach, new[i, AHEAD])
-    return steps, seen & PIECE != 0, reach
+def count_flag(words: np.ndarray, flag: int) -> int:
+    """Count the rows that have a flag set."""
+    count = 0
+    for i in range(len(words)):
+        count += words[i, FLAGS] & flag != 0
+    return count
+
+
+@njit(cache=True)
+def max_window(words: np.ndarray, limit: int) -> int:
+    """Return the longest window, up to `limit`, that no step of these rows loses to the end of its piece."""
+    for i in range(len(words)):
+        if words[i, FLAGS] & IS_STEP and words[i, FLAGS] & CONTINUES:
+            limit = min(limit, words[i, AHEAD])
+    return limit
 
 
 @njit(cache=True)
@@ -105,15 +110,15 @@ def append(words: np.ndarray, drawable: np.ndarray, new: np.ndarray, slot: int) 
     slots, change = np.empty(len(new), np.int64), 0
     for i in range(len(new)):
         slots[i] = at = slot + i if i < before_wrap else i - before_wrap
-        owned = new[i, FLAGS] & OWNED != 0
+        owned = new[i, FLAGS] & IS_STEP != 0
         change += int(owned) - int(drawable[at])
         drawable[at] = owned
     return slots, change
 
 
 @njit(cache=True)
-def earlier(words: np.ndarray, slots: np.ndarray, count: int, inclusive: bool) -> np.ndarray:
-    """(N, count) slots that lead up to each slot, oldest first.
+def history_slots(words: np.ndarray, slots: np.ndarray, count: int, inclusive: bool) -> np.ndarray:
+    """Return the (N, count) slots that lead up to each slot, oldest first.
 
     `inclusive` ends at the slot and repeats an episode's first row, as a frame stack does. Otherwise they end
     just before it, and are -1 before the episode's start.
@@ -130,7 +135,7 @@ def earlier(words: np.ndarray, slots: np.ndarray, count: int, inclusive: bool) -
 
 
 @njit(cache=True, inline="always")
-def _close(words: np.ndarray, slot: int, steps: int, ended: bool, power: float, i: int, out: tuple) -> None:
+def _end_return(words: np.ndarray, slot: int, steps: int, ended: bool, power: float, i: int, out: tuple) -> None:
     taken, following, _, discount, terminated, truncated = out
     taken[i] = steps
     following[i] = slot + steps if slot + steps < len(words) else slot + steps - len(words)
@@ -158,24 +163,15 @@ def returns(words: np.ndarray, slots: np.ndarray, n: int, gamma: float, low: flo
             power *= gamma
             at = at + 1 if at + 1 < len(words) else 0
         out[2][i] = total
-        _close(words, slot, steps, steps == ahead and words[slot, FLAGS] & TERMINATED != 0, power, i, out)
+        _end_return(words, slot, steps, steps == ahead and words[slot, FLAGS] & TERMINATED != 0, power, i, out)
 
 
 @njit(cache=True)
-def new_returns(
-    words: np.ndarray,
-    slots: np.ndarray,
-    n: int,
-    gamma: float,
-    low: float,
-    high: float,
-    out: tuple,
-    which: np.ndarray,
-    counts: np.ndarray,
-    rewards: np.ndarray,
-    ends: np.ndarray,
+def relabelled_returns(
+    words: np.ndarray, slots: np.ndarray, n: int, gamma: float, low: float, high: float, out: tuple, new: tuple
 ) -> None:
-    """As `returns`, for the rows `which`, each from its next `counts[k]` entries of `rewards` and `ends`."""
+    """Like `returns` for the rows `which`, each from its next `counts[k]` entries of `rewards` and `ends`."""
+    which, counts, rewards, ends = new
     first = 0
     for k, i in enumerate(which):
         steps, total, power, ended = 0, 0.0, 1.0, False
@@ -185,13 +181,13 @@ def new_returns(
             ended = ends[first + steps]
             steps += 1
         out[2][i] = total
-        _close(words, slots[i], steps, ended, power, i, out)
+        _end_return(words, slots[i], steps, ended, power, i, out)
         first += counts[k]
 
 
 @njit(cache=True)
 def unroll(words: np.ndarray, slots: np.ndarray, limit: int) -> tuple:
-    """The next `limit` steps from each slot, or those that remain, laid end to end.
+    """List the next `limit` steps from each slot, or those that remain, end to end.
 
     Returns the count for each slot; and for each step the index of its slot, its own slot, the slot after it,
     and whether it was stored as a termination.
@@ -216,7 +212,7 @@ def unroll(words: np.ndarray, slots: np.ndarray, limit: int) -> tuple:
 
 @njit(cache=True)
 def goal_slots(words: np.ndarray, slots: np.ndarray, fractions: np.ndarray, strategy: int, oldest: int) -> np.ndarray:
-    """Where each row's goal was achieved, by `future` (0), `final` (1) or `episode` (2).
+    """Pick the slot whose achieved goal each row gets, by `future` (0), `final` (1) or `episode` (2).
 
     `oldest` is the slot of the ring's oldest row: an episode's start may be gone.
     """
@@ -234,7 +230,7 @@ def goal_slots(words: np.ndarray, slots: np.ndarray, fractions: np.ndarray, stra
 
 @njit(cache=True)
 def segment_starts(words: np.ndarray, tail: int, head: int) -> np.ndarray:
-    """The position of each segment's first row that is still held."""
+    """Return the position of each segment's first row that is still held."""
     starts = []
     while tail < head:
         starts.append(tail)
@@ -244,7 +240,7 @@ def segment_starts(words: np.ndarray, tail: int, head: int) -> np.ndarray:
 
 @njit(cache=True)
 def keys_of(slots: np.ndarray, prefix: int, tail: int, size: int) -> tuple:
-    """Each slot's key, and the sum of their distances from the tail."""
+    """Return each slot's key, and the sum of their distances from the tail."""
     keys = np.empty(len(slots), np.int64)
     oldest, total = tail % size, 0
     for i, slot in enumerate(slots):
@@ -256,7 +252,7 @@ def keys_of(slots: np.ndarray, prefix: int, tail: int, size: int) -> tuple:
 
 @njit(cache=True)
 def slots_of(keys: np.ndarray, prefix: int, tail: int, head: int, size: int) -> tuple:
-    """Each key's slot, or -1 where its row is gone; how many are gone; and how many keys are padding."""
+    """Return each key's slot, or -1 where its row is gone; how many are gone; and how many keys are padding."""
     slots = np.empty(len(keys), np.int64)
     oldest, gone, padding = tail % size, 0, 0
     for i, key in enumerate(keys):
@@ -271,7 +267,7 @@ def slots_of(keys: np.ndarray, prefix: int, tail: int, head: int, size: int) -> 
 
 
 @njit(cache=True)
-def shift_within(values: np.ndarray, largest: float, eps: float) -> int:
+def add_eps(values: np.ndarray, largest: float, eps: float) -> int:
     """Add `eps` to each value. Returns the index of the first that is not within 0..`largest`, or -1."""
     bad = False
     for i in range(len(values)):  # with no exit, the loop is vectorised
@@ -283,8 +279,8 @@ def shift_within(values: np.ndarray, largest: float, eps: float) -> int:
 
 
 @njit(cache=True)
-def importance(chances: np.ndarray, rarest: float, beta: float) -> tuple[np.ndarray, float]:
-    """(P / the least P)^-β, where the least is that of `chances` and `rarest`; and the least's own P^-β."""
+def importance_weights(chances: np.ndarray, rarest: float, beta: float) -> tuple[np.ndarray, float]:
+    """Return the weights (P / min P)^-β and the scale (min P)^-β. The minimum is over `chances` and `rarest`."""
     for chance in chances:
         rarest = min(rarest, chance)
     weights = rarest / chances if beta else np.ones(len(chances))

@@ -27,7 +27,7 @@ HEADER = [
 # The same, as indices of a row's 4-byte words.
 STEP, AHEAD, BEHIND, FLAGS, REWARD = 2, 3, 4, 5, 6
 
-OWNED = 1  # a step that may be drawn: neither context nor a last observation
+IS_STEP = 1  # a step that may be drawn: neither context nor a last observation
 TERMINATED = 2  # the segment ends in a termination
 CONTINUES = 4  # the episode goes on after the segment
 PIECE = 8  # the segment is not a whole episode
@@ -73,7 +73,7 @@ class Layout:
         return [field for field in self.fields.values() if field.name.startswith(name + "/")]
 
     def bytes_per_row(self) -> float:
-        """A row, whether it can be drawn, and for each priority its value and its share of the tree."""
+        """Return the memory of a row, with its drawable flag, its priorities and its share of their trees."""
         return self.dtype.itemsize + 1 + len(self.spec.priorities) * (8 + 8 * 16 / 15)
 
     def _add(self, name: str, shape: tuple[int, ...], dtype: np.dtype, **more: object) -> None:

@@ -18,7 +18,7 @@ _LEAST, _MOST = 1e-300, 1e300
 
 @njit(cache=True, error_model="numpy", fastmath={"contract"})
 def raise_to(values: np.ndarray, a: float) -> None:
-    """In place, for contiguous values of 0 or more, to 13 digits. Zero stays zero, even where `a` is 0."""
+    """Raise contiguous values of 0 or more to the power `a` in place, to 13 digits. Zero stays zero for any `a`."""
     if a == 1:
         return
     unusual = False

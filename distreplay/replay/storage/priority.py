@@ -14,18 +14,18 @@ MAX_WINDOW_TREES = 4  # each takes 8.5 bytes a row, so only the last few lengths
 
 
 class Priority:
-    """`words` and `drawable` are the store's own arrays. With `alpha` None, it draws windows uniformly."""
+    """Keeps sum trees in step with a store's `words` and `drawable`. With `alpha` None, all weights are equal."""
 
     def __init__(self, words: np.ndarray, drawable: np.ndarray, alpha: float | None) -> None:
         self._words, self._drawable = words, drawable
         size = len(drawable)
         self.alpha = alpha or 0.0
         self.values = np.zeros(size) if alpha is not None else np.empty(0)
-        self._tops = np.zeros(-(-size // BLOCK))  # of each block's drawable rows; NaN: to be looked for again
+        self._maxima = np.zeros(-(-size // BLOCK))  # of each block's drawable rows; NaN where out of date
         self._trees = {1: SumTree(size)} if alpha is not None else {}
 
     def tree(self, length: int) -> SumTree:
-        """Weights for windows of `length` steps, each at the slot of its first step."""
+        """Return the tree of weights for windows of `length` steps, each at the slot of its first step."""
         if length not in self._trees:
             for old in [k for k in self._trees if k > 1][: 1 - MAX_WINDOW_TREES]:
                 del self._trees[old]
@@ -33,26 +33,26 @@ class Priority:
             self._reweigh(length, np.flatnonzero(self._drawable))
         return self._trees[length]
 
-    def top(self) -> float:
-        """The largest value of a drawable row; 0 if there is none."""
-        return _top(self.values, self._drawable, self._tops)
+    def max_value(self) -> float:
+        """Return the largest value of a drawable row, or 0 if there is none."""
+        return _max_value(self.values, self._drawable, self._maxima)
 
     def update(self, slots: np.ndarray, values: np.ndarray) -> None:
-        _assign(self.values, self._drawable, self._tops, slots, values)
+        _assign(self.values, self._drawable, self._maxima, slots, values)
         for length in self._trees:
             touched = slots if length == 1 else (slots[:, None] - np.arange(length)).ravel() % len(self.values)
             self._reweigh(length, touched)
 
     def rows_changed(self, slots: np.ndarray, values: np.ndarray | None = None) -> None:
-        """After rows were written, with their `values`, or ceased to be drawable."""
+        """Update the trees for rows that were written with these `values`, or that can no longer be drawn."""
         if len(self.values):
             # A copy, as Numba would compile the kernel again for a read-only array.
-            _overwrite(self.values, self._tops, slots, self.values[slots] if values is None else values.astype(float))
+            _overwrite(self.values, self._maxima, slots, self.values[slots] if values is None else values.astype(float))
         for length in self._trees:
             self._reweigh(length, slots)
 
-    def of_windows(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """The weights of windows that differ in length."""
+    def window_weights(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Return the weights of the windows that start at `slots`, each with its own length."""
         return _uneven_weights(self.values, slots, lengths, self.alpha)
 
     def _reweigh(self, length: int, slots: np.ndarray) -> None:
@@ -61,16 +61,16 @@ class Priority:
 
 
 @njit(cache=True, inline="always")
-def _of_window(values: np.ndarray, slot: int, length: int) -> float:
+def _window_priority(values: np.ndarray, slot: int, length: int) -> float:
     if len(values) == 0:
         return 1.0
     priority = values[slot]
     if length > 1:
-        top, total = 0.0, 0.0
+        largest, total = 0.0, 0.0
         for j in range(length):
             value = values[(slot + j) % len(values)]
-            top, total = max(top, value), total + value
-        priority = 0.9 * top + 0.1 * total / length
+            largest, total = max(largest, value), total + value
+        priority = 0.9 * largest + 0.1 * total / length
     return priority
 
 
@@ -81,7 +81,7 @@ def _weights(
     weights = np.zeros(len(slots))
     for i, slot in enumerate(slots):
         if drawable[slot] and (length == 1 or words[slot, AHEAD] >= length):
-            weights[i] = _of_window(values, slot, length)
+            weights[i] = _window_priority(values, slot, length)
     raise_to(weights, alpha)
     return weights
 
@@ -90,38 +90,38 @@ def _weights(
 def _uneven_weights(values: np.ndarray, slots: np.ndarray, lengths: np.ndarray, alpha: float) -> np.ndarray:
     weights = np.empty(len(slots))
     for i, slot in enumerate(slots):
-        weights[i] = _of_window(values, slot, lengths[i])
+        weights[i] = _window_priority(values, slot, lengths[i])
     raise_to(weights, alpha)
     return weights
 
 
 @njit(cache=True)
-def _assign(values: np.ndarray, drawable: np.ndarray, tops: np.ndarray, slots: np.ndarray, new: np.ndarray) -> None:
+def _assign(values: np.ndarray, drawable: np.ndarray, maxima: np.ndarray, slots: np.ndarray, new: np.ndarray) -> None:
     for slot in slots:
         prefetch(np.int64(values.ctypes.data) + 8 * slot)
         prefetch(np.int64(drawable.ctypes.data) + slot)
     for i, slot in enumerate(slots):
         block = slot // BLOCK
         if drawable[slot]:
-            if new[i] >= tops[block]:
-                tops[block] = new[i]
-            elif values[slot] == tops[block]:
-                tops[block] = np.nan
+            if new[i] >= maxima[block]:
+                maxima[block] = new[i]
+            elif values[slot] == maxima[block]:
+                maxima[block] = np.nan
         values[slot] = new[i]
 
 
 @njit(cache=True)
-def _overwrite(values: np.ndarray, tops: np.ndarray, slots: np.ndarray, new: np.ndarray) -> None:
+def _overwrite(values: np.ndarray, maxima: np.ndarray, slots: np.ndarray, new: np.ndarray) -> None:
     for i, slot in enumerate(slots):
-        values[slot], tops[slot // BLOCK] = new[i], np.nan
+        values[slot], maxima[slot // BLOCK] = new[i], np.nan
 
 
 @njit(cache=True)
-def _top(values: np.ndarray, drawable: np.ndarray, tops: np.ndarray) -> float:
-    for block in range(len(tops)):
-        if np.isnan(tops[block]):
-            top = 0.0
+def _max_value(values: np.ndarray, drawable: np.ndarray, maxima: np.ndarray) -> float:
+    for block in range(len(maxima)):
+        if np.isnan(maxima[block]):
+            largest = 0.0
             for slot in range(block * BLOCK, min((block + 1) * BLOCK, len(values))):
-                top = max(top, values[slot] * drawable[slot])
-            tops[block] = top
-    return tops.max()
+                largest = max(largest, values[slot] * drawable[slot])
+            maxima[block] = largest
+    return maxima.max()

@@ -13,7 +13,7 @@ from distreplay.replay.storage.store import UNLIMITED
 
 
 class Reader:
-    """Works on any ring of rows, also the rows of one episode. Values come back as they are stored."""
+    """Gathers columns from a store's rows, or from those of a few episodes. Values keep their stored dtype."""
 
     def __init__(self, layout: Layout, hindsight: Hindsight | None) -> None:
         self._layout, self._spec = layout, layout.spec
@@ -27,11 +27,11 @@ class Reader:
         self._step_bounds = (-np.inf, np.inf) if self._clips_sum else self._bounds
 
     def horizon(self, steps: int) -> int:
-        """How many steps' rewards a draw of `steps` steps depends on."""
+        """Return how many steps' rewards a draw of `steps` steps depends on."""
         return UNLIMITED if self._spec.derived.return_to_go else steps
 
     def steps(self, words: np.ndarray, slots: np.ndarray, new: Relabelled | None = None) -> Columns:
-        """N transitions of up to n steps each."""
+        """Read a transition of up to n steps from each slot. `new` holds any relabelled goals and rewards."""
         derived = self._spec.derived
         taken, following, reward, discount, terminated, truncated = self._returns(words, slots, self._spec.n_step, new)
         if self._clips_sum:
@@ -51,14 +51,9 @@ class Reader:
         return columns
 
     def sequences(
-        self,
-        words: np.ndarray,
-        slots: np.ndarray,
-        length: int,
-        ends_only: bool,
-        new: Relabelled | None = None,
+        self, words: np.ndarray, slots: np.ndarray, length: int, ends_only: bool, new: Relabelled | None = None
     ) -> Columns:
-        """N sequences of single steps, padded with zeros to `length` where the episode or its new goal ends."""
+        """Read `length` single steps from each slot, with zeros after the episode ends or its new goal is reached."""
         reward, terminated, valid = self._grid(words, slots, self.horizon(length), length, new)
         columns: Columns = {}
         if self._spec.derived.return_to_go:
@@ -97,13 +92,13 @@ class Reader:
         args = (words, slots, int(n), float(self._spec.gamma), *self._step_bounds, out)
         kernels.returns(*args)
         if new is not None:
-            kernels.new_returns(*args, new.which, new.counts, new.rewards, new.ends)
+            kernels.relabelled_returns(*args, (new.which, new.counts, new.rewards, new.ends))
         return out
 
     def _grid(
         self, words: np.ndarray, slots: np.ndarray, horizon: int, least: int, new: Relabelled | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each step's reward, whether it terminates, and whether it is reached: (N, at least `least`)."""
+        """Return each step's reward, whether it terminates, and whether it is reached: (N, at least `least`)."""
         counts, _, at, _, ends = kernels.unroll(words, slots, horizon)
         offsets = np.arange(counts.max(initial=least))
         valid = offsets < counts[:, None]
@@ -138,7 +133,7 @@ class Reader:
         if new is not None:
             columns["relabelled"][new.changed] = True
         if derived.past_actions:
-            past = kernels.earlier(words, slots.ravel(), derived.past_actions, False)
+            past = kernels.history_slots(words, slots.ravel(), derived.past_actions, False)
             past = past.reshape(*slots.shape, derived.past_actions)
             columns["extra/past_actions"] = read(words, self._layout.fields["action/action"], past)
         if derived.one_hot:

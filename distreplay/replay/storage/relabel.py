@@ -65,7 +65,7 @@ class Relabeller:
         return Relabelled(changed, goals, *(np.concatenate(pair) for pair in pairs))
 
     def own_rewards(self, words: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        """What the reward function gives for steps under the goals that they were stored with."""
+        """Return what the reward function gives for steps under the goals that they were stored with."""
         return self._call(self._reward, words, slots, (slots + 1) % len(words))
 
     def try_functions(self, words: np.ndarray, slots: np.ndarray) -> None:
@@ -116,7 +116,7 @@ class Relabeller:
         goals: Columns | None = None,
         owner: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Each call gets arrays of its own, as a function may write to its arguments."""
+        """Call a goal function on some steps. It gets arrays of its own, as it may write to its arguments."""
         if not len(at):
             return np.empty(0)
         args: tuple[Any, ...]
@@ -144,7 +144,7 @@ def _as_stored(field: Field, values: np.ndarray) -> np.ndarray:
 
 
 def _goal_fields(layout: Layout, options: Hindsight) -> list[tuple[Field, Field]]:
-    """(desired, achieved) for each goal key, the main pair first."""
+    """Return the (desired, achieved) fields of each goal key, the main pair first."""
     space = layout.spec.stored
     for key in (*options.goal_keys, *options.goal_keys.values(), *options.internal_keys):
         if key not in space.leaves or "items" not in space.tree:

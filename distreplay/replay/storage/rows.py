@@ -1,4 +1,4 @@
-"""Reading fields out of packed rows."""
+"""Reading fields out of packed rows, and joining blocks of them."""
 
 from __future__ import annotations
 
@@ -12,19 +12,30 @@ from distreplay.replay.storage.layout import Field
 IDENTITY = Field("episode", (), np.dtype(np.int64), 0, 8), Field("step", (), np.dtype(np.int32), 8, 4)
 
 Columns = dict[str, np.ndarray]
+Block = tuple[np.ndarray, dict[str, np.ndarray]]  # rows, and their values under each priority
+
+# Importance weights are made from two columns of a draw: N·P within the row's own store (so that demonstrations
+# keep their share of the loss), and the smallest N·P that any row could have had.
+RELATIVE_PROB, MIN_RELATIVE_PROB = "relative_prob", "min_relative_prob"
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    """Concatenate blocks. Joining rows as bytes spares NumPy a comparison of their dtypes."""
+    rows = np.concatenate([block[0].view(np.uint8) for block in blocks]).view(blocks[0][0].dtype)
+    return rows, {name: np.concatenate([block[1][name] for block in blocks]) for name in blocks[0][1]}
 
 
 def read(words: np.ndarray, field: Field, slots: np.ndarray) -> np.ndarray:
-    """(*slots.shape, *field.shape), as stored; zeros where a slot is -1."""
+    """Read one field as it is stored, shaped (*slots.shape, *field.shape). A slot of -1 gives zeros."""
     out = np.empty(slots.shape + field.shape, field.dtype)
     kernels.gather(words, slots.ravel(), field.offset, field.size, out.ravel().view(np.uint8))
     return out
 
 
 def observe(words: np.ndarray, field: Field, slots: np.ndarray) -> np.ndarray:
-    """As `read`, with the frames of a stack put together."""
+    """Read one field like `read`, and rebuild a frame stack from the rows before each slot."""
     if field.stack:
-        slots = kernels.earlier(words, slots.ravel(), field.stack, True).reshape(*slots.shape, field.stack)
+        slots = kernels.history_slots(words, slots.ravel(), field.stack, True).reshape(*slots.shape, field.stack)
     return read(words, field, slots)
 
 

@@ -1,4 +1,4 @@
-"""One store behind the calls that clients make of it, in their process or as an actor."""
+"""A shard: one store and the calls that clients make of it. It lives in the client's process, or in an actor."""
 
 from __future__ import annotations
 
@@ -23,26 +23,28 @@ Update = tuple[str, np.ndarray, np.ndarray]  # a priority's name, keys, and valu
 
 @dataclass(frozen=True)
 class ShardPlan:
-    """What a shard is made from."""
+    """All that is needed to make an empty shard."""
 
     spec: Spec
     hindsight: Hindsight | None
     capacity: int | None  # None: it never evicts
     index: int
-    incarnation: int
+    incarnation: int  # part of every key; it changes with each restart or load, so that older keys are stale
     seed: int
 
 
-class Request(NamedTuple):
+class DrawRequest(NamedTuple):
     by: str | None = None  # a priority's name; None: uniformly
     length: int = 0  # of a window; 0: n-step transitions
     ends_only: bool = False
 
 
-class Report(NamedTuple):
-    mass: float = 0.0
+class Totals(NamedTuple):
+    """What a client needs to know of a shard to split a draw and weight its rows."""
+
+    mass: float = 0.0  # the sum of the weights
     size: int = 0  # steps or windows that can be drawn
-    least: float = np.inf  # the smallest weight above zero, where weights are normalised by it
+    min_weight: float = np.inf  # the smallest weight above zero, where weights are normalised by it
 
 
 class PushId(NamedTuple):
@@ -91,68 +93,68 @@ class Shard:
             self.store.priorities[name].update(slots, values)
 
     def max_priorities(self) -> dict[str, float]:
-        return {name: self.store.priorities[name].top() for name in self.plan.spec.priorities}
+        return {name: self.store.priorities[name].max_value() for name in self.plan.spec.priorities}
 
-    def report(self, request: Request) -> Report:
+    def totals(self, request: DrawRequest) -> Totals:
         store, length = self.store, max(request.length, 1)
-        if length > store.reach:
+        if length > store.max_window:
             raise InputError(
-                f"Episodes were cut into pieces for windows of up to {store.reach} steps, not {length}. "
+                f"Episodes were cut into pieces for windows of up to {store.max_window} steps, not {length}. "
                 f"Make the buffer with window={length}."
             )
         count = store.size if length == 1 else int(store.priorities[None].tree(length).total)
         if request.by is None:
-            return Report(float(count), count, 1.0)
+            return Totals(float(count), count, 1.0)
         tree = store.priorities[request.by].tree(length)
         by_buffer = self.plan.spec.priorities[request.by].normalize == "buffer"
-        return Report(tree.total, count, tree.least() if by_buffer else np.inf)
+        return Totals(tree.total, count, tree.min_weight() if by_buffer else np.inf)
 
-    def draw(self, request: Request, count: int, updates: Sequence[Update] = ()) -> tuple[Columns | None, Report]:
-        """Apply updates, then draw independently. `probability` is within this shard."""
+    def draw(self, request: DrawRequest, count: int, updates: Sequence[Update] = ()) -> tuple[Columns | None, Totals]:
+        """Apply updates, then draw `count` rows independently. Their `probability` is within this shard."""
         self.update(updates)
-        store, report = self.store, self.report(request)
-        if not count or not report.mass:
-            return None, report
+        store, totals = self.store, self.totals(request)
+        if not count or not totals.mass:
+            return None, totals
         if request.by is None and request.length <= 1:
-            slots, probability = store.draw_uniform(count, self._rng), np.full(count, 1 / report.mass)
+            slots, probability = store.draw_uniform(count, self._rng), np.full(count, 1 / totals.mass)
         else:
             tree = store.priorities[request.by].tree(max(request.length, 1))
             slots = tree.find(self._rng.random(count))
-            probability = tree.leaves.take(slots) / report.mass
+            probability = tree.leaves.take(slots) / totals.mass
         if request.length:
             columns = self._sequences(slots, request.length, request.ends_only)
         else:
             columns = self._reader.steps(store.words, slots, self._relabel(slots, self.plan.spec.n_step))
             columns["key"] = self._drawn_keys(slots)
         columns["probability"] = probability
-        return columns, report
+        return columns, totals
 
-    def race(self, by: str | None, count: int) -> tuple[Columns, Report]:
-        """The `count` whole episodes whose exponential clocks, at the rate of their weights, ring first.
+    def sample_without_replacement(self, by: str | None, count: int) -> tuple[Columns, Totals]:
+        """Draw up to `count` distinct whole episodes by priority (Efraimidis–Spirakis).
 
-        The first to ring over all shards are a draw without repeats from all of them.
+        Each comes with its `sort_key`: those with the smallest over all shards are such a draw from the whole buffer.
         """
         store = self.store
         if store.has_pieces:
             raise InputError("Episodes were cut into pieces. Make the buffer with whole_episodes=True.")
         slots = store.whole_episodes()
         lengths = store.words[slots, AHEAD]
-        weights = store.priorities[by].of_windows(slots, lengths)
+        weights = store.priorities[by].window_weights(slots, lengths)
         alive = np.flatnonzero(weights > 0)
-        clocks = self._rng.exponential(size=len(alive)) / weights[alive]
-        order = np.argsort(clocks)[:count]
+        sort_keys = self._rng.exponential(size=len(alive)) / weights[alive]
+        order = np.argsort(sort_keys)[:count]
         first = alive[order]
-        entries = {"clock": clocks[order], "key": store.keys(slots[first])[0]}
+        entries = {"sort_key": sort_keys[order], "key": store.keys(slots[first])[0]}
         entries.update(length=lengths[first], weight=weights[first])
-        return entries, Report(float(weights.sum()), len(slots), float(weights[alive].min(initial=np.inf)))
+        return entries, Totals(float(weights.sum()), len(slots), float(weights[alive].min(initial=np.inf)))
 
     def episodes(self, keys: np.ndarray, length: int) -> Columns | None:
-        """The episodes that start at `keys`; None if one has been evicted since the race."""
+        """Read the episodes that start at `keys`, padded to `length`. Returns None if one has been evicted."""
         slots, gone, _ = self.store.slots(keys.copy())
         return None if gone else self._sequences(slots, length, False)
 
     def get(self, keys: np.ndarray) -> Columns:
-        """Transitions under their own goals, with each priority as `priority/<name>`."""
+        """Read transitions under their own goals, with each priority as `priority/<name>`."""
         slots = self.store.slots(keys.copy())[0]
         bad = (slots < 0) | ~self.store.drawable[slots]
         if bad.any():
@@ -160,7 +162,7 @@ class Shard:
         columns = self._reader.steps(self.store.words, slots)
         for name in self.plan.spec.priorities:
             columns[f"priority/{name}"] = self.store.priorities[name].values[slots]
-        by = MAIN if MAIN in self.plan.spec.priorities else None
+        by = self.plan.spec.priority_name()
         weights = self.store.priorities[by].tree(1).leaves[slots] if by else np.ones(len(slots))
         return {**columns, "key": keys.copy(), "probability": weights}
 
@@ -168,29 +170,28 @@ class Shard:
         return np.sort(self.store.keys(np.flatnonzero(self.store.drawable))[0])
 
     def longest(self) -> int:
-        """The most steps in a row that a window could have."""
+        """Return the length of the longest window that can be drawn."""
         return int(self.store.words[self.store.drawable, AHEAD].max(initial=0))
 
     def own_rewards(self, rows: np.ndarray) -> np.ndarray:
-        """This process's reward function on an episode's steps."""
+        """Compute a packed episode's rewards with this process's copy of the reward function."""
         assert self._relabeller
         return self._relabeller.own_rewards(as_words(rows.copy()), np.arange(len(rows) - 1))
 
     def stats(self) -> dict[str, Any]:
         store = self.store
-        by = MAIN if MAIN in self.plan.spec.priorities else None
         return {
             "size": store.size,
             "rows": store.head - store.tail,
             "added": store.added,
             "evicted": store.added - store.size,
-            "mass": self.report(Request(by)).mass,
+            "mass": self.totals(DrawRequest(self.plan.spec.priority_name())).mass,
             "bytes": int(len(store.rows) * store.layout.bytes_per_row()),
             **self._counts,
         }
 
     def some_priorities(self, count: int) -> np.ndarray:
-        """The main priority of up to `count` evenly spaced steps."""
+        """Return the main priority of up to `count` evenly spaced steps."""
         store = self.store
         held = store.head - store.tail
         slots = np.linspace(store.tail, store.head - 1, min(count, held)).astype(np.int64) % len(store.rows)
@@ -212,7 +213,7 @@ class Shard:
             "evicted": store.added - store.size,
             "incarnation": self.plan.incarnation,
             "has_pieces": store.has_pieces,
-            "reach": store.reach,
+            "reach": store.max_window,
             "counts": dict(self._counts),
             "rng": self._rng.bit_generator.state,
             "pushes": [[sender, floor, sorted(seen)] for sender, (floor, seen) in self._pushes.items()],
@@ -237,7 +238,7 @@ class Shard:
         self.store.write(rows, priorities, evict=False)
 
     def end_load(self, state: Mapping[str, Any]) -> None:
-        """Take over whichever parts of a seal are given."""
+        """Finish a load, and take over whichever counters, pushes and random state of a snapshot are given."""
         self.store.added = self.store.size + state.get("evicted", 0)
         self._counts.update(state.get("counts", {}))
         self._pushes = {source: (floor, set(seen)) for source, floor, seen in state.get("pushes", ())}
@@ -245,7 +246,7 @@ class Shard:
             self._rng.bit_generator.state = state["rng"]
 
     def __getstate__(self) -> tuple[ShardPlan, dict[str, Any], list[np.ndarray]]:
-        """The store's arrays are views of each other, which a plain copy would take apart."""
+        """Pickle a snapshot, as the store's arrays are views of each other, which a plain copy would take apart."""
         return self.plan, self.snapshot(), self.store.spans(self.store.rows, self.store.tail, self.store.head)
 
     def __setstate__(self, pickled: tuple[ShardPlan, dict[str, Any], list[np.ndarray]]) -> None:
@@ -257,7 +258,7 @@ class Shard:
         self.end_load(state)
 
     def _record(self, push: PushId) -> bool:
-        """Note a push as stored, and return whether it is new. While pushes come in order, the floor says it all."""
+        """Note a push as stored, and return whether it is new. Pushes that come in order only raise the floor."""
         floor, seen = self._pushes.get(push.sender, (0, set()))
         if push.number < floor or push.number in seen:
             return False

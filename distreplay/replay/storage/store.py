@@ -12,7 +12,7 @@ import numpy as np
 
 from distreplay.errors import InputError
 from distreplay.replay.storage import kernels
-from distreplay.replay.storage.layout import FLAGS, PIECE, STEP, Layout
+from distreplay.replay.storage.layout import FLAGS, IS_STEP, PIECE, STEP, Layout
 from distreplay.replay.storage.priority import Priority
 
 POSITION_BITS, SHARD_BITS, INCARNATION_BITS = 38, 8, 17  # of a key, lowest first
@@ -41,7 +41,7 @@ class Store:
         self.size = 0  # steps that can be drawn
         self.added = 0  # steps ever written; those not in `size` were evicted
         self.has_pieces = False
-        self.reach = UNLIMITED  # the longest window that no cut has shortened
+        self.max_window = UNLIMITED  # the longest window that no cut has shortened
         self._allocate(capacity or 1024)
 
     def start_at(self, position: int, rows: int) -> None:
@@ -57,15 +57,15 @@ class Store:
                 f"These rows have {rows.dtype.itemsize} bytes each, and the buffer's {self.rows.itemsize}."
             )
         new = as_words(np.ascontiguousarray(rows))
-        steps, has_pieces, self.reach = kernels.survey(new, self.reach)
-        self.added += steps
-        self.has_pieces |= has_pieces
+        self.added += kernels.count_flag(new, IS_STEP)
+        if kernels.count_flag(new, PIECE):
+            self.has_pieces, self.max_window = True, kernels.max_window(new, self.max_window)
         head = self.head + len(rows)
         if self.capacity is None and head > len(self.rows):
             self._grow(2 * head)
         tail = max(self.tail, head - self.capacity) if self.capacity and evict else self.tail
         if len(self.rows) != self.capacity:  # or else the rows that go are just those that are overwritten
-            self._retire(self._slots(self.tail, min(tail, self.head)))
+            self._stop_drawing(self._slots(self.tail, min(tail, self.head)))
 
         skip = max(tail - self.head, 0)
         slots, change = kernels.append(self.words, self.drawable, new[skip:], (self.head + skip) % len(self.rows))
@@ -77,10 +77,10 @@ class Store:
         # Steps whose earlier frames or actions are gone stay only as context for the steps after them.
         if history := self.layout.spec.history:
             oldest = self._slots(tail, min(tail + history, head))
-            self._retire(oldest[np.minimum(self.words[oldest, STEP], history) > np.arange(len(oldest))])
+            self._stop_drawing(oldest[np.minimum(self.words[oldest, STEP], history) > np.arange(len(oldest))])
 
     def draw_uniform(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Slots of drawable steps, by rejection, which needs no tree."""
+        """Draw the slots of `count` steps uniformly, by rejection sampling, which needs no tree."""
         held, found = self.head - self.tail, np.empty(0, np.int64)
         while len(found) < count:
             tries = min(int((count - len(found)) * 1.05 * held / self.size) + 8, 1 << 22)
@@ -89,25 +89,21 @@ class Store:
         return found[:count]
 
     def keys(self, slots: np.ndarray) -> tuple[np.ndarray, int]:
-        """The keys of some slots, and the sum of their ages in rows."""
+        """Return the keys of some slots, and the sum of their ages in rows."""
         keys, distance = kernels.keys_of(slots, self.prefix, self.tail, len(self.rows))
         return keys, (self.head - 1 - self.tail) * len(slots) - distance
 
     def slots(self, keys: np.ndarray) -> tuple[np.ndarray, int, int]:
-        """The slots of some keys, or -1 where no row is held; how many those are; and how many of them are padding."""
+        """Return each key's slot (-1 if its row is not held), the number of -1s, and how many keys were padding."""
         return kernels.slots_of(keys, self.prefix, self.tail, self.head, len(self.rows))
 
-    def segments(self) -> np.ndarray:
-        """The position at which each segment starts, oldest first."""
-        return kernels.segment_starts(self.words, self.tail, self.head)
-
     def whole_episodes(self) -> np.ndarray:
-        """The first slot of each episode that is held from its start to its end."""
-        slots = self.segments() % len(self.rows)
+        """Return the first slot of each episode that is held from its start to its end."""
+        slots = kernels.segment_starts(self.words, self.tail, self.head) % len(self.rows)
         return slots[(self.words[slots, STEP] == 0) & (self.words[slots, FLAGS] & PIECE == 0)]
 
     def spans(self, array: np.ndarray, start: int, stop: int) -> list[np.ndarray]:
-        """Views of a per-row array over a range of positions: one, or two across the wrap."""
+        """Return views of a per-row array over a range of positions: one, or two across the wrap."""
         first, count = start % len(array), stop - start
         wrapped = first + count - len(array)
         return [array[first : first + count], array[:wrapped]] if wrapped > 0 else [array[first : first + count]]
@@ -115,7 +111,7 @@ class Store:
     def _slots(self, start: int, stop: int) -> np.ndarray:
         return np.arange(start, stop) % len(self.rows)
 
-    def _retire(self, slots: np.ndarray) -> None:
+    def _stop_drawing(self, slots: np.ndarray) -> None:
         slots = slots[self.drawable[slots]]
         if len(slots):
             self.drawable[slots] = False
@@ -132,7 +128,7 @@ class Store:
             self.priorities[name] = Priority(self.words, self.drawable, float(options.alpha))
 
     def _grow(self, size: int) -> None:
-        """Only a store that never evicts grows, so that its slots are its positions."""
+        """Move to larger arrays. Only a store that never evicts grows, so its slots are its positions."""
         words, drawable, priorities = self.words, self.drawable, self.priorities
         self._allocate(size)
         self.words[: len(words)], self.drawable[: len(words)] = words, drawable

@@ -8,12 +8,12 @@ from numba import njit
 from distreplay.replay.storage.intrinsics import prefetch
 
 FAN = 16
-BLOCK = 256  # leaves that share one remembered extreme
+BLOCK = 256  # leaves that share one cached minimum or maximum
 _1, _2, _3 = np.uint64(1), np.uint64(2), np.uint64(3)  # with unsigned indices, Numba adds no check for negative ones
 
 
 class SumTree:
-    """Float64 weights. Parents are recomputed from their children, so sums never drift."""
+    """Holds float64 weights and draws by them. Parents are recomputed from their children, so sums never drift."""
 
     def __init__(self, size: int) -> None:
         widths = [-(-size // FAN) * FAN]
@@ -24,34 +24,34 @@ class SumTree:
         spare = np.zeros(self._starts[-1] + 1 + 8)
         self._nodes = spare[-spare.ctypes.data % 64 // 8 :][: self._starts[-1] + 1]
         self.leaves = self._nodes[:size]
-        self._lows = np.full(-(-size // BLOCK), np.inf)  # NaN: to be looked for again
+        self._minima = np.full(-(-size // BLOCK), np.inf)  # of each block; NaN where it must be computed again
 
     @property
     def total(self) -> float:
         return self._nodes.item(-1)
 
-    def least(self) -> float:
-        """The smallest weight above zero; inf if there is none."""
-        return _least(self.leaves, self._lows)
+    def min_weight(self) -> float:
+        """Return the smallest weight above zero, or inf if there is none."""
+        return _min_weight(self.leaves, self._minima)
 
     def set(self, slots: np.ndarray, weights: np.ndarray) -> None:
-        """Where a slot repeats, its last weight holds."""
-        _set(self._nodes, self._starts, self._lows, slots, weights)
+        """Set the weights of some leaves. Where a slot repeats, its last weight holds."""
+        _set(self._nodes, self._starts, self._minima, slots, weights)
 
     def find(self, fractions: np.ndarray) -> np.ndarray:
-        """The leaf at each fraction (0..1) of a positive total; never one of weight zero."""
+        """Return the leaf at each fraction (0..1) of a positive total. A leaf of weight zero is never found."""
         return _find(self._nodes, self._starts, fractions)
 
 
 @njit(cache=True, inline="always")
-def _four(nodes: np.ndarray, first: np.uint64, skip: int) -> float:
+def _sum4(nodes: np.ndarray, first: np.uint64, skip: int) -> float:
     at = first + np.uint64(skip)
     return (nodes[at] + nodes[at + _1]) + (nodes[at + _2] + nodes[at + _3])
 
 
 @njit(cache=True, inline="always")
 def _choose(a: float, b: float, c: float, d: float, target: float) -> tuple[int, float]:
-    """Which of four weights `target` falls in, and how far into it.
+    """Return which of four weights `target` falls in, and how far into it.
 
     It passes a weight only if a later one is above zero, so rounding never carries it into an empty one.
     """
@@ -62,14 +62,14 @@ def _choose(a: float, b: float, c: float, d: float, target: float) -> tuple[int,
 
 
 @njit(cache=True)
-def _set(nodes: np.ndarray, starts: np.ndarray, lows: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
+def _set(nodes: np.ndarray, starts: np.ndarray, minima: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
     for i in range(len(slots)):
         slot, weight = slots[i], weights[i]
         block = slot // BLOCK
-        if 0 < weight <= lows[block]:
-            lows[block] = weight
-        elif nodes[slot] == lows[block]:
-            lows[block] = np.nan
+        if 0 < weight <= minima[block]:
+            minima[block] = weight
+        elif nodes[slot] == minima[block]:
+            minima[block] = np.nan
         nodes[slot] = weight
     for level in range(len(starts) - 1):
         done = -1
@@ -77,8 +77,8 @@ def _set(nodes: np.ndarray, starts: np.ndarray, lows: np.ndarray, slots: np.ndar
             parent = slot >> 4 * (level + 1)
             if parent != done:
                 first = np.uint64(starts[level] + parent * FAN)
-                total = (_four(nodes, first, 0) + _four(nodes, first, 4)) + (
-                    _four(nodes, first, 8) + _four(nodes, first, 12)
+                total = (_sum4(nodes, first, 0) + _sum4(nodes, first, 4)) + (
+                    _sum4(nodes, first, 8) + _sum4(nodes, first, 12)
                 )
                 nodes[starts[level + 1] + parent] = total
                 done = parent
@@ -95,7 +95,7 @@ def _find(nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.nd
             at = np.uint64(first)
             # First one of four groups, then one of its four children: a third of the comparisons of a plain scan.
             group, target = _choose(
-                _four(nodes, at, 0), _four(nodes, at, 4), _four(nodes, at, 8), _four(nodes, at, 12), rest[i]
+                _sum4(nodes, at, 0), _sum4(nodes, at, 4), _sum4(nodes, at, 8), _sum4(nodes, at, 12), rest[i]
             )
             at += np.uint64(4 * group)
             child, rest[i] = _choose(nodes[at], nodes[at + _1], nodes[at + _2], nodes[at + _3], target)
@@ -109,14 +109,14 @@ def _find(nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.nd
 
 
 @njit(cache=True)
-def _least(leaves: np.ndarray, lows: np.ndarray) -> float:
+def _min_weight(leaves: np.ndarray, minima: np.ndarray) -> float:
     least = np.inf
-    for block in range(len(lows)):
-        if np.isnan(lows[block]):
+    for block in range(len(minima)):
+        if np.isnan(minima[block]):
             low = np.inf
             for weight in leaves[block * BLOCK : (block + 1) * BLOCK]:
                 if 0 < weight < low:
                     low = weight
-            lows[block] = low
-        least = min(least, lows[block])
+            minima[block] = low
+        least = min(least, minima[block])
     return least

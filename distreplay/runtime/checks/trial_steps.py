@@ -12,9 +12,9 @@ from distreplay.loops.env_runner import EnvRunner, random_actions
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.episode import Episode
-from distreplay.replay.io.loading import join
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.relabel import Relabeller
+from distreplay.replay.storage.rows import join
 from distreplay.replay.storage.store import as_words
 from distreplay.replay.writer import Recorder
 from distreplay.spaces import Space
