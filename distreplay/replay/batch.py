@@ -92,11 +92,13 @@ class Unpacker:
             named[group][key] = columns[name]
         obs, action = self._space.nest(columns, "obs/"), self._spec.action.nest(columns, "action/")
         weight, scale = self._weights(columns, by, beta)
-        shared = (*_BEFORE_WEIGHT(columns), weight, *_AFTER_WEIGHT(columns), named["extra"], named["info"])
+        values: list[Any] = [obs, action, *_BEFORE_WEIGHT(columns), weight, *_AFTER_WEIGHT(columns), *named.values()]
         next_obs = self._obs(columns, "next_obs/")
         if "mask" in columns:
-            return Sequences(obs, action, *shared, columns["mask"], next_obs, scale)
-        return Batch(obs, action, *shared, next_obs, self._obs(columns, "final_obs/"), scale)
+            values += [columns["mask"], next_obs, scale]
+            return Sequences(*values)
+        values += [next_obs, self._obs(columns, "final_obs/"), scale]
+        return Batch(*values)
 
     def _obs(self, columns: Columns, prefix: str) -> Any:
         return self._space.nest(columns, prefix) if prefix + self._first in columns else None

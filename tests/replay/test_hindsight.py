@@ -130,3 +130,16 @@ def test_a_mix_draws_each_source_at_its_share():
 def test_bad_hindsight_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_goal_function_gets_none_for_a_dropped_part_of_a_tuple():
+    def reward(action, obs):
+        assert obs["pair"][0] is None
+        return float(obs["pair"][1].item())
+
+    space = spaces.Dict({**GOALS, "pair": spaces.Tuple((LINE, LINE))})
+    replay = buffer(obs=space, storage={"pair/0": "drop"}, hindsight=Hindsight(compute_rewards=reward, fraction=1))
+    made = goal_episode([0, 1], 5)
+    made.obs["pair"] = np.zeros((2, 1), "f4"), np.float32([[2], [3]])
+    replay.add(made)
+    assert (replay.sample(4).reward == 3).all()

@@ -84,8 +84,8 @@ class Bundle:
         answers = client.receive_all(self.calls, (None, Totals()))
         parts = {shard: part for shard, (part, _) in enumerate(answers) if part is not None}
         by_shard = [totals for _, totals in answers]
-        asked = np.flatnonzero(self._counts)
-        if not len(asked) or len(parts) < len(asked):
+        asked: list[int] = np.flatnonzero(self._counts).tolist()
+        if not asked or len(parts) < len(asked):
             return None, by_shard
 
         grid = np.arange(self._batches * size).reshape(self._batches, size)
@@ -133,7 +133,7 @@ def _try_episodes(client: ShardClient, by: str | None, count: int, demo_share: f
         if wanted:
             merged = {name: np.concatenate([entries[name] for entries, _ in store]) for name in store[0][0]}
             first = np.argsort(merged["sort_key"])[:wanted]
-            mass, size = (sum(totals[i] for _, totals in store) for i in (0, 1))
+            mass, size = sum(totals.mass for _, totals in store), sum(totals.size for _, totals in store)
             chance = merged["weight"][first] / mass
             rarest = min(rarest, min(totals.min_weight for _, totals in store) / mass * size)
             winners.append((merged["key"][first], merged["length"][first], chance, chance * size))

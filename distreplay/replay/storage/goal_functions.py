@@ -55,12 +55,12 @@ def take(value: Any, rows: int | np.ndarray) -> Any:
         return tuple([take(item, rows) for item in value])
     if not isinstance(value, np.ndarray) and isinstance(value, Mapping):  # the first test is much the quicker
         return {key: take(item, rows) for key, item in value.items()}
-    return value[rows]
+    return None if value is None else value[rows]  # None stands for a dropped part of a Tuple
 
 
 def _arrays(value: Any) -> Iterator[np.ndarray]:
     if isinstance(value, np.ndarray):
         yield value
-    else:
+    elif value is not None:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _arrays(item)
