@@ -1,5 +1,7 @@
 """The errors that the command line turns into an exit status."""
 
+import traceback
+
 
 class InputError(ValueError):
     """A config, file or argument that cannot be used. The message names the cause and the way out."""
@@ -7,6 +9,10 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run failed for a reason that a restart would not mend, such as an error in the env."""
+
+
+class Diverged(RunError):
+    """The learner's losses or weights are no longer finite."""
 
 
 class CorruptError(InputError):
@@ -19,3 +25,10 @@ class ActorLost(RunError):
 
 class NodeLost(ActorLost):
     """The process went with its whole node, which is no fault of the run's."""
+
+
+def explained(error: Exception, who: str) -> InputError | RunError:
+    """Return one of these errors as it is, and any other as a `RunError` that holds its traceback."""
+    if isinstance(error, InputError | RunError):
+        return error
+    return RunError(f"{who} failed:\n\n{''.join(traceback.format_exception(error))}")

@@ -14,13 +14,14 @@ class Odd(gymnasium.Env):
     """Observes a random number that it draws at reset, its step count and its thread count.
 
     `fault` strikes at its `after`-th step in all; with `once`, only while that file does not exist.
+    Each step sleeps for `pause` seconds.
     """
 
-    def __init__(self, length=10, fault=None, after=25, once=None, bound=1.0, size=3):
+    def __init__(self, length=10, fault=None, after=25, once=None, bound=1.0, size=3, pause=0.0):
         self.observation_space = spaces.Box(-np.inf, np.inf, (size,))
         self.action_space = spaces.Box(-bound, bound, (1,))
         self.length, self.fault, self.after, self.once, self.total = length, fault, after, once, 0
-        self.obs = np.zeros(size, np.float32)
+        self.obs, self.pause = np.zeros(size, np.float32), pause
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -28,6 +29,8 @@ class Odd(gymnasium.Env):
         return self.obs, {}
 
     def step(self, action):
+        if self.pause:
+            time.sleep(self.pause)
         self.total += 1
         self.obs[1] += 1
         reward = -abs(float(action[0]))

@@ -113,3 +113,9 @@ class Dropping(DDPG):
 
     def train(self, batches):
         raise NotImplementedError
+
+
+def fails_late():
+    """An augmentation that passes the checks at the start."""
+    calls = iter(range(60))
+    return lambda x: x if next(calls, None) is not None else {}["late"]

@@ -63,6 +63,7 @@ def eval(
     from distreplay.checkpoint.mirrored import readable
     from distreplay.config.schema import load_config
     from distreplay.errors import InputError
+    from distreplay.loops.messages import Snapshot
     from distreplay.media import check_video_path, write_video
     from distreplay.runtime.checks.preflight import role_seed
     from distreplay.runtime.checks.reward_setup import env_and_reward
@@ -84,7 +85,7 @@ def eval(
                 f"--video needs rgb_array frames, and {config.env.id} cannot draw them here. Install the video "
                 "extra, and for MuJoCo without a display libosmesa6."
             )
-        evaluator.begin(policy.weights, VIDEO_FRAMES)
+        evaluator.begin(Snapshot.of(policy.weights), VIDEO_FRAMES)
         score = evaluator.advance()
     finally:
         evaluator.close()

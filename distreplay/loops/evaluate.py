@@ -10,13 +10,13 @@ import torch
 
 from distreplay.envs.build import EnvFactory, can_render
 from distreplay.loops.env_runner import EnvRunner
-from distreplay.loops.messages import AgentPlan, Outcome, Score, Weights
+from distreplay.loops.messages import AgentPlan, Outcome, Score, Snapshot
 from distreplay.loops.settings import EvalSettings
 from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs
 
 
 class Evaluator:
-    """`begin`, then `advance` until it returns a score. Short calls tell a hung env from a slow one."""
+    """Call `begin`, and then `advance` until it returns a score. Short calls tell a hung env from a slow one."""
 
     def __init__(
         self, factory: EnvFactory, agent: AgentPlan, settings: EvalSettings, seed: np.random.SeedSequence
@@ -31,8 +31,14 @@ class Evaluator:
         ]
         self.can_film = bool(settings.video) and can_render(self._runners[0].env)
 
-    def begin(self, weights: Weights, frames: int = 0, side: int | None = None) -> None:
-        """Film up to `frames` frames of the first episode, thinned to at most `side` pixels a side."""
+    def begin(self, snapshot: Snapshot, frames: int = 0, side: int | None = None) -> bool:
+        """Start to score a snapshot, or return False if its weights are lost.
+
+        Up to `frames` frames of the first episode are filmed, thinned to at most `side` pixels a side.
+        """
+        if (weights := snapshot.fetch(critics=True)) is None:  # all of it, as it may be saved as the best
+            return False
+        self._weights = weights
         self._agent.load_weights(weights.arrays)
         self._wanted, self._side = frames * self.can_film, side
         self._frames: list[np.ndarray] = []
@@ -41,6 +47,7 @@ class Evaluator:
         self._started = 0
         for runner in self._runners:
             self._next_episode(runner)
+        return True
 
     def advance(self, seconds: float = math.inf) -> Score | None:
         deadline = time.monotonic() + seconds
@@ -58,7 +65,7 @@ class Evaluator:
             if self._playing and time.monotonic() >= deadline:
                 return None
         fps = self._runners[0].env.metadata.get("render_fps") or 30
-        return Score([self._outcomes[i] for i in range(len(self._seeds))], self._frames, fps)
+        return Score([self._outcomes[i] for i in range(len(self._seeds))], self._frames, fps, self._weights)
 
     def close(self) -> None:
         for runner in self._runners:

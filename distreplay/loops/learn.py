@@ -13,19 +13,21 @@ import torch
 
 from distreplay.agents.base import Transitions, Update
 from distreplay.agents.team import ALONE
-from distreplay.errors import RunError
+from distreplay.errors import Diverged
 from distreplay.loops.cuda_graph import CudaGraphUpdate
 from distreplay.loops.distributed import Group, open_meeting
 from distreplay.loops.hardware import keep_freed_memory, pick_device, pick_precision
-from distreplay.loops.messages import AgentPlan, LearnerState, LearnResult, Weights
+from distreplay.loops.messages import AgentPlan, Arrays, LearnerState, LearnResult
 from distreplay.loops.settings import LearnerSettings
 from distreplay.loops.tensors import TorchStream, make_agent, transitions, windows
 from distreplay.loops.transfer import PinnedTransfer, Transfer
 from distreplay.replay.batch import Batch, Sequences
 from distreplay.replay.buffer import ReplayBuffer
+from distreplay.replay.client.prefetch import Starved
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.spec import MAIN
+from distreplay.replay.storage.shard import Shard
 from distreplay.rpc import ActorHandle
 
 CPU_RANDOM, GPU_RANDOM = "learner.random.cpu", "learner.random.cuda"
@@ -39,7 +41,7 @@ class Learner:
         agent: AgentPlan,
         settings: LearnerSettings,
         replay: BufferPlan,
-        shards: Sequence[ActorHandle | None],
+        shards: Sequence[ActorHandle[Shard] | None],
         max_staleness: int,
         seed: np.random.SeedSequence,
         state: LearnerState | None = None,
@@ -111,8 +113,10 @@ class Learner:
                 raise self._diverged(name)
         return LearnResult(self._updates, means, waited, starved, getattr(self._step, "refusal", None))
 
-    def weights(self) -> Weights:
-        return Weights(self._updates, self._finite(self.agent.weights()))
+    def weights(self) -> tuple[Arrays, Arrays]:
+        """A copy of the weights that acting reads, and of the critics'."""
+        policy = self._finite(self.agent.weights())
+        return policy, {name: policy.pop(name) for name in list(policy) if self.agent.is_critic(name)}
 
     def state(self) -> LearnerState:
         """A copy of everything. When it returns, the shards have all the priorities sent so far."""
@@ -128,16 +132,17 @@ class Learner:
             return None if self._last is None else self.agent.preview(self._last)
 
     def device(self) -> str:
-        """Where and how it learns, to follow "runs on"."""
+        """Describe the device, the precision and any use of a CUDA graph."""
         if self._device.type != "cuda":
             return f"{self._device}, in {self._precision}"
         how = f"with no CUDA graph, as {self._plain}" if self._plain else "as a CUDA graph"
         return f"{self._device} ({torch.cuda.get_device_name(self._device)}), in {self._precision}, {how}"
 
-    def set_shard(self, shard: int, handle: ActorHandle | None) -> None:
+    def set_shard(self, shard: int, handle: ActorHandle[Shard] | None) -> None:
         self._replay.client.set_shard(shard, handle)
 
     def _why_plain(self, agent: AgentPlan) -> str | None:
+        """Why the update is not captured as a CUDA graph, or None if it is."""
         if self._device.type != "cuda":
             return "it is on a CPU"
         if not self._settings.cuda_graph:
@@ -148,23 +153,23 @@ class Learner:
             return f"{foreign[0]} may make choices on the CPU, which a graph would freeze"
         return None
 
-    def _draw(self, patience: float) -> tuple[list[Any], str | None]:
+    def _draw(self, patience: float) -> tuple[list[Any], Starved | None]:
         """A batch from each source, or why there is none."""
         drawn = []
         for source in self._sources:
             if (batch := source.get(patience)) is None:
-                return [], source.waiting_for()
+                return [], source.starved()
             drawn.append(batch)
         return drawn, None
 
-    def _agree(self, drawn: list[Any], starved: str | None, late: bool) -> tuple[str | None, bool]:
+    def _agree(self, drawn: list[Any], starved: Starved | None, late: bool) -> tuple[Starved | None, bool]:
         """All learners stop together, and divide their weights by the largest that any of them drew."""
         if self._team.size == 1:
             return starved, late
         mine = [batch.weight_scale for batch in drawn] or [0.0] * len(self._sources)
         any_starved, any_late, *scales = self._team.largest([bool(starved), late, *mine])
         if any_starved:
-            return starved or "another learner has no batch", True
+            return starved or Starved.NO_ANSWER, True
         for batch, scale in zip(drawn, scales, strict=True):
             batch.weight *= batch.weight_scale / scale
         return None, bool(any_late)
@@ -209,8 +214,8 @@ class Learner:
                 raise self._diverged(name)
         return arrays
 
-    def _diverged(self, what: str) -> RunError:
-        return RunError(
+    def _diverged(self, what: str) -> Diverged:
+        return Diverged(
             f"{what} turned NaN or infinite by update {self._updates:,}. Checkpoints were left as they were. "
             "Resume with a lower agent.lr, or with agent.grad_clip."
         )

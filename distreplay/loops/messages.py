@@ -1,4 +1,4 @@
-"""What the loops and their driver send each other. Loads no torch."""
+"""What the loops and their driver send each other. Importing it loads no torch."""
 
 from __future__ import annotations
 
@@ -9,9 +9,14 @@ import numpy as np
 
 from distreplay.agents.prior.file import Prior
 from distreplay.agents.settings import AgentSettings
+from distreplay.errors import ActorLost
+from distreplay.replay.client.prefetch import Starved
 from distreplay.rewards.model import RewardModel
 from distreplay.rewards.settings import RewardSettings
+from distreplay.rpc import Answered, Reply
 from distreplay.spaces import Space
+
+Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -31,19 +36,51 @@ class RewardPlan:
 @dataclass(frozen=True)
 class Weights:
     updates: int
-    arrays: dict[str, np.ndarray]
+    arrays: Arrays
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Weights that the learner published. On Ray they stay in the object store, and a node fetches each part once."""
+
+    updates: int
+    policy: Reply[Arrays]  # all that acting reads
+    critics: Reply[Arrays]  # the rest
+
+    @classmethod
+    def of(cls, weights: Weights) -> Snapshot:
+        return cls(weights.updates, Answered(weights.arrays), Answered({}))
+
+    def fetch(self, critics: bool, timeout: float | None = None) -> Weights | None:
+        """Returns None if a part does not come within `timeout` seconds, or was lost with the learner's node."""
+        parts = (self.policy, self.critics) if critics else (self.policy,)
+        try:
+            if all(part.wait(timeout) for part in parts):
+                return Weights(self.updates, {name: array for part in parts for name, array in part.result().items()})
+        except ActorLost:
+            pass
+        return None
+
+
+@dataclass(frozen=True)
+class Lease:
+    """Env steps that a worker may take. It gives back those that are left after `seconds`."""
+
+    steps: int
+    first_step: int  # the run's count of steps before these, for the exploration schedule
+    seconds: float
 
 
 @dataclass(frozen=True)
 class LearnerState:
     updates: int
-    arrays: dict[str, np.ndarray]  # the agent's state, and torch's random state
+    arrays: Arrays  # the agent's state, and torch's random state
     replay: dict[str, Any]  # of its client of the replay
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one episode."""
+    """How one episode went."""
 
     score: float  # the sum of the env's own rewards
     length: int
@@ -53,12 +90,14 @@ class Outcome:
 @dataclass
 class RolloutResult:
     steps: int = 0
+    seconds: float = 0.0  # that the worker spent on this lease
     pushed: int = 0  # steps sent to the shards
     unsettled: int = 0  # pushes that no shard has acknowledged yet, and batches at the labellers
     policy_updates: int = 0  # the age of the weights that acted
     outcomes: list[Outcome] = field(default_factory=list)
     rewards: list[np.ndarray] = field(default_factory=list)  # (2, T) for each labelled episode: learned, and the env's
     labelling: float = 0.0  # seconds spent waiting for labels
+    error: Exception | None = None  # that ended the lease; the steps before it are sound
 
 
 @dataclass(frozen=True)
@@ -66,7 +105,7 @@ class LearnResult:
     updates: int  # in all
     metrics: dict[str, float]  # means over this call
     waited: float  # seconds spent getting batches
-    starved: str | None  # why it stopped short, if the replay was the cause
+    starved: Starved | None  # why it stopped short, if the replay was the cause
     no_graph: str | None = None  # why the update turned out not to fit in a CUDA graph
 
 
@@ -75,6 +114,7 @@ class Score:
     outcomes: list[Outcome]
     frames: list[np.ndarray]
     fps: float
+    weights: Weights | None = None  # the very ones that scored
 
     @property
     def mean_return(self) -> float:
@@ -86,7 +126,7 @@ class Score:
 
     @property
     def success(self) -> float | None:
-        """None where the env never says."""
+        """The share of episodes that succeeded, or None if the env never says."""
         if all(outcome.success is None for outcome in self.outcomes):
             return None
         return float(np.mean([bool(outcome.success) for outcome in self.outcomes]))

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from distreplay.envs.build import EnvFactory
-from distreplay.errors import RunError
+from distreplay.errors import RunError, explained
 from distreplay.loops.env_runner import EnvRunner, random_actions
 from distreplay.loops.labelling import MAX_WAITING, LabelQueue
-from distreplay.loops.messages import AgentPlan, RewardPlan, RolloutResult, Weights
+from distreplay.loops.messages import AgentPlan, Lease, RewardPlan, RolloutResult, Snapshot
 from distreplay.loops.schedules import epsilons
 from distreplay.loops.settings import WorkerSettings
 from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs, transitions
@@ -24,6 +24,7 @@ from distreplay.replay.episode import Episode
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.spec import MAIN
 from distreplay.replay.storage.reader import Reader
+from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.store import as_words
 from distreplay.replay.writer import Recorder
 from distreplay.rewards.labeller import ENV_REWARD
@@ -31,6 +32,8 @@ from distreplay.rpc import ActorHandle
 
 PUSH_ROWS = 256  # short episodes share a push up to this size
 TD_BATCH = 256
+WEIGHTS_SECONDS = 4.0  # that a lease waits for new weights, before it uses the old ones
+PAUSE_SECONDS = 0.1  # before it reports that it can do nothing
 
 
 class RolloutWorker:
@@ -42,7 +45,7 @@ class RolloutWorker:
         agent: AgentPlan,
         settings: WorkerSettings,
         replay: BufferPlan,
-        shards: Sequence[ActorHandle | None],
+        shards: Sequence[ActorHandle[Shard] | None],
         index: int,
         life: int,
         seed: np.random.SeedSequence,
@@ -53,7 +56,12 @@ class RolloutWorker:
         self._plan, self._settings, self._index = agent, settings, index
         mine, masks, network, *env_seeds = (int(n) for n in seed.generate_state(3 + settings.envs))
         self._rng, self._stream = np.random.default_rng(mine), TorchStream(network)
-        self._agent, self._updates = for_acting(make_agent(agent, self._stream)), 0
+        self._agent = for_acting(make_agent(agent, self._stream))
+        self._updates: int | None = None  # behind the weights in use; None until it has any
+        self._snapshot: Snapshot | None = None  # newer weights that it has not read yet
+        self._sends_priorities = (
+            settings.first_priorities and self._agent.gives_first_priorities and MAIN in replay.spec.priorities
+        )
         self._replay = ReplayBuffer.attach(replay, ShardClient(shards, replay.shards, supervised=True), masks)
         self._replay.client.turn = life % replay.shards
         self._reader, self._unpack = (
@@ -71,38 +79,39 @@ class RolloutWorker:
             recorder.begin(runner.reset(env_seed))
         leaf = agent.action.leaves[agent.action.root]
         self._past = np.zeros((settings.envs, replay.spec.derived.past_actions, *leaf.shape), leaf.dtype)
-        self._next_env = 0
+        self._next_env, self._failed = 0, False
+        self._ended: list[Episode] = []  # episodes and pieces that are yet to be pushed
 
-    def collect(self, steps: int, env_steps: int, seconds: float, weights: Weights | None = None) -> RolloutResult:
-        """Take up to `steps` steps, for about `seconds` at most. `env_steps` is the run's count so far."""
-        if weights is not None:
-            self._agent.load_weights(weights.arrays)
-            self._updates = weights.updates
-        done, ready, envs = RolloutResult(policy_updates=self._updates), [], len(self._runners)
-        deadline = time.monotonic() + seconds
-        with self._stream, torch.no_grad():
-            if self._labels is not None and len(self._labels) >= MAX_WAITING:
-                self._push([], done, wait=min(seconds, 1.0))
-                steps *= len(self._labels) < MAX_WAITING
-            while done.steps < steps and (not done.steps or time.monotonic() < deadline):
-                which = [(self._next_env + i) % envs for i in range(min(envs, steps - done.steps))]
-                self._next_env = (which[-1] + 1) % envs
-                for i, action in zip(which, self._act(which, env_steps + done.steps), strict=True):
-                    ready.append(self._step(i, action, done))
-                done.steps += len(which)
-            self._push(ready, done)
+    def collect(self, lease: Lease, snapshot: Snapshot | None = None) -> RolloutResult:
+        """Take the lease's steps with the newest weights, and push the episodes that end.
+
+        After an error it takes no more steps, but `finish` still pushes those before.
+        """
+        start, done = time.monotonic(), RolloutResult()
+        self._snapshot = snapshot or self._snapshot
+        try:
+            with self._stream, torch.no_grad():
+                if not self._failed and self._load_weights() and self._has_room(done):
+                    self._take_steps(lease, start + lease.seconds, done)
+                self._push(done)
+        except Exception as error:
+            self._failed, done.error = True, explained(error, f"Worker {self._index}")
         done.unsettled = self._replay.client.settle()
+        done.policy_updates, done.seconds = self._updates or 0, time.monotonic() - start
         return done
 
     def finish(self) -> RolloutResult:
-        """Push the episodes under way as truncated, and wait for the shards to acknowledge everything."""
-        done = RolloutResult(policy_updates=self._updates)
+        """Push the episodes under way as truncated. Call it again while any push is `unsettled`."""
+        done = RolloutResult()
+        self._ended += [episode for recorder in self._recorders if (episode := recorder.end()) is not None]
         with self._stream, torch.no_grad():
-            self._push([recorder.end() for recorder in self._recorders], done, wait=1.0)
+            self._push(done, wait=1.0)
         done.unsettled = self._replay.client.settle(everything=True) + len(self._labels or ())
+        if done.unsettled:
+            time.sleep(PAUSE_SECONDS)
         return done
 
-    def set_shard(self, shard: int, handle: ActorHandle | None) -> None:
+    def set_shard(self, shard: int, handle: ActorHandle[Shard] | None) -> None:
         self._replay.client.set_shard(shard, handle)
 
     def set_labeller(self, index: int, handle: ActorHandle) -> None:
@@ -112,6 +121,32 @@ class RolloutWorker:
     def close(self) -> None:
         for runner in self._runners:
             runner.env.close()
+
+    def _load_weights(self) -> bool:
+        """Take over the newest snapshot, if it arrives in time. Returns whether there are weights to act with."""
+        if self._snapshot and (weights := self._snapshot.fetch(self._sends_priorities, WEIGHTS_SECONDS)):
+            self._agent.load_weights(weights.arrays, critics=self._sends_priorities)
+            self._updates, self._snapshot = weights.updates, None
+        if self._updates is None:
+            time.sleep(PAUSE_SECONDS)
+        return self._updates is not None
+
+    def _has_room(self, done: RolloutResult) -> bool:
+        """Whether the labellers and the shards are keeping up. If not, wait a moment for them."""
+        if self._labels is not None and len(self._labels) >= MAX_WAITING:
+            self._push(done, wait=1.0)
+        if self._replay.client.backlogged:
+            time.sleep(PAUSE_SECONDS)
+            self._replay.client.settle()
+        return len(self._labels or ()) < MAX_WAITING and not self._replay.client.backlogged
+
+    def _take_steps(self, lease: Lease, deadline: float, done: RolloutResult) -> None:
+        envs = len(self._runners)
+        while done.steps < lease.steps and (not done.steps or time.monotonic() < deadline):
+            which = [(self._next_env + i) % envs for i in range(min(envs, lease.steps - done.steps))]
+            self._next_env = (which[-1] + 1) % envs
+            for i, action in zip(which, self._act(which, lease.first_step + done.steps), strict=True):
+                self._step(i, action, done)
 
     def _act(self, which: list[int], env_steps: int) -> np.ndarray:
         if env_steps < (self._settings.random_steps or 0):
@@ -126,22 +161,23 @@ class RolloutWorker:
             actions[random] = random_actions(self._plan.action, int(random.sum()), self._rng)
         return actions
 
-    def _step(self, i: int, action: np.ndarray, done: RolloutResult) -> Episode | None:
+    def _step(self, i: int, action: np.ndarray, done: RolloutResult) -> None:
         runner, recorder = self._runners[i], self._recorders[i]
         obs, reward, terminated, truncated, info = runner.step(action.copy())
         extra = {} if self._labels is None else runner.guarded("in render", self._labels.note, runner.env, info)
-        episode = recorder.step(action, obs, reward, terminated, truncated, info, extra)
+        if (episode := recorder.step(action, obs, reward, terminated, truncated, info, extra)) is not None:
+            self._ended.append(episode)
+        done.steps += 1
         if terminated or truncated:
             done.outcomes.append(runner.outcome())
             recorder.begin(runner.reset())
             self._past[i] = 0
         elif self._past.size:
             self._past[i] = np.concatenate((self._past[i, 1:], action[None]))
-        return episode
 
-    def _push(self, ended: Sequence[Episode | None], done: RolloutResult, wait: float = 0.0) -> None:
-        """`wait` is how long to wait for labels."""
-        episodes = [episode for episode in ended if episode is not None]
+    def _push(self, done: RolloutResult, wait: float = 0.0) -> None:
+        """Push the episodes that have ended, once they have any learned rewards. It waits `wait` seconds for those."""
+        episodes, self._ended = self._ended, []
         if self._labels is not None:
             start = time.monotonic()
             self._labels.put(episodes)
@@ -155,11 +191,11 @@ class RolloutWorker:
             if not groups or sum(map(len, groups[-1])) + len(rows) > limit:
                 groups.append([])
             groups[-1].append(rows)
-            done.pushed += len(episode) - episode.before - episode.after
-        sends_priorities = self._settings.first_priorities and self._agent.gives_first_priorities
-        sends_priorities &= MAIN in self._replay.spec.priorities
         for group in groups:
-            self._replay.add_rows(group, self._td_errors(group) if sends_priorities else None)
+            self._replay.add_rows(
+                group, self._td_errors(group) if self._sends_priorities and not self._failed else None
+            )
+        done.pushed += sum(len(episode) - episode.before - episode.after for episode in episodes)
 
     def _td_errors(self, group: list[np.ndarray]) -> list[np.ndarray]:
         """|δ| of each episode's n-step transitions, read by the code that the shards read them with."""

@@ -1,9 +1,8 @@
-"""Where a run's actors live: in this process, on an embedded Ray, or on a cluster."""
+"""Where a run's actors live: in this process, on a private Ray, or on a cluster."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,45 +10,37 @@ from typing import Any, Protocol
 
 from distreplay.config.schema import Config
 from distreplay.errors import InputError
-from distreplay.rpc import ActorHandle, Answered, Reply
 from distreplay.runtime.checks.needs import Needs
-from distreplay.runtime.host import Host
+from distreplay.runtime.host import HostHandle, SerialHandle
 from distreplay.runtime.jobs.packaging import runtime_env
 from distreplay.runtime.ray.forkserver import ForkServer
 from distreplay.runtime.ray.joining import join, session
 from distreplay.runtime.ray.local_cluster import OBJECT_STORE_BYTES, LocalCluster
 from distreplay.runtime.ray.node_health import NodeHealth
 from distreplay.runtime.ray.placement import compare, demands, nodes_of, require_gpus, scales_up
+from distreplay.runtime.roles import Role
 
-SLICE_SECONDS = 0.25
-TOKEN_BYTES = 1_000_000
+TOKEN_BYTES = 1_000_000  # of memory, so that a replacement asks Ray for something
 
 
 class Backend(Protocol):
     remote: bool
-    slice_seconds: float  # how long one call may work before it reports
     on_cluster: bool
     nodes: NodeHealth
     learner_device: str
     lack: str | None  # what a cluster that scales up does not have yet
 
-    def spawn(self, role: str, replacement: bool) -> ActorHandle: ...
+    def spawn(self, role: Role, replacement: bool) -> HostHandle[Any]: ...
 
-    def wants(self, role: str) -> str:
+    def wants(self, role: Role) -> str:
         """What an actor that has no place waits for."""
-
-    def publish(self, value: Any) -> Reply:
-        """Keep a value for many actors to read."""
-
-    def forward(self, published: Reply) -> Any:
-        """An argument that stands for that value."""
 
     def close(self) -> None: ...
 
 
 @contextlib.contextmanager
 def opener(config: Config) -> Iterator[Callable[[Needs], Backend]]:
-    """Gives the function that opens the backend, and closes that afterwards. Enter it early, as it warms up."""
+    """Yield the function that opens the backend, and close it afterwards. Enter early: it imports torch meanwhile."""
     with contextlib.ExitStack() as stack:
         python = None
         if config.runtime.mode == "ray" and not config.runtime.address and not session() and sys.platform == "linux":
@@ -63,54 +54,33 @@ def opener(config: Config) -> Iterator[Callable[[Needs], Backend]]:
         yield open_backend
 
 
-class _InProcess:
-    remote = False
-
-    def __init__(self, role: str) -> None:
-        self.host = Host(role, own_process=False)
-
-    def call(self, method: str, *args: Any) -> Reply:
-        return Answered(self.host.call(getattr(method, "__name__", method), *args))
-
-    def close(self) -> None:
-        getattr(self.host.target, "close", lambda: None)()
-
-
 class Serial:
-    """Calls run at once, and none is cut short by the clock: so a run follows from its seed alone."""
+    """All actors in this process, where each call runs at once."""
 
     remote = on_cluster = False
-    slice_seconds = math.inf
 
     def __init__(self, needs: Needs) -> None:
         self.nodes, self.learner_device = NodeHealth(), needs.setup.config.learner.device
         self.lack: str | None = None
 
-    def spawn(self, role: str, replacement: bool) -> ActorHandle:
-        return _InProcess(role)
+    def spawn(self, role: Role, replacement: bool) -> HostHandle[Any]:
+        return SerialHandle(role)
 
-    def wants(self, role: str) -> str:
+    def wants(self, role: Role) -> str:
         return "its turn"
-
-    def publish(self, value: Any) -> Reply:
-        return Answered(value)
-
-    def forward(self, published: Reply) -> Any:
-        return published.result()
 
     def close(self) -> None:
         pass
 
 
 class OnRay:
-    """On the session that this process has, else on the cluster that the config names, else on an embedded Ray."""
+    """Actors on this process's Ray session, else on the cluster that the config names, else on a private Ray."""
 
     remote = True
-    slice_seconds = SLICE_SECONDS
 
     def __init__(self, needs: Needs, python: str | None = None) -> None:
-        self._needs, self._python, config = needs, python, needs.setup.config
-        address, self._embedded = config.runtime.address, None
+        self._needs, config = needs, needs.setup.config
+        address, self._private = config.runtime.address, None
         self._borrowed = session() is not None
         self._code = config.run.code
         if address and not self._borrowed:
@@ -118,7 +88,7 @@ class OnRay:
             if shipped:  # another node may have other code at the same path
                 self._code = None
         elif not self._borrowed:
-            self._embedded = LocalCluster(needs.cpus, OBJECT_STORE_BYTES + config.workers.count * 20_000_000)
+            self._private = LocalCluster(needs.cpus, OBJECT_STORE_BYTES + config.workers.count * 20_000_000, python)
         import ray
 
         nodes = nodes_of(ray.nodes())
@@ -138,33 +108,24 @@ class OnRay:
             self.close()
             raise
 
-    def spawn(self, role: str, replacement: bool) -> ActorHandle:
+    def spawn(self, role: Role, replacement: bool) -> HostHandle[Any]:
         from distreplay.runtime.ray.actor_handles import spawn
 
         demand = self._demands[role]
-        if replacement and role != "worker" and self.on_cluster:
+        if replacement and role is not Role.WORKER and self.on_cluster:
             # By now the workers may hold every CPU. And Ray hands an actor that asks for nothing to a random node,
             # though that be the lost one.
             demand = replace(demand, resources={"memory": TOKEN_BYTES, **demand.resources, "CPU": 0})
         options = demand.options()
         if self.nodes.away:
             options["label_selector"].setdefault("ray.io/node-id", f"!in({','.join(sorted(self.nodes.away))})")
-        return spawn(role, self._needs.threads(role), self._code, self._python, **options)
+        return spawn(role, self._needs.threads(role), self._code, **options)
 
-    def wants(self, role: str) -> str:
+    def wants(self, role: Role) -> str:
         return str(self._demands[role]) if self.on_cluster else "a process"
 
-    def publish(self, value: Any) -> Reply:
-        """Each node fetches it once, however many of its actors read it, and it outlives the learner's node."""
-        from distreplay.runtime.ray.actor_handles import put
-
-        return put(value)
-
-    def forward(self, published: Reply) -> Any:
-        return published.ref  # type: ignore[attr-defined]
-
     def close(self) -> None:
-        if self._embedded:
-            self._embedded.close()
+        if self._private:
+            self._private.close()
         elif not self._borrowed:
             sys.modules["ray"].shutdown()

@@ -1,57 +1,85 @@
-"""What every actor is: a process that is told to create one object, and then passes calls on to it."""
+"""What every actor is: a host that creates one object when it is told to, and then passes calls on to it."""
 
 from __future__ import annotations
 
-import importlib
 import os
-import signal
+import pkgutil
 import socket
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Concatenate, Generic, Protocol, TypeVar
 
-from distreplay.imports import look_in
+from distreplay.errors import explained
+from distreplay.rpc import ActorHandle, Answered, P, Reply, T, Target
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 
-# By name, so that the driver, which refers to them, need not import torch.
-CLASSES = {
-    "shard": "distreplay.replay.storage.shard:Shard",
-    "worker": "distreplay.loops.rollout:RolloutWorker",
-    "labeller": "distreplay.loops.labelling:PoolLabeller",
-    "learner": "distreplay.loops.learn:Learner",
-    "evaluator": "distreplay.loops.evaluate:Evaluator",
-}
+Place = dict[str, Any]  # `host` and `pid`, and on Ray `node` and `ip`
+Hosted = TypeVar("Hosted")
+
+
+class HostHandle(ActorHandle[Hosted], Protocol[Hosted]):
+    """The handle that an actor's owner has. The serial runtime and Ray each implement it."""
+
+    def locate(self, preload: str | None = None) -> Reply[Place]: ...
+
+    def create(self, build: Callable[P, Hosted], /, *args: P.args, **kwargs: P.kwargs) -> Reply[None]: ...
+
+    def share(self, method: Callable[[Hosted], tuple[T, T]]) -> Reply[tuple[Reply[T], Reply[T]]]:
+        """Call a method whose two results are for other actors to read. The caller gets only references to them."""
+
+    def close(self) -> None:
+        """End the actor."""
 
 
 class Host:
-    def __init__(self, role: str, own_process: bool = True, code: Path | None = None) -> None:
-        self._role, self._own_process = role, own_process
-        if own_process:
-            look_in(code)
+    """Any error leaves it as an `InputError` or a `RunError`, which can cross processes whatever the user raised."""
+
+    def __init__(self, role: str) -> None:
+        self._who = f"The {role}"
         self.target: Any = None
-        if own_process and signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
-            # An embedded Ray's processes inherit these blocked. An env's subprocess must not inherit that.
-            for number in STOP_SIGNALS:
-                signal.signal(number, lambda *_: None)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
-    def call(self, method: str, *args: Any) -> Any:
-        return getattr(self if method in ("locate", "create") else self.target, method)(*args)
+    def locate(self, preload: str | None = None) -> Place:
+        """Say where this is. `preload` is a name to import, so that all actors import their code at the same time."""
+        if preload:
+            self._run(pkgutil.resolve_name, preload)
+        return {"host": socket.gethostname(), "pid": os.getpid()}
 
-    def locate(self) -> dict[str, Any]:
-        """Also imports the role's code, so that all actors do that at the same time."""
-        self._class()
-        place = {"host": socket.gethostname(), "pid": os.getpid()}
-        if not self._own_process:
-            return place
-        import ray
+    def create(self, build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        self.target = self._run(build, *args, **kwargs)
 
-        return {**place, "node": ray.get_runtime_context().get_node_id(), "ip": ray.util.get_node_ip_address()}
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(getattr(self.target, method), *args, **kwargs)
 
-    def create(self, *args: Any) -> None:
-        self.target = self._class()(*args)
+    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if (clear := explained(error, self._who)) is error:
+                raise
+            raise clear from error
 
-    def _class(self) -> Any:
-        module, _, name = CLASSES[self._role].partition(":")
-        return getattr(importlib.import_module(module), name)
+
+class SerialHandle(Generic[Target]):
+    """An actor in this process. Each call runs at once, so it also raises at once."""
+
+    remote = False
+
+    def __init__(self, role: str) -> None:
+        self._host = Host(role)
+
+    def locate(self, preload: str | None = None) -> Reply[Place]:
+        return Answered(self._host.locate(preload))
+
+    def create(self, build: Callable[P, Target], /, *args: P.args, **kwargs: P.kwargs) -> Reply[None]:
+        self._host.create(build, *args, **kwargs)
+        return Answered(None)
+
+    def call(self, method: Callable[Concatenate[Target, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Reply[T]:
+        return Answered(self._host.call(method.__name__, *args, **kwargs))
+
+    def share(self, method: Callable[[Target], tuple[T, T]]) -> Reply[tuple[Reply[T], Reply[T]]]:
+        first, second = self._host.call(method.__name__)
+        return Answered((Answered(first), Answered(second)))
+
+    def close(self) -> None:
+        self._host.target = None

@@ -32,7 +32,7 @@ from distreplay.runtime.backends import Backend, opener
 from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.checks.preflight import Setup, prepare
 from distreplay.runtime.demos import check_demos, lacks_demos
-from distreplay.runtime.driver.actor_pool import Crew
+from distreplay.runtime.driver.actor_pool import ActorPool
 from distreplay.runtime.driver.checkpointer import Checkpointer
 from distreplay.runtime.driver.coordinator import Coordinator
 from distreplay.runtime.driver.counters import Counters
@@ -203,16 +203,13 @@ def _run(
     events = Events(folder.path, counters.progress(config.offline) if last else None)
     if backend.lack:
         progress.say(f"{backend.lack} It waits for what is missing, and trains with the workers that there are.")
-    crew = Crew(needs, backend, counters, folder.actors)
-    wake = (lambda: crew.wake.put(None)) if backend.remote else None
-    keeper = Checkpointer(setup, checkpoints, folder.upload, last, counters.lives, wake)
+    pool = ActorPool(needs, backend, counters, folder.actors)
+    checkpointer = Checkpointer(setup, pool, counters, folder, checkpoints, last)
     status = "failed"
     try:
-        scoring = EvalQueue(setup, folder, counters, backend)
-        monitor = Reporter(config, counters, events, progress, start.callbacks)
-        done = Coordinator(
-            needs, crew, keeper, scoring, monitor, counters, start.began, lambda: signals.received is not None
-        ).run()
+        reporter = Reporter(config, counters, events, progress, start.callbacks, start.began)
+        evals = EvalQueue(setup, folder, counters, reporter.scored)
+        done = Coordinator(needs, pool, checkpointer, evals, reporter, counters, lambda: bool(signals.received)).run()
         solved = counters.reached(config.run.stop_metric, config.run.stop_at)
         status = "solved" if solved else "finished" if done else "stopped"
     except KeyboardInterrupt:
@@ -220,11 +217,11 @@ def _run(
         raise
     finally:
         progress.close()
-        crew.close()
-        keeper.close()
+        pool.close()
+        checkpointer.disk.close()
         events.flush()
         with contextlib.suppress(OSError) if status == "failed" else contextlib.nullcontext():
-            summary = write_summary(folder, config, counters, keeper.last, status)
+            summary = write_summary(folder, config, counters, checkpointer.restorer.last, status)
         record_status(RunStatus(status))
     start.end(folder, summary)
     counts = f"{counters.env_steps:,} steps and {counters.updates:,} updates in {duration(counters.seconds)}"

@@ -16,6 +16,7 @@ from distreplay.replay.storage.relabel import Relabeller
 from distreplay.replay.storage.shard import Shard, ShardPlan
 from distreplay.replay.storage.store import as_words
 from distreplay.rpc import ActorHandle, Reply
+from distreplay.runtime.host import HostHandle
 from distreplay.runtime.ray.joining import session
 from distreplay.runtime.ray.local_cluster import LocalCluster
 
@@ -23,11 +24,8 @@ from distreplay.runtime.ray.local_cluster import LocalCluster
 class _Closed:
     remote = True
 
-    def call(self, method: str, *args: Any) -> Reply:
+    def call(self, *_: Any, **__: Any) -> Reply[Any]:
         raise InputError("This ShardedReplay has been closed.")
-
-    def close(self) -> None:
-        pass
 
 
 class ShardedReplay(ReplayBuffer):
@@ -39,7 +37,7 @@ class ShardedReplay(ReplayBuffer):
     _private_ray: ClassVar[LocalCluster | None] = None
     _owners: ClassVar[int] = 0  # open buffers that were made in this process
 
-    _actors: Sequence[ActorHandle] = ()
+    _actors: Sequence[HostHandle[Shard]] = ()
     _owns = False
     _reward_checked = False
 
@@ -86,7 +84,7 @@ class ShardedReplay(ReplayBuffer):
     def _shards_to_load(cls, saved: SavedReplay) -> int:
         return saved.shards
 
-    def _start(self, plan: BufferPlan, shards: list[ShardPlan]) -> list[ActorHandle]:
+    def _start(self, plan: BufferPlan, shards: list[ShardPlan]) -> list[ActorHandle[Shard]]:
         running = session()
         if not running or len(running.nodes()) == 1:
             plan.check_memory()
@@ -101,7 +99,7 @@ class ShardedReplay(ReplayBuffer):
         try:
             self._actors = [spawn("shard", num_cpus=0) for _ in shards]
             try:
-                replies = [actor.call("create", shard) for actor, shard in zip(self._actors, shards, strict=True)]
+                replies = [actor.create(Shard, shard) for actor, shard in zip(self._actors, shards, strict=True)]
             except TypeError as error:
                 raise InputError(f"Hindsight's functions cannot be sent to the shards: {error}") from None
             for reply in replies:

@@ -9,12 +9,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from distreplay.runtime.host import STOP_SIGNALS
-
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 DONE, STOPPED_EARLY, CTRL_C = 0, 75, 130  # exit statuses
 # How a run's first and last lines start. Of a job that was stopped, they are all that tells whether it saved.
 BEGAN = "Run folder: "
 ENDINGS = {"solved": "Reached run.stop_at after", "finished": "Finished after", "stopped": "Stopped after"}
+
+
+def ignore_held_signals() -> None:
+    """A private Ray's actors inherit the stop signals blocked. Ignore them instead, which no subprocess inherits."""
+    if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 class StopSignals:
@@ -27,7 +34,9 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+            nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN  # then the run is meant to outlive its terminal
+            heard = [number for number in STOP_SIGNALS if not (nohup and number is signal.SIGHUP)]
+            self._before = {number: signal.signal(number, self._note) for number in heard}
         return self
 
     def __exit__(self, *_: object) -> None:

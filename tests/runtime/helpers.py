@@ -9,6 +9,7 @@ import time
 import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import distreplay
 from distreplay.checkpoint.store import Checkpoints
 from distreplay.config.schema import load_config
 from distreplay.runtime import launch
@@ -27,6 +28,15 @@ def settings(folder, overrides=""):
 def train(folder, overrides="", preset="pendulum_sac", **options):
     """A small serial run in this process."""
     return launch.train(load_config(preset, settings(folder, f"runtime.mode=serial {overrides}")), **options)
+
+
+def on_ray(folder, overrides="", preset="pendulum_sac", callbacks=()):
+    """A small run driven from this process, on the `ray_session` fixture. Returns its summary."""
+    return distreplay.train(preset, *settings(folder, overrides), callbacks=callbacks)
+
+
+def pids(folder):
+    return {name: place["pid"] for name, place in json.loads((folder / "actors.json").read_text()).items()}
 
 
 def command(*args, **options):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -36,7 +37,9 @@ open(os.environ["WATCH_LOG"], "a").close()
 """
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 75), (signal.SIGUSR1, 75)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 75), (signal.SIGUSR1, 75), (signal.SIGHUP, 75)]
+)
 def test_a_signal_to_the_whole_group_saves_and_leaves_nothing_behind(number, status, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WATCHER)
     scratch = tmp_path / ("long" * 30)
@@ -49,10 +52,13 @@ def test_a_signal_to_the_whole_group_saves_and_leaves_nothing_behind(number, sta
         family = process.children(recursive=True)
         sockets = [c for child in family if child.status() != "zombie" for c in child.net_connections("inet")]
         assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        words = (word for child in family if child.status() != "zombie" for word in child.cmdline())
+        folders = {found for word in words for found in re.findall(r"/tmp/distreplay-\w+", word)}
         os.killpg(process.pid, number)
         output = process.communicate(timeout=60)[0]
     assert process.returncode == status and "Traceback" not in output, output
     wait_for(lambda: gone(family), 5)
+    assert folders and not any(map(os.path.exists, folders))
     assert not (tmp_path / "watch.log").read_text()
     done = summary(run)
     assert (
@@ -86,27 +92,6 @@ def test_a_scripts_own_env_runs_on_ray_and_long_episodes_keep_the_ratio(tmp_path
     done = summary(tmp_path / "run")
     assert (done["env_steps"], done["replay_size"], done["updates"]) == (2000, 2000, 487)
     assert [row["env_steps"] for row in scores(tmp_path / "run")] == ["500", "1000", "1500", "2000"]
-
-
-def test_a_hung_env_gets_a_new_worker(tmp_path):
-    options = f"{ODD} env.kwargs.fault=hang env.kwargs.once={tmp_path / 'hung'} workers.hang_seconds=12"
-    result = command("train", "pendulum_sac", *settings(tmp_path, options))
-    assert result.returncode == 0 and "Worker 0 was lost" in result.stderr and "hung" in result.stderr
-    assert summary(tmp_path)["restarts_by_role"] == {"worker": 1} and summary(tmp_path)["env_steps"] == 300
-
-
-@pytest.mark.parametrize(("fault", "message"), [("die", "Worker 0 died 2 times"), ("raise", "the gripper fell off")])
-def test_a_worker_that_keeps_dying_or_raises_ends_the_run(fault, message, tmp_path):
-    result = command("train", "pendulum_sac", *settings(tmp_path, f"{ODD} env.kwargs.fault={fault} run.max_restarts=1"))
-    assert result.returncode == 1 and message in result.stderr
-
-
-def test_the_time_limit_stops_a_run_that_can_be_resumed(tmp_path):
-    result = command(
-        "train", "pendulum_sac", *settings(tmp_path, "runtime.mode=serial run.env_steps=1e7 run.max_seconds=15")
-    )
-    assert result.returncode == 75 and "distreplay resume" in result.stdout
-    assert summary(tmp_path)["status"] == "stopped" and newest(tmp_path)
 
 
 def test_an_existing_cluster_is_used_if_it_is_large_enough(tmp_path):

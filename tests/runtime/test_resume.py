@@ -44,7 +44,7 @@ def test_the_state_after_a_resume_equals_the_state_saved(run, monkeypatch):
     """The resumed run is stopped as soon as its learner is up, and saves what it holds."""
     before = newest(run)
     state, held = before.learner(), content(ReplayBuffer.load(before.folder))
-    stop_when(monkeypatch, lambda self: self._crew.learner.ready)
+    stop_when(monkeypatch, lambda self: self._pool.learner.running)
     assert launch.resume(run, ["run.env_steps=900"]) == 75
     after = newest(run)
     assert after.folder != before.folder and content(ReplayBuffer.load(after.folder)) == held
@@ -200,11 +200,9 @@ def test_eval_repeats_the_runs_own_scores_and_films(tmp_path):
 @pytest.mark.parametrize("earlier", [False, True])
 def test_a_shard_that_is_away_is_saved_as_it_would_come_back(earlier, tmp_path, monkeypatch):
     train(tmp_path / "run", "replay.shards=2 workers.piece_steps=10")
-    sizes, save = [store["size"] for store in newest(tmp_path / "run").replay.stores], Checkpointer.save
+    sizes, answers = [store["size"] for store in newest(tmp_path / "run").replay.stores], Checkpointer._answers
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Checkpointer, "save", lambda self, state, counters, handles: save(self, state, counters, [handles[0], None])
-        )
+        patch.setattr(Checkpointer, "_answers", staticmethod(lambda actor: actor.name != "shard 1" and answers(actor)))
         if earlier:
             launch.resume(run := tmp_path / "run", ["run.env_steps=400", "checkpoint.keep=1"])
         else:

@@ -1,9 +1,12 @@
 """Whole runs in one process."""
 
+import signal
+import time
+
 import numpy as np
 import pytest
 
-from distreplay import ReplayBuffer, load_policy
+from distreplay import Agent, ReplayBuffer, load_policy
 from distreplay.config.presets import presets
 from distreplay.config.schema import load_config
 from distreplay.datasets import read_dataset
@@ -171,3 +174,43 @@ def test_an_env_fault_stops_the_run_and_keeps_what_was_sound(fault, message, tmp
     episodes = list(read_dataset(tmp_path))
     assert sum(map(len, episodes)) >= 200 and all(np.isfinite(episode.obs).all() for episode in episodes)
     assert summary(tmp_path)["status"] == "failed"
+    assert summary(tmp_path)["env_steps"] == summary(tmp_path)["replay_size"]  # the episodes under way too
+
+
+def test_any_error_in_the_learner_is_shown_after_a_save(tmp_path):
+    with pytest.raises(RunError, match=r"(?s)The learner failed.*own_parts.py.*KeyError: 'late'") as caught:
+        train(tmp_path, "agent.augment=[{name: tests.own_parts:fails_late}]")
+    assert isinstance(caught.value.__cause__, KeyError)
+    assert summary(tmp_path)["replay_size"] == summary(tmp_path)["env_steps"] > 100
+    assert newest(tmp_path).learner().updates >= 10
+
+
+def test_the_time_limit_stops_a_run_that_can_be_resumed(tmp_path, capsys):
+    def slow(event):
+        time.sleep(3 * (event["event"] == "eval"))
+
+    assert train(tmp_path, "run.env_steps=1e7 run.max_seconds=3", callbacks=[slow]) == 75
+    assert "distreplay resume" in capsys.readouterr().out
+    assert summary(tmp_path)["status"] == "stopped" and newest(tmp_path)
+
+
+def test_a_run_under_nohup_outlives_its_terminal(tmp_path):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert train(tmp_path, callbacks=[lambda event: signal.raise_signal(signal.SIGHUP)]) == 0
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.parametrize("priorities", [False, True])
+def test_a_worker_reads_the_critics_only_for_first_priorities(priorities, tmp_path, monkeypatch):
+    loaded, load = [], Agent.load_weights
+
+    def noting(self, weights, **options):
+        loaded.extend([any(name.startswith("critic.") for name in weights)] if options else [])
+        load(self, weights, **options)
+
+    monkeypatch.setattr(Agent, "load_weights", noting)
+    train(tmp_path, "replay.priority.alpha=0.6" if priorities else "")
+    assert len(loaded) > 1 and set(loaded) == {priorities}
+    assert any(name.startswith("critic.") for name in load_policy(tmp_path).weights.arrays)

@@ -1,4 +1,4 @@
-"""A run's actors: the calls that each has outstanding, and their replacement when they die or hang."""
+"""A run's actors with their handles and unanswered calls. It brings their answers and losses to the driver's loop."""
 
 from __future__ import annotations
 
@@ -7,210 +7,156 @@ import json
 import logging
 import queue
 import time
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, Generic
 
-from distreplay.errors import ActorLost, NodeLost, RunError
-from distreplay.rpc import ActorHandle, Reply
+from distreplay.errors import ActorLost, NodeLost
+from distreplay.replay.storage.shard import Shard
+from distreplay.rpc import Answered, P, Reply, T
 from distreplay.runtime.backends import Backend
 from distreplay.runtime.checks.needs import Needs
+from distreplay.runtime.driver.actor_state import Actor, ActorState
 from distreplay.runtime.driver.counters import Counters
-
-STEADY_SECONDS = 300.0  # an actor that lived this long did not die "again"
-START_SECONDS = 30.0  # more than the hang limit, for building envs and networks
-SWEEP_SECONDS = 1.0
+from distreplay.runtime.driver.supervisor import Supervisor
+from distreplay.runtime.host import Hosted, HostHandle, Place
+from distreplay.runtime.roles import EvaluatorRole, LearnerRole, Role, WorkerRole
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
-    method: str
-    reply: Reply | None
-    amount: int = 0  # the steps or updates that it was granted
-    error: Exception | None = None  # of a call that ran in this process
-
-    def result(self) -> Any:
-        if self.reply is None:
-            assert self.error
-            raise self.error
-        return self.reply.result()
+    reply: Reply[Any]
+    on_answer: Callable[[Any], None] | None
 
 
-@dataclass
-class Life:
-    """What the driver knows of one actor. Its replacement starts afresh."""
-
-    created: bool = False
-    linked: bool = False  # it has been given the shards' links, and must hear of new ones
-    joined: bool = False  # a learner, to the others
-    greeted: bool = False  # a learner has been asked for its device and first weights
-    published: bool = False  # and has given them
-    saving: bool = False  # a learner has been asked for its state
-    given: Any = None  # the last weights that a worker got, or the evaluator's entry
-    unsent: int = 0  # steps that a worker has taken and not pushed
-    unlabelled: bool = False  # it is waiting for learned rewards
-    drained: bool = False  # it has pushed its last
+def _raise(error: Exception) -> None:
+    raise error
 
 
-class Member:
-    """One place in the run, which successive actors fill."""
+class ManagedActor(Actor, Generic[Hosted]):
+    handle: HostHandle[Hosted]
 
-    def __init__(self, role: str, index: int | None, crew: Crew) -> None:
-        self.role, self.index = role, index or 0
-        self.name = role if index is None else f"{role} {index}"
-        self._crew = crew
+    def __init__(self, role: Role, index: int, alone: bool, pool: ActorPool) -> None:
+        super().__init__(role, index, alone)
+        self._pool = pool
+        self.place: Place = {}
         self.calls: deque[Call] = deque()
-        self.deaths: list[str] = []  # the node of each that came in quick succession
-        self.replaced = self.retired = self.asked_for = False
-        self._forget()
 
-    def start(self) -> None:
-        self._forget()
-        self.handle: ActorHandle = self._crew.backend.spawn(self.role, self.replaced)
-        self.asked_for = True
-        self.send("locate")
+    def send(
+        self,
+        on_answer: Callable[[T], None] | None,
+        method: Callable[Concatenate[Hosted, P], T],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Call:
+        """Call a method. `on_answer` runs in the driver's loop, unless the actor is dropped first."""
+        return self.expect(on_answer, lambda: self.handle.call(method, *args, **kwargs))
 
-    @property
-    def node(self) -> str:
-        return self.place.get("node", "") if self.place else ""
-
-    def send(self, method: str, *args: Any, amount: int = 0) -> None:
-        if not self.calls:
-            self.heard = time.monotonic()
-        self._crew.granted[self.role] += amount
+    def expect(self, on_answer: Callable[[T], None] | None, request: Callable[[], Reply[T]]) -> Call:
+        """As `send`, for any request that is made through the handle."""
+        self._pool.supervisor.asked(self, time.monotonic())
         try:
-            reply = self.handle.call(method, *args)
-        except Exception as error:
-            self.calls.append(Call(method, None, amount, error))
-            self._crew.wake.put(self)
-            return
-        self.calls.append(Call(method, reply, amount))
-        reply.then(lambda: self._crew.wake.put(self))
+            call = Call(request(), on_answer)
+        except Exception as error:  # in one process a call raises at once, but its error is handled in its turn
+            call = Call(Answered(error), _raise)
+        self.calls.append(call)
+        call.reply.then(lambda: self._pool.wake.put(self))
+        return call
 
-    def answered(self) -> Iterator[Call]:
+    def receive(self) -> None:
+        """Handle the answers that have come, in order. Raises what a call raised, or `ActorLost`."""
         for _ in range(len(self.calls)):
-            if not self.calls or (self.calls[0].reply is not None and not self.calls[0].reply.wait(0)):
+            if not self.calls or not self.calls[0].reply.wait(0):
                 return
-            self.heard = time.monotonic()
-            self._crew.granted[self.role] -= self.calls[0].amount
-            yield self.calls.popleft()
-
-    def outstanding(self, method: str) -> list[Call]:
-        return [call for call in self.calls if call.method == method]
-
-    def retire(self) -> None:
-        self.retired, self.ready = True, False
-        self._drop_calls()
-
-    def _forget(self) -> None:
-        self._drop_calls()
-        self.place: dict[str, Any] | None = None
-        self.ready = False
-        self.life = Life()
-        self.born = self.heard = time.monotonic()
-
-    def _drop_calls(self) -> None:
-        self._crew.granted[self.role] -= sum(call.amount for call in self.calls)
-        self.calls.clear()
+            call = self.calls.popleft()
+            self._pool.supervisor.answered(self, time.monotonic())
+            try:
+                answer = call.reply.result()
+                if call.on_answer:
+                    call.on_answer(answer)
+            except Exception:
+                self._pool.wake.put(self)  # for the answers behind this one
+                raise
 
 
-class Crew:
-    """Nothing here looks at every member more than once a second, so that the cost of an answer stays the same."""
-
+class ActorPool:
     def __init__(self, needs: Needs, backend: Backend, counters: Counters, roster: Path) -> None:
-        self.backend, self._counters, self._roster = backend, counters, roster
-        self._config, self._counts = needs.setup.config, needs.counts
-        self.wake: queue.SimpleQueue[Member | None] = queue.SimpleQueue()
-        self.granted: Counter[str] = Counter()  # by role: the amounts of the calls that are outstanding
-        self.members: list[Member] = []
-        self.learners, self.shards, self.labellers = map(self._hire, ("learner", "shard", "labeller"))
-        self.learner, (self.evaluator,) = self.learners[0], self._hire("evaluator")
-        others, self.workers = self.members[len(self.learners) :], self._hire("worker")
-        # On a cluster each turn waits until those before have places, or it could take the only ones that suit them.
-        self._turns = deque([self.learners, others] if needs.needs_gpu else [[*self.learners, *others]])
-        self._turns.append(self.workers)
-        self._take_turns()
-        self._swept, self._avoided = time.monotonic(), backend.nodes.away
-        self._written: dict[str, Any] = {}
+        self.backend, self._config, self._counters, self._roster = backend, needs.setup.config, counters, roster
+        self.wake: queue.SimpleQueue[ManagedActor | None] = queue.SimpleQueue()
 
-    def listen(self, seconds: float) -> list[Member]:
-        """Wait until an answer comes. Returns the members that have any."""
-        start, found = time.monotonic(), []
+        def positions(role: Role) -> list[ManagedActor]:
+            alone = needs.counts[role] == 1 and role in (Role.LEARNER, Role.EVALUATOR)
+            return [ManagedActor(role, index, alone, self) for index in range(needs.counts[role])]
+
+        self.learners: list[ManagedActor[LearnerRole]] = positions(Role.LEARNER)
+        self.shards: list[ManagedActor[Shard]] = positions(Role.SHARD)
+        self.labellers: list[ManagedActor] = positions(Role.LABELLER)
+        self.evaluators: list[ManagedActor[EvaluatorRole]] = positions(Role.EVALUATOR)
+        self.workers: list[ManagedActor[WorkerRole]] = positions(Role.WORKER)
+        self.actors: list[ManagedActor] = [*self.learners, *self.shards, *self.labellers, *self.evaluators]
+        self.actors += self.workers
+        self.learner = self.learners[0]
+        self.supervisor = Supervisor(self._config, self.actors, backend.on_cluster)
+        self.stats: list[dict[str, Any] | None] = [None] * len(self.shards)  # the latest from each shard
+        self._avoided, self._written = backend.nodes.away, dict[str, Place]()
+
+    def listen(self, seconds: float) -> list[ManagedActor]:
+        """Wait until an answer comes, and return the actors that have any."""
+        found = []
         with contextlib.suppress(queue.Empty):
             found.append(self.wake.get(timeout=seconds if self.backend.remote else 0))
             while True:
                 found.append(self.wake.get_nowait())
-        if (overslept := time.monotonic() - start - seconds) > 1:  # the machine was suspended, not the actors
-            for member in self.members:
-                member.heard += overslept
-        return [member for member in dict.fromkeys(found) if member]
+        return [actor for actor in dict.fromkeys(found) if actor]
 
-    def sweep(self) -> Iterator[tuple[Member, ActorLost]]:
-        """The rounds that are made once a second. Yields the members that have hung or cannot be reached."""
-        now, nodes = time.monotonic(), self.backend.nodes
-        if now - self._swept < SWEEP_SECONDS:
-            return
-        self._swept = now
-        self._take_turns()
-        self.write_roster()
-        if not self.backend.remote:
-            return
+    def poll(self) -> None:
+        """Call the idle actors that others depend on, so that their death or silence shows."""
+        for actor in (*self.shards, *self.labellers, *self.learners):
+            if actor.role is Role.SHARD and actor.running and not actor.calls:
+                actor.send(partial(self.stats.__setitem__, actor.index), Shard.stats)
+            elif actor.callable and not actor.calls and time.monotonic() - actor.heard > 1:
+                actor.expect(None, actor.handle.locate)
+
+    def unreachable(self, now: float, stuck: dict[int, float]) -> Iterator[tuple[ManagedActor, ActorLost]]:
+        """Yield the actors that have hung, whose node is lost, or that are among the scheduler's `stuck` workers."""
+        nodes, seconds = self.backend.nodes, self._config.runtime.node_seconds
         nodes.look_again()
-        silent = {m: now - m.heard for m in self.members if m.place and m.calls}
-        lost = nodes.lost({m.node for m, seconds in silent.items() if seconds > self._config.runtime.node_seconds})
-        for member in self.members:
-            if member.retired or not member.place:
+        lost = nodes.lost({actor.node for actor in self.actors if actor.node and actor.silence(now) > seconds})
+        hung = dict(self.supervisor.hung(now))
+        for actor in self.actors:
+            if actor.node is None or actor.state is ActorState.FAILED:
                 continue
-            if member.node in lost or member.node in nodes.away:
-                yield member, NodeLost(f"Its node, {member.place['ip']}, is dead or cannot be reached.")
-            elif silent.get(member, 0) > (limit := self._patience(member)):
+            if actor.node in lost or actor.node in nodes.away:
+                yield actor, NodeLost(f"Its node, {actor.place['ip']}, is dead or cannot be reached.")
+            elif actor in hung:
                 advice = "If it is only slow, raise workers.hang_seconds."
-                yield member, ActorLost(f"It hung: no answer for {limit:g} s. {advice}")
+                yield actor, ActorLost(f"It hung: no answer for {hung[actor]:g} s. {advice}")
+            elif actor.role is Role.WORKER and actor.index in stuck:
+                yield actor, ActorLost(f"It hung for {stuck[actor.index]:.0f} s, holding the last steps of the budget.")
         if self._avoided != nodes.away:  # those that wait for a place may have been sent there, or be barred from it
             self._avoided = nodes.away
-            self.restart([member for member in self.members if not member.place and member.calls])
+            self.supervisor.respawn([actor for actor in self.actors if actor.state is ActorState.PLACING], now)
 
-    def require_placed(self, members: list[Member]) -> None:
-        for member in members:
-            if not member.place and time.monotonic() - member.born > self._config.workers.hang_seconds + START_SECONDS:
-                raise RunError(f"The last checkpoint was not saved: Ray found no place for a new {member.name}.")
-
-    def went_with_node(self, members: list[Member], error: ActorLost) -> bool:
-        nodes = self.backend.nodes
-        if isinstance(error, NodeLost) or nodes.lost({member.node for member in members if member.node}):
-            return True
-        return any(not member.place and nodes.any_died_since(member.born) for member in members)  # on its way there
-
-    def count_death(self, member: Member, error: ActorLost, with_node: bool) -> None:
-        """Raises when the member has died too often. Deaths that a lost node explains do not count."""
-        limit = self._config.run.max_restarts
-        if time.monotonic() - member.born > STEADY_SECONDS + self._config.workers.hang_seconds:
-            member.deaths = []
-        if not with_node:  # a node that is shutting down ends its actors first, so earlier deaths are judged again
-            lost = self.backend.nodes.lost(set(filter(None, member.deaths)))
-            member.deaths = [node for node in member.deaths if node not in lost] + [member.node]
-        if len(member.deaths) > limit:
-            raise RunError(
-                f"{member.name.capitalize()} died {len(member.deaths)} times in a row, and run.max_restarts is "
-                f"{limit}. The last time: {error}"
-            )
-        log.warning("%s was lost, and is being restarted. %s", member.name.capitalize(), error)
-        self._counters.restarts[member.role] = self._counters.restarts.get(member.role, 0) + 1
-
-    def restart(self, members: list[Member]) -> None:
-        for member in members:
-            self._counters.lose_unsent(member.life.unsent)
-            member.handle.close()
-            member.replaced |= member.place is not None
-            member.start()
+    def replace(self, actor: ManagedActor, error: ActorLost) -> None:
+        """Tell the supervisor of a loss, and whether a lost node explains it."""
+        nodes, fallen = self.backend.nodes, self.supervisor.falls_with(actor)
+        here = {other.node for other in fallen if other.node}
+        lost = nodes.lost(here | {node for node in actor.deaths if node})
+        on_its_way = any(other.node is None and nodes.any_died_since(other.born) for other in fallen)
+        with_node = isinstance(error, NodeLost) or bool(here & lost) or on_its_way
+        self.supervisor.lost(actor, time.monotonic(), str(error), with_node, lost)
+        log.warning("%s was lost, and is being restarted. %s", actor.name.capitalize(), error)
+        self._counters.restarts[actor.role.value] = self._counters.restarts.get(actor.role, 0) + 1
 
     def write_roster(self) -> None:
-        """Where each actor runs, for `top` and profilers."""
-        if (places := {m.name: m.place for m in self.members if m.place}) != self._written:
+        """Write where each actor runs, for `top` and profilers."""
+        if (places := {actor.name: actor.place for actor in self.actors if actor.place}) != self._written:
             with contextlib.suppress(OSError):
                 scratch = self._roster.with_suffix(".part")
                 scratch.write_text(json.dumps(places, indent=1))
@@ -219,30 +165,16 @@ class Crew:
 
     def close(self) -> None:
         """Give envs a moment to close, then end every actor."""
-        idle = [m for m in (*self.workers, self.evaluator) if self.backend.remote and m.ready and not m.calls]
         deadline = time.monotonic() + 2
-        for reply in [member.handle.call("close") for member in idle]:
-            reply.wait(max(deadline - time.monotonic(), 0))
-        for member in self.members:
-            with contextlib.suppress(Exception):  # an env that fails to close must not hide how the run ended
-                if member.asked_for:
-                    member.handle.close()
+        calls = [worker.send(None, WorkerRole.close) for worker in self.workers if self._can_close(worker)]
+        calls += [other.send(None, EvaluatorRole.close) for other in self.evaluators if self._can_close(other)]
+        for call in calls:
+            call.reply.wait(max(deadline - time.monotonic(), 0))
+        for actor in self.actors:
+            if hasattr(actor, "handle"):
+                actor.handle.close()
         self._roster.unlink(missing_ok=True)
 
-    def _take_turns(self) -> None:
-        while self._turns and not (self.backend.on_cluster and any(m.asked_for and not m.place for m in self.members)):
-            for member in self._turns.popleft():
-                member.start()
-
-    def _hire(self, role: str) -> list[Member]:
-        count = self._counts[role]
-        alone = count == 1 and role in ("learner", "evaluator")
-        hired = [Member(role, None if alone else index, self) for index in range(count)]
-        self.members += hired
-        return hired
-
-    def _patience(self, member: Member) -> float:
-        """Shards run the env's goal functions, so they can hang too. The learner waits for them, so it has longest."""
-        usual = self._config.workers.hang_seconds
-        slow = usual + START_SECONDS
-        return {"shard": slow, "learner": 3 * slow}.get(member.role, usual if member.ready else slow)
+    @staticmethod
+    def _can_close(actor: ManagedActor) -> bool:
+        return actor.state in (ActorState.READY, ActorState.FAILED) and actor.node is not None

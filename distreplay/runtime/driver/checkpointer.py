@@ -1,159 +1,156 @@
-"""The run's disk work: saving checkpoints, and filling shards. On Ray it has a thread, so training goes on."""
+"""Saves a run's checkpoints while it trains, with whatever answers."""
 
 from __future__ import annotations
 
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from enum import Enum, auto
+from typing import Any, Concatenate
 
+from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
-from distreplay.envs.build import EnvFunction
-from distreplay.errors import CorruptError, InputError
+from distreplay.errors import ActorLost
 from distreplay.loops.messages import LearnerState
-from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.client.shard_client import ShardClient
-from distreplay.replay.plan import new_incarnation
-from distreplay.replay.storage.shard import Shard, ShardPlan
-from distreplay.rpc import ActorHandle, LocalHandle
+from distreplay.replay.storage.shard import Shard
+from distreplay.rpc import ActorHandle, LocalHandle, P, Reply, T
 from distreplay.runtime.checks.preflight import Setup
-from distreplay.runtime.demos import add_demos, lacks_demos
+from distreplay.runtime.driver.actor_pool import ActorPool, Call, ManagedActor
+from distreplay.runtime.driver.actor_state import ActorState
 from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.driver.disk_thread import DiskThread
+from distreplay.runtime.driver.restore import Restorer
+from distreplay.runtime.roles import LearnerRole
+
+PATIENCE_SECONDS = 8.0  # that a save waits for a silent shard or learner
+RETRY_SECONDS = 1.0  # after a shard was lost during a save
 
 log = logging.getLogger(__name__)
 
 
+class SaveState(Enum):
+    IDLE = auto()
+    WANTED = auto()
+    ASKING_LEARNER = auto()
+    WRITING = auto()
+
+
 class Checkpointer:
-    """Jobs run one at a time, so no save removes a chunk that a restore is reading."""
+    """A shard or learner that is away or has long been silent is saved as it would come back."""
 
     def __init__(
         self,
         setup: Setup,
+        pool: ActorPool,
+        counters: Counters,
+        folder: RunFolder,
         checkpoints: Checkpoints,
-        upload: Callable[[], None],
         last: Checkpoint | None,
-        life: int,
-        wake: Callable[[], None] | None,
     ) -> None:
-        self._setup, self._checkpoints, self._upload, self._wake = setup, checkpoints, upload, wake
-        self._thread = ThreadPoolExecutor(1, "keeper") if wake else None
-        self.last = last
-        self.saved_at = time.monotonic()
-        plan = setup.replay
-        self._incarnations = {entry["incarnation"] for entry in last.replay.stores} if last else set()
-        self._plans = plan.shard_plans(setup.seed("shard", life), self._incarnations if last else None)
-        self._incarnations.add(self._plans[0].incarnation)
-        # Whether a lost shard can come back from `last`, or from nothing. If not, the run saves before it starts.
-        if last:
-            same = len(last.replay.stores) == plan.stores and not lacks_demos(setup.config, last)
-            self.covers_shards = same and last.replay.keeps_shards(plan.capacity, plan.shards)
-        else:
-            self.covers_shards = setup.config.demos is None
+        self._setup, self._pool, self._counters = setup, pool, counters
+        self._folder, self._checkpoints = folder, checkpoints
+        self.disk = DiskThread((lambda: pool.wake.put(None)) if pool.backend.remote else None)
+        self.restorer = Restorer(setup, checkpoints, last, counters.lives)
+        pool.supervisor.recoverable = self.restorer.covers_shards
+        self.learner: LearnerState | None = last.learner() if last else None  # what a new learner starts from
+        self.state = SaveState.IDLE
+        self.ending = False  # the last save has been asked for, so shards need no more reloading
+        self.error: Exception | None = None  # of the latest save
+        self.seconds: float | None = None  # that the latest good one took
+        self._question: Call | None = None
+        self._ended, self._not_before = time.monotonic(), 0.0
 
-    def shard_plan(self, shard: int, restarted: bool) -> ShardPlan:
-        plan = self._plans[shard]
-        if restarted:
-            plan = replace(plan, incarnation=new_incarnation(self._incarnations))
-            self._incarnations.add(plan.incarnation)
-        if plan.hindsight and plan.hindsight.shares.env:  # each shard draws goals of its own
-            goals = EnvFunction(self._setup.factory, "sample_goals", plan.seed % 2**32)
-            plan = replace(plan, hindsight=replace(plan.hindsight, sample_goals=goals))
-        return plan
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self._ended >= self._setup.config.checkpoint.every_seconds
 
-    def fill_all(self, handles: list[ActorHandle]) -> Future:
-        """At the start: from the checkpoint, and with any demonstrations that it lacks."""
+    def request(self) -> None:
+        if self.state is SaveState.IDLE:
+            self.state = SaveState.WANTED
 
-        def job() -> None:
-            plan, demos = self._setup.replay, self._setup.config.demos
-            if self.last:
-                self._checkpoints.pool.known = self.last.replay.restore(handles, plan.spec, plan.capacity, plan.shards)
-            if demos and lacks_demos(self._setup.config, self.last):
-                replay = ReplayBuffer.attach(plan, ShardClient(handles, plan.shards), self._setup.seed("shard"))
-                add_demos(demos, replay)
+    def hold(self, learner: LearnerState) -> None:
+        """Keep a copy, as arrays that came through Ray would occupy its object store."""
+        self.learner = replace(learner, arrays={name: array.copy() for name, array in learner.arrays.items()})
 
-        return self._submit(job)
+    def step(self, now: float) -> None:
+        learner = self._pool.learner
+        if self.state is SaveState.WANTED and self.learner and now >= self._not_before:
+            self.state = SaveState.ASKING_LEARNER
+            self._question = learner.send(self.hold, LearnerRole.state) if self._answers(learner) else None
+        if self.state is SaveState.ASKING_LEARNER and not (self._question in learner.calls and self._answers(learner)):
+            self._write()
 
-    def fill_one(self, shard: int, handle: ActorHandle) -> Future:
-        """A replacement, from the last checkpoint. The result is how many steps it has ever been sent."""
+    def watched(self, shard: ManagedActor[Shard]) -> ActorHandle[Shard]:
+        """The shard's handle for the disk thread, which gives a call up once there is no point in waiting."""
+        handle, loading = shard.handle, not shard.running
 
-        def job() -> int:
-            self._checkpoints.pool.known[shard] = []
-            if self.last is None:
-                return 0
-            saved = self.last.replay
-            try:
-                saved.verify(slice(shard, shard + 1))
-            except CorruptError as error:
-                if shard >= saved.shards or self._setup.config.offline:
-                    raise
-                log.warning("Shard %d starts empty. %s", shard, error)
-                return 0
-            self._checkpoints.pool.known[shard] = saved.restore_one(shard, handle, self._setup.replay.spec)
-            return self.saved_steps(shard)
+        def wanted() -> bool:
+            return shard.handle is handle and (shard.callable and not self.ending if loading else self._answers(shard))
 
-        return self._submit(job)
+        return _Watched(handle, wanted)
 
-    def saved_steps(self, shard: int) -> int:
-        entry = self.last and self.last.replay.stores[shard]
-        return entry["size"] + entry["evicted"] if entry else 0
+    @staticmethod
+    def _answers(actor: ManagedActor) -> bool:
+        return actor.running and not (
+            actor.state is ActorState.SILENT and actor.silence(time.monotonic()) > PATIENCE_SECONDS
+        )
 
-    def learner_state(self) -> Future:
-        """For a new learner: its last saved state, or None."""
-
-        def job() -> LearnerState | None:
-            try:
-                return self.last.learner() if self.last else None
-            except CorruptError:
-                if (older := self._checkpoints.newest(with_replay=False)) is None:
-                    raise InputError("The learner has no checkpoint left to come back from.") from None
-                return older.learner()
-
-        return self._submit(job)
-
-    def save(self, learner: LearnerState, counters: Counters, handles: list[ActorHandle | None]) -> Future:
-        """A shard that is away is saved as it would come back."""
-        setup, config = self._setup, self._setup.config
-        of_learner = {name: getattr(counters, name) for name in ("finished", "last_score", "evaluations")}
+    def _write(self) -> None:
+        setup, config, counters, learner = self._setup, self._setup.config, self._counters, self.learner
+        assert learner
+        self.state, start = SaveState.WRITING, time.monotonic()
+        handles = [self.watched(shard) if self._answers(shard) else None for shard in self._pool.shards]
+        added = {i: stats["added"] for i, stats in enumerate(self._pool.stats) if stats and not handles[i]}
+        # These go with the learner's state. The other counters are read last, so that they cover the shards' steps.
+        early = {"updates": learner.updates, "last_score": counters.last_score, "evaluations": counters.evaluations}
+        early["finished"] = counters.finished and learner.updates == counters.updates
 
         def content() -> dict[str, Any]:
-            # Copied in one step, as the driver's thread goes on counting.
-            counts = {**vars(counters), **of_learner, "restarts": dict(counters.restarts), "updates": learner.updates}
-            demos = {"kept": config.demos.share > 0} if config.demos else self.last and self.last.manifest["demos"]
+            counts = {**vars(counters), **early, "restarts": dict(counters.restarts)}
+            counts["lost_steps"] += sum(max(steps - self.restorer.saved_steps(i), 0) for i, steps in added.items())
+            last = self.restorer.last
+            demos = {"kept": config.demos.share > 0} if config.demos else last and last.manifest["demos"]
             return {"ledger": counts, "identity": setup.identity(), "demos": demos}
 
-        def job() -> None:
+        def save() -> None:
             about = {**setup.about_agent, "env_steps": counters.env_steps}
             shards = [handle or self._absent(shard) for shard, handle in enumerate(handles)]
-            try:
-                self.last = self._checkpoints.save(
-                    learner, about, content, setup.replay, shards, config.checkpoint.keep
-                )
-                self._upload()
-            finally:
-                self.saved_at = time.monotonic()
-            self.covers_shards = True
+            keep = config.checkpoint.keep
+            self.restorer.last = self._checkpoints.save(learner, about, content, setup.replay, shards, keep)
+            self._folder.upload()
 
-        return self._submit(job)
+        def written(job: Future[None]) -> None:
+            self.state, self._ended = SaveState.IDLE, time.monotonic()
+            if isinstance(error := job.exception(), ActorLost):
+                self.state, self._not_before = SaveState.WANTED, self._ended + RETRY_SECONDS
+                return
+            self.error = error if isinstance(error, Exception) else None
+            if isinstance(error, OSError):
+                counters.failed_saves += 1
+                log.error("A checkpoint was NOT saved: %s. The earlier ones are whole.", error)
+                return
+            job.result()
+            self.seconds, self._pool.supervisor.recoverable = self._ended - start, True
 
-    def close(self) -> None:
-        if self._thread:
-            self._thread.shutdown(cancel_futures=True)
+        self.disk.run(save, written)
 
-    def _absent(self, shard: int) -> ActorHandle | dict[str, Any]:
-        if self.last:
-            return self.last.replay.stores[shard]
-        return LocalHandle(Shard(replace(self.shard_plan(shard, restarted=True), capacity=None)))
+    def _absent(self, shard: int) -> ActorHandle[Shard] | dict[str, Any]:
+        if last := self.restorer.last:
+            return last.replay.stores[shard]
+        return LocalHandle(Shard(replace(self.restorer.shard_plan(shard, replaced=True), capacity=None)))
 
-    def _submit(self, job: Callable[[], Any]) -> Future:
-        if self._thread and (wake := self._wake):
-            future = self._thread.submit(job)
-            future.add_done_callback(lambda _: wake())
-            return future
-        future = Future()
-        try:
-            future.set_result(job())
-        except Exception as error:
-            future.set_exception(error)
-        return future
+
+class _Watched:
+    """Each call waits for its answer, and raises `ActorLost` once `wanted` returns False."""
+
+    def __init__(self, handle: ActorHandle[Shard], wanted: Callable[[], bool]) -> None:
+        self._handle, self._wanted, self.remote = handle, wanted, handle.remote
+
+    def call(self, method: Callable[Concatenate[Shard, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Reply[T]:
+        reply = self._handle.call(method, *args, **kwargs)
+        while self._wanted():
+            if reply.wait(0.2):
+                return reply
+        raise ActorLost("The shard does not answer.")

@@ -1,4 +1,4 @@
-"""A run's counters. They are saved with each checkpoint, and carry over a resume."""
+"""A run's counters. Each checkpoint's manifest has them as `ledger`, so they carry over a resume."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ class Counters:
     failed_saves: int = 0
     lives: int = 0  # workers ever started
     evaluations: int = 0
+    skipped_evaluations: int = 0
     last_score: dict[str, Any] | None = None  # the last row of eval.csv
     rate: dict[str, Any] | None = None  # the `RateLimit` in force
     finished: bool = False  # the budget was used up, and the last policy scored
     first_update_seconds: float | None = None  # from the first start's command until an update was reported
 
     def progress(self, offline: bool) -> int:
+        """The count that the budget and the schedules go by."""
         return self.updates if offline else self.env_steps
 
     def lose_unsent(self, steps: int) -> None:
@@ -33,5 +35,6 @@ class Counters:
         self.lost_steps += steps
 
     def reached(self, metric: str, goal: float | None) -> bool:
+        """Whether the last evaluation met the goal."""
         score = (self.last_score or {}).get(f"eval_{metric}")
         return goal is not None and score is not None and score >= goal

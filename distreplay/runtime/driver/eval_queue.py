@@ -1,46 +1,59 @@
-"""The queue of policies to evaluate, and what is done with their scores."""
+"""The snapshots that wait to be evaluated, and what is done with their scores."""
 
 from __future__ import annotations
 
 import logging
+import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.errors import CorruptError
 from distreplay.files import replace_file
-from distreplay.loops.messages import Score, Weights
+from distreplay.loops.messages import Score, Snapshot
 from distreplay.metrics.table import append_row, keep_rows
-from distreplay.rpc import Reply
-from distreplay.runtime.backends import SLICE_SECONDS, Backend
 from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.checks.trial_steps import no_success
-from distreplay.runtime.driver.actor_pool import Member
+from distreplay.runtime.driver.actor_pool import ManagedActor
 from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.roles import EvaluatorRole
 from distreplay.weights import pack_weights, read_weights
 
 CLIP_FRAMES, CLIP_SIDE = 200, 128
+SLICE_SECONDS = 0.5  # of one call to an evaluator, so that a hung env can be told from a long evaluation
+MAX_WAITING, MAX_WAIT_SECONDS = 16, 60.0  # past either, the oldest snapshot gives way to newer ones
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Entry:
+@dataclass(eq=False)
+class Evaluation:
     step: int
-    weights: Reply
+    snapshot: Snapshot
     final: bool
+    added: float = field(default_factory=time.monotonic)
+    score: Score | None = None
 
 
 class EvalQueue:
-    def __init__(self, setup: Setup, folder: RunFolder, counters: Counters, backend: Backend) -> None:
-        self._setup, self._folder, self._counters, self._backend = setup, folder, counters, backend
+    """Workers never wait for it. Scores are recorded in the order of their steps, whichever evaluator ends first."""
+
+    def __init__(
+        self, setup: Setup, folder: RunFolder, counters: Counters, on_score: Callable[[int, Score], None]
+    ) -> None:
+        self._setup, self._folder, self._counters, self._on_score = setup, folder, counters, on_score
         self._config = config = setup.config
-        self.queue: deque[Entry] = deque()
+        self.pending: deque[Evaluation] = deque()  # waiting, under way, or scored ahead of an earlier one
+        self._under_way: dict[ManagedActor, Evaluation] = {}
+        self.scored_final = False
         keep_rows(folder.scores, counters.evaluations)
-        every, scored = config.eval.every_steps, counters.last_score or {}
-        last = scored.get("updates" if config.offline else "env_steps", 0)
-        self.next_step = max(last // every + 1, counters.progress(config.offline) // every) * every
+        every, progress = config.eval.every_steps, counters.progress(config.offline)
+        scored = (counters.last_score or {}).get("updates" if config.offline else "env_steps", 0)
+        # A resumed run makes up at once for an evaluation that its stop cut off.
+        self.next_step = progress if scored // every < progress // every else (progress // every + 1) * every
         self._best: dict[str, Any] | None = None
         if folder.best.exists():
             try:
@@ -48,28 +61,69 @@ class EvalQueue:
             except CorruptError as error:
                 log.warning("%s The next evaluation will replace it.", error)
 
-    def add(self, step: int, weights: Reply, final: bool = False) -> None:
-        self.queue.append(Entry(step, weights, final))
+    def add(self, step: int, snapshot: Snapshot, final: bool = False) -> None:
+        self.pending.append(Evaluation(step, snapshot, final))
         self.next_step = (step // self._config.eval.every_steps + 1) * self._config.eval.every_steps
+        if len(waiting := self._waiting()) > MAX_WAITING and not self._config.offline:
+            self._skip(waiting[0], "evaluations are falling behind. Raise eval.workers or eval.every_steps")
 
-    def dispatch(self, evaluator: Member) -> None:
-        if not self.queue or not evaluator.ready or evaluator.calls:
-            return
-        entry = self.queue[0]
-        if evaluator.life.given is not entry:
-            evaluator.life.given = entry
-            films = entry.final or self._counters.evaluations % self._config.eval.video_every == 0
-            evaluator.send("begin", self._backend.forward(entry.weights), CLIP_FRAMES * films, CLIP_SIDE)
-        evaluator.send("advance", SLICE_SECONDS if self._backend.remote else 5.0)
+    def dispatch(self, evaluators: list[ManagedActor[EvaluatorRole]]) -> None:
+        for evaluator in evaluators:
+            if evaluator.running and evaluator not in self._under_way and (evaluation := self._next()):
+                self._under_way[evaluator] = evaluation
+                number = self._counters.evaluations + self.pending.index(evaluation)
+                frames = CLIP_FRAMES * (evaluation.final or number % self._config.eval.video_every == 0)
+                evaluator.send(
+                    partial(self._begun, evaluator), EvaluatorRole.begin, evaluation.snapshot, frames, CLIP_SIDE
+                )
 
-    def record(self, score: Score) -> int:
-        """Returns the step that the score belongs to."""
-        entry, counters, config = self.queue.popleft(), self._counters, self._config
+    def drop(self, evaluator: ManagedActor) -> None:
+        """The evaluator is lost, so its snapshot waits for the next."""
+        self._under_way.pop(evaluator, None)
+
+    def record_next(self) -> None:
+        """Record the earliest evaluation, if it has its score."""
+        if self.pending and (score := self.pending[0].score):
+            evaluation = self.pending.popleft()
+            self._record(evaluation.step, score)
+            self.scored_final = evaluation.final
+            self._on_score(evaluation.step, score)
+
+    def _waiting(self) -> list[Evaluation]:
+        return [one for one in self.pending if one.score is None and one not in self._under_way.values()]
+
+    def _next(self) -> Evaluation | None:
+        waiting, late = self._waiting(), time.monotonic() - MAX_WAIT_SECONDS
+        while len(waiting) > 1 and waiting[0].added < late and not self._config.offline:
+            self._skip(waiting.pop(0), "evaluations are falling behind. Raise eval.workers or eval.every_steps")
+        return waiting[0] if waiting else None
+
+    def _skip(self, evaluation: Evaluation, why: str) -> None:
+        self.pending.remove(evaluation)
+        self._counters.skipped_evaluations += 1
+        if self._counters.skipped_evaluations.bit_count() == 1:  # the 1st, 2nd, 4th, 8th…
+            count = self._counters.skipped_evaluations
+            log.warning("The evaluation at step %d is skipped (%d so far), as %s.", evaluation.step, count, why)
+
+    def _begun(self, evaluator: ManagedActor[EvaluatorRole], has_weights: bool) -> None:
+        if has_weights:
+            self._advanced(evaluator, None)
+        else:
+            self._skip(self._under_way.pop(evaluator), "its weights were lost with the learner's node")
+
+    def _advanced(self, evaluator: ManagedActor[EvaluatorRole], score: Score | None) -> None:
+        if score is None:
+            evaluator.send(partial(self._advanced, evaluator), EvaluatorRole.advance, SLICE_SECONDS)
+        else:
+            self._under_way.pop(evaluator).score = score
+
+    def _record(self, step: int, score: Score) -> None:
+        counters, config, weights = self._counters, self._config, score.weights
         if config.run.stop_metric == "success" and score.success is None:
             raise no_success(config.env.id)
-        weights: Weights = entry.weights.result()
+        assert weights
         row = {
-            "env_steps": 0 if config.offline else entry.step,
+            "env_steps": 0 if config.offline else step,
             "updates": weights.updates,
             "seconds": round(counters.seconds, 2),
             "eval_return": score.mean_return,
@@ -85,8 +139,7 @@ class EvalQueue:
                 replace_file(self._folder.best, pack_weights(weights.arrays, {**about, "env_steps": row["env_steps"]}))
                 self._best = row
         except OSError as error:
-            log.error("The evaluation at step %d was NOT saved: %s.", entry.step, error)
-        return entry.step
+            log.error("The evaluation at step %d was NOT saved: %s.", step, error)
 
     def _rank(self, row: dict[str, Any]) -> tuple[float, float]:
         return row[f"eval_{self._config.run.stop_metric}"] or 0.0, row["eval_return"]

@@ -1,7 +1,8 @@
-"""Turning what the actors report into TensorBoard points and the progress line."""
+"""Turns what the actors report into TensorBoard points, the progress line and calls of the user's callbacks."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -14,9 +15,14 @@ from distreplay.loops.messages import LearnResult, RolloutResult, Score
 from distreplay.media import encode_gif, encode_png, grid
 from distreplay.metrics.events import Events
 from distreplay.metrics.progress import Progress, duration
+from distreplay.replay.storage.shard import Shard
+from distreplay.runtime.driver.actor_pool import ActorPool
 from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.roles import LearnerRole
 
 Callback = Callable[[dict[str, Any]], bool | None]
+
+PICTURE_SECONDS = 10.0  # at least, between histograms and images
 
 # Why each side may be waiting, by its name in TensorBoard.
 REASONS = {
@@ -31,23 +37,32 @@ REASONS = {
         "start": "an actor to start",
         "learner": "updates (rate limit)",
         "labels": "learned rewards",
-        "evaluator": "the evaluator",
+        "replay": "the replay",
     },
 }
 
 
 class Reporter:
     def __init__(
-        self, config: Config, counters: Counters, events: Events, progress: Progress, callbacks: Sequence[Callback]
+        self,
+        config: Config,
+        counters: Counters,
+        events: Events,
+        progress: Progress,
+        callbacks: Sequence[Callback],
+        began: float,
     ) -> None:
-        self._callbacks = callbacks
+        self._callbacks, self.began = callbacks, began
         self.stop = False  # a callback has asked for that, or failed
         self.failure: Exception | None = None
         self._config, self._counters, self._events, self.progress = config, counters, events, progress
         self._means: dict[str, list[float]] = defaultdict(list)
         self._waited: dict[str, float] = defaultdict(float)
-        self._waits: Mapping[str, str | None] = {}
-        self._ticked = self._logged = time.monotonic()
+        self._waits: Mapping[str, str] = {}
+        self._ticked, self._logged, self._pictured = began, time.monotonic(), -math.inf
+        self.unlabelled_at = -math.inf  # when a worker last took no step for want of learned rewards
+        self._no_graph: str | None = None
+        self._priorities: list[np.ndarray] = []
         self._counts = counters.env_steps, counters.updates
         self._recent: deque[tuple[float, int, int]] = deque(maxlen=40)  # time, progress, updates
         self._draws: dict[int, tuple[int, int]] = {}
@@ -61,6 +76,8 @@ class Reporter:
     def collected(self, report: RolloutResult) -> None:
         if report.steps:
             self._means["workers/policy_lag"].append(max(self._counters.updates - report.policy_updates, 0))
+        elif report.labelling:
+            self.unlabelled_at = time.monotonic()
         self._rewards += report.rewards
         self._waited["wait/workers_for_labels"] += report.labelling / self._config.workers.count
         for outcome in report.outcomes:
@@ -70,6 +87,11 @@ class Reporter:
                 self._means["train/success"].append(outcome.success)
 
     def learned(self, report: LearnResult) -> None:
+        if report.updates and not self._counters.updates and self._counters.first_update_seconds is None:
+            self._counters.first_update_seconds = round(time.monotonic() - self.began, 2)
+        if report.no_graph and report.no_graph != self._no_graph:
+            self._no_graph = report.no_graph
+            self.progress.say(f"The update runs with no CUDA graph, as {report.no_graph}.")
         self._waited["wait/learner_for_replay"] += report.waited
         for name, value in report.metrics.items():
             self._means[name].append(value)
@@ -88,20 +110,30 @@ class Reporter:
         self.progress.say(f"eval at {unit} {step:,}: {self._score()} ({duration(self._counters.seconds)})")
         self._call_back({"event": "eval", **(self._counters.last_score or {})})
 
-    def priorities(self, values: np.ndarray) -> None:
-        if len(values):
-            self._events.histogram(self._now(), "replay/priorities", values)
+    def ask_for_pictures(self, pool: ActorPool) -> None:
+        """Now and then, ask the shards for a sample of priorities and the learner for augmented frames."""
+        if self._counters.updates and self._ticked - self._pictured >= max(
+            PICTURE_SECONDS, self._counters.seconds / 20
+        ):
+            self._pictured = self._ticked
+            if pool.learner.running:
+                pool.learner.send(self._frames, LearnerRole.preview)
+            for shard in pool.shards:
+                if self._config.replay.priority and shard.running:
+                    shard.send(lambda values: self._priorities.append(np.array(values)), Shard.some_priorities, 2048)
 
-    def frames(self, frames: np.ndarray) -> None:
-        image = grid(frames)
-        self._events.image(self._now(), "learner/augmented", encode_png(image), image.shape)
+    def _frames(self, frames: np.ndarray | None) -> None:
+        if frames is not None:
+            image = grid(frames)
+            self._events.image(self._now(), "learner/augmented", encode_png(image), image.shape)
 
-    def tick(self, waits: Mapping[str, str | None], note: Callable[[], str]) -> None:
-        """`waits` gives each side's reason from now on; `note` says more."""
+    def tick(self, learning: bool, waits: Mapping[str, str], note: Callable[[], str]) -> None:
+        """Count the time since the last tick, and show the progress line. `waits` holds from now on."""
         now = time.monotonic()
+        self._counters.seconds += now - self._ticked
+        self._counters.learning_seconds += (now - self._ticked) * learning
         for side, reason in self._waits.items():
-            if reason:
-                self._waited[f"wait/{side}_for_{reason}"] += now - self._ticked
+            self._waited[f"wait/{side}_for_{reason}"] += now - self._ticked
         self._waits, self._ticked = waits, now
         if not self._recent or now - self._recent[-1][0] >= 0.25:
             self._recent.append((now, self._now(), self._counters.updates))
@@ -111,7 +143,7 @@ class Reporter:
     def log(
         self, shards: Sequence[Mapping[str, Any] | None], more: Mapping[str, float | None], last: bool = False
     ) -> None:
-        """Points come one to a step, so that a curve never runs backwards or straight up."""
+        """Write a point of each curve. A step gets one point, so that no curve runs backwards or straight up."""
         counters, now = self._counters, time.monotonic()
         if self._now() <= self._step and not (last and self._means):
             return
@@ -124,6 +156,7 @@ class Reporter:
         values["rate/env_steps_per_second"] = (counters.env_steps - self._counts[0]) / seconds
         values["rate/updates_per_second"] = max(counters.updates - self._counts[1], 0) / seconds
         values["run/updates"] = counters.updates
+        values["run/skipped_evaluations"] = counters.skipped_evaluations
         values["run/restarts"] = sum(counters.restarts.values())
         values["run/lost_steps"], values["run/failed_saves"] = counters.lost_steps, counters.failed_saves
         if self._rewards:
@@ -134,6 +167,9 @@ class Reporter:
             name: value for name, value in {**values, **self._replay(shards), **more}.items() if value is not None
         }
         self._events.scalars(self._step, values)
+        if any(map(len, self._priorities)):
+            self._events.histogram(self._step, "replay/priorities", np.concatenate(self._priorities))
+        self._priorities.clear()
         self._events.flush()
         self._means.clear()
         self._waited.clear()
@@ -141,7 +177,7 @@ class Reporter:
         self._call_back({"event": "metrics", "env_steps": counters.env_steps, "updates": counters.updates, **values})
 
     def _call_back(self, event: dict[str, Any]) -> None:
-        """An error in a callback is raised once the run is saved."""
+        """Call the user's callbacks. An error in one is kept, to be raised once the run is saved."""
         try:
             for callback in () if self.failure else self._callbacks:
                 answer = callback(dict(event))  # one such as a file's `write` returns a number, and means nothing by it
@@ -187,5 +223,5 @@ class Reporter:
             self._score(),
             f"{duration((budget - self._now()) / speed) if speed > 0 else '?'} left",
         ]
-        waits = [f"{side}: waiting for {REASONS[side][why]}" for side, why in self._waits.items() if why]
+        waits = [f"{side}: waiting for {REASONS[side][why]}" for side, why in self._waits.items()]
         return " | ".join([*parts, *([note] if note else waits)])

@@ -1,137 +1,183 @@
-"""The owner of the rate limit. It hands out steps and updates in short calls, and publishes the weights."""
+"""Leases env steps and updates, within the budget and the rate limit. It calls nothing and reads no clock."""
 
 from __future__ import annotations
 
-import time
-from dataclasses import asdict
+import math
+from collections import deque
+from dataclasses import asdict, dataclass, field
 
 from distreplay.config.schema import Config
-from distreplay.config.sections import PrioritySettings
-from distreplay.loops.messages import Weights
-from distreplay.loops.schedules import linear
-from distreplay.rpc import Reply
-from distreplay.runtime.driver.actor_pool import Crew, Member
+from distreplay.loops.messages import LearnResult, Lease, RolloutResult
+from distreplay.replay.client.prefetch import Starved
 from distreplay.runtime.driver.counters import Counters
-from distreplay.runtime.driver.eval_queue import EvalQueue
 from distreplay.runtime.driver.rate_limit import RateLimit
 
-MAX_EVAL_BACKLOG = 2
-MIN_SLICE_STEPS, MAX_SLICE_STEPS = 16, 1024
-SLACK = 100
+SLACK, SLACK_STEPS = 100, 128  # the default slack: this many updates, or those for this many steps a further worker
+LEASE_SECONDS = 0.25, 2.0  # the least and the most; between them, all workers together report 16 times a second
+SERIAL_LEASE, MAX_LEASE = 16, 4096  # in steps or updates
+REVOKE_SECONDS = 10.0  # at least, before the budget's last steps are taken from a stuck worker
 
 
-def default_slack(config: Config) -> int:
-    """Enough that every worker can have two calls, none so short that more workers mean more calls a step."""
-    steps = 2 * config.workers.count * max(MIN_SLICE_STEPS, config.workers.envs)
-    return max(SLACK, int(steps * (config.learner.updates_per_step or 0)))
+@dataclass
+class _Worker:
+    leases: deque[int] = field(default_factory=deque)  # their steps; it is using the first
+    since: float = 0.0  # when it began the first
+    expired: bool = False  # its leases are overdue, and no longer count against the rate limit
+    speed: float = 0.0  # steps a second, in its last lease
+    unsent: int = 0  # steps that it has taken and not pushed
 
 
-class Dispatcher:
-    def __init__(self, config: Config, crew: Crew, scoring: EvalQueue, counters: Counters) -> None:
-        self._config, self._crew, self._backend = config, crew, crew.backend
-        self._scoring, self._counters = scoring, counters
-        self.rate = RateLimit(
-            config.learner.updates_per_step, config.replay.min_size, config.learner.slack or default_slack(config)
-        )
+class Scheduler:
+    """On Ray each worker holds the lease that it is using and the next, so it never waits for the driver.
+
+    Leased steps count against the budget until they are reported or their worker is gone, so the budget is exact.
+    In one process (not `remote`) nothing depends on the time, so a run follows from its seed.
+    """
+
+    def __init__(self, config: Config, counters: Counters, remote: bool = True) -> None:
+        self._config, self._counters, self._remote = config, counters, remote
+        workers, ratio = config.workers, config.learner.updates_per_step
+        steps = (workers.count - 1) * max(SLACK_STEPS, 4 * workers.envs)
+        self.rate = RateLimit(ratio, config.replay.min_size, config.learner.slack or max(SLACK, steps * (ratio or 0)))
         if counters.rate:
             self.rate = self.rate.after(RateLimit(**counters.rate), counters.stored, counters.updates)
         counters.rate = asdict(self.rate)
-        self._in_flight = 2 if self._backend.remote else 1  # calls to one actor, so that it has the next at hand
-        # Each answer costs the driver some time, so many workers report less often.
-        self._worker_seconds = self._backend.slice_seconds * min(max(config.workers.count / 16, 1), 8)
-        self._free: dict[Member, None] = {}  # the workers that may have room for a call, longest waiting first
-        self._published = -1  # the updates behind the weights
-        self.weights: Reply | None = None
-        self.starved: tuple[str, float] | None = None  # why the learner gets no batch, and since when
+        self.lease_seconds = min(max(workers.count / 16, LEASE_SECONDS[0]), LEASE_SECONDS[1]) if remote else math.inf
+        self._workers: dict[int, _Worker] = {}
+        # The workers that can take a lease, by how many they hold, and the longest waiting first.
+        self._open: list[dict[int, None]] = [{} for _ in range(2 if remote else 1)]
+        self._slowest = 0.0  # seconds that any lease has taken
+        self.leased = self.active = 0  # steps in all leases, and in those that have not expired
+        self.update_leases: deque[int] = deque()
+        self.starved: Starved | None = None  # why the learner's last lease brought no update
         self.collecting = True
 
-    def offer(self, worker: Member) -> None:
-        self._free[worker] = None
+    # Workers
 
-    def publish(self, weights: Weights) -> None:
-        self.weights, self._published = self._backend.publish(weights), weights.updates
-        self._crew.learner.life.published = True
+    def add_worker(self, index: int) -> None:
+        self._workers[index] = _Worker()
+        self._open[0][index] = None
 
-    def starve(self, why: str | None) -> float:
-        """Returns how long the learner has had no batch."""
-        self.starved = None if why is None else (why, self.starved[1] if self.starved else time.monotonic())
-        return time.monotonic() - self.starved[1] if self.starved else 0.0
+    def remove_worker(self, index: int) -> None:
+        """Take back a lost worker's leases, and count the steps that went with it."""
+        if worker := self._workers.pop(index, None):
+            self._close(index)
+            self.leased -= sum(worker.leases)
+            self.active -= 0 if worker.expired else sum(worker.leases)
+            self._counters.lose_unsent(worker.unsent)
 
-    def step(self) -> None:
-        config, scoring = self._config, self._scoring
-        self._grant_updates()
-        due = scoring.next_step <= self._counters.progress(config.offline) < config.run.env_steps
-        if due and self.weights and (not config.offline or self.weights_are_newest()):
-            scoring.add(scoring.next_step, self.weights)
-        while self.collecting and self.weights and self._free and (count := self._steps_allowed()):
-            worker = next(iter(self._free))
-            del self._free[worker]
-            if worker.ready and len(worker.calls) < self._in_flight:
-                self._grant_steps(worker, count, self.weights)
-                self.offer(worker)
+    def collected(self, index: int, result: RolloutResult, now: float) -> None:
+        """A worker has ended its first lease. Any steps that it left unused can be leased again."""
+        worker = self._workers[index]
+        if worker.expired:
+            worker.expired, self.active = False, self.active + sum(worker.leases)
+        steps = worker.leases.popleft()
+        self.leased, self.active = self.leased - steps, self.active - steps
+        self._slowest, worker.since = max(self._slowest, now - worker.since), now
+        if result.steps:
+            worker.speed = result.steps / max(result.seconds, 1e-6)
+        self._close(index)
+        self._open[len(worker.leases)][index] = None
+        self.count(index, result)
 
-    def updates_allowed(self) -> float:
-        counters = self._counters
+    def count(self, index: int, result: RolloutResult) -> None:
+        self._counters.env_steps += result.steps
+        self._counters.stored += result.pushed
+        self._counters.episodes += len(result.outcomes)
+        self._workers[index].unsent += result.steps - result.pushed
+
+    def lease_steps(self, now: float) -> list[tuple[int, Lease]]:
+        """Give a lease to each worker that can take one, idle ones first, as far as the limits allow."""
+        leases = []
+        for held, waiting in enumerate(self._open):
+            while waiting and self.collecting and self._unleased > 0 and self.may_collect:
+                worker = self._workers[index := next(iter(waiting))]
+                del waiting[index]
+                lease = Lease(self._size(worker), self._counters.env_steps + self.leased, 2 * self.lease_seconds)
+                worker.since = worker.since if held else now
+                worker.leases.append(lease.steps)
+                self.leased, self.active = self.leased + lease.steps, self.active + lease.steps
+                if held + 1 < len(self._open):
+                    self._open[held + 1][index] = None
+                leases.append((index, lease))
+        return leases
+
+    def expire(self, now: float) -> list[tuple[int, float]]:
+        """Let overdue leases expire, so that a stuck worker uses up none of the others' slack.
+
+        Returns the stuck workers that are to be replaced, with how long each was waited for. That is when they hold
+        the last of the budget while others are idle, as only ending them makes sure that they take no step more.
+        """
+        for index, worker in self._workers.items():
+            if worker.leases and not worker.expired and now - worker.since > 3 * self.lease_seconds + 1:
+                worker.expired, self.active = True, self.active - sum(worker.leases)
+                self._close(index)
+        if self._unleased > 0 or not self._open[0] or not self.collecting:
+            return []
+        limit = max(REVOKE_SECONDS, 3 * self._slowest)
+        return [(index, limit) for index, one in self._workers.items() if one.expired and now - one.since > limit]
+
+    def suspended(self, seconds: float) -> None:
+        """The driver itself stood still, which makes no lease overdue."""
+        for worker in self._workers.values():
+            worker.since += seconds
+
+    @property
+    def may_collect(self) -> bool:
+        """Whether the rate limit allows another lease. It yields to a learner that has nothing to draw."""
+        steps = self._counters.stored + self.active
+        return self.starved in (Starved.EMPTY, Starved.NO_WINDOW) or self.rate.may_collect(
+            steps, self._counters.updates
+        )
+
+    # The learner
+
+    @property
+    def filled(self) -> bool:
+        """Whether the replay holds enough steps to learn from."""
+        return self._config.offline or self._counters.stored >= self.rate.min_size
+
+    def updates_allowed(self, horizon: float = math.inf) -> float:
+        """How many more updates may be made, those that are leased included. Offline, they go up to `horizon`."""
         if self._config.offline:
-            backlog = len(self._scoring.queue) > MAX_EVAL_BACKLOG
-            return 0 if backlog else min(self._config.run.env_steps, self._scoring.next_step) - counters.updates
+            return min(self._config.run.env_steps, horizon) - self._counters.updates
         if self.rate.ratio is None and not self.collecting:
             return 0
-        return self.rate.updates_allowed(counters.stored, counters.updates)
+        return self.rate.updates_allowed(self._counters.stored, self._counters.updates)
 
-    def workers_wait(self) -> str | None:
-        if len(self._scoring.queue) > MAX_EVAL_BACKLOG:
-            return "evaluator"
-        if not any(shard.ready for shard in self._crew.shards[: self._config.replay.shards]):
-            return "start"
-        # A learner with nothing to draw cannot lower the balance. Only more steps can help it.
-        if self.starved is not None and "holds no" in self.starved[0]:
-            return None
-        steps = self._counters.stored + self._crew.granted["worker"]
-        return None if self.rate.may_collect(steps, self._counters.updates) else "learner"
-
-    def weights_are_newest(self) -> bool:
-        learner = self._crew.learner
-        return learner.life.published and self._published == self._counters.updates and not learner.outstanding("learn")
-
-    def beta(self) -> float:
-        settings = self._config.replay.priority or PrioritySettings(beta_final=PrioritySettings.beta)
-        now = self._counters.progress(self._config.offline)
-        return linear(settings.beta, settings.beta_final, settings.beta_steps or 0, now)
-
-    def _grant_updates(self) -> None:
-        learner = self._crew.learner
-        if not learner.ready:
-            return
-        granted = learner.outstanding("learn")
-        allowed = self.updates_allowed() - sum(call.amount for call in granted)
-        behind = self._counters.updates - self._published
-        at_rest = allowed <= 0 and not granted and (self._config.offline or not self.collecting)
-        due = behind >= self._config.learner.publish_every or (behind and at_rest)
-        if due and not learner.outstanding("weights"):
-            learner.send("weights")
-        if allowed > 0 and len(granted) < self._in_flight:
-            # Half the slack at a time, so that workers and learner overlap. In one process, little enough
-            # that a signal is soon answered.
-            count = int(min(allowed, max(self.rate.slack // 2, 1) if self._backend.remote else 16))
-            for member in self._crew.learners:
-                member.send("learn", count, self.beta(), self._backend.slice_seconds, amount=count)
-
-    def _steps_allowed(self) -> int:
-        """In the next call to a worker."""
-        config, ratio, envs = self._config, self.rate.ratio, self._config.workers.envs
-        room = min(config.run.env_steps, self._scoring.next_step) - self._counters.env_steps
-        room -= self._crew.granted["worker"]
-        if room <= 0 or self.workers_wait():
+    def lease_updates(self, horizon: float = math.inf) -> int:
+        """The updates in the learner's next lease, or 0. Half the slack at a time lets the workers overlap it."""
+        allowed = self.updates_allowed(horizon) - sum(self.update_leases)
+        if allowed <= 0 or len(self.update_leases) == len(self._open):
             return 0
-        if ratio is None:
-            steps: float = MAX_SLICE_STEPS if self._backend.remote else MIN_SLICE_STEPS
-        else:
-            steps = min(self.rate.slack / ratio / (2 * config.workers.count), MAX_SLICE_STEPS)
-        return min(max(int(steps) // envs, 1) * envs, room)
+        self.update_leases.append(int(min(allowed, max(self.rate.slack // 2, 1) if self._remote else SERIAL_LEASE)))
+        return self.update_leases[-1]
 
-    def _grant_steps(self, worker: Member, count: int, weights: Reply) -> None:
-        new = None if worker.life.given is weights else self._backend.forward(weights)
-        worker.life.given = weights
-        taken = self._counters.env_steps + self._crew.granted["worker"]
-        worker.send("collect", count, taken, self._worker_seconds, new, amount=count)
+    def learned(self, result: LearnResult) -> None:
+        self.update_leases.popleft()
+        self.starved = None if result.updates > self._counters.updates else result.starved
+        self._counters.updates = result.updates
+
+    def reset_learner(self, updates: int) -> None:
+        """The learner is gone, and its replacement starts from `updates`."""
+        self.update_leases.clear()
+        self.starved, self._counters.updates = None, updates
+
+    @property
+    def _unleased(self) -> int:
+        return self._config.run.env_steps - self._counters.env_steps - self.leased
+
+    def _size(self, worker: _Worker) -> int:
+        """What the worker takes in `lease_seconds`, within its share of the slack. A lease ends at an evaluation."""
+        config, envs = self._config, self._config.workers.envs
+        steps = min(worker.speed * self.lease_seconds, MAX_LEASE) if self._remote else MAX_LEASE
+        if self.rate.ratio is not None:
+            steps = min(steps, self.rate.slack / self.rate.ratio / (2 * config.workers.count))
+        elif not self._remote:
+            steps = SERIAL_LEASE
+        to_evaluation = config.eval.every_steps - (self._counters.env_steps + self.leased) % config.eval.every_steps
+        return min(max(int(steps) // envs, 1) * envs, to_evaluation, self._unleased)
+
+    def _close(self, index: int) -> None:
+        for waiting in self._open:
+            waiting.pop(index, None)

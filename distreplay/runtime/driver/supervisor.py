@@ -1,237 +1,213 @@
-"""Bringing actors up, at the start and after a death, and taking checkpoints of them."""
+"""Decides when each actor is started, worked around or replaced. It calls nothing and reads no clock."""
 
 from __future__ import annotations
 
-import logging
-import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import replace
-from typing import Any
+import math
+from collections import deque
+from collections.abc import Collection, Sequence
+from enum import Enum, auto
+from typing import Generic, TypeVar
 
-from distreplay.errors import ActorLost, RunError
-from distreplay.loops.messages import LearnerState
-from distreplay.rpc import ActorHandle
-from distreplay.runtime.checks.needs import Needs
-from distreplay.runtime.driver.actor_pool import Crew, Member
-from distreplay.runtime.driver.checkpointer import Checkpointer
-from distreplay.runtime.driver.counters import Counters
+from distreplay.config.schema import Config
+from distreplay.errors import RunError
+from distreplay.runtime.driver.actor_state import Actor, ActorState, Transition
+from distreplay.runtime.roles import Role
 
-POLL_SECONDS = 0.5
+SILENT_SECONDS = 5.0  # at least, before training goes on without a shard
+HURRIED_SECONDS = 14.0  # at most, before an actor counts as silent while a signal waits for the save
+START_SECONDS = 30.0  # on top of the hang limit, for building envs and networks and compiling kernels
+STEADY_SECONDS = 300.0  # a death after this much more than the hang limit starts a new count
 
-log = logging.getLogger(__name__)
+A = TypeVar("A", bound=Actor)
 
 
-class Supervisor:
-    """An actor is located, created, and if it is a shard filled. Only then is it `ready`."""
+class Action(Enum):
+    SPAWN = auto()  # end its process, if it has one, and ask for a new one
+    CREATE = auto()
+    LOAD_SHARDS = auto()  # fill all shards, at the run's start
+    RELOAD_SHARD = auto()  # fill a replacement
+    JOIN_LEARNERS = auto()
+    ANNOUNCE = auto()  # tell those who call this shard or labeller whether they can
+    START = auto()  # give it work
+    DROP = auto()  # forget its work, as no answer will come
 
-    def __init__(self, needs: Needs, crew: Crew, keeper: Checkpointer, counters: Counters) -> None:
-        self._needs, self._setup = needs, needs.setup
-        self._crew, self._keeper, self._counters = crew, keeper, counters
-        self._handles: list[
-            ActorHandle | None
-        ] = []  # of the shards, None for one that is away; empty until all are filled
-        self._jobs: list[tuple[Future, Callable[[Future], None]]] = []
-        self._placed: list[tuple[Member, ActorHandle]] = []  # and not yet created
-        self._filling = False
-        self._polled = 0.0
-        self.stats: list[dict[str, Any] | None] = [None] * len(crew.shards)
-        self.saving = False
-        self.saves = 0
-        self.save_error: OSError | None = None
-        self.save_seconds: float | None = None
+
+class Supervisor(Generic[A]):
+    """Events come in as calls, and `decide` returns what to do about them.
+
+    Only a change of state makes it look at every actor, so an answer costs the same however many there are.
+    """
+
+    def __init__(self, config: Config, actors: Sequence[A], on_cluster: bool = False) -> None:
+        self._hang_seconds, self._max_restarts = config.workers.hang_seconds, config.run.max_restarts
+        self._actors, self._on_cluster = actors, on_cluster
+        self._of = {role: [actor for actor in actors if actor.role is role] for role in Role}
+        self._shards, self._learners = self._of[Role.SHARD], self._of[Role.LEARNER]
+        self._own_shards = self._shards[: config.replay.shards]  # without that of the demonstrations
+        # On a cluster each group waits until those before have places, or it could take the only ones that suit them.
+        others = [*self._shards, *self._of[Role.LABELLER], *self._of[Role.EVALUATOR]]
+        first = [self._learners, others] if config.learner.device.startswith("cuda") else [[*self._learners, *others]]
+        self._groups = deque([*first, self._of[Role.WORKER]])
+        self._decisions: list[tuple[Action, A]] = []
+        self._changed = True
+        self._last_update = -math.inf
+        self.serving: set[A] = set()  # the shards and labellers that others are to call
+        self.loaded = False  # whether the shards have been filled at the start
+        self.recoverable = False  # whether a lost shard has something to come back from; set by the caller
+        self.hurried = False  # whether a signal is waiting for the save; set by the caller
 
     @property
     def started(self) -> bool:
-        """Whether training may go on: any actor that dies now has something to come back from."""
-        return bool(self._handles) and self._keeper.covers_shards
+        """Whether training may go on."""
+        return self.loaded and self.recoverable
 
-    def step(self) -> None:
-        for job in [job for job in self._jobs if job[0].done()]:
-            self._jobs.remove(job)
-            job[1](job[0])
-        crew = self._crew
-        placed, self._placed = self._placed, []
-        for member, handle in placed:
-            # Workers are given links to the shards and the labellers, which must be able to answer by then.
-            its_turn = member.role in ("shard", "labeller", "evaluator") or bool(self._handles)
-            its_turn &= member.role != "worker" or all(labeller.ready for labeller in crew.labellers)
-            if member.handle is handle and its_turn:
-                self._create(member)
-            elif member.handle is handle:
-                self._placed.append((member, handle))
-        if not self._handles and not self._filling and all(shard.life.created for shard in crew.shards):
-            self._filling, handles = True, [shard.handle for shard in crew.shards]
-            self._jobs.append((self._keeper.fill_all(handles), lambda done: self._filled_all(done, handles)))
-        if self._handles and not self._keeper.covers_shards:
-            if self.save_error:
-                raise RunError(f"The run cannot start without its first checkpoint: {self.save_error}")
-            self.save()
-        if time.monotonic() - self._polled >= POLL_SECONDS:
-            self._polled = time.monotonic()
-            for member in (*crew.shards, *crew.labellers):
-                if member.ready and not member.calls:
-                    member.send("stats" if member.role == "shard" else "locate")
+    @property
+    def has_replay(self) -> bool:
+        """Whether any shard takes new steps."""
+        return any(shard.state is ActorState.READY for shard in self._own_shards)
 
-    def on_answer(self, member: Member, method: str, answer: Any) -> None:
-        learners = self._crew.learners
-        if method == "locate" and member.place is None:
-            member.place = answer
-            self._placed.append((member, member.handle))
-        elif method == "create":
-            member.life.created = True
-            self._on_created(member)
-        elif method == "open_meeting":
-            for learner in learners:
-                learner.send("join", answer, learner.place and learner.place["ip"])
-        elif method == "join":
-            member.life.joined = True
-            for learner in learners:
-                learner.ready = all(other.life.joined for other in learners)
-        elif method == "stats":
-            self.stats[member.index] = answer
-        elif method == "state":
-            self._write(answer)
+    # Events
 
-    def on_death(self, member: Member, error: ActorLost) -> None:
-        crew, early = self._crew, member.role == "shard" and not self.started
-        # Learners cannot go on without each other. Nor can shards be filled one by one before the first checkpoint.
-        fallen = crew.learners if member.role == "learner" else crew.shards if early else [member]
-        with_node = crew.went_with_node(fallen, error)
-        if early and not with_node:
-            raise RunError(f"{member.name.capitalize()} died while the run was starting: {error}")
-        crew.count_death(member, error, with_node)
+    def asked(self, actor: A, now: float) -> None:
+        if not actor.unanswered:
+            actor.heard = now
+        actor.unanswered += 1
+
+    def answered(self, actor: A, now: float) -> None:
+        if actor.running:
+            actor.delays.append(now - actor.heard)
+        actor.unanswered, actor.heard = actor.unanswered - 1, now
+        if actor.state is ActorState.SILENT:
+            self._move(actor, Transition.WAKE)
+
+    def placed(self, actor: A, node: str) -> None:
+        actor.node = node
+        self._move(actor, Transition.PLACE)
+
+    def created(self, actor: A, now: float) -> None:
+        if actor.role is Role.SHARD or (actor.role is Role.LEARNER and len(self._learners) > 1):
+            self._move(actor, Transition.AWAIT_LOAD)
+        else:
+            self.ready([actor], now)
+
+    def ready(self, actors: Sequence[A], now: float) -> None:
+        """These shards have been loaded, or these learners have joined."""
+        for actor in actors:
+            actor.started = now
+            self._move(actor, Transition.START, Action.START)
+        self.loaded |= actors[0].role is Role.SHARD
+
+    def updated(self, now: float) -> None:
+        """The learner made an update, so it and the shards have compiled what they need."""
+        self._last_update = now
+
+    def suspended(self, seconds: float) -> None:
+        """The driver itself stood still, which says nothing about the actors."""
+        for actor in self._actors:
+            actor.heard += seconds
+
+    def failed(self, actor: A) -> None:
+        """A call raised an error. A running shard or lone learner stays, so that it can be saved."""
+        if not (actor.running and (actor.role is Role.SHARD or self._learners == [actor])):
+            for other in self.falls_with(actor):
+                self._move(other, Transition.FAIL, Action.DROP)
+
+    def lost(self, actor: A, now: float, cause: str, with_node: bool = False, lost_nodes: Collection[str] = ()) -> None:
+        """Replace an actor that died or hung, or raise `RunError` if it is not to be replaced.
+
+        Deaths that a lost node explains are not held against it. A node that is shutting down ends its actors first,
+        so earlier deaths on `lost_nodes` are forgiven too.
+        """
+        fallen, early = self.falls_with(actor), actor.role is Role.SHARD and not self.started
+        if now - actor.born > STEADY_SECONDS + self._hang_seconds:
+            actor.deaths = []
+        if not with_node:
+            actor.deaths = [node for node in actor.deaths if node not in lost_nodes] + [actor.node]
+        if (early and not with_node) or len(actor.deaths) > self._max_restarts:
+            for other in fallen:
+                self._move(other, Transition.FAIL, Action.DROP)
+            often = f"{len(actor.deaths)} times in a row, and run.max_restarts is {self._max_restarts}. The last time"
+            raise RunError(
+                f"{actor.name.capitalize()} died {'while the run was starting' if early else often}: {cause}"
+            )
         if early:
-            fallen = [*fallen, *(other for other in crew.members if other.life.linked)]
-            self._handles, self._filling = [], False
-        if any(other.life.saving for other in fallen):
-            self.saving = False
-        crew.restart(fallen)
-        if member.role == "shard" and self._handles and self._handles[member.index]:
-            self._relink(member, None)
+            self.loaded = False
+            fallen += [other for other in (*self._learners, *self._of[Role.WORKER]) if other.callable]
+        self.respawn(fallen, now)
 
-    def save(self) -> None:
-        """Begin a checkpoint, unless one is under way or an actor is about to come back."""
-        learner = self._crew.learner
-        if not self.saving and learner.ready and self._shards_settled():
-            self.saving = learner.life.saving = True
-            learner.send("state")
+    def respawn(self, actors: Sequence[A], now: float) -> None:
+        for actor in actors:
+            if actor.state is not ActorState.QUEUED:
+                self._decisions.append((Action.DROP, actor))
+            actor.replaced |= actor.node is not None
+            actor.node, actor.born, actor.unanswered = None, now, 0
+            self._move(actor, Transition.SPAWN, Action.SPAWN)
 
-    def _on_created(self, member: Member) -> None:
-        crew, handle = self._crew, member.handle
-        if member.role == "shard":
-            if self._handles:
-                job = self._keeper.fill_one(member.index, handle)
-                self._jobs.append((job, lambda done: self._filled_one(done, member, handle)))
-        elif member.role == "learner" and len(crew.learners) > 1:
-            if all(learner.life.created for learner in crew.learners):
-                crew.learner.send("open_meeting", crew.learner.place and crew.learner.place["ip"])
-        else:
-            member.ready = True
-            if member.role == "labeller":
-                self._tell(crew.workers, "relink_labeller", member.index, handle)
+    # Decisions
 
-    def _write(self, state: LearnerState) -> None:
-        self._crew.learner.life.saving = False
-        if not self._shards_settled():  # one was lost meanwhile
-            self.saving = False
-            return
-        for shard in self._crew.shards:
-            if not shard.ready:
-                self._count_lost(shard, self._keeper.saved_steps(shard.index))
-        start = time.monotonic()
+    def falls_with(self, actor: A) -> list[A]:
+        """Learners cannot go on without each other. Nor can shards be filled one by one before the run has started."""
+        together = actor.role is Role.LEARNER or (actor.role is Role.SHARD and not self.started)
+        return list(self._of[actor.role]) if together else [actor]
 
-        def written(done: Future) -> None:
-            self.saving = False
-            try:
-                done.result()
-            except ActorLost:
-                self._keeper.saved_at = 0.0  # again as soon as the shard is back
-                self._polled = 0.0
-                return
-            except OSError as error:
-                self.save_error = error
-                self._counters.failed_saves += 1
-                log.error("A checkpoint was NOT saved: %s. The earlier ones are whole.", error)
-                return
-            self.saves, self.save_error, self.save_seconds = self.saves + 1, None, time.monotonic() - start
+    def hung(self, now: float) -> list[tuple[A, float]]:
+        """Mark the actors that have fallen silent. Returns those that are past their hang limit, with that limit."""
+        found = []
+        for actor in self._actors:
+            if actor.node is None or actor.state is ActorState.FAILED:
+                continue
+            usual = min(4 * max(actor.delays, default=0), HURRIED_SECONDS if self.hurried else math.inf)
+            if actor.state is ActorState.READY and actor.silence(now) > max(usual, SILENT_SECONDS):
+                self._move(actor, Transition.FALL_SILENT)
+            compiling = actor.role in (Role.SHARD, Role.LEARNER) and actor.started > self._last_update
+            if actor.silence(now) > (limit := self._hang_seconds + START_SECONDS * (compiling or not actor.running)):
+                found.append((actor, limit))
+        return found
 
-        self._jobs.append((self._keeper.save(state, self._counters, list(self._handles)), written))
+    def decide(self, now: float) -> list[tuple[Action, A]]:
+        if self._changed:
+            while self._groups and not (self._on_cluster and self._in(ActorState.PLACING, self._actors)):
+                self.respawn([actor for actor in self._groups.popleft() if actor.state is ActorState.QUEUED], now)
+            self._create()
+            self._announce()
+            self._load()
+            self._changed = False
+        decisions, self._decisions = self._decisions, []
+        return decisions
 
-    def _create(self, member: Member) -> None:
-        setup, config = self._setup, self._setup.config
-        if member.role == "shard":
-            member.send("create", self._keeper.shard_plan(member.index, restarted=member.replaced))
-        elif member.role == "labeller":
-            member.send("create", setup.reward)
-        elif member.role == "evaluator":
-            settings = replace(config.eval, video=setup.sees_images if config.eval.video is None else config.eval.video)
-            member.send("create", setup.factory, replace(setup.agent, prior=None), settings, setup.seed("evaluator"))
-        elif member.role == "worker":
-            life, self._counters.lives = self._counters.lives, self._counters.lives + 1
-            parts = setup.factory, setup.agent, config.workers, setup.replay, self._handles
-            labellers = [labeller.handle for labeller in self._crew.labellers]
-            member.send("create", *parts, member.index, life, setup.seed("worker", life), setup.reward, labellers)
-            member.life.linked = True
-        else:
-            handle = member.handle
-            self._jobs.append((self._keeper.learner_state(), lambda done: self._create_learner(done, member, handle)))
+    def _announce(self) -> None:
+        """A silent shard is left out only while another can serve, as they may all be slow."""
+        others = self._in(ActorState.READY, self._own_shards)
+        for actor in (*self._shards, *self._of[Role.LABELLER]):
+            serves = actor.state is ActorState.READY if actor.role is Role.SHARD and others else actor.running
+            if serves != (actor in self.serving):
+                self.serving ^= {actor}
+                self._decisions.append((Action.ANNOUNCE, actor))
 
-    def _create_learner(self, done: Future, learner: Member, handle: ActorHandle) -> None:
-        setup, config = self._setup, self._setup.config
-        if learner.handle is handle and not self._handles:  # the shards have started again meanwhile
-            self._placed.append((learner, handle))
-        elif learner.handle is handle:
-            state = done.result()
-            self._counters.updates = state.updates if state else 0
-            device, threads = self._crew.backend.learner_device, self._needs.learner_threads
-            settings = replace(config.learner, device=device, threads=threads)
-            parts = setup.agent, settings, setup.replay, self._handles, config.replay.max_staleness
-            learner.send("create", *parts, setup.seed("learner"), state, learner.index)
-            learner.life.linked = True
+    def _create(self) -> None:
+        """Learners and workers are given handles to the shards and labellers, which must be able to answer by then."""
+        labelling = all(labeller.running for labeller in self._of[Role.LABELLER])
+        may = {Role.LEARNER: self.loaded, Role.WORKER: self.loaded and labelling}
+        for actor in self._in(ActorState.PLACED, self._actors):
+            if may.get(actor.role, True):
+                self._move(actor, Transition.CREATE, Action.CREATE)
 
-    def _filled_all(self, done: Future, handles: list[ActorHandle]) -> None:
-        shards = self._crew.shards
-        if shards[0].handle is not handles[0]:
-            return
-        try:
-            done.result()
-        except ActorLost as error:
-            self.on_death(shards[0], error)
-            return
-        self._handles = list(handles)
-        for shard in shards:
-            shard.ready = True
+    def _load(self) -> None:
+        if self.loaded:
+            for shard in self._in(ActorState.CREATED, self._shards):
+                self._move(shard, Transition.LOAD, Action.RELOAD_SHARD)
+        for group, action in ((self._shards, Action.LOAD_SHARDS), (self._learners, Action.JOIN_LEARNERS)):
+            if self._in(ActorState.CREATED, group) == group:
+                for actor in group:
+                    self._move(actor, Transition.LOAD)
+                self._decisions.append((action, group[0]))
 
-    def _filled_one(self, done: Future, shard: Member, handle: ActorHandle) -> None:
-        if shard.handle is not handle:
-            return
-        try:
-            restored = done.result()
-        except ActorLost as error:
-            self.on_death(shard, error)
-            return
-        self._count_lost(shard, restored)
-        shard.ready = True
-        self._relink(shard, handle)
+    def _move(self, actor: A, transition: Transition, action: Action | None = None) -> None:
+        actor.move(transition)
+        self._changed = True
+        if action:
+            self._decisions.append((action, actor))
 
-    def _count_lost(self, shard: Member, kept: int) -> None:
-        if known := self.stats[shard.index]:
-            self._counters.lost_steps += max(known["added"] - kept, 0)
-        self.stats[shard.index] = None
-
-    def _shards_settled(self) -> bool:
-        """Each is ready, or has long had no place. It may never get one, and the rest must still be saved."""
-        late = time.monotonic() - self._setup.config.runtime.node_seconds
-        return all(
-            shard.ready or (self.started and not shard.place and shard.born < late) for shard in self._crew.shards
-        )
-
-    def _relink(self, shard: Member, handle: ActorHandle | None) -> None:
-        self._handles[shard.index] = handle
-        self._tell([*self._crew.learners, *self._crew.workers], "relink", shard.index, handle)
-
-    def _tell(self, users: list[Member], method: str, *args: Any) -> None:
-        for member in users:
-            if member.life.linked and not member.retired:
-                member.send(method, *args)
+    @staticmethod
+    def _in(state: ActorState, actors: Sequence[A]) -> list[A]:
+        return [actor for actor in actors if actor.state is state]

@@ -1,100 +1,117 @@
-"""Links to Ray actors."""
+"""Ray actors behind the product's own handles, and Ray's errors as the product's own."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, Generic
 
 import ray
-from ray import exceptions
+from ray.exceptions import RayError, RayTaskError
 
-from distreplay.errors import ActorLost, InputError, NodeLost, RunError
-from distreplay.runtime.host import THREAD_VARIABLES, Host
+from distreplay.errors import ActorLost, InputError, RunError
+from distreplay.imports import look_in
+from distreplay.rpc import P, Reply, T, Target
+from distreplay.runtime.host import THREAD_VARIABLES, Host, Place
+from distreplay.runtime.ray import compat
+from distreplay.runtime.signals import ignore_held_signals
 
 # Up to here an answer is cheaper within the call's reply than through the object store. Ray's own limit is 100 kB.
 INLINE_BYTES = 800_000
-_LOST = (
-    exceptions.RayActorError,
-    exceptions.ObjectLostError,
-    exceptions.WorkerCrashedError,
-    exceptions.OutOfMemoryError,
-)
-_ON_NODE = re.compile("its node has died|node was (terminated|preempted)")
-_TITLES = {
-    "shard": "ReplayShard",
-    "worker": "RolloutWorker",
-}
+_TITLES = {"shard": "ReplayShard", "worker": "RolloutWorker"}
 
 
-class RayReply:
+class RayReply(Generic[T]):
+    """It can be passed to another actor, which then reads the answer straight from the object store."""
+
     def __init__(self, ref: Any) -> None:
-        self.ref = ref
+        self._ref = ref
         self._future: Future | None = None
 
     def wait(self, timeout: float | None = None) -> bool:
         if self._future is not None and (timeout == 0 or self._future.done()):
             return self._future.done()
-        return bool(ray.wait([self.ref], timeout=timeout)[0])
+        return bool(ray.wait([self._ref], timeout=timeout)[0])
 
-    def result(self) -> Any:
+    def result(self) -> T:
         try:
-            return ray.get(self.ref) if self._future is None else self._future.result()
-        except exceptions.RayTaskError as error:
+            return ray.get(self._ref) if self._future is None else self._future.result()
+        except RayTaskError as error:
             if isinstance(error.cause, InputError | RunError):
                 raise type(error.cause)(*error.cause.args) from None
-            if isinstance(error.cause, _LOST):
-                raise ActorLost(_cause(error.cause)) from None
-            raise RunError(error.traceback_str) from None
-        except _LOST as error:
-            raise (NodeLost if _ON_NODE.search(str(error)) else ActorLost)(_cause(error)) from None
+            raise RunError(str(error)) from None  # such as an argument that the actor could not unpickle
+        except RayError as error:  # it died, could not start or be placed, or its answer went with its node
+            lines = str(error).strip().splitlines() or [type(error).__name__]
+            raise ActorLost(lines[-1].strip()[:400]) from None
 
     def then(self, callback: Callable[[], None]) -> None:
-        self._future = self.ref.future()
+        self._future = self._ref.future()
         self._future.add_done_callback(lambda _: callback())
 
 
-class RayLink:
+class _Shared(RayReply[T]):
+    """Once the call has succeeded, its answer is `references`."""
+
+    def __init__(self, done: Any, references: T) -> None:
+        super().__init__(done)
+        self._references = references
+
+    def result(self) -> T:
+        super().result()
+        return self._references
+
+
+class RayHandle(Generic[Target]):
     remote = True
 
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
-    def call(self, method: Any, *args: Any) -> RayReply:
-        return RayReply(self._actor.call.remote(getattr(method, "__name__", method), *args))
+    def locate(self, preload: str | None = None) -> Reply[Place]:
+        return RayReply(self._actor.locate.remote(preload))
+
+    def create(self, build: Callable[P, Target], /, *args: P.args, **kwargs: P.kwargs) -> Reply[None]:
+        return RayReply(self._actor.create.remote(build, *args, **kwargs))
+
+    def call(self, method: Callable[Concatenate[Target, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Reply[T]:
+        return RayReply(self._actor.call.remote(method.__name__, *args, **kwargs))
+
+    def share(self, method: Callable[[Target], tuple[T, T]]) -> Reply[tuple[Reply[T], Reply[T]]]:
+        done, first, second = self._actor.share.options(num_returns=3).remote(method.__name__)
+        return _Shared(done, (RayReply(first), RayReply(second)))
 
     def close(self) -> None:
         if ray.is_initialized():
             ray.kill(self._actor)
 
 
-def put(value: Any) -> RayReply:
-    return RayReply(ray.put(value))
+class _RayHost(Host):
+    def __init__(self, role: str, code: Path | None) -> None:
+        super().__init__(role)
+        look_in(code)
+        ignore_held_signals()
+
+    def locate(self, preload: str | None = None) -> Place:
+        node = {"node": ray.get_runtime_context().get_node_id(), "ip": ray.util.get_node_ip_address()}
+        return super().locate(preload) | node
+
+    def share(self, method: str) -> tuple[Any, ...]:
+        return None, *self.call(method)
 
 
-def spawn(
-    role: str, threads: int = 1, code: Path | None = None, python: str | None = None, **resources: Any
-) -> RayLink:
-    """An empty `Host`. Ray never restarts it: whoever made it decides what its replacement starts from."""
+def spawn(role: str, threads: int = 1, code: Path | None = None, **resources: Any) -> RayHandle[Any]:
+    """Start an empty host. Ray never restarts it: its owner decides what a replacement starts from."""
     variables = dict.fromkeys(THREAD_VARIABLES, str(threads))
+    options = {"runtime_env": {"env_vars": variables}, "enable_task_events": False, **resources}
     if role == "shard":
-        variables["RAY_max_direct_call_object_size"] = str(INLINE_BYTES)
-    runtime_env = {"env_vars": variables, **({"py_executable": python} if python else {})}
-    options = {"runtime_env": runtime_env, "enable_task_events": False, **resources}
-    if role == "shard":
+        variables[compat.INLINE_LIMIT_VARIABLE] = str(INLINE_BYTES)
         options["scheduling_strategy"] = "SPREAD"
-    return RayLink(_actor_class(role).options(**options).remote(role, True, code))
+    return RayHandle(_actor_class(role).options(**options).remote(str(role), code))
 
 
 @cache
 def _actor_class(role: str) -> Any:
-    """A class for each role, as its name is what `ps` and Ray's dashboard show."""
-    return ray.remote(type(_TITLES.get(role, role.title()), (Host,), {}))
-
-
-def _cause(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return lines[-1][:400] if lines else type(error).__name__
+    """Each role has its own class, as the class's name is what `ps` and Ray's dashboard show."""
+    return ray.remote(type(_TITLES.get(role, role.title()), (_RayHost,), {}))

@@ -17,8 +17,8 @@ from typing import Any
 
 import psutil
 
-from distreplay.runtime.host import STOP_SIGNALS
 from distreplay.runtime.ray import compat
+from distreplay.runtime.signals import STOP_SIGNALS
 
 OBJECT_STORE_BYTES = 300_000_000
 _LONGEST_FOLDER = 38  # Ray adds about 65 characters to it for a socket, whose path may have 103
@@ -26,11 +26,13 @@ VARIABLES = {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0", **compat.
 
 
 class LocalCluster:
-    def __init__(self, cpus: int, object_store_bytes: int = OBJECT_STORE_BYTES) -> None:
+    """`python` is the command that starts each actor's process, such as a `ForkServer`'s."""
+
+    def __init__(self, cpus: int, object_store_bytes: int = OBJECT_STORE_BYTES, python: str | None = None) -> None:
         self._processes: list[psutil.Process] = []
         self._stack = contextlib.ExitStack()
         try:
-            self._start(cpus, object_store_bytes)
+            self._start(cpus, object_store_bytes, python)
         except BaseException:
             self.close()
             raise
@@ -47,7 +49,7 @@ class LocalCluster:
             psutil.wait_procs(children, timeout=5)
         self._stack.close()
 
-    def _start(self, cpus: int, object_store_bytes: int) -> None:
+    def _start(self, cpus: int, object_store_bytes: int, python: str | None) -> None:
         folder = short_folder()
         self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
         (folder / compat.BOOTSTRAP_FILE).write_text("{}\n")
@@ -65,7 +67,7 @@ class LocalCluster:
                     object_store_memory=object_store_bytes,
                     include_dashboard=False,
                     logging_level=logging.ERROR,
-                    runtime_env={"env_vars": {"HOME": home}},
+                    runtime_env={"env_vars": {"HOME": home}, **({"py_executable": python} if python else {})},
                 )
             finally:
                 self._processes = [child for child in psutil.Process().children() if child not in before]

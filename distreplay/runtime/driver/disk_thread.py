@@ -1,0 +1,38 @@
+"""The thread that does a run's disk work, so that the driver's loop goes on meanwhile."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from distreplay.rpc import T
+
+
+class DiskThread:
+    """Jobs run one at a time, so no save removes a chunk that a restore is reading.
+
+    It calls `wake` as each job ends. With none, as in a serial run, a job has ended when `run` returns.
+    """
+
+    def __init__(self, wake: Callable[[], None] | None) -> None:
+        self._thread, self._wake = ThreadPoolExecutor(1, "disk"), wake
+        self._jobs: deque[tuple[Future, Callable[[Future], None]]] = deque()
+
+    def run(self, job: Callable[[], T], then: Callable[[Future[T]], None]) -> None:
+        future: Future[Any] = self._thread.submit(job)
+        self._jobs.append((future, then))
+        if wake := self._wake:
+            future.add_done_callback(lambda _: wake())
+        else:
+            future.exception()
+
+    def finish(self) -> None:
+        """Run `then` of the oldest job in the caller's thread, if that job has ended."""
+        if self._jobs and self._jobs[0][0].done():
+            future, then = self._jobs.popleft()
+            then(future)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)

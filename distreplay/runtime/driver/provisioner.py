@@ -1,0 +1,142 @@
+"""Carries out the supervisor's decisions: it gives each actor a process, and builds what the actor hosts."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+
+from distreplay.errors import ActorLost
+from distreplay.replay.storage.shard import Shard
+from distreplay.rpc import Reply
+from distreplay.runtime import roles
+from distreplay.runtime.checks.needs import Needs
+from distreplay.runtime.driver.actor_pool import ActorPool, ManagedActor
+from distreplay.runtime.driver.actor_state import ActorState
+from distreplay.runtime.driver.checkpointer import Checkpointer
+from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.driver.supervisor import Action
+from distreplay.runtime.host import Place
+from distreplay.runtime.roles import LearnerRole, Role, WorkerRole
+
+log = logging.getLogger(__name__)
+
+
+class Provisioner:
+    def __init__(self, needs: Needs, pool: ActorPool, checkpointer: Checkpointer, counters: Counters) -> None:
+        self._needs, self._pool, self._supervisor = needs, pool, pool.supervisor
+        self._checkpointer, self._counters = checkpointer, counters
+        self._restorer = checkpointer.restorer
+
+    def carry_out(self, action: Action, actor: ManagedActor) -> None:
+        pool, disk = self._pool, self._checkpointer.disk
+        match action:
+            case Action.DROP:
+                actor.calls.clear()
+            case Action.SPAWN:
+                if hasattr(actor, "handle"):
+                    actor.handle.close()
+                actor.place, actor.handle = {}, pool.backend.spawn(actor.role, actor.replaced)
+                actor.expect(partial(self._placed, actor), partial(actor.handle.locate, roles.CLASSES[actor.role]))
+            case Action.CREATE:
+                actor.expect(lambda _: self._supervisor.created(actor, time.monotonic()), partial(self._create, actor))
+            case Action.LOAD_SHARDS:
+                handles = [shard.handle for shard in pool.shards]
+                disk.run(partial(self._restorer.load_all, handles), self._when_loaded(pool.shards))
+            case Action.RELOAD_SHARD:
+                handle = self._checkpointer.watched(actor)
+                disk.run(partial(self._restorer.reload, actor.index, handle), self._when_loaded([actor]))
+            case Action.JOIN_LEARNERS:
+                actor.send(self._join, LearnerRole.open_meeting, actor.place["ip"])
+            case Action.ANNOUNCE:
+                self._announce(actor)
+
+    def _placed(self, actor: ManagedActor, place: Place) -> None:
+        actor.place = place
+        self._supervisor.placed(actor, place.get("node", ""))
+
+    def _create(self, actor: ManagedActor) -> Reply[None]:
+        pool, setup, config, index = self._pool, self._needs.setup, self._needs.setup.config, actor.index
+        shards = [shard.handle if shard in self._supervisor.serving else None for shard in pool.shards]
+        match actor.role:
+            case Role.SHARD:
+                return pool.shards[index].handle.create(Shard, self._restorer.shard_plan(index, actor.replaced))
+            case Role.LABELLER:
+                assert setup.reward
+                return actor.handle.create(roles.PoolLabeller, setup.reward)
+            case Role.EVALUATOR:
+                scoring = replace(
+                    config.eval, video=setup.sees_images if config.eval.video is None else config.eval.video
+                )
+                return pool.evaluators[index].handle.create(
+                    roles.Evaluator, setup.factory, replace(setup.agent, prior=None), scoring, setup.seed("evaluator")
+                )
+            case Role.WORKER:
+                life, self._counters.lives = self._counters.lives, self._counters.lives + 1
+                parts = setup.factory, setup.agent, config.workers, setup.replay, shards
+                labellers = [labeller.handle for labeller in pool.labellers]
+                return pool.workers[index].handle.create(
+                    roles.RolloutWorker, *parts, index, life, setup.seed("worker", life), setup.reward, labellers
+                )
+            case Role.LEARNER:
+                learning = replace(
+                    config.learner, device=pool.backend.learner_device, threads=self._needs.learner_threads
+                )
+                drawing = setup.replay, shards, config.replay.max_staleness
+                return pool.learners[index].handle.create(
+                    roles.Learner,
+                    setup.agent,
+                    learning,
+                    *drawing,
+                    setup.seed("learner"),
+                    self._checkpointer.learner,
+                    index,
+                )
+
+    def _when_loaded(self, shards: list[ManagedActor[Shard]]) -> Callable[[Future], None]:
+        first, handle = shards[0], shards[0].handle
+
+        def loaded(job: Future) -> None:
+            if first.handle is not handle or first.state is not ActorState.LOADING or self._checkpointer.ending:
+                return
+            try:
+                restored = job.result()
+            except ActorLost as error:
+                self._pool.replace(first, error)
+                return
+            if restored is not None and (stats := self._pool.stats[first.index]):
+                self._counters.lost_steps += max(stats["added"] - restored, 0)
+                self._pool.stats[first.index] = None
+            self._supervisor.ready(shards, time.monotonic())
+
+        return loaded
+
+    def _join(self, meeting: tuple[str, int]) -> None:
+        learners = self._pool.learners
+        waiting = set(learners)
+
+        def joined(learner: ManagedActor, _: None) -> None:
+            waiting.remove(learner)
+            if not waiting:
+                self._supervisor.ready(learners, time.monotonic())
+
+        for learner in learners:
+            learner.send(partial(joined, learner), LearnerRole.join, meeting, learner.place["ip"])
+
+    def _announce(self, actor: ManagedActor) -> None:
+        handle = actor.handle if actor in self._supervisor.serving else None
+        workers = [worker for worker in self._pool.workers if worker.callable]
+        if actor.role is Role.SHARD:
+            if actor.state is ActorState.SILENT and not handle:
+                log.warning("%s does not answer. Training goes on from the other shards.", actor.name.capitalize())
+            for learner in self._pool.learners:
+                if learner.callable:
+                    learner.send(None, LearnerRole.set_shard, actor.index, handle)
+            for worker in workers:
+                worker.send(None, WorkerRole.set_shard, actor.index, handle)
+        elif handle:
+            for worker in workers:
+                worker.send(None, WorkerRole.set_labeller, actor.index, handle)

@@ -1,0 +1,168 @@
+"""Sends the scheduler's leases to the workers and the learner, and passes the learner's snapshots on."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from distreplay.errors import InputError, RunError
+from distreplay.loops.messages import Arrays, LearnerState, LearnResult, RolloutResult, Snapshot
+from distreplay.loops.schedules import epsilons, linear
+from distreplay.replay.client.prefetch import Starved
+from distreplay.rpc import Reply
+from distreplay.runtime.checks.preflight import Setup
+from distreplay.runtime.driver.actor_pool import ActorPool, Call, ManagedActor
+from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.driver.eval_queue import EvalQueue
+from distreplay.runtime.driver.reporting import Reporter
+from distreplay.runtime.driver.scheduler import Scheduler
+from distreplay.runtime.roles import LearnerRole, Role, WorkerRole
+
+LEARN_SECONDS = 0.25  # that the learner works on one lease before it reports
+STARVED_SECONDS = 30.0  # that the learner waits for batches which no worker can bring
+OFFLINE_BACKLOG = 2  # snapshots that may wait for an evaluator before an offline learner does
+
+
+class Training:
+    """A snapshot's arrays stay in the object store: the driver handles only references to them."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        pool: ActorPool,
+        counters: Counters,
+        evals: EvalQueue,
+        reporter: Reporter,
+        fail: Callable[[Exception], None],
+    ) -> None:
+        self._setup, self._config, self._pool, self._counters = setup, setup.config, pool, counters
+        self._evals, self._reporter, self._fail = evals, reporter, fail
+        self.scheduler = Scheduler(setup.config, counters, pool.backend.remote)
+        self.snapshot: Snapshot | None = None  # the newest
+        self.undrained: set[ManagedActor[WorkerRole]] = set()  # the workers that may hold steps
+        self._given: dict[ManagedActor, Snapshot] = {}  # to each worker, last
+        self._publishing: Call | None = None
+        self._starved_since: float | None = None
+
+    def start(self, actor: ManagedActor) -> None:
+        if actor.role is Role.WORKER:
+            self.scheduler.add_worker(actor.index)
+        elif actor is self._pool.learner:
+            self.publish()
+
+    def drop(self, actor: ManagedActor, saved: LearnerState | None) -> None:
+        if actor.role is Role.WORKER:
+            self.scheduler.remove_worker(actor.index)
+            self.undrained.discard(actor)
+            self._given.pop(actor, None)
+        elif actor is self._pool.learner:
+            self.scheduler.reset_learner(saved.updates if saved else 0)
+
+    def step(self, now: float) -> None:
+        if self._pool.learner.running:
+            self._lease_updates()
+        if self.snapshot and self._pool.supervisor.has_replay:
+            for index, lease in self.scheduler.lease_steps(now):
+                worker = self._pool.workers[index]
+                new = None if self._given.get(worker) is self.snapshot else self.snapshot
+                self._given[worker] = self.snapshot
+                self.undrained.add(worker)
+                worker.send(partial(self._collected, worker), WorkerRole.collect, lease, new)
+
+    def drain(self) -> None:
+        """Ask each idle worker that may hold steps to push them."""
+        self.scheduler.collecting = False
+        for worker in self.undrained:
+            if not worker.calls:
+                worker.send(partial(self._finished, worker), WorkerRole.finish)
+
+    def publish(self) -> None:
+        """Have the learner put its weights in the object store, once it has used the leases that it holds."""
+        learner = self._pool.learner
+        self._publishing = learner.expect(self._published, partial(learner.handle.share, LearnerRole.weights))
+
+    @property
+    def up_to_date(self) -> bool:
+        """Whether every update that is owed has been made, and is in the snapshot."""
+        scheduler, learner = self.scheduler, self._pool.learner
+        idle = learner.running and not scheduler.update_leases and self._publishing not in learner.calls
+        return idle and scheduler.updates_allowed() <= 0 and not self._unpublished
+
+    def schedules(self) -> dict[str, float]:
+        """The present values of what changes over a run, by their TensorBoard names."""
+        counters, workers, rate, values = self._counters, self._config.workers, self.scheduler.rate, {}
+        if self._config.replay.priority:
+            values["replay/beta"] = self._beta()
+        if workers.count and workers.epsilon:
+            values["workers/epsilon"] = float(epsilons(workers, 0, counters.env_steps)[0])
+        if workers.count and rate.ratio:
+            values["rate/balance"] = rate.balance(counters.stored, counters.updates)
+        return values
+
+    def _beta(self) -> float:
+        if (priority := self._config.replay.priority) is None:
+            return 0.4
+        now = self._counters.progress(self._config.offline)
+        return linear(priority.beta, priority.beta_final, priority.beta_steps or 0, now)
+
+    @property
+    def _unpublished(self) -> int:
+        return self._counters.updates - self.snapshot.updates if self.snapshot else 0
+
+    def _lease_updates(self) -> None:
+        scheduler, config, horizon = self.scheduler, self._config, self._evals.next_step
+        if config.offline and len(self._evals.pending) > OFFLINE_BACKLOG + config.eval.workers:
+            return
+        at_rest = scheduler.updates_allowed(horizon) <= 0 and (config.offline or not scheduler.collecting)
+        due = self._unpublished >= (1 if at_rest else config.learner.publish_every)
+        if due and self._publishing not in self._pool.learner.calls:
+            self.publish()
+        seconds = LEARN_SECONDS if self._pool.backend.remote else scheduler.lease_seconds
+        while updates := scheduler.lease_updates(horizon):
+            for learner in self._pool.learners:
+                on_answer = self._learned if learner is self._pool.learner else None
+                learner.send(on_answer, LearnerRole.learn, updates, self._beta(), seconds)
+
+    def _published(self, parts: tuple[Reply[Arrays], Reply[Arrays]]) -> None:
+        self.snapshot = Snapshot(self._counters.updates, *parts)  # answers come in order, so the count is theirs
+        self._queue_evaluation()
+
+    def _queue_evaluation(self) -> None:
+        """As the run passes an evaluation's step, the newest snapshot is the policy at that step."""
+        config, snapshot = self._config, self.snapshot
+        assert snapshot
+        progress = snapshot.updates if config.offline else self._counters.env_steps
+        while self._evals.next_step <= progress and self._evals.next_step < config.run.env_steps:
+            self._evals.add(self._evals.next_step, snapshot)
+
+    def _collected(self, worker: ManagedActor, result: RolloutResult) -> None:
+        self.scheduler.collected(worker.index, result, time.monotonic())
+        self._reporter.collected(result)
+        self._queue_evaluation()
+        if result.error:
+            self._fail(result.error)
+
+    def _finished(self, worker: ManagedActor, result: RolloutResult) -> None:
+        self.scheduler.count(worker.index, result)
+        self._reporter.collected(result)
+        if not result.unsettled:
+            self.undrained.discard(worker)
+
+    def _learned(self, result: LearnResult) -> None:
+        now, scheduler = time.monotonic(), self.scheduler
+        if result.updates > self._counters.updates:
+            self._pool.supervisor.updated(now)
+        self._reporter.learned(result)
+        scheduler.learned(result)
+        if not scheduler.starved or not all(shard.running for shard in self._pool.shards):
+            self._starved_since = None
+            return
+        self._starved_since = self._starved_since or now
+        hopeless = not scheduler.collecting or self._config.offline
+        long_enough = hopeless or self._counters.stored > 2 * self._config.replay.min_size + 1000
+        if scheduler.starved is Starved.NO_WINDOW and not result.updates and long_enough:
+            window = self._setup.replay.spec.window
+            raise InputError(f"agent.window is {window}, but no episode so far has that many steps. Lower it.")
+        if hopeless and now - self._starved_since > STARVED_SECONDS and scheduler.starved is not Starved.NO_ANSWER:
+            raise RunError(f"The learner cannot go on: {scheduler.starved.value}, and no more steps will come.")

@@ -1,0 +1,53 @@
+"""Why the learner or the workers are waiting, for TensorBoard and the progress line."""
+
+from __future__ import annotations
+
+import time
+
+from distreplay.runtime.driver.actor_pool import ActorPool, ManagedActor
+from distreplay.runtime.driver.actor_state import ActorState
+from distreplay.runtime.driver.reporting import Reporter
+from distreplay.runtime.driver.training import Training
+
+
+def waits(pool: ActorPool, training: Training) -> dict[str, str]:
+    """The reason of each side that waits, as a key of `reporting.REASONS`."""
+    scheduler, found = training.scheduler, {}
+    if not pool.learner.running or not pool.supervisor.started:
+        found["learner"] = "start"
+    elif scheduler.collecting and not scheduler.update_leases:
+        found["learner"] = "evaluator" if not pool.workers else "workers" if scheduler.filled else "min_size"
+    if scheduler.collecting and pool.workers and not scheduler.active:
+        if pool.supervisor.started and not pool.supervisor.has_replay:
+            found["workers"] = "replay"
+        elif not scheduler.may_collect:
+            found["workers"] = "learner"
+        elif not scheduler.leased:
+            found["workers"] = "start"
+    return found
+
+
+def note(pool: ActorPool, training: Training, reporter: Reporter, saving: bool) -> str:
+    """Say what matters more than the rate limit's usual waits, if anything does."""
+    scheduler, now = training.scheduler, time.monotonic()
+    actors = [actor for actor in pool.actors if actor.state is not ActorState.FAILED]
+    if silent := [actor for actor in actors if actor.state is ActorState.SILENT]:
+        return f"waiting for {_names(silent)}, silent for {silent[0].silence(now):.0f} s"
+    if unplaced := [actor for actor in actors if actor.node is None]:
+        role, running = unplaced[0].role, sum(worker.running for worker in pool.workers)
+        so_far = f"{running or 'none'} of {len(pool.workers)} workers running; " if unplaced[0] in pool.workers else ""
+        names = _names([actor for actor in unplaced if actor.role is role])
+        return f"{so_far}waiting for a place for {names} ({pool.backend.wants(role)})"
+    if starting := [actor for actor in actors if not actor.running]:
+        return f"waiting for {_names(starting)} to start or load"
+    if saving:
+        return "saving"
+    if scheduler.collecting and now - reporter.unlabelled_at < 2:
+        return "workers: waiting for learned rewards"
+    if scheduler.starved:
+        return f"learner: {scheduler.starved.value}"
+    return "waiting for the last evaluation" if not scheduler.collecting and training.up_to_date else ""
+
+
+def _names(actors: list[ManagedActor]) -> str:
+    return ", ".join(actor.name for actor in actors[:3]) + (f" and {len(actors) - 3} more" if len(actors) > 3 else "")

@@ -1,0 +1,75 @@
+"""The kinds of actor in a run, and the calls that the driver makes of each. Shards are called as `Shard`."""
+
+from __future__ import annotations
+
+import pkgutil
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from distreplay.loops.messages import Arrays, LearnerState, LearnResult, Lease, RolloutResult, Score, Snapshot
+from distreplay.replay.storage.shard import Shard
+from distreplay.rpc import ActorHandle
+
+
+class Role(StrEnum):
+    LEARNER = "learner"
+    SHARD = "shard"
+    LABELLER = "labeller"
+    EVALUATOR = "evaluator"
+    WORKER = "worker"
+
+
+class WorkerRole(Protocol):
+    def collect(self, lease: Lease, snapshot: Snapshot | None) -> RolloutResult: ...
+    def finish(self) -> RolloutResult: ...
+    def set_shard(self, shard: int, handle: ActorHandle[Shard] | None) -> None: ...
+    def set_labeller(self, index: int, handle: ActorHandle[Any]) -> None: ...
+    def close(self) -> None: ...
+
+
+class LearnerRole(Protocol):
+    def learn(self, updates: int, beta: float, seconds: float) -> LearnResult: ...
+    def weights(self) -> tuple[Arrays, Arrays]: ...
+    def state(self) -> LearnerState: ...
+    def preview(self) -> np.ndarray | None: ...
+    def device(self) -> str: ...
+    def set_shard(self, shard: int, handle: ActorHandle[Shard] | None) -> None: ...
+    def open_meeting(self, ip: str) -> tuple[str, int]: ...
+    def join(self, meeting: tuple[str, int], ip: str) -> None: ...
+
+
+class EvaluatorRole(Protocol):
+    def begin(self, snapshot: Snapshot, frames: int, side: int | None) -> bool: ...
+    def advance(self, seconds: float) -> Score | None: ...
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Lazy:
+    """A class that is imported where it is called, so that the driver can name it without loading torch."""
+
+    path: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return pkgutil.resolve_name(self.path)(*args, **kwargs)
+
+
+CLASSES = {
+    Role.LEARNER: "distreplay.loops.learn:Learner",
+    Role.SHARD: f"{Shard.__module__}:Shard",
+    Role.LABELLER: "distreplay.loops.labelling:PoolLabeller",
+    Role.EVALUATOR: "distreplay.loops.evaluate:Evaluator",
+    Role.WORKER: "distreplay.loops.rollout:RolloutWorker",
+}
+
+if TYPE_CHECKING:
+    from distreplay.loops.evaluate import Evaluator
+    from distreplay.loops.labelling import PoolLabeller
+    from distreplay.loops.learn import Learner
+    from distreplay.loops.rollout import RolloutWorker
+else:
+    Learner, PoolLabeller = _Lazy(CLASSES[Role.LEARNER]), _Lazy(CLASSES[Role.LABELLER])
+    Evaluator, RolloutWorker = _Lazy(CLASSES[Role.EVALUATOR]), _Lazy(CLASSES[Role.WORKER])

@@ -1,0 +1,119 @@
+"""The scheduler alone, on a clock that the test moves."""
+
+import pytest
+
+from distreplay.config.schema import load_config
+from distreplay.loops.messages import LearnResult, RolloutResult
+from distreplay.replay.client.prefetch import Starved
+from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.driver.scheduler import Scheduler
+
+BASE = "workers.count=2 workers.envs=1 replay.min_size=10 run.env_steps=100_000 eval.every_steps=1e9"
+
+
+def scheduler(overrides="", remote=True):
+    config, counters = load_config("pendulum_sac", f"{BASE} {overrides}".split()), Counters()
+    made = Scheduler(config, counters, remote)
+    for index in range(config.workers.count):
+        made.add_worker(index)
+    return made, counters
+
+
+def sizes(leases):
+    return [(index, lease.steps) for index, lease in leases]
+
+
+def took(steps, seconds=0.01, pushed=None):
+    return RolloutResult(steps, seconds, pushed=steps if pushed is None else pushed)
+
+
+def test_each_worker_holds_two_leases_and_idle_workers_come_first():
+    made, _ = scheduler("workers.envs=4")
+    leases = made.lease_steps(0)
+    assert sizes(leases) == [(0, 4), (1, 4), (0, 4), (1, 4)] and not made.lease_steps(0)
+    assert [lease.first_step for _, lease in leases] == [0, 4, 8, 12]
+    for index in (0, 1, 1):
+        made.collected(index, took(4), 1)
+    assert [index for index, _ in made.lease_steps(1)] == [1, 0, 1]
+
+
+def test_a_lease_is_sized_by_its_own_workers_speed():
+    made, _ = scheduler("learner.updates_per_step=null")
+    made.lease_steps(0)
+    made.collected(0, took(1, seconds=1 / 40), 0)
+    made.collected(1, took(1, seconds=1 / 4000), 0)
+    assert sizes(made.lease_steps(0)) == [(0, 40 * made.lease_seconds), (1, 4000 * made.lease_seconds)]
+
+
+def test_in_one_process_no_lease_depends_on_the_time():
+    found = []
+    for seconds in (1e-5, 100):
+        made, _ = scheduler(remote=False)
+        made.collected(0, took(made.lease_steps(0)[0][1].steps, seconds), seconds)
+        found.append(made.lease_steps(seconds))
+    assert found[0] == found[1] != []
+
+
+def test_leases_end_at_evaluations_and_at_the_budget_and_unused_steps_come_back():
+    made, counters = scheduler("workers.count=1 workers.envs=8 eval.every_steps=10 run.env_steps=15")
+    assert sizes(made.lease_steps(0)) == [(0, 8), (0, 2)]
+    made.collected(0, took(8), 0)
+    made.collected(0, took(2), 0)
+    assert sizes(made.lease_steps(0)) == [(0, 5)]
+    made.collected(0, took(3), 0)
+    assert sizes(made.lease_steps(0)) == [(0, 2)] and counters.env_steps == 13
+
+
+def test_workers_wait_past_the_slack_unless_the_learner_has_nothing_to_draw():
+    made, counters = scheduler("learner.slack=20 learner.updates_per_step=0.5")
+    counters.env_steps = counters.stored = 52  # (52 - 10) × 0.5 = 21 updates are owed
+    assert not made.lease_steps(0) and [made.lease_updates() for _ in range(3)] == [10, 10, 0]
+    made.learned(LearnResult(0, {}, 0, Starved.NO_ANSWER))
+    assert not made.lease_steps(0)
+    made.learned(LearnResult(0, {}, 0, Starved.NO_WINDOW))
+    assert made.lease_steps(0)
+
+
+def test_a_stuck_workers_lease_stops_using_the_slack_but_keeps_its_part_of_the_budget():
+    made, counters = scheduler("workers.envs=50 learner.slack=30 run.env_steps=150")
+    assert sizes(made.lease_steps(0)) == [(0, 50)]
+    assert not made.expire(1) and not made.lease_steps(1)
+    assert not made.expire(5) and sizes(made.lease_steps(5)) == [(1, 50)]
+    made.collected(1, took(50, pushed=0), 5.1)
+    made.lease_steps(5.1)
+    made.collected(1, took(50, pushed=0), 5.2)
+    assert not made.lease_steps(6) and not made.expire(6)
+    made.collected(0, took(50), 7)  # it was only slow
+    assert (counters.env_steps, made.leased, made.active) == (150, 0, 0)
+
+
+@pytest.mark.parametrize(("slowest", "limit"), [(0.1, 10), (30, 90)])
+def test_the_budgets_last_steps_are_taken_from_a_worker_that_is_slower_than_any_has_been(slowest, limit):
+    made, counters = scheduler("run.env_steps=2")
+    made.lease_steps(0)
+    made.collected(1, took(1), slowest)
+    assert not made.expire(limit - 1) and made.expire(limit + 1) == [(0, limit)]
+    made.remove_worker(0)
+    assert sizes(made.lease_steps(limit + 1)) == [(1, 1)] and counters.env_steps == 1
+
+
+def test_a_lone_worker_is_never_taken_for_stuck():
+    made, _ = scheduler("workers.count=1 run.env_steps=2")
+    made.lease_steps(0)
+    assert not made.expire(1000)
+
+
+def test_a_lost_workers_unpushed_steps_are_counted():
+    made, counters = scheduler("workers.envs=8")
+    made.lease_steps(0)
+    made.collected(0, took(8, pushed=3), 0)
+    made.remove_worker(0)
+    assert (counters.env_steps, counters.stored, counters.lost_steps, made.leased) == (8, 3, 5, 16)
+
+
+def test_a_new_learner_makes_the_lost_updates_again():
+    made, counters = scheduler()
+    counters.stored, counters.updates = 110, 90
+    assert made.lease_updates() == 10
+    made.reset_learner(60)
+    assert made.lease_updates() == 40

@@ -1,0 +1,166 @@
+"""The supervisor alone, on a clock that the test moves."""
+
+import pytest
+
+from distreplay.config.schema import load_config
+from distreplay.errors import RunError
+from distreplay.runtime.driver.actor_state import Actor, ActorState, Transition
+from distreplay.runtime.driver.supervisor import Action, Supervisor
+from distreplay.runtime.roles import Role
+
+
+class Run:
+    """Carries out each decision at once, and keeps a list of them."""
+
+    def __init__(self, overrides="", learners=1, on_cluster=False, start=True):
+        counts = {Role.LEARNER: learners, Role.SHARD: 2, Role.EVALUATOR: 1, Role.WORKER: 2}
+        actors = [Actor(role, index) for role, count in counts.items() for index in range(count)]
+        self.actors = {actor.name: actor for actor in actors}
+        config = load_config("pendulum_sac", ["replay.shards=2", *overrides.split()])
+        self.supervisor = Supervisor(config, actors, on_cluster)
+        self.supervisor.recoverable = True
+        if start:
+            self.first = self.settle(0)
+            self.supervisor.updated(1)
+
+    def decide(self, now):
+        return [(action, actor.name) for action, actor in self.supervisor.decide(now)]
+
+    def settle(self, now):
+        done, supervisor = [], self.supervisor
+        while decisions := self.decide(now):
+            done += decisions
+            for action, name in decisions:
+                actor = self.actors[name]
+                if action is Action.SPAWN:
+                    supervisor.placed(actor, "node")
+                elif action is Action.CREATE:
+                    supervisor.created(actor, now)
+                elif action is Action.RELOAD_SHARD:
+                    supervisor.ready([actor], now)
+                elif action in (Action.LOAD_SHARDS, Action.JOIN_LEARNERS):
+                    supervisor.ready([other for other in self.actors.values() if other.role is actor.role], now)
+        return done
+
+    def hung(self, now):
+        return [actor.name for actor, _ in self.supervisor.hung(now)]
+
+    def serving(self):
+        return {actor.name for actor in self.supervisor.serving}
+
+
+def named(decisions, action):
+    return [name for other, name in decisions if other is action]
+
+
+def test_learners_and_workers_are_created_once_the_shards_are_loaded():
+    run = Run()
+    loading = run.first.index((Action.LOAD_SHARDS, "shard 0"))
+    assert named(run.first[:loading], Action.CREATE) == ["shard 0", "shard 1", "evaluator 0"]
+    assert sorted(named(run.first, Action.START)) == sorted(run.actors) and run.supervisor.started
+
+
+def test_on_a_cluster_a_gpu_learner_is_placed_first_and_workers_last():
+    run, rounds = Run("learner.device=cuda", on_cluster=True, start=False), []
+    while spawned := named(run.decide(0), Action.SPAWN):
+        rounds.append(spawned)
+        for name in spawned:
+            run.supervisor.placed(run.actors[name], "node")
+    assert rounds == [["learner 0"], ["shard 0", "shard 1", "evaluator 0"], ["worker 0", "worker 1"]]
+
+
+@pytest.mark.parametrize("name", ["worker 1", "shard 0", "learner 0", "evaluator 0"])
+def test_only_the_actor_that_hangs_is_replaced(name):
+    run = Run()
+    run.supervisor.asked(run.actors[name], 10)
+    assert not run.hung(129) and run.hung(131) == [name]
+    run.supervisor.lost(run.actors[name], 131, "It hung.")
+    assert named(run.settle(131), Action.SPAWN) == [name] and run.serving() == {"shard 0", "shard 1"}
+    assert all(actor.state is ActorState.READY for actor in run.actors.values()) and not run.hung(1000)
+
+
+def test_an_actor_has_longer_while_it_builds_or_compiles():
+    run = Run()
+    shard = run.actors["shard 0"]
+    run.supervisor.lost(shard, 10, "It died.")
+    run.settle(10)
+    run.supervisor.asked(shard, 10)
+    assert not run.hung(159) and run.hung(161)
+    run.supervisor.updated(20)
+    assert run.hung(131)
+
+
+def test_time_for_which_the_driver_was_suspended_does_not_count():
+    run = Run()
+    run.supervisor.asked(run.actors["worker 0"], 10)
+    run.supervisor.suspended(3600)
+    assert not run.hung(3700) and run.hung(3731)
+
+
+def test_a_silent_shard_is_left_out_while_another_answers():
+    run = Run()
+    first, second = run.actors["shard 0"], run.actors["shard 1"]
+    run.supervisor.asked(first, 10)
+    run.hung(16)
+    assert run.decide(16) == [(Action.ANNOUNCE, "shard 0")] and run.serving() == {"shard 1"}
+    run.supervisor.asked(second, 16)
+    run.hung(22), run.decide(22)
+    assert run.serving() == {"shard 0", "shard 1"} and not run.supervisor.has_replay
+    for shard in (first, second):
+        run.supervisor.answered(shard, 23)
+    assert not run.decide(23) and run.supervisor.has_replay
+
+
+def test_a_shard_that_is_always_slow_is_not_silent_unless_a_signal_waits():
+    run = Run()
+    shard = run.actors["shard 0"]
+    run.supervisor.asked(shard, 10), run.supervisor.answered(shard, 20), run.supervisor.asked(shard, 20)
+    run.hung(45)
+    assert shard.state is ActorState.READY
+    run.supervisor.hurried = True
+    run.hung(45)
+    assert shard.state is ActorState.SILENT
+
+
+def test_learners_are_replaced_together():
+    run = Run(learners=2)
+    run.supervisor.lost(run.actors["learner 1"], 5, "It died.")
+    decisions = run.settle(5)
+    assert named(decisions, Action.SPAWN) == named(decisions, Action.START) == ["learner 0", "learner 1"]
+
+
+def test_only_deaths_in_quick_succession_that_no_node_explains_end_the_run():
+    run = Run("run.max_restarts=1")
+    worker = run.actors["worker 0"]
+    for now, why in ((1, {}), (1000, {}), (1001, {"with_node": True}), (1002, {"lost_nodes": {"node"}})):
+        run.supervisor.lost(worker, now, "It died.", **why)
+        run.settle(now)
+    with pytest.raises(RunError, match=r"Worker 0 died 2 times in a row.*Out of memory"):
+        run.supervisor.lost(worker, 1003, "Out of memory.")
+    assert run.settle(1003) == [(Action.DROP, "worker 0")] and worker.state is ActorState.FAILED
+
+
+def test_before_the_first_checkpoint_a_shard_takes_all_that_know_it_along():
+    run = Run()
+    run.supervisor.recoverable = False
+    run.supervisor.lost(run.actors["shard 1"], 5, "Its node died.", with_node=True)
+    decisions = run.settle(5)
+    assert set(run.actors) - set(named(decisions, Action.SPAWN)) == {"evaluator 0"}
+    assert named(decisions, Action.LOAD_SHARDS)
+    with pytest.raises(RunError, match="died while the run was starting"):
+        run.supervisor.lost(run.actors["shard 1"], 6, "It died.")
+
+
+@pytest.mark.parametrize(
+    ("name", "learners", "stays"),
+    [("learner 0", 1, True), ("learner 0", 2, False), ("shard 0", 1, True), ("worker 0", 1, False)],
+)
+def test_after_an_error_what_can_be_saved_stays(name, learners, stays):
+    run = Run(learners=learners)
+    run.supervisor.failed(run.actors[name])
+    assert run.actors[name].running is stays and not named(run.settle(5), Action.SPAWN)
+
+
+def test_a_transition_from_the_wrong_state_is_caught():
+    with pytest.raises(AssertionError, match="worker 0 cannot START while it is QUEUED"):
+        Actor(Role.WORKER).move(Transition.START)
