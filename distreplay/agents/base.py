@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from distreplay.agents.optimizers import Adam, average_gradients, load_optimizer, optimizer_tensors
-from distreplay.agents.team import ALONE, LearnerGroup
+from distreplay.agents.team import SINGLE_LEARNER, LearnerGroup
 from distreplay.errors import InputError
 
 # Observations by leaf path (see `distreplay.spaces`), each (B, *leaf.shape) in the dtype it was stored in.
@@ -60,7 +60,7 @@ class Update:
 
     td_error: Tensor  # (B,) |δ| of the main batch
     metrics: dict[str, Tensor]  # scalars, by their TensorBoard name
-    side_priority: Tensor | None = None  # (B,) new priorities for the auxiliary batch
+    aux_priority: Tensor | None = None  # (B,) new priorities for the auxiliary batch
 
 
 class Agent(nn.Module):
@@ -75,7 +75,7 @@ class Agent(nn.Module):
         self.optimizers: dict[str, Adam] = {}
         self.updates = torch.zeros((), dtype=torch.int64)  # not a buffer: it stays on the CPU
         self.metrics: dict[str, Tensor] = {}
-        self.team = ALONE
+        self.team = SINGLE_LEARNER
 
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
         """Actions (N, *action) as the env takes them: deterministic, or with the agent's own noise.

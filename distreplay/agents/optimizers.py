@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distreplay.agents.team import ALONE, LearnerGroup
+from distreplay.agents.team import SINGLE_LEARNER, LearnerGroup
 
 # The moments of a dead unit decay into denormal numbers and stay there, and Intel CPUs are many times slower
 # on those. Moments this small move no weight, and cannot decay that far between two sweeps.
@@ -30,7 +30,7 @@ class Adam:
         self.params = list(params)
         self.lr = float(lr)
         self.grad_clip = grad_clip
-        self.team = ALONE
+        self.team = SINGLE_LEARNER
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step that lowers `loss`. Gradients are computed only for this optimiser's parameters."""

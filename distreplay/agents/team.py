@@ -22,9 +22,9 @@ class LearnerGroup:
     def mean(self, tensor: Tensor) -> Tensor:
         return self.means([tensor])[0]
 
-    def largest(self, values: Sequence[float]) -> Sequence[float]:
+    def maxima(self, values: Sequence[float]) -> Sequence[float]:
         """Return each number's maximum over the learners."""
         return values
 
 
-ALONE = LearnerGroup()
+SINGLE_LEARNER = LearnerGroup()

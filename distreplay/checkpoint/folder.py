@@ -98,7 +98,7 @@ class RunFolder:
         self._lock = handle
         return self
 
-    def sign(self) -> None:
+    def record_holder(self) -> None:
         """Write this process's id and host into the lock file, so that a run that is locked out can name it."""
         assert self._lock is not None
         os.ftruncate(self._lock, 0)

@@ -37,7 +37,7 @@ class AgentCheck:
                 self._refuse(f"self.{name} belongs to distreplay.Agent. Give yours another name")
         with TorchStream(0):
             self._try_acting(for_acting(worker))
-            if plan.settings.side or plan.settings.masks or plan.prior:  # built in, and need more than this batch
+            if plan.settings.aux_batch or plan.settings.masks or plan.prior:  # built in, and need more than this batch
                 self._call("an augmentation", learner.get_submodule("inputs").augmented, self._batch)
                 return
             self._try_learning(learner)

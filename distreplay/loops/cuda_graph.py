@@ -27,17 +27,17 @@ class _Graph(NamedTuple):
 class CudaGraphUpdate:
     """A drop-in for `agent.update` that captures and replays one CUDA graph for each of the agent's phases.
 
-    If the update cannot be captured it is run plainly, and `refusal` says why.
+    If the update cannot be captured it is run plainly, and `fallback_reason` says why.
     """
 
     def __init__(self, agent: Agent) -> None:
         self._agent, self._stream = agent, torch.cuda.Stream()
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: Counter[Hashable] = Counter()
-        self.refusal: str | None = None
+        self.fallback_reason: str | None = None
 
     def __call__(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
-        if self.refusal:
+        if self.fallback_reason:
             return self._agent.update(batch, aux)
         phase = self._agent.phase()
         self._seen[phase] += 1
@@ -47,7 +47,7 @@ class CudaGraphUpdate:
             try:
                 self._graphs[phase] = self._capture((batch, aux))
             except RuntimeError as error:
-                self.refusal = f"capturing it failed: {first_line(error)}"
+                self.fallback_reason = f"capturing it failed: {first_line(error)}"
                 return self._agent.update(batch, aux)
         graph = self._graphs[phase]
         for static, new in zip(graph.inputs, tensors_in((batch, aux)), strict=True):
@@ -57,7 +57,7 @@ class CudaGraphUpdate:
         return each_tensor(torch.clone, graph.output)
 
     def _warm_up(self, batches: Batches) -> Update:
-        """Run a plain update, and set `refusal` if it waits for the GPU or draws random numbers on the CPU."""
+        """Run a plain update, and set `fallback_reason` if it waits for the GPU or draws random numbers on the CPU."""
         random, mode = torch.get_rng_state(), torch.cuda.get_sync_debug_mode()
         self._stream.wait_stream(torch.cuda.current_stream())
         with warnings.catch_warnings(record=True, action="always") as caught, torch.cuda.stream(self._stream):
@@ -69,9 +69,9 @@ class CudaGraphUpdate:
         torch.cuda.synchronize()
         waits = [warning for warning in caught or () if "called a synchronizing" in str(warning.message)]
         if waits and self._seen.total() > 1:  # the very first may set things up
-            self.refusal = f"it waits for the GPU at {waits[0].filename}:{waits[0].lineno}"
+            self.fallback_reason = f"it waits for the GPU at {waits[0].filename}:{waits[0].lineno}"
         if not torch.equal(random, torch.get_rng_state()):
-            self.refusal = "it draws random numbers on the CPU"
+            self.fallback_reason = "it draws random numbers on the CPU"
         return update
 
     def _capture(self, batches: Batches) -> _Graph:

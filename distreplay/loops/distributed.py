@@ -18,23 +18,23 @@ from distreplay.imports import first_line
 TIMEOUT = timedelta(minutes=30)  # the driver replaces a silent learner long before
 
 
-def open_meeting(ip: str) -> distributed.TCPStore:
+def start_rendezvous(ip: str) -> distributed.TCPStore:
     """Start the rendezvous store on `ip`. Given only a port, torch would listen on every address."""
     listener = socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)
     port = listener.getsockname()[1]
     return distributed.TCPStore(ip, port, None, True, TIMEOUT, False, master_listen_fd=listener.detach())
 
 
-class Group(LearnerGroup):
+class TorchLearnerGroup(LearnerGroup):
     """A group of several learners. It makes its own process groups, and leaves torch's default one to the user."""
 
-    def __init__(self, meeting: tuple[str, int], ip: str, rank: int, size: int, device: torch.device) -> None:
+    def __init__(self, rendezvous: tuple[str, int], ip: str, rank: int, size: int, device: torch.device) -> None:
         self.size = size
         gloo: Any = distributed.ProcessGroupGloo
         options = gloo._Options()
         options._timeout, options._devices = TIMEOUT, [gloo.create_device(hostname=ip)]
         with _peers_needed():
-            store = distributed.TCPStore(*meeting, None, False, TIMEOUT)
+            store = distributed.TCPStore(*rendezvous, None, False, TIMEOUT)
             self._hosts = self._devices = gloo(distributed.PrefixStore("hosts", store), rank, size, options)
         if device.type == "cuda":
             nccl = distributed.ProcessGroupNCCL
@@ -47,7 +47,7 @@ class Group(LearnerGroup):
         parts = joined.div_(self.size).split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
-    def largest(self, values: Sequence[float]) -> Sequence[float]:
+    def maxima(self, values: Sequence[float]) -> Sequence[float]:
         joined = torch.tensor(values, dtype=torch.float64)
         with _peers_needed():
             self._hosts.allreduce(joined, distributed.ReduceOp.MAX).wait()

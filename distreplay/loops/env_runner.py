@@ -69,8 +69,6 @@ class EnvRunner:
         except Exception:
             raise RunError(f"{self.name} failed {when}:\n\n{traceback.format_exc()}") from None
 
-    guarded = call
-
 
 @contextmanager
 def trial_runner(factory: EnvFactory, render: bool = False) -> Iterator[EnvRunner]:

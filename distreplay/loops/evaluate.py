@@ -8,7 +8,8 @@ import time
 import numpy as np
 import torch
 
-from distreplay.envs.build import EnvFactory, can_render
+from distreplay.envs.build import EnvFactory
+from distreplay.envs.rendering import can_render
 from distreplay.loops.env_runner import EnvRunner
 from distreplay.loops.messages import AgentPlan, Outcome, Score, Snapshot
 from distreplay.loops.settings import EvalSettings

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from distreplay.agents.base import Transitions, Update
-from distreplay.agents.team import ALONE
+from distreplay.agents.team import SINGLE_LEARNER
 from distreplay.errors import Diverged
 from distreplay.loops.cuda_graph import CudaGraphUpdate
-from distreplay.loops.distributed import Group, open_meeting
+from distreplay.loops.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.loops.hardware import keep_freed_memory, pick_device, pick_precision
 from distreplay.loops.messages import AgentPlan, Arrays, LearnerState, LearnResult
 from distreplay.loops.settings import LearnerSettings
@@ -49,8 +49,8 @@ class Learner:
     ) -> None:
         torch.set_num_threads(settings.threads or 1)
         keep_freed_memory()
-        network, mixing, gpu = (int(n) for n in seed.generate_state(3))
-        self._settings, self._rank, self._team = settings, rank, ALONE
+        network, sampling, gpu = (int(n) for n in seed.generate_state(3))
+        self._settings, self._rank, self._team = settings, rank, SINGLE_LEARNER
         self._device, self._space = pick_device(settings.device), agent.obs
         self._stream, self._transfer = TorchStream(network), Transfer()
         if self._device.type == "cuda":
@@ -59,33 +59,33 @@ class Learner:
         self.agent = make_agent(agent, self._stream, self._device)
         self._precision = pick_precision(settings.precision, self._device, agent.settings)
         self.agent.use_precision(getattr(torch, self._precision))
-        self._plain = self._why_plain(agent)
-        self._step: Callable[..., Update] = self.agent.update if self._plain else CudaGraphUpdate(self.agent)
+        self._eager = self._why_eager(agent)
+        self._step: Callable[..., Update] = self.agent.update if self._eager else CudaGraphUpdate(self.agent)
         self._updates, self._beta = 0, 0.0
         self._last: Transitions | None = None
         if rank:  # the same weights as the first, and random streams of its own, also after a resume
             streams = np.random.default_rng([network, rank, state.updates if state else 0])
-            network, mixing, gpu = streams.integers(2**32, size=3).tolist()
+            network, sampling, gpu = streams.integers(2**32, size=3).tolist()
             self._stream = TorchStream(network)
         if self._device.type == "cuda":
             torch.cuda.manual_seed(gpu)
-        self._replay = ReplayBuffer.attach(replay, ShardClient(shards, replay.shards, supervised=True), mixing)
+        self._replay = ReplayBuffer.attach(replay, ShardClient(shards, replay.shards, supervised=True), sampling)
         if state is not None:
             self._load(state)
 
-        size, self._side = settings.batch_size, agent.settings.side
+        size, self._aux = settings.batch_size, agent.settings.aux_batch
         options: dict[str, Any] = {"beta": lambda: self._beta, "max_staleness": max_staleness, "decode": False}
         self._sources = [self._replay.batches(size, **options)]
-        if side := self._side:
-            options.update(length=side.window or None, by=side.priority, uniform=side.priority is None)
+        if aux := self._aux:
+            options.update(length=aux.window or None, by=aux.priority, uniform=aux.priority is None)
             self._sources.insert(0, self._replay.batches(size, **options))
 
-    def open_meeting(self, ip: str) -> tuple[str, int]:
-        self._meeting = open_meeting(ip)
-        return ip, self._meeting.port
+    def start_rendezvous(self, ip: str) -> tuple[str, int]:
+        self._rendezvous = start_rendezvous(ip)
+        return ip, self._rendezvous.port
 
-    def join(self, meeting: tuple[str, int], ip: str) -> None:
-        self._team = Group(meeting, ip, self._rank, self._settings.count, self._device)
+    def join(self, rendezvous: tuple[str, int], ip: str) -> None:
+        self._team = TorchLearnerGroup(rendezvous, ip, self._rank, self._settings.count, self._device)
         self.agent.join(self._team)
 
     def learn(self, updates: int, beta: float, seconds: float) -> LearnResult:
@@ -111,7 +111,7 @@ class Learner:
         for name, mean in means.items():
             if not math.isfinite(mean):
                 raise self._diverged(name)
-        return LearnResult(self._updates, means, waited, starved, getattr(self._step, "refusal", None))
+        return LearnResult(self._updates, means, waited, starved, getattr(self._step, "fallback_reason", None))
 
     def weights(self) -> tuple[Arrays, Arrays]:
         """A copy of the weights that acting reads, and of the critics'."""
@@ -135,13 +135,13 @@ class Learner:
         """Describe the device, the precision and any use of a CUDA graph."""
         if self._device.type != "cuda":
             return f"{self._device}, in {self._precision}"
-        how = f"with no CUDA graph, as {self._plain}" if self._plain else "as a CUDA graph"
+        how = f"with no CUDA graph, as {self._eager}" if self._eager else "as a CUDA graph"
         return f"{self._device} ({torch.cuda.get_device_name(self._device)}), in {self._precision}, {how}"
 
     def set_shard(self, shard: int, handle: ActorHandle[Shard] | None) -> None:
         self._replay.client.set_shard(shard, handle)
 
-    def _why_plain(self, agent: AgentPlan) -> str | None:
+    def _why_eager(self, agent: AgentPlan) -> str | None:
         """Why the update is not captured as a CUDA graph, or None if it is."""
         if self._device.type != "cuda":
             return "it is on a CPU"
@@ -167,25 +167,23 @@ class Learner:
         if self._team.size == 1:
             return starved, late
         mine = [batch.weight_scale for batch in drawn] or [0.0] * len(self._sources)
-        any_starved, any_late, *scales = self._team.largest([bool(starved), late, *mine])
+        any_starved, any_late, *scales = self._team.maxima([bool(starved), late, *mine])
         if any_starved:
             return starved or Starved.NO_ANSWER, True
         for batch, scale in zip(drawn, scales, strict=True):
             batch.weight *= batch.weight_scale / scale
         return None, bool(any_late)
 
-    def _update(self, batch: Batch, side: Batch | Sequences | None = None) -> dict[str, torch.Tensor]:
-        second = side and (
-            windows(side, self._space) if isinstance(side, Sequences) else transitions(side, self._space)
-        )
+    def _update(self, batch: Batch, aux: Batch | Sequences | None = None) -> dict[str, torch.Tensor]:
+        second = aux and (windows(aux, self._space) if isinstance(aux, Sequences) else transitions(aux, self._space))
         self._last, second = self._transfer.send((transitions(batch, self._space), second))
         update = self._step(self._last, second) if second else self._step(self._last)
         self._updates += 1
         keys, errors = {}, {}
         if MAIN in self._replay.spec.priorities:
             keys[MAIN], errors[MAIN] = batch.key, update.td_error.detach()
-        if side and self._side and (name := self._side.priority) and update.side_priority is not None:
-            keys[name], errors[name] = side.key, update.side_priority
+        if aux and self._aux and (name := self._aux.priority) and update.aux_priority is not None:
+            keys[name], errors[name] = aux.key, update.aux_priority
         self._transfer.fetch(keys, errors)
         self._send_priorities()
         return update.metrics

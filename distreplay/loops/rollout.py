@@ -164,7 +164,7 @@ class RolloutWorker:
     def _step(self, i: int, action: np.ndarray, done: RolloutResult) -> None:
         runner, recorder = self._runners[i], self._recorders[i]
         obs, reward, terminated, truncated, info = runner.step(action.copy())
-        extra = {} if self._labels is None else runner.guarded("in render", self._labels.note, runner.env, info)
+        extra = {} if self._labels is None else runner.call("in render", self._labels.note, runner.env, info)
         if (episode := recorder.step(action, obs, reward, terminated, truncated, info, extra)) is not None:
             self._ended.append(episode)
         done.steps += 1

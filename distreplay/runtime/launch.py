@@ -43,7 +43,7 @@ from distreplay.runtime.jobs.status import RunStatus, record_status
 from distreplay.runtime.ray.joining import in_job, session
 from distreplay.runtime.signals import CTRL_C, DONE, STOPPED_EARLY, StopSignals
 
-ENDINGS = {"solved": "Reached run.stop_at after", "finished": "Finished after", "stopped": "Stopped after"}
+ENDINGS = {RunStatus.SOLVED: "Reached run.stop_at", RunStatus.FINISHED: "Finished", RunStatus.STOPPED: "Stopped"}
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def process_start() -> float:
 
 
 def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | None = None, here: bool = True) -> Needs:
-    """All the checks that need no Ray. Not `here`: it is to run on another machine."""
+    """Make all the checks that need no Ray. With `here` false, this machine's memory and GPUs are not checked."""
     setup = prepare(config, folder if last else None)
     if last:
         _check_resume(setup, last)
@@ -90,14 +90,14 @@ def train(
     began: float | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> int:
-    """Returns the exit status. With `resume`, a run that is in the folder goes on, under this config."""
+    """Train, and return the exit status. With `resume`, a run that is in the folder goes on under this config."""
     folder = run_folder(config.run.dir or Path("runs", name))
     with StopSignals() as signals:
         start = _Start(began or time.monotonic(), signals, callbacks)
         if resume and folder.holds_run():
             folder.require_run()
             with folder:
-                return _go_on(config, read_config(Config, folder.config), folder, start)
+                return _resume(config, read_config(Config, folder.config), folder, start)
         if config.run.dir:
             folder.refuse_if_taken()
         with opener(config) as open_backend:
@@ -116,10 +116,11 @@ def resume(run_dir: str | Path, overrides: Sequence[str] = (), began: float | No
         earlier, config = (read_config(Config, folder.config, given) for given in ((), overrides))
         if config.run.dir != earlier.run.dir and run_folder(config.run.dir or folder.name).name != folder.name:
             raise InputError(f"run.dir cannot change in a resume. Copy or move {folder.name}, and resume there.")
-        return _go_on(config, earlier, folder, _Start(began or time.monotonic(), signals, ()))
+        return _resume(config, earlier, folder, _Start(began or time.monotonic(), signals, ()))
 
 
-def _go_on(config: Config, earlier: Config, folder: RunFolder, start: _Start) -> int:
+def _resume(config: Config, earlier: Config, folder: RunFolder, start: _Start) -> int:
+    """Resume the run in `folder`, whose config was `earlier`."""
     config, checkpoints = config.resolved(earlier), Checkpoints(folder.checkpoints)
     with start.signals.interruptible():
         last = checkpoints.newest()
@@ -131,8 +132,8 @@ def _go_on(config: Config, earlier: Config, folder: RunFolder, start: _Start) ->
         counters, run = Counters(**last.manifest["ledger"]), config.run
         solved = counters.reached(run.stop_metric, run.stop_at)
         if solved or (counters.finished and counters.progress(config.offline) >= run.env_steps):
-            status = "solved" if solved else "finished"
-            start.end(folder, write_summary(folder, config, counters, last, status, only_if_behind=True))
+            status = RunStatus.SOLVED if solved else RunStatus.FINISHED
+            start.end(folder, write_summary(folder, config, counters, last, status, keep_if_current=True))
             way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
             print(f"{folder.name} is finished. {way_on} to go on.", flush=True)
             return DONE
@@ -148,7 +149,7 @@ def _go_on(config: Config, earlier: Config, folder: RunFolder, start: _Start) ->
 def _refuse_if_checkpoints_were_removed(folder: RunFolder) -> None:
     try:
         summary = json.loads(folder.summary.read_bytes())
-        progress = summary["status"] != "failed" and max(summary["env_steps"], summary["updates"])
+        progress = summary["status"] != RunStatus.FAILED and max(summary["env_steps"], summary["updates"])
     except (OSError, ValueError, KeyError, TypeError):
         return
     if progress:
@@ -182,7 +183,7 @@ def _run(
     setup, progress, signals = needs.setup, Progress(), start.signals
     config = setup.config
     counters = Counters(**last.manifest["ledger"]) if last else Counters()
-    folder.sign()
+    folder.record_holder()
     replace_file(folder.config, dump(config.with_settings(run={"dir": folder.name})).encode())
     if setup.agent.prior and last is None:
         write_prior(folder.prior, setup.agent.prior)
@@ -205,29 +206,29 @@ def _run(
         progress.say(f"{backend.lack} It waits for what is missing, and trains with the workers that there are.")
     pool = ActorPool(needs, backend, counters, folder.actors)
     checkpointer = Checkpointer(setup, pool, counters, folder, checkpoints, last)
-    status = "failed"
+    status = RunStatus.FAILED
     try:
         reporter = Reporter(config, counters, events, progress, start.callbacks, start.began)
         evals = EvalQueue(setup, folder, counters, reporter.scored)
         done = Coordinator(needs, pool, checkpointer, evals, reporter, counters, lambda: bool(signals.received)).run()
         solved = counters.reached(config.run.stop_metric, config.run.stop_at)
-        status = "solved" if solved else "finished" if done else "stopped"
+        status = RunStatus.SOLVED if solved else RunStatus.FINISHED if done else RunStatus.STOPPED
     except KeyboardInterrupt:
-        status = "stopped"
+        status = RunStatus.STOPPED
         raise
     finally:
         progress.close()
         pool.close()
         checkpointer.disk.close()
         events.flush()
-        with contextlib.suppress(OSError) if status == "failed" else contextlib.nullcontext():
+        with contextlib.suppress(OSError) if status is RunStatus.FAILED else contextlib.nullcontext():
             summary = write_summary(folder, config, counters, checkpointer.restorer.last, status)
-        record_status(RunStatus(status))
+        record_status(status)
     start.end(folder, summary)
     counts = f"{counters.env_steps:,} steps and {counters.updates:,} updates in {duration(counters.seconds)}"
     if done:
-        progress.say(f"{ENDINGS[status]} {counts}.")
+        progress.say(f"{ENDINGS[status]} after {counts}.")
         return DONE
     way_on = "submit CONFIG --resume run.dir=" if in_job() else "resume "
-    progress.say(f"{ENDINGS[status]} {counts}. Go on with: distreplay {way_on}{shlex.quote(folder.name)}")
+    progress.say(f"{ENDINGS[status]} after {counts}. Go on with: distreplay {way_on}{shlex.quote(folder.name)}")
     return CTRL_C if signals.received == signal.SIGINT else STOPPED_EARLY

@@ -11,9 +11,6 @@ from typing import Any, Self
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 DONE, STOPPED_EARLY, CTRL_C = 0, 75, 130  # exit statuses
-# How a run's first and last lines start. Of a job that was stopped, they are all that tells whether it saved.
-BEGAN = "Run folder: "
-ENDINGS = {"solved": "Reached run.stop_at after", "finished": "Finished after", "stopped": "Stopped after"}
 
 
 def ignore_held_signals() -> None:

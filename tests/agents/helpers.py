@@ -45,9 +45,9 @@ class Case:
         return Transitions(obs, self.draw(self.action, rows)["action"], reward, next_obs, discount, weight)
 
     def aux(self, rows=8):
-        if self.settings.side is None:
+        if self.settings.aux_batch is None:
             return None
-        k = self.settings.side.window
+        k = self.settings.aux_batch.window
         obs, action = self.draw(self.obs, rows, k + 1), self.draw(self.action, rows, k)["action"]
         return Windows(obs, action, torch.ones(rows, k, dtype=torch.bool), torch.ones(rows))
 

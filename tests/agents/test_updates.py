@@ -193,7 +193,7 @@ def test_self_imitation_bootstraps_and_learns_only_from_better_returns():
         distributions.Normal(mean, log_std.exp()), distributions.TanhTransform()
     )
     update = agent.update(case.batch(), aux)
-    assert_close(update.side_priority, torch.tensor([3.0, 0, 0]))
+    assert_close(update.aux_priority, torch.tensor([3.0, 0, 0]))
     assert_close(update.metrics["loss/imitation_critic"], 0.1 * 0.5 * 9 * aux.weight[0] / 3)
     assert_close(update.metrics["loss/imitation_actor"], -policy.log_prob(aux.action)[0].sum() * aux.weight[0])
 

@@ -30,7 +30,7 @@ def test_graphs_give_the_weights_of_plain_updates(settings):
     for _ in range(60):
         moved = transfer.send(batch(settings.name == "dqn"))
         torch.testing.assert_close(graphed(moved).td_error, plain.update(moved).td_error, atol=1e-3, rtol=1e-3)
-    assert graphed.refusal is None
+    assert graphed.fallback_reason is None
     for name, array in plain.state().items():
         np.testing.assert_allclose(captured.state()[name], array, atol=1e-3, err_msg=name)
 
@@ -42,7 +42,7 @@ def test_an_update_that_waits_for_the_gpu_falls_back_and_says_where():
     graphed = CudaGraphUpdate(agent)
     for _ in range(10):
         graphed(transfer.send(batch(False)))
-    assert "waits for the GPU" in graphed.refusal and agent.updates == 10
+    assert "waits for the GPU" in graphed.fallback_reason and agent.updates == 10
 
 
 def test_results_come_back_whole_and_in_order():

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 from benchmarks.gpu import plans
 from distreplay.agents.networks.torsos import MLP
 from distreplay.agents.settings import DQNSettings, SACSettings
-from distreplay.loops.distributed import Group, open_meeting
+from distreplay.loops.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.loops.hardware import cpu_has_bfloat16
 from distreplay.loops.learn import Learner
 from distreplay.loops.settings import LearnerSettings
@@ -101,8 +101,10 @@ def test_bfloat16_is_read_from_the_cpus_flags(tmp_path):
 def test_a_step_of_two_agents_is_one_agents_step_on_the_joined_batch(name, options, monkeypatch):
     monkeypatch.setattr(torch, "randn_like", lambda x: torch.full_like(x, 0.3))  # the same noise however rows are split
     one, *two = (Case(name, normalize=True, grad_clip=0.5, **options) for _ in range(3))
-    meeting = open_meeting(HERE)
-    teams = together(lambda rank: Group((HERE, meeting.port), HERE, rank, 2, torch.device("cpu")), range(2))
+    rendezvous = start_rendezvous(HERE)
+    teams = together(
+        lambda rank: TorchLearnerGroup((HERE, rendezvous.port), HERE, rank, 2, torch.device("cpu")), range(2)
+    )
     for case, team in zip(two, teams, strict=True):
         case.agent.join(team)
     for _ in range(3):
@@ -126,8 +128,8 @@ def two_learners(settings):
         )
         update = learners[rank]._update
         learners[rank]._update = lambda batch, update=update, rank=rank: (seen[rank].append(batch), update(batch))[1]
-    meeting = learners[0].open_meeting(HERE)
-    together(lambda learner: learner.join(meeting, HERE), learners)
+    rendezvous = learners[0].start_rendezvous(HERE)
+    together(lambda learner: learner.join(rendezvous, HERE), learners)
     return learners, seen
 
 

@@ -53,7 +53,7 @@ class AgentSettings:
         one_of("image_layout", self.image_layout, "auto", "channels_first", "channels_last")
 
     @property
-    def side(self) -> AuxBatchSpec | None:
+    def aux_batch(self) -> AuxBatchSpec | None:
         """The auxiliary batch that `update` needs, if any."""
         return None
 

@@ -60,7 +60,7 @@ class GuidedSAC(SAC):
                     gain = q_values(self.critic, features, drawn).amin(0) - value
                 self.fit_mixing(mixture, features, gain * batch.weight)
         update = self.finish(q, target, loss)
-        update.side_priority = advantage
+        update.aux_priority = advantage
         return update
 
     def imitate(

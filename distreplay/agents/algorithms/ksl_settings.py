@@ -26,5 +26,5 @@ class KSLSettings(ViewSettings):
         number("model_lr", self.model_lr, above=0, optional=True)
 
     @property
-    def side(self) -> AuxBatchSpec:
+    def aux_batch(self) -> AuxBatchSpec:
         return AuxBatchSpec(window=self.window)

@@ -42,7 +42,7 @@ class SACSettings(SoftSettings):
     prior: PriorSettings | None = None  # None: explore with the policy alone
 
     @property
-    def side(self) -> AuxBatchSpec | None:
+    def aux_batch(self) -> AuxBatchSpec | None:
         return AuxBatchSpec(priority="self_imitation", return_to_go=True) if self.self_imitation else None
 
     def structure(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from distreplay.agents.base import Obs
 from distreplay.agents.preprocessing.images import holds_pixels
 from distreplay.agents.preprocessing.pixels import as_float
-from distreplay.agents.team import ALONE
+from distreplay.agents.team import SINGLE_LEARNER
 from distreplay.spaces import Leaf
 
 CLIP = 5.0  # deviations
@@ -51,7 +51,7 @@ class Normalizer(nn.Module):
 
     def __init__(self, chosen: Tensor) -> None:
         super().__init__()
-        self.team = ALONE
+        self.team = SINGLE_LEARNER
         self.chosen = nn.Buffer(chosen, persistent=False)
         # Float64, since one batch soon moves the statistics by less than float32 can tell.
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))

@@ -77,7 +77,7 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
         if prior:
             prior.check(action)
         hindsight = _hindsight(config.replay.hindsight, factory, env, config.run.seed)
-        aux, masks, replay = config.agent.side, config.agent.masks, config.replay
+        aux, masks, replay = config.agent.aux_batch, config.agent.masks, config.replay
         priority = (replay.priority or PrioritySettings()).options()
         options: dict[str, Any] = {
             "priority": priority if replay.priority else None,

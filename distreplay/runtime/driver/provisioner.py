@@ -50,7 +50,7 @@ class Provisioner:
                 handle = self._checkpointer.watched(actor)
                 disk.run(partial(self._restorer.reload, actor.index, handle), self._when_loaded([actor]))
             case Action.JOIN_LEARNERS:
-                actor.send(self._join, LearnerRole.open_meeting, actor.place["ip"])
+                actor.send(self._join, LearnerRole.start_rendezvous, actor.place["ip"])
             case Action.ANNOUNCE:
                 self._announce(actor)
 
@@ -114,7 +114,7 @@ class Provisioner:
 
         return loaded
 
-    def _join(self, meeting: tuple[str, int]) -> None:
+    def _join(self, rendezvous: tuple[str, int]) -> None:
         learners = self._pool.learners
         waiting = set(learners)
 
@@ -124,7 +124,7 @@ class Provisioner:
                 self._supervisor.ready(learners, time.monotonic())
 
         for learner in learners:
-            learner.send(partial(joined, learner), LearnerRole.join, meeting, learner.place["ip"])
+            learner.send(partial(joined, learner), LearnerRole.join, rendezvous, learner.place["ip"])
 
     def _announce(self, actor: ManagedActor) -> None:
         handle = actor.handle if actor in self._supervisor.serving else None

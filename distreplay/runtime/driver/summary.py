@@ -11,6 +11,7 @@ from distreplay.checkpoint.store import Checkpoint
 from distreplay.config.schema import Config
 from distreplay.files import replace_file
 from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.jobs.status import RunStatus
 
 
 def write_summary(
@@ -18,12 +19,12 @@ def write_summary(
     config: Config,
     counters: Counters,
     last: Checkpoint | None,
-    status: str,
-    only_if_behind: bool = False,
+    status: RunStatus,
+    keep_if_current: bool = False,
 ) -> dict[str, Any]:
     score = counters.last_score or {}
     summary: dict[str, Any] = {
-        "status": status,
+        "status": status.value,
         "env_steps": counters.env_steps,
         "updates": counters.updates,
         "episodes": counters.episodes,
@@ -39,7 +40,7 @@ def write_summary(
         "lost_steps": counters.lost_steps,
         "failed_saves": counters.failed_saves,
     }
-    if only_if_behind:  # the run may have been killed between its last checkpoint and its summary
+    if keep_if_current:  # the run may have been killed between its last checkpoint and its summary
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             written = json.loads(folder.summary.read_bytes())
             if all(written[name] == summary[name] for name in ("status", "env_steps", "updates", "eval_at")):
