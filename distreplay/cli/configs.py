@@ -11,15 +11,15 @@ from typer import Argument, Option
 from distreplay.errors import InputError
 from distreplay.files import make_folder
 
-SCHEMA = "distreplay.schema.json"
+SCHEMA_FILE = "distreplay.schema.json"
 
 
 def presets() -> None:
     """List the configs that come with distreplay."""
-    from distreplay.config import presets as found
+    from distreplay.config.presets import describe, presets
 
-    for name in found.presets():
-        print(f"{name:18}{found.describe(name)}")
+    for name in presets():
+        print(f"{name:18}{describe(name)}")
 
 
 def init(
@@ -38,8 +38,8 @@ def init(
 
     text = starter_config(env)
     prepare(load_config(yaml.safe_load(text)).resolved())
-    (make_folder(out.parent) / SCHEMA).write_text(json.dumps(json_schema()), encoding="utf-8")
-    out.write_text(f"# yaml-language-server: $schema={SCHEMA}\n{text}", encoding="utf-8")
+    (make_folder(out.parent) / SCHEMA_FILE).write_text(json.dumps(json_schema()), encoding="utf-8")
+    out.write_text(f"# yaml-language-server: $schema={SCHEMA_FILE}\n{text}", encoding="utf-8")
     print(f"Wrote {out}. Train with: distreplay train {shlex.quote(str(out))}")
 
 

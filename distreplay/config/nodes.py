@@ -1,17 +1,15 @@
-"""A config before it is typed: a tree that remembers how and where each value was written."""
+"""A config's values with their file and line, and how files and overrides are merged into one tree of them."""
 
-from __future__ import annotations
-
-import dataclasses
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
+from functools import reduce
 from pathlib import PurePath
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
-from pydantic import BaseModel
 
+from distreplay.config.fields import child_types, is_section, settings_of
 from distreplay.errors import InputError
 
 MAX_DEPTH = 32
@@ -19,111 +17,97 @@ MAX_DEPTH = 32
 Key = tuple[Any, ...]
 
 
-class Entry(NamedTuple):
-    """One line of a section. A `path` of several parts reaches into the sections below."""
-
-    path: Key
-    node: Node
-    overrides: bool = False
-    layer: int = 0  # of its file: above those that the file extends
-
-
-@dataclass(frozen=True)
+@dataclass
 class Node:
-    """A section (`entries`), a list (`items`) or a single `value`. Overrides give a list entries too."""
+    """One value of a config. Each source gives a flat list of these, parents first, which `merge` links up."""
 
-    where: str  # file:line, or the override
-    value: Any = None
-    text: str | None = None  # the characters typed, for the settings that are text
-    items: tuple[Node, ...] | None = None
-    entries: tuple[Entry, ...] | None = None
-    problem: str | None = None  # why an override is not YAML, which matters only if it is not text either
+    key: Key
+    value: Any  # {} for a section and [] for a list, whose contents are nodes of their own
+    place: str  # file:line, or the override
+    text: str | None = None  # as typed, since `2024` is a number for a seed but text for a folder
+    overrides: bool = False  # replaces a section instead of merging with it
+    error: str | None = None  # raised only if the value is used, as a later file or override may replace it
+    children: dict[Any, "Node"] = field(default_factory=dict)
 
-    @property
-    def is_scalar(self) -> bool:
-        return self.items is None and self.entries is None
-
-    @property
-    def is_section(self) -> bool:
-        return self.items is None and self.entries is not None
-
-    @property
-    def is_null(self) -> bool:
-        return self.is_scalar and self.value is None
+    def __post_init__(self) -> None:
+        if len(self.key) > MAX_DEPTH:
+            raise InputError(f"{self.place}: The config is nested more than {MAX_DEPTH} deep, which is the limit.")
 
     @property
     def is_blank(self) -> bool:
-        return self.is_null and self.text == ""
+        return self.value is None and self.text == ""
 
     def __str__(self) -> str:
-        if not self.is_scalar:
-            return "a section" if self.is_section else "a list"
-        if self.is_null:
+        if isinstance(self.value, dict | list):
+            return "a section" if isinstance(self.value, dict) else "a list"
+        if self.value is None:
             return "empty" if self.is_blank else "null"
-        shown = repr(self.value) if isinstance(self.value, str) or not self.text else self.text
-        return shown if len(shown) <= 60 else shown[:57] + "..."
+        return (self.text if self.text and not isinstance(self.value, str) else repr(self.value))[:60]
 
-    def refuse(self, key: Key, reason: str) -> NoReturn:
-        raise InputError(f"{self.where}: {dotted(key) or 'The config'} {reason}")
+    def refuse(self, reason: str) -> NoReturn:
+        raise InputError(f"{self.place}: {dotted(self.key) or 'The config'} {reason}")
 
 
 def dotted(key: Key) -> str:
     return ".".join(map(str, key))
 
 
-def children(node: Node, key: Key, split_dots: bool) -> dict[Any, Node]:
-    """The parts of a section by name, or of a list by position, with the overrides applied.
-
-    `split_dots` reads `a.b: 1` as nested. It is off where the user chooses the names, as in `env.kwargs`.
-    """
-    found: dict[Any, Node] = dict(enumerate(node.items or ()))
-    given: set[Any] = set()
-    layers: dict[Any, int] = {}
-    for path, child, overrides, layer in node.entries or ():
-        if split_dots and len(path) == 1 and isinstance(path[0], str):
-            path = tuple(path[0].split("."))
-        name, rest = path[0], path[1:]
-        if node.items is not None:
-            if name not in map(str, found):
-                child.refuse(key, f"is a list of {len(found)}, counted from 0; it has no item {name}.")
-            name = int(name)
-        if rest:
-            child = Node(child.where, entries=(Entry(rest, child, overrides, layer),))
-        old = found.get(name)
-        if old and layers.get(name, layer) < layer:  # sections merge, and anything else is replaced
-            given.discard(name)
-            old = old if (rest or (old.is_section and (child.is_section or child.is_blank))) else None
-        layers[name] = layer
-        if old is None or (old.is_null if rest else overrides):
-            found[name] = child
-        elif rest and old.is_scalar:
-            child.refuse((*key, name), f"is {old}, not a section, so it has no {dotted(rest)}.")
-        elif rest or (name not in given and (child.is_section or child.is_blank)):
-            found[name] = replace(old, entries=(old.entries or ()) + (child.entries or ()), text=None)
-        else:
-            child.refuse((*key, name), f"is given twice, first at {old.where}. Keep one.")
-        if not rest:
-            given.add(name)
-    return found
+def from_data(data: Any, place: str, key: Key = ()) -> Iterator[Node]:
+    """Yield the nodes of Python data, which may hold settings objects as well as dicts and lists."""
+    if is_section(type(data)):
+        data = {name: getattr(data, name) for name in settings_of(data.__class__)}
+    elif isinstance(data, Enum | np.generic | PurePath):
+        data = data.value if isinstance(data, Enum) else data.item() if isinstance(data, np.generic) else str(data)
+    if isinstance(data, Mapping | list | tuple):
+        yield Node(key, {} if isinstance(data, Mapping) else [], place)
+        for name, child in data.items() if isinstance(data, Mapping) else enumerate(data):
+            yield from from_data(child, place, (*key, name))
+    else:
+        yield Node(key, data, place, data if isinstance(data, str) else None)
 
 
-def from_data(data: Any, where: str, depth: int = 0) -> Node:
-    """The tree of Python data, which may hold settings objects as well as dicts and lists."""
-    if depth > MAX_DEPTH:
-        raise InputError(f"{where}: The config is nested more than {MAX_DEPTH} deep.")
-    if isinstance(data, BaseModel):
-        data = {name: getattr(data, name) for name in type(data).model_fields}
-    elif dataclasses.is_dataclass(data) and not isinstance(data, type):
-        data = {field.name: getattr(data, field.name) for field in dataclasses.fields(data) if field.init}
-    elif isinstance(data, Enum):
-        data = data.value
-    elif isinstance(data, np.generic):
-        data = data.item()
-    elif isinstance(data, PurePath):
-        data = str(data)
-    if isinstance(data, Mapping):
-        entries = (Entry((name,), from_data(part, where, depth + 1)) for name, part in data.items())
-        return Node(where, entries=tuple(entries))
-    if isinstance(data, list | tuple):
-        return Node(where, items=tuple(from_data(part, where, depth + 1) for part in data))
-    return Node(where, data, data if isinstance(data, str) else None)
+def merge(root: Node, nodes: Iterable[Node], model: Any) -> None:
+    """Add the nodes of one file or override to the tree. Sections merge, and anything else is replaced."""
+    given: dict[Key, str] = {}  # where this source sets each key
+    entered: dict[Key, str] = {}  # and where it sets something below each
+    for node in nodes:
+        parent, (*path, last) = root, _split_dots(node.key, model)
+        try:
+            for name in path:
+                name = _child_name(parent, name, node.place)
+                if name not in parent.children or parent.children[name].value is None:
+                    parent.children[name] = Node((*parent.key, name), {}, node.place)
+                if not isinstance((child := parent.children[name]).value, dict | list):
+                    raise InputError(f"{node.place}: {dotted(child.key)} is {child}, not a section.")
+                parent = child
+                entered.setdefault(parent.key, node.place)
+            name = _child_name(parent, last, node.place)
+            node.key, merges = (*parent.key, name), isinstance(node.value, dict) or node.is_blank
+            if first := given.get(node.key) or (not merges and entered.get(node.key)):
+                node.refuse(f"is given twice, first at {first}. Keep one.")
+        except InputError as error:
+            parent.error = parent.error or str(error)
+            continue
+        given[node.key] = node.place
+        old = parent.children.get(name)
+        if node.overrides or not (merges and old and isinstance(old.value, dict)):
+            parent.children[name] = node
+
+
+def _split_dots(written: Key, model: Any) -> Key:
+    """Read `a.b: 1` as nested keys, except where the user chooses the names, as in `env.kwargs`."""
+    key: Key = ()
+    for name in written:
+        splits = isinstance(name, str) and "." in name and any(map(is_section, reduce(child_types, key, (model,))))
+        key += tuple(name.split(".")) if splits else (name,)
+    return key
+
+
+def _child_name(parent: Node, name: Any, place: str) -> Any:
+    """Read the `0` of `agent.hidden.0` as a position where `parent` is a list."""
+    if isinstance(parent.value, dict) or isinstance(name, int):
+        return name
+    if name not in map(str, parent.children):
+        size = len(parent.children)
+        raise InputError(f"{place}: {dotted(parent.key)} is a list of {size}, counted from 0; it has no item {name}.")
+    return int(name)

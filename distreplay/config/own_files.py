@@ -1,46 +1,50 @@
-"""The code and files of the user's own that a config names."""
-
-from __future__ import annotations
+"""Finds the user's own data files and code that a config names."""
 
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass, replace
+from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
 
 from distreplay.imports import has_module, own_file
 
-if TYPE_CHECKING:
-    from distreplay.config.schema import Config
+M = TypeVar("M", bound=BaseModel)
+DATA_KEYS = ("demos.path", "reward.path", "agent.prior.path")
 
 
-def data_paths(config: Config) -> dict[str, Path]:
-    """By key."""
-    sections = {"demos.path": config.demos, "reward.path": config.reward, "agent.prior.path": config.prior}
-    return {key: section.path for key, section in sections.items() if section}
+def data_paths(config: Any) -> dict[str, Path]:
+    """Return the paths of the demonstrations, the reward and the prior, by key, for those that are set."""
+    paths = {key: reduce(lambda part, name: getattr(part, name, None), key.split("."), config) for key in DATA_KEYS}
+    return {key: path for key, path in paths.items() if isinstance(path, Path)}
 
 
-def with_data_paths(config: Config, paths: dict[str, Path]) -> Config:
-    new: dict[str, Any] = {key.split(".")[0]: {"path": path} for key, path in paths.items()}
-    if "agent" in new and config.prior:
-        new["agent"] = {"prior": replace(config.prior, **new["agent"])}
-    return config.with_settings(**new)
+def with_data_paths(config: M, paths: dict[str, Path]) -> M:
+    """Return a copy of the config with these paths, keyed as `data_paths` gives them."""
+    return reduce(lambda changed, key: _replace(changed, key, paths[key]), paths, config)
 
 
-def beside(config: Config, folders: Sequence[Path]) -> Config:
-    """Find in `folders` the data that the working folder lacks, and settle `run.code`."""
-    paths = {
-        key: next(filter(os.path.exists, (path, *(folder / path for folder in folders))), path)
-        for key, path in data_paths(config).items()
-    }
-    config = with_data_paths(config, paths)
-    if config.run.code is None:
-        texts = list(_texts((config.env, config.agent, config.reward)))
-        packages = {text.partition(":")[0].partition(".")[0] for text in texts if ":" in text}
-        for folder in (*folders, Path()):
-            if any(own_file(text, folder) for text in texts) or any(has_module(folder, name) for name in packages):
-                return config.with_settings(run={"code": folder})
-    return config
+def find_data(path: Path, folders: Sequence[Path]) -> Path:
+    """Look for a path in the working folder, then in `folders`. One that is in none is returned as it is."""
+    return next(filter(os.path.exists, (path, *(folder / path for folder in folders))), path)
+
+
+def find_code(sections: Sequence[Any], folders: Sequence[Path]) -> Path | None:
+    """Return the first of `folders` that holds a module or a file which the sections name."""
+    texts = list(_texts(sections))
+    packages = {text.partition(":")[0].partition(".")[0] for text in texts if ":" in text}
+    for folder in folders:
+        if any(own_file(text, folder) for text in texts) or any(has_module(folder, name) for name in packages):
+            return folder
+    return None
+
+
+def _replace(section: Any, key: str, value: Any) -> Any:
+    name, _, rest = key.partition(".")
+    new = {name: _replace(getattr(section, name), rest, value) if rest else value}
+    return section.model_copy(update=new) if isinstance(section, BaseModel) else replace(section, **new)
 
 
 def _texts(value: Any) -> Iterator[str]:

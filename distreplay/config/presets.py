@@ -1,7 +1,5 @@
 """The configs that come with the package."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 
@@ -13,17 +11,18 @@ PRESETS = _PACKAGE / "launch" if (_PACKAGE / "launch").is_dir() else _PACKAGE.pa
 
 
 def presets() -> list[str]:
+    """Return the names of the presets, sorted."""
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
 def describe(preset: str) -> str:
-    """The comment that its file starts with."""
+    """Return a preset's description, which is the comment at the top of its file."""
     lines = (PRESETS / f"{preset}.yaml").read_text(encoding="utf-8").splitlines()
     return " ".join(line.removeprefix("# ") for line in lines if line.startswith("# "))
 
 
 def find_config(name: str, folder: Path = Path()) -> Path:
-    """A file, or else the preset of that name."""
+    """Return the file `name` in `folder`, or else the file of the preset of that name."""
     path = folder / os.path.expanduser(name)
     if os.path.exists(path) and not os.path.isdir(path):
         return path

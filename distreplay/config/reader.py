@@ -1,24 +1,22 @@
-"""Reading a config into its model, and writing it out again. Every refusal is one `InputError`."""
+"""Reads a config, with the configs that it extends and its overrides, and writes one out as YAML."""
 
-from __future__ import annotations
-
-import re
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from distreplay.config.convert import Converter, settings_of
-from distreplay.config.extend import extended
-from distreplay.config.nodes import Key, Node, dotted, from_data
+from distreplay.config.build import build
+from distreplay.config.nodes import Node, from_data, merge
 from distreplay.config.parse import parse_file, parse_override
+from distreplay.config.presets import PRESETS, find_config
 from distreplay.config.scalars import read_scalar
 from distreplay.errors import InputError
 
 M = TypeVar("M", bound=BaseModel)
+MAX_FILES = 16
 
 
 def read_config(model: type[M], source: str | Path, overrides: Sequence[str] = ()) -> M:
@@ -27,90 +25,72 @@ def read_config(model: type[M], source: str | Path, overrides: Sequence[str] = (
 
 
 def validate(model: type[M], data: Mapping[str, Any], overrides: Sequence[str] = (), origin: str = "config") -> M:
-    """`read_config` for data that came from no file; `origin` stands for it in messages."""
-    if not (root := from_data(data, origin)).is_section:
-        root.refuse((), f"must be a mapping, not {root}.")
-    return _build(model, extended(root)[0], overrides)
+    """Read a config from a dict. Errors name `origin` in place of a file and line."""
+    return read_with_folders(model, data, overrides, origin)[0]
 
 
 def read_with_folders(
-    model: type[M], source: Path | Mapping[str, Any], overrides: Sequence[str]
+    model: type[M], source: Path | Mapping[str, Any], overrides: Sequence[str], origin: str = "config"
 ) -> tuple[M, list[Path]]:
-    """A file or a dict; and the folders of it and of the files that it extends."""
-    if isinstance(source, Mapping):
-        root, folders = extended(from_data(source, "config"))
+    """Read a file or a dict. Also return the folders of it and of the files that it extends, its own first."""
+    root = Node((), {}, str(source) if isinstance(source, Path) else origin)
+    folders: list[Path] = []
+
+    def add(nodes: list[Node], chain: list[Path]) -> None:
+        """Merge a config after those that it extends. `chain` is the files that led to it, ending with its own."""
+        folder = chain[-1].parent if chain else Path()
+        for base in _bases(nodes):
+            path = _find_base(base, folder, chain)
+            if len(chain) + len(folders) >= MAX_FILES:
+                base.refuse(f"leads to more than {MAX_FILES} files, which is the limit.")
+            add(parse_file(path), [*chain, path])
+        merge(root, (node for node in nodes[1:] if node.key[0] != "extends"), model)
+        folders.insert(0, folder)
+
+    if isinstance(source, Path):
+        add(parse_file(source), [source.expanduser()])
     else:
-        root, folders = extended(replace(parse_file(source), where=str(source)), source.expanduser())
-    return _build(model, root, overrides), folders
+        add(list(from_data(source, origin)), [])
+    for override in overrides:
+        merge(root, parse_override(override), model)
+    return build(root, (model,), model), [folder for folder in folders if folder != PRESETS]
+
+
+def _bases(nodes: list[Node]) -> list[Node]:
+    """Return the names under a config's `extends`."""
+    if not isinstance(nodes[0].value, dict):
+        nodes[0].refuse(f"must hold `key: value` lines, but it is {nodes[0]}.")
+    top, *rest = [node for node in nodes if node.key[:1] == ("extends",)] or [Node((), None, "")]
+    if again := [node for node in rest if node.key == top.key]:
+        again[0].refuse("is given twice. Write a list.")
+    return rest if top.value is None or isinstance(top.value, list) else [top]
+
+
+def _find_base(base: Node, folder: Path, chain: list[Path]) -> Path:
+    if not base.text:
+        base.refuse(f"must name a file or a preset, or be a list of those, not {base}.")
+    try:
+        path = find_config(base.text, folder)
+    except InputError as error:
+        raise InputError(f"{base.place}: {error}") from None
+    if any(os.path.samefile(path, earlier) for earlier in chain):
+        circle = " → ".join(map(str, (*chain, path)))
+        hint = f" For the preset, write {path.stem}." if (PRESETS / path.name).exists() else ""
+        raise InputError(f"{base.place}: The configs extend each other in a circle: {circle}.{hint}")
+    return path
 
 
 def dump(config: BaseModel) -> str:
-    """YAML with every setting, which `read_config` reads back equal."""
-    data = Converter().convert(from_data(config, "config"))
+    """Return YAML with every setting, which `read_config` reads back equal."""
+    root, *nodes = from_data(config, "config")
+    merge(root, nodes, Any)
     try:
-        return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+        return yaml.dump(build(root, (Any,), Any), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
     except yaml.representer.RepresenterError as error:
         raise InputError(
             f"The config holds a {type(error.args[-1]).__name__}, which YAML cannot. Use numbers, text, "
             "lists and dicts, and pass other objects to gymnasium.register."
         ) from None
-
-
-def _build(model: type[M], root: Node, overrides: Sequence[str]) -> M:
-    root = replace(root, entries=(*(root.entries or ()), *map(parse_override, overrides)))
-    converter = Converter()
-    data = converter.convert(root, model)
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        first = min(error.errors(), key=lambda found: _of_another_kind(found["loc"], converter))
-        raise InputError(_explain(first, converter)) from None
-
-
-def _of_another_kind(location: Key, converter: Converter) -> bool:
-    """Pydantic also says why a section is none of the other members of its union."""
-    return any(
-        location[: len(key)] == key
-        and location[len(key) :][:1] not in ((), (tag,), (converter.sections[key].__name__,))
-        for key, tag in converter.tags.items()
-    )
-
-
-def _explain(error: Mapping[str, Any], converter: Converter) -> str:
-    key = _key_of(error["loc"], converter)
-    if error["type"] in ("value_error", "assertion_error"):
-        key, message = _qualify(key, str(error["ctx"]["error"]), converter)
-    else:
-        rule = re.sub(r"^\w+ should", "must", error["msg"])
-        message = f"{dotted(key)} {rule}, not {error['input']!r}."
-    while key not in converter.places:  # a default has no line, so take that of its section
-        key = key[:-1]
-    return f"{converter.places[key]}: {message}"
-
-
-def _key_of(location: Key, converter: Converter) -> Key:
-    """Pydantic's location, less the names that it gives to the members of a union."""
-    key: Key = ()
-    tag = None
-    for part in location:
-        section = converter.sections.get(key)
-        if part != tag and ((*key, part) in converter.places or (section and part in settings_of(section))):
-            key = (*key, part)
-            tag = converter.tags.get(key)
-        else:
-            tag = None
-    return key
-
-
-def _qualify(key: Key, message: str, converter: Converter) -> tuple[Key, str]:
-    """A validator's message starts with a key relative to its section: make that the whole key."""
-    start = re.match(r"\w+(?:\.\w+)*", message)
-    named = tuple(int(part) if part.isdecimal() else part for part in start[0].split(".")) if start else ()
-    for length in range(len(key), -1, -1):
-        section = converter.sections.get(key[:length])
-        if named and section and named[0] in settings_of(section):
-            return (*key[:length], *named), dotted((*key[:length], message))
-    return key, f"{dotted(key)}: {message}" if key else message
 
 
 class _Dumper(yaml.SafeDumper):

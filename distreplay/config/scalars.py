@@ -1,6 +1,4 @@
-"""What an unquoted value means. YAML 1.1 reads `1e-4` as text, `010` as 8 and `1:30` as 90; this does not."""
-
-from __future__ import annotations
+"""Reads unquoted values. PyYAML's own rules (YAML 1.1) would take `1e-4` as text, `010` as 8 and `1:30` as 90."""
 
 import math
 import re
@@ -22,7 +20,7 @@ _LONGEST_NUMBER = 100
 
 
 def read_scalar(text: str) -> Any:
-    """None, a bool, an int, a float, or the text itself. `1e6` is an int, and `1.0e6` a float."""
+    """Return the None, bool, int or float that `text` spells, or else the text. `1e6` is an int, `1.0e6` a float."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if len(text) > _LONGEST_NUMBER:

@@ -1,6 +1,4 @@
-"""A whole config."""
-
-from __future__ import annotations
+"""The whole config of a run, and `load_config`, which reads one."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,16 +9,10 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from distreplay.agents.settings import AnyAgentSettings, PriorSettings
-from distreplay.config.own_files import beside, data_paths, with_data_paths
+from distreplay.config.own_files import data_paths, find_code, find_data, with_data_paths
 from distreplay.config.presets import find_config
 from distreplay.config.reader import read_with_folders
-from distreplay.config.sections import (
-    CheckpointSettings,
-    DemoSettings,
-    ReplaySettings,
-    RunSettings,
-    RuntimeSettings,
-)
+from distreplay.config.sections import CheckpointSettings, DemoSettings, ReplaySettings, RunSettings, RuntimeSettings
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
 from distreplay.files import is_uri
@@ -29,6 +21,8 @@ from distreplay.rewards.settings import RewardSettings
 
 
 class Config(BaseModel):
+    """Every setting of a run, by section."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     env: EnvSettings
@@ -52,7 +46,7 @@ class Config(BaseModel):
         return getattr(self.agent, "prior", None)
 
     @model_validator(mode="after")
-    def _options_combine(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.offline and self.demos is None:
             raise InputError("workers.count is 0, so there would be nothing to learn from. Set demos.path.")
         if self.offline and self.prior:
@@ -68,13 +62,14 @@ class Config(BaseModel):
             raise InputError(f"run.stop_at is {self.run.stop_at:g}, but success is a share from 0 to 1.")
         return self
 
-    def with_settings(self, **sections: dict[str, Any]) -> Config:
+    def with_settings(self, **sections: dict[str, Any]) -> Self:
+        """Return a copy with some settings changed, as in `with_settings(run={"seed": 1})`."""
         return self.model_copy(update={name: replace(getattr(self, name), **new) for name, new in sections.items()})
 
-    def resolved(self, earlier: Config | None = None) -> Config:
-        """With schedules fixed in steps and paths absolute, so that a resume changes neither.
+    def resolved(self, earlier: Self | None = None) -> Self:
+        """Return a copy with schedules fixed in steps and paths made absolute, so that a resume changes neither.
 
-        A schedule that is left open keeps the length that it had `earlier`.
+        A schedule with no length takes the one that it has in `earlier`, the config of the run being resumed.
         """
         workers, priority, budget = self.workers, self.replay.priority, self.run.env_steps
         new: dict[str, dict[str, Any]] = {"workers": {}}
@@ -95,9 +90,12 @@ class Config(BaseModel):
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """From a file, a preset's name or a dict."""
+    """Read a config from a file, a preset's name or a dict, and find the data and code that it names."""
     found = source if isinstance(source, Mapping) else find_config(os.fspath(source))
-    return beside(*read_with_folders(Config, found, overrides))
+    config, folders = read_with_folders(Config, found, overrides)
+    config = with_data_paths(config, {key: find_data(path, folders) for key, path in data_paths(config).items()})
+    code = config.run.code or find_code((config.env, config.agent, config.reward), (*folders, Path()))
+    return config.with_settings(run={"code": code})
 
 
 def _absolute(path: Path) -> Path:

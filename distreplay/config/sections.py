@@ -1,4 +1,4 @@
-"""The sections of a config that describe the run and its replay."""
+"""The `run`, `replay`, `demos`, `checkpoint` and `runtime` sections of a config."""
 
 import re
 from dataclasses import dataclass, field
