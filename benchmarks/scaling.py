@@ -1,24 +1,21 @@
 """CPU time and bytes of each role, for a step inserted and a batch drawn, as shards and workers grow.
 
-    python -m benchmarks.scaling states atari driver
+    python -m benchmarks.scaling states atari
 
 Light workers are Ray actors that push ready-made episodes. CPU time is the processes' own, so it does not depend on
-how many share the cores. Bytes are those of the calls' arguments and answers, pickled. `driver` measures real runs.
+how many share the cores. Bytes are those of the calls' arguments and answers, pickled.
 """
 
 import argparse
 import contextlib
-import io
 import os
 import pickle
-import tempfile
 import time
 
 import numpy as np
 import psutil
 from gymnasium import spaces
 
-import distreplay
 from benchmarks.common import machine
 from distreplay import Episode, Prioritized, ShardedReplay
 from distreplay.runtime.ray.local_cluster import LocalCluster
@@ -107,7 +104,7 @@ def replay_costs(load, workers):
         with buffer(load, shards) as replay:
             team = workers[: 2 * shards]
             pids = ray.get([worker.attach.remote(replay, load, i) for i, worker in enumerate(team)])
-            actors = [psutil.Process(place["pid"]) for place in replay.client.ask("locate")]
+            actors = [psutil.Process(shard.locate().result()["pid"]) for shard in replay.client.handles]
 
             def insert(team=team):
                 ray.get([worker.push.remote(pushes // len(team)) for worker in team])
@@ -135,41 +132,17 @@ def replay_costs(load, workers):
             )
 
 
-def driver_costs():
-    print("\n| workers | the driver's µs of CPU an update |\n|---|---|")
-    for workers in (2, 8, 32):
-        marks = []
-
-        def note(event, marks=marks):
-            if event["event"] == "metrics" and event["updates"] > 2000:
-                marks.append((time.process_time(), event["updates"]))
-                return marks[-1][1] - marks[0][1] > 5000
-
-        options = (
-            f"workers.count={workers} agent.hidden=[8] learner.batch_size=8 eval.every_steps=1e9 run.env_steps=1e8"
-        )
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            distreplay.train(
-                "cartpole_dqn", *options.split(), "workers.hang_seconds=600", f"run.dir={folder}", callbacks=[note]
-            )
-        seconds, updates = np.ptp(marks[:-1], axis=0)
-        print(f"| {workers} | {seconds / updates * 1e6:.0f} |", flush=True)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=[*LOADS, "driver"])
-    parts = parser.parse_args().parts
+    parser.add_argument("loads", nargs="+", choices=LOADS)
+    loads = parser.parse_args().loads
     print(machine())
-    if loads := [part for part in parts if part in LOADS]:
-        with contextlib.closing(LocalCluster(2, 1_000_000_000)):
-            import ray
+    with contextlib.closing(LocalCluster(2, 1_000_000_000)):
+        import ray
 
-            workers = [ray.remote(LightWorker).options(num_cpus=0).remote() for _ in range(WORKERS)]
-            for load in loads:
-                replay_costs(load, workers)
-    if "driver" in parts:
-        driver_costs()
+        workers = [ray.remote(LightWorker).options(num_cpus=0).remote() for _ in range(WORKERS)]
+        for load in loads:
+            replay_costs(load, workers)
 
 
 if __name__ == "__main__":

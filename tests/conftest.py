@@ -10,11 +10,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 @pytest.fixture(scope="module")
 def ray_session():
-    """One private Ray for all of a file's tests. Its actors are forks, which start at once."""
+    """One private Ray with a 100 MB object store for a file's tests. Its actors are forks, which start at once."""
     from distreplay.runtime.ray.forkserver import ForkServer
     from distreplay.runtime.ray.local_cluster import LocalCluster
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]))
-        with closing(ForkServer()) as forks, closing(LocalCluster(8, python=forks.executable)):
+        with closing(ForkServer()) as forks, closing(LocalCluster(8, 100_000_000, forks.executable)):
             yield

@@ -67,7 +67,7 @@ class ShardedReplay(ReplayBuffer):
 
     def close(self) -> None:
         """End the shards, and the private Ray with the last buffer on it. A copy only flushes and lets go."""
-        if hasattr(self, "fleet") and not isinstance(self.client.handles[0], _Closed):
+        if hasattr(self, "client") and not isinstance(self.client.handles[0], _Closed):
             if not self._owns:
                 self.flush()
             self.client.disconnect(_Closed())

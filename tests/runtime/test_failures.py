@@ -10,7 +10,8 @@ import pytest
 from distreplay.datasets import read_dataset
 from distreplay.errors import RunError
 from distreplay.runtime.driver import checkpointer, coordinator, scheduler, supervisor
-from tests.runtime.helpers import ODD, gone, newest, on_ray, pids, scores, summary, wait_for
+from tests.cli import run_cli
+from tests.runtime.helpers import ODD, gone, newest, on_ray, pids, scores, settings, summary, wait_for
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 TWO_OF_EACH = f"{ODD} workers.count=2 replay.shards=2 replay.priority.alpha=0.6 run.log_seconds=0.2"
@@ -90,17 +91,17 @@ def test_a_stuck_worker_holds_up_neither_the_other_nor_the_end(tmp_path):
     assert (done["status"], done["env_steps"], done["restarts_by_role"]) == ("finished", 1500, {"worker": 1})
 
 
-def test_a_hung_env_gets_a_new_worker(tmp_path, caplog):
-    done = on_ray(tmp_path, f"{ODD} env.kwargs.fault=hang env.kwargs.once={tmp_path / 'hung'} workers.hang_seconds=5")
-    assert "Worker 0 was lost" in caplog.text and "hung" in caplog.text
-    assert (done["status"], done["restarts_by_role"], done["env_steps"]) == ("finished", {"worker": 1}, 300)
+def test_a_hung_env_gets_a_new_worker(tmp_path):
+    options = f"{ODD} env.kwargs.fault=hang env.kwargs.once={tmp_path / 'hung'} workers.hang_seconds=5"
+    result = run_cli("train", "pendulum_sac", *settings(tmp_path, options))
+    assert result.returncode == 0 and "Worker 0 was lost" in result.stderr and "hung" in result.stderr
+    assert summary(tmp_path)["restarts_by_role"] == {"worker": 1} and summary(tmp_path)["env_steps"] == 300
 
 
 @pytest.mark.parametrize(("fault", "message"), [("die", "Worker 0 died 2 times"), ("raise", "the gripper fell off")])
 def test_a_worker_that_keeps_dying_or_raises_ends_the_run(fault, message, tmp_path):
-    with pytest.raises(RunError, match=message):
-        on_ray(tmp_path, f"{ODD} env.kwargs.fault={fault} run.max_restarts=1")
-    assert summary(tmp_path)["status"] == "failed"
+    result = run_cli("train", "pendulum_sac", *settings(tmp_path, f"{ODD} env.kwargs.fault={fault} run.max_restarts=1"))
+    assert result.returncode == 1 and message in result.stderr
 
 
 def test_a_users_error_in_the_learner_is_shown_after_a_save(tmp_path):

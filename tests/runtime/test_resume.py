@@ -15,8 +15,9 @@ from distreplay.errors import InputError, RunError
 from distreplay.runtime import launch
 from distreplay.runtime.driver.checkpointer import Checkpointer
 from distreplay.runtime.driver.coordinator import Coordinator
+from tests.cli import run_cli
 from tests.replay.helpers import content
-from tests.runtime.helpers import ODD, command, events, files, newest, scores, settings, summary, train
+from tests.runtime.helpers import ODD, events, files, newest, scores, settings, summary, train
 
 OPTIONS = f"{ODD} replay.shards=4 replay.priority.alpha=0.6 agent.normalize=true run.log_seconds=0.001"
 
@@ -187,7 +188,7 @@ def test_eval_repeats_the_runs_own_scores_and_films(tmp_path):
     rows = scores(tmp_path)
     best = max(reversed(rows), key=lambda row: (float(row["eval_success"]), float(row["eval_return"])))
     for which, row in (("best", best), ("last", rows[-1])):
-        result = json.loads(command("eval", tmp_path, "--which", which, "--video", tmp_path / f"{which}.gif").stdout)
+        result = json.loads(run_cli("eval", tmp_path, "--which", which, "--video", tmp_path / f"{which}.gif").stdout)
         assert result["eval_return"] == pytest.approx(float(row["eval_return"]))
         assert (tmp_path / f"{which}.gif").read_bytes().startswith(b"GIF")
     policy = load_policy(tmp_path, "last")

@@ -19,20 +19,12 @@ from distreplay.replay.client import shard_client
 from distreplay.replay.client.prefetch import Starved
 from distreplay.replay.client.shard_client import MAX_PUSHES, ShardClient
 from distreplay.replay.storage.shard import PushId, Shard
-from distreplay.runtime.ray.local_cluster import LocalCluster
 from tests.replay.exercise import Exercise
 from tests.replay.helpers import GOALS, PLAIN, assert_follows, buffer, content, episode, fill_unevenly, goal_episode
 from tests.replay.test_against_twin import NAMED
 from tests.replay.test_saving import wrapped
 
-
-@pytest.fixture(scope="module", autouse=True)
-def small_ray():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", os.getcwd())
-        cluster = LocalCluster(2, object_store_bytes=100_000_000)
-        yield
-        cluster.close()
+pytestmark = pytest.mark.usefixtures("ray_session")
 
 
 @pytest.mark.parametrize("shards", [1, 2, 4])
@@ -120,7 +112,7 @@ def test_a_repeated_push_is_stored_once_and_a_dead_shard_is_an_error():
         for push in ((7, 1, 0), (7, 0, 0), (7, 1, 0), (7, 2, 2), (7, 0, 0), (8, 0, 0)):
             handle.call(Shard.push, rows, {}, PushId(*push))
         assert len(replay) == 12 and replay.stats()["repeated_pushes"] == 2
-        os.kill(handle.call("locate").result()["pid"], signal.SIGKILL)
+        os.kill(handle.locate().result()["pid"], signal.SIGKILL)
         with pytest.raises(RunError):
             replay.sample(1)
     with pytest.raises(ValueError, match="closed"):
@@ -129,7 +121,7 @@ def test_a_repeated_push_is_stored_once_and_a_dead_shard_is_an_error():
 
 @contextlib.contextmanager
 def frozen(handle):
-    process = psutil.Process(handle.call("locate").result()["pid"])
+    process = psutil.Process(handle.locate().result()["pid"])
     process.suspend()
     try:
         while process.status() != psutil.STATUS_STOPPED:

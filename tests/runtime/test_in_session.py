@@ -1,13 +1,18 @@
-"""Evaluations as snapshots, on one shared Ray."""
+"""Runs in a Ray session that the user started."""
 
 import json
+import os
+import signal
 
+import gymnasium
+import numpy as np
 import pytest
+import ray
 
-from distreplay import load_policy
+from distreplay import Episode, ShardedReplay, load_policy, train
 from distreplay.runtime.driver import eval_queue
 from tests.cli import run_cli
-from tests.runtime.helpers import ODD, events, on_ray, scores
+from tests.runtime.helpers import ODD, events, on_ray, pids, scores, settings
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 SLOW = f"{ODD} env.kwargs.pause=0.001 env.kwargs.length=50 eval.episodes=10 workers.count=2"
@@ -32,3 +37,28 @@ def test_snapshots_give_way_when_the_evaluator_falls_behind(tmp_path, monkeypatc
     steps = [int(row["env_steps"]) for row in scores(tmp_path)]
     assert steps == sorted(steps) and steps[-1] == 1000 and "Raise eval.workers" in caplog.text
     assert 0 < events(tmp_path).Scalars("run/skipped_evaluations")[-1].value == 100 - len(steps)
+
+
+def test_it_runs_twice_beside_the_users_actors(tmp_path):
+    """The second run has two learners, and loses one."""
+
+    def kill_a_learner(event):
+        if event["event"] == "eval" and event["env_steps"] == 100:
+            os.kill(pids(tmp_path / "second")["learner 1"], signal.SIGKILL)
+
+    first = train("pendulum_sac", *settings(tmp_path / "first"), env=lambda: gymnasium.make("Pendulum-v1", g=5))
+    second = on_ray(tmp_path / "second", "learner.count=2 run.env_steps=1000", callbacks=[kill_a_learner])
+    assert (first["updates"], second["updates"], second["restarts_by_role"]) == (62, 237, {"learner": 1}), second
+
+    @ray.remote
+    class Collector:
+        def push(self, replay):
+            replay.add(Episode(obs=np.zeros((4, 3)), action=np.zeros((3, 1)), reward=[1, 1, 1], terminated=False))
+            replay.flush()
+
+    env = gymnasium.make("Pendulum-v1")
+    with ShardedReplay(env.observation_space, env.action_space, 100, shards=1) as replay:
+        collector = Collector.remote()
+        ray.get(collector.push.remote(replay))
+        assert len(replay) == 3
+    assert ray.is_initialized()
