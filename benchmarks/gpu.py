@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from distreplay import Episode, Prioritized, ReplayBuffer
-from distreplay.agents.settings import DQNSettings, DrQSettings, SACSettings
+from distreplay.agents.algorithms.dqn_settings import DQNSettings
+from distreplay.agents.algorithms.drq_settings import DrQSettings
+from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.loops.learn import Learner
 from distreplay.loops.messages import AgentPlan
 from distreplay.loops.settings import LearnerSettings

@@ -17,7 +17,7 @@ from gymnasium import spaces
 
 from benchmarks.common import machine, memory_of
 from distreplay import Episode, Prioritized, ReplayBuffer, ShardedReplay
-from distreplay.agents.settings import DQNSettings
+from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.checkpoint.store import Checkpoints
 from distreplay.loops.learn import Learner
 from distreplay.loops.messages import AgentPlan

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
-from distreplay.agents.settings import AnyAgentSettings
+from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import readable
 from distreplay.checkpoint.store import Checkpoints

@@ -6,12 +6,12 @@ import pkgutil
 
 import torch
 
-from distreplay.agents.algorithms.common_settings import AgentSettings, OwnAgentSettings
 from distreplay.agents.algorithms.guided_sac import GuidedSAC
 from distreplay.agents.algorithms.registry import ALGORITHMS
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.base import Agent
 from distreplay.agents.prior.file import Prior
+from distreplay.agents.settings import AgentSettings, OwnAgentSettings
 from distreplay.errors import InputError
 from distreplay.imports import call_path, shape_of
 from distreplay.spaces import Space

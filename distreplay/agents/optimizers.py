@@ -1,4 +1,4 @@
-"""Optimisers: the built-in agents' Adam, and checkpointing and gradient averaging for a user's `torch.optim` ones.
+"""What moves weights: Adam, Polyak averaging, and checkpoints and gradient averaging for a user's `torch.optim`.
 
 Adam calls torch's fused kernel directly. Building a `torch.optim` optimiser imports the compiler, which takes
 seconds, and its `step` spends longer in Python than a small network spends in the kernel.
@@ -6,8 +6,10 @@ seconds, and its `step` spends longer in Python than a small network spends in t
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ from distreplay.agents.team import SINGLE_LEARNER, LearnerGroup
 # on those. Moments this small move no weight, and cannot decay that far between two sweeps.
 NEGLIGIBLE = 1e-25
 SWEEP_EVERY = 100
+Net = TypeVar("Net", bound=nn.Module)
 
 
 class Adam:
@@ -73,6 +76,24 @@ class Adam:
     def _moments(self) -> tuple[list[Tensor], list[Tensor]]:
         first = [torch.zeros_like(param) for param in self.params]
         return first, [moment.clone() for moment in first]
+
+
+class TargetNetworks:
+    """Frozen copies of networks. `add` makes one, and `move` takes all of them a step toward their originals."""
+
+    def __init__(self) -> None:
+        self.online: list[Tensor] = []
+        self.targets: list[Tensor] = []
+
+    def add(self, network: Net) -> Net:
+        target = copy.deepcopy(network).requires_grad_(False)
+        self.online += network.parameters()
+        self.targets += target.parameters()
+        return target
+
+    @torch.no_grad()
+    def move(self, rate: float) -> None:
+        torch._foreach_lerp_(self.targets, self.online, rate)
 
 
 def trainable(*networks: nn.Module) -> Iterable[Tensor]:

@@ -1,18 +1,161 @@
-"""All the settings of the agents, for use outside this package. Loads no torch."""
+"""The settings that algorithms share, and the checks that they fit an env's spaces. Loads no torch."""
 
-# ruff: noqa: F401
-from distreplay.agents.algorithms.common_settings import (
-    ActorCriticSettings,
-    AgentSettings,
-    AuxBatchSpec,
-    OwnAgentSettings,
-)
-from distreplay.agents.algorithms.dqn_settings import DQNSettings
-from distreplay.agents.algorithms.drq_settings import DrQSettings, ViewSettings
-from distreplay.agents.algorithms.ksl_settings import KSLSettings
-from distreplay.agents.algorithms.registry import AnyAgentSettings
-from distreplay.agents.algorithms.sac_settings import SACSettings, SelfImitationSettings, SoftSettings
-from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
-from distreplay.agents.algorithms.td3_settings import TD3Settings
-from distreplay.agents.networks.settings import EncoderSettings, NatureEncoderSettings
-from distreplay.agents.prior.settings import PriorSettings
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar
+
+from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, SizeArgs, Step, plan
+from distreplay.agents.networks.settings import EncoderSettings
+from distreplay.agents.preprocessing.images import ImageLayout, find_images
+from distreplay.checks import number, one_of, whole
+from distreplay.errors import InputError
+from distreplay.imports import is_import_path
+from distreplay.spaces import Space
+
+
+@dataclass(frozen=True)
+class AuxBatchSpec:
+    """Describes the auxiliary batch: a second batch that the learner draws and passes to `update`."""
+
+    window: int = 0  # k above 0: `Windows` of k steps; 0: `Transitions`
+    priority: str | None = None  # the named priority that it is drawn by; None: uniform
+    return_to_go: bool = False  # it has the extra fields return_to_go and final_discount, and final_obs
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSettings:
+    """The settings that every agent has."""
+
+    default_epsilon: ClassVar[float] = 0.0  # the default of workers.epsilon, the highest random-action rate
+    action_kind: ClassVar[str] = "box"  # the kind of action space that the algorithm needs
+    structural: ClassVar[tuple[str, ...]] = ("name", "hidden", "normalize", "images", "image_layout", "encoder")
+
+    name: str  # the algorithm
+    lr: float = 3e-4  # Adam's learning rate
+    hidden: tuple[int, ...] = (256, 256)  # the widths of each network's hidden layers
+    tau: float = 0.005  # how far a target network moves toward its own; 1 copies it
+    target_every: int = 1  # updates between those moves
+    grad_clip: float | None = None  # the largest norm of each loss's gradient
+    normalize: bool = False  # scale Box vectors by their running mean and deviation
+    images: tuple[str, ...] | None = None  # the leaves that get an encoder; None: all that look like images
+    image_layout: ImageLayout = "auto"  # where an image's channels are; auto refuses to guess
+    encoder: EncoderSettings = field(default_factory=EncoderSettings)  # used only where there are images
+    augment: tuple[AugmentSettings, ...] = ()  # run in order on each training batch
+
+    def __post_init__(self) -> None:
+        number("lr", self.lr, above=0)
+        whole("hidden", *self.hidden)
+        number("tau", self.tau, above=0, most=1)
+        whole("target_every", self.target_every)
+        number("grad_clip", self.grad_clip, above=0, optional=True)
+        one_of("image_layout", self.image_layout, "auto", "channels_first", "channels_last")
+
+    @property
+    def aux_batch(self) -> AuxBatchSpec | None:
+        """The auxiliary batch that `update` needs, if any."""
+        return None
+
+    @property
+    def masks(self) -> tuple[int, float] | None:
+        """The members and the Bernoulli rate of the bootstrap mask that each step needs, if any."""
+        return None
+
+    def foreign_code(self) -> list[str]:
+        """The names of the agent, encoder and augmentations that come from the user or from kornia."""
+        own = [name for name in (self.name, self.encoder.name) if name and ":" in name]
+        return own + [entry.name for entry in self.augment if entry.name not in BUILT_IN]
+
+    def structure(self) -> dict[str, Any]:
+        """The settings that decide the shapes or meaning of saved weights, as JSON data."""
+        values = asdict(self)
+        structure = {name: values[name] for name in self.structural}
+        if self.encoder.name is None:
+            del structure["encoder"]["name"], structure["encoder"]["args"]
+        structure["augment"] = [
+            {"name": entry.name, "size": args.sides, "keys": entry.keys}
+            for entry in self.augment
+            if isinstance(args := entry.parsed(), SizeArgs)
+        ]
+        return json.loads(json.dumps(structure, default=int))
+
+    def check(self, obs: Space, action: Space, *, try_kornia: bool = True) -> None:
+        """Raise InputError unless an agent with these settings fits the spaces.
+
+        Kornia augmentations are checked by running them, which loads torch and kornia.
+        """
+        self._check_action(action)
+        steps = self._check_obs(obs)
+        if try_kornia and any(step.entry.is_kornia for step in steps):
+            from distreplay.agents.augment.kornia_op import check_kornia
+
+            check_kornia(steps)
+
+    def _check_obs(self, obs: Space) -> list[Step]:
+        if not any(leaf.low.size for leaf in obs.leaves.values()):
+            raise InputError(f"The agent would see nothing: its observation is {obs}. Keep at least one key.")
+        steps, images = plan(self.augment, obs, find_images(obs, self.image_layout, self.images))
+        least = 1 if self.encoder.name else self.encoder.least_side
+        for path, image in images.items():
+            if min(image.size) < least:
+                raise InputError(
+                    f"agent.encoder needs images of at least {least}×{least}, and {path!r} reaches it as "
+                    f"{image.size[0]}×{image.size[1]}. Use fewer or smaller agent.encoder.kernels and "
+                    "strides, or set agent.images to [] to read it as a vector."
+                )
+        return steps
+
+    def _check_action(self, action: Space) -> None:
+        kind, needed = action.tree["kind"], self.action_kind
+        if kind != needed:
+            ways_out = {"box": "Use sac or td3.", "discrete": "Use dqn."}
+            raise InputError(
+                f"agent.name is {self.name}, which needs a {needed.capitalize()} action space, but the env's "
+                f"is {action}. {ways_out.get(kind, 'Wrap the env so that it takes one Discrete or one Box.')}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticSettings(AgentSettings):
+    """The settings shared by agents with a tanh-squashed actor."""
+
+    structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "critics")
+
+    critics: int = 2  # Q networks; the target takes the least of them
+    actor_lr: float | None = None  # None: lr
+    actor_every: int = 1  # critic updates for each update of the actor
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole("critics", self.critics)
+        whole("actor_every", self.actor_every)
+        number("actor_lr", self.actor_lr, above=0, optional=True)
+
+    def _check_action(self, action: Space) -> None:
+        super()._check_action(action)
+        if not (leaf := action.leaves[action.root]).bounded:
+            raise InputError(
+                f"agent.name is {self.name}, which squashes actions into their bounds, but the env's run "
+                f"from {leaf.low.min():g} to {leaf.high.max():g}. Give its action Box finite bounds."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnAgentSettings(AgentSettings):
+    """The settings of a user's own agent, which may use or ignore the common ones."""
+
+    name: str  # module:Class
+    args: dict[str, Any] = field(default_factory=dict)  # keyword arguments for its constructor
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not is_import_path(self.name):
+            raise InputError(f"name must be an agent's name, or module:Class, not {self.name!r}.")
+
+    def _check_action(self, action: Space) -> None:
+        if "items" in action.tree:
+            raise InputError(f"An agent's action is one array, but the env's is {action}. Wrap the env.")
+
+    def _check_obs(self, obs: Space) -> list[Step]:
+        return []

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from distreplay.agents.settings import AnyAgentSettings, PriorSettings
+from distreplay.agents.algorithms.registry import AnyAgentSettings
+from distreplay.agents.algorithms.sac_settings import PriorSettings
 from distreplay.config.own_files import data_paths, find_code, find_data, with_data_paths
 from distreplay.config.presets import find_config
 from distreplay.config.reader import read_with_folders

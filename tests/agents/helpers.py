@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from distreplay.agents import settings
 from distreplay.agents.algorithms.registry import ALGORITHMS
 from distreplay.agents.base import Transitions, Windows
 from distreplay.agents.build import build_agent
+from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.spaces import Space
 
 SETTINGS = {kind.name: kind for kind in ALGORITHMS}
-ENCODER = settings.EncoderSettings(channels=(4, 4), kernels=(3, 3), strides=(2, 2), latent=8)
+ENCODER = EncoderSettings(channels=(4, 4), kernels=(3, 3), strides=(2, 2), latent=8)
 
 
 def vector(*shape, dtype=np.float32):

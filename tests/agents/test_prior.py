@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from distreplay.agents.algorithms.sac_settings import PriorSettings, SACSettings
 from distreplay.agents.build import build_agent
 from distreplay.agents.prior.file import read_prior, write_prior
 from distreplay.agents.prior.fit import fit_prior
 from distreplay.agents.prior.flow import Flow
-from distreplay.agents.settings import PriorSettings, SACSettings
 from distreplay.spaces import Space
 from tests.agents.helpers import Case, vector
 

@@ -11,9 +11,9 @@ from gymnasium import spaces
 from torch import distributions
 from torch.testing import assert_close
 
+from distreplay.agents.algorithms.sac_settings import SelfImitationSettings
 from distreplay.agents.networks import heads
 from distreplay.agents.optimizers import Adam
-from distreplay.agents.settings import SelfImitationSettings
 from tests.agents.helpers import SETTINGS, Case, changed, image, vector
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from distreplay.agents.algorithms.sac_settings import PriorSettings, SelfImitationSettings
 from distreplay.agents.prior.fit import fit_prior
-from distreplay.agents.settings import PriorSettings, SelfImitationSettings
 from distreplay.spaces import Space
 from tests.agents.helpers import SETTINGS, Case, image, vector
 

@@ -6,8 +6,10 @@ import torch
 
 from benchmarks.gpu import LOADS, learner, plans
 from distreplay import Prioritized
+from distreplay.agents.algorithms.dqn_settings import DQNSettings
+from distreplay.agents.algorithms.sac_settings import SACSettings
+from distreplay.agents.algorithms.td3_settings import TD3Settings
 from distreplay.agents.base import Transitions
-from distreplay.agents.settings import DQNSettings, SACSettings, TD3Settings
 from distreplay.loops.cuda_graph import CudaGraphUpdate
 from distreplay.loops.tensors import TorchStream, make_agent
 from distreplay.loops.transfer import PinnedTransfer

@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from benchmarks.gpu import plans
+from distreplay.agents.algorithms.dqn_settings import DQNSettings
+from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.networks.torsos import MLP
-from distreplay.agents.settings import DQNSettings, SACSettings
 from distreplay.loops.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.loops.hardware import cpu_has_bfloat16
 from distreplay.loops.learn import Learner

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from distreplay.agents.algorithms.common_settings import AgentSettings
 from distreplay.agents.networks.settings import NatureEncoderSettings
+from distreplay.agents.settings import AgentSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from distreplay.agents.algorithms.drq import DrQ
 from distreplay.agents.algorithms.ksl_settings import KSLSettings
 from distreplay.agents.base import Transitions, Update, Windows
-from distreplay.agents.networks.targets import TargetNetworks
 from distreplay.agents.networks.torsos import MLP
-from distreplay.agents.optimizers import Adam, trainable
+from distreplay.agents.optimizers import Adam, TargetNetworks, trainable
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 

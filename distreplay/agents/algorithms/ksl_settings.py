@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from distreplay.agents.algorithms.common_settings import AuxBatchSpec
 from distreplay.agents.algorithms.drq_settings import ViewSettings
+from distreplay.agents.settings import AuxBatchSpec
 from distreplay.checks import number, whole
 
 

@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from distreplay.agents.actions import BoxActions
-from distreplay.agents.algorithms.common_settings import ActorCriticSettings, AgentSettings
 from distreplay.agents.augment.pipeline import Augment
 from distreplay.agents.base import Agent, Transitions, Update
 from distreplay.agents.inputs import Inputs, Packed
 from distreplay.agents.networks.encoders import Encoder, OwnEncoder
 from distreplay.agents.networks.heads import q_values
-from distreplay.agents.networks.targets import TargetNetworks
 from distreplay.agents.networks.torsos import MLP
-from distreplay.agents.optimizers import Adam, trainable
+from distreplay.agents.optimizers import Adam, TargetNetworks, trainable
+from distreplay.agents.settings import ActorCriticSettings, AgentSettings
 from distreplay.spaces import Space
 
 

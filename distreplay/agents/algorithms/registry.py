@@ -7,13 +7,13 @@ import operator
 from functools import reduce
 from typing import TYPE_CHECKING
 
-from distreplay.agents.algorithms.common_settings import AgentSettings, OwnAgentSettings
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.drq_settings import DrQSettings
 from distreplay.agents.algorithms.ksl_settings import KSLSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
 from distreplay.agents.algorithms.td3_settings import TD3Settings
+from distreplay.agents.settings import AgentSettings, OwnAgentSettings
 
 # Agents are named by import path, so that reading a config does not import them, and torch with them.
 ALGORITHMS: dict[type[AgentSettings], str] = {

@@ -1,11 +1,11 @@
 """The settings of SAC."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-from distreplay.agents.algorithms.common_settings import ActorCriticSettings, AuxBatchSpec
-from distreplay.agents.prior.settings import PriorSettings
-from distreplay.checks import number
+from distreplay.agents.settings import ActorCriticSettings, AuxBatchSpec
+from distreplay.checks import number, whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,21 @@ class SelfImitationSettings:
     def __post_init__(self) -> None:
         number("actor_weight", self.actor_weight, least=0)
         number("critic_weight", self.critic_weight, least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PriorSettings:
+    """Exploring with a state-free action prior."""
+
+    path: Path  # the file that `distreplay fit-prior` wrote
+    mixing: float = 0.95  # λ at the start: the chance that an exploring action is the prior's
+    lr: float = 3e-5  # of the network that gives λ(s); 0 holds λ fixed
+    hidden: tuple[int, ...] = (64, 64)  # that network's hidden layers
+
+    def __post_init__(self) -> None:
+        number("mixing", self.mixing, above=0, below=1)
+        number("lr", self.lr, least=0)
+        whole("hidden", *self.hidden)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from distreplay.agents.algorithms.common_settings import ActorCriticSettings
+from distreplay.agents.settings import ActorCriticSettings
 from distreplay.checks import number
 
 

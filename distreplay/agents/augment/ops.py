@@ -1,4 +1,4 @@
-"""The built-in augmentations, on tensors: images (B, ..., H, W) of any dtype, or states (B, ...).
+"""The built-in augmentations and a user's own, on tensors: images (B, ..., H, W) of any dtype, or states (B, ...).
 
 `op(x)` gives every row its own draw. To change several tensors alike, take `draw = op.draw(x)` and pass it
 as `op(x, draw)`. The draw of a shift, crop or translation is (B, 2): each row's offsets, down and right.
@@ -13,8 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distreplay.agents.augment.spec import CropArgs, NoiseArgs, ScaleArgs, ShiftArgs, TranslateArgs
-from distreplay.agents.preprocessing.pixels import stacked
+from distreplay.agents.augment.spec import AugmentSettings, CropArgs, NoiseArgs, ScaleArgs, ShiftArgs, TranslateArgs
+from distreplay.agents.preprocessing.pixels import as_float, stacked
+from distreplay.errors import InputError
+from distreplay.imports import call_path, shape_of
 
 LARGE = 10_000  # values in a row, from which a CPU copies row by row faster than it gathers
 
@@ -107,6 +109,32 @@ class Noise(NoiseArgs, Op):
 
     def apply(self, x: Tensor, draw: Tensor) -> Tensor:
         return x + draw
+
+
+class PluginOp(Op):
+    """Runs a user's function. Its draw is a seed for torch, so tensors that share one get the same random numbers."""
+
+    def __init__(self, entry: AugmentSettings, on_images: bool) -> None:
+        self._what, self._on_images = f"agent.augment {entry.name}", on_images
+        self._function = call_path(entry.name, "agent.augment", {}, entry.args)
+        if not callable(self._function):
+            raise InputError(f"{self._what} must return a function of a batch, not {shape_of(self._function)}.")
+
+    def draw(self, x: Tensor) -> int:
+        return int(torch.randint(2**62, ()))
+
+    def apply(self, x: Tensor, draw: int) -> Tensor:
+        given = (as_float(stacked(x)) if self._on_images else x).clone()
+        with torch.random.fork_rng(devices=[x.device] if x.is_cuda else []):
+            torch.default_generator.manual_seed(draw)
+            if x.is_cuda:
+                torch.cuda.manual_seed(draw)
+            result = self._function(given)
+        if not isinstance(result, Tensor) or result.shape != given.shape:
+            raise InputError(
+                f"{self._what} must return a tensor of shape {tuple(given.shape)}, not {shape_of(result)}."
+            )
+        return result.reshape(x.shape)
 
 
 OPS: dict[str, type[Op]] = {"shift": Shift, "crop": Crop, "translate": Translate, "scale": Scale, "noise": Noise}

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from distreplay.agents.augment.ops import OPS, Op
-from distreplay.agents.augment.plugin_op import PluginOp
+from distreplay.agents.augment.ops import OPS, Op, PluginOp
 from distreplay.agents.augment.spec import AugmentSettings, Step, plan
 from distreplay.agents.base import Obs
 from distreplay.agents.preprocessing.images import ImageLayout, find_images

@@ -1,1 +1,1 @@
-"""Action priors: fitting, saving and exploring with them."""
+"""Action priors: fitting, saving and sampling from them."""

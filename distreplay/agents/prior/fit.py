@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -22,7 +22,6 @@ LAYERS, HIDDEN = 5, (64,)
 BATCH, LR = 256, 3e-3
 HELD_OUT = 0.1
 SCORED_ROWS = 20_000
-REPORT_EVERY = 50
 # Scripted actions repeat exactly, and a flow would chase their infinite density. Both are in -1..1 units.
 BLUR = 0.03  # the deviation of the noise on every action
 OVERHANG = 0.2  # an action on a bound is spread this far beyond it; drawing clips it back
@@ -35,13 +34,11 @@ def fit_prior(
     history: int = 1,
     updates: int = UPDATES,
     seed: int = 0,
-    progress: Callable[[int, int, float], None] | None = None,
 ) -> tuple[Prior, dict[str, float]]:
     """Fit a flow by maximum likelihood to `actions`, one (T, *action) for each episode.
 
-    `progress` gets the updates done, their total and the latest loss. The report has `train_log_likelihood`
-    and `held_out_log_likelihood`, in nats a step of blurred actions scaled to -1..1, and `train_steps` and
-    `held_out_steps`. Torch's global generator is left as it was.
+    The report has `train_log_likelihood` and `held_out_log_likelihood`, in nats a step of blurred actions scaled
+    to -1..1, and `train_steps` and `held_out_steps`. Torch's global generator is left as it was.
     """
     whole("history", history)
     whole("updates", updates)
@@ -58,8 +55,6 @@ def fit_prior(
             loss = -_log_likelihood(flow, train[torch.randint(len(train), (BATCH,))])
             adam.minimize(loss)
             adam.lr = LR * (1 + math.cos(math.pi * done / updates)) / 2
-            if progress and (done % REPORT_EVERY == 0 or done == updates):
-                progress(done, updates, loss.item())
         report: dict[str, float] = {}
         for name, rows in (("train", train), ("held_out", held_out)):
             scored = rows[torch.randperm(len(rows))[:SCORED_ROWS]]
