@@ -39,7 +39,7 @@ def collect(
     from distreplay.loops.env_runner import EnvRunner
     from distreplay.loops.messages import Score
     from distreplay.loops.record import record
-    from distreplay.runtime.checks.reward_setup import env_and_reward
+    from distreplay.runtime.checks.preflight import env_and_reward
 
     folder = RunFolder(source)
     is_run = os.path.isfile(folder.config)

@@ -65,8 +65,7 @@ def eval(
     from distreplay.errors import InputError
     from distreplay.loops.messages import Snapshot
     from distreplay.media import check_video_path, write_video
-    from distreplay.runtime.checks.preflight import role_seed
-    from distreplay.runtime.checks.reward_setup import env_and_reward
+    from distreplay.runtime.checks.preflight import env_and_reward, role_seed
 
     if video:
         check_video_path(video)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,17 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config
 from distreplay.config.sections import HindsightSettings, PrioritySettings
-from distreplay.envs.build import EnvFactory, EnvFunction, can_render, has_method, stacked_keys
-from distreplay.envs.plugins import as_plugin
+from distreplay.envs.build import EnvFactory, EnvFunction, has_method
+from distreplay.envs.rendering import can_render
+from distreplay.envs.wrappers import as_plugin, stacked_keys
 from distreplay.errors import InputError
+from distreplay.imports import look_in
 from distreplay.loops.env_runner import trial_runner
 from distreplay.loops.messages import AgentPlan, RewardPlan
 from distreplay.replay.options import Derived, Hindsight, Masks
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.spec import Spec
-from distreplay.runtime.checks.reward_setup import check_reward, env_and_reward
+from distreplay.rewards.model import read_model
 from distreplay.runtime.checks.trial_steps import check_steps, check_success, info_columns
 from distreplay.spaces import Space
 
@@ -68,7 +71,7 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
     """Check the config and return its setup. A `resumed` run reads its own copies of the prior and reward model."""
     factory, reward = env_and_reward(config, resumed.reward if resumed else None)
     if reward:
-        check_reward(config, reward)
+        _check_reward(config, reward)
     prior_copy = resumed.prior if resumed and resumed.prior.exists() else None
     with trial_runner(factory, render=bool(config.eval.video)) as runner:
         env = runner.env
@@ -114,6 +117,32 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
             )
     images = find_images(agent.obs, config.agent.image_layout, config.agent.images)
     return Setup(config, factory, agent, plan, bool(images), reward)
+
+
+def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFactory, RewardPlan | None]:
+    """Return the env factory and any learned reward. The run's `own_copy` of the model is used if it exists."""
+    look_in(config.run.code)
+    factory = EnvFactory(config.env)
+    if config.reward is None:
+        return factory, None
+    plan = RewardPlan(config.reward, read_model(own_copy if own_copy and own_copy.exists() else config.reward.path))
+    if config.reward.kind == "subgoal":
+        from distreplay.loops.labelling import SubgoalWrapping
+
+        factory.rendered_wrapper = SubgoalWrapping(plan)
+    return factory, plan
+
+
+def _check_reward(config: Config, plan: RewardPlan) -> None:
+    from distreplay.rewards.labeller import Labeller
+
+    with EnvFactory(config.env)(render=True) as env:
+        if not can_render(env):
+            raise InputError(
+                f"The learned reward needs frames, but {config.env.id} cannot render rgb_array here. Give the env that "
+                "render mode, or install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
+            )
+    Labeller(replace(plan.settings, device="cpu") if config.runtime.address else plan.settings, plan.model)
 
 
 def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan:
