@@ -13,7 +13,6 @@ import numpy as np
 from distreplay.checks import number, whole
 from distreplay.errors import InputError
 from distreplay.replay.batch import Batch, Sequences, Unpacker
-from distreplay.replay.client import queries
 from distreplay.replay.client.prefetch import Batches
 from distreplay.replay.client.sampler import Sampler
 from distreplay.replay.client.shard_client import ShardClient
@@ -122,9 +121,6 @@ class ReplayBuffer:
         self._next_id += 1
         return self._next_id - 1
 
-    def check_length(self, steps: int, at_least: bool = False) -> None:
-        self.plan.check_length(steps, at_least)
-
     # Drawing. `by` names a further priority; `uniform` ignores priorities.
 
     def sample(self, batch_size: int, beta: float = 0.4, *, uniform: bool = False, by: str | None = None) -> Batch:
@@ -198,13 +194,13 @@ class ReplayBuffer:
 
     def get(self, keys: Any) -> Batch:
         """Return the transitions that start at `keys`, under their own goals and with a weight of 1."""
-        return self._unpack(queries.transitions(self.client, self.spec, check_keys(keys)), None, 0)
+        return self._unpack(self._sampler.get(check_keys(keys)), None, 0)
 
     def get_priorities(self, keys: Any, *, by: str | None = None) -> np.ndarray:
         """Return the stored priority, |δ| + eps, of each key."""
         if (name := self.spec.priority_name(by)) is None:
             raise InputError("This buffer is uniform, and has no priorities.")
-        return queries.transitions(self.client, self.spec, check_keys(keys))[f"priority/{name}"]
+        return self._sampler.get(check_keys(keys))[f"priority/{name}"]
 
     def keys(self) -> np.ndarray:
         """Return the keys of all steps that can be drawn."""
@@ -217,7 +213,11 @@ class ReplayBuffer:
 
     def stats(self) -> dict[str, Any]:
         """Return sizes and counters over all shards, and under `shards` for each."""
-        return queries.stats(self.client, self.capacity)
+        with self._lock:
+            each = self.client.ask(Shard.stats)
+        totals = {name: sum(shard[name] for shard in each) for name in each[0] if name != "age_sum"}
+        demos = sum(shard["size"] for shard in each[self.client.shards :])
+        return {**totals, "capacity": self.capacity, "demonstrations": demos, "shards": each[: self.client.shards]}
 
     def __len__(self) -> int:
         with self._lock:

@@ -12,7 +12,6 @@ from gymnasium import spaces
 from distreplay import Hindsight, ReplayBuffer
 from distreplay.errors import ActorLost
 from distreplay.replay.io import saving
-from distreplay.replay.storage import unsaved
 from distreplay.replay.storage.shard import PushId, Shard
 from distreplay.rpc import Answered
 from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
@@ -151,7 +150,7 @@ def test_an_abandoned_save_keeps_no_rows(dies, tmp_path, monkeypatch):
         if dies:
             replay.client.handles[0].call(Shard.snapshot, 1)
             replay.add(lap)
-            monkeypatch.setattr(unsaved, "ABANDONED_SECONDS", -1)
+            monkeypatch.setattr("distreplay.replay.storage.store.ABANDONED_SECONDS", -1)
         else:
             with pytest.raises(ActorLost):
                 save_through(Busy(replay, fail), replay, tmp_path)
@@ -161,7 +160,7 @@ def test_an_abandoned_save_keeps_no_rows(dies, tmp_path, monkeypatch):
 
 
 def test_a_save_whose_rows_were_dropped_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(unsaved, "ABANDONED_SECONDS", -1)
+    monkeypatch.setattr("distreplay.replay.storage.store.ABANDONED_SECONDS", -1)
     replay = wrapped(1)
     with pytest.raises(TimeoutError, match="shard 0"):
         save_through(Busy(replay, lambda: replay.add(episode(5))), replay, tmp_path)

@@ -44,6 +44,24 @@ class Sampler:
                 pass
         return columns
 
+    def get(self, keys: np.ndarray) -> Columns:
+        """Fetch the transitions that start at `keys`, with their priorities and their probability of being drawn."""
+        if keys.ndim != 1:
+            raise InputError(f"keys must have shape (N,), not {keys.shape}.")
+        client, spec = self.client, self.spec
+        routes = client.route(keys) or {0: keys}
+        with client.lock:
+            calls = client.broadcast(Shard.totals, DrawRequest(spec.priority_name()))
+            replies = [client.handles[shard].call(Shard.get, keys[mine]) for shard, mine in routes.items()]
+            columns = scatter([reply.result() for reply in replies], list(routes.values()))
+            masses = [totals.mass for totals in client.receive_all(calls, Totals())]
+        own, demos = sum(masses[: client.shards]), sum(masses[client.shards :])
+        share = spec.demo_share if own and demos else float(bool(demos))
+        for shard, mine in routes.items():
+            part, mass = (share, demos) if shard == client.demos else (1 - share, own)
+            columns["probability"][mine] *= part / mass if mass else 0
+        return columns
+
     def _why_empty(self, request: DrawRequest, by_shard: list[Totals]) -> str:
         if any(totals.size for totals in by_shard):
             return "Every priority in the buffer is zero, so nothing can be drawn."

@@ -15,8 +15,7 @@ from distreplay.replay.storage.layout import AHEAD, Layout
 from distreplay.replay.storage.reader import Reader
 from distreplay.replay.storage.relabel import Relabelled, Relabeller
 from distreplay.replay.storage.rows import Columns
-from distreplay.replay.storage.store import Store, as_words, key_prefix
-from distreplay.replay.storage.unsaved import UnsavedRows
+from distreplay.replay.storage.store import Store, UnsavedRows, as_words, key_prefix
 
 Update = tuple[str, np.ndarray, np.ndarray]  # a priority's name, keys, and values with eps added
 
