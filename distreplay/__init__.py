@@ -5,6 +5,7 @@ Names are imported when first used, so `import distreplay` loads neither Ray nor
 
 from __future__ import annotations
 
+# ruff: noqa: F401
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -22,34 +23,19 @@ if TYPE_CHECKING:
     from distreplay.runtime.sharded import ShardedReplay
 
 __version__ = "0.1.0"
-__all__ = [
-    "Agent",
-    "Batch",
-    "Derived",
-    "Episode",
-    "GoalMix",
-    "Hindsight",
-    "Labeller",
-    "Masks",
-    "Prioritized",
-    "ReplayBuffer",
-    "RewardClip",
-    "Sequences",
-    "ShardedReplay",
-    "Transitions",
-    "Update",
-    "Writer",
-    "load_policy",
-    "to_torch",
-    "train",
-]
 
 _HOMES = {
     "Agent": "agents.base",
     "Batch": "replay.batch",
+    "Derived": "replay.options",
     "Episode": "replay.episode",
+    "GoalMix": "replay.options",
+    "Hindsight": "replay.options",
     "Labeller": "rewards.labeller",
+    "Masks": "replay.options",
+    "Prioritized": "replay.options",
     "ReplayBuffer": "replay.buffer",
+    "RewardClip": "replay.options",
     "Sequences": "replay.batch",
     "ShardedReplay": "runtime.sharded",
     "Transitions": "agents.base",
@@ -59,12 +45,13 @@ _HOMES = {
     "to_torch": "adapters.tensors",
     "train": "runtime.api",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'distreplay' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"distreplay.{_HOMES.get(name, 'replay.options')}"), name)
+    return getattr(importlib.import_module(f"distreplay.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -68,11 +68,15 @@ def make_folder(folder: Path) -> Path:
     return folder
 
 
+def refuse_existing(*paths: Path) -> None:
+    for path in filter(os.path.lexists, paths):
+        raise InputError(f"{path} exists. Remove it, or choose another path.")
+
+
 @contextlib.contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty scratch folder, and rename it to `folder` if the block ends without an error."""
-    if os.path.lexists(folder):
-        raise InputError(f"{folder} exists. Remove it, or choose another path.")
+    refuse_existing(folder)
     try:
         scratch = tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=make_folder(folder.absolute().parent))
     except OSError as error:

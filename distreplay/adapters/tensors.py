@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 
+from distreplay.loops.transfer import each_tensor
 from distreplay.replay.batch import Batch, Sequences
 
 B = TypeVar("B", Batch, Sequences)
@@ -20,12 +20,8 @@ def to_torch(batch: B, device: torch.device | str = "cpu") -> B:
     """
     device = torch.device(device)
 
-    def convert(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            tensor = torch.from_numpy(value)
-            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-        if isinstance(value, dict):
-            return {name: convert(part) for name, part in value.items()}
-        return tuple(map(convert, value)) if isinstance(value, tuple) else value
+    def convert(array: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
-    return replace(batch, **{field.name: convert(getattr(batch, field.name)) for field in fields(batch)})
+    return each_tensor(convert, batch, np.ndarray)

@@ -9,7 +9,7 @@ import secrets
 import shutil
 import socket
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -61,10 +61,9 @@ class Bucket:
             ):
                 shutil.copyfileobj(source, target, 16_000_000)
 
-    def remove(self, names: Collection[str]) -> None:
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                self._system.delete_file(self._at(name))
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._system.delete_file(self._at(name))
 
     def checked(self, call: Callable[[], Any]) -> Any:
         """Make a call, and raise InputError if it fails: before a run, that means a wrong address or credentials."""
@@ -109,7 +108,7 @@ class Lease:
 
     def release(self) -> None:
         self.check()
-        self._bucket.remove([LEASE])
+        self._bucket.remove(LEASE)
 
     def _write(self) -> None:
         self._renewals += 1

@@ -94,7 +94,7 @@ class MirroredFolder(RunFolder):
         with self._logs:
             gone = [name for name in self._sent if "/" in name and name not in files]
         for name in sorted(gone, key=lambda name: not name.endswith(MANIFEST)):
-            self.bucket.remove([name])
+            self.bucket.remove(name)
             with self._logs:
                 del self._sent[name]
 

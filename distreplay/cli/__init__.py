@@ -9,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from distreplay.cli import configs, data, jobs, rewards, runs, studies
+from distreplay import __version__
+from distreplay.cli import configs, data, jobs, runs, studies
 from distreplay.errors import InputError, RunError
 
 app = typer.Typer(
@@ -22,28 +23,18 @@ PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Runs": (runs.train, runs.check, runs.resume, runs.eval, studies.sweep, studies.plot, studies.inspect),
     "Configs": (configs.presets, configs.init, configs.schema),
     "Clusters": (jobs.submit, jobs.status, jobs.stop, jobs.fetch),
-    "Data": (data.collect, data.export, data.fit_prior, rewards.fit_reward),
+    "Data": (data.collect, data.export, data.fit_prior, data.fit_reward),
 }
 for panel, commands in PANELS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
 
 
-def _version(asked: bool) -> None:
-    if asked:
-        from distreplay import __version__
-
+@app.callback(invoke_without_command=True, subcommand_metavar="COMMAND [ARGS]...")
+def _options(version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False) -> None:
+    if version:
         print(f"distreplay {__version__}")
         raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    pass
 
 
 class _ToStderr(logging.Handler):

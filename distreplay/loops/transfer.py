@@ -14,16 +14,16 @@ from torch import Tensor
 MAX_AHEAD = 4  # updates that the host may have queued on a GPU
 
 
-def each_tensor(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """`value` with `function` applied to the tensors in its dataclasses, dicts and tuples."""
-    if isinstance(value, Tensor):
+def each_tensor(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    """`value` with `function` applied to the tensors (or arrays of `kind`) in its dataclasses, dicts and tuples."""
+    if isinstance(value, kind):
         return function(value)
     if isinstance(value, dict):
-        return {name: each_tensor(function, part) for name, part in value.items()}
+        return {name: each_tensor(function, part, kind) for name, part in value.items()}
     if isinstance(value, tuple):
-        return tuple(each_tensor(function, part) for part in value)
+        return tuple(each_tensor(function, part, kind) for part in value)
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{f.name: each_tensor(function, getattr(value, f.name)) for f in fields(value)})
+        return replace(value, **{f.name: each_tensor(function, getattr(value, f.name), kind) for f in fields(value)})
     return value
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from distreplay.rewards.videos import Video
 EMBEDDING, TEMPERATURE = 32, 0.1
 VIDEOS, FRAMES = 4, 15  # in a batch
 LR = 1e-3
-MIN_VIDEOS, MAX_HELD_OUT = 4, 20
+MIN_VIDEOS, MAX_HELD_OUT, MAX_PLOTTED = 4, 20, 10
 TAU_FRAMES = 200  # of a longer video, evenly spaced
 STARTS, ALIGNED = 6, 0.6  # how many starts to try for this τ on the training videos
 FIRST_LOGIT = -3.0  # that a classifier gives first frames, on average
@@ -35,6 +36,21 @@ class Fit:
     model: RewardModel
     tau: float  # Kendall's, over all pairs of held-out videos
     curves: dict[str, np.ndarray]  # each held-out video's reward, frame by frame
+
+    def plot(self, path: Path) -> None:
+        """Draw the learned reward over time for the first few held-out videos."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(8, 4), layout="constrained")
+        axes = figure.subplots()
+        shown = list(self.curves.items())[:MAX_PLOTTED]
+        lines = [axes.plot(rewards)[0] for _, rewards in shown]
+        axes.set(xlabel="frame", ylabel="learned reward", title=f"Held-out videos, Kendall's τ = {self.tau:.2f}")
+        names = [Path(name).name[-30:] for name, _ in shown]
+        legend = figure.legend(lines, names, loc="outside right upper", frameon=False)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+        figure.savefig(path, dpi=110)
 
 
 def fit_reward(

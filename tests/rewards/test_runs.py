@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from distreplay.cli.data import collect
-from distreplay.cli.rewards import fit_reward
+from distreplay.cli.data import collect, fit_reward
 from distreplay.datasets import read_dataset
 from distreplay.errors import InputError
 from distreplay.rewards.fit import _calibrate
