@@ -36,7 +36,8 @@ def collect(
     from distreplay.checkpoint.folder import RunFolder
     from distreplay.config.schema import load_config
     from distreplay.datasets import write_dataset
-    from distreplay.envs.build import EnvFactory, can_render
+    from distreplay.envs.build import EnvFactory
+    from distreplay.envs.rendering import can_render
     from distreplay.loops.env_runner import EnvRunner
     from distreplay.loops.messages import Score
     from distreplay.loops.record import record

@@ -14,13 +14,11 @@ from gymnasium.envs.registration import load_env_creator
 
 from distreplay.checks import suggestion
 from distreplay.envs.registry import find_env, install_advice, load_module
-from distreplay.envs.rendering import can_render, use_headless_defaults
+from distreplay.envs.rendering import use_headless_defaults
 from distreplay.envs.settings import EnvSettings
 from distreplay.envs.wrappers import with_plugins, wrap
 from distreplay.errors import InputError
 from distreplay.imports import described, shape_of, with_own_files
-
-__all__ = ["EnvFactory", "EnvFunction", "can_render", "has_method"]
 
 
 class EnvFactory:
