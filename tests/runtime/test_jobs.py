@@ -9,9 +9,9 @@ import zipfile
 import pytest
 
 from distreplay.errors import InputError
-from distreplay.runtime.host import STOP_SIGNALS
 from distreplay.runtime.jobs import client, fetch, sweep
 from distreplay.runtime.jobs.status import JOB_ID_VARIABLE
+from distreplay.runtime.signals import STOP_SIGNALS
 
 
 @pytest.mark.parametrize(("job", "recorded"), [("a", {"distreplay-a.running", "distreplay-a.solved"}), ("", set())])
