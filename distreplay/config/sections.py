@@ -146,7 +146,7 @@ class Resources:
 @dataclass(frozen=True, kw_only=True)
 class RuntimeSettings:
     mode: Literal["ray", "serial"] = "ray"  # serial runs the same loops in one process
-    address: str | None = None  # of a Ray cluster, as host:port or auto; None: an embedded Ray
+    address: str | None = None  # of a Ray cluster, as host:port or auto; None: a private Ray
     wait_for_nodes: bool = False  # wait for what the cluster lacks; implied where its head is labelled as autoscaling
     node_seconds: float = 10.0  # a node that is silent this long and cannot be reached is given up
     resources: Resources = Resources()  # by role

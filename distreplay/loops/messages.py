@@ -92,6 +92,7 @@ class RolloutResult:
     steps: int = 0
     seconds: float = 0.0  # that the worker spent on this lease
     pushed: int = 0  # steps sent to the shards
+    held: int = 0  # of all that it has pushed, the steps that wait for a shard that is away
     unsettled: int = 0  # pushes that no shard has acknowledged yet, and batches at the labellers
     policy_updates: int = 0  # the age of the weights that acted
     outcomes: list[Outcome] = field(default_factory=list)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,6 +24,7 @@ from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.episode import Episode
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.spec import MAIN
+from distreplay.replay.storage.layout import OWNED
 from distreplay.replay.storage.reader import Reader
 from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.store import as_words
@@ -81,6 +83,7 @@ class RolloutWorker:
         self._past = np.zeros((settings.envs, replay.spec.derived.past_actions, *leaf.shape), leaf.dtype)
         self._next_env, self._failed = 0, False
         self._ended: list[Episode] = []  # episodes and pieces that are yet to be pushed
+        self._groups: deque[list[np.ndarray]] = deque()  # their rows, by push; an error leaves them for `finish`
 
     def collect(self, lease: Lease, snapshot: Snapshot | None = None) -> RolloutResult:
         """Take the lease's steps with the newest weights, and push the episodes that end.
@@ -96,7 +99,7 @@ class RolloutWorker:
                 self._push(done)
         except Exception as error:
             self._failed, done.error = True, explained(error, f"Worker {self._index}")
-        done.unsettled = self._replay.client.settle()
+        self._settle(done)
         done.policy_updates, done.seconds = self._updates or 0, time.monotonic() - start
         return done
 
@@ -106,7 +109,7 @@ class RolloutWorker:
         self._ended += [episode for recorder in self._recorders if (episode := recorder.end()) is not None]
         with self._stream, torch.no_grad():
             self._push(done, wait=1.0)
-        done.unsettled = self._replay.client.settle(everything=True) + len(self._labels or ())
+        self._settle(done, everything=True)
         if done.unsettled:
             time.sleep(PAUSE_SECONDS)
         return done
@@ -121,6 +124,10 @@ class RolloutWorker:
     def close(self) -> None:
         for runner in self._runners:
             runner.env.close()
+
+    def _settle(self, done: RolloutResult, everything: bool = False) -> None:
+        done.unsettled = self._replay.client.settle(everything) + len(self._labels or ())
+        done.held = _steps_in(self._replay.client.held_rows())
 
     def _load_weights(self) -> bool:
         """Take over the newest snapshot, if it arrives in time. Returns whether there are weights to act with."""
@@ -185,17 +192,15 @@ class RolloutWorker:
             done.labelling += time.monotonic() - start
             done.rewards += [np.array([episode.reward, episode.extra[ENV_REWARD]]) for episode in episodes]
         limit = min(PUSH_ROWS, self._replay.shard_capacity // 8)
-        groups: list[list[np.ndarray]] = []
         for episode in episodes:
             rows = self._replay.encode(episode)
-            if not groups or sum(map(len, groups[-1])) + len(rows) > limit:
-                groups.append([])
-            groups[-1].append(rows)
-        for group in groups:
-            self._replay.add_rows(
-                group, self._td_errors(group) if self._sends_priorities and not self._failed else None
-            )
-        done.pushed += sum(len(episode) - episode.before - episode.after for episode in episodes)
+            if not self._groups or sum(map(len, self._groups[-1])) + len(rows) > limit:
+                self._groups.append([])
+            self._groups[-1].append(rows)
+        while self._groups:
+            group, first_priorities = self._groups[0], self._sends_priorities and not self._failed
+            self._replay.add_rows(group, self._td_errors(group) if first_priorities else None)
+            done.pushed += _steps_in(self._groups.popleft())
 
     def _td_errors(self, group: list[np.ndarray]) -> list[np.ndarray]:
         """|δ| of each episode's n-step transitions, read by the code that the shards read them with."""
@@ -211,3 +216,7 @@ class RolloutWorker:
         if not np.isfinite(joined).all():
             raise RunError(f"The critic of update {self._updates:,} gave a NaN error. Lower agent.lr.")
         return np.split(joined, np.cumsum([len(rows) - 1 for rows in group])[:-1])
+
+
+def _steps_in(packed: Sequence[np.ndarray]) -> int:
+    return sum(int(np.count_nonzero(rows["flags"] & OWNED)) for rows in packed)

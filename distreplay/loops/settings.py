@@ -47,7 +47,7 @@ class LearnerSettings:
     batch_size: int = 256  # of each learner
     updates_per_step: float | None = 1.0  # None: no rate limit
     slack: int | None = None  # updates that the workers may get ahead of that rate; None: 100, more with many workers
-    publish_every: int = 25  # updates between the weights that workers get
+    publish_every: int = 25  # updates, at least, between the weights that workers get
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):

@@ -15,7 +15,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: submitter
-          image: &image distreplay:0.1.0
+          image: &image distreplay:0.2.0
           env: &token
             - {name: RAY_AUTH_MODE, value: token}
             - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: ray-token, key: token}}}

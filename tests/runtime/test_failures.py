@@ -3,15 +3,18 @@
 import contextlib
 import os
 import signal
+import threading
 
 import psutil
 import pytest
 
+from distreplay.checkpoint.store import Checkpoint
 from distreplay.datasets import read_dataset
 from distreplay.errors import RunError
+from distreplay.runtime import launch
 from distreplay.runtime.driver import checkpointer, coordinator, scheduler, supervisor
 from tests.cli import run_cli
-from tests.runtime.helpers import ODD, gone, newest, on_ray, pids, scores, settings, summary, wait_for
+from tests.runtime.helpers import ODD, gone, newest, on_ray, pids, scores, settings, summary, train, wait_for
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 TWO_OF_EACH = f"{ODD} workers.count=2 replay.shards=2 replay.priority.alpha=0.6 run.log_seconds=0.2"
@@ -73,21 +76,50 @@ def test_training_goes_on_past_a_frozen_shard_and_sigterm_saves_the_other(tmp_pa
     assert (done["status"], done["restarts"]) == ("stopped", 0) and "Shard 1 does not answer" in caplog.text
     saved = newest(tmp_path)
     first, second = (store["size"] for store in saved.replay.stores)
-    assert first > 2000 and second == 0 < done["lost_steps"]
+    assert first > 2000 and second == 0 < done["lost_steps"] and "as it was last saved" in caplog.text
+    assert first + done["lost_steps"] == pytest.approx(done["env_steps"], abs=1000)  # a shard's last report is old
     assert saved.learner().updates == done["updates"] > freezer.at["updates"] + 1000
 
 
-def test_a_stop_saves_the_replay_though_the_learner_is_frozen(tmp_path):
+def test_sigterm_saves_the_replay_though_the_learner_is_frozen(tmp_path):
+    def stop(event):
+        if freezer.at and event["event"] == "eval":
+            os.kill(os.getpid(), signal.SIGTERM)
+
     with contextlib.closing(Freezer(tmp_path, "learner")) as freezer:
-        options = f"{TWO_OF_EACH} run.env_steps=1e7 workers.hang_seconds=1e4"
-        done = on_ray(tmp_path, options, callbacks=[freezer, lambda event: freezer.at is not None])
+        done = on_ray(tmp_path, f"{TWO_OF_EACH} run.env_steps=1e7 workers.hang_seconds=1e4", callbacks=[freezer, stop])
     assert done["replay_size"] == done["env_steps"] > 100 and done["updates"] == newest(tmp_path).learner().updates == 0
+
+
+def test_the_last_save_of_a_finished_run_waits_for_a_slow_shard(tmp_path):
+    def pause(event):
+        if event["event"] == "eval" and event["env_steps"] == 300:
+            (shard := psutil.Process(pids(tmp_path)["shard 0"])).suspend()
+            threading.Timer(4, shard.resume).start()
+
+    assert on_ray(tmp_path, callbacks=[pause])["replay_size"] == 300
+
+
+def test_the_save_after_resharding_waits_for_every_shard(tmp_path, monkeypatch):
+    train(tmp_path, "replay.shards=2")
+    request, paused = checkpointer.Checkpointer.request, []
+
+    def pausing(self):
+        if not paused:
+            paused.append(psutil.Process(pids(tmp_path)["shard 0"]))
+            paused[0].suspend()
+            threading.Timer(4, paused[0].resume).start()
+        request(self)
+
+    monkeypatch.setattr(checkpointer.Checkpointer, "request", pausing)
+    assert launch.resume(tmp_path, ["runtime.mode=ray", "replay.shards=3", "run.env_steps=310"]) == 0
+    assert sum(store["size"] for store in Checkpoint(tmp_path / "checkpoints/000002").replay.stores) == 300
 
 
 def test_a_stuck_worker_holds_up_neither_the_other_nor_the_end(tmp_path):
     with contextlib.closing(Freezer(tmp_path, "worker 0")) as freezer:
         options = f"{TWO_OF_EACH} run.env_steps=1500 eval.every_steps=250 workers.hang_seconds=1e4"
-        done = on_ray(tmp_path, f"{options} env.kwargs.pause=0.002", callbacks=[freezer])
+        done = on_ray(tmp_path, f"{options} run.max_restarts=0 env.kwargs.pause=0.002", callbacks=[freezer])
     assert (done["status"], done["env_steps"], done["restarts_by_role"]) == ("finished", 1500, {"worker": 1})
 
 

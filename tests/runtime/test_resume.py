@@ -11,7 +11,8 @@ from distreplay import ReplayBuffer, load_policy
 from distreplay.checkpoint import store
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.schema import load_config
-from distreplay.errors import InputError, RunError
+from distreplay.errors import ActorLost, InputError, RunError
+from distreplay.loops.learn import Learner
 from distreplay.runtime import launch
 from distreplay.runtime.driver.checkpointer import Checkpointer
 from distreplay.runtime.driver.coordinator import Coordinator
@@ -203,7 +204,7 @@ def test_a_shard_that_is_away_is_saved_as_it_would_come_back(earlier, tmp_path, 
     train(tmp_path / "run", "replay.shards=2 workers.piece_steps=10")
     sizes, answers = [store["size"] for store in newest(tmp_path / "run").replay.stores], Checkpointer._answers
     with monkeypatch.context() as patch:
-        patch.setattr(Checkpointer, "_answers", staticmethod(lambda actor: actor.name != "shard 1" and answers(actor)))
+        patch.setattr(Checkpointer, "_answers", lambda self, actor: actor.name != "shard 1" and answers(self, actor))
         if earlier:
             launch.resume(run := tmp_path / "run", ["run.env_steps=400", "checkpoint.keep=1"])
         else:
@@ -212,3 +213,19 @@ def test_a_shard_that_is_away_is_saved_as_it_would_come_back(earlier, tmp_path, 
     assert first >= sizes[0] + earlier and second == sizes[1] * earlier
     assert launch.resume(run, ["run.env_steps=500"]) == 0
     assert summary(run)["replay_size"] == first + second + (100 if earlier else 200)
+
+
+def test_a_learner_that_is_lost_during_the_last_save_makes_its_updates_again(tmp_path, monkeypatch):
+    state, lost = Learner.state, []
+
+    def dying(self):
+        if self._updates and not lost:
+            lost.append(True)
+            raise ActorLost("It died.")
+        return state(self)
+
+    monkeypatch.setattr(Learner, "state", dying)
+    assert train(tmp_path) == 0
+    assert (
+        summary(tmp_path)["restarts"] == 1 and summary(tmp_path)["updates"] == newest(tmp_path).learner().updates == 62
+    )

@@ -19,7 +19,7 @@ from tests.runtime.helpers import ODD, events, files, newest, scores, summary, t
 
 def test_a_run_repeats_bit_for_bit_with_a_stream_for_each_env(tmp_path):
     def run(name, seed):
-        options = f"{ODD} workers.count=2 workers.envs=2 replay.shards=2 replay.priority.alpha=0.6 run.seed={seed}"
+        options = f"{ODD} workers.count=4 workers.envs=2 replay.shards=2 replay.priority.alpha=0.6 run.seed={seed}"
         assert train(tmp_path / name, f"{options} run.log_seconds={0.001 if name == 'a' else 9}") == 0
         saved = newest(tmp_path / name)
         digests = [chunk["sha256"] for store in saved.replay.stores for chunk in store["chunks"]]

@@ -202,6 +202,10 @@ class ShardClient:
         count = sum(len(box.pushes) for box in boxes)
         return count > most or (count > 1 and sum(box.bytes for box in boxes) > most_bytes)
 
+    def held_rows(self) -> list[np.ndarray]:
+        """The rows of each push that waits for a shard that is away."""
+        return [push.rows for shard, box in enumerate(self._outboxes) if not self.is_up(shard) for push in box.pushes]
+
     def settle(self, everything: bool = False) -> int:
         """Collect acknowledgements and send what is due. Returns how many pushes are still unacknowledged.
 

@@ -123,8 +123,8 @@ class ActorPool:
             elif actor.callable and not actor.calls and time.monotonic() - actor.heard > 1:
                 actor.expect(None, actor.handle.locate)
 
-    def unreachable(self, now: float, stuck: dict[int, float]) -> Iterator[tuple[ManagedActor, ActorLost]]:
-        """Yield the actors that have hung, whose node is lost, or that are among the scheduler's `stuck` workers."""
+    def unreachable(self, now: float) -> Iterator[tuple[ManagedActor, ActorLost]]:
+        """Yield the actors that have hung, or whose node is lost."""
         nodes, seconds = self.backend.nodes, self._config.runtime.node_seconds
         nodes.look_again()
         lost = nodes.lost({actor.node for actor in self.actors if actor.node and actor.silence(now) > seconds})
@@ -137,20 +137,18 @@ class ActorPool:
             elif actor in hung:
                 advice = "If it is only slow, raise workers.hang_seconds."
                 yield actor, ActorLost(f"It hung: no answer for {hung[actor]:g} s. {advice}")
-            elif actor.role is Role.WORKER and actor.index in stuck:
-                yield actor, ActorLost(f"It hung for {stuck[actor.index]:.0f} s, holding the last steps of the budget.")
         if self._avoided != nodes.away:  # those that wait for a place may have been sent there, or be barred from it
             self._avoided = nodes.away
             self.supervisor.respawn([actor for actor in self.actors if actor.state is ActorState.PLACING], now)
 
-    def replace(self, actor: ManagedActor, error: ActorLost) -> None:
-        """Tell the supervisor of a loss, and whether a lost node explains it."""
+    def replace(self, actor: ManagedActor, error: ActorLost, excused: bool = False) -> None:
+        """Tell the supervisor of a loss, which counts toward `run.max_restarts` unless it is `excused` or its node's."""
         nodes, fallen = self.backend.nodes, self.supervisor.falls_with(actor)
         here = {other.node for other in fallen if other.node}
         lost = nodes.lost(here | {node for node in actor.deaths if node})
         on_its_way = any(other.node is None and nodes.any_died_since(other.born) for other in fallen)
-        with_node = isinstance(error, NodeLost) or bool(here & lost) or on_its_way
-        self.supervisor.lost(actor, time.monotonic(), str(error), with_node, lost)
+        excused |= isinstance(error, NodeLost) or bool(here & lost) or on_its_way
+        self.supervisor.lost(actor, time.monotonic(), str(error), excused, lost)
         log.warning("%s was lost, and is being restarted. %s", actor.name.capitalize(), error)
         self._counters.restarts[actor.role.value] = self._counters.restarts.get(actor.role, 0) + 1
 

@@ -24,7 +24,8 @@ from distreplay.runtime.driver.disk_thread import DiskThread
 from distreplay.runtime.driver.restore import Restorer
 from distreplay.runtime.roles import LearnerRole
 
-PATIENCE_SECONDS = 8.0  # that a save waits for a silent shard or learner
+PATIENCE_SECONDS = 14.0  # that a save waits for a silent shard or learner, if it may go without them
+LATE_SECONDS = 2.0  # that it waits once a signal is that old
 RETRY_SECONDS = 1.0  # after a shard was lost during a save
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,11 @@ class SaveState(Enum):
 
 
 class Checkpointer:
-    """A shard or learner that is away or has long been silent is saved as it would come back."""
+    """A shard or learner that is being replaced is saved as it will come back, and so is one that has long been silent.
+
+    The run's last save waits for a silent one until it answers or is replaced, unless the run is `hurried`. The save
+    that a run needs before it starts has all the shards, as no earlier checkpoint can stand in for one.
+    """
 
     def __init__(
         self,
@@ -56,7 +61,8 @@ class Checkpointer:
         pool.supervisor.recoverable = self.restorer.covers_shards
         self.learner: LearnerState | None = last.learner() if last else None  # what a new learner starts from
         self.state = SaveState.IDLE
-        self.ending = False  # the last save has been asked for, so shards need no more reloading
+        self.ending = False  # whether the run is making its last save
+        self.hurried: float | None = None  # since when a signal or the time limit has been waiting for that
         self.error: Exception | None = None  # of the latest save
         self.seconds: float | None = None  # that the latest good one took
         self._question: Call | None = None
@@ -65,6 +71,11 @@ class Checkpointer:
     @property
     def due(self) -> bool:
         return time.monotonic() - self._ended >= self._setup.config.checkpoint.every_seconds
+
+    @property
+    def abandons_loads(self) -> bool:
+        """Whether the last save is in a hurry, and must not queue behind the reloading of a shard."""
+        return self.ending and self.hurried is not None
 
     def request(self) -> None:
         if self.state is SaveState.IDLE:
@@ -76,6 +87,8 @@ class Checkpointer:
 
     def step(self, now: float) -> None:
         learner = self._pool.learner
+        if not self._pool.supervisor.recoverable and not all(shard.running for shard in self._pool.shards):
+            return
         if self.state is SaveState.WANTED and self.learner and now >= self._not_before:
             self.state = SaveState.ASKING_LEARNER
             self._question = learner.send(self.hold, LearnerRole.state) if self._answers(learner) else None
@@ -87,15 +100,20 @@ class Checkpointer:
         handle, loading = shard.handle, not shard.running
 
         def wanted() -> bool:
-            return shard.handle is handle and (shard.callable and not self.ending if loading else self._answers(shard))
+            if shard.handle is not handle:
+                return False
+            return shard.callable and not self.abandons_loads if loading else self._answers(shard)
 
         return _Watched(handle, wanted)
 
-    @staticmethod
-    def _answers(actor: ManagedActor) -> bool:
-        return actor.running and not (
-            actor.state is ActorState.SILENT and actor.silence(time.monotonic()) > PATIENCE_SECONDS
-        )
+    def _answers(self, actor: ManagedActor) -> bool:
+        """Whether a save is to wait for the actor."""
+        now = time.monotonic()
+        if not actor.running or not self._pool.supervisor.recoverable:
+            return actor.running
+        if self.hurried is not None:
+            return actor.silence(now) < (LATE_SECONDS if now - self.hurried > PATIENCE_SECONDS else PATIENCE_SECONDS)
+        return self.ending or actor.state is ActorState.READY or actor.silence(now) < PATIENCE_SECONDS
 
     def _write(self) -> None:
         setup, config, counters, learner = self._setup, self._setup.config, self._counters, self.learner
@@ -106,6 +124,11 @@ class Checkpointer:
         # These go with the learner's state. The other counters are read last, so that they cover the shards' steps.
         early = {"updates": learner.updates, "last_score": counters.last_score, "evaluations": counters.evaluations}
         early["finished"] = counters.finished and learner.updates == counters.updates
+        for actor in (self._pool.learner, *self._pool.shards):
+            if actor.running and not self._answers(actor):
+                log.warning(
+                    "%s does not answer, so the checkpoint holds it as it was last saved.", actor.name.capitalize()
+                )
 
         def content() -> dict[str, Any]:
             counts = {**vars(counters), **early, "restarts": dict(counters.restarts)}

@@ -15,7 +15,7 @@ from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.eval_queue import EvalQueue
 from distreplay.runtime.driver.provisioner import Provisioner
 from distreplay.runtime.driver.reporting import Reporter
-from distreplay.runtime.driver.supervisor import Action
+from distreplay.runtime.driver.supervisor import START_SECONDS, Action
 from distreplay.runtime.driver.training import Training
 from distreplay.runtime.driver.waits import note, waits
 from distreplay.runtime.roles import LearnerRole, Role
@@ -44,22 +44,19 @@ class Coordinator:
 
     def run(self) -> bool:
         """Train, then save. Returns False if it stopped early. An error is raised after the save."""
-        counters, training, evals = self._counters, self._training, self._evals
+        counters = self._counters
         first, counters.finished = (counters.env_steps, counters.updates), False
         self._until(lambda: self._stopping() or self._progress() >= self._config.run.env_steps)
         self._drain_workers()
-        while not self._stopping() and not evals.scored_final:
-            self._until(lambda: self._stopping() or training.up_to_date)
-            if training.snapshot and not self._stopping():
-                evals.add(self._progress(), training.snapshot, final=True)
-            self._until(lambda: self._stopping() or not evals.pending)
-            if not self._stopping() and not evals.scored_final and self._pool.learner.running:
-                training.publish()  # the snapshot was lost with its node
-        self._until(lambda: self._stopping() or training.up_to_date)  # a learner that was lost meanwhile catches up
-        counters.finished = evals.scored_final
-        moved = first != (counters.env_steps, counters.updates)
-        if self._supervisor.started and self._checkpointer.learner and (moved or not self._failure):
-            self._save_last()
+        while True:  # once, unless the learner is lost meanwhile and has updates to make again
+            self._score_last_policy()
+            if self._reporter.failure:
+                self._fail(self._reporter.failure)
+            moved = first != (counters.env_steps, counters.updates)
+            if self._supervisor.started and self._checkpointer.learner and (moved or not self._failure):
+                self._save_last()
+            if counters.finished or self._stopping():
+                break
         if failure := self._failure or self._reporter.failure:
             raise failure
         return counters.finished or self._solved()
@@ -105,6 +102,7 @@ class Coordinator:
             elif action is Action.DROP:
                 self._evals.drop(other)
                 self._training.drop(other, self._checkpointer.learner)
+                self._counters.finished &= other.role is not Role.LEARNER
 
     def _start(self, actor: ManagedActor) -> None:
         self._pool.write_roster()
@@ -120,16 +118,26 @@ class Coordinator:
         if (stalled := now - self._checked - CHECK_SECONDS) > 1:  # the machine was suspended, not the actors
             self._supervisor.suspended(stalled)
             scheduler.suspended(stalled)
-        self._checked, self._supervisor.hurried = now, self._interrupted()
+        self._checked, learner = now, pool.learner
+        if self._checkpointer.hurried is None and self._hurried():
+            self._checkpointer.hurried = now
+        limit = self._config.workers.hang_seconds + START_SECONDS
+        if self._evals.scored_final and learner.node is None and now - learner.born > limit:
+            self._fail(RunError("Ray found no place for a new learner. Resume the run to make its last updates."))
         pool.write_roster()
         if pool.backend.remote:
-            for actor, error in pool.unreachable(now, dict(scheduler.expire(now))):
+            for actor, error in pool.unreachable(now):
                 with self._handling(actor):
                     raise error
+            for index, seconds in scheduler.expire(now):
+                with self._handling():
+                    error = ActorLost(f"It held the last steps of the budget, and gave no answer for {seconds:.0f} s.")
+                    pool.replace(pool.workers[index], error, excused=True)
         pool.poll()
 
     def _give_work(self, now: float) -> None:
         checkpointer, stopping = self._checkpointer, self._stopping()
+        checkpointer.step(now)  # first, so that in one process every step that a save holds has been counted
         if self._supervisor.started and not stopping:
             # In one process an evaluation goes first, or its duration would decide how far training gets meanwhile.
             if self._pool.backend.remote or not self._evals.pending:
@@ -141,7 +149,6 @@ class Coordinator:
             if checkpointer.error:
                 self._fail(RunError(f"The run cannot start without its first checkpoint: {checkpointer.error}"))
             checkpointer.request()
-        checkpointer.step(now)
 
     def _report(self) -> None:
         pool, training, reporter = self._pool, self._training, self._reporter
@@ -168,9 +175,14 @@ class Coordinator:
     def _solved(self) -> bool:
         return self._counters.reached(self._config.run.stop_metric, self._config.run.stop_at)
 
+    def _hurried(self) -> bool:
+        """Whether a signal or the time limit ends the run, so that it may soon be killed."""
+        return self._interrupted() or time.monotonic() - self._reporter.began >= (
+            self._config.run.max_seconds or math.inf
+        )
+
     def _stopping(self) -> bool:
-        timed_out = time.monotonic() - self._reporter.began >= (self._config.run.max_seconds or math.inf)
-        return timed_out or self._interrupted() or self._reporter.stop or self._failure is not None or self._solved()
+        return self._hurried() or self._reporter.stop or self._failure is not None or self._solved()
 
     def _drain_workers(self) -> None:
         """Have each worker push its unfinished episodes. A run that is stopping does not wait long for that."""
@@ -181,6 +193,22 @@ class Coordinator:
             return not self._training.undrained or (self._stopping() and time.monotonic() > deadline)
 
         self._until(drained)
+        for worker in list(self._training.undrained):
+            with self._handling():
+                self._supervisor.failed(worker)  # so that the steps it holds are counted as lost
+
+    def _score_last_policy(self) -> None:
+        """Have the learner make the updates that it owes, and evaluate the result."""
+        training, evals = self._training, self._evals
+        while not self._stopping() and not evals.scored_final:
+            self._until(lambda: self._stopping() or training.up_to_date)
+            if training.snapshot and not self._stopping():
+                evals.add(self._progress(), training.snapshot, final=True)
+            self._until(lambda: self._stopping() or not evals.pending)
+            if not self._stopping() and not evals.scored_final and self._pool.learner.running:
+                training.publish()  # the snapshot was lost with its node
+        self._until(lambda: self._stopping() or training.up_to_date)
+        self._counters.finished = evals.scored_final and training.up_to_date
 
     def _save_last(self) -> None:
         checkpointer, counters = self._checkpointer, self._counters
@@ -188,10 +216,10 @@ class Coordinator:
         self._until(lambda: checkpointer.state is SaveState.IDLE)
         checkpointer.request()
         self._until(lambda: checkpointer.state is SaveState.IDLE)
-        if not checkpointer.error and (last := checkpointer.restorer.last):
-            counters.updates, counters.lost_steps = (
-                last.manifest["ledger"][name] for name in ("updates", "lost_steps")
-            )
+        checkpointer.ending = False
+        if not checkpointer.error and (last := checkpointer.restorer.last) and (counters.finished or self._stopping()):
+            saved = Counters(**last.manifest["ledger"])
+            counters.updates, counters.lost_steps, counters.finished = saved.updates, saved.lost_steps, saved.finished
             for stats, entry in zip(self._pool.stats, last.replay.stores, strict=True):
                 if stats:
                     stats.update(size=entry["size"], **entry["counts"])

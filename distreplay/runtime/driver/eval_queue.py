@@ -94,7 +94,8 @@ class EvalQueue:
 
     def _next(self) -> Evaluation | None:
         waiting, late = self._waiting(), time.monotonic() - MAX_WAIT_SECONDS
-        while len(waiting) > 1 and waiting[0].added < late and not self._config.offline:
+        by_age = self._config.runtime.mode != "serial" and not self._config.offline
+        while by_age and len(waiting) > 1 and waiting[0].added < late:
             self._skip(waiting.pop(0), "evaluations are falling behind. Raise eval.workers or eval.every_steps")
         return waiting[0] if waiting else None
 

@@ -100,7 +100,7 @@ class Provisioner:
         first, handle = shards[0], shards[0].handle
 
         def loaded(job: Future) -> None:
-            if first.handle is not handle or first.state is not ActorState.LOADING or self._checkpointer.ending:
+            if first.handle is not handle or first.state is not ActorState.LOADING or self._checkpointer.abandons_loads:
                 return
             try:
                 restored = job.result()

@@ -15,6 +15,7 @@ from distreplay.runtime.driver.rate_limit import RateLimit
 SLACK, SLACK_STEPS = 100, 128  # the default slack: this many updates, or those for this many steps a further worker
 LEASE_SECONDS = 0.25, 2.0  # the least and the most; between them, all workers together report 16 times a second
 SERIAL_LEASE, MAX_LEASE = 16, 4096  # in steps or updates
+SMALL_LEASE_SECONDS = 0.3  # between small leases of updates, while the workers are busy bringing more
 REVOKE_SECONDS = 10.0  # at least, before the budget's last steps are taken from a stuck worker
 
 
@@ -25,6 +26,7 @@ class _Worker:
     expired: bool = False  # its leases are overdue, and no longer count against the rate limit
     speed: float = 0.0  # steps a second, in its last lease
     unsent: int = 0  # steps that it has taken and not pushed
+    held: int = 0  # steps that it has pushed, and keeps for a shard that is away
 
 
 class Scheduler:
@@ -48,6 +50,7 @@ class Scheduler:
         self._open: list[dict[int, None]] = [{} for _ in range(2 if remote else 1)]
         self._slowest = 0.0  # seconds that any lease has taken
         self.leased = self.active = 0  # steps in all leases, and in those that have not expired
+        self._updates_leased = -math.inf
         self.update_leases: deque[int] = deque()
         self.starved: Starved | None = None  # why the learner's last lease brought no update
         self.collecting = True
@@ -65,6 +68,7 @@ class Scheduler:
             self.leased -= sum(worker.leases)
             self.active -= 0 if worker.expired else sum(worker.leases)
             self._counters.lose_unsent(worker.unsent)
+            self._counters.lost_steps += worker.held
 
     def collected(self, index: int, result: RolloutResult, now: float) -> None:
         """A worker has ended its first lease. Any steps that it left unused can be leased again."""
@@ -85,6 +89,7 @@ class Scheduler:
         self._counters.stored += result.pushed
         self._counters.episodes += len(result.outcomes)
         self._workers[index].unsent += result.steps - result.pushed
+        self._workers[index].held = result.held
 
     def lease_steps(self, now: float) -> list[tuple[int, Lease]]:
         """Give a lease to each worker that can take one, idle ones first, as far as the limits allow."""
@@ -145,12 +150,16 @@ class Scheduler:
             return 0
         return self.rate.updates_allowed(self._counters.stored, self._counters.updates)
 
-    def lease_updates(self, horizon: float = math.inf) -> int:
+    def lease_updates(self, now: float, horizon: float = math.inf) -> int:
         """The updates in the learner's next lease, or 0. Half the slack at a time lets the workers overlap it."""
         allowed = self.updates_allowed(horizon) - sum(self.update_leases)
         if allowed <= 0 or len(self.update_leases) == len(self._open):
             return 0
-        self.update_leases.append(int(min(allowed, max(self.rate.slack // 2, 1) if self._remote else SERIAL_LEASE)))
+        full = max(self.rate.slack // 2, 1) if self._remote else SERIAL_LEASE
+        if self._remote and allowed < full / 2 and self.active and now - self._updates_leased < SMALL_LEASE_SECONDS:
+            return 0
+        self._updates_leased = now
+        self.update_leases.append(int(min(allowed, full)))
         return self.update_leases[-1]
 
     def learned(self, result: LearnResult) -> None:

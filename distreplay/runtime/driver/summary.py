@@ -39,6 +39,7 @@ def write_summary(
         "restarts_by_role": counters.restarts,
         "lost_steps": counters.lost_steps,
         "failed_saves": counters.failed_saves,
+        "skipped_evaluations": counters.skipped_evaluations,
     }
     if keep_if_current:  # the run may have been killed between its last checkpoint and its summary
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):

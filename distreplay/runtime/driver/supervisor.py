@@ -14,7 +14,6 @@ from distreplay.runtime.driver.actor_state import Actor, ActorState, Transition
 from distreplay.runtime.roles import Role
 
 SILENT_SECONDS = 5.0  # at least, before training goes on without a shard
-HURRIED_SECONDS = 14.0  # at most, before an actor counts as silent while a signal waits for the save
 START_SECONDS = 30.0  # on top of the hang limit, for building envs and networks and compiling kernels
 STEADY_SECONDS = 300.0  # a death after this much more than the hang limit starts a new count
 
@@ -54,7 +53,6 @@ class Supervisor(Generic[A]):
         self.serving: set[A] = set()  # the shards and labellers that others are to call
         self.loaded = False  # whether the shards have been filled at the start
         self.recoverable = False  # whether a lost shard has something to come back from; set by the caller
-        self.hurried = False  # whether a signal is waiting for the save; set by the caller
 
     @property
     def started(self) -> bool:
@@ -112,18 +110,18 @@ class Supervisor(Generic[A]):
             for other in self.falls_with(actor):
                 self._move(other, Transition.FAIL, Action.DROP)
 
-    def lost(self, actor: A, now: float, cause: str, with_node: bool = False, lost_nodes: Collection[str] = ()) -> None:
+    def lost(self, actor: A, now: float, cause: str, excused: bool = False, lost_nodes: Collection[str] = ()) -> None:
         """Replace an actor that died or hung, or raise `RunError` if it is not to be replaced.
 
-        Deaths that a lost node explains are not held against it. A node that is shutting down ends its actors first,
+        An `excused` death, as with its node, is not held against it. A node that is shutting down ends its actors first,
         so earlier deaths on `lost_nodes` are forgiven too.
         """
         fallen, early = self.falls_with(actor), actor.role is Role.SHARD and not self.started
         if now - actor.born > STEADY_SECONDS + self._hang_seconds:
             actor.deaths = []
-        if not with_node:
+        if not excused:
             actor.deaths = [node for node in actor.deaths if node not in lost_nodes] + [actor.node]
-        if (early and not with_node) or len(actor.deaths) > self._max_restarts:
+        if (early and not excused) or len(actor.deaths) > self._max_restarts:
             for other in fallen:
                 self._move(other, Transition.FAIL, Action.DROP)
             often = f"{len(actor.deaths)} times in a row, and run.max_restarts is {self._max_restarts}. The last time"
@@ -156,7 +154,7 @@ class Supervisor(Generic[A]):
         for actor in self._actors:
             if actor.node is None or actor.state is ActorState.FAILED:
                 continue
-            usual = min(4 * max(actor.delays, default=0), HURRIED_SECONDS if self.hurried else math.inf)
+            usual = 4 * max(actor.delays, default=0)
             if actor.state is ActorState.READY and actor.silence(now) > max(usual, SILENT_SECONDS):
                 self._move(actor, Transition.FALL_SILENT)
             compiling = actor.role in (Role.SHARD, Role.LEARNER) and actor.started > self._last_update

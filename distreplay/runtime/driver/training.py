@@ -40,7 +40,7 @@ class Training:
         self._evals, self._reporter, self._fail = evals, reporter, fail
         self.scheduler = Scheduler(setup.config, counters, pool.backend.remote)
         self.snapshot: Snapshot | None = None  # the newest
-        self.undrained: set[ManagedActor[WorkerRole]] = set()  # the workers that may hold steps
+        self.undrained: dict[ManagedActor[WorkerRole], None] = {}  # the workers that may hold steps, in a fixed order
         self._given: dict[ManagedActor, Snapshot] = {}  # to each worker, last
         self._publishing: Call | None = None
         self._starved_since: float | None = None
@@ -54,20 +54,20 @@ class Training:
     def drop(self, actor: ManagedActor, saved: LearnerState | None) -> None:
         if actor.role is Role.WORKER:
             self.scheduler.remove_worker(actor.index)
-            self.undrained.discard(actor)
+            self.undrained.pop(actor, None)
             self._given.pop(actor, None)
         elif actor is self._pool.learner:
             self.scheduler.reset_learner(saved.updates if saved else 0)
 
     def step(self, now: float) -> None:
         if self._pool.learner.running:
-            self._lease_updates()
+            self._lease_updates(now)
         if self.snapshot and self._pool.supervisor.has_replay:
             for index, lease in self.scheduler.lease_steps(now):
                 worker = self._pool.workers[index]
                 new = None if self._given.get(worker) is self.snapshot else self.snapshot
                 self._given[worker] = self.snapshot
-                self.undrained.add(worker)
+                self.undrained[worker] = None
                 worker.send(partial(self._collected, worker), WorkerRole.collect, lease, new)
 
     def drain(self) -> None:
@@ -110,7 +110,7 @@ class Training:
     def _unpublished(self) -> int:
         return self._counters.updates - self.snapshot.updates if self.snapshot else 0
 
-    def _lease_updates(self) -> None:
+    def _lease_updates(self, now: float) -> None:
         scheduler, config, horizon = self.scheduler, self._config, self._evals.next_step
         if config.offline and len(self._evals.pending) > OFFLINE_BACKLOG + config.eval.workers:
             return
@@ -119,7 +119,7 @@ class Training:
         if due and self._publishing not in self._pool.learner.calls:
             self.publish()
         seconds = LEARN_SECONDS if self._pool.backend.remote else scheduler.lease_seconds
-        while updates := scheduler.lease_updates(horizon):
+        while updates := scheduler.lease_updates(now, horizon):
             for learner in self._pool.learners:
                 on_answer = self._learned if learner is self._pool.learner else None
                 learner.send(on_answer, LearnerRole.learn, updates, self._beta(), seconds)
@@ -147,7 +147,7 @@ class Training:
         self.scheduler.count(worker.index, result)
         self._reporter.collected(result)
         if not result.unsettled:
-            self.undrained.discard(worker)
+            self.undrained.pop(worker)
 
     def _learned(self, result: LearnResult) -> None:
         now, scheduler = time.monotonic(), self.scheduler

@@ -8,6 +8,7 @@ from distreplay.runtime.driver.actor_pool import ActorPool, ManagedActor
 from distreplay.runtime.driver.actor_state import ActorState
 from distreplay.runtime.driver.reporting import Reporter
 from distreplay.runtime.driver.training import Training
+from distreplay.runtime.roles import Role
 
 
 def waits(pool: ActorPool, training: Training) -> dict[str, str]:
@@ -31,7 +32,12 @@ def note(pool: ActorPool, training: Training, reporter: Reporter, saving: bool) 
     """Say what matters more than the rate limit's usual waits, if anything does."""
     scheduler, now = training.scheduler, time.monotonic()
     actors = [actor for actor in pool.actors if actor.state is not ActorState.FAILED]
-    if silent := [actor for actor in actors if actor.state is ActorState.SILENT]:
+
+    def awaited(actor: ManagedActor) -> bool:
+        """Others do a silent worker's or evaluator's work, or go on without it, until the end."""
+        return actor.role not in (Role.WORKER, Role.EVALUATOR) or (scheduler.may_collect and not scheduler.active)
+
+    if silent := [actor for actor in actors if actor.state is ActorState.SILENT and awaited(actor)]:
         return f"waiting for {_names(silent)}, silent for {silent[0].silence(now):.0f} s"
     if unplaced := [actor for actor in actors if actor.node is None]:
         role, running = unplaced[0].role, sum(worker.running for worker in pool.workers)

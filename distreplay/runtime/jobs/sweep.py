@@ -29,7 +29,14 @@ from distreplay.runtime.jobs.submit import submit
 from distreplay.runtime.signals import CTRL_C, STOPPED_EARLY, StopSignals
 
 MAX_TRIALS = 1000
-MAY_CHANGE = ("runtime.", "learner.device", "learner.threads", "workers.threads", "workers.hang_seconds")
+MAY_CHANGE = (
+    "runtime.",
+    "learner.device",
+    "learner.threads",
+    "workers.threads",
+    "workers.hang_seconds",
+    "eval.workers",
+)
 SPARE_MEGABYTES = 4000  # for each task's networks, envs and batches
 
 

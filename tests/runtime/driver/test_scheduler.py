@@ -67,7 +67,7 @@ def test_leases_end_at_evaluations_and_at_the_budget_and_unused_steps_come_back(
 def test_workers_wait_past_the_slack_unless_the_learner_has_nothing_to_draw():
     made, counters = scheduler("learner.slack=20 learner.updates_per_step=0.5")
     counters.env_steps = counters.stored = 52  # (52 - 10) × 0.5 = 21 updates are owed
-    assert not made.lease_steps(0) and [made.lease_updates() for _ in range(3)] == [10, 10, 0]
+    assert not made.lease_steps(0) and [made.lease_updates(0) for _ in range(3)] == [10, 10, 0]
     made.learned(LearnResult(0, {}, 0, Starved.NO_ANSWER))
     assert not made.lease_steps(0)
     made.learned(LearnResult(0, {}, 0, Starved.NO_WINDOW))
@@ -114,6 +114,14 @@ def test_a_lost_workers_unpushed_steps_are_counted():
 def test_a_new_learner_makes_the_lost_updates_again():
     made, counters = scheduler()
     counters.stored, counters.updates = 110, 90
-    assert made.lease_updates() == 10
+    assert made.lease_updates(0) == 10
     made.reset_learner(60)
-    assert made.lease_updates() == 40
+    assert made.lease_updates(0) == 40
+
+
+def test_a_few_updates_wait_a_moment_for_more_while_the_workers_are_busy():
+    made, counters = scheduler()
+    made.lease_steps(0)
+    for now, stored, expected in ((0, 13, 3), (0.1, 16, 0), (0.4, 16, 3)):
+        counters.stored = stored
+        assert made.lease_updates(now) == expected

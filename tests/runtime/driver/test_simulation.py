@@ -67,7 +67,7 @@ class Simulation:
         event(*args)
         for action, actor in self.supervisor.decide(self.now):
             self.carry_out(action, actor)
-        while self.learner.running and (updates := self.scheduler.lease_updates()):
+        while self.learner.running and (updates := self.scheduler.lease_updates(self.now)):
             self.learner_free = max(self.learner_free, self.now) + updates / self.learner_speed
             self.after(self.learner_free - self.now, self.learned, updates)
         for index, lease in self.scheduler.lease_steps(self.now):
@@ -80,7 +80,9 @@ class Simulation:
         owed = (books["stored"] - MIN_SIZE) * (self.ratio or 0) - books["updates"]
         if self.ratio:
             assert owed >= -1e-6 or not books["updates"]
-            assert owed < 1 or self.learner_free >= self.now or not self.learner.running, "The learner waits in vain."
+            assert owed < 1 or self.now - self.learner_free < 0.3 or not self.learner.running, (
+                "The learner waits in vain."
+            )
             books["most owed"] = max(books["most owed"], owed)
         if self.idle and books["steps"] + books["leased"] < BUDGET:
             promised = books["leased"] - sum(lease.steps for one in self.overdue for lease in one.leases)

@@ -111,14 +111,13 @@ def test_a_silent_shard_is_left_out_while_another_answers():
     assert not run.decide(23) and run.supervisor.has_replay
 
 
-def test_a_shard_that_is_always_slow_is_not_silent_unless_a_signal_waits():
+def test_a_shard_that_is_always_slow_is_given_longer():
     run = Run()
     shard = run.actors["shard 0"]
     run.supervisor.asked(shard, 10), run.supervisor.answered(shard, 20), run.supervisor.asked(shard, 20)
     run.hung(45)
     assert shard.state is ActorState.READY
-    run.supervisor.hurried = True
-    run.hung(45)
+    run.hung(61)
     assert shard.state is ActorState.SILENT
 
 
@@ -132,7 +131,7 @@ def test_learners_are_replaced_together():
 def test_only_deaths_in_quick_succession_that_no_node_explains_end_the_run():
     run = Run("run.max_restarts=1")
     worker = run.actors["worker 0"]
-    for now, why in ((1, {}), (1000, {}), (1001, {"with_node": True}), (1002, {"lost_nodes": {"node"}})):
+    for now, why in ((1, {}), (1000, {}), (1001, {"excused": True}), (1002, {"lost_nodes": {"node"}})):
         run.supervisor.lost(worker, now, "It died.", **why)
         run.settle(now)
     with pytest.raises(RunError, match=r"Worker 0 died 2 times in a row.*Out of memory"):
@@ -143,7 +142,7 @@ def test_only_deaths_in_quick_succession_that_no_node_explains_end_the_run():
 def test_before_the_first_checkpoint_a_shard_takes_all_that_know_it_along():
     run = Run()
     run.supervisor.recoverable = False
-    run.supervisor.lost(run.actors["shard 1"], 5, "Its node died.", with_node=True)
+    run.supervisor.lost(run.actors["shard 1"], 5, "Its node died.", excused=True)
     decisions = run.settle(5)
     assert set(run.actors) - set(named(decisions, Action.SPAWN)) == {"evaluator 0"}
     assert named(decisions, Action.LOAD_SHARDS)
