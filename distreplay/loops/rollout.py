@@ -24,7 +24,7 @@ from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.episode import Episode
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.spec import MAIN
-from distreplay.replay.storage.layout import OWNED
+from distreplay.replay.storage.layout import IS_STEP
 from distreplay.replay.storage.reader import Reader
 from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.store import as_words
@@ -219,4 +219,4 @@ class RolloutWorker:
 
 
 def _steps_in(packed: Sequence[np.ndarray]) -> int:
-    return sum(int(np.count_nonzero(rows["flags"] & OWNED)) for rows in packed)
+    return sum(int(np.count_nonzero(rows["flags"] & IS_STEP)) for rows in packed)

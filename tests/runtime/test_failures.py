@@ -75,7 +75,7 @@ def test_training_goes_on_past_a_frozen_shard_and_sigterm_saves_the_other(tmp_pa
         done = on_ray(tmp_path, f"{TWO_OF_EACH} run.env_steps=1e7 workers.hang_seconds=1e4", callbacks=[freezer, stop])
     assert (done["status"], done["restarts"]) == ("stopped", 0) and "Shard 1 does not answer" in caplog.text
     saved = newest(tmp_path)
-    first, second = (store["size"] for store in saved.replay.stores)
+    first, second = (store["size"] + store["evicted"] for store in saved.replay.stores)
     assert first > 2000 and second == 0 < done["lost_steps"] and "as it was last saved" in caplog.text
     assert first + done["lost_steps"] == pytest.approx(done["env_steps"], abs=1000)  # a shard's last report is old
     assert saved.learner().updates == done["updates"] > freezer.at["updates"] + 1000

@@ -142,7 +142,7 @@ class ActorPool:
             self.supervisor.respawn([actor for actor in self.actors if actor.state is ActorState.PLACING], now)
 
     def replace(self, actor: ManagedActor, error: ActorLost, excused: bool = False) -> None:
-        """Tell the supervisor of a loss, which counts toward `run.max_restarts` unless it is `excused` or its node's."""
+        """Report a loss. It counts toward `run.max_restarts`, unless it is `excused` or its node was lost."""
         nodes, fallen = self.backend.nodes, self.supervisor.falls_with(actor)
         here = {other.node for other in fallen if other.node}
         lost = nodes.lost(here | {node for node in actor.deaths if node})

@@ -124,7 +124,7 @@ class Checkpointer:
         # These go with the learner's state. The other counters are read last, so that they cover the shards' steps.
         early = {"updates": learner.updates, "last_score": counters.last_score, "evaluations": counters.evaluations}
         early["finished"] = counters.finished and learner.updates == counters.updates
-        for actor in (self._pool.learner, *self._pool.shards):
+        for actor in list[ManagedActor]([self._pool.learner, *self._pool.shards]):
             if actor.running and not self._answers(actor):
                 log.warning(
                     "%s does not answer, so the checkpoint holds it as it was last saved.", actor.name.capitalize()

@@ -113,7 +113,7 @@ class Supervisor(Generic[A]):
     def lost(self, actor: A, now: float, cause: str, excused: bool = False, lost_nodes: Collection[str] = ()) -> None:
         """Replace an actor that died or hung, or raise `RunError` if it is not to be replaced.
 
-        An `excused` death, as with its node, is not held against it. A node that is shutting down ends its actors first,
+        An `excused` death is not held against it. A node that is shutting down ends its actors first,
         so earlier deaths on `lost_nodes` are forgiven too.
         """
         fallen, early = self.falls_with(actor), actor.role is Role.SHARD and not self.started
