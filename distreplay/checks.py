@@ -1,7 +1,5 @@
 """Range checks for settings. A message starts with the field's name, so that a config can add its place."""
 
-from __future__ import annotations
-
 import difflib
 import math
 from collections.abc import Iterable

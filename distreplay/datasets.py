@@ -1,7 +1,5 @@
 """Episodes on disk: Minari datasets, read and written through Minari, and saved buffers."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping

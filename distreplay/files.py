@@ -1,7 +1,5 @@
 """Files that survive a crash: synced data with checksums, and manifests that appear whole or not at all."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """Finding a user's code by its import path, and the files beside it."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 import os

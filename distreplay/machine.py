@@ -1,7 +1,5 @@
 """The CPUs and memory that this process may use. In a container that is less than the machine has."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Encoding frames as images and videos. A frame is `(H, W, 3)` uint8."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import math

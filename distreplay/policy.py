@@ -1,7 +1,5 @@
 """A trained policy, outside any run. It needs torch, but no Ray."""
 
-from __future__ import annotations
-
 import logging
 import os
 from typing import Any

@@ -1,7 +1,5 @@
 """Typed calls to an object that may be in this process or in another. Only the runtime knows which."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Concatenate, Generic, ParamSpec, Protocol, TypeVar
 

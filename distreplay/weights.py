@@ -1,7 +1,5 @@
 """A safetensors file of an agent or a reward, with a checksum and all that is needed to rebuild it in its metadata."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """This buffer as the `replay_buffer_class` of Stable-Baselines3's SAC, TD3, DDPG and DQN."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

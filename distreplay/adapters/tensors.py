@@ -1,7 +1,5 @@
 """Batches as torch tensors, for a training loop of your own."""
 
-from __future__ import annotations
-
 from typing import TypeVar
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Converting Box actions between the env's shape and scale and the flat vectors in -1..1 that networks use."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor, nn

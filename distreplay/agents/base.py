@@ -1,7 +1,5 @@
 """The interface between an agent and the loops: the `Agent` base class, its batches, and an update's result."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar

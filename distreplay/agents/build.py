@@ -1,7 +1,5 @@
 """Building the agent that some settings describe."""
 
-from __future__ import annotations
-
 import pkgutil
 
 import torch

@@ -1,7 +1,5 @@
 """Turning stored observations into an encoder's inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

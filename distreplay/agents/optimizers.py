@@ -4,8 +4,6 @@ Adam calls torch's fused kernel directly. Building a `torch.optim` optimiser imp
 seconds, and its `step` spends longer in Python than a small network spends in the kernel.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property

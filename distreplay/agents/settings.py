@@ -1,7 +1,5 @@
 """The settings that algorithms share, and the checks that they fit an env's spaces. Loads no torch."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """The reductions that keep an agent's copies equal when several learners train in data parallel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torch import Tensor

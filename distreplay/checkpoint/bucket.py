@@ -1,7 +1,5 @@
 """A bucket as the mirror of a folder, and the lease that keeps it to one run."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """What a checkpoint or a saved replay holds, as JSON data. Only manifests and headers are read."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A run's folder, and the lock that keeps it to one process."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import itertools

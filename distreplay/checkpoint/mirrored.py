@@ -1,7 +1,5 @@
 """A run whose folder is a bucket. It works in a local copy, and a checkpoint counts once it is in the bucket."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import logging

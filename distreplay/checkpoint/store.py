@@ -1,7 +1,5 @@
 """A run's numbered checkpoints. One is whole once its manifest is there, and that is written last."""
 
-from __future__ import annotations
-
 import logging
 import shutil
 from collections.abc import Callable, Mapping, Sequence

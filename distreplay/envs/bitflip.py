@@ -1,7 +1,5 @@
 """Bit flipping, from "Hindsight Experience Replay" (Andrychowicz et al. 2017)."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

@@ -1,7 +1,5 @@
 """Building an env from its settings, in this process or in another."""
 
-from __future__ import annotations
-
 import dis
 import inspect
 from collections.abc import Callable, Iterator

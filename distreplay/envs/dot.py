@@ -1,7 +1,5 @@
 """Pixel tasks drawn in NumPy, small enough to learn on a CPU: steer a dot to a target that must be seen."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

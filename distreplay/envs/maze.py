@@ -1,7 +1,5 @@
 """A hard-exploration task: Gymnasium-Robotics' medium PointMaze from one corner to the far side."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

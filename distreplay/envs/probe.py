@@ -1,7 +1,5 @@
 """Checking that a user's env and wrappers keep to Gymnasium's interface."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

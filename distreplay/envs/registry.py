@@ -1,7 +1,5 @@
 """Finding the `EnvSpec` of an env id, and importing whatever registers it."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import re

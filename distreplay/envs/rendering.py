@@ -1,7 +1,5 @@
 """Rendering on machines that have no display."""
 
-from __future__ import annotations
-
 import os
 import sys
 import traceback

@@ -1,7 +1,5 @@
 """Policies for `distreplay collect --policy`. Each takes the env, and returns a function from obs to action."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from functools import cache

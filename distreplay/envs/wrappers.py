@@ -1,7 +1,5 @@
 """The wrappers behind the `env` options: a user's own, and Gymnasium's, applied to the parts of a Dict too."""
 
-from __future__ import annotations
-
 import copy
 from collections import deque
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Trying a user's agent, encoder or augmentation on a made-up batch, before anything is started."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NoReturn
 

@@ -1,7 +1,5 @@
 """An agent's whole update as a CUDA graph."""
 
-from __future__ import annotations
-
 import warnings
 from collections import Counter
 from collections.abc import Hashable

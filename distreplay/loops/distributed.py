@@ -1,7 +1,5 @@
 """Data-parallel learners over `torch.distributed`: NCCL between GPUs, and Gloo for all else."""
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

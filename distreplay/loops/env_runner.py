@@ -1,7 +1,5 @@
 """Stepping one env: it tracks the episode's score, checks what the env returns, and names the env in errors."""
 
-from __future__ import annotations
-
 import math
 import traceback
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """The evaluator: scores the deterministic policy, on the same seeds each time."""
 
-from __future__ import annotations
-
 import math
 import time
 

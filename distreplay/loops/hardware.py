@@ -1,7 +1,5 @@
 """Choosing the learner's device and precision, and setting its process up for speed."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import re

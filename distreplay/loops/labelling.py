@@ -1,7 +1,5 @@
 """Learned rewards in a run: where a worker's frames are labelled, and the subgoal that its agent sees."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Sequence

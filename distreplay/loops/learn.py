@@ -1,7 +1,5 @@
 """The learner: draws batches, updates the agent, and sends priorities back."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Recording a policy's episodes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The rollout worker: steps its envs, and pushes what they did with first priorities."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """Schedules over env steps, and the exploration rate of each env."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from distreplay.loops.settings import WorkerSettings

@@ -1,7 +1,5 @@
 """Converting NumPy batches to an agent's tensors, and giving each loop its own torch random stream."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Moving batches to the learner's device and priorities back, with no wait for the device in either."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass, replace

@@ -1,7 +1,5 @@
 """Learning curves across runs: the mean and the range over seeds."""
 
-from __future__ import annotations
-
 import csv
 import json
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Writing TensorBoard's event files, without torch."""
 
-from __future__ import annotations
-
 import io
 import logging
 import os

@@ -1,7 +1,5 @@
 """The progress line: live on a terminal, and plain lines when piped."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import time

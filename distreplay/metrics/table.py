@@ -1,7 +1,5 @@
 """eval.csv: a row for each evaluation."""
 
-from __future__ import annotations
-
 import csv
 from collections.abc import Mapping
 from pathlib import Path

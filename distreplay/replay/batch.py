@@ -1,7 +1,5 @@
 """What comes out of a buffer. Arrays are NumPy, and nested like their space."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any

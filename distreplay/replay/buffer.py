@@ -1,7 +1,5 @@
 """The buffer that users call, with its shards in this process or on Ray. The work is in encode, client and io."""
 
-from __future__ import annotations
-
 import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence

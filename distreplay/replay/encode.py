@@ -1,7 +1,5 @@
 """Checking episodes, priorities and keys, and packing them for the shards. It all happens before a buffer changes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What goes into a buffer."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any

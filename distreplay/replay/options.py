@@ -1,7 +1,5 @@
 """The options of a buffer. They all combine."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field

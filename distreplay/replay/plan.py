@@ -1,7 +1,5 @@
 """A whole buffer's options and sizes, checked, and the plan of each of its shards."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """From single steps to episodes, and to pieces of those that run long."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol

@@ -1,7 +1,5 @@
 """A worked example of a frozen encoder: `distreplay.rewards.dinov2:encoder`. It needs the dinov2 extra."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

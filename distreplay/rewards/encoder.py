@@ -1,7 +1,5 @@
 """The reward's encoder φ, which maps frames to embeddings: the built-in network, or any frozen one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Fitting a reward to videos (XIRL, Zakka et al. 2021)."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

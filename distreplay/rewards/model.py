@@ -1,7 +1,5 @@
 """A fitted reward as plain data, its file, and its formulas. Loads no torch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Reading videos: mp4 and gif files, and folders of frames. Loads no torch."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import warnings

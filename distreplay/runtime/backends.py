@@ -1,7 +1,5 @@
 """Where a run's actors live: in this process, on a private Ray, or on a cluster."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Callable, Iterator

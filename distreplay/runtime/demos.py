@@ -1,7 +1,5 @@
 """A dataset's episodes as a run's demonstrations."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """What every actor is: a host that creates one object when it is told to, and then passes calls on to it."""
 
-from __future__ import annotations
-
 import os
 import pkgutil
 import socket

@@ -1,7 +1,5 @@
 """Starting and resuming a run. Nothing in its folder changes until every check has passed."""
 
-from __future__ import annotations
-
 import contextlib
 import filecmp
 import json

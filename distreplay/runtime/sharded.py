@@ -1,7 +1,5 @@
 """The buffer whose shards are Ray actors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, ClassVar
 

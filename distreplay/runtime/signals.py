@@ -1,7 +1,5 @@
 """Signals that ask a run to save and stop."""
 
-from __future__ import annotations
-
 import signal
 import threading
 import time

@@ -1,7 +1,5 @@
 """Writing a commented first config for an env, with settings chosen from its spaces."""
 
-from __future__ import annotations
-
 import json
 import re
 

@@ -1,7 +1,5 @@
 """DrQ (Kostrikov et al. 2021): SAC whose target and loss are averaged over augmented views."""
 
-from __future__ import annotations
-
 import torch
 
 from distreplay.agents.algorithms.drq_settings import ViewSettings

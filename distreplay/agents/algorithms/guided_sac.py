@@ -1,7 +1,5 @@
 """SAC with self-imitation (Oh et al. 2018), a state-free action prior (Bagatella et al. 2022), or both."""
 
-from __future__ import annotations
-
 import math
 
 import torch

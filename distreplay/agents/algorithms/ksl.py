@@ -1,7 +1,5 @@
 """KSL (McInroe et al.): DrQ, whose encoder also learns to predict its own latents k steps ahead."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

@@ -1,7 +1,5 @@
 """Base classes of the agents that learn a Q function: inputs, an encoder, a critic, and their target networks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from typing import ClassVar
 

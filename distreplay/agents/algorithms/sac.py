@@ -1,7 +1,5 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """SUNRISE (Lee et al. 2021): an ensemble of SAC agents, computed as one batched network."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """TD3 (Fujimoto et al. 2018): twin critics, a smoothed target and a delayed deterministic actor."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

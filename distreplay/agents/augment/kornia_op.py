@@ -1,7 +1,5 @@
 """Any class of `kornia.augmentation` as an augmentation. The only module here that imports kornia."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any

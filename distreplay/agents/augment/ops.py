@@ -4,8 +4,6 @@
 as `op(x, draw)`. The draw of a shift, crop or translation is (B, 2): each row's offsets, down and right.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A list of augmentations, run on whole observations."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import cached_property

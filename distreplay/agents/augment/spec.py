@@ -1,7 +1,5 @@
 """The entries of `agent.augment`, their arguments, and the leaves that each applies to. Loads no torch."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal

@@ -1,7 +1,5 @@
 """Torsos: multilayer perceptrons, alone or as an ensemble that runs as one batched network."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any

@@ -1,7 +1,5 @@
 """Finding the leaves of an observation that are images, and the order of their axes. Loads no torch."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal

@@ -1,7 +1,5 @@
 """Image tensors between the layout that they are stored in and the one that networks read."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """The leaves of an observation that are not images, as one float vector."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A fitted action prior as plain data, and its file. Loads no torch."""
 
-from __future__ import annotations
-
 import json
 import math
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Fitting a state-free action prior to the actions of some episodes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

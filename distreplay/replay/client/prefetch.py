@@ -1,7 +1,5 @@
 """The iterator that `batches` returns."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """Drawing from many shards as from one buffer."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

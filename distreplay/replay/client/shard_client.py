@@ -1,7 +1,5 @@
 """One client's traffic with the shards: calls, pushes that are stored exactly once, and priority updates."""
 
-from __future__ import annotations
-
 import logging
 import math
 import secrets

@@ -1,7 +1,5 @@
 """Reading a saved buffer into shards: each into its own, or repacked for another number or size."""
 
-from __future__ import annotations
-
 import dataclasses
 import heapq
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Writing a buffer to disk. The format is in docs/checkpoints.md."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import re

@@ -1,7 +1,5 @@
 """Reading a buffer's content back as episodes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 import numpy as np

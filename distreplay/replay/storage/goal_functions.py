@@ -1,7 +1,5 @@
 """Calling a user's reward or termination function on many rows, whether or not it takes batches."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Two machine instructions that Numba does not expose, for use inside kernels."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from llvmlite import ir

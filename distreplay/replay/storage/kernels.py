@@ -1,7 +1,5 @@
 """Numba kernels over a ring of packed rows. `words` is the ring as (rows, 4-byte words) of int32."""
 
-from __future__ import annotations
-
 import numpy as np
 from numba import njit
 

@@ -4,8 +4,6 @@ Row t of an episode holds observation t, and the action, reward and fields of th
 row holds the last observation alone. The rows of an episode, or of one piece of it, are a *segment*.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """x^a for a whole array, in a loop that is vectorised. The C library takes one number at a time."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

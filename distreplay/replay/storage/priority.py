@@ -1,7 +1,5 @@
 """One named priority of a store: each row's value, and the trees that draw steps and windows by it."""
 
-from __future__ import annotations
-
 import numpy as np
 from numba import njit
 

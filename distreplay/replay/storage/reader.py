@@ -1,7 +1,5 @@
 """From slots to the columns of a batch: n-step transitions, and sequences."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from distreplay.replay.options import Hindsight

@@ -1,7 +1,5 @@
 """Hindsight: pick new goals for drawn rows, and compute the rewards and ends that follow from them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Reading fields out of packed rows, and joining blocks of them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A shard: one store and the calls that clients make of it. It lives in the client's process, or in an actor."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

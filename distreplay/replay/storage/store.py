@@ -4,8 +4,6 @@ A row's *position* counts all rows ever written; its *slot* is the position modu
 `tail` up to `head` are held.
 """
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """A sum tree with 16 children a node, walked level by level for a whole batch."""
 
-from __future__ import annotations
-
 import numpy as np
 from numba import njit
 

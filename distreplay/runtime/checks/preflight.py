@@ -1,7 +1,5 @@
 """Checking a config against its env before a run starts, and deriving all that the actors are built from."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Start-up checks that take real steps in the env."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The life of an actor, as the supervisor sees it."""
 
-from __future__ import annotations
-
 from collections import deque
 from enum import Enum, auto
 

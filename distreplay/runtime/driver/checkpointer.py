@@ -1,7 +1,5 @@
 """Saves a run's checkpoints while it trains, with whatever answers."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The driver's loop. It takes the actors' answers, never waits on one, and brings the run to its end."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

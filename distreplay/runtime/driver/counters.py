@@ -1,7 +1,5 @@
 """A run's counters. Each checkpoint's manifest has them as `ledger`, so they carry over a resume."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

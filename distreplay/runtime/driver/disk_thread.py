@@ -1,7 +1,5 @@
 """The thread that does a run's disk work, so that the driver's loop goes on meanwhile."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor

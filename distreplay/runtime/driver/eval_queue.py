@@ -1,7 +1,5 @@
 """The snapshots that wait to be evaluated, and what is done with their scores."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections import deque

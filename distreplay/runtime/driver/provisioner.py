@@ -1,7 +1,5 @@
 """Carries out the supervisor's decisions: it gives each actor a process, and builds what the actor hosts."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable

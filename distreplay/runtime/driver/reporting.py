@@ -1,7 +1,5 @@
 """Turns what the actors report into TensorBoard points, the progress line and calls of the user's callbacks."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections import defaultdict, deque

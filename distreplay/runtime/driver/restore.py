@@ -1,7 +1,5 @@
 """What shards start from: their plans, the last checkpoint, and the demonstrations."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Leases env steps and updates, within the budget and the rate limit. It calls nothing and reads no clock."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from dataclasses import asdict, dataclass, field

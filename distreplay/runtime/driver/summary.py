@@ -1,7 +1,5 @@
 """summary.json: how a run ended."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from typing import Any

@@ -1,7 +1,5 @@
 """Decides when each actor is started, worked around or replaced. It calls nothing and reads no clock."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Sends the scheduler's leases to the workers and the learner, and passes the learner's snapshots on."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from functools import partial

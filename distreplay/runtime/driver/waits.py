@@ -1,7 +1,5 @@
 """Why the learner or the workers are waiting, for TensorBoard and the progress line."""
 
-from __future__ import annotations
-
 import time
 
 from distreplay.runtime.driver.actor_pool import ActorPool, ManagedActor

@@ -1,7 +1,5 @@
 """Ray actors behind the product's own handles, and Ray's errors as the product's own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache

@@ -1,7 +1,5 @@
 """Which of a cluster's nodes the driver can reach. Ray takes up to a minute to give one up."""
 
-from __future__ import annotations
-
 import socket
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
