@@ -53,7 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--workers", type=int, nargs="+", default=[4, 16, 48])
-    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--seconds", type=float, default=30)
     args = parser.parse_args()
     print(
         f"{machine()}\n\n| workers | stuck | steps/s | of the ideal | driver: of a core | µs a step |\n"

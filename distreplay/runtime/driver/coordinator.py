@@ -19,7 +19,7 @@ from distreplay.runtime.driver.waits import note, waits
 from distreplay.runtime.roles import LearnerRole, Role
 
 DRAIN_SECONDS = 8.0  # that a stopping run gives its workers to push their steps
-CHECK_SECONDS = 0.5  # between the checks that look at every actor
+CHECK_SECONDS = 1.0  # between the checks that look at every actor
 
 
 class Coordinator:

@@ -21,7 +21,7 @@ from distreplay.runtime.roles import EvaluatorRole
 from distreplay.weights import pack_weights, read_weights
 
 CLIP_FRAMES, CLIP_SIDE = 200, 128
-SLICE_SECONDS = 0.5  # of one call to an evaluator, so that a hung env can be told from a long evaluation
+SLICE_SECONDS = 1.0  # of one call to an evaluator, so that a hung env can be told from a long evaluation
 MAX_WAITING, MAX_WAIT_SECONDS = 16, 60.0  # past either, the oldest snapshot gives way to newer ones
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,8 @@ class EvalQueue:
 
     def _advanced(self, evaluator: ManagedActor[EvaluatorRole], score: Score | None) -> None:
         if score is None:
-            evaluator.send(partial(self._advanced, evaluator), EvaluatorRole.advance, SLICE_SECONDS)
+            seconds = min(SLICE_SECONDS, self._config.workers.hang_seconds / 4)
+            evaluator.send(partial(self._advanced, evaluator), EvaluatorRole.advance, seconds)
         else:
             self._under_way.pop(evaluator).score = score
 

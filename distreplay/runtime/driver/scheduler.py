@@ -10,8 +10,8 @@ from distreplay.replay.client.prefetch import Starved
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.rate_limit import RateLimit
 
-SLACK, SLACK_STEPS = 100, 128  # the default slack: this many updates, or those for this many steps a further worker
-LEASE_SECONDS = 0.25, 2.0  # the least and the most; between them, all workers together report 16 times a second
+SLACK, SLACK_STEPS = 100, 256  # the default slack in updates, or in steps for each worker past the second
+LEASE_SECONDS = 0.25, 2.0  # the least and the most; between them, all workers together report 8 times a second
 SERIAL_LEASE, MAX_LEASE = 16, 4096  # in steps or updates
 SMALL_LEASE_SECONDS = 0.3  # between small leases of updates, while the workers are busy bringing more
 REVOKE_SECONDS = 10.0  # at least, before the budget's last steps are taken from a stuck worker
@@ -37,12 +37,13 @@ class Scheduler:
     def __init__(self, config: Config, counters: Counters, remote: bool = True) -> None:
         self._config, self._counters, self._remote = config, counters, remote
         workers, ratio = config.workers, config.learner.updates_per_step
-        steps = (workers.count - 1) * max(SLACK_STEPS, 4 * workers.envs)
+        steps = max((workers.count - 2) * SLACK_STEPS, 2 * workers.count * workers.envs)
         self.rate = RateLimit(ratio, config.replay.min_size, config.learner.slack or max(SLACK, steps * (ratio or 0)))
         if counters.rate:
             self.rate = self.rate.after(RateLimit(**counters.rate), counters.stored, counters.updates)
         counters.rate = asdict(self.rate)
-        self.lease_seconds = min(max(workers.count / 16, LEASE_SECONDS[0]), LEASE_SECONDS[1]) if remote else math.inf
+        seconds = min(max(workers.count / 8, LEASE_SECONDS[0]), LEASE_SECONDS[1], workers.hang_seconds / 4)
+        self.lease_seconds = seconds if remote else math.inf
         self._workers: dict[int, _Worker] = {}
         # The workers that can take a lease, by how many they hold, and the longest waiting first.
         self._open: list[dict[int, None]] = [{} for _ in range(2 if remote else 1)]
@@ -96,7 +97,7 @@ class Scheduler:
             while waiting and self.collecting and self._unleased > 0 and self.may_collect:
                 worker = self._workers[index := next(iter(waiting))]
                 del waiting[index]
-                lease = Lease(self._size(worker), self._counters.env_steps + self.leased, 2 * self.lease_seconds)
+                lease = Lease(self._size(worker), self._counters.env_steps + self.leased, 1.5 * self.lease_seconds)
                 worker.since = worker.since if held else now
                 worker.leases.append(lease.steps)
                 self.leased, self.active = self.leased + lease.steps, self.active + lease.steps
