@@ -11,6 +11,7 @@ import torch
 from distreplay.envs.build import EnvFactory
 from distreplay.errors import RunError, explained
 from distreplay.loops.env_runner import EnvRunner, random_actions
+from distreplay.loops.goal_audit import GoalAudit
 from distreplay.loops.labelling import MAX_WAITING, LabelQueue
 from distreplay.loops.messages import AgentPlan, Lease, RewardPlan, RolloutResult, Snapshot
 from distreplay.loops.schedules import epsilons
@@ -79,6 +80,7 @@ class RolloutWorker:
             recorder.begin(runner.reset(env_seed))
         leaf = agent.action.leaves[agent.action.root]
         self._past = np.zeros((settings.envs, replay.spec.derived.past_actions, *leaf.shape), leaf.dtype)
+        self._audit = GoalAudit(replay, self._runners[0].name)
         self._next_env, self._failed = 0, False
         self._ended: list[Episode] = []  # episodes and pieces that are yet to be pushed
         self._groups: deque[list[np.ndarray]] = deque()  # their rows, by push; an error leaves them for `finish`
@@ -195,6 +197,8 @@ class RolloutWorker:
             if not self._groups or sum(map(len, self._groups[-1])) + len(rows) > limit:
                 self._groups.append([])
             self._groups[-1].append(rows)
+            if not self._failed:
+                self._audit(rows)
         while self._groups:
             group, first_priorities = self._groups[0], self._sends_priorities and not self._failed
             self._replay.add_rows(group, self._td_errors(group) if first_priorities else None)

@@ -14,8 +14,8 @@ from distreplay.agents.prior.file import read_prior
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config
-from distreplay.config.sections import HindsightSettings, PrioritySettings
-from distreplay.envs.build import EnvFactory, EnvFunction, has_method
+from distreplay.config.sections import PrioritySettings
+from distreplay.envs.build import EnvFactory
 from distreplay.envs.rendering import can_render
 from distreplay.envs.wrappers import as_plugin, stacked_keys
 from distreplay.errors import InputError
@@ -26,7 +26,8 @@ from distreplay.replay.options import Derived, Hindsight, Masks
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.spec import Spec
 from distreplay.rewards.model import read_model
-from distreplay.runtime.checks.trial_steps import check_steps, check_success, info_columns
+from distreplay.runtime.checks.goals import build_hindsight, check_steps
+from distreplay.runtime.checks.trial_steps import check_success, info_columns
 from distreplay.spaces import Space
 
 
@@ -77,7 +78,7 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
         prior = read_prior(prior_copy or config.prior.path) if config.prior else None
         if prior:
             prior.check(action)
-        hindsight = _hindsight(config.replay.hindsight, factory, env, config.run.seed)
+        hindsight = build_hindsight(config.replay.hindsight, factory, env, config.run.seed)
         aux, masks, replay = config.agent.aux_batch, config.agent.masks, config.replay
         priority = (replay.priority or PrioritySettings()).options()
         options: dict[str, Any] = {
@@ -148,29 +149,6 @@ def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan
         return BufferPlan(spec, hindsight, config.replay.capacity, config.replay.shards)
     except InputError as error:
         raise InputError(f"replay: {error}") from None
-
-
-def _hindsight(settings: HindsightSettings | None, factory: EnvFactory, env: Any, seed: int) -> Hindsight | None:
-    if settings is None:
-        return None
-
-    def method(name: str) -> EnvFunction | None:
-        return EnvFunction(factory, name, seed) if has_method(env, name) else None
-
-    reward = method("compute_reward")
-    rewards = None if reward else method("compute_rewards")
-    if not reward and not rewards:
-        raise InputError(
-            f"replay.hindsight is on, but {factory.spec.id} has no goals: it has neither compute_reward nor "
-            "compute_rewards. Use a goal env, or set replay.hindsight=null."
-        )
-    if settings.mix and settings.mix.env and not method("sample_goals"):
-        raise InputError(
-            f"replay.hindsight.mix.env is {settings.mix.env:g}, but {factory.spec.id} has no sample_goals(n). "
-            "Add that method, or give the share to rollout or achieved."
-        )
-    functions: dict[str, Any] = {name: method(name) for name in ("compute_terminated", "sample_goals")}
-    return Hindsight(reward, compute_rewards=rewards, **functions, **vars(settings))
 
 
 def _step_limit(factory: EnvFactory) -> int | None:
