@@ -2,10 +2,14 @@
 
 import difflib
 import math
+import sys
 from collections.abc import Iterable
+from decimal import Decimal
 from numbers import Integral, Real
 
 from distreplay.errors import InputError
+
+LARGEST = sys.float_info.max  # a whole number beyond this overflows in any arithmetic with floats
 
 
 def number(
@@ -13,35 +17,42 @@ def number(
     value: object,
     *,
     above: float = -math.inf,
-    least: float = -math.inf,
-    most: float = math.inf,
+    least: float = -LARGEST,
+    most: float = LARGEST,
     below: float = math.inf,
     optional: bool = False,
 ) -> None:
     """Raise InputError unless `value` is a finite number within the bounds, or is None and `optional`."""
     if optional and value is None:
         return
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < math.inf:
         raise InputError(f"{name} must be a finite number, not {value!r}.")
-    found = float(value)
-    if found <= above:
-        raise InputError(f"{name} must be above {above:g}, not {found:g}.")
-    if found < least:
-        raise InputError(f"{name} must be at least {least:g}, not {found:g}.")
-    if found > most:
-        raise InputError(f"{name} must be at most {most:g}, not {found:g}.")
-    if found >= below:
-        raise InputError(f"{name} must be below {below:g}, not {found:g}.")
+    found = int(value) if isinstance(value, Integral) else float(value)
+    for broken, rule, bound in (
+        (found <= above, "above", above),
+        (found < least, "at least", least),
+        (found > most, "at most", most),
+        (found >= below, "below", below),
+    ):
+        if broken:
+            raise InputError(f"{name} must be {rule} {format_number(bound)}, not {format_number(found)}.")
 
 
-def whole(name: str, *values: object, least: int = 1) -> None:
-    """Raise InputError unless each value is a whole number of at least `least`."""
+def whole(name: str, *values: object, least: int = 1, most: float = LARGEST, optional: bool = False) -> None:
+    """Raise InputError unless each value is a whole number from `least` to `most`, or is None and `optional`."""
     for value in values:
-        if type(value) is int and least <= value < 2**63:  # the usual case, on hot paths
+        if (type(value) is int and least <= value <= most) or (optional and value is None):
             continue
         if isinstance(value, bool) or not isinstance(value, Integral):
             raise InputError(f"{name} must be a whole number, not {value!r}.")
-        number(name, value, least=least)
+        number(name, value, least=least, most=most)
+
+
+def format_number(value: float) -> str:
+    """Format a number for a message: `0.25`, `1,048,576`, or beyond 64 bits `1e+30`."""
+    if not isinstance(value, int):
+        return f"{value:g}"
+    return f"{value:,}" if abs(value) <= 2**64 else f"{Decimal(f'{Decimal(value):.6g}').normalize():e}"
 
 
 def one_of(name: str, value: object, *choices: str) -> None:
