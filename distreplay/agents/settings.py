@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, SizeArgs, Step, plan
-from distreplay.agents.networks.settings import EncoderSettings
+from distreplay.agents.networks.settings import MAX_COPIES, EncoderSettings, MLPShape, check_widths
 from distreplay.agents.preprocessing.images import ImageLayout, find_images
 from distreplay.checks import number, one_of, whole
 from distreplay.errors import InputError
 from distreplay.imports import is_import_path
-from distreplay.spaces import Space
+from distreplay.spaces import Leaf, Space
 
 
 @dataclass(frozen=True)
@@ -32,19 +32,20 @@ class AgentSettings:
 
     name: str  # the algorithm
     lr: float = 3e-4  # Adam's learning rate
-    hidden: tuple[int, ...] = (256, 256)  # the widths of each network's hidden layers
+    # The widths of each network's hidden layers: at most 1,024 of up to 2^24. An agent has at most 10^10 parameters.
+    hidden: tuple[int, ...] = (256, 256)
     tau: float = 0.005  # how far a target network moves toward its own; 1 copies it
     target_every: int = 1  # updates between those moves
     grad_clip: float | None = None  # the largest norm of each loss's gradient
     normalize: bool = False  # scale Box vectors by their running mean and deviation
-    images: tuple[str, ...] | None = None  # the leaves that get an encoder; None: all that look like images
-    image_layout: ImageLayout = "auto"  # where an image's channels are; auto refuses to guess
+    images: tuple[str, ...] | None = None  # the leaves that get an encoder; None: all images and grids
+    image_layout: ImageLayout = "auto"  # where an image's channels are; auto: as its shape suggests
     encoder: EncoderSettings = field(default_factory=EncoderSettings)  # used only where there are images
     augment: tuple[AugmentSettings, ...] = ()  # run in order on each training batch
 
     def __post_init__(self) -> None:
         number("lr", self.lr, above=0)
-        whole("hidden", *self.hidden)
+        check_widths("hidden", self.hidden)
         number("tau", self.tau, above=0, most=1)
         whole("target_every", self.target_every)
         number("grad_clip", self.grad_clip, above=0, optional=True)
@@ -59,6 +60,15 @@ class AgentSettings:
     def masks(self) -> tuple[int, float] | None:
         """The members and the Bernoulli rate of the bootstrap mask that each step needs, if any."""
         return None
+
+    @property
+    def views(self) -> int:
+        """The most observations that one pass through the encoder takes for each row of a batch."""
+        return 1
+
+    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
+        """The trained perceptrons that follow an encoder with `features` outputs."""
+        raise NotImplementedError
 
     def foreign_code(self) -> list[str]:
         """The names of the agent, encoder and augmentations that come from the user or from kornia."""
@@ -94,13 +104,13 @@ class AgentSettings:
         if not any(leaf.low.size for leaf in obs.leaves.values()):
             raise InputError(f"The agent would see nothing: its observation is {obs}. Keep at least one key.")
         steps, images = plan(self.augment, obs, find_images(obs, self.image_layout, self.images))
-        least = 1 if self.encoder.name else self.encoder.least_side
+        least = self.encoder.least_side
         for path, image in images.items():
             if min(image.size) < least:
                 raise InputError(
                     f"agent.encoder needs images of at least {least}×{least}, and {path!r} reaches it as "
                     f"{image.size[0]}×{image.size[1]}. Use fewer or smaller agent.encoder.kernels and "
-                    "strides, or set agent.images to [] to read it as a vector."
+                    "strides, or leave both out to have them fitted to it."
                 )
         return steps
 
@@ -119,16 +129,22 @@ class ActorCriticSettings(AgentSettings):
     """The settings shared by agents with a tanh-squashed actor."""
 
     structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "critics")
+    actor_outputs: ClassVar[int] = 1  # for each dimension of the action
 
-    critics: int = 2  # Q networks; the target takes the least of them
+    critics: int = 2  # Q networks, up to 4,096; the target takes the least of them
     actor_lr: float | None = None  # None: lr
     actor_every: int = 1  # critic updates for each update of the actor
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole("critics", self.critics)
+        whole("critics", self.critics, most=MAX_COPIES)
         whole("actor_every", self.actor_every)
         number("actor_lr", self.actor_lr, above=0, optional=True)
+
+    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
+        width = action.low.size
+        actor = MLPShape((features, *self.hidden, self.actor_outputs * width))
+        return [actor, MLPShape((features + width, *self.hidden, 1), self.critics)]
 
     def _check_action(self, action: Space) -> None:
         super()._check_action(action)

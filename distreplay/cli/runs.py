@@ -27,7 +27,7 @@ def train(config: ConfigName, overrides: Overrides = None, resume: Resume = Fals
 
 
 def check(config: ConfigName, overrides: Overrides = None, address: Address = None) -> None:
-    """Validate a config. Print it resolved, with what it needs, and whether its cluster has that."""
+    """Validate a config. Print it resolved, with its network, what it needs, and whether its cluster has that."""
     from distreplay.config.reader import dump
     from distreplay.config.schema import load_config
 
@@ -36,8 +36,8 @@ def check(config: ConfigName, overrides: Overrides = None, address: Address = No
     from distreplay.runtime.cluster_fit import describe_fit
 
     needs = launch.check(settings.with_settings(runtime={"address": "auto"}) if address else settings)
-    lines = [*str(needs).splitlines(), *describe_fit(needs, address)]
-    print(dump(settings))
+    lines = [*str(needs.setup.network).splitlines(), *str(needs).splitlines(), *describe_fit(needs, address)]
+    print(dump(settings.with_settings(agent={"images": needs.setup.agent.settings.images})))
     print("\n".join(f"# {line}" for line in lines))
 
 

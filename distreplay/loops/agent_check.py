@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from distreplay.agents.base import Agent, Transitions, Update
 from distreplay.errors import InputError
@@ -27,7 +28,8 @@ class AgentCheck:
         actions = torch.from_numpy(random_actions(plan.action, ROWS, np.random.default_rng(0)))
         self._batch = Transitions(rows, actions, ones * 0, rows, ones * 0.9, ones)
 
-    def run(self) -> None:
+    def run(self) -> int:
+        """Raise InputError if a part fails. Returns the number of parameters that the agent trains."""
         plan = self._plan
         learner, worker = (self._call("its constructor", make_agent, plan, TorchStream(seed)) for seed in (0, 1))
         for name, kind in RESERVED.items():
@@ -37,7 +39,7 @@ class AgentCheck:
             self._try_acting(for_acting(worker))
             if plan.settings.aux_batch or plan.settings.masks or plan.prior:  # built in, and need more than this batch
                 self._call("an augmentation", learner.get_submodule("inputs").augmented, self._batch)
-                return
+                return _trained_parameters(learner)
             self._try_learning(learner)
         if loose := learner.unregistered_parameters():
             self._refuse(
@@ -51,6 +53,7 @@ class AgentCheck:
                 "a copy with the published weights acts differently. All that act reads must be a parameter or a "
                 "buffer, and not in a submodule that learner_only or critic_parts lists"
             )
+        return _trained_parameters(learner)
 
     def _try_acting(self, agent: Agent) -> None:
         leaf = self._plan.action.leaves[self._plan.action.root]
@@ -97,3 +100,7 @@ class AgentCheck:
 
     def _refuse(self, reason: str) -> NoReturn:
         raise InputError(f"{self._what}: {reason}.")
+
+
+def _trained_parameters(agent: Agent) -> int:
+    return sum(param.numel() for param in agent.parameters() if param.requires_grad and not is_lazy(param))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from distreplay.agents.networks.settings import NatureEncoderSettings
+from distreplay.agents.networks.settings import MLPShape, NatureEncoderSettings
 from distreplay.agents.settings import AgentSettings
+from distreplay.spaces import Leaf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,3 +19,6 @@ class DQNSettings(AgentSettings):
     double: bool = True  # the online network picks the next action, and the target network values it
     dueling: bool = True  # learn Q as a state's value plus each action's advantage
     huber: bool = True  # the loss is linear beyond an error of 1; False: squared
+
+    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
+        return [MLPShape((features, *self.hidden, int(action.high - action.low) + 1 + self.dueling))]

@@ -5,6 +5,7 @@ from typing import Literal
 
 from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.augment.spec import AugmentSettings, Step
+from distreplay.agents.networks.settings import MAX_COPIES
 from distreplay.agents.preprocessing.images import IMAGE_RULE, find_images
 from distreplay.checks import whole
 from distreplay.errors import InputError
@@ -21,13 +22,17 @@ class ViewSettings(SoftSettings):
     actor_every: int = 2
     temperature: float = 0.1
     augment: tuple[AugmentSettings, ...] = (AugmentSettings(name="shift"),)
-    target_views: int = 2  # K: views of next_obs that the target averages
-    loss_views: int = 2  # M: views of obs that the loss averages
+    target_views: int = 2  # K: views of next_obs that the target averages, up to 4,096
+    loss_views: int = 2  # M: views of obs that the loss averages, up to 4,096
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole("target_views", self.target_views)
-        whole("loss_views", self.loss_views)
+        whole("target_views", self.target_views, most=MAX_COPIES)
+        whole("loss_views", self.loss_views, most=MAX_COPIES)
+
+    @property
+    def views(self) -> int:
+        return max(self.target_views, self.loss_views)
 
     def _check_obs(self, obs: Space) -> list[Step]:
         if not find_images(obs, self.image_layout, self.images):

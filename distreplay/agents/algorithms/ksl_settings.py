@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from distreplay.agents.algorithms.drq_settings import ViewSettings
+from distreplay.agents.networks.settings import MAX_COPIES, MLPShape, check_widths
 from distreplay.agents.settings import AuxBatchSpec
 from distreplay.checks import number, whole
+from distreplay.spaces import Leaf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,18 +15,27 @@ class KSLSettings(ViewSettings):
     structural: ClassVar[tuple[str, ...]] = (*ViewSettings.structural, "model_hidden")
 
     name: Literal["ksl"] = "ksl"
-    window: int = 3  # k: the steps that the transition model rolls
+    window: int = 3  # k: the steps that the transition model rolls, up to 4,096
     momentum: float = 0.05  # how far the momentum encoder moves at each update
-    model_hidden: tuple[int, ...] = (256,)  # the hidden layers of the transition model and of each head
+    model_hidden: tuple[int, ...] = (256,)  # of the transition model and each head, with the limits of agent.hidden
     model_lr: float | None = None  # of the latent loss; None: lr
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole("window", self.window)
+        whole("window", self.window, most=MAX_COPIES)
         number("momentum", self.momentum, above=0, most=1)
-        whole("model_hidden", *self.model_hidden)
+        check_widths("model_hidden", self.model_hidden)
         number("model_lr", self.model_lr, above=0, optional=True)
 
     @property
     def aux_batch(self) -> AuxBatchSpec:
         return AuxBatchSpec(window=self.window)
+
+    @property
+    def views(self) -> int:
+        return max(super().views, self.window)
+
+    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
+        transition = MLPShape((features + action.low.size, *self.model_hidden, features), layer_norm=True)
+        heads = MLPShape((features, *self.model_hidden, features), copies=2)
+        return [*super().mlp_shapes(features, action), transition, heads]

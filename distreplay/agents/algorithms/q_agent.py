@@ -80,21 +80,19 @@ class QAgent(Agent):
 
 
 class ActorCritic(QAgent):
-    """Stacked critics of Box actions, and an actor with `heads` outputs for each action dimension.
+    """An actor and stacked critics, for Box actions.
 
     With `members` there are that many stacked actors, and critic c of member i is row c·members + i.
     """
 
     critic_parts: ClassVar[tuple[str, ...]] = (*QAgent.critic_parts, "critic")
 
-    def __init__(
-        self, settings: ActorCriticSettings, obs: Space, action: Space, heads: int, members: int | None = None
-    ) -> None:
+    def __init__(self, settings: ActorCriticSettings, obs: Space, action: Space, members: int | None = None) -> None:
         actions = BoxActions(action.leaves[action.root])
         critics = settings.critics * (members or 1)
         super().__init__(settings, obs, lambda width: MLP(width + actions.width, settings.hidden, 1, critics))
         self.actions = actions
-        self.actor = MLP(self.encoder.width, settings.hidden, heads * actions.width, members)
+        self.actor = MLP(self.encoder.width, settings.hidden, settings.actor_outputs * actions.width, members)
         self.optimizers["actor"] = Adam(trainable(self.actor), settings.actor_lr or settings.lr, settings.grad_clip)
 
     def q(self, features: Tensor, action: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ class SAC(ActorCritic):
     settings: SoftSettings
 
     def __init__(self, settings: SoftSettings, obs: Space, action: Space, members: int | None = None) -> None:
-        super().__init__(settings, obs, action, heads=2, members=members)
+        super().__init__(settings, obs, action, members)
         start = torch.full(() if members is None else (members, 1), math.log(settings.temperature))
         self.log_temperature = nn.Parameter(start, requires_grad=False)
         entropy, lr = settings.target_entropy, settings.temperature_lr

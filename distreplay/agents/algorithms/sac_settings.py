@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
+from distreplay.agents.networks.settings import MLPShape, check_widths
 from distreplay.agents.settings import ActorCriticSettings, AuxBatchSpec
-from distreplay.checks import number, whole
+from distreplay.checks import number
+from distreplay.spaces import Leaf
 
 
 @dataclass(frozen=True, kw_only=True)
 class SoftSettings(ActorCriticSettings):
     """The settings shared by SAC and the agents built on it."""
+
+    actor_outputs: ClassVar[int] = 2  # a mean and a log deviation
 
     temperature: float = 1.0  # the weight of entropy at the start
     temperature_lr: float | None = None  # None: lr; 0 holds the temperature fixed
@@ -42,12 +46,12 @@ class PriorSettings:
     path: Path  # the file that `distreplay fit-prior` wrote
     mixing: float = 0.95  # λ at the start: the chance that an exploring action is the prior's
     lr: float = 3e-5  # of the network that gives λ(s); 0 holds λ fixed
-    hidden: tuple[int, ...] = (64, 64)  # that network's hidden layers
+    hidden: tuple[int, ...] = (64, 64)  # that network's hidden layers, with the limits of agent.hidden
 
     def __post_init__(self) -> None:
         number("mixing", self.mixing, above=0, below=1)
         number("lr", self.lr, least=0)
-        whole("hidden", *self.hidden)
+        check_widths("hidden", self.hidden)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +63,10 @@ class SACSettings(SoftSettings):
     @property
     def aux_batch(self) -> AuxBatchSpec | None:
         return AuxBatchSpec(priority="self_imitation", return_to_go=True) if self.self_imitation else None
+
+    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
+        mixing = [MLPShape((features, *self.prior.hidden, 1))] if self.prior else []
+        return super().mlp_shapes(features, action) + mixing
 
     def structure(self) -> dict[str, Any]:
         prior = {"hidden": [int(width) for width in self.prior.hidden]} if self.prior else None

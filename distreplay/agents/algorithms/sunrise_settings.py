@@ -1,10 +1,12 @@
 """The settings of SUNRISE."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from distreplay.agents.algorithms.sac_settings import SoftSettings
+from distreplay.agents.networks.settings import MAX_COPIES, MLPShape
 from distreplay.checks import number, whole
+from distreplay.spaces import Leaf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,14 +14,14 @@ class SunriseSettings(SoftSettings):
     structural: ClassVar[tuple[str, ...]] = (*SoftSettings.structural, "members")
 
     name: Literal["sunrise"] = "sunrise"
-    members: int = 5  # SAC agents, each with its own actor, critics and temperature
+    members: int = 5  # SAC agents, up to 4,096, each with its own actor, critics and temperature
     mask_rate: float = 0.5  # the chance that a member learns from a step
     backup_temperature: float = 20.0  # T in the weight sigmoid(-T·σ) + 0.5; 0 weighs all errors alike
     ucb: float = 1.0  # λ in mean(Q) + λ·std(Q), by which an exploring action is chosen
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole("members", self.members)
+        whole("members", self.members, most=MAX_COPIES)
         number("mask_rate", self.mask_rate, above=0, most=1)
         number("backup_temperature", self.backup_temperature, least=0)
         number("ucb", self.ucb, least=0)
@@ -27,3 +29,6 @@ class SunriseSettings(SoftSettings):
     @property
     def masks(self) -> tuple[int, float]:
         return self.members, self.mask_rate
+
+    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
+        return [replace(mlp, copies=mlp.copies * self.members) for mlp in super().mlp_shapes(features, action)]

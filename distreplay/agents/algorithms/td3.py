@@ -16,7 +16,7 @@ class TD3(ActorCritic):
     settings: TD3Settings
 
     def __init__(self, settings: TD3Settings, obs: Space, action: Space) -> None:
-        super().__init__(settings, obs, action, heads=1)
+        super().__init__(settings, obs, action)
         self.target_actor = self.targets.add(self.actor)
 
     @torch.no_grad()

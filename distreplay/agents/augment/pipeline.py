@@ -12,7 +12,7 @@ from distreplay.agents.augment.ops import OPS, Op, PluginOp
 from distreplay.agents.augment.spec import AugmentSettings, Step, plan
 from distreplay.agents.base import Obs
 from distreplay.agents.preprocessing.images import ImageLayout, find_images
-from distreplay.agents.preprocessing.pixels import planes, stored
+from distreplay.agents.preprocessing.pixels import planes, rescaled, stored
 from distreplay.spaces import Space
 
 Batch = TypeVar("Batch", Tensor, Obs)
@@ -48,7 +48,7 @@ class Augment:
         """The batch with no randomness, at the size of a view: crops and translations are centred."""
         if isinstance(batch, Tensor):
             return self.clean({self.space.root: batch})[self.space.root]
-        obs = dict(batch)
+        obs = self._rescaled(batch)
         for step, op in self._built_in:
             for key, image in step.images.items():
                 obs[key] = stored(op.clean(planes(obs[key], image)), image)
@@ -59,7 +59,7 @@ class Augment:
 
         A `shared` entry makes one draw for all of them; any other makes one for each.
         """
-        results = [dict(obs) for obs in moments]
+        results = [self._rescaled(obs) for obs in moments]
         for step, keys, op in self._work:
             draw = None
             for obs in results:
@@ -68,6 +68,9 @@ class Augment:
                     draw = op.draw(parts[0])
                 _put(obs, step, keys, [op.apply(part, draw) for part in parts])
         return results
+
+    def _rescaled(self, obs: Obs) -> Obs:
+        return {path: rescaled(x, self.images[path]) if path in self.images else x for path, x in obs.items()}
 
     @cached_property
     def _built_in(self) -> list[tuple[Step, Op]]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal
 
+from distreplay.agents.networks.settings import MAX_SIDE
 from distreplay.agents.preprocessing.images import IMAGE_RULE, Image, by_size
 from distreplay.checks import number, one_of, suggestion, whole
 from distreplay.errors import InputError
@@ -38,12 +39,12 @@ class ShiftArgs(Args):
 
 @dataclass(frozen=True)
 class SizeArgs(Args):
-    size: int | Sequence[int]  # of the result: one side, or [height, width]
+    size: int | Sequence[int]  # of the result: one side, or [height, width], each up to 16,384
 
     def __post_init__(self) -> None:
         if len(self.sides) != 2:
             raise InputError(f"size must be one side or [height, width], not {self.size!r}.")
-        whole("size", *self.sides)
+        whole("size", *self.sides, most=MAX_SIDE)
 
     @property
     def sides(self) -> tuple[Any, ...]:

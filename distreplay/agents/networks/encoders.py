@@ -26,10 +26,10 @@ class ConvEncoder(nn.Module):
     def __init__(self, settings: EncoderSettings, depth: int, size: tuple[int, int]) -> None:
         super().__init__()
         self.convs, self.precision = nn.Sequential(), torch.float32
-        for channels, kernel, stride in zip(settings.channels, settings.kernels, settings.strides, strict=True):
-            self.convs.extend(relu_conv(depth, channels, kernel, stride))
-            depth = channels
-        height, width = settings.size_after(*size)
+        height, width = size
+        for conv in settings.convolutions(size):
+            self.convs.extend(relu_conv(depth, conv.channels, conv.kernel, conv.stride))
+            depth, (height, width) = conv.channels, conv.size
         ending = [nn.LayerNorm(settings.latent), nn.Tanh()] if settings.layer_norm else [nn.ReLU()]
         self.head = nn.Sequential(nn.Linear(depth * height * width, settings.latent), *ending)
 

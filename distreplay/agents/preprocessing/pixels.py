@@ -1,5 +1,7 @@
 """Image tensors between the layout that they are stored in and the one that networks read."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,14 @@ def stored(x: Tensor, image: Image) -> Tensor:
 def stacked(x: Tensor) -> Tensor:
     """(B, ..., H, W) as (B, k·C, H, W)."""
     return x.reshape(len(x), -1, *x.shape[-2:])
+
+
+def rescaled(x: Tensor, image: Image) -> Tensor:
+    """Apply the image's `scaling`, if it has one. The result is bytes in 0..255 or floats in 0..1."""
+    if (scaling := image.scaling) is None:
+        return x
+    x, span = x.float() - scaling.low, scaling.high - scaling.low
+    return x.log1p_().div_(math.log1p(span)) if scaling.logarithmic else x.div_(span)
 
 
 def as_float(x: Tensor) -> Tensor:

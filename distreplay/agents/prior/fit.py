@@ -16,6 +16,7 @@ from distreplay.errors import InputError
 from distreplay.spaces import Leaf, Space
 
 UPDATES = 1500
+MAX_HISTORY, MAX_UPDATES = 4096, 10**9
 LAYERS, HIDDEN = 5, (64,)
 BATCH, LR = 256, 3e-3
 HELD_OUT = 0.1
@@ -38,9 +39,9 @@ def fit_prior(
     The report has `train_log_likelihood` and `held_out_log_likelihood`, in nats a step of blurred actions scaled
     to -1..1, and `train_steps` and `held_out_steps`. Torch's global generator is left as it was.
     """
-    whole("history", history)
-    whole("updates", updates)
-    whole("seed", seed, least=0)
+    whole("history", history, most=MAX_HISTORY)
+    whole("updates", updates, most=MAX_UPDATES)
+    whole("seed", seed, least=0, most=2**64 - 1)
     if action.tree["kind"] != "box" or not (leaf := action.leaves[action.root]).bounded:
         raise InputError(f"A prior needs Box actions with finite bounds, not {action}. Use another dataset.")
     episodes = [_rows(episode, index, leaf, history) for index, episode in enumerate(actions)]

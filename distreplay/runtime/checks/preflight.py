@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import yaml
 
-from distreplay.agents.preprocessing.images import find_images
+from distreplay.agents.preprocessing.images import image_paths, picture_paths
 from distreplay.agents.prior.file import read_prior
+from distreplay.agents.settings import OwnAgentSettings
+from distreplay.agents.summary import NetworkSummary, summarize
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.config.reader import dump
+from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.config.sections import PrioritySettings
 from distreplay.envs.build import EnvFactory
@@ -37,8 +39,14 @@ class Setup:
     factory: EnvFactory
     agent: AgentPlan
     replay: BufferPlan
-    sees_images: bool
+    network: NetworkSummary
     reward: RewardPlan | None
+
+    @property
+    def records_video(self) -> bool:
+        """`eval.video`, which by default is on where the agent sees a camera's images."""
+        video = self.config.eval.video
+        return any(not image.is_grid for image in self.network.images.values()) if video is None else video
 
     def seed(self, role: str, life: int = 0) -> np.random.SeedSequence:
         return role_seed(self.config.run.seed, role, life)
@@ -71,6 +79,7 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
     factory, reward = env_and_reward(config, resumed.reward if resumed else None)
     if reward:
         _check_reward(config, reward)
+    earlier = read_config(Config, resumed.config) if resumed else None
     prior_copy = resumed.prior if resumed and resumed.prior.exists() else None
     with trial_runner(factory, render=bool(config.eval.video)) as runner:
         env = runner.env
@@ -96,15 +105,18 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
             "demo_share": config.demos.share if config.demos else 0.0,
         }
         plan = _plan(config, Spec.of(obs, action, **options), hindsight)
+        config = _with_images(config, plan.spec.visible(hindsight), earlier)
         agent = AgentPlan(config.agent, plan.spec.visible(hindsight), action, prior)
         config.agent.check(agent.obs, action)
+        network = summarize(config.agent, agent.obs, action, config.learner.batch_size)
+        network.check_limits()
         if replay.info:
             plan = _plan(config, Spec.of(obs, action, info=info_columns(config, runner, action), **options), hindsight)
         _check_lengths(config, plan, config.env.max_episode_steps or _step_limit(factory))
         if config.agent.foreign_code():
             from distreplay.loops.agent_check import AgentCheck
 
-            AgentCheck(agent, runner.reset(0)).run()
+            network = replace(network, parameters=AgentCheck(agent, runner.reset(0)).run())
         if hindsight or replay.info or config.env.reward:
             check_steps(plan, runner)
         if config.run.stop_metric == "success":
@@ -114,8 +126,7 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
                 f"eval.video is on, but {factory.spec.id} cannot draw rgb_array frames here. Turn it off, or "
                 "install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
             )
-    images = find_images(agent.obs, config.agent.image_layout, config.agent.images)
-    return Setup(config, factory, agent, plan, bool(images), reward)
+    return Setup(config, factory, agent, plan, network, reward)
 
 
 def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFactory, RewardPlan | None]:
@@ -130,6 +141,19 @@ def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFac
 
         factory.rendered_wrapper = SubgoalWrapping(plan)
     return factory, plan
+
+
+def _with_images(config: Config, obs: Space, earlier: Config | None) -> Config:
+    """Resolve an unset `agent.images`, so that saved weights say which leaves have an encoder.
+
+    A resumed run keeps the images of its `earlier` config, and with them its network.
+    """
+    if config.agent.images is not None or isinstance(config.agent, OwnAgentSettings):
+        return config
+    if earlier:
+        return config.with_settings(agent={"images": earlier.agent.images})
+    paths = image_paths(obs)
+    return config if paths == picture_paths(obs) else config.with_settings(agent={"images": paths})
 
 
 def _check_reward(config: Config, plan: RewardPlan) -> None:

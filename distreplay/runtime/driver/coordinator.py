@@ -38,11 +38,13 @@ class Coordinator:
         self._provisioner = Provisioner(needs, pool, checkpointer, counters)
         self._training = Training(needs.setup, pool, counters, evals, reporter, self._fail)
         self._interrupted, self._checked = interrupted, time.monotonic()
+        self._network = needs.setup.network
         self._failure: Exception | None = None
 
     def run(self) -> bool:
         """Train, then save. Returns False if it stopped early. An error is raised after the save."""
         counters = self._counters
+        self._reporter.progress.say(str(self._network))
         first, counters.finished = (counters.env_steps, counters.updates), False
         self._until(lambda: self._stopping() or self._progress() >= self._config.run.env_steps)
         self._drain_workers()

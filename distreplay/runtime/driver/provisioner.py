@@ -66,9 +66,7 @@ class Provisioner:
                 assert setup.reward
                 return actor.handle.create(roles.PoolLabeller, setup.reward)
             case Role.EVALUATOR:
-                scoring = replace(
-                    config.eval, video=setup.sees_images if config.eval.video is None else config.eval.video
-                )
+                scoring = replace(config.eval, video=setup.records_video)
                 return pool.evaluators[index].handle.create(
                     roles.Evaluator, setup.factory, replace(setup.agent, prior=None), scoring, setup.seed("evaluator")
                 )

@@ -1,0 +1,108 @@
+"""Describes and sizes the network that an agent's settings give, without building it. Loads no torch."""
+
+import math
+from dataclasses import dataclass
+
+from distreplay.agents.augment.spec import plan
+from distreplay.agents.networks.settings import MAX_PARAMETERS, EncoderSettings, MLPShape
+from distreplay.agents.preprocessing.images import Image, by_size, find_images
+from distreplay.agents.settings import AgentSettings, OwnAgentSettings
+from distreplay.errors import InputError
+from distreplay.machine import format_bytes
+from distreplay.spaces import Leaf, Space
+
+MAX_BATCH_BYTES = 10**12
+BYTES_PER_PARAMETER = 16  # the weight, Adam's two moments, and a gradient or a target's copy
+SMALLER_NETWORK = "Lower agent.hidden, or the sizes of agent.encoder or of the ensemble."
+SMALLER_BATCH = "Lower learner.batch_size, the agent's views or the network's sizes."
+
+
+@dataclass(frozen=True)
+class NetworkSummary:
+    name: str
+    parts: tuple[str, ...]  # a line for each leaf of the observation, and one for the layers after them
+    images: dict[str, Image]
+    parameters: int  # that are trained; a user's modules count only once they have been built
+    batch_bytes: int  # the least that one update's inputs and activations take
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"Network: {self.name}, with {self.parameters:,} parameters", *self.parts])
+
+    def check_limits(self) -> None:
+        if self.parameters > MAX_PARAMETERS:
+            raise InputError(
+                f"The agent would have {self.parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
+                f"{SMALLER_NETWORK}\n{self}"
+            )
+        if self.batch_bytes > MAX_BATCH_BYTES:
+            raise InputError(
+                f"One update would take {format_bytes(self.batch_bytes)} for its batch, and the limit is "
+                f"{format_bytes(MAX_BATCH_BYTES)}. {SMALLER_BATCH}"
+            )
+
+    def check_memory(self, free: int, on_gpu: bool) -> None:
+        """Raise InputError if training cannot fit in `free` bytes. On a GPU, only the saved state takes any."""
+        weights, batch = self.parameters * BYTES_PER_PARAMETER, 0 if on_gpu else self.batch_bytes
+        if weights + batch > free:
+            raise InputError(
+                f"The agent needs at least {format_bytes(weights)} for its {self.parameters:,} parameters and "
+                f"{format_bytes(batch)} for a batch, but {format_bytes(free)} of memory is free. "
+                f"{SMALLER_NETWORK if weights > batch else SMALLER_BATCH}"
+            )
+
+
+def summarize(settings: AgentSettings, obs: Space, action: Space, batch_size: int) -> NetworkSummary:
+    """Summarize the agent for spaces that `settings.check` has accepted."""
+    values = sum(leaf.low.size for leaf in obs.leaves.values())
+    images = find_images(obs, settings.image_layout, settings.images)
+    if isinstance(settings, OwnAgentSettings):
+        lines = tuple(f"{_label(path, leaf)}: as it is stored" for path, leaf in obs.leaves.items())
+        return NetworkSummary(settings.name, lines, images, 0, 2 * values * batch_size)
+
+    images, encoder = plan(settings.augment, obs, images)[1], settings.encoder
+    parts = {path: _describe_vector(leaf, settings) for path, leaf in obs.leaves.items() if path not in images}
+    features = sum(_vector_width(obs.leaves[path]) for path in parts)
+    parameters, activations = 0, features
+    for size, paths in by_size(images).items():
+        depth = sum(images[path].depth for path in paths)
+        activations += depth * math.prod(size)
+        for path in paths:
+            parts[path] = _describe_image(images[path], encoder, [other for other in paths if other != path])
+        if encoder.name is None:
+            flat = depth * math.prod(size)
+            for conv in encoder.convolutions(size):
+                parameters += (depth * conv.kernel**2 + 1) * conv.channels
+                depth, flat = conv.channels, conv.channels * math.prod(conv.size)
+                activations += flat
+            parameters += MLPShape((flat, encoder.latent), layer_norm=encoder.layer_norm).parameters
+            features += encoder.latent
+    # The width of a user's encoder is unknown, so the least possible one stands in for it.
+    mlps = settings.mlp_shapes(1 if encoder.name else features, action.leaves[action.root])
+    parameters += sum(mlp.parameters for mlp in mlps)
+    activations += max(mlp.copies * sum(mlp.widths[1:]) for mlp in mlps)
+    lines = tuple(f"{_label(path, leaf)}: {parts[path]}" for path, leaf in obs.leaves.items())
+    lines += (f"then hidden layers of {list(settings.hidden)}",)
+    return NetworkSummary(settings.name, lines, images, parameters, 4 * activations * settings.views * batch_size)
+
+
+def _label(path: str, leaf: Leaf) -> str:
+    return f"{path} {leaf.shape} {leaf.dtype}"
+
+
+def _vector_width(leaf: Leaf) -> int:
+    return int((leaf.high - leaf.low + 1).sum()) if "discrete" in leaf.kind else leaf.low.size
+
+
+def _describe_vector(leaf: Leaf, settings: AgentSettings) -> str:
+    kind = "one-hot " if "discrete" in leaf.kind else "normalized " * (settings.normalize and leaf.kind == "box")
+    return f"a {kind}vector of {_vector_width(leaf):,}, into {settings.encoder.name or 'the MLP'}"
+
+
+def _describe_image(image: Image, encoder: EncoderSettings, others: list[str]) -> str:
+    scale = " on a log scale" if image.scaling and image.scaling.logarithmic else ""
+    joined = f", joined with {', '.join(others)}" if others else ""
+    start = f"an image {(image.depth, *image.size)} in 0..1{scale}{joined}, into"
+    if encoder.name:
+        return f"{start} {encoder.name}"
+    convs = [f"{c.channels} of {c.kernel}×{c.kernel} by {c.stride}" for c in encoder.convolutions(image.size)]
+    return f"{start} convolutions ({', '.join(convs)}) and a latent of {encoder.latent}"
