@@ -1,5 +1,6 @@
 """Episodes on disk: Minari datasets, read and written through Minari, and saved buffers."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,8 +19,11 @@ from distreplay.replay.io.saving import MANIFEST
 from distreplay.replay.io.unpack_episodes import episodes_of
 from distreplay.replay.storage.layout import Layout
 from distreplay.spaces import Space
+from distreplay.values import as_flag, as_shape, from_torch
 
 EXTRA = "distreplay_extra"  # the entry of a Minari episode's infos that holds the extra fields
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,15 @@ def write_dataset(
 ) -> int:
     """Write a Minari dataset, whole or not at all, with lossless images. Returns its number of steps.
 
-    `minari.load_dataset` finds it by its folder's name, when `MINARI_DATASETS_PATH` is the folder above.
+    `minari.load_dataset` finds it by its folder's name, when `MINARI_DATASETS_PATH` is the folder above. Leaves
+    that are not arrays, such as text, are left out.
     """
     minari = _minari()
     folder = Path(os.path.abspath(Path(path).expanduser()))
     obs, action = Space.of(observation_space), Space.of(action_space, "action")
+    if left_out := obs.non_arrays:
+        log.warning("The dataset leaves out what is not an array: %s.", ", ".join(map(obs.label, left_out)))
+        obs = obs.without(left_out)
     with new_folder(folder) as new:
         make = minari.dataset.minari_storage.MinariStorage.new
         storage = make(new / "data", obs.to_gymnasium(), action.to_gymnasium(), jpeg_encoding=False)
@@ -155,25 +163,32 @@ def _from_episode_data(episode: Any, identity: Mapping[str, Any]) -> Episode:
 
 
 def _to_minari(episode: Episode, obs: Space, action: Space) -> Any:
-    def typed(space: Space, value: Any) -> Any:
-        return space.nest({p: np.asarray(v, space.leaves[p].dtype) for p, v in space.flatten(value).items()})
+    steps, terminated = len(episode), as_flag("terminated", episode.terminated)
+
+    def filled(value: Any) -> Any:
+        """Put zeros in the place of each part that a Tuple lacks, to match `Space.to_gymnasium`."""
+        if isinstance(value, dict):
+            return {key: filled(part) for key, part in value.items()}
+        if isinstance(value, tuple):
+            return tuple(map(filled, value))
+        return np.zeros(steps + 1, np.int64) if value is None else value
 
     def with_reset_row(entries: Mapping[str, Any]) -> dict[str, Any]:
         for name in entries:
             if "/" in name:
                 raise InputError(f"Minari cannot store the field {name!r}: its name holds a slash.")
-        arrays = {name: np.asarray(value) for name, value in entries.items()}
+        arrays = {name: np.asarray(from_torch(value)) for name, value in entries.items()}
         return {name: np.concatenate((np.zeros_like(value[:1]), value)) for name, value in arrays.items()}
 
-    last = np.arange(len(episode)) == len(episode) - 1
+    last = np.arange(steps) == steps - 1
     infos = with_reset_row(episode.info)
     if episode.extra:
         infos[EXTRA] = with_reset_row(episode.extra)
     return _minari().data_collector.EpisodeBuffer(
-        observations=typed(obs, episode.obs),
-        actions=typed(action, episode.action),
-        rewards=np.asarray(episode.reward, np.float64),
-        terminations=last & bool(episode.terminated),
-        truncations=last & (not episode.terminated),
+        observations=filled(obs.convert(episode.obs, (steps + 1,), episode.start)),
+        actions=action.convert(episode.action, (steps,), episode.start),
+        rewards=as_shape("reward", episode.reward, (), (steps,)).astype(np.float64),
+        terminations=last & terminated,
+        truncations=last & (not terminated),
         infos=infos,
     )

@@ -4,7 +4,6 @@ import logging
 import os
 from typing import Any
 
-import numpy as np
 import torch
 from pydantic import BaseModel
 
@@ -17,9 +16,11 @@ from distreplay.config.reader import read_config, validate
 from distreplay.config.schema import Config
 from distreplay.errors import CorruptError, InputError
 from distreplay.imports import look_in
+from distreplay.loops.env_runner import env_actions
 from distreplay.loops.messages import AgentPlan, Weights
 from distreplay.loops.tensors import TorchStream, for_acting, make_agent
 from distreplay.spaces import Space
+from distreplay.values import as_numbers, reshape_scalars
 from distreplay.weights import read_weights
 
 log = logging.getLogger(__name__)
@@ -38,21 +39,19 @@ class Policy:
         self._agent.load_weights(weights.arrays)
 
     def __call__(self, obs: Any) -> Any:
-        leaves = self.plan.obs.leaves
-        flat = {path: np.asarray(value) for path, value in self.plan.obs.flatten(obs).items()}
-        first = next(iter(leaves))
-        batch = flat[first].shape[:1] if flat[first].ndim > len(leaves[first].shape) else ()
+        space = self.plan.obs
+        flat = {path: as_numbers(space.label(path), value) for path, value in space.flatten(obs).items()}
+        # One number may come with spare axes, so the largest leaf tells best whether this is a batch.
+        largest = max(flat, key=lambda path: space.leaves[path].low.size)
+        batch = flat[largest].shape[:1] if flat[largest].ndim > len(space.leaves[largest].shape) else ()
         tensors = {}
-        for path, leaf in leaves.items():
-            if flat[path].shape != batch + leaf.shape:
-                raise InputError(
-                    f"{path} must have shape {leaf.shape}, or be a batch of those, not {flat[path].shape}."
-                )
-            if flat[path].dtype.kind == "f" and leaf.dtype == np.uint8:
-                raise InputError(f"{path} must be bytes, as the env gives it, not {flat[path].dtype}.")
-            tensors[path] = torch.from_numpy(flat[path].astype(leaf.dtype).reshape(-1, *leaf.shape))
+        for path, leaf in space.leaves.items():
+            label, array = space.label(path), reshape_scalars(flat[path], leaf.shape, batch)
+            if array.shape != batch + leaf.shape:
+                raise InputError(f"{label} must have shape {leaf.shape}, or be a batch of those, not {array.shape}.")
+            tensors[path] = torch.from_numpy(leaf.convert(label, array, batch).reshape(-1, *leaf.shape).copy())
         with torch.no_grad():
-            actions = self._agent.act(tensors, False).numpy().astype(self.plan.action.leaves["action"].dtype)
+            actions = env_actions(self.plan.action, self._agent.act(tensors, False), self.weights.updates)
         return actions if batch else actions[0]
 
 

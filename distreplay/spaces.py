@@ -1,7 +1,8 @@
 """Gymnasium spaces as plain data: a tree whose leaves are arrays, each named by a path.
 
 A plain space has one leaf, named by the root (`obs` or `action`). The leaves of a Dict or Tuple are named
-by their keys or positions, joined with `/`: `achieved_goal`, `arm/0`.
+by their keys or positions, joined with `/`: `achieved_goal`, `arm/0`. An observation may also have leaves that
+are not arrays, such as text. They can only be dropped.
 """
 
 from __future__ import annotations
@@ -14,13 +15,14 @@ from typing import Any
 import numpy as np
 
 from distreplay.errors import InputError
+from distreplay.values import BadValue, as_dtype, as_shape, require
 
 
 @dataclass(frozen=True, eq=False)
 class Leaf:
     """One array of a space. `low` and `high` have its shape, and both are inclusive, for every kind."""
 
-    kind: str  # box, discrete, multi_discrete or multi_binary
+    kind: str  # box, discrete, multi_discrete or multi_binary; or, with the dtype object, a class name such as Text
     shape: tuple[int, ...]
     dtype: np.dtype
     low: np.ndarray
@@ -31,7 +33,31 @@ class Leaf:
         """Whether all bounds are finite. Some envs write "unbounded" as the largest value of their dtype."""
         return bool((np.abs([self.low, self.high]) < 1e18).all())
 
+    @property
+    def is_array(self) -> bool:
+        return self.dtype.kind != "O"
+
+    def convert(self, label: str, value: Any, rows: tuple[int, ...] = (), start: int | None = None) -> np.ndarray:
+        """Return a value, or `rows` of them, in this leaf's shape and dtype. It may share the value's memory.
+
+        Raises BadValue if it is not finite, would change in the cast, or lies outside a leaf that is not a Box.
+        `start` is the step of the first row, for the error.
+        """
+        array = as_dtype(label, as_shape(label, value, self.shape, rows), self.dtype, start)
+        if self.kind != "box" and not (inside := (array >= self.low) & (array <= self.high)).all():
+            require(label, array, inside, f"in its space, {self}", start)
+        return array
+
+    def as_actions(self, chosen: np.ndarray) -> np.ndarray:
+        """Cast a policy's finite actions. For whole numbers and booleans it rounds, and keeps within a Box."""
+        if self.dtype.kind != "f" and chosen.dtype != self.dtype:
+            chosen = np.rint(chosen) if chosen.dtype.kind == "f" else chosen
+            chosen = np.clip(chosen, self.low, self.high) if self.kind == "box" else chosen
+        return chosen.astype(self.dtype)
+
     def __str__(self) -> str:
+        if not self.is_array:
+            return self.kind
         return f"{self.kind} {self.shape} {self.dtype} in [{self.low.min():g}, {self.high.max():g}]"
 
 
@@ -45,7 +71,7 @@ class Space:
     @classmethod
     def of(cls, space: Any, root: str = "obs") -> Space:
         """Describe a Gymnasium space; a `Space` is returned as it is."""
-        return space if isinstance(space, Space) else cls(_describe(space, root), root)
+        return space if isinstance(space, Space) else cls(_describe(space, root, root == "obs"), root)
 
     @cached_property
     def leaves(self) -> dict[str, Leaf]:
@@ -56,6 +82,24 @@ class Space:
             found[path] = Leaf(node["kind"], shape, np.dtype(node["dtype"]), low, high)
         return found
 
+    @property
+    def non_arrays(self) -> list[str]:
+        """The paths of the leaves that are not arrays, such as text."""
+        return [path for path, leaf in self.leaves.items() if not leaf.is_array]
+
+    def label(self, path: str) -> str:
+        """Name a leaf for a message, as `obs` or `obs['camera']`."""
+        return f"{self.root}[{path!r}]" if "items" in self.tree else self.root
+
+    def convert(self, value: Any, rows: tuple[int, ...] = (), start: int | None = None) -> Any:
+        """Apply `Leaf.convert` to each array of a nested value. A single number becomes a NumPy scalar."""
+        flat = self.flatten(value)
+        for path, leaf in self.leaves.items():
+            if leaf.is_array:
+                array = leaf.convert(self.label(path), flat[path], rows, start)
+                flat[path] = array if array.ndim else array[()]
+        return self.nest(flat)
+
     def flatten(self, value: Any) -> dict[str, Any]:
         """Return the leaves of a nested value by path. Keys that the space lacks are ignored."""
         flat = {}
@@ -63,14 +107,14 @@ class Space:
             item = value
             for key in route:
                 if isinstance(item, str | bytes) or not isinstance(item, Mapping | Sequence):
-                    raise InputError(
+                    raise BadValue(
                         f"{self.root} must be nested like its space ({self}), but {path!r} leads into a "
                         f"{type(item).__name__}."
                     )
                 try:
                     item = item[key]
                 except (KeyError, IndexError, TypeError):
-                    raise InputError(f"{self.root} has no {path!r}; its space is {self}.") from None
+                    raise BadValue(f"{self.root} has no {path!r}; its space is {self}.") from None
             flat[path] = item
         return flat
 
@@ -81,8 +125,18 @@ class Space:
         return _nest(self.tree, flat, prefix)
 
     def without(self, paths: Collection[str]) -> Space:
-        """Return the space without some leaves or branches. A Tuple keeps None in the place of each."""
-        return Space(_prune(self.tree, set(paths), ""), self.root) if paths else self
+        """Return the space without some leaves or branches. A Tuple keeps None in the place of each.
+
+        Raises InputError if it keeps a leaf that is not an array.
+        """
+        kept = Space(_prune(self.tree, set(paths), ""), self.root) if paths else self
+        if others := kept.non_arrays:
+            raise InputError(
+                f"{self.label(others[0])} is a {self.leaves[others[0]]}, which cannot be stored. To train on the other "
+                f"leaves, set replay.storage: {{{', '.join(f'{path}: drop' for path in others)}}} in a config, or give "
+                f"a buffer storage={dict.fromkeys(others, 'drop')}."
+            )
+        return kept
 
     def matches(self, other: Space) -> bool:
         """Whether the spaces are equal, ignoring the order of a Dict's keys and rounding in the bounds."""
@@ -92,7 +146,8 @@ class Space:
         )
 
     def to_gymnasium(self) -> Any:
-        return _rebuild(self.tree)
+        """Build the Gymnasium space of the arrays. `Discrete(1)` keeps the place of each part that a Tuple lacks."""
+        return _rebuild(self.without(self.non_arrays).tree)
 
     def __str__(self) -> str:
         if "items" not in self.tree:
@@ -118,13 +173,12 @@ class Space:
         return routes
 
 
-def _describe(space: Any, name: str) -> dict[str, Any]:
+def _describe(space: Any, name: str, is_obs: bool, nested: bool = False) -> dict[str, Any]:
     from gymnasium import spaces
 
-    if isinstance(space, spaces.Dict):
-        return {"kind": "dict", "items": [[k, _describe(s, f"{name}/{k}")] for k, s in space.spaces.items()]}
-    if isinstance(space, spaces.Tuple):
-        return {"kind": "tuple", "items": [[i, _describe(s, f"{name}/{i}")] for i, s in enumerate(space)]}
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        kind, parts = ("dict", space.spaces.items()) if isinstance(space, spaces.Dict) else ("tuple", enumerate(space))
+        return {"kind": kind, "items": [[key, _describe(part, f"{name}/{key}", is_obs, True)] for key, part in parts]}
     low: Any
     high: Any
     if isinstance(space, spaces.Box):
@@ -135,6 +189,8 @@ def _describe(space: Any, name: str) -> dict[str, Any]:
         kind, low, high = "multi_discrete", space.start, space.start + space.nvec - 1
     elif isinstance(space, spaces.MultiBinary):
         kind, low, high = "multi_binary", 0, 1
+    elif is_obs and nested and isinstance(space, spaces.Space):
+        return {"kind": type(space).__name__, "shape": [], "dtype": "object", "low": "0.0", "high": "0.0"}
     else:
         raise InputError(
             f"{name} is a {type(space).__name__}, which cannot be stored. Use Box, Discrete, MultiDiscrete, "
@@ -155,9 +211,7 @@ def _rebuild(node: dict[str, Any]) -> Any:
     if node["kind"] == "dict":
         return spaces.Dict([(key, _rebuild(child)) for key, child in node["items"] if child is not None])
     if node["kind"] == "tuple":
-        if any(child is None for _, child in node["items"]):
-            raise InputError("A Tuple observation with a dropped part has no Gymnasium space. Use a Dict.")
-        return spaces.Tuple([_rebuild(child) for _, child in node["items"]])
+        return spaces.Tuple([spaces.Discrete(1) if child is None else _rebuild(child) for _, child in node["items"]])
     leaf = Space(node).leaves["obs"]
     dtype: Any = leaf.dtype
     low, high = leaf.low, leaf.high

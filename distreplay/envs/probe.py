@@ -1,22 +1,23 @@
 """Checking that a user's env and wrappers keep to Gymnasium's interface."""
 
 import inspect
+import math
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from distreplay.envs.checked import Checked
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
 from distreplay.imports import shape_of
 from distreplay.spaces import Space
-
-RETURNS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
+from distreplay.values import RESULTS, BadValue, check_result, from_torch, reshape_scalars
 
 
 def probe(env: gymnasium.Env, settings: EnvSettings) -> None:
     """Reset a user's env and take a step. If that fails, the error names the innermost wrapper or env that fails."""
-    if ":" not in settings.id and not settings.id.startswith("python/") and not settings.wrappers:
+    if ":" not in settings.id and not settings.id.startswith("python/") and not (settings.wrappers or settings.reward):
         return
     fault, blamed = None, env
     while found := _fault(env):
@@ -24,10 +25,13 @@ def probe(env: gymnasium.Env, settings: EnvSettings) -> None:
         if not isinstance(env, gymnasium.Wrapper):
             break
         env = env.env
-    if isinstance(fault, Exception):
+    if isinstance(fault, Exception) and (not isinstance(fault, BadValue) or fault.summary):
         raise fault
     if fault:
-        raise InputError(f"env.id {settings.id}: in {type(blamed).__module__}:{type(blamed).__name__}, {fault}.")
+        if isinstance(blamed, Checked):
+            blamed = blamed.env
+        where = f"{type(blamed).__module__}:{type(blamed).__name__}"
+        raise InputError(f"env.id {settings.id}: in {where}, {str(fault).removesuffix('.')}.")
 
 
 def _fault(env: gymnasium.Env) -> str | Exception | None:
@@ -44,20 +48,17 @@ def _fault(env: gymnasium.Env) -> str | Exception | None:
 
 
 def _check_result(env: gymnasium.Env, method: str, result: Any) -> str | None:
-    names = RETURNS[method]
-    if not isinstance(result, tuple | list) or len(result) != len(names):
-        found = f"{len(result)} values" if isinstance(result, tuple) else shape_of(result)
-        return f"{method} must return ({', '.join(names)}), not {found}"
-    if not isinstance(result[-1], dict):
-        return f"the info from {method} must be a dict, not {shape_of(result[-1])}"
-    for name, value in zip(names[1:-1], result[1:-1], strict=True):
-        if np.size(value) != 1 or value is None:
+    check_result(method, result)
+    for name, value in zip(RESULTS[method][1:-1], result[1:-1], strict=True):
+        if value is None or math.prod(np.shape(value)) != 1:
             return f"{name} must be one value, not {shape_of(value)}"
     try:
         space = Space.of(env.observation_space)
     except InputError:  # a wrapper may turn it into a space that can be stored
         return None
     for path, value in space.flatten(result[0]).items():
-        if np.shape(value) != (shape := space.leaves[path].shape):
-            return f"{method} must return {path} of shape {shape}, as its observation_space says, not {np.shape(value)}"
+        if not (leaf := space.leaves[path]).is_array:
+            continue
+        if (found := reshape_scalars(np.asarray(from_torch(value)), leaf.shape).shape) != leaf.shape:
+            return f"{method} must return {path} of shape {leaf.shape}, as its observation_space says, not {found}"
     return None

@@ -1,11 +1,10 @@
 """The wrappers behind the `env` options: a user's own, and Gymnasium's, applied to the parts of a Dict too."""
 
 import copy
+import math
 from collections import deque
 from collections.abc import Mapping
-from copy import deepcopy
 from functools import partial
-from numbers import Real
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -13,14 +12,19 @@ import numpy as np
 from gymnasium import spaces, wrappers
 from gymnasium.vector.utils import batch_space
 
+from distreplay.envs.checked import with_checks
 from distreplay.envs.rendering import check_renderer
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
 from distreplay.imports import Plugin, call_path, import_path, require_signature, shape_of, with_own_files
 from distreplay.spaces import Space
+from distreplay.values import BadValue, as_number, check_result
 
 
 def wrap(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
+    """Apply the `env` options. The result gives a float reward, bool flags and an info dict, or raises BadValue."""
+    changes_obs = bool(settings.resize or settings.grayscale or settings.frame_stack > 1)
+    env = with_checks(env, obs=changes_obs and not settings.pixels)
     if settings.atari:
         env = _atari(env, settings)
     # Repeats come before rendering, so that no frame is drawn only to be skipped.
@@ -33,7 +37,7 @@ def wrap(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
     if (settings.resize or settings.grayscale) and not settings.atari:
         env = _transform_images(env, settings)
     if settings.frame_stack > 1:
-        env = _stack(env, settings.frame_stack)
+        env = StackFrames(env, settings.frame_stack)
     return env
 
 
@@ -41,11 +45,11 @@ def stacked_keys(settings: EnvSettings, env: gymnasium.Env) -> dict[str, int]:
     """The number of frames in each stacked leaf of an env built from `settings`, by path."""
     if settings.frame_stack == 1:
         return {}
-    paths = env.get_wrapper_attr("stacked_frames") if env.has_wrapper_attr("stacked_frames") else ["obs"]
-    return dict.fromkeys(paths, settings.frame_stack)
+    return dict.fromkeys(env.get_wrapper_attr("stacked_frames"), settings.frame_stack)
 
 
 def with_plugins(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
+    """Apply `env.wrappers`, and then `env.reward`."""
     for name in ("observation_space", "action_space"):
         if not isinstance(getattr(env, name, None), gymnasium.Space):
             raise InputError(f"env.id {settings.id} must set self.{name} to a Gymnasium space.")
@@ -58,6 +62,8 @@ def with_plugins(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
 
 
 class OwnReward(gymnasium.Wrapper):
+    """Replaces the env's reward with that of `env.reward`."""
+
     def __init__(self, env: gymnasium.Env, plugin: Plugin) -> None:
         super().__init__(env)
         self._what, function = f"env.reward {plugin.name}", import_path(plugin.name, "env.reward")
@@ -65,31 +71,41 @@ class OwnReward(gymnasium.Wrapper):
         self._function = partial(function, **with_own_files(plugin.args))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        obs, info = self.env.reset(seed=seed, options=options)
+        check_result("reset", result := self.env.reset(seed=seed, options=options))
+        obs, info = result
         self._obs = copy.deepcopy(obs)  # the env may reuse its array
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        check_result("step", result := self.env.step(action))
+        obs, reward, terminated, truncated, info = result
         reward, self._obs = self._function(self._obs, action, obs, reward, info), copy.deepcopy(obs)
-        if not isinstance(reward, Real) and not (isinstance(reward, np.ndarray | np.bool_) and reward.size == 1):
-            raise InputError(f"{self._what} must return one number, not {shape_of(reward)}.")
-        return obs, float(np.asarray(reward).item()), terminated, truncated, info
+        if reward is None or math.prod(np.shape(reward)) != 1:
+            raise BadValue(f"{self._what} must return one number, not {shape_of(reward)}.")
+        return obs, as_number(self._what, reward), terminated, truncated, info
 
 
 def as_plugin(entry: str | Plugin) -> Plugin:
     return Plugin(name=entry) if isinstance(entry, str) else entry
 
 
-class StackImages(gymnasium.Wrapper):
-    """`FrameStackObservation` for some leaves of a Dict or Tuple observation."""
+class StackFrames(gymnasium.Wrapper):
+    """Stacks the last `size` values of each image, or of each array where there is no image. Goals are not stacked."""
 
-    def __init__(self, env: gymnasium.Env, leaves: Mapping[str, spaces.Space], size: int) -> None:
+    def __init__(self, env: gymnasium.Env, size: int) -> None:
         super().__init__(env)
-        self._layout = Space.of(env.observation_space)
-        self._size = size
+        self._layout, self._size = Space.of(env.observation_space), size
+        arrays = {
+            path: leaf
+            for path, leaf in self._layout.flatten(env.observation_space).items()
+            if self._layout.leaves[path].is_array and not _is_goal(path)
+        }
+        if not (leaves := _images(arrays) or arrays):
+            raise InputError(
+                f"env.frame_stack needs an array that is not a goal, but the observation is {self._layout}. Remove it."
+            )
         self.stacked_frames: dict[str, deque[np.ndarray]] = {path: deque(maxlen=size) for path in leaves}
-        stacked = {path: batch_space(leaf, size) for path, leaf in leaves.items()}
+        stacked = {path: _stacked_space(leaf, size) for path, leaf in leaves.items()}
         self.observation_space = _with_leaves(env.observation_space, stacked)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
@@ -139,8 +155,12 @@ def _observe_pixels(env: gymnasium.Env) -> gymnasium.Env:
 def _transform_images(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
     option = "resize" if settings.resize else "grayscale"
     layout = Space.of(env.observation_space)
+    if not (images := _images(layout.flatten(env.observation_space))):
+        raise InputError(
+            f"env.{option} needs an image, but the observation is {layout}. Set env.pixels, or remove the option."
+        )
     steps: list[tuple[str, gymnasium.ObservationWrapper]] = []
-    for path, image in _images(env, option).items():
+    for path, image in images.items():
         channels = image.shape[2] if len(image.shape) == 3 else 1
         is_bytes = image.dtype == np.uint8 and image.low.max() == 0 and image.high.min() == 255
         if not is_bytes or channels not in ((1, 3) if settings.grayscale else (1, 2, 3, 4)):
@@ -165,28 +185,20 @@ def _transform_images(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.En
     return wrappers.TransformObservation(env, transform, space)
 
 
-def _stack(env: gymnasium.Env, size: int) -> gymnasium.Env:
-    if isinstance(env.observation_space, spaces.Box):
-        # The stack keeps references, which an env that reuses its array would overwrite.
-        return wrappers.FrameStackObservation(wrappers.TransformObservation(env, deepcopy, None), size)
-    return StackImages(env, _images(env, "frame_stack", goals=False), size)
+def _stacked_space(leaf: spaces.Space, size: int) -> spaces.Space:
+    if isinstance(leaf, spaces.MultiDiscrete):  # `batch_space` would make a Box, which agents do not read one-hot
+        return spaces.MultiDiscrete(np.stack([leaf.nvec] * size), leaf.dtype, start=np.stack([leaf.start] * size))
+    if isinstance(leaf, spaces.MultiBinary):
+        return spaces.MultiBinary((size, *leaf.shape))
+    return batch_space(leaf, size)
 
 
-def _images(env: gymnasium.Env, option: str, goals: bool = True) -> dict[str, spaces.Box]:
-    layout = Space.of(env.observation_space)
-    images = {
+def _images(leaves: Mapping[str, spaces.Space]) -> dict[str, spaces.Box]:
+    return {
         path: leaf
-        for path, leaf in layout.flatten(env.observation_space).items()
-        if isinstance(leaf, spaces.Box)
-        and (len(leaf.shape) == 3 or (len(leaf.shape) == 2 and leaf.dtype == np.uint8))
-        and (goals or not _is_goal(path))
+        for path, leaf in leaves.items()
+        if isinstance(leaf, spaces.Box) and (len(leaf.shape) == 3 or (len(leaf.shape) == 2 and leaf.dtype == np.uint8))
     }
-    if not images:
-        raise InputError(
-            f"env.{option} needs an image{'' if goals else ' that is not a goal'}, but the observation is "
-            f"{layout}. Set env.pixels, or remove the option."
-        )
-    return images
 
 
 def _is_goal(path: str) -> bool:

@@ -1,6 +1,5 @@
 """Stepping one env: it tracks the episode's score, checks what the env returns, and names the env in errors."""
 
-import math
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,9 +12,14 @@ from distreplay.envs.probe import probe
 from distreplay.errors import InputError, RunError
 from distreplay.loops.messages import Outcome
 from distreplay.spaces import Space
+from distreplay.values import BadValue, as_number, from_torch
+
+_LARGEST_DRAW = 2.0**62  # the bounds of an int64 Box, as floats, can round out of its range
 
 
 class EnvRunner:
+    """`obs` is the newest observation, in the shapes and dtypes of its space. `length` counts the episode's steps."""
+
     def __init__(self, factory: EnvFactory, where: str, render: bool = False) -> None:
         self.name = f"{factory.spec.id} ({where})"
         self._any_success = factory.settings.success == "any"
@@ -26,46 +30,40 @@ class EnvRunner:
     def reset(self, seed: int | None = None) -> Any:
         self.length, self._score = 0, 0.0
         self._success: bool | None = None
-        self.obs, _ = self.call("in reset", lambda: self.env.reset(seed=seed))
-        self._check_obs()
+        self.obs = self.call("in reset", lambda: self._space.convert(self.env.reset(seed=seed)[0]))
         return self.obs
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.length += 1
-        self.obs, reward, terminated, truncated, info = self.call("in step", self.env.step, action)
-        reward = reward.item() if isinstance(reward, np.ndarray) and reward.size == 1 else float(reward)
-        if not math.isfinite(reward):
-            raise RunError(f"{self.name} returned a reward of {reward} at step {self.length} of an episode.")
-        self._check_obs()
-        self._score += reward
-        reported = info.get("is_success", info.get("success"))
-        if reported is not None or self._success is not None:
-            self._success = bool(reported) or bool(self._any_success and self._success)
-        return self.obs, reward, bool(terminated), bool(truncated), info
+        return self.call("in step", self._step, action)
 
     def outcome(self) -> Outcome:
         return Outcome(self._score, self.length, self._success)
 
-    def _check_obs(self) -> None:
-        for path, value in self._space.flatten(self.obs).items():
-            leaf, array = self._space.leaves[path], np.asarray(value)
-            if array.shape != leaf.shape:
-                found = f"shape {array.shape}, where its space has {leaf.shape},"
-            elif array.dtype.kind == "f" and not np.isfinite(array).all():
-                found = str(array[~np.isfinite(array)][0]).replace("nan", "NaN")
-            else:
-                continue
-            field = "obs" if path == "obs" else f"obs[{path!r}]"
-            raise RunError(f"{self.name} returned {found} in {field} at step {self.length} of an episode.")
-
     def call(self, when: str, function: Callable[..., Any], *args: Any) -> Any:
-        """Call `function`, and turn any error but an InputError into a RunError that names this env and `when`."""
+        """Call `function`. A bad value, or any error but an InputError, becomes a RunError naming this env and step."""
         try:
             return function(*args)
+        except BadValue as error:
+            at = f"at step {self.length} of an episode" if self.length else f"{when}, at step 0 of an episode"
+            if error.summary:
+                raise RunError(f"{self.name} returned {error.summary} {at}.") from None
+            raise RunError(f"{self.name} returned a bad value {at}: {error}") from None
         except InputError:
             raise
         except Exception:
-            raise RunError(f"{self.name} failed {when}:\n\n{traceback.format_exc()}") from None
+            step = f", at step {self.length} of an episode" if self.length else ""
+            raise RunError(f"{self.name} failed {when}{step}:\n\n{traceback.format_exc()}") from None
+
+    def _step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)  # `Checked` has converted all but obs
+        self.obs = self._space.convert(obs)
+        self._score += reward
+        key = "is_success" if "is_success" in info else "success"
+        reported = None if info.get(key) is None else as_number(f"info[{key!r}]", info[key])
+        if reported is not None or self._success is not None:
+            self._success = bool(reported) or bool(self._any_success and self._success)
+        return self.obs, reward, terminated, truncated, info
 
 
 @contextmanager
@@ -78,7 +76,17 @@ def trial_runner(factory: EnvFactory, render: bool = False) -> Iterator[EnvRunne
 
 
 def random_actions(space: Space, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Draw `count` uniform actions. Where actions are whole numbers, both bounds are as likely as any other value."""
     leaf = space.leaves[space.root]
-    if leaf.kind == "box":
+    if leaf.dtype.kind == "f":
         return rng.uniform(leaf.low, leaf.high, (count, *leaf.shape)).astype(leaf.dtype)
-    return rng.integers(leaf.low.astype(int), leaf.high.astype(int) + 1, (count, *leaf.shape)).astype(leaf.dtype)
+    low, high = np.clip([leaf.low, leaf.high], -_LARGEST_DRAW, _LARGEST_DRAW).astype(int)
+    return rng.integers(low, high + 1, (count, *leaf.shape)).astype(leaf.dtype)
+
+
+def env_actions(space: Space, chosen: Any, updates: int) -> np.ndarray:
+    """Convert the result of an agent's `act` to actions that the env takes. `updates` names the policy in an error."""
+    actions = from_torch(chosen)
+    if not np.isfinite(actions).all():
+        raise RunError(f"The policy of update {updates:,} gave a NaN action. Lower agent.lr.")
+    return space.leaves[space.root].as_actions(actions)

@@ -8,7 +8,7 @@ import torch
 
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.rendering import can_render
-from distreplay.loops.env_runner import EnvRunner
+from distreplay.loops.env_runner import EnvRunner, env_actions
 from distreplay.loops.messages import AgentPlan, Outcome, Score, Snapshot
 from distreplay.loops.settings import EvalSettings
 from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs
@@ -50,12 +50,12 @@ class Evaluator:
 
     def advance(self, seconds: float = math.inf) -> Score | None:
         deadline = time.monotonic() + seconds
-        dtype = self._plan.action.leaves[self._plan.action.root].dtype
         while self._playing:
             runners = list(self._playing)
             with torch.no_grad():
-                actions = self._agent.act(stack_obs(self._plan.obs, [p.obs for p in runners]), False)
-            for runner, action in zip(runners, actions.numpy().astype(dtype), strict=True):
+                chosen = self._agent.act(stack_obs(self._plan.obs, [runner.obs for runner in runners]), False)
+            actions = env_actions(self._plan.action, chosen, self._weights.updates)
+            for runner, action in zip(runners, actions, strict=True):
                 _, _, terminated, truncated, _ = runner.step(action)
                 self._film(runner)
                 if terminated or truncated or runner.length >= self._settings.max_steps:

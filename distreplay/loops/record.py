@@ -10,6 +10,7 @@ from distreplay.loops.env_runner import EnvRunner, random_actions
 from distreplay.loops.messages import Outcome
 from distreplay.replay.episode import Episode
 from distreplay.spaces import Space
+from distreplay.values import as_numbers, from_torch, reshape_scalars
 
 
 def record(
@@ -26,6 +27,7 @@ def record(
     Each numeric entry that the info has at every step of an episode is kept. With `film`, `extra["frames"]` has T+1.
     """
     obs, action = Space.of(runner.env.observation_space), Space.of(runner.env.action_space, "action")
+    obs = obs.without(obs.non_arrays)
     if "items" in action.tree:
         raise InputError(f"Episodes can be recorded for an action that is one array, not for {action}.")
     leaf, rng = action.leaves["action"], np.random.default_rng(seed)
@@ -33,14 +35,14 @@ def record(
     runner.env.action_space.seed(seed)
 
     def act(now: Any) -> np.ndarray:
-        chosen = np.asarray(policy(now))
+        chosen = reshape_scalars(as_numbers("The policy's action", policy(now)), leaf.shape)
         if chosen.shape != leaf.shape or not np.isfinite(chosen).all():
             raise InputError(f"The policy returned {chosen!r}, but the env's action is {leaf}.")
         if noise and leaf.kind == "box":
             chosen = np.clip(chosen + noise * scale * rng.standard_normal(leaf.shape), leaf.low, leaf.high)
         elif rng.random() < noise:
             chosen = random_actions(action, 1, rng)[0]
-        return chosen.astype(leaf.dtype)
+        return np.asarray(leaf.as_actions(chosen))
 
     def snapshot() -> dict[str, np.ndarray]:
         return {path: np.array(value) for path, value in obs.flatten(runner.obs).items()}
@@ -57,8 +59,9 @@ def record(
             rewards.append(reward)
             if film:
                 frames.append(np.array(runner.env.render()))
+            values = {name: from_torch(value) for name, value in info.items()}
             infos.append(
-                {k: np.array(v) for k, v in info.items() if isinstance(v, int | float | np.generic | np.ndarray)}
+                {k: np.array(v) for k, v in values.items() if isinstance(v, int | float | np.generic | np.ndarray)}
             )
         kept_info = [
             name

@@ -10,7 +10,7 @@ import torch
 
 from distreplay.envs.build import EnvFactory
 from distreplay.errors import RunError, explained
-from distreplay.loops.env_runner import EnvRunner, random_actions
+from distreplay.loops.env_runner import EnvRunner, env_actions, random_actions
 from distreplay.loops.goal_audit import GoalAudit
 from distreplay.loops.labelling import MAX_WAITING, LabelQueue
 from distreplay.loops.messages import AgentPlan, Lease, RewardPlan, RolloutResult, Snapshot
@@ -160,9 +160,7 @@ class RolloutWorker:
             return random_actions(self._plan.action, len(which), self._rng)
         obs = stack_obs(self._plan.obs, [self._runners[i].obs for i in which])
         past = [torch.from_numpy(self._past[which])] if self._past.size else []
-        actions = self._agent.act(obs, True, *past).numpy().astype(self._past.dtype)
-        if not np.isfinite(actions).all():
-            raise RunError(f"The policy of update {self._updates:,} gave a NaN action. Lower agent.lr.")
+        actions = env_actions(self._plan.action, self._agent.act(obs, True, *past), self._updates or 0)
         random = self._rng.random(len(which)) < epsilons(self._settings, self._index, env_steps)[which]
         if random.any():
             actions[random] = random_actions(self._plan.action, int(random.sum()), self._rng)
@@ -172,7 +170,8 @@ class RolloutWorker:
         runner, recorder = self._runners[i], self._recorders[i]
         obs, reward, terminated, truncated, info = runner.step(action.copy())
         extra = {} if self._labels is None else runner.call("in render", self._labels.note, runner.env, info)
-        if (episode := recorder.step(action, obs, reward, terminated, truncated, info, extra)) is not None:
+        episode = runner.call("in step", recorder.step, action, obs, reward, terminated, truncated, info, extra)
+        if episode is not None:
             self._ended.append(episode)
         done.steps += 1
         if terminated or truncated:

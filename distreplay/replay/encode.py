@@ -1,6 +1,7 @@
 """Checking episodes, priorities and keys, and packing them for the shards. It all happens before a buffer changes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from distreplay.replay.storage import kernels
 from distreplay.replay.storage.layout import CONTINUES, PIECE, REWARD, TERMINATED, Field, Layout
 from distreplay.replay.storage.rows import Block, join
 from distreplay.replay.storage.store import as_words
+from distreplay.values import as_dtype, as_flag, as_numbers, as_shape, from_torch, require, reshape_scalars
 
 _FLOAT = np.dtype(np.float32)
 _REWARD = Field("reward", (), _FLOAT, 4 * REWARD, 4)
@@ -23,7 +25,8 @@ _MAX_STEP = 2**31 - 1
 def encode(layout: Layout, episode: Episode, episode_id: int, rng: np.random.Generator) -> np.ndarray:
     """Check an episode of T steps and pack it as T+1 rows of `layout.dtype`. `rng` draws the bootstrap masks."""
     spec = layout.spec
-    reward = _numbers("reward", episode.reward)
+    reward = as_numbers("reward", episode.reward)
+    reward = reshape_scalars(reward, (), reward.shape[:1])
     if reward.ndim != 1 or not len(reward):
         raise InputError(f"reward must have shape (T,) with T of at least 1, not {reward.shape}.")
     steps = len(reward)
@@ -105,7 +108,7 @@ def check_keys(keys: Any) -> np.ndarray:
 
 def check_priorities(values: Any, shape: tuple[int, ...], options: Prioritized, spare: int = 0) -> np.ndarray:
     """Check |δ| and return |δ| + eps, as a new flat float64 array that ends in `spare` zeros."""
-    array = _numbers("priorities", values)
+    array = as_numbers("priorities", values)
     if array.shape != shape:
         raise InputError(f"priorities must have shape {shape}, one for each step, not {array.shape}.")
     result = np.zeros(array.size + spare)
@@ -115,20 +118,9 @@ def check_priorities(values: Any, shape: tuple[int, ...], options: Prioritized, 
     return result
 
 
-def from_torch(value: Any) -> Any:
-    """Turn a tensor on any device into an array. Anything else is returned as it is."""
-    if not hasattr(value, "detach"):
-        return value
-    value = value.detach().cpu()
-    return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
-
-
 def _flags(layout: Layout, episode: Episode, steps: int) -> int:
     spec = layout.spec
-    if type(episode.terminated) is not bool and (
-        np.ndim(episode.terminated) or episode.terminated not in (True, False)
-    ):
-        raise InputError(f"terminated must be one bool for the episode, not {episode.terminated!r}.")
+    terminated = as_flag("terminated", episode.terminated)
     whole("start", episode.start, least=0)
     whole("before", episode.before, least=0)
     whole("after", episode.after, least=0)
@@ -140,10 +132,10 @@ def _flags(layout: Layout, episode: Episode, steps: int) -> int:
         raise InputError(f"A later piece needs {spec.history} steps before its own, not {episode.before}.")
     if episode.continues and episode.after < spec.lookahead:
         raise InputError(f"A piece that continues needs {spec.lookahead} steps after, not {episode.after}.")
-    if episode.continues and episode.terminated:
+    if episode.continues and terminated:
         raise InputError("A piece that continues cannot be terminated.")
     piece = bool(episode.start or episode.before or episode.after or episode.continues)
-    return TERMINATED * bool(episode.terminated) | CONTINUES * bool(episode.continues) | PIECE * piece
+    return TERMINATED * terminated | CONTINUES * bool(episode.continues) | PIECE * piece
 
 
 def _declared(layout: Layout, episode: Episode) -> dict[str, Any]:
@@ -172,19 +164,9 @@ def _label(field: Field) -> str:
     return group if path in ("", group) else f"{group}[{path!r}]"
 
 
-def _numbers(label: str, value: Any) -> np.ndarray:
-    try:
-        array = np.asarray(from_torch(value))
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{label} is not an array with one shape for all steps: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"{label} must hold numbers, not {array.dtype} values.")
-    return array
-
-
 def _newest_frames(field: Field, value: Any, start: int) -> np.ndarray:
     """Return the newest frame of each stack, after checking that those frames rebuild the stacks exactly."""
-    value = _numbers(_label(field), value)
+    value = as_numbers(_label(field), value)
     if value.shape[1:] != (field.stack, *field.shape):
         return value
     for t, stack in enumerate(value):
@@ -203,26 +185,12 @@ def _newest_frames(field: Field, value: Any, start: int) -> np.ndarray:
 def _checked(field: Field, value: Any, count: int, start: int) -> np.ndarray:
     """Convert `count` values to the stored dtype. Raises if that would lose anything but float precision."""
     label = _label(field)
-    array = _numbers(label, value)
-    if array.shape != (count, *field.shape):
-        raise InputError(f"{label} must have shape {(count, *field.shape)}, not {array.shape}.")
-
-    def require(good: np.ndarray, what: str) -> None:
-        if not good.all():
-            at = tuple(np.argwhere(~good)[0])
-            raise InputError(f"{label} is {array[at]} at step {start + at[0]}; it must be {what}.")
-
-    if array.dtype.kind == "f":
-        require(np.isfinite(array), "finite")
+    array = as_shape(label, value, field.shape, (count,))
     if field.scaled:
-        require((array >= 0) & (array <= 1), "within 0..1 to be stored as bytes")
+        require(label, array, np.isfinite(array), "finite", start)
+        require(label, array, (array >= 0) & (array <= 1), "within 0..1 to be stored as bytes", start)
         return np.rint(array * np.float32(255)).astype(np.uint8)
-    stored = array
-    if array.dtype != field.dtype:
-        with np.errstate(all="ignore"):
-            stored = array.astype(field.dtype)
-        require(np.isfinite(stored) if field.dtype.kind == "f" else stored == array, f"a {field.dtype} value")
-    if (leaf := field.leaf) and leaf.kind != "box":
-        low, high = (leaf.low[-1], leaf.high[-1]) if field.stack else (leaf.low, leaf.high)
-        require((stored >= low) & (stored <= high), f"in its space, {leaf}")
-    return stored
+    if (leaf := field.leaf) is None or leaf.kind == "box":
+        return as_dtype(label, array, field.dtype, start)
+    frame = replace(leaf, shape=field.shape, low=leaf.low[-1], high=leaf.high[-1]) if field.stack else leaf
+    return frame.convert(label, array, (count,), start)

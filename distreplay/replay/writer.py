@@ -1,4 +1,4 @@
-"""From single steps to episodes, and to pieces of those that run long."""
+"""Collecting single steps into episodes for a buffer. A long episode is cut into pieces."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +11,8 @@ from distreplay.errors import InputError
 from distreplay.replay.episode import Episode
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.goal_functions import take
+from distreplay.spaces import Space
+from distreplay.values import BadValue, as_dtype, as_flag, as_number, as_numbers, from_torch, reshape_scalars
 
 PIECE_STEPS = 1000
 
@@ -46,7 +48,7 @@ class Recorder:
         return bool(self._obs)
 
     def begin(self, obs: Any) -> None:
-        self._obs, self._steps = [_copies(self._spec.stored.flatten(obs))], []
+        self._obs, self._steps = [_copies(self._spec.stored, obs)], []
         self._id, self._start, self._before = self._new_id(), 0, 0
 
     def step(
@@ -54,8 +56,8 @@ class Recorder:
         action: Any,
         next_obs: Any,
         reward: Any,
-        terminated: bool,
-        truncated: bool,
+        terminated: Any,
+        truncated: Any,
         info: Mapping[str, Any],
         extra: Mapping[str, Any],
     ) -> Episode | None:
@@ -63,20 +65,20 @@ class Recorder:
         spec = self._spec
         if not self._obs:
             raise InputError("No episode is open. Call reset(obs) first, and again after each episode's end.")
-        for name, (shape, _) in spec.info.items():
-            if name not in info or np.shape(info[name]) != shape:
-                found = f"shape {np.shape(info[name])}" if name in info else f"only {list(info)}"
-                at = self._start + len(self._steps)
-                raise InputError(f"The buffer stores info[{name!r}] with shape {shape}, but step {at} has {found}.")
+        terminated, truncated = as_flag("terminated", terminated), as_flag("truncated", truncated)
         if self._piece is None:
             self._plan.check_length(len(self._steps) + 1, at_least=True)
-        obs = _copies(spec.stored.flatten(next_obs))
-        step = {"action": _copies(spec.action.flatten(action)), "extra": _copies(extra)}
-        step.update(info=_copies({name: info[name] for name in spec.info}), reward={"reward": np.array(reward)})
+        obs = _copies(spec.stored, next_obs)
+        step = {
+            "action": _copies(spec.action, action),
+            "reward": {"reward": as_number("reward", reward)},
+            "extra": {name: np.array(from_torch(value)) for name, value in extra.items()},
+            "info": self._stored_info(info),
+        }
         self._obs.append(obs)
         self._steps.append(step)
         if terminated or truncated:
-            return self.end(bool(terminated))
+            return self.end(terminated)
         if self._piece is None or len(self._steps) - self._before - spec.lookahead < self._piece:
             return None
         piece = self._episode(terminated=False, after=spec.lookahead, continues=True)
@@ -92,6 +94,17 @@ class Recorder:
             return self._episode(terminated=terminated) if len(self._steps) > self._before else None
         finally:
             self._obs, self._steps = [], []
+
+    def _stored_info(self, info: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        stored, at = {}, self._start + len(self._steps)
+        for name, (shape, dtype) in self._spec.info.items():
+            label = f"info[{name!r}]"
+            value = reshape_scalars(as_numbers(label, info[name]), shape) if name in info else None
+            if value is None or value.shape != shape:
+                found = f"only {list(info)}" if value is None else f"shape {value.shape}"
+                raise BadValue(f"The buffer stores {label} with shape {shape}, but step {at} has {found}.")
+            stored[name] = np.array(as_dtype(label, value, np.dtype(dtype)))
+        return stored
 
     def _episode(self, **ending: Any) -> Episode:
         action, reward, extra, info = (
@@ -139,7 +152,7 @@ class Writer:
         for i, recorder in enumerate(self._recorders):
             if mask is None or mask[i]:
                 ended.append(recorder.end())
-                recorder.begin(self._of(obs, i))
+                recorder.begin(self._obs_of(obs, i))
                 self._resets_next[i] = False
         self._add(ended)
 
@@ -176,8 +189,8 @@ class Writer:
     def _step_one(
         self, i: int, action: Any, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any, extra: Any
     ) -> Episode | None:
-        recorder, mine, episode = self._recorders[i], self._of(obs, i), None
-        ends = self._of(terminated, i), self._of(truncated, i)
+        recorder, mine, episode = self._recorders[i], self._obs_of(obs, i), None
+        ends = as_flag("terminated", self._of(terminated, i)), as_flag("truncated", self._of(truncated, i))
         was_reset = any(ends) and self._autoreset == "SameStep"
         if not self._resets_next[i]:
             last = self._of(info["final_obs"], i) if was_reset else mine
@@ -191,13 +204,18 @@ class Writer:
     def _of(self, value: Any, i: int) -> Any:
         return take(value, i) if self._vector else value
 
+    def _obs_of(self, obs: Any, i: int) -> Any:
+        """Return env i's observation, without the dropped leaves, which need not be arrays."""
+        stored = self._replay.plan.spec.stored
+        return stored.nest({path: rows[i] for path, rows in stored.flatten(obs).items()}) if self._vector else obs
+
     def _info_of(self, info: Mapping[str, Any], i: int) -> Mapping[str, Any]:
         """Return env i's info. A vector env says under `_name` which of its envs gave `name`."""
         if not self._vector:
             return info
         given = [name for name in info if not name.startswith("_") and (f"_{name}" not in info or info[f"_{name}"][i])]
         stored = self._replay.plan.spec.info
-        return {name: take(np.asarray(info[name]), i) if name in stored else None for name in given}
+        return {name: info[name][i] if name in stored else None for name in given}
 
     def _add(self, episodes: list[Episode | None], earlier: Sequence[InputError] = ()) -> None:
         """Add each valid episode, then raise the first error, so that one env's fault loses no other's steps."""
@@ -212,8 +230,13 @@ class Writer:
             raise errors[0]
 
 
-def _copies(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    return {name: np.array(value) for name, value in values.items()}
+def _copies(space: Space, value: Any) -> dict[str, np.ndarray]:
+    """Copy the leaves of one step's value. The buffer checks their shapes and numbers, an episode at a time."""
+    flat = space.flatten(value)
+    for path, leaf in space.leaves.items():
+        array = as_numbers(space.label(path), flat[path])
+        flat[path] = np.array(array if array.shape == leaf.shape else reshape_scalars(array, leaf.shape))
+    return flat
 
 
 def _stack(what: str, steps: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
@@ -221,4 +244,4 @@ def _stack(what: str, steps: list[dict[str, np.ndarray]]) -> dict[str, np.ndarra
         return {name: np.array([step[name] for step in steps]) for name in steps[0]}
     except (ValueError, KeyError):
         forms = dict.fromkeys(str({name: value.shape for name, value in step.items()}) for step in steps)
-        raise InputError(f"{what} changes shape within an episode: {' and '.join(forms)}.") from None
+        raise BadValue(f"{what} changes shape within an episode: {' and '.join(forms)}.") from None

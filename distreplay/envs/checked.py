@@ -1,0 +1,64 @@
+"""The wrapper that converts and checks what an env returns, before the `env` options work on it."""
+
+from typing import Any
+
+import gymnasium
+from gymnasium import wrappers
+from gymnasium.envs.registration import EnvSpec
+
+from distreplay.spaces import Space
+from distreplay.values import as_flag, as_number, check_result
+
+_ADDED_BY_MAKE = (wrappers.PassiveEnvChecker, wrappers.OrderEnforcing, wrappers.TimeLimit)
+
+
+class Checked(gymnasium.Wrapper):
+    """Returns a float reward, bool flags and an info dict, or raises BadValue. With `obs`, it converts that too."""
+
+    def __init__(self, env: gymnasium.Env, obs: bool) -> None:
+        super().__init__(env)
+        self._convert = Space.of(env.observation_space).convert if obs else None
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        """The inner env's spec. It leaves this wrapper out, so that Gymnasium can build the env again from it."""
+        return self.env.spec
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        check_result("reset", result := self.env.reset(seed=seed, options=options))
+        obs, info = result
+        return self._convert(obs) if self._convert else obs, info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        check_result("step", result := self.env.step(action))
+        obs, reward, terminated, truncated, info = result
+        return (
+            self._convert(obs) if self._convert else obs,
+            as_number("reward", reward),
+            as_flag("terminated", terminated),
+            as_flag("truncated", truncated),
+            info,
+        )
+
+
+def with_checks(env: gymnasium.Env, obs: bool) -> gymnasium.Env:
+    """Put `Checked` around the user's wrappers, which may mend a value. With none, it goes next to the env itself.
+
+    There it sees a bad value before the wrappers of `gymnasium.make` fail on it.
+    """
+    if own_wrappers(env) or not isinstance(env, gymnasium.Wrapper):
+        return Checked(env, obs)
+    innermost = layers(env)[1]
+    assert isinstance(innermost, gymnasium.Wrapper)
+    innermost.env = Checked(innermost.env, obs)
+    return env
+
+
+def layers(env: gymnasium.Env) -> list[gymnasium.Env]:
+    """List the env itself and then its wrappers, from the inside out."""
+    return [*layers(env.env), env] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def own_wrappers(env: gymnasium.Env) -> list[gymnasium.Env]:
+    """List the wrappers that `gymnasium.make` does not add by itself."""
+    return [layer for layer in layers(env)[1:] if type(layer) not in _ADDED_BY_MAKE]
