@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MAX_AHEAD = 4  # updates that the host may have queued on a GPU
+DELAY = 4  # updates that the host queues on a GPU before it waits for the results of the first
 
 
 def each_tensor(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
@@ -45,10 +45,14 @@ class Transfer:
         self._results.append((label, results, None))
 
     def fetched(self, everything: bool = False) -> Iterator[tuple[Any, dict[str, np.ndarray]]]:
+        """Yield the results that are due, in order. A GPU's are due `DELAY` updates later, or with `everything`.
+
+        One that is ready sooner still waits, so that the draws that follow do not depend on timing.
+        """
         while self._results:
             label, results, copied = self._results[0]
             if copied is not None:
-                if not (everything or len(self._results) > MAX_AHEAD or copied.query()):
+                if not everything and len(self._results) <= DELAY:
                     return
                 copied.synchronize()
             self._results.popleft()

@@ -57,6 +57,16 @@ def test_results_come_back_whole_and_in_order():
     assert [(label, set(arrays["x"].tolist())) for label, arrays in back] == [(n, {2.0 * n}) for n in range(100)]
 
 
+@pytest.mark.parametrize("load", LOADS)
+def test_learners_of_one_seed_end_with_the_same_bits(load):
+    states = []
+    for _ in range(2):
+        gpu, _ = learner(load, "cuda", batch_size=16)
+        gpu.learn(30, 0.4, np.inf)
+        states.append(gpu.state().arrays)
+    np.testing.assert_equal(*states)
+
+
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("load", LOADS)
 def test_a_learner_sends_every_priority_and_its_state_opens_on_a_cpu(load, precision):

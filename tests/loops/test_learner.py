@@ -1,6 +1,7 @@
 """What the GPU path and several learners rest on, as far as a CPU can show it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from distreplay.loops.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.loops.hardware import cpu_has_bfloat16
 from distreplay.loops.learn import Learner
 from distreplay.loops.settings import LearnerSettings
-from distreplay.loops.transfer import each_tensor
+from distreplay.loops.transfer import Transfer, each_tensor
 from tests.agents.helpers import SETTINGS, Case, changed
 from tests.agents.test_updates import masked
 
@@ -116,6 +117,31 @@ def test_a_step_of_two_agents_is_one_agents_step_on_the_joined_batch(name, optio
     assert not changed(two[0].agent.state(), two[1].agent.state())
     for key, expected in one.agent.state().items():
         np.testing.assert_allclose(two[0].agent.state()[key], expected, rtol=1e-3, atol=2e-6, err_msg=key)
+
+
+@pytest.mark.parametrize("ready", [True, False])
+def test_a_devices_results_come_back_four_updates_later_however_soon_they_are_ready(ready):
+    transfer, back = Transfer(), []
+    for update in range(7):
+        transfer._results.append((update, {}, SimpleNamespace(query=lambda: ready, synchronize=lambda: None)))
+        back.append([label for label, _ in transfer.fetched()])
+    assert back == [[], [], [], [], [0], [1], [2]]
+    assert [label for label, _ in transfer.fetched(everything=True)] == [3, 4, 5, 6]
+
+
+def test_sunrise_sorts_no_booleans():
+    case = Case("sunrise")
+    batch, sorted_types = masked(case, case.batch()), []
+
+    class Sorts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.overloadpacket is torch.ops.aten.sort:
+                sorted_types.append(args[0].dtype)
+            return function(*args, **kwargs or {})
+
+    with Sorts():
+        case.agent.update(batch)
+    assert sorted_types and torch.bool not in sorted_types
 
 
 def two_learners(settings):

@@ -89,7 +89,7 @@ class Sunrise(SAC):
 
 def _own_rows(mask: Tensor) -> Tensor:
     """For a mask (N, B), indices (N, R): each member's rows, padded with rows that it does not have."""
-    rows = mask.argsort(dim=1, descending=True, stable=True)
+    rows = mask.byte().argsort(dim=1, descending=True, stable=True)  # some releases cannot sort booleans on CUDA
     # On a GPU, waiting for the count would cost more than the padding does.
     return rows[:, : max(1, int(mask.sum(1).max()))] if mask.is_cpu else rows
 
