@@ -2,13 +2,16 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from distreplay.agents.optimizers import Adam, average_gradients, load_optimizer, optimizer_tensors
+from distreplay.agents.attached_state import attached, load_object, load_optimizer, object_tensors, optimizer_tensors
+from distreplay.agents.networks.precision import MixedPrecision
+from distreplay.agents.optimizers import Adam, average_gradients
 from distreplay.agents.team import SINGLE_LEARNER, LearnerGroup
 from distreplay.errors import InputError
 
@@ -17,6 +20,7 @@ Obs = dict[str, Tensor]
 
 # The names in `Agent.state()` that are not in `Agent.weights()` start with this.
 LEARNER = "learner."
+OPTIMIZERS, OBJECTS = f"{LEARNER}optim.", f"{LEARNER}object."
 
 
 @dataclass
@@ -31,6 +35,7 @@ class Transitions:
     weight: Tensor  # (B,) float32 importance weights
     extra: dict[str, Tensor] = field(default_factory=dict)
     final_obs: Obs | None = None  # the episode's last observation, where the return-to-go is asked for
+    info: dict[str, Tensor] = field(default_factory=dict)  # the entries of `replay.info`, each (B, ...)
 
     def needed(self, name: str, user: str) -> Tensor:
         """Return the extra field `name`, or raise InputError saying that `user` needs it."""
@@ -71,7 +76,7 @@ class Agent(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.optimizers: dict[str, Adam] = {}
-        self.updates = torch.zeros((), dtype=torch.int64)  # not a buffer: it stays on the CPU
+        self.updates = torch.zeros((), dtype=torch.int64)  # made so far; not a buffer, so it stays on the CPU
         self.metrics: dict[str, Tensor] = {}
         self.team = SINGLE_LEARNER
 
@@ -104,35 +109,33 @@ class Agent(nn.Module):
         return None
 
     def use_precision(self, dtype: torch.dtype) -> None:
-        """Have each module with a `precision` compute its inner layers in it. Weights stay float32."""
-        self._set_on_parts("precision", dtype)
+        """Have the built-in networks compute their inner layers in `dtype`. Weights stay float32."""
+        for part in self.modules():
+            if isinstance(part, MixedPrecision):
+                part.precision = dtype
 
     def join(self, team: LearnerGroup) -> None:
         """Average gradients and running statistics over this group of learners in every later update."""
-        self._set_on_parts("team", team)
-        for optimizer in self._torch_optimizers().values():
+        parts: tuple[Any, ...] = (*self.modules(), *self.optimizers.values())
+        for part in parts:
+            if isinstance(getattr(part, "team", None), LearnerGroup):
+                part.team = team
+        for optimizer in self.torch_optimizers().values():
             average_gradients(optimizer, team)
 
     def unregistered_parameters(self) -> list[Tensor]:
         """The tensors that an optimiser trains but that are no parameter or buffer, and so would not be saved."""
         held = set(map(id, (*self.parameters(), *self.buffers())))
-        groups = (group for optimizer in self._torch_optimizers().values() for group in optimizer.param_groups)
+        groups = (group for optimizer in self.torch_optimizers().values() for group in optimizer.param_groups)
         return [param for group in groups for param in group["params"] if id(param) not in held]
 
-    def _torch_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+    def torch_optimizers(self) -> dict[str, Optimizer]:
         """The `torch.optim` optimisers among the attributes and their lists and dicts, by their prefix in `state()`."""
-        found = {}
-        for name, value in vars(self).items():
-            parts = dict(enumerate(value)) if isinstance(value, list | tuple) else value
-            for key, part in parts.items() if isinstance(parts, dict) else [("", value)]:
-                if isinstance(part, torch.optim.Optimizer):
-                    found[f"{LEARNER}optim.{name}.{key}."] = part
-        return found
+        return {f"{OPTIMIZERS}{name}.": part for name, part in attached(self) if isinstance(part, Optimizer)}
 
-    def _set_on_parts(self, name: str, value: object) -> None:
-        for part in (*self.modules(), *self.optimizers.values()):
-            if hasattr(part, name):
-                setattr(part, name, value)
+    def _stateful_objects(self) -> dict[str, Any]:
+        """The other objects there that have a `state_dict`, such as schedulers, by their prefix in `state()`."""
+        return {f"{OBJECTS}{name}/": part for name, part in attached(self) if not isinstance(part, Optimizer)}
 
     def weights(self) -> dict[str, np.ndarray]:
         """Copy the parameters and buffers that `act` and `td_error` read."""
@@ -149,18 +152,22 @@ class Agent(nn.Module):
         _fill(tensors, {name: weights[name] for name in names})
 
     def state(self) -> dict[str, np.ndarray]:
-        """Copy all that `update` reads: `weights()` under the same names, the optimisers' state and the counters."""
+        """Copy all that `update` reads: `weights()`, the counters, and the state of optimisers and other objects."""
         tensors = self._state()
-        for start, optimizer in self._torch_optimizers().items():
+        for start, optimizer in self.torch_optimizers().items():
             tensors |= {start + name: x for name, x in optimizer_tensors(optimizer).items()}
+        for start, part in self._stateful_objects().items():
+            tensors |= {start + name: x for name, x in object_tensors(part).items()}
         return _copies(tensors)
 
     def load_state(self, state: Mapping[str, np.ndarray]) -> None:
-        """Load a result of `state()`. Learning rates are not part of it: they stay as the settings say."""
-        optimizers = self._torch_optimizers()
-        _fill(self._state(), {name: x for name, x in state.items() if not name.startswith(tuple(optimizers))})
+        """Load a result of `state()`. Learning rates start as the settings say, and keep any decay so far."""
+        optimizers = self.torch_optimizers()
+        _fill(self._state(), {name: x for name, x in state.items() if not name.startswith((*optimizers, OBJECTS))})
         for start, optimizer in optimizers.items():
-            load_optimizer(optimizer, {n.removeprefix(start): x for n, x in state.items() if n.startswith(start)})
+            load_optimizer(optimizer, _under(start, state))
+        for start, part in self._stateful_objects().items():
+            load_object(part, _under(start, state), start.removeprefix(OBJECTS).rstrip("./"))
 
     def _saved(self) -> dict[str, Tensor]:
         return {name: x for name, x in self.state_dict().items() if not name.startswith(self.unsaved)}
@@ -176,6 +183,10 @@ class Agent(nn.Module):
             if isinstance(optimizer, Adam):
                 rest |= {f"adam.{owner}.{name}": x for name, x in optimizer.tensors().items()}
         return weights | {LEARNER + name: x for name, x in rest.items()}
+
+
+def _under(start: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
 
 
 def _copies(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:

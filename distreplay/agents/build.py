@@ -7,6 +7,7 @@ import torch
 from distreplay.agents.algorithms.guided_sac import GuidedSAC
 from distreplay.agents.algorithms.registry import ALGORITHMS
 from distreplay.agents.algorithms.sac_settings import SACSettings
+from distreplay.agents.attached_state import note_starting_rates
 from distreplay.agents.base import Agent
 from distreplay.agents.prior.file import Prior
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings
@@ -34,4 +35,6 @@ def build_agent(
     agent = call_path(name, "agent.name", {"settings": settings, "obs": obs, "action": action}, settings.args)
     if not isinstance(agent, Agent):
         raise InputError(f"agent.name {name} must be a subclass of distreplay.Agent, not give {shape_of(agent)}.")
+    for optimizer in agent.torch_optimizers().values():
+        note_starting_rates(optimizer)
     return agent.to(device)

@@ -1,15 +1,14 @@
-"""What moves weights: Adam, Polyak averaging, and checkpoints and gradient averaging for a user's `torch.optim`.
+"""Adam, target networks with Polyak averaging, and gradient averaging for a user's `torch.optim` optimisers.
 
 Adam calls torch's fused kernel directly. Building a `torch.optim` optimiser imports the compiler, which takes
 seconds, and its `step` spends longer in Python than a small network spends in the kernel.
 """
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TypeVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -77,39 +76,38 @@ class Adam:
 
 
 class TargetNetworks:
-    """Frozen copies of networks. `add` makes one, and `move` takes all of them a step toward their originals."""
+    """Frozen copies of networks in `eval` mode. `add` makes one, and `move` takes all a step toward their originals.
+
+    Trained parameters are averaged. Buffers and frozen parameters are copied, as they may hold counts or infinities.
+    """
 
     def __init__(self) -> None:
         self.online: list[Tensor] = []
         self.targets: list[Tensor] = []
+        # Held by module and name, since moving a module to a device replaces its buffers.
+        self._copied: list[tuple[nn.Module, nn.Module, str]] = []
 
     def add(self, network: Net) -> Net:
-        target = copy.deepcopy(network).requires_grad_(False)
-        self.online += network.parameters()
-        self.targets += target.parameters()
+        target = copy.deepcopy(network).requires_grad_(False).eval()
+        averaged = {name: x for name, x in network.named_parameters() if x.requires_grad}
+        self.online += averaged.values()
+        self.targets += map(target.get_parameter, averaged)
+        saved = network.state_dict()
+        for name, _ in (*network.named_parameters(), *network.named_buffers()):
+            if name in saved and name not in averaged:
+                owner, _, attribute = name.rpartition(".")
+                self._copied.append((network.get_submodule(owner), target.get_submodule(owner), attribute))
         return target
 
     @torch.no_grad()
     def move(self, rate: float) -> None:
         torch._foreach_lerp_(self.targets, self.online, rate)
+        for network, target, name in self._copied:
+            getattr(target, name).copy_(getattr(network, name))
 
 
 def trainable(*networks: nn.Module) -> Iterable[Tensor]:
     return (param for network in networks for param in network.parameters() if param.requires_grad)
-
-
-def optimizer_tensors(optimizer: Optimizer) -> dict[str, Tensor]:
-    state = optimizer.state_dict()["state"]
-    return {f"{i}.{name}": torch.as_tensor(x) for i, of in state.items() for name, x in of.items() if x is not None}
-
-
-def load_optimizer(optimizer: Optimizer, arrays: Mapping[str, np.ndarray]) -> None:
-    """Load the state that `optimizer_tensors` gave. Learning rates are left as they are."""
-    state: dict[int, dict[str, Tensor]] = {}
-    for key, array in arrays.items():
-        index, _, name = key.partition(".")
-        state.setdefault(int(index), {})[name] = torch.tensor(array)
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
 
 def average_gradients(optimizer: Optimizer, team: LearnerGroup) -> None:

@@ -1,6 +1,6 @@
 """Trying a user's agent, encoder or augmentation on a made-up batch, before anything is started."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,6 +14,7 @@ from distreplay.imports import described, shape_of
 from distreplay.loops.env_runner import random_actions
 from distreplay.loops.messages import AgentPlan
 from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs
+from distreplay.replay.spec import Column
 
 ROWS = 7  # a size that no layer is likely to have
 RESERVED = {"optimizers": dict, "updates": Tensor, "metrics": dict}
@@ -22,11 +23,12 @@ RESERVED = {"optimizers": dict, "updates": Tensor, "metrics": dict}
 class AgentCheck:
     """Tries acting, learning, saving and publishing on a batch of copies of `obs`, one real observation."""
 
-    def __init__(self, plan: AgentPlan, obs: Any) -> None:
+    def __init__(self, plan: AgentPlan, obs: Any, info: Mapping[str, Column]) -> None:
         self._plan, self._obs, self._what = plan, obs, ", ".join(plan.settings.foreign_code())
         rows, ones = stack_obs(plan.obs, [obs] * ROWS), torch.ones(ROWS)
         actions = torch.from_numpy(random_actions(plan.action, ROWS, np.random.default_rng(0)))
-        self._batch = Transitions(rows, actions, ones * 0, rows, ones * 0.9, ones)
+        entries = {name: torch.from_numpy(np.zeros((ROWS, *shape), dtype)) for name, (shape, dtype) in info.items()}
+        self._batch = Transitions(rows, actions, ones * 0, rows, ones * 0.9, ones, info=entries)
 
     def run(self) -> int:
         """Raise InputError if a part fails. Returns the number of parameters that the agent trains."""

@@ -14,6 +14,7 @@ from distreplay.agents.team import SINGLE_LEARNER
 from distreplay.errors import Diverged
 from distreplay.loops.cuda_graph import CudaGraphUpdate
 from distreplay.loops.distributed import TorchLearnerGroup, start_rendezvous
+from distreplay.loops.divergence import DivergenceCheck
 from distreplay.loops.hardware import keep_freed_memory, pick_device, pick_precision
 from distreplay.loops.messages import AgentPlan, Arrays, LearnerState, LearnResult
 from distreplay.loops.settings import LearnerSettings
@@ -55,6 +56,7 @@ class Learner:
             torch.cuda.set_device(self._device)
             self._transfer = PinnedTransfer(self._device)
         self.agent = make_agent(agent, self._stream, self._device)
+        self._divergence = DivergenceCheck(self.agent)
         self._precision = pick_precision(settings.precision, self._device, agent.settings)
         self.agent.use_precision(getattr(torch, self._precision))
         self._eager = self._why_eager(agent)
@@ -68,6 +70,8 @@ class Learner:
         if self._device.type == "cuda":
             torch.cuda.manual_seed(gpu)
         self._replay = ReplayBuffer.attach(replay, ShardClient(shards, replay.shards, supervised=True), sampling)
+        if self._device.type == "cuda" and not self._replay.client.remote:
+            torch.backends.cudnn.deterministic = True  # so that a serial run follows from its seed
         if state is not None:
             self._load(state)
 
@@ -175,8 +179,11 @@ class Learner:
     def _update(self, batch: Batch, aux: Batch | Sequences | None = None) -> dict[str, torch.Tensor]:
         second = aux and (windows(aux, self._space) if isinstance(aux, Sequences) else transitions(aux, self._space))
         self._last, second = self._transfer.send((transitions(batch, self._space), second))
+        counted = int(self.agent.updates)
         update = self._step(self._last, second) if second else self._step(self._last)
         self._updates += 1
+        if int(self.agent.updates) == counted:  # a user's agent need not count for itself
+            self.agent.updates.fill_(self._updates)
         keys, errors = {}, {}
         if MAIN in self._replay.spec.priorities:
             keys[MAIN], errors[MAIN] = batch.key, update.td_error.detach()
@@ -205,9 +212,8 @@ class Learner:
             self._replay.load_state(state.replay)
 
     def _finite(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        for name, array in arrays.items():
-            if not np.isfinite(array).all():
-                raise self._diverged(name)
+        if name := self._divergence.first_bad(arrays):
+            raise self._diverged(name)
         return arrays
 
     def _diverged(self, what: str) -> Diverged:

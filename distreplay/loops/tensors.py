@@ -57,6 +57,7 @@ def transitions(batch: Batch, space: Space) -> Transitions:
         weight=torch.from_numpy(batch.weight),
         extra=_all(batch.extra),
         final_obs=None if batch.final_obs is None else _all(space.flatten(batch.final_obs)),
+        info=_all(batch.info),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from distreplay.agents.augment.spec import AugmentSettings, CropArgs, NoiseArgs, ScaleArgs, ShiftArgs, TranslateArgs
 from distreplay.agents.preprocessing.pixels import as_float, stacked
@@ -122,6 +122,8 @@ class PluginOp(Op):
         return int(torch.randint(2**62, ()))
 
     def apply(self, x: Tensor, draw: int) -> Tensor:
+        if isinstance(self._function, nn.Module):
+            self._function.to(x.device)
         given = (as_float(stacked(x)) if self._on_images else x).clone()
         with torch.random.fork_rng(devices=[x.device] if x.is_cuda else []):
             torch.default_generator.manual_seed(draw)

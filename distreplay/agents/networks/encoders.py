@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distreplay.agents.networks.precision import MixedPrecision
 from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.errors import InputError
 from distreplay.imports import call_path, shape_of
@@ -20,12 +21,12 @@ def relu_conv(inputs: int, outputs: int, kernel: int, stride: int, padding: int 
     return [conv, nn.ReLU(inplace=True)]
 
 
-class ConvEncoder(nn.Module):
+class ConvEncoder(MixedPrecision):
     """Float images (B, depth, H, W) to latents (B, latent)."""
 
     def __init__(self, settings: EncoderSettings, depth: int, size: tuple[int, int]) -> None:
         super().__init__()
-        self.convs, self.precision = nn.Sequential(), torch.float32
+        self.convs = nn.Sequential()
         height, width = size
         for conv in settings.convolutions(size):
             self.convs.extend(relu_conv(depth, conv.channels, conv.kernel, conv.stride))
@@ -59,13 +60,18 @@ class Encoder(nn.Module):
 
 
 class OwnEncoder(nn.Module):
-    """A user's module in place of `Encoder`. It is built from the shapes of the packed parts, and called on them."""
+    """A user's module in place of `Encoder`. It is built from the shapes of the packed parts, and called on them.
+
+    It is in `train` mode only for the passes that an update differentiates, so targets, priorities and actions have
+    no dropout and move no batch statistics. Submodules that it was built with in `eval` mode stay in it.
+    """
 
     def __init__(self, path: str, args: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
         super().__init__()
         self.module = call_path(path, "agent.encoder.name", shapes, args)
         if not isinstance(self.module, nn.Module):
             raise InputError(f"agent.encoder.name {path} must give a torch.nn.Module, not {shape_of(self.module)}.")
+        self._always_eval = [part for part in self.module.modules() if not part.training]
         with torch.no_grad():
             out = self.module.eval()(*(torch.zeros(3, *shape) for shape in shapes.values()))
         if not isinstance(out, Tensor) or out.ndim != 2 or len(out) != 3:
@@ -73,4 +79,7 @@ class OwnEncoder(nn.Module):
         self.width = out.shape[1]
 
     def forward(self, packed: Sequence[Tensor]) -> Tensor:
+        self.module.train(self.training and torch.is_grad_enabled())
+        for part in self._always_eval:
+            part.training = False
         return self.module(*packed)

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distreplay.agents.networks.precision import MixedPrecision
+
 WIDE = 128  # inputs from which `_OneOutput` saves more than it costs
 
 
-class MLP(nn.Module):
+class MLP(MixedPrecision):
     """A ReLU network, (B, inputs) to (B, outputs).
 
     With `members` it is that many networks, run as one batched product a layer: (B, inputs), or
@@ -19,7 +21,7 @@ class MLP(nn.Module):
 
     def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, members: int | None = None) -> None:
         super().__init__()
-        self.members, self.precision = members, torch.float32
+        self.members = members
         lead = () if members is None else (members,)
         # A plain list, because looking parameters up in a module costs as much as a small product.
         self.layers: list[tuple[Tensor, Tensor]] = []

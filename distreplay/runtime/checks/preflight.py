@@ -116,7 +116,7 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
         if config.agent.foreign_code():
             from distreplay.loops.agent_check import AgentCheck
 
-            network = replace(network, parameters=AgentCheck(agent, runner.reset(0)).run())
+            network = replace(network, parameters=AgentCheck(agent, runner.reset(0), plan.spec.info).run())
         if hindsight or replay.info or config.env.reward:
             check_steps(plan, runner)
         if config.run.stop_metric == "success":
