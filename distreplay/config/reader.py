@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel
 
 from distreplay.config.build import build
-from distreplay.config.nodes import Node, from_data, merge
+from distreplay.config.nodes import Node, dotted, from_data, merge
 from distreplay.config.parse import parse_file, parse_override
 from distreplay.config.presets import PRESETS, find_config
 from distreplay.config.scalars import read_scalar
@@ -31,10 +31,14 @@ def validate(model: type[M], data: Mapping[str, Any], overrides: Sequence[str] =
 
 def read_with_folders(
     model: type[M], source: Path | Mapping[str, Any], overrides: Sequence[str], origin: str = "config"
-) -> tuple[M, list[Path]]:
-    """Read a file or a dict. Also return the folders of it and of the files that it extends, its own first."""
+) -> tuple[M, list[Path], frozenset[str]]:
+    """Read a file or a dict. Also return the folders of it and of the files that it extends, its own first.
+
+    The third result is the dotted keys whose values come from presets.
+    """
     root = Node((), {}, str(source) if isinstance(source, Path) else origin)
     folders: list[Path] = []
+    preset_nodes: list[Node] = []
 
     def add(nodes: list[Node], chain: list[Path]) -> None:
         """Merge a config after those that it extends. `chain` is the files that led to it, ending with its own."""
@@ -46,6 +50,7 @@ def read_with_folders(
             add(parse_file(path), [*chain, path])
         merge(root, (node for node in nodes[1:] if node.key[0] != "extends"), model)
         folders.insert(0, folder)
+        preset_nodes.extend(nodes if folder == PRESETS else ())
 
     if isinstance(source, Path):
         add(parse_file(source), [source.expanduser()])
@@ -53,7 +58,15 @@ def read_with_folders(
         add(list(from_data(source, origin)), [])
     for override in overrides:
         merge(root, parse_override(override), model)
-    return build(root, (model,), model), [folder for folder in folders if folder != PRESETS]
+    preset_keys = frozenset(_keys_from(root, set(map(id, preset_nodes))))
+    return build(root, (model,), model), [folder for folder in folders if folder != PRESETS], preset_keys
+
+
+def _keys_from(node: Node, sources: set[int]) -> list[str]:
+    """Return the keys at and below `node` whose whole value is made of the nodes with these ids."""
+    below = [key for child in node.children.values() for key in _keys_from(child, sources)]
+    whole = id(node) in sources and all(dotted(child.key) in below for child in node.children.values())
+    return [*below, dotted(node.key)] if whole else below
 
 
 def _bases(nodes: list[Node]) -> list[Node]:

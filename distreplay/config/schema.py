@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, PrivateAttr, model_validator
 
 from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.agents.algorithms.sac_settings import PriorSettings
@@ -19,6 +19,13 @@ from distreplay.errors import InputError
 from distreplay.files import is_uri
 from distreplay.loops.settings import EvalSettings, LearnerSettings, WorkerSettings
 from distreplay.rewards.settings import RewardSettings
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """Where a config's values came from. Configs with equal values are equal, whatever their origins."""
+
+    preset_keys: frozenset[str] = field(default=frozenset(), compare=False)
 
 
 class Config(BaseModel):
@@ -37,6 +44,13 @@ class Config(BaseModel):
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     runtime: RuntimeSettings = RuntimeSettings()
+
+    _origin: _Origin = PrivateAttr(_Origin())
+
+    @property
+    def preset_keys(self) -> frozenset[str]:
+        """The dotted keys whose values a preset gave, and the user left alone."""
+        return self._origin.preset_keys
 
     @property
     def offline(self) -> bool:
@@ -93,7 +107,8 @@ class Config(BaseModel):
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """Read a config from a file, a preset's name or a dict, and find the data and code that it names."""
     found = source if isinstance(source, Mapping) else find_config(os.fspath(source))
-    config, folders = read_with_folders(Config, found, overrides)
+    config, folders, preset_keys = read_with_folders(Config, found, overrides)
+    config._origin = _Origin(preset_keys)
     config = with_data_paths(config, {key: find_data(path, folders) for key, path in data_paths(config).items()})
     code = config.run.code or find_code((config.env, config.agent, config.reward), (*folders, Path()))
     return config.with_settings(run={"code": code})

@@ -29,6 +29,7 @@ from distreplay.replay.plan import BufferPlan
 from distreplay.replay.spec import Spec
 from distreplay.rewards.model import read_model
 from distreplay.runtime.checks.goals import build_hindsight, check_steps
+from distreplay.runtime.checks.no_effect import warn_of_no_effect
 from distreplay.runtime.checks.trial_steps import check_success, info_columns
 from distreplay.spaces import Space
 
@@ -126,7 +127,9 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
                 f"eval.video is on, but {factory.spec.id} cannot draw rgb_array frames here. Turn it off, or "
                 "install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
             )
-    return Setup(config, factory, agent, plan, network, reward)
+    setup = Setup(config, factory, agent, plan, network, reward)
+    warn_of_no_effect(config, plan, network.images, setup.records_video, earlier)
+    return setup
 
 
 def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFactory, RewardPlan | None]:

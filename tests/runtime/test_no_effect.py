@@ -1,0 +1,70 @@
+"""Warnings of settings that have no effect."""
+
+import pytest
+
+from distreplay.config.presets import PRESETS
+from distreplay.config.schema import load_config
+from distreplay.runtime import launch
+from distreplay.runtime.checks.preflight import prepare
+from tests.cli import run_cli
+from tests.runtime.helpers import train
+
+OFFLINE, SERIAL = "pendulum_sac workers.count=0 demos.path=unread", "pendulum_sac runtime.mode=serial"
+LONE, OWN_ENCODER = "cartpole_dqn workers.envs=1", "agent.encoder.name=tests.own_parts:Encoder"
+
+
+def warnings_of(caplog, line):
+    caplog.clear()
+    preset, *overrides = line.split()
+    prepare(load_config(preset, overrides).resolved())
+    return [record.getMessage() for record in caplog.records if record.name.endswith("no_effect")]
+
+
+@pytest.mark.parametrize(
+    ("setting", "idle", "used"),
+    [
+        ("agent.encoder.latent=9", "pendulum_sac", "pixels_drq"),
+        ("agent.encoder.channels=[4,4]", f"pixels_drq {OWN_ENCODER}", "pixels_drq"),
+        ("agent.encoder.channels.0=4", f"pixels_drq {OWN_ENCODER}", "pixels_drq"),
+        ("agent.image_layout=channels_last", "pendulum_sac", "pixels_drq"),
+        ("agent.normalize=true", "pixels_drq", "pendulum_sac"),
+        ("agent.loss_views=3", "pixels_drq agent.augment=[]", "pixels_drq"),
+        ("agent.target_entropy=-3", "pendulum_sac agent.temperature_lr=0", "pendulum_sac"),
+        ("agent.ucb=2", "pendulum_sunrise agent.members=1", "pendulum_sunrise"),
+        ("workers.epsilon_final=0.2", "cartpole_dqn", LONE),
+        ("workers.epsilon_steps=7", "pendulum_sac workers.envs=1", LONE),
+        ("workers.epsilon=0.1", LONE, "cartpole_dqn"),
+        ("workers.first_priorities=false", "pendulum_sac", "cartpole_dqn"),
+        ("workers.piece_steps=9", "bitflip_her", "cartpole_dqn"),
+        ("workers.envs=3", OFFLINE, "pendulum_sac"),
+        ("learner.updates_per_step=2", OFFLINE, "pendulum_sac"),
+        ("learner.slack=9", "pendulum_sac learner.updates_per_step=null", "pendulum_sac"),
+        ("learner.cuda_graph=false", "pendulum_sac learner.device=cpu", "pendulum_sac learner.device=cuda"),
+        ("learner.precision=bfloat16", "pendulum_sac agent.hidden=[8]", "pendulum_sac"),
+        ("replay.priority.beta_steps=9", "cartpole_dqn replay.priority.beta=1", "cartpole_dqn"),
+        ("replay.hindsight.strategy=final", "bitflip_her replay.hindsight.fraction=0", "bitflip_her"),
+        ("replay.reward_clip.on=sum", "pendulum_sac replay.n_step=1", "pendulum_sac"),
+        ("eval.video_every=2", "pendulum_sac", "pixels_drq"),
+        ("runtime.resources.worker.cpus=2", SERIAL, "pendulum_sac"),
+        ("replay.max_staleness=0", SERIAL, "pendulum_sac"),
+    ],
+)
+def test_a_setting_is_warned_of_only_where_it_does_nothing(setting, idle, used, caplog):
+    (warning,) = warnings_of(caplog, f"{idle} {setting}")
+    assert warning.startswith(f"{setting.partition('=')[0].removesuffix('.0')} has no effect, as ")
+    assert not warnings_of(caplog, f"{used} {setting}")
+
+
+@pytest.mark.parametrize("preset", sorted(path.name for path in PRESETS.glob("p[ei]*.yaml")))
+def test_a_presets_values_have_their_effect_when_they_are_copied(preset, tmp_path, caplog):
+    (tmp_path / "mine.yaml").write_text((PRESETS / preset).read_text())
+    assert not warnings_of(caplog, str(tmp_path / "mine.yaml"))
+
+
+def test_a_resume_warns_only_of_what_it_changes(tmp_path, caplog):
+    train(tmp_path, "agent.encoder.latent=9 workers.epsilon=0.3 replay.priority.beta=1")
+    assert "agent.encoder.latent has no effect" in caplog.text
+    caplog.clear()
+    assert launch.resume(tmp_path, ["run.env_steps=310"]) == 0 and "no effect" not in caplog.text
+    resumed = run_cli("resume", tmp_path, "run.env_steps=320", "run.max_restarts=1", "eval.workers=2")
+    assert resumed.stderr.count("has no effect, as runtime.mode is serial") == 2 == resumed.stderr.count("no effect")
