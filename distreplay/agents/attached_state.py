@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from distreplay.errors import InputError
 
 OUTLINE = "outline"  # the array that holds, as JSON, all of a state but its tensors and arrays
-CONTAINERS = {kind.__name__: kind for kind in (Counter, OrderedDict, dict, list, tuple, set, frozenset)}
+CONTAINERS: dict[str, type] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict, list, tuple, set, frozenset)}
 KEPT = {"kept": None}  # stands for a value that stays as the agent's constructor made it
 STARTING_RATES = "base_lrs"  # of torch's schedulers; kept, so that a resume can change the learning rate
 
@@ -61,7 +61,7 @@ def load_optimizer(optimizer: Optimizer, arrays: Mapping[str, np.ndarray]) -> No
     state = {int(owner): values for owner, values in parts.items() if owner.isdecimal()}
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
     for index, group in enumerate(optimizer.param_groups):
-        saved = {name: x.tolist() for name, x in parts.get(f"group{index}", {}).items()}
+        saved: dict[str, Any] = {name: x.tolist() for name, x in parts.get(f"group{index}", {}).items()}
         if (start := saved.pop("initial_lr", None)) and "initial_lr" in group:
             saved["lr"] *= float(group["initial_lr"]) / start
         group.update(saved)
@@ -109,7 +109,7 @@ def load_object(part: Any, arrays: Mapping[str, np.ndarray], name: str) -> None:
                 return deque((rebuild(item, None) for item in content[1:]), content[0])
         if issubclass(CONTAINERS[kind], dict):
             # A copy keeps a defaultdict's factory, and the versions that a module's state carries.
-            old = built if isinstance(built, dict) else CONTAINERS[kind]()
+            old: Any = built if isinstance(built, dict) else CONTAINERS[kind]()
             (new := copy(old)).clear()
             for key, value in ((rebuild(key, None), value) for key, value in content):
                 new[key] = rebuild(value, old.get(key))

@@ -25,7 +25,7 @@ class Rule(NamedTuple):
 def warn_of_no_effect(
     config: Config, replay: BufferPlan, images: dict[str, Image], video: bool, earlier: Config | None
 ) -> None:
-    """Warn of the chosen settings that have no effect, once for each cause. `earlier` is the config of a resumed run."""
+    """Warn of the chosen settings that have no effect, once for each cause. `earlier` is a resumed run's config."""
     chosen = [key for key, value in _changed_settings(config) if not _inherited(key, value, config, earlier)]
     for rule in (*_agent_rules(config, replay, images), *_data_rules(config, replay), *_process_rules(config, video)):
         starts = tuple(f"{rule.section}.{key}." for key in rule.keys.split())
