@@ -7,7 +7,10 @@ from typing import Literal
 
 from distreplay.checks import number, whole
 from distreplay.errors import InputError
-from distreplay.replay.options import GoalMix, Prioritized, RewardClip
+from distreplay.replay.options import GoalMix, Prioritized, RewardClip, check_reward_source
+
+MAX_COUNT = 10**20  # of steps, batches or checkpoints: a number that is meant as "never" fits
+MAX_RESOURCE = 10**14  # Ray's own limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,17 +18,17 @@ class RunSettings:
     dir: str | None = None  # a folder or a bucket's URI; None: runs/<the config's name>, numbered if that is taken
     code: Path | None = None  # the folder of your code and its files; None: the config's or the working folder
     seed: int = 0  # of the networks, envs and draws
-    env_steps: int = 100_000  # the budget; with no workers, every setting in steps counts updates
+    env_steps: int = 100_000  # the budget, up to 10^20; with no workers, every setting in steps counts updates
     stop_at: float | None = None  # stop once an evaluation reaches this
     stop_metric: Literal["return", "success"] = "return"  # also what picks the best policy
     max_seconds: float | None = None  # of each start: then save and exit with status 75
-    max_restarts: int = 5  # of one actor in quick succession; one more death ends the run
+    max_restarts: int = 5  # of one actor in quick succession, up to 10^20; one more death ends the run
     log_seconds: float = 2.0  # between points in TensorBoard
 
     def __post_init__(self) -> None:
         whole("seed", self.seed, least=0)
-        whole("env_steps", self.env_steps)
-        whole("max_restarts", self.max_restarts, least=0)
+        whole("env_steps", self.env_steps, most=MAX_COUNT)
+        whole("max_restarts", self.max_restarts, least=0, most=MAX_COUNT)
         number("log_seconds", self.log_seconds, above=0)
         if self.max_seconds is not None:
             number("max_seconds", self.max_seconds, above=0)
@@ -39,14 +42,14 @@ class PrioritySettings:
     eps: float = 1e-5  # p = |δ| + eps
     normalize: Literal["batch", "buffer"] = "batch"  # whose largest weight the weights are divided by
     beta: float = 0.4  # β in the weight (N·P)^-β, at the start
-    beta_final: float = 1.0  # and at the end
-    beta_steps: int | None = None  # from the one to the other; None: the first budget
+    beta_final: float = 1.0  # β at the end
+    beta_steps: int | None = None  # steps from beta to beta_final, up to 10^20; None: the first budget
 
     def __post_init__(self) -> None:
         self.options()
         for name in ("beta", "beta_final"):
             number(name, getattr(self, name), least=0, most=1)
-        whole("beta_steps", self.beta_steps or 0, least=0)
+        whole("beta_steps", self.beta_steps, least=0, most=MAX_COUNT, optional=True)
 
     def options(self) -> Prioritized:
         return Prioritized(self.alpha, self.eps, self.normalize)
@@ -54,16 +57,18 @@ class PrioritySettings:
 
 @dataclass(frozen=True, kw_only=True)
 class HindsightSettings:
-    strategy: Literal["future", "final", "episode", "random"] = "future"  # which goals
+    strategy: Literal["future", "final", "episode", "random"] = "future"  # which achieved goals a step can get
     fraction: float = 0.8  # of rows that get an achieved goal
     mix: GoalMix | None = None  # in place of fraction: the shares of rollout, env and achieved goals
     achieved_key: str = "achieved_goal"  # the observation's key for what was reached
-    desired_key: str = "desired_goal"  # and for the goal
+    desired_key: str = "desired_goal"  # the observation's key for the goal
     further_keys: dict[str, str] = field(default_factory=dict)  # more desired keys, each with its achieved key
     internal_keys: tuple[str, ...] = ()  # stored for the reward function, and hidden from the agent
     recompute: bool = False  # take every row's reward from the reward function
+    residual: bool = False  # a relabelled step keeps the part of its reward that the function does not explain
 
     def __post_init__(self) -> None:
+        check_reward_source(self.recompute, self.residual)
         number("fraction", self.fraction, least=0, most=1)
         if self.mix is not None and self.fraction != HindsightSettings.fraction:
             raise InputError("fraction and mix both say how many goals are replaced. Remove one.")
@@ -71,24 +76,25 @@ class HindsightSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings:
-    capacity: int = 1_000_000  # observations, over all shards
-    shards: int = 1  # actors that hold the replay
-    n_step: int = 1  # steps in a transition's return, at most
+    capacity: int = 1_000_000  # observations, over all shards; up to 2^38 a shard, and they must fit in memory
+    shards: int = 1  # actors that hold the replay, up to 255
+    n_step: int = 1  # the most steps in a transition's return, below 2^31
     gamma: float = 0.99  # the discount
-    min_size: int = 1000  # steps before learning starts
+    min_size: int = 1000  # steps before learning starts, up to 10^20
     priority: PrioritySettings | None = None  # None: uniform
     hindsight: HindsightSettings | None = None  # None: goals are not replaced
     reward_clip: RewardClip | None = None  # None: rewards are not clipped
     # By observation key: float32, float16, uint8 (for floats in 0..1) or drop.
     storage: dict[str, Literal["float32", "float16", "uint8", "drop"]] = field(default_factory=dict)
     info: tuple[str, ...] = ()  # entries of each step's info to store
-    max_staleness: int = 256  # batches, at most, until an add or update shows in the learner's draws
+    max_staleness: int = 256  # batches, at most, until an add or update shows in the learner's draws; up to 10^20
 
     def __post_init__(self) -> None:
-        for name in ("capacity", "shards", "n_step", "min_size"):
-            whole(name, getattr(self, name))
+        for name in ("capacity", "shards", "min_size"):  # the replay's plan has the tighter limits of the first two
+            whole(name, getattr(self, name), most=MAX_COUNT)
+        whole("n_step", self.n_step, most=2**31 - 1)
         number("gamma", self.gamma, least=0, most=1)
-        whole("max_staleness", self.max_staleness, least=0)
+        whole("max_staleness", self.max_staleness, least=0, most=MAX_COUNT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,18 +109,18 @@ class DemoSettings:
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSettings:
     every_seconds: float = 300.0  # between checkpoints
-    keep: int = 3  # how many of the newest are kept
+    keep: int = 3  # how many of the newest are kept, up to 10^20
 
     def __post_init__(self) -> None:
         number("every_seconds", self.every_seconds, above=0)
-        whole("keep", self.keep)
+        whole("keep", self.keep, most=MAX_COUNT)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoleResources:
     """What each actor of a role reserves on a cluster."""
 
-    cpus: float | None = None  # None: its threads
+    cpus: float | None = None  # up to 10^14, like each amount here; None: its threads
     gpus: float | None = None  # None: as learner.device and reward.device say
     memory: int | None = None  # bytes; None: for a shard, what it takes when full
     custom: dict[str, float] = field(default_factory=dict)  # Ray's custom resources
@@ -122,11 +128,11 @@ class RoleResources:
 
     def __post_init__(self) -> None:
         for name in ("cpus", "gpus", "memory"):
-            number(name, getattr(self, name) or 0, least=0)
+            number(name, getattr(self, name), least=0, most=MAX_RESOURCE, optional=True)
         if (self.gpus or 0) > 1 and self.gpus != int(self.gpus or 0):
             raise InputError(f"gpus must be a whole number, or a share below 1, not {self.gpus:g}.")
         for name, amount in self.custom.items():
-            number(f"custom.{name}", amount, least=0)
+            number(f"custom.{name}", amount, least=0, most=MAX_RESOURCE)
             if name in ("CPU", "GPU", "memory"):
                 raise InputError(f"custom.{name} is not a custom resource. Use cpus, gpus or memory.")
         for name, selector in (self.labels or {}).items():

@@ -60,6 +60,7 @@ class Hindsight:
     Give `compute_reward(achieved, desired, info)` or `compute_rewards(actions, next_obs)`.
     `compute_terminated` takes the same arguments as the one given. `sample_goals(n)` returns n goals, or a
     dict of them by desired key. `further_keys` maps more desired keys to their achieved keys.
+    With `residual`, a relabelled step's reward is r − f(achieved, old goal) + f(achieved, new goal).
     """
 
     compute_reward: Callable[..., Any] | None = None
@@ -75,6 +76,7 @@ class Hindsight:
     further_keys: Mapping[str, str] = field(default_factory=dict)
     internal_keys: Sequence[str] = ()  # stored for the functions, and left out of batches
     recompute: bool = False  # also the rewards of rows that keep their goal
+    residual: bool = False  # a relabelled step keeps the part of its reward that the function does not explain
 
     def __post_init__(self) -> None:
         one_of("strategy", self.strategy, *STRATEGIES)
@@ -88,6 +90,7 @@ class Hindsight:
             raise InputError(f"mix must be a GoalMix, not {self.mix!r}.")
         if self.mix is not None and self.fraction != Hindsight.fraction:
             raise InputError("fraction and mix both say how many goals are replaced. Give one of them.")
+        check_reward_source(self.recompute, self.residual)
         if self.shares.env and self.sample_goals is None:
             raise InputError(f"mix asks for {self.shares.env:g} env-drawn goals, but there is no sample_goals.")
         if isinstance(self.internal_keys, str):
@@ -103,6 +106,14 @@ class Hindsight:
     def goal_keys(self) -> dict[str, str]:
         """Each desired key with its achieved key, the main pair first."""
         return {self.desired_key: self.achieved_key, **self.further_keys}
+
+
+def check_reward_source(recompute: bool, residual: bool) -> None:
+    if recompute and residual:
+        raise InputError(
+            "residual keeps the part of a reward that the reward function does not explain, and recompute drops it. "
+            "Turn one off."
+        )
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ NAMED = {
     "final": Options(strategy="final", to_go=True),
     "episode": Options(strategy="episode", ends_at_goal=False, clip="sum"),
     "random": Options(shards=2, strategy="random", recompute=True, clip="step"),
+    "residual": Options(shards=2, strategy="future", residual=True, env_goals=True, to_go=True, clip="step"),
+    "residual sums": Options(strategy="episode", residual=True, ends_at_goal=False, n_step=5, stack=2, clip="sum"),
     "everything": Options(shards=3, strategy="future", masks=True, demo_share=0.5, env_goals=True, to_go=True, past=2),
 }
 
@@ -53,4 +55,5 @@ def test_random_combinations(seed, tmp_path):
         demo_share=pick(0.0, 0.25),
         piece=piece,
     )
+    options.residual = not options.recompute and pick(True, False)
     assert Exercise(options, ReplayBuffer, seed, tmp_path).run(80).rows_checked > 50

@@ -143,3 +143,66 @@ def test_a_goal_function_gets_none_for_a_dropped_part_of_a_tuple():
     made.obs["pair"] = np.zeros((2, 1), "f4"), np.float32([[2], [3]])
     replay.add(made)
     assert (replay.sample(4).reward == 3).all()
+
+
+def one_row_reward(achieved, desired, info):
+    return (-1 if np.linalg.norm(achieved - desired) > 0.05 else 0) - info["effort"]
+
+
+@pytest.mark.parametrize("size", [1, 2, 300])
+@pytest.mark.parametrize("first", [[0, 0, 0], [0, 1, 2]])
+def test_a_function_that_mixes_rows_is_called_row_by_row(first, size):
+    """Where nothing moves, every row is at its goal, and the first batches show no fault."""
+    replay = filled(Hindsight(one_row_reward, fraction=1), capacity=6, info={"effort": float})
+    for places in (first, [0, 1, 2, 3, 4]):
+        replay.add(goal_episode(places, first[0], info={"effort": np.full(len(places) - 1, 0.25)}))
+        for _ in range(40):
+            batch = replay.sample(size)
+            reached = batch.next_obs["achieved_goal"] == batch.next_obs["desired_goal"]
+            assert (batch.reward == np.where(reached[:, 0], -0.25, -1.25)).all()
+
+
+@pytest.mark.parametrize("fault", ["mixes", "raises"])
+def test_a_function_that_fails_on_batches_only_later_stays_right(fault):
+    def reward(achieved, desired, info):
+        desired -= achieved
+        if np.any(achieved > 50):
+            return 7.0 * np.all(desired == 0) + info["zero"] if fault == "mixes" else 7.0 * bool(desired == 0)
+        return 7.0 * (desired == 0).all(-1)
+
+    replay = filled(Hindsight(reward, fraction=1), capacity=5, info={"zero": float})
+    for start in (0, 100):
+        replay.add(goal_episode(start + np.arange(5), 9, info={"zero": np.zeros(4)}))
+        for _ in range(50):
+            batch = replay.sample(64)
+            assert (batch.reward == 7 * at_goal(*batch.next_obs.values(), None)).all()
+
+
+@pytest.mark.parametrize("function", [at_goal, lambda a, d, i: a[:, 0] == d[:, 0]])
+def test_a_batched_function_is_not_called_row_by_row(function):
+    calls = []
+    replay = filled(Hindsight(lambda *args: calls.append(1) or function(*args)), goal_episode(range(9), 99))
+    for _ in range(40):
+        calls.clear()
+        batch = replay.sample(500)
+    assert len(calls) <= 3
+    assert (batch.reward == at_goal(*batch.next_obs.values(), None)).all()
+
+
+def test_residual_keeps_a_penalty_that_the_function_does_not_know():
+    made = goal_episode([0, 1, 2], 1, reward=[1 - 0.5, 0 - 5])
+    batch = filled(Hindsight(at_goal, "final", 1, residual=True), made, n_step=2, gamma=0.5).sample(50)
+    assert set(zip(batch.step, batch.reward, strict=True)) == {(0, -0.5 + 0.5 * -4), (1, -4)}
+
+
+def test_residual_takes_the_old_goal_that_a_step_was_paid_for():
+    """The env moves the goal in the step that reaches it."""
+    made = goal_episode([0, 1, 2], 9, reward=[1 - 0.25, -0.25])
+    made.obs["desired_goal"][0] = 1
+    batch = filled(Hindsight(at_goal, "final", 1, residual=True), made).sample(50)
+    assert set(zip(batch.step, batch.reward, strict=True)) == {(0, -0.25), (1, 0.75)}
+
+
+def test_residual_with_recompute_is_refused():
+    with pytest.raises(ValueError, match=r"residual keeps.*recompute drops"):
+        Hindsight(at_goal, residual=True, recompute=True)

@@ -40,6 +40,7 @@ class Options:
     ends_at_goal: bool = True
     env_goals: bool = False
     recompute: bool = False
+    residual: bool = False
     to_go: bool = False
     clip: str | None = None
     masks: bool = False
@@ -60,6 +61,7 @@ class Options:
             mix=GoalMix(0.2, 0.3, 0.5) if self.env_goals else None,
             sample_goals=env_goals,
             recompute=self.recompute,
+            residual=self.residual,
         )
 
     def build(self, kind, seed):
@@ -227,6 +229,8 @@ class Twin:
             reward, end, there = story.reward[t], story.terminated and t == len(story) - 1, story.achieved[t + 1]
             if goal is not None or (options.strategy and options.recompute):
                 reward = goal_reward(there, story.desired if goal is None else goal, {"cost": story.cost[t]})
+            if goal is not None and options.residual:
+                reward += story.reward[t] - goal_reward(there, story.desired, {"cost": story.cost[t]})
             if goal is not None and options.ends_at_goal:
                 end = there[0] == goal[0] or (end and there[0] != story.desired[0])
             path.append((float(reward), bool(end)))

@@ -1,50 +1,191 @@
-"""Calling a user's reward or termination function on many rows, whether or not it takes batches."""
+"""Calling a user's reward and termination functions on stored steps, whether or not they take batches."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
+from distreplay.checks import suggestion
 from distreplay.errors import InputError
+from distreplay.replay.options import Hindsight
+from distreplay.replay.storage.layout import REWARD, Field, Layout
+from distreplay.replay.storage.rows import Columns, observe, read
+
+FIRST_COMPARED = 32  # rows of a function's first batch that are also computed alone; of its nth, 1/n as many
 
 
 class RowFunction:
-    """Wraps a user's function so that it returns one float a row. Arguments are nested arrays, rows first."""
+    """Wraps a user's function so that it returns one float a row. Arguments are nested arrays, rows first.
+
+    A function written for one row may return the right shape for a batch, with wrong values. So some rows of every
+    batch are also computed alone, and after the first difference the function is called row by row.
+    """
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self._function, self._name = function, name
-        self._takes_batches: bool | None = None
+        self._function, self.name = function, name
+        self.calls = 0
+        self._takes_batches = True
+        self._needs_batch_axis: bool | None = None
 
-    def __call__(self, count: int, *args: Any) -> np.ndarray:
-        if self._takes_batches is None:
-            self._takes_batches = self._probe(count, args)
-        values = self._batched(count, args) if self._takes_batches else None
-        if values is None:
-            values = np.array([self._single(take(args, row)) for row in range(count)])
-        if not np.isfinite(values).all():
-            raise InputError(f"{self._name} returned {values[~np.isfinite(values)][0]}; it must be finite.")
-        return values
+    def __call__(self, count: int, make_args: Callable[[], tuple], at_goal: int | None = None) -> np.ndarray:
+        """Return `count` values. `make_args` must return new arrays each time, as the function may write to them.
 
-    def _probe(self, count: int, args: tuple) -> bool:
-        """Return whether it takes batches. The trial's size differs from every other axis, so no wrong axis passes."""
-        axes = {n for array in _arrays(args) for n in array.shape[1:]}
-        size = next(n for n in range(2, len(axes) + 3) if n not in axes)
+        `at_goal` is a row that has reached its goal, where a function that mixes rows is most likely to be wrong.
+        """
+        self.calls += 1
+        if self._takes_batches:
+            stride = -(-count // max(FIRST_COMPARED // self.calls, 1))
+            compared = [*range(self.calls % stride, count, stride), *([] if at_goal is None else [at_goal])]
+            if (values := self._batched(count, make_args(), compared)) is not None:
+                return values
+            self._takes_batches = False
+        args = make_args()
+        return np.array([self.single(take(args, row)) for row in range(count)])
+
+    def single(self, args: tuple) -> float:
+        """Return the value of one row. A function that takes only batches gets it as a batch of one."""
+        if self._needs_batch_axis is None:
+            try:
+                value = self._number(deepcopy(args))
+                self._needs_batch_axis = False
+            except Exception as error:
+                try:
+                    value = self._number(_batch_of_one(args))
+                except Exception:
+                    raise error from None
+                self._needs_batch_axis = True
+            return value
+        return self._number(_batch_of_one(args) if self._needs_batch_axis else args)
+
+    def _batched(self, count: int, args: tuple, compared: list[int]) -> np.ndarray | None:
+        """Return the values from one call, or None unless the rows `compared` get the same when computed alone."""
+        copies = take(args, np.array(compared))
         try:
-            return self._batched(size, take(args, np.arange(size) % count)) is not None
+            values = np.array(self._function(*args), np.float64)
         except Exception:  # written for one row; a real fault shows again when it is called that way
-            return False
+            return None
+        if values.shape not in ((count,), (count, 1)):
+            return None
+        for i, row in enumerate(compared):
+            if not math.isclose(values.item(row), self.single(take(copies, i)), rel_tol=1e-4, abs_tol=1e-6):
+                return None
+        return values.reshape(count)
 
-    def _batched(self, count: int, args: tuple) -> np.ndarray | None:
-        values = np.asarray(self._function(*args), np.float64)
-        return values.reshape(count) if values.shape in ((count,), (count, 1)) else None
-
-    def _single(self, args: tuple) -> float:
+    def _number(self, args: tuple) -> float:
         answer = self._function(*args)
         if isinstance(answer, bool | int | float | np.generic):
             return float(answer)
         if answer is None or np.size(answer) != 1:
-            raise InputError(f"{self._name} must return one number for one row, not {answer!r}.")
+            raise InputError(f"{self.name} must return one number for one row, not {answer!r}.")
         return float(np.asarray(answer).item())
+
+
+def row_functions(options: Hindsight) -> tuple[RowFunction, RowFunction | None]:
+    """Return the reward function, and the termination function if there is one."""
+    name, ends = "compute_reward" if options.compute_reward else "compute_rewards", options.compute_terminated
+    return RowFunction(getattr(options, name), name), RowFunction(ends, "compute_terminated") if ends else None
+
+
+class GoalFunctions:
+    """Computes the rewards and terminations of steps in packed rows, under their own goals or under others."""
+
+    def __init__(self, layout: Layout, options: Hindsight) -> None:
+        self._layout, self._takes_goals = layout, options.compute_reward is not None
+        self.reward, self.terminated = row_functions(options)
+        self.pairs = _goal_fields(layout, options)
+        self._info = {field.name.removeprefix("info/"): field for field in layout.group("info")}
+        self.inputs = (  # the fields that the functions are given
+            [*self.pairs[0], *self._info.values()]
+            if self._takes_goals
+            else layout.group("obs") + layout.group("action")
+        )
+
+    def __call__(
+        self,
+        function: RowFunction,
+        words: np.ndarray,
+        at: np.ndarray,
+        goals: Columns | None = None,
+        owner: np.ndarray | None = None,
+        at_goal: int | None = None,
+    ) -> np.ndarray:
+        """Call a function on the steps in the slots `at`. Step i has the goal `owner[i]` of `goals`, or else goal i.
+
+        Without `goals`, a step has the goal in its next observation.
+        """
+        if not len(at):
+            return np.empty(0)
+        if not function.calls:
+            self._probe(function, words, at)
+        values = function(len(at), lambda: self._arguments(words, at, goals, owner), at_goal)
+        if not np.isfinite(values).all():
+            raise InputError(f"{function.name} returned {values[~np.isfinite(values)][0]}; it must be finite.")
+        return values
+
+    def under_own_goal(self, function: RowFunction, words: np.ndarray, at: np.ndarray, real: np.ndarray) -> np.ndarray:
+        """Call a function on steps under the goal that the env judged them by, given the `real` values that it gave.
+
+        Where a step changes the goal, some envs judge it by the goal before and others by the goal after. The value
+        that is nearer to the real one is returned.
+        """
+        values, desired = self(function, words, at), self.pairs[0][0]
+        changes = read(words, desired, at) != read(words, desired, _following(words, at))
+        if changes.any():
+            moved = np.flatnonzero(changes.reshape(len(at), -1).any(1))
+            earlier = self(function, words, at[moved], {d.name: read(words, d, at[moved]) for d, _ in self.pairs})
+            nearer = abs(earlier - real[moved]) < abs(values[moved] - real[moved])
+            values[moved[nearer]] = earlier[nearer]
+        return values
+
+    def own_rewards(self, words: np.ndarray, at: np.ndarray) -> np.ndarray:
+        """Return what the reward function gives for steps under the goals that they were stored with."""
+        return self.under_own_goal(self.reward, words, at, stored_rewards(words, at))
+
+    def achieved(self, words: np.ndarray, slots: np.ndarray) -> Columns:
+        """Return the achieved goals in `slots`, in the form in which desired goals are stored."""
+        goals = {}
+        for desired, achieved in self.pairs:
+            values = read(words, achieved, slots)
+            same = (desired.dtype, desired.scaled) == (achieved.dtype, achieved.scaled)
+            goals[desired.name] = values if same else as_stored(desired, achieved.decode(values))
+        return goals
+
+    def _probe(self, function: RowFunction, words: np.ndarray, at: np.ndarray) -> None:
+        """Give a function a first batch in which every other row is at its goal, whatever the real steps are like."""
+        at = np.resize(at, FIRST_COMPARED)
+        following = _following(words, at)
+        goals = self.achieved(words, following)
+        for desired, _ in self.pairs:
+            goals[desired.name][::2] = read(words, desired, following[::2])
+        function(len(at), lambda: self._arguments(words, at, goals, None))
+
+    def _arguments(self, words: np.ndarray, at: np.ndarray, goals: Columns | None, owner: np.ndarray | None) -> tuple:
+        following = _following(words, at)
+
+        def next_obs(field: Field) -> np.ndarray:
+            if not goals or field.name not in goals:
+                return field.decode(observe(words, field, following))
+            new = goals[field.name].copy() if owner is None else goals[field.name].take(owner, 0)
+            return field.decode(new[:, None].repeat(field.stack, 1) if field.stack else new)
+
+        if self._takes_goals:
+            desired, achieved = self.pairs[0]
+            goal_pair = [next_obs(field)[:, -1] if field.stack else next_obs(field) for field in (achieved, desired)]
+            return *goal_pair, {name: read(words, field, at) for name, field in self._info.items()}
+        layout = self._layout
+        flat = {field.name: read(words, field, at) for field in layout.group("action")}
+        flat.update({field.name: next_obs(field) for field in layout.group("obs")})
+        return layout.spec.action.nest(flat, "action/"), layout.spec.stored.nest(flat, "obs/")
+
+
+def stored_rewards(words: np.ndarray, at: np.ndarray) -> np.ndarray:
+    return words.view(np.float32)[at, REWARD]
+
+
+def as_stored(field: Field, values: np.ndarray) -> np.ndarray:
+    return (np.rint(np.clip(values, 0, 1) * 255) if field.scaled else values).astype(field.dtype)
 
 
 def take(value: Any, rows: int | np.ndarray) -> Any:
@@ -56,9 +197,36 @@ def take(value: Any, rows: int | np.ndarray) -> Any:
     return None if value is None else value[rows]  # None stands for a dropped part of a Tuple
 
 
-def _arrays(value: Any) -> Iterator[np.ndarray]:
-    if isinstance(value, np.ndarray):
-        yield value
-    elif value is not None:
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _arrays(item)
+def _batch_of_one(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_batch_of_one, value))
+    if isinstance(value, Mapping):
+        return {key: _batch_of_one(item) for key, item in value.items()}
+    return None if value is None else np.array([value])
+
+
+def _following(words: np.ndarray, at: np.ndarray) -> np.ndarray:
+    following = at + 1
+    following[following == len(words)] = 0  # quicker than a modulo
+    return following
+
+
+def _goal_fields(layout: Layout, options: Hindsight) -> list[tuple[Field, Field]]:
+    """Return the (desired, achieved) fields of each goal key, the main pair first."""
+    space = layout.spec.stored
+    for key in (*options.goal_keys, *options.goal_keys.values(), *options.internal_keys):
+        if key not in space.leaves or "items" not in space.tree:
+            raise InputError(
+                f"Hindsight needs the observation key {key!r}, but the stored observation is {space}."
+                + (suggestion(key, space.leaves) or " Use an env with goals, or name its goal keys.")
+            )
+    if not layout.spec.visible(options).leaves:
+        raise InputError("internal_keys hides the whole observation. Leave the agent at least one key.")
+    pairs = [(layout.fields[f"obs/{d}"], layout.fields[f"obs/{a}"]) for d, a in options.goal_keys.items()]
+    for desired, achieved in pairs:
+        if desired.shape != achieved.shape:
+            raise InputError(
+                f"{desired.name} has shape {desired.shape}, so it cannot be relabelled from {achieved.name}, "
+                f"which has shape {achieved.shape}."
+            )
+    return pairs

@@ -1,5 +1,7 @@
 """Builds a run's hindsight from its env, and checks that the goal functions agree with that env."""
 
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,16 +10,19 @@ from distreplay.config.sections import HindsightSettings
 from distreplay.envs.build import EnvFactory, EnvFunction, has_method
 from distreplay.errors import InputError
 from distreplay.loops.env_runner import EnvRunner, random_actions
+from distreplay.loops.goal_audit import GoalAudit
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
-from distreplay.replay.episode import Episode
 from distreplay.replay.options import Hindsight
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.relabel import Relabeller
-from distreplay.replay.storage.rows import join
-from distreplay.replay.storage.store import as_words
 from distreplay.replay.writer import Recorder
+from distreplay.runtime.checks.goal_wrappers import check_goal_wrappers
 from distreplay.runtime.checks.trial_steps import PROBE_STEPS
+
+log = logging.getLogger(__name__)
+
+HOLD_STEPS = (1, 1, 1, 1, 5, 25)  # for how long a random action is held
 
 
 def build_hindsight(settings: HindsightSettings | None, factory: EnvFactory, env: Any, seed: int) -> Hindsight | None:
@@ -43,34 +48,44 @@ def build_hindsight(settings: HindsightSettings | None, factory: EnvFactory, env
     return Hindsight(reward, compute_rewards=rewards, **functions, **vars(settings))
 
 
-def check_steps(plan: BufferPlan, runner: EnvRunner) -> None:
-    """Check that real steps can be stored, and that the hindsight reward function reproduces their rewards."""
-    scratch = ReplayBuffer.attach(plan, ShardClient([], plan.shards))  # it only checks and packs
-    recorder, rng = Recorder(scratch, int), np.random.default_rng(0)
-    episodes: list[Episode | None] = []
-    for step, action in enumerate(random_actions(plan.spec.action, PROBE_STEPS, rng)):
-        if not recorder.is_open:
-            recorder.begin(runner.reset(step))
-        episodes.append(recorder.step(action, *runner.step(action.copy()), dict.fromkeys(plan.spec.extra, 0)))
-    rows, _ = join([(scratch.encode(e), {}) for e in (*episodes, recorder.end()) if e is not None])
-    if plan.hindsight is None:
-        return
-    slots = np.flatnonzero(rows["ahead"])
-    relabeller = Relabeller(plan.layout, plan.hindsight)
+def check_steps(plan: BufferPlan, runner: EnvRunner, steps: int = PROBE_STEPS) -> None:
+    """Check that real steps can be stored, and that the goal functions agree with the env and its wrappers."""
+    audit, goal_matters = GoalAudit(plan, runner.name), False
     try:
-        computed, real = relabeller.own_rewards(as_words(rows), slots), rows["reward"][slots]
-        relabeller.try_functions(as_words(rows), slots)
+        for rows in _random_episodes(plan, runner, steps):
+            if message := audit.disagreement(rows):
+                raise InputError(message)
+            goal_matters = goal_matters or bool(plan.hindsight and audit.missed(rows).any())
     except KeyError as error:
         raise InputError(
             f"replay.hindsight: a goal function of {runner.name} looked for {error}, and replay.info stores "
             f"{list(plan.spec.info)}. If that is an entry of info, add it there."
         ) from None
-    coarse = bool({"float16", "uint8"} & set(plan.spec.storage.values()))
-    differ = np.flatnonzero(~np.isclose(computed, real, rtol=1e-3, atol=1e-2 if coarse else 1e-5))
-    if len(differ) and not plan.hindsight.recompute:
-        raise InputError(
-            f"replay.hindsight: {runner.name} gave a reward of {real[differ[0]]:g} for a step, but its reward "
-            f"function gives {computed[differ[0]]:g}. Remove what changes the rewards (a wrapper, or "
-            "env.action_repeat), list the info that the function needs in replay.info, or set "
-            "replay.hindsight.recompute=true to use the function's reward for every row."
+    if plan.hindsight is None:
+        return
+    check_goal_wrappers(plan.hindsight, plan.spec, runner)
+    if plan.hindsight.shares.env:
+        Relabeller(plan.layout, plan.hindsight).env_goals(2)
+    if not goal_matters:  # no error, as a success may also need something that random steps never do
+        log.warning(
+            "replay.hindsight: for %d random steps, the reward function of %s gives the same whether or not a step "
+            "is at its goal. It must judge by the goals that it is given, and not by info or the env's own state.",
+            steps,
+            runner.name,
         )
+
+
+def _random_episodes(plan: BufferPlan, runner: EnvRunner, steps: int) -> Iterator[np.ndarray]:
+    """Yield packed episodes of `steps` random steps in all."""
+    scratch = ReplayBuffer.attach(plan, ShardClient([], plan.shards))  # it only checks and packs
+    recorder, rng = Recorder(plan, int), np.random.default_rng(0)
+    # Actions that change at every step stay near the start. Held ones reach walls, where penalties are paid.
+    actions = random_actions(plan.spec.action, steps, rng).repeat(rng.choice(HOLD_STEPS, steps), axis=0)[:steps]
+    for step, action in enumerate(actions):
+        if not recorder.is_open:
+            recorder.begin(runner.reset(step))
+        episode = recorder.step(action, *runner.step(action.copy()), dict.fromkeys(plan.spec.extra, 0))
+        if episode is not None:
+            yield scratch.encode(episode)
+    if (episode := recorder.end()) is not None:
+        yield scratch.encode(episode)
