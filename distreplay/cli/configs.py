@@ -29,15 +29,10 @@ def init(
     """Write a commented config that suits an env, and beside it the schema that editors complete from."""
     if os.path.lexists(out):
         raise InputError(f"{out} exists. Remove it, or choose another --out.")
-    import yaml
-
     from distreplay.config.reference import json_schema
-    from distreplay.config.schema import load_config
-    from distreplay.runtime.checks.preflight import prepare
     from distreplay.runtime.starter import starter_config
 
     text = starter_config(env)
-    prepare(load_config(yaml.safe_load(text)).resolved())
     (make_folder(out.parent) / SCHEMA_FILE).write_text(json.dumps(json_schema()), encoding="utf-8")
     out.write_text(f"# yaml-language-server: $schema={SCHEMA_FILE}\n{text}", encoding="utf-8")
     print(f"Wrote {out}. Train with: distreplay train {shlex.quote(str(out))}")

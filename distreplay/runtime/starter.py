@@ -3,17 +3,46 @@
 import json
 import re
 
-from distreplay.agents.preprocessing.images import find_images
+import yaml
+
+from distreplay.agents.preprocessing.images import find_images, image_paths
+from distreplay.config.schema import load_config
 from distreplay.envs.build import EnvFactory, has_method
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
 from distreplay.loops.env_runner import trial_runner
+from distreplay.runtime.checks.goals import check_steps
+from distreplay.runtime.checks.preflight import prepare
 from distreplay.spaces import Space
 
 SMALL_IMAGE, SMALL_STATE, REPLAY_BYTES = 64, 16, 4_000_000_000
+TRIAL_STEPS = 1000  # in which a rare penalty outside the reward function has a chance to show
+REWARD_OPTIONS = {  # of hindsight, in the order in which they are tried
+    "residual": "the env's reward has a part, such as a penalty, that compute_reward lacks",
+    "recompute": "the env's rewards disagree with compute_reward, so train on that function's alone",
+}
 
 
 def starter_config(env_id: str) -> str:
+    """Return the text of a config that has passed the start-up checks."""
+    errors = []
+    for reward_option in (None, *REWARD_OPTIONS):
+        text = _config_text(env_id, reward_option)
+        config = load_config(yaml.safe_load(text)).resolved()
+        try:
+            setup = prepare(config)
+            if config.replay.hindsight and not reward_option:
+                with trial_runner(setup.factory) as runner:
+                    check_steps(setup.replay, runner, TRIAL_STEPS)
+            return text
+        except InputError as error:
+            errors.append(error)
+            if not config.replay.hindsight:
+                break
+    raise errors[0]
+
+
+def _config_text(env_id: str, reward_option: str | None) -> str:
     factory = EnvFactory(EnvSettings(id=env_id))
     atari = "ale_py" in str(factory.spec.entry_point)
     with trial_runner(factory) as runner:
@@ -24,10 +53,17 @@ def starter_config(env_id: str) -> str:
         success = bool({"is_success", "success"} & runner.step(env.action_space.sample())[-1].keys())
     if (kind := action.tree["kind"]) not in ("box", "discrete"):
         raise InputError(f"The built-in agents act in one Discrete or one Box, but {env_id} takes {action}. Wrap it.")
-    images = find_images(obs, "auto", None)
-    row = 84 * 84 if atari else sum(leaf.low.size * leaf.dtype.itemsize for leaf in obs.leaves.values())
-    small = min(min(image.size) for image in images.values()) < SMALL_IMAGE if images else row <= 8 * SMALL_STATE
-    agent = "dqn" if kind == "discrete" else "drq" if images else "sac"
+    stored = obs.without(obs.non_arrays)
+    images = find_images(stored, "auto", image_paths(stored))
+    grids = any(image.is_grid for image in images.values())  # which a shift would change the meaning of
+    vectors = any(leaf.kind == "box" for path, leaf in stored.leaves.items() if path not in images)
+    row = 84 * 84 if atari else max(sum(leaf.low.size * leaf.dtype.itemsize for leaf in stored.leaves.values()), 1)
+    if images:
+        small = not grids and min(min(image.size) for image in images.values()) < SMALL_IMAGE
+    else:
+        small = row <= 8 * SMALL_STATE
+    agent = "dqn" if kind == "discrete" else "drq" if images and not grids else "sac"
+    dropped = ", ".join(f"{json.dumps(path)}: drop" for path in obs.non_arrays)
     quoted = env_id if re.fullmatch(r"[A-Za-z][\w./:-]*\w", env_id) else json.dumps(env_id)
     pictured = goals and {"desired_image", "observation"} <= obs.leaves.keys()
     lines = [
@@ -39,10 +75,10 @@ def starter_config(env_id: str) -> str:
         not (atari or factory.spec.max_episode_steps) and ("  max_episode_steps: 1000", "it registers no limit"),
         ("agent:", ""),
         (f"  name: {agent}", {"dqn": "for discrete actions", "drq": "SAC for images", "sac": "or td3"}[agent]),
-        (f"  lr: {'1e-3' if small else '1e-4' if images else '3e-4'}", "lower it if the loss blows up"),
+        (f"  lr: {'1e-3' if small else '1e-4' if images and not grids else '3e-4'}", "lower it if the loss blows up"),
         (f"  hidden: {[128, 128] if small else [256, 256]}", ""),
         (f"  tau: {0.02 if small else 0.005}", "how fast the target network follows"),
-        not images and agent == "sac" and ("  normalize: true", "scale states by their running mean and deviation"),
+        vectors and agent == "sac" and ("  normalize: true", "scale states by their running mean and deviation"),
         images and small and ("  encoder: {channels: [16, 16], kernels: [3, 3], strides: [2, 2]}", "for small images"),
         images and small and ("  augment: [{name: shift, args: {pad: 2}}]", ""),
         ("run:", ""),
@@ -55,15 +91,17 @@ def starter_config(env_id: str) -> str:
         (f"  gamma: {0.95 if goals or (images and small) else 0.99}", "looks about 1 / (1 - gamma) steps ahead"),
         (f"  n_step: {1 if goals else 3}", ""),
         ("  priority: {}", "draw by TD error; null draws uniformly"),
+        dropped and (f"  storage: {{{dropped}}}", "only arrays can be stored"),
         goals and ("  hindsight:", "the env has goals, so learn from those that were reached too"),
         goals and ("    strategy: future", ""),
+        reward_option and (f"    {reward_option}: true", REWARD_OPTIONS[reward_option]),
         pictured and ("    further_keys: {desired_image: observation}", "relabelled with the goal"),
         ("workers:", ""),
         ("  count: 1", "add more if the learner waits for env steps"),
         ("  envs: 4", "in each worker"),
         ("learner:", ""),
         (f"  batch_size: {64 if images else 128 if small else 256}", ""),
-        (f"  updates_per_step: {0.25 if atari else 0.5 if agent == 'dqn' else 1}", "null for no limit"),
+        (f"  updates_per_step: {0.25 if atari or grids else 0.5 if agent == 'dqn' else 1}", "null for no limit"),
         ("eval:", ""),
         (f"  every_steps: {2000 if small else 20_000:_}", ""),
         (f"  episodes: {40 if success else 10}", ""),
