@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from distreplay.checks import number, whole
-from distreplay.errors import InputError
+from distreplay.errors import InputError, RunError
+from distreplay.files import make_folder
 from distreplay.replay.batch import Batch, Sequences, Unpacker
 from distreplay.replay.client.prefetch import Batches
 from distreplay.replay.client.sampler import Sampler
@@ -20,15 +21,13 @@ from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.io.saving import ChunkPool, files_of, write_replay_manifest
 from distreplay.replay.io.unpack_episodes import episodes_of, stream
 from distreplay.replay.options import Hindsight, Prioritized
-from distreplay.replay.plan import BufferPlan
-from distreplay.replay.spec import Spec
+from distreplay.replay.plan import MAX_BATCH, BufferPlan
+from distreplay.replay.spec import MAX_STEPS, Spec
 from distreplay.replay.storage.layout import PIECE
 from distreplay.replay.storage.rows import Columns
 from distreplay.replay.storage.shard import DrawRequest, Shard, ShardPlan
 from distreplay.replay.writer import Writer
 from distreplay.rpc import ActorHandle, LocalHandle
-
-MAX_BATCH = 2**24
 
 
 class ReplayBuffer:
@@ -77,27 +76,24 @@ class ReplayBuffer:
         """Add several episodes to one shard in one call: all of them, or none."""
         if priorities is not None and len(priorities) != len(episodes):
             raise InputError(f"There are {len(episodes)} episodes, but priorities for {len(priorities)}.")
-        with self._lock:
-            self.add_rows([self.encode(episode, demo) for episode in episodes], priorities, demo=demo)
+        with self._lock, _Rollback(self):
+            self.add_rows([self._encode(episode, demo) for episode in episodes], priorities, demo=demo)
 
     def encode(self, episode: Episode, demo: bool = False) -> np.ndarray:
         """Check an episode and pack it for `add_rows`."""
-        if not isinstance(episode, Episode):
-            raise InputError(f"A buffer takes an Episode, not a {type(episode).__name__}.")
-        rows = encode(self.plan.layout, episode, self.new_episode_id() if episode.id is None else episode.id, self._rng)
-        if rows["flags"][0] & PIECE and (option := self.spec.needs_whole(self.hindsight)):
-            raise InputError(f"{option} needs whole episodes, but this is a piece of one.")
-        if not demo:
-            self.plan.check_length(len(rows) - 1)
-        return rows
+        with self._lock, _Rollback(self):
+            return self._encode(episode, demo)
 
     def add_rows(
         self, packed: Sequence[np.ndarray], priorities: Sequence[Any] | None = None, *, demo: bool = False
     ) -> None:
+        """Add episodes that `encode` has packed, as `add_all` does."""
         if demo and self.client.demos is None:
             raise InputError("This buffer keeps no demonstrations. Make it with a demo_share, such as 0.5.")
         if not packed:
             return
+        for rows in packed:
+            self.plan.layout.check_rows(rows)
         given = [None] * len(packed) if priorities is None else priorities
         with self._lock:
             block = with_priorities(self.spec, packed, given, self.client.max_priorities)
@@ -116,14 +112,15 @@ class ReplayBuffer:
         return Writer(self, env.num_envs, getattr(mode, "value", mode), piece_steps, prepare)
 
     def new_episode_id(self) -> int:
-        self._next_id += 1
-        return self._next_id - 1
+        with self._lock:
+            self._next_id += 1
+            return self._next_id - 1
 
     # Drawing. `by` names a further priority; `uniform` ignores priorities.
 
     def sample(self, batch_size: int, beta: float = 0.4, *, uniform: bool = False, by: str | None = None) -> Batch:
         """Draw n-step transitions independently."""
-        return self._draw(DrawRequest(self.spec.priority_name(by, uniform)), batch_size, beta)
+        return self.draw(DrawRequest(self.spec.priority_name(by, uniform)), batch_size, beta)
 
     def sample_windows(
         self,
@@ -136,8 +133,8 @@ class ReplayBuffer:
         by: str | None = None,
     ) -> Sequences:
         """Draw windows of `length` consecutive steps of one episode, independently."""
-        whole("length", length)
-        return self._draw(DrawRequest(self.spec.priority_name(by, uniform), int(length), ends_only), batch_size, beta)
+        whole("length", length, most=MAX_STEPS)
+        return self.draw(DrawRequest(self.spec.priority_name(by, uniform), int(length), ends_only), batch_size, beta)
 
     def sample_episodes(
         self, count: int, beta: float = 0.4, *, uniform: bool = False, by: str | None = None
@@ -146,6 +143,12 @@ class ReplayBuffer:
         name = self.spec.priority_name(by, uniform)
         _check_draw(count, beta)
         return self._unpack(self._sampler.episodes(name, count), name, beta)
+
+    def draw(self, request: DrawRequest, size: int, beta: float) -> Any:
+        """Draw the transitions or windows that `request` describes, as `sample` and `sample_windows` do."""
+        _check_draw(size, beta)
+        self.plan.check_draw(size, request.length, request.ends_only)
+        return self._unpack(self._sampler.draw(request, size), request.by, beta)
 
     def batches(
         self,
@@ -166,10 +169,13 @@ class ReplayBuffer:
         """
         _check_draw(batch_size, 0 if callable(beta) else beta)
         whole("max_staleness", max_staleness, least=0)
-        whole("length", 1 if length is None else length)
+        whole("length", length, most=MAX_STEPS, optional=True)
         if ends_only and length is None:
             raise InputError("ends_only is for windows. Give a length too.")
         request = DrawRequest(self.spec.priority_name(by, uniform), int(length or 0), ends_only)
+        if request.length >= self.capacity and not self.spec.demo_share:  # it would wait for ever
+            raise InputError(f"No window of {length:,} steps fits in capacity={self.capacity:,}. Lower the length.")
+        self.plan.check_draw(batch_size, request.length, ends_only, decode)
 
         def finish(columns: Columns) -> Any:
             now = beta() if callable(beta) else beta
@@ -229,9 +235,10 @@ class ReplayBuffer:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file. A buffer is saved as a folder.")
         with self._lock:
-            if self._pool is None or self._pool.folder != folder / "chunks":
-                self._pool = ChunkPool(folder / "chunks")
-            self.client.flush()
+            len(self)  # this sends waiting updates, and finds a closed buffer out before any folder is made
+            chunks = make_folder(folder / "chunks")
+            if self._pool is None or self._pool.folder != chunks:
+                self._pool = ChunkPool(chunks)
             entries = self._pool.save(self.client.handles, self.plan.layout)
             write_replay_manifest(folder, {**self.plan.describe(), "client": self.state()}, entries, "chunks")
             self._pool.keep_only({file["file"] for file in files_of(entries)})
@@ -305,7 +312,7 @@ class ReplayBuffer:
         return [LocalHandle(Shard(shard)) for shard in shards]
 
     def _create(self, plan: BufferPlan, seed: int | None, past: list[int] | None = None) -> None:
-        whole("seed", 0 if seed is None else seed, least=0)
+        whole("seed", seed, least=0, optional=True)
         mine, theirs = np.random.SeedSequence(seed).spawn(2)
         self._connect(plan, ShardClient(self._start(plan, plan.shard_plans(theirs, past)), plan.shards), mine)
         if past is None:
@@ -317,12 +324,36 @@ class ReplayBuffer:
         self.capacity, self.shard_capacity = plan.capacity, plan.shard_capacity
         self._rng = np.random.default_rng(seed)
         self._unpack = Unpacker(plan.layout, plan.hindsight)
-        self._sampler, self._lock = Sampler(client, plan.layout, self._rng), client.lock
+        self._sampler, self._lock = Sampler(client, plan, self._rng), client.lock
         self._next_id = secrets.randbits(62)  # other clients, or a saved buffer, hold ids of their own
 
-    def _draw(self, request: DrawRequest, size: int, beta: float) -> Any:
-        _check_draw(size, beta)
-        return self._unpack(self._sampler.draw(request, size), request.by, beta)
+    def _encode(self, episode: Episode, demo: bool) -> np.ndarray:
+        if not isinstance(episode, Episode):
+            raise InputError(f"A buffer takes an Episode, not a {type(episode).__name__}.")
+        rows = encode(self.plan.layout, episode, self.new_episode_id() if episode.id is None else episode.id, self._rng)
+        if rows["flags"][0] & PIECE and (option := self.spec.needs_whole(self.hindsight)):
+            raise InputError(f"{option} needs whole episodes, but this is a piece of one.")
+        if not demo:
+            self.plan.check_length(len(rows) - 1)
+        return rows
+
+
+class _Rollback:
+    """A context manager that restores a buffer's next episode id, turn and random state if an add is refused."""
+
+    def __init__(self, replay: ReplayBuffer) -> None:
+        self._replay, self._next_id, self._turn = replay, replay._next_id, replay.client.turn
+        self._random_state = replay._rng.bit_generator.state if replay.spec.masks else None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        # After an interrupt or a lost shard the episodes may have been sent, so their ids stay taken.
+        if isinstance(error, Exception) and not isinstance(error, RunError):
+            self._replay._next_id, self._replay.client.turn = self._next_id, self._turn
+            if self._random_state:
+                self._replay._rng.bit_generator.state = self._random_state
 
 
 def _reattach(cls: type[ReplayBuffer], plan: BufferPlan, handles: list[ActorHandle[Shard]], state: Any) -> ReplayBuffer:
@@ -335,6 +366,5 @@ def _reattach(cls: type[ReplayBuffer], plan: BufferPlan, handles: list[ActorHand
 def _check_draw(size: Any, beta: Any) -> None:
     if type(size) is int and type(beta) is float and 0 < size <= MAX_BATCH and 0 <= beta <= 1:
         return
-    whole("The batch size", size)
-    number("The batch size", size, most=MAX_BATCH)
+    whole("The batch size", size, most=MAX_BATCH)
     number("beta", beta, least=0, most=1)

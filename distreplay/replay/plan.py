@@ -17,7 +17,11 @@ from distreplay.replay.spec import Spec
 from distreplay.replay.storage.layout import Layout
 from distreplay.replay.storage.relabel import Relabeller
 from distreplay.replay.storage.shard import ShardPlan
-from distreplay.replay.storage.store import INCARNATION_BITS, MAX_SHARDS
+from distreplay.replay.storage.store import INCARNATION_BITS, MAX_SHARDS, POSITION_BITS
+
+MAX_CAPACITY = MAX_SHARDS * 2**POSITION_BITS  # as many rows as keys can tell apart
+MAX_BATCH = 2**24
+SMALL_DRAW_BYTES = 2**27  # up to this, finding out how much memory is free would cost a share of the draw's time
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,8 @@ class BufferPlan:
     def __post_init__(self) -> None:
         if isinstance(self.capacity, Real) and not isinstance(self.capacity, bool) and self.capacity % 1 == 0:
             object.__setattr__(self, "capacity", int(self.capacity))
-        whole("capacity", self.capacity)
-        whole("shards", self.shards)
-        if self.shards > MAX_SHARDS:
-            raise InputError(f"shards must be at most {MAX_SHARDS}, not {self.shards}.")
+        whole("capacity", self.capacity, most=MAX_CAPACITY)
+        whole("shards", self.shards, most=MAX_SHARDS)
         least = self.spec.history + 2
         if self.shard_capacity < least:
             raise InputError(
@@ -49,6 +51,10 @@ class BufferPlan:
     @cached_property
     def layout(self) -> Layout:
         return Layout(self.spec)
+
+    @cached_property
+    def _transition_bytes(self) -> int:
+        return self.layout.drawn_bytes()
 
     @property
     def shard_capacity(self) -> int:
@@ -79,6 +85,18 @@ class BufferPlan:
                 f"{setting}={self.capacity:,} needs {format_bytes(self.bytes)} at "
                 f"{format_bytes(self.layout.bytes_per_row())} a step, but {format_bytes(free)} is free. "
                 "Lower it, store less of each step, or add shards on other nodes."
+            )
+
+    def check_draw(self, size: int, length: int = 0, ends_only: bool = False, decode: bool = True) -> None:
+        """Refuse a batch of `size` transitions, or with a `length` of windows, that does not fit in free memory."""
+        size, length = int(size), int(length)
+        if size * (length + 1) * self._transition_bytes <= SMALL_DRAW_BYTES:
+            return
+        if (needed := size * self.layout.drawn_bytes(length, ends_only, decode)) > (free := free_memory()):
+            what = f"{size:,} × {length:,} steps" if length else f"{size:,} transitions"
+            raise InputError(
+                f"A batch of {what} needs {format_bytes(needed)}, but {format_bytes(free)} is free. Lower the "
+                f"batch size{' or the length' * bool(length)}."
             )
 
     def shard_plans(self, seed: np.random.SeedSequence, past: Collection[int] | None = None) -> list[ShardPlan]:

@@ -16,6 +16,8 @@ from distreplay.spaces import Space
 
 MAIN = "main"  # the name of the priority that `priority=` sets
 DERIVED_NAMES = ("return_to_go", "final_discount", "past_actions", "steps", "one_hot")
+MAX_STEPS = 2**31 - 1  # of an episode, since a row holds its index in 32 bits, and so of anything within one
+MAX_MEMBERS = 2**16  # of bootstrap masks
 
 Column = tuple[tuple[int, ...], str]  # the shape and dtype of one step's value
 
@@ -39,8 +41,9 @@ class Spec:
     demo_share: float = 0.0
 
     def __post_init__(self) -> None:
-        whole("n_step", self.n_step)
-        whole("window", self.window)
+        whole("n_step", self.n_step, most=MAX_STEPS)
+        whole("window", self.window, most=MAX_STEPS)
+        whole("frame_stack", *self.frame_stack.values(), most=MAX_STEPS)
         number("gamma", self.gamma, least=0, most=1)
         number("demo_share", self.demo_share, least=0, most=1)
         kinds: list[tuple[str, Any, Any]] = [("priority", p, Prioritized) for p in self.priorities.values()]
@@ -48,6 +51,8 @@ class Spec:
         for name, value, kind in (*kinds, ("derived", self.derived, Derived)):
             if value is not None and not isinstance(value, kind):
                 raise InputError(f"{name} must be a {kind.__name__}(...), not {value!r}.")
+        whole("past_actions", self.derived.past_actions, least=0, most=MAX_STEPS)
+        whole("The members of masks", self.masks and self.masks.members, most=MAX_MEMBERS, optional=True)
         for name in self.extra:
             if (name == "mask" and self.masks) or name in self._derived_names():
                 raise InputError(f"The extra field {name!r} has the name of one that the buffer makes.")
@@ -158,7 +163,7 @@ def _stacks(obs: Space, frame_stack: int | Mapping[str, int] | None) -> dict[str
     """Return the frames by key. One number applies to a plain observation, or to each image with that first axis."""
     if frame_stack is None or isinstance(frame_stack, Mapping):
         return dict(frame_stack or {})
-    whole("frame_stack", frame_stack)
+    whole("frame_stack", frame_stack, most=MAX_STEPS)
     if frame_stack == 1:
         return {}
     if "items" not in obs.tree:
@@ -178,7 +183,7 @@ def _column(name: str, value: Any) -> Column:
             shape, dtype = value[0], np.dtype(value[1])
         else:
             shape, dtype = (), np.dtype(value)
-        shape = np.empty(shape, bool).shape if shape is not None else None
+        shape = tuple(shape) if np.ndim(shape) else None if shape is None else (shape,)
     except (TypeError, ValueError, IndexError):
         shape = None
     if shape is None or dtype.kind not in "biuf" or not isinstance(name, str):
@@ -186,4 +191,5 @@ def _column(name: str, value: Any) -> Column:
             f"The field {name!r} is declared as {value!r}. Give it a name in text, and a Gymnasium space, a "
             "numeric dtype, or (shape, dtype)."
         )
-    return shape, dtype.name
+    whole(f"Each size in the shape of the field {name!r}", *shape, least=0, most=MAX_STEPS)
+    return tuple(map(int, shape)), dtype.name

@@ -40,8 +40,7 @@ class Batches:
     ) -> None:
         self._sampler, self._client, self._lock = sampler, sampler.client, sampler.client.lock
         self._request, self._size, self._finish = request, size, finish
-        row_bytes = sum(field.size * max(field.stack, 1) for field in sampler.layout.fields.values()) + 32
-        batch_bytes = size * row_bytes * (max(request.length, 1) + 1)
+        batch_bytes = size * sampler.plan.layout.drawn_bytes(request.length, request.ends_only, decode=False)
         span = 2 * IN_FLIGHT + 2
         self._ahead = self._client.remote and max_staleness >= span
         self._bundle = max(min(max_staleness // span, MAX_BUNDLE_BYTES // batch_bytes), 1) if self._ahead else 1
@@ -65,27 +64,16 @@ class Batches:
 
     def get(self, timeout: float) -> Any:
         """Return the next batch, or None after `timeout` seconds. Calls in flight are kept for the next try."""
-        deadline = time.monotonic() + timeout
-        while not self._left:
-            if not self._in_flight and not (self._ahead and self._totals) and not self._refresh(deadline):
+        try:
+            if not self._left and not self._sampler.attempt(self._request, self._fetch, time.monotonic() + timeout):
                 return None
-            with self._lock:
-                self._request_bundles()
-            if not self._client.wait(self._in_flight[0].calls, deadline - time.monotonic()):
-                return None
-            with self._lock:
-                columns, self._totals = self._in_flight.popleft().merge()
-                if columns is not None:
-                    self._columns, self._left = columns, self._bundle
-                    if self._ahead:
-                        self._request_bundles()
-            if columns is None and not any(totals.mass for totals in self._totals):
-                if time.monotonic() >= deadline:
-                    return None
-                time.sleep(_PAUSE)
+        except Exception:
+            self.close()  # or priority updates would wait for a next request that may never come
+            raise
         start = (self._bundle - self._left) * self._size
-        self._left -= 1
-        return self._finish({name: column[start : start + self._size] for name, column in self._columns.items()})
+        batch = self._finish({name: column[start : start + self._size] for name, column in self._columns.items()})
+        self._left -= 1  # last, so that a batch whose beta was refused is the next one again
+        return batch
 
     def starved(self) -> Starved:
         """Return why `get` last gave None."""
@@ -110,18 +98,41 @@ class Batches:
         if self._open:
             self._client.prefetchers -= 1
 
-    def _refresh(self, deadline: float) -> bool:
-        """Ask the shards for their masses, and return whether all have answered by the deadline."""
-        with self._lock:
-            calls = self._totals_calls = self._totals_calls or self._client.broadcast(Shard.totals, self._request)
-        if not self._client.wait(calls, deadline - time.monotonic()):
-            return False
-        self._totals_calls, self._totals = [], self._client.receive_all(calls, Totals())
+    def _fetch(self, deadline: float, attempt: int) -> bool:
+        """Wait for the next bundle of batches, and return whether it came by the deadline."""
+        while not self._left:
+            if not self._in_flight and not (self._ahead and self._totals) and not self._refresh(deadline, attempt):
+                return False
+            with self._lock:
+                self._request_bundles(attempt)
+            if not self._client.wait(self._in_flight[0].calls, deadline - time.monotonic()):
+                return False
+            with self._lock:
+                columns, self._totals = self._in_flight.popleft().merge()
+                if columns is not None:
+                    self._columns, self._left = columns, self._bundle
+                    if self._ahead:
+                        self._request_bundles(attempt)
+            if columns is None and not any(totals.mass for totals in self._totals):
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(_PAUSE)
         return True
 
-    def _request_bundles(self) -> None:
+    def _refresh(self, deadline: float, attempt: int) -> bool:
+        """Ask the shards for their masses, and return whether all have answered by the deadline."""
+        with self._lock:
+            self._totals_calls = self._totals_calls or self._client.broadcast(Shard.totals, self._request, attempt)
+        if not self._client.wait(self._totals_calls, deadline - time.monotonic()):
+            return False
+        calls, self._totals_calls = self._totals_calls, []
+        self._totals = self._client.receive_all(calls, Totals())
+        return True
+
+    def _request_bundles(self, attempt: int) -> None:
         if self._ahead and not self._open:
             self._open = True
             self._client.prefetchers += 1
         while len(self._in_flight) < (IN_FLIGHT if self._ahead else 1):
-            self._in_flight.append(Bundle(self._sampler, self._request, self._totals, self._size, self._bundle))
+            bundle = Bundle(self._sampler, self._request, self._totals, self._size, self._bundle, attempt)
+            self._in_flight.append(bundle)

@@ -1,44 +1,55 @@
 """Drawing from many shards as from one buffer."""
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+import secrets
+from collections.abc import Callable, Sequence
+from typing import TypeVar, TypeVarTuple
 
 import numpy as np
 
-from distreplay.errors import InputError
+from distreplay.errors import InputError, RunError
 from distreplay.replay.client.shard_client import ShardClient
-from distreplay.replay.storage.layout import Layout
+from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.rows import MIN_RELATIVE_PROB, RELATIVE_PROB, Columns
 from distreplay.replay.storage.shard import DrawRequest, Shard, Totals
+
+T, Args = TypeVar("T"), TypeVarTuple("Args")
 
 
 class Sampler:
     """Makes exact draws over all shards. It waits for every shard that is up, however slow."""
 
-    def __init__(self, client: ShardClient, layout: Layout, rng: np.random.Generator) -> None:
-        self.client, self.layout, self.spec, self.rng = client, layout, layout.spec, rng
+    def __init__(self, client: ShardClient, plan: BufferPlan, rng: np.random.Generator) -> None:
+        self.client, self.plan, self.spec, self.rng = client, plan, plan.spec, rng
+        self._attempts = itertools.count(secrets.randbits(62) + 1)  # other clients of the shards count from elsewhere
+
+    def attempt(self, request: DrawRequest | None, draw: Callable[[*Args, int], T], *args: *Args) -> T:
+        """Return `draw(*args, attempt)`. If that raises, undo what its calls under that attempt's id have changed.
+
+        `request` is None for whole episodes. Transitions without hindsight can be refused only before anything has
+        changed, so they are spared the cost.
+        """
+        if request and request.length <= 1 and self.plan.hindsight is None:
+            return draw(*args, 0)
+        attempt, random_state = next(self._attempts), self.rng.bit_generator.state
+        try:
+            return draw(*args, attempt)
+        except Exception:
+            with self.client.lock, contextlib.suppress(InputError, RunError):  # the shards may be closed or lost
+                self.rng.bit_generator.state = random_state
+                self.client.broadcast(Shard.undo, attempt)
+            raise
 
     def draw(self, request: DrawRequest, size: int) -> Columns:
         """Draw `size` transitions or windows independently. Raises if there is nothing to draw."""
-        client, columns = self.client, None
-        with client.lock:
-            if len(client.handles) == 1:
-                columns, totals = client.handles[0].call(Shard.draw, request, size, client.take_updates()[0]).result()
-                if columns is not None:
-                    if client.remote:  # Ray's arrays are read-only, and pin its object store
-                        columns = {name: array.copy() for name, array in columns.items()}
-                    columns[RELATIVE_PROB] = columns["probability"]
-                    columns[MIN_RELATIVE_PROB] = np.array([totals.min_weight / totals.mass])
-            while columns is None:
-                by_shard = client.receive_all(client.broadcast(Shard.totals, request), Totals())
-                if not any(totals.mass for totals in by_shard):
-                    raise InputError(self._why_empty(request, by_shard))
-                columns, _ = Bundle(self, request, by_shard, size, 1).merge()
-        return columns
+        with self.client.lock:
+            return self.attempt(request, self._draw, request, size)
 
     def episodes(self, by: str | None, count: int) -> Columns:
         """Draw whole episodes without repeats. `probability` is the chance of being the first drawn from a store."""
         with self.client.lock:
-            while (columns := _try_episodes(self.client, by, count, self.spec.demo_share)) is None:
+            while (columns := self.attempt(None, _try_episodes, self.client, self.plan, by, count)) is None:
                 pass
         return columns
 
@@ -46,6 +57,7 @@ class Sampler:
         """Fetch the transitions that start at `keys`, with their priorities and their probability of being drawn."""
         if keys.ndim != 1:
             raise InputError(f"keys must have shape (N,), not {keys.shape}.")
+        self.plan.check_draw(len(keys))
         client, spec = self.client, self.spec
         routes = client.route(keys) or {0: keys}
         with client.lock:
@@ -58,6 +70,23 @@ class Sampler:
         for shard, mine in routes.items():
             part, mass = (share, demos) if shard == client.demos else (1 - share, own)
             columns["probability"][mine] *= part / mass if mass else 0
+        return columns
+
+    def _draw(self, request: DrawRequest, size: int, attempt: int) -> Columns:
+        client, columns = self.client, None
+        if len(client.handles) == 1:
+            reply = client.handles[0].call(Shard.draw, request, size, client.take_updates()[0], attempt)
+            columns, totals = reply.result()
+            if columns is not None:
+                if client.remote:  # Ray's arrays are read-only, and pin its object store
+                    columns = {name: array.copy() for name, array in columns.items()}
+                columns[RELATIVE_PROB] = columns["probability"]
+                columns[MIN_RELATIVE_PROB] = np.array([totals.min_weight / totals.mass])
+        while columns is None:
+            by_shard = client.receive_all(client.broadcast(Shard.totals, request, attempt), Totals())
+            if not any(totals.mass for totals in by_shard):
+                raise InputError(self._why_empty(request, by_shard))
+            columns, _ = Bundle(self, request, by_shard, size, 1, attempt).merge()
         return columns
 
     def _why_empty(self, request: DrawRequest, by_shard: list[Totals]) -> str:
@@ -75,7 +104,9 @@ class Bundle:
     which makes them independent draws from all shards together.
     """
 
-    def __init__(self, sampler: Sampler, request: DrawRequest, by_shard: list[Totals], size: int, batches: int) -> None:
+    def __init__(
+        self, sampler: Sampler, request: DrawRequest, by_shard: list[Totals], size: int, batches: int, attempt: int
+    ) -> None:
         client, rng = sampler.client, sampler.rng
         self._client, self._size, self._batches, self._rng = client, size, batches, rng
         masses = np.array([totals.mass * client.is_up(i) for i, totals in enumerate(by_shard)])
@@ -90,7 +121,7 @@ class Bundle:
         self._counts[: client.shards] = rng.multinomial(rows, self._shares[: client.shards]) if main.any() else 0
         # A shard with nothing to give is asked too: its answer says when that changes.
         self.calls = [
-            client.send(shard, Shard.draw, request, int(count), updates)
+            client.send(shard, Shard.draw, request, int(count), updates, attempt)
             for shard, (count, updates) in enumerate(zip(self._counts, client.take_updates(), strict=True))
         ]
 
@@ -136,14 +167,14 @@ def scatter(parts: Sequence[Columns], places: Sequence[np.ndarray]) -> Columns:
     return columns
 
 
-def _try_episodes(client: ShardClient, by: str | None, count: int, demo_share: float) -> Columns | None:
+def _try_episodes(client: ShardClient, plan: BufferPlan, by: str | None, count: int, attempt: int) -> Columns | None:
     """Pick episodes from every shard's candidates, and fetch them. Returns None if one was evicted in between."""
-    answers = client.receive_all(client.broadcast(Shard.sample_without_replacement, by, count), None)
+    answers = client.receive_all(client.broadcast(Shard.sample_without_replacement, by, count, attempt), None)
     stores = [[a for a in group if a] for group in (answers[: client.shards], answers[client.shards :])]
     own, demos = (sum(len(entries["key"]) for entries, _ in store) for store in stores)
     if own + demos < count:
         raise InputError(f"{count} different episodes were asked for, but only {own + demos} whole ones can be drawn.")
-    from_demos = min(max(round(count * demo_share), count - own), demos)
+    from_demos = min(max(round(count * plan.spec.demo_share), count - own), demos)
     winners, rarest = [], np.inf
     for store, wanted in zip(stores, (count - from_demos, from_demos), strict=True):
         if wanted:
@@ -154,8 +185,9 @@ def _try_episodes(client: ShardClient, by: str | None, count: int, demo_share: f
             rarest = min(rarest, min(totals.min_weight for _, totals in store) / mass * size)
             winners.append((merged["key"][first], merged["length"][first], chance, chance * size))
     keys, lengths, chance, relative = (np.concatenate(column) for column in zip(*winners, strict=True))
-    routes = client.route(keys)
-    calls = [client.send(shard, Shard.episodes, keys[mine], int(lengths.max())) for shard, mine in routes.items()]
+    routes, longest = client.route(keys), int(lengths.max())
+    plan.check_draw(count, longest)
+    calls = [client.send(shard, Shard.episodes, keys[mine], longest, attempt) for shard, mine in routes.items()]
     parts = [part for part in client.receive_all(calls, None) if part]
     if len(parts) < len(calls):
         return None

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distreplay.checks import suggestion, whole
+from distreplay.checks import suggestion
 from distreplay.errors import InputError
+from distreplay.machine import format_bytes
 from distreplay.replay.spec import Spec
 from distreplay.spaces import Leaf
 
@@ -31,6 +32,8 @@ CONTINUES = 4  # the episode goes on after the segment
 PIECE = 8  # the segment is not a whole episode
 
 STORAGE = ("float32", "float16", "uint8", "drop")
+MAX_ROW_BYTES = 2 * 10**9  # NumPy holds the size of a dtype in 32 bits
+DRAWN_HEADER_BYTES = 32  # about what a drawn step's key, reward, discount and flags take
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Field:
 
 
 class Layout:
+    """The fields of a row, by name, and the structured `dtype` that holds them."""
+
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.fields: dict[str, Field] = {}
@@ -74,8 +79,33 @@ class Layout:
         """Return the memory of a row, with its drawable flag, its priorities and its share of their trees."""
         return self.dtype.itemsize + 1 + len(self.spec.priorities) * (8 + 8 * 16 / 15)
 
+    def drawn_bytes(self, length: int = 0, ends_only: bool = False, decode: bool = True) -> int:
+        """Return about how much memory one drawn transition takes, or with a `length` one window."""
+        derived, obs, step = self.spec.derived, 0, DRAWN_HEADER_BYTES
+        for field in self.fields.values():
+            size = field.size * (field.leaf.dtype.itemsize if field.leaf and field.scaled and decode else 1)
+            if field.name.startswith("obs/"):
+                obs += size * max(field.stack, 1)
+            else:
+                step += size * (1 + derived.past_actions * field.name.startswith("action/"))
+        if derived.one_hot:
+            action = self.spec.action.leaves["action"]
+            step += 4 * (int(action.high) - int(action.low) + 1)
+        steps = max(length, 1)
+        return obs * (4 if ends_only else steps + 1) + step * steps
+
+    def check_rows(self, rows: np.ndarray) -> None:
+        """Refuse rows that were packed for another layout, which the kernels would read out of bounds."""
+        if rows.itemsize != self.dtype.itemsize:
+            raise InputError(f"These rows have {rows.itemsize} bytes each, and the buffer's {self.dtype.itemsize}.")
+
     def _add(self, name: str, shape: tuple[int, ...], dtype: np.dtype, **more: object) -> None:
         size = math.prod(shape) * dtype.itemsize
+        if self._end + size > MAX_ROW_BYTES:
+            raise InputError(
+                f"With {name} of shape {shape}, a step takes over {format_bytes(MAX_ROW_BYTES)}, which is the limit. "
+                "Store less of each step."
+            )
         self.fields[name] = Field(name, shape, dtype, self._end, size, **more)  # type: ignore[arg-type]
         self._end += size
 
@@ -106,7 +136,6 @@ class Layout:
                 raise InputError(f"storage: {key!r} is not a key of {spec.obs}.{suggestion(key, paths)}")
         if not spec.stored.leaves or ("items" not in spec.obs.tree and spec.storage.get("obs") == "drop"):
             raise InputError("storage drops the whole observation. Keep at least one key.")
-        for key, frames in spec.frame_stack.items():
-            whole("frame_stack", frames)
+        for key in spec.frame_stack:
             if key not in paths:
                 raise InputError(f"frame_stack: {key!r} is not a key of {spec.obs}.{suggestion(key, paths)}")

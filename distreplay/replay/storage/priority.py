@@ -1,5 +1,7 @@
 """One named priority of a store: each row's value, and the trees that draw steps and windows by it."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
 from numba import njit
 
@@ -9,10 +11,24 @@ from distreplay.replay.storage.powers import raise_to
 from distreplay.replay.storage.tree import BLOCK, SumTree
 
 MAX_WINDOW_TREES = 4  # each takes 8.5 bytes a row, so only the last few lengths asked for are kept
+MAX_PENDING = 1024  # changes that a window tree may be behind by
+
+
+@dataclass
+class WindowTree:
+    """The tree for windows of one length, with the changes that it has yet to take in."""
+
+    tree: SumTree
+    pending: list[tuple[np.ndarray, int]] = field(default_factory=list)  # slots, and how many windows hold each
+    outdated: int = 0  # how many leaves those changes touch
 
 
 class Priority:
-    """Keeps sum trees in step with a store's `words` and `drawable`. With `alpha` None, all weights are equal."""
+    """Keeps sum trees in step with a store's `words` and `drawable`. With `alpha` None, all weights are equal.
+
+    The tree of single steps follows every change at once. A tree of windows catches up when it is next asked for,
+    and is dropped once a new one would be cheaper, so a length that nobody draws does not slow adds and updates.
+    """
 
     def __init__(self, words: np.ndarray, drawable: np.ndarray, alpha: float | None) -> None:
         self._words, self._drawable = words, drawable
@@ -20,16 +36,23 @@ class Priority:
         self.alpha = alpha or 0.0
         self.values = np.zeros(size) if alpha is not None else np.empty(0)
         self._maxima = np.zeros(-(-size // BLOCK))  # of each block's drawable rows; NaN where out of date
-        self._trees = {1: SumTree(size)} if alpha is not None else {}
+        self._steps = SumTree(size) if alpha is not None else None
+        self.windows: dict[int, WindowTree] = {}  # by length, oldest first
 
     def tree(self, length: int) -> SumTree:
         """Return the tree of weights for windows of `length` steps, each at the slot of its first step."""
-        if length not in self._trees:
-            for old in [k for k in self._trees if k > 1][: 1 - MAX_WINDOW_TREES]:
-                del self._trees[old]
-            self._trees[length] = SumTree(len(self._drawable))
-            self._reweigh(length, np.flatnonzero(self._drawable))
-        return self._trees[length]
+        if length == 1 and self._steps:
+            return self._steps
+        size = len(self._drawable)
+        if (window := self.windows.get(length)) is None:
+            for old in list(self.windows)[: 1 - MAX_WINDOW_TREES]:
+                del self.windows[old]
+            window = self.windows[length] = WindowTree(SumTree(size), [(np.flatnonzero(self._drawable), 1)])
+        for slots, reach in window.pending:
+            starts = slots if reach == 1 else (slots[:, None] - np.arange(reach)).ravel() % size
+            self._reweigh(window.tree, length, starts)
+        window.pending, window.outdated = [], 0
+        return window.tree
 
     def max_value(self) -> float:
         """Return the largest value of a drawable row, or 0 if there is none."""
@@ -37,25 +60,32 @@ class Priority:
 
     def update(self, slots: np.ndarray, values: np.ndarray) -> None:
         _assign(self.values, self._drawable, self._maxima, slots, values)
-        for length in self._trees:
-            touched = slots if length == 1 else (slots[:, None] - np.arange(length)).ravel() % len(self.values)
-            self._reweigh(length, touched)
+        self._changed(slots, earlier_windows=True)
 
     def rows_changed(self, slots: np.ndarray, values: np.ndarray | None = None) -> None:
         """Update the trees for rows that were written with these `values`, or that can no longer be drawn."""
         if len(self.values):
             # A copy, as Numba would compile the kernel again for a read-only array.
             _overwrite(self.values, self._maxima, slots, self.values[slots] if values is None else values.astype(float))
-        for length in self._trees:
-            self._reweigh(length, slots)
+        self._changed(slots, earlier_windows=False)
 
     def window_weights(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Return the weights of the windows that start at `slots`, each with its own length."""
         return _uneven_weights(self.values, slots, lengths, self.alpha)
 
-    def _reweigh(self, length: int, slots: np.ndarray) -> None:
-        weights = _weights(self.values, self._drawable, self._words, slots, length, self.alpha)
-        self._trees[length].set(slots, weights)
+    def _changed(self, slots: np.ndarray, earlier_windows: bool) -> None:
+        """Pass a change on to the trees. With `earlier_windows`, it also bears on those that start before `slots`."""
+        if self._steps:
+            self._reweigh(self._steps, 1, slots)
+        for length, window in list(self.windows.items()) if self.windows else ():
+            reach = length if earlier_windows else 1
+            window.pending.append((slots, reach))
+            window.outdated += len(slots) * reach
+            if window.outdated > len(self._drawable) or len(window.pending) > MAX_PENDING:
+                del self.windows[length]
+
+    def _reweigh(self, tree: SumTree, length: int, slots: np.ndarray) -> None:
+        tree.set(slots, _weights(self.values, self._drawable, self._words, slots, length, self.alpha))
 
 
 @njit(cache=True, inline="always")

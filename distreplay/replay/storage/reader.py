@@ -28,10 +28,17 @@ class Reader:
         """Return how many steps' rewards a draw of `steps` steps depends on."""
         return UNLIMITED if self._spec.derived.return_to_go else steps
 
-    def steps(self, words: np.ndarray, slots: np.ndarray, new: Relabelled | None = None) -> Columns:
-        """Read a transition of up to n steps from each slot. `new` holds any relabelled goals and rewards."""
-        derived = self._spec.derived
-        taken, following, reward, discount, terminated, truncated = self._returns(words, slots, self._spec.n_step, new)
+    def steps(
+        self, words: np.ndarray, slots: np.ndarray, new: Relabelled | None = None, max_reward: float = np.inf
+    ) -> Columns:
+        """Read a transition of up to n steps from each slot. `new` holds any relabelled goals and rewards.
+
+        Each step's reward is clipped to ±`max_reward`, after any clipping of steps that the spec asks for.
+        """
+        derived, n, bounds = self._spec.derived, self._spec.n_step, self._step_bounds
+        if max_reward < np.inf:
+            bounds = tuple(np.clip(bounds, -max_reward, max_reward).tolist())
+        taken, following, reward, discount, terminated, truncated = self._returns(words, slots, n, bounds, new)
         if self._clips_sum:
             reward = reward.clip(*self._bounds)
         columns = self._read_all(words, slots, following)
@@ -43,7 +50,7 @@ class Reader:
             columns["extra/steps"] = taken
         if derived.return_to_go:
             _, last, columns["extra/return_to_go"], columns["extra/final_discount"], _, _ = self._returns(
-                words, slots, UNLIMITED, new
+                words, slots, UNLIMITED, bounds, new
             )
             self._add_obs(columns, "final_", words, last, new)
         return columns
@@ -84,10 +91,12 @@ class Reader:
             columns["extra/steps"] = taken.astype(np.int32)
         return columns
 
-    def _returns(self, words: np.ndarray, slots: np.ndarray, n: int, new: Relabelled | None) -> tuple:
+    def _returns(
+        self, words: np.ndarray, slots: np.ndarray, n: int, bounds: tuple[float, float], new: Relabelled | None
+    ) -> tuple:
         kinds = np.int32, np.int64, np.float32, np.float32, np.bool_, np.bool_
         out = tuple([np.empty(len(slots), kind) for kind in kinds])
-        args = (words, slots, int(n), float(self._spec.gamma), *self._step_bounds, out)
+        args = (words, slots, int(n), float(self._spec.gamma), *bounds, out)
         kernels.returns(*args)
         if new is not None:
             kernels.relabelled_returns(*args, (new.which, new.counts, new.rewards, new.ends))

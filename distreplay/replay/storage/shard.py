@@ -10,6 +10,7 @@ from distreplay.errors import InputError
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import MAIN, Spec
 from distreplay.replay.storage.layout import AHEAD, Layout
+from distreplay.replay.storage.priority import WindowTree
 from distreplay.replay.storage.reader import Reader
 from distreplay.replay.storage.relabel import Relabelled, Relabeller
 from distreplay.replay.storage.rows import Columns
@@ -34,6 +35,7 @@ class DrawRequest(NamedTuple):
     by: str | None = None  # a priority's name; None: uniformly
     length: int = 0  # of a window; 0: n-step transitions
     ends_only: bool = False
+    max_reward: float = np.inf  # for transitions: each step's reward is clipped to ± this before it is summed
 
 
 class Totals(NamedTuple):
@@ -52,7 +54,19 @@ class PushId(NamedTuple):
     floor: int  # all of them below this number were acknowledged
 
 
+class _BeforeDraw(NamedTuple):
+    """What a draw changes in a shard, as it was before the draw."""
+
+    attempt: int
+    version: tuple[int, int]  # rows written and priorities updated
+    rng: Mapping[str, Any]
+    counts: dict[str, int]
+    windows: list[dict[int, WindowTree]]  # of each priority
+
+
 class Shard:
+    """Stores rows and draws from them. Calls that name the same `attempt` make up one draw, which `undo` takes back."""
+
     def __init__(self, plan: ShardPlan) -> None:
         self.plan = plan
         layout = Layout(plan.spec)
@@ -63,6 +77,7 @@ class Shard:
         self._pushes: dict[int, tuple[int, set[int]]] = {}  # by sender: its floor, and the numbers stored above it
         self._saves: dict[int, UnsavedRows] = {}  # those under way, by id
         self._counts = dict.fromkeys(("drawn", "age_sum", "updates", "stale_updates", "repeated_pushes"), 0)
+        self._before: _BeforeDraw | None = None
 
     def push(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray], push: PushId | None = None) -> int | None:
         """Store rows. Returns the key of the first, or None for a push that was stored before."""
@@ -92,7 +107,8 @@ class Shard:
     def max_priorities(self) -> dict[str, float]:
         return {name: self.store.priorities[name].max_value() for name in self.plan.spec.priorities}
 
-    def totals(self, request: DrawRequest) -> Totals:
+    def totals(self, request: DrawRequest, attempt: int = 0) -> Totals:
+        self._remember(attempt)
         store, length = self.store, max(request.length, 1)
         if length > store.max_window:
             raise InputError(
@@ -106,10 +122,12 @@ class Shard:
         by_buffer = self.plan.spec.priorities[request.by].normalize == "buffer"
         return Totals(tree.total, count, tree.min_weight() if by_buffer else np.inf)
 
-    def draw(self, request: DrawRequest, count: int, updates: Sequence[Update] = ()) -> tuple[Columns | None, Totals]:
+    def draw(
+        self, request: DrawRequest, count: int, updates: Sequence[Update] = (), attempt: int = 0
+    ) -> tuple[Columns | None, Totals]:
         """Apply updates, then draw `count` rows independently. Their `probability` is within this shard."""
         self.update(updates)
-        store, totals = self.store, self.totals(request)
+        store, totals = self.store, self.totals(request, attempt)
         if not count or not totals.mass:
             return None, totals
         if request.by is None and request.length <= 1:
@@ -121,16 +139,18 @@ class Shard:
         if request.length:
             columns = self._sequences(slots, request.length, request.ends_only)
         else:
-            columns = self._reader.steps(store.words, slots, self._relabel(slots, self.plan.spec.n_step))
+            relabelled = self._relabel(slots, self.plan.spec.n_step)
+            columns = self._reader.steps(store.words, slots, relabelled, request.max_reward)
             columns["key"] = self._drawn_keys(slots)
         columns["probability"] = probability
         return columns, totals
 
-    def sample_without_replacement(self, by: str | None, count: int) -> tuple[Columns, Totals]:
+    def sample_without_replacement(self, by: str | None, count: int, attempt: int = 0) -> tuple[Columns, Totals]:
         """Draw up to `count` distinct whole episodes by priority (Efraimidis–Spirakis).
 
         Each comes with its `sort_key`: those with the smallest over all shards are such a draw from the whole buffer.
         """
+        self._remember(attempt)
         store = self.store
         if store.has_pieces:
             raise InputError("Episodes were cut into pieces. Make the buffer with whole_episodes=True.")
@@ -145,10 +165,23 @@ class Shard:
         entries.update(length=lengths[first], weight=weights[first])
         return entries, Totals(float(weights.sum()), len(slots), float(weights[alive].min(initial=np.inf)))
 
-    def episodes(self, keys: np.ndarray, length: int) -> Columns | None:
+    def episodes(self, keys: np.ndarray, length: int, attempt: int = 0) -> Columns | None:
         """Read the episodes that start at `keys`, padded to `length`. Returns None if one has been evicted."""
+        self._remember(attempt)
         slots, gone, _ = self.store.slots(keys.copy())
         return None if gone else self._sequences(slots, length, False)
+
+    def undo(self, attempt: int) -> None:
+        """Restore the random state, counters and window trees from before a draw that was refused.
+
+        It does nothing if another client has drawn, added or updated since, as that would undo its work too.
+        """
+        before, self._before = self._before, None
+        if before and (before.attempt, before.version) == (attempt, self._version()):
+            self._rng.bit_generator.state = before.rng
+            self._counts.update(before.counts)
+            for priority, windows in zip(self.store.priorities.values(), before.windows, strict=True):
+                priority.windows = windows
 
     def get(self, keys: np.ndarray) -> Columns:
         """Read transitions under their own goals, with each priority as `priority/<name>`."""
@@ -253,6 +286,18 @@ class Shard:
         if count:
             self.load_rows(np.concatenate(rows), {name: np.concatenate(p) for name, p in state["priorities"].items()})
         self.end_load(state)
+
+    def _version(self) -> tuple[int, int]:
+        return self.store.head, self._counts["updates"]
+
+    def _remember(self, attempt: int) -> None:
+        """Note the state for `undo` at the first call of an attempt. Attempt 0 cannot be undone."""
+        if not attempt:
+            self._before = None
+        elif self._before is None or self._before.attempt != attempt:
+            counts = {"drawn": self._counts["drawn"], "age_sum": self._counts["age_sum"]}
+            windows = [priority.windows.copy() for priority in self.store.priorities.values()]
+            self._before = _BeforeDraw(attempt, self._version(), self._rng.bit_generator.state, counts, windows)
 
     def _record(self, push: PushId) -> bool:
         """Note a push as stored, and return whether it is new. Pushes that come in order only raise the floor."""

@@ -10,14 +10,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from distreplay.errors import InputError
+from distreplay.replay.spec import MAX_STEPS
 from distreplay.replay.storage import kernels
 from distreplay.replay.storage.layout import FLAGS, IS_STEP, PIECE, STEP, Layout
 from distreplay.replay.storage.priority import Priority
 
 POSITION_BITS, SHARD_BITS, INCARNATION_BITS = 38, 8, 17  # of a key, lowest first
 MAX_SHARDS = 2**SHARD_BITS - 1  # one more holds demonstrations
-UNLIMITED = 2**31 - 1
+UNLIMITED = MAX_STEPS  # as a number of steps: the rest of any episode
+FIRST_ROWS, FIRST_BYTES = 1024, 2**26  # the most that a store with no capacity starts with
 ABANDONED_SECONDS = 120.0  # a save that reads nothing for this long is taken to have died
 
 
@@ -43,7 +44,7 @@ class Store:
         self.added = 0  # steps ever written; those not in `size` were evicted
         self.has_pieces = False
         self.max_window = UNLIMITED  # the longest window that no cut has shortened
-        self._allocate(capacity or 1024)
+        self._allocate(capacity or min(FIRST_ROWS, FIRST_BYTES // layout.dtype.itemsize + 1))
 
     def start_at(self, position: int, rows: int) -> None:
         """Prepare an empty store to take `rows` saved rows, even past its capacity, from `position` on."""
@@ -53,10 +54,7 @@ class Store:
 
     def write(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray], evict: bool = True) -> None:
         """Append rows, with a value for each row under each priority."""
-        if rows.dtype.itemsize != self.rows.dtype.itemsize:
-            raise InputError(
-                f"These rows have {rows.dtype.itemsize} bytes each, and the buffer's {self.rows.itemsize}."
-            )
+        self.layout.check_rows(rows)
         new = as_words(np.ascontiguousarray(rows))
         self.added += kernels.count_flag(new, IS_STEP)
         if kernels.count_flag(new, PIECE):
