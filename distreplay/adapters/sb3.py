@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import buffers, type_aliases
+from stable_baselines3.common.utils import get_device
 
 from distreplay.errors import InputError
+from distreplay.loops.transfer import each_tensor
 from distreplay.replay import buffer
-from distreplay.replay.writer import Recorder
+from distreplay.replay.storage.shard import DrawRequest
+from distreplay.replay.writer import Writer
 
 PIECE_STEPS = 16
 
@@ -16,8 +19,9 @@ PIECE_STEPS = 16
 class ReplayBuffer(buffers.ReplayBuffer):
     """Stores a model's steps in a `distreplay.ReplayBuffer`, whose options go in `replay_buffer_kwargs`.
 
-    Give `gamma` there too, the same as the model's, for an `n_step` above 1. `kind=ShardedReplay` puts it on Ray.
-    Stable-Baselines3 uses no importance weights and sends no priorities, so draws are uniform.
+    A model does not pass its own `n_steps` and `gamma` to a custom buffer, so give both there for n-step returns.
+    `kind=ShardedReplay` puts the buffer on Ray. Stable-Baselines3 uses no importance weights and sends no
+    priorities, so draws are uniform.
     """
 
     def __init__(
@@ -29,53 +33,69 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         kind: type[buffer.ReplayBuffer] = buffer.ReplayBuffer,
+        *,
+        handle_timeout_termination: bool = True,
+        n_steps: int | None = None,
         **options: Any,
     ) -> None:
         if options.get("priority"):
             raise InputError("Stable-Baselines3 sends no priorities back, so they would never change. Remove priority.")
-        if options.get("n_step", 1) > 1 and "gamma" not in options:
+        if n_steps is not None and options.setdefault("n_step", n_steps) != n_steps:
+            raise InputError("n_steps and n_step are two names for one option, and their values differ. Give one.")
+        if options.get("n_step", 1) != 1 and "gamma" not in options:
             raise InputError("n_step sums rewards in the buffer. Give the model's gamma in replay_buffer_kwargs too.")
-        buffers.BaseBuffer.__init__(self, buffer_size, observation_space, action_space, device, n_envs)
+        # The base classes' constructors would allocate arrays of their own, and refuse nested spaces and text.
+        self.buffer_size, self.n_envs, self.device = buffer_size, n_envs, get_device(device)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.pos, self.full, self.optimize_memory_usage = 0, False, False
+        self.handle_timeout_termination = handle_timeout_termination
         if isinstance(action_space, spaces.Box):  # the model stores its actions scaled
             action_space = spaces.Box(-1, 1, action_space.shape)
-        self.optimize_memory_usage, self.handle_timeout_termination = False, True
         self.replay = kind(observation_space, action_space, buffer_size, **options)
-        self._recorders = [Recorder(self.replay.plan, self.replay.new_episode_id, PIECE_STEPS) for _ in range(n_envs)]
-        self._last: list[Any] = [None] * n_envs  # each env's newest observation
+        self._writer = Writer(self.replay, n_envs, piece_steps=PIECE_STEPS)
+        self._open = np.zeros(n_envs, bool)  # whether each env has an episode under way
+        self._last: list[np.ndarray] = []  # the newest observations, from `_leaves`
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
-        actions = np.reshape(action, (self.n_envs, *(self.action_space.shape or ())))
-        for i, recorder in enumerate(self._recorders):
-            now, then, ended = _of(obs, i), _of(next_obs, i), []
-            if not recorder.is_open or not _equal(now, self._last[i]):  # a new `learn` resets the envs unannounced
-                ended.append(recorder.end())
-                recorder.begin(now)
-            truncated = bool(done[i] and infos[i].get("TimeLimit.truncated"))
-            ended.append(recorder.step(actions[i], then, reward[i], done[i] and not truncated, truncated, infos[i], {}))
-            self._last[i] = then
-            for episode in filter(None, ended):
-                self.replay.add(episode)
+        continues, self._open = self._open, np.zeros(self.n_envs, bool)
+        if continues.any():  # a new `learn` resets the envs unannounced
+            for now, last in zip(self._leaves(obs), self._last, strict=True):
+                continues &= (now == last).all(1)
+        self._writer.reset(obs, ~continues)
+        done = np.reshape(done, self.n_envs).astype(bool)
+        timeout = [self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos]
+        truncated = done & np.array(timeout, bool)
+        stored = [name for name in self.replay.spec.info if all(name in info for info in infos)]
+        by_name = {name: [info[name] for info in infos] for name in stored}
+        action = np.reshape(action, (self.n_envs, *(self.action_space.shape or ())))
+        self._writer.step(action, next_obs, reward, done & ~truncated, truncated, by_name)
+        self._open, self._last = ~done, self._leaves(next_obs)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         if not self.size():
             if self.replay.hindsight:
                 raise InputError("Hindsight needs a whole episode first. Raise learning_starts above n_envs episodes.")
-            for episode in filter(None, [recorder.end() for recorder in self._recorders]):
-                self.replay.add(episode)  # learning starts before any env has filled a piece
-        batch = self.replay.sample(batch_size)
-        is_dict, tensor = isinstance(batch.obs, dict), self.to_torch
+            self._open[:] = False
+            self._writer.flush()  # learning starts before any env has filled a piece
+        # VecNormalize divides each reward by a scale and clips it. Clipping at scale × bound first, and dividing the
+        # n-step sum afterwards, gives the same, and lets the shards do the summing.
+        scale, max_reward = 1.0, np.inf
+        if env is not None and env.norm_reward:
+            scale = float(env.unnormalize_reward(1.0))
+            max_reward = scale * env.clip_reward
+        batch = self.replay.draw(DrawRequest(max_reward=max_reward), batch_size, 0.0)
 
-        def observations(obs: Any) -> Any:
-            obs = self._normalize_obs(obs, env)
-            return {key: tensor(_rows(x), False) for key, x in obs.items()} if is_dict else tensor(_rows(obs), False)
+        def tensors(arrays: Any) -> Any:
+            return each_tensor(lambda x: self.to_torch(x[:, None] if x.ndim == 1 else x, False), arrays, np.ndarray)
 
+        is_dict = isinstance(batch.obs, dict)
         return (type_aliases.DictReplayBufferSamples if is_dict else type_aliases.ReplayBufferSamples)(
-            observations=observations(batch.obs),
-            actions=tensor(batch.action.reshape(batch_size, -1), False),
-            next_observations=observations(batch.next_obs),
-            dones=tensor(batch.terminated.astype(np.float32)[:, None], False),
-            rewards=tensor(self._normalize_reward(batch.reward[:, None], env), False),
-            discounts=tensor(batch.discount[:, None], False) if self.replay.spec.n_step > 1 else None,
+            observations=tensors(self._normalize_obs(batch.obs, env)),
+            actions=tensors(batch.action.reshape(batch_size, -1)),
+            next_observations=tensors(self._normalize_obs(batch.next_obs, env)),
+            dones=tensors(batch.terminated.astype(np.float32)),
+            rewards=tensors(batch.reward / scale),
+            discounts=tensors(batch.discount) if self.replay.spec.n_step > 1 else None,
         )
 
     def size(self) -> int:
@@ -84,16 +104,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def reset(self) -> None:
         raise InputError("This buffer cannot be emptied. Give the model a new one.")
 
-
-def _of(obs: Any, i: int) -> Any:
-    return {key: np.array(value[i]) for key, value in obs.items()} if isinstance(obs, dict) else np.array(obs[i])
-
-
-def _equal(first: Any, second: Any) -> bool:
-    return (
-        all(map(_equal, first.values(), second.values())) if isinstance(first, dict) else np.array_equal(first, second)
-    )
-
-
-def _rows(x: np.ndarray) -> np.ndarray:
-    return x[:, None] if x.ndim == 1 else x
+    def _leaves(self, obs: Any) -> list[np.ndarray]:
+        """Copy each stored array of the envs' observations, with one row for each env."""
+        return [np.asarray(x).reshape(self.n_envs, -1).copy() for x in self.replay.spec.stored.flatten(obs).values()]

@@ -3,9 +3,12 @@ import numpy as np
 import pytest
 import stable_baselines3
 import torch
+from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
-from distreplay import Episode, Hindsight, Prioritized, ReplayBuffer, to_torch
+import distreplay.envs  # noqa: F401
+from distreplay import Episode, Hindsight, Prioritized, ReplayBuffer, RewardClip, to_torch
 from distreplay.adapters import sb3
 
 
@@ -58,3 +61,110 @@ def test_learning_may_start_before_any_env_has_filled_a_piece():
     envs = make_vec_env("CartPole-v1", 8, seed=0)
     model = stable_baselines3.DQN("MlpPolicy", envs, learning_starts=8, replay_buffer_class=sb3.ReplayBuffer, seed=0)
     assert model.learn(32)._n_updates == 1 and model.replay_buffer.size() == 32
+
+
+def numbered_steps(buffer):
+    """Give two envs' episodes, which end both ways and outlast a piece. An observation is its step's number."""
+    rng = np.random.default_rng(0)
+    for t in range(60):
+        obs = np.float32([[t], [100 + t]])
+        done = np.array([t in (1, 8, 39, 59), t in (0, 24, 30, 59)])
+        infos = [{"TimeLimit.truncated": bool(ended and t in (0, 8, 24))} for ended in done]
+        next_obs = obs + np.where(done, 0.5, 1)[:, None].astype(np.float32)
+        buffer.add(obs, next_obs, rng.uniform(-1, 1, (2, 1)), rng.normal(1, 8, 2), done, infos)
+    return buffer
+
+
+def by_step(buffer, env, gamma):
+    """One row for each step that the buffer draws: all that a model's target and loss are made of."""
+    found = buffer.sample(5000, env)
+    bootstrap = (1 - found.dones) * (gamma if found.discounts is None else found.discounts)
+    parts = [found.observations, found.actions, found.next_observations, found.dones, found.rewards, bootstrap]
+    assert {part.dtype for part in parts} == {torch.float32}
+    return torch.cat(parts, 1).numpy()[np.unique(found.observations, return_index=True)[1]]
+
+
+def normalizer(**options):
+    env = VecNormalize(make_vec_env("MountainCarContinuous-v0"), clip_obs=1000, clip_reward=1.5)
+    env.obs_rms.mean, env.obs_rms.var, env.ret_rms.var = np.array([50.0]), np.array([4.0]), 9.0
+    vars(env).update(options)
+    return env
+
+
+@pytest.mark.parametrize("normalize", [None, {}, {"norm_reward": False}])
+@pytest.mark.parametrize("timeouts", [True, False])
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_its_targets_are_those_of_stable_baselines_own_buffers(n_steps, timeouts, normalize):
+    np.random.seed(0)
+    env = None if normalize is None else normalizer(**normalize)
+    args = 400, gymnasium.spaces.Box(0, 200, (1,)), gymnasium.spaces.Box(-1, 1, (1,)), "cpu", 2
+    options = {"handle_timeout_termination": timeouts, **({"n_steps": n_steps, "gamma": 0.9} if n_steps > 1 else {})}
+    theirs = (buffers.NStepReplayBuffer if n_steps > 1 else buffers.ReplayBuffer)(*args, **options)
+    ours = sb3.ReplayBuffer(*args, seed=0, shards=2, **options)
+    expected, found = (by_step(numbered_steps(buffer), env, 0.9) for buffer in (theirs, ours))
+    assert len(expected) == 120 and np.allclose(found, expected, atol=1e-5)
+
+
+def test_relabelled_and_clipped_rewards_are_normalised_one_by_one_too():
+    line = gymnasium.spaces.Box(0, 9, (1,))
+    space = gymnasium.spaces.Dict(achieved_goal=line, desired_goal=line)
+    hindsight = Hindsight(lambda achieved, desired, info: np.where(achieved == desired, 30, -30)[..., 0], "final", 1)
+    options = {"hindsight": hindsight, "reward_clip": RewardClip(-3, 20), "n_steps": 2, "gamma": 0.5, "seed": 0}
+    buffer = sb3.ReplayBuffer(10, space, line, "cpu", **options)
+    seen = [{"achieved_goal": np.float32([[t]]), "desired_goal": np.float32([[9]])} for t in range(3)]
+    for t in range(2):
+        buffer.add(seen[t], seen[t + 1], [[0.0]], [-30.0], [t == 1], [{}])
+    # −30 is clipped to −3 and divided by 3; 30 is clipped to 20, divided by 3, and clipped to 1.5.
+    assert np.unique(buffer.sample(50, normalizer(norm_obs=False)).rewards) == pytest.approx([-1 + 0.5 * 1.5, 1.5])
+
+
+def test_a_model_gets_n_step_returns_by_the_arguments_that_stable_baselines_advises():
+    found = []
+    own = {"replay_buffer_class": sb3.ReplayBuffer, "replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.9, "seed": 0}}
+    for options in ({"n_steps": 3}, own):
+        env = VecNormalize(
+            make_vec_env("Pendulum-v1", 2, seed=0, env_kwargs={"max_episode_steps": 20}), clip_reward=0.3
+        )
+        model = stable_baselines3.SAC(
+            "MlpPolicy", env, buffer_size=200, learning_starts=99, gamma=0.9, seed=0, **options
+        )
+        batch = model.learn(80).replay_buffer.sample(3000, env)
+        found.append(batch.rewards[np.unique(batch.actions, return_index=True)[1]])
+    assert len(found[0]) == 80 and torch.allclose(*found, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n_steps": 3}, "Give the model's gamma"),
+        ({"n_steps": 3, "n_step": 2, "gamma": 0.9}, "two names for one option"),
+        ({"n_steps": 10**30, "gamma": 0.9}, "n_step must be at most"),
+    ],
+)
+def test_n_steps_that_cannot_be_followed_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        sb3.ReplayBuffer(10, gymnasium.spaces.Discrete(2), gymnasium.spaces.Discrete(2), **options)
+
+
+def test_it_takes_the_loose_spaces_and_values_that_a_run_takes():
+    spaces = gymnasium.spaces
+    arm = spaces.Tuple([spaces.Discrete(9), spaces.Box(0, 9, (1,), np.int64)])
+    space = spaces.Dict(arm=arm, lit=spaces.Box(0, 1, (2,), bool), mission=spaces.Text(9))
+    options = {"storage": {"mission": "drop"}, "info": {"cost": float}, "seed": 0}
+    buffer = sb3.ReplayBuffer(20, space, spaces.Box(0, 5, (1,), np.int64), "cpu", 2, **options)
+
+    def seen(t):  # each number in the shape or dtype that its space does not have
+        return {"arm": ([[t], [t + 4]], [float(t), t + 4.0]), "lit": [[1, 0], [0, 1]], "mission": ("left", "up")}
+
+    for t in range(3):
+        infos = [{"cost": np.array([t])}, {"cost": t + 4, "note": "text"}]
+        buffer.add(seen(t), seen(t + 1), [0.5, -0.5], np.array([[t], [t + 4]]), np.full((2, 1), t // 2), infos)
+    batch = buffer.sample(200)
+    step = batch.rewards
+    assert set(step.ravel().tolist()) == {0, 1, 2, 4, 5, 6} and set(batch.observations) == {"arm", "lit"}
+    for part, next_part in zip(batch.observations["arm"], batch.next_observations["arm"], strict=True):
+        assert torch.equal(part, step.long()) and torch.equal(next_part, step.long() + 1)
+    assert torch.equal(batch.observations["lit"], torch.cat([step < 4, step >= 4], 1))
+    assert torch.equal(batch.actions, 0.5 - (step >= 4).float()) and torch.equal(batch.dones.bool(), step % 4 == 2)
+    stored = buffer.replay.sample(50)
+    assert np.array_equal(stored.info["cost"], stored.reward)
