@@ -16,7 +16,7 @@ from distreplay.files import is_uri, make_folder
 def sweep(
     config: ConfigName,
     overrides: Overrides = None,
-    seeds: Annotated[int, Option(min=1, help="How many, counted from run.seed.")] = 3,
+    seeds: Annotated[int, Option(min=1, help="How many, from run.seed on; 1,000 runs in all at most.")] = 3,
     grid: Annotated[list[str] | None, Option(metavar="KEY=A,B", help="Values to try; repeatable.")] = None,
     out: Annotated[str | None, Option(help="A folder or a bucket's URI. Left out: runs/<CONFIG>-sweep.")] = None,
     parallel: Annotated[int | None, Option(min=1, help="Runs at a time. Left out: 1, or with --slurm all.")] = None,
@@ -30,6 +30,9 @@ def sweep(
         raise InputError("--address and --slurm both say where to run. Give one.")
     default = f"runs/{Path(config).stem}-sweep"
     trials = sweeps.plan(config, overrides or (), grid or (), seeds, out := out or default)
+    parallel = parallel and min(
+        parallel, sweeps.MAX_TRIALS
+    )  # more would change nothing, and may be too many for sbatch
     if not address or is_uri(out):
         sweeps.refuse_other_runs(trials)
     logs = Path(default if is_uri(out) else out).expanduser()

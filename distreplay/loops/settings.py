@@ -7,31 +7,32 @@ from typing import Literal
 from distreplay.checks import number, whole
 from distreplay.errors import InputError
 
-MAX_WORKERS, MAX_LEARNERS = 4096, 64
+MAX_WORKERS, MAX_LEARNERS, MAX_THREADS = 4096, 64, 4096
+MAX_BATCH_SIZE, MAX_EVAL_EPISODES = 2**20, 1_000_000
+MAX_UPDATES_PER_STEP = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
-    count: int = 1  # 0: train offline, from `demos`
-    envs: int = 1  # in each worker, stepped with one forward pass
-    threads: int = 1  # of each worker
+    count: int = 1  # up to 4,096; 0: train offline, from `demos`
+    envs: int = 1  # in each worker, up to 4,096, stepped with one forward pass
+    threads: int = 1  # of each worker, up to 4,096
     random_steps: int | None = None  # of uniform actions at the start; None: replay.min_size, or 0 with a prior
-    epsilon: float | None = None  # the top of the ladder of random-action rates; None: the agent's default
-    epsilon_start: float = 1.0  # a lone env has no ladder, and goes from this rate
-    epsilon_final: float = 0.05  # to this one
+    epsilon: float | None = None  # the highest of the envs' rates of random actions; None: the agent's default
+    epsilon_start: float = 1.0  # where the run has only one env, its rate of random actions starts at this
+    epsilon_final: float = 0.05  # and falls to this
     epsilon_steps: int | None = None  # over this many steps; None: a fifth of the first budget
     first_priorities: bool = True  # send |δ| with new steps; False: they get the present maximum
     piece_steps: int = 200  # an episode that may be cut is sent on after this many steps
     hang_seconds: float = 120.0  # an actor that is silent this long is replaced
 
     def __post_init__(self) -> None:
-        whole("count", self.count, least=0)
-        for name in ("envs", "threads", "piece_steps"):
-            whole(name, getattr(self, name))
-        for name in ("count", "envs"):
-            number(name, getattr(self, name), most=MAX_WORKERS)
+        whole("count", self.count, least=0, most=MAX_WORKERS)
+        whole("envs", self.envs, most=MAX_WORKERS)
+        whole("threads", self.threads, most=MAX_THREADS)
+        whole("piece_steps", self.piece_steps)
         for name in ("random_steps", "epsilon_steps"):
-            whole(name, getattr(self, name) or 0, least=0)
+            whole(name, getattr(self, name), least=0, optional=True)
         for name in ("epsilon", "epsilon_start", "epsilon_final"):
             number(name, getattr(self, name) or 0, least=0, most=1)
         number("hang_seconds", self.hang_seconds, least=1)
@@ -39,43 +40,42 @@ class WorkerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerSettings:
-    count: int = 1  # learners, which each draw their own batches and average their gradients
+    count: int = 1  # learners, up to 64, which each draw their own batches and average their gradients
     device: str = "auto"  # auto, cpu, cuda or cuda:N
-    threads: int | None = None  # None: the cores that the workers leave, from 1 to 8
+    threads: int | None = None  # up to 4,096; None: the cores that the workers leave, from 1 to 8
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of inner layers; auto: the faster on this hardware
     cuda_graph: bool = True  # on a GPU, capture the whole update as a graph
-    batch_size: int = 256  # of each learner
-    updates_per_step: float | None = 1.0  # None: no rate limit
+    batch_size: int = 256  # of each learner, up to 1,048,576
+    updates_per_step: float | None = 1.0  # up to 1,000,000; None: no rate limit
     slack: int | None = None  # updates that the workers may get ahead of that rate; None: 100, more with many workers
     publish_every: int = 25  # updates, at least, between the weights that workers get
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
-        for name in ("count", "batch_size", "publish_every"):
-            whole(name, getattr(self, name))
-        number("count", self.count, most=MAX_LEARNERS)
+        whole("count", self.count, most=MAX_LEARNERS)
         if self.count > 1 and ":" in self.device:
             raise InputError(f"device is {self.device}, but each of {self.count} learners needs its own. Write cuda.")
-        number("batch_size", self.batch_size, most=2**20)
-        for name in ("threads", "slack"):
-            if getattr(self, name) is not None:
-                whole(name, getattr(self, name))
-        if self.updates_per_step is not None:
-            number("updates_per_step", self.updates_per_step, above=0)
+        whole("batch_size", self.batch_size, most=MAX_BATCH_SIZE)
+        whole("threads", self.threads, most=MAX_THREADS, optional=True)
+        whole("slack", self.slack, optional=True)
+        whole("publish_every", self.publish_every)
+        number("updates_per_step", self.updates_per_step, above=0, most=MAX_UPDATES_PER_STEP, optional=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings:
     every_steps: int = 5000  # between evaluations
-    episodes: int = 10  # in each
-    workers: int = 1  # evaluators, which each score one snapshot at a time
-    envs: int = 5  # how many of the episodes run side by side
+    episodes: int = 10  # in each evaluation, up to 1,000,000
+    workers: int = 1  # evaluators, up to 4,096, which each score one snapshot at a time
+    envs: int = 5  # how many of the episodes run side by side, up to 4,096
     max_steps: int = 30_000  # an episode is cut off here
     video: bool | None = None  # a clip in TensorBoard; None: where the agent sees images
     video_every: int = 5  # evaluations between clips
 
     def __post_init__(self) -> None:
-        for name in ("every_steps", "episodes", "workers", "envs", "max_steps", "video_every"):
+        for name in ("every_steps", "max_steps", "video_every"):
             whole(name, getattr(self, name))
-        number("workers", self.workers, most=MAX_WORKERS)
+        whole("episodes", self.episodes, most=MAX_EVAL_EPISODES)
+        for name in ("workers", "envs"):
+            whole(name, getattr(self, name), most=MAX_WORKERS)

@@ -12,6 +12,7 @@ from kornia import augmentation
 from torch import Tensor, nn
 
 from distreplay.agents.optimizers import Adam
+from distreplay.checks import whole
 from distreplay.errors import InputError, RunError
 from distreplay.rewards.encoder import Embedder, Encoder, as_input, network
 from distreplay.rewards.model import RewardModel, classifier_reward, unit
@@ -21,6 +22,7 @@ EMBEDDING, TEMPERATURE = 32, 0.1
 VIDEOS, FRAMES = 4, 15  # in a batch
 LR = 1e-3
 MIN_VIDEOS, MAX_HELD_OUT, MAX_PLOTTED = 4, 20, 10
+MAX_UPDATES, MAX_SUBGOALS, MAX_SEED = 10**9, 100, 2**64 - 1  # torch takes a seed of 64 bits
 TAU_FRAMES = 200  # of a longer video, evenly spaced
 STARTS, ALIGNED = 6, 0.6  # how many starts to try for this τ on the training videos
 FIRST_LOGIT = -3.0  # that a classifier gives first frames, on average
@@ -66,6 +68,9 @@ def fit_reward(
 
     A fifth of the videos, from 2 to 20, are held out from all of that.
     """
+    whole("updates", updates, least=0, most=MAX_UPDATES)
+    whole("subgoals", subgoals, most=MAX_SUBGOALS)
+    whole("seed", seed, least=0, most=MAX_SEED)
     if len(videos) < MIN_VIDEOS:
         raise InputError(f"A reward needs at least {MIN_VIDEOS} videos, two to hold out, but there are {len(videos)}.")
     rng = np.random.default_rng(seed)

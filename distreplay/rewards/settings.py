@@ -7,7 +7,7 @@ from typing import Any, Literal
 from distreplay.checks import number, one_of, whole
 from distreplay.errors import InputError
 
-MAX_SIDE = 1024
+MAX_SIDE, MAX_FRAMES_PER_PASS, MAX_ACTORS = 1024, 2**20, 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,20 +16,18 @@ class RewardSettings:
     kind: Literal["goal", "subgoal", "classifier"] = "goal"  # the formula
     encoder: str | None = None  # module:function of a frozen encoder; None: the one in the file
     encoder_args: dict[str, Any] = field(default_factory=dict)  # its keyword arguments, such as a task's name
-    size: tuple[int, int] | None = None  # the height and width that the encoder gets; None: as fitted
-    frames_per_pass: int = 64  # that the encoder gets at once
+    size: tuple[int, int] | None = None  # the height and width that the encoder gets, 8 to 1,024; None: as fitted
+    frames_per_pass: int = 64  # that the encoder gets at once, up to 1,048,576
     scale: float | None = None  # c in −c·‖φ − g‖; None: as fitted
     subgoal_radius: float | None = None  # within which a subgoal is reached; None: as fitted
-    actors: int = 0  # labelling actors; 0: each worker labels its own steps
+    actors: int = 0  # labelling actors, up to 256; 0: each worker labels its own steps
     device: Literal["cpu", "cuda"] = "cpu"  # of the labelling actors, or of a Labeller used alone
 
     def __post_init__(self) -> None:
         one_of("kind", self.kind, "goal", "subgoal", "classifier")
-        whole("frames_per_pass", self.frames_per_pass)
-        whole("actors", self.actors, least=0)
-        number("actors", self.actors, most=256)
-        for side in self.size or ():
-            number("size", side, least=8, most=MAX_SIDE)
+        whole("frames_per_pass", self.frames_per_pass, most=MAX_FRAMES_PER_PASS)
+        whole("actors", self.actors, least=0, most=MAX_ACTORS)
+        whole("size", *self.size or (), least=8, most=MAX_SIDE)
         for name, kind in (("scale", "goal"), ("subgoal_radius", "subgoal")):
             number(name, value := getattr(self, name), least=0, optional=True)
             if value is not None and self.kind != kind:
