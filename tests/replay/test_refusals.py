@@ -145,9 +145,10 @@ def use(replay, rng):
     return plain(batch)
 
 
-def check_refusals(name, kind, shards, folder):
+def check_refusals(name, kind, shards, folder, rounds=None):
+    """Make the refused calls in a random order, and compare after each, or only after each of some `rounds`."""
     options = {"obs": GOALS, "info": {"cost": float}, "shards": shards, **OPTIONS[name]}
-    with buffer(2000, kind, **options) as replay, buffer(2000, kind, **options) as twin:
+    with buffer(2000, kind, **options) as replay, buffer(2000, **options) as twin:
         for one in (replay, twin):
             for _ in range(2):
                 one.add(story())
@@ -159,15 +160,15 @@ def check_refusals(name, kind, shards, folder):
                 one.sample_windows(1, length)
         (folder / "file").touch()
         replay.save(folder / "saved")
-        calls = [(method, call) for method, group in refusals(replay, folder).items() for call in group]
-        for seed in np.random.default_rng(0).permutation(len(calls)):
-            method, call = calls[seed]
-            len(replay)  # the shards have then taken all that was sent
-            before = whole_state(replay, folder)
-            with pytest.raises(ValueError):
-                call()
-            assert whole_state(replay, folder) == before, f"{method}, line {call.__code__.co_firstlineno}"
-            assert use(replay, np.random.default_rng(seed)) == use(twin, np.random.default_rng(seed)), method
+        calls = [call for group in refusals(replay, folder).values() for call in group]
+        order = np.random.default_rng(0).permutation(len(calls))
+        for seed, group in enumerate(np.array_split(order, rounds or len(calls))):
+            before, lines = whole_state(replay, folder), [calls[i].__code__.co_firstlineno for i in group]
+            for i in group:
+                with pytest.raises(ValueError):
+                    calls[i]()
+            assert whole_state(replay, folder) == before, f"the calls on lines {lines}"
+            assert use(replay, np.random.default_rng(seed)) == use(twin, np.random.default_rng(seed)), lines
         assert replay.stats() == twin.stats()
 
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("ray_session")
 
 
 def test_a_refused_call_changes_nothing(tmp_path):
-    check_refusals("hindsight", ShardedReplay, 2, tmp_path)
+    check_refusals("hindsight", ShardedReplay, 2, tmp_path, rounds=4)
 
 
 def test_a_refused_iterator_holds_back_no_updates_and_a_closed_buffer_writes_nothing(tmp_path):
