@@ -25,7 +25,7 @@ def number(
     """Raise InputError unless `value` is a finite number within the bounds, or is None and `optional`."""
     if optional and value is None:
         return
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < math.inf:
+    if isinstance(value, bool) or not isinstance(value, Real) or not (isinstance(value, Integral) or math.isfinite(value)):
         raise InputError(f"{name} must be a finite number, not {value!r}.")
     found = int(value) if isinstance(value, Integral) else float(value)
     for broken, rule, bound in (

@@ -14,7 +14,8 @@ from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.rows import MIN_RELATIVE_PROB, RELATIVE_PROB, Columns
 from distreplay.replay.storage.shard import DrawRequest, Shard, Totals
 
-T, Args = TypeVar("T"), TypeVarTuple("Args")
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class Sampler:
