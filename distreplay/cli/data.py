@@ -8,14 +8,17 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from distreplay.cli.progress import Show, counted, progress_line
 from distreplay.cli.runs import Overrides, Which
 from distreplay.errors import InputError
 from distreplay.files import make_folder, new_folder, refuse_existing
 from distreplay.imports import import_path, require_extra
 
 SCRIPTED = ("random", "pendulum", "maze", "dot")
+MAX_UPDATES = 1_000_000_000
 
 Source = Annotated[Path, Argument(metavar="DATASET", help="A Minari dataset, a saved buffer or a run's folder.")]
+Seed = Annotated[int, Option(min=0, max=2**64 - 1)]
 NewDataset = Annotated[Path, Option(help="The folder to make.")]
 
 
@@ -24,12 +27,13 @@ def collect(
     out: NewDataset,
     overrides: Overrides = None,
     policy: Annotated[str | None, Option(help=f"{', '.join(SCRIPTED)}, or your own module:function.")] = None,
-    episodes: Annotated[int, Option(min=1)] = 100,
-    seed: Annotated[int, Option(min=0)] = 0,
+    episodes: Annotated[int, Option(min=1, max=100_000_000)] = 100,
+    seed: Seed = 0,
     noise: Annotated[float, Option(min=0, max=1, help="Gaussian, where actions span -1..1; or a random rate.")] = 0.0,
     which: Which = "best",
     videos: Annotated[
-        Literal["gif", "mp4"] | None, Option(help="Write a video of each episode, and no dataset.")
+        Literal["gif", "mp4"] | None,
+        Option(case_sensitive=False, help="Write a video of each episode, and no dataset."),
     ] = None,
 ) -> None:
     """Record episodes of a saved or scripted policy as a Minari dataset, or as videos."""
@@ -37,7 +41,8 @@ def collect(
     from distreplay.config.schema import load_config
     from distreplay.datasets import write_dataset
     from distreplay.envs.build import EnvFactory
-    from distreplay.envs.rendering import can_render
+    from distreplay.envs.randomness import GlobalRandom
+    from distreplay.envs.rendering import can_render, frame_rate
     from distreplay.loops.env_runner import EnvRunner
     from distreplay.loops.messages import Score
     from distreplay.loops.record import record
@@ -49,29 +54,32 @@ def collect(
         raise InputError(f"{source} is not a run's folder, so it has no saved policy. Give a --policy.")
     config = load_config(folder.config if is_run else source, overrides or ())
     factory = EnvFactory(config.env) if policy else env_and_reward(config, folder.reward)[0]
-    runner = EnvRunner(factory, "collect", render=bool(videos))
     score = Score([], [], 0)
-    try:
-        if videos and not can_render(runner.env):
-            raise InputError(f"--videos needs rgb_array frames, and {config.env.id} cannot draw them here.")
-        if policy is None:
-            from distreplay.policy import load_policy
+    with GlobalRandom(seed), progress_line() as show:
+        runner = EnvRunner(factory, "collect", render=bool(videos))
+        with runner.env as env:
+            if videos and not can_render(env):
+                raise InputError(f"--videos needs rgb_array frames, and {config.env.id} cannot draw them here.")
+            if policy is None:
+                from distreplay.policy import load_policy
 
-            act: Callable[[Any], Any] = load_policy(source, which)
-        else:
-            act = _scripted(policy)(runner.env)
+                act: Callable[[Any], Any] = load_policy(source, which)
+            else:
+                act = _scripted(policy)(env)
 
-        def recorded() -> Iterator[Any]:
-            for episode, outcome in record(runner, act, episodes, seed, noise, config.eval.max_steps, bool(videos)):
-                score.outcomes.append(outcome)
-                yield episode
+            def on_step() -> None:
+                show(f"Episode {len(score.outcomes) + 1:,} of {episodes:,}, step {runner.length:,}")
 
-        if videos:
-            steps = _write_videos(out, recorded(), videos, runner.env.metadata.get("render_fps") or 30)
-        else:
-            steps = write_dataset(out, recorded(), runner.env.observation_space, runner.env.action_space)
-    finally:
-        runner.env.close()
+            def recorded() -> Iterator[Any]:
+                limit = config.eval.max_steps
+                for episode, outcome in record(runner, act, episodes, seed, noise, limit, bool(videos), on_step):
+                    score.outcomes.append(outcome)
+                    yield episode
+
+            if videos:
+                steps = _write_videos(out, recorded(), videos, frame_rate(env), show)
+            else:
+                steps = write_dataset(out, recorded(), env.observation_space, env.action_space)
     success = "" if score.success is None else f", success {score.success:.0%}"
     print(f"Wrote {episodes:,} episodes ({steps:,} steps) to {out}: return {score.mean_return:.1f}{success}.")
 
@@ -80,8 +88,8 @@ def fit_prior(
     dataset: Source,
     out: Annotated[Path, Option(help="The file to write, for agent.prior.path.")],
     history: Annotated[int, Option(min=1, max=1000, help="How many past actions it reads.")] = 1,
-    updates: Annotated[int, Option(min=1)] = 1500,
-    seed: Annotated[int, Option(min=0)] = 0,
+    updates: Annotated[int, Option(min=1, max=MAX_UPDATES)] = 1500,
+    seed: Seed = 0,
 ) -> None:
     """Fit a state-free action prior to a dataset's actions."""
     from distreplay.datasets import read_dataset
@@ -110,7 +118,9 @@ def export(dataset: Source, out: NewDataset) -> None:
 def fit_reward(
     source: Annotated[Path, Argument(metavar="VIDEOS", help="A folder of videos, or a Minari dataset.")],
     out: Annotated[Path, Option(help="The file to write, for reward.path. A plot goes beside it, as a .png.")],
-    objective: Annotated[Literal["tcc", "classifier"] | None, Option(help="Left out: tcc.")] = None,
+    objective: Annotated[
+        Literal["tcc", "classifier"] | None, Option(case_sensitive=False, help="Left out: tcc.")
+    ] = None,
     encoder: Annotated[
         str | None, Option(help="module:function of a frozen encoder, in place of training one.")
     ] = None,
@@ -119,10 +129,10 @@ def fit_reward(
     ] = None,
     size: Annotated[str, Option(help="What frames are resized to: one side, or HEIGHTxWIDTH.")] = "64",
     key: Annotated[str | None, Option(help="Which of a dataset's images to use, where it has several.")] = None,
-    updates: Annotated[int, Option(min=1)] = 2000,
+    updates: Annotated[int, Option(min=1, max=MAX_UPDATES)] = 2000,
     subgoals: Annotated[int, Option(min=1, max=100)] = 3,
-    seed: Annotated[int, Option(min=0)] = 0,
-    device: Annotated[Literal["cpu", "cuda"], Option()] = "cpu",
+    seed: Seed = 0,
+    device: Annotated[Literal["cpu", "cuda"], Option(case_sensitive=False)] = "cpu",
 ) -> None:
     """Learn a reward from videos of a task being done."""
     from distreplay.config.scalars import read_scalar
@@ -199,12 +209,12 @@ def _from_dataset(source: Path, key: str | None, size: tuple[int, int]) -> list[
 
 
 def _scripted(name: str) -> Callable[[Any], Callable[[Any], Any]]:
-    if ":" not in name and name not in SCRIPTED:
+    if ":" not in name and name.lower() not in SCRIPTED:
         raise InputError(
             f"--policy {name} was not found. Give {', '.join(SCRIPTED)}; or module:function, where the function "
             "takes the env and returns a function from an observation to an action."
         )
-    make = import_path(name if ":" in name else f"distreplay.envs.scripted:{name}", "--policy")
+    make = import_path(name if ":" in name else f"distreplay.envs.scripted:{name.lower()}", "--policy")
     try:
         inspect.signature(make).bind("env")
     except (TypeError, ValueError):
@@ -212,12 +222,12 @@ def _scripted(name: str) -> Callable[[Any], Callable[[Any], Any]]:
     return make
 
 
-def _write_videos(folder: Path, episodes: Iterator[Any], kind: str, fps: float) -> int:
+def _write_videos(folder: Path, episodes: Iterator[Any], kind: str, fps: float, show: Show) -> int:
     from distreplay.media import write_video
 
     steps = 0
     with new_folder(folder) as new:
         for number, episode in enumerate(episodes):
-            write_video(new / f"episode-{number}.{kind}", episode.extra["frames"], fps)
+            write_video(new / f"episode-{number}.{kind}", counted(episode.extra["frames"], show), fps)
             steps += len(episode)
     return steps

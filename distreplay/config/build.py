@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 
 from distreplay.config.fields import child_types, is_section, settings_of
+from distreplay.config.letter_case import as_choice, with_choices
 from distreplay.config.nodes import Key, Node, dotted
 from distreplay.config.scalars import read_scalar
 from distreplay.errors import InputError
@@ -51,7 +52,7 @@ def build(node: Node, types: tuple[Any, ...], model: Any) -> Any:
     if int in types and isinstance(value, float) and value.is_integer():
         value = int(value)
     try:
-        return _adapter(reduce(or_, types)).validate_python(value, strict=True)
+        return _adapter(reduce(or_, types)).validate_python(as_choice(value, types), strict=True)
     except ValidationError:
         node.refuse(f"must be {_either(noun for kind in types for noun in _nouns(kind))}, not {node}.")
 
@@ -79,7 +80,7 @@ def _section(node: Node, kinds: list[Any], model: Any) -> Any:
             missing.refuse("is missing, and has no default. Set it.")
         data[name] = build(missing, child_types((kind,), name), model)
     try:
-        return _adapter(kind).validate_python(data)
+        return _adapter(kind).validate_python(with_choices(kind, data))
     except ValidationError as error:
         message = str(error.errors()[0]["ctx"]["error"])
     # A section's own checks start their message with the key, as `distreplay.checks` does.

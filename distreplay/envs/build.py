@@ -11,10 +11,12 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from distreplay.checks import suggestion
+from distreplay.envs.checked import own_wrappers
 from distreplay.envs.registry import find_env, install_advice, load_module
 from distreplay.envs.rendering import use_headless_defaults
 from distreplay.envs.settings import EnvSettings
-from distreplay.envs.wrappers import with_plugins, wrap
+from distreplay.envs.wrapper_check import wrapper_warnings
+from distreplay.envs.wrappers import OwnReward, with_plugins, wrap
 from distreplay.errors import InputError
 from distreplay.imports import described, shape_of, with_own_files
 
@@ -28,16 +30,22 @@ class EnvFactory:
         self.spec, self._modules = find_env(settings.id)
         self._private: dict[int, gymnasium.Env] = {}
         self.rendered_wrapper: Callable[[gymnasium.Env], gymnasium.Env] | None = None  # outermost; it needs frames
+        self.has_wrappers = False  # of the user's, in `env.wrappers` or in a factory; known once an env is built
 
     def __call__(self, render: bool = False) -> gymnasium.Env:
         with self._missing_packages():
             env = self._base(render or self.settings.pixels or self.rendered_wrapper is not None)
+            self.has_wrappers = any(not isinstance(wrapper, OwnReward) for wrapper in own_wrappers(env))
             try:
                 env = wrap(env, self.settings)
                 return self.rendered_wrapper(env) if self.rendered_wrapper else env
             except BaseException:
                 env.close()
                 raise
+
+    def warnings(self) -> list[str]:
+        """Try the user's wrappers on spare envs, and describe each that would make scores or the policy mislead."""
+        return wrapper_warnings(lambda: self._base(render=False)) if self.has_wrappers else []
 
     def private_env(self, seed: int) -> gymnasium.Env:
         """Return the env whose methods `EnvFunction` calls. It is built once a seed, with no pixel options."""

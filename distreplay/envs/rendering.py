@@ -37,6 +37,23 @@ def can_render(env: gymnasium.Env) -> bool:
     return True
 
 
+def frame_rate(env: gymnasium.Env) -> float:
+    """The frames a second at which to play a video of the env."""
+    if _is_dm_control(env):  # its render_fps holds a step's milliseconds
+        return float(1 / env.get_wrapper_attr("dt"))
+    return env.metadata.get("render_fps") or 30
+
+
+def lower_quality(env: gymnasium.Env) -> None:
+    """Turn off dm_control's shadows and anti-aliasing, which take five sixths of a frame's time without a GPU.
+
+    Call it before the first frame is drawn, and only where no agent or learned reward sees the frames.
+    """
+    if _is_dm_control(env) and os.environ.get("MUJOCO_GL") == "osmesa":
+        quality = env.get_wrapper_attr("physics").model.vis.quality
+        quality.shadowsize = quality.offsamples = 0
+
+
 def check_renderer(env: gymnasium.Env) -> None:
     """Raise an InputError that says what to install or change, unless the env can draw a frame."""
     name = env.spec.id if env.spec else "The env"
@@ -71,6 +88,10 @@ def _gl_backend() -> str | None:
     if glob("/dev/dri/renderD*") or (glob("/dev/nvidia[0-9]*") and find_library("EGL_nvidia")):
         backends.reverse()
     return next((backend for backend, library in backends if find_library(library)), None)
+
+
+def _is_dm_control(env: gymnasium.Env) -> bool:
+    return type(env.unwrapped).__module__ == "shimmy.dm_control_compatibility"
 
 
 def _from_graphics(error: BaseException) -> bool:

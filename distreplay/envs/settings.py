@@ -1,11 +1,13 @@
 """The `env` section of a config."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from distreplay.checks import number, one_of
+from distreplay.checks import one_of, whole
 from distreplay.errors import InputError
 from distreplay.imports import Plugin
+
+MAX_EPISODE_STEPS, MAX_REPEAT, MAX_STACK, MAX_SIDE = 10**18, 1_000_000, 10_000, 16_384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,19 +20,19 @@ class EnvSettings:
     wrappers: tuple[str | Plugin, ...] = ()
     # In place of the env's: `module:name` of a function of (obs, action, next_obs, reward, info), or `name` and `args`.
     reward: str | Plugin | None = None
-    # Truncate after this many of the agent's steps, in place of the registered limit.
+    # Truncate after this many of the agent's steps, up to 1e18, in place of the registered limit.
     max_episode_steps: int | None = None
     # Whether success is read at an episode's last step or at any.
     success: Literal["last", "any"] = "last"
     # Observe rendered frames. A goal env keeps its goal keys.
     pixels: bool = False
-    # The height and width to which each image is resized.
+    # The height and width to which each image is resized, each up to 16,384.
     resize: tuple[int, int] | None = None
     # Turn each colour image into a grey one with no channel axis.
     grayscale: bool = False
-    # Take each action this many times, and sum the rewards.
+    # Take each action this many times, up to 1,000,000, and sum the rewards.
     action_repeat: int = 1
-    # Observe this many frames along a new first axis, oldest first.
+    # Observe this many frames, up to 10,000, along a new first axis, oldest first. With no image, it stacks each array.
     frame_stack: int = 1
     # The standard Atari preprocessing: no-op starts, 4 frames an action, 84 × 84 grey. Rewards stay raw.
     atari: bool = False
@@ -38,15 +40,31 @@ class EnvSettings:
     def __post_init__(self) -> None:
         if not self.id.strip():
             raise InputError("id is empty. Name a Gymnasium env, such as CartPole-v1.")
-        for name in ("max_episode_steps", "action_repeat", "frame_stack"):
-            number(name, getattr(self, name), least=1, optional=True)
+        whole("max_episode_steps", self.max_episode_steps, most=MAX_EPISODE_STEPS, optional=True)
+        whole("action_repeat", self.action_repeat, most=MAX_REPEAT)
+        whole("frame_stack", self.frame_stack, most=MAX_STACK)
         one_of("success", self.success, "last", "any")
         if self.resize is not None and (len(self.resize) != 2 or min(self.resize) < 1):
             raise InputError(f"resize must be [height, width], each at least 1, not {list(self.resize)}.")
+        whole("resize", *self.resize or (), most=MAX_SIDE)
         if self.pixels and (mode := self.kwargs.get("render_mode", "rgb_array")) != "rgb_array":
             raise InputError(f"kwargs.render_mode is {mode!r}, but pixels needs rgb_array. Remove it.")
         if self.atari:
             self._check_atari()
+
+    def changes_from(self, earlier: "EnvSettings") -> list[str]:
+        """Describe each setting, and each key of `kwargs`, that differs from `earlier`, but for `id` and `reward`."""
+        before, after = earlier._by_key(), self._by_key()
+        return [
+            f"env.{key} changed from {before.get(key, 'its default')} to {after.get(key, 'its default')}"
+            for key in {**before, **after}
+            if key not in before or key not in after or before[key] != after[key]
+        ]
+
+    def _by_key(self) -> dict[str, Any]:
+        values = {name: value for name, value in asdict(self).items() if name not in ("id", "kwargs", "reward")}
+        values["wrappers"] = [f"{one.name}{one.args or ''}" for one in map(as_plugin, self.wrappers)]
+        return {**{f"kwargs.{key}": value for key, value in self.kwargs.items()}, **values}
 
     def _check_atari(self) -> None:
         if self.pixels:
@@ -55,3 +73,7 @@ class EnvSettings:
             raise InputError(f"action_repeat is {self.action_repeat}, but atari takes each action 4 times. Remove one.")
         if (skip := self.kwargs.get("frameskip", 1)) != 1:
             raise InputError(f"kwargs.frameskip is {skip}, but atari does its own frame skipping. Remove one.")
+
+
+def as_plugin(entry: str | Plugin) -> Plugin:
+    return Plugin(name=entry) if isinstance(entry, str) else entry

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 
 from distreplay.envs.checked import with_checks
 from distreplay.envs.rendering import check_renderer
-from distreplay.envs.settings import EnvSettings
+from distreplay.envs.settings import EnvSettings, as_plugin
 from distreplay.errors import InputError
 from distreplay.imports import Plugin, call_path, import_path, require_signature, shape_of, with_own_files
 from distreplay.spaces import Space
@@ -83,10 +83,6 @@ class OwnReward(gymnasium.Wrapper):
         if reward is None or math.prod(np.shape(reward)) != 1:
             raise BadValue(f"{self._what} must return one number, not {shape_of(reward)}.")
         return obs, as_number(self._what, reward), terminated, truncated, info
-
-
-def as_plugin(entry: str | Plugin) -> Plugin:
-    return Plugin(name=entry) if isinstance(entry, str) else entry
 
 
 class StackFrames(gymnasium.Wrapper):

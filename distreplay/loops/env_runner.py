@@ -1,5 +1,6 @@
 """Stepping one env: it tracks the episode's score, checks what the env returns, and names the env in errors."""
 
+import logging
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from distreplay.spaces import Space
 from distreplay.values import BadValue, as_number, from_torch
 
 _LARGEST_DRAW = 2.0**62  # the bounds of an int64 Box, as floats, can round out of its range
+
+log = logging.getLogger(__name__)
 
 
 class EnvRunner:
@@ -68,10 +71,15 @@ class EnvRunner:
 
 @contextmanager
 def trial_runner(factory: EnvFactory, render: bool = False) -> Iterator[EnvRunner]:
-    """Build an env for the start-up checks, check that it keeps to Gymnasium's interface, and close it afterwards."""
+    """Build an env for the start-up checks, and close it afterwards.
+
+    First it checks that the env keeps to Gymnasium's interface, and warns of wrappers that would mislead.
+    """
     runner = EnvRunner(factory, "start-up check", render)
     with runner.env as env:
         runner.call("in its first step", probe, env, factory.settings)
+        for warning in factory.warnings():
+            log.warning("%s", warning)
         yield runner
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from distreplay.envs.build import EnvFactory
-from distreplay.envs.rendering import can_render
+from distreplay.envs.randomness import GlobalRandom, seed_globals
+from distreplay.envs.rendering import can_render, frame_rate, lower_quality
 from distreplay.loops.env_runner import EnvRunner, env_actions
 from distreplay.loops.messages import AgentPlan, Outcome, Score, Snapshot
 from distreplay.loops.settings import EvalSettings
@@ -25,10 +26,15 @@ class Evaluator:
         self._agent = for_acting(make_agent(agent, TorchStream(0)))
         self._seeds = [int(n) for n in seed.generate_state(settings.episodes)]
         count = min(settings.envs, settings.episodes)
-        self._runners = [
-            EnvRunner(factory, f"evaluator, env {i}", bool(settings.video) and not i) for i in range(count)
-        ]
-        self.can_film = bool(settings.video) and can_render(self._runners[0].env)
+        self._global_random, self._stream = GlobalRandom(self._seeds[0]), TorchStream(self._seeds[0])
+        with self._global_random, self._stream:
+            self._runners = [
+                EnvRunner(factory, f"evaluator, env {i}", bool(settings.video) and not i) for i in range(count)
+            ]
+            may_see_frames = any(len(leaf.shape) > 1 for leaf in agent.obs.leaves.values())
+            if settings.video and not (may_see_frames or factory.has_wrappers or factory.rendered_wrapper):
+                lower_quality(self._runners[0].env)
+            self.can_film = bool(settings.video) and can_render(self._runners[0].env)
 
     def begin(self, snapshot: Snapshot, frames: int = 0, side: int | None = None) -> bool:
         """Start to score a snapshot, or return False if its weights are lost.
@@ -44,12 +50,30 @@ class Evaluator:
         self._outcomes: dict[int, Outcome] = {}
         self._playing: dict[EnvRunner, int] = {}
         self._started = 0
-        for runner in self._runners:
-            self._next_episode(runner)
+        with self._global_random, self._stream:
+            for runner in self._runners:
+                self._next_episode(runner)
         return True
 
     def advance(self, seconds: float = math.inf) -> Score | None:
-        deadline = time.monotonic() + seconds
+        """Play for about `seconds`. Returns the score, or None if some episodes have not ended yet."""
+        with self._global_random, self._stream:
+            self._play(time.monotonic() + seconds)
+        if self._playing:
+            return None
+        fps = frame_rate(self._runners[0].env)
+        return Score([self._outcomes[i] for i in range(len(self._seeds))], self._frames, fps, self._weights)
+
+    def progress(self) -> str:
+        """Say how far the present evaluation has come."""
+        frames = f", {len(self._frames):,} frames drawn" if self._wanted else ""
+        return f"{len(self._outcomes):,} of {len(self._seeds):,} episodes played{frames}"
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.env.close()
+
+    def _play(self, deadline: float) -> None:
         while self._playing:
             runners = list(self._playing)
             with torch.no_grad():
@@ -61,24 +85,21 @@ class Evaluator:
                 if terminated or truncated or runner.length >= self._settings.max_steps:
                     self._outcomes[self._playing.pop(runner)] = runner.outcome()
                     self._next_episode(runner)
-            if self._playing and time.monotonic() >= deadline:
-                return None
-        fps = self._runners[0].env.metadata.get("render_fps") or 30
-        return Score([self._outcomes[i] for i in range(len(self._seeds))], self._frames, fps, self._weights)
-
-    def close(self) -> None:
-        for runner in self._runners:
-            runner.env.close()
+            if time.monotonic() >= deadline:
+                return
 
     def _next_episode(self, runner: EnvRunner) -> None:
         if self._started < len(self._seeds):
-            runner.reset(self._seeds[self._started])
+            seed = self._seeds[self._started]
+            seed_globals(seed)
+            torch.default_generator.manual_seed(seed)
+            runner.reset(seed)
             self._playing[runner] = self._started
             self._started += 1
             self._film(runner)
 
     def _film(self, runner: EnvRunner) -> None:
         if self._playing[runner] == 0 and len(self._frames) < self._wanted:
-            frame = np.asarray(runner.env.render())
+            frame = np.asarray(runner.call("in render", runner.env.render))
             step = math.ceil(max(frame.shape[:2]) / self._side) if self._side else 1
             self._frames.append(frame[::step, ::step].copy())

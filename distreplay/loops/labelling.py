@@ -23,7 +23,7 @@ MAX_WAITING = 2  # batches that one worker has at the labellers; with that many 
 
 
 class PoolLabeller(Labeller):
-    """A labelling actor."""
+    """A `Labeller` that runs as an actor of its own, on one thread."""
 
     def __init__(self, plan: RewardPlan) -> None:
         torch.set_num_threads(1)
@@ -58,7 +58,7 @@ class Subgoals(gymnasium.Wrapper):
 
 
 class SubgoalWrapping:
-    """For an `EnvFactory`. The envs of one process share an encoder."""
+    """Wraps each env of an `EnvFactory` in `Subgoals`. The envs of one process share an encoder."""
 
     def __init__(self, plan: RewardPlan) -> None:
         self._plan = plan
@@ -79,7 +79,7 @@ class _Waiting:
 
 
 class LabelQueue:
-    """One worker's episodes on their way through its own labeller, or through the pool's in turn."""
+    """Holds a worker's episodes until they have learned rewards, from its own labeller or the pool's in turn."""
 
     def __init__(self, plan: RewardPlan, pool: Sequence[ActorHandle], turn: int) -> None:
         self._size, self._by_env = plan.settings.size or plan.model.size, plan.settings.kind == "subgoal"
@@ -100,7 +100,7 @@ class LabelQueue:
             self._waiting.append(_Waiting(episodes))
 
     def take(self, timeout: float = 0.0) -> list[Episode]:
-        """Those that have been labelled, in order. What a lost labeller had goes to the next."""
+        """Return the episodes that are labelled, in order. Those sent to a labeller that died go to the next one."""
         deadline, done = time.monotonic() + timeout, []
         if self._by_env:
             while self._waiting:

@@ -21,10 +21,13 @@ def record(
     noise: float,
     max_steps: int,
     film: bool = False,
+    on_step: Callable[[], None] = lambda: None,
 ) -> Iterator[tuple[Episode, Outcome]]:
-    """Play and yield episodes. `noise` is a deviation where Box actions span -1..1, or else the random-action rate.
+    """Play episodes, and yield each with its outcome.
 
-    Each numeric entry that the info has at every step of an episode is kept. With `film`, `extra["frames"]` has T+1.
+    For Box actions, `noise` is the deviation of Gaussian noise, as a share of half their range. For others it is the
+    rate of random actions. Each numeric entry that the info has at every step of an episode is kept. With `film`,
+    `extra["frames"]` holds the T+1 rendered frames.
     """
     obs, action = Space.of(runner.env.observation_space), Space.of(runner.env.action_space, "action")
     obs = obs.without(obs.non_arrays)
@@ -57,6 +60,7 @@ def record(
             _, reward, terminated, truncated, info = runner.step(actions[-1].copy()[()])
             seen.append(snapshot())
             rewards.append(reward)
+            on_step()
             if film:
                 frames.append(np.array(runner.env.render()))
             values = {name: from_torch(value) for name, value in info.items()}

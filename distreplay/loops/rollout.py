@@ -1,4 +1,4 @@
-"""The rollout worker: steps its envs, and pushes what they did with first priorities."""
+"""The rollout worker: steps its envs, and sends their episodes to the replay with their first priorities."""
 
 import itertools
 import time
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from distreplay.envs.build import EnvFactory
+from distreplay.envs.randomness import GlobalRandom
 from distreplay.errors import RunError, explained
 from distreplay.loops.env_runner import EnvRunner, env_actions, random_actions
 from distreplay.loops.goal_audit import GoalAudit
@@ -30,6 +31,7 @@ from distreplay.replay.storage.store import as_words
 from distreplay.replay.writer import Recorder
 from distreplay.rewards.labeller import ENV_REWARD
 from distreplay.rpc import ActorHandle
+from distreplay.values import BadValue
 
 PUSH_ROWS = 256  # short episodes share a push up to this size
 TD_BATCH = 256
@@ -38,7 +40,7 @@ PAUSE_SECONDS = 0.1  # before it reports that it can do nothing
 
 
 class RolloutWorker:
-    """`life` numbers every worker that the run ever started. Seeds and episode ids follow from it."""
+    """`life` is this worker's number among all that the run has started, replacements too. It sets episode ids."""
 
     def __init__(
         self,
@@ -55,10 +57,11 @@ class RolloutWorker:
     ) -> None:
         torch.set_num_threads(settings.threads)
         self._plan, self._settings, self._index = agent, settings, index
-        mine, masks, network, *env_seeds = (int(n) for n in seed.generate_state(3 + settings.envs))
+        mine, masks, network, *env_seeds, shared = (int(n) for n in seed.generate_state(4 + settings.envs))
         self._rng, self._stream = np.random.default_rng(mine), TorchStream(network)
+        self._global_random = GlobalRandom(shared)
         self._agent = for_acting(make_agent(agent, self._stream))
-        self._updates: int | None = None  # behind the weights in use; None until it has any
+        self._updates: int | None = None  # the update count of the weights in use; None until it has any
         self._snapshot: Snapshot | None = None  # newer weights that it has not read yet
         self._sends_priorities = (
             settings.first_priorities and self._agent.gives_first_priorities and MAIN in replay.spec.priorities
@@ -72,12 +75,14 @@ class RolloutWorker:
 
         ids = itertools.count((life + 1) << 32)
         self._labels = None if reward is None else LabelQueue(reward, labellers, life)
-        self._runners = [
-            EnvRunner(factory, f"worker {index}, env {i}", reward is not None) for i in range(settings.envs)
-        ]
-        self._recorders = [Recorder(self._replay, ids.__next__, settings.piece_steps) for _ in self._runners]
-        for runner, recorder, env_seed in zip(self._runners, self._recorders, env_seeds, strict=True):
-            recorder.begin(runner.reset(env_seed))
+        self._name = f"{factory.spec.id} (worker {index})"
+        self._recorders = [Recorder(self._replay, ids.__next__, settings.piece_steps) for _ in env_seeds]
+        with self._global_random, TorchStream(shared):
+            self._runners = [
+                EnvRunner(factory, f"worker {index}, env {i}", reward is not None) for i in range(settings.envs)
+            ]
+            for runner, recorder, env_seed in zip(self._runners, self._recorders, env_seeds, strict=True):
+                recorder.begin(runner.reset(env_seed))
         leaf = agent.action.leaves[agent.action.root]
         self._past = np.zeros((settings.envs, replay.spec.derived.past_actions, *leaf.shape), leaf.dtype)
         self._audit = GoalAudit(replay, self._runners[0].name)
@@ -95,7 +100,8 @@ class RolloutWorker:
         try:
             with self._stream, torch.no_grad():
                 if not self._failed and self._load_weights() and self._has_room(done):
-                    self._take_steps(lease, start + lease.seconds, done)
+                    with self._global_random:
+                        self._take_steps(lease, start + lease.seconds, done)
                 self._push(done)
         except Exception as error:
             self._failed, done.error = True, explained(error, f"Worker {self._index}")
@@ -191,8 +197,13 @@ class RolloutWorker:
             done.labelling += time.monotonic() - start
             done.rewards += [np.array([episode.reward, episode.extra[ENV_REWARD]]) for episode in episodes]
         limit = min(PUSH_ROWS, self._replay.shard_capacity // 8)
+        refused = None
         for episode in episodes:
-            rows = self._replay.encode(episode)
+            try:
+                rows = self._replay.encode(episode)
+            except BadValue as error:  # it fits its space, but not replay.storage
+                refused = refused or RunError(f"{self._name} returned a value that cannot be stored: {error}")
+                continue
             if not self._groups or sum(map(len, self._groups[-1])) + len(rows) > limit:
                 self._groups.append([])
             self._groups[-1].append(rows)
@@ -202,9 +213,11 @@ class RolloutWorker:
             group, first_priorities = self._groups[0], self._sends_priorities and not self._failed
             self._replay.add_rows(group, self._td_errors(group) if first_priorities else None)
             done.pushed += _steps_in(self._groups.popleft())
+        if refused and not self._failed:
+            raise refused
 
     def _td_errors(self, group: list[np.ndarray]) -> list[np.ndarray]:
-        """|δ| of each episode's n-step transitions, read by the code that the shards read them with."""
+        """Compute |δ| for each episode's n-step transitions, which are built just as a shard builds them."""
         words = np.concatenate([as_words(rows) for rows in group])
         slots = np.flatnonzero(np.concatenate([rows["ahead"] for rows in group]))
         errors = []

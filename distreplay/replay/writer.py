@@ -175,7 +175,7 @@ class Writer:
             try:
                 ready.append(self._step_one(i, action, obs, reward, terminated, truncated, info or {}, extra or {}))
             except InputError as error:
-                # The step before cannot be joined to the next, so the episode is cut here and begins anew there.
+                # A rejected step leaves a gap, so the episode ends here and the next observation begins a new one.
                 errors.append(error)
                 self._resets_next[i] |= was_open
                 with contextlib.suppress(InputError):

@@ -21,6 +21,7 @@ from distreplay.checkpoint.mirrored import run_folder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
+from distreplay.envs.randomness import GlobalRandom, seed_globals
 from distreplay.errors import InputError
 from distreplay.files import replace_file
 from distreplay.metrics.events import Events
@@ -58,13 +59,14 @@ class _Start:
 
 
 def process_start() -> float:
-    """When this process began, on the monotonic clock."""
+    """Return when this process began, on the monotonic clock."""
     return time.monotonic() - min(max(time.time() - psutil.Process().create_time(), 0), 30)
 
 
 def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | None = None, here: bool = True) -> Needs:
     """Make all the checks that need no Ray. With `here` false, this machine's memory and GPUs are not checked."""
-    setup = prepare(config, folder if last else None)
+    with GlobalRandom(config.run.seed):
+        setup = prepare(config, folder if last else None)
     if last:
         _check_resume(setup, last)
     if last and folder:
@@ -90,7 +92,7 @@ def train(
 ) -> int:
     """Train, and return the exit status. With `resume`, a run that is in the folder goes on under this config."""
     folder = run_folder(config.run.dir or Path("runs", name))
-    with StopSignals() as signals:
+    with StopSignals() as signals, GlobalRandom(None):
         start = _Start(began or time.monotonic(), signals, callbacks)
         if resume and folder.holds_run():
             folder.require_run()
@@ -110,7 +112,7 @@ def train(
 def resume(run_dir: str | Path, overrides: Sequence[str] = (), began: float | None = None) -> int:
     folder = run_folder(run_dir)
     folder.require_run()
-    with StopSignals() as signals, folder:
+    with StopSignals() as signals, GlobalRandom(None), folder:
         earlier, config = (read_config(Config, folder.config, given) for given in ((), overrides))
         if config.run.dir != earlier.run.dir and run_folder(config.run.dir or folder.name).name != folder.name:
             raise InputError(f"run.dir cannot change in a resume. Copy or move {folder.name}, and resume there.")
@@ -135,9 +137,12 @@ def _resume(config: Config, earlier: Config, folder: RunFolder, start: _Start) -
             way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
             print(f"{folder.name} is finished. {way_on} to go on.", flush=True)
             return DONE
-        for name in ("kwargs", "wrappers"):
-            if getattr(config.env, name) != (before := getattr(earlier.env, name)):
-                log.warning("env.%s changed, but the replay keeps the steps taken with %s.", name, before)
+        if changes := config.env.changes_from(earlier.env):
+            log.warning(
+                "%s. The replay keeps the old steps, taken with the old settings, and the curves and the best policy "
+                "go on from their scores. To keep the two apart, train in another run.dir.",
+                "; ".join(changes),
+            )
         if config.demos and last.manifest["demos"] and earlier.demos and config.demos.path != earlier.demos.path:
             log.warning("demos.path is not read: the run keeps the demonstrations that it has stored.")
     with opener(config) as open_backend:
@@ -181,6 +186,8 @@ def _run(
     setup, progress, signals = needs.setup, Progress(), start.signals
     config = setup.config
     counters = Counters(**last.manifest["ledger"]) if last else Counters()
+    if config.runtime.mode == "serial":  # for goal functions and agents; Ray may pick its ports with `random`
+        seed_globals(config.run.seed + counters.env_steps)
     folder.record_holder()
     replace_file(folder.config, dump(config.with_settings(run={"dir": folder.name})).encode())
     if setup.agent.prior and last is None:

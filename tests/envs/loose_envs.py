@@ -169,4 +169,41 @@ class Global(Counter):
         return obs, self.offset + obs.sum() + np.random.randn() + torch.rand(()), *rest
 
 
+class Lives(Counter):
+    """Loses one of its two lives after 150 steps."""
+
+    length = 300
+
+    @property
+    def lives(self):
+        return 2 - getattr(self, "count", 0) // 150
+
+
+class OneLife(gymnasium.Wrapper):
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated or self.unwrapped.lives < 2, truncated, info
+
+
+class Centred(gymnasium.ObservationWrapper):
+    total = seen = 0
+
+    def observation(self, obs):
+        self.total, self.seen = self.total + obs, self.seen + 1
+        return obs - self.total / self.seen
+
+
+class Noisy(gymnasium.ObservationWrapper):
+    def observation(self, obs):
+        return obs + np.random.default_rng().random()
+
+
+def clipped():
+    return gymnasium.wrappers.ClipReward(Counter(), -1, 1)
+
+
+def one(obs, action, next_obs, reward, info):
+    return 1
+
+
 gymnasium.register("Faulty-v0", Faulty, max_episode_steps=9)

@@ -8,18 +8,20 @@ from distreplay.config.schema import Config
 from distreplay.errors import InputError
 from distreplay.loops.env_runner import EnvRunner, random_actions
 from distreplay.spaces import Space
+from distreplay.values import from_torch
 
 PROBE_STEPS = 100
 
 
 def info_columns(config: Config, runner: EnvRunner, action: Space) -> dict[str, Any]:
+    """Take a step, and return the shape and dtype of each entry of its info that `replay.info` names."""
     runner.reset(0)
     info = runner.step(random_actions(action, 1, np.random.default_rng(0))[0])[-1]
     columns = {}
     for name in config.replay.info:
         if name not in info:
             raise InputError(f"replay.info asks for {name!r}, but the info of {config.env.id} has {list(info)}.")
-        value = np.asarray(info[name])
+        value = np.asarray(from_torch(info[name]))
         if value.dtype.kind not in "biuf":
             raise InputError(f"replay.info asks for {name!r}, which is {info[name]!r}. Only numbers can be stored.")
         # A Python 0 at the first step may well be 0.5 at the next.

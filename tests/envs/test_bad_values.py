@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+
+from distreplay import load_policy
+from distreplay.datasets import read_dataset
+from distreplay.envs.build import EnvFactory
+from distreplay.envs.settings import EnvSettings
+from distreplay.errors import RunError
+from distreplay.loops.env_runner import EnvRunner
+from tests.cli import run_cli
+from tests.envs.loose_envs import FAULTS
+from tests.runtime.helpers import settings, summary, train
+
+FAULTY = "tests.envs.loose_envs:Faulty-v0"
+OF_THE_REPLAY = ("cost-missing", "cost-nan", "obs-negative")
+
+
+def play(fault, in_reset, **options):
+    kwargs = {"fault": fault, "in_reset": in_reset, "episode": 2}
+    runner = EnvRunner(EnvFactory(EnvSettings(id=FAULTY, kwargs=kwargs, **options)), "test")
+    for _ in range(2):
+        runner.reset()
+        while not runner.step(np.zeros(1))[2]:
+            pass
+
+
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault not in OF_THE_REPLAY])
+def test_a_bad_value_is_named_with_its_env_and_step(fault):
+    for options, step in (({}, 3), ({"action_repeat": 3, "frame_stack": 2}, 1)):
+        with pytest.raises(RunError, match=rf"Faulty-v0 \(test\) returned .*at step {step} of") as caught:
+            play(fault, False, **options)
+        assert fault.partition("-")[0] in str(caught.value) and "Traceback" not in str(caught.value)
+
+
+@pytest.mark.parametrize("fault", ["info-none", "obs-none", "obs-text", "obs-short", "values-fewer", "NoneType-alone"])
+def test_a_bad_value_from_reset_is_named(fault):
+    with pytest.raises(RunError, match=rf"Faulty-v0 .* in reset, at step 0 .*{fault.partition('-')[0]}"):
+        play(fault, True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "more", "message"),
+    [
+        ("reward-none", "", "at step 3 of an episode: reward must hold numbers, not None"),
+        ("info-none", "env.kwargs.in_reset=true", "at step 0 of an episode: the info from reset must be a dict"),
+        ("obs-text", "eval.every_steps=10 eval.envs=1 eval.episodes=20", "(evaluator, env 0) returned a bad value"),
+        ("cost-missing", "replay.info=[cost]", "at step 3 of an episode: The buffer stores info['cost']"),
+        ("cost-nan", "replay.info=[cost]", "NaN in info['cost'] at step 3"),
+        ("obs-negative", "replay.storage.obs=uint8", "obs is -0.6"),
+    ],
+)
+def test_the_run_saves_and_exits_with_status_1(fault, more, message, tmp_path):
+    options = f"runtime.mode=serial replay.min_size=290 env.id={FAULTY} env.kwargs.fault={fault} {more}"
+    result = run_cli("train", "pendulum_sac", *settings(tmp_path, options))
+    assert result.returncode == 1 and "Faulty-v0" in result.stderr and message in result.stderr, result.stderr
+    assert summary(tmp_path)["status"] == "failed"
+    assert sum(map(len, read_dataset(tmp_path))) >= (20 if "eval" in more else 145)
+
+
+def test_a_loaded_policy_refuses_what_a_run_would(tmp_path):
+    train(tmp_path, "run.env_steps=10")
+    policy = load_policy(tmp_path)
+    for obs, message in (([0, np.nan, 0], "obs is nan"), ([[0, 0, 0], [np.inf, 0, 0]], "obs is inf"), (None, "None")):
+        with pytest.raises(ValueError, match=message):
+            policy(obs)
