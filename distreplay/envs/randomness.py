@@ -9,36 +9,28 @@ import numpy as np
 class GlobalRandom:
     """Inside `with`, the global generators follow a stream of their own. Afterwards they are as they were before.
 
-    A later `with` goes on where the last ended. Entering costs tens of microseconds, so do it once for many steps.
+    A later `with` goes on where the last ended. Each costs about 0.1 ms, so use one for many steps.
     A `seed` of None takes one from the system.
     """
 
     def __init__(self, seed: int | None) -> None:
-        self._seed = seed
-        self._state: tuple[Any, Any] | None = None
+        self._python, self._numpy = random.Random(seed).getstate(), np.random.MT19937(seed)
 
     def __enter__(self) -> None:
-        self._outer = _get_state()
-        if self._state is None:
-            seed_globals(self._seed)
-        else:
-            _set_state(self._state)
+        self._outer_python, self._outer_numpy = random.getstate(), np.random.get_bit_generator()
+        self._outer_state: Any = np.random.get_state(legacy=False)
+        random.setstate(self._python)
+        np.random.set_bit_generator(self._numpy)  # far quicker than set_state
 
     def __exit__(self, *_: object) -> None:
-        self._state = _get_state()
-        _set_state(self._outer)
+        self._python = random.getstate()
+        random.setstate(self._outer_python)
+        np.random.set_bit_generator(self._outer_numpy)
+        if self._outer_state["has_gauss"]:  # a normal draw kept for the next call, which the swap discards
+            np.random.set_state(self._outer_state)
 
 
-def seed_globals(seed: int | None) -> None:
+def seed_globals(seed: int) -> None:
     """Seed both generators. Call it only inside a `GlobalRandom`, which gives the caller's state back."""
     random.seed(seed)
-    np.random.seed(None if seed is None else seed % 2**32)
-
-
-def _get_state() -> tuple[Any, Any]:
-    return random.getstate(), np.random.get_state(legacy=False)
-
-
-def _set_state(state: tuple[Any, Any]) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
+    np.random.seed(seed % 2**32)

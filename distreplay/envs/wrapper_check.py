@@ -125,7 +125,7 @@ def _running_statistics(build: Build) -> list[str]:
 
 def _changed_rewards(build: Build) -> list[str]:
     """Compare each wrapper's reward with the sum of those that it was given during the step."""
-    rewards, found = itertools.cycle(TRIAL_REWARDS), {}
+    rewards, found = itertools.cycle(TRIAL_REWARDS), dict[str, str]()
     with _spied(build) as (env, spies):
         spies[0].replace = lambda real: (real[0], next(rewards), *real[2:]) if len(real) == 5 else real
         for _ in _play(env, spies, EPISODES * STEPS, STEPS):

@@ -33,8 +33,10 @@ def first(tmp_path_factory):
 def test_one_seed_repeats_whatever_the_callers_generators_hold_and_leaves_them_alone(first, tmp_path):
     random.seed(7)
     np.random.seed(7)
+    before = np.random.randn()
     assert train(tmp_path) == first[1:]
-    assert (random.random(), np.random.random()) == (random.Random(7).random(), np.random.RandomState(7).random())
+    assert random.random() == random.Random(7).random()
+    assert [before, *np.random.randn(3)] == np.random.RandomState(7).randn(4).tolist()
 
 
 def test_no_draw_comes_twice_in_training_or_under_another_seed(first, tmp_path):
