@@ -17,7 +17,9 @@ from torch.optim import Optimizer
 from distreplay.errors import InputError
 
 OUTLINE = "outline"  # the array that holds, as JSON, all of a state but its tensors and arrays
-CONTAINERS: dict[str, type] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict, list, tuple, set, frozenset)}
+CONTAINERS: dict[str, type] = {
+    kind.__name__: kind for kind in (Counter, OrderedDict, dict, list, tuple, set, frozenset)
+}
 KEPT = {"kept": None}  # stands for a value that stays as the agent's constructor made it
 STARTING_RATES = "base_lrs"  # of torch's schedulers; kept, so that a resume can change the learning rate
 

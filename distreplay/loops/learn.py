@@ -33,7 +33,7 @@ CPU_RANDOM, GPU_RANDOM = "learner.random.cpu", "learner.random.cuda"
 
 
 class Learner:
-    """With `settings.count` above 1, each `rank` must `join` the others, and then get the same calls to `learn`."""
+    """Trains the agent. With several learners, each must `join` the others and then get the same calls to `learn`."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class Learner:
         return policy, {name: policy.pop(name) for name in list(policy) if self.agent.is_critic(name)}
 
     def state(self) -> LearnerState:
-        """A copy of everything. When it returns, the shards have all the priorities sent so far."""
+        """Copy the agent's and the random streams' state, once the shards have all the priorities sent so far."""
         len(self._replay)
         arrays = {**self._finite(self.agent.state()), CPU_RANDOM: self._stream.state.numpy().copy()}
         if self._device.type == "cuda":
@@ -165,7 +165,7 @@ class Learner:
         return drawn, None
 
     def _agree(self, drawn: list[Any], starved: Starved | None, late: bool) -> tuple[Starved | None, bool]:
-        """All learners stop together, and divide their weights by the largest that any of them drew."""
+        """Agree with the other learners on whether to stop, and scale importance weights by the largest of all."""
         if self._team.size == 1:
             return starved, late
         mine = [batch.weight_scale for batch in drawn] or [0.0] * len(self._sources)

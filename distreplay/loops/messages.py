@@ -52,7 +52,7 @@ class Snapshot:
         return cls(weights.updates, Answered(weights.arrays), Answered({}))
 
     def fetch(self, critics: bool, timeout: float | None = None) -> Weights | None:
-        """Returns None if a part does not come within `timeout` seconds, or was lost with the learner's node."""
+        """Read the weights, or return None if a part is lost or does not come within `timeout` seconds."""
         parts = (self.policy, self.critics) if critics else (self.policy,)
         try:
             if all(part.wait(timeout) for part in parts):

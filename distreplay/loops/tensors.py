@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 
 class TorchStream:
-    """Inside `with`, torch draws from this stream. So loops that share a process do not disturb each other."""
+    """A random stream that torch draws from inside `with`, so that loops in one process stay independent."""
 
     def __init__(self, seed: int) -> None:
         self.state = torch.Generator().manual_seed(seed).get_state()

@@ -59,7 +59,7 @@ class ManagedActor(Actor, Generic[Hosted]):
         return self.expect(on_answer, lambda: self.handle.call(method, *args, **kwargs))
 
     def expect(self, on_answer: Callable[[T], None] | None, request: Callable[[], Reply[T]]) -> Call:
-        """As `send`, for any request that is made through the handle."""
+        """Make any request through the handle, and pass its answer to `on_answer` as `send` does."""
         self._pool.supervisor.asked(self, time.monotonic())
         try:
             call = Call(request(), on_answer)
@@ -116,7 +116,7 @@ class ActorPool:
         return [actor for actor in dict.fromkeys(found) if actor]
 
     def poll(self) -> None:
-        """Call the idle actors that others depend on, so that their death or silence shows."""
+        """Ping the idle actors that others depend on, to find out whether they have died or hung."""
         for actor in (*self.shards, *self.labellers, *self.learners):
             if actor.role is Role.SHARD and actor.running and not actor.calls:
                 actor.send(partial(self.stats.__setitem__, actor.index), Shard.stats)

@@ -1,4 +1,4 @@
-"""The life of an actor, as the supervisor sees it."""
+"""The states of an actor, and the transitions between them."""
 
 from collections import deque
 from enum import Enum, auto
@@ -19,7 +19,7 @@ class ActorState(Enum):
 
 
 class Transition(Enum):
-    """Each has the state that it leads to, and then those that it may come from."""
+    """A change of state. Its value is the new state, followed by the states that allow the change."""
 
     SPAWN = ActorState.PLACING, *(state for state in ActorState if state is not ActorState.FAILED)
     PLACE = ActorState.PLACED, ActorState.PLACING
@@ -58,7 +58,7 @@ class Actor:
 
     @property
     def callable(self) -> bool:
-        """Whether a call that is made now would find its object."""
+        """Whether the actor's object has been created, so that its methods can be called."""
         return self.running or self.state in (ActorState.CREATING, ActorState.CREATED, ActorState.LOADING)
 
     def silence(self, now: float) -> float:

@@ -25,7 +25,7 @@ class Counters:
     first_update_seconds: float | None = None  # from the first start's command until an update was reported
 
     def progress(self, offline: bool) -> int:
-        """The count that the budget and the schedules go by."""
+        """The run's progress for its budget and schedules: env steps, or updates when it is offline."""
         return self.updates if offline else self.env_steps
 
     def lose_unsent(self, steps: int) -> None:

@@ -27,7 +27,7 @@ class DiskThread:
             future.exception()
 
     def finish(self) -> None:
-        """Run `then` of the oldest job in the caller's thread, if that job has ended."""
+        """If the oldest job has ended, run its callback in the caller's thread."""
         if self._jobs and self._jobs[0][0].done():
             future, then = self._jobs.popleft()
             then(future)

@@ -37,7 +37,7 @@ class Evaluation:
 
 
 class EvalQueue:
-    """Workers never wait for it. Scores are recorded in the order of their steps, whichever evaluator ends first."""
+    """Hands snapshots to the evaluators while training goes on, and records their scores in step order."""
 
     def __init__(
         self, setup: Setup, folder: RunFolder, counters: Counters, on_score: Callable[[int, Score], None]
@@ -76,7 +76,7 @@ class EvalQueue:
                 )
 
     def drop(self, evaluator: ManagedActor) -> None:
-        """The evaluator is lost, so its snapshot waits for the next."""
+        """Put a lost evaluator's snapshot back in the queue."""
         self._under_way.pop(evaluator, None)
 
     def record_next(self) -> None:

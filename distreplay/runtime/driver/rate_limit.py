@@ -23,7 +23,7 @@ class RateLimit:
         return (steps - self.min_size) * (self.ratio or 0.0) - updates + self.offset
 
     def after(self, earlier: RateLimit, steps: int, updates: int) -> RateLimit:
-        """This limit from here on, and not over what was done under the earlier one."""
+        """Return this limit with the `earlier` one's balance carried over, so that it applies only to new steps."""
         if not updates:
             return self
         limit = replace(self, min_size=min(self.min_size, earlier.min_size, steps), offset=0.0)

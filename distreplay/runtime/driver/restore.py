@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Restorer:
-    """`last` is the newest checkpoint, and is replaced after each save. `life` tells this start from earlier ones."""
+    """Plans and fills shards. `last` is the newest checkpoint, and `life` seeds this start apart from earlier ones."""
 
     def __init__(self, setup: Setup, checkpoints: Checkpoints, last: Checkpoint | None, life: int) -> None:
         self._setup, self._chunks, self.last = setup, checkpoints.pool, last

@@ -70,7 +70,7 @@ class Scheduler:
             self._counters.lost_steps += worker.held
 
     def collected(self, index: int, result: RolloutResult, now: float) -> None:
-        """A worker has ended its first lease. Any steps that it left unused can be leased again."""
+        """Close a worker's oldest lease, and free any steps that it left unused."""
         worker = self._workers[index]
         if worker.expired:
             worker.expired, self.active = False, self.active + sum(worker.leases)
@@ -122,7 +122,7 @@ class Scheduler:
         return [(index, limit) for index, one in self._workers.items() if one.expired and now - one.since > limit]
 
     def suspended(self, seconds: float) -> None:
-        """The driver itself stood still, which makes no lease overdue."""
+        """Extend the leases by a time in which the driver was suspended."""
         for worker in self._workers.values():
             worker.since += seconds
 
@@ -167,7 +167,7 @@ class Scheduler:
         self._counters.updates = result.updates
 
     def reset_learner(self, updates: int) -> None:
-        """The learner is gone, and its replacement starts from `updates`."""
+        """Cancel a lost learner's leases, and set the count to the `updates` that its replacement starts from."""
         self.update_leases.clear()
         self.starved, self._counters.updates = None, updates
 
@@ -176,7 +176,7 @@ class Scheduler:
         return self._config.run.env_steps - self._counters.env_steps - self.leased
 
     def _size(self, worker: _Worker) -> int:
-        """What the worker takes in `lease_seconds`, within its share of the slack. A lease ends at an evaluation."""
+        """The steps in a worker's next lease: `lease_seconds` of work, cut to its slack and the next evaluation."""
         config, envs = self._config, self._config.workers.envs
         steps = min(worker.speed * self.lease_seconds, MAX_LEASE) if self._remote else MAX_LEASE
         if self.rate.ratio is not None:

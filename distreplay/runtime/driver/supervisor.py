@@ -87,23 +87,23 @@ class Supervisor(Generic[A]):
             self.ready([actor], now)
 
     def ready(self, actors: Sequence[A], now: float) -> None:
-        """These shards have been loaded, or these learners have joined."""
+        """Mark shards that have been loaded, or learners that have joined their group, as ready."""
         for actor in actors:
             actor.started = now
             self._move(actor, Transition.START, Action.START)
         self.loaded |= actors[0].role is Role.SHARD
 
     def updated(self, now: float) -> None:
-        """The learner made an update, so it and the shards have compiled what they need."""
+        """Record an update, which shows that the learner and the shards have finished compiling."""
         self._last_update = now
 
     def suspended(self, seconds: float) -> None:
-        """The driver itself stood still, which says nothing about the actors."""
+        """Discount a time in which the driver was suspended, so that it does not count as the actors' silence."""
         for actor in self._actors:
             actor.heard += seconds
 
     def failed(self, actor: A) -> None:
-        """A call raised an error. A running shard or lone learner stays, so that it can be saved."""
+        """Drop an actor whose call raised an error. A running shard or lone learner stays, so that it can be saved."""
         if not (actor.running and (actor.role is Role.SHARD or self._learners == [actor])):
             for other in self.falls_with(actor):
                 self._move(other, Transition.FAIL, Action.DROP)

@@ -23,7 +23,7 @@ OFFLINE_BACKLOG = 2  # snapshots that may wait for an evaluator before an offlin
 
 
 class Training:
-    """A snapshot's arrays stay in the object store: the driver handles only references to them."""
+    """Drives the workers and the learner. Snapshots go by reference, so their arrays stay in the object store."""
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class Training:
         self._queue_evaluation()
 
     def _queue_evaluation(self) -> None:
-        """As the run passes an evaluation's step, the newest snapshot is the policy at that step."""
+        """Queue the newest snapshot for each evaluation step that the run has passed."""
         config, snapshot = self._config, self.snapshot
         assert snapshot
         progress = snapshot.updates if config.offline else self._counters.env_steps

@@ -27,7 +27,7 @@ def waits(pool: ActorPool, training: Training) -> dict[str, str]:
 
 
 def note(pool: ActorPool, training: Training, reporter: Reporter, saving: bool) -> str:
-    """Say what matters more than the rate limit's usual waits, if anything does."""
+    """Describe any unusual delay for the progress line, which shows it in place of the usual waits."""
     scheduler, now = training.scheduler, time.monotonic()
     actors = [actor for actor in pool.actors if actor.state is not ActorState.FAILED]
 
