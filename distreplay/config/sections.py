@@ -8,6 +8,7 @@ from typing import Literal
 from distreplay.checks import number, whole
 from distreplay.errors import InputError
 from distreplay.replay.options import GoalMix, Prioritized, RewardClip, check_reward_source
+from distreplay.replay.spec import MAX_STEPS
 
 MAX_COUNT = 10**20  # of steps, batches or checkpoints: a number that is meant as "never" fits
 MAX_RESOURCE = 10**14  # Ray's own limit
@@ -21,7 +22,7 @@ class RunSettings:
     env_steps: int = 100_000  # the budget, up to 10^20; with no workers, every setting in steps counts updates
     stop_at: float | None = None  # stop once an evaluation reaches this
     stop_metric: Literal["return", "success"] = "return"  # also what picks the best policy
-    max_seconds: float | None = None  # of each start: then save and exit with status 75
+    max_seconds: float | None = None  # after running this long, a start or a resume saves and exits with status 75
     max_restarts: int = 5  # of one actor in quick succession, up to 10^20; one more death ends the run
     log_seconds: float = 2.0  # between points in TensorBoard
 
@@ -92,7 +93,7 @@ class ReplaySettings:
     def __post_init__(self) -> None:
         for name in ("capacity", "shards", "min_size"):  # the replay's plan has the tighter limits of the first two
             whole(name, getattr(self, name), most=MAX_COUNT)
-        whole("n_step", self.n_step, most=2**31 - 1)
+        whole("n_step", self.n_step, most=MAX_STEPS)
         number("gamma", self.gamma, least=0, most=1)
         whole("max_staleness", self.max_staleness, least=0, most=MAX_COUNT)
 

@@ -105,7 +105,7 @@ class GoalAudit:
         self._may_be_scaled = False
         own, real = np.array([*self._distinct.values()]).T
         slope, shift = np.polyfit(own, real, 1)
-        if abs(slope - 1) < 0.05 or abs(slope * own + shift - real).max() > 1e-3 * np.ptp(real):
+        if abs(slope - 1) < 0.05 or abs(slope * own + shift - real).max() > 1e-3 * np.ptp(real) + 1e-9:
             return None
         return (
             f"gave a reward of {real[0]:g} where its reward function gives {own[0]:g}, and its rewards change "

@@ -1,4 +1,4 @@
-"""The options of a buffer. They all combine."""
+"""The options of a buffer: priorities, hindsight, reward clipping, bootstrap masks and derived entries."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

@@ -64,7 +64,10 @@ class ShardedReplay(ReplayBuffer):
             len(self)
 
     def close(self) -> None:
-        """End the shards, and the private Ray with the last buffer on it. A copy only flushes and lets go."""
+        """Stop the shards, and the private Ray if no other buffer uses it.
+
+        On a copy that was passed to a task or an actor, it only flushes and disconnects.
+        """
         if hasattr(self, "client") and not isinstance(self.client.handles[0], _Closed):
             if not self._owns:
                 self.flush()
@@ -108,7 +111,10 @@ class ShardedReplay(ReplayBuffer):
         return list(self._actors)
 
     def _check_reward_function(self, rows: np.ndarray) -> None:
-        """Pickling an env's method may rebuild the env from its constructor's arguments, and lose later changes."""
+        """Raise InputError if a shard's copy of the reward function gives other values than the one here.
+
+        Pickling an env's method may rebuild the env from its constructor's arguments, and lose later changes.
+        """
         assert self.hindsight
         theirs = self.client.handles[0].call(Shard.own_rewards, rows).result()
         if not np.allclose(theirs, rows["reward"][:-1], rtol=1e-4, atol=1e-6):

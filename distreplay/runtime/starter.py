@@ -55,7 +55,7 @@ def _config_text(env_id: str, reward_option: str | None) -> str:
         raise InputError(f"The built-in agents act in one Discrete or one Box, but {env_id} takes {action}. Wrap it.")
     stored = obs.without(obs.non_arrays)
     images = find_images(stored, "auto", image_paths(stored))
-    grids = any(image.is_grid for image in images.values())  # which a shift would change the meaning of
+    grids = any(image.is_grid for image in images.values())  # a random shift would change their meaning
     vectors = any(leaf.kind == "box" for path, leaf in stored.leaves.items() if path not in images)
     row = 84 * 84 if atari else max(sum(leaf.low.size * leaf.dtype.itemsize for leaf in stored.leaves.values()), 1)
     if images:
