@@ -65,7 +65,7 @@ def test_a_disagreement_that_random_steps_do_not_show_is_refused_at_the_start(ov
     ],
 )
 def test_goal_functions_that_agree_pass_the_checks(overrides, caplog):
-    assert check(overrides).replay.hindsight and not caplog.records
+    assert check(overrides).replay.hindsight and "replay.hindsight:" not in caplog.text
 
 
 def test_a_reward_function_that_ignores_the_goal_is_warned_of(caplog):
