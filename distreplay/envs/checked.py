@@ -1,5 +1,6 @@
 """The wrapper that converts and checks what an env returns, before the `env` options work on it."""
 
+import traceback
 from typing import Any
 
 import gymnasium
@@ -7,7 +8,7 @@ from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec
 
 from distreplay.spaces import Space
-from distreplay.values import as_flag, as_number, check_result
+from distreplay.values import BadValue, as_flag, as_number, check_result
 
 _ADDED_BY_MAKE = (wrappers.PassiveEnvChecker, wrappers.OrderEnforcing, wrappers.TimeLimit)
 
@@ -52,6 +53,24 @@ def with_checks(env: gymnasium.Env, obs: bool) -> gymnasium.Env:
     assert isinstance(innermost, gymnasium.Wrapper)
     innermost.env = Checked(innermost.env, obs)
     return env
+
+
+def bad_value_behind(error: Exception) -> BadValue | None:
+    """Find the bad reward, flag or info, if any, that a user's wrapper held when it failed with `error`.
+
+    Such a wrapper fails on the value before `Checked` sees it. They nearly all use Gymnasium's names for the values.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        held = frame.f_locals
+        if isinstance(held.get("self"), gymnasium.Wrapper) and frame.f_code.co_name == "step":
+            try:
+                as_number("reward", held.get("reward", 0.0))
+                for flag in ("terminated", "truncated"):
+                    as_flag(flag, held.get(flag, False))
+                check_result("step", (None, 0.0, False, False, held.get("info", {})))
+            except BadValue as bad:
+                return bad
+    return None
 
 
 def layers(env: gymnasium.Env) -> list[gymnasium.Env]:

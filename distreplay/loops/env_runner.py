@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from distreplay.envs.build import EnvFactory
+from distreplay.envs.checked import bad_value_behind
 from distreplay.envs.probe import probe
 from distreplay.errors import InputError, RunError
 from distreplay.loops.messages import Outcome
@@ -54,9 +55,10 @@ class EnvRunner:
             raise RunError(f"{self.name} returned a bad value {at}: {error}") from None
         except InputError:
             raise
-        except Exception:
+        except Exception as error:
             step = f", at step {self.length} of an episode" if self.length else ""
-            raise RunError(f"{self.name} failed {when}{step}:\n\n{traceback.format_exc()}") from None
+            cause = f" a wrapper was given a bad value: {bad}" if (bad := bad_value_behind(error)) else ""
+            raise RunError(f"{self.name} failed {when}{step}:{cause}\n\n{traceback.format_exc()}") from None
 
     def _step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)  # `Checked` has converted all but obs

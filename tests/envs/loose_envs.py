@@ -185,6 +185,12 @@ class OneLife(gymnasium.Wrapper):
         return obs, reward, terminated or self.unwrapped.lives < 2, truncated, info
 
 
+class Logging(gymnasium.Wrapper):
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated, {**info, "paid": float(reward)}
+
+
 class Centred(gymnasium.ObservationWrapper):
     total = seen = 0
 

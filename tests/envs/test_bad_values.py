@@ -32,6 +32,12 @@ def test_a_bad_value_is_named_with_its_env_and_step(fault):
         assert fault.partition("-")[0] in str(caught.value) and "Traceback" not in str(caught.value)
 
 
+@pytest.mark.parametrize(("fault", "message"), [("reward-none", "reward must"), ("info-none", "info from step must")])
+def test_a_bad_value_that_breaks_a_wrapper_is_named(fault, message):
+    with pytest.raises(RunError, match=f"Faulty-v0 .* at step 3 .*{message}"):
+        play(fault, False, wrappers=("tests.envs.loose_envs:Logging",))
+
+
 @pytest.mark.parametrize("fault", ["info-none", "obs-none", "obs-text", "obs-short", "values-fewer", "NoneType-alone"])
 def test_a_bad_value_from_reset_is_named(fault):
     with pytest.raises(RunError, match=rf"Faulty-v0 .* in reset, at step 0 .*{fault.partition('-')[0]}"):
