@@ -4,6 +4,7 @@ import random
 from typing import Any
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 class GlobalRandom:
@@ -17,15 +18,15 @@ class GlobalRandom:
         self._python, self._numpy = random.Random(seed).getstate(), np.random.MT19937(seed)
 
     def __enter__(self) -> None:
-        self._outer_python, self._outer_numpy = random.getstate(), np.random.get_bit_generator()
+        self._outer_python, self._outer_numpy = random.getstate(), get_bit_generator()
         self._outer_state: Any = np.random.get_state(legacy=False)
         random.setstate(self._python)
-        np.random.set_bit_generator(self._numpy)  # far quicker than set_state
+        set_bit_generator(self._numpy)  # far quicker than set_state
 
     def __exit__(self, *_: object) -> None:
         self._python = random.getstate()
         random.setstate(self._outer_python)
-        np.random.set_bit_generator(self._outer_numpy)
+        set_bit_generator(self._outer_numpy)
         if self._outer_state["has_gauss"]:  # a normal draw kept for the next call, which the swap discards
             np.random.set_state(self._outer_state)
 
