@@ -6,12 +6,16 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
+from distreplay.cli.progress import counted, progress_line
+
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or the name of a preset.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as run.seed=1.")]
 RunDir = Annotated[str, Argument(metavar="RUN_DIR", help="The folder of a run, or its bucket's URI.")]
 Resume = Annotated[bool, Option("--resume", help="Go on if run.dir holds this run; else start it.")]
 Address = Annotated[str | None, Option(help="A cluster's dashboard, such as http://127.0.0.1:8265.")]
-Which = Annotated[Literal["best", "last"], Option(help="The best policy by its evaluations, or the last saved.")]
+Which = Annotated[
+    Literal["best", "last"], Option(case_sensitive=False, help="The best policy by its evaluations, or the last saved.")
+]
 
 VIDEO_FRAMES = 3000
 
@@ -85,12 +89,14 @@ def eval(
                 "extra, and for MuJoCo without a display libosmesa6."
             )
         evaluator.begin(Snapshot.of(policy.weights), VIDEO_FRAMES)
-        score = evaluator.advance()
+        with progress_line() as show:
+            while (score := evaluator.advance(0.25)) is None:
+                show(evaluator.progress())
     finally:
         evaluator.close()
-    assert score
     if video:
-        write_video(video, score.frames, score.fps)
+        with progress_line() as show:
+            write_video(video, counted(score.frames, show), score.fps)
     result = {
         "env_steps": policy.env_steps,
         "updates": policy.weights.updates,

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from difflib import get_close_matches
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -57,6 +58,10 @@ def find_env(env_id: str) -> tuple[EnvSpec, list[str]]:
             if _lookup(name):
                 modules.append(provider)
                 break
+    if _lookup(name) is None:
+        # Some packages, such as MinAtar, register their namespace only through an entry point, which Gymnasium ignores.
+        for plugin in entry_points(group="gymnasium.envs", name=name.partition("/")[0]):
+            plugin.load()()
     if (spec := _lookup(name)) is None:
         raise InputError(f"env.id {env_id!r} is not a registered env. {_suggest(name)}")
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):

@@ -114,7 +114,7 @@ class RolloutWorker:
         done = RolloutResult()
         self._ended += [episode for recorder in self._recorders if (episode := recorder.end()) is not None]
         with self._stream, torch.no_grad():
-            self._push(done, wait=1.0)
+            self._push(done, wait=1.0, audit=False)
         self._settle(done, everything=True)
         if done.unsettled:
             time.sleep(PAUSE_SECONDS)
@@ -187,7 +187,7 @@ class RolloutWorker:
         elif self._past.size:
             self._past[i] = np.concatenate((self._past[i, 1:], action[None]))
 
-    def _push(self, done: RolloutResult, wait: float = 0.0) -> None:
+    def _push(self, done: RolloutResult, wait: float = 0.0, audit: bool = True) -> None:
         """Push the episodes that have ended, once they have any learned rewards. It waits `wait` seconds for those."""
         episodes, self._ended = self._ended, []
         if self._labels is not None:
@@ -197,7 +197,7 @@ class RolloutWorker:
             done.labelling += time.monotonic() - start
             done.rewards += [np.array([episode.reward, episode.extra[ENV_REWARD]]) for episode in episodes]
         limit = min(PUSH_ROWS, self._replay.shard_capacity // 8)
-        refused = None
+        packed, refused = [], None
         for episode in episodes:
             try:
                 rows = self._replay.encode(episode)
@@ -207,14 +207,16 @@ class RolloutWorker:
             if not self._groups or sum(map(len, self._groups[-1])) + len(rows) > limit:
                 self._groups.append([])
             self._groups[-1].append(rows)
-            if not self._failed:
-                self._audit(rows)
+            packed.append(rows)
         while self._groups:
             group, first_priorities = self._groups[0], self._sends_priorities and not self._failed
             self._replay.add_rows(group, self._td_errors(group) if first_priorities else None)
             done.pushed += _steps_in(self._groups.popleft())
         if refused and not self._failed:
             raise refused
+        if audit and not self._failed:  # after the push, so that an error loses no step
+            for rows in packed:
+                self._audit(rows)
 
     def _td_errors(self, group: list[np.ndarray]) -> list[np.ndarray]:
         """Compute |δ| for each episode's n-step transitions, which are built just as a shard builds them."""

@@ -83,6 +83,7 @@ def test_a_late_crash_stops_a_run_that_then_goes_on_with_residual(tmp_path):
     crashing = f"{REACH} workers.envs=1 env.kwargs.crash=5 env.kwargs.crash_at=130"
     with pytest.raises(RunError, match=r"reward of -6 .*gives -1\..*residual=true"):
         train(tmp_path, crashing)
+    assert summary(tmp_path)["replay_size"] == summary(tmp_path)["env_steps"]
     assert train(tmp_path, f"{crashing} {RESIDUAL}", resume=True) == 0
     assert summary(tmp_path)["env_steps"] == 300
 

@@ -22,6 +22,7 @@ class Kornia(Op):
 
     def __init__(self, name: str, args: Mapping[str, Any], colours: int = 3) -> None:
         classes = dict(inspect.getmembers(kornia.augmentation, inspect.isclass))
+        name = {known.lower(): known for known in classes}.get(name.lower(), name)
         if name not in classes:
             raise InputError(
                 f"{name} is not one of {', '.join(BUILT_IN)}, nor a class of kornia.augmentation."

@@ -1,0 +1,39 @@
+"""Envs from other projects train, resume, evaluate and load as a policy, from a YAML file alone."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from distreplay import load_policy
+from distreplay.config.schema import load_config
+from distreplay.envs.build import EnvFactory
+from tests.cli import run_cli
+from tests.runtime.helpers import scores, summary
+
+EXAMPLES = Path(__file__).parents[1] / "examples/other_envs"
+PACKAGES = {
+    "lunar_lander": "Box2D",
+    "parking": "highway_env",
+    "minatar": "minatar",
+    "minigrid": "minigrid",
+    "dm_control": "shimmy",
+}
+SHORT = "runtime.mode=serial run.stop_at=null replay.min_size=40 learner.batch_size=8 eval.episodes=1 eval.max_steps=10"
+
+
+@pytest.mark.parametrize("name", PACKAGES)
+def test_an_env_from_another_project_works_from_start_to_policy(name, tmp_path):
+    pytest.importorskip(PACKAGES[name])
+    config = EXAMPLES / f"{name}.yaml"
+    for words in (
+        ("train", config, *SHORT.split(), "run.env_steps=60", f"run.dir={tmp_path}"),
+        ("resume", tmp_path, "run.env_steps=80"),
+        ("eval", tmp_path, "--which", "last"),
+    ):
+        result = run_cli(*words)
+        assert result.returncode == 0 and "warning:" not in result.stderr, result.stderr
+    assert summary(tmp_path)["replay_size"] == 80 and summary(tmp_path)["updates"] >= 10
+    assert json.loads(result.stdout)["eval_return"] == pytest.approx(float(scores(tmp_path)[-1]["eval_return"]))
+    with EnvFactory(load_config(config).env)() as env:
+        assert env.action_space.contains(load_policy(tmp_path)(env.reset(seed=0)[0]))
