@@ -25,9 +25,9 @@ def number(
     """Raise InputError unless `value` is a finite number within the bounds, or is None and `optional`."""
     if optional and value is None:
         return
-    if isinstance(value, bool) or not isinstance(value, Real) or not (isinstance(value, Integral) or math.isfinite(value)):
+    found = int(value) if isinstance(value, Integral) else float(value) if isinstance(value, Real) else math.nan
+    if isinstance(value, bool) or not abs(found) < math.inf:
         raise InputError(f"{name} must be a finite number, not {value!r}.")
-    found = int(value) if isinstance(value, Integral) else float(value)
     for broken, rule, bound in (
         (found <= above, "above", above),
         (found < least, "at least", least),
