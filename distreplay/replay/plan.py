@@ -89,10 +89,9 @@ class BufferPlan:
 
     def check_draw(self, size: int, length: int = 0, ends_only: bool = False, decode: bool = True) -> None:
         """Refuse a batch of `size` transitions, or with a `length` of windows, that does not fit in free memory."""
-        size, length = int(size), int(length)
-        if size * (length + 1) * self._transition_bytes <= SMALL_DRAW_BYTES:
+        if size <= SMALL_DRAW_BYTES // (self._transition_bytes * (length + 1)):
             return
-        if (needed := size * self.layout.drawn_bytes(length, ends_only, decode)) > (free := free_memory()):
+        if (needed := int(size) * self.layout.drawn_bytes(length, ends_only, decode)) > (free := free_memory()):
             what = f"{size:,} × {length:,} steps" if length else f"{size:,} transitions"
             raise InputError(
                 f"A batch of {what} needs {format_bytes(needed)}, but {format_bytes(free)} is free. Lower the "

@@ -65,7 +65,7 @@ class Batches:
     def get(self, timeout: float) -> Any:
         """Return the next batch, or None after `timeout` seconds. Calls in flight are kept for the next try."""
         try:
-            if not self._left and not self._sampler.attempt(self._request, self._fetch, time.monotonic() + timeout):
+            if not self._left and not self._sampler.attempt(self._fetch, time.monotonic() + timeout):
                 return None
         except Exception:
             self.close()  # or priority updates would wait for a next request that may never come

@@ -25,14 +25,8 @@ class Sampler:
         self.client, self.plan, self.spec, self.rng = client, plan, plan.spec, rng
         self._attempts = itertools.count(secrets.randbits(62) + 1)  # other clients of the shards count from elsewhere
 
-    def attempt(self, request: DrawRequest | None, draw: Callable[[*Args, int], T], *args: *Args) -> T:
-        """Return `draw(*args, attempt)`. If that raises, undo what its calls under that attempt's id have changed.
-
-        `request` is None for whole episodes. Transitions without hindsight can be refused only before anything has
-        changed, so they are spared the cost.
-        """
-        if request and request.length <= 1 and self.plan.hindsight is None:
-            return draw(*args, 0)
+    def attempt(self, draw: Callable[[*Args, int], T], *args: *Args) -> T:
+        """Return `draw(*args, attempt)`. If that raises, undo what its calls under that attempt's id have changed."""
         attempt, random_state = next(self._attempts), self.rng.bit_generator.state
         try:
             return draw(*args, attempt)
@@ -45,12 +39,14 @@ class Sampler:
     def draw(self, request: DrawRequest, size: int) -> Columns:
         """Draw `size` transitions or windows independently. Raises if there is nothing to draw."""
         with self.client.lock:
-            return self.attempt(request, self._draw, request, size)
+            if request.length or self.plan.hindsight:
+                return self.attempt(self._draw, request, size)
+            return self._draw(request, size, 0)  # plain transitions can be refused only before anything has changed
 
     def episodes(self, by: str | None, count: int) -> Columns:
         """Draw whole episodes without repeats. `probability` is the chance of being the first drawn from a store."""
         with self.client.lock:
-            while (columns := self.attempt(None, _try_episodes, self.client, self.plan, by, count)) is None:
+            while (columns := self.attempt(_try_episodes, self.client, self.plan, by, count)) is None:
                 pass
         return columns
 

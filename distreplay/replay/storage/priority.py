@@ -20,7 +20,7 @@ class WindowTree:
 
     tree: SumTree
     pending: list[tuple[np.ndarray, int]] = field(default_factory=list)  # slots, and how many windows hold each
-    outdated: int = 0  # how many leaves those changes touch
+    outdated: int = 0  # how many leaves those changes touch, at most
 
 
 class Priority:
@@ -49,8 +49,7 @@ class Priority:
                 del self.windows[old]
             window = self.windows[length] = WindowTree(SumTree(size), [(np.flatnonzero(self._drawable), 1)])
         for slots, reach in window.pending:
-            starts = slots if reach == 1 else (slots[:, None] - np.arange(reach)).ravel() % size
-            self._reweigh(window.tree, length, starts)
+            self._reweigh(window.tree, length, slots if reach == 1 else _window_starts(slots, reach, size))
         window.pending, window.outdated = [], 0
         return window.tree
 
@@ -100,6 +99,17 @@ def _window_priority(values: np.ndarray, slot: int, length: int) -> float:
             largest, total = max(largest, value), total + value
         priority = 0.9 * largest + 0.1 * total / length
     return priority
+
+
+@njit(cache=True)
+def _window_starts(slots: np.ndarray, length: int, size: int) -> np.ndarray:
+    """Return the first slot of each window that holds one of `slots`. Consecutive slots share all but one."""
+    starts, count = np.empty(len(slots) * length, np.int64), 0
+    for i, slot in enumerate(slots):
+        for start in range(slot if i and slot == slots[i - 1] + 1 else slot - length + 1, slot + 1):
+            starts[count] = start if start >= 0 else start % size
+            count += 1
+    return starts[:count]
 
 
 @njit(cache=True)

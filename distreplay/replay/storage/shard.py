@@ -108,7 +108,8 @@ class Shard:
         return {name: self.store.priorities[name].max_value() for name in self.plan.spec.priorities}
 
     def totals(self, request: DrawRequest, attempt: int = 0) -> Totals:
-        self._remember(attempt)
+        if attempt or self._before:
+            self._remember(attempt)
         store, length = self.store, max(request.length, 1)
         if length > store.max_window:
             raise InputError(
