@@ -40,6 +40,7 @@ class Batches:
     ) -> None:
         self._sampler, self._client, self._lock = sampler, sampler.client, sampler.client.lock
         self._request, self._size, self._finish = request, size, finish
+        self._may_fail = sampler.may_fail_midway(request)
         batch_bytes = size * sampler.plan.layout.drawn_bytes(request.length, request.ends_only, decode=False)
         span = 2 * IN_FLIGHT + 2
         self._ahead = self._client.remote and max_staleness >= span
@@ -64,12 +65,15 @@ class Batches:
 
     def get(self, timeout: float) -> Any:
         """Return the next batch, or None after `timeout` seconds. Calls in flight are kept for the next try."""
-        try:
-            if not self._left and not self._sampler.attempt(self._fetch, time.monotonic() + timeout):
+        if not self._left:
+            deadline = time.monotonic() + timeout
+            try:
+                came = self._sampler.attempt(self._fetch, deadline) if self._may_fail else self._fetch(deadline, 0)
+            except Exception:
+                self.close()  # or priority updates would wait for a next request that may never come
+                raise
+            if not came:
                 return None
-        except Exception:
-            self.close()  # or priority updates would wait for a next request that may never come
-            raise
         start = (self._bundle - self._left) * self._size
         batch = self._finish({name: column[start : start + self._size] for name, column in self._columns.items()})
         self._left -= 1  # last, so that a batch whose beta was refused is the next one again

@@ -25,6 +25,10 @@ class Sampler:
         self.client, self.plan, self.spec, self.rng = client, plan, plan.spec, rng
         self._attempts = itertools.count(secrets.randbits(62) + 1)  # other clients of the shards count from elsewhere
 
+    def may_fail_midway(self, request: DrawRequest) -> bool:
+        """Return whether a draw can be refused after it has changed a shard, so that it needs an `attempt`."""
+        return request.length > 1 or self.plan.hindsight is not None
+
     def attempt(self, draw: Callable[[*Args, int], T], *args: *Args) -> T:
         """Return `draw(*args, attempt)`. If that raises, undo what its calls under that attempt's id have changed."""
         attempt, random_state = next(self._attempts), self.rng.bit_generator.state
@@ -39,9 +43,9 @@ class Sampler:
     def draw(self, request: DrawRequest, size: int) -> Columns:
         """Draw `size` transitions or windows independently. Raises if there is nothing to draw."""
         with self.client.lock:
-            if request.length or self.plan.hindsight:
+            if self.may_fail_midway(request):
                 return self.attempt(self._draw, request, size)
-            return self._draw(request, size, 0)  # plain transitions can be refused only before anything has changed
+            return self._draw(request, size, 0)
 
     def episodes(self, by: str | None, count: int) -> Columns:
         """Draw whole episodes without repeats. `probability` is the chance of being the first drawn from a store."""
