@@ -17,7 +17,7 @@ class WorkerSettings:
     count: int = 1  # up to 4,096; 0: train offline, from `demos`
     envs: int = 1  # in each worker, up to 4,096, stepped with one forward pass
     threads: int = 1  # of each worker, up to 4,096
-    random_steps: int | None = None  # of uniform actions at the start; None: replay.min_size, or 0 with a prior
+    random_steps: int | None = None  # first steps with uniform actions; None: replay.min_size, or 0 with a prior
     epsilon: float | None = None  # the highest of the envs' rates of random actions; None: the agent's default
     epsilon_start: float = 1.0  # where the run has only one env, its rate of random actions starts at this
     epsilon_final: float = 0.05  # and falls to this
@@ -65,7 +65,7 @@ class LearnerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings:
-    every_steps: int = 5000  # between evaluations
+    every_steps: int = 5000  # steps between evaluations
     episodes: int = 10  # in each evaluation, up to 1,000,000
     workers: int = 1  # evaluators, up to 4,096, which each score one snapshot at a time
     envs: int = 5  # how many of the episodes run side by side, up to 4,096

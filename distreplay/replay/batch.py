@@ -33,7 +33,7 @@ class Batch:
     episode: np.ndarray  # with `step`, the identity of the first step, which outlasts saving and loading
     step: np.ndarray
     extra: dict[str, np.ndarray]  # stored and derived fields
-    info: dict[str, np.ndarray]
+    info: dict[str, np.ndarray]  # the stored entries of the first step's info
     next_obs: Any  # m steps later
     final_obs: Any = None  # with a return-to-go: the observation at which it stops
     weight_scale: float = 1.0  # the (N·P)^-β that the weights were divided by

@@ -286,7 +286,7 @@ class ReplayBuffer:
         self._rng.bit_generator.state, self.client.turn = state["rng"], state["turn"] % self.client.shards
 
     def close(self) -> None:
-        """Release the shards. Those in this process need nothing."""
+        """Release the shards. This does nothing for a local buffer, whose memory is freed with it."""
 
     def __enter__(self) -> Self:
         return self
@@ -295,7 +295,7 @@ class ReplayBuffer:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a local buffer is a buffer of its own; of one on Ray, another client of the same shards."""
+        """Pickle a local buffer as an independent copy, and one on Ray as another client of the same shards."""
         self.client.flush()
         self.client.settle(everything=True)
         state = None if self.client.remote else self.state()

@@ -23,9 +23,9 @@ VIDEOS, FRAMES = 4, 15  # in a batch
 LR = 1e-3
 MIN_VIDEOS, MAX_HELD_OUT, MAX_PLOTTED = 4, 20, 10
 MAX_UPDATES, MAX_SUBGOALS, MAX_SEED = 10**9, 100, 2**64 - 1  # torch takes a seed of 64 bits
-TAU_FRAMES = 200  # of a longer video, evenly spaced
-STARTS, ALIGNED = 6, 0.6  # how many starts to try for this τ on the training videos
-FIRST_LOGIT = -3.0  # that a classifier gives first frames, on average
+TAU_FRAMES = 200  # Kendall's τ is computed on at most this many evenly spaced frames of a video
+STARTS, ALIGNED = 6, 0.6  # training starts anew up to STARTS times, until the training videos' τ reaches ALIGNED
+FIRST_LOGIT = -3.0  # a classifier is scaled so that its mean logit on first frames is no lower than this
 STALLING = 3.0  # the least radius of a subgoal, in radii of the last
 
 Progress = Callable[[int], None] | None  # gets the number of updates done

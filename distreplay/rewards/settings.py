@@ -13,7 +13,7 @@ MAX_SIDE, MAX_FRAMES_PER_PASS, MAX_ACTORS = 1024, 2**20, 256
 @dataclass(frozen=True, kw_only=True)
 class RewardSettings:
     path: Path  # the file that `distreplay fit-reward` wrote
-    kind: Literal["goal", "subgoal", "classifier"] = "goal"  # the formula
+    kind: Literal["goal", "subgoal", "classifier"] = "goal"  # which formula turns embeddings into rewards
     encoder: str | None = None  # module:function of a frozen encoder; None: the one in the file
     encoder_args: dict[str, Any] = field(default_factory=dict)  # its keyword arguments, such as a task's name
     size: tuple[int, int] | None = None  # the height and width that the encoder gets, 8 to 1,024; None: as fitted

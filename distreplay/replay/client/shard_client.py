@@ -64,6 +64,8 @@ class _Outbox:
 
 
 class _Away:
+    """Stands in for the handle of a shard that is being replaced."""
+
     remote = True
 
     def call(self, *args: object, **kwargs: object) -> NoReturn:
@@ -201,7 +203,7 @@ class ShardClient:
         return count > most or (count > 1 and sum(box.bytes for box in boxes) > most_bytes)
 
     def held_rows(self) -> list[np.ndarray]:
-        """The rows of each push that waits for a shard that is away."""
+        """Return the rows of each push that is waiting for a shard that is not up."""
         return [push.rows for shard, box in enumerate(self._outboxes) if not self.is_up(shard) for push in box.pushes]
 
     def settle(self, everything: bool = False) -> int:
