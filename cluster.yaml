@@ -1,4 +1,5 @@
 # For Ray's cluster launcher, on AWS. docs/clusters.md says how to use it, and how to size it.
+# `ray up` needs the aws extra, and the ImageId below.
 cluster_name: distreplay
 auth_mode: token  # the launcher gives the cluster the token in ~/.ray/auth_token
 max_workers: 40
@@ -21,6 +22,11 @@ available_node_types:
     labels: {distreplay/autoscaling: "true"}
     node_config:
       InstanceType: m6i.2xlarge
+      # Put in the id of AWS's Deep Learning Base GPU AMI. It has Docker, and an NVIDIA driver of 580 or later, which
+      # torch's CUDA 13 build needs and Ray's default image lacks. This prints the id for a region:
+      #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text \
+      #     --name /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
+      ImageId: &image PUT-THE-AMI-ID-HERE
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 500}}]
   learner:
     min_workers: 0
@@ -30,13 +36,14 @@ available_node_types:
     docker: {worker_image: "rayproject/ray:2.61.0-py311-gpu"}
     node_config:
       InstanceType: g5.4xlarge
+      ImageId: *image
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   shards:
     min_workers: 0
     max_workers: 8
     resources: {CPU: 8}
     labels: {ray.io/market-type: on-demand}
-    node_config: {InstanceType: r6i.2xlarge, BlockDeviceMappings: *disk}
+    node_config: {InstanceType: r6i.2xlarge, ImageId: *image, BlockDeviceMappings: *disk}
   workers:
     min_workers: 0
     max_workers: 30
@@ -44,6 +51,7 @@ available_node_types:
     labels: {ray.io/market-type: spot}
     node_config:
       InstanceType: c6i.4xlarge
+      ImageId: *image
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: *disk
 
@@ -54,7 +62,7 @@ rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
 
 setup_commands:
-  - cd ~/distreplay && pip install --constraint constraints.txt ".[cluster,robotics,atari]"
+  - cd ~/distreplay && pip install --constraint constraints.txt ".[aws,robotics,atari]"
 
 head_start_ray_commands:
   - ray stop

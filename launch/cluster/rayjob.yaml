@@ -1,5 +1,6 @@
-# For KubeRay. Put in your image (see Dockerfile), your bucket and your cloud's label for spot nodes, and make the
-# secrets `ray-token` (with the key `token`) and `bucket-credentials` (with the AWS_ variables).
+# For KubeRay 1.6 or later. Put in your image (see Dockerfile), your bucket and your cloud's label for spot nodes.
+# Make the secret `bucket-credentials`, with the AWS_ variables, and the one that holds Ray's token:
+#   kubectl create secret generic ray-token --from-literal=auth_token="$(openssl rand -hex 32)"
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -16,22 +17,19 @@ spec:
       containers:
         - name: submitter
           image: &image distreplay:0.2.0
-          env: &token
-            - {name: RAY_AUTH_MODE, value: token}
-            - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: ray-token, key: token}}}
   rayClusterSpec:
     rayVersion: "2.61.0"
     enableInTreeAutoscaling: true
-    autoscalerOptions:
-      env: *token
+    # KubeRay reads this token to follow the job, and hands it to every container.
+    authOptions: {mode: token, secretName: ray-token}
     headGroupSpec:
-      rayStartParams: {num-cpus: "0", memory: "0", labels: distreplay/autoscaling=true}
+      rayStartParams: {num-cpus: "0", memory: "0"}
+      labels: {distreplay/autoscaling: "true"}
       template:
         spec:
           containers:
             - name: head
               image: *image
-              env: *token
               envFrom: [{secretRef: {name: bucket-credentials}}]
               resources:
                 limits: {cpu: "4", memory: 16Gi, ephemeral-storage: 100Gi}
@@ -46,7 +44,6 @@ spec:
             containers:
               - name: learner
                 image: *image
-                env: *token
                 resources:
                   limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}
       - groupName: shards
@@ -59,20 +56,19 @@ spec:
             containers:
               - name: shards
                 image: *image
-                env: *token
                 resources:
                   limits: {cpu: "2", memory: 32Gi}
       - groupName: workers
         replicas: 0
         minReplicas: 0
         maxReplicas: 30
-        rayStartParams: {labels: ray.io/market-type=spot}
+        rayStartParams: {}
+        labels: {ray.io/market-type: spot}
         template:
           spec:
             nodeSelector: {karpenter.sh/capacity-type: spot}
             containers:
               - name: workers
                 image: *image
-                env: *token
                 resources:
                   limits: {cpu: "16", memory: 16Gi}
