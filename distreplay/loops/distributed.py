@@ -14,6 +14,9 @@ from distreplay.errors import ActorLost
 from distreplay.imports import first_line
 
 TIMEOUT = timedelta(minutes=30)  # the driver replaces a silent learner long before
+# NCCL cannot tell that a peer has died, and by default waits ten minutes for it. The learners meet over Gloo before
+# each update, so a live peer is never more than one update behind.
+NCCL_TIMEOUT = timedelta(minutes=2)
 
 
 def start_rendezvous(ip: str) -> distributed.TCPStore:
@@ -35,8 +38,10 @@ class TorchLearnerGroup(LearnerGroup):
             store = distributed.TCPStore(*rendezvous, None, False, TIMEOUT)
             self._hosts = self._devices = gloo(distributed.PrefixStore("hosts", store), rank, size, options)
         if device.type == "cuda":
-            nccl = distributed.ProcessGroupNCCL
-            self._devices = nccl(distributed.PrefixStore("devices", store), rank, size, nccl.Options())
+            nccl: Any = distributed.ProcessGroupNCCL
+            options = nccl.Options()
+            options._timeout = NCCL_TIMEOUT
+            self._devices = nccl(distributed.PrefixStore("devices", store), rank, size, options)
 
     def means(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         joined = torch.cat([tensor.reshape(-1) for tensor in tensors])

@@ -13,7 +13,7 @@ from distreplay.runtime.host import HostHandle, SerialHandle
 from distreplay.runtime.jobs.packaging import runtime_env
 from distreplay.runtime.ray.forkserver import ForkServer
 from distreplay.runtime.ray.joining import join, session
-from distreplay.runtime.ray.local_cluster import OBJECT_STORE_BYTES, LocalCluster
+from distreplay.runtime.ray.local_cluster import LocalCluster, object_store_size
 from distreplay.runtime.ray.node_health import NodeHealth
 from distreplay.runtime.ray.placement import compare, demands, nodes_of, require_gpus, scales_up
 from distreplay.runtime.roles import Role
@@ -31,14 +31,17 @@ class Backend(Protocol):
     def spawn(self, role: Role, replacement: bool) -> HostHandle[Any]: ...
 
     def wants(self, role: Role) -> str:
-        """What an actor that has no place waits for."""
+        """Describe the resources that an actor of this role waits for until it is placed."""
 
     def close(self) -> None: ...
 
 
 @contextlib.contextmanager
 def opener(config: Config) -> Iterator[Callable[[Needs], Backend]]:
-    """Yield the function that opens the backend, and close it afterwards. Enter early: it imports torch meanwhile."""
+    """Yield the function that opens the backend, and close that afterwards.
+
+    Enter it before the run's checks, so that the fork server imports torch while they run.
+    """
     with contextlib.ExitStack() as stack:
         python = None
         if config.runtime.mode == "ray" and not config.runtime.address and not session() and sys.platform == "linux":
@@ -82,11 +85,12 @@ class OnRay:
         self._borrowed = session() is not None
         self._code = config.run.code
         if address and not self._borrowed:
-            join(address, shipped := runtime_env(self._code))
+            with runtime_env(self._code) as shipped:
+                join(address, shipped)
             if shipped:  # another node may have other code at the same path
                 self._code = None
         elif not self._borrowed:
-            self._private = LocalCluster(needs.cpus, OBJECT_STORE_BYTES + config.workers.count * 20_000_000, python)
+            self._private = LocalCluster(needs.cpus, object_store_size(config.workers.count), python)
         import ray
 
         nodes = nodes_of(ray.nodes())
@@ -117,7 +121,8 @@ class OnRay:
         options = demand.options()
         if self.nodes.away:
             options["label_selector"].setdefault("ray.io/node-id", f"!in({','.join(sorted(self.nodes.away))})")
-        return spawn(role, self._needs.threads(role), self._code, **options)
+        numbered = role is Role.LEARNER and ":" in self.learner_device
+        return spawn(role, self._needs.threads(role), self._code, all_gpus=numbered, **options)
 
     def wants(self, role: Role) -> str:
         return str(self._demands[role]) if self.on_cluster else "a process"

@@ -23,6 +23,7 @@ def test_a_submitted_run_takes_in_nodes_outlives_one_and_is_stopped_and_fetched(
         line = "my project/config.yaml", *at, *options, "runtime.node_seconds=3", "run.dir=walk; touch $HOME"
 
         checking = laptop.start("distreplay", "check", *line)
+        outside = laptop.start("distreplay", "check", "pendulum_sac", f"runtime.address={cluster.head.ip}:6379")
         wrong_tokens = [
             laptop.start("distreplay", *words, RAY_AUTH_TOKEN="wrong")
             for words in (("status", *at), ("check", "pendulum_sac", f"runtime.address={cluster.head.ip}:6379"))
@@ -32,6 +33,8 @@ def test_a_submitted_run_takes_in_nodes_outlives_one_and_is_stopped_and_fetched(
         watching = laptop.start("distreplay", "status", job, *at, "--follow", log="log")
         output = checking.communicate()[0]
         assert checking.returncode == 2 and "needs 4 CPUs" in output and "has 3" in output
+        output = outside.communicate()[0]
+        assert outside.returncode == 2 and "is not a node" in output and "distreplay submit" in output
         for process in wrong_tokens:
             assert "refused the token" in process.communicate()[0] and process.returncode == 2
 

@@ -20,11 +20,17 @@ JOB_MODULES, STATE_HEAD = "ray.dashboard.modules.job", "ray.dashboard.modules.st
 NAMES = {
     "ray._private.ray_constants:ENABLE_RAY_CLUSTER": None,
     "ray._private.worker:_global_node": None,
+    "ray._raylet:Config.initialize": None,
     "ray._raylet:GcsClient": None,
+    "ray._raylet:InnerGcsClient.get_all_node_info": None,
+    "ray.core.generated.gcs_pb2:GcsNodeInfo.IS_HEAD_NODE_FIELD_NUMBER": None,
     "ray._raylet:AuthenticationTokenLoader.instance": None,
     "ray._raylet:AuthenticationTokenLoader.reset_cache": None,
     "ray._common.usage.usage_lib:get_cluster_metadata": ["client"],
+    "ray._private.services:get_node_to_connect_for_driver": ["client"],
+    "ray.scripts.scripts:start": None,
     f"{NODE}.start_monitor": ["self"],
+    f"{NODE}.start_ray_client_server": ["self"],
     f"{NODE}.start_api_server": None,
     f"{NODE}.kill_all_processes": None,
     f"{CLIENT}._do_request": ["self", "GET", "/"],
@@ -35,6 +41,7 @@ USES = [
     ("_global_node.kill_all_processes(", "ray._private.worker"),
     ('kwargs.pop("_temp_dir"', "ray._private.worker"),
     ('kwargs.pop("_system_config"', "ray._private.worker"),
+    ("timeout_seconds: int", "ray._private.services:get_node_to_connect_for_driver"),
     ("self.start_monitor()", NODE),
     ("self.start_api_server(", NODE),
     ("return self._webui_url", NODE),
@@ -54,6 +61,7 @@ USES = [
 # A variable, and Ray's constant for it.
 VARIABLES = {
     compat.JOB_VARIABLE: "ray._private.runtime_env.constants:RAY_JOB_CONFIG_JSON_ENV_VAR",
+    compat.KEEP_GPUS_VARIABLE: "ray._private.accelerators.nvidia_gpu:NOSET_CUDA_VISIBLE_DEVICES_ENV_VAR",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "ray._private.ray_constants:ENABLE_RAY_CLUSTERS_ENV_VAR",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "ray._private.accelerators:RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO_ENV_VAR",
 }
@@ -85,7 +93,7 @@ def test_ray_still_uses_the_name(text, where):
     assert found, f"In Ray {ray.__version__}, {where} has no {text}. Update compat.py."
 
 
-@pytest.mark.parametrize("variable", [compat.JOB_VARIABLE, *compat.LOCAL_VARIABLES])
+@pytest.mark.parametrize("variable", [compat.JOB_VARIABLE, compat.KEEP_GPUS_VARIABLE, *compat.LOCAL_VARIABLES])
 def test_ray_has_the_variable(variable):
     assert find(VARIABLES[variable]) == variable
 

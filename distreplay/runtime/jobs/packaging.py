@@ -1,7 +1,10 @@
 """Which files of a user's folder go to a cluster."""
 
+import contextlib
 import logging
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,24 +19,34 @@ _MARKS = ("pyvenv.cfg", "conda-meta", ".lock", "best.safetensors")  # files that
 log = logging.getLogger(__name__)
 
 
-def runtime_env(code: Path | None) -> dict[str, Any] | None:
-    """Return the runtime env that makes `code` the working folder of a run's actors, or None to send nothing."""
-    if not code or not code.is_dir() or in_job():
-        return None
-    try:
-        check_size(code)
-    except InputError as error:
-        log.warning("%s It is not sent, so the run needs its code installed on every node.", error)
-        return None
-    return {"working_dir": str(code), "excludes": excludes(code)}
+@contextlib.contextmanager
+def runtime_env(code: Path | None) -> Iterator[dict[str, Any] | None]:
+    """Yield the runtime env that gives a run's actors a copy of `code` to work in, or None to send nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        found = None
+        if code and code.is_dir() and not in_job():
+            try:
+                copy_code(code, Path(folder))
+                found = {"working_dir": folder}
+            except InputError as error:
+                log.warning("%s It is not sent, so the run needs its code installed on every node.", error)
+        yield found
+
+
+def copy_code(code: Path, folder: Path) -> None:
+    """Copy the files to send into `folder`. Given `code` itself, Ray would drop whatever a .gitignore there names."""
+    for file in check_size(code):
+        target = folder / file.relative_to(code)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, target)
 
 
 def check_size(*paths: Path) -> list[Path]:
     """List the files to send from these files and folders. Raise as soon as they are too many or too large."""
     files, size = dict[str, Path](), 0
     for path in paths:
-        for file, shipped in _walk(path) if path.is_dir() else [(path, True)]:
-            if shipped and (name := os.path.abspath(file)) not in files:
+        for file in _walk(path) if path.is_dir() else [path]:
+            if (name := os.path.abspath(file)) not in files:
                 files[name] = file
                 size += file.stat().st_size
             if size > MAX_BYTES or len(files) > MAX_FILES:
@@ -45,20 +58,12 @@ def check_size(*paths: Path) -> list[Path]:
     return list(files.values())
 
 
-def excludes(folder: Path) -> list[str]:
-    """List what stays behind in `folder`, as patterns for the `excludes` of Ray's runtime env."""
-    escapes = str.maketrans({char: "\\" + char for char in "\\*?[ "})
-    return [f"/{path.relative_to(folder)}".translate(escapes) for path, shipped in _walk(folder) if not shipped]
-
-
-def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
-    """Yield each path, and whether it is sent. Hidden files (often secrets), environments, runs and caches are not."""
+def _walk(folder: Path) -> Iterator[Path]:
+    """Yield the files to send. Hidden files (often secrets), environments, runs, caches and link loops are left out."""
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name == "__pycache__" or not os.access(path, os.R_OK):
-            yield path, False
-        elif not path.is_dir():
-            yield path, path.is_file()
-        elif any((path / mark).exists() for mark in _MARKS) or folder.resolve().is_relative_to(path.resolve()):
-            yield path, False
-        else:
-            yield from _walk(path)
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not folder.resolve().is_relative_to(path.resolve()):
+            yield from () if any((path / mark).exists() for mark in _MARKS) else _walk(path)

@@ -14,7 +14,7 @@ from distreplay.config.schema import Config
 from distreplay.errors import InputError
 from distreplay.files import is_uri
 from distreplay.runtime.jobs.client import OWN_FOLDER, RUN_DIR_KEY, Jobs
-from distreplay.runtime.jobs.packaging import check_size
+from distreplay.runtime.jobs.packaging import check_size, copy_code
 
 HEAD_RUNS = "~/distreplay-runs"  # where a relative run.dir starts, because a job's working folder does not last
 
@@ -46,10 +46,8 @@ def _stage(config: Config, folder: Path) -> Config:
         raise InputError(f"run.code is {code}, which is not a folder.")
     check_size(*filter(None, [code]), *data.values())
     (folder / OWN_FOLDER).mkdir()
-    for file in check_size(code) if code else ():
-        target = folder / file.relative_to(code or "")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, target)
+    if code:
+        copy_code(code, folder)
     for key, path in data.items():
         inside = code and path.resolve().is_relative_to(code.resolve()) and path.resolve().relative_to(code.resolve())
         data[key] = inside if inside and (folder / inside).exists() else Path(OWN_FOLDER, key)

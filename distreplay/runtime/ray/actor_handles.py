@@ -22,7 +22,7 @@ _TITLES = {"shard": "ReplayShard", "worker": "RolloutWorker"}
 
 
 class RayReply(Generic[T]):
-    """It can be passed to another actor, which then reads the answer straight from the object store."""
+    """The pending answer of a call. Another actor that is given it reads the answer straight from the object store."""
 
     def __init__(self, ref: Any) -> None:
         self._ref = ref
@@ -50,7 +50,7 @@ class RayReply(Generic[T]):
 
 
 class _Shared(RayReply[T]):
-    """Once the call has succeeded, its answer is `references`."""
+    """A reply that waits for its call to succeed, and then returns `references` to the results in the object store."""
 
     def __init__(self, done: Any, references: T) -> None:
         super().__init__(done)
@@ -99,9 +99,16 @@ class _RayHost(Host):
         return None, *self.call(method)
 
 
-def spawn(role: str, threads: int = 1, code: Path | None = None, **resources: Any) -> RayHandle[Any]:
-    """Start an empty host. Ray never restarts it: its owner decides what a replacement starts from."""
+def spawn(
+    role: str, threads: int = 1, code: Path | None = None, all_gpus: bool = False, **resources: Any
+) -> RayHandle[Any]:
+    """Start an empty host. Ray never restarts it: its owner decides what a replacement starts from.
+
+    With `all_gpus` it sees the machine's GPUs under the machine's numbers. Ray lists an actor's GPUs in no fixed order.
+    """
     variables = dict.fromkeys(THREAD_VARIABLES, str(threads))
+    if all_gpus:
+        variables[compat.KEEP_GPUS_VARIABLE] = "1"
     options = {"runtime_env": {"env_vars": variables}, "enable_task_events": False, **resources}
     if role == "shard":
         variables[compat.INLINE_LIMIT_VARIABLE] = str(INLINE_BYTES)

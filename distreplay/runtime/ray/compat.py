@@ -5,13 +5,14 @@ tests/runtime/test_ray_compat.py checks each name against the installed Ray.
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 INLINE_LIMIT_VARIABLE = "RAY_max_direct_call_object_size"  # larger results go through the object store
 JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set in the driver of a Ray job
+KEEP_GPUS_VARIABLE = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"  # Ray leaves CUDA_VISIBLE_DEVICES as it is
 LOCAL_VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # hide the GPUs from an actor that asks for none
@@ -26,41 +27,65 @@ SYSTEM_CONFIG = {
 NODES_ENDPOINT, LOG_LIST_ENDPOINT, LOG_FILE_ENDPOINT = "/api/v0/nodes", "/api/v0/logs", "/api/v0/logs/file"
 JOB_CLIENT_LOGGERS = ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk")
 
-# Prints the Ray and Python versions of the cluster at argv[1] as JSON, or exits with TOKEN_REFUSED.
-TOKEN_REFUSED = 77
+# Prints the Ray and Python versions of the cluster at argv[1] as JSON. It exits with TOKEN_REFUSED instead, or
+# afterwards with NOT_A_NODE if none of the cluster's nodes runs on this machine.
+TOKEN_REFUSED, NOT_A_NODE = 77, 78
 VERSIONS_SCRIPT = f"""
 import json, sys, ray
 from ray._common.usage.usage_lib import get_cluster_metadata
 try:
-    print(json.dumps(get_cluster_metadata(ray._raylet.GcsClient(sys.argv[1]))))
+    print(json.dumps(get_cluster_metadata(client := ray._raylet.GcsClient(sys.argv[1]))))
 except ray.exceptions.AuthenticationError:
     sys.exit({TOKEN_REFUSED})
+try:
+    if any(node.is_head_node for node in client.get_all_node_info().values()):  # or else it is still starting
+        ray._private.services.get_node_to_connect_for_driver(client, timeout_seconds=5)
+except RuntimeError:
+    sys.exit({NOT_A_NODE})
 """
 
 
-@contextlib.contextmanager
-def local_settings() -> Iterator[None]:
-    """Make the Ray in this process use loopback and re-read its token. It reads the environment only once."""
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+def loopback_only() -> contextlib.AbstractContextManager:
+    """Make the Ray in this process use loopback. It reads the variable for that only when it is imported."""
+    return mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
 
-    with mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
-        AuthenticationTokenLoader.instance().reset_cache()
-        try:
-            yield
-        finally:
-            AuthenticationTokenLoader.instance().reset_cache()
+
+def reread_environment() -> None:
+    """Have the Ray in this process read its token and settings, such as RAY_AUTH_MODE, again."""
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 def init_local(folder: Path, **options: Any) -> None:
-    """Start Ray with its files in `folder`, and without its API server and autoscaler, which take two seconds."""
+    """Start Ray with its files in `folder`, and with no API server or autoscaler."""
     import ray
+
+    with _bare_head():
+        ray.init(address="local", _temp_dir=str(folder), _system_config=dict(SYSTEM_CONFIG), **options)
+
+
+def start_head(arguments: list[str]) -> None:
+    """Run `ray start --head ARGUMENTS` in this process, with no API server or autoscaler."""
+    from ray.scripts.scripts import start
+
+    with _bare_head():
+        start(["--head", "--include-dashboard=false", *arguments])
+
+
+def _bare_head() -> contextlib.AbstractContextManager:
+    """Start heads with no API server, client server or autoscaler. They take seconds, and hold fixed ports.
+
+    The API server would also ask the cloud metadata addresses where it runs.
+    """
     from ray._private.node import Node
 
     def no_server(node: Node, **_: object) -> None:
         node._webui_url = ""
 
-    with mock.patch.multiple(Node, start_monitor=lambda _: None, start_api_server=no_server):
-        ray.init(address="local", _temp_dir=str(folder), _system_config=dict(SYSTEM_CONFIG), **options)
+    skipped = dict.fromkeys(("start_monitor", "start_ray_client_server"), lambda _: None)
+    return mock.patch.multiple(Node, start_api_server=no_server, **skipped)
 
 
 def shutdown_local(kill: Callable[[], None]) -> None:

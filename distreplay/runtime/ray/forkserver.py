@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 
 from distreplay.runtime.host import THREAD_VARIABLES
+from distreplay.runtime.ray import compat
 from distreplay.runtime.ray.local_cluster import VARIABLES, kill, short_folder, stop_signals_blocked, with_descendants
 
 
@@ -91,6 +92,7 @@ def _run_for_client(connection: socket.socket) -> None:
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
+    compat.reread_environment()  # among them is the id of the actor's job
     np.random.seed()
     torch.default_generator.seed()
     runpy.run_path(sys.argv[0], run_name="__main__")

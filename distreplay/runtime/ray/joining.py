@@ -12,8 +12,15 @@ from distreplay.errors import InputError
 from distreplay.runtime.ray import compat
 from distreplay.runtime.ray.local_cluster import keeping_sigterm_handler
 
-ANSWER_SECONDS = 20
-_WAY_OUT = "Give the address that `ray start --head` printed, or remove runtime.address for a local cluster."
+ANSWER_SECONDS = 25
+_FROM_OUTSIDE = (
+    "From a machine outside the cluster, remove runtime.address and use `distreplay submit CONFIG --address URL` or "
+    "`distreplay check CONFIG --address URL`, with the URL of Ray's dashboard, such as http://127.0.0.1:8265."
+)
+_WAY_OUT = (
+    f"On a node of the cluster, give the address that `ray start --head` printed. {_FROM_OUTSIDE} To train on this "
+    "machine alone, remove runtime.address."
+)
 
 
 def session() -> Any:
@@ -44,8 +51,7 @@ def join(address: str, runtime_env: dict[str, Any] | None = None) -> None:
 def _check(address: str) -> None:
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or int(port) > 65535 or "/" in host:
-        advice = "A dashboard's URL is for `distreplay submit`." if address.startswith("http") else _WAY_OUT
-        raise InputError(f"runtime.address must be host:port or auto, not {address!r}. {advice}")
+        raise InputError(f"runtime.address must be host:port or auto, not {address!r}. {_WAY_OUT}")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
     except OSError as error:
@@ -58,6 +64,8 @@ def _check(address: str) -> None:
         raise InputError(f"runtime.address: what listens at {address} does not answer as Ray. {_WAY_OUT}") from None
     if asked.returncode == compat.TOKEN_REFUSED:
         raise token_refused(address)
+    if asked.returncode == compat.NOT_A_NODE:
+        raise InputError(f"runtime.address: this machine is not a node of the cluster at {address}. {_FROM_OUTSIDE}")
     if asked.returncode == 0 and (theirs := json.loads(asked.stdout.splitlines()[-1])):
         import ray
 

@@ -20,13 +20,14 @@ import psutil
 from distreplay.runtime.ray import compat
 from distreplay.runtime.signals import STOP_SIGNALS
 
-OBJECT_STORE_BYTES = 300_000_000
+OBJECT_STORE_BYTES, BYTES_PER_WORKER = 300_000_000, 20_000_000
+MAC_OBJECT_STORE_BYTES = 2**31  # Ray refuses a larger one on macOS
 _LONGEST_FOLDER = 38  # Ray adds about 65 characters to it for a socket, whose path may have 103
 VARIABLES = {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0", **compat.LOCAL_VARIABLES}
 
 
 class LocalCluster:
-    """`python` is the command that starts each actor's process, such as a `ForkServer`'s."""
+    """Starts a private Ray. `python` is the command that starts each actor's process, such as a `ForkServer`'s."""
 
     def __init__(self, cpus: int, object_store_bytes: int = OBJECT_STORE_BYTES, python: str | None = None) -> None:
         self._processes: list[psutil.Process] = []
@@ -56,9 +57,12 @@ class LocalCluster:
         home = os.path.expanduser("~")
         import ray  # noqa: F401  # before the environment changes, as this process may use another Ray later
 
+        self._stack.callback(compat.reread_environment)
         self._stack.enter_context(_environment({**VARIABLES, "RAY_AUTH_TOKEN": secrets.token_hex(32)}))
-        self._stack.enter_context(compat.local_settings())
+        self._stack.enter_context(compat.loopback_only())
+        compat.reread_environment()
         before = set(psutil.Process().children())
+        variables = {"HOME": home, "NCCL_SOCKET_IFNAME": "=lo"}  # left to itself, NCCL listens on an outside address
         with _environment({"HOME": str(folder)}), stop_signals_blocked():
             try:
                 compat.init_local(
@@ -67,7 +71,7 @@ class LocalCluster:
                     object_store_memory=object_store_bytes,
                     include_dashboard=False,
                     logging_level=logging.ERROR,
-                    runtime_env={"env_vars": {"HOME": home}, **({"py_executable": python} if python else {})},
+                    runtime_env={"env_vars": variables, **({"py_executable": python} if python else {})},
                 )
             finally:
                 self._processes = [child for child in psutil.Process().children() if child not in before]
@@ -83,6 +87,12 @@ class LocalCluster:
             )
             self._stack.callback(reaper.communicate)
             self._stack.callback(reaper.kill)
+
+
+def object_store_size(workers: int) -> int:
+    """Return the bytes of object store that a run with this many workers gets."""
+    wanted = OBJECT_STORE_BYTES + workers * BYTES_PER_WORKER
+    return min(wanted, MAC_OBJECT_STORE_BYTES) if sys.platform == "darwin" else wanted
 
 
 def short_folder() -> Path:
