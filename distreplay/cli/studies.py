@@ -45,7 +45,9 @@ def sweep(
     needs = [check(trial.config.resolved(), here=not slurm) for trial in trials[::seeds]]
     if not slurm:
         raise Exit(sweeps.run_here(trials, logs, parallel or 1))
-    text = sweeps.slurm_script(trials, logs, parallel or 0, needs)
+    from distreplay.runtime.jobs.slurm import array_script
+
+    text = array_script(trials, logs, parallel or 0, needs)
     (script := make_folder(logs) / "sweep.sbatch").write_text(text, encoding="utf-8")
     print(f"Wrote an array of {len(trials)} runs. Start or resume it with: sbatch {shlex.quote(str(script))}")
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import itertools
-import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -23,7 +21,6 @@ from distreplay.config.schema import Config, load_config
 from distreplay.errors import InputError
 from distreplay.files import make_folder
 from distreplay.metrics.curves import experiment
-from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.jobs.client import Jobs
 from distreplay.runtime.jobs.submit import submit
 from distreplay.runtime.signals import CTRL_C, STOPPED_EARLY, StopSignals
@@ -37,7 +34,6 @@ MAY_CHANGE = (
     "workers.hang_seconds",
     "eval.workers",
 )
-SPARE_MEGABYTES = 4000  # for each task's networks, envs and batches
 
 
 @dataclass(frozen=True)
@@ -132,45 +128,6 @@ def run_on(jobs: Jobs, trials: Sequence[Trial], parallel: int) -> int:
         return _run(trials, start, parallel, lambda: False)
     print("\nThe runs that have started go on. Run the same command for the rest.")
     return CTRL_C
-
-
-def slurm_script(trials: Sequence[Trial], logs: Path, parallel: int, needs: Sequence[Needs]) -> str:
-    """Return a script for sbatch. Each task trains on one node, saves ahead of its time limit, and requeues."""
-    cases = "".join(f"    {i}) words=({shlex.join(trial.command)}) ;;\n" for i, trial in enumerate(trials))
-    folder = re.sub(r'(["\\])', r"\\\1", str(logs.absolute())).replace("%", "%%")
-    if not folder.isprintable():
-        raise InputError(f"SLURM cannot write logs to {str(logs)!r}. Choose a plainer --out.")
-    gpus = max(one.gpus for one in needs)
-    megabytes = max(one.setup.replay.bytes + one.process_bytes for one in needs) // 2**20 + SPARE_MEGABYTES
-    return f"""#!/usr/bin/env bash
-#SBATCH --job-name=distreplay-sweep
-#SBATCH --array=0-{len(trials) - 1}{f"%{parallel}" if parallel else ""}
-#SBATCH --cpus-per-task={max(one.cpus for one in needs)}{f" --gpus-per-node={gpus}" if gpus else ""}
-#SBATCH --mem={megabytes}M
-#SBATCH --time=04:00:00
-#SBATCH --signal=B:USR1@300
-#SBATCH --requeue
-#SBATCH --open-mode=append
-#SBATCH --output="{folder}/task-%a.log"
-cd {shlex.quote(os.getcwd())} || exit 2
-case "$SLURM_ARRAY_TASK_ID" in
-{cases}esac
-{shlex.quote(sys.executable)} -m distreplay "${{words[@]}}" &
-run=$!
-warned=no
-trap 'warned=yes; kill -USR1 "$run"' USR1
-trap 'kill -USR1 "$run"' TERM # from scancel: save, but do not come back
-wait "$run"
-status=$?
-if [ "$status" -gt 128 ]; then # a signal ends the first wait early
-    wait "$run"
-    status=$?
-fi
-if [ "$status" = {STOPPED_EARLY} ] && [ "$warned" = yes ]; then
-    scontrol requeue "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"
-fi
-exit "$status"
-"""
 
 
 def _run(
