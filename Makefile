@@ -4,13 +4,33 @@ BIN := .venv/bin
 RUN := $(BIN)/distreplay
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint data install bench
+.PHONY: demo test test-lowest lint data install bench
 
 demo: .venv/robotics.done
 	$(RUN) train fetch_reach_her
 
 test: .venv/dev.done
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The quick tests and a run on Ray, with the lowest versions that pyproject.toml allows. The environment takes several
+# GB, and is made anew whenever pyproject.toml changes.
+LOWEST := .venv/lowest
+SLOW := tests/test_package.py tests/runtime/test_cluster.py tests/runtime/test_failures.py tests/runtime/test_on_ray.py
+
+test-lowest: $(LOWEST)/done
+	$(LOWEST)/bin/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=,$(SLOW))
+	rm -rf $(LOWEST)/run
+	$(LOWEST)/bin/distreplay train bitflip_her env.kwargs.bits=8 learner.count=2 learner.device=cpu run.dir=$(LOWEST)/run
+
+# The tools of the dev extra come second, at their newest, and may change nothing that is installed.
+$(LOWEST)/done: pyproject.toml | $(BIN)/pip
+	$(INSTALL) uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
+		--editable ".[robotics,mujoco,atari,video,datasets,dinov2,cluster,plot,sb3]"
+	$(BIN)/uv pip freeze --quiet --python $(LOWEST) --exclude-editable > $(LOWEST)/versions.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/versions.txt --editable ".[dev]"
+	@touch $@
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .
