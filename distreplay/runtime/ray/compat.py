@@ -6,6 +6,7 @@ tests/runtime/test_ray_compat.py checks each name against the installed Ray.
 import contextlib
 import logging
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -56,6 +57,12 @@ def reread_environment() -> None:
 
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
+
+
+def import_for_forks() -> None:
+    """Import Ray ahead of the forks that become actors, unless it is too old: up to 2.60 that fixes their job id."""
+    if tuple(map(int, version("ray").split(".")[:2])) >= (2, 61):
+        import ray  # noqa: F401
 
 
 def init_local(folder: Path, **options: Any) -> None:

@@ -49,12 +49,12 @@ class ForkServer:
 
 def _warm_up() -> None:
     import numpy as np
-    import ray  # noqa: F401
     from gymnasium.spaces import Box
 
     from distreplay import Episode, Prioritized, ReplayBuffer
     from distreplay.loops import evaluate, learn, rollout  # noqa: F401
 
+    compat.import_for_forks()
     rows = np.zeros((3, 1), np.float32)
     replay = ReplayBuffer(Box(0, 1), Box(0, 1), 8, priority=Prioritized())  # so that Numba loads its kernels
     replay.add(Episode(obs=rows, action=rows[1:], reward=[0, 0], terminated=False))
@@ -92,7 +92,6 @@ def _run_for_client(connection: socket.socket) -> None:
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
-    compat.reread_environment()  # among them is the id of the actor's job
     np.random.seed()
     torch.default_generator.seed()
     runpy.run_path(sys.argv[0], run_name="__main__")
