@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from distreplay import load_policy
@@ -37,3 +38,18 @@ def test_an_env_from_another_project_works_from_start_to_policy(name, tmp_path):
     assert json.loads(result.stdout)["eval_return"] == pytest.approx(float(scores(tmp_path)[-1]["eval_return"]))
     with EnvFactory(load_config(config).env)() as env:
         assert env.action_space.contains(load_policy(tmp_path)(env.reset(seed=0)[0]))
+
+
+@pytest.mark.parametrize("name", ["parking", "minatar"])
+def test_frames_are_bytes_and_not_blank(name):
+    pytest.importorskip(PACKAGES[name])
+    with EnvFactory(load_config(EXAMPLES / f"{name}.yaml").env)(render=True) as env:
+        env.reset(seed=0)
+        assert env.render().dtype == np.uint8 and env.render().std() > 10
+
+
+def test_a_grid_gets_minatars_own_network():
+    pytest.importorskip("minatar")
+    convolution, dense = (4 * 3 * 3 + 1) * 16, (16 * 8 * 8 + 1) * 128
+    heads = (128 + 1) * 128 + (128 + 1) * (3 + 1)
+    assert f"{convolution + dense + heads:,} parameters" in run_cli("check", EXAMPLES / "minatar.yaml").stdout

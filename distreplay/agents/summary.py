@@ -70,12 +70,13 @@ def summarize(settings: AgentSettings, obs: Space, action: Space, batch_size: in
             parts[path] = _describe_image(images[path], encoder, [other for other in paths if other != path])
         if encoder.name is None:
             flat = depth * math.prod(size)
-            for conv in encoder.convolutions(size):
+            tower = encoder.for_size(size)
+            for conv in tower.convolutions(size):
                 parameters += (depth * conv.kernel**2 + 1) * conv.channels
                 depth, flat = conv.channels, conv.channels * math.prod(conv.size)
                 activations += flat
-            parameters += MLPShape((flat, encoder.latent), layer_norm=encoder.layer_norm).parameters
-            features += encoder.latent
+            parameters += MLPShape((flat, tower.latent), layer_norm=encoder.layer_norm).parameters
+            features += tower.latent
     # The width of a user's encoder is unknown, so the least possible one stands in for it.
     mlps = settings.mlp_shapes(1 if encoder.name else features, action.leaves[action.root])
     parameters += sum(mlp.parameters for mlp in mlps)
@@ -104,5 +105,6 @@ def _describe_image(image: Image, encoder: EncoderSettings, others: list[str]) -
     start = f"an image {(image.depth, *image.size)} in 0..1{scale}{joined}, into"
     if encoder.name:
         return f"{start} {encoder.name}"
+    encoder = encoder.for_size(image.size)
     convs = [f"{c.channels} of {c.kernel}×{c.kernel} by {c.stride}" for c in encoder.convolutions(image.size)]
     return f"{start} convolutions ({', '.join(convs)}) and a latent of {encoder.latent}"

@@ -13,7 +13,7 @@ from gymnasium.envs.registration import load_env_creator
 from distreplay.checks import suggestion
 from distreplay.envs.checked import own_wrappers
 from distreplay.envs.registry import find_env, install_advice, load_module
-from distreplay.envs.rendering import use_headless_defaults
+from distreplay.envs.rendering import ByteFrames, use_headless_defaults
 from distreplay.envs.settings import EnvSettings
 from distreplay.envs.wrapper_check import wrapper_warnings
 from distreplay.envs.wrappers import OwnReward, with_plugins, wrap
@@ -37,7 +37,7 @@ class EnvFactory:
             env = self._base(render or self.settings.pixels or self.rendered_wrapper is not None)
             self.has_wrappers = any(not isinstance(wrapper, OwnReward) for wrapper in own_wrappers(env))
             try:
-                env = wrap(env, self.settings)
+                env = wrap(ByteFrames(env) if env.render_mode == "rgb_array" else env, self.settings)
                 return self.rendered_wrapper(env) if self.rendered_wrapper else env
             except BaseException:
                 env.close()

@@ -6,6 +6,7 @@ import traceback
 from ctypes.util import find_library
 from functools import cache
 from glob import glob
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -21,11 +22,26 @@ def use_headless_defaults() -> None:
     """Choose back ends that need no display. MuJoCo reads its variable on import, so call this first."""
     if sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
         return
-    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")  # under "dummy", highway-env draws blank frames
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if "MUJOCO_GL" not in os.environ and (backend := os.environ.get("PYOPENGL_PLATFORM") or _gl_backend()):
         os.environ["MUJOCO_GL"] = backend
+
+
+class ByteFrames(gymnasium.Wrapper):
+    """Turns frames of floats in 0..1, such as MinAtar's, into the bytes that `rgb_array` stands for."""
+
+    def render(self) -> Any:
+        frame = self.env.render()
+        if (
+            isinstance(frame, np.ndarray)
+            and frame.dtype.kind == "f"
+            and frame.size
+            and 0 <= frame.min() <= frame.max() <= 1
+        ):
+            return np.rint(frame * 255).astype(np.uint8)
+        return frame
 
 
 def can_render(env: gymnasium.Env) -> bool:

@@ -49,8 +49,8 @@ class Encoder(nn.Module):
 
     def __init__(self, settings: EncoderSettings, depths: dict[tuple[int, int], int], vector: int) -> None:
         super().__init__()
-        self.towers = nn.ModuleList(ConvEncoder(settings, depth, size) for size, depth in depths.items())
-        self.width = len(depths) * settings.latent + vector
+        self.towers = nn.ModuleList(ConvEncoder(settings.for_size(size), depth, size) for size, depth in depths.items())
+        self.width = sum(settings.for_size(size).latent for size in depths) + vector
 
     def forward(self, packed: Sequence[Tensor]) -> Tensor:
         parts = list(packed)

@@ -1,9 +1,9 @@
 """The settings of the image encoder, and the shapes and size limits of networks. Loads no torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from distreplay.checks import whole
 from distreplay.errors import InputError
@@ -11,6 +11,7 @@ from distreplay.errors import InputError
 MAX_WIDTH, MAX_LAYERS, MAX_SIDE, MAX_COPIES = 2**24, 1024, 2**14, 4096
 MAX_PARAMETERS = 10**10
 SMALL_MAP = 16  # fitted convolutions halve a feature map until neither side is longer
+GRID_CHANNELS, GRID_LATENT = (16,), 128  # MinAtar's own network
 
 
 class Conv(NamedTuple):
@@ -72,6 +73,14 @@ class EncoderSettings:
         whole("latent", self.latent, most=MAX_WIDTH)
         if self.args and self.name is None:
             raise InputError("args are for an encoder of your own. Give its name.")
+
+    def for_size(self, size: tuple[int, int]) -> Self:
+        """These settings for one size of image. A grid too small for the default kernels gets smaller defaults."""
+        if not self._has_default_geometry or min(size) >= self._reach or max(size) > SMALL_MAP:
+            return self
+        channels = GRID_CHANNELS if tuple(self.channels) == type(self).channels else self.channels
+        latent = min(self.latent, GRID_LATENT) if self.latent == type(self).latent else self.latent
+        return replace(self, channels=channels, latent=latent)
 
     def convolutions(self, size: tuple[int, int]) -> list[Conv]:
         """The layers for an image of this size, which must be at least `least_side` each way.

@@ -92,6 +92,14 @@ class Needs:
                 "free. Lower them, or set runtime.mode=serial."
             )
         self.setup.replay.check_memory(free - self.process_bytes, "replay.capacity")
+        self.setup.network.check_memory(free - self.process_bytes, self.needs_gpu)
+        values = sum(math.prod(leaf.shape) for leaf in self.setup.agent.obs.leaves.values())
+        batches = 2 * 4 * values * config.learner.batch_size * config.learner.count  # obs and next_obs, as float32
+        if batches > free and not self.needs_gpu:
+            raise InputError(
+                f"learner.batch_size={config.learner.batch_size:,} needs {format_bytes(batches)} for its observations "
+                f"alone, but {format_bytes(free)} is free. Lower it."
+            )
         if self.needs_gpu:
             from distreplay.loops.hardware import pick_device
 
