@@ -91,8 +91,9 @@ def _bare_head() -> contextlib.AbstractContextManager:
     def no_server(node: Node, **_: object) -> None:
         node._webui_url = ""
 
-    skipped = dict.fromkeys(("start_monitor", "start_ray_client_server"), lambda _: None)
-    return mock.patch.multiple(Node, start_api_server=no_server, **skipped)
+    return mock.patch.multiple(
+        Node, start_api_server=no_server, start_monitor=lambda _: None, start_ray_client_server=lambda _: None
+    )
 
 
 def shutdown_local(kill: Callable[[], None]) -> None:
