@@ -96,3 +96,16 @@ class Crashing(Reach):
 
 def with_bonus():
     return Changed(Reach(), bonus=10)
+
+
+class KeepsGoal(gymnasium.Wrapper):
+    """Pays the env's own reward, for the goal that it saw at the reset."""
+
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        self.kept = obs["desired_goal"].copy()
+        return obs, info
+
+    def step(self, action):
+        obs, _, terminated, truncated, info = self.env.step(action)
+        return obs, self.unwrapped.compute_reward(obs["achieved_goal"], self.kept, info), terminated, truncated, info

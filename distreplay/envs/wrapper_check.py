@@ -150,7 +150,10 @@ def _early_ends(build: Build) -> list[str]:
     """Look for a wrapper that terminates an episode while the env inside it goes on."""
     with _spied(build) as (env, spies):
         has_lives = any(hasattr(layer, "lives") for layer in layers(env)) or "lives" in env.reset(seed=0)[1]
-        for _ in _play(env, spies, STEPS_WITH_LIVES if has_lives else LONG_STEPS):
+        for count, _ in enumerate(_play(env, spies, STEPS_WITH_LIVES)):
+            has_lives = has_lives or any("lives" in (step[4] or {}) for step in _steps(spies[0]))
+            if count >= LONG_STEPS and not has_lives:
+                break
             ended = [any(any(step[2:4]) for step in _steps(spy)) for spy in spies]
             for spy, inner_ended in zip(spies[1:], ended, strict=False):
                 if not inner_ended and any(step[2] for step in _steps(spy)) and _steps(spies[-1]):

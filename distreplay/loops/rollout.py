@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from distreplay.envs.build import EnvFactory
-from distreplay.envs.randomness import GlobalRandom
+from distreplay.envs.randomness import GlobalRandom, seed_globals
 from distreplay.errors import RunError, explained
 from distreplay.loops.env_runner import EnvRunner, env_actions, random_actions
 from distreplay.loops.goal_audit import GoalAudit
@@ -81,6 +81,8 @@ class RolloutWorker:
             self._runners = [
                 EnvRunner(factory, f"worker {index}, env {i}", reward is not None) for i in range(settings.envs)
             ]
+            seed_globals(shared + 1)  # again, as an env's constructor may have set one seed in every worker
+            torch.default_generator.manual_seed(shared + 1)
             for runner, recorder, env_seed in zip(self._runners, self._recorders, env_seeds, strict=True):
                 recorder.begin(runner.reset(env_seed))
         leaf = agent.action.leaves[agent.action.root]

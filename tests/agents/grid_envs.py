@@ -33,3 +33,17 @@ class Lamp(gymnasium.Env):
         reward, self._row = float(action == self._row), self.np_random.integers(2)
         self._steps += 1
         return self.lit(self._row), reward, False, self._steps == 5, {}
+
+
+class Switches(Lamp):
+    def __init__(self):
+        self.observation_space, self.action_space = spaces.MultiBinary(10), spaces.Discrete(2)
+
+    def lit(self, row):
+        return np.eye(10, dtype=np.int8)[row]
+
+
+def flat_encoder(shape):
+    from torch import nn
+
+    return nn.Linear(*shape, 4)

@@ -38,6 +38,7 @@ STORED = Path(__file__).with_name("stored")
         (spaces.Box(0, 1, (7, 7, 20), np.uint8), 1, (20, 7, 7), 1),
         (spaces.Box(0, 10, (9, 9, 3), np.int64), 4, (3, 9, 9), 0.4),
         (KINDS["minigrid"][0], 3, (3, 7, 7), 0.25),  # log(1 + 3) / log(1 + 255)
+        (spaces.Box(0, 255, (7, 7, 3), np.int64), -1, (3, 7, 7), -0.125),  # below its bound
         (KINDS["camera"][0], 51, (3, 32, 32), 0.2),
     ],
 )
@@ -50,6 +51,17 @@ def test_a_cell_reaches_the_encoder_in_its_place_and_within_0_to_1(space, value,
     torch.testing.assert_close(case.agent.inputs.clean(batch.obs), [wanted])
     torch.testing.assert_close(case.agent.inputs.augmented(batch)[0], [wanted])
     assert obs[0, 2, 3, 1] == value and case.update().td_error.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "env.id=tests.agents.grid_envs:Switches env.frame_stack=8",
+        f"{LAMP} agent.encoder.name=tests.agents.grid_envs:flat_encoder",
+    ],
+)
+def test_a_stack_of_bits_and_a_grid_with_a_users_encoder_stay_vectors(overrides):
+    assert not launch.check(load_config("cartpole_dqn", overrides.split()).resolved()).setup.config.agent.images
 
 
 def test_tables_and_stacks_of_vectors_are_not_images():

@@ -47,11 +47,12 @@ class Normed(nn.Module):
             nn.Dropout(0.5),
             nn.BatchNorm1d(shape[0]).eval(),
         )
+        self.backbone = nn.BatchNorm1d(shape[0]).requires_grad_(False)
         self.precision, self.team = 0.25, "red"
         self.mask = nn.Buffer(torch.tensor([0, -torch.inf]))
 
     def forward(self, x):
-        return self.dropout(self.norm(self.frozen(x))) * self.mask.softmax(0)[0] * (4 * self.precision)
+        return self.dropout(self.norm(self.frozen(self.backbone(x)))) * self.mask.softmax(0)[0] * (4 * self.precision)
 
 
 class Gain(nn.Module):
@@ -128,6 +129,7 @@ def test_batch_norm_and_dropout_work_in_an_update_and_nowhere_else(name):
     for encoder in (agent.encoder.module, agent.target_encoder.module):
         torch.testing.assert_close(encoder.norm.running_mean, 0.1 * batch.obs["obs"].mean(0))
         assert encoder.norm.num_batches_tracked == 1 and not encoder.frozen.running_mean.any()
+        assert not encoder.backbone.running_mean.any()
         assert encoder.mask.tolist() == [0, -np.inf]
     assert agent.target_encoder([batch.obs["obs"]]).all()
     worker = for_acting(normed(name).agent)

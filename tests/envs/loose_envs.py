@@ -185,6 +185,28 @@ class OneLife(gymnasium.Wrapper):
         return obs, reward, terminated or self.unwrapped.lives < 2, truncated, info
 
 
+class LivesInInfo(Counter):
+    """As `Lives`, but only the info of its steps says so."""
+
+    length = 300
+
+    def step(self, action):
+        *results, info = super().step(action)
+        return *results, {**info, "lives": 2 - self.count // 150}
+
+
+class OneLifeByInfo(gymnasium.Wrapper):
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated or info["lives"] < 2, truncated, info
+
+
+class SeedsItself(Global):
+    def __init__(self):
+        random.seed(0), np.random.seed(0)
+        super().__init__()
+
+
 class Logging(gymnasium.Wrapper):
     def step(self, action):
         obs, reward, terminated, truncated, info = self.env.step(action)

@@ -57,3 +57,8 @@ def test_collect_follows_its_seed(tmp_path):
         with torch.random.fork_rng():
             data.collect("pendulum_sac", tmp_path / name, [GLOBAL], "Random", episodes=2, seed=seed)
     assert steps(tmp_path / "a") == steps(tmp_path / "b") != steps(tmp_path / "c")
+
+
+def test_workers_differ_though_the_env_seeds_the_global_generators_as_it_is_built(tmp_path):
+    drawn = np.concatenate([obs for obs, _ in train(tmp_path, "env.id=tests.envs.loose_envs:SeedsItself")[1]])
+    assert len(np.unique(drawn)) == drawn.size

@@ -26,6 +26,7 @@ STATISTICS, REWARDS, LIVES = "agent.normalize", "changes rewards", "ends episode
         ({}, [f"{GYM}:NormalizeReward"], [("NormalizeReward", REWARDS)]),
         ({"id": f"{LOOSE}:clipped"}, [], [("ClipReward", "replay.reward_clip")]),
         ({"id": f"{LOOSE}:Lives"}, [f"{LOOSE}:OneLife"], [("OneLife", LIVES)]),
+        ({"id": f"{LOOSE}:LivesInInfo"}, [f"{LOOSE}:OneLifeByInfo"], [("OneLifeByInfo", LIVES)]),
         (BREAKOUT, [f"{SB3}:AtariWrapper"], [("ClipRewardEnv", REWARDS), ("EpisodicLifeEnv", LIVES)]),
         ({}, [f"{LOOSE}:Noisy", f"{GYM}:RecordEpisodeStatistics", f"{GYM}:TimeAwareObservation"], []),
         ({}, [Plugin(name=f"{GYM}:RepeatAction", args={"num_repeats": 2})], []),

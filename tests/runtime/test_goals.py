@@ -40,7 +40,6 @@ def check(overrides):
         (f"{wrapped('Units', 'factor: 2')} {RECOMPUTE}", "goals beneath"),
         (f"{wrapped('UnitsUndone', 'factor: 2')} {ENDS}", "terminated=True, but its compute_terminated gives False"),
         (wrapped("Changed", "ends: true"), "terminated=True, but its compute_terminated gives False"),
-        (f"{wrapped('Changed', 'ends: false')} {ENDS}", "terminated=False, but its compute_terminated gives True"),
         (f"env.action_repeat=2 {RESIDUAL}", "depends on the goal"),
         (f"env.kwargs.dense=true env.kwargs.scale=3 {RESIDUAL}", "3 times as much"),
         (f"{RESIDUAL} {RECOMPUTE}", "residual keeps.*recompute drops"),
@@ -66,6 +65,16 @@ def test_a_disagreement_that_random_steps_do_not_show_is_refused_at_the_start(ov
 )
 def test_goal_functions_that_agree_pass_the_checks(overrides, caplog):
     assert check(overrides).replay.hindsight and "replay.hindsight:" not in caplog.text
+
+
+def test_a_wrapper_that_ignores_the_moved_goal_is_warned_of_and_judged_by_real_steps(tmp_path, caplog):
+    with pytest.raises(RunError, match=r"terminated=False at step 3.*gives True"):
+        train(tmp_path, f"{REACH} {wrapped('Changed', 'ends: false')} {ENDS} workers.envs=1 env.kwargs.easy_from=30")
+    assert "terminated=False, but its compute_terminated gives True" in caplog.text
+
+
+def test_a_correct_wrapper_that_keeps_its_goal_trains(tmp_path):
+    assert train(tmp_path, f"{REACH} env.wrappers=[tests.goal_envs:KeepsGoal] env.kwargs.easy_from=30") == 0
 
 
 def test_a_reward_function_that_ignores_the_goal_is_warned_of(caplog):

@@ -63,7 +63,8 @@ class OwnEncoder(nn.Module):
     """A user's module in place of `Encoder`. It is built from the shapes of the packed parts, and called on them.
 
     It is in `train` mode only for the passes that an update differentiates, so targets, priorities and actions have
-    no dropout and move no batch statistics. Submodules that it was built with in `eval` mode stay in it.
+    no dropout and move no batch statistics. Submodules that it was built with in `eval` mode stay in it, and so do
+    those whose parameters are all frozen.
     """
 
     def __init__(self, path: str, args: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -72,6 +73,9 @@ class OwnEncoder(nn.Module):
         if not isinstance(self.module, nn.Module):
             raise InputError(f"agent.encoder.name {path} must give a torch.nn.Module, not {shape_of(self.module)}.")
         self._always_eval = [part for part in self.module.modules() if not part.training]
+        for part in self.module.modules():
+            if (params := list(part.parameters())) and not any(param.requires_grad for param in params):
+                self._always_eval += part.modules()
         with torch.no_grad():
             out = self.module.eval()(*(torch.zeros(3, *shape) for shape in shapes.values()))
         if not isinstance(out, Tensor) or out.ndim != 2 or len(out) != 3:

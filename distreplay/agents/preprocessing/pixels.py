@@ -28,7 +28,8 @@ def rescaled(x: Tensor, image: Image) -> Tensor:
     if (scaling := image.scaling) is None:
         return x
     x, span = x.float() - scaling.low, scaling.high - scaling.low
-    return x.log1p_().div_(math.log1p(span)) if scaling.logarithmic else x.div_(span)
+    # The sign is kept, as envs often use a code below their bounds, such as -1 for unseen.
+    return x.abs().log1p_().copysign_(x).div_(math.log1p(span)) if scaling.logarithmic else x.div_(span)
 
 
 def as_float(x: Tensor) -> Tensor:

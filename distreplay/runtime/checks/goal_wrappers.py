@@ -4,6 +4,7 @@ One step is taken again and again. Beneath the wrappers, its goal is moved towar
 and end are changed to match. What the wrappers make of that step must be what the functions give for it.
 """
 
+import logging
 import math
 from collections.abc import Mapping
 from copy import deepcopy
@@ -23,6 +24,13 @@ from distreplay.replay.storage.goal_functions import RowFunction, row_functions
 DISTANCES = (0.0, *np.geomspace(0.9, 0.003, 40))  # to the new goal, as shares of the distance to the real one
 HARMLESS = (Checked, wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 
+log = logging.getLogger(__name__)
+
+
+class Finding(NamedTuple):
+    text: str
+    certain: bool  # False if the wrappers ignored the moved goal, as those that read info or keep the goal do
+
 
 class Step(NamedTuple):
     obs: Any
@@ -33,7 +41,10 @@ class Step(NamedTuple):
 
 
 def check_goal_wrappers(options: Hindsight, spec: Spec, runner: EnvRunner) -> None:
-    """Raise InputError if a wrapper around the owner of a goal function changes what that function stands for."""
+    """Raise InputError if a wrapper around the owner of a goal function changes what that function stands for.
+
+    Where the trial cannot be sure it warns, and the audit of real steps decides.
+    """
     outside_in = layers(runner.env)[::-1]
     unchecked = [function for function in row_functions(options) if function]
     for depth, layer in enumerate(outside_in):
@@ -44,9 +55,10 @@ def check_goal_wrappers(options: Hindsight, spec: Spec, runner: EnvRunner) -> No
         if owned and names and isinstance(space, Mapping) and {options.achieved_key, options.desired_key} <= {*space}:
             trial = _Trial(options, spec, runner, layer, owned)
             if found := trial.disagreement():
-                raise InputError(
-                    f"replay.hindsight: {runner.name} has {', '.join(names)} around its goal functions. {found}"
-                )
+                text = f"replay.hindsight: {runner.name} has {', '.join(names)} around its goal functions. {found.text}"
+                if found.certain:
+                    raise InputError(text)
+                log.warning("%s If the wrapper judges by info or by a goal that it keeps, this may be no fault.", text)
 
 
 class _Trial:
@@ -61,14 +73,21 @@ class _Trial:
         self._terminated = next((f for f in functions if f.name == "compute_terminated"), None)
         self._reward = next((f for f in functions if f is not self._terminated), None)
         self._inner_value = 0.0  # of the reward function beneath the wrappers, for the latest step
+        self._inner_obs: Mapping[str, Any] = {}  # and the observation there
+        self._seed = 0
 
-    def disagreement(self) -> str | None:
+    def disagreement(self) -> Finding | None:
+        while self._take(1.0).terminated and self._seed < 10:  # a first step that ends would hide what a goal does
+            self._seed += 1
         real, again = self._take(1.0), self._take(1.0)
         for distance in DISTANCES:
             step = self._take(distance)
             where = "near" if distance else "at"
-            if found := self._wrong_reward(step, real, again) or self._wrong_end(step, real, again):
-                return f"For a step {where} its goal, {found}"
+            if found := self._wrong_reward(step, real, again):
+                certain = self._goals_changed(step) or not _close(step.reward, real.reward)
+                return Finding(f"For a step {where} its goal, {found}", certain)
+            if found := self._wrong_end(step, real, again):
+                return Finding(f"For a step {where} its goal, {found}", step.terminated)
         return None
 
     def _wrong_reward(self, step: Step, real: Step, again: Step) -> str | None:
@@ -79,7 +98,7 @@ class _Trial:
         residual = real.reward - real_value if options.residual else 0.0
         if _close(value + residual, step.reward):
             return None
-        if not _close(value, self._inner_value):
+        if self._goals_changed(step) and not _close(value, self._inner_value):
             return (
                 f"the reward function gives {self._inner_value:g} for the goals beneath the wrappers, but {value:g} "
                 f"for those that they return. Give the wrapper that changes the goals a {self._reward.name} that "
@@ -100,9 +119,14 @@ class _Trial:
             return None
         return f"the env gives terminated={step.terminated}, but its compute_terminated gives {value}. {FIX_TERMINATED}"
 
+    def _goals_changed(self, step: Step) -> bool:
+        """Whether the wrappers returned other goals for the latest step than they were given."""
+        keys = {self._options.achieved_key, self._options.desired_key} & {*step.obs}
+        return not all(np.array_equal(step.obs[key], self._inner_obs[key]) for key in keys)
+
     def _take(self, distance: float) -> Step:
         """Take the first step of an episode through the wrappers, with its goal at this share of its distance."""
-        self._runner.reset(0)
+        self._runner.reset(self._seed)
         plain = self._layer.step
         self._layer.step = lambda action: tuple(self._relabelled(action, Step(*plain(action)), distance))
         try:
@@ -114,7 +138,7 @@ class _Trial:
 
     def _relabelled(self, action: Any, step: Step, distance: float) -> Step:
         new, at_goal = (step._replace(obs=self._moved(step.obs, share)) for share in (distance, 0.0))
-        reached = False
+        reached, self._inner_obs = False, deepcopy(new.obs)
         if self._reward:
             old, self._inner_value, best = (self._value(self._reward, action, s) for s in (step, new, at_goal))
             new, reached = new._replace(reward=step.reward - old + self._inner_value), self._inner_value == best != old

@@ -149,14 +149,16 @@ def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFac
 def _with_images(config: Config, obs: Space, earlier: Config | None) -> Config:
     """Resolve an unset `agent.images`, so that saved weights say which leaves have an encoder.
 
-    A resumed run keeps the images of its `earlier` config, and with them its network.
+    A resumed run keeps the images of its `earlier` config, and with them its network. A user's encoder gets only
+    the standard images, and a stack of vectors is no grid.
     """
-    if config.agent.images is not None or isinstance(config.agent, OwnAgentSettings):
+    if config.agent.images is not None or isinstance(config.agent, OwnAgentSettings) or config.agent.encoder.name:
         return config
     if earlier:
         return config.with_settings(agent={"images": earlier.agent.images})
-    paths = image_paths(obs)
-    return config if paths == picture_paths(obs) else config.with_settings(agent={"images": paths})
+    pictures, least_axes = picture_paths(obs), 2 + (config.env.frame_stack > 1)
+    paths = tuple(path for path in image_paths(obs) if path in pictures or len(obs.leaves[path].shape) >= least_axes)
+    return config if paths == pictures else config.with_settings(agent={"images": paths})
 
 
 def _check_reward(config: Config, plan: RewardPlan) -> None:
