@@ -1,5 +1,6 @@
 """Rendering on machines that have no display."""
 
+import contextlib
 import os
 import sys
 import traceback
@@ -27,6 +28,10 @@ def use_headless_defaults() -> None:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if "MUJOCO_GL" not in os.environ and (backend := os.environ.get("PYOPENGL_PLATFORM") or _gl_backend()):
         os.environ["MUJOCO_GL"] = backend
+    if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
+        # A CUDA build of torch imports Triton with its first optimiser. That crashes once OSMesa's LLVM is loaded.
+        with contextlib.suppress(ImportError):
+            import triton  # noqa: F401
 
 
 class ByteFrames(gymnasium.Wrapper):
