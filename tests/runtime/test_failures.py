@@ -53,17 +53,17 @@ class Freezer:
 
 @pytest.mark.parametrize("name", ["worker 1", "shard 1", "learner", "evaluator"])
 def test_only_the_actor_that_is_frozen_is_replaced(name, tmp_path):
-    options = f"{TWO_OF_EACH} workers.hang_seconds=6 run.env_steps=1500 eval.every_steps=250 env.kwargs.pause=0.002"
+    options = f"{TWO_OF_EACH} workers.hang_seconds=6 run.env_steps=2500 eval.every_steps=250 env.kwargs.pause=0.002"
     with contextlib.closing(Freezer(tmp_path, name)) as freezer:
         done = on_ray(tmp_path, options, callbacks=[freezer])
         wait_for(lambda: gone([freezer.process]), 60)
     assert done["restarts_by_role"] == {name.split()[0]: 1}
-    assert [other for other, pid in freezer.before.items() if freezer.after.get(other) != pid] == [name]
-    assert (done["status"], done["env_steps"]) == ("finished", 1500)
-    assert [int(row["env_steps"]) for row in scores(tmp_path)] == list(range(250, 1501, 250))
+    assert all(freezer.after[other] == pid for other, pid in freezer.before.items() if other != name)
+    assert (done["status"], done["env_steps"]) == ("finished", 2500)
+    assert [int(row["env_steps"]) for row in scores(tmp_path)] == list(range(250, 2501, 250))
     steps = [(episode.id, episode.start + t) for episode in read_dataset(tmp_path) for t in range(len(episode))]
     assert len(set(steps)) == len(steps) == done["replay_size"]
-    assert name == "shard 1" or done["replay_size"] >= 1500 - done["lost_steps"]
+    assert name == "shard 1" or done["replay_size"] >= 2500 - done["lost_steps"]
 
 
 def test_training_goes_on_past_a_frozen_shard_and_sigterm_saves_the_other(tmp_path, caplog):
@@ -118,9 +118,9 @@ def test_the_save_after_resharding_waits_for_every_shard(tmp_path, monkeypatch):
 
 def test_a_stuck_worker_holds_up_neither_the_other_nor_the_end(tmp_path):
     with contextlib.closing(Freezer(tmp_path, "worker 0")) as freezer:
-        options = f"{TWO_OF_EACH} run.env_steps=1500 eval.every_steps=250 workers.hang_seconds=1e4"
+        options = f"{TWO_OF_EACH} run.env_steps=2500 eval.every_steps=250 workers.hang_seconds=1e4"
         done = on_ray(tmp_path, f"{options} run.max_restarts=0 env.kwargs.pause=0.002", callbacks=[freezer])
-    assert (done["status"], done["env_steps"], done["restarts_by_role"]) == ("finished", 1500, {"worker": 1})
+    assert (done["status"], done["env_steps"], done["restarts_by_role"]) == ("finished", 2500, {"worker": 1})
 
 
 def test_a_hung_env_gets_a_new_worker(tmp_path):

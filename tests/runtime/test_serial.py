@@ -211,6 +211,6 @@ def test_a_worker_reads_the_critics_only_for_first_priorities(priorities, tmp_pa
         load(self, weights, **options)
 
     monkeypatch.setattr(Agent, "load_weights", noting)
-    train(tmp_path, f"{ODD} replay.priority.alpha=0.6" if priorities else ODD)
+    train(tmp_path, f"{ODD} learner.slack=4" + " replay.priority.alpha=0.6" * priorities)
     assert len(loaded) > 1 and set(loaded) == {priorities}
     assert any(name.startswith("critic.") for name in load_policy(tmp_path).weights.arrays)
