@@ -76,7 +76,7 @@ class RolloutWorker:
         ids = itertools.count((life + 1) << 32)
         self._labels = None if reward is None else LabelQueue(reward, labellers, life)
         self._name = f"{factory.spec.id} (worker {index})"
-        self._recorders = [Recorder(self._replay, ids.__next__, settings.piece_steps) for _ in env_seeds]
+        self._recorders = [Recorder(replay, ids.__next__, settings.piece_steps) for _ in env_seeds]
         with self._global_random, TorchStream(shared):
             self._runners = [
                 EnvRunner(factory, f"worker {index}, env {i}", reward is not None) for i in range(settings.envs)

@@ -30,10 +30,7 @@ class EpisodeSink(Protocol):
 class Recorder:
     """Collects the steps of one env into episodes or pieces. It copies what it is given, as envs reuse their arrays."""
 
-    def __init__(
-        self, plan: BufferPlan | EpisodeSink, new_id: Callable[[], int], piece_steps: int | None = None
-    ) -> None:
-        plan = plan if isinstance(plan, BufferPlan) else plan.plan
+    def __init__(self, plan: BufferPlan, new_id: Callable[[], int], piece_steps: int | None = None) -> None:
         self._plan, self._spec, self._new_id = plan, plan.spec, new_id
         piece_steps = PIECE_STEPS if piece_steps is None else piece_steps
         whole("piece_steps", piece_steps)

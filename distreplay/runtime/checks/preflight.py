@@ -106,8 +106,9 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
             "demo_share": config.demos.share if config.demos else 0.0,
         }
         plan = _plan(config, Spec.of(obs, action, **options), hindsight)
-        config = _with_images(config, plan.spec.visible(hindsight), earlier)
-        agent = AgentPlan(config.agent, plan.spec.visible(hindsight), action, prior)
+        visible = plan.spec.visible(hindsight)
+        config = _with_images(config, visible, earlier)
+        agent = AgentPlan(config.agent, visible, action, prior)
         config.agent.check(agent.obs, action)
         network = summarize(config.agent, agent.obs, action, config.learner.batch_size)
         network.check_limits()

@@ -23,6 +23,7 @@ from distreplay.weights import pack_weights, read_weights
 CLIP_FRAMES, CLIP_SIDE = 200, 128
 SLICE_SECONDS = 1.0  # of one call to an evaluator, so that a hung env can be told from a long evaluation
 MAX_WAITING, MAX_WAIT_SECONDS = 16, 60.0  # past either, the oldest snapshot gives way to newer ones
+FALLING_BEHIND = "evaluations are falling behind. Raise eval.workers or eval.every_steps"
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class EvalQueue:
         self.pending.append(Evaluation(step, snapshot, final))
         self.next_step = (step // self._config.eval.every_steps + 1) * self._config.eval.every_steps
         if len(waiting := self._waiting()) > MAX_WAITING and not self._config.offline:
-            self._skip(waiting[0], "evaluations are falling behind. Raise eval.workers or eval.every_steps")
+            self._skip(waiting[0], FALLING_BEHIND)
 
     def dispatch(self, evaluators: list[ManagedActor[EvaluatorRole]]) -> None:
         for evaluator in evaluators:
@@ -94,7 +95,7 @@ class EvalQueue:
         waiting, late = self._waiting(), time.monotonic() - MAX_WAIT_SECONDS
         by_age = self._config.runtime.mode != "serial" and not self._config.offline
         while by_age and len(waiting) > 1 and waiting[0].added < late:
-            self._skip(waiting.pop(0), "evaluations are falling behind. Raise eval.workers or eval.every_steps")
+            self._skip(waiting.pop(0), FALLING_BEHIND)
         return waiting[0] if waiting else None
 
     def _skip(self, evaluation: Evaluation, why: str) -> None:

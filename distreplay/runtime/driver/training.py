@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from distreplay.config.sections import PrioritySettings
 from distreplay.errors import InputError, RunError
 from distreplay.loops.messages import Arrays, LearnerState, LearnResult, RolloutResult, Snapshot
 from distreplay.loops.schedules import epsilons, linear
@@ -100,7 +101,7 @@ class Training:
 
     def _beta(self) -> float:
         if (priority := self._config.replay.priority) is None:
-            return 0.4
+            return PrioritySettings.beta
         now = self._counters.progress(self._config.offline)
         return linear(priority.beta, priority.beta_final, priority.beta_steps or 0, now)
 
