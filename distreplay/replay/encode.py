@@ -60,9 +60,9 @@ def _put(words: np.ndarray, field: Field, value: Any, count: int, start: int) ->
     """Check one field and write it into the rows. For float32, the usual case, one pass does both."""
     plain = type(value) is np.ndarray and value.dtype == field.dtype == _FLOAT and value.shape == (count, *field.shape)
     if not field.size:
-        _checked(field, value, count, start)
+        stored_values(field, value, count, start)
     elif not (plain and value.flags.carray and kernels.write_floats(words, field.offset, value)):
-        stored = np.require(_checked(field, value, count, start), requirements=("C", "W"))
+        stored = np.require(stored_values(field, value, count, start), requirements=("C", "W"))
         kernels.write_field(words, field.offset, field.size, stored.reshape(-1).view(np.uint8))
 
 
@@ -182,7 +182,7 @@ def _newest_frames(field: Field, value: Any, start: int) -> np.ndarray:
     return value[:, -1]
 
 
-def _checked(field: Field, value: Any, count: int, start: int) -> np.ndarray:
+def stored_values(field: Field, value: Any, count: int, start: int | None = None) -> np.ndarray:
     """Convert `count` values to the stored dtype. Raises if that would lose anything but float precision."""
     label = _label(field)
     array = as_shape(label, value, field.shape, (count,))
