@@ -25,9 +25,12 @@ def train(config: ConfigName, overrides: Overrides = None, resume: Resume = Fals
     from distreplay.config.schema import load_config
 
     settings = load_config(config, overrides or ())
-    from distreplay.runtime import launch
+    from distreplay.runtime.ray.forkserver import fork_server_for
 
-    raise Exit(launch.train(settings, Path(config).stem, resume, launch.process_start()))
+    with fork_server_for(settings):
+        from distreplay.runtime import launch
+
+        raise Exit(launch.train(settings, Path(config).stem, resume, launch.process_start()))
 
 
 def check(config: ConfigName, overrides: Overrides = None, address: Address = None) -> None:

@@ -11,7 +11,7 @@ from distreplay.errors import InputError
 from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.host import HostHandle, SerialHandle
 from distreplay.runtime.jobs.packaging import runtime_env
-from distreplay.runtime.ray.forkserver import ForkServer
+from distreplay.runtime.ray.forkserver import fork_server_for
 from distreplay.runtime.ray.joining import join, session
 from distreplay.runtime.ray.local_cluster import LocalCluster, object_store_size
 from distreplay.runtime.ray.node_health import NodeHealth
@@ -43,9 +43,7 @@ def opener(config: Config) -> Iterator[Callable[[Needs], Backend]]:
     Enter it before the run's checks, so that the fork server imports torch while they run.
     """
     with contextlib.ExitStack() as stack:
-        python = None
-        if config.runtime.mode == "ray" and not config.runtime.address and not session() and sys.platform == "linux":
-            python = stack.enter_context(contextlib.closing(ForkServer())).executable
+        python = stack.enter_context(fork_server_for(config))
 
         def open_backend(needs: Needs) -> Backend:
             backend: Backend = Serial(needs) if config.runtime.mode == "serial" else OnRay(needs, python)

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 import ray
 
-from distreplay.runtime.ray import compat
+from distreplay.runtime.ray import compat, worker_launcher
 
 PACKAGE = Path(compat.__file__).parents[2]
 NODE, CLIENT = "ray._private.node:Node", "ray.dashboard.modules.dashboard_sdk:SubmissionClient"
 JOB_MODULES, STATE_HEAD = "ray.dashboard.modules.job", "ray.dashboard.modules.state.state_head"
+RAYLET, SETUP_WORKER = "ray._private.services:start_raylet", "ray._private.workers.setup_worker"
 # A name that compat.py uses, and the arguments with which it is called, if it is.
 NAMES = {
     "ray._private.ray_constants:ENABLE_RAY_CLUSTER": None,
@@ -28,6 +29,9 @@ NAMES = {
     "ray._raylet:AuthenticationTokenLoader.reset_cache": None,
     "ray._common.usage.usage_lib:get_cluster_metadata": ["client"],
     "ray._private.services:get_node_to_connect_for_driver": ["client"],
+    "ray._private.services:start_ray_process": ["command", "type", "fate_share"],
+    "ray._private.utils:get_dashboard_dependency_error": None,
+    "ray.util.serialization_addons:apply": ["context"],
     "ray.scripts.scripts:start": None,
     f"{NODE}.start_monitor": ["self"],
     f"{NODE}.start_ray_client_server": ["self"],
@@ -42,6 +46,9 @@ USES = [
     ('kwargs.pop("_temp_dir"', "ray._private.worker"),
     ('kwargs.pop("_system_config"', "ray._private.worker"),
     ("timeout_seconds: int", "ray._private.services:get_node_to_connect_for_driver"),
+    *((flag, RAYLET) for flag in (compat.WORKER_FLAG, compat.AGENT_FLAG, *compat.AGENT_PORT_FLAGS[:2])),
+    ("utils.get_dashboard_dependency_error()", RAYLET),
+    *((f'"{flag[:-1]}"', SETUP_WORKER) for flag in (worker_launcher.CONTEXT, worker_launcher.LANGUAGE)),
     ("self.start_monitor()", NODE),
     ("self.start_api_server(", NODE),
     ("return self._webui_url", NODE),

@@ -5,7 +5,9 @@ tests/runtime/test_ray_compat.py checks each name against the installed Ray.
 
 import contextlib
 import logging
-from collections.abc import Callable
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,18 @@ SYSTEM_CONFIG = {
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
     "worker_maximum_startup_concurrency": 8,
+    # Nothing reads a local cluster's metrics and task events.
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "enable_timeline": False,
+    "task_events_report_interval_ms": 0,
 }
+WORKER_FLAG, AGENT_FLAG = "--python_worker_command=", "--dashboard_agent_command="  # of the raylet
+AGENT_PORT_FLAGS = (
+    "--metrics-agent-port=",
+    "--metrics_export_port=",
+    "--dashboard_agent_listen_port=",
+)  # -1: none
 NODES_ENDPOINT, LOG_LIST_ENDPOINT, LOG_FILE_ENDPOINT = "/api/v0/nodes", "/api/v0/logs", "/api/v0/logs/file"
 JOB_CLIENT_LOGGERS = ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk")
 
@@ -62,14 +75,17 @@ def reread_environment() -> None:
 def import_for_forks() -> None:
     """Import Ray ahead of the forks that become actors, unless it is too old: up to 2.60 that fixes their job id."""
     if tuple(map(int, version("ray").split(".")[:2])) >= (2, 61):
-        import ray  # noqa: F401
+        from ray._common.usage import usage_lib  # noqa: F401
+        from ray.util import serialization_addons
+
+        serialization_addons.apply(mock.Mock())  # for its imports, such as pydantic, which every actor would repeat
 
 
 def init_local(folder: Path, **options: Any) -> None:
-    """Start Ray with its files in `folder`, and with no API server or autoscaler."""
+    """Start Ray with its files in `folder`, and with no API server, autoscaler or dashboard agent."""
     import ray
 
-    with _bare_head():
+    with _bare_head(), _lean_raylet():
         ray.init(address="local", _temp_dir=str(folder), _system_config=dict(SYSTEM_CONFIG), **options)
 
 
@@ -94,6 +110,30 @@ def _bare_head() -> contextlib.AbstractContextManager:
     return mock.patch.multiple(
         Node, start_api_server=no_server, start_monitor=lambda _: None, start_ray_client_server=lambda _: None
     )
+
+
+@contextlib.contextmanager
+def _lean_raylet() -> Iterator[None]:
+    """Start raylets with `worker_launcher.py` and `idle_agent.py`, in place of two scripts that import all of Ray."""
+    from ray._private import services, utils
+
+    def script(name: str) -> str:
+        return subprocess.list2cmdline([sys.executable, "-IS", Path(__file__).with_name(name)])
+
+    def start(command: list[str], *args: Any, **kwargs: Any) -> Any:
+        if any(word.startswith(AGENT_FLAG) for word in command):
+            python = WORKER_FLAG + subprocess.list2cmdline([sys.executable])
+            kept = [word for word in command if not word.startswith((AGENT_FLAG, *AGENT_PORT_FLAGS))]
+            command = [word.replace(python, WORKER_FLAG + script("worker_launcher.py")) for word in kept]
+            command += [AGENT_FLAG + script("idle_agent.py"), *(f"{flag}-1" for flag in AGENT_PORT_FLAGS)]
+        return start_process(command, *args, **kwargs)
+
+    start_process = services.start_ray_process
+    with (
+        mock.patch.object(services, "start_ray_process", start),
+        mock.patch.object(utils, "get_dashboard_dependency_error"),  # which imports all that the agent needs
+    ):
+        yield
 
 
 def shutdown_local(kill: Callable[[], None]) -> None:

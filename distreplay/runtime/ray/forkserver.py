@@ -4,6 +4,7 @@ They start in a tenth of the time, and share the memory of those imports. Ray ru
 each actor's Python, and that client asks this server for a fork.
 """
 
+import contextlib
 import gc
 import json
 import os
@@ -15,13 +16,22 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
 from distreplay.runtime.host import THREAD_VARIABLES
 from distreplay.runtime.ray import compat
+from distreplay.runtime.ray.joining import session
 from distreplay.runtime.ray.local_cluster import VARIABLES, kill, short_folder, stop_signals_blocked, with_descendants
+
+if TYPE_CHECKING:
+    from distreplay.config.schema import Config
+
+_executable: ContextVar[str | None] = ContextVar("fork server", default=None)
 
 
 class ForkServer:
@@ -47,7 +57,26 @@ class ForkServer:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def fork_server_for(config: "Config") -> Iterator[str | None]:
+    """Yield the `executable` of a fork server, if the run is to have a private Ray. Nested uses share one server.
+
+    The server's imports take longest of all that a start waits for, so enter this early.
+    """
+    private = config.runtime.mode == "ray" and not config.runtime.address and not session()
+    if _executable.get() or not private or sys.platform != "linux":
+        yield _executable.get()
+        return
+    with contextlib.closing(ForkServer()) as server:
+        token = _executable.set(server.executable)
+        try:
+            yield server.executable
+        finally:
+            _executable.reset(token)
+
+
 def _warm_up() -> None:
+    gc.disable()  # imports leave little garbage, and looking for it takes a fifth of their time
     import numpy as np
     from gymnasium.spaces import Box
 
@@ -60,6 +89,7 @@ def _warm_up() -> None:
     replay.add(Episode(obs=rows, action=rows[1:], reward=[0, 0], terminated=False))
     replay.update_priorities(replay.sample(1).key, [1.0])
     gc.freeze()  # or the collector would write to every shared page
+    gc.enable()
 
 
 def _serve(listener: socket.socket, folder: str) -> socket.socket:
