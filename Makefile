@@ -40,7 +40,7 @@ lint: .venv/dev.done
 
 install: .venv/dev.done
 
-bench: .venv/bench.done .venv/peers/tianshou.done .venv/peers/torchrl.done .venv/peers/rllib.done
+bench: .venv/bench.done .venv/peers/fast.done $(patsubst %,.venv/peers/%.done,$(filter tianshou torchrl rllib,$(PARTS)))
 	$(BIN)/python -m benchmarks.compare $(PARTS)
 
 data: data/pendulum-v0 data/maze-demos-v0 data/maze-prior.safetensors data/dot-reward.safetensors
@@ -64,7 +64,8 @@ data/dot-videos: | .venv/video.done
 data/dot-reward.safetensors: | data/dot-videos .venv/video.done
 	$(RUN) fit-reward data/dot-videos --size 32 --out $@
 
-# These peers pin packages that clash with ours, so each has an environment of its own.
+# These peers are large, or pin packages that clash with ours, so they have environments of their own.
+fast := torch==2.13.0 sbx-rl==0.28.0 'rltools[mkl]==2.2.1' mujoco==3.8.1 gymnasium-robotics==1.4.2 imageio
 tianshou := torch==2.13.0 tianshou==2.1.0
 torchrl := torch==2.14.1 torchrl==0.14.1 ray==2.61.0
 rllib := torch==2.13.0 'ray[rllib]==2.61.0' mujoco==3.8.1 imageio

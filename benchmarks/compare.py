@@ -1,7 +1,7 @@
 """distreplay and its peers, turn about. `make bench` installs them and runs this.
 
 It writes the table in docs/performance.md, its plot, and the single measurements to docs/performance.json. With the
-names of some parts, it measures those and keeps the others.
+names of some parts, it measures those and keeps the others. The slow parts run only when they are named.
 """
 
 import argparse
@@ -9,38 +9,45 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from benchmarks.common import machine
-from distreplay.loops.hardware import cpu_has_bfloat16
+from distreplay import __version__
 
-ROOT = Path(__file__).parent.parent
+ROOT, PEERS = Path(__file__).parent.parent, Path(sys.prefix, "peers")
 PAGE, DATA, PLOT = (ROOT / f"docs/performance.{kind}" for kind in ("md", "json", "svg"))
-ROUNDS, RUNS, SEEDS = 7, 3, 5
-NAMES = {"sb3": "Stable-Baselines3", "tianshou": "Tianshou", "torchrl": "TorchRL", "rllib": "RLlib", "cpprb": "cpprb"}
+ROUNDS, RUNS = 7, 3
+ENVIRONMENTS = {"sbx": "fast", "rltools": "fast", "tianshou": "tianshou", "torchrl": "torchrl", "rllib": "rllib"}
+SB3, SBX_STEPS_A_CALL = "Stable-Baselines3", (8, 40)
+
+
+def environment(cache=PEERS / "cache"):
+    """Everyone may keep bytecode and compiled code, which a first start leaves for the next."""
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return variables | {"XDG_CACHE_HOME": str(cache)}
 
 
 @contextlib.contextmanager
-def contender(script, name, *arguments):
+def contender(script, name, *arguments, **where):
     """Its HOME keeps a peer's Ray from asking the cloud metadata addresses, and Ray listens on loopback only."""
-    own = Path(sys.prefix, "peers", name.split("_")[0], "bin/python")
-    line = [own if own.exists() else sys.executable, ROOT / "benchmarks/peers" / script, name, *map(str, arguments)]
+    own = ENVIRONMENTS.get(name.split("_")[0])
+    line = [PEERS / own / "bin/python" if own else sys.executable, ROOT / "benchmarks/peers" / script, name]
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile("w+") as errors:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         quiet = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        variables = os.environ | quiet | ({"OMP_NUM_THREADS": "1"} if script == "buffers.py" else {})
-        with subprocess.Popen(
-            line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=variables, text=True
-        ) as process:
+        variables = environment(**where) | quiet | ({"OMP_NUM_THREADS": "1"} if script == "buffers.py" else {})
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+        with subprocess.Popen([*line, *map(str, arguments)], env=variables, text=True, **pipes) as process:
 
-            def ask(question=None):
-                if question:
-                    print(question, file=process.stdin, flush=True)
+            def ask(question=""):
+                print(question, file=process.stdin, flush=True)
                 for answer in process.stdout:
                     if answer.startswith("result "):
                         return float(answer.split()[1])
@@ -61,83 +68,158 @@ def race(**calls):
     return {name: [times[name] for times in rounds[1:]] for name in calls}
 
 
-def whole_run(name, *arguments):
-    with contender("trainers.py", name, *arguments) as ask:
+def turns(measures):
+    """The figures of each function in a dict, from RUNS rounds in which they take turns."""
+    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(RUNS)]
+    return {name: [figures[name] for figures in rounds] for name in measures}
+
+
+def whole_run(name, *arguments, **where):
+    with contender("trainers.py", name, *arguments, **where) as ask:
         return ask()
 
 
-def train(*words):
-    """Seconds from the command to its end, and its summary."""
+def train(*words, cache):
+    """Run `distreplay train`, and return its summary."""
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-m", "distreplay", "train", *words, f"run.dir={folder}"], check=True, capture_output=True
-        )
-        return time.perf_counter() - start, json.loads(Path(folder, "summary.json").read_text())
+        line = [sys.executable, "-m", "distreplay", "train", *words, f"run.dir={folder}"]
+        if (done := subprocess.run(line, capture_output=True, text=True, env=environment(cache))).returncode:
+            sys.exit(f"distreplay failed:\n{done.stderr[-3000:]}")
+        return json.loads(Path(folder, "summary.json").read_text())
 
 
-def sac():
-    precisions = ["bfloat16", "float32"] if cpu_has_bfloat16() else ["float32"]
-    entries = [(name, threads) for threads in (1, 2) for name in ("sb3_sac", "distreplay_sac")]
-    entries = [(*e, *p) for e in entries for p in ([[x] for x in precisions] if "distreplay" in e[0] else [[]])]
-    rounds = [[whole_run(*entry) for entry in entries] for _ in range(RUNS)]
-    found = {" ".join(map(str, entry)): [one[i] for one in rounds] for i, entry in enumerate(entries)}
-    return found | {f"rllib_sac {threads}": [whole_run("rllib_sac", threads)] for threads in (1, 2)}
-
-
-def reach():
-    found = {"distreplay": [], "sb3": []}
-    for seed in range(SEEDS):
-        seconds, summary = train("fetch_reach_her", f"run.seed={seed}")
-        assert summary["status"] == "solved"
-        found["distreplay"].append(seconds)
-        start = time.perf_counter()
-        assert whole_run("sb3_reach", seed) < 50_000
-        found["sb3"].append(time.perf_counter() - start)
+def second_starts(**commands):
+    """The figures of each `command(seed, cache)`. Every run finds in its cache just what one first start left there."""
+    with tempfile.TemporaryDirectory() as folder:
+        cache, first = Path(folder, "cache"), Path(folder, "first")
+        cache.mkdir()
+        for command in commands.values():
+            command(0, cache)
+        shutil.copytree(cache, first, symlinks=True)
+        found = {name: [] for name in commands}
+        for seed in range(RUNS):
+            for name, command in commands.items():
+                shutil.rmtree(cache)
+                shutil.copytree(first, cache, symlinks=True)
+                found[name].append(command(seed, cache))
     return found
 
 
+def row(work, unit, ours, peers=None):
+    """A row of the table, with our figures and each peer's. In a unit that ends in /s, more is better."""
+
+    def rounded(values):
+        return [round(value, 2) for value in values]
+
+    peers = {peer: rounded(values) for peer, values in (peers or {}).items()}
+    return {"work": work, "unit": unit, "ours": rounded(ours), "peers": peers}
+
+
+# Each part yields its rows. All the figures of a row come from one run of the part.
+
+
+def sac(width):
+    """Each peer has both cores, and counts with the fastest of its settings."""
+    settings = [("SBX", "sbx_sac", steps) for steps in SBX_STEPS_A_CALL]
+    settings += [("RLtools", "rltools_sac", threads) for threads in (1, 2)]
+    with contextlib.ExitStack() as stack:
+        measures = {"ours": partial(whole_run, "distreplay_sac", width)}
+        for peer, name, setting in settings:
+            measures[peer, setting] = stack.enter_context(contender("trainers.py", name, width, setting))
+            measures[peer, setting]()  # only once it is warm does the next one start
+        found = turns(measures)
+    ours, peers = found.pop("ours"), {}
+    for (peer, _), values in found.items():
+        peers[peer] = max(peers.get(peer, values), values, key=median)
+    yield row(f"SAC in a whole run on HalfCheetah, {width} × {width}", "updates/s", ours, peers)
+
+
+def reach(peer, name):
+    def ours(seed, cache):
+        start = time.perf_counter()
+        assert train("fetch_reach_her", f"run.seed={seed}", cache=cache)["status"] == "solved"
+        return time.perf_counter() - start
+
+    def theirs(seed, cache):
+        start = time.perf_counter()
+        assert whole_run(name, seed, cache=cache) <= 50_000
+        return time.perf_counter() - start
+
+    found = second_starts(ours=ours, theirs=theirs)
+    yield row("FetchReach to 95%, start-up included, second start", "s", found["ours"], {peer: found["theirs"]})
+
+
 def start_up():
-    runs = [train("pendulum_sac", "run.env_steps=600")[1] for _ in range(RUNS + 1)]
-    return {"distreplay": [summary["first_update_seconds"] for summary in runs[1:]]}
+    def ours(_, cache):
+        return train("pendulum_sac", "run.env_steps=600", cache=cache)["first_update_seconds"]
+
+    yield row("From the command to the first update, second start", "s", second_starts(ours=ours)["ours"])
+
+
+def draw():
+    found = race(distreplay=2000, distreplay_10m=2000, cpprb=1000)
+    yield row("Draw by priority and update, 1M steps", "µs", found["distreplay"], {"cpprb": found["cpprb"]})
+    yield row("Draw and update, 10M steps", "µs", found["distreplay_10m"], {"itself at 1M": found["distreplay"]})
+
+
+def shards():
+    found = race(distreplay_shards=2000, distreplay_shards_blocking=100, cpprb=1000)
+    yield row("`batches` from 2 Ray shards", "µs", found["distreplay_shards"], {"cpprb in-process": found["cpprb"]})
+    yield row("A blocking `sample` from 2 Ray shards", "µs", found["distreplay_shards_blocking"])
+
+
+def insert():
+    ours, theirs = race(distreplay_insert=1000, cpprb_insert=1000).values()
+    yield row("Insert 1,000 steps with priorities", "µs", ours, {"cpprb": theirs})
+
+
+def hindsight():
+    ours, theirs = race(distreplay_hindsight=1000, sb3_hindsight=300).values()
+    yield row("Hindsight, priorities and 3-step returns", "µs", ours, {f"{SB3}'s plain draw": theirs})
+
+
+def waiting():
+    found = [whole_run("distreplay_waiting") for _ in range(RUNS)]
+    yield row("The learner's wait for batches, no rate limit", "%", found)
+
+
+def tianshou():
+    ours, theirs = race(distreplay=2000, tianshou=1000).values()
+    yield row("Draw by priority and update, 1M steps", "µs", ours, {"Tianshou": theirs})
+
+
+def torchrl():
+    found = race(distreplay=2000, torchrl=500, distreplay_shards=2000, torchrl_ray=100)
+    yield row("Draw by priority and update, 1M steps", "µs", found["distreplay"], {"TorchRL": found["torchrl"]})
+    yield row("`batches` from 2 Ray shards", "µs", found["distreplay_shards"], {"TorchRL on Ray": found["torchrl_ray"]})
+
+
+def slow_sac(peer, name):
+    """The peer counts with the faster of one thread and two."""
+    theirs = {threads: partial(whole_run, name, threads) for threads in (1, 2)}
+    found = turns({"ours": partial(whole_run, "distreplay_sac", 256), **theirs})
+    best = max(found[1], found[2], key=median)
+    yield row("SAC in a whole run on HalfCheetah, 256 × 256", "updates/s", found["ours"], {peer: best})
 
 
 PARTS = {
-    "draw": lambda: race(distreplay=2000, distreplay_10m=2000, tianshou=1000, cpprb=1000, torchrl=500),
-    "shards": lambda: race(distreplay_shards=4000, distreplay_shards_blocking=100, cpprb=2000, torchrl_ray=100),
-    "hindsight": lambda: race(distreplay_hindsight=1000, sb3_hindsight=300),
-    "insert": lambda: race(distreplay_insert=1000, cpprb_insert=1000),
-    "sac": sac,
-    "waiting": lambda: {"distreplay": [100 * whole_run("distreplay_sac", 1, "auto", "off") for _ in range(RUNS)]},
-    "reach": reach,
+    "sac": partial(sac, 256),
+    "sac64": partial(sac, 64),
+    "reach": partial(reach, "SBX", "sbx_reach"),
     "start": start_up,
+    "insert": insert,
+    "draw": draw,
+    "shards": shards,
 }
-
-
-def rows(data):
-    """The work, its unit, our values, and each peer's."""
-
-    def of(part, name):
-        return data[part]["values"][name]
-
-    draws = {NAMES[name]: of("draw", name) for name in ("tianshou", "cpprb", "torchrl")}
-    yield "Draw by priority and update, 1M steps", "µs", of("draw", "distreplay"), draws
-    yield "The same, 10M steps", "µs", of("draw", "distreplay_10m"), {"itself at 1M": of("draw", "distreplay")}
-    remote = {"cpprb in-process": of("shards", "cpprb"), "TorchRL on Ray": of("shards", "torchrl_ray")}
-    yield "The same, 1M steps, `batches` from 2 Ray shards", "µs", of("shards", "distreplay_shards"), remote
-    yield "The same, blocking `sample`", "µs", of("shards", "distreplay_shards_blocking"), {}
-    plain = {"Stable-Baselines3's plain draw": of("hindsight", "sb3_hindsight")}
-    yield "Hindsight, priorities and 3-step returns", "µs", of("hindsight", "distreplay_hindsight"), plain
-    inserts = {"cpprb": of("insert", "cpprb_insert")}
-    yield "Insert 1,000 steps with priorities", "µs", of("insert", "distreplay_insert"), inserts
-    for key, ours in data["sac"]["values"].items():
-        if key.startswith("distreplay"):
-            _, threads, precision = key.split()
-            peers = {NAMES[name]: of("sac", f"{name}_sac {threads}") for name in ("sb3", "rllib")}
-            yield f"SAC in a whole run, {threads} thread{'s' * (threads != '1')}, {precision}", "updates/s", ours, peers
-    yield "The learner's wait for batches, no rate limit", "%", of("waiting", "distreplay"), {}
-    yield "FetchReach to 95%, start-up included", "s", of("reach", "distreplay"), {NAMES["sb3"]: of("reach", "sb3")}
-    yield "From the command to the first update", "s", of("start", "distreplay"), {}
+SLOW_PARTS = {
+    "hindsight": hindsight,
+    "waiting": waiting,
+    "sb3": partial(slow_sac, SB3, "sb3_sac"),
+    "sb3_reach": partial(reach, SB3, "sb3_reach"),
+    "tianshou": tianshou,
+    "torchrl": torchrl,
+    "rllib": partial(slow_sac, "RLlib", "rllib_sac"),
+}
 
 
 def spread(values):
@@ -147,23 +229,36 @@ def spread(values):
     return shown(median(values)) + (f" ({shown(min(values))}–{shown(max(values))})" if len(values) > 1 else "")
 
 
+def times_as_fast(row, peer):
+    ratio = median(row["ours"]) / median(row["peers"][peer])
+    return ratio if row["unit"].endswith("/s") else 1 / ratio
+
+
+def table(rows):
+    lines = ["| work | unit | distreplay | peer | its figure | times as fast |", "|---" * 6 + "|"]
+    for row in rows:
+        peers = [f"{peer} | {spread(theirs)} | {times_as_fast(row, peer):.2f}" for peer, theirs in row["peers"].items()]
+        lines.append(f"| {row['work']} | {row['unit']} | {spread(row['ours'])} | {peers[0] if peers else '| |'} |")
+        lines += [f"| | | | {cells} |" for cells in peers[1:]]
+    return "\n".join(lines)
+
+
 def report(data):
+    """Write a table for each machine and version, and plot the first."""
+    groups = {}
+    for part in data.values():
+        groups.setdefault(part["machine"], []).extend(part["rows"])
+    tables = "\n".join(f"{where}.\n\n{table(rows)}\n" for where, rows in groups.items())
+    PAGE.write_text(re.sub(r"(?s)(?<=<!-- table -->\n).*(?=<!-- end -->)", lambda _: tables, PAGE.read_text()))
+    plot(next(iter(groups.values())))
+
+
+def plot(rows):
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    lines, bars = ["| work | unit | distreplay | peer | its figure | times as fast |", "|---" * 6 + "|"], {}
-    for work, unit, ours, peers in rows(data):
-        start = f"| {work} | {unit} | {spread(ours)} |"
-        for peer, theirs in peers.items() or [("", None)]:
-            ratio = theirs and (median(theirs) / median(ours)) ** (-1 if unit == "updates/s" else 1)
-            lines.append(f"{start} {peer} | {spread(theirs)} | {ratio:.2f} |" if peer else f"{start} | | |")
-            start = "| | | |"
-            if peer and not peer.startswith("itself"):
-                bars[f"{work.replace('`', '').replace('The same', 'Draw and update')}\nagainst {peer}"] = ratio
-    machines = "; ".join(dict.fromkeys(part["machine"] for part in data.values()))
-    table = "\n".join([f"{machines}.", "", *lines])
-    PAGE.write_text(re.sub(r"(?s)(?<=<!-- table -->\n).*(?=<!-- end -->)", lambda _: table + "\n", PAGE.read_text()))
-    print(table)
+    pairs = [(row, peer) for row in rows for peer in row["peers"] if not peer.startswith("itself")]
+    bars = {f"{row['work'].replace('`', '')}\nagainst {peer}": times_as_fast(row, peer) for row, peer in pairs}
     with rc_context({"svg.fonttype": "none", "font.size": 8}):
         figure = Figure(figsize=(8, 0.4 * len(bars) + 0.6), layout="constrained")
         axes = figure.subplots()
@@ -181,18 +276,19 @@ def report(data):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
-    chosen = parser.parse_args().parts or list(PARTS)
-    if unknown := set(chosen) - PARTS.keys():
+    parser.add_argument("parts", nargs="*", help=f"{', '.join(PARTS)}; and the slow {', '.join(SLOW_PARTS)}")
+    chosen, parts = parser.parse_args().parts or list(PARTS), PARTS | SLOW_PARTS
+    if unknown := set(chosen) - parts.keys():
         parser.error(f"{unknown.pop()} is not a part")
     data = json.loads(DATA.read_text()) if DATA.exists() else {}
     for part in chosen:
-        values = {name: [round(value, 2) for value in found] for name, found in PARTS[part]().items()}
-        data[part] = {"machine": machine(), "values": values}
-        print(part, {name: spread(found) for name, found in values.items()}, flush=True)
+        start = time.perf_counter()
+        data[part] = {"machine": f"distreplay {__version__} on {machine()}", "rows": list(parts[part]())}
+        print(f"{part}, in {time.perf_counter() - start:.0f} s:\n{table(data[part]['rows'])}\n", flush=True)
+        data = {name: data[name] for name in parts if name in data}
         DATA.write_text("{\n" + ",\n".join(f' "{name}": {json.dumps(one)}' for name, one in data.items()) + "\n}\n")
-    if data.keys() == PARTS.keys():
-        report(data)
+    report(data)
+    print(f"{data[chosen[0]]['machine']}.\n\n{table(row for part in chosen for row in data[part]['rows'])}")
 
 
 if __name__ == "__main__":

@@ -1,33 +1,86 @@
-"""`python trainers.py CONTENDER ARGUMENT...` makes one whole run, and prints its figure."""
+"""`python trainers.py CONTENDER ARGUMENT...` trains, and prints a figure for each line that it reads.
 
+Each contender is a generator of its figures. Every SAC has batches of 256, two critics, two hidden layers, and makes
+one update of the critics, the actor, the temperature and the targets for each env step.
+"""
+
+import os
 import sys
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
 
-WARM_UP, TIMED, STARTS = 200, 1500, 1000  # updates, updates, and random steps
+STARTS, WARM_UP = 1000, 200  # random steps, and updates that are not timed
+SECONDS = 4  # of timed training for each figure
 
 
-def distreplay_sac(threads, precision="auto", unlimited=""):
-    """Updates a second; or with the rate limit off, the learner's share of time spent waiting for batches."""
+def rates(train, updates):
+    """Updates a second, again and again, where `train()` makes `updates` of them. The warm-up holds any compiling."""
+    for _ in range((STARTS + WARM_UP) // updates):
+        train()
+    while True:
+        start, made = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - start) < SECONDS:
+            train()
+            made += updates
+        yield made / seconds
+
+
+def distreplay_marks(*options):
+    """The time, the updates and the learner's wait at each report of a whole run on Ray, after its warm-up."""
     import distreplay
 
     marks = []
 
-    def note(event):
-        if event["event"] == "metrics" and event["updates"] >= WARM_UP:
-            marks.append((time.perf_counter(), event["updates"], event["wait/learner_for_replay"]))
-            return marks[-1][1] - marks[0][1] >= TIMED
+    def enough():
+        return bool(marks) and marks[-1][0] - marks[0][0] >= SECONDS
 
-    options = [f"learner.threads={threads}", f"learner.precision={precision}", f"replay.min_size={STARTS}"]
-    options += ["learner.device=cpu", "eval.every_steps=1e9", "run.env_steps=1e8", "run.log_seconds=1"]
-    if unlimited:
-        options += ["learner.updates_per_step=null", "replay.priority={}", "replay.shards=2"]
+    def note(event):
+        if event["event"] == "metrics" and event["updates"] >= WARM_UP and not enough():
+            marks.append((time.perf_counter(), event["updates"], event["wait/learner_for_replay"]))
+        return enough()
+
+    options += (f"replay.min_size={STARTS}", "learner.device=cpu")
+    options += ("eval.every_steps=1e9", "run.env_steps=1e8", "run.log_seconds=1")
     with tempfile.TemporaryDirectory() as folder:
         distreplay.train("halfcheetah_sac", *options, f"run.dir={folder}", callbacks=[note])
-    times, updates, waits = np.array(marks[:-1]).T  # the last comes after the final save
-    return np.average(waits[1:], weights=np.diff(times)) if unlimited else np.ptp(updates) / np.ptp(times)
+    return np.array(marks).T
+
+
+def distreplay_sac(width):
+    times, updates, _ = distreplay_marks(f"agent.hidden=[{width}, {width}]")
+    yield np.ptp(updates) / np.ptp(times)
+
+
+def distreplay_waiting():
+    """The percentage of its time that the learner waits for batches, with the rate limit off."""
+    times, _, waits = distreplay_marks("learner.updates_per_step=null", "replay.priority={}", "replay.shards=2")
+    yield 100 * np.average(waits[1:], weights=np.diff(times))
+
+
+def sbx_sac(width, steps_a_call):
+    """JAX uses every core by itself."""
+    from sbx import SAC
+
+    options = {"train_freq": int(steps_a_call), "gradient_steps": int(steps_a_call), "learning_starts": STARTS}
+    model = SAC("MlpPolicy", "HalfCheetah-v5", policy_kwargs={"net_arch": [int(width)] * 2}, **options)
+    yield from rates(lambda: model.learn(200, reset_num_timesteps=False), 200)
+
+
+def rltools_sac(width, threads):
+    """Its default of three layers counts the output layer."""
+    os.environ |= {"MKL_NUM_THREADS": threads, "RL_TOOLS_FORCE_MKL": "1"}
+    import gymnasium
+    from rltools import SAC
+
+    sizes = {f"{net}_HIDDEN_DIM": int(width) for net in ("ACTOR", "CRITIC")}
+    sizes |= {"ACTOR_BATCH_SIZE": 256, "CRITIC_BATCH_SIZE": 256, "N_WARMUP_STEPS": STARTS, "STEP_LIMIT": 1_000_000}
+    module = SAC(
+        lambda: gymnasium.make("HalfCheetah-v5"), enable_evaluation=False, interface_name=f"cheetah_{width}", **sizes
+    )
+    yield from rates(module.State(0).step, 1)
 
 
 def sb3_sac(threads):
@@ -35,10 +88,8 @@ def sb3_sac(threads):
     from stable_baselines3 import SAC
 
     torch.set_num_threads(int(threads))
-    model = SAC("MlpPolicy", "HalfCheetah-v5", learning_starts=STARTS, device="cpu").learn(STARTS + WARM_UP)
-    start = time.perf_counter()
-    model.learn(TIMED, reset_num_timesteps=False)
-    return TIMED / (time.perf_counter() - start)
+    model = SAC("MlpPolicy", "HalfCheetah-v5", learning_starts=STARTS, device="cpu")
+    yield from rates(lambda: model.learn(100, reset_num_timesteps=False), 100)
 
 
 def rllib_sac(threads):
@@ -59,34 +110,53 @@ def rllib_sac(threads):
     )[1]
     while len(calls) < 120:
         algorithm.train()
-    return (len(calls) - 21) / (calls[-1] - calls[20])
+    yield (len(calls) - 21) / (calls[-1] - calls[20])
 
 
-def sb3_reach(seed):
-    """RL Zoo's settings for FetchReach, scored as `fetch_reach_her` is. Returns the steps that it took."""
+def reach(algorithm, seed, **options):
+    """The steps to 95% on FetchReach with RL Zoo's settings, scored as `fetch_reach_her` is."""
     import gymnasium
-    import torch
-    from stable_baselines3 import SAC, HerReplayBuffer
+    from stable_baselines3 import HerReplayBuffer
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-    torch.set_num_threads(1)
-    env, judge = (gymnasium.make("gymnasium_robotics:FetchReach-v4") for _ in range(2))
-    env = VecNormalize(DummyVecEnv([lambda env=env: env]), gamma=0.95)
-    options = {"learning_rate": 1e-3, "gamma": 0.95, "learning_starts": 1000, "policy_kwargs": {"net_arch": [64, 64]}}
-    model = SAC("MultiInputPolicy", env, replay_buffer_class=HerReplayBuffer, seed=int(seed), device="cpu", **options)
+    make = partial(gymnasium.make, "gymnasium_robotics:FetchReach-v4")
+    env, judges = VecNormalize(DummyVecEnv([make]), gamma=0.95), DummyVecEnv([make] * 2)
+    options |= {"learning_rate": 1e-3, "gamma": 0.95, "learning_starts": 1000, "policy_kwargs": {"net_arch": [64, 64]}}
+    model = algorithm("MultiInputPolicy", env, replay_buffer_class=HerReplayBuffer, seed=int(seed), **options)
 
-    def succeeds(episode):
-        obs, _ = judge.reset(seed=episode)
+    def successes(episode):
+        judges.seed(episode)
+        obs = judges.reset()
         for _ in range(50):
-            obs, *_, info = judge.step(model.predict(env.normalize_obs(obs), deterministic=True)[0])
-        return info["is_success"]
+            obs, *_, infos = judges.step(model.predict(env.normalize_obs(obs), deterministic=True)[0])
+        return [info["is_success"] for info in infos]
 
     while model.num_timesteps < 50_000:
         model.learn(1000, reset_num_timesteps=False)
-        if np.mean([succeeds(episode) for episode in range(40)]) >= 0.95:
+        if np.mean([successes(episode) for episode in range(0, 40, 2)]) >= 0.95:
             return model.num_timesteps
     return np.inf
 
 
+def sbx_reach(seed, steps_a_call=40):
+    """What JAX compiles is kept on disk, so that a second start compiles nothing."""
+    import jax
+    from sbx import SAC
+
+    jax.config.update("jax_compilation_cache_dir", os.path.join(os.environ["XDG_CACHE_HOME"], "jax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    yield reach(SAC, seed, train_freq=int(steps_a_call), gradient_steps=int(steps_a_call))
+
+
+def sb3_reach(seed):
+    import torch
+    from stable_baselines3 import SAC
+
+    torch.set_num_threads(1)
+    yield reach(SAC, seed, device="cpu")
+
+
 if __name__ == "__main__":
-    print("result", globals()[sys.argv[1]](*sys.argv[2:]), flush=True)
+    figures = globals()[sys.argv[1]](*sys.argv[2:])
+    for _ in sys.stdin:
+        print("result", next(figures), flush=True)
