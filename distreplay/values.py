@@ -22,6 +22,7 @@ class BadValue(InputError):
     """An observation, action, reward, flag or info that cannot be used."""
 
     summary: str | None = None  # the value and its field, as in "NaN in obs", where that says all
+    row: int | None = None  # of a bad number, its index on the first axis
 
 
 def from_torch(value: Any) -> Any:
@@ -79,6 +80,7 @@ def require(label: str, array: np.ndarray, good: np.ndarray, wanted: str | np.dt
     step = "" if start is None else f" at step {start + at[0]}"
     wanted = wanted if isinstance(wanted, str) else f"a {wanted} value"
     error = BadValue(f"{label} is {array[at]}{step}; it must be {wanted}.")
+    error.row = int(at[0]) if at else None
     if not np.isfinite(array[at]):
         error.summary = f"{str(array[at]).replace('nan', 'NaN')} in {label}"
     raise error

@@ -2,7 +2,7 @@
 
 import dis
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,9 +12,14 @@ from gymnasium.envs.registration import load_env_creator
 
 from distreplay.checks import suggestion
 from distreplay.envs.checked import own_wrappers
-from distreplay.envs.registry import find_env, install_advice, load_module
+from distreplay.envs.registry import find_env, find_vector_env, install_advice, load_module
 from distreplay.envs.rendering import ByteFrames, use_headless_defaults
 from distreplay.envs.settings import EnvSettings
+from distreplay.envs.vector.base import CheckedVectorEnv
+from distreplay.envs.vector.build import check_options, make_native
+from distreplay.envs.vector.copies import Copies
+from distreplay.envs.vector.native import FirstEnv, Native
+from distreplay.envs.vector.stacking import StackedFrames
 from distreplay.envs.wrapper_check import wrapper_warnings
 from distreplay.envs.wrappers import OwnReward, with_plugins, wrap
 from distreplay.errors import InputError
@@ -27,21 +32,35 @@ class EnvFactory:
     def __init__(self, settings: EnvSettings) -> None:
         use_headless_defaults()
         self.settings = settings
-        self.spec, self._modules = find_env(settings.id)
+        vector = settings.vector or settings.is_envpool
+        self.spec, self._modules = (find_vector_env if vector else find_env)(settings.id)
+        self.is_native = vector and self.spec.vector_entry_point is not None  # or else it runs as copies
+        if self.is_native:
+            check_options(settings)
         self._private: dict[int, gymnasium.Env] = {}
         self.rendered_wrapper: Callable[[gymnasium.Env], gymnasium.Env] | None = None  # outermost; it needs frames
         self.has_wrappers = False  # of the user's, in `env.wrappers` or in a factory; known once an env is built
 
     def __call__(self, render: bool = False) -> gymnasium.Env:
+        """Build one plain env. Of a native vector env, that is a vector of one."""
         with self._missing_packages():
             env = self._base(render or self.settings.pixels or self.rendered_wrapper is not None)
             self.has_wrappers = any(not isinstance(wrapper, OwnReward) for wrapper in own_wrappers(env))
             try:
-                env = wrap(ByteFrames(env) if env.render_mode == "rgb_array" else env, self.settings)
+                settings = replace(self.settings, max_episode_steps=None) if self.is_native else self.settings
+                env = wrap(ByteFrames(env) if env.render_mode == "rgb_array" else env, settings)
                 return self.rendered_wrapper(env) if self.rendered_wrapper else env
             except BaseException:
                 env.close()
                 raise
+
+    def vector(self, count: int, rendered: int = 0, info: Collection[str] = (), threads: int = 1) -> CheckedVectorEnv:
+        """Build `count` envs, of which the first `rendered` draw frames. Steps give at least the named `info`."""
+        if not self.is_native:
+            return Copies(lambda index: self(index < rendered), count, info)
+        with self._missing_packages():
+            env = self._native(count, bool(rendered), threads)
+        return StackedFrames(env, self.settings.frame_stack) if self.settings.frame_stack > 1 else env
 
     def warnings(self) -> list[str]:
         """Try the user's wrappers on spare envs, and describe each that would make scores or the policy mislead."""
@@ -59,7 +78,15 @@ class EnvFactory:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_private": {}}
 
+    def _native(self, count: int, render: bool, threads: int = 1) -> Native:
+        self._import_modules()
+        if isinstance(entry := self.spec.vector_entry_point, str):
+            load_module(entry.partition(":")[0], self.settings.id)
+        return make_native(self.spec, self.settings, count, render, threads)
+
     def _base(self, render: bool) -> gymnasium.Env:
+        if self.is_native:
+            return FirstEnv(self._native(1, render))
         creator = self._creator()
         kwargs = {**self.spec.kwargs, **with_own_files(self.settings.kwargs)}
         if self.settings.atari:
@@ -70,11 +97,16 @@ class EnvFactory:
             kwargs["render_mode"] = "rgb_array"
         return with_plugins(self._make(creator, kwargs), self.settings)
 
-    def _creator(self) -> Callable[..., Any]:
+    def _import_modules(self) -> None:
         use_headless_defaults()
         for module in self._modules:
             load_module(module, self.settings.id)
+
+    def _creator(self) -> Callable[..., Any]:
+        self._import_modules()
         entry = self.spec.entry_point
+        if entry is None and self.spec.vector_entry_point:
+            raise InputError(f"env.id {self.settings.id!r} is registered only as a vector env. Set env.vector=true.")
         if entry is None:
             raise InputError(f"env.id {self.settings.id!r} is registered without an entry_point. Give it one.")
         if not isinstance(entry, str):
@@ -103,6 +135,8 @@ class EnvFactory:
             made = creator(**kwargs)
         except TypeError as error:
             raise InputError(f"{self.spec.id} failed with {described(error)}. {self._advice(creator)}") from None
+        if isinstance(made, gymnasium.vector.VectorEnv):
+            raise InputError(f"env.id {self.settings.id} gives a vector env. Set env.vector=true.")
         if not isinstance(made, gymnasium.Env):
             raise InputError(f"env.id {self.settings.id} must give a gymnasium.Env, not {shape_of(made)}.")
         raise failure
@@ -116,6 +150,8 @@ class EnvFactory:
             if key not in known:
                 guess = f" Did you mean env.{key}?" if key in vars(self.settings) else suggestion(key, known)
                 return f"env.kwargs.{key} is not among its named arguments.{guess or ' Remove it.'}"
+        if "num_envs" in known:
+            return "If it builds a vector env, set env.vector=true."
         return f"It was given env.kwargs={self.settings.kwargs}."
 
     @contextmanager

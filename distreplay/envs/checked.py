@@ -55,7 +55,7 @@ def with_checks(env: gymnasium.Env, obs: bool) -> gymnasium.Env:
     return env
 
 
-def bad_value_behind(error: Exception) -> BadValue | None:
+def bad_value_behind(error: BaseException) -> BadValue | None:
     """Find the bad reward, flag or info, if any, that a user's wrapper held when it failed with `error`.
 
     Such a wrapper fails on the value before `Checked` sees it. They nearly all use Gymnasium's names for the values.

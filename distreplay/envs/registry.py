@@ -16,9 +16,12 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from distreplay.checks import suggestion
+from distreplay.envs.settings import ENVPOOL
 from distreplay.errors import InputError
 from distreplay.imports import described, import_module, import_path, searched
 
+FACTORIES = "python"  # the namespace of the functions that `register_factory` is given
 # Packages that register envs on import, and the ids that are known to be theirs.
 _PROVIDERS = {
     "gymnasium_robotics": re.compile("Fetch|Hand|PointMaze|AntMaze|Adroit|FrankaKitchen"),
@@ -32,6 +35,7 @@ _EXTRAS = {
     "imageio": "mujoco",
     "pygame": "video",
     "cv2": "video",
+    "envpool": "envpool",
 }
 
 
@@ -70,9 +74,21 @@ def find_env(env_id: str) -> tuple[EnvSpec, list[str]]:
     return spec, [module for module in modules if module != "__main__"]
 
 
+def find_vector_env(env_id: str) -> tuple[EnvSpec, list[str]]:
+    """Like `find_env`, for `env.vector`. The spec has a `vector_entry_point` if the env has a vector form."""
+    if env_id.strip().startswith(ENVPOOL):
+        return _envpool_spec(env_id), []
+    spec, modules = find_env(env_id)
+    if spec.id not in gymnasium.registry or spec.namespace == FACTORIES or spec.entry_point == env_id.strip():
+        return replace(spec, vector_entry_point=spec.entry_point), modules  # type: ignore[arg-type]
+    if isinstance(spec.vector_entry_point, str) and spec.vector_entry_point.startswith("__main__:"):
+        spec = replace(spec, vector_entry_point=load_env_creator(spec.vector_entry_point))  # type: ignore[arg-type]
+    return spec, modules
+
+
 def register_factory(make: Callable[..., Any]) -> str:
     """Register a function that builds an env, and return its id. The id also works in this process's actors."""
-    name = "python/" + re.sub(r"\W", "", getattr(make, "__name__", type(make).__name__))
+    name = f"{FACTORIES}/" + re.sub(r"\W", "", getattr(make, "__name__", type(make).__name__))
     gymnasium.registry[name] = EnvSpec(name, make, disable_env_checker=True)
     return name
 
@@ -108,6 +124,21 @@ def install_advice(error: BaseException) -> str | None:
     if isinstance(error, gymnasium.error.DependencyNotInstalled):
         return f"a package that is missing: {error}"
     return None
+
+
+def _envpool_spec(env_id: str) -> EnvSpec:
+    task, envpool = env_id.strip().removeprefix(ENVPOOL), load_module("envpool", env_id)
+    if task not in (tasks := envpool.list_all_envs()):
+        advice = suggestion(task, tasks) or " envpool.list_all_envs() lists them."
+        raise InputError(f"env.id {env_id!r} is not one of EnvPool's tasks.{advice}")
+    defaults = envpool.make_spec(task).config
+    return EnvSpec(
+        f"envpool/{task}",
+        reward_threshold=getattr(defaults, "reward_threshold", None),
+        max_episode_steps=defaults.max_episode_steps,
+        kwargs={"task": task},
+        vector_entry_point="distreplay.envs.vector.pool:Pool",
+    )
 
 
 def _lookup(name: str) -> EnvSpec | None:

@@ -8,12 +8,15 @@ from distreplay.errors import InputError
 from distreplay.imports import Plugin
 
 MAX_EPISODE_STEPS, MAX_REPEAT, MAX_STACK, MAX_SIDE = 10**18, 1_000_000, 10_000, 16_384
+ENVPOOL = "envpool:"  # before the id of one of EnvPool's tasks
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnvSettings:
     # A Gymnasium id. `module:Name-v0` imports the module first, and `module:name` is an env's class or factory.
     id: str
+    # Build one vector env of `workers.envs`: the id's own, a factory's that takes `num_envs`, or `envpool:ID`.
+    vector: bool = False
     # Arguments for the env's constructor.
     kwargs: dict[str, Any] = field(default_factory=dict)
     # Each `module:name`, or a `name` with `args`. It takes the env and returns one, before the options below.
@@ -51,6 +54,10 @@ class EnvSettings:
             raise InputError(f"kwargs.render_mode is {mode!r}, but pixels needs rgb_array. Remove it.")
         if self.atari:
             self._check_atari()
+
+    @property
+    def is_envpool(self) -> bool:
+        return self.id.strip().startswith(ENVPOOL)
 
     def changes_from(self, earlier: "EnvSettings") -> list[str]:
         """Describe each setting, and each key of `kwargs`, that differs from `earlier`, but for `id` and `reward`."""

@@ -91,18 +91,8 @@ class StackFrames(gymnasium.Wrapper):
     def __init__(self, env: gymnasium.Env, size: int) -> None:
         super().__init__(env)
         self._layout, self._size = Space.of(env.observation_space), size
-        arrays = {
-            path: leaf
-            for path, leaf in self._layout.flatten(env.observation_space).items()
-            if self._layout.leaves[path].is_array and not _is_goal(path)
-        }
-        if not (leaves := _images(arrays) or arrays):
-            raise InputError(
-                f"env.frame_stack needs an array that is not a goal, but the observation is {self._layout}. Remove it."
-            )
-        self.stacked_frames: dict[str, deque[np.ndarray]] = {path: deque(maxlen=size) for path in leaves}
-        stacked = {path: _stacked_space(leaf, size) for path, leaf in leaves.items()}
-        self.observation_space = _with_leaves(env.observation_space, stacked)
+        self.observation_space, paths = stacked_space(env.observation_space, size)
+        self.stacked_frames: dict[str, deque[np.ndarray]] = {path: deque(maxlen=size) for path in paths}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         obs, info = self.env.reset(seed=seed, options=options)
@@ -118,6 +108,17 @@ class StackFrames(gymnasium.Wrapper):
             frames.extend([np.array(flat[path])] * copies)
             flat[path] = np.stack(frames)
         return self._layout.nest(flat)
+
+
+def stacked_space(space: spaces.Space, size: int) -> tuple[spaces.Space, list[str]]:
+    """Return the space under `env.frame_stack`, and the paths of the leaves that are stacked."""
+    layout = Space.of(space)
+    arrays = {p: leaf for p, leaf in layout.flatten(space).items() if layout.leaves[p].is_array and not _is_goal(p)}
+    if not (leaves := _images(arrays) or arrays):
+        raise InputError(
+            f"env.frame_stack needs an array that is not a goal, but the observation is {layout}. Remove it."
+        )
+    return _with_leaves(space, {path: _stacked_leaf(leaf, size) for path, leaf in leaves.items()}), list(leaves)
 
 
 class _Leaf(gymnasium.Env):
@@ -181,7 +182,7 @@ def _transform_images(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.En
     return wrappers.TransformObservation(env, transform, space)
 
 
-def _stacked_space(leaf: spaces.Space, size: int) -> spaces.Space:
+def _stacked_leaf(leaf: spaces.Space, size: int) -> spaces.Space:
     if isinstance(leaf, spaces.MultiDiscrete):  # `batch_space` would make a Box, which agents do not read one-hot
         return spaces.MultiDiscrete(np.stack([leaf.nvec] * size), leaf.dtype, start=np.stack([leaf.start] * size))
     if isinstance(leaf, spaces.MultiBinary):

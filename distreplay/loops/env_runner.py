@@ -1,4 +1,4 @@
-"""Stepping one env: it tracks the episode's score, checks what the env returns, and names the env in errors."""
+"""Stepping one env, for the start-up checks and `collect`. It tracks the score, and names the env in errors."""
 
 import logging
 import traceback
@@ -48,17 +48,8 @@ class EnvRunner:
         """Call `function`. A bad value, or any error but an InputError, becomes a RunError naming this env and step."""
         try:
             return function(*args)
-        except BadValue as error:
-            at = f"at step {self.length} of an episode" if self.length else f"{when}, at step 0 of an episode"
-            if error.summary:
-                raise RunError(f"{self.name} returned {error.summary} {at}.") from None
-            raise RunError(f"{self.name} returned a bad value {at}: {error}") from None
-        except InputError:
-            raise
         except Exception as error:
-            step = f", at step {self.length} of an episode" if self.length else ""
-            cause = f" a wrapper was given a bad value: {bad}" if (bad := bad_value_behind(error)) else ""
-            raise RunError(f"{self.name} failed {when}{step}:{cause}\n\n{traceback.format_exc()}") from None
+            raise env_error(self.name, when, self.length, error) from None
 
     def _step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)  # `Checked` has converted all but obs
@@ -69,6 +60,20 @@ class EnvRunner:
         if reported is not None or self._success is not None:
             self._success = bool(reported) or bool(self._any_success and self._success)
         return self.obs, reward, terminated, truncated, info
+
+
+def env_error(name: str, when: str, step: int | None, error: BaseException) -> Exception:
+    """Return the error to raise when an env fails at a `step` of an episode, which may be unknown."""
+    if isinstance(error, BadValue):
+        at = when if step is None else f"at step {step} of an episode" if step else f"{when}, at step 0 of an episode"
+        return RunError(
+            f"{name} returned {error.summary} {at}." if error.summary else f"{name} returned a bad value {at}: {error}"
+        )
+    if isinstance(error, InputError):
+        return error
+    at = f", at step {step} of an episode" if step else ""
+    cause = f" a wrapper was given a bad value: {bad}" if (bad := bad_value_behind(error)) else ""
+    return RunError(f"{name} failed {when}{at}:{cause}\n\n{''.join(traceback.format_exception(error))}")
 
 
 @contextmanager

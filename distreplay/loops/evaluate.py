@@ -9,14 +9,18 @@ import torch
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.randomness import GlobalRandom, seed_globals
 from distreplay.envs.rendering import can_render, frame_rate, lower_quality
-from distreplay.loops.env_runner import EnvRunner, env_actions
+from distreplay.loops.env_runner import env_actions
 from distreplay.loops.messages import AgentPlan, Outcome, Score, Snapshot
 from distreplay.loops.settings import EvalSettings
-from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs
+from distreplay.loops.tensors import TorchStream, for_acting, make_agent, obs_of
+from distreplay.loops.vector_runner import VectorRunner
 
 
 class Evaluator:
-    """Call `begin`, and then `advance` until it returns a score. Short calls tell a hung env from a slow one."""
+    """Call `begin`, and then `advance` until it returns a score. Short calls tell a hung env from a slow one.
+
+    It plays in rounds of one episode for each env, so that short episodes count no more often than long ones.
+    """
 
     def __init__(
         self, factory: EnvFactory, agent: AgentPlan, settings: EvalSettings, seed: np.random.SeedSequence
@@ -28,13 +32,11 @@ class Evaluator:
         count = min(settings.envs, settings.episodes)
         self._global_random, self._stream = GlobalRandom(self._seeds[0]), TorchStream(self._seeds[0])
         with self._global_random, self._stream:
-            self._runners = [
-                EnvRunner(factory, f"evaluator, env {i}", bool(settings.video) and not i) for i in range(count)
-            ]
+            self._runner = VectorRunner(factory, "evaluator", count, rendered=int(bool(settings.video)))
             may_see_frames = any(len(leaf.shape) > 1 for leaf in agent.obs.leaves.values())
             if settings.video and not (may_see_frames or factory.has_wrappers or factory.rendered_wrapper):
-                lower_quality(self._runners[0].env)
-            self.can_film = bool(settings.video) and can_render(self._runners[0].env)
+                lower_quality(self._runner.env.first)
+            self.can_film = bool(settings.video) and can_render(self._runner.env.first)
 
     def begin(self, snapshot: Snapshot, frames: int = 0, side: int | None = None) -> bool:
         """Start to score a snapshot, or return False if its weights are lost.
@@ -48,20 +50,18 @@ class Evaluator:
         self._wanted, self._side = frames * self.can_film, side
         self._frames: list[np.ndarray] = []
         self._outcomes: dict[int, Outcome] = {}
-        self._playing: dict[EnvRunner, int] = {}
-        self._started = 0
+        self._started, self._playing = 0, self._runner.all[:0]
         with self._global_random, self._stream:
-            for runner in self._runners:
-                self._next_episode(runner)
+            self._next_round()
         return True
 
     def advance(self, seconds: float = math.inf) -> Score | None:
         """Play for about `seconds`. Returns the score, or None if some episodes have not ended yet."""
         with self._global_random, self._stream:
             self._play(time.monotonic() + seconds)
-        if self._playing:
+        if len(self._playing):
             return None
-        fps = frame_rate(self._runners[0].env)
+        fps = frame_rate(self._runner.env.first)
         return Score([self._outcomes[i] for i in range(len(self._seeds))], self._frames, fps, self._weights)
 
     def progress(self) -> str:
@@ -70,36 +70,47 @@ class Evaluator:
         return f"{len(self._outcomes):,} of {len(self._seeds):,} episodes played{frames}"
 
     def close(self) -> None:
-        for runner in self._runners:
-            runner.env.close()
+        self._runner.env.close()
 
     def _play(self, deadline: float) -> None:
-        while self._playing:
-            runners = list(self._playing)
+        runner = self._runner
+        while len(playing := self._playing):
+            envs = runner.all if runner.env.steps_together else playing
             with torch.no_grad():
-                chosen = self._agent.act(stack_obs(self._plan.obs, [runner.obs for runner in runners]), False)
-            actions = env_actions(self._plan.action, chosen, self._weights.updates)
-            for runner, action in zip(runners, actions, strict=True):
-                _, _, terminated, truncated, _ = runner.step(action)
-                self._film(runner)
-                if terminated or truncated or runner.length >= self._settings.max_steps:
-                    self._outcomes[self._playing.pop(runner)] = runner.outcome()
-                    self._next_episode(runner)
+                chosen = self._agent.act(obs_of(self._plan.obs, runner.obs, envs), False)
+            steps = runner.step(env_actions(self._plan.action, chosen, self._weights.updates), envs)
+            self._film()
+            over = runner.length >= self._settings.max_steps
+            over[steps.envs[steps.ended]] = True
+            if len(ended := playing[over[playing]]):
+                for env, (score, length, success) in zip(ended.tolist(), runner.outcomes(ended).tolist(), strict=True):
+                    said = None if math.isnan(success) else bool(success)
+                    self._outcomes[self._first + env] = Outcome(score, length, said)
+                self._playing = playing[~over[playing]]
+            if not len(self._playing):
+                self._next_round()
+            elif runner.env.steps_together:  # envs that have had their episode must go on too
+                runner.restart()
             if time.monotonic() >= deadline:
                 return
 
-    def _next_episode(self, runner: EnvRunner) -> None:
-        if self._started < len(self._seeds):
-            seed = self._seeds[self._started]
-            seed_globals(seed)
-            torch.default_generator.manual_seed(seed)
-            runner.reset(seed)
-            self._playing[runner] = self._started
-            self._started += 1
-            self._film(runner)
+    def _next_round(self) -> None:
+        seeds = self._seeds[self._started : self._started + len(self._runner.all)]
+        self._first, self._started = self._started, self._started + len(seeds)  # the episode that env 0 plays
+        self._playing = self._runner.all[: len(seeds)]
+        if seeds:
+            self._runner.reset(seeds, _seed_all)
+            self._film()
 
-    def _film(self, runner: EnvRunner) -> None:
-        if self._playing[runner] == 0 and len(self._frames) < self._wanted:
-            frame = np.asarray(runner.call("in render", runner.env.render))
+    def _film(self) -> None:
+        if len(self._frames) >= self._wanted or 0 in self._outcomes:
+            return
+        if (drawn := self._runner.call("in render", self._runner.env.first.render)) is not None:
+            frame = np.asarray(drawn)
             step = math.ceil(max(frame.shape[:2]) / self._side) if self._side else 1
             self._frames.append(frame[::step, ::step].copy())
+
+
+def _seed_all(seed: int) -> None:
+    seed_globals(seed)
+    torch.default_generator.manual_seed(seed)

@@ -46,16 +46,16 @@ class GoalAudit:
         self._residuals = dict.fromkeys((True, False), (np.inf, -np.inf))  # the least and the largest
 
     def __call__(self, rows: np.ndarray) -> None:
-        """Raise RunError if the goal functions disagree with an episode's packed rows."""
+        """Raise RunError if the goal functions disagree with the packed rows of some whole episodes."""
         if message := self.disagreement(rows):
             raise RunError(message)
 
     def disagreement(self, rows: np.ndarray) -> str | None:
-        """Say how the goal functions disagree with this episode and those before it, or return None."""
+        """Say how the goal functions disagree with these episodes and those before them, or return None."""
         if self._options is None:
             return None
-        functions, at = self._functions, np.arange(len(rows) - 1)
-        real, own = rows["reward"][:-1], functions.own_rewards(as_words(rows), at)
+        functions, at = self._functions, _steps(rows)
+        real, own = rows["reward"][at], functions.own_rewards(as_words(rows), at)
         found = None
         if not (self._options.residual or self._options.recompute):
             found = self._wrong_reward(rows, real, own)
@@ -66,18 +66,20 @@ class GoalAudit:
 
     def missed(self, rows: np.ndarray, own: np.ndarray | None = None) -> np.ndarray:
         """Return for each step whether its reward would differ if what it achieved had been its goal."""
-        functions, words, at = self._functions, as_words(rows), np.arange(len(rows) - 1)
+        functions, words, at = self._functions, as_words(rows), _steps(rows)
         own = functions.own_rewards(words, at) if own is None else own
         return ~self._close(own, functions(functions.reward, words, at, functions.achieved(words, at + 1)))
 
     def _wrong_reward(self, rows: np.ndarray, real: np.ndarray, own: np.ndarray) -> str | None:
-        step = self._first_difference(self._functions.reward, rows, real, own)
+        at = _steps(rows)
+        step = self._first_difference(self._functions.reward, rows, at, real, own)
         if step is None:
             return None
         return (
-            f"gave a reward of {real[step]:g} at step {step + 1} of an episode, but its reward function gives "
-            f"{own[step]:g}. If the difference does not depend on the goal, like a penalty for a crash or for effort, "
-            f"set replay.hindsight.residual=true to keep it in relabelled steps. Otherwise there are two ways out. "
+            f"gave a reward of {real[step]:g} at step {rows['step'][at[step]] + 1} of an episode, but its reward "
+            f"function gives {own[step]:g}. If the difference does not depend on the goal, like a penalty for a crash "
+            "or for effort, set replay.hindsight.residual=true to keep it in relabelled steps. Otherwise there are two "
+            "ways out. "
             f"{FIX_REWARD}, and list the info that it needs in replay.info; or {USE_RECOMPUTE}."
         )
 
@@ -85,14 +87,15 @@ class GoalAudit:
         """Look for a step that only the function calls terminal. The env may end an episode for other reasons too."""
         if (function := self._functions.terminated) is None:
             return None
-        real = np.zeros(len(rows) - 2)  # without the last step, where a time limit may hide a termination
-        ends = self._functions.under_own_goal(function, as_words(rows), np.arange(len(real)), real)
-        step = self._first_difference(function, rows, real, ends)
+        at = np.flatnonzero(rows["ahead"] > 1)  # without the last steps, where a time limit may hide a termination
+        real = np.zeros(len(at))
+        ends = self._functions.under_own_goal(function, as_words(rows), at, real)
+        step = self._first_difference(function, rows, at, real, ends)
         if step is None:
             return None
         return (
-            f"gave terminated=False at step {step + 1} of an episode, but its compute_terminated gives True. "
-            + FIX_TERMINATED
+            f"gave terminated=False at step {rows['step'][at[step]] + 1} of an episode, but its compute_terminated "
+            f"gives True. {FIX_TERMINATED}"
         )
 
     def _scaled(self, real: np.ndarray, own: np.ndarray) -> str | None:
@@ -115,23 +118,26 @@ class GoalAudit:
     def _unexplained_success(self, rows: np.ndarray, real: np.ndarray, own: np.ndarray) -> str | None:
         """Look for what every success has and the functions lack: a termination, or with `residual` a bonus."""
         assert self._options
-        functions, words, at = self._functions, as_words(rows), np.arange(len(own))
-        missed = self.missed(rows, own)
+        functions, words, at = self._functions, as_words(rows), _steps(rows)
+        missed, starts = self.missed(rows, own), at - rows["behind"][at]  # the first row of each step's episode
         # A step whose reward is the same for a goal elsewhere, as after a crash, is no success.
-        reached = at[~missed]
-        elsewhere = functions(functions.reward, words, reached, functions.achieved(words, np.zeros_like(reached)))
+        reached = np.flatnonzero(~missed)
+        elsewhere = functions(functions.reward, words, at[reached], functions.achieved(words, starts[reached]))
         reached = reached[~self._close(own[reached], elsewhere)]
-        for key, steps in ((True, reached), (False, at[missed])):
+        for key, steps in ((True, reached), (False, np.flatnonzero(missed))):
             residuals, (low, high) = real[steps] - own[steps], self._residuals[key]
             self._residuals[key] = residuals.min(initial=low), residuals.max(initial=high)
-        if not len(reached) or not missed.any():
+        # The first success of each episode that also has a miss.
+        reached = reached[np.isin(starts[reached], starts[missed])]
+        firsts = reached[np.unique(starts[reached], return_index=True)[1]]
+        if not len(firsts):
             return None
 
-        self._successes += 1
-        step = reached[0]
+        self._successes += len(firsts)
+        step = firsts[0]
         if self._may_end_at_goal and functions.terminated:
-            ended = step == at[-1] and rows["flags"][0] & TERMINATED
-            self._may_end_at_goal = bool(ended) and not functions(functions.terminated, words, reached)[0]
+            ended = (rows["ahead"][at[firsts]] == 1) & (rows["flags"][at[firsts]] & TERMINATED > 0)
+            self._may_end_at_goal = bool(ended.all()) and not functions(functions.terminated, words, at[firsts]).any()
         if self._successes < ENOUGH:
             return None
         if self._may_end_at_goal:
@@ -149,9 +155,9 @@ class GoalAudit:
         )
 
     def _first_difference(
-        self, function: RowFunction, rows: np.ndarray, real: np.ndarray, computed: np.ndarray
+        self, function: RowFunction, rows: np.ndarray, at: np.ndarray, real: np.ndarray, computed: np.ndarray
     ) -> int | None:
-        """Return the first step whose real value the function misses by more than rounding explains.
+        """Return the first of the steps `at` whose real value the function misses by more than rounding explains.
 
         The env judged exact values, and the function gets stored ones. Near a threshold that changes the whole
         reward, so a step passes if some inputs within the rounding error give its real value, or go past it.
@@ -163,7 +169,7 @@ class GoalAudit:
         for _ in range(ROUNDING_TRIES):
             try:
                 words = as_words(self._jittered(rows, rng))
-                values = self._functions.under_own_goal(function, words, steps, real[steps])
+                values = self._functions.under_own_goal(function, words, at[steps], real[steps])
             except InputError:  # the change left the function's domain
                 continue
             steps = steps[~self._close(values, real[steps]) & (np.sign(values - real[steps]) == side[steps])]
@@ -185,3 +191,8 @@ class GoalAudit:
 
     def _close(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return abs(first - second) <= self._atol + 1e-3 * abs(second)
+
+
+def _steps(rows: np.ndarray) -> np.ndarray:
+    """The rows that have a step: all but each episode's last."""
+    return np.flatnonzero(rows["ahead"])

@@ -11,12 +11,15 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from distreplay.envs.vector.copies import Copies
 from distreplay.errors import ActorLost, InputError
 from distreplay.loops.messages import RewardPlan
-from distreplay.replay.episode import Episode
-from distreplay.rewards.labeller import FRAME, SUBGOAL, Labeller, relabelled
+from distreplay.replay.spec import Column
+from distreplay.replay.vector_recorder import Recorded, Steps
+from distreplay.rewards.labeller import ENV_REWARD, SUBGOAL, Labeller
 from distreplay.rewards.videos import resized
 from distreplay.rpc import ActorHandle, LocalHandle, Reply
+from distreplay.values import as_dtype
 
 LEARNED = "learned_reward"  # where `Subgoals` puts it in info
 MAX_WAITING = 2  # batches that one worker has at the labellers; with that many it takes no more steps
@@ -74,8 +77,15 @@ class SubgoalWrapping:
 
 @dataclass
 class _Waiting:
-    episodes: list[Episode]
+    rows: np.ndarray
+    notes: np.ndarray  # of the rows that have a step
     reply: Reply | None = None
+
+    def labelled(self, rewards: np.ndarray) -> np.ndarray:
+        """Return the rows with the learned rewards, and the env's own as an extra field."""
+        self.rows[f"extra/{ENV_REWARD}"] = self.rows["reward"]
+        self.rows["reward"][self.rows["ahead"] > 0] = as_dtype("The learned reward", rewards, np.dtype(np.float32))
+        return self.rows
 
 
 class LabelQueue:
@@ -86,30 +96,32 @@ class LabelQueue:
         self.handles, self._turn = list(pool), turn
         if not pool and not self._by_env:
             self.handles = [LocalHandle(Labeller(replace(plan.settings, device="cpu"), plan.model))]
+        self.info: dict[str, Column] = {LEARNED: ((), "float64")} if self._by_env else {}  # that `notes` reads
         self._waiting: deque[_Waiting] = deque()
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def note(self, env: gymnasium.Env, info: dict[str, Any]) -> dict[str, Any]:
-        """The extra fields that the step just taken must carry until it is labelled."""
-        return {FRAME: info[LEARNED] if self._by_env else resized(np.asarray(env.render()), self._size)}
-
-    def put(self, episodes: list[Episode]) -> None:
-        if episodes:
-            self._waiting.append(_Waiting(episodes))
-
-    def take(self, timeout: float = 0.0) -> list[Episode]:
-        """Return the episodes that are labelled, in order. Those sent to a labeller that died go to the next one."""
-        deadline, done = time.monotonic() + timeout, []
+    def notes(self, env: Copies, steps: Steps) -> np.ndarray:
+        """What the steps just taken must carry until they are labelled: their frames, or their rewards themselves."""
         if self._by_env:
-            while self._waiting:
-                done += [relabelled(e, e.extra[FRAME], {}) for e in self._waiting.popleft().episodes]
+            return steps.info[LEARNED]
+        return np.array([resized(np.asarray(env.envs[i].render()), self._size) for i in steps.envs])
+
+    def put(self, recorded: Recorded) -> None:
+        assert recorded.notes is not None
+        self._waiting.append(_Waiting(recorded.rows, recorded.notes[recorded.rows["ahead"] > 0]))
+
+    def take(self, timeout: float = 0.0) -> list[np.ndarray]:
+        """Return the blocks of rows that are labelled, in order. One sent to a labeller that died goes to the next."""
+        deadline, done = time.monotonic() + timeout, []
+        while self._by_env and self._waiting:
+            waiting = self._waiting.popleft()
+            done.append(waiting.labelled(waiting.notes))
         for waiting in self._waiting:
             if waiting.reply is None:
                 self._turn += 1
-                frames = np.concatenate([episode.extra[FRAME] for episode in waiting.episodes])
-                waiting.reply = self.handles[self._turn % len(self.handles)].call(Labeller.rewards, frames)
+                waiting.reply = self.handles[self._turn % len(self.handles)].call(Labeller.rewards, waiting.notes)
         while self._waiting and (reply := self._waiting[0].reply) and reply.wait(max(deadline - time.monotonic(), 0)):
             try:
                 rewards = np.array(reply.result())
@@ -117,7 +129,5 @@ class LabelQueue:
                 self._waiting[0].reply = None
                 time.sleep(min(timeout, 0.1))
                 break
-            episodes = self._waiting.popleft().episodes
-            parts = np.split(rewards, np.cumsum([len(episode) for episode in episodes])[:-1])
-            done += [relabelled(episode, part, {}) for episode, part in zip(episodes, parts, strict=True)]
+            done.append(self._waiting.popleft().labelled(rewards))
         return done

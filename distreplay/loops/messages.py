@@ -87,6 +87,10 @@ class Outcome:
     success: bool | None
 
 
+# The outcomes of many episodes are an array of these. `success` is NaN where the env never said.
+OUTCOME = np.dtype([("score", np.float64), ("length", np.int64), ("success", np.float64)])
+
+
 @dataclass
 class RolloutResult:
     steps: int = 0
@@ -95,8 +99,8 @@ class RolloutResult:
     held: int = 0  # of all that it has pushed, the steps that wait for a shard that is away
     unsettled: int = 0  # pushes that no shard has acknowledged yet, and batches at the labellers
     policy_updates: int = 0  # the age of the weights that acted
-    outcomes: list[Outcome] = field(default_factory=list)
-    rewards: list[np.ndarray] = field(default_factory=list)  # (2, T) for each labelled episode: learned, and the env's
+    outcomes: np.ndarray = field(default_factory=lambda: np.empty(0, OUTCOME))
+    rewards: list[np.ndarray] = field(default_factory=list)  # (2, T) for each labelled block: learned, and the env's
     labelling: float = 0.0  # seconds spent waiting for labels
     error: Exception | None = None  # that ended the lease; the steps before it are sound
 

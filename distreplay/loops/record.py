@@ -61,8 +61,8 @@ def record(
             seen.append(snapshot())
             rewards.append(reward)
             on_step()
-            if film:
-                frames.append(np.array(runner.env.render()))
+            if film and (frame := runner.env.render()) is not None:  # None: it has reset itself already
+                frames.append(np.array(frame))
             values = {name: from_torch(value) for name, value in info.items()}
             infos.append(
                 {k: np.array(v) for k, v in values.items() if isinstance(v, int | float | np.generic | np.ndarray)}

@@ -1,6 +1,5 @@
 """The rollout worker: steps its envs, and sends their episodes to the replay with their first priorities."""
 
-import itertools
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -11,30 +10,31 @@ import torch
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.randomness import GlobalRandom, seed_globals
 from distreplay.errors import RunError, explained
-from distreplay.loops.env_runner import EnvRunner, env_actions, random_actions
+from distreplay.loops.env_runner import env_actions, random_actions
 from distreplay.loops.goal_audit import GoalAudit
 from distreplay.loops.labelling import MAX_WAITING, LabelQueue
 from distreplay.loops.messages import AgentPlan, Lease, RewardPlan, RolloutResult, Snapshot
 from distreplay.loops.schedules import epsilons
 from distreplay.loops.settings import WorkerSettings
-from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs, transitions
+from distreplay.loops.tensors import TorchStream, for_acting, make_agent, obs_of, transitions
+from distreplay.loops.vector_runner import VectorRunner
 from distreplay.replay.batch import Unpacker
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
-from distreplay.replay.episode import Episode
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.spec import MAIN
 from distreplay.replay.storage.layout import IS_STEP
 from distreplay.replay.storage.reader import Reader
 from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.store import as_words
-from distreplay.replay.writer import Recorder
+from distreplay.replay.vector_recorder import Steps, VectorRecorder, split_rows
 from distreplay.rewards.labeller import ENV_REWARD
 from distreplay.rpc import ActorHandle
 from distreplay.values import BadValue
 
-PUSH_ROWS = 256  # short episodes share a push up to this size
-TD_BATCH = 256
+PUSH_ROWS, PUSH_BYTES = 256, 2**22  # short episodes share a push of that many rows, or of more up to that many bytes
+TD_ROWS, TD_BYTES = (256, 1024), 2**20  # a pass for first priorities: the least and most rows, and between them bytes
+ID_BITS = 40  # of an episode's id, that count the episodes of one worker
 WEIGHTS_SECONDS = 4.0  # that a lease waits for new weights, before it uses the old ones
 PAUSE_SECONDS = 0.1  # before it reports that it can do nothing
 
@@ -66,31 +66,33 @@ class RolloutWorker:
         self._sends_priorities = (
             settings.first_priorities and self._agent.gives_first_priorities and MAIN in replay.spec.priorities
         )
-        self._replay = ReplayBuffer.attach(replay, ShardClient(shards, replay.shards, supervised=True), masks)
+        self._replay = ReplayBuffer.attach(replay, ShardClient(shards, replay.shards, supervised=True))
         self._replay.client.turn = life % replay.shards
         self._reader, self._unpack = (
             Reader(replay.layout, replay.hindsight),
             Unpacker(replay.layout, replay.hindsight),
         )
 
-        ids = itertools.count((life + 1) << 32)
         self._labels = None if reward is None else LabelQueue(reward, labellers, life)
-        self._name = f"{factory.spec.id} (worker {index})"
-        self._recorders = [Recorder(replay, ids.__next__, settings.piece_steps) for _ in env_seeds]
+        self._recorder = VectorRecorder(
+            replay, settings.envs, settings.piece_steps, np.random.default_rng(masks), (life + 1) << ID_BITS
+        )
+        rendered, info = (
+            (settings.envs, replay.spec.info | self._labels.info) if self._labels is not None else (0, replay.spec.info)
+        )
         with self._global_random, TorchStream(shared):
-            self._runners = [
-                EnvRunner(factory, f"worker {index}, env {i}", reward is not None) for i in range(settings.envs)
-            ]
+            self._runner = VectorRunner(factory, f"worker {index}", settings.envs, rendered, info, settings.threads)
             seed_globals(shared + 1)  # again, as an env's constructor may have set one seed in every worker
             torch.default_generator.manual_seed(shared + 1)
-            for runner, recorder, env_seed in zip(self._runners, self._recorders, env_seeds, strict=True):
-                recorder.begin(runner.reset(env_seed))
+            self._runner.reset(env_seeds)
         leaf = agent.action.leaves[agent.action.root]
         self._past = np.zeros((settings.envs, replay.spec.derived.past_actions, *leaf.shape), leaf.dtype)
-        self._audit = GoalAudit(replay, self._runners[0].name)
+        self._begin(self._runner.all)
+        self._audit = GoalAudit(replay, self._runner.name)
         self._next_env, self._failed = 0, False
-        self._ended: list[Episode] = []  # episodes and pieces that are yet to be pushed
-        self._groups: deque[list[np.ndarray]] = deque()  # their rows, by push; an error leaves them for `finish`
+        self._surplus: Steps | None = None  # what a step of envs that step together brought beyond the last lease
+        self._outcomes: list[np.ndarray] = []  # that are yet to be reported
+        self._unpushed: deque[np.ndarray] = deque()  # rows, by push; an error leaves them for `finish`
 
     def collect(self, lease: Lease, snapshot: Snapshot | None = None) -> RolloutResult:
         """Take the lease's steps with the newest weights, and push the episodes that end.
@@ -108,13 +110,14 @@ class RolloutWorker:
         except Exception as error:
             self._failed, done.error = True, explained(error, f"Worker {self._index}")
         self._settle(done)
+        done.outcomes, self._outcomes = np.concatenate([done.outcomes, *self._outcomes]), []
         done.policy_updates, done.seconds = self._updates or 0, time.monotonic() - start
         return done
 
     def finish(self) -> RolloutResult:
         """Push the episodes under way as truncated. Call it again while any push is `unsettled`."""
         done = RolloutResult()
-        self._ended += [episode for recorder in self._recorders if (episode := recorder.end()) is not None]
+        self._recorder.end_all()
         with self._stream, torch.no_grad():
             self._push(done, wait=1.0, audit=False)
         self._settle(done, everything=True)
@@ -130,8 +133,7 @@ class RolloutWorker:
         self._labels.handles[index] = handle
 
     def close(self) -> None:
-        for runner in self._runners:
-            runner.env.close()
+        self._runner.env.close()
 
     def _settle(self, done: RolloutResult, everything: bool = False) -> None:
         done.unsettled = self._replay.client.settle(everything) + len(self._labels or ())
@@ -156,84 +158,101 @@ class RolloutWorker:
         return len(self._labels or ()) < MAX_WAITING and not self._replay.client.backlogged
 
     def _take_steps(self, lease: Lease, deadline: float, done: RolloutResult) -> None:
-        envs = len(self._runners)
-        while done.steps < lease.steps and (not done.steps or time.monotonic() < deadline):
-            which = [(self._next_env + i) % envs for i in range(min(envs, lease.steps - done.steps))]
-            self._next_env = (which[-1] + 1) % envs
-            for i, action in zip(which, self._act(which, lease.first_step + done.steps), strict=True):
-                self._step(i, action, done)
+        runner = self._runner
+        while (left := lease.steps - done.steps) and (not done.steps or time.monotonic() < deadline):
+            steps, self._surplus = self._surplus, None
+            if steps is None:
+                envs = self._next_envs(left)
+                steps = runner.step(self._act(envs, lease.first_step + done.steps), envs)
+            if len(steps.envs) > left:
+                steps, self._surplus = steps.part(slice(left)), steps.part(slice(left, None))
+            if len(steps.envs):
+                self._record(steps)
+                done.steps += len(steps.envs)
+            if self._surplus is None and len(envs := runner.restart()):
+                self._begin(envs)
 
-    def _act(self, which: list[int], env_steps: int) -> np.ndarray:
+    def _next_envs(self, most: int) -> np.ndarray:
+        """Choose the envs to step: all, or if that is over `most` and some can be left out, those whose turn it is."""
+        every = self._runner.all
+        if most >= len(every) or self._runner.env.steps_together:
+            return every
+        envs = (self._next_env + every[:most]) % len(every)
+        self._next_env = (self._next_env + most) % len(every)
+        return envs
+
+    def _act(self, envs: np.ndarray, env_steps: int) -> np.ndarray:
+        space = self._plan.action
         if env_steps < (self._settings.random_steps or 0):
-            return random_actions(self._plan.action, len(which), self._rng)
-        obs = stack_obs(self._plan.obs, [self._runners[i].obs for i in which])
-        past = [torch.from_numpy(self._past[which])] if self._past.size else []
-        actions = env_actions(self._plan.action, self._agent.act(obs, True, *past), self._updates or 0)
-        random = self._rng.random(len(which)) < epsilons(self._settings, self._index, env_steps)[which]
-        if random.any():
-            actions[random] = random_actions(self._plan.action, int(random.sum()), self._rng)
+            return random_actions(space, len(envs), self._rng)
+        past = [torch.from_numpy(self._past[envs])] if self._past.size else []
+        chosen = self._agent.act(obs_of(self._plan.obs, self._runner.obs, envs), True, *past)
+        actions = env_actions(space, chosen, self._updates or 0)
+        if self._settings.epsilon:
+            rates = epsilons(self._settings, self._index, env_steps)[envs]
+            (random,) = (self._rng.random(len(envs)) < rates).nonzero()
+            if len(random):
+                actions[random] = random_actions(space, len(random), self._rng)
         return actions
 
-    def _step(self, i: int, action: np.ndarray, done: RolloutResult) -> None:
-        runner, recorder = self._runners[i], self._recorders[i]
-        obs, reward, terminated, truncated, info = runner.step(action.copy())
-        extra = {} if self._labels is None else runner.call("in render", self._labels.note, runner.env, info)
-        episode = runner.call("in step", recorder.step, action, obs, reward, terminated, truncated, info, extra)
-        if episode is not None:
-            self._ended.append(episode)
-        done.steps += 1
-        if terminated or truncated:
-            done.outcomes.append(runner.outcome())
-            recorder.begin(runner.reset())
-            self._past[i] = 0
-        elif self._past.size:
-            self._past[i] = np.concatenate((self._past[i, 1:], action[None]))
+    def _record(self, steps: Steps) -> None:
+        runner, envs = self._runner, steps.envs
+        notes = None if self._labels is None else runner.call("in render", self._labels.notes, runner.env, steps)
+        try:
+            self._recorder.add(steps, notes)
+        except BadValue as error:
+            raise self._cannot_store(error) from None
+        if np.count_nonzero(steps.ended):
+            self._outcomes.append(runner.outcomes(envs[steps.ended]))
+        if self._past.size:
+            self._past[envs] = np.concatenate((self._past[envs, 1:], steps.action[:, None]), 1)
+
+    def _begin(self, envs: np.ndarray) -> None:
+        try:
+            self._recorder.begin(envs, self._runner.obs)
+        except BadValue as error:
+            raise self._cannot_store(error) from None
+        self._past[envs] = 0
+
+    def _cannot_store(self, error: BadValue) -> RunError:
+        """The error for a value that fits its space, but not `replay.storage`."""
+        return RunError(f"{self._runner.name} returned a value that cannot be stored: {error}")
 
     def _push(self, done: RolloutResult, wait: float = 0.0, audit: bool = True) -> None:
         """Push the episodes that have ended, once they have any learned rewards. It waits `wait` seconds for those."""
-        episodes, self._ended = self._ended, []
+        recorded = self._recorder.take()
+        blocks = [recorded.rows] if recorded else []
         if self._labels is not None:
             start = time.monotonic()
-            self._labels.put(episodes)
-            episodes = self._labels.take(wait)
+            if recorded:
+                self._labels.put(recorded)
+            blocks = self._labels.take(wait)
             done.labelling += time.monotonic() - start
-            done.rewards += [np.array([episode.reward, episode.extra[ENV_REWARD]]) for episode in episodes]
-        limit = min(PUSH_ROWS, self._replay.shard_capacity // 8)
-        packed, refused = [], None
-        for episode in episodes:
-            try:
-                rows = self._replay.encode(episode)
-            except BadValue as error:  # it fits its space, but not replay.storage
-                refused = refused or RunError(f"{self._name} returned a value that cannot be stored: {error}")
-                continue
-            if not self._groups or sum(map(len, self._groups[-1])) + len(rows) > limit:
-                self._groups.append([])
-            self._groups[-1].append(rows)
-            packed.append(rows)
-        while self._groups:
-            group, first_priorities = self._groups[0], self._sends_priorities and not self._failed
-            self._replay.add_rows(group, self._td_errors(group) if first_priorities else None)
-            done.pushed += _steps_in(self._groups.popleft())
-        if refused and not self._failed:
-            raise refused
+            labelled = (rows[rows["ahead"] > 0] for rows in blocks)
+            done.rewards += [np.array([steps["reward"], steps[f"extra/{ENV_REWARD}"]]) for steps in labelled]
+        for rows in blocks:
+            share = min(-(-len(rows) // self._replay.plan.shards), PUSH_BYTES // rows.itemsize)
+            self._unpushed += split_rows(rows, min(max(PUSH_ROWS, share), self._replay.shard_capacity // 8))
+        while self._unpushed:
+            rows, first_priorities = self._unpushed[0], self._sends_priorities and not self._failed
+            self._replay.add_rows([rows], [self._td_errors(rows)[:-1]] if first_priorities else None)
+            done.pushed += _steps_in([self._unpushed.popleft()])
         if audit and not self._failed:  # after the push, so that an error loses no step
-            for rows in packed:
+            for rows in blocks:
                 self._audit(rows)
 
-    def _td_errors(self, group: list[np.ndarray]) -> list[np.ndarray]:
-        """Compute |δ| for each episode's n-step transitions, which are built just as a shard builds them."""
-        words = np.concatenate([as_words(rows) for rows in group])
-        slots = np.flatnonzero(np.concatenate([rows["ahead"] for rows in group]))
-        errors = []
-        for start in range(0, len(slots), TD_BATCH):
-            part = slots[start : start + TD_BATCH]
+    def _td_errors(self, rows: np.ndarray) -> np.ndarray:
+        """Compute |δ| of each row's n-step transition, which is built just as a shard builds it. A last row gets 0."""
+        words, slots, errors = as_words(rows), np.flatnonzero(rows["ahead"]), np.zeros(len(rows))
+        size = min(max(TD_BYTES // rows.itemsize, TD_ROWS[0]), TD_ROWS[1])
+        for start in range(0, len(slots), size):
+            part = slots[start : start + size]
             columns = {**self._reader.steps(words, part), "key": part, "probability": np.ones(len(part))}
             batch = self._unpack(columns, None, 0.0, decode=False)
-            errors.append(self._agent.td_error(transitions(batch, self._plan.obs)).numpy())
-        joined = np.concatenate(errors)
-        if not np.isfinite(joined).all():
+            errors[part] = self._agent.td_error(transitions(batch, self._plan.obs)).numpy()
+        if not np.isfinite(errors).all():
             raise RunError(f"The critic of update {self._updates:,} gave a NaN error. Lower agent.lr.")
-        return np.split(joined, np.cumsum([len(rows) - 1 for rows in group])[:-1])
+        return errors
 
 
 def _steps_in(packed: Sequence[np.ndarray]) -> int:

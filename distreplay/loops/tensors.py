@@ -40,6 +40,11 @@ def for_acting(agent: Agent) -> Agent:
     return torch.nn.Module.train(agent, False)
 
 
+def obs_of(space: Space, leaves: Mapping[str, np.ndarray], envs: np.ndarray) -> Obs:
+    """Copy the rows `envs` of those of a vector env's leaves that are in `space`."""
+    return {path: torch.from_numpy(leaves[path].take(envs, 0)) for path in space.leaves}
+
+
 def stack_obs(space: Space, observations: Sequence[Any]) -> Obs:
     flat = [space.flatten(obs) for obs in observations]
     leaves = space.leaves.items()

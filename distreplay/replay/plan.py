@@ -78,6 +78,11 @@ class BufferPlan:
                 "limit the episodes' length."
             )
 
+    def piece_steps(self, wanted: int) -> int | None:
+        """Return the steps after which a long episode is cut, so that a piece fits a shard. None: it stays whole."""
+        room = self.shard_capacity // 2 - self.spec.history - self.spec.lookahead - 1
+        return None if self.spec.needs_whole(self.hindsight) else max(min(wanted, room), 1)
+
     def check_memory(self, free: float | None = None, setting: str = "capacity") -> None:
         free = free_memory() if free is None else free
         if self.bytes > free:

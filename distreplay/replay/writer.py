@@ -34,8 +34,7 @@ class Recorder:
         self._plan, self._spec, self._new_id = plan, plan.spec, new_id
         piece_steps = PIECE_STEPS if piece_steps is None else piece_steps
         whole("piece_steps", piece_steps)
-        room = plan.shard_capacity // 2 - self._spec.history - self._spec.lookahead - 1
-        self._piece = None if plan.spec.needs_whole(plan.hindsight) else max(min(piece_steps, room), 1)
+        self._piece = plan.piece_steps(piece_steps)
         self._obs: list[dict[str, np.ndarray]] = []
         self._steps: list[dict[str, Any]] = []
         self._id = self._start = self._before = 0

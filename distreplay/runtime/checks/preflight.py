@@ -139,6 +139,11 @@ def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFac
     factory = EnvFactory(config.env)
     if config.reward is None:
         return factory, None
+    if factory.is_native:
+        raise InputError(
+            f"A learned reward renders each env after each step, but {config.env.id} is built as one vector env. "
+            "Remove reward, or use a plain env."
+        )
     plan = RewardPlan(config.reward, read_model(own_copy if own_copy and own_copy.exists() else config.reward.path))
     if config.reward.kind == "subgoal":
         from distreplay.loops.labelling import SubgoalWrapping

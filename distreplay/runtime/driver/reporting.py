@@ -54,7 +54,7 @@ class Reporter:
         self.stop = False  # a callback has asked for that, or failed
         self.failure: Exception | None = None
         self._config, self._counters, self._events, self.progress = config, counters, events, progress
-        self._means: dict[str, list[float]] = defaultdict(list)
+        self._means: dict[str, tuple[float, int]] = {}  # the sum and the count of each curve's values
         self._waited: dict[str, float] = defaultdict(float)
         self._waits: Mapping[str, str] = {}
         self._ticked, self._logged, self._pictured = began, time.monotonic(), -math.inf
@@ -73,16 +73,15 @@ class Reporter:
 
     def collected(self, report: RolloutResult) -> None:
         if report.steps:
-            self._means["workers/policy_lag"].append(max(self._counters.updates - report.policy_updates, 0))
+            self._add("workers/policy_lag", max(self._counters.updates - report.policy_updates, 0))
         elif report.labelling:
             self.unlabelled_at = time.monotonic()
         self._rewards += report.rewards
         self._waited["wait/workers_for_labels"] += report.labelling / self._config.workers.count
-        for outcome in report.outcomes:
-            self._means["train/return"].append(outcome.score)
-            self._means["train/length"].append(outcome.length)
-            if outcome.success is not None:
-                self._means["train/success"].append(outcome.success)
+        success = report.outcomes["success"]
+        self._add("train/return", report.outcomes["score"])
+        self._add("train/length", report.outcomes["length"])
+        self._add("train/success", success[~np.isnan(success)])
 
     def learned(self, report: LearnResult) -> None:
         if report.updates and not self._counters.updates and self._counters.first_update_seconds is None:
@@ -92,7 +91,13 @@ class Reporter:
             self.progress.say(f"The update runs with no CUDA graph, as {report.no_graph}.")
         self._waited["wait/learner_for_replay"] += report.waited
         for name, value in report.metrics.items():
-            self._means[name].append(value)
+            self._add(name, value)
+
+    def _add(self, name: str, values: float | np.ndarray) -> None:
+        """Count one value, or an array of them, towards the next point of a curve."""
+        if count := np.size(values):
+            total, before = self._means.get(name, (0.0, 0))
+            self._means[name] = total + float(np.sum(values)), before + count
 
     def scored(self, step: int, score: Score) -> None:
         values = {
@@ -147,7 +152,7 @@ class Reporter:
             return
         self._step = max(self._step, self._now())
         seconds, self._logged = max(now - self._logged, 1e-6), now
-        values: dict[str, float | None] = {name: float(np.mean(found)) for name, found in self._means.items()}
+        values: dict[str, float | None] = {name: total / count for name, (total, count) in self._means.items()}
         for side, reasons in REASONS.items():
             for tag in (f"wait/{side}_for_{reason}" for reason in reasons):
                 values[tag] = min(self._waited[tag] / seconds, 1)

@@ -13,8 +13,14 @@ from distreplay.runtime.driver.rate_limit import RateLimit
 SLACK, SLACK_STEPS = 100, 256  # the default slack in updates, or in steps for each worker past the second
 LEASE_SECONDS = 0.25, 2.0  # the least and the most; between them, all workers together report 8 times a second
 SERIAL_LEASE, MAX_LEASE = 16, 4096  # in steps or updates
+MAX_LEASE_EACH = 256  # steps of each env, where that makes a larger lease
 SMALL_LEASE_SECONDS = 0.3  # between small leases of updates, while the workers are busy bringing more
 REVOKE_SECONDS = 10.0  # at least, before the budget's last steps are taken from a stuck worker
+
+
+def largest_lease(envs: int) -> int:
+    """The most steps that a lease gives a worker with that many envs."""
+    return max(MAX_LEASE, MAX_LEASE_EACH * envs)
 
 
 @dataclass
@@ -178,7 +184,8 @@ class Scheduler:
     def _size(self, worker: _Worker) -> int:
         """The steps in a worker's next lease: `lease_seconds` of work, cut to its slack and the next evaluation."""
         config, envs = self._config, self._config.workers.envs
-        steps = min(worker.speed * self.lease_seconds, MAX_LEASE) if self._remote else MAX_LEASE
+        most = largest_lease(envs)
+        steps = min(worker.speed * self.lease_seconds, most) if self._remote else most
         if self.rate.ratio is not None:
             steps = min(steps, self.rate.slack / self.rate.ratio / (2 * config.workers.count))
         elif not self._remote:

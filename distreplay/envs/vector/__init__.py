@@ -1,0 +1,1 @@
+"""Vector envs, which workers and evaluators step: copies of a plain env, or a native one."""

@@ -1,0 +1,96 @@
+"""Building the native vector env that `env.vector` asks for."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import VectorEnv
+
+from distreplay.envs.settings import EnvSettings, as_plugin
+from distreplay.envs.vector.native import Native
+from distreplay.errors import InputError
+from distreplay.imports import call_path, described, import_path, shape_of, with_own_files
+
+# The options that work on one env at a time, with the values at which they are off.
+PLAIN_ONLY = {"reward": None, "pixels": False, "resize": None, "grayscale": False, "action_repeat": 1, "atari": False}
+SET_BY_THE_RUN = {"num_envs": "workers.envs", "batch_size": "workers.envs", "seed": "run.seed"}  # of EnvPool's options
+
+
+def check_options(settings: EnvSettings) -> None:
+    """Refuse the settings that a native vector env cannot follow."""
+    for name, off in PLAIN_ONLY.items():
+        if getattr(settings, name) != off:
+            raise InputError(
+                f"env.{name} works on one env at a time, but {settings.id} is built as one vector env. Remove it, and "
+                "do the same through env.kwargs or a vector wrapper in env.wrappers; or use a plain env."
+            )
+    for name, setting in SET_BY_THE_RUN.items():
+        if name in settings.kwargs and (name == "num_envs" or settings.is_envpool):
+            raise InputError(f"env.kwargs.{name} is set by the run, from {setting}. Remove it.")
+
+
+def make_native(spec: EnvSpec, settings: EnvSettings, count: int, render: bool, threads: int) -> Native:
+    """Build `count` envs as one, inside `env.wrappers`. With `render`, it draws frames if it can."""
+    kwargs = {**spec.kwargs, **with_own_files(settings.kwargs)}
+    if settings.is_envpool:
+        kwargs.setdefault("num_threads", threads)
+    entry: Any = spec.vector_entry_point
+    creator = load_env_creator(entry) if isinstance(entry, str) else entry
+    if not _takes(creator, "num_envs"):
+        raise InputError(
+            f"env.vector is on, so {settings.id} must take the argument num_envs. Add it, or turn that off."
+        )
+    if settings.max_episode_steps is not None:
+        if not _takes(creator, "max_episode_steps"):
+            raise InputError(
+                f"env.max_episode_steps is set, but a vector env ends its own episodes, and {settings.id} takes no "
+                "argument max_episode_steps. Add that argument, or remove the setting."
+            )
+        kwargs["max_episode_steps"] = settings.max_episode_steps
+    if render and _renders(creator):
+        kwargs.setdefault("render_mode", "rgb_array")
+    if spec.max_episode_steps is not None:  # the registered limit, as `gymnasium.make_vec` passes it
+        kwargs.setdefault("max_episode_steps", spec.max_episode_steps)
+    try:
+        env = _vector(creator(num_envs=count, **kwargs), f"env.id {settings.id}", count)
+    except TypeError as error:
+        raise InputError(
+            f"{settings.id} failed with {described(error)}. Its env.kwargs are {settings.kwargs}."
+        ) from None
+    try:
+        for index, wrapper in enumerate(map(as_plugin, settings.wrappers)):
+            what = f"With env.vector, env.wrappers.{index} {wrapper.name}"
+            if inspect.isclass(make := import_path(wrapper.name, what)) and issubclass(make, gymnasium.Wrapper):
+                raise InputError(f"{what} must wrap a vector env, as those in gymnasium.wrappers.vector do.")
+            env = _vector(call_path(wrapper.name, f"env.wrappers.{index}", {"env": env}, wrapper.args), what, count)
+        return Native(env, settings.id)
+    except BaseException:
+        env.close()
+        raise
+
+
+def _vector(made: Any, what: str, count: int) -> VectorEnv:
+    if not isinstance(made, VectorEnv):
+        raise InputError(f"{what} must give a gymnasium.vector.VectorEnv, not {shape_of(made)}.")
+    for name in ("single_observation_space", "single_action_space"):
+        if not isinstance(getattr(made, name, None), gymnasium.Space):
+            raise InputError(f"{what} must set self.{name} to a Gymnasium space.")
+    if (found := getattr(made, "num_envs", None)) != count:
+        raise InputError(f"{what} was asked for {count} envs, but its num_envs is {found}.")
+    return made
+
+
+def _takes(creator: Callable[..., Any], name: str) -> bool:
+    try:
+        inspect.signature(creator).bind_partial(**{name: None})
+    except TypeError:
+        return False
+    return True
+
+
+def _renders(creator: Callable[..., Any]) -> bool:
+    """Whether it has the argument `render_mode`, by name or for a class that lists the mode."""
+    listed = "rgb_array" in getattr(creator, "metadata", {}).get("render_modes", ())
+    return "render_mode" in inspect.signature(creator).parameters or (listed and _takes(creator, "render_mode"))

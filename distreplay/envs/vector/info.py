@@ -1,0 +1,80 @@
+"""Reading a vector env's info. An entry has a value for each env, and any `_name` says which envs gave `name`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from distreplay.envs.vector.base import EnvFailed, rows_of
+from distreplay.values import BadValue, as_dtype, as_numbers, from_torch, reshape_scalars
+
+
+def given_by(info: Mapping[str, Any], name: str, count: int) -> np.ndarray:
+    """Return for each of `count` envs whether it gave the entry `name`."""
+    if (values := info.get(name)) is None:
+        return np.zeros(count, bool)
+    if np.shape(values)[:1] != (count,):
+        raise BadValue(
+            f"info[{name!r}] must have a value for each of {count} envs, not shape {tuple(np.shape(values))}."
+        )
+    given = np.array(from_torch(info[f"_{name}"]), bool) if f"_{name}" in info else np.ones(count, bool)
+    return given & [value is not None for value in values] if _holds_objects(values) else given
+
+
+def column(info: Mapping[str, Any], name: str, envs: np.ndarray, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Return a new array of the values that `envs` gave for `name`, checked to fit that shape and dtype."""
+    label, values = f"info[{name!r}]", info[name]
+
+    def convert(value: Any, rows: tuple[int, ...]) -> np.ndarray:
+        array = reshape_scalars(as_numbers(label, value), shape, rows)
+        if array.shape != rows + shape:
+            raise BadValue(f"{label} must have shape {shape}, not {array.shape[len(rows) :]}.")
+        return as_dtype(label, array, np.dtype(dtype))
+
+    if not _holds_objects(values):
+        with rows_of(envs):
+            return convert(as_numbers(label, values)[envs], envs.shape)
+    converted = np.empty((len(envs), *shape), dtype)
+    for row, i in enumerate(envs.tolist()):
+        try:
+            converted[row] = convert(values[i], ())
+        except BadValue as error:
+            raise EnvFailed(i) from error
+    return converted
+
+
+def with_final(info: Mapping[str, Any], ended: np.ndarray) -> Mapping[str, Any]:
+    """Return the info of a same-step autoreset, with the entries of any `final_info` for the envs that `ended`."""
+    if (final := info.get("final_info")) is None:
+        return {name: values for name, values in info.items() if name not in ("final_obs", "_final_obs")}
+    if not isinstance(final, Mapping):
+        raise BadValue(f"info['final_info'] must be a dict with a value for each env, not a {type(final).__name__}.")
+    merged: dict[str, Any] = {}
+    for name in {**info, **final}:
+        sources = [source for source in (info, final) if name in source]
+        if str(name).startswith("_") or name in ("final_obs", "final_info"):
+            continue
+        if not all(np.shape(source[name])[:1] == ended.shape for source in sources):
+            continue
+        first, last = (np.asarray(from_torch(source[name])) for source in (sources[0], sources[-1]))
+        if first.shape == last.shape:
+            merged[name] = np.where(ended.reshape(-1, *[1] * (last.ndim - 1)), last, first)
+            merged[f"_{name}"] = np.where(ended, given_by(final, name, len(ended)), given_by(info, name, len(ended)))
+    return merged
+
+
+def of_env(info: Mapping[str, Any], i: int) -> dict[str, Any]:
+    """Return the entries that env `i` gave, as a plain env's info."""
+    entries: dict[str, Any] = {}
+    for name, values in info.items():
+        if str(name).startswith("_") or (f"_{name}" in info and not info[f"_{name}"][i]):
+            continue
+        if isinstance(values, Mapping):
+            entries[name] = of_env(values, i)
+        elif isinstance(values, list | tuple) or np.shape(values):
+            entries[name] = from_torch(values)[i]
+    return entries
+
+
+def _holds_objects(values: Any) -> bool:
+    return isinstance(values, list | tuple) or (isinstance(values, np.ndarray) and values.dtype == object)

@@ -1,0 +1,224 @@
+"""Checking what a native vector env returns, and bringing its autoreset mode into the form that the loops step."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+
+from distreplay.envs.rendering import ByteFrames
+from distreplay.envs.vector.base import (
+    CheckedVectorEnv,
+    EnvFailed,
+    Leaves,
+    StepResult,
+    arrays_of,
+    convert_leaves,
+    rows_of,
+)
+from distreplay.envs.vector.info import of_env, with_final
+from distreplay.errors import InputError
+from distreplay.spaces import Space
+from distreplay.values import BadValue, as_dtype, as_shape, check_result, from_torch, require
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+class Native(CheckedVectorEnv):
+    """Wraps a vector env of any autoreset mode, which may return torch tensors and reuse its arrays.
+
+    Same-step autoreset appears as disabled: the step returns the final observations, and the masked reset after it
+    returns the first ones that the env has made already. An env that returns tensors is given tensors.
+    """
+
+    steps_together = True
+
+    def __init__(self, env: VectorEnv, name: str) -> None:
+        self.env, self.num_envs, self._mode = env, env.num_envs, _autoreset_mode(env, name)
+        shown = AutoresetMode.DISABLED if self._mode is AutoresetMode.SAME_STEP else self._mode
+        self.metadata, self.render_mode = {**env.metadata, "autoreset_mode": shown}, env.render_mode
+        self.single_observation_space, self.single_action_space = env.single_observation_space, env.single_action_space
+        self.space, self._all = arrays_of(env.single_observation_space), np.arange(env.num_envs)
+        self.device: Any = None  # of the env's tensors, if it returns any
+        self._ended = np.zeros(env.num_envs, bool)  # in the last step, and not reset since
+        self._obs: Leaves = {}  # the newest from the env
+        self.first = ByteFrames(FirstEnv(self))
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Leaves, dict[str, Any]]:
+        """Reset all envs, from one `seed`, or those in `options["reset_mask"]`."""
+        self._ended = np.zeros(self.num_envs, bool)
+        if options and self._mode is AutoresetMode.SAME_STEP:
+            return self._obs, {}
+        before, mask = self._obs, options["reset_mask"] if options else None
+        result = self.env.reset(seed=seed) if mask is None else self.env.reset(options={"reset_mask": mask.copy()})
+        check_result("reset", result)
+        tensors = [leaf for leaf in self.space.flatten(result[0]).values() if hasattr(leaf, "detach")]
+        self.device = tensors[0].device if tensors else None
+        self._obs = self._copy(result[0])
+        if mask is not None and not all(np.array_equal(before[p][~mask], self._obs[p][~mask]) for p in before):
+            raise BadValue(
+                "a reset with options['reset_mask'] changed the observations of envs outside the mask. With autoreset "
+                "disabled, it must reset only those in the mask, and return the others' observations as they were."
+            )
+        return self._obs, result[1]
+
+    def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
+        assert envs is None
+        check_result("step", result := self.env.step(self.for_env(actions.copy())))
+        obs, reward, terminated, truncated = result[:4]
+        info: Mapping[str, Any] = result[4]
+        with rows_of(self._all):
+            reward = as_shape("reward", reward, (), self._all.shape)
+            as_dtype("reward", reward, _FLOAT32)
+            terminated, truncated = self._flags("terminated", terminated), self._flags("truncated", truncated)
+        last = self._obs = self._copy(obs)
+        ended = terminated | truncated
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._check_next_step(ended, info)
+        elif self._mode is AutoresetMode.SAME_STEP and ended.any():
+            last, info = self._final_obs(obs, info, ended.nonzero()[0]), with_final(info, ended)
+        self._ended = ended
+        return last, reward.astype(np.float64), terminated, truncated, info
+
+    def first_frame(self) -> Any:
+        """Render env 0. Returns None for an episode's last state, if the env has reset itself from it already."""
+        if self._mode is AutoresetMode.SAME_STEP and self._ended[0]:
+            return None
+        frames = self.env.render()
+        return None if frames is None else from_torch(frames[0])
+
+    def for_env(self, value: Any) -> Any:
+        """Turn the arrays in a nested value into tensors on the env's device, if the env returns tensors."""
+        if self.device is None:
+            return value
+        if isinstance(value, dict):
+            return {key: self.for_env(part) for key, part in value.items()}
+        if isinstance(value, tuple):
+            return tuple(map(self.for_env, value))
+        import torch
+
+        return torch.as_tensor(value, device=self.device) if isinstance(value, np.ndarray | np.generic) else value
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.env.close()
+
+    def _copy(self, obs: Any) -> Leaves:
+        leaves = convert_leaves(self.space, self.space.flatten(obs), self.num_envs)
+        return {path: rows.copy() for path, rows in leaves.items()}
+
+    def _flags(self, label: str, value: Any) -> np.ndarray:
+        flags = as_shape(label, value, (), self._all.shape)
+        if flags.dtype != bool:
+            require(label, flags, np.isfinite(flags) & (flags >= 0) & (flags == flags.round()), "a bool")
+        return flags.astype(bool)
+
+    def _check_next_step(self, ended: np.ndarray, info: Mapping[str, Any]) -> None:
+        """Refuse the signs that the env resets in another way than it says."""
+        if "final_obs" in info:
+            raise BadValue(
+                "its info has final_obs, as with same-step autoreset, but its metadata['autoreset_mode'] is NEXT_STEP. "
+                "Set that to the mode that it follows."
+            )
+        if (again := ended & self._ended).any():
+            raise EnvFailed(int(again.argmax())) from BadValue(
+                "it ended an episode in the step that should only reset it, as its metadata['autoreset_mode'] is "
+                "NEXT_STEP. Return False for both flags in that step, or name the mode that it follows."
+            )
+
+    def _final_obs(self, obs: Any, info: Mapping[str, Any], envs: np.ndarray) -> Leaves:
+        """Return the newest observations, with the final ones in the rows of `envs`."""
+        if (final := info.get("final_obs")) is None:
+            raise BadValue(
+                "an episode ended, but the info has no final_obs. With same-step autoreset it must hold the episode's "
+                "last observation, which the last step's target needs."
+            )
+        if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):  # one for each env
+            with rows_of(envs):
+                each = [self.space.flatten(final[i]) for i in envs]
+            ended: dict[str, Any] = {path: [flat[path] for flat in each] for path in self.space.leaves}
+        else:
+            ended, firsts = {}, self.space.flatten(obs)
+            for path, value in self.space.flatten(final).items():
+                shape = self.space.leaves[path].shape
+                rows = as_shape(f"final_{self.space.label(path)}", value, shape, self._all.shape)
+                if value is firsts[path] or np.shares_memory(rows, from_torch(firsts[path])):
+                    raise BadValue(
+                        "info['final_obs'] is the observation's own array, which the reset overwrote. Copy it."
+                    )
+                ended[path] = rows[envs]
+        last = {path: rows.copy() for path, rows in self._obs.items()}
+        with rows_of(envs):
+            for path, rows in convert_leaves(self.space, ended, len(envs)).items():
+                last[path][envs] = rows
+        return last
+
+
+class FirstEnv(gymnasium.Env):
+    """Env 0 of a native vector env as a plain env, for what works on one env: checks, `collect` and goal functions.
+
+    It has the methods of the vector env and its wrappers, such as `compute_reward`. To step, it must be the only env.
+    """
+
+    def __init__(self, vector: Native) -> None:
+        self._vector, self._space = vector, Space.of(vector.single_observation_space)
+        self.observation_space, self.action_space = vector.single_observation_space, vector.single_action_space
+        self.metadata, self.render_mode = vector.metadata, vector.render_mode
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        obs, info = self._call(self._vector.reset, seed=seed)
+        return self._first(obs), of_env(info, 0)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        obs, reward, terminated, truncated, info = self._call(self._vector.step, np.array([action]))
+        return self._first(obs), float(reward[0]), bool(terminated[0]), bool(truncated[0]), of_env(info, 0)
+
+    def render(self) -> Any:
+        return self._vector.first_frame()
+
+    def close(self) -> None:
+        self._vector.close()
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return self._owner(name) is not None
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        if (owner := self._owner(name)) is None:
+            raise AttributeError(f"{self._vector.env} has no attribute {name!r}.")
+        found = getattr(owner, name)
+        if not callable(found) or self._vector.device is None:
+            return found
+        return lambda *args: from_torch(found(*self._vector.for_env(args)))
+
+    def _owner(self, name: str) -> Any:
+        """The outermost layer that has the attribute, or None."""
+        layer: Any = self._vector.env
+        while not hasattr(layer, name):
+            if isinstance(layer, VectorWrapper | gymnasium.Wrapper):
+                layer = layer.env
+            elif isinstance(layer, SyncVectorEnv):
+                layer = layer.envs[0]
+            else:
+                return None
+        return layer
+
+    def _first(self, obs: Leaves) -> Any:
+        return self._space.nest({path: obs[path][0] if path in obs else None for path in self._space.leaves})
+
+    @staticmethod
+    def _call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except EnvFailed as failed:
+            raise failed.__cause__ or failed from None
+
+
+def _autoreset_mode(env: VectorEnv, name: str) -> AutoresetMode:
+    try:
+        return AutoresetMode(env.metadata.get("autoreset_mode"))
+    except ValueError:
+        raise InputError(
+            f"env.id {name} must say how it resets, or steps across a reset would be stored. Set its "
+            "metadata['autoreset_mode'] to gymnasium.vector.AutoresetMode.NEXT_STEP, SAME_STEP or DISABLED; it is "
+            f"{env.metadata.get('autoreset_mode')!r}."
+        ) from None

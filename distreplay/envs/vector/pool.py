@@ -1,0 +1,49 @@
+"""EnvPool's tasks, which `env.id` names as `envpool:ID`."""
+
+import warnings
+from typing import Any
+
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import batch_space
+
+SEEDS = 2**30  # EnvPool adds each env's index to the seed, in an int32
+
+
+class Pool(VectorEnv):
+    """An EnvPool that takes a seed in `reset`. EnvPool takes one only as it is built, so a seed builds it anew."""
+
+    def __init__(self, task: str, num_envs: int, render_mode: str | None = None, **kwargs: Any) -> None:
+        self._options = {"task_id": task, "env_type": "gymnasium", "num_envs": num_envs, **kwargs}
+        self._options |= {"render_mode": render_mode} if render_mode else {}
+        self._pool = pool = self._build()
+        self.num_envs, self.metadata, self.render_mode = num_envs, pool.metadata, render_mode
+        self.single_observation_space, self.single_action_space = (
+            pool.single_observation_space,
+            pool.single_action_space,
+        )
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._pool.close()
+            self._pool = self._build(seed=seed % SEEDS)
+        return self._pool.reset()
+
+    def step(self, actions: Any) -> Any:
+        return self._pool.step(actions)
+
+    def render(self) -> Any:
+        return self._pool.render()
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._pool.close()
+
+    def _build(self, **more: Any) -> Any:
+        import envpool
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")  # of the bounds in its own spaces
+            pool = envpool.make(**self._options, **more)
+            _ = pool.single_observation_space, pool.single_action_space
+        return pool

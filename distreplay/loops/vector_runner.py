@@ -1,0 +1,142 @@
+"""Stepping a vector env: it passes on only true transitions, tracks the scores, and names the env in errors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from distreplay.envs.build import EnvFactory
+from distreplay.envs.vector.base import EnvFailed, Leaves
+from distreplay.envs.vector.info import column, given_by
+from distreplay.loops.env_runner import env_error
+from distreplay.loops.messages import OUTCOME
+from distreplay.replay.spec import Column
+from distreplay.replay.vector_recorder import Steps
+from distreplay.values import BadValue
+
+SUCCESS_KEYS = ("success", "is_success")  # where an env gives both, the later one counts
+
+
+class VectorRunner:
+    """Call `reset`, and then `step` and `restart` in turn. `obs` holds each env's newest observation.
+
+    Each step must give the entries of `info`, with those shapes and dtypes. `rendered` and `threads` are as in
+    `EnvFactory.vector`.
+    """
+
+    def __init__(
+        self,
+        factory: EnvFactory,
+        where: str,
+        count: int,
+        rendered: int = 0,
+        info: Mapping[str, Column] | None = None,
+        threads: int = 1,
+    ) -> None:
+        self._id, self._where, self._info = factory.spec.id, where, info or {}
+        self._any_success = factory.settings.success == "any"
+        self.name, self.all = f"{self._id} ({where})", np.arange(count)
+        self.length, self._score, self._success = np.zeros(count, np.int64), np.zeros(count), np.full(count, np.nan)
+        self._ended = self._restarted = self.all[:0]  # by the last step
+        self.env = self.call(
+            "while it was built", factory.vector, count, rendered, {*SUCCESS_KEYS, *self._info}, threads
+        )
+        self._next_step = self.env.resets_next_step
+        self._has_success = False  # whether any step has reported it
+        self.obs: Leaves = {}
+
+    def reset(self, seeds: Sequence[int], before: Callable[[int], None] = lambda seed: None) -> None:
+        """Begin an episode in one env for each seed. Envs that step together all begin, from the first seed.
+
+        `before` is called with each seed, before the reset that uses it.
+        """
+        self._clear(self.all)
+        self._ended = self._restarted = self.all[:0]
+        if self.env.steps_together:
+            before(seeds[0])
+            self.obs = self.call("in reset", lambda: self.env.reset(seed=seeds[0]))[0]
+            return
+        for i, seed in enumerate(seeds):
+            before(seed)
+            self._reset_some(self.all[i : i + 1], seeds)
+
+    def step(self, actions: np.ndarray, envs: np.ndarray) -> Steps:
+        """Step `envs`, which is `all` if they step together. The result leaves out those that only reset."""
+        return self.call("in step", self._step, actions, envs)
+
+    def restart(self) -> np.ndarray:
+        """Reset the envs whose episodes have ended, unless they do that themselves. Returns those that begin anew."""
+        envs = self._restarted if self._next_step else self._ended
+        if len(envs):
+            self._clear(envs)
+            if not self._next_step:
+                self._reset_some(envs)
+        return envs
+
+    def outcomes(self, envs: np.ndarray) -> np.ndarray:
+        """Return how the episodes of `envs` have gone so far. Call it before `restart`."""
+        found = np.empty(len(envs), OUTCOME)
+        found["score"], found["length"], found["success"] = self._score[envs], self.length[envs], self._success[envs]
+        return found
+
+    def call(self, when: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function`. A bad value, or any error but an InputError, becomes a RunError naming the env and step."""
+        try:
+            return function(*args)
+        except EnvFailed as failed:
+            name, step = f"{self._id} ({self._where}, env {failed.index})", int(self.length[failed.index])
+            raise env_error(name, when, step, failed.__cause__ or failed) from None
+        except Exception as error:
+            raise env_error(self.name, when, None, error) from None
+
+    def _step(self, actions: np.ndarray, envs: np.ndarray) -> Steps:
+        some = None if envs is self.all else envs
+        if self._next_step:
+            self._restarted = self._ended
+            if len(self._restarted):
+                stepped = np.ones(len(envs), bool)
+                stepped[self._restarted] = False
+                envs = stepped.nonzero()[0]
+        at = slice(None) if envs is self.all else envs
+        self.length[at] += 1
+        self.obs, reward, terminated, truncated, info = self.env.step(actions, some)
+        ended = terminated | truncated
+        if envs is self.all:
+            steps = Steps(envs, actions, self.obs, reward, terminated, ended, {})
+        else:
+            obs = {path: rows.take(envs, 0) for path, rows in self.obs.items()}
+            actions = actions.take(envs, 0) if some is None else actions
+            steps = Steps(envs, actions, obs, reward[envs], terminated[envs], ended[envs], {})
+        self._ended = envs[steps.ended]
+        self._score[at] += steps.reward
+        if info or self._info or self._has_success:
+            self._note_success(info, envs)
+            steps.info.update({name: self._stored(info, name, envs) for name in self._info})
+        return steps
+
+    def _note_success(self, info: Mapping[str, Any], envs: np.ndarray) -> None:
+        """A step that does not say is a failure, once any step of its episode has said."""
+        keys = [key for key in SUCCESS_KEYS if key in info]
+        if not keys and not self._has_success:
+            return
+        self._has_success, before = True, self._success[envs]
+        now = np.where(np.isnan(before), np.nan, 0.0)
+        for key in keys:
+            given = given_by(info, key, len(self.all))[envs]
+            now[given] = column(info, key, envs[given], (), np.float64) != 0
+        self._success[envs] = np.fmax(now, before) if self._any_success else now
+
+    def _stored(self, info: Mapping[str, Any], name: str, envs: np.ndarray) -> np.ndarray:
+        if not (given := given_by(info, name, len(self.all))[envs]).all():
+            missing = BadValue(f"The buffer stores info[{name!r}], but this step has no value for it.")
+            raise EnvFailed(int(envs[given.argmin()])) from missing
+        shape, dtype = self._info[name]
+        return column(info, name, envs, shape, dtype) if len(envs) else np.empty((0, *shape), dtype)
+
+    def _reset_some(self, envs: np.ndarray, seeds: Sequence[int] | None = None) -> None:
+        mask = np.zeros(len(self.all), bool)
+        mask[envs] = True
+        self.obs = self.call("in reset", lambda: self.env.reset(seed=seeds, options={"reset_mask": mask}))[0]
+
+    def _clear(self, envs: np.ndarray) -> None:
+        self.length[envs], self._score[envs], self._success[envs] = 0, 0, np.nan

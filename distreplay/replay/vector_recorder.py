@@ -1,0 +1,199 @@
+"""Packing the steps of many envs into rows, with no Python work for each env or each episode."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from distreplay.replay.encode import draw_masks, stored_values
+from distreplay.replay.plan import BufferPlan
+from distreplay.replay.storage.layout import CONTINUES, IS_STEP, PIECE, TERMINATED, Field
+from distreplay.replay.storage.store import as_words
+
+FIRST_DEPTH = 16  # rows of each env's ring, which grows as it must
+
+
+class Steps(NamedTuple):
+    """One step of each of some envs. Every array has a row for each, already checked against its space."""
+
+    envs: np.ndarray
+    action: np.ndarray
+    next_obs: Mapping[str, np.ndarray]  # by path
+    reward: np.ndarray
+    terminated: np.ndarray
+    ended: np.ndarray  # terminated or truncated
+    info: dict[str, np.ndarray]
+
+    def part(self, rows: slice) -> "Steps":
+        obs, info = ({name: values[rows] for name, values in named.items()} for named in (self.next_obs, self.info))
+        return Steps(
+            self.envs[rows], self.action[rows], obs, self.reward[rows], self.terminated[rows], self.ended[rows], info
+        )
+
+
+class Recorded(NamedTuple):
+    """Whole episodes and pieces, one after another, as a shard takes them."""
+
+    rows: np.ndarray
+    notes: np.ndarray | None  # for each row, what was noted with its step
+
+
+class _Segments(NamedTuple):
+    """Episodes or pieces that are ready to be taken. Each array has one value for each."""
+
+    env: np.ndarray
+    first: np.ndarray  # the position of its first row in that env's ring
+    last: np.ndarray
+    episode: np.ndarray
+    start: np.ndarray  # this and the next two are as in an `Episode`
+    before: np.ndarray
+    after: np.ndarray
+    flags: np.ndarray
+
+
+class VectorRecorder:
+    """Writes steps straight into a (T, N) array of rows, in which each env's column is a ring.
+
+    An episode of T steps takes T+1 rows there, as in a shard. An env's *positions* count its rows from the start.
+    Episodes get ids from `first_id` on, and are cut into the same pieces as a `Writer` cuts. `rng` draws the bootstrap
+    masks. Extra fields are left at zero.
+    """
+
+    def __init__(
+        self, plan: BufferPlan, count: int, piece_steps: int, rng: np.random.Generator, first_id: int = 0
+    ) -> None:
+        self._plan, self._spec, self._rng, self._next_id = plan, plan.spec, rng, first_id
+        self._count, self._piece = count, plan.piece_steps(piece_steps)
+        self._obs = {path: plan.layout.fields[f"obs/{path}"] for path in plan.spec.stored.leaves}
+        (self._action,) = plan.layout.group("action")
+        self._rows = np.zeros(FIRST_DEPTH * count, plan.layout.dtype)
+        self._notes: np.ndarray | None = None
+        # Of each env: the positions of its newest row, of its open segment's first, and of the oldest not yet taken.
+        self._head, self._first, self._tail = np.full(count, -1), np.zeros(count, int), np.zeros(count, int)
+        self._episode, self._start, self._before = np.zeros(count, int), np.zeros(count, int), np.zeros(count, int)
+        self._open = np.zeros(count, bool)
+        self._ready: list[_Segments] = []
+        self._room = self._until_long = 0  # calls that surely fit in the rings, and that leave no segment too long
+
+    def begin(self, envs: np.ndarray, obs: Mapping[str, np.ndarray]) -> None:
+        """Begin an episode in each of `envs`, whose last has ended. `obs` has a row for every env."""
+        values = {field.name: _as_stored(field, obs[path].take(envs, 0)) for path, field in self._obs.items()}
+        self._make_room()
+        self._head[envs] = self._first[envs] = head = self._head[envs] + 1
+        slots = self._slots(envs, head)
+        for name, value in values.items():
+            self._rows[name][slots] = value
+        self._episode[envs] = np.arange(self._next_id, self._next_id + len(envs))
+        self._next_id += len(envs)
+        self._start[envs], self._before[envs], self._open[envs] = 0, 0, True
+
+    def add(self, steps: Steps, notes: np.ndarray | None = None) -> None:
+        """Record steps, each with a row of `notes` if any. If a value cannot be stored, it raises and records none."""
+        envs = steps.envs
+        obs = {field.name: _as_stored(field, steps.next_obs[path]) for path, field in self._obs.items()}
+        action = _as_stored(self._action, steps.action)
+        if self._piece is None and self._until_long <= 0:
+            longest = int((self._head - self._first)[self._open].max(initial=0))
+            self._plan.check_length(int((self._head - self._first)[envs].max(initial=0)) + 1, at_least=True)
+            self._until_long = self._plan.shard_capacity - 1 - longest
+        self._make_room()
+        rows, head = self._rows, self._head[envs]
+        slots = self._slots(envs, head)
+        rows[self._action.name][slots], rows["reward"][slots] = action, steps.reward
+        for name in self._spec.info:
+            rows[f"info/{name}"][slots] = steps.info[name]
+        if notes is not None:
+            if self._notes is None:
+                self._notes = np.zeros((len(rows), *notes.shape[1:]), notes.dtype)
+            self._notes[slots] = notes
+        self._head[envs] = head + 1
+        slots = (slots + self._count) % len(rows)
+        for name, value in obs.items():
+            rows[name][slots] = value
+        if np.count_nonzero(steps.ended):
+            self._end(envs[steps.ended], TERMINATED * steps.terminated[steps.ended])
+        self._until_long -= 1
+        if self._piece is not None and self._until_long <= 0:
+            self._cut_pieces(self._piece)
+
+    def end_all(self) -> None:
+        """End the episodes that are under way, as truncated."""
+        envs = np.flatnonzero(self._open & (self._head - self._first > self._before))
+        self._end(envs, np.zeros(len(envs), int))
+        self._open[:] = False
+
+    def take(self) -> Recorded | None:
+        """Remove and return the episodes and pieces that are ready, in the order in which they became so."""
+        if not self._ready:
+            return None
+        ready, self._ready = _Segments(*map(np.concatenate, zip(*self._ready, strict=True))), []
+        sizes = ready.last - ready.first + 1
+        if not len(sizes):
+            return None
+        ends = sizes.cumsum()
+        behind = np.arange(ends[-1]) - (ends - sizes).repeat(sizes)
+        ahead = (sizes - 1).repeat(sizes) - behind
+        slots = self._slots(ready.env.repeat(sizes), ready.first.repeat(sizes) + behind)
+        rows = as_words(self._rows).take(slots, 0).view(self._rows.dtype).reshape(-1)
+
+        pieces = (ready.start > 0) | (ready.before > 0) | (ready.flags & CONTINUES > 0)
+        drawable = (behind >= ready.before.repeat(sizes)) & (ahead > ready.after.repeat(sizes))
+        rows["episode"], rows["step"] = ready.episode.repeat(sizes), ready.start.repeat(sizes) + behind
+        rows["ahead"], rows["behind"] = ahead, behind
+        rows["flags"] = (ready.flags | PIECE * pieces).repeat(sizes) | IS_STEP * drawable
+        if self._spec.masks:
+            rows["extra/mask"] = draw_masks(self._spec.masks, len(rows), self._rng)
+        for name in ("reward", *(name for name in self._plan.layout.fields if not name.startswith("obs/"))):
+            rows[name][ends - 1] = 0  # a segment's last row has no step
+        self._tail = np.where(self._open, self._first, self._head + 1)
+        return Recorded(rows, None if self._notes is None else self._notes[slots])
+
+    def _slots(self, envs: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return (positions * self._count + envs) % len(self._rows)
+
+    def _end(self, envs: np.ndarray, flags: np.ndarray) -> None:
+        self._close(envs, 0, flags)
+        self._open[envs] = False
+
+    def _close(self, envs: np.ndarray, after: int, flags: np.ndarray) -> None:
+        about = self._first[envs], self._head[envs], self._episode[envs], self._start[envs], self._before[envs]
+        self._ready.append(_Segments(envs, *about, np.full(len(envs), after), flags))
+
+    def _cut_pieces(self, piece: int) -> None:
+        """Close the segments that hold `piece` steps of their own. Each goes on in a new one, which overlaps it."""
+        lookahead = self._spec.lookahead
+        own = np.where(self._open, self._head - self._first - self._before, 0) - lookahead
+        if len(envs := np.flatnonzero(own >= piece)):
+            self._close(envs, lookahead, np.full(len(envs), CONTINUES))
+            done = self._head[envs] - self._first[envs] - lookahead
+            self._before[envs] = before = np.minimum(self._spec.history, done)
+            self._first[envs] += done - before
+            self._start[envs] += done - before
+            own[envs] = 0
+        self._until_long = piece - int(own.max())
+
+    def _make_room(self) -> None:
+        """See to it that each ring has room for one more row."""
+        if self._room <= 0:
+            depth, held = len(self._rows) // self._count, int((self._head - self._tail).max()) + 1
+            if held >= depth:
+                # Position p moves from row p % depth to row p % (2 * depth), which is one of the two copies of it.
+                self._rows, depth = np.concatenate([self._rows] * 2), 2 * depth
+                self._notes = None if self._notes is None else np.concatenate([self._notes] * 2)
+            self._room = depth - held
+        self._room -= 1
+
+
+def split_rows(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    """Cut rows between segments, into parts of up to `size` rows. A longer segment is a part by itself."""
+    ends, cuts = np.flatnonzero(rows["ahead"] == 0) + 1, [0]
+    while cuts[-1] < len(rows):
+        first, fitting = ends.searchsorted([cuts[-1], cuts[-1] + size], "right")
+        cuts.append(int(ends[max(first, fitting - 1)]))
+    return np.split(rows, cuts[1:-1])
+
+
+def _as_stored(field: Field, values: np.ndarray) -> np.ndarray:
+    """Convert checked values to their stored form. Of a frame stack, that is the newest frame."""
+    values = values[:, -1] if field.stack else values
+    return values if values.dtype == field.dtype else stored_values(field, values, len(values))
