@@ -3,7 +3,7 @@
 import dis
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from distreplay.envs.vector.build import check_options, make_native
 from distreplay.envs.vector.copies import Copies
 from distreplay.envs.vector.native import FirstEnv, Native
 from distreplay.envs.vector.stacking import StackedFrames
-from distreplay.envs.wrapper_check import wrapper_warnings
+from distreplay.envs.wrapper_check import vector_wrapper_warnings, wrapper_warnings
 from distreplay.envs.wrappers import OwnReward, with_plugins, wrap
 from distreplay.errors import InputError
 from distreplay.imports import described, shape_of, with_own_files
@@ -64,6 +64,9 @@ class EnvFactory:
 
     def warnings(self) -> list[str]:
         """Try the user's wrappers on spare envs, and describe each that would make scores or the policy mislead."""
+        if self.is_native:
+            with closing(self._native(1, render=False)) as native:
+                return vector_wrapper_warnings(native.env)
         return wrapper_warnings(lambda: self._base(render=False)) if self.has_wrappers else []
 
     def private_env(self, seed: int) -> gymnasium.Env:

@@ -1,6 +1,7 @@
 """Finding the `EnvSpec` of an env id, and importing whatever registers it."""
 
 import contextlib
+import inspect
 import io
 import re
 import sys
@@ -84,6 +85,13 @@ def find_vector_env(env_id: str) -> tuple[EnvSpec, list[str]]:
     if isinstance(spec.vector_entry_point, str) and spec.vector_entry_point.startswith("__main__:"):
         spec = replace(spec, vector_entry_point=load_env_creator(spec.vector_entry_point))  # type: ignore[arg-type]
     return spec, modules
+
+
+def is_vector_only(env_id: str) -> bool:
+    """Whether the id is for `env.vector`: it is EnvPool's, is registered only so, or names a factory of `num_envs`."""
+    if env_id.strip().startswith(ENVPOOL) or (entry := find_env(env_id)[0].entry_point) is None:
+        return True
+    return entry == env_id.strip() and "num_envs" in inspect.signature(import_path(env_id.strip(), "env.id")).parameters
 
 
 def register_factory(make: Callable[..., Any]) -> str:

@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
+from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import VectorEnv, VectorRewardWrapper, VectorWrapper
 
 from distreplay.envs.checked import layers
 from distreplay.envs.randomness import GlobalRandom, seed_globals
@@ -25,6 +27,26 @@ LONG_STEPS, STEPS_WITH_LIVES = 100, 5000  # that a wrapper gets to end an episod
 TRIAL_REWARDS = (5.0, -7.0, 0.25, 300.0)  # in place of the env's, which are often all 0 under random actions
 
 Build = Callable[[], gymnasium.Env]
+
+RUNNING_STATISTICS = (
+    "changes observations by what it saw in earlier episodes, as running statistics do. "
+    "Each env has its own and none is saved, so evaluations, `eval` and `load_policy` will not match training. "
+    "Remove it, and set agent.normalize=true, whose statistics are saved with the policy."
+)
+LIMIT_REWARDS = "To limit rewards in training alone, remove it and set replay.reward_clip."
+
+
+def vector_wrapper_warnings(env: VectorEnv) -> list[str]:
+    """Return a warning for each of Gymnasium's vector wrappers of those kinds. They are known by their classes."""
+    found = []
+    while isinstance(env, VectorWrapper):
+        name = f"The wrapper {type(env).__name__}"
+        if isinstance(env, wrappers.vector.NormalizeObservation):
+            found.append(f"{name} {RUNNING_STATISTICS}")
+        if isinstance(env, wrappers.vector.NormalizeReward | VectorRewardWrapper):
+            found.append(f"{name} changes rewards, so the run's scores are not the env's own. {LIMIT_REWARDS}")
+        env = env.env
+    return found
 
 
 def wrapper_warnings(build: Build) -> list[str]:
@@ -116,11 +138,7 @@ def _running_statistics(build: Build) -> list[str]:
     with _spied(build) as (env, others):
         if not same(first[changed[0]], observe(env, others, first[0])[changed[0]]):
             return []  # it differs in a new env too, so that is noise
-    return [
-        f"{spies[changed[0]].name} changes observations by what it saw in earlier episodes, as running statistics do. "
-        "Each env has its own and none is saved, so evaluations, `eval` and `load_policy` will not match training. "
-        "Remove it, and set agent.normalize=true, whose statistics are saved with the policy."
-    ]
+    return [f"{spies[changed[0]].name} {RUNNING_STATISTICS}"]
 
 
 def _changed_rewards(build: Build) -> list[str]:
@@ -140,8 +158,7 @@ def _changed_rewards(build: Build) -> list[str]:
                     found.setdefault(
                         outer.name,
                         f"{outer.name} changes rewards (in a trial, {given:g} became {paid:g}), so the run's scores "
-                        "are not the env's own. To limit rewards in training alone, remove it and set "
-                        "replay.reward_clip. To give the task another reward, use env.reward.",
+                        f"are not the env's own. {LIMIT_REWARDS} To give the task another reward, use env.reward.",
                     )
     return list(found.values())
 

@@ -8,6 +8,7 @@ import yaml
 from distreplay.agents.preprocessing.images import find_images, image_paths
 from distreplay.config.schema import load_config
 from distreplay.envs.build import EnvFactory, has_method
+from distreplay.envs.registry import is_vector_only
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
 from distreplay.loops.env_runner import trial_runner
@@ -43,7 +44,8 @@ def starter_config(env_id: str) -> str:
 
 
 def _config_text(env_id: str, reward_option: str | None) -> str:
-    factory = EnvFactory(EnvSettings(id=env_id))
+    vector = is_vector_only(env_id)
+    factory = EnvFactory(EnvSettings(id=env_id, vector=vector))
     atari = "ale_py" in str(factory.spec.entry_point)
     with trial_runner(factory) as runner:
         env = runner.env
@@ -69,10 +71,12 @@ def _config_text(env_id: str, reward_option: str | None) -> str:
     lines = [
         ("env:", f"observes {obs}; acts in {action}"),
         (f"  id: {quoted}", ""),
+        vector and ("  vector: true", "one call steps all of a worker's envs"),
         ("  kwargs: {}", "for its constructor"),
         atari and ("  atari: true", "the standard preprocessing"),
         atari and ("  frame_stack: 4", ""),
-        not (atari or factory.spec.max_episode_steps) and ("  max_episode_steps: 1000", "it registers no limit"),
+        not (atari or vector or factory.spec.max_episode_steps)
+        and ("  max_episode_steps: 1000", "it registers no limit"),
         ("agent:", ""),
         (f"  name: {agent}", {"dqn": "for discrete actions", "drq": "SAC for images", "sac": "or td3"}[agent]),
         (f"  lr: {'1e-3' if small else '1e-4' if images and not grids else '3e-4'}", "lower it if the loss blows up"),

@@ -1,0 +1,184 @@
+import json
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+
+from distreplay import load_policy
+from distreplay.config.schema import load_config
+from distreplay.datasets import read_dataset
+from distreplay.errors import InputError, RunError
+from distreplay.loops.evaluate import Evaluator
+from distreplay.loops.messages import Lease, Snapshot, Weights
+from distreplay.loops.rollout import RolloutWorker
+from distreplay.loops.tensors import TorchStream, make_agent
+from distreplay.replay.buffer import ReplayBuffer
+from distreplay.replay.client.shard_client import ShardClient
+from distreplay.replay.storage.shard import Shard
+from distreplay.rpc import LocalHandle
+from distreplay.runtime.checks.preflight import prepare
+from distreplay.runtime.starter import starter_config
+from tests.cli import run_cli
+from tests.envs.vector_envs import Counter, length_of, terminates
+from tests.runtime.helpers import on_ray, scores, settings, summary, train
+
+HERE = "tests.envs.vector_envs"
+COUNTER = f"env.vector=true env.id={HERE}:Counter"
+MODES = ("NextStep", "SameStep", "Disabled")
+
+
+def prepared(overrides):
+    options = settings("unused", f"replay.n_step=1 workers.random_steps=20 {overrides}")
+    setup = prepare(load_config("cartpole_dqn", options).resolved())
+    return setup, Snapshot.of(Weights(0, make_agent(setup.agent, TorchStream(0)).weights()))
+
+
+def collected(overrides, leases):
+    """Have a worker take leases of those sizes and finish. Returns its replay and its results."""
+    setup, snapshot = prepared(overrides)
+    plan = setup.replay
+    shards = [LocalHandle(Shard(shard)) for shard in plan.shard_plans(setup.seed("shard"))]
+    worker = RolloutWorker(setup.factory, setup.agent, setup.config.workers, plan, shards, 0, 0, setup.seed("worker"))
+    results = [worker.collect(Lease(size, sum(leases[:i]), 60), snapshot) for i, size in enumerate(leases)]
+    results.append(worker.finish())
+    worker.close()
+    return ReplayBuffer.attach(plan, ShardClient(shards, plan.shards)), results
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("tensors", "stack", "envs"), [(False, 1, 7), (True, 3, 7), (False, 2, 1)])
+def test_a_worker_stores_exactly_the_true_transitions(mode, tensors, stack, envs, monkeypatch):
+    made, build = [], Counter.__init__
+    monkeypatch.setattr(Counter, "__init__", lambda self, *args, **kw: made.append(self) or build(self, *args, **kw))
+    leases = [1, 30, 7, 3, 2, 150, 1, 64]
+    replay, results = collected(
+        f"{COUNTER} env.kwargs.mode={mode} env.kwargs.tensors={tensors} env.frame_stack={stack} workers.envs={envs} "
+        "workers.piece_steps=4 replay.info=[cost] replay.shards=2",
+        leases,
+    )
+    assert [result.steps for result in results] == [*leases, 0] and not any(result.error for result in results)
+    batch = replay.get(replay.keys())
+    obs, next_obs = (x.reshape(len(x), stack, 3).astype(int) for x in (batch.obs, batch.next_obs))
+    env, episode, step = obs[:, -1].T
+    assert sorted(zip(env, episode, step, batch.action, strict=True)) == sorted(made[-1].taken[: sum(leases)])
+    assert sum(result.pushed for result in results) == sum(leases) and (batch.step == step).all()
+    for frames, newest in ((obs, step), (next_obs, step + 1)):
+        assert (frames[:, :, :2] == obs[:, -1:, :2]).all()
+        assert (frames[:, :, 2] == np.maximum(newest[:, None] + np.arange(1 - stack, 1), 0)).all()
+    assert (batch.reward == 10 * (step + 1) + batch.action).all() and (batch.info["cost"] == step + 1).all()
+    last = step + 1 == length_of(env, episode)
+    assert (batch.terminated == last & terminates(env, episode)).all()
+    assert batch.truncated[last & ~batch.terminated].all() and ((batch.discount == 0) == batch.terminated).all()
+    assert len(set(batch.episode)) == len(set(zip(env, episode, strict=True)))
+
+    outcomes = np.concatenate([result.outcomes for result in results]).tolist()
+    returns = [batch.reward[batch.episode == ended].sum() for ended in batch.episode[last]]
+    assert sorted(outcomes) == sorted(zip(returns, step[last] + 1, batch.terminated[last], strict=True))
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "envpool:CartPole-v1"])
+def test_each_stored_cartpole_step_follows_from_a_plain_cartpole(env):
+    replay, _ = collected(f"env.vector=true env.id={env} env.max_episode_steps=12 workers.envs=8", [100, 301])
+    batch, plain = replay.get(replay.keys()), gymnasium.make("CartPole-v1").unwrapped
+    for i in range(len(batch)):
+        plain.reset()
+        plain.state = batch.obs[i].astype(float)
+        obs, reward, terminated, _, _ = plain.step(int(batch.action[i]))
+        assert np.allclose(obs, batch.next_obs[i], atol=1e-5) and reward == batch.reward[i]
+        assert terminated == batch.terminated[i] or batch.step[i] == 11
+    assert len(batch) == 401 and batch.step.max() == 11 and batch.truncated[batch.step == 11].any()
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "envpool:CartPole-v1"])
+def test_a_seed_fixes_the_steps(env):
+    runs = [collected(f"env.vector=true env.id={env} run.seed={seed}", [40])[0] for seed in (0, 0, 1)]
+    first, again, other = (replay.get(replay.keys()).obs for replay in runs)
+    assert (first == again).all() and not np.isin(other, first).any()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_evaluation_scores_the_first_episode_of_each_env(mode):
+    setup, snapshot = prepared(
+        f"{COUNTER} env.kwargs.mode={mode} eval.episodes=6 eval.envs=4 eval.max_steps=5 eval.video=true"
+    )
+    evaluator = Evaluator(setup.factory, setup.agent, setup.config.eval, setup.seed("evaluator"))
+    for _ in range(2):
+        evaluator.begin(snapshot, frames=10)
+        score = evaluator.advance()
+        assert [outcome.length for outcome in score.outcomes] == [1, 4, 5, 1, 1, 4]
+        assert [outcome.success for outcome in score.outcomes] == [False, True, False, False, False, True]
+        assert [frame.max() for frame in score.frames] == ([0] if mode == "SameStep" else [0, 20])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("env.kwargs.fault=no-mode", "must say how it resets"),
+        ("env.kwargs.fault=wrong-mode", "has final_obs, as with same-step"),
+        ("env.kwargs.fault=no-final env.kwargs.mode=SameStep", "no final_obs"),
+        ("env.kwargs.fault=same-array env.kwargs.mode=SameStep env.kwargs.tensors=true", "observation's own array"),
+        ("env.kwargs.fault=ignores-mask env.kwargs.mode=Disabled", "outside the mask"),
+        ("env.kwargs.fault=nan workers.envs=3", r"\(worker 0, env 2\) returned NaN in obs at step 2 "),
+        ("env.kwargs.speed=1", "speed"),
+        ("env.kwargs.num_envs=3", "workers.envs"),
+        ("env.action_repeat=2", "env.action_repeat works on one env at a time"),
+        ("env.max_episode_steps=5", "takes no argument max_episode_steps"),
+        ("env.wrappers=[gymnasium.wrappers:ClipAction]", "must wrap a vector env"),
+        ("env.vector=false", "set env.vector=true"),
+        ("env.id=tests.own_parts:make_env", "must take the argument num_envs"),
+        ("env.id=envpool:CartPol-v1", "Did you mean CartPole-v1"),
+        ("env.id=envpool:CartPole-v1 env.kwargs.batch_size=2", "set by the run"),
+        ("replay.hindsight={}", "has no goals"),
+    ],
+)
+def test_what_would_go_wrong_is_refused_with_its_cause(options, message):
+    with pytest.raises((InputError, RunError), match=message):
+        _, results = collected(f"{COUNTER} {options}", [100])
+        raise results[0].error
+
+
+def test_a_vector_wrapper_that_misleads_is_named(caplog):
+    prepared("env.vector=true env.wrappers=[gymnasium.wrappers.vector:NormalizeObservation]")
+    assert "NormalizeObservation" in caplog.text and "agent.normalize" in caplog.text
+
+
+@pytest.mark.parametrize("env", ["Line", *(f"synced env.kwargs.mode={mode}" for mode in MODES)])
+def test_hindsight_relabels_with_the_vector_envs_function(env):
+    replay, results = collected(f"env.vector=true env.id={HERE}:{env} replay.hindsight={{}} env.frame_stack=2", [300])
+    batch = replay.sample(500)
+    reached = (batch.next_obs["achieved_goal"] == batch.obs["desired_goal"]).all(1)
+    assert not results[0].error and (batch.reward == reached - 1).all() and reached[batch.relabelled].mean() > 0.2
+
+
+def test_an_id_with_no_vector_form_runs_as_copies():
+    runs = [collected(f"env.id=Acrobot-v1 env.action_repeat=2 env.vector={on}", [30])[0] for on in ("true", "false")]
+    assert np.array_equal(*(replay.get(replay.keys()).obs for replay in runs))
+
+
+def test_the_example_trains_resumes_and_is_scored_and_recorded(tmp_path):
+    example, run = Path(__file__).parents[2] / "examples/vector_env/config.yaml", tmp_path / "run"
+    assert train(run, "workers.envs=16", str(example)) == 0
+    assert run_cli("resume", run, "run.env_steps=410").returncode == 0
+    assert summary(run)["env_steps"] == sum(map(len, read_dataset(run))) == 410
+    scored = json.loads(run_cli("eval", run, "--which", "last").stdout)
+    assert scored["eval_return"] == pytest.approx(float(scores(run)[-1]["eval_return"]))
+    assert run_cli("collect", run, "--out", tmp_path / "data", "--episodes", "2").returncode == 0
+    policy = load_policy(run)
+    for episode in read_dataset(tmp_path / "data"):
+        assert np.allclose(
+            episode.obs[1:], np.clip(episode.obs[:-1] + 0.1 * policy(episode.obs[:-1]), -1, 1), atol=1e-6
+        )
+
+
+@pytest.mark.parametrize("env", [f"{HERE}:Line", "envpool:Pendulum-v1"])
+def test_the_starter_sees_a_vector_env(env):
+    assert "vector: true" in starter_config(env)
+
+
+@pytest.mark.usefixtures("ray_session")
+def test_the_preset_keeps_its_budget_on_ray(tmp_path):
+    done = on_ray(
+        tmp_path, "run.env_steps=20001 eval.every_steps=10000 learner.updates_per_step=0.002", "cartpole_vector"
+    )
+    assert done["env_steps"] == 20_001 and not done["lost_steps"] and len(scores(tmp_path)) >= 2

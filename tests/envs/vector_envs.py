@@ -1,0 +1,107 @@
+"""Batched simulators whose observations say where they are, so that a test can tell every true transition."""
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+
+
+def length_of(env, episode):
+    return 1 + (3 * env + 5 * episode) % 9
+
+
+def terminates(env, episode):
+    return (env + episode) % 3 > 0
+
+
+class Counter(VectorEnv):
+    """Observes (env, episode, step). It returns the same arrays at every call, or with `tensors` the same tensors."""
+
+    single_observation_space, single_action_space = spaces.Box(0, 1e6, (3,)), spaces.Discrete(3)
+
+    def __init__(self, num_envs, mode="NextStep", tensors=False, fault=None, render_mode=None):
+        self.num_envs, self.mode, self.tensors, self.fault = num_envs, mode, tensors, fault
+        self.metadata = {} if fault == "no-mode" else {"autoreset_mode": AutoresetMode(mode)}
+        if fault == "wrong-mode":
+            self.mode = "SameStep"
+        self.render_mode, self.taken = render_mode, []  # every true step, as (env, episode, step, action)
+        self.obs, self.final = np.zeros((2, num_envs, 3), np.float32)
+        self.reward, self.cost, self.final_cost = np.zeros((3, num_envs))
+        self.terminated, self.truncated = np.zeros((2, num_envs), bool)
+
+    def reset(self, *, seed=None, options=None):
+        if options and self.fault != "ignores-mask":
+            self.begin(options["reset_mask"])
+        else:
+            self.obs[:], self.terminated[:], self.truncated[:] = 0, False, False
+            self.obs[:, 0] = range(self.num_envs)
+        return self.out(self.obs), {}
+
+    def step(self, actions):
+        assert isinstance(actions, torch.Tensor) == self.tensors
+        resets = (self.terminated | self.truncated) & (self.mode == "NextStep")
+        assert self.mode != "Disabled" or not (self.terminated | self.truncated).any()
+        self.taken += [(*map(int, self.obs[i]), int(actions[i])) for i in np.flatnonzero(~resets)]
+        self.obs[:, 2] += 1
+        env, episode, step = self.obs.T
+        ended = step == length_of(env, episode)
+        self.terminated[:], self.truncated[:] = ended & terminates(env, episode), ended & ~terminates(env, episode)
+        self.reward[:], self.cost[:] = (10 * step + np.asarray(actions)) * ~resets, step
+        self.begin(resets)
+        actions[:] = 0
+        info = {"cost": self.out(self.cost), "is_success": self.out(self.terminated)}
+        if self.fault == "nan" and step[-1] == 2:
+            self.obs[-1] = np.nan
+        if self.mode == "SameStep":
+            self.final[:], self.final_cost[:] = np.where(ended[:, None], self.obs, np.nan), self.cost
+            self.obs[ended, 1:], self.cost[ended] = self.obs[ended, 1:] * [1, 0] + [1, 0], -1
+            info["final_info"] = {**info, "cost": self.out(self.final_cost)}
+            if self.fault != "no-final":
+                info["final_obs"] = self.out(self.obs if self.fault == "same-array" else self.final)
+        return *map(self.out, (self.obs, self.reward, self.terminated, self.truncated)), info
+
+    def render(self):
+        return [np.full((8, 8, 3), 20 * step, np.uint8) for step in self.obs[:, 2]]
+
+    def begin(self, mask):
+        self.obs[mask, 1:] = self.obs[mask, 1:] * [1, 0] + [1, 0]
+        self.terminated[mask] = self.truncated[mask] = False
+
+    def out(self, array):
+        return torch.from_numpy(array) if self.tensors else array
+
+
+def synced(num_envs, mode):
+    """Gymnasium's own vector of a goal env."""
+    return SyncVectorEnv([lambda: gymnasium.make("distreplay/BitFlip-v0", bits=4)] * num_envs, autoreset_mode=mode)
+
+
+class Line(VectorEnv):
+    """A goal env in torch: walk to a point on a line, within five steps."""
+
+    single_observation_space = spaces.Dict(
+        {key: spaces.Box(-9, 9, (1,)) for key in ("observation", "achieved_goal", "desired_goal")}
+    )
+    single_action_space = spaces.Discrete(3)
+
+    def __init__(self, num_envs):
+        self.num_envs, self.metadata = num_envs, {"autoreset_mode": AutoresetMode.DISABLED}
+        self.at, self.goal, self.steps = torch.zeros(3, num_envs, 1)
+
+    def reset(self, *, seed=None, options=None):
+        mask = options["reset_mask"] if options else slice(None)
+        self.at[mask], self.steps[mask], self.goal[mask] = 0, 0, torch.randint(1, 4, self.goal[mask].shape).float()
+        return self.observe(), {}
+
+    def step(self, actions):
+        self.at += actions[:, None] - 1
+        self.steps += 1
+        reward = self.compute_reward(self.at, self.goal, {})
+        return self.observe(), reward, torch.zeros(self.num_envs), self.steps == 5, {"is_success": reward == 0}
+
+    def compute_reward(self, achieved, desired, info):
+        return -torch.ne(achieved, desired).any(-1).float()
+
+    def observe(self):
+        return {"observation": self.steps, "achieved_goal": self.at, "desired_goal": self.goal}
