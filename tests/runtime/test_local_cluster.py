@@ -13,6 +13,7 @@ import ray
 
 from distreplay.config.schema import load_config
 from distreplay.runtime.ray.forkserver import fork_server_for
+from tests.runtime.helpers import gone, wait_for
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 
@@ -36,6 +37,11 @@ def test_a_runtime_env_may_have_a_folder(tmp_path):
         assert ray.get(ray.remote(lambda: pathlib.Path("note.txt").read_text()).remote()) == "here"
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=100)
+
+
+def test_what_an_actor_prints_reaches_the_driver(capsys):
+    ray.get(ray.remote(lambda: print("from afar")).remote(), timeout=60)
+    wait_for(lambda: "from afar" in capsys.readouterr().out, 30)
 
 
 def test_objects_spill_to_disk_and_come_back():
@@ -65,3 +71,21 @@ def test_nested_uses_share_one_fork_server(monkeypatch):
         with fork_server_for(config) as outer, fork_server_for(config) as inner:
             assert outer and inner == outer and len(psutil.Process().children()) == len(before) + 1
         assert psutil.Process().children() == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a fork server")
+def test_forks_end_with_a_driver_that_is_killed(tmp_path):
+    """Ray's log monitor is a fork, and would wait for its cluster for good."""
+    (tmp_path / "sleeper.py").write_text("import os, time\nprint(os.getpid(), flush=True)\ntime.sleep(100)\n")
+    script = f"""
+        import shlex, subprocess
+        from distreplay.runtime.ray.forkserver import ForkServer
+        server = ForkServer()
+        subprocess.run([*shlex.split(server.executable), "{tmp_path / "sleeper.py"}"])
+    """
+    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(script)], stdout=subprocess.PIPE) as driver:
+        fork = psutil.Process(int(driver.stdout.readline()))
+        family = psutil.Process(driver.pid).children(recursive=True)
+        driver.kill()
+    assert fork in family
+    wait_for(lambda: gone(family), 10)

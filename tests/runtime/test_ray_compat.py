@@ -47,6 +47,7 @@ USES = [
     ('kwargs.pop("_system_config"', "ray._private.worker"),
     ("timeout_seconds: int", "ray._private.services:get_node_to_connect_for_driver"),
     *((flag, RAYLET) for flag in (compat.WORKER_FLAG, compat.AGENT_FLAG, *compat.AGENT_PORT_FLAGS[:2])),
+    (compat.LOG_MONITOR, "ray._private.services:start_log_monitor"),
     ("utils.get_dashboard_dependency_error()", RAYLET),
     *((f'"{flag[:-1]}"', SETUP_WORKER) for flag in (worker_launcher.CONTEXT, worker_launcher.LANGUAGE)),
     ("self.start_monitor()", NODE),

@@ -5,6 +5,7 @@ tests/runtime/test_ray_compat.py checks each name against the installed Ray.
 
 import contextlib
 import logging
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -38,6 +39,7 @@ AGENT_PORT_FLAGS = (
     "--metrics_export_port=",
     "--dashboard_agent_listen_port=",
 )  # -1: none
+LOG_MONITOR = "log_monitor.py"
 NODES_ENDPOINT, LOG_LIST_ENDPOINT, LOG_FILE_ENDPOINT = "/api/v0/nodes", "/api/v0/logs", "/api/v0/logs/file"
 JOB_CLIENT_LOGGERS = ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk")
 
@@ -81,11 +83,14 @@ def import_for_forks() -> None:
         serialization_addons.apply(mock.Mock())  # for its imports, such as pydantic, which every actor would repeat
 
 
-def init_local(folder: Path, **options: Any) -> None:
-    """Start Ray with its files in `folder`, and with no API server, autoscaler or dashboard agent."""
+def init_local(folder: Path, python: str | None, **options: Any) -> None:
+    """Start Ray with its files in `folder`, and with no API server, autoscaler or dashboard agent.
+
+    `python` is a command that stands for Python in starting the log monitor, which brings the actors' output here.
+    """
     import ray
 
-    with _bare_head(), _lean_raylet():
+    with _bare_head(), _lean_daemons(python):
         ray.init(address="local", _temp_dir=str(folder), _system_config=dict(SYSTEM_CONFIG), **options)
 
 
@@ -113,8 +118,8 @@ def _bare_head() -> contextlib.AbstractContextManager:
 
 
 @contextlib.contextmanager
-def _lean_raylet() -> Iterator[None]:
-    """Start raylets with `worker_launcher.py` and `idle_agent.py`, in place of two scripts that import all of Ray."""
+def _lean_daemons(python: str | None) -> Iterator[None]:
+    """Spare the imports of Ray in its worker setup script, dashboard agent and log monitor: half a second each."""
     from ray._private import services, utils
 
     def script(name: str) -> str:
@@ -122,10 +127,12 @@ def _lean_raylet() -> Iterator[None]:
 
     def start(command: list[str], *args: Any, **kwargs: Any) -> Any:
         if any(word.startswith(AGENT_FLAG) for word in command):
-            python = WORKER_FLAG + subprocess.list2cmdline([sys.executable])
+            plain = WORKER_FLAG + subprocess.list2cmdline([sys.executable])
             kept = [word for word in command if not word.startswith((AGENT_FLAG, *AGENT_PORT_FLAGS))]
-            command = [word.replace(python, WORKER_FLAG + script("worker_launcher.py")) for word in kept]
+            command = [word.replace(plain, WORKER_FLAG + script("worker_launcher.py")) for word in kept]
             command += [AGENT_FLAG + script("idle_agent.py"), *(f"{flag}-1" for flag in AGENT_PORT_FLAGS)]
+        elif python and command[:2] == [sys.executable, "-u"] and Path(command[2]).name == LOG_MONITOR:
+            command = [*shlex.split(python), *command[2:]]
         return start_process(command, *args, **kwargs)
 
     start_process = services.start_ray_process

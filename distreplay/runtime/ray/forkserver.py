@@ -93,7 +93,7 @@ def _warm_up() -> None:
 
 
 def _serve(listener: socket.socket, folder: str) -> socket.socket:
-    """Fork for each client, and return its connection in the fork. Exit when the driver closes standard input."""
+    """Fork for each client, and return its connection in the fork. All end when the driver's pipe closes."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         connection = listener.accept()[0]
@@ -102,6 +102,7 @@ def _serve(listener: socket.socket, folder: str) -> socket.socket:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             return connection
         connection.close()
+    kill(psutil.Process().children())
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 

@@ -67,6 +67,7 @@ class LocalCluster:
             try:
                 compat.init_local(
                     folder,
+                    python,
                     num_cpus=cpus,
                     object_store_memory=object_store_bytes,
                     include_dashboard=False,
