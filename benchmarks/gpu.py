@@ -63,7 +63,7 @@ def main():
                 report = one.learn(10**6, 0.4, 5.0)
                 seconds = time.perf_counter() - start
                 rate, drawing = (report.updates - before) / seconds, report.waited / seconds
-                print(f"| {load} | {precision} | {report.no_graph or graph} | {rate:.0f} | {drawing:.0%} |", flush=True)
+                print(f"| {load} | {precision} | {report.note or graph} | {rate:.0f} | {drawing:.0%} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,10 @@ from typing import Any
 from distreplay.errors import CorruptError, InputError
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "distreplay")
+
+
 def write_data(path: Path, parts: Iterable[Any]) -> dict[str, Any]:
     """Write some buffers to a file and sync it. Returns the file's entry for a manifest."""
     digest, size = hashlib.sha256(), 0

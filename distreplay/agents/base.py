@@ -72,6 +72,9 @@ class Agent(nn.Module):
     learner_only: ClassVar[tuple[str, ...]] = ()  # submodules that only `update` reads
     critic_parts: ClassVar[tuple[str, ...]] = ()  # submodules and parameters that only `td_error` and `update` read
     unsaved: ClassVar[tuple[str, ...]] = ()  # name prefixes of weights that another file holds
+    # Set it in an agent of your own to have `update` compiled on a CPU and captured on a GPU. It promises that updates
+    # with equal `phase` and `shapes` run the same torch operations, and change nothing but tensors, in place.
+    traceable: ClassVar[bool] = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -106,6 +109,10 @@ class Agent(nn.Module):
 
     def phase(self) -> Hashable:
         """A key for what the next update will do. Updates with equal keys run the same operations and share a graph."""
+        return None
+
+    def shapes(self, batch: Transitions) -> Hashable:
+        """A key for the sizes in an update on a CPU that depend on the batch's values."""
         return None
 
     def use_precision(self, dtype: torch.dtype) -> None:

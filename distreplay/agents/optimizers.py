@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distreplay.agents.team import SINGLE_LEARNER, LearnerGroup
+from distreplay.agents.tracing import tracing
 
 # The moments of a dead unit decay into denormal numbers and stay there, and Intel CPUs are many times slower
 # on those. Moments this small move no weight, and cannot decay that far between two sweeps.
@@ -53,7 +54,7 @@ class Adam:
             self.params, grads, first, second, [], steps,
             lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
         )  # fmt: skip
-        if count.is_cpu and int(count) % SWEEP_EVERY == 0:
+        if count.is_cpu and (tracing() or int(count) % SWEEP_EVERY == 0):  # once compiled, a sweep costs nothing
             for moment in (*first, *second):
                 moment.copy_(F.hardshrink(moment, NEGLIGIBLE))
 

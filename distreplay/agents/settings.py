@@ -73,7 +73,10 @@ class AgentSettings:
     def foreign_code(self) -> list[str]:
         """The names of the agent, encoder and augmentations that come from the user or from kornia."""
         own = [name for name in (self.name, self.encoder.name) if name and ":" in name]
-        return own + [entry.name for entry in self.augment if entry.name not in BUILT_IN]
+        return own + self.foreign_augmentations()
+
+    def foreign_augmentations(self) -> list[str]:
+        return [entry.name for entry in self.augment if entry.name not in BUILT_IN]
 
     def structure(self) -> dict[str, Any]:
         """The settings that decide the shapes or meaning of saved weights, as JSON data."""

@@ -16,7 +16,7 @@ from distreplay.checkpoint.bucket import BEAT_SECONDS, Bucket, Lease
 from distreplay.checkpoint.folder import EVENTS, OWN_FILES, RunFolder
 from distreplay.checkpoint.store import MANIFEST
 from distreplay.errors import InputError, RunError
-from distreplay.files import is_uri
+from distreplay.files import cache_folder, is_uri
 
 LOG_SECONDS = 15.0  # between uploads of the events and scores
 
@@ -56,8 +56,7 @@ def readable(location: str | os.PathLike[str], only: Sequence[str] = ()) -> Iter
 class MirroredFolder(RunFolder):
     def __init__(self, uri: str) -> None:
         self.bucket = Bucket(uri)
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        super().__init__(cache / "distreplay" / hashlib.sha256(self.bucket.uri.encode()).hexdigest()[:16])
+        super().__init__(cache_folder() / hashlib.sha256(self.bucket.uri.encode()).hexdigest()[:16])
         self.name = self.bucket.uri
         self._lease, self._closing, self._logs = Lease(self.bucket), threading.Event(), threading.Lock()
         self._sent: dict[str, tuple[int, int]] = {}  # each uploaded file's size and time

@@ -11,6 +11,7 @@ from distreplay.agents.networks.torsos import WIDE
 from distreplay.agents.settings import AgentSettings
 from distreplay.errors import InputError
 
+CPU_INFO = Path("/proc/cpuinfo")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
 
 
@@ -37,8 +38,14 @@ def pick_precision(name: str, device: torch.device, agent: AgentSettings) -> str
     return "bfloat16" if pays else "float32"
 
 
-def cpu_has_bfloat16(info: Path = Path("/proc/cpuinfo")) -> bool:
-    return info.exists() and bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", info.read_text()))
+def cpu_features(info: Path = CPU_INFO) -> list[str]:
+    """The instruction sets that Linux lists for this CPU."""
+    found = info.exists() and re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text(), re.MULTILINE)
+    return found[1].split() if found else []
+
+
+def cpu_has_bfloat16(info: Path = CPU_INFO) -> bool:
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpu_features(info))
 
 
 def keep_freed_memory() -> None:

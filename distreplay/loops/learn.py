@@ -1,24 +1,27 @@
 """The learner: draws batches, updates the agent, and sends priorities back."""
 
+import contextlib
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from distreplay.agents.base import Transitions, Update
+from distreplay.agents.base import Transitions
 from distreplay.agents.team import SINGLE_LEARNER
 from distreplay.errors import Diverged
-from distreplay.loops.cuda_graph import CudaGraphUpdate
+from distreplay.loops.compiled.update import StillCompiling
 from distreplay.loops.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.loops.divergence import DivergenceCheck
+from distreplay.loops.fast_update import FastUpdate
 from distreplay.loops.hardware import keep_freed_memory, pick_device, pick_precision
 from distreplay.loops.messages import AgentPlan, Arrays, LearnerState, LearnResult
 from distreplay.loops.settings import LearnerSettings
 from distreplay.loops.tensors import TorchStream, make_agent, transitions, windows
+from distreplay.loops.threads import ThreadChoice
 from distreplay.loops.transfer import PinnedTransfer, Transfer
 from distreplay.replay.batch import Batch, Sequences
 from distreplay.replay.buffer import ReplayBuffer
@@ -45,8 +48,9 @@ class Learner:
         seed: np.random.SeedSequence,
         state: LearnerState | None = None,
         rank: int = 0,
+        most_threads: int = 0,
     ) -> None:
-        torch.set_num_threads(settings.threads or 1)
+        torch.set_num_threads(threads := settings.threads or 1)
         keep_freed_memory()
         network, sampling, gpu = (int(n) for n in seed.generate_state(3))
         self._settings, self._rank, self._team = settings, rank, SINGLE_LEARNER
@@ -59,8 +63,6 @@ class Learner:
         self._divergence = DivergenceCheck(self.agent)
         self._precision = pick_precision(settings.precision, self._device, agent.settings)
         self.agent.use_precision(getattr(torch, self._precision))
-        self._eager = self._why_eager(agent)
-        self._step: Callable[..., Update] = self.agent.update if self._eager else CudaGraphUpdate(self.agent)
         self._updates, self._beta = 0, 0.0
         self._last: Transitions | None = None
         if rank:  # the same weights as the first, and random streams of its own, also after a resume
@@ -74,6 +76,8 @@ class Learner:
             torch.backends.cudnn.deterministic = True  # so that a serial run follows from its seed
         if state is not None:
             self._load(state)
+        self._threads = ThreadChoice(threads, max(threads, most_threads) if self._device.type == "cpu" else threads)
+        self._step = FastUpdate(self.agent, agent.settings, settings, self._device, self._replay.client.remote)
 
         size, self._aux = settings.batch_size, agent.settings.aux_batch
         options: dict[str, Any] = {"beta": lambda: self._beta, "max_staleness": max_staleness, "decode": False}
@@ -96,16 +100,19 @@ class Learner:
         metrics: dict[str, list[torch.Tensor]] = defaultdict(list)
         deadline = time.monotonic() + seconds
         patience = min(seconds, 0.5) if self._replay.client.remote else 0.0
-        with self._stream:
+        if self._step.building:
+            self._threads.make_room()
+        with self._stream, contextlib.suppress(StillCompiling):
             for _ in range(updates):
                 start = time.monotonic()
                 drawn, starved = self._draw(patience)
                 starved, late = self._agree(drawn, starved, start >= deadline)
-                waited += time.monotonic() - start
+                waited += (drawn_at := time.monotonic()) - start
                 if starved:
                     break
                 for name, value in self._update(*reversed(drawn)).items():
                     metrics[name].append(value.detach())
+                self._threads.timed(time.monotonic() - drawn_at)
                 if late:
                     break
         self._send_priorities(everything=True)
@@ -113,7 +120,7 @@ class Learner:
         for name, mean in means.items():
             if not math.isfinite(mean):
                 raise self._diverged(name)
-        return LearnResult(self._updates, means, waited, starved, getattr(self._step, "fallback_reason", None))
+        return LearnResult(self._updates, means, waited, starved, self._step.note)
 
     def weights(self) -> tuple[Arrays, Arrays]:
         """A copy of the weights that acting reads, and of the critics'."""
@@ -137,23 +144,11 @@ class Learner:
         """Describe the device, the precision and any use of a CUDA graph."""
         if self._device.type != "cuda":
             return f"{self._device}, in {self._precision}"
-        how = f"with no CUDA graph, as {self._eager}" if self._eager else "as a CUDA graph"
+        how = f"with no CUDA graph, as {self._step.why_eager}" if self._step.why_eager else "as a CUDA graph"
         return f"{self._device} ({torch.cuda.get_device_name(self._device)}), in {self._precision}, {how}"
 
     def set_shard(self, shard: int, handle: ActorHandle[Shard] | None) -> None:
         self._replay.client.set_shard(shard, handle)
-
-    def _why_eager(self, agent: AgentPlan) -> str | None:
-        """Why the update is not captured as a CUDA graph, or None if it is."""
-        if self._device.type != "cuda":
-            return "it is on a CPU"
-        if not self._settings.cuda_graph:
-            return "learner.cuda_graph is off"
-        if self._settings.count > 1:
-            return "several learners exchange gradients within the update"
-        if foreign := agent.settings.foreign_code():
-            return f"{foreign[0]} may make choices on the CPU, which a graph would freeze"
-        return None
 
     def _draw(self, patience: float) -> tuple[list[Any], Starved | None]:
         """A batch from each source, or why there is none."""
@@ -180,7 +175,7 @@ class Learner:
         second = aux and (windows(aux, self._space) if isinstance(aux, Sequences) else transitions(aux, self._space))
         self._last, second = self._transfer.send((transitions(batch, self._space), second))
         counted = int(self.agent.updates)
-        update = self._step(self._last, second) if second else self._step(self._last)
+        update = self._step.update(self._last, second) if second else self._step.update(self._last)
         self._updates += 1
         if int(self.agent.updates) == counted:  # a user's agent need not count for itself
             self.agent.updates.fill_(self._updates)

@@ -111,7 +111,7 @@ class LearnResult:
     metrics: dict[str, float]  # means over this call
     waited: float  # seconds spent getting batches
     starved: Starved | None  # why it stopped short, if the replay was the cause
-    no_graph: str | None = None  # why the update turned out not to fit in a CUDA graph
+    note: str | None = None  # for the user, on how the update now runs
 
 
 @dataclass(frozen=True)

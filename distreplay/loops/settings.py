@@ -42,8 +42,10 @@ class WorkerSettings:
 class LearnerSettings:
     count: int = 1  # learners, up to 64, which each draw their own batches and average their gradients
     device: str = "auto"  # auto, cpu, cuda or cuda:N
-    threads: int | None = None  # up to 4,096; None: the cores that the workers leave, from 1 to 8
+    threads: int | None = None  # up to 4,096; None: as many as prove faster, from 1 to 8
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of inner layers; auto: the faster on this hardware
+    # On a CPU, run the update as one compiled function. auto: on Ray, once it is ready; true: wait for it.
+    compile: Literal["auto"] | bool = "auto"
     cuda_graph: bool = True  # on a GPU, capture the whole update as a graph
     batch_size: int = 256  # of each learner, up to 1,048,576
     updates_per_step: float | None = 1.0  # up to 1,000,000; None: no rate limit

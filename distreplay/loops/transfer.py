@@ -26,9 +26,14 @@ def each_tensor(function: Callable[[Any], Any], value: Any, kind: type = Tensor)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    each_tensor(found.append, value)
-    return found
+    """The tensors in the dataclasses, dicts and tuples of `value`, in order."""
+    if isinstance(value, Tensor):
+        return [value]
+    if value is None:
+        return []
+    if not isinstance(value, tuple):
+        value = (value if isinstance(value, dict) else vars(value) if is_dataclass(value) else {}).values()
+    return [x for part in value for x in tensors_in(part)]
 
 
 class Transfer:

@@ -1,5 +1,8 @@
 """SUNRISE (Lee et al. 2021): an ensemble of SAC agents, computed as one batched network."""
 
+import math
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
@@ -61,6 +64,9 @@ class Sunrise(SAC):
         update.td_error = errors.sum(0) / mask.sum(0).clamp_(min=1)
         return update
 
+    def shapes(self, batch: Transitions) -> Hashable:
+        return _most_rows(self._mask(batch))
+
     @torch.no_grad()
     def backups(self, batch: Transitions, next_obs: Packed) -> tuple[Tensor, Tensor]:
         """Each member's target (N, B), and the weight (B,) of each row's Bellman errors."""
@@ -91,7 +97,13 @@ def _own_rows(mask: Tensor) -> Tensor:
     """For a mask (N, B), indices (N, R): each member's rows, padded with rows that it does not have."""
     rows = mask.byte().argsort(dim=1, descending=True, stable=True)  # some releases cannot sort booleans on CUDA
     # On a GPU, waiting for the count would cost more than the padding does.
-    return rows[:, : max(1, int(mask.sum(1).max()))] if mask.is_cpu else rows
+    return rows[:, : _most_rows(mask)] if mask.is_cpu else rows
+
+
+def _most_rows(mask: Tensor) -> int:
+    """The most rows of any member, rounded up to a sixteenth of the batch so that few sizes need compiling."""
+    grain = max(mask.shape[1] // 16, 1)
+    return max(math.ceil(mask.numpy().sum(1).max() / grain), 1) * grain
 
 
 def _pick(x: Tensor, rows: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from distreplay.agents.augment.spec import AugmentSettings, CropArgs, NoiseArgs, ScaleArgs, ShiftArgs, TranslateArgs
 from distreplay.agents.preprocessing.pixels import as_float, stacked
+from distreplay.agents.tracing import tracing
 from distreplay.errors import InputError
 from distreplay.imports import call_path, shape_of
 
@@ -44,7 +45,8 @@ class Shift(ShiftArgs, Op):
     def apply(self, x: Tensor, draw: Tensor) -> Tensor:
         pad = self.pad
         height, width = self.size_after(*x.shape[-2:])
-        if x.is_cpu and x.dtype in (torch.uint8, torch.float32) and not x.requires_grad and x[0].numel() >= LARGE:
+        plain = x.is_cpu and x.dtype in (torch.uint8, torch.float32) and not x.requires_grad and not tracing()
+        if plain and x[0].numel() >= LARGE:
             return torch.from_numpy(_slide(x.numpy(), (draw - pad).tolist(), self.fill == "zeros"))
         if self.fill == "zeros":
             return _windows(F.pad(x, (pad,) * 4), draw, height, width)

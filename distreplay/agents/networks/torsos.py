@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from distreplay.agents.networks.precision import MixedPrecision
+from distreplay.agents.tracing import tracing
 
 WIDE = 128  # inputs from which `_OneOutput` saves more than it costs
 
@@ -60,7 +61,7 @@ def _run(layers: list[tuple[Tensor, Tensor]], x: Tensor, precision: torch.dtype)
         x = affine(bias, x, weight).relu_()
     weight, bias = layers[-1]
     x = x.float() if mixed else x
-    if weight.shape[-1] == 1 and x.is_cpu and x.shape[-1] >= WIDE:
+    if weight.shape[-1] == 1 and x.is_cpu and x.shape[-1] >= WIDE and not tracing():
         return _OneOutput.apply(bias, x, weight)
     return affine(bias, x, weight)
 

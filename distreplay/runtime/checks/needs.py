@@ -25,6 +25,13 @@ class Needs:
         )
 
     @property
+    def most_learner_threads(self) -> int:
+        """The threads that a lone learner on this machine's own Ray may try, as the workers often wait for it."""
+        config = self.setup.config
+        free = not (config.learner.threads or config.runtime.mode == "serial" or config.runtime.address)
+        return min(usable_cpus(), 8) if free and config.learner.count == 1 else self.learner_threads
+
+    @property
     def counts(self) -> dict[str, int]:
         """How many actors each role has, in the order in which they are placed on nodes."""
         config = self.setup.config

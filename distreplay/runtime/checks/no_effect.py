@@ -105,13 +105,16 @@ def _data_rules(config: Config, replay: BufferPlan) -> list[Rule]:
 def _process_rules(config: Config, video: bool) -> list[Rule]:
     """The rules for the learner's device, the evaluator and the runtime."""
     learner, scoring, serial = config.learner, config.eval, config.runtime.mode == "serial"
-    in_serial, foreign = "runtime.mode is serial", config.agent.foreign_code()
+    in_serial, foreign = "runtime.mode is serial", config.agent.foreign_augmentations()
     labellers = config.reward and config.reward.actors
     spare_envs = scoring.envs > scoring.episodes <= type(scoring).envs
     return [
         Rule(learner.device == "cpu", "learner", "cuda_graph", "learner.device is cpu"),
         Rule(learner.count > 1, "learner", "cuda_graph", "several learners never use a graph"),
         Rule(foreign, "learner", "cuda_graph", f"an update with {', '.join(foreign)} is never captured"),
+        Rule(learner.device.startswith("cuda"), "learner", "compile", "it is for a CPU; see learner.cuda_graph"),
+        Rule(learner.count > 1, "learner", "compile", "several learners never compile their update"),
+        Rule(foreign, "learner", "compile", f"an update with {', '.join(foreign)} is never compiled"),
         Rule(not video, "eval", "video_every", "no video is recorded; see eval.video"),
         Rule(spare_envs, "eval", "envs", f"eval.episodes is {scoring.episodes}"),
         Rule(serial, "runtime", "wait_for_nodes node_seconds resources", in_serial),

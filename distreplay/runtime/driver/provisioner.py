@@ -90,6 +90,7 @@ class Provisioner:
                     setup.seed("learner"),
                     self._checkpointer.learner,
                     index,
+                    self._needs.most_learner_threads,
                 )
 
     def _when_loaded(self, shards: list[ManagedActor[Shard]]) -> Callable[[Future], None]:

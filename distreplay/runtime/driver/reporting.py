@@ -59,7 +59,7 @@ class Reporter:
         self._waits: Mapping[str, str] = {}
         self._ticked, self._logged, self._pictured = began, time.monotonic(), -math.inf
         self.unlabelled_at = -math.inf  # when a worker last took no step for want of learned rewards
-        self._no_graph: str | None = None
+        self._notes: set[str] = set()
         self._priorities: list[np.ndarray] = []
         self._counts = counters.env_steps, counters.updates
         self._recent: deque[tuple[float, int, int]] = deque(maxlen=40)  # time, progress, updates
@@ -86,9 +86,9 @@ class Reporter:
     def learned(self, report: LearnResult) -> None:
         if report.updates and not self._counters.updates and self._counters.first_update_seconds is None:
             self._counters.first_update_seconds = round(time.monotonic() - self.began, 2)
-        if report.no_graph and report.no_graph != self._no_graph:
-            self._no_graph = report.no_graph
-            self.progress.say(f"The update runs with no CUDA graph, as {report.no_graph}.")
+        if report.note and report.note not in self._notes:
+            self._notes.add(report.note)
+            self.progress.say(report.note)
         self._waited["wait/learner_for_replay"] += report.waited
         for name, value in report.metrics.items():
             self._add(name, value)

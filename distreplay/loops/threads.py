@@ -1,0 +1,53 @@
+"""Finding out whether more threads make the learner faster, on cores that it shares with the rest of the run."""
+
+import time
+
+import torch
+
+TRIAL_SECONDS = 0.2
+HOLD_SECONDS = 1.0, 30.0  # between trials: the first, and the most after trials that changed nothing
+GAIN = 1.1  # more threads must be this much faster, since they take their cores from others
+SLOWED = 1.5  # updates that take this much longer than at the last trial bring the next one forward
+
+
+class ThreadChoice:
+    """Times updates on the present number of threads, tries the other number now and then, and keeps the faster.
+
+    Threads wait for each other many times in an update, so with a busy core among them they are far slower than one.
+    """
+
+    def __init__(self, few: int, many: int) -> None:
+        self._few, self._many = few, many
+        self._hold = HOLD_SECONDS[0]
+        self._trial_at = time.monotonic() + self._hold
+        self._trying = False
+        self._pace = 0.0  # seconds an update, of the chosen number at the last trial
+        self._seconds, self._updates = 0.0, 0
+
+    def timed(self, seconds: float) -> None:
+        """Count one update."""
+        self._seconds, self._updates = self._seconds + seconds, self._updates + 1
+        if self._seconds < TRIAL_SECONDS or self._few == self._many:
+            return
+        pace, many, now = self._seconds / self._updates, torch.get_num_threads() == self._many, time.monotonic()
+        self._seconds, self._updates = 0.0, 0
+        if not self._trying:
+            if now >= self._trial_at or (many and pace > SLOWED * self._pace):
+                self._trying, self._pace = True, pace
+                self._use(not many)
+            return
+        if pace * GAIN < self._pace if many else pace < self._pace * GAIN:
+            self._pace, self._hold = pace, HOLD_SECONDS[0]
+        else:
+            self._hold = min(2 * self._hold, HOLD_SECONDS[1])
+            self._use(not many)
+        self._trying, self._trial_at = False, now + self._hold
+
+    def make_room(self) -> None:
+        """Use the few threads until the next trial, which is put off."""
+        self._trying, self._hold = False, HOLD_SECONDS[0]
+        self._trial_at = time.monotonic() + self._hold
+        self._use(False)
+
+    def _use(self, many: bool) -> None:
+        torch.set_num_threads(self._many if many else self._few)

@@ -1,0 +1,194 @@
+"""Tracing an update, and when the compiled one is used."""
+
+import json
+import re
+import time
+from functools import partial
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.gpu import plans
+from distreplay import Agent, Update
+from distreplay.agents.algorithms.dqn_settings import DQNSettings
+from distreplay.agents.settings import OwnAgentSettings
+from distreplay.loops.compiled import update as switching
+from distreplay.loops.compiled.build import replay
+from distreplay.loops.compiled.library import Library
+from distreplay.loops.compiled.update import CompiledUpdate, StillCompiling
+from distreplay.loops.fast_update import FastUpdate
+from distreplay.loops.learn import Learner
+from distreplay.loops.settings import LearnerSettings
+from tests.agents.helpers import Case, changed
+from tests.loops.updates import OPTIONS, assert_same_update, batches, make_case
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Run each trace operation by operation, where a library would take half a minute to build."""
+
+    def load(library):
+        return torch.no_grad()(lambda inputs: replay(json.loads(library._program), *inputs))
+
+    monkeypatch.setattr(Library, "ready", lambda *_: True)
+    monkeypatch.setattr(Library, "load", load)
+
+
+class Regression(Agent):
+    """A user's agent, with torch's own layers and optimiser. `habit` is called in each update."""
+
+    traceable = True
+
+    def __init__(self, habit=lambda agent, loss: loss, optimizer=torch.optim.AdamW):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(5, 8, bias=False), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
+        self.optimizer = optimizer(self.net.parameters(), weight_decay=0.5, fused=True)
+        self.habit, self.calls, self.average = habit, 0, torch.zeros(())
+
+    def update(self, batch, aux=None):
+        error = self.net(batch.obs["obs"]).squeeze(1) - batch.reward
+        loss = self.habit(self, error.square().mean())
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self.updates.add_(1)
+        return Update(error.detach().abs(), {"loss": loss.detach()})
+
+
+def own(*args, **options):
+    case = Case("sac")
+    case.agent = Regression(*args, **options)
+    return case
+
+
+def counts_in_python(agent, loss):
+    agent.calls += 1
+    return loss / agent.calls
+
+
+def rebinds(agent, loss):
+    agent.average = 0.9 * agent.average + loss.detach()
+    return loss / agent.average
+
+
+@pytest.mark.parametrize("label", OPTIONS)
+def test_a_trace_stands_for_every_later_update_of_its_phase(label, interpreted):
+    case, other = make_case(label), make_case(label)
+    step = CompiledUpdate(other.agent, wait=True)
+    for _ in range(24):
+        assert_same_update(case, other, step)
+    assert step.fallback_reason is None and step.in_use
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
+def test_an_own_agent_with_torchs_optimiser_is_traced(optimizer, interpreted):
+    case, other = own(optimizer=optimizer), own(optimizer=optimizer)
+    step = CompiledUpdate(other.agent, wait=True)
+    for seed in range(10):
+        given = batches(case)
+        for update in case.agent.update, step:
+            torch.manual_seed(seed)
+            update(*given)
+    torch.testing.assert_close(other.agent.state(), case.agent.state())
+    assert step.fallback_reason is None and step.in_use
+
+
+@pytest.mark.parametrize(
+    ("habit", "reason"),
+    [
+        (lambda agent, loss: loss / loss.item(), "it reads the values of a tensor at .*test_compiled.py"),
+        (lambda agent, loss: loss * torch.normal(loss.detach(), 1.0), "parameters are tensors"),
+        (lambda agent, loss: loss * np.random.default_rng(int(agent.updates)).random(), "different operations"),
+        (counts_in_python, "different operations"),
+        (rebinds, "different tensors"),
+    ],
+)
+def test_an_update_that_a_trace_would_freeze_stays_eager_and_says_why(habit, reason, interpreted):
+    case, other = own(habit), own(habit)
+    step = CompiledUpdate(other.agent, wait=True)
+    for seed in range(8):
+        given = batches(case)
+        for update in case.agent.update, step:
+            torch.manual_seed(seed)
+            update(*given)
+    torch.testing.assert_close(other.agent.state(), case.agent.state())
+    assert not step.in_use and re.search(reason, step.fallback_reason)
+
+
+def test_a_library_that_computes_something_else_is_never_used(interpreted, monkeypatch):
+    case, other = make_case("sac"), make_case("sac")
+    load = Library.load
+    monkeypatch.setattr(Library, "load", lambda self: lambda x: load(self)([-x[0], *x[1:]]))
+    step = CompiledUpdate(other.agent, wait=True)
+    for _ in range(6):
+        assert_same_update(case, other, step)
+    assert "unlike the eager update's" in step.fallback_reason
+
+
+def test_only_own_code_that_opts_in_is_traced():
+    settings, cpu = OwnAgentSettings(name="mine:Regression"), torch.device("cpu")
+    make = partial(FastUpdate, settings=settings, learner=LearnerSettings(), device=cpu, remote=True)
+    agent = Regression()
+    assert isinstance(make(agent).update, CompiledUpdate)
+    assert make(agent, remote=False).update == agent.update and make(agent, remote=False).note is None
+    assert "several learners" in make(agent, learner=LearnerSettings(count=2)).note
+    agent.traceable = False
+    assert make(agent).note == "The update stays eager, as Regression does not set `traceable = True`."
+
+
+def test_without_a_compiler_the_learner_says_so_and_goes_on(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    plan, buffer = plans(DQNSettings(hidden=(4,)), (3,), 100)
+    settings = LearnerSettings(batch_size=8, device="cpu", compile=True)
+    learner = Learner(plan, settings, buffer.plan, buffer.client.handles, 0, np.random.SeedSequence(0))
+    report = learner.learn(10, 0.4, np.inf)
+    assert report.updates == 10 and report.note.startswith("The update stays eager") and "C++ compiler" in report.note
+
+
+def test_waiting_makes_no_update_and_the_compiler_ends_with_its_learner():
+    case = make_case("dqn", hidden=(5,))
+    step, others = CompiledUpdate(case.agent, wait=True, patience=0.01), psutil.Process().children()
+    for _ in range(switching.WARM_UP):
+        step(*batches(case))
+    before = case.agent.state()
+    for _ in range(2):
+        with pytest.raises(StillCompiling):
+            step(*batches(case))
+    assert not changed(before, case.agent.state())
+    (compiler,) = set(psutil.Process().children()) - set(others)
+    del step
+    assert compiler.wait(60) == -9
+
+
+def test_updates_go_on_during_the_build_and_a_resume_from_the_cache_is_bit_for_bit(monkeypatch):
+    monkeypatch.setattr(switching, "WORTH_SECONDS", 0.0)
+    case, other = own(), own()
+    step = CompiledUpdate(other.agent, wait=False)
+    eager = 0
+    while not step.in_use:
+        assert step.fallback_reason is None
+        given = batches(case)
+        for update in case.agent.update, step:
+            torch.manual_seed(eager)
+            update(*given)
+        eager += 1
+        time.sleep(0.1)
+    assert eager > 10
+    torch.testing.assert_close(other.agent.state(), case.agent.state())
+
+    monkeypatch.setattr(Library, "build", lambda _: pytest.fail("It is in the cache."))
+    whole, resumed = own().agent, own().agent
+    steps = [CompiledUpdate(whole, wait=True)]
+    for seed in range(30):
+        if seed == 13:
+            resumed.load_state(whole.state())
+            steps.append(CompiledUpdate(resumed, wait=True))
+        given = batches(case)
+        for update in steps:
+            torch.manual_seed(seed)
+            update(*given)
+    assert all(update.in_use for update in steps) and not changed(whole.state(), resumed.state())

@@ -1,0 +1,64 @@
+"""Every built-in agent with the options that change its operations, and a comparison of two ways to update one."""
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from distreplay.agents.algorithms.sac_settings import PriorSettings, SelfImitationSettings
+from distreplay.agents.augment.spec import AugmentSettings
+from distreplay.agents.prior.fit import fit_prior
+from distreplay.spaces import Space
+from tests.agents.helpers import SETTINGS, Case, image, vector
+
+ROWS = 16
+MIXED = spaces.Dict(camera=image(64, 64, 3), cell=spaces.Discrete(4), state=vector(3))
+OPTIONS = {
+    **{name: (name, {}) for name in SETTINGS},
+    "guided": ("sac", {"self_imitation": SelfImitationSettings(), "prior": PriorSettings(path="prior")}),
+    "clipped": ("sac", {"grad_clip": 0.1, "normalize": True, "target_every": 3, "actor_every": 2}),
+    "wide": ("sac", {"hidden": (128, 128)}),
+    "cloning": ("td3", {"behaviour_cloning": 2.5}),
+    "plain_dqn": ("dqn", {"double": False, "dueling": False, "huber": False}),
+    "large_images": ("drq", {"obs": MIXED}),
+    "states": ("sac", {"augment": (AugmentSettings(name="scale"), AugmentSettings(name="noise"))}),
+}
+
+
+def make_case(label, **more):
+    name, options = OPTIONS[label]
+    if "prior" in options:
+        actions = np.random.default_rng(0).uniform(-1, 1, (4, 30, 2)).astype(np.float32)
+        torch.manual_seed(0)
+        more["fitted_prior"] = fit_prior(list(actions), Space.of(vector(2), "action"), updates=2)[0]
+    return Case(name, **options | more)
+
+
+def batches(case):
+    batch, aux = case.batch(ROWS), None
+    if case.settings.masks:  # each member has half of the rows
+        halves = np.tile(np.arange(ROWS)[:, None] % 2 == 0, case.settings.members)
+        batch.extra["mask"] = torch.from_numpy(case.rng.permuted(halves, axis=0)).contiguous()
+    if getattr(case.settings, "prior", None):
+        batch.extra["past_actions"] = case.draw(case.action, ROWS, 1)["action"]
+    if case.settings.aux_batch and case.settings.aux_batch.return_to_go:
+        aux = case.batch(ROWS)
+        aux.extra, aux.final_obs = {"return_to_go": aux.reward * 3, "final_discount": aux.discount}, aux.next_obs
+    return batch, aux or case.aux(ROWS)
+
+
+def assert_same_update(case, other, step):
+    """`step` updates the agent of `other` as the eager update does that of `case`, from the same random state."""
+    other.agent.load_state(case.agent.state())
+    case.agent.metrics.clear()
+    given, random = batches(case), torch.get_rng_state()
+    expected, after = case.agent.update(*given), torch.get_rng_state()
+    torch.set_rng_state(random)
+    found = step(*given)
+    assert torch.equal(torch.get_rng_state(), after)
+    torch.testing.assert_close(found.td_error, expected.td_error, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(found.metrics, expected.metrics, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(found.aux_priority, expected.aux_priority, rtol=1e-4, atol=1e-5)
+    ours, theirs = other.agent.state(), case.agent.state()
+    for name, value in theirs.items():
+        scale = np.abs(value).max(initial=0) if "adam" in name else 0.1  # a weight's step is 3e-4
+        np.testing.assert_allclose(ours[name], value, rtol=1e-5, atol=1e-4 * scale + 1e-9, err_msg=name)
