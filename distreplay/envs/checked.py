@@ -31,13 +31,15 @@ class Checked(gymnasium.Wrapper):
         return self._convert(obs) if self._convert else obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        check_result("step", result := self.env.step(action))
+        result = self.env.step(action)
+        if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
+            check_result("step", result)
         obs, reward, terminated, truncated, info = result
         return (
             self._convert(obs) if self._convert else obs,
             as_number("reward", reward),
-            as_flag("terminated", terminated),
-            as_flag("truncated", truncated),
+            terminated is not False and as_flag("terminated", terminated),
+            truncated is not False and as_flag("truncated", truncated),
             info,
         )
 

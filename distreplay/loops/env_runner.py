@@ -14,7 +14,7 @@ from distreplay.envs.probe import probe
 from distreplay.errors import InputError, RunError
 from distreplay.loops.messages import Outcome
 from distreplay.spaces import Space
-from distreplay.values import BadValue, as_number, from_torch
+from distreplay.values import BadValue, all_true, as_number, from_torch
 
 _LARGEST_DRAW = 2.0**62  # the bounds of an int64 Box, as floats, can round out of its range
 
@@ -95,6 +95,8 @@ def random_actions(space: Space, count: int, rng: np.random.Generator) -> np.nda
     leaf = space.leaves[space.root]
     if leaf.dtype.kind == "f":
         return rng.uniform(leaf.low, leaf.high, (count, *leaf.shape)).astype(leaf.dtype)
+    if leaf.kind == "discrete":
+        return rng.integers(int(leaf.low), int(leaf.high) + 1, count).astype(leaf.dtype)
     low, high = np.clip([leaf.low, leaf.high], -_LARGEST_DRAW, _LARGEST_DRAW).astype(int)
     return rng.integers(low, high + 1, (count, *leaf.shape)).astype(leaf.dtype)
 
@@ -102,6 +104,6 @@ def random_actions(space: Space, count: int, rng: np.random.Generator) -> np.nda
 def env_actions(space: Space, chosen: Any, updates: int) -> np.ndarray:
     """Convert the result of an agent's `act` to actions that the env takes. `updates` names the policy in an error."""
     actions = from_torch(chosen)
-    if not np.isfinite(actions).all():
+    if not all_true(np.isfinite(actions)):
         raise RunError(f"The policy of update {updates:,} gave a NaN action. Lower agent.lr.")
     return space.leaves[space.root].as_actions(actions)

@@ -1,15 +1,19 @@
 """The rollout worker: steps its envs, and sends their episodes to the replay with their first priorities."""
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.randomness import GlobalRandom, seed_globals
 from distreplay.errors import RunError, explained
+from distreplay.loops.act_graph import ActGraph, NotRecordable
 from distreplay.loops.env_runner import env_actions, random_actions
 from distreplay.loops.goal_audit import GoalAudit
 from distreplay.loops.labelling import MAX_WAITING, LabelQueue
@@ -56,6 +60,7 @@ class RolloutWorker:
         labellers: Sequence[ActorHandle] = (),
     ) -> None:
         torch.set_num_threads(settings.threads)
+        self._blas = ThreadpoolController().select(user_api="blas")  # NumPy's, which an `ActGraph` uses
         self._plan, self._settings, self._index = agent, settings, index
         mine, masks, network, *env_seeds, shared = (int(n) for n in seed.generate_state(4 + settings.envs))
         self._rng, self._stream = np.random.default_rng(mine), TorchStream(network)
@@ -88,6 +93,12 @@ class RolloutWorker:
         leaf = agent.action.leaves[agent.action.root]
         self._past = np.zeros((settings.envs, replay.spec.derived.past_actions, *leaf.shape), leaf.dtype)
         self._begin(self._runner.all)
+        self._graph: ActGraph | None = None
+        if not (agent.settings.foreign_code() or agent.prior):
+            with contextlib.suppress(NotRecordable), self._stream:
+                self._graph = ActGraph(
+                    self._agent, {path: self._runner.obs[path] for path in agent.obs.leaves}, self._rng
+                )
         self._audit = GoalAudit(replay, self._runner.name)
         self._next_env, self._failed = 0, False
         self._surplus: Steps | None = None  # what a step of envs that step together brought beyond the last lease
@@ -104,7 +115,7 @@ class RolloutWorker:
         try:
             with self._stream, torch.no_grad():
                 if not self._failed and self._load_weights() and self._has_room(done):
-                    with self._global_random:
+                    with self._global_random, self._blas.limit(limits=self._settings.threads):
                         self._take_steps(lease, start + lease.seconds, done)
                 self._push(done)
         except Exception as error:
@@ -185,8 +196,11 @@ class RolloutWorker:
         space = self._plan.action
         if env_steps < (self._settings.random_steps or 0):
             return random_actions(space, len(envs), self._rng)
-        past = [torch.from_numpy(self._past[envs])] if self._past.size else []
-        chosen = self._agent.act(obs_of(self._plan.obs, self._runner.obs, envs), True, *past)
+        if self._graph and envs is self._runner.all:
+            chosen: Any = self._graph(self._runner.obs)
+        else:
+            past = [torch.from_numpy(self._past[envs])] if self._past.size else []
+            chosen = self._agent.act(obs_of(self._plan.obs, self._runner.obs, envs), True, *past)
         actions = env_actions(space, chosen, self._updates or 0)
         if self._settings.epsilon:
             rates = epsilons(self._settings, self._index, env_steps)[envs]
@@ -212,7 +226,8 @@ class RolloutWorker:
             self._recorder.begin(envs, self._runner.obs)
         except BadValue as error:
             raise self._cannot_store(error) from None
-        self._past[envs] = 0
+        if self._past.size:
+            self._past[envs] = 0
 
     def _cannot_store(self, error: BadValue) -> RunError:
         """The error for a value that fits its space, but not `replay.storage`."""

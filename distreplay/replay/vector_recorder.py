@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numba import njit
 
 from distreplay.replay.encode import draw_masks, stored_values
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.layout import CONTINUES, IS_STEP, PIECE, TERMINATED, Field
-from distreplay.replay.storage.store import as_words
 
 FIRST_DEPTH = 16  # rows of each env's ring, which grows as it must
+_NOTES = "notes"  # the name of their column
 
 
 class Steps(NamedTuple):
@@ -52,7 +53,7 @@ class _Segments(NamedTuple):
 
 
 class VectorRecorder:
-    """Writes steps straight into a (T, N) array of rows, in which each env's column is a ring.
+    """Writes steps into a (T, N) array for each field, kept flat, in which each env has a ring of T rows.
 
     An episode of T steps takes T+1 rows there, as in a shard. An env's *positions* count its rows from the start.
     Episodes get ids from `first_id` on, and are cut into the same pieces as a `Writer` cuts. `rng` draws the bootstrap
@@ -66,8 +67,10 @@ class VectorRecorder:
         self._count, self._piece = count, plan.piece_steps(piece_steps)
         self._obs = {path: plan.layout.fields[f"obs/{path}"] for path in plan.spec.stored.leaves}
         (self._action,) = plan.layout.group("action")
-        self._rows = np.zeros(FIRST_DEPTH * count, plan.layout.dtype)
-        self._notes: np.ndarray | None = None
+        self._size = FIRST_DEPTH * count  # of each column
+        stored = [*self._obs.values(), self._action, *plan.layout.group("info")]
+        self._columns = {field.name: np.zeros((self._size, *field.shape), field.dtype) for field in stored}
+        self._columns["reward"] = np.zeros(self._size, np.float32)
         # Of each env: the positions of its newest row, of its open segment's first, and of the oldest not yet taken.
         self._head, self._first, self._tail = np.full(count, -1), np.zeros(count, int), np.zeros(count, int)
         self._episode, self._start, self._before = np.zeros(count, int), np.zeros(count, int), np.zeros(count, int)
@@ -79,10 +82,10 @@ class VectorRecorder:
         """Begin an episode in each of `envs`, whose last has ended. `obs` has a row for every env."""
         values = {field.name: _as_stored(field, obs[path].take(envs, 0)) for path, field in self._obs.items()}
         self._make_room()
-        self._head[envs] = self._first[envs] = head = self._head[envs] + 1
-        slots = self._slots(envs, head)
+        slots = _advance(self._head, envs, self._size)[1]
+        self._first[envs] = self._head[envs]
         for name, value in values.items():
-            self._rows[name][slots] = value
+            self._columns[name][slots] = value
         self._episode[envs] = np.arange(self._next_id, self._next_id + len(envs))
         self._next_id += len(envs)
         self._start[envs], self._before[envs], self._open[envs] = 0, 0, True
@@ -97,19 +100,16 @@ class VectorRecorder:
             self._plan.check_length(int((self._head - self._first)[envs].max(initial=0)) + 1, at_least=True)
             self._until_long = self._plan.shard_capacity - 1 - longest
         self._make_room()
-        rows, head = self._rows, self._head[envs]
-        slots = self._slots(envs, head)
-        rows[self._action.name][slots], rows["reward"][slots] = action, steps.reward
+        columns, (slots, following) = self._columns, _advance(self._head, envs, self._size)
+        columns[self._action.name][slots], columns["reward"][slots] = action, steps.reward
         for name in self._spec.info:
-            rows[f"info/{name}"][slots] = steps.info[name]
+            columns[f"info/{name}"][slots] = steps.info[name]
         if notes is not None:
-            if self._notes is None:
-                self._notes = np.zeros((len(rows), *notes.shape[1:]), notes.dtype)
-            self._notes[slots] = notes
-        self._head[envs] = head + 1
-        slots = (slots + self._count) % len(rows)
+            if _NOTES not in columns:
+                columns[_NOTES] = np.zeros((self._size, *notes.shape[1:]), notes.dtype)
+            columns[_NOTES][slots] = notes
         for name, value in obs.items():
-            rows[name][slots] = value
+            columns[name][following] = value
         if np.count_nonzero(steps.ended):
             self._end(envs[steps.ended], TERMINATED * steps.terminated[steps.ended])
         self._until_long -= 1
@@ -133,23 +133,23 @@ class VectorRecorder:
         ends = sizes.cumsum()
         behind = np.arange(ends[-1]) - (ends - sizes).repeat(sizes)
         ahead = (sizes - 1).repeat(sizes) - behind
-        slots = self._slots(ready.env.repeat(sizes), ready.first.repeat(sizes) + behind)
-        rows = as_words(self._rows).take(slots, 0).view(self._rows.dtype).reshape(-1)
+        slots = ((ready.first.repeat(sizes) + behind) * self._count + ready.env.repeat(sizes)) % self._size
+        values = {name: column.take(slots, 0) for name, column in self._columns.items()}
+        if self._spec.masks:
+            values["extra/mask"] = draw_masks(self._spec.masks, len(slots), self._rng)
+        rows, notes = np.zeros(len(slots), self._plan.layout.dtype), values.pop(_NOTES, None)
+        for name, value in values.items():
+            if not name.startswith("obs/"):
+                value[ends - 1] = 0  # a segment's last row has no step
+            rows[name] = value
 
         pieces = (ready.start > 0) | (ready.before > 0) | (ready.flags & CONTINUES > 0)
         drawable = (behind >= ready.before.repeat(sizes)) & (ahead > ready.after.repeat(sizes))
         rows["episode"], rows["step"] = ready.episode.repeat(sizes), ready.start.repeat(sizes) + behind
         rows["ahead"], rows["behind"] = ahead, behind
         rows["flags"] = (ready.flags | PIECE * pieces).repeat(sizes) | IS_STEP * drawable
-        if self._spec.masks:
-            rows["extra/mask"] = draw_masks(self._spec.masks, len(rows), self._rng)
-        for name in ("reward", *(name for name in self._plan.layout.fields if not name.startswith("obs/"))):
-            rows[name][ends - 1] = 0  # a segment's last row has no step
         self._tail = np.where(self._open, self._first, self._head + 1)
-        return Recorded(rows, None if self._notes is None else self._notes[slots])
-
-    def _slots(self, envs: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        return (positions * self._count + envs) % len(self._rows)
+        return Recorded(rows, notes)
 
     def _end(self, envs: np.ndarray, flags: np.ndarray) -> None:
         self._close(envs, 0, flags)
@@ -175,11 +175,11 @@ class VectorRecorder:
     def _make_room(self) -> None:
         """See to it that each ring has room for one more row."""
         if self._room <= 0:
-            depth, held = len(self._rows) // self._count, int((self._head - self._tail).max()) + 1
+            depth, held = self._size // self._count, int((self._head - self._tail).max()) + 1
             if held >= depth:
                 # Position p moves from row p % depth to row p % (2 * depth), which is one of the two copies of it.
-                self._rows, depth = np.concatenate([self._rows] * 2), 2 * depth
-                self._notes = None if self._notes is None else np.concatenate([self._notes] * 2)
+                self._columns = {name: np.concatenate((column, column)) for name, column in self._columns.items()}
+                self._size, depth = 2 * self._size, 2 * depth
             self._room = depth - held
         self._room -= 1
 
@@ -191,6 +191,17 @@ def split_rows(rows: np.ndarray, size: int) -> list[np.ndarray]:
         first, fitting = ends.searchsorted([cuts[-1], cuts[-1] + size], "right")
         cuts.append(int(ends[max(first, fitting - 1)]))
     return np.split(rows, cuts[1:-1])
+
+
+@njit(cache=True)
+def _advance(head: np.ndarray, envs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Move the heads of `envs` on by one. Returns their slots in a column of `size`, before and after."""
+    before, after = np.empty(len(envs), np.int64), np.empty(len(envs), np.int64)
+    for i, env in enumerate(envs):
+        before[i] = (head[env] * len(head) + env) % size
+        head[env] += 1
+        after[i] = (head[env] * len(head) + env) % size
+    return before, after
 
 
 def _as_stored(field: Field, values: np.ndarray) -> np.ndarray:

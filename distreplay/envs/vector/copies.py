@@ -27,14 +27,15 @@ class Copies(CheckedVectorEnv):
         except Exception as error:
             self.close()
             raise EnvFailed(i) from error
-        self.num_envs, self.first, self._info_keys = count, self.envs[0], frozenset(info_keys)
+        self.num_envs, self.first, self._info_keys = count, self.envs[0], tuple(info_keys)
         self.metadata = {**self.first.metadata, "autoreset_mode": AutoresetMode.DISABLED}
         self.single_observation_space, self.single_action_space = self.first.observation_space, self.first.action_space
         self.space = arrays_of(self.single_observation_space)
         self._obs = {path: np.empty((count, *leaf.shape), leaf.dtype) for path, leaf in self.space.leaves.items()}
         for path, leaf in self.space.leaves.items():  # so that an env that is yet to be reset passes the checks
             self._obs[path][:] = 0 if leaf.kind == "box" else leaf.low
-        self._plain = None if "items" in self.space.tree else self._obs[self.space.root]
+        self._shape = self.single_observation_space.shape
+        self._plain = None if "items" in self.space.tree else self._obs[self.space.root]  # of one array
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Leaves, dict[str, Any]]:
         """Reset all envs, or those in `options["reset_mask"]`. A `seed` is a list, with one for each env."""
@@ -46,20 +47,24 @@ class Copies(CheckedVectorEnv):
         return convert_leaves(self.space, self._obs, self.num_envs), {}
 
     def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
-        count, infos = self.num_envs, {}
-        reward, terminated, truncated = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
+        count, keys, infos = self.num_envs, self._info_keys, {}
+        reward: list[Any] = [0.0] * count
+        terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         try:
             # An env may write to its action, so each gets a row of a copy.
             for i, action in zip(range(count) if envs is None else envs.tolist(), actions.copy(), strict=True):
-                obs, reward[i], terminated[i], truncated[i], info = self.envs[i].step(action)
+                obs, reward[i], ends, cut, info = self.envs[i].step(action)
                 self._put(i, obs)
-                for key in () if self._info_keys.isdisjoint(info) else self._info_keys.intersection(info):
-                    if key not in infos:
-                        infos[key] = np.full(count, None)
-                    infos[key][i] = info[key]
+                if ends or cut:
+                    terminated[i], truncated[i] = ends, cut
+                for key in keys:
+                    if key in info:
+                        if key not in infos:
+                            infos[key] = np.full(count, None)
+                        infos[key][i] = info[key]
         except Exception as error:
             raise EnvFailed(i) from error
-        return convert_leaves(self.space, self._obs, count), reward, terminated, truncated, infos
+        return convert_leaves(self.space, self._obs, count), np.array(reward), terminated, truncated, infos
 
     def close_extras(self, **kwargs: Any) -> None:
         for env in self.envs:
@@ -68,7 +73,7 @@ class Copies(CheckedVectorEnv):
     def _put(self, i: int, obs: Any) -> None:
         """Copy an env's observation into its row. One that needs no conversion is checked later, with all the rows."""
         rows = self._plain
-        if rows is not None and type(obs) is np.ndarray and obs.dtype == rows.dtype and obs.shape == rows.shape[1:]:
+        if rows is not None and type(obs) is np.ndarray and obs.dtype == rows.dtype and obs.shape == self._shape:
             rows[i] = obs
             return
         for path, value in self.space.flatten(obs).items():
