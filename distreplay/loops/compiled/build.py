@@ -20,16 +20,18 @@ import torch._inductor
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from distreplay.loops.compiled.product import build_product
 from distreplay.loops.compiled.rewrites import REWRITES
 
 OPTIONS = {
     "cpp.dynamic_threads": True,  # one library serves any number of threads
     "cpp.enable_floating_point_contract_flag": "fast",
     "pattern_matcher": False,  # it would put the biases back into the products, where they cost a pass of their own
+    "unroll_reductions_threshold": 2,  # an unrolled sum over a few actions is not vectorised
+    "size_asserts": False,
     # The rest only shorten the build.
     "cpp.vec_isa_ok": True,
     "compile_threads": 1,
-    "aot_inductor.compile_wrapper_opt_level": "O0",
     "aot_inductor.precompile_headers": False,
 }
 NICENESS = 5
@@ -50,7 +52,8 @@ def build(program: dict[str, Any], library: Path) -> None:
     inputs = tuple(torch.empty_strided(shape, stride, dtype=dtype) for shape, stride, dtype in layouts)
     with torch.no_grad():
         graph = make_fx(partial(replay, program), tracing_mode="fake")(*inputs)
-        torch._inductor.aot_compile(graph, inputs, options=OPTIONS | {"aot_inductor.output_path": str(library)})
+        options = OPTIONS | build_product(library.parent) | {"aot_inductor.output_path": str(library)}
+        torch._inductor.aot_compile(graph, inputs, options=options)
 
 
 def _decode(value: Any, tensors: dict[int, Tensor]) -> Any:

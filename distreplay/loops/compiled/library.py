@@ -19,6 +19,8 @@ from distreplay.files import cache_folder
 from distreplay.imports import first_line
 from distreplay.loops.hardware import cpu_features
 
+SOURCES = "build.py", "product.cpp", "product.py", "rewrites.py"  # that decide what is built from a trace
+
 
 class CannotCompile(Exception):
     """Its message says why, as a clause that follows "as"."""
@@ -26,7 +28,7 @@ class CannotCompile(Exception):
 
 class Library:
     def __init__(self, program: str) -> None:
-        sources = [Path(__file__).with_name(name).read_text() for name in ("build.py", "rewrites.py")]
+        sources = [Path(__file__).with_name(name).read_text() for name in SOURCES]
         key = json.dumps([program, sources, torch.__version__, platform.machine(), cpu_features()])
         self.path = cache_folder() / "updates" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
         self._program = program

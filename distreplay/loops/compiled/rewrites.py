@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch._inductor.inductor_prims import force_stride_order
 
+from distreplay.loops.compiled.product import product, suits
+
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """A matrix product. BLAS is slow where a side is 1, as in a critic's last layer."""
@@ -14,6 +16,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
         return a * b
     if 1 in (a.shape[-2], b.shape[-1]) and a.dtype == torch.float32:
         return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
+    if suits(a, b):
+        return product(a, b) if a.ndim == 3 else product(a[None], b[None])[0]
     return a @ b
 
 
@@ -30,7 +34,7 @@ def _adam(decoupled: bool) -> Callable[..., None]:
         corrections = {}
         for count in {id(count): count for count in counts}.values():
             size, root = lr / (1 - beta1 ** count.double()), (1 - beta2 ** count.double()).rsqrt()
-            corrections[id(count)] = _stored(size.float()), _stored(root.float())
+            corrections[id(count)] = _stored(torch.stack([size, root]).float())
         for param, grad, first, second, count in zip(params, grads, firsts, seconds, counts, strict=True):
             if decay and decoupled:
                 param.mul_(1 - lr * decay)
