@@ -77,6 +77,7 @@ def _rows(section: Any, prefix: str) -> Iterator[tuple[str, str, str]]:
         options, description = union_members(setting.annotation), description_of(section, name)
         inner = next(filter(is_section, options), None)
         if choices := [f"`{c}`" for option in options if get_origin(option) is Literal for c in get_args(option)]:
+            choices += ["`true`", "`false`"] * (bool in options)
             description = f"{', '.join(choices)}: {description}"
         if inner is None or NoneType in options:
             yield (

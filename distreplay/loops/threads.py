@@ -6,6 +6,7 @@ import torch
 
 TRIAL_SECONDS = 0.2
 HOLD_SECONDS = 1.0, 30.0  # between trials: the first, and the most after trials that changed nothing
+LOSS_SECONDS = 0.02  # that a trial may fall behind, before it is cut short
 GAIN = 1.1  # more threads must be this much faster, since they take their cores from others
 SLOWED = 1.5  # updates that take this much longer than at the last trial bring the next one forward
 
@@ -26,8 +27,10 @@ class ThreadChoice:
 
     def timed(self, seconds: float) -> None:
         """Count one update."""
-        self._seconds, self._updates = self._seconds + seconds, self._updates + 1
-        if self._seconds < TRIAL_SECONDS or self._few == self._many:
+        self._updates += 1
+        self._seconds += seconds if self._updates > 0 else 0.0
+        lost = self._trying and self._updates > 2 and self._seconds > self._updates * self._pace + LOSS_SECONDS
+        if (self._seconds < TRIAL_SECONDS and not lost) or self._few == self._many:
             return
         pace, many, now = self._seconds / self._updates, torch.get_num_threads() == self._many, time.monotonic()
         self._seconds, self._updates = 0.0, 0
@@ -51,3 +54,4 @@ class ThreadChoice:
 
     def _use(self, many: bool) -> None:
         torch.set_num_threads(self._many if many else self._few)
+        self._seconds, self._updates = 0.0, -1  # the first update starts the threads, and is not counted

@@ -1,15 +1,19 @@
 """Tracing an update, and when the compiled one is used."""
 
+import ctypes
 import json
 import re
+import subprocess
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import torch
 from torch import nn
+from torch._inductor.cpp_builder import get_cpp_compiler
 
 from benchmarks.gpu import plans
 from distreplay import Agent, Update
@@ -18,6 +22,7 @@ from distreplay.agents.settings import OwnAgentSettings
 from distreplay.loops.compiled import update as switching
 from distreplay.loops.compiled.build import replay
 from distreplay.loops.compiled.library import Library
+from distreplay.loops.compiled.product import MAX_DEPTH, build_product
 from distreplay.loops.compiled.update import CompiledUpdate, StillCompiling
 from distreplay.loops.fast_update import FastUpdate
 from distreplay.loops.learn import Learner
@@ -127,6 +132,46 @@ def test_a_library_that_computes_something_else_is_never_used(interpreted, monke
     for _ in range(6):
         assert_same_update(case, other, step)
     assert "unlike the eager update's" in step.fallback_reason
+
+
+def test_a_library_is_checked_again_on_another_number_of_threads(interpreted, monkeypatch):
+    case, other, threads = make_case("sac"), make_case("sac"), torch.get_num_threads()
+    load = Library.load
+    monkeypatch.setattr(Library, "load", lambda self: lambda x: load(self)([x[0] * torch.get_num_threads(), *x[1:]]))
+    step = CompiledUpdate(other.agent, wait=True)
+    for count in (1,) * 8 + (2, threads):
+        torch.set_num_threads(count)
+        assert_same_update(case, other, step)
+    assert "unlike the eager update's" in step.fallback_reason
+
+
+def test_the_compiled_product_is_right_for_every_size_and_stride(tmp_path, monkeypatch):
+    monkeypatch.setenv("LIBRARY_PATH", "")
+    build_product(tmp_path)
+    subprocess.run(
+        [get_cpp_compiler(), "-shared", "-fopenmp", "product.o", "-o", "product.so"], cwd=tmp_path, check=True
+    )
+    ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"), ctypes.RTLD_GLOBAL)
+    multiply = ctypes.CDLL(str(tmp_path / "product.so")).aoti_torch_cpu_product
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    pointer, capsule = pointer(("PyCapsule_GetPointer", ctypes.pythonapi)), capsule(("PyCapsule_New", ctypes.pythonapi))
+    rng, threads, found = np.random.default_rng(0), torch.get_num_threads(), ctypes.c_void_p()
+
+    def matrices(*shape):
+        x = torch.from_numpy(rng.integers(-9, 10, shape)).float()  # so that every sum is exact
+        return [x, x.mT.contiguous().mT, x[:1].expand(shape), x.repeat_interleave(2, 2)[..., ::2]][rng.integers(4)]
+
+    for count in [*rng.integers(1, 6, 300), threads]:
+        torch.set_num_threads(count)
+        members, rows, columns = rng.integers(1, [4, 70, 140])
+        depth = rng.choice([rng.integers(1, 80), MAX_DEPTH])
+        given = matrices(members, rows, depth), matrices(members, depth, columns)
+        handles = [ctypes.c_void_p(pointer(torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(x), None)) for x in given]
+        assert multiply(*handles, ctypes.byref(found)) == 0
+        assert torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(capsule(found, None, None)).equal(
+            torch.bmm(*given)
+        )
 
 
 def test_only_own_code_that_opts_in_is_traced():

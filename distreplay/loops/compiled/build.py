@@ -25,6 +25,7 @@ from distreplay.loops.compiled.rewrites import REWRITES
 
 OPTIONS = {
     "cpp.dynamic_threads": True,  # one library serves any number of threads
+    "cpp.threads": 8,  # planned for one, it would have each thread repeat the steps that are outside loops
     "cpp.enable_floating_point_contract_flag": "fast",
     "pattern_matcher": False,  # it would put the biases back into the products, where they cost a pass of their own
     "unroll_reductions_threshold": 2,  # an unrolled sum over a few actions is not vectorised

@@ -84,22 +84,24 @@ void multiply(const Stack a, const Stack b, const Stack out, int64_t member, int
         from[i] = a.at(member, row, 0), to[i] = whole ? out.at(member, row, left) : narrow[i];
       }
       tile<ROWS>(from, a.strides[2], panel, depth, to);
-      for (int i = 0; !whole && i < ROWS && top + i < end; i++) std::copy_n(narrow[i], width, out.at(member, top + i, left));
+      for (int i = 0; !whole && i < ROWS && top + i < end; i++)
+        std::copy_n(narrow[i], width, out.at(member, top + i, left));
     }
   }
 }
 
 }  // namespace
 
-extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTensorHandle right, AtenTensorHandle* result) {
+extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTensorHandle right, AtenTensorHandle* made) {
   const Stack a(left), b(right);
   const int64_t members = a.sizes[0], rows = a.sizes[1], columns = b.sizes[2];
   const int64_t sizes[] = {members, rows, columns}, strides[] = {rows * columns, columns, 1};
   const int32_t float32 = aoti_torch_dtype_float32(), cpu = aoti_torch_device_type_cpu();
-  if (const AOTITorchError error = aoti_torch_empty_strided(3, sizes, strides, float32, cpu, 0, result)) return error;
-  const Stack out(*result);
+  if (const AOTITorchError error = aoti_torch_empty_strided(3, sizes, strides, float32, cpu, 0, made)) return error;
+  const Stack out(*made);
   // Only AVX-512 has the registers for the widest tile.
-  const auto part = columns <= LANES ? multiply<8, 1> : columns <= 2 * LANES || LANES < 16 ? multiply<6, 2> : multiply<4, 4>;
+  const auto wide = LANES == 16 && columns > 2 * LANES ? multiply<4, 4> : multiply<6, 2>;
+  const auto part = columns > LANES ? wide : multiply<8, 1>;
 #pragma omp parallel if (members * rows * columns * b.sizes[1] >= THREADED)
   {
     const int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();

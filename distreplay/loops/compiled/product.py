@@ -31,7 +31,7 @@ def suits(a: Tensor, b: Tensor) -> bool:
 def build_product(folder: Path) -> dict[str, Any]:
     """Compile product.cpp into `folder`, and return the options with which Inductor links it."""
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    flags = ["-std=c++17", "-O3", native, "-mtune=generic", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-fvisibility=hidden"]
+    flags = ["-std=c++17", "-O3", native, "-mtune=generic", "-ffp-contract=fast", "-fopenmp", "-fPIC"]
     flags += [f"-DMAX_DEPTH={MAX_DEPTH}", f"-I{Path(torch.__file__).with_name('include')}"]
     subprocess.run([get_cpp_compiler(), *flags, "-c", Path(__file__).with_suffix(".cpp")], cwd=folder, check=True)
     subprocess.run(["ar", "rc", "libproduct.a", "product.o"], cwd=folder, check=True)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -35,6 +35,7 @@ class _Variant:
     eager_seconds: float = 0.0
     uses: int = 0
     retrace_at: int = 1
+    checked: set[int] = field(default_factory=set)  # the numbers of threads on which it equalled the eager update
 
 
 class CompiledUpdate:
@@ -66,7 +67,12 @@ class CompiledUpdate:
         inputs = tensors_in(batches)
         key = agent.phase(), agent.shapes(batch), *map(layout_of, inputs)
         variant = self._variants.get(key)
-        if variant and variant.function and variant.uses < variant.retrace_at:
+        if (
+            variant
+            and variant.function
+            and variant.uses < variant.retrace_at
+            and torch.get_num_threads() in variant.checked
+        ):
             variant.uses += 1
             return variant.trace.run(variant.function, inputs)
         try:
@@ -120,12 +126,13 @@ class CompiledUpdate:
         trace.restore(before)
         try:
             update = trace.run(function, inputs)
-            if not variant.function:
+            if torch.get_num_threads() not in variant.checked:
                 _compare([*trace.state, update.td_error], [*eager.values, trace.result.td_error], before.values)
         except (CannotCompile, RuntimeError) as error:
             trace.restore(eager)
             raise CannotCompile(f"its compiled form failed: {first_line(error)}") from error
         variant.function, variant.uses = function, variant.uses + 1
+        variant.checked.add(torch.get_num_threads())
         if variant.trace is not trace:  # so that a first trace is confirmed by the very next update
             variant.retrace_at = min(variant.uses * RETRACE_GROWTH, variant.uses + RETRACE_EVERY)
         return update
