@@ -137,7 +137,7 @@ def sac(width):
 def reach(peer, name):
     def ours(seed, cache):
         start = time.perf_counter()
-        assert train("fetch_reach_her", f"run.seed={seed}", cache=cache)["status"] == "solved"
+        assert train("fetch_reach_her", f"run.seed={seed}", "learner.compile=true", cache=cache)["status"] == "solved"
         return time.perf_counter() - start
 
     def theirs(seed, cache):

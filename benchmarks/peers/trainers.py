@@ -42,7 +42,7 @@ def distreplay_marks(*options):
             marks.append((time.perf_counter(), event["updates"], event["wait/learner_for_replay"]))
         return enough()
 
-    options += (f"replay.min_size={STARTS}", "learner.device=cpu")
+    options += (f"replay.min_size={STARTS}", "learner.device=cpu", "learner.compile=true")
     options += ("eval.every_steps=1e9", "run.env_steps=1e8", "run.log_seconds=1")
     with tempfile.TemporaryDirectory() as folder:
         distreplay.train("halfcheetah_sac", *options, f"run.dir={folder}", callbacks=[note])
