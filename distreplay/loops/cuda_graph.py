@@ -9,6 +9,7 @@ import torch
 
 from distreplay.agents.base import Agent, Transitions, Update, Windows
 from distreplay.imports import first_line
+from distreplay.loops.tensors import eager_update
 from distreplay.loops.transfer import each_tensor, tensors_in
 
 WARM_UP = 3  # plain updates of each phase, which create optimiser state and pick kernels
@@ -36,7 +37,7 @@ class CudaGraphUpdate:
 
     def __call__(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         if self.fallback_reason:
-            return self._agent.update(batch, aux)
+            return eager_update(self._agent, batch, aux)
         phase = self._agent.phase()
         self._seen[phase] += 1
         if self._seen[phase] <= WARM_UP:
@@ -46,7 +47,7 @@ class CudaGraphUpdate:
                 self._graphs[phase] = self._capture((batch, aux))
             except RuntimeError as error:
                 self.fallback_reason = f"capturing it failed: {first_line(error)}"
-                return self._agent.update(batch, aux)
+                return eager_update(self._agent, batch, aux)
         graph = self._graphs[phase]
         for static, new in zip(graph.inputs, tensors_in((batch, aux)), strict=True):
             static.copy_(new)
@@ -61,7 +62,7 @@ class CudaGraphUpdate:
         with warnings.catch_warnings(record=True, action="always") as caught, torch.cuda.stream(self._stream):
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                update = self._agent.update(*batches)
+                update = eager_update(self._agent, *batches)
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
         torch.cuda.synchronize()
@@ -79,7 +80,7 @@ class CudaGraphUpdate:
         try:
             # The outer one puts the stream back, which a capture that fails does not.
             with torch.cuda.stream(self._stream), torch.cuda.graph(graph, stream=self._stream):
-                output = agent.update(*static)
+                output = eager_update(agent, *static)
         finally:
             agent.updates.fill_(count)  # a capture runs nothing
             agent.metrics.clear()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distreplay.agents.base import Agent, Obs, Transitions, Windows
+from distreplay.agents.base import Agent, Obs, Transitions, Update, Windows
 from distreplay.agents.build import build_agent
 from distreplay.loops.messages import AgentPlan
 from distreplay.replay.batch import Batch, Sequences
@@ -38,6 +38,11 @@ def make_agent(plan: AgentPlan, stream: TorchStream, device: torch.device = CPU)
 def for_acting(agent: Agent) -> Agent:
     """Put the agent in `eval` mode, even if it overrides `train` with a method of its own."""
     return torch.nn.Module.train(agent, False)
+
+
+def eager_update(agent: Agent, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+    """Call `agent.update`, which in a user's agent may take one batch alone."""
+    return agent.update(batch, aux) if aux else agent.update(batch)
 
 
 def obs_of(space: Space, leaves: Mapping[str, np.ndarray], envs: np.ndarray) -> Obs:

@@ -40,7 +40,7 @@ def test_graphs_give_the_weights_of_plain_updates(settings):
 def test_an_update_that_waits_for_the_gpu_falls_back_and_says_where():
     agent = make_agent(plans(SACSettings(), (17,), 1000)[0], TorchStream(0), CUDA)
     update, transfer = agent.update, PinnedTransfer(CUDA)
-    agent.update = lambda batch, aux: (batch.reward.sum().item(), update(batch, aux))[1]
+    agent.update = lambda batch: (batch.reward.sum().item(), update(batch))[1]
     graphed = CudaGraphUpdate(agent)
     for _ in range(10):
         graphed(transfer.send(batch(False)))

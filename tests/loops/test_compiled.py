@@ -54,7 +54,7 @@ class Regression(Agent):
         self.optimizer = optimizer(self.net.parameters(), weight_decay=0.5, fused=True)
         self.habit, self.calls, self.average = habit, 0, torch.zeros(())
 
-    def update(self, batch, aux=None):
+    def update(self, batch):
         error = self.net(batch.obs["obs"]).squeeze(1) - batch.reward
         loss = self.habit(self, error.square().mean())
         self.optimizer.zero_grad()
@@ -94,10 +94,10 @@ def test_an_own_agent_with_torchs_optimiser_is_traced(optimizer, interpreted):
     case, other = own(optimizer=optimizer), own(optimizer=optimizer)
     step = CompiledUpdate(other.agent, wait=True)
     for seed in range(10):
-        given = batches(case)
+        given, _ = batches(case)
         for update in case.agent.update, step:
             torch.manual_seed(seed)
-            update(*given)
+            update(given)
     torch.testing.assert_close(other.agent.state(), case.agent.state())
     assert step.fallback_reason is None and step.in_use
 
@@ -116,10 +116,10 @@ def test_an_update_that_a_trace_would_freeze_stays_eager_and_says_why(habit, rea
     case, other = own(habit), own(habit)
     step = CompiledUpdate(other.agent, wait=True)
     for seed in range(8):
-        given = batches(case)
+        given, _ = batches(case)
         for update in case.agent.update, step:
             torch.manual_seed(seed)
-            update(*given)
+            update(given)
     torch.testing.assert_close(other.agent.state(), case.agent.state())
     assert not step.in_use and re.search(reason, step.fallback_reason)
 
@@ -216,10 +216,10 @@ def test_updates_go_on_during_the_build_and_a_resume_from_the_cache_is_bit_for_b
     eager = 0
     while not step.in_use:
         assert step.fallback_reason is None
-        given = batches(case)
+        given, _ = batches(case)
         for update in case.agent.update, step:
             torch.manual_seed(eager)
-            update(*given)
+            update(given)
         eager += 1
         time.sleep(0.1)
     assert eager > 10
@@ -232,8 +232,8 @@ def test_updates_go_on_during_the_build_and_a_resume_from_the_cache_is_bit_for_b
         if seed == 13:
             resumed.load_state(whole.state())
             steps.append(CompiledUpdate(resumed, wait=True))
-        given = batches(case)
+        given, _ = batches(case)
         for update in steps:
             torch.manual_seed(seed)
-            update(*given)
+            update(given)
     assert all(update.in_use for update in steps) and not changed(whole.state(), resumed.state())

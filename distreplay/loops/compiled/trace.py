@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from distreplay.agents.base import Agent, Transitions, Update, Windows
+from distreplay.loops.tensors import eager_update
 from distreplay.loops.transfer import tensors_in
 
 MAX_CONSTANT = 4096  # values in a tensor that the update makes from Python or NumPy data
@@ -79,7 +80,7 @@ def trace_update(agent: Agent, batches: Batches) -> Trace:
     """Make a real update, and return its trace."""
     agent.metrics.clear()  # those of an earlier update would be frozen into the program
     with _Recorder(tensors_in(batches), agent.updates) as recorder:
-        result = agent.update(*batches) if batches[1] else agent.update(batches[0])
+        result = eager_update(agent, *batches)
     return recorder.finish(result)
 
 

@@ -11,6 +11,7 @@ from distreplay.agents.base import Agent, Transitions, Update, Windows
 from distreplay.imports import first_line
 from distreplay.loops.compiled.library import CannotCompile, Library
 from distreplay.loops.compiled.trace import Batches, Trace, layout_of, trace_update
+from distreplay.loops.tensors import eager_update
 from distreplay.loops.transfer import tensors_in
 
 WARM_UP = 3  # an agent's first updates are eager, as they create the optimisers' state
@@ -92,7 +93,7 @@ class CompiledUpdate:
 
     def _eager(self, batches: Batches) -> Update:
         self._agent.metrics.clear()  # or it would report those of the last eager update, which may be long past
-        return self._agent.update(*batches) if batches[1] else self._agent.update(batches[0])
+        return eager_update(self._agent, *batches)
 
     def _ready(self, variant: _Variant) -> bool:
         if self._wait:
