@@ -26,7 +26,8 @@ def encode(layout: Layout, episode: Episode, episode_id: int, rng: np.random.Gen
     """Check an episode of T steps and pack it as T+1 rows of `layout.dtype`. `rng` draws the bootstrap masks."""
     spec = layout.spec
     reward = as_numbers("reward", episode.reward)
-    reward = reshape_scalars(reward, (), reward.shape[:1])
+    if reward.ndim > 1:
+        reward = reshape_scalars(reward, (), reward.shape[:1])
     if reward.ndim != 1 or not len(reward):
         raise InputError(f"reward must have shape (T,) with T of at least 1, not {reward.shape}.")
     steps = len(reward)

@@ -124,6 +124,12 @@ class Spec:
         """How many steps after a step its windows reach."""
         return max(self.n_step, self.window) - 1
 
+    @property
+    def step_bounds(self) -> tuple[float, float]:
+        """What each step's reward is clipped to before it is summed."""
+        clip = self.reward_clip
+        return (float(clip.low), float(clip.high)) if clip and clip.on != "sum" else (-np.inf, np.inf)
+
     @cached_property
     def stored(self) -> Space:
         """The observation space, less the dropped keys."""

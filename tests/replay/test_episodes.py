@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from distreplay import Derived, Episode, Masks, ReplayBuffer
+from distreplay import Derived, Episode, Masks, ReplayBuffer, RewardClip
+from distreplay.replay.io import saving
 from tests.replay.helpers import ACTION, LINE, PLAIN, assert_follows, buffer, content, episode
 
 
@@ -70,6 +71,31 @@ def test_every_kind_of_space_keeps_its_dtype():
     for space, found, given in ((replay.spec.obs, batch.next_obs, seen[1]), (replay.spec.action, batch.action, acted)):
         for path, value in space.flatten(found).items():
             assert value.dtype == space.leaves[path].dtype and (value[0] == space.flatten(given)[path]).all()
+
+
+def test_fields_of_every_size_come_back_unchanged():
+    rng, sizes = np.random.default_rng(0), range(1, 140)
+    replay = buffer(12, extra={f"of{size}": ((size,), "uint8") for size in sizes})
+    for _ in range(3):
+        extra = {f"of{size}": rng.integers(256, size=(6, size), dtype=np.uint8) for size in sizes}
+        replay.add(episode(6, extra=extra))
+        stored = replay.get(replay.keys()[-6:]).extra
+        assert all((stored[name] == values).all() for name, values in extra.items())
+
+
+def test_the_return_to_go_follows_the_options_of_a_load_that_splits_episodes(tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "CHUNK_BYTES", 300)
+    replay, rewards = buffer(70), np.random.default_rng(0).normal(size=(3, 30))
+    for reward in rewards:
+        replay.add(episode(30, reward=reward))
+    replay.save(tmp_path)
+    assert len(list(tmp_path.glob("chunks/*"))) > 6
+    options = {"gamma": 0.9, "reward_clip": RewardClip(-1, 1), "derived": Derived(return_to_go=True)}
+    loaded = ReplayBuffer.load(tmp_path, **options)
+    batch = loaded.get(loaded.keys())
+    ahead = [rewards[e, t:].clip(-1, 1) for e, t in zip(batch.episode, batch.step, strict=True)]
+    assert np.allclose(batch.extra["return_to_go"], [r @ 0.9 ** np.arange(len(r)) for r in ahead], atol=1e-6)
+    assert np.allclose(batch.extra["final_discount"], 0.9 ** (30 - batch.step))
 
 
 def test_storage_options_shrink_rows():

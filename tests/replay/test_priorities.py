@@ -125,6 +125,18 @@ def test_windows_and_episodes_are_drawn_by_their_mixed_priority():
     assert_follows([replay.sample_episodes(1).obs[0, 0] for _ in range(1500)], [8.5, 0, 0, 4, 0, 2])
 
 
+def test_episodes_are_drawn_without_repeats_each_by_its_priority_among_those_left():
+    replay, weights = buffer(priority=PLAIN, shards=2), np.array([5.0, 1, 3, 2])
+    for first in range(4):
+        replay.add(episode(1, first), [1])
+        replay.sample_episodes(1)  # so that the index of episodes has to follow every change
+    keys = replay.keys()
+    replay.update_priorities(keys, weights[replay.get(keys).obs[:, 0].astype(int)])
+    pairs = [replay.sample_episodes(2).obs[:, 0, 0] @ [4, 1] for _ in range(1500)]
+    expected = weights[:, None] * weights / (weights.sum() - weights[:, None]) * (1 - np.eye(4))
+    assert_follows(pairs, expected.ravel())
+
+
 def test_priorities_solve_the_blind_cliffwalk_in_far_fewer_updates():
     def updates_needed(n, priority):
         replay = buffer(2 ** (n + 2), priority=priority, gamma=1 - 1 / n)

@@ -1,4 +1,4 @@
-"""Two machine instructions that Numba does not expose, for use inside kernels."""
+"""Machine instructions that Numba does not expose, for use inside kernels."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from numba.core import cgutils
 intrinsic: Any = extending.intrinsic  # callers leave out the first argument, which its own type does not say
 _BYTES = ir.IntType(8).as_pointer()
 _INT = ir.IntType(32)
+_LINE = ir.VectorType(ir.IntType(64), 8).as_pointer()
 
 
 @intrinsic
@@ -19,6 +20,18 @@ def copy_bytes(_typing: Any, target: Any, source: Any, size: Any) -> Any:
         cgutils.raw_memcpy(builder, builder.inttoptr(args[0], _BYTES), builder.inttoptr(args[1], _BYTES), args[2], 1)
 
     return types.void(types.intp, types.intp, types.intp), emit
+
+
+@intrinsic
+def stream_line(_typing: Any, target: Any, source: Any) -> Any:
+    """Copy 64 bytes to an address that is a multiple of 64, as a non-temporal store, which bypasses the cache."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        line = builder.load(builder.inttoptr(args[1], _LINE), align=1)
+        store = builder.store(line, builder.inttoptr(args[0], _LINE), align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+
+    return types.void(types.intp, types.intp), emit
 
 
 @intrinsic

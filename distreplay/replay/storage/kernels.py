@@ -1,13 +1,51 @@
 """Numba kernels over a ring of packed rows. `words` is the ring as (rows, 4-byte words) of int32."""
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 
-from distreplay.replay.storage.intrinsics import copy_bytes, prefetch
-from distreplay.replay.storage.layout import AHEAD, BEHIND, CONTINUES, FLAGS, IS_STEP, REWARD, STEP, TERMINATED
+from distreplay.replay.storage.intrinsics import copy_bytes, prefetch, stream_line
+from distreplay.replay.storage.layout import AHEAD, BEHIND, CONTINUES, FLAGS, IS_STEP, PIECE, REWARD, STEP, TERMINATED
 from distreplay.replay.storage.powers import raise_to
 
+Address = Any  # an int64
 _LEAD = 12  # how many rows ahead to prefetch
+
+
+@njit(cache=True, inline="always")
+def _copy_ends(target: Address, source: Address, size: int, width: int) -> None:
+    """Copy from `width` to twice as many bytes, as two runs that may overlap."""
+    copy_bytes(target, source, width)
+    copy_bytes(target + size - width, source + size - width, width)
+
+
+@njit(cache=True, inline="always")
+def _copy_field(target: Address, source: Address, size: int) -> None:
+    """Copy `size` bytes. A copy of a fixed size is a few instructions, and not a call."""
+    if size == 4:
+        copy_bytes(target, source, 4)
+    elif size < 8 or size > 128:
+        copy_bytes(target, source, size)
+    elif size <= 16:
+        _copy_ends(target, source, size, 8)
+    elif size <= 32:
+        _copy_ends(target, source, size, 16)
+    elif size <= 64:
+        _copy_ends(target, source, size, 32)
+    else:
+        _copy_ends(target, source, size, 64)
+
+
+@njit(cache=True, inline="always")
+def _stream(target: Address, source: Address, size: int) -> None:
+    """Copy `size` bytes to memory that is not in the cache, without first reading what they overwrite."""
+    start = min(-target % 64, size)
+    stop = size - (size - start) % 64
+    copy_bytes(target, source, start)
+    for at in range(start, stop, 64):
+        stream_line(target + at, source + at)
+    copy_bytes(target + stop, source + stop, size - stop)
 
 
 @njit(cache=True, nogil=True)
@@ -22,12 +60,8 @@ def gather(words: np.ndarray, slots: np.ndarray, offset: int, size: int, out: np
         if slots[i] < 0:
             for j in range(i * size, (i + 1) * size):
                 out[j] = 0
-        elif size == 4:  # a copy of a fixed size is one instruction, and not a call
-            copy_bytes(target + i * 4, source + slots[i] * stride, 4)
-        elif size == 8:
-            copy_bytes(target + i * 8, source + slots[i] * stride, 8)
         else:
-            copy_bytes(target + i * size, source + slots[i] * stride, size)
+            _copy_field(target + i * size, source + slots[i] * stride, size)
 
 
 @njit(cache=True, nogil=True)
@@ -42,10 +76,7 @@ def write_field(words: np.ndarray, offset: int, size: int, values: np.ndarray) -
     """Copy the flat bytes `values`, `size` at a time, into consecutive rows."""
     source, target, stride = np.int64(values.ctypes.data), np.int64(words.ctypes.data) + offset, words.strides[0]
     for i in range(len(values) // size):
-        if size == 4:
-            copy_bytes(target + i * stride, source + i * 4, 4)
-        else:
-            copy_bytes(target + i * stride, source + i * size, size)
+        _copy_field(target + i * stride, source + i * size, size)
 
 
 @njit(cache=True)
@@ -53,7 +84,7 @@ def put_rows(target: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
     """Do `target[rows] = values` for C-ordered bytes (N, size), several times faster."""
     size, into, source = values.shape[1], np.int64(target.ctypes.data), np.int64(values.ctypes.data)
     for i, row in enumerate(rows):
-        copy_bytes(into + row * size, source + i * size, size)
+        _copy_field(into + row * size, source + i * size, size)
 
 
 @njit(cache=True)
@@ -81,15 +112,6 @@ def write_headers(words: np.ndarray, episode: int, start: int, flags: int, first
 
 
 @njit(cache=True)
-def count_flag(words: np.ndarray, flag: int) -> int:
-    """Count the rows that have a flag set."""
-    count = 0
-    for i in range(len(words)):
-        count += words[i, FLAGS] & flag != 0
-    return count
-
-
-@njit(cache=True)
 def max_window(words: np.ndarray, limit: int) -> int:
     """Return the longest window, up to `limit`, that no step of these rows loses to the end of its piece."""
     for i in range(len(words)):
@@ -99,19 +121,28 @@ def max_window(words: np.ndarray, limit: int) -> int:
 
 
 @njit(cache=True)
-def append(words: np.ndarray, drawable: np.ndarray, new: np.ndarray, slot: int) -> tuple[np.ndarray, int]:
-    """Write rows from `slot` on, around the ring. Returns their slots, and the change in the steps to draw."""
-    stride, before_wrap = words.strides[0], min(len(new), len(words) - slot)
-    source, target = np.int64(new.ctypes.data), np.int64(words.ctypes.data)
-    copy_bytes(target + slot * stride, source, before_wrap * stride)
-    copy_bytes(target, source + before_wrap * stride, (len(new) - before_wrap) * stride)
-    slots, change = np.empty(len(new), np.int64), 0
+def append(words: np.ndarray, drawable: np.ndarray, new: np.ndarray, skip: int, slot: int) -> tuple[int, int, bool]:
+    """Write all rows of `new` but the first `skip` from `slot` on, around the ring.
+
+    Returns the change in the steps to draw; and of all of `new`, its steps and whether any row is of a piece.
+    """
+    steps, flags = 0, 0
+    is_step = np.empty(len(new), np.bool_)
     for i in range(len(new)):
-        slots[i] = at = slot + i if i < before_wrap else i - before_wrap
-        owned = new[i, FLAGS] & IS_STEP != 0
-        change += int(owned) - int(drawable[at])
-        drawable[at] = owned
-    return slots, change
+        is_step[i] = new[i, FLAGS] & IS_STEP != 0
+        steps += is_step[i]
+        flags |= new[i, FLAGS]
+    change, stride = 0, words.strides[0]
+    while skip < len(new):
+        count = min(len(new) - skip, len(words) - slot)
+        target, source = np.int64(words.ctypes.data) + slot * stride, np.int64(new.ctypes.data) + skip * stride
+        _stream(target, source, count * stride)
+        before, after = drawable[slot : slot + count], is_step[skip : skip + count]
+        for i in range(count):
+            change += int(after[i]) - int(before[i])
+            before[i] = after[i]
+        skip, slot = skip + count, 0
+    return change, steps, flags & PIECE != 0
 
 
 @njit(cache=True)
@@ -162,6 +193,53 @@ def returns(words: np.ndarray, slots: np.ndarray, n: int, gamma: float, low: flo
             at = at + 1 if at + 1 < len(words) else 0
         out[2][i] = total
         _end_return(words, slot, steps, steps == ahead and words[slot, FLAGS] & TERMINATED != 0, power, i, out)
+
+
+@njit(cache=True)
+def fill_to_go(
+    words: np.ndarray, to_go: np.ndarray, tail: int, start: int, stop: int, gamma: float, low: float, high: float
+) -> None:
+    """Set the return-to-go of each row, from position `tail` on, whose segment ends from `start` up to `stop`.
+
+    A load may bring a segment in several parts, so each is summed backwards once its last row is there.
+    """
+    floats, last = words.view(np.float32), start
+    while last < stop:
+        last += words[last % len(words), AHEAD]
+        if last >= stop:
+            break
+        slot, total = last % len(words), 0.0
+        to_go[slot] = 0
+        for ahead in range(1, last - tail + 1):
+            slot = slot - 1 if slot else len(words) - 1
+            if words[slot, AHEAD] != ahead:
+                break
+            total = min(max(floats[slot, REWARD], low), high) + gamma * total
+            to_go[slot] = total
+        last += 1
+
+
+@njit(cache=True)
+def returns_to_go(words: np.ndarray, slots: np.ndarray, to_go: np.ndarray, gamma: float, out: tuple) -> None:
+    """Like `returns` up to each episode's end, with the sums that `fill_to_go` has made."""
+    for i, slot in enumerate(slots):
+        out[2][i], steps = to_go[slot], words[slot, AHEAD]
+        _end_return(words, slot, steps, words[slot, FLAGS] & TERMINATED != 0, gamma ** float(steps), i, out)
+
+
+@njit(cache=True)
+def relabelled_to_go(
+    counts: np.ndarray, rewards: np.ndarray, ends: np.ndarray, gamma: float, low: float, high: float
+) -> np.ndarray:
+    """Return the return-to-go at each of `rewards`, which are runs of `counts` steps. A sum stops at an end."""
+    to_go, first = np.empty(len(rewards), np.float32), 0
+    for count in counts:
+        total = 0.0
+        for k in range(first + count - 1, first - 1, -1):
+            total = min(max(rewards[k], low), high) + (0.0 if ends[k] else gamma * total)
+            to_go[k] = total
+        first += count
+    return to_go
 
 
 @njit(cache=True)
@@ -224,16 +302,6 @@ def goal_slots(words: np.ndarray, slots: np.ndarray, fractions: np.ndarray, stra
             first = -min(words[slot, STEP] - 1, words[slot, BEHIND], (slot - oldest) % len(words))
         goals[i] = (slot + min(first + int(fractions[i] * (last - first + 1)), last)) % len(words)
     return goals
-
-
-@njit(cache=True)
-def segment_starts(words: np.ndarray, tail: int, head: int) -> np.ndarray:
-    """Return the position of each segment's first row that is still held."""
-    starts = []
-    while tail < head:
-        starts.append(tail)
-        tail += words[tail % len(words), AHEAD] + 1
-    return np.array(starts, np.int64)
 
 
 @njit(cache=True)

@@ -76,8 +76,9 @@ class Layout:
         return [field for field in self.fields.values() if field.name.startswith(name + "/")]
 
     def bytes_per_row(self) -> float:
-        """Return the memory of a row, with its drawable flag, its priorities and its share of their trees."""
-        return self.dtype.itemsize + 1 + len(self.spec.priorities) * (8 + 8 * 16 / 15)
+        """Return the memory of a row, with its drawable flag, return-to-go, priorities and share of their trees."""
+        spec = self.spec
+        return self.dtype.itemsize + 1 + 4 * spec.derived.return_to_go + len(spec.priorities) * (8 + 8 * 16 / 15)
 
     def drawn_bytes(self, length: int = 0, ends_only: bool = False, decode: bool = True) -> int:
         """Return about how much memory one drawn transition takes, or with a `length` one window."""

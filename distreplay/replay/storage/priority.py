@@ -6,12 +6,13 @@ import numpy as np
 from numba import njit
 
 from distreplay.replay.storage.intrinsics import prefetch
-from distreplay.replay.storage.layout import AHEAD
+from distreplay.replay.storage.layout import AHEAD, BEHIND, FLAGS, PIECE, STEP
 from distreplay.replay.storage.powers import raise_to
 from distreplay.replay.storage.tree import BLOCK, SumTree
 
 MAX_WINDOW_TREES = 4  # each takes 8.5 bytes a row, so only the last few lengths asked for are kept
 MAX_PENDING = 1024  # changes that a window tree may be behind by
+WHOLE = 0  # as the length of a window: a whole episode
 
 
 @dataclass
@@ -19,7 +20,7 @@ class WindowTree:
     """The tree for windows of one length, with the changes that it has yet to take in."""
 
     tree: SumTree
-    pending: list[tuple[np.ndarray, int]] = field(default_factory=list)  # slots, and how many windows hold each
+    pending: list[tuple[np.ndarray, bool]] = field(default_factory=list)  # slots, and whether only priorities changed
     outdated: int = 0  # how many leaves those changes touch, at most
 
 
@@ -40,16 +41,19 @@ class Priority:
         self.windows: dict[int, WindowTree] = {}  # by length, oldest first
 
     def tree(self, length: int) -> SumTree:
-        """Return the tree of weights for windows of `length` steps, each at the slot of its first step."""
+        """Return the tree of weights for windows of `length` steps, or `WHOLE` episodes, each at its first slot."""
         if length == 1 and self._steps:
             return self._steps
         size = len(self._drawable)
         if (window := self.windows.get(length)) is None:
             for old in list(self.windows)[: 1 - MAX_WINDOW_TREES]:
                 del self.windows[old]
-            window = self.windows[length] = WindowTree(SumTree(size), [(np.flatnonzero(self._drawable), 1)])
-        for slots, reach in window.pending:
-            self._reweigh(window.tree, length, slots if reach == 1 else _window_starts(slots, reach, size))
+            slots = _episode_starts(self._words, self._drawable) if length == WHOLE else np.flatnonzero(self._drawable)
+            window = self.windows[length] = WindowTree(SumTree(size), [(slots, False)])
+        if window.pending:
+            changed = [self._starts(slots, length) if updated else slots for slots, updated in window.pending]
+            for slots in [np.unique(np.concatenate(changed))] if length == WHOLE else changed:
+                self._reweigh(window.tree, length, slots)
         window.pending, window.outdated = [], 0
         return window.tree
 
@@ -59,29 +63,46 @@ class Priority:
 
     def update(self, slots: np.ndarray, values: np.ndarray) -> None:
         _assign(self.values, self._drawable, self._maxima, slots, values)
-        self._changed(slots, earlier_windows=True)
-
-    def rows_changed(self, slots: np.ndarray, values: np.ndarray | None = None) -> None:
-        """Update the trees for rows that were written with these `values`, or that can no longer be drawn."""
-        if len(self.values):
-            # A copy, as Numba would compile the kernel again for a read-only array.
-            _overwrite(self.values, self._maxima, slots, self.values[slots] if values is None else values.astype(float))
-        self._changed(slots, earlier_windows=False)
-
-    def window_weights(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Return the weights of the windows that start at `slots`, each with its own length."""
-        return _uneven_weights(self.values, slots, lengths, self.alpha)
-
-    def _changed(self, slots: np.ndarray, earlier_windows: bool) -> None:
-        """Pass a change on to the trees. With `earlier_windows`, it also bears on those that start before `slots`."""
         if self._steps:
             self._reweigh(self._steps, 1, slots)
+        self._tell_windows(slots, updated=True)
+
+    def rows_written(self, slot: int, count: int, values: np.ndarray | None) -> None:
+        """Take in `count` rows that were written from `slot` on, around the ring, with their `values` if it has any."""
+        size = len(self._drawable)
+        if slot + count > size:
+            first = size - slot
+            self.rows_written(slot, first, None if values is None else values[:first])
+            self.rows_written(0, count - first, None if values is None else values[first:])
+            return
+        stop = slot + count
+        if self._steps and count:
+            self.values[slot:stop] = values
+            _weigh_range(self.values, self._drawable, self._maxima, self._steps.leaves, slot, stop, self.alpha)
+            self._steps.leaves_changed(slot, stop)
+        if self.windows:
+            self._tell_windows(np.arange(slot, stop), updated=False)
+
+    def rows_dropped(self, slots: np.ndarray) -> None:
+        """Take in that some rows can no longer be drawn."""
+        if self._steps:
+            self._maxima[slots // BLOCK] = np.nan
+            self._reweigh(self._steps, 1, slots)
+        self._tell_windows(slots, updated=False)
+
+    def _tell_windows(self, slots: np.ndarray, updated: bool) -> None:
+        """Note a change for the window trees. An `updated` priority also bears on windows that start before it."""
         for length, window in list(self.windows.items()) if self.windows else ():
-            reach = length if earlier_windows else 1
-            window.pending.append((slots, reach))
-            window.outdated += len(slots) * reach
+            window.pending.append((slots, updated))
+            window.outdated += len(slots) * (max(length, 1) if updated else 1)
             if window.outdated > len(self._drawable) or len(window.pending) > MAX_PENDING:
                 del self.windows[length]
+
+    def _starts(self, slots: np.ndarray, length: int) -> np.ndarray:
+        """Return the first slot of each window that holds one of `slots`."""
+        if length == WHOLE:
+            return (slots - self._words[slots, BEHIND]) % len(self._drawable)
+        return _window_starts(slots, length, len(self._drawable))
 
     def _reweigh(self, tree: SumTree, length: int, slots: np.ndarray) -> None:
         tree.set(slots, _weights(self.values, self._drawable, self._words, slots, length, self.alpha))
@@ -94,9 +115,9 @@ def _window_priority(values: np.ndarray, slot: int, length: int) -> float:
     priority = values[slot]
     if length > 1:
         largest, total = 0.0, 0.0
-        for j in range(length):
-            value = values[(slot + j) % len(values)]
-            largest, total = max(largest, value), total + value
+        for _ in range(length):
+            largest, total = max(largest, values[slot]), total + values[slot]
+            slot = slot + 1 if slot + 1 < len(values) else 0
         priority = 0.9 * largest + 0.1 * total / length
     return priority
 
@@ -118,19 +139,44 @@ def _weights(
 ) -> np.ndarray:
     weights = np.zeros(len(slots))
     for i, slot in enumerate(slots):
-        if drawable[slot] and (length == 1 or words[slot, AHEAD] >= length):
+        if not drawable[slot]:
+            continue
+        if length == WHOLE:
+            if words[slot, STEP] == 0 and not words[slot, FLAGS] & PIECE:
+                weights[i] = _window_priority(values, slot, words[slot, AHEAD])
+        elif length == 1 or words[slot, AHEAD] >= length:
             weights[i] = _window_priority(values, slot, length)
     raise_to(weights, alpha)
     return weights
 
 
 @njit(cache=True)
-def _uneven_weights(values: np.ndarray, slots: np.ndarray, lengths: np.ndarray, alpha: float) -> np.ndarray:
-    weights = np.empty(len(slots))
-    for i, slot in enumerate(slots):
-        weights[i] = _window_priority(values, slot, lengths[i])
-    raise_to(weights, alpha)
-    return weights
+def _episode_starts(words: np.ndarray, drawable: np.ndarray) -> np.ndarray:
+    """Return some slots, among which is the first of every whole episode. It skips over each segment."""
+    starts, slot = [], 0
+    while slot < len(words):
+        if drawable[slot]:
+            starts.append(slot)
+            slot += words[slot, AHEAD]
+        slot += 1
+    return np.array(starts, np.int64)
+
+
+@njit(cache=True)
+def _weigh_range(
+    values: np.ndarray,
+    drawable: np.ndarray,
+    maxima: np.ndarray,
+    leaves: np.ndarray,
+    start: int,
+    stop: int,
+    alpha: float,
+) -> None:
+    maxima[start // BLOCK : (stop - 1) // BLOCK + 1] = np.nan
+    values, drawable, leaves = values[start:stop], drawable[start:stop], leaves[start:stop]
+    for i in range(len(leaves)):
+        leaves[i] = values[i] if drawable[i] else 0.0
+    raise_to(leaves, alpha)
 
 
 @njit(cache=True)
@@ -146,12 +192,6 @@ def _assign(values: np.ndarray, drawable: np.ndarray, maxima: np.ndarray, slots:
             elif values[slot] == maxima[block]:
                 maxima[block] = np.nan
         values[slot] = new[i]
-
-
-@njit(cache=True)
-def _overwrite(values: np.ndarray, maxima: np.ndarray, slots: np.ndarray, new: np.ndarray) -> None:
-    for i, slot in enumerate(slots):
-        values[slot], maxima[slot // BLOCK] = new[i], np.nan
 
 
 @njit(cache=True)

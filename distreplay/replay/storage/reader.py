@@ -22,18 +22,24 @@ class Reader:
         clip = self._spec.reward_clip
         self._bounds = (float(clip.low), float(clip.high)) if clip else (-np.inf, np.inf)
         self._clips_sum = clip is not None and clip.on == "sum"
-        self._step_bounds = (-np.inf, np.inf) if self._clips_sum else self._bounds
+        self._step_bounds = self._spec.step_bounds
 
     def horizon(self, steps: int) -> int:
         """Return how many steps' rewards a draw of `steps` steps depends on."""
         return UNLIMITED if self._spec.derived.return_to_go else steps
 
     def steps(
-        self, words: np.ndarray, slots: np.ndarray, new: Relabelled | None = None, max_reward: float = np.inf
+        self,
+        words: np.ndarray,
+        slots: np.ndarray,
+        new: Relabelled | None = None,
+        max_reward: float = np.inf,
+        to_go: np.ndarray | None = None,
     ) -> Columns:
         """Read a transition of up to n steps from each slot. `new` holds any relabelled goals and rewards.
 
         Each step's reward is clipped to ±`max_reward`, after any clipping of steps that the spec asks for.
+        `to_go` is a store's return-to-go of each row. Without it, that is computed from `words`.
         """
         derived, n, bounds = self._spec.derived, self._spec.n_step, self._step_bounds
         if max_reward < np.inf:
@@ -49,28 +55,33 @@ class Reader:
         if derived.steps:
             columns["extra/steps"] = taken
         if derived.return_to_go:
+            if max_reward < np.inf:  # the stored sums are of rewards that were not clipped to it
+                to_go = None
+            elif to_go is None:
+                to_go = np.zeros(len(words), np.float32)
+                kernels.fill_to_go(words, to_go, 0, 0, len(words), float(self._spec.gamma), *self._step_bounds)
             _, last, columns["extra/return_to_go"], columns["extra/final_discount"], _, _ = self._returns(
-                words, slots, UNLIMITED, bounds, new
+                words, slots, UNLIMITED, bounds, new, to_go
             )
             self._add_obs(columns, "final_", words, last, new)
         return columns
 
     def sequences(
-        self, words: np.ndarray, slots: np.ndarray, length: int, ends_only: bool, new: Relabelled | None = None
+        self,
+        words: np.ndarray,
+        slots: np.ndarray,
+        length: int,
+        ends_only: bool,
+        new: Relabelled | None,
+        to_go: np.ndarray | None,
     ) -> Columns:
         """Read `length` single steps from each slot, with zeros after the episode ends or its new goal is reached."""
-        reward, terminated, valid = self._grid(words, slots, self.horizon(length), length, new)
-        columns: Columns = {}
-        if self._spec.derived.return_to_go:
-            to_go = reward.clip(*self._step_bounds) * valid
-            for t in range(to_go.shape[1] - 2, -1, -1):
-                to_go[:, t] += self._spec.gamma * to_go[:, t + 1]
-            columns["extra/return_to_go"] = to_go[:, :length].astype(np.float32)
-        mask, terminated = valid[:, :length].copy(), terminated[:, :length].copy()
+        reward, terminated, mask, to_go = self._grid(words, slots, length, new, to_go)
+        columns: Columns = {} if to_go is None else {"extra/return_to_go": to_go}
         taken, offsets = mask.sum(1), np.arange(length + 1)
         last = (offsets[1:] == words[slots, AHEAD, None]) & (words[slots, FLAGS, None] & CONTINUES == 0)
         columns.update(
-            reward=np.where(mask, reward[:, :length].clip(*self._bounds), 0).astype(np.float32),
+            reward=np.where(mask, reward.clip(*self._bounds), 0).astype(np.float32),
             discount=(self._spec.gamma * (mask & ~terminated)).astype(np.float32),
             terminated=terminated,
             truncated=last & mask & ~terminated,
@@ -92,30 +103,47 @@ class Reader:
         return columns
 
     def _returns(
-        self, words: np.ndarray, slots: np.ndarray, n: int, bounds: tuple[float, float], new: Relabelled | None
+        self,
+        words: np.ndarray,
+        slots: np.ndarray,
+        n: int,
+        bounds: tuple[float, float],
+        new: Relabelled | None,
+        to_go: np.ndarray | None = None,
     ) -> tuple:
         kinds = np.int32, np.int64, np.float32, np.float32, np.bool_, np.bool_
         out = tuple([np.empty(len(slots), kind) for kind in kinds])
         args = (words, slots, int(n), float(self._spec.gamma), *bounds, out)
-        kernels.returns(*args)
+        if to_go is None:
+            kernels.returns(*args)
+        else:
+            kernels.returns_to_go(words, slots, to_go, float(self._spec.gamma), out)
         if new is not None:
             kernels.relabelled_returns(*args, (new.which, new.counts, new.rewards, new.ends))
         return out
 
     def _grid(
-        self, words: np.ndarray, slots: np.ndarray, horizon: int, least: int, new: Relabelled | None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return each step's reward, whether it terminates, and whether it is reached: (N, at least `least`)."""
-        counts, _, at, _, ends = kernels.unroll(words, slots, horizon)
-        offsets = np.arange(counts.max(initial=least))
+        self, words: np.ndarray, slots: np.ndarray, length: int, new: Relabelled | None, stored_to_go: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
+        """Return each step's reward, whether it terminates and is reached, and any return-to-go: (N, length)."""
+        counts, _, at, _, ends = kernels.unroll(words, slots, length)
+        offsets = np.arange(length)
         valid = offsets < counts[:, None]
-        reward, terminated = np.zeros(valid.shape), np.zeros(valid.shape, bool)
+        reward, terminated, to_go = np.zeros(valid.shape), np.zeros(valid.shape, bool), None
         reward[valid], terminated[valid] = words.view(np.float32)[at, REWARD], ends
+        if stored_to_go is not None:
+            to_go = np.zeros(valid.shape, np.float32)
+            to_go[valid] = stored_to_go[at]
         if new is not None:
             row, column = np.nonzero(offsets < new.counts[:, None])
-            reward[new.which[row], column], terminated[new.which[row], column] = new.rewards, new.ends
+            cells, steps = (new.which[row], column), (new.counts.cumsum() - new.counts)[row] + column
+            reward[cells], terminated[cells] = new.rewards[steps], new.ends[steps]
             valid &= terminated.cumsum(1) - terminated == 0
-        return reward, terminated & valid, valid
+            if to_go is not None:
+                gamma, bounds = float(self._spec.gamma), self._step_bounds
+                to_go[cells] = kernels.relabelled_to_go(new.counts, new.rewards, new.ends, gamma, *bounds)[steps]
+                to_go[~valid] = 0
+        return reward, terminated & valid, valid, to_go
 
     def _add_obs(
         self, columns: Columns, prefix: str, words: np.ndarray, slots: np.ndarray, new: Relabelled | None

@@ -10,7 +10,7 @@ from distreplay.errors import InputError
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import MAIN, Spec
 from distreplay.replay.storage.layout import AHEAD, Layout
-from distreplay.replay.storage.priority import WindowTree
+from distreplay.replay.storage.priority import WHOLE, WindowTree
 from distreplay.replay.storage.reader import Reader
 from distreplay.replay.storage.relabel import Relabelled, Relabeller
 from distreplay.replay.storage.rows import Columns
@@ -116,12 +116,7 @@ class Shard:
                 f"Episodes were cut into pieces for windows of up to {store.max_window} steps, not {length}. "
                 f"Make the buffer with window={length}."
             )
-        count = store.size if length == 1 else int(store.priorities[None].tree(length).total)
-        if request.by is None:
-            return Totals(float(count), count, 1.0)
-        tree = store.priorities[request.by].tree(length)
-        by_buffer = self.plan.spec.priorities[request.by].normalize == "buffer"
-        return Totals(tree.total, count, tree.min_weight() if by_buffer else np.inf)
+        return self._totals(request.by, length)
 
     def draw(
         self, request: DrawRequest, count: int, updates: Sequence[Update] = (), attempt: int = 0
@@ -141,13 +136,13 @@ class Shard:
             columns = self._sequences(slots, request.length, request.ends_only)
         else:
             relabelled = self._relabel(slots, self.plan.spec.n_step)
-            columns = self._reader.steps(store.words, slots, relabelled, request.max_reward)
+            columns = self._reader.steps(store.words, slots, relabelled, request.max_reward, store.to_go)
             columns["key"] = self._drawn_keys(slots)
         columns["probability"] = probability
         return columns, totals
 
     def sample_without_replacement(self, by: str | None, count: int, attempt: int = 0) -> tuple[Columns, Totals]:
-        """Draw up to `count` distinct whole episodes by priority (Efraimidis–Spirakis).
+        """Draw up to `count` distinct whole episodes by priority.
 
         Each comes with its `sort_key`: those with the smallest over all shards are such a draw from the whole buffer.
         """
@@ -155,16 +150,10 @@ class Shard:
         store = self.store
         if store.has_pieces:
             raise InputError("Episodes were cut into pieces. Make the buffer with whole_episodes=True.")
-        slots = store.whole_episodes()
-        lengths = store.words[slots, AHEAD]
-        weights = store.priorities[by].window_weights(slots, lengths)
-        alive = np.flatnonzero(weights > 0)
-        sort_keys = self._rng.exponential(size=len(alive)) / weights[alive]
-        order = np.argsort(sort_keys)[:count]
-        first = alive[order]
-        entries = {"sort_key": sort_keys[order], "key": store.keys(slots[first])[0]}
-        entries.update(length=lengths[first], weight=weights[first])
-        return entries, Totals(float(weights.sum()), len(slots), float(weights[alive].min(initial=np.inf)))
+        totals, tree = self._totals(by, WHOLE), store.priorities[by].tree(WHOLE)
+        slots, sort_keys = tree.draw_distinct(min(count, totals.size), self._rng)
+        entries = {"sort_key": sort_keys, "key": store.keys(slots)[0]}
+        return {**entries, "length": store.words[slots, AHEAD], "weight": tree.leaves[slots]}, totals
 
     def episodes(self, keys: np.ndarray, length: int, attempt: int = 0) -> Columns | None:
         """Read the episodes that start at `keys`, padded to `length`. Returns None if one has been evicted."""
@@ -190,7 +179,7 @@ class Shard:
         bad = (slots < 0) | ~self.store.drawable[slots]
         if bad.any():
             raise InputError(f"Key {keys[bad][0]} names no step that the buffer holds: it may have been evicted.")
-        columns = self._reader.steps(self.store.words, slots)
+        columns = self._reader.steps(self.store.words, slots, to_go=self.store.to_go)
         for name in self.plan.spec.priorities:
             columns[f"priority/{name}"] = self.store.priorities[name].values[slots]
         by = self.plan.spec.priority_name()
@@ -288,6 +277,15 @@ class Shard:
             self.load_rows(np.concatenate(rows), {name: np.concatenate(p) for name, p in state["priorities"].items()})
         self.end_load(state)
 
+    def _totals(self, by: str | None, length: int) -> Totals:
+        store = self.store
+        count = store.size if length == 1 else int(store.priorities[None].tree(length).total)
+        if by is None:
+            return Totals(float(count), count, 1.0)
+        tree = store.priorities[by].tree(length)
+        by_buffer = self.plan.spec.priorities[by].normalize == "buffer"
+        return Totals(tree.total, count, tree.min_weight() if by_buffer else np.inf)
+
     def _version(self) -> tuple[int, int]:
         return self.store.head, self._counts["updates"]
 
@@ -320,7 +318,8 @@ class Shard:
         return self._relabeller(self.store, slots, self._reader.horizon(steps), self._rng)
 
     def _sequences(self, slots: np.ndarray, length: int, ends_only: bool) -> Columns:
-        columns = self._reader.sequences(self.store.words, slots, length, ends_only, self._relabel(slots, length))
+        store, relabelled = self.store, self._relabel(slots, length)
+        columns = self._reader.sequences(store.words, slots, length, ends_only, relabelled, store.to_go)
         columns["key"] = np.where(columns["mask"], self._drawn_keys(slots)[:, None] + np.arange(length), -1)
         return columns
 

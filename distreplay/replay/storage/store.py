@@ -12,7 +12,7 @@ import numpy as np
 
 from distreplay.replay.spec import MAX_STEPS
 from distreplay.replay.storage import kernels
-from distreplay.replay.storage.layout import FLAGS, IS_STEP, PIECE, STEP, Layout
+from distreplay.replay.storage.layout import STEP, Layout
 from distreplay.replay.storage.priority import Priority
 
 POSITION_BITS, SHARD_BITS, INCARNATION_BITS = 38, 8, 17  # of a key, lowest first
@@ -56,9 +56,6 @@ class Store:
         """Append rows, with a value for each row under each priority."""
         self.layout.check_rows(rows)
         new = as_words(np.ascontiguousarray(rows))
-        self.added += kernels.count_flag(new, IS_STEP)
-        if kernels.count_flag(new, PIECE):
-            self.has_pieces, self.max_window = True, kernels.max_window(new, self.max_window)
         head = self.head + len(rows)
         if self.capacity is None and head > len(self.rows):
             self._grow(2 * head)
@@ -67,10 +64,16 @@ class Store:
             self._stop_drawing(self._slots(self.tail, min(tail, self.head)))
 
         skip = max(tail - self.head, 0)
-        slots, change = kernels.append(self.words, self.drawable, new[skip:], (self.head + skip) % len(self.rows))
-        self.size += change
+        slot = (self.head + skip) % len(self.rows)
+        change, steps, pieces = kernels.append(self.words, self.drawable, new, skip, slot)
+        self.size, self.added = self.size + change, self.added + steps
+        if pieces:
+            self.has_pieces, self.max_window = True, kernels.max_window(new, self.max_window)
         for name, priority in self.priorities.items():
-            priority.rows_changed(slots, None if name is None else priorities[name][skip:])
+            priority.rows_written(slot, len(new) - skip, None if name is None else priorities[name][skip:])
+        if self.to_go is not None:
+            gamma, bounds = float(self.layout.spec.gamma), self.layout.spec.step_bounds
+            kernels.fill_to_go(self.words, self.to_go, tail, self.head + skip, head, gamma, *bounds)
         self.tail, self.head = tail, head
 
         # Steps whose earlier frames or actions are gone stay only as context for the steps after them.
@@ -96,11 +99,6 @@ class Store:
         """Return each key's slot (-1 if its row is not held), the number of -1s, and how many keys were padding."""
         return kernels.slots_of(keys, self.prefix, self.tail, self.head, len(self.rows))
 
-    def whole_episodes(self) -> np.ndarray:
-        """Return the first slot of each episode that is held from its start to its end."""
-        slots = kernels.segment_starts(self.words, self.tail, self.head) % len(self.rows)
-        return slots[(self.words[slots, STEP] == 0) & (self.words[slots, FLAGS] & PIECE == 0)]
-
     def spans(self, array: np.ndarray, start: int, stop: int) -> list[np.ndarray]:
         """Return views of a per-row array over a range of positions: one, or two across the wrap."""
         first, count = start % len(array), stop - start
@@ -116,24 +114,27 @@ class Store:
             self.drawable[slots] = False
             self.size -= len(slots)
             for priority in self.priorities.values():
-                priority.rows_changed(slots)
+                priority.rows_dropped(slots)
 
     def _allocate(self, size: int) -> None:
         self.rows = np.zeros(size, self.layout.dtype)
         self.words = as_words(self.rows)
         self.drawable = np.zeros(size, bool)
+        # Each row's return-to-go under its stored rewards. It is not saved, as a load may change gamma or the clipping.
+        self.to_go = np.zeros(size, np.float32) if self.layout.spec.derived.return_to_go else None
         self.priorities: dict[str | None, Priority] = {None: Priority(self.words, self.drawable, None)}
         for name, options in self.layout.spec.priorities.items():
             self.priorities[name] = Priority(self.words, self.drawable, float(options.alpha))
 
     def _grow(self, size: int) -> None:
         """Move to larger arrays. Only a store that never evicts grows, so its slots are its positions."""
-        words, drawable, priorities = self.words, self.drawable, self.priorities
+        words, drawable, to_go, priorities = self.words, self.drawable, self.to_go, self.priorities
         self._allocate(size)
         self.words[: len(words)], self.drawable[: len(words)] = words, drawable
+        if self.to_go is not None:
+            self.to_go[: len(words)] = to_go
         for name, priority in self.priorities.items():
-            priority.values[: len(words)] = priorities[name].values
-            priority.rows_changed(np.arange(self.head))
+            priority.rows_written(0, self.head, None if name is None else priorities[name].values[: self.head])
 
 
 class UnsavedRows:

@@ -36,6 +36,18 @@ class SumTree:
         """Set the weights of some leaves. Where a slot repeats, its last weight holds."""
         _set(self._nodes, self._starts, self._minima, slots, weights)
 
+    def leaves_changed(self, start: int, stop: int) -> None:
+        """Take in the weights that were written straight into `leaves[start:stop]`."""
+        _sum_range(self._nodes, self._starts, self._minima, start, stop)
+
+    def draw_distinct(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Draw up to `count` leaves, each by weight among those that are left. The tree stays as it was.
+
+        Returns them with the time at which each comes, if every leaf comes at an exponential time at the rate of its
+        weight. So the earliest of several trees' draws are a draw from all of them.
+        """
+        return _draw_distinct(self._nodes, self._starts, rng.random(count), rng.exponential(size=count))
+
     def find(self, fractions: np.ndarray) -> np.ndarray:
         """Return the leaf at each fraction (0..1) of a positive total. A leaf of weight zero is never found."""
         return _find(self._nodes, self._starts, fractions)
@@ -69,17 +81,57 @@ def _set(nodes: np.ndarray, starts: np.ndarray, minima: np.ndarray, slots: np.nd
         elif nodes[slot] == minima[block]:
             minima[block] = np.nan
         nodes[slot] = weight
+    _sum_above(nodes, starts, slots)
+
+
+@njit(cache=True, inline="always")
+def _sum_children(nodes: np.ndarray, starts: np.ndarray, level: int, parent: int) -> None:
+    at = np.uint64(starts[level] + parent * FAN)
+    total = (_sum4(nodes, at, 0) + _sum4(nodes, at, 4)) + (_sum4(nodes, at, 8) + _sum4(nodes, at, 12))
+    nodes[np.uint64(starts[level + 1] + parent)] = total
+
+
+@njit(cache=True)
+def _sum_above(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray) -> None:
     for level in range(len(starts) - 1):
+        parents = (starts[level + 1] - starts[level]) // FAN
+        if parents < len(slots):  # most would be summed many times
+            for parent in range(parents):
+                _sum_children(nodes, starts, level, parent)
+            continue
         done = -1
         for slot in slots:
             parent = slot >> 4 * (level + 1)
             if parent != done:
-                first = np.uint64(starts[level] + parent * FAN)
-                total = (_sum4(nodes, first, 0) + _sum4(nodes, first, 4)) + (
-                    _sum4(nodes, first, 8) + _sum4(nodes, first, 12)
-                )
-                nodes[starts[level + 1] + parent] = total
+                _sum_children(nodes, starts, level, parent)
                 done = parent
+
+
+@njit(cache=True)
+def _sum_range(nodes: np.ndarray, starts: np.ndarray, minima: np.ndarray, start: int, stop: int) -> None:
+    first, last = start, stop - 1
+    minima[first // BLOCK : last // BLOCK + 1] = np.nan
+    for level in range(len(starts) - 1):
+        first, last = first // FAN, last // FAN
+        for parent in range(first, last + 1):
+            _sum_children(nodes, starts, level, parent)
+
+
+@njit(cache=True)
+def _draw_distinct(nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray, waits: np.ndarray) -> tuple:
+    slots, weights, times = np.empty(len(waits), np.int64), np.empty(len(waits)), np.empty(len(waits))
+    count, now = 0, 0.0
+    while count < len(waits) and nodes[-1] > 0:
+        now += waits[count] / nodes[-1]
+        slot = _find(nodes, starts, fractions[count : count + 1])[0]
+        slots[count], weights[count], times[count] = slot, nodes[slot], now
+        nodes[slot] = 0
+        _sum_above(nodes, starts, slots[count : count + 1])
+        count += 1
+    for i in range(count):
+        nodes[slots[i]] = weights[i]
+    _sum_above(nodes, starts, slots[:count])
+    return slots[:count], times[:count]
 
 
 @njit(cache=True)
