@@ -3,7 +3,8 @@
     python -m benchmarks.collect
 
 The worker acts with a fresh policy and stores its steps in a shard in its own process, on one thread, in leases of the
-size that a run gives. The envs alone get random actions that were drawn beforehand, and store nothing. Only true
+size that a run gives: the largest, or with one env the 50 steps of a run with one update a step. It loads the weights
+anew for each lease. The envs alone get random actions that were drawn beforehand, and store nothing. Only true
 transitions count on both sides, so a step that only resets an env does not. The contenders take turns.
 """
 
@@ -12,8 +13,8 @@ import contextlib
 import statistics
 import time
 import warnings
-from importlib.util import find_spec
 
+import envpool
 import gymnasium
 import numpy as np
 
@@ -30,7 +31,14 @@ from distreplay.runtime.driver.scheduler import LEASE_SECONDS, largest_lease
 from distreplay.spaces import Space
 
 # The preset, Gymnasium's id and the number of envs.
-TASKS = {"cartpole": ("cartpole_vector", "CartPole-v1", 256), "halfcheetah": ("halfcheetah_sac", "HalfCheetah-v5", 16)}
+TASKS = {
+    "cartpole": ("cartpole_vector", "CartPole-v1", 256),
+    "halfcheetah": ("halfcheetah_sac", "HalfCheetah-v5", 16),
+    "halfcheetah1": ("halfcheetah_sac", "HalfCheetah-v5", 1),
+}
+PAIRS = {"": ("worker", "envs alone"), "envpool:": ("worker on EnvPool", "EnvPool alone")}  # by the id's prefix
+SECONDS, ROUNDS = 0.15, 11
+LIMITED_LEASE = 50  # steps, as a run with one update a step gives
 
 
 def worker(stack, preset, overrides):
@@ -41,9 +49,10 @@ def worker(stack, preset, overrides):
     actor = RolloutWorker(setup.factory, setup.agent, settings, setup.replay, shards, 0, 0, setup.seed("worker"))
     stack.callback(actor.close)
     snapshot = Snapshot.of(Weights(0, make_agent(setup.agent, TorchStream(0)).weights()))
+    lease = Lease(largest_lease(settings.envs) if settings.envs > 1 else LIMITED_LEASE, 0, 1.5 * LEASE_SECONDS[0])
 
     def take():
-        result = actor.collect(Lease(largest_lease(settings.envs), 0, 1.5 * LEASE_SECONDS[0]), snapshot)
+        result = actor.collect(lease, snapshot)
         if result.error:
             raise result.error
         return result.steps
@@ -87,8 +96,8 @@ def plain_alone(stack, env_id, count):
     return take
 
 
-def measure(task, seconds=0.5, rounds=5, overrides=(), clock=time.perf_counter):
-    """Return the median steps a second of each contender, by name."""
+def measure(task, seconds=SECONDS, rounds=ROUNDS, overrides=()):
+    """Return each contender's steps a second in every round, by name. A first round warms up, and is dropped."""
     preset, env_id, count = TASKS[task]
     overrides = [f"workers.envs={count}", *overrides]
     with contextlib.ExitStack() as stack:
@@ -97,37 +106,33 @@ def measure(task, seconds=0.5, rounds=5, overrides=(), clock=time.perf_counter):
         contenders["envs alone"] = (
             vector_alone(stack, gymnasium.make_vec(env_id, count)) if native else plain_alone(stack, env_id, count)
         )
-        if find_spec("envpool"):
-            import envpool
-
-            contenders["worker on EnvPool"] = worker(stack, preset, [f"env.id=envpool:{env_id}", *overrides])
-            with warnings.catch_warnings(action="ignore"):
-                pool = envpool.make(env_id, env_type="gymnasium", num_envs=count, num_threads=1)
-                contenders["EnvPool alone"] = vector_alone(stack, pool)
+        contenders["worker on EnvPool"] = worker(stack, preset, [f"env.id=envpool:{env_id}", *overrides])
+        with warnings.catch_warnings(action="ignore"):
+            pool = envpool.make(env_id, env_type="gymnasium", num_envs=count, num_threads=1)
+            contenders["EnvPool alone"] = vector_alone(stack, pool)
         rates = {name: [] for name in contenders}
         for _ in range(rounds + 1):
             for name, take in contenders.items():
-                start, steps = clock(), 0
-                while (elapsed := clock() - start) < seconds:
+                start, steps = time.perf_counter(), 0
+                while (elapsed := time.perf_counter() - start) < seconds:
                     steps += take()
                 rates[name].append(steps / elapsed)
-    return {name: statistics.median(found[1:]) for name, found in rates.items()}
+    return {name: found[1:] for name, found in rates.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
-    parser.add_argument("--seconds", type=float, default=0.5, help="of each turn")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="of each turn, at least")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     args = parser.parse_args()
     print(f"{machine()}\n\n| task | envs | worker, steps/s | envs alone | share |\n" + "|---" * 5 + "|")
     for task in args.tasks:
-        rates, (_, env_id, count) = measure(task, args.seconds, args.rounds, args.overrides), TASKS[task]
-        for prefix, ours, alone in (("", "worker", "envs alone"), ("envpool:", "worker on EnvPool", "EnvPool alone")):
-            if ours in rates:
-                figures = f"{rates[ours]:,.0f} | {rates[alone]:,.0f} | {rates[ours] / rates[alone]:.2f}"
-                print(f"| `{prefix}{env_id}` | {count} | {figures} |", flush=True)
+        found, (_, env_id, count) = measure(task, args.seconds, args.rounds, args.overrides), TASKS[task]
+        for prefix, names in PAIRS.items():
+            ours, alone = (statistics.median(found[name]) for name in names)
+            print(f"| `{prefix}{env_id}` | {count} | {ours:,.0f} | {alone:,.0f} | {ours / alone:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -156,6 +156,16 @@ def start_up():
     yield row("From the command to the first update, second start", "s", second_starts(ours=ours)["ours"])
 
 
+def collect():
+    """A worker against the very envs that it steps, so 1 is the most."""
+    from benchmarks.collect import PAIRS, TASKS, measure
+
+    for task, (_, env_id, count) in TASKS.items():
+        found = measure(task)
+        for prefix, (ours, alone) in PAIRS.items():
+            yield row(f"One worker on {count} × `{prefix}{env_id}`", "steps/s", found[ours], {alone: found[alone]})
+
+
 def draw():
     found = race(distreplay=2000, distreplay_10m=2000, cpprb=1000)
     yield row("Draw by priority and update, 1M steps", "µs", found["distreplay"], {"cpprb": found["cpprb"]})
@@ -207,6 +217,7 @@ PARTS = {
     "sac64": partial(sac, 64),
     "reach": partial(reach, "SBX", "sbx_reach"),
     "start": start_up,
+    "collect": collect,
     "insert": insert,
     "draw": draw,
     "shards": shards,

@@ -15,8 +15,8 @@ from distreplay.errors import InputError
 
 RESULTS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
 _NUMBERS = (float, int, np.bool_, Real)  # Real is the slow test
-_FLOAT32 = np.dtype(np.float32)
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class BadValue(InputError):
@@ -62,6 +62,8 @@ def as_shape(label: str, value: Any, shape: tuple[int, ...], rows: tuple[int, ..
 
 def as_dtype(label: str, array: np.ndarray, dtype: np.dtype, start: int | None = None) -> np.ndarray:
     """Cast a finite array, unless that would lose anything but float precision. `start` is as in `require`."""
+    if array.dtype == _FLOAT64 and dtype == _FLOAT32 and all_true(np.abs(array) <= _LARGEST_FLOAT32):
+        return array.astype(dtype)  # the usual cast, with one check
     if array.dtype.kind == "f":
         require(label, array, np.isfinite(array), "finite", start)
     if array.dtype == dtype:
@@ -94,7 +96,7 @@ def require(label: str, array: np.ndarray, good: np.ndarray, wanted: str | np.dt
 
 def as_number(label: str, value: Any) -> float:
     """Return a reward or other single value as a float that float32 can hold."""
-    if isinstance(value, _NUMBERS) and abs(number := float(value)) <= _LARGEST_REWARD:
+    if isinstance(value, _NUMBERS) and abs(number := float(value)) <= _LARGEST_FLOAT32:
         return number
     array = as_shape(label, value, ())
     as_dtype(label, array, _FLOAT32)

@@ -41,10 +41,13 @@ class EnvFactory:
         self.rendered_wrapper: Callable[[gymnasium.Env], gymnasium.Env] | None = None  # outermost; it needs frames
         self.has_wrappers = False  # of the user's, in `env.wrappers` or in a factory; known once an env is built
 
-    def __call__(self, render: bool = False) -> gymnasium.Env:
-        """Build one plain env. Of a native vector env, that is a vector of one."""
+    def __call__(self, render: bool = False, bare: bool = False) -> gymnasium.Env:
+        """Build one plain env. Of a native vector env, that is a vector of one.
+
+        With `bare`, it lacks the two wrappers by which Gymnasium checks an env's first calls, which slow every step.
+        """
         with self._missing_packages():
-            env = self._base(render or self.settings.pixels or self.rendered_wrapper is not None)
+            env = self._base(render or self.settings.pixels or self.rendered_wrapper is not None, bare)
             self.has_wrappers = any(not isinstance(wrapper, OwnReward) for wrapper in own_wrappers(env))
             try:
                 settings = replace(self.settings, max_episode_steps=None) if self.is_native else self.settings
@@ -57,7 +60,7 @@ class EnvFactory:
     def vector(self, count: int, rendered: int = 0, info: Collection[str] = (), threads: int = 1) -> CheckedVectorEnv:
         """Build `count` envs, of which the first `rendered` draw frames. Steps give at least the named `info`."""
         if not self.is_native:
-            return Copies(lambda index: self(index < rendered), count, info)
+            return Copies(lambda index: self(index < rendered, bare=index >= rendered), count, info)
         with self._missing_packages():
             env = self._native(count, bool(rendered), threads)
         return StackedFrames(env, self.settings.frame_stack) if self.settings.frame_stack > 1 else env
@@ -87,7 +90,7 @@ class EnvFactory:
             load_module(entry.partition(":")[0], self.settings.id)
         return make_native(self.spec, self.settings, count, render, threads)
 
-    def _base(self, render: bool) -> gymnasium.Env:
+    def _base(self, render: bool, bare: bool = False) -> gymnasium.Env:
         if self.is_native:
             return FirstEnv(self._native(1, render))
         creator = self._creator()
@@ -98,7 +101,7 @@ class EnvFactory:
             kwargs["frameskip"] = 1
         if render and "render_mode" not in self.settings.kwargs and self._has_rgb(creator, kwargs):
             kwargs["render_mode"] = "rgb_array"
-        return with_plugins(self._make(creator, kwargs), self.settings)
+        return with_plugins(self._make(creator, kwargs, bare), self.settings)
 
     def _import_modules(self) -> None:
         use_headless_defaults()
@@ -127,10 +130,11 @@ class EnvFactory:
                 metadata = env.metadata
         return "rgb_array" in (metadata or {}).get("render_modes", ())
 
-    def _make(self, creator: Callable[..., Any], kwargs: dict[str, Any]) -> gymnasium.Env:
+    def _make(self, creator: Callable[..., Any], kwargs: dict[str, Any], bare: bool = False) -> gymnasium.Env:
+        spec = replace(self.spec, disable_env_checker=True, order_enforce=False) if bare else self.spec
         limit = self.spec.max_episode_steps if self.settings.max_episode_steps is None else None
         try:
-            return gymnasium.make(replace(self.spec, kwargs=kwargs, max_episode_steps=limit))
+            return gymnasium.make(replace(spec, kwargs=kwargs, max_episode_steps=limit))
         except TypeError as error:
             failure = error
         # Gymnasium raises that for wrong arguments, and for a result that is not an env. A direct call tells which.

@@ -1,10 +1,8 @@
 """The rollout worker: steps its envs, and sends their episodes to the replay with their first priorities."""
 
-import contextlib
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +11,14 @@ from threadpoolctl import ThreadpoolController
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.randomness import GlobalRandom, seed_globals
 from distreplay.errors import RunError, explained
-from distreplay.loops.act_graph import ActGraph, NotRecordable
+from distreplay.loops.acting import ForwardPasses
 from distreplay.loops.env_runner import env_actions, random_actions
 from distreplay.loops.goal_audit import GoalAudit
 from distreplay.loops.labelling import MAX_WAITING, LabelQueue
 from distreplay.loops.messages import AgentPlan, Lease, RewardPlan, RolloutResult, Snapshot
 from distreplay.loops.schedules import epsilons
 from distreplay.loops.settings import WorkerSettings
-from distreplay.loops.tensors import TorchStream, for_acting, make_agent, obs_of, transitions
+from distreplay.loops.tensors import TorchStream, for_acting, make_agent, transitions
 from distreplay.loops.vector_runner import VectorRunner
 from distreplay.replay.batch import Unpacker
 from distreplay.replay.buffer import ReplayBuffer
@@ -60,7 +58,7 @@ class RolloutWorker:
         labellers: Sequence[ActorHandle] = (),
     ) -> None:
         torch.set_num_threads(settings.threads)
-        self._blas = ThreadpoolController().select(user_api="blas")  # NumPy's, which an `ActGraph` uses
+        self._blas = ThreadpoolController().select(user_api="blas")  # NumPy's, which a `NumpyGraph` uses
         self._plan, self._settings, self._index = agent, settings, index
         mine, masks, network, *env_seeds, shared = (int(n) for n in seed.generate_state(4 + settings.envs))
         self._rng, self._stream = np.random.default_rng(mine), TorchStream(network)
@@ -93,12 +91,7 @@ class RolloutWorker:
         leaf = agent.action.leaves[agent.action.root]
         self._past = np.zeros((settings.envs, replay.spec.derived.past_actions, *leaf.shape), leaf.dtype)
         self._begin(self._runner.all)
-        self._graph: ActGraph | None = None
-        if not (agent.settings.foreign_code() or agent.prior):
-            with contextlib.suppress(NotRecordable), self._stream:
-                self._graph = ActGraph(
-                    self._agent, {path: self._runner.obs[path] for path in agent.obs.leaves}, self._rng
-                )
+        self._forward = ForwardPasses(self._agent, agent, settings.envs, self._rng)
         self._audit = GoalAudit(replay, self._runner.name)
         self._next_env, self._failed = 0, False
         self._surplus: Steps | None = None  # what a step of envs that step together brought beyond the last lease
@@ -113,9 +106,9 @@ class RolloutWorker:
         start, done = time.monotonic(), RolloutResult()
         self._snapshot = snapshot or self._snapshot
         try:
-            with self._stream, torch.no_grad():
+            with self._stream, torch.no_grad(), self._blas.limit(limits=self._settings.threads):
                 if not self._failed and self._load_weights() and self._has_room(done):
-                    with self._global_random, self._blas.limit(limits=self._settings.threads):
+                    with self._global_random:
                         self._take_steps(lease, start + lease.seconds, done)
                 self._push(done)
         except Exception as error:
@@ -129,7 +122,7 @@ class RolloutWorker:
         """Push the episodes under way as truncated. Call it again while any push is `unsettled`."""
         done = RolloutResult()
         self._recorder.end_all()
-        with self._stream, torch.no_grad():
+        with self._stream, torch.no_grad(), self._blas.limit(limits=self._settings.threads):
             self._push(done, wait=1.0, audit=False)
         self._settle(done, everything=True)
         if done.unsettled:
@@ -196,12 +189,7 @@ class RolloutWorker:
         space = self._plan.action
         if env_steps < (self._settings.random_steps or 0):
             return random_actions(space, len(envs), self._rng)
-        if self._graph and envs is self._runner.all:
-            chosen: Any = self._graph(self._runner.obs)
-        else:
-            past = [torch.from_numpy(self._past[envs])] if self._past.size else []
-            chosen = self._agent.act(obs_of(self._plan.obs, self._runner.obs, envs), True, *past)
-        actions = env_actions(space, chosen, self._updates or 0)
+        actions = env_actions(space, self._forward.act(self._runner.obs, envs, self._past), self._updates or 0)
         if self._settings.epsilon:
             rates = epsilons(self._settings, self._index, env_steps)[envs]
             (random,) = (self._rng.random(len(envs)) < rates).nonzero()
@@ -264,7 +252,7 @@ class RolloutWorker:
             part = slots[start : start + size]
             columns = {**self._reader.steps(words, part), "key": part, "probability": np.ones(len(part))}
             batch = self._unpack(columns, None, 0.0, decode=False)
-            errors[part] = self._agent.td_error(transitions(batch, self._plan.obs)).numpy()
+            errors[part] = self._forward.td_error(transitions(batch, self._plan.obs), len(part) == size)
         if not np.isfinite(errors).all():
             raise RunError(f"The critic of update {self._updates:,} gave a NaN error. Lower agent.lr.")
         return errors

@@ -1,5 +1,7 @@
 """Schedules over env steps, and the exploration rate of each env."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from distreplay.loops.settings import WorkerSettings
@@ -17,5 +19,9 @@ def epsilons(settings: WorkerSettings, worker: int, env_steps: int) -> np.ndarra
     if total == 1:
         steps = settings.epsilon_steps or 0
         return np.array([linear(settings.epsilon_start, settings.epsilon_final, steps, env_steps)])
-    rungs = worker + settings.count * np.arange(settings.envs)
-    return settings.epsilon ** (1 + 7 * rungs / (total - 1))
+    return _ladder(settings.epsilon, worker, settings.count, settings.envs)
+
+
+@lru_cache
+def _ladder(highest: float, worker: int, workers: int, envs: int) -> np.ndarray:
+    return highest ** (1 + 7 * (worker + workers * np.arange(envs)) / (workers * envs - 1))

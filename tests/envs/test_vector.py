@@ -12,7 +12,7 @@ from distreplay.errors import InputError, RunError
 from distreplay.loops.evaluate import Evaluator
 from distreplay.loops.messages import Lease, Snapshot, Weights
 from distreplay.loops.rollout import RolloutWorker
-from distreplay.loops.tensors import TorchStream, make_agent
+from distreplay.loops.tensors import TorchStream, make_agent, transitions
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.storage.shard import Shard
@@ -95,6 +95,13 @@ def test_a_seed_fixes_the_steps(env):
     runs = [collected(f"env.vector=true env.id={env} run.seed={seed}", [40])[0] for seed in (0, 0, 1)]
     first, again, other = (replay.get(replay.keys()).obs for replay in runs)
     assert (first == again).all() and not np.isin(other, first).any()
+
+
+def test_first_priorities_are_the_agents_errors_on_the_stored_steps():
+    options = "env.vector=true workers.envs=64 replay.n_step=3 replay.capacity=100000 replay.priority.alpha=1"
+    (setup, _), (replay, _) = prepared(options), collected(options, [5000])
+    errors = make_agent(setup.agent, TorchStream(0)).td_error(transitions(replay.get(replay.keys()), setup.agent.obs))
+    assert len(errors) == 5000 and np.allclose(replay.get_priorities(replay.keys()), errors, atol=1e-4)
 
 
 @pytest.mark.parametrize("mode", MODES)
