@@ -138,5 +138,5 @@ class Batches:
             self._open = True
             self._client.prefetchers += 1
         while len(self._in_flight) < (IN_FLIGHT if self._ahead else 1):
-            bundle = Bundle(self._sampler, self._request, self._totals, self._size, self._bundle, attempt)
-            self._in_flight.append(bundle)
+            split = self._sampler.split(self._totals, self._size, self._bundle)
+            self._in_flight.append(Bundle(self._sampler, self._request, split, attempt))

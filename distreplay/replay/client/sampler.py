@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import secrets
 from collections.abc import Callable, Sequence
-from typing import TypeVar, TypeVarTuple
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -18,12 +18,24 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
+class Split(NamedTuple):
+    """How many rows each shard is to give for `batches` batches of `size` rows."""
+
+    size: int
+    batches: int
+    demos: int  # rows of each batch
+    shares: np.ndarray  # by shard: its part of the mass, or 1 for the demonstrations
+    counts: np.ndarray  # by shard
+
+
 class Sampler:
     """Makes exact draws over all shards. It waits for every shard that is up, however slow."""
 
     def __init__(self, client: ShardClient, plan: BufferPlan, rng: np.random.Generator) -> None:
         self.client, self.plan, self.spec, self.rng = client, plan, plan.spec, rng
         self._attempts = itertools.count(secrets.randbits(62) + 1)  # other clients of the shards count from elsewhere
+        self._last: tuple[DrawRequest, list[Totals]] | None = None  # the last draw from remote shards
+        self._hit_rate = 1.0  # of late: how often the last draw's totals gave the next one's split
 
     def may_fail_midway(self, request: DrawRequest) -> bool:
         """Return whether a draw can be refused after it has changed a shard, so that it needs an `attempt`."""
@@ -43,7 +55,7 @@ class Sampler:
     def draw(self, request: DrawRequest, size: int) -> Columns:
         """Draw `size` transitions or windows independently. Raises if there is nothing to draw."""
         with self.client.lock:
-            if self.may_fail_midway(request):
+            if self.may_fail_midway(request) or self._last:
                 return self.attempt(self._draw, request, size)
             return self._draw(request, size, 0)
 
@@ -73,6 +85,21 @@ class Sampler:
             columns["probability"][mine] *= part / mass if mass else 0
         return columns
 
+    def split(self, by_shard: list[Totals], size: int, batches: int = 1) -> Split:
+        """Split the rows of some batches among the shards by a multinomial draw on their masses."""
+        client = self.client
+        masses = np.array([totals.mass * client.is_up(i) for i, totals in enumerate(by_shard)])
+        main, demos = masses[: client.shards], 0
+        if masses[client.shards :].any():  # an empty store leaves its share to the other
+            demos = round(size * self.spec.demo_share) if main.any() else size
+        shares, counts = np.ones(len(masses)), np.full(len(masses), demos * batches)
+        if total := main.sum():
+            shares[: client.shards] = main / total
+            counts[: client.shards] = self.rng.multinomial((size - demos) * batches, shares[: client.shards])
+        else:
+            shares[: client.shards] = counts[: client.shards] = 0
+        return Split(size, batches, demos, shares, counts)
+
     def _draw(self, request: DrawRequest, size: int, attempt: int) -> Columns:
         client, columns = self.client, None
         if len(client.handles) == 1:
@@ -84,11 +111,42 @@ class Sampler:
                 columns[RELATIVE_PROB] = columns["probability"]
                 columns[MIN_RELATIVE_PROB] = np.array([totals.min_weight / totals.mass])
         while columns is None:
-            by_shard = client.receive_all(client.broadcast(Shard.totals, request, attempt), Totals())
-            if not any(totals.mass for totals in by_shard):
+            columns, by_shard = self._try_draw(request, size, attempt)
+            if columns is None and not any(totals.mass for totals in by_shard):
                 raise InputError(self._why_empty(request, by_shard))
-            columns, _ = Bundle(self, request, by_shard, size, 1, attempt).merge()
         return columns
+
+    def _try_draw(self, request: DrawRequest, size: int, attempt: int) -> tuple[Columns | None, list[Totals]]:
+        """Split the rows by the shards' present totals, and fetch them.
+
+        To save a round of calls, it first asks for the split that the same random numbers give with the last draw's
+        totals. The answers bring the present ones. If those give another split, the rows are dropped unseen.
+        """
+        client, state = self.client, self.rng.bit_generator.state
+        last, self._last, guess, bundle = self._last, None, None, None
+        if last and last[0] == request:
+            guess = self.split(last[1], size)
+            self.rng.bit_generator.state = state
+        if guess and self._hit_rate > 0.5:
+            bundle = Bundle(self, request, guess, attempt)
+            by_shard = bundle.totals()
+        else:
+            by_shard = client.receive_all(client.broadcast(Shard.totals, request, attempt), Totals())
+        if not any(totals.mass for totals in by_shard):
+            return None, by_shard
+        split = self.split(by_shard, size)
+        hit = guess is not None and np.array_equal(guess.counts, split.counts)
+        self._hit_rate += 0.1 * (hit - self._hit_rate) if guess else 0
+        if bundle and hit:
+            bundle.split = split
+        else:
+            if bundle:
+                client.broadcast(Shard.undo, attempt)
+            bundle = Bundle(self, request, split, attempt)
+        columns, by_shard = bundle.merge()
+        if client.remote and request.length <= 1:  # an undone draw of windows would drop the trees that it built
+            self._last = request, by_shard
+        return columns, by_shard
 
     def _why_empty(self, request: DrawRequest, by_shard: list[Totals]) -> str:
         if any(totals.size for totals in by_shard):
@@ -99,55 +157,47 @@ class Sampler:
 
 
 class Bundle:
-    """A request for `batches` batches of `size` rows, sent as one call to each shard.
+    """A request for the rows of a `Split`, sent as one call to each shard.
 
-    The rows are split among the shards by a multinomial draw on the masses in `by_shard`, and then shuffled,
-    which makes them independent draws from all shards together.
+    The rows are shuffled when they come, which makes them independent draws from all shards together.
     """
 
-    def __init__(
-        self, sampler: Sampler, request: DrawRequest, by_shard: list[Totals], size: int, batches: int, attempt: int
-    ) -> None:
-        client, rng = sampler.client, sampler.rng
-        self._client, self._size, self._batches, self._rng = client, size, batches, rng
-        masses = np.array([totals.mass * client.is_up(i) for i, totals in enumerate(by_shard)])
-        main = masses[: client.shards]
-        self._demos = 0  # rows of each batch. An empty store leaves its share to the other.
-        if masses[client.shards :].any():
-            self._demos = round(size * sampler.spec.demo_share) if main.any() else size
-        self._shares = np.ones(len(masses))
-        self._shares[: client.shards] = main / main.sum() if main.any() else 0
-        self._counts = np.full(len(masses), self._demos * batches)
-        rows = (size - self._demos) * batches
-        self._counts[: client.shards] = rng.multinomial(rows, self._shares[: client.shards]) if main.any() else 0
+    def __init__(self, sampler: Sampler, request: DrawRequest, split: Split, attempt: int) -> None:
+        client = self._client = sampler.client
+        self.split, self._rng = split, sampler.rng
+        self._answers: list[tuple[Columns | None, Totals]] = []
         # A shard with nothing to give is asked too: its answer says when that changes.
         self.calls = [
             client.send(shard, Shard.draw, request, int(count), updates, attempt)
-            for shard, (count, updates) in enumerate(zip(self._counts, client.take_updates(), strict=True))
+            for shard, (count, updates) in enumerate(zip(split.counts, client.take_updates(), strict=True))
         ]
+
+    def totals(self) -> list[Totals]:
+        """Wait for the answers, and return each shard's totals at the time that it drew."""
+        self._answers = self._answers or self._client.receive_all(self.calls, (None, Totals()))
+        return [totals for _, totals in self._answers]
 
     def merge(self) -> tuple[Columns | None, list[Totals]]:
         """Return the rows, batch after batch (None if a shard could not give its part), and the shards' new totals."""
-        client, size = self._client, self._size
-        answers = client.receive_all(self.calls, (None, Totals()))
-        parts = {shard: part for shard, (part, _) in enumerate(answers) if part is not None}
-        by_shard = [totals for _, totals in answers]
-        asked: list[int] = np.flatnonzero(self._counts).tolist()
+        client, by_shard = self._client, self.totals()
+        size, batches, demos, shares, counts = self.split
+        parts = {shard: part for shard, (part, _) in enumerate(self._answers) if part is not None}
+        asked: list[int] = np.flatnonzero(counts).tolist()
         if not asked or len(parts) < len(asked):
             return None, by_shard
 
-        grid = np.arange(self._batches * size).reshape(self._batches, size)
-        own = size - self._demos
+        grid = np.arange(batches * size).reshape(batches, size)
+        own = size - demos
         order = np.concatenate((self._rng.permutation(grid[:, :own].ravel()), grid[:, own:].ravel()))
-        places = np.split(order, np.cumsum(self._counts[asked])[:-1])
+        places = np.split(order, np.cumsum(counts[asked])[:-1])
         held = sum(totals.size for totals in by_shard[: client.shards])
         sizes = [held] * client.shards + [totals.size for totals in by_shard[client.shards :]]
         for shard in asked:
-            within = parts[shard]["probability"] * self._shares[shard]
-            of_batch = (self._demos if shard == client.demos else own) / size
+            within = parts[shard]["probability"] * shares[shard]
+            of_batch = (demos if shard == client.demos else own) / size
             parts[shard] = {**parts[shard], "probability": within * of_batch, RELATIVE_PROB: within * sizes[shard]}
         columns = scatter([parts[shard] for shard in asked], places)
-        possible = zip(by_shard, self._shares, sizes, strict=True)
+        possible = zip(by_shard, shares, sizes, strict=True)
         rarest = min(r.min_weight / r.mass * share * n for r, share, n in possible if r.mass and share)
         columns[MIN_RELATIVE_PROB] = np.full(grid.size, rarest)
         return columns, by_shard

@@ -74,7 +74,7 @@ class RayHandle(Generic[Target]):
         return RayReply(self._actor.create.remote(build, *args, **kwargs))
 
     def call(self, method: Callable[Concatenate[Target, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Reply[T]:
-        return RayReply(self._actor.call.remote(method.__name__, *args, **kwargs))
+        return RayReply(self._actor.apply.remote((method.__name__, args, kwargs)))
 
     def share(self, method: Callable[[Target], tuple[T, T]]) -> Reply[tuple[Reply[T], Reply[T]]]:
         done, first, second = self._actor.share.options(num_returns=3).remote(method.__name__)
@@ -94,6 +94,10 @@ class _RayHost(Host):
     def locate(self, preload: str | None = None) -> Place:
         node = {"node": ray.get_runtime_context().get_node_id(), "ip": ray.util.get_node_ip_address()}
         return super().locate(preload) | node
+
+    def apply(self, call: tuple[str, tuple[Any, ...], dict[str, Any]]) -> Any:
+        """Run a call that came as one argument, as Ray has a cost for each."""
+        return self.call(call[0], *call[1], **call[2])
 
     def share(self, method: str) -> tuple[Any, ...]:
         return None, *self.call(method)
