@@ -173,9 +173,10 @@ def draw():
 
 
 def shards():
-    found = race(distreplay_shards=2000, distreplay_shards_blocking=100, cpprb=1000)
+    found = race(distreplay_shards=2000, distreplay_shards_sample=200, distreplay_shards_blocking=200, cpprb=1000)
     yield row("`batches` from 2 Ray shards", "µs", found["distreplay_shards"], {"cpprb in-process": found["cpprb"]})
-    yield row("A blocking `sample` from 2 Ray shards", "µs", found["distreplay_shards_blocking"])
+    yield row("A blocking `sample` from 2 Ray shards", "µs", found["distreplay_shards_sample"])
+    yield row("The same, and `update_priorities`", "µs", found["distreplay_shards_blocking"])
 
 
 def insert():

@@ -58,6 +58,11 @@ def distreplay_shards_blocking():
     return distreplay(shards=2)
 
 
+def distreplay_shards_sample():
+    replay, _ = ours(shards=2)
+    return lambda: replay.sample(BATCH, BETA)
+
+
 def distreplay_insert():
     (_, add), episode = ours(), next(episodes())
     return lambda: add(*episode)

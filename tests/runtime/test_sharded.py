@@ -1,6 +1,7 @@
 """ShardedReplay, on a real Ray."""
 
 import contextlib
+import copy
 import itertools
 import os
 import signal
@@ -19,6 +20,7 @@ from distreplay.replay.client import shard_client
 from distreplay.replay.client.prefetch import Starved
 from distreplay.replay.client.shard_client import MAX_PUSHES, ShardClient
 from distreplay.replay.storage.shard import PushId, Shard
+from distreplay.runtime.ray.small_arrays import inline_small_arrays
 from tests.replay.exercise import Exercise
 from tests.replay.helpers import GOALS, PLAIN, assert_follows, buffer, content, episode, fill_unevenly, goal_episode
 from tests.replay.test_against_twin import NAMED
@@ -64,6 +66,35 @@ def test_an_empty_shard_blocks_nothing_and_changes_show_within_the_bound():
         for batch in later:
             replay.update_priorities(batch.key, 1.0 * (batch.obs[:, 0] == 3))
         assert all((batch.obs == 3).all() for batch in itertools.islice(batches, batches.staleness, 400))
+
+
+def test_draws_that_save_a_round_of_calls_equal_those_that_always_ask_for_the_masses():
+    options = {"priority": PLAIN, "shards": 3, "seed": 5}
+    with buffer(900, ShardedReplay, **options) as replay:
+        local, other, rng = buffer(900, **options), copy.copy(replay), np.random.default_rng(0)
+        for first in range(0, 600, 50):
+            for each in (replay, local):
+                each.add(episode(50, first), np.ones(50))
+        for turn in range(120):
+            ours, theirs = replay.sample(32), local.sample(32)
+            for name in ("key", "obs", "probability", "weight"):
+                assert np.array_equal(getattr(ours, name), getattr(theirs, name))
+            # Small changes mostly keep the split, and a large one by another client does not.
+            writer, values = (replay, rng.uniform(0.9, 1.1, 32)) if turn % 4 else (other, rng.uniform(0, 20, 32))
+            for each in (writer, local):
+                each.update_priorities(ours.key, values)
+            other.flush()
+        assert replay.stats() == local.stats()
+
+
+def test_small_arrays_arrive_unchanged():
+    grid = np.arange(12.0).reshape(3, 4)
+    arrays = [grid, grid.T, grid[:, ::2], grid[:0], np.array(True), grid.astype(">i2"), np.ones(2, "u1,f4")]
+    sent = {"arrays": arrays, "rest": (np.zeros(10_000), np.array([None]), PushId(1, 2, 3))}
+    came = ray.get(ray.put(inline_small_arrays(sent)))
+    np.testing.assert_equal(came, sent)
+    assert [(array.shape, array.dtype) for array in came["arrays"]] == [(array.shape, array.dtype) for array in arrays]
+    assert type(came["rest"][2]) is PushId
 
 
 def test_everything_at_once_agrees_with_the_twin(tmp_path):

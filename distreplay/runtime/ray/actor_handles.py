@@ -14,6 +14,7 @@ from distreplay.imports import look_in
 from distreplay.rpc import P, Reply, T, Target
 from distreplay.runtime.host import THREAD_VARIABLES, Host, Place
 from distreplay.runtime.ray import compat
+from distreplay.runtime.ray.small_arrays import inline_small_arrays
 from distreplay.runtime.signals import ignore_held_signals
 
 # Up to here an answer is cheaper within the call's reply than through the object store. Ray's own limit is 100 kB.
@@ -74,7 +75,7 @@ class RayHandle(Generic[Target]):
         return RayReply(self._actor.create.remote(build, *args, **kwargs))
 
     def call(self, method: Callable[Concatenate[Target, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Reply[T]:
-        return RayReply(self._actor.apply.remote((method.__name__, args, kwargs)))
+        return RayReply(self._actor.apply.remote(inline_small_arrays((method.__name__, args, kwargs))))
 
     def share(self, method: Callable[[Target], tuple[T, T]]) -> Reply[tuple[Reply[T], Reply[T]]]:
         done, first, second = self._actor.share.options(num_returns=3).remote(method.__name__)
@@ -97,7 +98,7 @@ class _RayHost(Host):
 
     def apply(self, call: tuple[str, tuple[Any, ...], dict[str, Any]]) -> Any:
         """Run a call that came as one argument, as Ray has a cost for each."""
-        return self.call(call[0], *call[1], **call[2])
+        return inline_small_arrays(self.call(call[0], *call[1], **call[2]))
 
     def share(self, method: str) -> tuple[Any, ...]:
         return None, *self.call(method)
