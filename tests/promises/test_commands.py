@@ -1,4 +1,4 @@
-"""The commands, flags, presets, extras and files of 0.1.0."""
+"""The commands, flags, presets, extras and files of every release."""
 
 import json
 import re
@@ -57,15 +57,16 @@ CHOICES = {
 PRESETS = """
     cartpole_dqn pendulum_sac pendulum_td3 pendulum_sunrise bitflip_her fetch_reach_her fetch_push_her halfcheetah_sac
     pixels_drq pixels_ksl pixels_dqn pixels_her mujoco_drq atari_apex maze_sac maze_sil maze_her maze_prior maze_demos
-    pendulum_offline video_reward
+    pendulum_offline video_reward cartpole_vector
 """
-EXTRAS = "robotics mujoco atari plot cluster datasets video dinov2 sb3 bench"
+EXTRAS = "robotics mujoco atari plot cluster datasets video dinov2 sb3 bench envpool"
 MAKE_TARGETS = "demo test lint data install bench"
 FILES = """
     constraints.txt cluster.yaml launch/cluster/rayjob.yaml launch/cluster/slurm.sbatch launch/cluster/Dockerfile
     examples/replay_alone.py examples/goal_env/config.yaml examples/own_agent/config.yaml
+    examples/vector_env/config.yaml
 """
-BENCHMARKS = "atari cliffwalk cluster ensemble gpu labelling learning memory pixels saving sb3 scaling soak"
+BENCHMARKS = "atari cliffwalk cluster ensemble gpu labelling learning memory pixels saving sb3 scaling soak collect long_draws"
 
 
 @pytest.fixture(scope="module")

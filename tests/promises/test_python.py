@@ -1,4 +1,4 @@
-"""The Python names of 0.1.0, with their arguments, attributes and result keys."""
+"""The Python names of every release, with their arguments, attributes and result keys."""
 
 import pkgutil
 from inspect import Parameter, signature
@@ -75,6 +75,7 @@ SIGNATURES = {
     "distreplay:Agent": lambda: ...,
     "distreplay:Agent.act": lambda self, obs, explore: ...,
     "distreplay:Agent.update": lambda self, batch: ...,
+    "distreplay:Agent.phase": lambda self: ...,
     "distreplay:Agent.td_error": lambda self, batch: ...,
     "distreplay:Update": lambda td_error, metrics: ...,
     "distreplay:Transitions": lambda obs, action, reward, next_obs, discount, weight: ...,

@@ -1,4 +1,4 @@
-"""The config keys of 0.1.0. A key keeps its name and its default if writing that default out changes nothing."""
+"""The config keys of every release. A key keeps its name and its default if writing that default out changes nothing."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ REWARD = f"{DOT} agent.name=sac reward.path=reward.safetensors"
 
 GENERAL = """
     env.kwargs={} env.wrappers=[] env.reward=null env.max_episode_steps=null env.success=last env.pixels=false
-    env.resize=null env.grayscale=false env.action_repeat=1 env.frame_stack=1 env.atari=false
+    env.resize=null env.grayscale=false env.action_repeat=1 env.frame_stack=1 env.atari=false env.vector=false
 
     run.dir=null run.code=null run.seed=0 run.env_steps=100_000 run.stop_at=null run.stop_metric=return
     run.max_seconds=null run.max_restarts=5 run.log_seconds=2.0
@@ -32,7 +32,7 @@ GENERAL = """
     workers.piece_steps=200 workers.hang_seconds=120.0
 
     learner.count=1 learner.device=auto learner.threads=null learner.precision=auto learner.cuda_graph=true
-    learner.batch_size=256 learner.updates_per_step=1.0 learner.slack=null learner.publish_every=25
+    learner.batch_size=256 learner.updates_per_step=1.0 learner.slack=null learner.publish_every=25 learner.compile=auto
 
     eval.every_steps=5000 eval.episodes=10 eval.envs=5 eval.max_steps=30_000 eval.video=null eval.video_every=5
     checkpoint.every_seconds=300.0 checkpoint.keep=3
