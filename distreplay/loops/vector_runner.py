@@ -14,7 +14,7 @@ from distreplay.replay.spec import Column
 from distreplay.replay.vector_recorder import Steps
 from distreplay.values import BadValue
 
-SUCCESS_KEYS = ("success", "is_success")  # where an env gives both, the later one counts
+SUCCESS_KEYS = ("is_success", "success")  # where an env gives both, only the first is read
 
 
 class VectorRunner:
@@ -120,10 +120,13 @@ class VectorRunner:
         if not keys and not self._has_success:
             return
         self._has_success, before = True, self._success[envs]
-        now = np.where(np.isnan(before), np.nan, 0.0)
+        now, unsaid = np.where(np.isnan(before), np.nan, 0.0), np.ones(len(envs), bool)
         for key in keys:
-            given = given_by(info, key, len(self.all))[envs]
+            given = given_by(info, key, len(self.all))[envs] & unsaid
             now[given] = column(info, key, envs[given], (), np.float64) != 0
+            unsaid &= ~given
+            if not unsaid.any():
+                break
         self._success[envs] = np.fmax(now, before) if self._any_success else now
 
     def _stored(self, info: Mapping[str, Any], name: str, envs: np.ndarray) -> np.ndarray:

@@ -145,6 +145,11 @@ def test_what_would_go_wrong_is_refused_with_its_cause(options, message):
         raise results[0].error
 
 
+def test_success_is_not_read_beside_is_success():
+    _, (result, _) = collected(f"env.wrappers=[{HERE}:TwoVerdicts] env.max_episode_steps=3 workers.envs=2", [12])
+    assert not result.error and result.outcomes["success"].tolist() == [1] * 4
+
+
 def test_a_vector_wrapper_that_misleads_is_named(caplog):
     prepared("env.vector=true env.wrappers=[gymnasium.wrappers.vector:NormalizeObservation]")
     assert "NormalizeObservation" in caplog.text and "agent.normalize" in caplog.text

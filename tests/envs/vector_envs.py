@@ -72,6 +72,14 @@ class Counter(VectorEnv):
         return torch.from_numpy(array) if self.tensors else array
 
 
+class TwoVerdicts(gymnasium.Wrapper):
+    """Adds `is_success` to a `success` that is no number."""
+
+    def step(self, action):
+        *result, _ = self.env.step(action)
+        return *result, {"success": {"task": True, "grasp": False}, "is_success": True}
+
+
 def synced(num_envs, mode):
     """Gymnasium's own vector of a goal env."""
     return SyncVectorEnv([lambda: gymnasium.make("distreplay/BitFlip-v0", bits=4)] * num_envs, autoreset_mode=mode)
