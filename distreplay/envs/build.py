@@ -26,6 +26,10 @@ from distreplay.errors import InputError
 from distreplay.imports import described, shape_of, with_own_files
 
 
+class GivesVectorEnv(InputError):
+    """What was built as a plain env turned out to be a vector env."""
+
+
 class EnvFactory:
     """Builds an env from its settings. It can be cloudpickled, even for an env that only this process registered."""
 
@@ -143,7 +147,9 @@ class EnvFactory:
         except TypeError as error:
             raise InputError(f"{self.spec.id} failed with {described(error)}. {self._advice(creator)}") from None
         if isinstance(made, gymnasium.vector.VectorEnv):
-            raise InputError(f"env.id {self.settings.id} gives a vector env. Set env.vector=true.")
+            made.close()
+            advice = "Register that as its vector_entry_point." if self.settings.vector else "Set env.vector=true."
+            raise GivesVectorEnv(f"env.id {self.settings.id} gives a vector env. {advice}")
         if not isinstance(made, gymnasium.Env):
             raise InputError(f"env.id {self.settings.id} must give a gymnasium.Env, not {shape_of(made)}.")
         raise failure

@@ -88,10 +88,13 @@ def find_vector_env(env_id: str) -> tuple[EnvSpec, list[str]]:
 
 
 def is_vector_only(env_id: str) -> bool:
-    """Whether the id is for `env.vector`: it is EnvPool's, is registered only so, or names a factory of `num_envs`."""
+    """Whether the id needs `env.vector`: it is EnvPool's, is registered only so, or its factory needs `num_envs`."""
     if env_id.strip().startswith(ENVPOOL) or (entry := find_env(env_id)[0].entry_point) is None:
         return True
-    return entry == env_id.strip() and "num_envs" in inspect.signature(import_path(env_id.strip(), "env.id")).parameters
+    if entry != env_id.strip():
+        return False
+    count = inspect.signature(import_path(env_id.strip(), "env.id")).parameters.get("num_envs")
+    return count is not None and count.default is count.empty
 
 
 def register_factory(make: Callable[..., Any]) -> str:

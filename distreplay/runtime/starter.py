@@ -7,7 +7,7 @@ import yaml
 
 from distreplay.agents.preprocessing.images import find_images, image_paths
 from distreplay.config.schema import load_config
-from distreplay.envs.build import EnvFactory, has_method
+from distreplay.envs.build import EnvFactory, GivesVectorEnv, has_method
 from distreplay.envs.registry import is_vector_only
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
@@ -26,9 +26,16 @@ REWARD_OPTIONS = {  # of hindsight, in the order in which they are tried
 
 def starter_config(env_id: str) -> str:
     """Return the text of a config that has passed the start-up checks."""
+    try:
+        return _checked_text(env_id, is_vector_only(env_id))
+    except GivesVectorEnv:
+        return _checked_text(env_id, vector=True)
+
+
+def _checked_text(env_id: str, vector: bool) -> str:
     errors = []
     for reward_option in (None, *REWARD_OPTIONS):
-        text = _config_text(env_id, reward_option)
+        text = _config_text(env_id, vector, reward_option)
         config = load_config(yaml.safe_load(text)).resolved()
         try:
             setup = prepare(config)
@@ -43,8 +50,7 @@ def starter_config(env_id: str) -> str:
     raise errors[0]
 
 
-def _config_text(env_id: str, reward_option: str | None) -> str:
-    vector = is_vector_only(env_id)
+def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
     factory = EnvFactory(EnvSettings(id=env_id, vector=vector))
     atari = "ale_py" in str(factory.spec.entry_point)
     with trial_runner(factory) as runner:

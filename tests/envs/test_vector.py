@@ -4,6 +4,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 
 from distreplay import load_policy
 from distreplay.config.schema import load_config
@@ -183,9 +184,19 @@ def test_the_example_trains_resumes_and_is_scored_and_recorded(tmp_path):
         )
 
 
-@pytest.mark.parametrize("env", [f"{HERE}:Line", "envpool:Pendulum-v1"])
+@pytest.mark.parametrize("env", [f"{HERE}:Line", f"{HERE}:vector_by_default", "envpool:Pendulum-v1"])
 def test_the_starter_sees_a_vector_env(env):
     assert "vector: true" in starter_config(env)
+
+
+def test_the_starter_keeps_a_plain_env_that_takes_num_envs():
+    assert "vector: true" not in starter_config(f"{HERE}:plain_by_default")
+
+
+def test_a_vector_env_under_the_plain_entry_point_is_told_where_it_belongs(monkeypatch):
+    monkeypatch.setitem(gymnasium.registry, "Many-v0", EnvSpec("Many-v0", f"{HERE}:vector_by_default"))
+    with pytest.raises(InputError, match="as its vector_entry_point"):
+        prepared("env.id=Many-v0 env.vector=true")
 
 
 @pytest.mark.usefixtures("ray_session")

@@ -80,6 +80,14 @@ class TwoVerdicts(gymnasium.Wrapper):
         return *result, {"success": {"task": True, "grasp": False}, "is_success": True}
 
 
+def plain_by_default(num_envs=1):
+    return gymnasium.make("CartPole-v1")
+
+
+def vector_by_default(num_envs=2):
+    return Counter(num_envs)
+
+
 def synced(num_envs, mode):
     """Gymnasium's own vector of a goal env."""
     return SyncVectorEnv([lambda: gymnasium.make("distreplay/BitFlip-v0", bits=4)] * num_envs, autoreset_mode=mode)
