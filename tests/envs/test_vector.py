@@ -126,6 +126,8 @@ def test_an_evaluation_scores_the_first_episode_of_each_env(mode):
         ("env.kwargs.fault=wrong-mode", "has final_obs, as with same-step"),
         ("env.kwargs.fault=no-final env.kwargs.mode=SameStep", "no final_obs"),
         ("env.kwargs.fault=same-array env.kwargs.mode=SameStep env.kwargs.tensors=true", "observation's own array"),
+        ("env.kwargs.fault=same-rows env.kwargs.mode=SameStep", "observation's own array"),
+        ("env.kwargs.fault=same-rows env.kwargs.mode=SameStep env.kwargs.tensors=true", "observation's own array"),
         ("env.kwargs.fault=ignores-mask env.kwargs.mode=Disabled", "outside the mask"),
         ("env.kwargs.fault=nan workers.envs=3", r"\(worker 0, env 2\) returned NaN in obs at step 2 "),
         ("env.kwargs.speed=1", "speed"),
@@ -144,6 +146,13 @@ def test_what_would_go_wrong_is_refused_with_its_cause(options, message):
     with pytest.raises((InputError, RunError), match=message):
         _, results = collected(f"{COUNTER} {options}", [100])
         raise results[0].error
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_gymnasiums_vector_of_envs_that_reuse_their_array_stores_no_false_step(mode):
+    replay, _ = collected(f"env.vector=true env.id={HERE}:reusing env.kwargs.mode={mode} workers.envs=2", [12])
+    batch = replay.get(replay.keys())
+    assert len(batch) == 12 and (batch.next_obs == batch.obs + 1).all()
 
 
 def test_success_is_not_read_beside_is_success():

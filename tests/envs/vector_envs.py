@@ -59,6 +59,8 @@ class Counter(VectorEnv):
             info["final_info"] = {**info, "cost": self.out(self.final_cost)}
             if self.fault != "no-final":
                 info["final_obs"] = self.out(self.obs if self.fault == "same-array" else self.final)
+            if self.fault == "same-rows":
+                info["final_obs"] = list(self.out(self.obs))
         return *map(self.out, (self.obs, self.reward, self.terminated, self.truncated)), info
 
     def render(self):
@@ -78,6 +80,27 @@ class TwoVerdicts(gymnasium.Wrapper):
     def step(self, action):
         *result, _ = self.env.step(action)
         return *result, {"success": {"task": True, "grasp": False}, "is_success": True}
+
+
+class Reusing(gymnasium.Env):
+    """Counts to 3 in one array, which it returns at every call."""
+
+    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+
+    def __init__(self):
+        self.count = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.count[:] = 0
+        return self.count, {}
+
+    def step(self, action):
+        self.count += 1
+        return self.count, 0.0, False, self.count[0] == 3, {}
+
+
+def reusing(num_envs, mode):
+    return SyncVectorEnv([Reusing] * num_envs, autoreset_mode=mode)
 
 
 def plain_by_default(num_envs=1):

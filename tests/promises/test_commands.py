@@ -66,7 +66,9 @@ FILES = """
     examples/replay_alone.py examples/goal_env/config.yaml examples/own_agent/config.yaml
     examples/vector_env/config.yaml
 """
-BENCHMARKS = "atari cliffwalk cluster ensemble gpu labelling learning memory pixels saving sb3 scaling soak collect long_draws"
+BENCHMARKS = (
+    "atari cliffwalk cluster ensemble gpu labelling learning memory pixels saving sb3 scaling soak collect long_draws"
+)
 
 
 @pytest.fixture(scope="module")

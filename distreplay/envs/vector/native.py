@@ -1,11 +1,13 @@
 """Checking what a native vector env returns, and bringing its autoreset mode into the form that the loops step."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers import TransformObservation
 
 from distreplay.envs.rendering import ByteFrames
 from distreplay.envs.vector.base import (
@@ -44,6 +46,9 @@ class Native(CheckedVectorEnv):
         self._ended = np.zeros(env.num_envs, bool)  # in the last step, and not reset since
         self._obs: Leaves = {}  # the newest from the env
         self.first = ByteFrames(FirstEnv(self))
+        if self._mode is AutoresetMode.SAME_STEP and type(base := env.unwrapped) is SyncVectorEnv:
+            # It keeps an env's final observation with no copy, so the reset would overwrite one that is reused.
+            base.envs = [TransformObservation(one, deepcopy, one.observation_space) for one in base.envs]
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Leaves, dict[str, Any]]:
         """Reset all envs, from one `seed`, or those in `options["reset_mask"]`."""
@@ -133,19 +138,19 @@ class Native(CheckedVectorEnv):
                 "an episode ended, but the info has no final_obs. With same-step autoreset it must hold the episode's "
                 "last observation, which the last step's target needs."
             )
+        firsts = self.space.flatten(obs)
         if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):  # one for each env
             with rows_of(envs):
                 each = [self.space.flatten(final[i]) for i in envs]
             ended: dict[str, Any] = {path: [flat[path] for flat in each] for path in self.space.leaves}
+            for path, values in ended.items():
+                _refuse_overwritten(values, firsts[path])
         else:
-            ended, firsts = {}, self.space.flatten(obs)
+            ended = {}
             for path, value in self.space.flatten(final).items():
                 shape = self.space.leaves[path].shape
                 rows = as_shape(f"final_{self.space.label(path)}", value, shape, self._all.shape)
-                if value is firsts[path] or np.shares_memory(rows, from_torch(firsts[path])):
-                    raise BadValue(
-                        "info['final_obs'] is the observation's own array, which the reset overwrote. Copy it."
-                    )
+                _refuse_overwritten([value], firsts[path])
                 ended[path] = rows[envs]
         last = {path: rows.copy() for path, rows in self._obs.items()}
         with rows_of(envs):
@@ -211,6 +216,12 @@ class FirstEnv(gymnasium.Env):
             return method(*args, **kwargs)
         except EnvFailed as failed:
             raise failed.__cause__ or failed from None
+
+
+def _refuse_overwritten(finals: list[Any], first: Any) -> None:
+    rows = from_torch(first)
+    if any(final is first or np.shares_memory(from_torch(final), rows) for final in finals):
+        raise BadValue("info['final_obs'] is the observation's own array, which the reset overwrote. Copy it.")
 
 
 def _autoreset_mode(env: VectorEnv, name: str) -> AutoresetMode:
