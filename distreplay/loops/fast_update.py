@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
+from distreplay.agents.attached_state import attached
 from distreplay.agents.base import Agent, Update
 from distreplay.agents.networks.encoders import OwnEncoder
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings
@@ -61,4 +63,7 @@ def _obstacle(agent: Agent, settings: AgentSettings, learner: LearnerSettings) -
     for part in own:
         if not getattr(part, "traceable", False):
             return f"{type(part).__name__} does not set `traceable = True`"
+    for name, part in attached(agent):
+        if isinstance(part, LRScheduler):
+            return f"the scheduler {name.rstrip('.')} counts in Python, so its learning rate would be frozen"
     return None

@@ -185,6 +185,17 @@ def test_only_own_code_that_opts_in_is_traced():
     assert make(agent).note == "The update stays eager, as Regression does not set `traceable = True`."
 
 
+def test_a_scheduler_whose_first_step_comes_late_is_followed(interpreted):
+    case = own(lambda agent, loss: agent.schedule.step() or loss)
+    agent = case.agent
+    agent.schedule = torch.optim.lr_scheduler.StepLR(agent.optimizer, 10, 0.5)
+    agent.optimizer.step()
+    fast = FastUpdate(agent, OwnAgentSettings(name="mine:Regression"), LearnerSettings(), torch.device("cpu"), True)
+    for _ in range(20):
+        fast.update(batches(case)[0])
+    assert agent.optimizer.param_groups[0]["lr"] == 1e-3 / 4 and "the scheduler schedule" in fast.note
+
+
 def test_without_a_compiler_the_learner_says_so_and_goes_on(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     plan, buffer = plans(DQNSettings(hidden=(4,)), (3,), 100)
