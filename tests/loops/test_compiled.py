@@ -23,10 +23,12 @@ from distreplay.loops.compiled import update as switching
 from distreplay.loops.compiled.build import replay
 from distreplay.loops.compiled.library import Library
 from distreplay.loops.compiled.product import MAX_DEPTH, build_product
+from distreplay.loops.compiled.trace import trace_update
 from distreplay.loops.compiled.update import CompiledUpdate, StillCompiling
 from distreplay.loops.fast_update import FastUpdate
 from distreplay.loops.learn import Learner
 from distreplay.loops.settings import LearnerSettings
+from distreplay.runtime.ray.local_cluster import kill, with_descendants
 from tests.agents.helpers import Case, changed
 from tests.loops.updates import OPTIONS, assert_same_update, batches, make_case
 
@@ -218,6 +220,21 @@ def test_waiting_makes_no_update_and_the_compiler_ends_with_its_learner():
     (compiler,) = set(psutil.Process().children()) - set(others)
     del step
     assert compiler.wait(60) == -9
+
+
+def test_a_build_that_is_killed_with_its_descendants_leaves_no_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    case = own()
+    library = Library(trace_update(case.agent, batches(case)).program)
+    library.build()
+    while not any(tmp_path.glob("distreplay-build-*/*")):
+        assert library.building
+        time.sleep(0.05)
+    kill(with_descendants([psutil.Process(library._process.pid)]))
+    deadline = time.monotonic() + 20
+    while any(tmp_path.glob("distreplay-build-*")):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_updates_go_on_during_the_build_and_a_resume_from_the_cache_is_bit_for_bit(monkeypatch):

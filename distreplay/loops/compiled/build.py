@@ -8,6 +8,7 @@ import operator
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -70,9 +71,15 @@ def _decode(value: Any, tensors: dict[int, Tensor]) -> Any:
     return value
 
 
-def _end_with_the_run(scratch: str) -> None:
+def _remove_at_the_end(folder: str) -> None:
+    """Have `folder` removed even if this process is killed. A run kills all its descendants, so an orphan does it."""
+    ended, _ = os.pipe()  # the other end stays open as long as this process lives
+    script = 'exec 3<&0; (read -r line <&3; rm -rf -- "$0") &'
+    subprocess.run(["sh", "-c", script, folder], stdin=ended, start_new_session=True, check=True)
+
+
+def _end_with_the_run() -> None:
     os.read(sys.stdin.fileno(), 1)
-    shutil.rmtree(scratch, ignore_errors=True)
     os.killpg(os.getpid(), signal.SIGKILL)  # the C++ compiler too
 
 
@@ -81,7 +88,8 @@ def main(library: Path) -> None:
     program = json.loads(sys.stdin.readline())
     with tempfile.TemporaryDirectory(prefix="distreplay-build-") as scratch:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TMPDIR"] = scratch
-        threading.Thread(target=_end_with_the_run, args=[scratch], daemon=True).start()
+        _remove_at_the_end(scratch)
+        threading.Thread(target=_end_with_the_run, daemon=True).start()
         build(program, built := Path(scratch, library.name))
         shutil.copy(built, whole := library.with_suffix(f".{os.getpid()}"))
         whole.replace(library)
