@@ -237,6 +237,19 @@ def test_a_build_that_is_killed_with_its_descendants_leaves_no_files(tmp_path, m
         time.sleep(0.05)
 
 
+def test_a_library_that_is_deleted_before_it_is_loaded_is_built_again(tmp_path, monkeypatch):
+    compiler = tmp_path / "compiler"
+    compiler.write_text('#!/bin/sh\nread -r program; for last; do :; done; echo "$program" > "$last"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setattr("sys.executable", str(compiler))
+    library = Library("{}")
+    for _ in range(2):
+        assert not library.ready()
+        library.build()
+        assert library.ready(None)
+        library.path.unlink()
+
+
 def test_updates_go_on_during_the_build_and_a_resume_from_the_cache_is_bit_for_bit(monkeypatch):
     monkeypatch.setattr(switching, "WORTH_SECONDS", 0.0)
     case, other = own(), own()

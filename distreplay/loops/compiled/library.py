@@ -39,7 +39,7 @@ class Library:
         return self._process is not None and self._process.poll() is None
 
     def build(self) -> None:
-        """Start the compiler, unless it has been started. It ends when this object or this process does."""
+        """Start the compiler, unless it is at work. It ends when this object or this process does."""
         if self._process is not None:
             return
         line = [sys.executable, "-P", "-W", "ignore", "-m", f"{__package__}.build", str(self.path)]
@@ -65,6 +65,7 @@ class Library:
                     self._log.seek(0)
                     said = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
                     raise CannotCompile(f"compiling it failed: {said or f'the compiler ended with status {status}'}")
+                self._process = None  # so that it is built again if the cache is emptied
         return os.path.exists(self.path)
 
     def load(self) -> Callable[[list[Tensor]], list[Tensor]]:
