@@ -3,10 +3,11 @@ FROM python:3.11-slim-bookworm
 
 ARG EXTRAS=cluster,robotics,atari
 
-# KubeRay's probes call wget, and OSMesa renders MuJoCo with no display. Versions follow the base image's release.
+# g++ compiles the learner's update, KubeRay's probes call wget, and OSMesa renders MuJoCo with no display.
+# Versions follow the base image's release.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends libosmesa6 wget \
+    && apt-get install -y --no-install-recommends g++ libosmesa6 wget \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 ray
 
