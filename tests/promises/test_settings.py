@@ -1,4 +1,4 @@
-"""The config keys of every release. A key keeps its name and its default if writing that default out changes nothing."""
+"""The config keys of every release. A key keeps its name and default if writing that default out changes nothing."""
 
 from pathlib import Path
 
