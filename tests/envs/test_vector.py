@@ -135,6 +135,7 @@ def test_an_evaluation_scores_the_first_episode_of_each_env(mode):
         ("env.action_repeat=2", "env.action_repeat works on one env at a time"),
         ("env.max_episode_steps=5", "takes no argument max_episode_steps"),
         ("env.wrappers=[gymnasium.wrappers:ClipAction]", "must wrap a vector env"),
+        ("env.wrappers=[nowhere:Wrap]", "^env.wrappers.0 nowhere:Wrap was not found"),
         ("env.vector=false", "set env.vector=true"),
         ("env.id=tests.own_parts:make_env", "must take the argument num_envs"),
         ("env.id=envpool:CartPol-v1", "Did you mean CartPole-v1"),

@@ -62,7 +62,8 @@ def make_native(spec: EnvSpec, settings: EnvSettings, count: int, render: bool, 
     try:
         for index, wrapper in enumerate(map(as_plugin, settings.wrappers)):
             what = f"With env.vector, env.wrappers.{index} {wrapper.name}"
-            if inspect.isclass(make := import_path(wrapper.name, what)) and issubclass(make, gymnasium.Wrapper):
+            make = import_path(wrapper.name, f"env.wrappers.{index}")
+            if inspect.isclass(make) and issubclass(make, gymnasium.Wrapper):
                 raise InputError(f"{what} must wrap a vector env, as those in gymnasium.wrappers.vector do.")
             env = _vector(call_path(wrapper.name, f"env.wrappers.{index}", {"env": env}, wrapper.args), what, count)
         return Native(env, settings.id)
