@@ -73,6 +73,11 @@ class Host:
         output = process.communicate(timeout=timeout)[0]
         return process.returncode, output
 
+    def limit_rate(self, rate):
+        """Shape what this host sends to a rate such as `1gbit`."""
+        status, output = self.run(*f"tc qdisc add dev tun0 root tbf rate {rate} burst 256kb latency 20ms".split())
+        assert not status, output
+
     def kill(self):
         self._channel.close()
         self._outer.wait()

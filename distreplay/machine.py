@@ -37,6 +37,12 @@ def free_memory(root: Path = Path("/")) -> int:
     return max(free, 0)
 
 
+def total_memory(root: Path = Path("/")) -> int:
+    """Bytes that the machine has, or that a cgroup's limit allows."""
+    files = (group / name for group in _cgroups(root, "memory") for name in ("memory.max", "memory.limit_in_bytes"))
+    return min([psutil.virtual_memory().total, *(limit for file in files for limit in _numbers(file))])
+
+
 def format_bytes(n: float) -> str:
     """Format a size in decimal units, with one decimal below 10: `512 B`, `7.3 kB`, `71 GB`."""
     units = ("B", "kB", "MB", "GB", "TB", "PB")

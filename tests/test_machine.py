@@ -1,4 +1,4 @@
-from distreplay.machine import free_memory, usable_cpus
+from distreplay.machine import free_memory, total_memory, usable_cpus
 
 
 def test_cgroup_limits_bind(tmp_path):
@@ -13,4 +13,4 @@ def test_cgroup_limits_bind(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert (usable_cpus(tmp_path), free_memory(tmp_path)) == (1, 500_000)
+    assert (usable_cpus(tmp_path), free_memory(tmp_path), total_memory(tmp_path)) == (1, 500_000, 1_000_000)

@@ -1,0 +1,61 @@
+"""References to frames, and copying the frames that some references need.
+
+A *blob* is the bytes of one frame. One of the frame's full size is the frame as it is. A shorter one is the id of a
+codec and that codec's output. Where a reference has a *base*, the frame is its own blob's content XOR the base's.
+A reference of all zeros is a frame of zeros.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+REF = np.dtype(
+    [
+        ("start", "<i8"),  # where its blob starts
+        ("size", "<i4"),
+        ("base", "<i4"),  # how many bytes before `start` its base's blob starts; 0 with no base
+        ("base_size", "<i4"),
+    ]
+)
+NO_FRAMES = np.empty(0, np.uint8)
+
+ReadRanges = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from ascending starts and stops to those bytes, joined
+
+
+@lru_cache(64)
+def ref_fields(dtype: np.dtype) -> tuple[str, ...]:
+    """Return the names of a row's fields that are references."""
+    return tuple(name for name in dtype.names or () if dtype[name] == REF)
+
+
+def shift(refs: np.ndarray, by: int) -> None:
+    """Update references in place, for blobs that have moved `by` bytes."""
+    refs["start"] += by * (refs["size"] > 0).astype(np.int64)
+
+
+def collect(refs: Sequence[np.ndarray], read: ReadRanges) -> np.ndarray:
+    """Return the blobs that some arrays of references need, each once, and point the references into the result."""
+    flat = np.concatenate([part.ravel() for part in refs])
+    own, based = flat["size"] > 0, flat["base"] > 0
+    if not own.any():
+        return NO_FRAMES
+    wanted = np.concatenate((flat["start"][own], (flat["start"] - flat["base"])[based]))
+    starts, which = np.unique(wanted, return_inverse=True)
+    sizes = np.empty(len(starts), np.int64)
+    sizes[which] = np.concatenate((flat["size"][own], flat["base_size"][based]))
+    stops = starts + sizes
+    gaps = starts[1:] != stops[:-1]
+    frames = read(starts[np.append(True, gaps)], stops[np.append(gaps, True)])
+
+    moved, count = (sizes.cumsum() - sizes)[which], np.count_nonzero(own)
+    flat["start"][own] = moved[:count]
+    flat["base"][based] = flat["start"][based] - moved[count:]
+    for part, new in zip(refs, np.split(flat, np.cumsum([part.size for part in refs])), strict=False):
+        part[...] = new.reshape(part.shape)
+    return frames
+
+
+def ranges_of(frames: np.ndarray) -> ReadRanges:
+    """Return the function with which `collect` reads from an array."""
+    return lambda starts, stops: np.concatenate([frames[a:b] for a, b in zip(starts, stops, strict=True)])
