@@ -145,7 +145,9 @@ def disk(_):
         for number in range(episodes + 20):  # the last ones evict
             add(replay, frames + np.uint8(number % 256))
         stats, taken = replay.stats(), time.monotonic() - start
-        print(f"{stats['size']:,} steps, {stats['bytes'] / 1e9:.2f} GB, added at {stats['added'] / taken:,.0f} a second")
+        print(
+            f"{stats['size']:,} steps, {stats['bytes'] / 1e9:.2f} GB, added at {stats['added'] / taken:,.0f} a second"
+        )
         print(f"The disk has {(free - shutil.disk_usage(folder).free) / 1e9:.2f} GB less free.")
         (file,) = (path for path in Path(f"/proc/{pid}/fd").iterdir() if "frames-" in os.path.realpath(path))
         for cached in (True, False):

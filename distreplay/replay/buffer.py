@@ -97,7 +97,7 @@ class ReplayBuffer:
         given = [None] * len(packed) if priorities is None else priorities
         with self._lock:
             block = with_priorities(self.spec, packed, given, self.client.max_priorities)
-            self.client.push(self.client.shards if demo else self.client.next_shard(), *block)
+            self.client.push(self.client.shards if demo else self.client.next_shard(), *block[:2])
 
     def writer(
         self, env: Any = None, *, piece_steps: int | None = None, prepare: Callable[[Episode], Episode] | None = None

@@ -12,8 +12,8 @@ from distreplay.replay.episode import Episode
 from distreplay.replay.options import Masks, Prioritized
 from distreplay.replay.spec import MAIN, Spec
 from distreplay.replay.storage import kernels
+from distreplay.replay.storage.block import Block, join
 from distreplay.replay.storage.layout import CONTINUES, PIECE, REWARD, TERMINATED, Field, Layout
-from distreplay.replay.storage.rows import Block, join
 from distreplay.replay.storage.store import as_words
 from distreplay.values import as_dtype, as_flag, as_numbers, as_shape, from_torch, require, reshape_scalars
 
@@ -89,12 +89,12 @@ def with_priorities(
                     "Make it with priority=Prioritized()."
                 )
             named[name] = check_priorities(named[name], (len(rows) - 1,), spec.priorities[name], spare=1)
-        blocks.append((rows, named))
-    if any(len(named) < len(spec.priorities) for _, named in blocks):
+        blocks.append(Block(rows, named))
+    if any(len(named) < len(spec.priorities) for _, named, _ in blocks):
         by_shard = maxima()
         for name in spec.priorities:
             largest = max(of_shard.get(name, 0.0) for of_shard in by_shard) or 1.0
-            for rows, named in blocks:
+            for rows, named, _ in blocks:
                 named.setdefault(name, np.full(len(rows), largest))
     return join(blocks) if len(blocks) > 1 else blocks[0]
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.checks import number, suggestion, whole
+from distreplay.checks import number, one_of, suggestion, whole
 from distreplay.errors import InputError
+from distreplay.replay.frames.codecs import CODECS
 from distreplay.replay.options import Derived, Hindsight, Masks, Prioritized, RewardClip
 from distreplay.spaces import Space
 
@@ -39,6 +40,7 @@ class Spec:
     window: int = 1
     whole_episodes: bool = False
     demo_share: float = 0.0
+    compress: str | None = None  # None: images lie within their rows, as in version 1 of the format
 
     def __post_init__(self) -> None:
         whole("n_step", self.n_step, most=MAX_STEPS)
@@ -46,6 +48,8 @@ class Spec:
         whole("frame_stack", *self.frame_stack.values(), most=MAX_STEPS)
         number("gamma", self.gamma, least=0, most=1)
         number("demo_share", self.demo_share, least=0, most=1)
+        if self.compress is not None:
+            one_of("compress", self.compress, "auto", "none", *CODECS)
         kinds: list[tuple[str, Any, Any]] = [("priority", p, Prioritized) for p in self.priorities.values()]
         kinds += [("masks", self.masks, Masks), ("reward_clip", self.reward_clip, RewardClip)]
         for name, value, kind in (*kinds, ("derived", self.derived, Derived)):

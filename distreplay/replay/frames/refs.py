@@ -29,7 +29,7 @@ def ref_fields(dtype: np.dtype) -> tuple[str, ...]:
     return tuple(name for name in dtype.names or () if dtype[name] == REF)
 
 
-def shift(refs: np.ndarray, by: int) -> None:
+def shift(refs: np.ndarray, by: int | np.ndarray) -> None:
     """Update references in place, for blobs that have moved `by` bytes."""
     refs["start"] += by * (refs["size"] > 0).astype(np.int64)
 

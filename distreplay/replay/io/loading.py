@@ -14,8 +14,8 @@ from distreplay.replay.io.saving import CHUNK_BYTES, DATA_FOLDERS, FORMAT, MANIF
 from distreplay.replay.options import Hindsight
 from distreplay.replay.plan import BufferPlan, split_capacity
 from distreplay.replay.spec import MAIN, Spec
+from distreplay.replay.storage.block import Block, cut, join
 from distreplay.replay.storage.layout import IS_STEP, Layout
-from distreplay.replay.storage.rows import Block, join
 from distreplay.replay.storage.shard import Shard
 from distreplay.rpc import ActorHandle
 
@@ -119,7 +119,8 @@ class SavedReplay:
                 break
             raw = self._open(chunk, "u1", (chunk["rows"], dtype.itemsize))[position - chunk["start"] :]
             rows, at = np.array(raw).view(dtype).ravel(), slice(position - tail, position - tail + len(raw))
-            yield rows, {n: np.array(saved[n][at]) if n in saved else np.ones(len(rows)) for n in spec.priorities}
+            values = {n: np.array(saved[n][at]) if n in saved else np.ones(len(rows)) for n in spec.priorities}
+            yield Block(rows, values)
             position += len(rows)
         if position != head:
             raise CorruptError(f"The chunks of {self.folder} hold {position - tail:,} of {head - tail:,} rows.")
@@ -137,7 +138,7 @@ class SavedReplay:
     def _repack(self, handles: Sequence[ActorHandle[Shard]], spec: Spec) -> None:
         """Spread the saved segments over other shards: oldest first, each to the shard that holds the fewest rows."""
         totals, targets = [0] * len(handles), []
-        for rows, _ in self._by_age(spec):
+        for rows, _, _ in self._by_age(spec):
             targets.append(totals.index(min(totals)))
             totals[targets[-1]] += len(rows)
         for handle, total in zip(handles, totals, strict=True):
@@ -170,17 +171,18 @@ class SavedReplay:
 def segments(blocks: Iterator[Block], history: int) -> Iterator[Block]:
     """Regroup consecutive rows into segments. One whose first rows were evicted is rewritten to need none of them."""
     parts: list[Block] = []
-    for rows, priorities in blocks:
+    for block in blocks:
+        rows = block.rows
         ahead, start = rows["ahead"], 0
         while start < len(rows):
             stop = start + int(ahead[start]) + 1
-            parts.append((rows[start:stop], {name: values[start:stop] for name, values in priorities.items()}))
+            parts.append(cut(block, start, stop))
             if stop <= len(rows):
                 segment, parts = join(parts), []
                 if segment[0]["behind"][0]:
-                    cut = segment[0]
-                    cut["behind"] = np.arange(len(cut))
-                    cut["flags"][np.minimum(cut["step"], history) > cut["behind"]] &= ~IS_STEP
+                    kept = segment.rows
+                    kept["behind"] = np.arange(len(kept))
+                    kept["flags"][np.minimum(kept["step"], history) > kept["behind"]] &= ~IS_STEP
                 if (segment[0]["flags"] & IS_STEP).any():
                     yield segment
             start = stop

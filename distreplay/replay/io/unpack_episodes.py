@@ -8,8 +8,9 @@ from distreplay.errors import RunError
 from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import segments
 from distreplay.replay.io.saving import read_rows
+from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.layout import CONTINUES, IS_STEP, PIECE, TERMINATED, Layout
-from distreplay.replay.storage.rows import Block, observe
+from distreplay.replay.storage.rows import observe
 from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.store import as_words
 from distreplay.rpc import ActorHandle
@@ -22,14 +23,14 @@ def stream(handle: ActorHandle[Shard], layout: Layout) -> Iterator[Block]:
     held = handle.call(Shard.snapshot).result()
     gone = RunError("Steps were evicted while the buffer's episodes were being read. Stop adding first.")
     for _, spans in read_rows(handle, layout, held["tail"], held["head"], gone):
-        yield np.concatenate(spans), {}
+        yield Block(np.concatenate(spans), {})
 
 
 def episodes_of(stores: Iterable[Iterator[Block]], layout: Layout) -> Iterator[Episode]:
     """Yield each unbroken run of steps as an episode. Those stored in pieces are joined, and come last."""
     pieces = []
     for blocks in stores:
-        for rows, _ in segments(blocks, layout.spec.history):
+        for rows in map(layout.unpack, segments(blocks, layout.spec.history)):
             if rows["flags"][0] & PIECE:
                 pieces.append(_run(rows, layout))
             else:

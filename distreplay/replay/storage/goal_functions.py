@@ -9,6 +9,7 @@ import numpy as np
 
 from distreplay.checks import suggestion
 from distreplay.errors import InputError
+from distreplay.replay.frames.store import FrameStore
 from distreplay.replay.options import Hindsight
 from distreplay.replay.storage.layout import REWARD, Field, Layout
 from distreplay.replay.storage.rows import Columns, observe, read
@@ -89,10 +90,13 @@ def row_functions(options: Hindsight) -> tuple[RowFunction, RowFunction | None]:
 
 
 class GoalFunctions:
-    """Computes the rewards and terminations of steps in packed rows, under their own goals or under others."""
+    """Computes the rewards and terminations of steps in packed rows, under their own goals or under others.
 
-    def __init__(self, layout: Layout, options: Hindsight) -> None:
-        self._layout, self._takes_goals = layout, options.compute_reward is not None
+    Where the rows refer to their images, those are in `frames`, and goals that are images are references too.
+    """
+
+    def __init__(self, layout: Layout, options: Hindsight, frames: FrameStore | None = None) -> None:
+        self._layout, self._frames, self._takes_goals = layout, frames, options.compute_reward is not None
         self.reward, self.terminated = row_functions(options)
         self.pairs = _goal_fields(layout, options)
         self._info = {field.name.removeprefix("info/"): field for field in layout.group("info")}
@@ -148,9 +152,23 @@ class GoalFunctions:
         goals = {}
         for desired, achieved in self.pairs:
             values = read(words, achieved, slots)
-            same = (desired.dtype, desired.scaled) == (achieved.dtype, achieved.scaled)
-            goals[desired.name] = values if same else as_stored(desired, achieved.decode(values))
+            same = (desired.inline.dtype, desired.inline.scaled) == (achieved.inline.dtype, achieved.inline.scaled)
+            goals[desired.name] = values if same else self.as_stored(desired, self._decode(achieved, values))
         return goals
+
+    def as_stored(self, field: Field, values: np.ndarray) -> np.ndarray:
+        """Convert goals to the form that a row holds."""
+        inline = field.inline
+        values = (np.rint(np.clip(values, 0, 1) * 255) if inline.scaled else values).astype(inline.dtype, "C")
+        if field.frame and self._frames:
+            return self._frames.lend(values.reshape(-1).view(np.uint8).reshape(-1, inline.size))
+        return values
+
+    def _decode(self, field: Field, stored: np.ndarray) -> np.ndarray:
+        if (frame := field.frame) and self._frames:
+            pixels = self._frames.pixels(stored.ravel(), frame.size)
+            return frame.decode(pixels.view(frame.dtype).reshape(*stored.shape, *frame.shape))
+        return field.decode(stored)
 
     def _probe(self, function: RowFunction, words: np.ndarray, at: np.ndarray) -> None:
         """Give a function a first batch in which every other row is at its goal, whatever the real steps are like."""
@@ -166,9 +184,9 @@ class GoalFunctions:
 
         def next_obs(field: Field) -> np.ndarray:
             if not goals or field.name not in goals:
-                return field.decode(observe(words, field, following))
+                return self._decode(field, observe(words, field, following))
             new = goals[field.name].copy() if owner is None else goals[field.name].take(owner, 0)
-            return field.decode(new[:, None].repeat(field.stack, 1) if field.stack else new)
+            return self._decode(field, new[:, None].repeat(field.stack, 1) if field.stack else new)
 
         if self._takes_goals:
             desired, achieved = self.pairs[0]
@@ -182,10 +200,6 @@ class GoalFunctions:
 
 def stored_rewards(words: np.ndarray, at: np.ndarray) -> np.ndarray:
     return words.view(np.float32)[at, REWARD]
-
-
-def as_stored(field: Field, values: np.ndarray) -> np.ndarray:
-    return (np.rint(np.clip(values, 0, 1) * 255) if field.scaled else values).astype(field.dtype)
 
 
 def take(value: Any, rows: int | np.ndarray) -> Any:
@@ -223,7 +237,7 @@ def _goal_fields(layout: Layout, options: Hindsight) -> list[tuple[Field, Field]
     if not layout.spec.visible(options).leaves:
         raise InputError("internal_keys hides the whole observation. Leave the agent at least one key.")
     pairs = [(layout.fields[f"obs/{d}"], layout.fields[f"obs/{a}"]) for d, a in options.goal_keys.items()]
-    for desired, achieved in pairs:
+    for desired, achieved in ((desired.inline, achieved.inline) for desired, achieved in pairs):
         if desired.shape != achieved.shape:
             raise InputError(
                 f"{desired.name} has shape {desired.shape}, so it cannot be relabelled from {achieved.name}, "

@@ -2,17 +2,27 @@
 
 Row t of an episode holds observation t, and the action, reward and fields of the step taken from it. The last
 row holds the last observation alone. The rows of an episode, or of one piece of it, are a *segment*.
+
+Rows are made with their images in them. On the way to a shard the images become *frames*, which are compressed and
+kept apart, and the rows get references in their place.
 """
+
+from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from distreplay.checks import suggestion
 from distreplay.errors import InputError
 from distreplay.machine import format_bytes
+from distreplay.replay.frames.codecs import CODECS, LZ4
+from distreplay.replay.frames.packing import pack, unpack
+from distreplay.replay.frames.refs import REF
 from distreplay.replay.spec import Spec
+from distreplay.replay.storage.block import Block, cut, join
 from distreplay.spaces import Leaf
 
 HEADER = [
@@ -34,6 +44,9 @@ PIECE = 8  # the segment is not a whole episode
 STORAGE = ("float32", "float16", "uint8", "drop")
 MAX_ROW_BYTES = 2 * 10**9  # NumPy holds the size of a dtype in 32 bits
 DRAWN_HEADER_BYTES = 32  # about what a drawn step's key, reward, discount and flags take
+LEAST_IMAGE = 1024  # values, from which on a reference adds under 2% to a frame that does not compress
+LEAST_ARRAY = 128  # values of any leaf that is compressed when a codec is named
+CONVERTED_BYTES = 2**24  # of decoded rows at a time
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,12 @@ class Field:
     leaf: Leaf | None = None
     stack: int = 0  # frames in an observation; 0 where it is no stack
     scaled: bool = False  # floats in 0..1, stored as bytes
+    frame: Field | None = None  # where this is a reference: the field that it stands for
+
+    @property
+    def inline(self) -> Field:
+        """The field as it is in a row that holds its images."""
+        return self.frame or self
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
         if not self.scaled or self.leaf is None:
@@ -54,15 +73,21 @@ class Field:
 
 
 class Layout:
-    """The fields of a row, by name, and the structured `dtype` that holds them."""
+    """The fields of a row, by name, and the structured `dtype` that holds them.
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+    Its rows hold their images. Those of the layout `stored`, which is made from it as `inline`, refer to them.
+    """
+
+    def __init__(self, spec: Spec, inline: Layout | None = None) -> None:
+        self.spec, self.inline = spec, inline or self
         self.fields: dict[str, Field] = {}
         self._end = np.dtype(HEADER).itemsize
         self._check_keys()
         for path, leaf in spec.stored.leaves.items():
-            self._add_leaf("obs", path, leaf, spec.frame_stack.get(path, 0))
+            if inline and (frame := inline.frames.get(f"obs/{path}")):
+                self._add(frame.name, (), REF, stack=frame.stack, frame=frame)
+            else:
+                self._add_leaf("obs", path, leaf, spec.frame_stack.get(path, 0))
         for path, leaf in spec.action.leaves.items():
             self._add_leaf("action", path, leaf, 0)
         masks = {"mask": ((spec.masks.members,), "bool")} if spec.masks else {}
@@ -71,6 +96,42 @@ class Layout:
                 self._add(f"{group}/{name}", shape, np.dtype(dtype))
         parts = [(f.name, f.dtype, f.shape) for f in self.fields.values()]
         self.dtype = np.dtype([*HEADER, *parts, ("padding", "u1", (-self._end % 4,))])
+
+    @cached_property
+    def frames(self) -> dict[str, Field]:
+        """The fields that a shard keeps as frames: images, and where a codec is named, all large observations."""
+        compress, found = self.spec.compress, {}
+        for field in self.inline.group("obs") if compress else ():
+            values = math.prod(field.shape)
+            if values >= LEAST_ARRAY if compress in CODECS else (values >= LEAST_IMAGE and len(field.shape) > 1):
+                found[field.name] = field
+        return found
+
+    @cached_property
+    def stored(self) -> Layout:
+        """The layout of the rows in a shard, in a `Block` and in a file."""
+        return Layout(self.spec, self) if self.frames and self.inline is self else self
+
+    def pack(self, block: Block) -> Block:
+        """Compress a block whose rows hold their images."""
+        if not self.frames:
+            return block
+        codec = LZ4 if self.spec.compress == "auto" else CODECS.get(str(self.spec.compress))
+        rows, frames = pack(block.rows.view(self.inline.dtype), self.stored.dtype, codec)
+        return Block(rows, block.priorities, frames)
+
+    def unpack(self, block: Block) -> np.ndarray:
+        """Return a block's rows with their images in them, whichever `compress` it was made under."""
+        dtype = self.inline.dtype
+        return block.rows if block.rows.dtype == dtype else unpack(block.rows, block.frames, dtype)
+
+    def adopt(self, block: Block) -> Block:
+        """Convert a block that was made under another `compress`, if other fields were frames there."""
+        if block.rows.dtype == self.stored.dtype:
+            return block
+        step = max(CONVERTED_BYTES // self.inline.dtype.itemsize, 1)
+        parts = (cut(block, start, start + step) for start in range(0, len(block.rows), step))
+        return join([self.pack(Block(self.unpack(part), part.priorities)) for part in parts])
 
     def group(self, name: str) -> list[Field]:
         return [field for field in self.fields.values() if field.name.startswith(name + "/")]
@@ -83,7 +144,7 @@ class Layout:
     def drawn_bytes(self, length: int = 0, ends_only: bool = False, decode: bool = True) -> int:
         """Return about how much memory one drawn transition takes, or with a `length` one window."""
         derived, obs, step = self.spec.derived, 0, DRAWN_HEADER_BYTES
-        for field in self.fields.values():
+        for field in self.inline.fields.values():
             size = field.size * (field.leaf.dtype.itemsize if field.leaf and field.scaled and decode else 1)
             if field.name.startswith("obs/"):
                 obs += size * max(field.stack, 1)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from distreplay.errors import InputError
+from distreplay.replay.frames.store import FrameStore
 from distreplay.replay.options import STRATEGIES, Hindsight
 from distreplay.replay.storage import kernels
-from distreplay.replay.storage.goal_functions import GoalFunctions, as_stored, stored_rewards
+from distreplay.replay.storage.goal_functions import GoalFunctions, stored_rewards
 from distreplay.replay.storage.layout import Layout
 from distreplay.replay.storage.rows import Columns
 from distreplay.replay.storage.store import Store
@@ -24,13 +25,15 @@ class Relabelled(NamedTuple):
 
 
 class Relabeller:
-    def __init__(self, layout: Layout, options: Hindsight) -> None:
+    def __init__(self, layout: Layout, options: Hindsight, frames: FrameStore | None = None) -> None:
         self._options, self._shares = options, options.shares
-        self._functions = GoalFunctions(layout, options)
+        self._functions = GoalFunctions(layout, options, frames)
 
     def __call__(self, store: Store, slots: np.ndarray, limit: int, rng: np.random.Generator) -> Relabelled:
         """Relabel a share of `slots`, for up to `limit` steps from each."""
         words, shares, functions = store.words, self._shares, self._functions
+        if store.frames:
+            store.frames.end_loans()  # of the last draw's goals
         source = rng.random(len(slots))
         (changed,) = (source < shares.achieved + shares.env).nonzero()
         chosen = slots.take(changed)
@@ -74,13 +77,13 @@ class Relabeller:
             key = desired.name.removeprefix("obs/")
             if key not in by_key:
                 raise InputError(f"sample_goals returned {list(by_key)}, but {key!r} is relabelled too.")
-            values = np.asarray(by_key[key])
-            if values.shape != (count, *desired.shape) or not np.isfinite(values).all():
+            values, shape = np.asarray(by_key[key]), (count, *desired.inline.shape)
+            if values.shape != shape or not np.isfinite(values).all():
                 raise InputError(
-                    f"sample_goals({count}) must return finite values of shape {(count, *desired.shape)} for "
+                    f"sample_goals({count}) must return finite values of shape {shape} for "
                     f"{key!r}; it returned shape {values.shape}."
                 )
-            goals[desired.name] = as_stored(desired, values)
+            goals[desired.name] = self._functions.as_stored(desired, values)
         return goals
 
     def _goal_slots(self, store: Store, slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:

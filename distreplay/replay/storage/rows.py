@@ -1,4 +1,4 @@
-"""Reading fields out of packed rows, and joining blocks of them."""
+"""Reading fields out of packed rows."""
 
 from collections.abc import Sequence
 
@@ -10,17 +10,13 @@ from distreplay.replay.storage.layout import Field
 IDENTITY = Field("episode", (), np.dtype(np.int64), 0, 8), Field("step", (), np.dtype(np.int32), 8, 4)
 
 Columns = dict[str, np.ndarray]
-Block = tuple[np.ndarray, dict[str, np.ndarray]]  # rows, and their values under each priority
 
 # Importance weights are made from two columns of a draw: N·P within the row's own store (so that demonstrations
 # keep their share of the loss), and the smallest N·P that any row could have had.
 RELATIVE_PROB, MIN_RELATIVE_PROB = "relative_prob", "min_relative_prob"
 
-
-def join(blocks: Sequence[Block]) -> Block:
-    """Concatenate blocks. Joining rows as bytes spares NumPy a comparison of their dtypes."""
-    rows = np.concatenate([block[0].view(np.uint8) for block in blocks]).view(blocks[0][0].dtype)
-    return rows, {name: np.concatenate([block[1][name] for block in blocks]) for name in blocks[0][1]}
+# A shard's draw has references in place of its images, and under this name the bytes that they point into.
+FRAMES = "frames"
 
 
 def read(words: np.ndarray, field: Field, slots: np.ndarray) -> np.ndarray:

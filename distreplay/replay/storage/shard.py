@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distreplay.errors import InputError
+from distreplay.replay.frames.refs import NO_FRAMES
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import MAIN, Spec
+from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.layout import AHEAD, Layout
 from distreplay.replay.storage.priority import WHOLE, WindowTree
 from distreplay.replay.storage.reader import Reader
@@ -29,6 +32,7 @@ class ShardPlan:
     index: int
     incarnation: int  # part of every key; it changes with each restart or load, so that older keys are stale
     seed: int
+    disk: Path | None = None  # a folder for the frames
 
 
 class DrawRequest(NamedTuple):
@@ -69,17 +73,23 @@ class Shard:
 
     def __init__(self, plan: ShardPlan) -> None:
         self.plan = plan
-        layout = Layout(plan.spec)
-        self.store = Store(layout, plan.capacity, key_prefix(plan.index, plan.incarnation))
+        layout = Layout(plan.spec).stored
+        self.store = Store(layout, plan.capacity, key_prefix(plan.index, plan.incarnation), plan.disk)
         self._reader = Reader(layout, plan.hindsight)
-        self._relabeller = Relabeller(layout, plan.hindsight) if plan.hindsight else None
+        self._relabeller = Relabeller(layout, plan.hindsight, self.store.frames) if plan.hindsight else None
         self._rng = np.random.default_rng(plan.seed)
         self._pushes: dict[int, tuple[int, set[int]]] = {}  # by sender: its floor, and the numbers stored above it
         self._saves: dict[int, UnsavedRows] = {}  # those under way, by id
         self._counts = dict.fromkeys(("drawn", "age_sum", "updates", "stale_updates", "repeated_pushes"), 0)
         self._before: _BeforeDraw | None = None
 
-    def push(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray], push: PushId | None = None) -> int | None:
+    def push(
+        self,
+        rows: np.ndarray,
+        priorities: Mapping[str, np.ndarray],
+        push: PushId | None = None,
+        frames: np.ndarray = NO_FRAMES,
+    ) -> int | None:
         """Store rows. Returns the key of the first, or None for a push that was stored before."""
         if push is not None and not self._record(push):
             self._counts["repeated_pushes"] += 1
@@ -89,7 +99,7 @@ class Shard:
             for unsaved in self._saves.values():
                 unsaved.set_aside(self.store, self.store.head + len(rows) - self.plan.capacity)
         first = self.store.prefix + self.store.head
-        self.store.write(rows, priorities)
+        self.store.write(Block(rows, dict(priorities), frames))
         return first
 
     def update(self, updates: Sequence[Update]) -> None:
@@ -138,6 +148,7 @@ class Shard:
             relabelled = self._relabel(slots, self.plan.spec.n_step)
             columns = self._reader.steps(store.words, slots, relabelled, request.max_reward, store.to_go)
             columns["key"] = self._drawn_keys(slots)
+            store.add_frames(columns)
         columns["probability"] = probability
         return columns, totals
 
@@ -179,7 +190,7 @@ class Shard:
         bad = (slots < 0) | ~self.store.drawable[slots]
         if bad.any():
             raise InputError(f"Key {keys[bad][0]} names no step that the buffer holds: it may have been evicted.")
-        columns = self._reader.steps(self.store.words, slots, to_go=self.store.to_go)
+        columns = self.store.add_frames(self._reader.steps(self.store.words, slots, to_go=self.store.to_go))
         for name in self.plan.spec.priorities:
             columns[f"priority/{name}"] = self.store.priorities[name].values[slots]
         by = self.plan.spec.priority_name()
@@ -195,8 +206,9 @@ class Shard:
 
     def own_rewards(self, rows: np.ndarray) -> np.ndarray:
         """Compute a packed episode's rewards with this process's copy of the reward function."""
-        assert self._relabeller
-        return self._relabeller.own_rewards(as_words(rows.copy()), np.arange(len(rows) - 1))
+        assert self.plan.hindsight
+        relabeller = Relabeller(self.store.layout.inline, self.plan.hindsight)
+        return relabeller.own_rewards(as_words(rows.copy()), np.arange(len(rows) - 1))
 
     def stats(self) -> dict[str, Any]:
         store = self.store
@@ -206,7 +218,7 @@ class Shard:
             "added": store.added,
             "evicted": store.added - store.size,
             "mass": self.totals(DrawRequest(self.plan.spec.priority_name())).mass,
-            "bytes": int(len(store.rows) * store.layout.bytes_per_row()),
+            "bytes": store.bytes,
             **self._counts,
         }
 
@@ -254,8 +266,8 @@ class Shard:
     def begin_load(self, position: int, rows: int) -> None:
         self.store.start_at(position, rows)
 
-    def load_rows(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray]) -> None:
-        self.store.write(rows, priorities, evict=False)
+    def load_rows(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray], frames: np.ndarray = NO_FRAMES) -> None:
+        self.store.write(Block(rows, dict(priorities), frames), evict=False)
 
     def end_load(self, state: Mapping[str, Any]) -> None:
         """Finish a load, and take over whichever counters, pushes and random state of a snapshot are given."""
@@ -321,7 +333,7 @@ class Shard:
         store, relabelled = self.store, self._relabel(slots, length)
         columns = self._reader.sequences(store.words, slots, length, ends_only, relabelled, store.to_go)
         columns["key"] = np.where(columns["mask"], self._drawn_keys(slots)[:, None] + np.arange(length), -1)
-        return columns
+        return store.add_frames(columns)
 
     def _drawn_keys(self, slots: np.ndarray) -> np.ndarray:
         keys, ages = self.store.keys(slots)

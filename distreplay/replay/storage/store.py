@@ -6,14 +6,18 @@ A row's *position* counts all rows ever written; its *slot* is the position modu
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
+from distreplay.replay.frames.refs import REF, collect
+from distreplay.replay.frames.store import FrameStore
 from distreplay.replay.spec import MAX_STEPS
 from distreplay.replay.storage import kernels
+from distreplay.replay.storage.block import Block, with_frames
 from distreplay.replay.storage.layout import STEP, Layout
 from distreplay.replay.storage.priority import Priority
+from distreplay.replay.storage.rows import FRAMES, Columns
 
 POSITION_BITS, SHARD_BITS, INCARNATION_BITS = 38, 8, 17  # of a key, lowest first
 MAX_SHARDS = 2**SHARD_BITS - 1  # one more holds demonstrations
@@ -35,16 +39,20 @@ def as_words(rows: np.ndarray) -> np.ndarray:
 
 
 class Store:
-    """Holds the newest `capacity` rows, or with None all of them."""
+    """Holds the newest `capacity` rows, or with None all of them. It holds fewer where their frames find no room.
 
-    def __init__(self, layout: Layout, capacity: int | None, prefix: int = 0) -> None:
-        self.layout, self.capacity, self.prefix = layout, capacity, prefix
+    The frames are in memory, or in the folder `disk`.
+    """
+
+    def __init__(self, layout: Layout, capacity: int | None, prefix: int = 0, disk: Path | None = None) -> None:
+        self.layout, self.capacity, self.prefix = layout.stored, capacity, prefix
+        self.frames = FrameStore(disk) if layout.frames else None
         self.tail = self.head = 0
         self.size = 0  # steps that can be drawn
         self.added = 0  # steps ever written; those not in `size` were evicted
         self.has_pieces = False
         self.max_window = UNLIMITED  # the longest window that no cut has shortened
-        self._allocate(capacity or min(FIRST_ROWS, FIRST_BYTES // layout.dtype.itemsize + 1))
+        self._allocate(capacity or min(FIRST_ROWS, FIRST_BYTES // self.layout.dtype.itemsize + 1))
 
     def start_at(self, position: int, rows: int) -> None:
         """Prepare an empty store to take `rows` saved rows, even past its capacity, from `position` on."""
@@ -52,17 +60,37 @@ class Store:
         if rows > len(self.rows):
             self._allocate(rows)
 
-    def write(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray], evict: bool = True) -> None:
-        """Append rows, with a value for each row under each priority."""
+    @property
+    def bytes(self) -> int:
+        """What the rows that are held take, with their frames."""
+        frames = self.frames.held_bytes(self.rows[self._slots(self.tail, self.tail + 1)]) if self.frames else 0
+        return int((self.head - self.tail) * self.layout.bytes_per_row()) + frames
+
+    def tail_after(self, block: Block) -> int:
+        """Return the tail that writing this block next would leave."""
+        if not self.capacity:
+            return self.tail
+        tail = max(self.tail, self.head + len(block.rows) - self.capacity)
+        return max(tail, self.frames.tail_for(len(block.frames))) if self.frames else tail
+
+    def write(self, block: Block, evict: bool = True) -> None:
+        """Append a block, which has a value for each row under each priority."""
+        rows, priorities, frames = block
         self.layout.check_rows(rows)
-        new = as_words(np.ascontiguousarray(rows))
         head = self.head + len(rows)
         if self.capacity is None and head > len(self.rows):
             self._grow(2 * head)
-        tail = max(self.tail, head - self.capacity) if self.capacity and evict else self.tail
-        if len(self.rows) != self.capacity:  # or else the rows that go are just those that are overwritten
-            self._stop_drawing(self._slots(self.tail, min(tail, self.head)))
+        tail = self.tail_after(block) if evict else self.tail
+        if self.frames:
+            if self.capacity and tail > max(self.tail, head - self.capacity):
+                self.frames.warn_of_eviction(head - tail, self.capacity)
+            self._evict(min(tail, self.head))  # first, so that the new frames take the room of the old
+            rows = self.frames.append(rows.view(self.rows.dtype), frames, self.head)
+            self.frames.drop(tail)
+        elif len(self.rows) != self.capacity:  # or else the rows that go are just those that are overwritten
+            self._evict(min(tail, self.head))
 
+        new = as_words(np.ascontiguousarray(rows))
         skip = max(tail - self.head, 0)
         slot = (self.head + skip) % len(self.rows)
         change, steps, pieces = kernels.append(self.words, self.drawable, new, skip, slot)
@@ -75,11 +103,27 @@ class Store:
             gamma, bounds = float(self.layout.spec.gamma), self.layout.spec.step_bounds
             kernels.fill_to_go(self.words, self.to_go, tail, self.head + skip, head, gamma, *bounds)
         self.tail, self.head = tail, head
+        if self.layout.spec.history:
+            self._stop_drawing_without_history()
 
-        # Steps whose earlier frames or actions are gone stay only as context for the steps after them.
-        if history := self.layout.spec.history:
-            oldest = self._slots(tail, min(tail + history, head))
-            self._stop_drawing(oldest[np.minimum(self.words[oldest, STEP], history) > np.arange(len(oldest))])
+    def read(self, start: int, stop: int, max_bytes: int) -> Block:
+        """Return the rows from position `start` on: at least one, and up to `stop`, the ring's end or `max_bytes`.
+
+        Without frames, the block is made of views.
+        """
+        first = start % len(self.rows)
+        rows = self.rows[first : first + min(stop - start, max(max_bytes // self.rows.itemsize, 1))]
+        if self.frames:
+            sizes = np.sum([rows[name]["size"] for name in self.layout.frames], 0) + rows.itemsize
+            rows = rows[: max(sizes.cumsum().searchsorted(max_bytes, "right"), 1)]
+        priorities = {name: self.priorities[name].values[first:][: len(rows)] for name in self.layout.spec.priorities}
+        return with_frames(rows, priorities, self.frames.read) if self.frames else Block(rows, priorities)
+
+    def add_frames(self, columns: Columns) -> Columns:
+        """Add to a draw the frames that it refers to, each distinct one once."""
+        if self.frames and (refs := [column for column in columns.values() if column.dtype == REF]):
+            columns[FRAMES] = collect(refs, self.frames.read)
+        return columns
 
     def draw_uniform(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw the slots of `count` steps uniformly, by rejection sampling, which needs no tree."""
@@ -107,6 +151,19 @@ class Store:
 
     def _slots(self, start: int, stop: int) -> np.ndarray:
         return np.arange(start, stop) % len(self.rows)
+
+    def _evict(self, tail: int) -> None:
+        self._stop_drawing(self._slots(self.tail, tail))
+        self.tail = tail
+        self._stop_drawing_without_history()
+        if self.frames:
+            self.frames.drop(tail)
+
+    def _stop_drawing_without_history(self) -> None:
+        """Steps whose earlier frames or actions are gone stay only as context for the steps after them."""
+        history = self.layout.spec.history
+        oldest = self._slots(self.tail, min(self.tail + history, self.head))
+        self._stop_drawing(oldest[np.minimum(self.words[oldest, STEP], history) > np.arange(len(oldest))])
 
     def _stop_drawing(self, slots: np.ndarray) -> None:
         slots = slots[self.drawable[slots]]
