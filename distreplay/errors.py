@@ -15,6 +15,10 @@ class Diverged(RunError):
     """The learner's losses or weights are no longer finite."""
 
 
+class DiskFull(RunError):
+    """A shard's disk did not take some frames. The shard is as it was, so they can be sent again."""
+
+
 class CorruptError(InputError):
     """A saved file is missing, cut short or altered."""
 

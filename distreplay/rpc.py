@@ -23,7 +23,7 @@ class Reply(Protocol[Answer]):
 
 
 class ActorHandle(Protocol[Target]):
-    """Calls an object's methods, in order: `shard.call(Shard.push, rows, priorities)`."""
+    """Calls an object's methods, in order: `shard.call(Shard.push, block)`."""
 
     remote: bool
 

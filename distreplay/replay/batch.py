@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.replay.frames import decoding
+from distreplay.replay.frames.refs import flat
 from distreplay.replay.options import Hindsight
 from distreplay.replay.storage import kernels
-from distreplay.replay.storage.layout import Layout
-from distreplay.replay.storage.rows import MIN_RELATIVE_PROB, RELATIVE_PROB, Columns
+from distreplay.replay.storage.layout import Field, Layout
+from distreplay.replay.storage.rows import FRAMES, MIN_RELATIVE_PROB, RELATIVE_PROB, Columns
 
 # The fields that `Batch` and `Sequences` have before and after `weight`, in their order.
 _BEFORE_WEIGHT = itemgetter("reward", "discount", "terminated", "truncated", "key", "relabelled")
@@ -75,14 +77,16 @@ class Unpacker:
         self._spec = layout.spec
         self._space = layout.spec.visible(hindsight)
         self._scaled = [f for path in self._space.leaves if (f := layout.fields[f"obs/{path}"]).scaled]
+        self._frames = [f for path in self._space.leaves if (f := layout.frames.get(f"obs/{path}"))]
         self._first = next(iter(self._space.leaves))
         self._groups: dict[tuple[str, ...], list[tuple[str, str, str]]] = {}  # by the names of all columns
 
     def __call__(self, columns: Columns, by: str | None, beta: float, decode: bool = True) -> Any:
+        if FRAMES in columns:
+            self._decode_frames(columns)
         for field in self._scaled if decode else ():
-            for name in (field.name, "next_" + field.name, "final_" + field.name):
-                if name in columns:
-                    columns[name] = field.decode(columns[name])
+            for name in _columns_of(field, columns):
+                columns[name] = field.decode(columns[name])
         named: dict[str, Columns] = {"extra": {}, "info": {}}
         if (names := tuple(columns)) not in self._groups:
             self._groups[names] = [(n, *n.partition("/")[::2]) for n in names if n.startswith(("extra/", "info/"))]
@@ -98,6 +102,16 @@ class Unpacker:
         values += [next_obs, self._obs(columns, "final_obs/"), scale]
         return Batch(*values)
 
+    def _decode_frames(self, columns: Columns) -> None:
+        """Put images in the place of references. A field's columns are decoded together, as they share frames."""
+        frames = columns.pop(FRAMES)
+        for field in self._frames:
+            refs = {name: columns[name] for name in _columns_of(field, columns)}
+            pixels, start = decoding.decode(flat(refs.values()), frames, field.size, threads=True), 0
+            for name, part in refs.items():
+                columns[name] = pixels[start : start + part.size].view(field.dtype).reshape(part.shape + field.shape)
+                start += part.size
+
     def _obs(self, columns: Columns, prefix: str) -> Any:
         return self._space.nest(columns, prefix) if prefix + self._first in columns else None
 
@@ -106,3 +120,7 @@ class Unpacker:
             return np.ones(len(columns["key"]), np.float32), 1.0
         rarest = columns[MIN_RELATIVE_PROB][0] if self._spec.priorities[by].normalize == "buffer" else np.inf
         return kernels.importance_weights(columns[RELATIVE_PROB], rarest, float(beta))
+
+
+def _columns_of(field: Field, columns: Columns) -> list[str]:
+    return [name for name in (field.name, "next_" + field.name, "final_" + field.name) if name in columns]

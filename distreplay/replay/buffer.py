@@ -21,7 +21,7 @@ from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.io.saving import ChunkPool, files_of, write_replay_manifest
 from distreplay.replay.io.unpack_episodes import episodes_of, stream
 from distreplay.replay.options import Hindsight, Prioritized
-from distreplay.replay.plan import MAX_BATCH, BufferPlan
+from distreplay.replay.plan import MAX_BATCH, BufferPlan, disk_folder
 from distreplay.replay.spec import MAX_STEPS, Spec
 from distreplay.replay.storage.layout import PIECE
 from distreplay.replay.storage.rows import Columns
@@ -52,10 +52,11 @@ class ReplayBuffer:
         gamma: float = 0.99,
         seed: int | None = None,
         shards: int = 1,
+        disk: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         spec = Spec.of(observation_space, action_space, priority=priority, n_step=n_step, gamma=gamma, **options)
-        self._create(BufferPlan(spec, hindsight, capacity, shards), seed)
+        self._create(BufferPlan(spec, hindsight, capacity, shards, disk_folder(disk)), seed)
 
     @classmethod
     def attach(cls, plan: BufferPlan, client: ShardClient, seed: Any = None) -> Self:
@@ -96,8 +97,8 @@ class ReplayBuffer:
             self.plan.layout.check_rows(rows)
         given = [None] * len(packed) if priorities is None else priorities
         with self._lock:
-            block = with_priorities(self.spec, packed, given, self.client.max_priorities)
-            self.client.push(self.client.shards if demo else self.client.next_shard(), *block[:2])
+            block = self.plan.layout.pack(with_priorities(self.spec, packed, given, self.client.max_priorities))
+            self.client.push(self.client.shards if demo else self.client.next_shard(), block)
 
     def writer(
         self, env: Any = None, *, piece_steps: int | None = None, prepare: Callable[[Episode], Episode] | None = None

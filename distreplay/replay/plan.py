@@ -1,10 +1,12 @@
 """A whole buffer's options and sizes, checked, and the plan of each of its shards."""
 
+import os
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,7 @@ class BufferPlan:
     hindsight: Hindsight | None
     capacity: int
     shards: int
+    disk: Path | None = None  # a folder on each shard's node, for the frames
 
     def __post_init__(self) -> None:
         if isinstance(self.capacity, Real) and not isinstance(self.capacity, bool) and self.capacity % 1 == 0:
@@ -109,7 +112,8 @@ class BufferPlan:
         incarnation = incarnation % 2**INCARNATION_BITS if past is None else new_incarnation(past)
         capacities = [*split_capacity(self.capacity, self.shards), None]
         return [
-            ShardPlan(self.spec, self.hindsight, capacities[i], i, incarnation, seeds[i]) for i in range(self.stores)
+            ShardPlan(self.spec, self.hindsight, capacities[i], i, incarnation, seeds[i], self.disk)
+            for i in range(self.stores)
         ]
 
     def describe(self) -> dict[str, Any]:
@@ -122,6 +126,13 @@ class BufferPlan:
             "hindsight": self.hindsight is not None,
             "row": [[name, dtype[name].base.str, dtype[name].shape] for name in dtype.names or ()],
         }
+
+
+def disk_folder(disk: Any) -> Path | None:
+    """Check a buffer's `disk`. A relative path is taken from here, since a shard may run in another folder."""
+    if disk is not None and not (isinstance(disk, str | os.PathLike) and os.fspath(disk)):
+        raise InputError(f"disk must be the path of a folder, not {disk!r}.")
+    return disk and Path(disk).expanduser().absolute()
 
 
 def split_capacity(capacity: int, shards: int) -> list[int]:

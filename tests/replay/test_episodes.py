@@ -107,7 +107,7 @@ def test_storage_options_shrink_rows():
     assert set(found) == {"image", "state"} and found["state"].dtype == np.float32
     assert found["image"].dtype == np.float32 and (found["image"] == image[:1]).all()
     assert next(replay.batches(1, decode=False)).obs["image"].tolist() == [list(range(256))]
-    assert replay.stats()["bytes"] == 100 * (28 + 256 + 8 + 8 + 1)
+    assert replay.stats()["bytes"] == 2 * (28 + 256 + 8 + 8 + 1)
 
 
 def test_a_stacked_frame_is_stored_once_and_may_be_given_once():

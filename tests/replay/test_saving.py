@@ -12,6 +12,7 @@ from gymnasium import spaces
 from distreplay import Hindsight, ReplayBuffer
 from distreplay.errors import ActorLost
 from distreplay.replay.io import saving
+from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import PushId, Shard
 from distreplay.rpc import Answered
 from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
@@ -115,7 +116,7 @@ def test_a_save_holds_the_state_at_its_start_however_fast_steps_come(steps, tmp_
 
     def work():
         rows = replay.encode(episode(steps, reward=rng.random(steps)))
-        pushes.append(shard.push(rows, {"main": rng.random(steps + 1)}, PushId(7, len(pushes), 0)))
+        pushes.append(shard.push(Block(rows, {"main": rng.random(steps + 1)}), PushId(7, len(pushes), 0)))
         replay.update_priorities(replay.sample(50).key, rng.random(50))
 
     for _ in range(3):  # the later ones build on the chunks of the earlier
@@ -172,7 +173,7 @@ def test_a_loaded_shard_drops_the_pushes_that_it_had_stored():
     shard.end_load({"pushes": [[7, 3, [4, 9]]]})
     stored = {0, 1, 2, 4, 9}
     for number in rng.integers(40, size=150).tolist():
-        assert (shard.push(rows, {}, PushId(7, number, 3)) is None) == (number in stored)
+        assert (shard.push(Block(rows, {}), PushId(7, number, 3)) is None) == (number in stored)
         stored.add(number)
         shard = pickle.loads(pickle.dumps(shard))
     assert shard.stats()["size"] == len(stored) - 5
@@ -182,7 +183,7 @@ def test_pushes_that_come_in_order_leave_no_record_but_their_count():
     replay = buffer()
     shard, rows = replay.client.handles[0].target, replay.encode(episode(1))
     for number in range(500, 800):
-        shard.push(rows, {}, PushId(7, number, 500))
+        shard.push(Block(rows, {}), PushId(7, number, 500))
     assert shard.snapshot()["pushes"] == [[7, 800, []]]
 
 

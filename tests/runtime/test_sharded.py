@@ -19,6 +19,7 @@ from distreplay.errors import RunError
 from distreplay.replay.client import shard_client
 from distreplay.replay.client.prefetch import Starved
 from distreplay.replay.client.shard_client import MAX_PUSHES, ShardClient
+from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import PushId, Shard
 from distreplay.runtime.ray.small_arrays import inline_small_arrays
 from tests.replay.exercise import Exercise
@@ -141,7 +142,7 @@ def test_a_repeated_push_is_stored_once_and_a_dead_shard_is_an_error():
     with buffer(100, ShardedReplay, shards=1) as replay:
         handle, rows = replay.client.handles[0], replay.encode(episode(3))
         for push in ((7, 1, 0), (7, 0, 0), (7, 1, 0), (7, 2, 2), (7, 0, 0), (8, 0, 0)):
-            handle.call(Shard.push, rows, {}, PushId(*push))
+            handle.call(Shard.push, Block(rows, {}), PushId(*push))
         assert len(replay) == 12 and replay.stats()["repeated_pushes"] == 2
         os.kill(handle.locate().result()["pid"], signal.SIGKILL)
         with pytest.raises(RunError):

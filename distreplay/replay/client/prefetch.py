@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from distreplay.replay.client.sampler import Bundle, Sampler
 from distreplay.replay.client.shard_client import Call
-from distreplay.replay.storage.rows import Columns
+from distreplay.replay.storage.rows import Columns, slice_rows
 from distreplay.replay.storage.shard import DrawRequest, Shard, Totals
 
 IN_FLIGHT = 2  # bundles
@@ -75,7 +75,7 @@ class Batches:
             if not came:
                 return None
         start = (self._bundle - self._left) * self._size
-        batch = self._finish({name: column[start : start + self._size] for name, column in self._columns.items()})
+        batch = self._finish(slice_rows(self._columns, start, start + self._size))
         self._left -= 1  # last, so that a batch whose beta was refused is the next one again
         return batch
 

@@ -11,7 +11,7 @@ import numpy as np
 from distreplay.errors import InputError, RunError
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.plan import BufferPlan
-from distreplay.replay.storage.rows import MIN_RELATIVE_PROB, RELATIVE_PROB, Columns
+from distreplay.replay.storage.rows import FRAMES, MIN_RELATIVE_PROB, RELATIVE_PROB, Columns, pool_frames
 from distreplay.replay.storage.shard import DrawRequest, Shard, Totals
 
 T = TypeVar("T")
@@ -208,6 +208,8 @@ def scatter(parts: Sequence[Columns], places: Sequence[np.ndarray]) -> Columns:
     order = np.empty(sum(map(len, places)), np.int64)
     order[np.concatenate(places)] = np.arange(len(order))
     columns = {}
+    if FRAMES in parts[0]:
+        parts, columns[FRAMES] = pool_frames(parts)
     for name, first in parts[0].items():
         if first[:1].nbytes < 512:  # `take` moves short rows several times faster than an assignment does
             columns[name] = np.concatenate([part[name] for part in parts]).take(order, 0)

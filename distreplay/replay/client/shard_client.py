@@ -6,13 +6,14 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Concatenate, Generic, NoReturn, TypeVar
 
 import numpy as np
 
 from distreplay.errors import ActorLost
+from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import PushId, Shard, Update
 from distreplay.replay.storage.store import shard_of
 from distreplay.rpc import ActorHandle, P, Reply, T
@@ -41,8 +42,7 @@ class Call(Generic[T]):
 @dataclass
 class _Push:
     number: int
-    rows: np.ndarray
-    priorities: Mapping[str, np.ndarray]
+    block: Block
     sent_at: float = 0.0
 
 
@@ -59,7 +59,7 @@ class _Outbox:
         """Return the oldest push that is not in flight, if there is one and the shard has room for it."""
         if len(self.calls) >= min(len(self.pushes), MAX_PUSHES):
             return None
-        in_flight = sum(self.pushes[i].rows.nbytes for i in range(len(self.calls)))
+        in_flight = sum(self.pushes[i].block.nbytes for i in range(len(self.calls)))
         return self.pushes[len(self.calls)] if in_flight <= MAX_PUSH_BYTES else None
 
 
@@ -177,16 +177,16 @@ class ShardClient:
         self.turn = (shard + 1) % self.shards
         return shard
 
-    def push(self, shard: int, rows: np.ndarray, priorities: Mapping[str, np.ndarray]) -> None:
+    def push(self, shard: int, block: Block) -> None:
         """Send rows to a shard. A supervised client never waits here: its owner must watch `backlogged`."""
         self.flush()
         if not self.remote:
-            self.handles[shard].call(Shard.push, rows, priorities)
+            self.handles[shard].call(Shard.push, block)
             return
         box = self._outboxes[shard]
-        box.pushes.append(_Push(box.next_number, rows, priorities))
+        box.pushes.append(_Push(box.next_number, block))
         box.next_number += 1
-        box.bytes += rows.nbytes
+        box.bytes += block.nbytes
         if self.supervised:
             self._exchange()
         else:
@@ -204,7 +204,8 @@ class ShardClient:
 
     def held_rows(self) -> list[np.ndarray]:
         """Return the rows of each push that is waiting for a shard that is not up."""
-        return [push.rows for shard, box in enumerate(self._outboxes) if not self.is_up(shard) for push in box.pushes]
+        boxes = (box for shard, box in enumerate(self._outboxes) if not self.is_up(shard))
+        return [push.block.rows for box in boxes for push in box.pushes]
 
     def settle(self, everything: bool = False) -> int:
         """Collect acknowledgements and send what is due. Returns how many pushes are still unacknowledged.
@@ -228,12 +229,12 @@ class ShardClient:
                     box.calls.clear()  # so that they are all sent again
                     break
                 push, _ = box.pushes.popleft(), box.calls.popleft()
-                box.bytes -= push.rows.nbytes
-                about = {"shard": shard, "key": key, "rows": push.rows, "sent_at": push.sent_at}
-                receipts.debug("Shard %d stored %d rows.", shard, len(push.rows), extra=about)
+                box.bytes -= push.block.nbytes
+                about = {"shard": shard, "key": key, "rows": push.block.rows, "sent_at": push.sent_at}
+                receipts.debug("Shard %d stored %d rows.", shard, len(push.block.rows), extra=about)
             while due := box.next_to_send():
                 due.sent_at, identity = time.time(), PushId(self._sender, due.number, box.pushes[0].number)
-                if (call := self.send(shard, Shard.push, due.rows, due.priorities, identity)) is None:
+                if (call := self.send(shard, Shard.push, due.block, identity)) is None:
                     break
                 box.calls.append(call)
 

@@ -1,6 +1,6 @@
 """From references to pixels. The work is done in parts, by calls that release the GIL."""
 
-from collections.abc import Callable
+import contextlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 
@@ -16,48 +16,34 @@ MAX_THREADS = 8
 _NONE, _PLAIN = -1, 0  # in place of a codec's id: no blob, and one that is not compressed
 
 
-def decode(refs: np.ndarray, frames: np.ndarray, size: int) -> np.ndarray:
-    """Return the frames of `size` bytes that (N,) references into `frames` name, as (N, size), using this thread."""
-    return Decoding(refs, frames, size).result()
+def decode(refs: np.ndarray, frames: np.ndarray, size: int, threads: bool = False) -> np.ndarray:
+    """Return the frames of `size` bytes that (N,) references into `frames` name, as (N, size).
 
-
-class Decoding:
-    """Does the work of `decode`. After `start`, other threads take parts of it."""
-
-    def __init__(self, refs: np.ndarray, frames: np.ndarray, size: int) -> None:
-        self._out = np.empty((len(refs), size), np.uint8)
-        frames = frames.view()
-        frames.flags.writeable = False  # as those that came through Ray are, so that Numba compiles only once
-        blobs = np.empty((len(refs), 2, 2), np.int64)  # the start and size of each frame's base, then of its own blob
-        blobs[:, 0, 0], blobs[:, 0, 1] = refs["start"] - refs["base"], refs["base_size"]
-        blobs[:, 1, 0], blobs[:, 1, 1] = refs["start"], refs["size"]
-        order, step = refs["start"].argsort(), max(PART_BYTES // size, 1)
-        self._parts: list[Callable[[], None]] = [
-            partial(_decode_part, blobs, order[first : first + step], frames, self._out)
-            for first in range(0, len(refs), step)
-        ]
-        self._futures: dict[int, Future[None]] = {}
-
-    def start(self, waiting: bool = False) -> None:
-        """Hand the parts to the threads. A caller who is `waiting` for the result keeps one for itself."""
-        for i in range(len(self._futures), len(self._parts) - waiting):
-            self._futures[i] = _threads().submit(self._parts[i])
-
-    def result(self) -> np.ndarray:
-        """Decode the parts that no thread has begun, and wait for the others."""
-        begun = []
-        for i in reversed(range(len(self._parts))):
-            if (future := self._futures.get(i)) is None or future.cancel():
-                self._parts[i]()
-            else:
-                begun.append(future)
-        for future in begun:
+    With `threads`, other threads take parts of the work.
+    """
+    out, frames = np.empty((len(refs), size), np.uint8), frames.view()
+    frames.flags.writeable = False  # as those that came through Ray are, so that Numba compiles only once
+    blobs = np.empty((len(refs), 2, 2), np.int64)  # the start and size of each frame's base, then of its own blob
+    blobs[:, 0, 0], blobs[:, 0, 1] = refs["start"] - refs["base"], refs["base_size"]
+    blobs[:, 1, 0], blobs[:, 1, 1] = refs["start"], refs["size"]
+    order, step = refs["start"].argsort(), max(PART_BYTES // size, 1)
+    parts = [partial(_decode_part, blobs, order[i : i + step], frames, out) for i in range(0, len(refs), step)]
+    futures: list[Future[None]] = []
+    if threads and len(parts) > 1:
+        with contextlib.suppress(RuntimeError):  # once the main thread has ended, a pool takes no more work
+            futures = [_pool().submit(part) for part in parts[:-1]]
+    # This thread works from the other end, on the parts that none of the others has begun.
+    for i in reversed(range(len(parts))):
+        if i >= len(futures) or futures[i].cancel():
+            parts[i]()
+    for future in futures:
+        if not future.cancelled():
             future.result()
-        return self._out
+    return out
 
 
 @cache
-def _threads() -> ThreadPoolExecutor:
+def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(max(usable_cpus() - 1, 1), MAX_THREADS), "distreplay-frames")
 
 

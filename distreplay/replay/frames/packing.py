@@ -66,12 +66,12 @@ class BlobWriter:
         base_start, base_size = self._add(base_blob)
         return [(start, size, start - base_start, base_size) for start, size in map(self._add, blobs)]
 
-    def _blob(self, frame: np.ndarray) -> bytes | np.ndarray:
+    def _blob(self, frame: np.ndarray) -> bytes:
         if self._codec and len(compressed := self._codec.compress(frame)) + 1 < len(frame):
             return self._codec.id.to_bytes() + compressed
-        return frame
+        return frame.tobytes()
 
-    def _add(self, blob: bytes | np.ndarray) -> tuple[int, int]:
+    def _add(self, blob: bytes) -> tuple[int, int]:
         start, self._size = self._size, self._size + len(blob)
         self._out.data[start : self._size] = blob
         return start, len(blob)

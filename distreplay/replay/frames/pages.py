@@ -1,8 +1,9 @@
 """Where a shard keeps its frames' bytes: in pages of memory, or in pages of one file."""
 
+import errno
 import mmap
 import os
-import shutil
+import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from distreplay.errors import InputError, RunError
+from distreplay.errors import DiskFull, InputError, RunError
 from distreplay.machine import format_bytes, free_memory, total_memory
 
 PAGE = 2**20  # bytes
@@ -21,10 +22,8 @@ Piece = tuple[Any, int, int]  # a page, and a start and a stop within it
 
 
 class Pages(Protocol):
-    place: str  # for messages
-
     def limit(self, held: int) -> int:
-        """Return how many pages there is room for, counting those that are `held` now."""
+        """Return how many pages to keep at most, counting those that are `held` now. Older steps are evicted."""
 
     def take(self) -> Any: ...
 
@@ -37,8 +36,6 @@ class Pages(Protocol):
 
 class MemoryPages:
     """Each page is mapped by itself, so that its memory goes back to the system when it is released."""
-
-    place = "memory"
 
     def limit(self, held: int) -> int:
         # Where others take the reserve, it gives up a page with each write. So a brief peak costs few steps.
@@ -64,7 +61,7 @@ class DiskPages:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.place, self._folder = f"room in {folder}", folder
+        self._folder = folder
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._file, name = tempfile.mkstemp(prefix="frames-", dir=folder)
@@ -76,10 +73,12 @@ class DiskPages:
         self._unused: list[int] = []
 
     def limit(self, held: int) -> int:
-        return held + len(self._unused) + disk_room(self._folder) // PAGE
+        return sys.maxsize  # a disk that is full refuses new steps, and so loses none
 
     def take(self) -> int:
         if not self._unused:
+            if _room(os.fstatvfs(self._file)) < PAGE:
+                raise self._refusal("the disk is full, but for a margin that is left to other files")
             self._unused.append(self._size)
             self._size += PAGE
         return self._unused.pop()
@@ -93,7 +92,7 @@ class DiskPages:
             while done < len(data):
                 done += os.pwrite(self._file, data[done:].data, page + start + done)
         except OSError as error:
-            raise self._failed("written", error.strerror) from None
+            raise self._refusal(error.strerror) from None
 
     def read(self, pieces: Sequence[Piece]) -> np.ndarray:
         out, at = np.empty(sum(stop - start for _, start, stop in pieces), np.uint8), 0
@@ -103,15 +102,16 @@ class DiskPages:
                     os.posix_fadvise(self._file, page + start, stop - start, os.POSIX_FADV_WILLNEED)
             for page, start, stop in pieces:
                 if os.preadv(self._file, [out.data[at : at + stop - start]], page + start) != stop - start:
-                    raise self._failed("read", "the file was cut short")
+                    raise OSError(errno.EIO, "the file was cut short")
                 at += stop - start
         except OSError as error:
-            raise self._failed("read", error.strerror) from None
+            raise RunError(f"The replay's frames cannot be read in {self._folder}: {error.strerror}.") from None
         return out
 
-    def _failed(self, verb: str, why: str | None) -> RunError:
-        return RunError(
-            f"The replay's frames cannot be {verb} in {self._folder}, after {format_bytes(self._size)}: {why}."
+    def _refusal(self, why: str | None) -> DiskFull:
+        return DiskFull(
+            f"The replay's disk, {self._folder}, takes no more frames after {format_bytes(self._size)}: {why}. "
+            "Make room there, or lower the capacity."
         )
 
 
@@ -123,5 +123,8 @@ def memory_reserve() -> int:
 
 def disk_room(folder: Path) -> int:
     """Return the bytes that frames may still take in a folder, which need not exist. Some are left for other files."""
-    usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
-    return max(usage.free - min(usage.total // 20, 2 * 10**9), 0)
+    return _room(os.statvfs(next(path for path in (folder, *folder.parents) if path.exists())))
+
+
+def _room(disk: os.statvfs_result) -> int:
+    return max(disk.f_bavail * disk.f_frsize - min(disk.f_blocks * disk.f_frsize // 20, 2 * 10**9), 0)

@@ -5,7 +5,7 @@ codec and that codec's output. Where a reference has a *base*, the frame is its 
 A reference of all zeros is a frame of zeros.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -18,6 +18,7 @@ REF = np.dtype(
         ("base_size", "<i4"),
     ]
 )
+_BYTES = np.dtype(f"V{REF.itemsize}")
 NO_FRAMES = np.empty(0, np.uint8)
 
 ReadRanges = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from ascending starts and stops to those bytes, joined
@@ -34,25 +35,32 @@ def shift(refs: np.ndarray, by: int | np.ndarray) -> None:
     refs["start"] += by * (refs["size"] > 0).astype(np.int64)
 
 
+def flat(refs: Iterable[np.ndarray]) -> np.ndarray:
+    """Join arrays of references into a new flat one. As plain bytes, NumPy copies them many times faster."""
+    return np.concatenate([part.view(_BYTES).ravel() for part in refs]).view(REF)
+
+
 def collect(refs: Sequence[np.ndarray], read: ReadRanges) -> np.ndarray:
     """Return the blobs that some arrays of references need, each once, and point the references into the result."""
-    flat = np.concatenate([part.ravel() for part in refs])
-    own, based = flat["size"] > 0, flat["base"] > 0
+    every = flat(refs)
+    own, based = every["size"] > 0, every["base"] > 0
     if not own.any():
         return NO_FRAMES
-    wanted = np.concatenate((flat["start"][own], (flat["start"] - flat["base"])[based]))
+    wanted = np.concatenate((every["start"][own], (every["start"] - every["base"])[based]))
     starts, which = np.unique(wanted, return_inverse=True)
     sizes = np.empty(len(starts), np.int64)
-    sizes[which] = np.concatenate((flat["size"][own], flat["base_size"][based]))
+    sizes[which] = np.concatenate((every["size"][own], every["base_size"][based]))
     stops = starts + sizes
     gaps = starts[1:] != stops[:-1]
     frames = read(starts[np.append(True, gaps)], stops[np.append(gaps, True)])
 
     moved, count = (sizes.cumsum() - sizes)[which], np.count_nonzero(own)
-    flat["start"][own] = moved[:count]
-    flat["base"][based] = flat["start"][based] - moved[count:]
-    for part, new in zip(refs, np.split(flat, np.cumsum([part.size for part in refs])), strict=False):
-        part[...] = new.reshape(part.shape)
+    every["start"][own] = moved[:count]
+    every["base"][based] = every["start"][based] - moved[count:]
+    done = 0
+    for part in refs:
+        part.view(_BYTES)[...] = every[done : done + part.size].view(_BYTES).reshape(part.shape)
+        done += part.size
     return frames
 
 

@@ -54,10 +54,10 @@ class FrameStore:
         if not self._warned:
             self._warned = True
             log.warning(
-                "A replay shard is running out of %s, with %s of frames. It now evicts at about %s observations, "
-                "not at its capacity of %s. Lower the capacity, add shards on other nodes, or give the frames a "
-                "disk with more room (replay.disk).",
-                *(self._pages.place, format_bytes(len(self._held) * PAGE), f"{rows:,}", f"{capacity:,}"),
+                "A replay shard is running out of memory, with %s of frames. It now evicts at about %s observations, "
+                "not at its capacity of %s. Lower the capacity, add shards on other nodes, or keep the frames on "
+                "a disk (replay.disk).",
+                *(format_bytes(len(self._held) * PAGE), f"{rows:,}", f"{capacity:,}"),
             )
 
     def drop(self, tail: int) -> None:
@@ -68,20 +68,30 @@ class FrameStore:
         self._head = max(self._head, self._first * PAGE)
 
     def append(self, rows: np.ndarray, frames: np.ndarray, position: int) -> np.ndarray:
-        """Add the frames of rows that start at `position`. Returns a copy of the rows that refers to them here."""
+        """Add the frames of rows that start at `position`. Returns a copy of the rows that refers to them here.
+
+        If the disk refuses them, it raises and nothing has changed.
+        """
         rows, start, self._limit = rows.copy(), self._head, None
         for name in ref_fields(rows.dtype):
             shift(rows[name], start)
+        numbers = range(start // PAGE, -(-(start + len(frames)) // PAGE)) if len(frames) else range(0)
+        new: dict[int, _Held] = {}
+        try:
+            for number in numbers:
+                if number not in self._held:
+                    new[number] = _Held(self._pages.take())
+                first = max(number * PAGE, start)
+                part = frames[first - start : (number + 1) * PAGE - start]
+                self._pages.write((new.get(number) or self._held[number]).page, first % PAGE, part)
+        except BaseException:
+            for held in reversed(new.values()):
+                self._pages.release(held.page)
+            raise
+        self._held.update(new)
         needed_from = np.minimum.accumulate(_first_addresses(rows)[::-1])[::-1]  # by each row and those after it
-        done = 0
-        while done < len(frames):
-            number, offset = divmod(start + done, PAGE)
-            if number not in self._held:
-                self._held[number] = _Held(self._pages.take())
-            held, part = self._held[number], frames[done : done + PAGE - offset]
-            self._pages.write(held.page, offset, part)
-            held.until = position + int(needed_from.searchsorted((number + 1) * PAGE))
-            done += len(part)
+        for number in numbers:
+            self._held[number].until = position + int(needed_from.searchsorted((number + 1) * PAGE))
         self._head += len(frames)
         return rows
 

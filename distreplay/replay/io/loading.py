@@ -105,7 +105,7 @@ class SavedReplay:
         entry = self.stores[store]
         handle.call(Shard.begin_load, entry["tail"], entry["head"] - entry["tail"]).result()
         for block in self.blocks(entry, spec):
-            handle.call(Shard.load_rows, *block).result()
+            handle.call(Shard.load_rows, block).result()
         handle.call(Shard.end_load, entry).result()
         return list(entry["chunks"])
 
@@ -147,10 +147,10 @@ class SavedReplay:
         sizes = [0] * len(handles)
         for target, block in zip(targets, self._by_age(spec), strict=True):
             waiting[target].append(block)
-            sizes[target] += block[0].nbytes
-            totals[target] -= len(block[0])
+            sizes[target] += block.nbytes
+            totals[target] -= len(block.rows)
             if sizes[target] >= CHUNK_BYTES // 4 or not totals[target]:
-                handles[target].call(Shard.load_rows, *join(waiting[target])).result()
+                handles[target].call(Shard.load_rows, join(waiting[target])).result()
                 waiting[target], sizes[target] = [], 0
         shards = self.stores[: self.shards]
         counts = {name: sum(entry["counts"][name] for entry in shards) for name in shards[0]["counts"]}
@@ -162,7 +162,7 @@ class SavedReplay:
             position = entry["tail"] - entry["head"]
             for block in segments(self.blocks(entry, spec), spec.history):
                 yield position, block
-                position += len(block[0])
+                position += len(block.rows)
 
         merged = heapq.merge(*map(aged, self.stores[: self.shards]), key=lambda pair: pair[0])
         return (block for _, block in merged)
@@ -179,11 +179,11 @@ def segments(blocks: Iterator[Block], history: int) -> Iterator[Block]:
             parts.append(cut(block, start, stop))
             if stop <= len(rows):
                 segment, parts = join(parts), []
-                if segment[0]["behind"][0]:
+                if segment.rows["behind"][0]:
                     kept = segment.rows
                     kept["behind"] = np.arange(len(kept))
                     kept["flags"][np.minimum(kept["step"], history) > kept["behind"]] &= ~IS_STEP
-                if (segment[0]["flags"] & IS_STEP).any():
+                if (segment.rows["flags"] & IS_STEP).any():
                     yield segment
             start = stop
 

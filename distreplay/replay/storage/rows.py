@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from distreplay.replay.frames.refs import REF, shift
 from distreplay.replay.storage import kernels
 from distreplay.replay.storage.layout import Field
 
@@ -17,6 +18,24 @@ RELATIVE_PROB, MIN_RELATIVE_PROB = "relative_prob", "min_relative_prob"
 
 # A shard's draw has references in place of its images, and under this name the bytes that they point into.
 FRAMES = "frames"
+
+
+def pool_frames(parts: Sequence[Columns]) -> tuple[list[Columns], np.ndarray]:
+    """Take the frames out of several draws and join them. The draws that are returned refer to the joined frames."""
+    moved, offset = [], 0
+    for part in parts:
+        moved.append({name: column for name, column in part.items() if name != FRAMES})
+        for name, column in part.items():
+            if column.dtype == REF:
+                moved[-1][name] = refs = column.copy()
+                shift(refs, offset)
+        offset += len(part[FRAMES])
+    return moved, np.concatenate([part[FRAMES] for part in parts])
+
+
+def slice_rows(columns: Columns, start: int, stop: int) -> Columns:
+    """Return views of some rows of a draw."""
+    return {name: column if name == FRAMES else column[start:stop] for name, column in columns.items()}
 
 
 def read(words: np.ndarray, field: Field, slots: np.ndarray) -> np.ndarray:

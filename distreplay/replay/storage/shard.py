@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distreplay.errors import InputError
-from distreplay.replay.frames.refs import NO_FRAMES
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import MAIN, Spec
 from distreplay.replay.storage.block import Block
@@ -83,23 +82,19 @@ class Shard:
         self._counts = dict.fromkeys(("drawn", "age_sum", "updates", "stale_updates", "repeated_pushes"), 0)
         self._before: _BeforeDraw | None = None
 
-    def push(
-        self,
-        rows: np.ndarray,
-        priorities: Mapping[str, np.ndarray],
-        push: PushId | None = None,
-        frames: np.ndarray = NO_FRAMES,
-    ) -> int | None:
+    def push(self, block: Block, push: PushId | None = None) -> int | None:
         """Store rows. Returns the key of the first, or None for a push that was stored before."""
-        if push is not None and not self._record(push):
+        if push is not None and self._has(push):
             self._counts["repeated_pushes"] += 1
             return None
         if self._saves and self.plan.capacity:
             self._saves = {save: unsaved for save, unsaved in self._saves.items() if not unsaved.abandoned()}
             for unsaved in self._saves.values():
-                unsaved.set_aside(self.store, self.store.head + len(rows) - self.plan.capacity)
+                unsaved.set_aside(self.store, self.store.tail_after(block))
         first = self.store.prefix + self.store.head
-        self.store.write(Block(rows, dict(priorities), frames))
+        self.store.write(block)
+        if push is not None:
+            self._record(push)
         return first
 
     def update(self, updates: Sequence[Update]) -> None:
@@ -266,8 +261,8 @@ class Shard:
     def begin_load(self, position: int, rows: int) -> None:
         self.store.start_at(position, rows)
 
-    def load_rows(self, rows: np.ndarray, priorities: Mapping[str, np.ndarray], frames: np.ndarray = NO_FRAMES) -> None:
-        self.store.write(Block(rows, dict(priorities), frames), evict=False)
+    def load_rows(self, block: Block) -> None:
+        self.store.write(block, evict=False)
 
     def end_load(self, state: Mapping[str, Any]) -> None:
         """Finish a load, and take over whichever counters, pushes and random state of a snapshot are given."""
@@ -286,7 +281,8 @@ class Shard:
         Shard.__init__(self, plan)
         self.begin_load(state["tail"], count := state["head"] - state["tail"])
         if count:
-            self.load_rows(np.concatenate(rows), {name: np.concatenate(p) for name, p in state["priorities"].items()})
+            priorities = {name: np.concatenate(spans) for name, spans in state["priorities"].items()}
+            self.load_rows(Block(np.concatenate(rows), priorities))
         self.end_load(state)
 
     def _totals(self, by: str | None, length: int) -> Totals:
@@ -310,11 +306,13 @@ class Shard:
             windows = [priority.windows.copy() for priority in self.store.priorities.values()]
             self._before = _BeforeDraw(attempt, self._version(), self._rng.bit_generator.state, counts, windows)
 
-    def _record(self, push: PushId) -> bool:
-        """Note a push as stored, and return whether it is new. Pushes that come in order only raise the floor."""
+    def _has(self, push: PushId) -> bool:
         floor, seen = self._pushes.get(push.sender, (0, set()))
-        if push.number < floor or push.number in seen:
-            return False
+        return push.number < floor or push.number in seen
+
+    def _record(self, push: PushId) -> None:
+        """Note a new push as stored. Pushes that come in order only raise the floor."""
+        floor, seen = self._pushes.get(push.sender, (0, set()))
         if push.floor > floor:  # this shard came from a checkpoint that lacks some acknowledged pushes
             floor, seen = push.floor, {number for number in seen if number >= push.floor}
         seen.add(push.number)
@@ -322,7 +320,6 @@ class Shard:
             seen.remove(floor)
             floor += 1
         self._pushes[push.sender] = floor, seen
-        return True
 
     def _relabel(self, slots: np.ndarray, steps: int) -> Relabelled | None:
         if self._relabeller is None:

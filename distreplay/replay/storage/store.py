@@ -84,8 +84,8 @@ class Store:
         if self.frames:
             if self.capacity and tail > max(self.tail, head - self.capacity):
                 self.frames.warn_of_eviction(head - tail, self.capacity)
-            self._evict(min(tail, self.head))  # first, so that the new frames take the room of the old
-            rows = self.frames.append(rows.view(self.rows.dtype), frames, self.head)
+            rows = self.frames.append(rows.view(self.rows.dtype), frames, self.head)  # first, as a disk may refuse
+            self._evict(min(tail, self.head))
             self.frames.drop(tail)
         elif len(self.rows) != self.capacity:  # or else the rows that go are just those that are overwritten
             self._evict(min(tail, self.head))
@@ -156,8 +156,6 @@ class Store:
         self._stop_drawing(self._slots(self.tail, tail))
         self.tail = tail
         self._stop_drawing_without_history()
-        if self.frames:
-            self.frames.drop(tail)
 
     def _stop_drawing_without_history(self) -> None:
         """Steps whose earlier frames or actions are gone stay only as context for the steps after them."""
