@@ -1,9 +1,10 @@
-"""Send SIGKILLs at random to a run's workers, shards, learner, evaluator and whole, then balance the books.
+"""Send SIGKILLs at random to a run's workers, shards, learner, evaluator, nodes and whole, then balance the books.
 
-    python -m benchmarks.soak --kills 50
+    python -m benchmarks.soak --kills 200 --nodes 3
 
-The harness keeps two records of its own: each push that a worker saw acknowledged, and the content of the newest
-checkpoint just before each kill. It reads checkpoints from the documented format, with none of distreplay's code.
+The env numbers its steps. Every step that a worker saw acknowledged must be stored exactly once. A finished episode
+may be lost only with its own worker, and only if it ended in the 3 s before that kill, or before a shard went down
+that had not come back by then. The `nodes` are killed last, when the run is resumed on a local cluster of three.
 """
 
 import argparse
@@ -11,67 +12,61 @@ import contextlib
 import json
 import os
 import random
+import secrets
 import shutil
 import sys
 import tempfile
 import time
-import zlib
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from benchmarks.common import machine
+from benchmarks.soak_books import Books
 
-SHARDS, GOAL = 2, -200
-VICTIMS = ("worker", "shard", "learner", "run", "shard", "worker", "evaluator")
+SHARDS, WORKERS = 2, 2
+VICTIMS = ("worker", "shard", "learner", "run", "shard", "worker", "evaluator", "shard")
 SETTINGS = (
-    f"env.id=benchmarks.soak_env:SoakPendulum-v0 workers.count=2 replay.shards={SHARDS} replay.priority.alpha=0.6 "
-    "run.env_steps=10_000_000 run.stop_at=null run.max_restarts=100 checkpoint.every_seconds=1.5 "
-    "eval.every_steps=1000"
+    f"env.id=benchmarks.soak_env:Numbered-v0 workers.count={WORKERS} replay.shards={SHARDS} replay.info=[number] "
+    "replay.priority.alpha=0.6 replay.n_step=3 replay.min_size=100 agent.hidden=[16] learner.batch_size=16 "
+    "learner.updates_per_step=0.02 run.env_steps=1e9 run.stop_at=null run.max_restarts=1000 eval.every_steps=2000 "
+    "eval.episodes=1"
 )
 
 
-def fingerprints(rows):
-    """For each row that is a step of its own: episode, step and a checksum of all its bytes. Else None."""
-    return [[int(r["episode"]), int(r["step"]), zlib.crc32(r.tobytes())] if r["flags"] & 1 else None for r in rows]
-
-
-def newest_checkpoint(run):
-    """For each shard: its tail, its head, and its steps by position."""
-    while manifests := sorted(run.glob("checkpoints/[0-9]*/manifest.json")):
-        with contextlib.suppress(FileNotFoundError):  # the run removed it meanwhile
-            replay = json.loads(manifests[-1].with_name("replay.json").read_text())
-            dtype, shards = np.dtype([(name, kind, tuple(shape)) for name, kind, shape in replay["row"]]), []
-            for store in replay["stores"]:
-                steps = {}
-                for chunk in store["chunks"]:
-                    rows = np.load(run / "checkpoints/chunks" / chunk["file"]).view(dtype).ravel()
-                    steps.update(enumerate(fingerprints(rows), chunk["start"]))
-                held = {at: step for at, step in steps.items() if step and at >= store["tail"]}
-                shards.append((store["tail"], store["head"], held))
-            return shards
-    return [(0, 0, {})] * SHARDS
+def kill(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 class Soak:
-    def __init__(self, folder, seed, capacity):
-        self.run, self.journals, self.rng = folder / "run", folder / "journals", random.Random(seed)
-        self.journals.mkdir(parents=True)
-        self.log, self.scratch = folder / "log.txt", tempfile.mkdtemp(prefix="soak", dir="/tmp")
+    def __init__(self, folder, seed, capacity, every):
+        self.run, self.rng, self.log = folder / "run", random.Random(seed), folder / "log.txt"
+        (records := folder / "records").mkdir(parents=True)
+        self.books, self.scratch = Books(self.run, records, SHARDS), tempfile.mkdtemp(prefix="soak", dir="/tmp")
+        self.variables = {"SOAK_RECORDS": str(records), "TMPDIR": self.scratch}
         self.train = ["train", "pendulum_sac", "--resume", *SETTINGS.split(), f"run.dir={self.run}"]
-        self.train += [f"run.seed={seed}", f"replay.capacity={capacity}"]
-        self.kills, self.counts, self.process = [], Counter(), None
+        self.train += [f"run.seed={seed}", f"replay.capacity={capacity}", f"checkpoint.every_seconds={every}"]
+        self.counts, self.process, self.cluster = Counter(), None, None
+        self.killed_at = 0.0
+        self.down_since = None  # when a shard was killed, until every worker's newer steps are acknowledged by all
 
-    def start(self, *args):
+    def start(self):
         (self.run / "actors.json").unlink(missing_ok=True)
-        variables = os.environ | {"SOAK_JOURNALS": str(self.journals), "TMPDIR": self.scratch}
+        self.killed_at, self.down_since = time.time(), None
         with self.log.open("a") as log:
-            command = [sys.executable, "-m", "distreplay", *args]
+            command, variables = [sys.executable, "-m", "distreplay", *self.train], os.environ | self.variables
             self.process = psutil.Popen(command, stdout=log, stderr=log, env=variables, start_new_session=True)
 
-    def wait_for(self, what, condition, pause=0.02):
+    def stop(self):
+        self.wait_until_calm()
+        self.process.terminate()
+        assert self.process.wait(120) == 75, self.log.read_text()[-3000:]
+        return json.loads((self.run / "summary.json").read_text())
+
+    def wait_for(self, what, condition, pause=0.05):
         deadline = time.monotonic() + 240
         while not (found := condition()):
             assert self.process.poll() is None, f"The run ended by itself:\n{self.log.read_text()[-3000:]}"
@@ -80,125 +75,148 @@ class Soak:
         return found
 
     def actors(self):
-        """All of them, once none is missing."""
+        """The place of each, once none is missing."""
+        self.books.update()
         with contextlib.suppress(OSError, psutil.Error):
             roster = json.loads((self.run / "actors.json").read_text())
-            found = {name: psutil.Process(place["pid"]) for name, place in roster.items()}
-            if len(found) == SHARDS + 4 and all(p.status() != psutil.STATUS_ZOMBIE for p in found.values()):
-                return found
+            self.books.workers |= {place["pid"] for name, place in roster.items() if name.startswith("worker")}
+            alive = (psutil.Process(place["pid"]).status() != psutil.STATUS_ZOMBIE for place in roster.values())
+            if len(roster) == SHARDS + WORKERS + 2 and all(alive):
+                return roster
         return None
 
-    def wait_for_steps(self):
-        def written():
-            return sum(path.stat().st_size for path in self.journals.iterdir())
+    def wait_until_calm(self):
+        """Wait until every shard has acknowledged steps that every worker took after the last kill."""
 
-        before = written()
-        self.wait_for("new step", lambda: written() > before)
+        def calm():
+            pids = [place["pid"] for name, place in (self.actors() or {}).items() if name.startswith("worker")]
+            times = [self.books.confirmed.get((pid, shard), 0) for pid in pids for shard in range(SHARDS)]
+            return times and min(times) > self.killed_at
 
-    def kill(self, victim):
-        actors = self.wait_for("full set of actors", self.actors)
-        if victim == "run" or not self.kills or self.kills[-1][3] == "run" or self.rng.random() < 0.7:
-            self.wait_for_steps()  # the others come while the last victim is still being replaced
-            time.sleep(self.rng.uniform(0, 3))
-        name = victim if victim == "run" else self.rng.choice([name for name in actors if name.startswith(victim)])
-        family = [self.process, *self.process.children(recursive=True)] if name == "run" else [actors[name]]
-        saved, whole = newest_checkpoint(self.run), None
-        if self.rng.random() < 0.4:
-            chunks = set(self.run.glob("checkpoints/chunks/*"))
-            self.wait_for("save", lambda: set(self.run.glob("checkpoints/chunks/*")) - chunks, pause=0.001)
-            whole = self.newest_manifest()
-        for process in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        shards = range(SHARDS) if name == "run" else [int(name[-1])] if victim == "shard" else []
-        self.kills.append((time.time(), shards, saved, victim))
+        self.wait_for("new acknowledgements", calm)
+        self.down_since = None
+
+    def strike(self, victim, first):
+        if first or victim in ("run", "node") or self.rng.random() < 0.7:
+            self.wait_until_calm()  # the other kills come while the last victim is still being replaced
+            time.sleep(self.rng.uniform(0, 1.5))
+        roster = self.wait_for("full set of actors", self.actors)
+        fallen = self.choose(victim, roster)
+        family = [self.process, *self.process.children(recursive=True)]
+        if victim in ("run", "shard") and not self.down_since and self.rng.random() < 0.4:
+            earlier = self.partial_files()
+            self.wait_for("write", lambda: self.partial_files() - earlier, pause=0.0002)
+            self.counts["kills as a segment was being written"] += 1
+        if victim == "run":
+            kill(family)
+        elif victim == "node":
+            self.kill_node(roster[fallen[0]]["node"])
+        else:
+            kill(self.processes([roster[fallen[0]]["pid"]]))
+        self.killed_at = time.time()
         self.counts[f"kills of the {victim}"] += 1
-        if whole is not None and whole == self.newest_manifest():
-            newest = max(path.stat().st_mtime for path in self.run.glob("checkpoints/chunks/*"))
-            self.counts["kills in the middle of a save"] += not whole or whole[-1].stat().st_mtime < newest
-        if name == "run":
+        for name in fallen:
+            if name.startswith("worker"):
+                self.books.deaths.setdefault(roster[name]["pid"], (self.killed_at, victim, self.down_since))
+        if any(name.startswith("shard") for name in fallen):
+            self.down_since = self.down_since or self.killed_at
+        if victim == "run":
             self.process.wait()
-            self.start(*self.train)
+            self.start()
+        else:
+            dead = {roster[name]["pid"] for name in fallen}
+            self.wait_for("notice of the loss", lambda: not dead & {place["pid"] for place in self.roster().values()})
 
-    def newest_manifest(self):
-        return sorted(self.run.glob("checkpoints/[0-9]*/manifest.json"))[-1:]
+    def roster(self):
+        return json.loads((self.run / "actors.json").read_text())
 
-    def finish(self, goal):
-        self.wait_for("full set of actors", self.actors)
-        self.wait_for_steps()
-        self.process.terminate()
-        assert self.process.wait(120) == 75, self.log.read_text()[-3000:]
-        steps = json.loads((self.run / "summary.json").read_text())["env_steps"]
-        if goal is not None:
-            self.start("resume", str(self.run), f"run.stop_at={goal}", f"run.env_steps={steps + 10_000}")
-            assert self.process.wait(900) == 0, self.log.read_text()[-3000:]
-        summary = json.loads((self.run / "summary.json").read_text())
-        assert goal is None or summary["eval_return"] >= goal, summary
-        return summary
+    def choose(self, victim, roster):
+        """The names of the actors that are to die. A node is one that holds a shard."""
+        if victim == "run":
+            return list(roster)
+        name = self.rng.choice([name for name in roster if name.startswith("shard" if victim == "node" else victim)])
+        return [other for other in roster if other == name or (victim == "node" and same_node(roster, name, other))]
 
-    def balance(self):
-        final = newest_checkpoint(self.run)
-        for shards in (final, *(kill[2] for kill in self.kills)):
-            steps = [tuple(step[:2]) for _, _, held in shards for step in held.values()]
-            assert len(steps) == len(set(steps)), "A step is stored twice."
-            for (_, _, then), (tail, _, now) in zip(shards, final, strict=True):
-                assert all(at < tail or now.get(at) == step for at, step in then.items()), "A saved step is lost."
-        for tail, head, _ in final:
-            assert not tail or head - tail == int(self.train[-1].partition("=")[2]) // SHARDS, "Evicted too early."
-        for path in self.journals.iterdir():
-            for line in path.read_text().splitlines(keepends=True):
-                if line.endswith("\n"):
-                    self.account(json.loads(line), final)
+    def partial_files(self):
+        return {name for name in os.listdir(self.run / "checkpoints/chunks") if name.endswith(".part")}
 
-    def account(self, push, final):
-        shard = push["shard"]
-        tail, _, held = final[shard]
-        if push["key"] is None:  # a retry of a push that a checkpoint had; that one was checked above
-            self.counts["retried pushes that a shard dropped"] += 1
-            return
-        ends = [saved[shard][1] for at, shards, saved, _ in self.kills if shard in shards and at > push["sent_at"]]
-        for at, step in enumerate(push["rows"], push["key"] % 2**38):
-            if step is None:
-                continue
-            if held.get(at) == step:
-                fate = "held"
-            elif ends and at >= ends[0]:
-                fate = "after the last checkpoint before a kill"
-            else:
-                assert at < tail, f"Step {step} was acknowledged at position {at} of shard {shard}, and is lost."
-                fate = "evicted in their turn"
-            self.counts["acknowledged steps"] += 1
-            self.counts[f"acknowledged steps {fate}"] += 1
+    def processes(self, pids):
+        return [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
+
+    def move_to_cluster(self):
+        """Go on with two nodes for the actors, and a head for the driver. All of them listen on loopback only."""
+        self.stop()
+        Path(self.scratch, "ray_bootstrap_config.yaml").write_text("{}")  # or the head asks which cloud it is in
+        os.environ.update(
+            self.variables, HOME=self.scratch, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32)
+        )
+        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        from ray.cluster_utils import Cluster
+
+        self.cluster = Cluster()
+        self.add_node(num_cpus=0, memory=0, include_dashboard=False)
+        for _ in range(2):
+            self.add_node(num_cpus=4)
+        self.train += [f"runtime.address={self.cluster.address}", "runtime.node_seconds=3"]
+        self.start()
+
+    def add_node(self, **resources):
+        self.cluster.add_node(object_store_memory=200_000_000, **resources)
+
+    def kill_node(self, node_id):
+        (node,) = (node for node in self.cluster.worker_nodes if node.node_id == node_id)
+        daemons = self.processes(info.process.pid for infos in node.all_processes.values() for info in infos)
+        kill([*daemons, *(child for daemon in daemons for child in daemon.children(recursive=True))])
 
     def close(self):
         if self.process and self.process.poll() is None:
             self.process.kill()
             self.process.wait()
+        if self.cluster:
+            self.cluster.shutdown()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-def soak(folder, kills, seed=0, capacity=8000, goal=GOAL):
-    with contextlib.closing(Soak(folder, seed, capacity)) as harness:
+def same_node(roster, name, other):
+    return roster[name]["node"] == roster[other]["node"]
+
+
+def soak(folder, kills, seed=0, nodes=0, capacity=60_000, every=6.0, report=lambda count: None):
+    """Returns the counts of kills and steps, and the run's summary. The run saves `every` so many seconds."""
+    with contextlib.closing(Soak(folder, seed, capacity, every)) as harness:
         victims = [VICTIMS[i % len(VICTIMS)] for i in range(kills)]
         harness.rng.shuffle(victims)
-        harness.start(*harness.train)
-        for victim in victims:
-            harness.kill(victim)
-        summary = harness.finish(goal)
-        harness.balance()
-    return harness.counts, summary
+        harness.start()
+        for count, (before, victim) in enumerate(zip(["run", *victims], victims, strict=False)):
+            harness.strike(victim, first=before == "run")
+            report(count + 1)
+        if nodes:
+            harness.move_to_cluster()
+        for _ in range(nodes):
+            harness.strike("node", first=True)
+            harness.add_node(num_cpus=4)
+        summary = harness.stop()
+    counts = harness.counts + harness.books.balance(capacity // SHARDS)
+    assert counts["steps stored, each once"] + summary["lost_steps"] >= summary["env_steps"], summary
+    return counts, summary
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--nodes", type=int, default=0, help="how many nodes to kill, after the other kills")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     folder, start = Path(tempfile.mkdtemp(prefix="distreplay-soak-")), time.monotonic()
     print(f"{machine()}\nThe run and its log are in {folder}.", flush=True)
-    counts, summary = soak(folder, args.kills, args.seed)
+
+    def report(count):
+        if not count % 20:
+            print(f"{count} kills after {time.monotonic() - start:.0f} s", flush=True)
+
+    counts, summary = soak(folder, args.kills, args.seed, args.nodes, report=report)
     for name, count in sorted(counts.items()):
-        print(f"{count:8,} {name}")
+        print(f"{count:10,} {name}")
     print(f"The books balance, after {time.monotonic() - start:.0f} s.\n{json.dumps(summary, indent=2)}")
 
 

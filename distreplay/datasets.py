@@ -17,7 +17,6 @@ from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.io.saving import MANIFEST
 from distreplay.replay.io.unpack_episodes import episodes_of
-from distreplay.replay.storage.layout import Layout
 from distreplay.spaces import Space
 from distreplay.values import as_flag, as_shape, from_torch
 
@@ -48,7 +47,7 @@ def read_dataset(path: str | os.PathLike[str]) -> Dataset:
         )
     if (folder / MANIFEST).exists():
         saved = SavedReplay(folder)
-        saved.verify()
+        saved.check_files()
         return _from_replay(saved)
     if checkpoint := Checkpoints(folder / "checkpoints").newest():
         return _from_replay(checkpoint.replay)
@@ -106,7 +105,7 @@ def _minari() -> Any:
 
 def _from_replay(saved: SavedReplay) -> Dataset:
     def episodes() -> Iterator[Episode]:
-        return episodes_of((saved.blocks(entry, saved.spec) for entry in saved.stores), Layout(saved.spec))
+        return episodes_of((saved.blocks(entry) for entry in saved.stores), saved.layout)
 
     return Dataset(saved.spec.stored, saved.spec.action, episodes)
 

@@ -8,6 +8,7 @@ from distreplay.errors import InputError
 from distreplay.machine import format_bytes
 from distreplay.replay.io import saving
 from distreplay.replay.io.loading import SavedReplay
+from distreplay.replay.journal.folder import files_of
 from distreplay.weights import read_weights
 
 
@@ -16,13 +17,13 @@ def describe(path: Path, verify: bool = False) -> dict[str, Any]:
     if (path / MANIFEST).exists():
         return _checkpoint(Checkpoint(path), verify)
     if (path / saving.MANIFEST).exists():
-        return _replay(SavedReplay(path), verify)
-    if newest := Checkpoints(path / "checkpoints").newest(with_replay=verify):
-        return _checkpoint(newest, False)
+        return _replay(saved := SavedReplay(path), verify, saved.has_journal)
+    if newest := Checkpoints(path / "checkpoints").newest(with_replay=False):
+        return _checkpoint(newest, verify, follow=not newest.diverged)
     raise InputError(f"{path} is not a saved replay, a checkpoint, or a run that has one.")
 
 
-def _checkpoint(checkpoint: Checkpoint, verify: bool) -> dict[str, Any]:
+def _checkpoint(checkpoint: Checkpoint, verify: bool, follow: bool = False) -> dict[str, Any]:
     counters, (arrays, about) = checkpoint.manifest["ledger"], read_weights(checkpoint.learner_file())
     return {
         "checkpoint": checkpoint.folder.name,
@@ -31,13 +32,16 @@ def _checkpoint(checkpoint: Checkpoint, verify: bool) -> dict[str, Any]:
         "agent": about["agent"]["name"],
         "weights": sum(array.size for name, array in arrays.items() if not name.startswith("learner.")),
         **{name: counters[name] for name in ("env_steps", "updates", "episodes", "restarts", "finished", "last_score")},
-        "replay": _replay(checkpoint.replay, verify),
+        "replay": _replay(checkpoint.replay, verify, follow),
     }
 
 
-def _replay(saved: SavedReplay, verify: bool) -> dict[str, Any]:
+def _replay(saved: SavedReplay, verify: bool, follow: bool) -> dict[str, Any]:
+    """With `follow`, the steps that the journal has had since the manifest count too."""
     if verify:
-        saved.verify()
+        saved.verify(follow)
+    elif follow:
+        saved.follow_journal()
     spec, shards = saved.spec, saved.stores[: saved.shards]
     return {
         "format_version": saved.manifest["version"],
@@ -46,7 +50,7 @@ def _replay(saved: SavedReplay, verify: bool) -> dict[str, Any]:
         "demonstrations": sum(entry["size"] for entry in saved.stores[saved.shards :]),
         "evicted": sum(entry["evicted"] for entry in shards),
         "capacity": saved.capacity,
-        "on_disk": format_bytes(sum(file["bytes"] for file in saving.files_of(saved.stores))),
+        "on_disk": format_bytes(sum(file["bytes"] for file in files_of(saved.stores))),
         "observation": str(spec.stored),
         "action": str(spec.action),
         "extra": [*spec.extra, *(f"info/{name}" for name in spec.info)],

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class RunFolder:
+    setting = "run.dir"  # by which the user chose it
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.name = str(self.path)  # as the user knows it
@@ -67,6 +69,12 @@ class RunFolder:
 
     def upload(self) -> None:
         """Copy new files to the run's bucket. A local folder has none, so this does nothing."""
+
+    def upload_files(self, paths: Iterable[Path]) -> None:
+        """Copy these files to the bucket, in order."""
+
+    def delete_files(self, paths: Iterable[Path]) -> None:
+        """Delete these files from the bucket."""
 
     def refuse_if_taken(self) -> None:
         if self.holds_run():
@@ -108,4 +116,4 @@ class RunFolder:
             self._lock = None
 
     def _unwritable(self, error: OSError) -> InputError:
-        return InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another run.dir.")
+        return InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another {self.setting}.")

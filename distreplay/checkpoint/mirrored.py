@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +17,9 @@ from distreplay.checkpoint.folder import EVENTS, OWN_FILES, RunFolder
 from distreplay.checkpoint.store import MANIFEST
 from distreplay.errors import InputError, RunError
 from distreplay.files import cache_folder, is_uri
+from distreplay.replay.io import saving
+from distreplay.replay.journal.scrub import Scrubber
+from distreplay.replay.journal.segment import in_log_order
 
 LOG_SECONDS = 15.0  # between uploads of the events and scores
 
@@ -48,7 +51,7 @@ def readable(location: str | os.PathLike[str], only: Sequence[str] = ()) -> Iter
         return
     with tempfile.TemporaryDirectory() as copy:
         bucket = folder.bucket
-        names = only or [name for name in bucket.checked(bucket.sizes) if _is_run_file(name) and "/chunks/" not in name]
+        names = only or [name for name in bucket.checked(bucket.sizes) if _is_run_file(name) and not _is_chunk(name)]
         bucket.checked(lambda: bucket.download(names, Path(copy)))
         yield RunFolder(copy)
 
@@ -60,6 +63,7 @@ class MirroredFolder(RunFolder):
         self.name = self.bucket.uri
         self._lease, self._closing, self._logs = Lease(self.bucket), threading.Event(), threading.Lock()
         self._sent: dict[str, tuple[int, int]] = {}  # each uploaded file's size and time
+        self._scrubber = Scrubber()
         self._threads: list[threading.Thread] = []
 
     def holds(self, *paths: Path) -> bool:
@@ -78,22 +82,28 @@ class MirroredFolder(RunFolder):
             self._release()
             raise
         self._sent = self._files()
+        for name in filter(_is_chunk, self._sent):
+            self._scrubber.sound(name, self._sent[name][0])
         self._repeat_in_thread(LOG_SECONDS, self._upload_logs)
         return self
 
     def upload(self) -> None:
         """Upload new files, manifests last. Then delete the checkpoints that the run has dropped, manifests first."""
         self._upload_logs()
-        files = {name: stamp for name, stamp in self._files().items() if "/" in name}
-        self._upload({name: stamp for name, stamp in files.items() if "/chunks/" in name})  # their names are unique
+        gone = [name for name in list(self._sent) if _is_saved(name) and not (self.path / name).exists()]
+        files = {name: stamp for name, stamp in sorted(self._files().items()) if _is_saved(name)}
+        self._forget_damaged()
+        self._upload({name: files[name] for name in in_log_order(filter(_is_chunk, files))})
         self._lease.check()
         self._upload(dict(sorted(files.items(), key=lambda item: item[0].endswith(MANIFEST))))
-        with self._logs:
-            gone = [name for name in self._sent if "/" in name and name not in files]
-        for name in sorted(gone, key=lambda name: not name.endswith(MANIFEST)):
-            self.bucket.remove(name)
-            with self._logs:
-                del self._sent[name]
+        self._delete(sorted(gone, key=lambda name: not name.endswith(MANIFEST)))
+
+    def upload_files(self, paths: Iterable[Path]) -> None:
+        self._lease.check()
+        self._upload(self._stamps(paths))
+
+    def delete_files(self, paths: Iterable[Path]) -> None:
+        self._delete(path.relative_to(self.path).as_posix() for path in paths)
 
     def __exit__(self, *_: object) -> None:
         try:
@@ -133,17 +143,45 @@ class MirroredFolder(RunFolder):
     def _upload_logs(self) -> None:
         with self._logs:
             self._lease.check()
-            self._upload(self._files("*"))
+            self._upload({name: stamp for name, stamp in self._files("*").items() if not _is_saved(name)})
 
     def _upload(self, files: dict[str, tuple[int, int]]) -> None:
         for name, stamp in files.items():
-            if self._sent.get(name) != stamp:
-                self.bucket.write(name, (self.path / name).read_bytes())
+            if name not in self._sent or (self._sent[name] != stamp and not _is_chunk(name)):  # those never change
+                try:
+                    data = (self.path / name).read_bytes()
+                except FileNotFoundError:  # the journal has dropped it meanwhile
+                    continue
+                self.bucket.write(name, data)
                 self._sent[name] = stamp
+                if _is_chunk(name):
+                    self._scrubber.sound(name, len(data))
+
+    def _delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.bucket.remove(name)
+            self._sent.pop(name, None)
+            self._scrubber.forget(name)
+
+    def _forget_damaged(self) -> None:
+        """Look for segments whose copy in the bucket is damaged, and count them as not sent."""
+        sent = list(filter(_is_chunk, list(self._sent)))
+        sizes = self.bucket.sizes() if sent else {}
+        for name in self._scrubber.due({name: sizes.get(name) for name in sent}):
+            with contextlib.suppress(FileNotFoundError):
+                theirs, ours = self.bucket.read(name), (self.path / name).read_bytes()
+                if theirs == ours:
+                    self._scrubber.sound(name, len(ours))
+                elif self._stamps([self.path / name]).get(name) == self._sent.get(name):  # so ours is as it was sent
+                    log.warning("%s/%s is damaged, and is uploaded again.", self.name, name)
+                    self._sent.pop(name, None)
 
     def _files(self, pattern: str = "**/*") -> dict[str, tuple[int, int]]:
+        return self._stamps(self.path.glob(pattern))
+
+    def _stamps(self, paths: Iterable[Path]) -> dict[str, tuple[int, int]]:
         found = {}
-        for path in self.path.glob(pattern):
+        for path in paths:
             with contextlib.suppress(FileNotFoundError):
                 if _is_run_file(name := path.relative_to(self.path).as_posix()) and path.is_file():
                     found[name] = (stat := path.stat()).st_size, stat.st_mtime_ns
@@ -151,7 +189,16 @@ class MirroredFolder(RunFolder):
 
 
 def _is_run_file(name: str) -> bool:
-    """Whether a run writes this file. Anything else in the bucket is neither fetched nor touched."""
+    """Whether a run or a buffer's journal writes this file. Anything else in the bucket is not fetched or touched."""
     top = name.partition("/")[0]
-    ours = top in OWN_FILES or top.startswith(EVENTS)
+    ours = top in (*OWN_FILES, saving.MANIFEST, saving.DATA_FOLDERS[0]) or top.startswith(EVENTS)
     return ours and not name.rpartition("/")[2].startswith(".")
+
+
+def _is_saved(name: str) -> bool:
+    """Whether a file is part of a checkpoint or a saved buffer, and so must not be uploaded ahead of its turn."""
+    return "/" in name or name == saving.MANIFEST
+
+
+def _is_chunk(name: str) -> bool:
+    return "/chunks/" in f"/{name}"

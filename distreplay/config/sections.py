@@ -88,6 +88,7 @@ class ReplaySettings:
     # By observation key: float32, float16, uint8 (for floats in 0..1) or drop.
     storage: dict[str, Literal["float32", "float16", "uint8", "drop"]] = field(default_factory=dict)
     info: tuple[str, ...] = ()  # entries of each step's info to store
+    journal: bool = True  # write steps to run.dir within about a second; with false, only checkpoints do
     max_staleness: int = 256  # batches, at most, until an add or update shows in the learner's draws; up to 10^20
 
     def __post_init__(self) -> None:

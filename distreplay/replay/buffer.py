@@ -18,8 +18,9 @@ from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.encode import check_keys, check_priorities, encode, with_priorities
 from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import SavedReplay
-from distreplay.replay.io.saving import ChunkPool, files_of, write_replay_manifest
+from distreplay.replay.io.saving import DATA_FOLDERS, save_replay
 from distreplay.replay.io.unpack_episodes import episodes_of, stream
+from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.options import Hindsight, Prioritized
 from distreplay.replay.plan import MAX_BATCH, BufferPlan, disk_folder
 from distreplay.replay.spec import MAX_STEPS, Spec
@@ -38,7 +39,7 @@ class ReplayBuffer:
     Bad input raises `ValueError` and leaves the buffer as it was.
     """
 
-    _pool: ChunkPool | None = None  # where it was last saved or loaded
+    _segments: SegmentFolder | None = None  # where it was last saved or loaded
 
     def __init__(
         self,
@@ -214,7 +215,7 @@ class ReplayBuffer:
 
     def episodes(self) -> Iterator[Episode]:
         """Yield every episode that is held, demonstrations last. One whose start was evicted has a `start` above 0."""
-        return episodes_of((stream(handle, self.plan.layout) for handle in self.client.handles), self.plan.layout)
+        return episodes_of(map(stream, self.client.handles), self.plan.layout)
 
     def stats(self) -> dict[str, Any]:
         """Return sizes and counters over all shards, and under `shards` for each."""
@@ -237,12 +238,10 @@ class ReplayBuffer:
             raise InputError(f"{folder} is a file. A buffer is saved as a folder.")
         with self._lock:
             len(self)  # this sends waiting updates, and finds a closed buffer out before any folder is made
-            chunks = make_folder(folder / "chunks")
-            if self._pool is None or self._pool.folder != chunks:
-                self._pool = ChunkPool(chunks)
-            entries = self._pool.save(self.client.handles, self.plan.layout)
-            write_replay_manifest(folder, {**self.plan.describe(), "client": self.state()}, entries, "chunks")
-            self._pool.keep_only({file["file"] for file in files_of(entries)})
+            chunks = make_folder(folder / DATA_FOLDERS[0])
+            if self._segments is None or self._segments.path != chunks:
+                self._segments = SegmentFolder(chunks)
+            save_replay(self._segments, self.client.handles, self._description())
 
     @classmethod
     def load(
@@ -253,27 +252,22 @@ class ReplayBuffer:
         capacity: int | None = None,
         shards: int | None = None,
         seed: int | None = None,
+        skip_damaged: bool = False,
         **options: Any,
     ) -> Self:
         """Open what either kind of buffer saved. Functions are not saved, so pass `hindsight` again.
 
         `options` may change how steps are drawn, but not what is stored. Without a `seed`, the saved random
-        state goes on.
+        state goes on. With `skip_damaged`, a damaged file costs its own steps and a warning, and is no error.
         """
         saved = SavedReplay(Path(folder).expanduser())
         shards = cls._shards_to_load(saved) if shards is None else shards
         plan = saved.plan(hindsight, saved.capacity if capacity is None else capacity, shards, options)
-        saved.verify()
+        saved.check_files(skip_damaged)
         self = cls.__new__(cls)
-        self._create(plan, seed, [entry["incarnation"] for entry in saved.stores])
+        self._segments = SegmentFolder(saved.data)
         try:
-            if seed is not None:
-                for entry in saved.stores:
-                    entry["rng"] = None
-            elif "client" in saved.manifest:
-                self.load_state(saved.manifest["client"])
-            self._pool = ChunkPool(saved.data)
-            self._pool.known = saved.restore(self.client.handles, plan.spec, plan.capacity, plan.shards)
+            self._create_from(saved, plan, seed, self._segments)
         except BaseException:
             self.close()
             raise
@@ -298,7 +292,7 @@ class ReplayBuffer:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle a local buffer as an independent copy, and one on Ray as another client of the same shards."""
         self.client.flush()
-        self.client.settle(everything=True)
+        self.client.settle(everything=True, durable=False)
         state = None if self.client.remote else self.state()
         return _reattach, (type(self), self.plan, self.client.handles, state)
 
@@ -318,6 +312,19 @@ class ReplayBuffer:
         self._connect(plan, ShardClient(self._start(plan, plan.shard_plans(theirs, past)), plan.shards), mine)
         if past is None:
             self._next_id = 0
+
+    def _create_from(self, saved: SavedReplay, plan: BufferPlan, seed: int | None, segments: SegmentFolder) -> None:
+        self._create(plan, seed, [entry["incarnation"] for entry in saved.stores])
+        if seed is not None:
+            for entry in saved.stores:
+                entry["rng"] = None
+        elif "client" in saved.manifest:
+            self.load_state(saved.manifest["client"])
+        for shard, entry in saved.restore(self.client.handles, plan).items():
+            segments.adopt(shard, entry)
+
+    def _description(self) -> dict[str, Any]:
+        return {**self.plan.describe(), "client": self.state()}
 
     def _connect(self, plan: BufferPlan, client: ShardClient, seed: Any) -> None:
         self.plan, self.client = plan, client

@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import socket
+import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, Protocol, TypeVar
 
@@ -58,12 +59,15 @@ class Host:
 
 
 class SerialHandle(Generic[Target]):
-    """An actor in this process. Each call runs at once, so it also raises at once."""
+    """An actor in this process. Each call runs at once, so it also raises at once.
+
+    Calls take turns, as the journal's threads make them too.
+    """
 
     remote = False
 
     def __init__(self, role: str) -> None:
-        self._host = Host(role)
+        self._host, self._lock = Host(role), threading.Lock()
 
     def locate(self, preload: str | None = None) -> Reply[Place]:
         return Answered(self._host.locate(preload))
@@ -73,7 +77,8 @@ class SerialHandle(Generic[Target]):
         return Answered(None)
 
     def call(self, method: Callable[Concatenate[Target, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Reply[T]:
-        return Answered(self._host.call(method.__name__, *args, **kwargs))
+        with self._lock:
+            return Answered(self._host.call(method.__name__, *args, **kwargs))
 
     def share(self, method: Callable[[Target], tuple[T, T]]) -> Reply[tuple[Reply[T], Reply[T]]]:
         first, second = self._host.call(method.__name__)

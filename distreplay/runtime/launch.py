@@ -22,10 +22,11 @@ from distreplay.checkpoint.store import Checkpoint, Checkpoints
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.envs.randomness import GlobalRandom, seed_globals
-from distreplay.errors import InputError
+from distreplay.errors import Diverged, InputError
 from distreplay.files import replace_file
 from distreplay.metrics.events import Events
 from distreplay.metrics.progress import Progress, duration
+from distreplay.replay.io.loading import SavedReplay
 from distreplay.rewards.model import write_model
 from distreplay.runtime.backends import Backend, opener
 from distreplay.runtime.checks.needs import Needs
@@ -106,7 +107,7 @@ def train(
             backend = open_backend(needs)
             with folder if config.run.dir or resume else RunFolder.fresh(folder.path) as folder:
                 folder.refuse_if_taken()
-                return _run(needs, backend, folder, Checkpoints(folder.checkpoints), None, start)
+                return _run(needs, backend, folder, Checkpoints(folder.checkpoints, folder), None, start)
 
 
 def resume(run_dir: str | Path, overrides: Sequence[str] = (), began: float | None = None) -> int:
@@ -121,7 +122,7 @@ def resume(run_dir: str | Path, overrides: Sequence[str] = (), began: float | No
 
 def _resume(config: Config, earlier: Config, folder: RunFolder, start: _Start) -> int:
     """Resume the run in `folder`, whose config was `earlier`."""
-    config, checkpoints = config.resolved(earlier), Checkpoints(folder.checkpoints)
+    config, checkpoints = config.resolved(earlier), Checkpoints(folder.checkpoints, folder)
     with start.signals.interruptible():
         last = checkpoints.newest()
         needs = check(config, last, folder)
@@ -175,6 +176,21 @@ def _check_resume(setup: Setup, last: Checkpoint) -> None:
     last.replay.check(setup.replay.spec, setup.replay.hindsight, setup.replay.capacity)
 
 
+def _catch_up(counters: Counters, replay: SavedReplay) -> None:
+    """Bring a checkpoint's counters up to the steps that the journal has had since."""
+    for notes in replay.notes:
+        counters.catch_up(notes)
+    counters.balance(replay.added, replay.lost_past_head)
+
+
+def _leave_out_newest_steps(checkpointer: Checkpointer) -> None:
+    """Keep a resume from the journal's steps since the last checkpoint, as they may be why the run diverged."""
+    if checkpointer.journal and (last := checkpointer.restorer.last):
+        with contextlib.suppress(OSError):
+            marker = last.mark_diverged()
+            log.warning("A resume leaves out the steps since the last checkpoint, unless you delete %s.", marker)
+
+
 def _run(
     needs: Needs,
     backend: Backend,
@@ -186,6 +202,9 @@ def _run(
     setup, progress, signals = needs.setup, Progress(), start.signals
     config = setup.config
     counters = Counters(**last.manifest["ledger"]) if last else Counters()
+    saved_at = counters.progress(config.offline)
+    if last:
+        _catch_up(counters, last.replay)
     if config.runtime.mode == "serial":  # for goal functions and agents; Ray may pick its ports with `random`
         seed_globals(config.run.seed + counters.env_steps)
     folder.record_holder()
@@ -195,8 +214,9 @@ def _run(
     if setup.reward and last is None:
         write_model(folder.reward, setup.reward.model)
     if last:
-        counters.lose_unsent(counters.env_steps - counters.stored - counters.unstored)  # episodes that were under way
-        progress.say(f"Resuming from checkpoint {last.folder.name}, at step {counters.progress(config.offline):,}.")
+        journal = " and the journal" if any(last.replay.notes) else ""
+        at = counters.progress(config.offline)
+        progress.say(f"Resuming from checkpoint {last.folder.name}{journal}, at step {at:,}.")
     else:
         folder.best.unlink(missing_ok=True)
     program = Path(sys.executable).with_name("tensorboard")
@@ -206,12 +226,12 @@ def _run(
         f"Watch it: {shlex.join([str(program) if program.exists() else program.name, '--logdir', folder.name])}"
     )
 
-    events = Events(folder.path, counters.progress(config.offline) if last else None)
+    events = Events(folder.path, saved_at if last else None)
     if backend.lack:
         progress.say(f"{backend.lack} It waits for what is missing, and trains with the workers that there are.")
     pool = ActorPool(needs, backend, counters, folder.actors)
     checkpointer = Checkpointer(setup, pool, counters, folder, checkpoints, last)
-    status = RunStatus.FAILED
+    status, diverged = RunStatus.FAILED, False
     try:
         reporter = Reporter(config, counters, events, progress, start.callbacks, start.began)
         evals = EvalQueue(setup, folder, counters, reporter.scored)
@@ -221,10 +241,16 @@ def _run(
     except KeyboardInterrupt:
         status = RunStatus.STOPPED
         raise
+    except Diverged:
+        diverged = True
+        raise
     finally:
         progress.close()
+        checkpointer.close()
         pool.close()
         checkpointer.disk.close()
+        if diverged:
+            _leave_out_newest_steps(checkpointer)
         events.flush()
         with contextlib.suppress(OSError) if status is RunStatus.FAILED else contextlib.nullcontext():
             summary = write_summary(folder, config, counters, checkpointer.restorer.last, status)

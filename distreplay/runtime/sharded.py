@@ -1,11 +1,15 @@
 """The buffer whose shards are Ray actors."""
 
+import atexit
+import contextlib
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from distreplay.errors import InputError
+from distreplay.errors import ActorLost, InputError
 from distreplay.machine import usable_cpus
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.io.loading import SavedReplay
@@ -15,6 +19,7 @@ from distreplay.replay.storage.shard import Shard, ShardPlan
 from distreplay.replay.storage.store import as_words
 from distreplay.rpc import ActorHandle, Reply
 from distreplay.runtime.host import HostHandle
+from distreplay.runtime.own_journal import OwnJournal
 from distreplay.runtime.ray.joining import session
 from distreplay.runtime.ray.local_cluster import LocalCluster
 
@@ -30,12 +35,16 @@ class ShardedReplay(ReplayBuffer):
     """`ReplayBuffer` on `shards` Ray actors, which draw as one buffer would.
 
     It starts a private Ray if none is running. Pass it to a task or an actor to add or draw from there.
+
+    With a `journal`, a folder or a bucket's URI, steps are written there as they come, and the buffer starts from
+    what is there already. All that was added before a `flush` survives a crash.
     """
 
     _private_ray: ClassVar[LocalCluster | None] = None
     _owners: ClassVar[int] = 0  # open buffers that were made in this process
 
     _actors: Sequence[HostHandle[Shard]] = ()
+    _journal: OwnJournal | None = None
     _owns = False
     _reward_checked = False
 
@@ -46,9 +55,18 @@ class ShardedReplay(ReplayBuffer):
         capacity: int = 1_000_000,
         *,
         shards: int = 2,
+        journal: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(observation_space, action_space, capacity, shards=shards, **options)
+        self._journal = None if journal is None else OwnJournal(journal)
+        try:
+            super().__init__(observation_space, action_space, capacity, shards=shards, **options)
+            if self._journal:
+                self._journal.start(self.client.handles, self._description())
+                atexit.register(self.close)
+        except BaseException:
+            self._release()
+            raise
 
     def add_rows(
         self, packed: Sequence[np.ndarray], priorities: Sequence[Any] | None = None, *, demo: bool = False
@@ -58,20 +76,56 @@ class ShardedReplay(ReplayBuffer):
         super().add_rows(packed, priorities, demo=demo)
 
     def flush(self) -> None:
-        """Wait until the shards have all that this client sent. Call it before a task that added returns."""
+        """Wait until the shards, and any journal, have all that this client sent. Call it before a task returns."""
         with self._lock:
+            if self._journal:
+                self._journal.writer.hurry()
             self.client.settle(everything=True)
             len(self)
 
+    def save(self, folder: str | os.PathLike[str] | None = None) -> None:
+        """Save as `ReplayBuffer` does. With no folder, bring the journal's priorities up to date."""
+        journal = self._journal
+        if journal and (folder is None or _same_place(folder, journal)):
+            with self._lock:
+                len(self)  # this sends waiting updates
+                journal.save(self._description())
+        elif folder is None:
+            raise InputError("Give a folder to save to. Only the buffer that was made with a journal needs none.")
+        else:
+            super().save(folder)
+
     def close(self) -> None:
-        """Stop the shards, and the private Ray if no other buffer uses it.
+        """Save to any journal. Then stop the shards, and the private Ray if no other buffer uses it.
 
         On a copy that was passed to a task or an actor, it only flushes and disconnects.
         """
-        if hasattr(self, "client") and not isinstance(self.client.handles[0], _Closed):
-            if not self._owns:
-                self.flush()
+        if not self._owns and self._is_open:
+            self.flush()
+        try:
+            if self._journal and self._is_open and session():
+                with contextlib.suppress(ActorLost):  # the journal has what that shard acknowledged
+                    self.client.settle(everything=True, durable=False)
+                    self.save()
+        finally:
+            self._release()
+
+    @property
+    def _is_open(self) -> bool:
+        return hasattr(self, "client") and not isinstance(self.client.handles[0], _Closed)
+
+    def _release(self) -> None:
+        if self._is_open:
             self.client.disconnect(_Closed())
+        journal, self._journal = self._journal, None
+        try:
+            if journal:
+                atexit.unregister(self.close)
+                journal.close()
+        finally:
+            self._stop_shards()
+
+    def _stop_shards(self) -> None:
         if self._owns:
             self._owns = False
             for actor in self._actors:
@@ -80,6 +134,13 @@ class ShardedReplay(ReplayBuffer):
             if not ShardedReplay._owners and ShardedReplay._private_ray:
                 private, ShardedReplay._private_ray = ShardedReplay._private_ray, None
                 private.close()
+
+    def _create(self, plan: BufferPlan, seed: int | None, past: list[int] | None = None) -> None:
+        if past is None and self._journal and (saved := self._journal.saved):
+            saved.check(plan.spec, plan.hindsight, plan.capacity)
+            self._create_from(saved, plan, None, self._journal.segments)
+        else:
+            super()._create(plan, seed, past)
 
     @classmethod
     def _shards_to_load(cls, saved: SavedReplay) -> int:
@@ -106,7 +167,7 @@ class ShardedReplay(ReplayBuffer):
             for reply in replies:
                 reply.result()
         except BaseException:
-            self.close()
+            self._stop_shards()
             raise
         return list(self._actors)
 
@@ -125,3 +186,8 @@ class ShardedReplay(ReplayBuffer):
                     "env is rebuilt there from its constructor's arguments, so pass its settings to the constructor."
                 )
         self._reward_checked = True
+
+
+def _same_place(folder: str | os.PathLike[str], journal: OwnJournal) -> bool:
+    named = os.fspath(folder).rstrip("/") == journal.folder.name
+    return named or Path(folder).expanduser().resolve() == journal.folder.path.resolve()

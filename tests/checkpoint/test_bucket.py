@@ -71,7 +71,7 @@ def test_a_run_lives_in_its_bucket_alone(tmp_path):
     assert distreplay.load_policy(uri, "last").env_steps == distreplay.load_policy(tmp_path / "here", "last").env_steps
 
 
-def test_an_upload_that_is_cut_short_leaves_the_checkpoint_before(tmp_path, monkeypatch):
+def test_an_upload_that_is_cut_short_leaves_the_checkpoint_before(tmp_path, monkeypatch, capsys):
     uri, write = "s3://runs/cut", Bucket.write
     train(uri)
 
@@ -87,8 +87,9 @@ def test_an_upload_that_is_cut_short_leaves_the_checkpoint_before(tmp_path, monk
     assert (
         distreplay.load_policy(kept, "last").env_steps == 400 and distreplay.load_policy(uri, "last").env_steps == 300
     )
-    assert launch.resume(uri, ["run.env_steps=350"]) == 0
-    assert json.loads(Bucket(uri).read("summary.json"))["replay_size"] == 350
+    assert launch.resume(uri, ["run.env_steps=450"]) == 0
+    assert "000001 and the journal, at step 400" in capsys.readouterr().out
+    assert json.loads(Bucket(uri).read("summary.json"))["replay_size"] == 450
 
 
 def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(tmp_path, monkeypatch):

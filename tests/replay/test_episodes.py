@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from distreplay import Derived, Episode, Masks, ReplayBuffer, RewardClip
-from distreplay.replay.io import saving
+from distreplay.replay.journal import log
 from tests.replay.helpers import ACTION, LINE, PLAIN, assert_follows, buffer, content, episode
 
 
@@ -84,7 +84,7 @@ def test_fields_of_every_size_come_back_unchanged():
 
 
 def test_the_return_to_go_follows_the_options_of_a_load_that_splits_episodes(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "CHUNK_BYTES", 300)
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 300)
     replay, rewards = buffer(70), np.random.default_rng(0).normal(size=(3, 30))
     for reward in rewards:
         replay.add(episode(30, reward=reward))

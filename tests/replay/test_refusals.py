@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from distreplay import Hindsight, Masks, Prioritized, ReplayBuffer, ShardedReplay
+from distreplay.replay.io.unpack_episodes import stream
 from distreplay.replay.storage.priority import MAX_PENDING
 from distreplay.replay.storage.shard import DrawRequest, Shard
 from tests.replay.helpers import GOALS, PLAIN, buffer, episode, goal_episode
@@ -51,10 +52,10 @@ def whole_state(replay, folder):
     for handle in client.handles:
         held = handle.call(Shard.snapshot).result()
         held["pushes"] = [counts for _, *counts in held["pushes"]]  # each client has a random name
-        held["rows"] = handle.call(Shard.export, held["tail"], held["head"]).result()
+        held["rows"] = list(stream(handle))
         shards.append({**held, "trees": None if handle.remote else window_lengths(handle.target)})
     files = {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-    saved = replay._pool and (replay._pool.folder, replay._pool.known)
+    saved = replay._segments and (replay._segments.path, replay._segments.log(0).entry)
     return (
         plain([replay.state(), replay._next_id, client.prefetchers, client.settle(True), shards]),
         files,

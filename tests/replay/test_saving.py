@@ -12,8 +12,12 @@ from gymnasium import spaces
 from distreplay import Hindsight, ReplayBuffer
 from distreplay.errors import ActorLost
 from distreplay.replay.io import saving
+from distreplay.replay.journal import log
+from distreplay.replay.journal.folder import SegmentFolder
+from distreplay.replay.journal.segment import SegmentName
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import PushId, Shard
+from distreplay.replay.storage.unsaved import SaveRequest
 from distreplay.rpc import Answered
 from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
 
@@ -32,7 +36,7 @@ def size_of(folder, pattern):
 
 @pytest.mark.parametrize("shards", [1, 3, 4, 9])
 def test_full_shards_load_into_any_number(shards, tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "CHUNK_BYTES", 500)  # so that episodes straddle chunks
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 500)  # so that episodes straddle chunks
     replay = wrapped()
     replay.save(tmp_path / "dé jà")
     loaded = ReplayBuffer.load(tmp_path / "dé jà", shards=shards)
@@ -65,13 +69,15 @@ def test_a_second_save_writes_only_new_rows_and_removes_unused_chunks(tmp_path):
     replay.add(episode(3))
     replay.save(tmp_path)
     (new,) = size_of(tmp_path, "rows-*").items() - first.items()
-    assert new[1] == 128 + 4 * replay.plan.layout.dtype.itemsize
+    assert SegmentName.parse(new[0]).rows == 4 and new[1] < 2000
     replay.add(episode(399))
     replay.save(tmp_path)
-    assert len(size_of(tmp_path, "*")) == 2 and content(ReplayBuffer.load(tmp_path)) == content(replay)
+    assert not size_of(tmp_path, "*").keys() & {*first, new[0]} and len(size_of(tmp_path, "priorities-*")) == 1
+    assert content(ReplayBuffer.load(tmp_path)) == content(replay)
 
 
-def test_saving_copies_nothing(tmp_path):
+def test_saving_copies_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 1_000_000)
     replay = buffer(200_000, priority=PLAIN)
     replay.add(episode(250_000))
     peak, _ = growth_during(lambda: replay.save(tmp_path))
@@ -86,15 +92,15 @@ class Busy:
     def __init__(self, replay, work):
         self.shard, self.work, self.calls = replay.client.handles[0].target, work, 0
 
-    def call(self, method, *args):
-        answer = copy.deepcopy(method(self.shard, *args))
+    def call(self, method, *args, **kwargs):
+        answer = copy.deepcopy(method(self.shard, *args, **kwargs))
         self.calls += 1
         self.work()
         return Answered(answer)
 
 
 def save_through(handle, replay, folder, pool=None):
-    entries = (pool or saving.ChunkPool(folder / "chunks")).save([handle], replay.plan.layout)
+    entries = (pool or SegmentFolder(folder / "chunks")).save([handle])
     saving.write_replay_manifest(folder, replay.plan.describe(), entries, "chunks")
     return entries[0]
 
@@ -110,8 +116,8 @@ def growth_during(work):
 
 @pytest.mark.parametrize("steps", [3, 24, 60, 399, 1000])  # added between calls, which each read 25 rows
 def test_a_save_holds_the_state_at_its_start_however_fast_steps_come(steps, tmp_path, monkeypatch):
-    replay, rng, pool = wrapped(1), np.random.default_rng(0), saving.ChunkPool(tmp_path / "chunks")
-    monkeypatch.setattr(saving, "CHUNK_BYTES", 25 * replay.plan.layout.dtype.itemsize)
+    replay, rng, pool = wrapped(1), np.random.default_rng(0), SegmentFolder(tmp_path / "chunks")
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 25 * replay.plan.layout.dtype.itemsize)
     shard, pushes = replay.client.handles[0].target, []
 
     def work():
@@ -129,7 +135,7 @@ def test_a_save_holds_the_state_at_its_start_however_fast_steps_come(steps, tmp_
 
 
 def test_a_save_that_outruns_the_inserts_takes_little_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "CHUNK_BYTES", 200_000)
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 200_000)
     replay = buffer(20_000, obs=spaces.Box(-np.inf, np.inf, (100,)), priority=PLAIN)
     made = episode(99)
     made.obs = np.zeros((100, 100), np.float32)
@@ -149,9 +155,9 @@ def test_an_abandoned_save_keeps_no_rows(dies, tmp_path, monkeypatch):
 
     def abandon():
         if dies:
-            replay.client.handles[0].call(Shard.snapshot, 1)
+            replay.client.handles[0].call(Shard.begin_save, SaveRequest(1, 100), 0)
             replay.add(lap)
-            monkeypatch.setattr("distreplay.replay.storage.store.ABANDONED_SECONDS", -1)
+            monkeypatch.setattr("distreplay.replay.storage.unsaved.ABANDONED_SECONDS", -1)
         else:
             with pytest.raises(ActorLost):
                 save_through(Busy(replay, fail), replay, tmp_path)
@@ -161,9 +167,10 @@ def test_an_abandoned_save_keeps_no_rows(dies, tmp_path, monkeypatch):
 
 
 def test_a_save_whose_rows_were_dropped_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr("distreplay.replay.storage.store.ABANDONED_SECONDS", -1)
+    monkeypatch.setattr("distreplay.replay.storage.unsaved.ABANDONED_SECONDS", -1)
     replay = wrapped(1)
-    with pytest.raises(TimeoutError, match="shard 0"):
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 500)
+    with pytest.raises(TimeoutError, match="stalled"):
         save_through(Busy(replay, lambda: replay.add(episode(5))), replay, tmp_path)
 
 
@@ -173,7 +180,8 @@ def test_a_loaded_shard_drops_the_pushes_that_it_had_stored():
     shard.end_load({"pushes": [[7, 3, [4, 9]]]})
     stored = {0, 1, 2, 4, 9}
     for number in rng.integers(40, size=150).tolist():
-        assert (shard.push(Block(rows, {}), PushId(7, number, 3)) is None) == (number in stored)
+        before = shard.receipt()
+        assert (shard.push(Block(rows, {}), PushId(7, number, 3)) == before) == (number in stored)
         stored.add(number)
         shard = pickle.loads(pickle.dumps(shard))
     assert shard.stats()["size"] == len(stored) - 5
@@ -208,7 +216,7 @@ def test_a_damaged_file_is_named(pattern, harm, tmp_path):
     wrapped().save(tmp_path)
     path = next(tmp_path.glob(pattern))
     data = bytearray(path.read_bytes())
-    data[data.rindex(b"400") if path.suffix == ".json" else -9] ^= 1
+    data[data.rindex(b"400") if path.suffix == ".json" else data.index(b"NUMPY") + 130] ^= 1
     path.write_bytes(data[: len(data) // 2] if harm == "cut" else data)
     if harm == "remove":
         path.unlink()
@@ -221,8 +229,8 @@ def test_what_would_lose_or_misread_steps_is_refused(tmp_path):
     with pytest.raises(ValueError, match="400 observations, and capacity=300"):
         ReplayBuffer.load(tmp_path, capacity=300)
     manifest = tmp_path / "replay.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    with pytest.raises(ValueError, match="version 2"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    with pytest.raises(ValueError, match="version 3"):
         ReplayBuffer.load(tmp_path)
 
 

@@ -63,7 +63,7 @@ def test_only_the_actor_that_is_frozen_is_replaced(name, tmp_path):
     assert [int(row["env_steps"]) for row in scores(tmp_path)] == list(range(250, 2501, 250))
     steps = [(episode.id, episode.start + t) for episode in read_dataset(tmp_path) for t in range(len(episode))]
     assert len(set(steps)) == len(steps) == done["replay_size"]
-    assert name == "shard 1" or done["replay_size"] >= 2500 - done["lost_steps"]
+    assert done["replay_size"] == 2500 - done["lost_steps"] and (name == "worker 1" or not done["lost_steps"])
 
 
 def test_training_goes_on_past_a_frozen_shard_and_sigterm_saves_the_other(tmp_path, caplog):
@@ -76,8 +76,8 @@ def test_training_goes_on_past_a_frozen_shard_and_sigterm_saves_the_other(tmp_pa
     assert (done["status"], done["restarts"]) == ("stopped", 0) and "Shard 1 does not answer" in caplog.text
     saved = newest(tmp_path)
     first, second = (store["size"] + store["evicted"] for store in saved.replay.stores)
-    assert first > 2000 and second == 0 < done["lost_steps"] and "as it was last saved" in caplog.text
-    assert first + done["lost_steps"] == pytest.approx(done["env_steps"], abs=1000)  # a shard's last report is old
+    assert first > 2000 and done["lost_steps"] > 0 and "as it was last saved" in caplog.text
+    assert first + second + done["lost_steps"] == done["env_steps"]
     assert saved.learner().updates == done["updates"] > freezer.at["updates"] + 1000
 
 

@@ -120,8 +120,8 @@ def test_an_existing_cluster_is_used_if_it_is_large_enough(tmp_path):
 
 
 def test_a_short_soak_balances_its_books(tmp_path):
-    counts, done = soak(tmp_path, kills=5, seed=1, capacity=1500, goal=None)
-    assert counts["acknowledged steps held"] > 500 and done["restarts"] >= 1
+    counts, done = soak(tmp_path, kills=5, seed=1, capacity=20_000, every=2)
+    assert counts["steps acknowledged"] > 500 and done["restarts"] >= 1
     assert all(counts[f"kills of the {victim}"] for victim in ("worker", "shard", "learner", "run"))
 
 

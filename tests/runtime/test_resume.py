@@ -13,6 +13,7 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.schema import load_config
 from distreplay.errors import ActorLost, InputError, RunError
 from distreplay.loops.learn import Learner
+from distreplay.replay.journal.folder import files_of
 from distreplay.runtime import launch
 from distreplay.runtime.driver.checkpointer import Checkpointer
 from distreplay.runtime.driver.coordinator import Coordinator
@@ -82,23 +83,24 @@ def test_a_resume_may_change_shards_workers_and_capacity(run, change):
     assert held < set(content(ReplayBuffer.load(newest(run).folder)))
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "learner.safetensors", "replay.json", "a chunk", "no manifest"])
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, name, caplog):
+@pytest.mark.parametrize("name", ["manifest.json", "learner.safetensors", "replay.json", "no manifest"])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, name, caplog, capsys):
     last = newest(run)
-    chunk = next(entry["chunks"][1] for entry in last.replay.stores if len(entry["chunks"]) > 1)
-    path = last.replay.data / chunk["file"] if name == "a chunk" else last.folder / name
+    path = last.folder / name
     if name == "no manifest":
         (last.folder / "manifest.json").unlink()
     else:
         path.write_bytes(path.read_bytes()[:-40])
     assert launch.resume(run, ["run.env_steps=700"]) == 0
     assert "Checkpoint 000002 cannot be used" in caplog.text and "Using checkpoint 000001" in caplog.text
-    assert summary(run)["replay_size"] == 700
-    assert [int(row["env_steps"]) for row in scores(run)] == list(range(100, 701, 100))
+    assert "000001 and the journal, at step 500" in capsys.readouterr().out
+    assert (summary(run)["replay_size"], summary(run)["lost_steps"]) == (700, 0)
+    scored = [100, 200, 300, 500, 600, 700]  # the score at 400 was of weights that are lost
+    assert [int(row["env_steps"]) for row in scores(run)] == scored
     for tag in ("eval/return", "loss/critic"):  # one unbroken curve
         steps = [point.step for point in events(run).Scalars(tag)]
         assert steps == sorted(steps) and steps[0] <= 300 and steps[-1] == 700
-    assert [point.step for point in events(run).Scalars("eval/return")] == list(range(100, 701, 100))
+    assert [point.step for point in events(run).Scalars("eval/return")] == scored
 
 
 @pytest.mark.parametrize(
@@ -109,7 +111,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, name, cap
         ("replay.capacity=400", "would drop some"),
         ("replay.info=[cost]", "stored fields"),
         ("run.dir=elsewhere", "cannot change"),
-        ("newer", "format version 2"),
+        ("newer", "format version 3"),
         ("env.action_repeat=2", "action_repeat"),
         ("removed", "no checkpoint to go on from"),
         ("locked", "in use by process"),
@@ -119,7 +121,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, name, cap
 def test_a_refused_resume_changes_nothing(run, change, message):
     manifest = newest(run).folder / "manifest.json"
     if change == "newer":
-        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
     if change == "ruined":
         shutil.rmtree(run / "checkpoints/chunks")
     if change == "removed":
@@ -153,7 +155,7 @@ def test_only_the_last_few_checkpoints_and_their_chunks_are_kept(tmp_path):
     train(tmp_path, "checkpoint.every_seconds=0.001 checkpoint.keep=2 replay.capacity=100")
     kept = [store.Checkpoint(folder) for folder in sorted(tmp_path.glob("checkpoints/0*"))]
     assert len(kept) == 2 and int(kept[0].folder.name) > 2
-    used = {file["file"] for checkpoint in kept for file in store.files_of(checkpoint.replay.stores)}
+    used = {file["file"] for checkpoint in kept for file in files_of(checkpoint.replay.stores)}
     assert used == set(os.listdir(tmp_path / "checkpoints/chunks"))
 
 
@@ -168,7 +170,7 @@ def test_a_full_disk_fails_the_save_loudly_and_leaves_the_others_whole(run, monk
     with pytest.raises(RunError, match=r"not saved.*No space left"):
         launch.resume(run, ["run.env_steps=600", "checkpoint.every_seconds=0.001"])
     assert "NOT saved" in caplog.text and summary(run)["env_steps"] == 600
-    assert files(run / "checkpoints") == before
+    assert files(run / "checkpoints").items() >= before.items() and newest(run).replay.added == 600
 
 
 def test_a_nan_loss_never_replaces_a_good_checkpoint(run):

@@ -14,6 +14,7 @@ from distreplay.errors import InputError, RunError
 from distreplay.loops.schedules import epsilons
 from distreplay.loops.settings import WorkerSettings
 from distreplay.runtime import launch
+from tests.replay.helpers import content
 from tests.runtime.helpers import ODD, events, files, newest, scores, summary, train
 
 
@@ -22,7 +23,7 @@ def test_a_run_repeats_bit_for_bit_with_a_stream_for_each_env(tmp_path):
         options = f"{ODD} workers.count=4 workers.envs=2 replay.shards=2 replay.priority.alpha=0.6 run.seed={seed}"
         assert train(tmp_path / name, f"{options} run.log_seconds={0.001 if name == 'a' else 9}") == 0
         saved = newest(tmp_path / name)
-        digests = [chunk["sha256"] for store in saved.replay.stores for chunk in store["chunks"]]
+        digests = [content(ReplayBuffer.load(saved.folder))]
         digests += [store["priorities"]["main"]["sha256"] for store in saved.replay.stores]
         return digests, {name: array.tobytes() for name, array in saved.learner().arrays.items()}
 

@@ -17,8 +17,9 @@ from ray._private.internal_api import memory_summary
 from distreplay import Hindsight, Prioritized, ReplayBuffer, ShardedReplay
 from distreplay.errors import RunError
 from distreplay.replay.client import shard_client
+from distreplay.replay.client.outbox import MAX_PUSHES
 from distreplay.replay.client.prefetch import Starved
-from distreplay.replay.client.shard_client import MAX_PUSHES, ShardClient
+from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import PushId, Shard
 from distreplay.runtime.ray.small_arrays import inline_small_arrays

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any, Self
 
+from distreplay.replay.client.outbox import Call
 from distreplay.replay.client.sampler import Bundle, Sampler
-from distreplay.replay.client.shard_client import Call
 from distreplay.replay.storage.rows import Columns, slice_rows
 from distreplay.replay.storage.shard import DrawRequest, Shard, Totals
 

@@ -5,62 +5,31 @@ import math
 import secrets
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Concatenate, Generic, NoReturn, TypeVar
+from typing import Concatenate, NoReturn, TypeVar
 
 import numpy as np
 
 from distreplay.errors import ActorLost
+from distreplay.replay.client.outbox import MAX_PUSH_BYTES, MAX_PUSHES, Call, Outbox
 from distreplay.replay.storage.block import Block
-from distreplay.replay.storage.shard import PushId, Shard, Update
+from distreplay.replay.storage.shard import Receipt, Shard, Update
 from distreplay.replay.storage.store import shard_of
-from distreplay.rpc import ActorHandle, P, Reply, T
+from distreplay.rpc import ActorHandle, P, T
 
-MAX_PUSHES, MAX_PUSH_BYTES = 16, 16_000_000  # in flight; Ray's object store holds them meanwhile
 MAX_HELD_PUSHES, MAX_HELD_BYTES = 1024, 64_000_000  # in this process, while no shard is up
+MAX_KEPT_BYTES = 64_000_000  # that shards have stored, and their journal has yet to write
 MAX_HELD_UPDATES = 512
 RETRY_SECONDS = 1.0  # a shard that failed a call is left alone for this long
 PATIENCE_SECONDS = 1.0  # the longest that a supervised client waits for a shard
+POLL_SECONDS = 0.02  # between questions to a shard whose journal is being waited for
+COMPLAIN_SECONDS = 5.0  # of waiting for the journal, after which an unsupervised client says why
 
 Default = TypeVar("Default")
 
-# At DEBUG, one record for each push that a shard acknowledged, with `shard`, `key`, `rows` and `sent_at`.
+log = logging.getLogger(__name__)
+# At DEBUG, one record for each push that a shard acknowledged, with `shard` and `rows`.
 receipts = logging.getLogger("distreplay.receipts")
-
-
-@dataclass(slots=True)
-class Call(Generic[T]):
-    """A call that was sent to a shard, with the handle that it went through."""
-
-    shard: int
-    handle: ActorHandle[Shard]
-    reply: Reply[T]
-
-
-@dataclass
-class _Push:
-    number: int
-    block: Block
-    sent_at: float = 0.0
-
-
-@dataclass
-class _Outbox:
-    """The pushes that one shard has not acknowledged, oldest first."""
-
-    pushes: deque[_Push] = field(default_factory=deque)
-    calls: deque[Call[int | None]] = field(default_factory=deque)  # of the oldest pushes, which are in flight
-    bytes: int = 0
-    next_number: int = 0
-
-    def next_to_send(self) -> _Push | None:
-        """Return the oldest push that is not in flight, if there is one and the shard has room for it."""
-        if len(self.calls) >= min(len(self.pushes), MAX_PUSHES):
-            return None
-        in_flight = sum(self.pushes[i].block.nbytes for i in range(len(self.calls)))
-        return self.pushes[len(self.calls)] if in_flight <= MAX_PUSH_BYTES else None
 
 
 class _Away:
@@ -89,7 +58,7 @@ class ShardClient:
         self.turn = 0  # the shard that gets the next push
         self.prefetchers = 0  # while there are any, updates wait to travel with their next request
         self._sender = secrets.randbits(62)
-        self._outboxes = [_Outbox() for _ in handles]
+        self._outboxes = [Outbox() for _ in handles]
         self._updates: list[Update] = []
         self._retry_at = {shard: math.inf for shard, handle in enumerate(handles) if handle is None}
         self._maxima: list[dict[str, float]] = [{} for _ in handles]  # the last that each shard gave
@@ -106,13 +75,13 @@ class ShardClient:
         """Mark a shard as away, or give its new handle. What it has not acknowledged is sent again. Never waits."""
         self.handles[shard] = handle or _Away()
         self._retry_at[shard] = 0.0 if handle else math.inf
-        self._outboxes[shard].calls.clear()
+        self._outboxes[shard].start_over()
         self._exchange()
 
     def disconnect(self, closed: ActorHandle[Shard]) -> None:
         """Drop all that is unsent, and send every later call to `closed`."""
         self.handles, self._updates = [closed] * len(self.handles), []
-        self._outboxes = [_Outbox() for _ in self.handles]
+        self._outboxes = [Outbox() for _ in self.handles]
 
     def send(
         self, shard: int, method: Callable[Concatenate[Shard, P], T], /, *args: P.args, **kwargs: P.kwargs
@@ -178,15 +147,12 @@ class ShardClient:
         return shard
 
     def push(self, shard: int, block: Block) -> None:
-        """Send rows to a shard. A supervised client never waits here: its owner must watch `backlogged`."""
+        """Send a block to a shard. A supervised client never waits here: its owner must watch `backlogged`."""
         self.flush()
         if not self.remote:
             self.handles[shard].call(Shard.push, block)
             return
-        box = self._outboxes[shard]
-        box.pushes.append(_Push(box.next_number, block))
-        box.next_number += 1
-        box.bytes += block.nbytes
+        self._outboxes[shard].add(block)
         if self.supervised:
             self._exchange()
         else:
@@ -195,48 +161,81 @@ class ShardClient:
     @property
     def backlogged(self) -> bool:
         """Whether so many pushes are unacknowledged that the caller should `settle` before it makes more."""
+        return self._shards_lag() or self._kept_bytes() > MAX_KEPT_BYTES
+
+    def held_rows(self) -> list[np.ndarray]:
+        """Return the rows of each push that is waiting for a shard that is not up."""
+        away = (box for shard, box in enumerate(self._outboxes) if not self.is_up(shard))
+        return [push.block.rows for box in away for push in box.pending]
+
+    def settle(self, everything: bool = False, durable: bool = True) -> int:
+        """Collect acknowledgements and send what is due. Returns how many pushes are still unacknowledged.
+
+        It waits while the client is `backlogged`, or for `everything`, but never for a shard that is away. Without
+        `durable`, it waits for the shards and not for their journal.
+        """
+        began, complained = time.monotonic(), self.supervised  # a run's driver says why its workers wait
+
+        def left() -> float | None:
+            return max(began + PATIENCE_SECONDS - time.monotonic(), 0) if self.supervised else None
+
+        self._exchange()
+        while everything or self.backlogged:
+            if sending := [box for box in self._outboxes if box.calls]:
+                if not min(sending, key=lambda box: box.pending[0].sent_at).calls[0].reply.wait(left()):
+                    break
+            elif durable and (everything or self._kept_bytes() > MAX_KEPT_BYTES) and left() != 0 and self._poll():
+                time.sleep(POLL_SECONDS)
+                if not complained and (complained := time.monotonic() - began > COMPLAIN_SECONDS):
+                    problems = (box.problem for box in self._outboxes if box.problem)
+                    log.warning("Waiting for the journal: %s.", next(problems, "its store is slow"))
+            else:
+                break
+            self._exchange()
+        return sum(map(len, self._outboxes))
+
+    def _shards_lag(self) -> bool:
         boxes, most, most_bytes = self._outboxes, MAX_HELD_PUSHES, MAX_HELD_BYTES
         if self.any_up():
             boxes = [box for shard, box in enumerate(boxes) if self.is_up(shard)]
             most, most_bytes = MAX_PUSHES, MAX_PUSH_BYTES
-        count = sum(len(box.pushes) for box in boxes)
-        return count > most or (count > 1 and sum(box.bytes for box in boxes) > most_bytes)
+        count = sum(len(box.pending) for box in boxes)
+        return count > most or (count > 1 and sum(box.pending_bytes for box in boxes) > most_bytes)
 
-    def held_rows(self) -> list[np.ndarray]:
-        """Return the rows of each push that is waiting for a shard that is not up."""
-        boxes = (box for shard, box in enumerate(self._outboxes) if not self.is_up(shard))
-        return [push.block.rows for box in boxes for push in box.pushes]
+    def _kept_bytes(self) -> int:
+        return sum(box.kept_bytes for box in self._outboxes)
 
-    def settle(self, everything: bool = False) -> int:
-        """Collect acknowledgements and send what is due. Returns how many pushes are still unacknowledged.
-
-        It waits while the client is `backlogged`, or for `everything`, but never for a shard that is away.
-        """
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        self._exchange()
-        while (everything or self.backlogged) and (boxes := [box for box in self._outboxes if box.calls]):
-            oldest = min(boxes, key=lambda box: box.pushes[0].sent_at).calls[0]
-            if not oldest.reply.wait(max(deadline - time.monotonic(), 0) if self.supervised else None):
-                break
-            self._exchange()
-        return sum(len(box.pushes) for box in self._outboxes)
+    def _poll(self) -> bool:
+        """Ask the shards that pushes are kept for how far their journal is. Returns whether any is being asked."""
+        for shard, box in enumerate(self._outboxes):
+            if box.kept and not box.poll:
+                box.poll = self.send(shard, Shard.receipt)
+        return any(box.poll for box in self._outboxes)
 
     def _exchange(self) -> None:
-        """Take in the acknowledgements that have come, and send the pushes that there is room for."""
+        """Take in the receipts that have come, and send the pushes that there is room for."""
         for shard, box in enumerate(self._outboxes):
             while box.calls and box.calls[0].reply.wait(0):
-                if (key := self.receive(box.calls[0], False)) is False:
-                    box.calls.clear()  # so that they are all sent again
-                    break
-                push, _ = box.pushes.popleft(), box.calls.popleft()
-                box.bytes -= push.block.nbytes
-                about = {"shard": shard, "key": key, "rows": push.block.rows, "sent_at": push.sent_at}
-                receipts.debug("Shard %d stored %d rows.", shard, len(push.block.rows), extra=about)
+                if receipt := self.receive(box.calls[0], None):
+                    box.stored(receipt)
+                self._take_receipt(shard, receipt)
+            if box.poll and box.poll.reply.wait(0):
+                poll, box.poll = box.poll, None
+                self._take_receipt(shard, self.receive(poll, None))
             while due := box.next_to_send():
-                due.sent_at, identity = time.time(), PushId(self._sender, due.number, box.pushes[0].number)
-                if (call := self.send(shard, Shard.push, due.block, identity)) is None:
+                if (call := self.send(shard, Shard.push, due.block, box.identify(self._sender, due))) is None:
                     break
+                due.sent_at = time.monotonic()
                 box.calls.append(call)
+
+    def _take_receipt(self, shard: int, receipt: Receipt | None) -> None:
+        """Let go of what a receipt acknowledges. With None, the shard is lost, and all must be sent again."""
+        if receipt is None:
+            self._outboxes[shard].start_over()
+            return
+        for push in self._outboxes[shard].release(receipt):
+            rows = push.block.rows
+            receipts.debug("Shard %d acknowledged %d rows.", shard, len(rows), extra={"shard": shard, "rows": rows})
 
     def update(self, name: str, keys: np.ndarray, values: np.ndarray) -> None:
         """Set priorities. While batches are being prefetched, they travel with the next request."""

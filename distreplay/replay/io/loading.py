@@ -2,6 +2,7 @@
 
 import dataclasses
 import heapq
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,12 @@ from typing import Any
 import numpy as np
 
 from distreplay.errors import CorruptError, InputError
-from distreplay.files import read_manifest, verify
-from distreplay.replay.io.saving import CHUNK_BYTES, DATA_FOLDERS, FORMAT, MANIFEST, VERSION, files_of
+from distreplay.files import read_manifest
+from distreplay.replay.io.saving import DATA_FOLDERS, FORMAT, MANIFEST, VERSION
+from distreplay.replay.journal.folder import files_of
+from distreplay.replay.journal.log import SEGMENT_BYTES
+from distreplay.replay.journal.recovery import read_blocks, recover
+from distreplay.replay.journal.segment import Entry
 from distreplay.replay.options import Hindsight
 from distreplay.replay.plan import BufferPlan, split_capacity
 from distreplay.replay.spec import MAIN, Spec
@@ -21,8 +26,12 @@ from distreplay.rpc import ActorHandle
 
 _LOAD_OPTIONS = ("n_step", "gamma", "reward_clip", "derived", "window", "whole_episodes", "demo_share")
 
+log = logging.getLogger(__name__)
+
 
 class SavedReplay:
+    """A manifest and its files. `stores` describes the shards as the manifest does, until a recovery changes it."""
+
     def __init__(self, folder: Path) -> None:
         if not (folder / MANIFEST).is_file():
             raise CorruptError(f"{folder} holds no saved buffer: it has no {MANIFEST}.")
@@ -34,12 +43,40 @@ class SavedReplay:
         self.spec = Spec.from_json(self.manifest["spec"])
         self.capacity: int = self.manifest["capacity"]
         self.shards: int = self.manifest["shards"]
-        self.stores: list[dict[str, Any]] = self.manifest["stores"]  # the shards, then any demonstrations
-        self._layout = Layout(self.spec)
+        self.stores = [_as_version_2(entry) for entry in self.manifest["stores"]]  # the shards, then demonstrations
+        self.layout = Layout(self.spec)
+        self.has_journal: bool = self.manifest.get("journal", False)  # a buffer's own; a run follows its logs itself
+        self.notes: list[Mapping[str, Any]] = []  # of each log's newest flush after the manifest
+        self.lost_past_head = 0  # steps in damaged segments that are newer than `stores`
 
-    def verify(self, stores: slice = slice(None)) -> None:
-        for entry in files_of(self.stores[stores]):
-            verify(self.data, entry)
+    @property
+    def added(self) -> int:
+        """The steps that the shards were ever given."""
+        return sum(entry["size"] + entry["evicted"] for entry in self.stores)
+
+    def verify(self, follow: bool = False) -> None:
+        """Raise CorruptError if any file is damaged. With `follow`, take in the journal's later segments too."""
+        if damage := self._recover(follow):
+            more = f" {len(damage) - 1:,} more files are damaged." * (len(damage) > 1)
+            raise CorruptError(
+                f"{damage[0]}{more} A resume, or ReplayBuffer.load with skip_damaged=True, goes on with the rest."
+            )
+
+    def recover(self, follow: bool) -> None:
+        """Leave out damaged files, with a warning for each. With `follow`, take in the journal's later segments."""
+        for message in self._recover(follow):
+            log.warning("%s", message)
+
+    def follow_journal(self) -> None:
+        """Take in the journal's later segments, without reading the earlier ones."""
+        self._recover(follow=True, check_listed=False)
+
+    def check_files(self, skip_damaged: bool = False) -> None:
+        """Prepare for reading. Damage is an error, unless it is to be skipped or this is a journal's folder."""
+        if skip_damaged or self.has_journal:
+            self.recover(self.has_journal)
+        else:
+            self.verify()
 
     def plan(self, hindsight: Hindsight | None, capacity: int, shards: int, options: dict[str, Any]) -> BufferPlan:
         """Return the saved buffer's plan with the changes that `ReplayBuffer.load` was given, once they are checked."""
@@ -64,7 +101,7 @@ class SavedReplay:
             ("actions", saved.action, spec.action),
             ("frame stacks", saved.frame_stack, spec.frame_stack),
             ("rows of history for stacks and past actions", saved.history, spec.history),
-            ("stored fields", _fields(self._layout), _fields(Layout(spec))),
+            ("stored fields", _fields(self.layout), _fields(Layout(spec))),
         ):
             if was != now:
                 raise InputError(f"{self.folder} was saved with {what} {was}, but this buffer has {now}.")
@@ -84,60 +121,48 @@ class SavedReplay:
                 f"not {spec.lookahead + 1}."
             )
 
-    def keeps_shards(self, capacity: int, shards: int) -> bool:
+    def keeps_shards(self, plan: BufferPlan) -> bool:
         """Return whether each saved shard goes into the shard of the same number."""
-        shares = zip(self.stores, split_capacity(capacity, shards), strict=False)
+        shares = zip(self.stores, split_capacity(plan.capacity, plan.shards), strict=False)
         fits = all(entry["head"] - entry["tail"] <= share for entry, share in shares)
-        return shards == self.shards and (fits or capacity == self.capacity)
+        return plan.shards == self.shards and (fits or plan.capacity == self.capacity)
 
-    def restore(self, handles: Sequence[ActorHandle[Shard]], spec: Spec, capacity: int, shards: int) -> dict[int, list]:
-        """Fill empty shards. Returns the saved chunks that still describe each, for a `ChunkPool`."""
-        known = {}
-        if self.keeps_shards(capacity, shards):
-            known = {shard: self.restore_one(shard, handles[shard], spec) for shard in range(shards)}
+    def keeps_segments(self, plan: BufferPlan) -> bool:
+        """Return whether the saved segments describe each shard of `plan`, once it is filled."""
+        return self.keeps_shards(plan) and self._keeps_rows(plan)
+
+    def restore(self, handles: Sequence[ActorHandle[Shard]], plan: BufferPlan) -> dict[int, Entry]:
+        """Fill empty shards. Returns the entries of those that their saved segments still describe."""
+        sources = {plan.shards: self.shards} if plan.stores > plan.shards and len(self.stores) > self.shards else {}
+        if self.keeps_shards(plan):
+            sources |= {shard: shard for shard in range(plan.shards)}
         else:
-            self._repack(handles[:shards], spec)
-        if len(handles) > shards and len(self.stores) > self.shards:
-            known[shards] = self.restore_one(self.shards, handles[shards], spec)
-        return known
+            self._repack(handles[: plan.shards], plan.layout)
+        entries = {
+            shard: load_shard(self.data, self.stores[source], handles[shard], plan.layout, self.layout)
+            for shard, source in sources.items()
+        }
+        return entries if self._keeps_rows(plan) else {}
 
-    def restore_one(self, store: int, handle: ActorHandle[Shard], spec: Spec) -> list[dict[str, Any]]:
-        entry = self.stores[store]
-        handle.call(Shard.begin_load, entry["tail"], entry["head"] - entry["tail"]).result()
-        for block in self.blocks(entry, spec):
-            handle.call(Shard.load_rows, block).result()
-        handle.call(Shard.end_load, entry).result()
-        return list(entry["chunks"])
+    def blocks(self, entry: Entry, spec: Spec | None = None) -> Iterator[Block]:
+        """Yield one store's rows as they were saved, oldest first, with the priorities of `spec` or the saved one."""
+        return read_blocks(self.data, entry, self.layout, list((spec or self.spec).priorities))
 
-    def blocks(self, entry: Mapping[str, Any], spec: Spec) -> Iterator[Block]:
-        """Yield one store's rows, oldest first. A priority that was not saved starts at 1."""
-        tail, head, dtype = entry["tail"], entry["head"], self._layout.dtype
-        saved = {name: self._open(file, "f8", (head - tail,)) for name, file in entry["priorities"].items()}
-        position = tail
-        for chunk in entry["chunks"]:
-            if not chunk["start"] <= position < chunk["start"] + chunk["rows"]:
-                break
-            raw = self._open(chunk, "u1", (chunk["rows"], dtype.itemsize))[position - chunk["start"] :]
-            rows, at = np.array(raw).view(dtype).ravel(), slice(position - tail, position - tail + len(raw))
-            values = {n: np.array(saved[n][at]) if n in saved else np.ones(len(rows)) for n in spec.priorities}
-            yield Block(rows, values)
-            position += len(rows)
-        if position != head:
-            raise CorruptError(f"The chunks of {self.folder} hold {position - tail:,} of {head - tail:,} rows.")
+    def _keeps_rows(self, plan: BufferPlan) -> bool:
+        return self.layout.stored.dtype == plan.layout.stored.dtype
 
-    def _open(self, file: Mapping[str, Any], dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-        path = self.data / file["file"]
-        try:
-            array = np.load(path, mmap_mode="r", allow_pickle=False)
-        except (OSError, ValueError, EOFError) as error:
-            raise CorruptError(f"{path} cannot be read: {error}") from None
-        if (array.dtype, array.shape) != (dtype, shape):
-            raise CorruptError(f"{path} holds {array.dtype} {array.shape}, not {np.dtype(dtype)} {shape}.")
-        return array
+    def _recover(self, follow: bool, check_listed: bool = True) -> list[str]:
+        """Bring `stores` in line with the files. Returns a message for each that is damaged."""
+        if files_of(self.stores) and not self.data.is_dir():
+            raise CorruptError(f"{self.data}, which holds the steps, is missing.")
+        found = [recover(self.data, entry, follow, check_listed) for entry in self.stores]
+        self.stores, self.notes = [one.entry for one in found], [one.notes for one in found]
+        self.lost_past_head = sum(one.lost_past_head for one in found)
+        return [message for one in found for message in one.damage]
 
-    def _repack(self, handles: Sequence[ActorHandle[Shard]], spec: Spec) -> None:
+    def _repack(self, handles: Sequence[ActorHandle[Shard]], layout: Layout) -> None:
         """Spread the saved segments over other shards: oldest first, each to the shard that holds the fewest rows."""
-        totals, targets = [0] * len(handles), []
+        totals, targets, spec = [0] * len(handles), [], layout.spec
         for rows, _, _ in self._by_age(spec):
             targets.append(totals.index(min(totals)))
             totals[targets[-1]] += len(rows)
@@ -149,8 +174,8 @@ class SavedReplay:
             waiting[target].append(block)
             sizes[target] += block.nbytes
             totals[target] -= len(block.rows)
-            if sizes[target] >= CHUNK_BYTES // 4 or not totals[target]:
-                handles[target].call(Shard.load_rows, join(waiting[target])).result()
+            if sizes[target] >= SEGMENT_BYTES // 2 or not totals[target]:
+                handles[target].call(Shard.load_rows, layout.adopt(join(waiting[target]))).result()
                 waiting[target], sizes[target] = [], 0
         shards = self.stores[: self.shards]
         counts = {name: sum(entry["counts"][name] for entry in shards) for name in shards[0]["counts"]}
@@ -158,7 +183,7 @@ class SavedReplay:
         handles[0].call(Shard.end_load, {"evicted": evicted, "counts": counts}).result()
 
     def _by_age(self, spec: Spec) -> Iterator[Block]:
-        def aged(entry: Mapping[str, Any]) -> Iterator[tuple[int, Block]]:
+        def aged(entry: Entry) -> Iterator[tuple[int, Block]]:
             position = entry["tail"] - entry["head"]
             for block in segments(self.blocks(entry, spec), spec.history):
                 yield position, block
@@ -166,6 +191,20 @@ class SavedReplay:
 
         merged = heapq.merge(*map(aged, self.stores[: self.shards]), key=lambda pair: pair[0])
         return (block for _, block in merged)
+
+
+def load_shard(
+    folder: Path, entry: Entry, handle: ActorHandle[Shard], layout: Layout, saved: Layout | None = None
+) -> Entry:
+    """Fill an empty shard from segments, whose layout is `saved` if it differs.
+
+    Returns the entry with the size that the shard has, which is less where a segment was lost.
+    """
+    handle.call(Shard.begin_load, entry["tail"], entry["head"] - entry["tail"]).result()
+    for block in read_blocks(folder, entry, saved or layout, list(layout.spec.priorities)):
+        handle.call(Shard.load_rows, layout.adopt(block)).result()
+    handle.call(Shard.end_load, {**entry, "chunks": None}).result()
+    return {**entry, "size": handle.call(Shard.snapshot, priorities=False).result()["size"]}
 
 
 def segments(blocks: Iterator[Block], history: int) -> Iterator[Block]:
@@ -186,6 +225,13 @@ def segments(blocks: Iterator[Block], history: int) -> Iterator[Block]:
                 if (segment.rows["flags"] & IS_STEP).any():
                     yield segment
             start = stop
+
+
+def _as_version_2(entry: Entry) -> Entry:
+    """Add what an entry of version 1 lacks: it names no log, and its priorities are those of the rows it holds."""
+    held = {"start": entry["tail"], "rows": entry["head"] - entry["tail"]}
+    priorities = {name: held | file for name, file in entry["priorities"].items()}
+    return {"log": None, "flush": 0, **entry, "priorities": priorities}
 
 
 def _fields(layout: Layout) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 from distreplay.errors import RunError
 from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import segments
-from distreplay.replay.io.saving import read_rows
+from distreplay.replay.journal.log import SEGMENT_BYTES
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.layout import CONTINUES, IS_STEP, PIECE, TERMINATED, Layout
 from distreplay.replay.storage.rows import observe
@@ -18,12 +18,15 @@ from distreplay.rpc import ActorHandle
 Run = dict[str, np.ndarray]  # by field, T+1 rows of observations and T of the rest
 
 
-def stream(handle: ActorHandle[Shard], layout: Layout) -> Iterator[Block]:
+def stream(handle: ActorHandle[Shard]) -> Iterator[Block]:
     """Yield the rows that a shard holds, oldest first."""
-    held = handle.call(Shard.snapshot).result()
-    gone = RunError("Steps were evicted while the buffer's episodes were being read. Stop adding first.")
-    for _, spans in read_rows(handle, layout, held["tail"], held["head"], gone):
-        yield Block(np.concatenate(spans), {})
+    held = handle.call(Shard.snapshot, priorities=False).result()
+    start, stop = held["tail"], held["head"]
+    while start < stop:
+        if (block := handle.call(Shard.read, start, stop, SEGMENT_BYTES).result()) is None:
+            raise RunError("Steps were evicted while the buffer's episodes were being read. Stop adding first.")
+        start += len(block.rows)
+        yield Block(block.rows, {}, block.frames)
 
 
 def episodes_of(stores: Iterable[Iterator[Block]], layout: Layout) -> Iterator[Episode]:

@@ -10,13 +10,16 @@ import numpy as np
 from distreplay.errors import InputError
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import MAIN, Spec
-from distreplay.replay.storage.block import Block
+from distreplay.replay.storage.block import Block, join
 from distreplay.replay.storage.layout import AHEAD, Layout
 from distreplay.replay.storage.priority import WHOLE, WindowTree
 from distreplay.replay.storage.reader import Reader
 from distreplay.replay.storage.relabel import Relabelled, Relabeller
 from distreplay.replay.storage.rows import Columns
-from distreplay.replay.storage.store import Store, UnsavedRows, as_words, key_prefix
+from distreplay.replay.storage.store import Store, as_words, key_prefix
+from distreplay.replay.storage.unsaved import SaveRequest, UnsavedRows
+
+PICKLED_BYTES = 2**26  # of one block of a pickled shard
 
 Update = tuple[str, np.ndarray, np.ndarray]  # a priority's name, keys, and values with eps added
 
@@ -57,6 +60,14 @@ class PushId(NamedTuple):
     floor: int  # all of them below this number were acknowledged
 
 
+class Receipt(NamedTuple):
+    """A shard's answer to a push. The push is acknowledged once a receipt's `durable` has reached this one's `head`."""
+
+    head: int  # the position after the newest row
+    durable: int  # the journal has the rows before this position. With no journal, it is `head`.
+    problem: str | None = None  # why the journal cannot write
+
+
 class _BeforeDraw(NamedTuple):
     """What a draw changes in a shard, as it was before the draw."""
 
@@ -81,21 +92,30 @@ class Shard:
         self._saves: dict[int, UnsavedRows] = {}  # those under way, by id
         self._counts = dict.fromkeys(("drawn", "age_sum", "updates", "stale_updates", "repeated_pushes"), 0)
         self._before: _BeforeDraw | None = None
+        self._durable: int | None = None  # None: there is no journal
+        self._problem: str | None = None
 
-    def push(self, block: Block, push: PushId | None = None) -> int | None:
-        """Store rows. Returns the key of the first, or None for a push that was stored before."""
+    def push(self, block: Block, push: PushId | None = None) -> Receipt:
+        """Store a block, unless this push was stored before."""
         if push is not None and self._has(push):
             self._counts["repeated_pushes"] += 1
-            return None
-        if self._saves and self.plan.capacity:
+            return self.receipt()
+        if self._saves:
             self._saves = {save: unsaved for save, unsaved in self._saves.items() if not unsaved.abandoned()}
             for unsaved in self._saves.values():
                 unsaved.set_aside(self.store, self.store.tail_after(block))
-        first = self.store.prefix + self.store.head
         self.store.write(block)
         if push is not None:
             self._record(push)
-        return first
+        return self.receipt()
+
+    def receipt(self) -> Receipt:
+        head = self.store.head
+        return Receipt(head, head if self._durable is None else self._durable, self._problem)
+
+    def acknowledge(self, durable: int, problem: str | None = None) -> None:
+        """Note that a journal has the rows before `durable`. From the first call on, only those are acknowledged."""
+        self._durable, self._problem = max(self._durable or 0, durable), problem
 
     def update(self, updates: Sequence[Update]) -> None:
         for name, keys, values in updates:
@@ -224,16 +244,10 @@ class Shard:
         slots = np.linspace(store.tail, store.head - 1, min(count, held)).astype(np.int64) % len(store.rows)
         return store.priorities[MAIN].values[slots[store.drawable[slots]]]
 
-    def snapshot(self, save: int | None = None, since: int = 0) -> dict[str, Any]:
-        """Return all of the shard's state but its rows, as in a manifest. The `priorities` are lists of views.
-
-        Given the id of a `save`, the rows from position `since` on stay readable by `export` until `end_save`.
-        """
+    def snapshot(self, priorities: bool = True) -> dict[str, Any]:
+        """Return all of the shard's state but its rows, as in a manifest. The `priorities` are lists of views."""
         store = self.store
-        if save is not None:
-            self._saves[save] = UnsavedRows(max(since, store.tail), store.head)
-        values = {name: store.priorities[name].values for name in self.plan.spec.priorities}
-        return {
+        state = {
             "tail": store.tail,
             "head": store.head,
             "size": store.size,
@@ -244,16 +258,36 @@ class Shard:
             "counts": dict(self._counts),
             "rng": self._rng.bit_generator.state,
             "pushes": [[sender, floor, sorted(seen)] for sender, (floor, seen) in self._pushes.items()],
-            "priorities": {name: store.spans(array, store.tail, store.head) for name, array in values.items()},
         }
+        if priorities:
+            values = {name: store.priorities[name].values for name in self.plan.spec.priorities}
+            state["priorities"] = {name: store.spans(array, store.tail, store.head) for name, array in values.items()}
+        return state
 
-    def export(self, start: int, stop: int, save: int | None = None) -> list[np.ndarray] | None:
-        """Return views of the rows from position `start` to at least `stop`, or None if some are gone."""
-        spans = self._saves[save].take(start, stop) if save in self._saves else []
-        start += sum(map(len, spans))
-        if start >= stop:
-            return spans
-        return spans + self.store.spans(self.store.rows, start, stop) if start >= self.store.tail else None
+    def read(self, start: int, stop: int, max_bytes: int) -> Block | None:
+        """Return a copy of the first rows from position `start` up to `stop`, or None if they have been evicted."""
+        return join([self.store.read(start, stop, max_bytes)]) if start >= self.store.tail else None
+
+    def begin_save(
+        self, save: SaveRequest, start: int, stop: int | None = None, priorities: bool = False
+    ) -> tuple[dict[str, Any], Block | None]:
+        """Return a snapshot, and the first of the rows that are held from position `start` up to `stop` or the head.
+
+        The rest of those rows stay readable by `export`, even once they are evicted.
+        """
+        stop = self.store.head if stop is None else stop
+        if (start := max(start, self.store.tail)) < stop:
+            self._saves[save.id] = UnsavedRows(save, start, stop)
+        return self.snapshot(priorities), self.export(save.id)
+
+    def export(self, save: int) -> Block | None:
+        """Return a save's next rows. Returns None if it has none left, or was silent for so long that it was ended."""
+        if (unsaved := self._saves.get(save)) is None:
+            return None
+        block = unsaved.take(self.store)
+        if unsaved.done:
+            self.end_save(save)
+        return block
 
     def end_save(self, save: int) -> None:
         self._saves.pop(save, None)
@@ -272,17 +306,19 @@ class Shard:
         if state.get("rng"):
             self._rng.bit_generator.state = state["rng"]
 
-    def __getstate__(self) -> tuple[ShardPlan, dict[str, Any], list[np.ndarray]]:
+    def __getstate__(self) -> tuple[ShardPlan, dict[str, Any], list[Block]]:
         """Pickle a snapshot, as the store's arrays are views of each other, which a plain copy would take apart."""
-        return self.plan, self.snapshot(), self.store.spans(self.store.rows, self.store.tail, self.store.head)
+        unsaved, blocks = UnsavedRows(SaveRequest(0, PICKLED_BYTES), self.store.tail, self.store.head), []
+        while not unsaved.done:
+            blocks.append(unsaved.take(self.store))
+        return self.plan, self.snapshot(priorities=False), blocks
 
-    def __setstate__(self, pickled: tuple[ShardPlan, dict[str, Any], list[np.ndarray]]) -> None:
-        plan, state, rows = pickled
+    def __setstate__(self, pickled: tuple[ShardPlan, dict[str, Any], list[Block]]) -> None:
+        plan, state, blocks = pickled
         Shard.__init__(self, plan)
-        self.begin_load(state["tail"], count := state["head"] - state["tail"])
-        if count:
-            priorities = {name: np.concatenate(spans) for name, spans in state["priorities"].items()}
-            self.load_rows(Block(np.concatenate(rows), priorities))
+        self.begin_load(state["tail"], state["head"] - state["tail"])
+        for block in blocks:
+            self.load_rows(block)
         self.end_load(state)
 
     def _totals(self, by: str | None, length: int) -> Totals:

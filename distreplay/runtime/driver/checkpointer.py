@@ -1,19 +1,20 @@
-"""Saves a run's checkpoints while it trains, with whatever answers."""
+"""Saves a run's checkpoints while it trains, with whatever answers, and runs its journal between them."""
 
 import logging
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from enum import Enum, auto
-from typing import Any, Concatenate
+from typing import Any
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
 from distreplay.errors import ActorLost
 from distreplay.loops.messages import LearnerState
+from distreplay.replay.journal.folder import names_of
+from distreplay.replay.journal.writer import FLUSH_SECONDS, Journal
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import ActorHandle, LocalHandle, P, Reply, T
+from distreplay.rpc import ActorHandle, LocalHandle
 from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.driver.actor_pool import ActorPool, Call, ManagedActor
 from distreplay.runtime.driver.actor_state import ActorState
@@ -21,10 +22,14 @@ from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.disk_thread import DiskThread
 from distreplay.runtime.driver.restore import Restorer
 from distreplay.runtime.roles import LearnerRole
+from distreplay.runtime.watched import WatchedHandle
 
 PATIENCE_SECONDS = 14.0  # that a save waits for a silent shard or learner, if it may go without them
 LATE_SECONDS = 2.0  # that it waits once a signal is that old
 RETRY_SECONDS = 1.0  # after a shard was lost during a save
+REOPEN_SECONDS = 3.0  # between tries of the checkpoint that the journal starts from
+STALL_SECONDS = 10.0  # that steps may wait for the store before no more are taken
+MANY_WORKERS = 8  # more get leases of over a second, so the journal flushes twice as often to lose no more than 3 s
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +46,8 @@ class Checkpointer:
 
     The run's last save waits for a silent one until it answers or is replaced, unless the run is `hurried`. The save
     that a run needs before it starts has all the shards, as no earlier checkpoint can stand in for one.
+
+    The journal starts once a checkpoint names the shards' logs. If the run starts from none that does, one is made.
     """
 
     def __init__(
@@ -55,7 +62,7 @@ class Checkpointer:
         self._setup, self._pool, self._counters = setup, pool, counters
         self._folder, self._checkpoints = folder, checkpoints
         self.disk = DiskThread((lambda: pool.wake.put(None)) if pool.backend.remote else None)
-        self.restorer = Restorer(setup, checkpoints, last, counters.lives)
+        self.restorer = Restorer(setup, checkpoints.segments, last, counters)
         pool.supervisor.recoverable = self.restorer.covers_shards
         self.learner: LearnerState | None = last.learner() if last else None  # what a new learner starts from
         self.state = SaveState.IDLE
@@ -65,10 +72,28 @@ class Checkpointer:
         self.seconds: float | None = None  # that the latest good one took
         self._question: Call | None = None
         self._ended, self._not_before = time.monotonic(), 0.0
+        self._logs_named, self._closed = self.restorer.continues_logs, False
+        self.journal: Journal | None = None
+        if self.restorer.journals:
+            seconds = FLUSH_SECONDS / 2 if len(pool.workers) > MANY_WORKERS else FLUSH_SECONDS
+            self.journal = Journal(checkpoints.segments, len(pool.shards), self._serving, counters.notes, seconds)
+            checkpoints.segments.pin_only(names_of(checkpoints.entries()))
 
     @property
     def due(self) -> bool:
+        if self.journal and not self._logs_named:
+            return not self.error or time.monotonic() - self._ended >= REOPEN_SECONDS
         return time.monotonic() - self._ended >= self._setup.config.checkpoint.every_seconds
+
+    def stall(self, now: float) -> str | None:
+        """Why no more steps are to be taken, if the journal cannot keep those that there are."""
+        if not self.journal:
+            return None
+        if not self.journal.started:
+            return str(self.error) if self.error else None
+        if (lag := self.journal.lag(now)) > STALL_SECONDS:
+            return str(self.journal.error or f"a write has taken {lag:.0f} s")
+        return None
 
     @property
     def abandons_loads(self) -> bool:
@@ -85,11 +110,14 @@ class Checkpointer:
 
     def step(self, now: float) -> None:
         learner = self._pool.learner
+        if self.journal and self._logs_named and self._pool.supervisor.started:
+            self.journal.start()
         if not self._pool.supervisor.recoverable and not all(shard.running for shard in self._pool.shards):
             return
         if self.state is SaveState.WANTED and self.learner and now >= self._not_before:
             self.state = SaveState.ASKING_LEARNER
-            self._question = learner.send(self.hold, LearnerRole.state) if self._answers(learner) else None
+            asks = self._answers(learner) and not self._opening
+            self._question = learner.send(self.hold, LearnerRole.state) if asks else None
         if self.state is SaveState.ASKING_LEARNER and not (self._question in learner.calls and self._answers(learner)):
             self._write()
 
@@ -98,11 +126,32 @@ class Checkpointer:
         handle, loading = shard.handle, not shard.running
 
         def wanted() -> bool:
-            if shard.handle is not handle:
+            if shard.handle is not handle or self._closed:
                 return False
             return shard.callable and not self.abandons_loads if loading else self._answers(shard)
 
-        return _Watched(handle, wanted)
+        return WatchedHandle(handle, wanted)
+
+    def close(self) -> None:
+        self._closed = True
+        if self.journal:
+            self.journal.close()
+
+    @property
+    def _opening(self) -> bool:
+        """Whether the next save is only for the journal to start from, as the run has no checkpoint at all."""
+        started = self._pool.supervisor.recoverable and not self.ending
+        return self.journal is not None and started and self.restorer.last is None
+
+    def _serving(self, index: int) -> ActorHandle[Shard] | None:
+        """A shard's handle for the journal's thread, or None unless the shard is loaded and answers."""
+        shard = self._pool.shards[index]
+        handle = shard.handle
+
+        def wanted() -> bool:
+            return self._answers(shard) and shard.handle is handle and not self._closed
+
+        return WatchedHandle(handle, wanted) if wanted() else None
 
     def _answers(self, actor: ManagedActor) -> bool:
         """Whether a save is to wait for the actor."""
@@ -116,9 +165,8 @@ class Checkpointer:
     def _write(self) -> None:
         setup, config, counters, learner = self._setup, self._setup.config, self._counters, self.learner
         assert learner
-        self.state, start = SaveState.WRITING, time.monotonic()
+        self.state, start, opening = SaveState.WRITING, time.monotonic(), self._opening
         handles = [self.watched(shard) if self._answers(shard) else None for shard in self._pool.shards]
-        added = {i: stats["added"] for i, stats in enumerate(self._pool.stats) if stats and not handles[i]}
         # These go with the learner's state. The other counters are read last, so that they cover the shards' steps.
         early = {"updates": learner.updates, "last_score": counters.last_score, "evaluations": counters.evaluations}
         early["finished"] = counters.finished and learner.updates == counters.updates
@@ -130,7 +178,6 @@ class Checkpointer:
 
         def content() -> dict[str, Any]:
             counts = {**vars(counters), **early, "restarts": dict(counters.restarts)}
-            counts["lost_steps"] += sum(max(steps - self.restorer.saved_steps(i), 0) for i, steps in added.items())
             last = self.restorer.last
             demos = {"kept": config.demos.share > 0} if config.demos else last and last.manifest["demos"]
             return {"ledger": counts, "identity": setup.identity(), "demos": demos}
@@ -138,8 +185,9 @@ class Checkpointer:
         def save() -> None:
             about = {**setup.about_agent, "env_steps": counters.env_steps}
             shards = [handle or self._absent(shard) for shard, handle in enumerate(handles)]
-            keep = config.checkpoint.keep
-            self.restorer.last = self._checkpoints.save(learner, about, content, setup.replay, shards, keep)
+            self.restorer.last = self._checkpoints.save(
+                learner, about, content, setup.replay, shards, config.checkpoint.keep, counters.notes, opening
+            )
             self._folder.upload()
 
         def written(job: Future[None]) -> None:
@@ -153,25 +201,12 @@ class Checkpointer:
                 log.error("A checkpoint was NOT saved: %s. The earlier ones are whole.", error)
                 return
             job.result()
-            self.seconds, self._pool.supervisor.recoverable = self._ended - start, True
+            self.seconds, self._pool.supervisor.recoverable, self._logs_named = self._ended - start, True, True
 
         self.disk.run(save, written)
 
-    def _absent(self, shard: int) -> ActorHandle[Shard] | dict[str, Any]:
-        if last := self.restorer.last:
-            return last.replay.stores[shard]
+    def _absent(self, shard: int) -> ActorHandle[Shard] | None:
+        """What to save in place of a shard: None for its log, or if it has none yet an empty shard."""
+        if self._checkpoints.segments.log(shard).entry:
+            return None
         return LocalHandle(Shard(replace(self.restorer.shard_plan(shard, replaced=True), capacity=None)))
-
-
-class _Watched:
-    """Each call waits for its answer, and raises `ActorLost` once `wanted` returns False."""
-
-    def __init__(self, handle: ActorHandle[Shard], wanted: Callable[[], bool]) -> None:
-        self._handle, self._wanted, self.remote = handle, wanted, handle.remote
-
-    def call(self, method: Callable[Concatenate[Shard, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Reply[T]:
-        reply = self._handle.call(method, *args, **kwargs)
-        while self._wanted():
-            if reply.wait(0.2):
-                return reply
-        raise ActorLost("The shard does not answer.")

@@ -15,7 +15,7 @@ from distreplay.runtime.driver.provisioner import Provisioner
 from distreplay.runtime.driver.reporting import Reporter
 from distreplay.runtime.driver.supervisor import START_SECONDS, Action
 from distreplay.runtime.driver.training import Training
-from distreplay.runtime.driver.waits import note, waits
+from distreplay.runtime.driver.waits import journal_wait, note, waits
 from distreplay.runtime.roles import LearnerRole, Role
 
 DRAIN_SECONDS = 8.0  # that a stopping run gives its workers to push their steps
@@ -124,6 +124,8 @@ class Coordinator:
         limit = self._config.workers.hang_seconds + START_SECONDS
         if self._evals.scored_final and learner.node is None and now - learner.born > limit:
             self._fail(RunError("Ray found no place for a new learner. Resume the run to make its last updates."))
+        if (journal := self._checkpointer.journal) and (error := journal.error) and not isinstance(error, OSError):
+            self._fail(error)
         pool.write_roster()
         if pool.backend.remote:
             for actor, error in pool.unreachable(now):
@@ -140,6 +142,7 @@ class Coordinator:
         checkpointer.step(now)  # first, so that in one process every step that a save holds has been counted
         if self._supervisor.started and not stopping:
             # In one process an evaluation goes first, or its duration would decide how far training gets meanwhile.
+            self._training.stall = checkpointer.stall(now)
             if self._pool.backend.remote or not self._evals.pending:
                 self._training.step(now)
             self._evals.dispatch(self._pool.evaluators)
@@ -154,7 +157,10 @@ class Coordinator:
         pool, training, reporter = self._pool, self._training, self._reporter
         scheduler, saving = training.scheduler, self._checkpointer.ending
         learning = scheduler.filled and pool.learner.running and (scheduler.collecting or not training.up_to_date)
-        reporter.tick(learning and not saving, waits(pool, training), lambda: note(pool, training, reporter, saving))
+        held = journal_wait(training, self._checkpointer.journal)
+        reporter.tick(
+            learning and not saving, waits(pool, training, held), lambda: note(pool, training, reporter, saving, held)
+        )
         if self._supervisor.started and reporter.due:
             self._log()
             if not saving:
@@ -190,6 +196,8 @@ class Coordinator:
 
         def drained() -> bool:
             self._training.drain()
+            if self._checkpointer.journal and self._pool.backend.remote:
+                self._checkpointer.journal.hurry()
             return not self._training.undrained or (self._stopping() and time.monotonic() > deadline)
 
         self._until(drained)
@@ -219,7 +227,8 @@ class Coordinator:
         checkpointer.ending = False
         if not checkpointer.error and (last := checkpointer.restorer.last) and (counters.finished or self._stopping()):
             saved = Counters(**last.manifest["ledger"])
-            counters.updates, counters.lost_steps, counters.finished = saved.updates, saved.lost_steps, saved.finished
+            counters.updates, counters.finished = saved.updates, saved.finished
+            counters.count_lost(last.replay.added)
             for stats, entry in zip(self._pool.stats, last.replay.stores, strict=True):
                 if stats:
                     stats.update(size=entry["size"], **entry["counts"])

@@ -1,5 +1,6 @@
 """A run's counters. Each checkpoint's manifest has them as `ledger`, so they carry over a resume."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ class Counters:
     rate: dict[str, Any] | None = None  # the `RateLimit` in force
     finished: bool = False  # the budget was used up, and the last policy scored
     first_update_seconds: float | None = None  # from the first start's command until an update was reported
+    preloaded: int | None = None  # steps that the shards were given other than by a worker; None: not counted yet
 
     def progress(self, offline: bool) -> int:
         """The run's progress for its budget and schedules: env steps, or updates when it is offline."""
@@ -31,6 +33,32 @@ class Counters:
     def lose_unsent(self, steps: int) -> None:
         self.unstored += steps
         self.lost_steps += steps
+
+    def notes(self) -> dict[str, int]:
+        """The counts that the journal keeps with its steps."""
+        return {name: getattr(self, name) for name in ("env_steps", "stored", "unstored", "episodes", "lives")}
+
+    def catch_up(self, notes: Mapping[str, int]) -> None:
+        """Advance to `notes` that the journal took after these counters were saved."""
+        for name, count in self.notes().items():
+            setattr(self, name, max(count, notes.get(name, 0)))
+
+    def balance(self, added: int, damaged: int = 0) -> None:
+        """Make the counts agree with the steps ever `added` to the shards, at a time when no step is on its way.
+
+        The shards may have steps that no worker lived to report, and so may segments that were `damaged`.
+        """
+        self.lose_unsent(self.env_steps - self.stored - self.unstored)  # episodes that were under way
+        if self.preloaded is None:
+            self.preloaded = max(added - (self.env_steps - self.lost_steps), 0)
+        self.stored = max(self.stored, added - self.preloaded + damaged)
+        self.env_steps = max(self.env_steps, self.stored)
+        self.unstored = self.env_steps - self.stored
+        self.count_lost(added)
+
+    def count_lost(self, added: int) -> None:
+        """Count as lost all steps but those that were `added` to the shards."""
+        self.lost_steps = max(self.env_steps - (added - (self.preloaded or 0)), 0)
 
     def reached(self, metric: str, goal: float | None) -> bool:
         """Whether the last evaluation met the goal."""

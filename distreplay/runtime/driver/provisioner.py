@@ -16,6 +16,7 @@ from distreplay.runtime.driver.actor_pool import ActorPool, ManagedActor
 from distreplay.runtime.driver.actor_state import ActorState
 from distreplay.runtime.driver.checkpointer import Checkpointer
 from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.driver.restore import Loaded
 from distreplay.runtime.driver.supervisor import Action
 from distreplay.runtime.host import Place
 from distreplay.runtime.roles import LearnerRole, Role, WorkerRole
@@ -43,10 +44,11 @@ class Provisioner:
                 actor.expect(lambda _: self._supervisor.created(actor, time.monotonic()), partial(self._create, actor))
             case Action.LOAD_SHARDS:
                 handles = [shard.handle for shard in pool.shards]
-                disk.run(partial(self._restorer.load_all, handles), self._when_loaded(pool.shards))
+                disk.run(partial(self._restorer.load_all, handles), self._when_loaded(pool.shards, self._all_loaded))
             case Action.RELOAD_SHARD:
                 handle = self._checkpointer.watched(actor)
-                disk.run(partial(self._restorer.reload, actor.index, handle), self._when_loaded([actor]))
+                then = self._when_loaded([actor], partial(self._reloaded, actor))
+                disk.run(partial(self._restorer.reload, actor.index, handle), then)
             case Action.JOIN_LEARNERS:
                 actor.send(self._join, LearnerRole.start_rendezvous, actor.place["ip"])
             case Action.ANNOUNCE:
@@ -93,23 +95,32 @@ class Provisioner:
                     self._needs.most_learner_threads,
                 )
 
-    def _when_loaded(self, shards: list[ManagedActor[Shard]]) -> Callable[[Future], None]:
+    def _when_loaded(
+        self, shards: list[ManagedActor[Shard]], count: Callable[[Loaded], None]
+    ) -> Callable[[Future[Loaded]], None]:
         first, handle = shards[0], shards[0].handle
 
-        def loaded(job: Future) -> None:
+        def loaded(job: Future[Loaded]) -> None:
             if first.handle is not handle or first.state is not ActorState.LOADING or self._checkpointer.abandons_loads:
                 return
             try:
-                restored = job.result()
+                count(job.result())
             except ActorLost as error:
                 self._pool.replace(first, error)
                 return
-            if restored is not None and (stats := self._pool.stats[first.index]):
-                self._counters.lost_steps += max(stats["added"] - restored, 0)
-                self._pool.stats[first.index] = None
             self._supervisor.ready(shards, time.monotonic())
 
         return loaded
+
+    def _all_loaded(self, loaded: Loaded) -> None:
+        self._counters.preloaded = loaded.preloaded
+        self._counters.balance(loaded.added)
+
+    def _reloaded(self, shard: ManagedActor[Shard], loaded: Loaded) -> None:
+        stats, self._pool.stats[shard.index] = self._pool.stats[shard.index], None
+        # With a journal, the workers still have the steps that the log lacks.
+        unsaved = stats["added"] - loaded.added if stats and not self._restorer.journals else 0
+        self._counters.lost_steps += max(unsaved, loaded.damaged)
 
     def _join(self, rendezvous: tuple[str, int]) -> None:
         learners = self._pool.learners

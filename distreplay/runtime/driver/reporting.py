@@ -35,6 +35,7 @@ REASONS = {
         "start": "an actor to start",
         "learner": "updates (rate limit)",
         "labels": "learned rewards",
+        "journal": "the journal",
         "replay": "the replay",
     },
 }

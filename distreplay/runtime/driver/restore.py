@@ -1,28 +1,40 @@
-"""What shards start from: their plans, the last checkpoint, and the demonstrations."""
+"""What shards start from: their plans, the last checkpoint with the journal since, and the demonstrations."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from distreplay.checkpoint.store import Checkpoint, Checkpoints
+from distreplay.checkpoint.store import Checkpoint
 from distreplay.envs.build import EnvFunction
-from distreplay.errors import CorruptError
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
+from distreplay.replay.io.loading import load_shard
+from distreplay.replay.journal.folder import SegmentFolder
+from distreplay.replay.journal.recovery import recover
 from distreplay.replay.plan import new_incarnation
 from distreplay.replay.storage.shard import Shard, ShardPlan
 from distreplay.rpc import ActorHandle
 from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.demos import add_demos, lacks_demos
+from distreplay.runtime.driver.counters import Counters
 
 log = logging.getLogger(__name__)
 
 
-class Restorer:
-    """Plans and fills shards. `last` is the newest checkpoint, and `life` seeds this start apart from earlier ones."""
+class Loaded(NamedTuple):
+    added: int  # steps that the shards have ever been given, and that were not lost
+    preloaded: int = 0  # of those, the steps that no worker took
+    damaged: int = 0  # steps that this load lost to damaged segments
 
-    def __init__(self, setup: Setup, checkpoints: Checkpoints, last: Checkpoint | None, life: int) -> None:
-        self._setup, self._chunks, self.last = setup, checkpoints.pool, last
+
+class Restorer:
+    """Plans and fills shards. `last` is the newest checkpoint."""
+
+    def __init__(self, setup: Setup, segments: SegmentFolder, last: Checkpoint | None, counters: Counters) -> None:
+        self._setup, self._segments, self.last = setup, segments, last
+        self.journals = setup.config.replay.journal and not setup.config.offline
+        self._preloaded, life = counters.preloaded or 0, counters.lives  # which seeds this start apart from others
         self._incarnations = {entry["incarnation"] for entry in last.replay.stores} if last else set()
         self._plans = setup.replay.shard_plans(setup.seed("shard", life), self._incarnations if last else None)
         self._incarnations.add(self._plans[0].incarnation)
@@ -33,9 +45,13 @@ class Restorer:
         plan, last = self._setup.replay, self.last
         if lacks_demos(self._setup.config, last):
             return False
-        return not last or (
-            len(last.replay.stores) == plan.stores and last.replay.keeps_shards(plan.capacity, plan.shards)
-        )
+        return not last or (len(last.replay.stores) == plan.stores and last.replay.keeps_segments(plan))
+
+    @property
+    def continues_logs(self) -> bool:
+        """Whether the shards go on writing the logs that `last` names. Format 1 has none."""
+        last = self.last
+        return bool(last and self.covers_shards and not last.diverged and last.replay.stores[0]["log"])
 
     def shard_plan(self, shard: int, replaced: bool) -> ShardPlan:
         plan = self._plans[shard]
@@ -47,31 +63,41 @@ class Restorer:
             plan = replace(plan, hindsight=replace(plan.hindsight, sample_goals=goals))
         return plan
 
-    def load_all(self, shards: Sequence[ActorHandle[Shard]]) -> None:
+    def load_all(self, shards: Sequence[ActorHandle[Shard]]) -> Loaded:
         """Fill the shards at the start, from the checkpoint and with any demonstrations that it lacks."""
-        plan, demos = self._setup.replay, self._setup.config.demos
-        if self.last:
-            self._chunks.known = self.last.replay.restore(shards, plan.spec, plan.capacity, plan.shards)
+        plan, demos, preloaded = self._setup.replay, self._setup.config.demos, self._preloaded
+        entries = self.last.replay.restore(shards, plan) if self.last else {}
+        for shard in range(plan.stores):
+            self._segments.adopt(shard, entries.get(shard), self.continues_logs)
+        added = _added(shards) if self.last else 0
         if demos and lacks_demos(self._setup.config, self.last):
             add_demos(demos, ReplayBuffer.attach(plan, ShardClient(shards, plan.shards), self._setup.seed("shard")))
+            saved, added = added, _added(shards)
+            preloaded += added - saved
+        for handle in shards:
+            self._await_journal(handle)
+        return Loaded(added, preloaded)
 
-    def reload(self, shard: int, handle: ActorHandle[Shard]) -> int:
-        """Fill a replacement from the last checkpoint. Returns its count of steps ever added."""
-        self._chunks.known[shard] = []
-        if self.last is None:
-            return 0
-        saved = self.last.replay
-        try:
-            saved.verify(slice(shard, shard + 1))
-        except CorruptError as error:
-            if shard >= saved.shards or self._setup.config.offline:
-                raise
-            log.warning("Shard %d starts empty. %s", shard, error)
-            return 0
-        self._chunks.known[shard] = saved.restore_one(shard, handle, self._setup.replay.spec)
-        return self.saved_steps(shard)
+    def reload(self, shard: int, handle: ActorHandle[Shard]) -> Loaded:
+        """Fill a replacement from its log."""
+        shard_log, loaded = self._segments.log(shard), Loaded(0)
+        with shard_log.lock:
+            if saved := shard_log.entry:
+                found = recover(self._segments.path, saved, follow=False)
+                for message in found.damage:
+                    log.warning("%s", message)
+                entry = shard_log.entry = load_shard(
+                    self._segments.path, found.entry, handle, self._setup.replay.layout
+                )
+                loaded = Loaded(entry["size"] + entry["evicted"], damaged=saved["size"] - entry["size"])
+        self._await_journal(handle)
+        return loaded
 
-    def saved_steps(self, shard: int) -> int:
-        """How many steps had ever been added to the shard at the last checkpoint."""
-        entry = self.last and self.last.replay.stores[shard]
-        return entry["size"] + entry["evicted"] if entry else 0
+    def _await_journal(self, shard: ActorHandle[Shard]) -> None:
+        """From now on the shard acknowledges only what the journal has written."""
+        if self.journals:
+            shard.call(Shard.acknowledge, 0)
+
+
+def _added(shards: Sequence[ActorHandle[Shard]]) -> int:
+    return sum(reply.result()["added"] for reply in [shard.call(Shard.stats) for shard in shards])

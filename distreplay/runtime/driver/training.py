@@ -1,5 +1,6 @@
 """Sends the scheduler's leases to the workers and the learner, and passes the learner's snapshots on."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +21,7 @@ from distreplay.runtime.roles import LearnerRole, Role, WorkerRole
 
 LEARN_SECONDS = 0.25  # that the learner works on one lease before it reports
 STARVED_SECONDS = 30.0  # that the learner waits for batches which no worker can bring
+STALL_PAUSE_SECONDS = 0.05
 OFFLINE_BACKLOG = 2  # snapshots that may wait for an evaluator before an offline learner does
 
 
@@ -43,6 +45,8 @@ class Training:
         self._given: dict[ManagedActor, Snapshot] = {}  # to each worker, last
         self._publishing: Call | None = None
         self._starved_since: float | None = None
+        self.stall: str | None = None  # why no steps are leased, if the journal is the cause
+        self.backlogged_at = -math.inf  # when a worker last took no step, as too many of its pushes were unacknowledged
 
     def start(self, actor: ManagedActor) -> None:
         if actor.role is Role.WORKER:
@@ -59,9 +63,12 @@ class Training:
             self.scheduler.reset_learner(saved.updates if saved else 0)
 
     def step(self, now: float) -> None:
+        if self.stall and not self._pool.backend.remote:  # all waits, or the stall's length would shape the run
+            time.sleep(STALL_PAUSE_SECONDS)
+            return
         if self._pool.learner.running:
             self._lease_updates(now)
-        if self.snapshot and self._pool.supervisor.has_replay:
+        if self.snapshot and self._pool.supervisor.has_replay and not self.stall:
             for index, lease in self.scheduler.lease_steps(now):
                 worker = self._pool.workers[index]
                 new = None if self._given.get(worker) is self.snapshot else self.snapshot
@@ -138,6 +145,8 @@ class Training:
     def _collected(self, worker: ManagedActor, result: RolloutResult) -> None:
         self.scheduler.collected(worker.index, result, time.monotonic())
         self._reporter.collected(result)
+        if result.unsettled and not result.steps and not result.labelling:
+            self.backlogged_at = time.monotonic()
         self._queue_evaluation()
         if result.error:
             self._fail(result.error)

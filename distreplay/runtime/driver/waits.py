@@ -2,21 +2,36 @@
 
 import time
 
+from distreplay.replay.journal.writer import Journal
 from distreplay.runtime.driver.actor_pool import ActorPool, ManagedActor
 from distreplay.runtime.driver.actor_state import ActorState
 from distreplay.runtime.driver.reporting import Reporter
 from distreplay.runtime.driver.training import Training
 from distreplay.runtime.roles import Role
 
+SLOW_SECONDS = 0.1  # for which the store has had rows, before it is named as the cause of a wait
+RECENT_SECONDS = 3.0  # a worker that waits reports it more often than this
 
-def waits(pool: ActorPool, training: Training) -> dict[str, str]:
+
+def journal_wait(training: Training, journal: Journal | None) -> str | None:
+    """What is wrong with the store, if the workers are waiting for the journal."""
+    now = time.monotonic()
+    if training.stall or not journal or not journal.started:
+        return training.stall
+    waiting = now - training.backlogged_at < RECENT_SECONDS if training.scheduler.collecting else training.undrained
+    return str(journal.error or "the store is slow") if waiting and journal.lag(now) > SLOW_SECONDS else None
+
+
+def waits(pool: ActorPool, training: Training, journal: str | None) -> dict[str, str]:
     """The reason of each side that waits, as a key of `reporting.REASONS`."""
     scheduler, found = training.scheduler, {}
     if not pool.learner.running or not pool.supervisor.started:
         found["learner"] = "start"
     elif scheduler.collecting and not scheduler.update_leases:
         found["learner"] = "evaluator" if not pool.workers else "workers" if scheduler.filled else "min_size"
-    if scheduler.collecting and pool.workers and not scheduler.active:
+    if journal:
+        found["workers"] = "journal"
+    elif scheduler.collecting and pool.workers and not scheduler.active:
         if pool.supervisor.started and not pool.supervisor.has_replay:
             found["workers"] = "replay"
         elif not scheduler.may_collect:
@@ -26,7 +41,7 @@ def waits(pool: ActorPool, training: Training) -> dict[str, str]:
     return found
 
 
-def note(pool: ActorPool, training: Training, reporter: Reporter, saving: bool) -> str:
+def note(pool: ActorPool, training: Training, reporter: Reporter, saving: bool, journal: str | None) -> str:
     """Describe any unusual delay for the progress line, which shows it in place of the usual waits."""
     scheduler, now = training.scheduler, time.monotonic()
     actors = [actor for actor in pool.actors if actor.state is not ActorState.FAILED]
@@ -35,6 +50,8 @@ def note(pool: ActorPool, training: Training, reporter: Reporter, saving: bool) 
         """Others do a silent worker's or evaluator's work, or go on without it, until the end."""
         return actor.role not in (Role.WORKER, Role.EVALUATOR) or (scheduler.may_collect and not scheduler.active)
 
+    if journal and not saving:
+        return f"workers: waiting for the journal ({journal})"
     if silent := [actor for actor in actors if actor.state is ActorState.SILENT and awaited(actor)]:
         return f"waiting for {_names(silent)}, silent for {silent[0].silence(now):.0f} s"
     if unplaced := [actor for actor in actors if actor.node is None]:

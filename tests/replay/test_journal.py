@@ -1,0 +1,310 @@
+"""The log of segments: what comes back after a crash or damage, and what stays on disk."""
+
+import errno
+import logging
+import os
+import pickle
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from distreplay import Derived, Hindsight, ReplayBuffer
+from distreplay.errors import ActorLost
+from distreplay.replay.client import shard_client
+from distreplay.replay.client.shard_client import ShardClient
+from distreplay.replay.io.loading import SavedReplay, load_shard
+from distreplay.replay.io.saving import save_replay
+from distreplay.replay.journal import log, scrub
+from distreplay.replay.journal.folder import SegmentFolder
+from distreplay.replay.journal.segment import SegmentName
+from distreplay.replay.journal.writer import Journal
+from distreplay.replay.storage.shard import Shard
+from distreplay.rpc import Answered
+from distreplay.runtime.host import SerialHandle
+from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
+from tests.runtime.helpers import wait_for
+
+
+class Actor:
+    """A shard that is called as if it were in another process, and dies after `lives` more calls."""
+
+    remote = True
+
+    def __init__(self, plan):
+        self.shard, self.lives = Shard(plan), np.inf
+
+    def call(self, method, *args, **kwargs):
+        self.lives -= 1
+        if self.lives < 0:
+            return Lost(None)
+        answer = pickle.loads(pickle.dumps(method(self.shard, *pickle.loads(pickle.dumps(args)), **kwargs)))
+        return Lost(None) if self.lives == 0 else Answered(answer)  # the last call runs, but its answer is lost
+
+
+class Lost(Answered):
+    def result(self):
+        raise ActorLost("It died.")
+
+
+def journaled(replay, folder):
+    """Save an empty buffer as a journal's folder. Returns its segments, and a function that flushes each shard."""
+    segments = SegmentFolder(folder / "chunks")
+    save_replay(segments, replay.client.handles, {**replay.plan.describe(), "journal": True})
+    return segments, lambda: [segments.log(i).flush(handle) for i, handle in enumerate(replay.client.handles)]
+
+
+def segments_in(folder):
+    return sorted(folder.glob("chunks/rows-*"), key=lambda path: SegmentName.parse(path.name))
+
+
+def harm(path, how):
+    data = bytearray(path.read_bytes())
+    data[data.index(b"\x93NUMPY") + 140] ^= 1
+    path.write_bytes(data[: len(data) // 2] if how == "cut" else data)
+    if how == "remove":
+        path.unlink()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_shards_that_die_at_any_call_lose_no_step_and_store_none_twice(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 700)
+    monkeypatch.setattr(log, "SMALL_SHARE", 100)
+    monkeypatch.setattr(log, "MERGE_COUNT", 5 if seed % 2 else 10**6)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    rng, twin = np.random.default_rng(seed), buffer(10_000, priority=PLAIN, n_step=2, shards=2)
+    plans = [handle.target.plan for handle in twin.client.handles]
+    actors = [Actor(plan) for plan in plans]
+    senders = [ReplayBuffer.attach(twin.plan, ShardClient(actors, 2, supervised=True)) for _ in range(3)]
+    segments, _ = journaled(senders[0], tmp_path)
+
+    def replace(shard):
+        actors[shard] = Actor(plans[shard])
+        load_shard(segments.path, segments.log(shard).entry, actors[shard], twin.plan.layout)
+        actors[shard].call(Shard.acknowledge, 0)
+        for sender in senders:
+            sender.client.set_shard(shard, actors[shard])
+
+    def flush(shard):
+        try:
+            actors[shard].call(Shard.acknowledge, segments.log(shard).flush(actors[shard])["head"]).result()
+        except ActorLost:
+            replace(shard)
+
+    replace(0), replace(1)
+    for number in range(80):
+        made = episode(steps := int(rng.integers(1, 12)), 100 * number, id=number)
+        for replay in (twin, senders[rng.integers(3)]):
+            replay.add(made, np.arange(steps) + number)
+        if rng.random() < 0.15:
+            actors[rng.integers(2)].lives = rng.integers(1, 5)
+        if rng.random() < 0.3:
+            flush(int(rng.integers(2)))
+    while any(sender.client.settle() for sender in senders):
+        flush(0), flush(1)
+        for sender in senders:
+            sender.client._poll()
+    assert content(ReplayBuffer.load(tmp_path)) == content(twin)
+
+
+def test_a_sender_keeps_a_push_until_the_journal_has_it_and_then_only_so_much(monkeypatch):
+    monkeypatch.setattr(shard_client, "MAX_KEPT_BYTES", 5000)
+    monkeypatch.setattr(shard_client, "PATIENCE_SECONDS", 0.05)
+    plain = buffer()
+    (actor := Actor(plain.client.handles[0].target.plan)).call(Shard.acknowledge, 0, "No space left")
+    sender = ReplayBuffer.attach(plain.plan, client := ShardClient([actor], 1, supervised=True))
+    while not client.backlogged:
+        sender.add(episode(3))
+        client.settle()
+    assert client.settle(everything=True) == 5
+    actor.call(Shard.acknowledge, 4 * 3 - 1)  # all of two pushes, and part of the third
+    assert client.settle() == 3 and not client.backlogged
+
+
+def test_steps_since_a_save_come_back_with_the_priorities_of_their_flush(tmp_path):
+    replay = buffer(priority=PLAIN)
+    replay.add(episode(2), [1, 2])
+    _, flush = journaled(replay, tmp_path)
+    replay.add(episode(2, 10), [3, 4])
+    flush()
+    replay.update_priorities(replay.keys(), [9] * 4)
+    replay.add(episode(2, 20), [5, 6])
+    loaded = ReplayBuffer.load(tmp_path)
+    assert loaded.get_priorities(loaded.keys()).tolist() == [1, 2, 3, 4]
+
+
+def test_a_flush_that_was_cut_off_counts_for_nothing(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 400)
+    replay = buffer()
+    _, flush = journaled(replay, tmp_path)
+    replay.add(episode(3))
+    flush()
+    before = content(replay)
+    replay.add(episode(60, 100))
+    flush()
+    *parts, last = segments_in(tmp_path)[1:]
+    last.unlink()
+    assert len(parts) > 2 and content(ReplayBuffer.load(tmp_path)) == before and not caplog.text
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("how", ["cut", "flip", "remove"])
+@pytest.mark.parametrize("which", [0, 2, 4])
+def test_a_damaged_segment_costs_its_own_steps(which, how, shards, tmp_path, caplog):
+    replay = buffer(1000, priority=PLAIN, n_step=3)
+    _, flush = journaled(replay, tmp_path)
+    for number in range(5):
+        replay.add_all([episode(7, 100 * number + 10 * i, id=2 * number + i) for i in range(2)], [np.arange(7)] * 2)
+        flush()
+    harm(path := segments_in(tmp_path)[which], how)
+    loaded = ReplayBuffer.load(tmp_path, shards=shards)
+    assert content(loaded) == {key: step for key, step in content(replay).items() if key[0] // 2 != which}
+    if how != "remove":
+        assert f"{path} is cut short or corrupt. It held 14 steps." in caplog.text
+    elif which < 4:  # nothing shows that a newer one ever was
+        assert f"the 16 observations from {16 * which} on" in caplog.text
+    assert sum(map(len, loaded.episodes())) == len(loaded) == 56
+    loaded.save(tmp_path / "again")
+    assert content(ReplayBuffer.load(tmp_path / "again")) == content(loaded)
+
+
+def test_any_flipped_byte_of_a_segment_is_found_or_changes_nothing(tmp_path):
+    replay = buffer(priority=PLAIN)
+    replay.add(episode(3), [1, 2, 3])
+    replay.save(tmp_path)
+    (path,) = segments_in(tmp_path)
+    data, found = path.read_bytes(), 0
+
+    def read():
+        (saved := SavedReplay(tmp_path)).verify()
+        return [(b.rows.tobytes(), b.priorities["main"].tolist()) for b in saved.blocks(saved.stores[0])]
+
+    before = read()
+    for at in range(len(data)):
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
+        try:
+            assert read() == before
+        except ValueError as error:
+            assert path.name in str(error)
+            found += 1
+    assert found > 0.8 * len(data)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_an_episode_that_a_hole_cuts_is_truncated_and_its_stacks_and_goals_stay_true(shards, tmp_path, monkeypatch):
+    space = spaces.Dict({**GOALS.spaces, "frames": spaces.Box(0, 999, (3, 1))})
+    options = {"frame_stack": {"frames": 3}, "n_step": 2, "gamma": 1.0, "derived": Derived(return_to_go=True)}
+    hindsight = Hindsight(at_goal, fraction=1)
+    replay, made = (
+        buffer(200, obs=space, hindsight=hindsight, **options),
+        goal_episode(range(31), -1, np.ones(30), True),
+    )
+    made.obs["frames"] = made.obs["achieved_goal"]
+    replay.add(made)
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 10 * replay.plan.layout.dtype.itemsize)
+    replay.save(tmp_path)
+    hole = SegmentName.parse((path := segments_in(tmp_path)[1]).name)
+    first, last = hole.start - 1, hole.start + hole.rows  # the rows beside the hole
+    harm(path, "flip")
+    with pytest.raises(ValueError, match=f"{path.name}.*skip_damaged"):
+        ReplayBuffer.load(tmp_path, hindsight=hindsight)
+
+    loaded = ReplayBuffer.load(tmp_path, hindsight=hindsight, skip_damaged=True, shards=shards)
+    batch = loaded.get(loaded.keys())
+    ends = np.where(batch.step < first, first, 30)
+    assert sorted(batch.step) == [*range(first), *range(last + 2, 30)]
+    assert (batch.obs["frames"][..., 0] == np.maximum(batch.step[:, None] + [-2, -1, 0], 0)).all()
+    assert (batch.next_obs["achieved_goal"][:, 0] == np.minimum(batch.step + 2, ends)).all()
+    assert (batch.terminated == (batch.step >= 28)).all()
+    drawn = loaded.sample(2000)
+    goals = drawn.obs["desired_goal"][:, 0]
+    assert ((goals > drawn.step) & (goals <= np.where(drawn.step < first, first, 30))).all()
+
+
+@pytest.mark.parametrize("how", ["cut", "flip", "remove", "rot"])
+def test_a_save_finds_a_damaged_segment_and_writes_only_its_rows_again(how, tmp_path, monkeypatch, caplog):
+    replay = buffer(priority=PLAIN)
+    if how == "rot":  # neither its size nor its time changes
+        monkeypatch.setattr(SegmentFolder, "_stamp", lambda self, name: (1, 1))
+    else:
+        monkeypatch.setattr(scrub, "SCRUB_SECONDS", -1)
+    for number in range(4):
+        replay.add(episode(5, 10 * number))
+        replay.save(tmp_path)
+    before = segments_in(tmp_path)
+    harm(before[2], how)
+    replay.save(tmp_path)
+    assert f"{before[2]} is" in caplog.text and "Its 5 steps are written again" in caplog.text
+    assert set(before) - set(segments_in(tmp_path)) == {before[2]} and len(segments_in(tmp_path)) == 4
+    assert content(ReplayBuffer.load(tmp_path)) == content(replay)
+
+
+def test_damaged_priorities_cost_no_step(tmp_path, caplog):
+    replay = buffer(priority=PLAIN)
+    replay.add(episode(2), [1, 2])
+    replay.save(tmp_path)
+    replay.update_priorities(replay.keys(), [8, 9])
+    replay.save(tmp_path)
+    (path,) = tmp_path.glob("chunks/priorities-*")
+    path.write_bytes(b"")
+    loaded = ReplayBuffer.load(tmp_path, skip_damaged=True)
+    assert loaded.get_priorities(loaded.keys()).tolist() == [1, 2] and path.name in caplog.text
+
+
+def test_two_buffers_that_save_to_one_folder_never_mix(tmp_path):
+    (original := buffer()).add(episode(3))
+    original.save(tmp_path)
+    both = [ReplayBuffer.load(tmp_path) for _ in range(2)]
+    for turn in range(4):
+        both[turn % 2].add(episode(3, 10 * turn + 10))
+        both[turn % 2].save(tmp_path)
+        assert content(ReplayBuffer.load(tmp_path)) == content(both[turn % 2])
+
+
+@pytest.fixture
+def running(tmp_path):
+    """A buffer of 60 rows whose journal is running, and a function that waits until that has caught up."""
+    plain, handle = buffer(60, priority=PLAIN), SerialHandle("shard")
+    handle.create(Shard, plain.client.handles[0].target.plan)
+    replay = ReplayBuffer.attach(plain.plan, ShardClient([handle], 1))
+    handle.call(Shard.acknowledge, 0)
+    journal = Journal(journaled(replay, tmp_path)[0], 1, lambda _: handle, seconds=0.001)
+    journal.start()
+
+    def catch_up():
+        journal.hurry()
+        wait_for(lambda: (receipt := handle.call(Shard.receipt).result()).durable == receipt.head, 30)
+
+    yield replay, journal, catch_up
+    journal.close()
+
+
+@pytest.mark.parametrize(("steps", "most"), [(1, 12), (19, 4)])
+def test_the_files_stay_few_as_small_segments_merge_and_evicted_ones_go(steps, most, running, tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "MERGE_COUNT", 4)
+    replay, journal, catch_up = running
+    for number in range(20 if steps == 1 else 10):
+        replay.add(episode(steps, 100 * number))
+        catch_up()
+    journal.close()
+    assert len(segments_in(tmp_path)) <= most + 4 * (steps > 1)
+    assert content(ReplayBuffer.load(tmp_path)) == content(replay)
+
+
+def test_a_full_disk_acknowledges_nothing_until_it_has_room(running, tmp_path, monkeypatch, caplog):
+    replay, journal, catch_up = running
+    caplog.set_level(logging.WARNING)
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        replay.add(episode(5))
+        wait_for(lambda: replay.client.ask(Shard.receipt)[0].problem, 30)
+        (receipt,) = replay.client.ask(Shard.receipt)
+        assert receipt.durable == 0 and "No space left" in receipt.problem and not segments_in(tmp_path)
+    catch_up()
+    journal.close()
+    assert caplog.text.count("cannot write shard 0") == 1 and journal.error is None
+    assert content(ReplayBuffer.load(tmp_path)) == content(replay)

@@ -1,0 +1,251 @@
+"""Runs and `ShardedReplay` with their journal: killed, damaged, and on a store that fails."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+
+import numpy as np
+import pytest
+
+from distreplay import ReplayBuffer, ShardedReplay
+from distreplay.datasets import read_dataset
+from distreplay.errors import Diverged, InputError, RunError
+from distreplay.replay.client import shard_client
+from distreplay.replay.journal import log
+from distreplay.runtime import launch
+from distreplay.runtime.driver import checkpointer
+from distreplay.runtime.driver.coordinator import Coordinator
+from tests.replay.helpers import PLAIN, buffer, content, episode
+from tests.replay.test_journal import harm, segments_in
+from tests.runtime.helpers import ODD, events, newest, on_ray, pids, summary, train, wait_for
+
+SHORT = (
+    f"{ODD} env.max_episode_steps=10 workers.envs=1 learner.slack=4 replay.shards=2 replay.priority.alpha=0.6 "
+    "run.log_seconds=0.05"
+)
+
+
+class Killed(BaseException):
+    pass
+
+
+def train_until_killed(folder, steps, overrides="", **options):
+    """A serial run that ends with no last save, once the journal has its first `steps` or more."""
+    give_work = Coordinator._give_work
+
+    def dying(self, now):
+        journal, counters = self._checkpointer.journal, self._counters
+        if counters.env_steps >= steps:
+            journal.hurry()
+            logs = [writer.log for writer in journal._writers]
+            added = counters.stored + counters.preloaded
+            wait_for(lambda: sum(one.entry["size"] + one.entry["evicted"] for one in logs) == added, 10)
+            raise Killed(counters.env_steps, counters.stored)
+        give_work(self, now)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed) as killed:
+        patch.setattr(Coordinator, "_give_work", dying)
+        train(folder, f"{SHORT} run.env_steps=1000 {overrides}", **options)
+    (folder / "summary.json").unlink()
+    return killed.value.args
+
+
+def steps_of(run):
+    steps = [(one.id, one.start + t, one.action[t].tobytes()) for one in read_dataset(run) for t in range(len(one))]
+    assert len({step[:2] for step in steps}) == len(steps)
+    return set(steps)
+
+
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory):
+    """A run that was killed twice before its first checkpoint, and the steps that it took and stored."""
+    folder = tmp_path_factory.mktemp("killed")
+    train_until_killed(folder, 105)
+    return folder, *train_until_killed(folder, 205, resume=True)
+
+
+@pytest.mark.parametrize("change", ["", "replay.shards=3", "replay.n_step=3 replay.journal=false"])
+def test_a_killed_run_resumes_with_every_stored_step_and_bit_for_bit(killed, change, tmp_path):
+    folder, taken, stored = killed
+    assert [path.name for path in folder.glob("checkpoints/0*")] == ["000000"] and len(steps_of(folder)) == stored > 190
+    runs = [shutil.copytree(folder, tmp_path / name) for name in "ab"]
+    for run in runs:
+        assert launch.resume(run, ["run.env_steps=300", *change.split()]) == 0
+        done = summary(run)
+        assert (done["env_steps"], done["lost_steps"]) == (300, taken - stored)
+        assert done["replay_size"] == 300 - done["lost_steps"] and done["updates"] == (done["replay_size"] - 50) // 4
+        assert steps_of(folder) < steps_of(run) and not (run / "checkpoints/000000").exists()
+    np.testing.assert_equal(*(newest(run).learner().arrays for run in runs))
+    assert steps_of(runs[0]) == steps_of(runs[1])
+
+
+def test_the_journal_changes_nothing_of_a_serial_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpointer, "FLUSH_SECONDS", 0.001)
+    for journal in ("true", "false"):
+        train(tmp_path / journal, f"{SHORT} replay.capacity=100 replay.journal={journal}")
+    first, second = newest(tmp_path / "true"), newest(tmp_path / "false")
+    np.testing.assert_equal(first.learner().arrays, second.learner().arrays)
+    assert content(ReplayBuffer.load(first.folder)) == content(ReplayBuffer.load(second.folder))
+    assert first.replay.stores[0]["flush"] > second.replay.stores[0]["flush"] == 1
+
+
+@pytest.mark.parametrize("which", [0, -1])
+def test_a_resume_names_a_damaged_segment_counts_its_steps_and_goes_on(killed, which, tmp_path, caplog):
+    run = shutil.copytree(killed[0], tmp_path / "run")
+    harm(path := segments_in(run / "checkpoints")[which], "cut")
+    steps = int(path.stem.split("-")[-1])
+    assert launch.resume(run, ["run.env_steps=300"]) == 0
+    assert f"{path} is cut short or corrupt. It held {steps} steps." in caplog.text
+    done = summary(run)
+    assert len(steps_of(killed[0]) - steps_of(run)) == steps
+    assert done["replay_size"] + done["lost_steps"] == 300 and steps <= done["lost_steps"] <= steps + 20
+
+
+def test_demonstrations_are_not_counted_as_steps_of_a_killed_run(killed, tmp_path):
+    demos = len(steps_of(killed[0]))
+    taken, stored = train_until_killed(tmp_path, 105, f"demos.path={killed[0]} demos.share=0")
+    assert launch.resume(tmp_path, ["run.env_steps=200"]) == 0
+    done = summary(tmp_path)
+    assert (done["lost_steps"], done["replay_size"]) == (
+        taken - stored,
+        demos + 200 - taken + stored,
+    )
+
+
+def test_a_live_run_writes_a_damaged_segment_again(tmp_path, caplog):
+    def damage(event):
+        if event["event"] == "eval" and event["env_steps"] == 200:
+            wait_for(lambda: segments_in(tmp_path / "checkpoints"))
+            harm(segments_in(tmp_path / "checkpoints")[0], "flip")
+
+    train(tmp_path, SHORT, callbacks=[damage])
+    assert "written again from the shard" in caplog.text
+    assert len(ReplayBuffer.load(newest(tmp_path).folder)) == 300 and not summary(tmp_path)["lost_steps"]
+
+
+def test_a_resume_after_a_nan_leaves_out_the_newest_steps_unless_told(tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    train(run, SHORT)
+    give_work = Coordinator._give_work
+
+    def diverging(self, now):
+        if self._counters.env_steps >= 400:
+            wait_for(lambda: len(steps_of(run)) > 300, 10)
+            raise Diverged("NaN")
+        give_work(self, now)
+
+    with monkeypatch.context() as patch, pytest.raises(Diverged):
+        patch.setattr(Coordinator, "_give_work", diverging)
+        launch.resume(run, ["run.env_steps=900"])
+    kept = shutil.copytree(run, tmp_path / "kept")
+    (kept / "checkpoints/000001/diverged").unlink()
+    later = steps_of(kept) - steps_of(run)
+    assert len(steps_of(run)) == 300 and later
+    train_until_killed(run, 320, "run.seed=0", resume=True)
+    assert 300 < len(steps_of(run)) < 340
+
+
+class FullDisk:
+    """Fails every segment from step 100 on, until the run has taken no step in ten turns of its loop."""
+
+    def __init__(self, monkeypatch):
+        self.full, self.steps, write = False, [], log.write_segment
+
+        def failing(*args):
+            if self.full:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return write(*args)
+
+        def noting(inner, now):
+            reason = stall(inner, now)
+            self.steps += [inner._counters.env_steps] if reason else []
+            self.full = inner._counters.env_steps >= 100 and not (self.steps and self.steps.count(self.steps[-1]) >= 10)
+            return reason
+
+        stall = checkpointer.Checkpointer.stall
+        monkeypatch.setattr(log, "write_segment", failing)
+        monkeypatch.setattr(checkpointer.Checkpointer, "stall", noting)
+        monkeypatch.setattr(checkpointer, "STALL_SECONDS", 0.2)
+        monkeypatch.setattr(checkpointer, "FLUSH_SECONDS", 0.05)
+        monkeypatch.setattr("distreplay.metrics.progress.Progress.due", True)
+
+
+@pytest.mark.parametrize("mode", ["serial", "ray"])
+def test_on_a_full_disk_the_workers_wait_say_why_and_go_on(mode, tmp_path, monkeypatch, capsys, request):
+    if mode == "ray":
+        request.getfixturevalue("ray_session")
+    disk = FullDisk(monkeypatch)
+    done = on_ray(tmp_path, f"{SHORT} runtime.mode={mode} run.env_steps=800 env.kwargs.pause=0.002")
+    assert disk.steps.count(disk.steps[-1]) >= 10 and disk.steps[-1] < 800
+    assert "waiting for the journal ([Errno 28] No space left" in "".join(capsys.readouterr())
+    assert any(point.value for point in events(tmp_path).Scalars("wait/workers_for_journal"))
+    assert (done["replay_size"], done["lost_steps"]) == (800, 0) and len(steps_of(tmp_path)) == 800
+
+
+@pytest.mark.parametrize("journal", [True, False])
+def test_killed_shards_lose_no_step_with_the_journal(journal, tmp_path, ray_session):
+    def kill(event):
+        if event["event"] == "eval" and event["env_steps"] in (500, 1000):
+            os.kill(pids(tmp_path)[f"shard {event['env_steps'] // 1000}"], signal.SIGKILL)
+
+    options = f"{SHORT} workers.count=2 run.env_steps=2000 eval.every_steps=500 env.kwargs.pause=0.002"
+    done = on_ray(tmp_path, f"{options} replay.journal={journal}", callbacks=[kill])
+    assert done["restarts_by_role"] == {"shard": 2} and (done["lost_steps"] == 0) == journal
+    assert len(steps_of(tmp_path)) == done["replay_size"] == 2000 - done["lost_steps"]
+
+
+def test_a_buffers_own_journal_outlives_its_process(tmp_path, ray_session):
+    script = f"""
+        import os, signal
+        from distreplay import ShardedReplay
+        from tests.replay.helpers import PLAIN, buffer, episode
+
+        replay = buffer(1000, ShardedReplay, priority=PLAIN, demo_share=0.5, journal={str(tmp_path)!r})
+        for number in range(9):
+            replay.add(episode(5, 10 * number), [number] * 5, demo=number == 4)
+        replay.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert subprocess.run([sys.executable, "-c", textwrap.dedent(script)], timeout=200).returncode == -signal.SIGKILL
+    twin = buffer(1000, priority=PLAIN, demo_share=0.5)
+    for number in range(9):
+        twin.add(episode(5, 10 * number), [number] * 5, demo=number == 4)
+    assert content(ReplayBuffer.load(tmp_path)) == content(twin)
+
+    options = {"priority": PLAIN, "demo_share": 0.5, "journal": tmp_path}
+    with buffer(1000, ShardedReplay, shards=3, **options) as replay:
+        assert content(replay) == content(twin) and replay.stats()["demonstrations"] == 5
+        with pytest.raises(InputError, match="in use by process"):
+            buffer(1000, ShardedReplay, **options)
+        replay.add(episode(2, 500))
+        replay.update_priorities(replay.keys(), np.arange(47))
+        held = content(replay)
+    assert content(ReplayBuffer.load(tmp_path)) == held
+    with pytest.raises(InputError, match="would drop some"):
+        buffer(20, ShardedReplay, **options)
+    with buffer(1000, ShardedReplay, shards=3, **options) as replay:
+        os.kill(replay.client.handles[0].locate().result()["pid"], signal.SIGKILL)
+        with pytest.raises(RunError):
+            replay.sample(1)
+    assert content(ReplayBuffer.load(tmp_path)) == held
+
+
+def test_a_buffers_adds_wait_for_a_full_disk_and_say_so(tmp_path, ray_session, monkeypatch, caplog):
+    monkeypatch.setattr(shard_client, "MAX_KEPT_BYTES", 10_000)
+    monkeypatch.setattr(shard_client, "COMPLAIN_SECONDS", 1.5)
+    with buffer(1000, ShardedReplay, shards=1, journal=tmp_path) as replay, monkeypatch.context() as patch:
+        patch.setattr(log, "write_segment", lambda *_: os.write(os.open("/dev/full", os.O_WRONLY), b"x"))
+        adding = threading.Thread(target=lambda: [replay.add(episode(3)) for _ in range(40)])
+        adding.start()
+        wait_for(lambda: "Waiting for the journal: [Errno 28]" in caplog.text, 30)
+        assert adding.is_alive() and not len(ReplayBuffer.load(tmp_path))
+        patch.undo()
+        monkeypatch.undo()
+        adding.join()
+        replay.flush()
+        assert len(ReplayBuffer.load(tmp_path)) == 120
