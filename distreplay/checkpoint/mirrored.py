@@ -19,7 +19,7 @@ from distreplay.errors import InputError, RunError
 from distreplay.files import cache_folder, is_uri
 from distreplay.replay.io import saving
 from distreplay.replay.journal.scrub import Scrubber
-from distreplay.replay.journal.segment import in_log_order
+from distreplay.replay.journal.segment import in_log_order, is_damaged
 
 LOG_SECONDS = 15.0  # between uploads of the events and scores
 
@@ -168,11 +168,11 @@ class MirroredFolder(RunFolder):
         sent = list(filter(_is_chunk, list(self._sent)))
         sizes = self.bucket.sizes() if sent else {}
         for name in self._scrubber.due({name: sizes.get(name) for name in sent}):
+            path = self.path / name
             with contextlib.suppress(FileNotFoundError):
-                theirs, ours = self.bucket.read(name), (self.path / name).read_bytes()
-                if theirs == ours:
+                if self.bucket.read(name) == (ours := path.read_bytes()):
                     self._scrubber.sound(name, len(ours))
-                elif self._stamps([self.path / name]).get(name) == self._sent.get(name):  # so ours is as it was sent
+                elif self._stamps([path]).get(name) == self._sent.get(name) and not is_damaged(path):
                     log.warning("%s/%s is damaged, and is uploaded again.", self.name, name)
                     self._sent.pop(name, None)
 

@@ -17,7 +17,7 @@ from distreplay.replay.client.sampler import Sampler
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.encode import check_keys, check_priorities, encode, with_priorities
 from distreplay.replay.episode import Episode
-from distreplay.replay.io.loading import SavedReplay
+from distreplay.replay.io.loading import SavedReplay, holds_journal
 from distreplay.replay.io.saving import DATA_FOLDERS, save_replay
 from distreplay.replay.io.unpack_episodes import episodes_of, stream
 from distreplay.replay.journal.folder import SegmentFolder
@@ -236,6 +236,8 @@ class ReplayBuffer:
         folder = Path(folder).expanduser().resolve()
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file. A buffer is saved as a folder.")
+        if holds_journal(folder):
+            raise InputError(f"{folder} is a journal, which only the buffer that opens it may write. Save elsewhere.")
         with self._lock:
             len(self)  # this sends waiting updates, and finds a closed buffer out before any folder is made
             chunks = make_folder(folder / DATA_FOLDERS[0])

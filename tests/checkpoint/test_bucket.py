@@ -5,18 +5,22 @@ import json
 import shutil
 import socket
 import subprocess
+import threading
 
 import pytest
 from pyarrow import fs
 
 import distreplay
 from benchmarks.cluster import S3
+from distreplay import ShardedReplay
 from distreplay.checkpoint import bucket, mirrored
 from distreplay.checkpoint.bucket import Bucket
 from distreplay.errors import InputError, RunError
 from distreplay.runtime import launch
 from tests.cli import run_cli
+from tests.replay.helpers import PLAIN, buffer, content, episode
 from tests.runtime.helpers import events, summary, train, wait_for
+from tests.runtime.test_journal import train_until_killed
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +94,44 @@ def test_an_upload_that_is_cut_short_leaves_the_checkpoint_before(tmp_path, monk
     assert launch.resume(uri, ["run.env_steps=450"]) == 0
     assert "000001 and the journal, at step 400" in capsys.readouterr().out
     assert json.loads(Bucket(uri).read("summary.json"))["replay_size"] == 450
+
+
+def test_a_killed_run_resumes_from_the_journal_in_its_bucket(monkeypatch):
+    uri = "s3://runs/killed"
+    with monkeypatch.context() as patch:
+        patch.setattr(mirrored.MirroredFolder, "__exit__", lambda self, *_: self._release())  # with no last upload
+        taken, stored = train_until_killed(uri, 105)
+    assert launch.resume(uri, ["run.env_steps=200"]) == 0
+    done = json.loads(Bucket(uri).read("summary.json"))
+    assert stored >= 100 and (done["replay_size"], done["lost_steps"]) == (200 - taken + stored, taken - stored)
+    assert json.loads(run_cli("inspect", uri).stdout)["replay"]["steps"] == done["replay_size"]
+
+
+def test_a_buffers_journal_waits_for_its_bucket_and_mends_what_is_there(ray_session, monkeypatch, caplog):
+    store, flushed = Bucket(uri := "s3://runs/own"), threading.Event()
+
+    def unreachable(*_):
+        raise OSError("the network is down")
+
+    def segments():
+        return {name: store.read(name) for name in sorted(store.sizes()) if "rows-" in name}
+
+    with buffer(100, ShardedReplay, shards=1, priority=PLAIN, journal=uri) as replay:
+        with monkeypatch.context() as patch:
+            patch.setattr(Bucket, "write", unreachable)
+            replay.add(episode(5), [1, 2, 3, 4, 5])
+            threading.Thread(target=lambda: (replay.flush(), flushed.set())).start()
+            wait_for(lambda: "cannot write shard 0: the network is down" in caplog.text, 30)
+            assert not flushed.wait(0.3) and not segments()
+        assert flushed.wait(30)
+        ((name, data),) = segments().items()
+
+        store.write(name, data[::-1])
+        replay.save()
+        assert f"{uri}/{name} is damaged, and is uploaded again" in caplog.text and segments() == {name: data}
+        held = content(replay)
+    with buffer(100, ShardedReplay, shards=2, priority=PLAIN, journal=uri) as replay:
+        assert content(replay) == held
 
 
 def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(tmp_path, monkeypatch):

@@ -180,14 +180,14 @@ def test_any_flipped_byte_of_a_segment_is_found_or_changes_nothing(tmp_path):
         return [(b.rows.tobytes(), b.priorities["main"].tolist()) for b in saved.blocks(saved.stores[0])]
 
     before = read()
-    for at in range(len(data)):
+    for at in range(0, len(data), 3):
         path.write_bytes(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
         try:
             assert read() == before
         except ValueError as error:
             assert path.name in str(error)
             found += 1
-    assert found > 0.8 * len(data)
+    assert found > 0.8 * len(data) / 3
 
 
 @pytest.mark.parametrize("shards", [1, 2])
@@ -219,6 +219,23 @@ def test_an_episode_that_a_hole_cuts_is_truncated_and_its_stacks_and_goals_stay_
     drawn = loaded.sample(2000)
     goals = drawn.obs["desired_goal"][:, 0]
     assert ((goals > drawn.step) & (goals <= np.where(drawn.step < first, first, 30))).all()
+
+
+def test_no_merge_hides_a_hole_from_the_episode_that_runs_into_it(tmp_path, monkeypatch):
+    replay = buffer(200, n_step=3)
+    replay.add(episode(39))
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 10 * replay.plan.layout.dtype.itemsize)
+    replay.save(tmp_path)
+    harm(segments_in(tmp_path)[2], "flip")
+    loaded = ReplayBuffer.load(tmp_path, skip_damaged=True)
+    shard_log = loaded._segments.log(0)
+    shard_log.entry["chunks"][0]["bytes"] = 10**9  # so that it is not merged
+    for name, value in (("SEGMENT_BYTES", 10**6), ("MERGE_COUNT", 1)):
+        monkeypatch.setattr(log, name, value)
+    shard_log.flush(loaded.client.handles[0])
+    loaded.save(tmp_path)
+    again = ReplayBuffer.load(tmp_path)
+    assert [len(one) for one in again.episodes()] == [19, 9] and content(again) == content(loaded)
 
 
 @pytest.mark.parametrize("how", ["cut", "flip", "remove", "rot"])

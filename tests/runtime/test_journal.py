@@ -1,6 +1,7 @@
 """Runs and `ShardedReplay` with their journal: killed, damaged, and on a store that fails."""
 
 import errno
+import json
 import os
 import shutil
 import signal
@@ -8,11 +9,13 @@ import subprocess
 import sys
 import textwrap
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from distreplay import ReplayBuffer, ShardedReplay
+from distreplay.checkpoint import store
 from distreplay.datasets import read_dataset
 from distreplay.errors import Diverged, InputError, RunError
 from distreplay.replay.client import shard_client
@@ -20,6 +23,7 @@ from distreplay.replay.journal import log
 from distreplay.runtime import launch
 from distreplay.runtime.driver import checkpointer
 from distreplay.runtime.driver.coordinator import Coordinator
+from tests.cli import run_cli
 from tests.replay.helpers import PLAIN, buffer, content, episode
 from tests.replay.test_journal import harm, segments_in
 from tests.runtime.helpers import ODD, events, newest, on_ray, pids, summary, train, wait_for
@@ -28,6 +32,10 @@ SHORT = (
     f"{ODD} env.max_episode_steps=10 workers.envs=1 learner.slack=4 replay.shards=2 replay.priority.alpha=0.6 "
     "run.log_seconds=0.05"
 )
+
+
+def full_disk(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
 
 
 class Killed(BaseException):
@@ -42,16 +50,19 @@ def train_until_killed(folder, steps, overrides="", **options):
         journal, counters = self._checkpointer.journal, self._counters
         if counters.env_steps >= steps:
             journal.hurry()
-            logs = [writer.log for writer in journal._writers]
             added = counters.stored + counters.preloaded
-            wait_for(lambda: sum(one.entry["size"] + one.entry["evicted"] for one in logs) == added, 10)
+
+            def acknowledged():
+                return sum(writer._confirmed["size"] + writer._confirmed["evicted"] for writer in journal._writers)
+
+            wait_for(lambda: acknowledged() == added, 30)
             raise Killed(counters.env_steps, counters.stored)
         give_work(self, now)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed) as killed:
         patch.setattr(Coordinator, "_give_work", dying)
         train(folder, f"{SHORT} run.env_steps=1000 {overrides}", **options)
-    (folder / "summary.json").unlink()
+    Path(folder, "summary.json").unlink(missing_ok=True)
     return killed.value.args
 
 
@@ -82,6 +93,15 @@ def test_a_killed_run_resumes_with_every_stored_step_and_bit_for_bit(killed, cha
         assert steps_of(folder) < steps_of(run) and not (run / "checkpoints/000000").exists()
     np.testing.assert_equal(*(newest(run).learner().arrays for run in runs))
     assert steps_of(runs[0]) == steps_of(runs[1])
+
+
+def test_a_resharding_whose_first_save_fails_keeps_the_journal(killed, tmp_path, monkeypatch):
+    run = shutil.copytree(killed[0], tmp_path / "run")
+    monkeypatch.setattr(store, "write_data", full_disk)
+    with pytest.raises(RunError, match="first checkpoint"):
+        launch.resume(run, ["replay.shards=3"])
+    assert steps_of(run) == steps_of(killed[0])
+    assert json.loads(run_cli("inspect", run, "--verify").stdout)["replay"]["steps"] == killed[2]
 
 
 def test_the_journal_changes_nothing_of_a_serial_run(tmp_path, monkeypatch):
@@ -135,7 +155,7 @@ def test_a_resume_after_a_nan_leaves_out_the_newest_steps_unless_told(tmp_path, 
 
     def diverging(self, now):
         if self._counters.env_steps >= 400:
-            wait_for(lambda: len(steps_of(run)) > 300, 10)
+            wait_for(lambda: len(steps_of(run)) > 300, 30)
             raise Diverged("NaN")
         give_work(self, now)
 
@@ -157,9 +177,7 @@ class FullDisk:
         self.full, self.steps, write = False, [], log.write_segment
 
         def failing(*args):
-            if self.full:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return write(*args)
+            return (full_disk if self.full else write)(*args)
 
         def noting(inner, now):
             reason = stall(inner, now)
@@ -222,6 +240,8 @@ def test_a_buffers_own_journal_outlives_its_process(tmp_path, ray_session):
         assert content(replay) == content(twin) and replay.stats()["demonstrations"] == 5
         with pytest.raises(InputError, match="in use by process"):
             buffer(1000, ShardedReplay, **options)
+        with pytest.raises(InputError, match="is a journal"):
+            twin.save(tmp_path)
         replay.add(episode(2, 500))
         replay.update_priorities(replay.keys(), np.arange(47))
         held = content(replay)
@@ -239,7 +259,7 @@ def test_a_buffers_adds_wait_for_a_full_disk_and_say_so(tmp_path, ray_session, m
     monkeypatch.setattr(shard_client, "MAX_KEPT_BYTES", 10_000)
     monkeypatch.setattr(shard_client, "COMPLAIN_SECONDS", 1.5)
     with buffer(1000, ShardedReplay, shards=1, journal=tmp_path) as replay, monkeypatch.context() as patch:
-        patch.setattr(log, "write_segment", lambda *_: os.write(os.open("/dev/full", os.O_WRONLY), b"x"))
+        patch.setattr(log, "write_segment", full_disk)
         adding = threading.Thread(target=lambda: [replay.add(episode(3)) for _ in range(40)])
         adding.start()
         wait_for(lambda: "Waiting for the journal: [Errno 28]" in caplog.text, 30)

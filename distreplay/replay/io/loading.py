@@ -153,7 +153,7 @@ class SavedReplay:
 
     def _recover(self, follow: bool, check_listed: bool = True) -> list[str]:
         """Bring `stores` in line with the files. Returns a message for each that is damaged."""
-        if files_of(self.stores) and not self.data.is_dir():
+        if check_listed and files_of(self.stores) and not self.data.is_dir():
             raise CorruptError(f"{self.data}, which holds the steps, is missing.")
         found = [recover(self.data, entry, follow, check_listed) for entry in self.stores]
         self.stores, self.notes = [one.entry for one in found], [one.notes for one in found]
@@ -191,6 +191,13 @@ class SavedReplay:
 
         merged = heapq.merge(*map(aged, self.stores[: self.shards]), key=lambda pair: pair[0])
         return (block for _, block in merged)
+
+
+def holds_journal(folder: Path) -> bool:
+    try:
+        return bool(read_manifest(folder / MANIFEST, FORMAT, VERSION).get("journal"))
+    except InputError:
+        return False
 
 
 def load_shard(

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from distreplay.errors import CorruptError
+from distreplay.errors import InputError
 from distreplay.replay.journal.log import Notes, ShardLog
 from distreplay.replay.journal.scrub import Scrubber
 from distreplay.replay.journal.segment import Entry, SegmentName, check_segment
@@ -124,7 +124,7 @@ class SegmentFolder:
             try:
                 check_segment(self.path, segment)
                 self._scrubber.sound(name, stamps[name])
-            except CorruptError as error:
+            except InputError as error:
                 with log.lock:
                     if log.entry and segment in log.entry["chunks"]:  # or else the journal has just dropped it
                         logger.warning("%s Its %s are written again from the shard.", error, content_of(segment))

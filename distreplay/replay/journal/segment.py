@@ -108,6 +108,16 @@ def check_segment(folder: Path, entry: Mapping[str, Any]) -> dict[str, Any]:
         return about
 
 
+def is_damaged(path: Path) -> bool:
+    """Return whether a file is a segment that fails its checksums."""
+    try:
+        if SegmentName.parse(path.name):
+            check_segment(path.parent, {"file": path.name})
+    except InputError:
+        return True
+    return False
+
+
 def read_segment(folder: Path, entry: Mapping[str, Any], dtype: np.dtype) -> Block:
     shape = entry["rows"], dtype.itemsize
     if "sha256" in entry:
