@@ -77,7 +77,7 @@ class HindsightSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings:
-    capacity: int = 1_000_000  # observations, over all shards; up to 2^38 a shard, and they must fit in memory
+    capacity: int = 1_000_000  # observations, over all shards; up to 2^38 a shard, and what fits in memory or on disk
     shards: int = 1  # actors that hold the replay, up to 255
     n_step: int = 1  # the most steps in a transition's return, below 2^31
     gamma: float = 0.99  # the discount
@@ -87,6 +87,9 @@ class ReplaySettings:
     reward_clip: RewardClip | None = None  # None: rewards are not clipped
     # By observation key: float32, float16, uint8 (for floats in 0..1) or drop.
     storage: dict[str, Literal["float32", "float16", "uint8", "drop"]] = field(default_factory=dict)
+    # Lossless. auto: images, with LZ4. A codec's name: every observation of 128 values or more.
+    compress: Literal["auto", "none", "lz4", "zstd"] = "auto"
+    disk: str | None = None  # a folder on each shard's node that holds the frames; None: they are in memory
     info: tuple[str, ...] = ()  # entries of each step's info to store
     journal: bool = True  # write steps to run.dir within about a second; with false, only checkpoints do
     max_staleness: int = 256  # batches, at most, until an add or update shows in the learner's draws; up to 10^20

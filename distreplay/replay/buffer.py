@@ -1,5 +1,6 @@
 """The buffer that users call, with its shards in this process or on Ray. The work is in encode, client and io."""
 
+import logging
 import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,12 +31,14 @@ from distreplay.replay.storage.shard import DrawRequest, Shard, ShardPlan
 from distreplay.replay.writer import Writer
 from distreplay.rpc import ActorHandle, LocalHandle
 
+log = logging.getLogger(__name__)
+
 
 class ReplayBuffer:
     """Holds the newest `capacity` observations: an episode of T steps takes T+1.
 
-    docs/replay.md describes the further `options`: storage, frame_stack, extra, info, masks, derived,
-    reward_clip, further_priorities, window, whole_episodes and demo_share.
+    docs/replay.md describes the further `options`: storage, compress, frame_stack, extra, info, masks,
+    derived, reward_clip, further_priorities, window, whole_episodes and demo_share.
     Bad input raises `ValueError` and leaves the buffer as it was.
     """
 
@@ -310,6 +313,8 @@ class ReplayBuffer:
 
     def _create(self, plan: BufferPlan, seed: int | None, past: list[int] | None = None) -> None:
         whole("seed", seed, least=0, optional=True)
+        if plan.disk and not plan.layout.frames:
+            log.warning("disk has no effect, as no part of the observation is stored as a frame. See compress.")
         mine, theirs = np.random.SeedSequence(seed).spawn(2)
         self._connect(plan, ShardClient(self._start(plan, plan.shard_plans(theirs, past)), plan.shards), mine)
         if past is None:

@@ -14,6 +14,7 @@ import numpy as np
 from distreplay.checks import whole
 from distreplay.errors import InputError
 from distreplay.machine import format_bytes, free_memory
+from distreplay.replay.frames.pages import disk_room
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import Spec
 from distreplay.replay.storage.layout import Layout
@@ -33,6 +34,7 @@ class BufferPlan:
     capacity: int
     shards: int
     disk: Path | None = None  # a folder on each shard's node, for the frames
+    measured: float | None = None  # the bytes that one observation's frames took in a trial
 
     def __post_init__(self) -> None:
         if isinstance(self.capacity, Real) and not isinstance(self.capacity, bool) and self.capacity % 1 == 0:
@@ -69,8 +71,25 @@ class BufferPlan:
         return self.shards + bool(self.spec.demo_share)
 
     @property
+    def frame_bytes(self) -> float:
+        """What one observation's frames take. Compressed ones count as nothing until they have been `measured`."""
+        if self.measured is not None:
+            return self.measured
+        return self.layout.frame_bytes if self.spec.compress == "none" else 0
+
+    @property
+    def step_bytes(self) -> float:
+        """The memory that one observation takes."""
+        return self.layout.stored.bytes_per_row() + (0 if self.disk else self.frame_bytes)
+
+    @property
     def bytes(self) -> int:
-        return int(self.capacity * self.layout.bytes_per_row())
+        """The memory of the full buffer."""
+        return int(self.capacity * self.step_bytes)
+
+    @property
+    def disk_bytes(self) -> int:
+        return int(self.capacity * self.frame_bytes) if self.disk else 0
 
     def check_length(self, steps: int, at_least: bool = False) -> None:
         """Refuse an episode that must stay whole and does not fit in a shard."""
@@ -86,13 +105,21 @@ class BufferPlan:
         room = self.shard_capacity // 2 - self.spec.history - self.spec.lookahead - 1
         return None if self.spec.needs_whole(self.hindsight) else max(min(wanted, room), 1)
 
-    def check_memory(self, free: float | None = None, setting: str = "capacity") -> None:
+    def check_memory(self, free: float | None = None, section: str = "") -> None:
+        """Refuse a buffer that does not fit on this machine. `section` goes before a setting's name."""
         free = free_memory() if free is None else free
         if self.bytes > free:
+            on_disk = f"keep its frames on a disk ({section}disk), " if self.frame_bytes and not self.disk else ""
             raise InputError(
-                f"{setting}={self.capacity:,} needs {format_bytes(self.bytes)} at "
-                f"{format_bytes(self.layout.bytes_per_row())} a step, but {format_bytes(free)} is free. "
-                "Lower it, store less of each step, or add shards on other nodes."
+                f"{section}capacity={self.capacity:,} needs {format_bytes(self.bytes)} at "
+                f"{format_bytes(self.step_bytes)} a step, but {format_bytes(free)} is free. "
+                f"Lower it, store less of each step, {on_disk}or add shards on other nodes."
+            )
+        if self.disk and self.disk_bytes > (room := disk_room(self.disk)):
+            raise InputError(
+                f"{section}capacity={self.capacity:,} needs {format_bytes(self.disk_bytes)} of disk at "
+                f"{format_bytes(self.frame_bytes)} a step, but {self.disk} has room for {format_bytes(room)}. "
+                f"Lower it, or choose another {section}disk."
             )
 
     def check_draw(self, size: int, length: int = 0, ends_only: bool = False, decode: bool = True) -> None:
@@ -118,21 +145,27 @@ class BufferPlan:
 
     def describe(self) -> dict[str, Any]:
         """Return the plan as it goes into a manifest. `row` lets other programs read the chunks."""
-        dtype = self.layout.dtype
+        dtype = self.layout.stored.dtype
         return {
             "spec": self.spec.to_json(),
             "capacity": self.capacity,
             "shards": self.shards,
             "hindsight": self.hindsight is not None,
-            "row": [[name, dtype[name].base.str, dtype[name].shape] for name in dtype.names or ()],
+            "row": [[name, _type_name(dtype[name].base), dtype[name].shape] for name in dtype.names or ()],
         }
+
+
+def _type_name(dtype: np.dtype) -> Any:
+    return dtype.descr if dtype.names else dtype.str
 
 
 def disk_folder(disk: Any) -> Path | None:
     """Check a buffer's `disk`. A relative path is taken from here, since a shard may run in another folder."""
-    if disk is not None and not (isinstance(disk, str | os.PathLike) and os.fspath(disk)):
+    if disk is not None and not (isinstance(disk, str | os.PathLike) and str(disk) and "\0" not in str(disk)):
         raise InputError(f"disk must be the path of a folder, not {disk!r}.")
-    return disk and Path(disk).expanduser().absolute()
+    if disk is not None and "://" in str(disk):
+        raise InputError(f"disk must be a folder on each shard's node, not {disk!r}.")
+    return disk and Path(os.path.expanduser(disk)).absolute()
 
 
 def split_capacity(capacity: int, shards: int) -> list[int]:

@@ -80,7 +80,7 @@ class VectorRecorder:
 
     def begin(self, envs: np.ndarray, obs: Mapping[str, np.ndarray]) -> None:
         """Begin an episode in each of `envs`, whose last has ended. `obs` has a row for every env."""
-        values = {field.name: _as_stored(field, obs[path].take(envs, 0)) for path, field in self._obs.items()}
+        values = {field.name: as_stored(field, obs[path].take(envs, 0)) for path, field in self._obs.items()}
         self._make_room()
         slots = _advance(self._head, envs, self._size)[1]
         self._first[envs] = self._head[envs]
@@ -93,8 +93,8 @@ class VectorRecorder:
     def add(self, steps: Steps, notes: np.ndarray | None = None) -> None:
         """Record steps, each with a row of `notes` if any. If a value cannot be stored, it raises and records none."""
         envs = steps.envs
-        obs = {field.name: _as_stored(field, steps.next_obs[path]) for path, field in self._obs.items()}
-        action = _as_stored(self._action, steps.action)
+        obs = {field.name: as_stored(field, steps.next_obs[path]) for path, field in self._obs.items()}
+        action = as_stored(self._action, steps.action)
         if self._piece is None and self._until_long <= 0:
             longest = int((self._head - self._first)[self._open].max(initial=0))
             self._plan.check_length(int((self._head - self._first)[envs].max(initial=0)) + 1, at_least=True)
@@ -204,7 +204,7 @@ def _advance(head: np.ndarray, envs: np.ndarray, size: int) -> tuple[np.ndarray,
     return before, after
 
 
-def _as_stored(field: Field, values: np.ndarray) -> np.ndarray:
+def as_stored(field: Field, values: np.ndarray) -> np.ndarray:
     """Convert checked values to their stored form. Of a frame stack, that is the newest frame."""
     values = values[:, -1] if field.stack else values
     return values if values.dtype == field.dtype else stored_values(field, values, len(values))

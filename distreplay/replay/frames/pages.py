@@ -123,7 +123,10 @@ def memory_reserve() -> int:
 
 def disk_room(folder: Path) -> int:
     """Return the bytes that frames may still take in a folder, which need not exist. Some are left for other files."""
-    return _room(os.statvfs(next(path for path in (folder, *folder.parents) if path.exists())))
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
+        raise InputError(f"The replay's disk is {folder}, but {nearest} is no folder that can be written to.")
+    return _room(os.statvfs(nearest))
 
 
 def _room(disk: os.statvfs_result) -> int:

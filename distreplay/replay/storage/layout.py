@@ -107,6 +107,11 @@ class Layout:
                 found[field.name] = field
         return found
 
+    @property
+    def frame_bytes(self) -> int:
+        """The size of one row's frames before they are compressed."""
+        return sum(field.size for field in self.frames.values())
+
     @cached_property
     def stored(self) -> Layout:
         """The layout of the rows in a shard, in a `Block` and in a file."""

@@ -1,10 +1,12 @@
 """The CPUs, GPUs and memory that a run needs, and whether this machine has them."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from distreplay.errors import InputError
 from distreplay.machine import format_bytes, free_memory, usable_cpus
+from distreplay.replay.plan import BufferPlan
 from distreplay.runtime.checks.preflight import Setup
 
 # Private memory of an idle process, rounded up. Networks, envs and batches come on top.
@@ -98,7 +100,7 @@ class Needs:
                 f"{format_bytes(self.process_bytes)} of memory for their processes, but {format_bytes(free)} is "
                 "free. Lower them, or set runtime.mode=serial."
             )
-        self.setup.replay.check_memory(free - self.process_bytes, "replay.capacity")
+        self.setup.replay.check_memory(free - self.process_bytes, "replay.")
         self.setup.network.check_memory(free - self.process_bytes, self.needs_gpu)
         values = sum(math.prod(leaf.shape) for leaf in self.setup.agent.obs.leaves.values())
         batches = 2 * 4 * values * config.learner.batch_size * config.learner.count  # obs and next_obs, as float32
@@ -123,6 +125,14 @@ class Needs:
             f"CPUs: {self.cpus}{shared}\n"
             f"GPUs: {gpus}\n"
             f"Memory: {format_bytes(replay.bytes + self.process_bytes)} ({format_bytes(replay.bytes)} of replay "
-            f"when full, at {format_bytes(replay.layout.bytes_per_row())} a step; about "
-            f"{format_bytes(self.process_bytes)} of processes)"
+            f"when full, at {format_bytes(replay.step_bytes)} a step; about "
+            f"{format_bytes(self.process_bytes)} of processes)" + "".join(f"\n{line}" for line in _about_frames(replay))
         )
+
+
+def _about_frames(replay: BufferPlan) -> Iterator[str]:
+    if replay.measured is not None:
+        whole = format_bytes(replay.layout.frame_bytes)
+        yield f"Frames: {whole} a step, compressed to {format_bytes(replay.measured)} under random actions"
+    if replay.disk_bytes:
+        yield f"Disk: {format_bytes(replay.disk_bytes)} of frames when full, in {replay.disk}"

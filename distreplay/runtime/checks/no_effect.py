@@ -71,6 +71,7 @@ def _data_rules(config: Config, replay: BufferPlan) -> list[Rule]:
     collecting = "envs threads random_steps epsilon epsilon_start epsilon_final epsilon_steps first_priorities"
     schedule, envs = "epsilon_start epsilon_final epsilon_steps", workers.count * workers.envs
     whole, one_step = replay.spec.needs_whole(hindsight), config.replay.n_step == 1 and not config.agent.aux_batch
+    no_frames = "no part of the observation is stored as a frame"
     only_a_switch = envs == 1 and workers.epsilon and config.agent.default_epsilon
     return [
         Rule(config.env.atari, "env", "grayscale", "env.atari gives grey frames"),
@@ -95,6 +96,7 @@ def _data_rules(config: Config, replay: BufferPlan) -> list[Rule]:
         Rule(
             hindsight and not hindsight.shares.achieved, "replay.hindsight", "strategy", "no row gets an achieved goal"
         ),
+        Rule(not replay.layout.frames, "replay", "compress disk", no_frames),
         Rule(one_step, "replay.reward_clip", "on", "replay.n_step is 1"),
         Rule(kind != "goal", "reward", "scale", f"reward.kind is {kind}"),
         Rule(kind != "subgoal", "reward", "subgoal_radius", f"reward.kind is {kind}"),

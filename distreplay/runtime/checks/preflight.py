@@ -25,12 +25,12 @@ from distreplay.imports import look_in
 from distreplay.loops.env_runner import trial_runner
 from distreplay.loops.messages import AgentPlan, RewardPlan
 from distreplay.replay.options import Derived, Hindsight, Masks
-from distreplay.replay.plan import BufferPlan
+from distreplay.replay.plan import BufferPlan, disk_folder
 from distreplay.replay.spec import Spec
 from distreplay.rewards.model import read_model
 from distreplay.runtime.checks.goals import build_hindsight, check_steps
 from distreplay.runtime.checks.no_effect import warn_of_no_effect
-from distreplay.runtime.checks.trial_steps import check_success, info_columns
+from distreplay.runtime.checks.trial_steps import check_success, frame_bytes, info_columns
 from distreplay.spaces import Space
 
 
@@ -98,6 +98,7 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
             "gamma": replay.gamma,
             "reward_clip": replay.reward_clip,
             "storage": replay.storage,
+            "compress": replay.compress,
             "frame_stack": stacked_keys(config.env, env),
             "extra": {"env_reward": np.float32} if reward else None,
             "masks": masks and Masks(*masks),
@@ -128,6 +129,8 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
                 f"eval.video is on, but {factory.spec.id} cannot draw rgb_array frames here. Turn it off, or "
                 "install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
             )
+        if plan.layout.frames and replay.compress != "none":
+            plan = replace(plan, measured=frame_bytes(plan, runner))
     setup = Setup(config, factory, agent, plan, network, reward)
     warn_of_no_effect(config, plan, network.images, setup.records_video, earlier)
     return setup
@@ -181,7 +184,9 @@ def _check_reward(config: Config, plan: RewardPlan) -> None:
 
 def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan:
     try:
-        return BufferPlan(spec, hindsight, config.replay.capacity, config.replay.shards)
+        return BufferPlan(
+            spec, hindsight, config.replay.capacity, config.replay.shards, disk_folder(config.replay.disk)
+        )
     except InputError as error:
         raise InputError(f"replay: {error}") from None
 

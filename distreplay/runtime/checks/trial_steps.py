@@ -1,16 +1,22 @@
 """Start-up checks that take real steps in the env."""
 
+import contextlib
+import time
 from typing import Any
 
 import numpy as np
 
 from distreplay.config.schema import Config
-from distreplay.errors import InputError
+from distreplay.errors import InputError, RunError
 from distreplay.loops.env_runner import EnvRunner, random_actions
+from distreplay.replay.plan import BufferPlan
+from distreplay.replay.storage.block import Block
+from distreplay.replay.vector_recorder import as_stored
 from distreplay.spaces import Space
 from distreplay.values import from_torch
 
 PROBE_STEPS = 100
+SIZE_STEPS, SIZE_SECONDS, SIZE_BYTES = 1000, 0.5, 2**25  # the trial of frames' size ends at the first of these
 
 
 def info_columns(config: Config, runner: EnvRunner, action: Space) -> dict[str, Any]:
@@ -27,6 +33,26 @@ def info_columns(config: Config, runner: EnvRunner, action: Space) -> dict[str, 
         # A Python 0 at the first step may well be 0.5 at the next.
         columns[name] = value.shape, np.float64 if type(info[name]) is int else value.dtype
     return columns
+
+
+def frame_bytes(plan: BufferPlan, runner: EnvRunner) -> float:
+    """Take random steps, and return the bytes that one observation's frames take once they are compressed."""
+    layout, deadline = plan.layout, time.monotonic() + SIZE_SECONDS
+    rows = np.zeros(max(min(SIZE_STEPS, SIZE_BYTES // layout.dtype.itemsize), 1), layout.dtype)
+    actions = random_actions(plan.spec.action, len(rows), np.random.default_rng(0))
+    count, ended = 0, True
+    with contextlib.suppress(RunError, InputError):  # an env that fails is for the workers to report, or to outlast
+        while count < len(rows) and (not count or time.monotonic() < deadline):
+            if ended:
+                runner.reset(count)
+                ended = False
+            else:
+                ended = any(runner.step(actions[count])[2:4])
+            for path, value in plan.spec.stored.flatten(runner.obs).items():
+                if field := layout.frames.get(f"obs/{path}"):
+                    rows[field.name][count] = as_stored(field, value[None])[0]
+            count += 1
+    return layout.pack(Block(rows[:count], {})).frames.size / count if count else 0.0
 
 
 def check_success(runner: EnvRunner, action: Space) -> None:
