@@ -67,8 +67,7 @@ def sizes(steps):
             for frames in episodes:
                 add(replay, frames)
             adding = (time.perf_counter() - start) / steps
-            for stored, frames in zip(replay.episodes(), episodes, strict=True):
-                assert np.array_equal(stored.obs[:, -1], frames)
+            check_every_frame(replay, episodes)
             answer = replay.client.handles[0].call(Shard.draw, DrawRequest("main"), BATCH).result()
             draws = [seconds(replay.sample, BATCH) for _ in range(15)]
             print(
@@ -76,6 +75,17 @@ def sizes(steps):
                 f"{len(pickle.dumps(answer, 5)) / 1e6:.2f} | {adding * 1e6:.0f} | {np.median(draws) * 1e3:.1f} |",
                 flush=True,
             )
+
+
+def check_every_frame(replay, episodes):
+    keys = replay.keys()
+    assert len(keys) == sum(len(frames) - 1 for frames in episodes)
+    for part in np.split(keys, range(BATCH, len(keys), BATCH)):
+        batch = replay.get(part)
+        for episode, step, obs, next_obs in zip(batch.episode, batch.step, batch.obs, batch.next_obs, strict=True):
+            frames = episodes[episode]
+            for stack, last in ((obs, step), (next_obs, min(step + 3, len(frames) - 1))):
+                assert np.array_equal(stack, frames[np.arange(last - 3, last + 1).clip(0)])
 
 
 def seconds(function, *args):

@@ -20,7 +20,8 @@ class Exercise:
     def __init__(self, options, kind, seed, folder):
         self.options, self.kind, self.folder = options, kind, folder
         self.rng = np.random.default_rng(seed)
-        self.replay, self.twin = options.build(kind, seed), Twin(options)
+        self.disk = folder / "frames" if options.disk else None
+        self.replay, self.twin = options.build(kind, seed, self.disk), Twin(options)
         self.known = {}  # key: the twin's row, of all that was ever drawn
         self.masks = {}
         self.stale = self.rows_checked = self.relabelled = 0
@@ -40,7 +41,7 @@ class Exercise:
     def add(self):
         options, rng = self.options, self.rng
         longest = 12 if options.strategy or options.to_go else 12 + 40 * (rng.random() < 0.15)
-        story = Story.random(len(self.twin.stories), int(rng.integers(1, longest)), rng)
+        story = Story.random(len(self.twin.stories), int(rng.integers(1, longest)), rng, bool(options.compress))
         demo = bool(options.demo_share) and rng.random() < 0.15
         size, reach = options.piece or len(story), max(options.n_step, options.window) - 1
         for own in range(0, len(story), size):

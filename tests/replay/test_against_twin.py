@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from distreplay import ReplayBuffer
+from distreplay.replay.frames import decoding, packing, pages, store
+from distreplay.replay.storage import layout
 from tests.replay.exercise import Exercise
 from tests.replay.twin import Options
 
@@ -27,8 +31,26 @@ def test_named_combinations(name, tmp_path):
     assert done.stale or NAMED[name].alpha is None
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_random_combinations(seed, tmp_path):
+@pytest.fixture
+def small_parts(monkeypatch):
+    """Frames cross pages, groups and threads' parts all the time. Under a codec's name, the goals are frames too."""
+    monkeypatch.setattr(pages, "PAGE", 700)
+    monkeypatch.setattr(store, "PAGE", 700)
+    monkeypatch.setattr(packing, "GROUP", 7)
+    monkeypatch.setattr(decoding, "PART_BYTES", 20_000)
+    monkeypatch.setattr(layout, "LEAST_ARRAY", 1)
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_named_combinations_with_frames(name, small_parts, tmp_path):
+    number = list(NAMED).index(name)
+    options = replace(NAMED[name], compress=("lz4", "auto", "zstd", "none")[number % 4], disk=number % 3 == 0)
+    done = Exercise(options, ReplayBuffer, 1, tmp_path).run(100)
+    assert done.rows_checked > 100 and done.replay.plan.layout.frames
+
+
+@pytest.mark.parametrize("seed", range(45))
+def test_random_combinations(seed, small_parts, tmp_path):
     rng = np.random.default_rng(seed)
 
     def pick(*choices):
@@ -56,4 +78,6 @@ def test_random_combinations(seed, tmp_path):
         piece=piece,
     )
     options.residual = not options.recompute and pick(True, False)
+    if seed >= 30:
+        options.compress, options.disk = pick("auto", "none", "lz4", "zstd"), pick(True, False)
     assert Exercise(options, ReplayBuffer, seed, tmp_path).run(80).rows_checked > 50

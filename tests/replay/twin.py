@@ -26,6 +26,18 @@ def env_goals(n):
     return np.tile([1.0, ENV_GOAL], (n, 1))
 
 
+def film(count, rng, shape=(32, 32)):
+    """Dots on a background that is plain, striped or noise. Some frames repeat the last, and some are noise or black."""
+    size = int(np.prod(shape))
+    background = [np.full(size, 9), np.arange(size) // 8, rng.integers(0, 256, size)][rng.integers(3)]
+    frames = np.tile(background.astype(np.uint8), (count, 1))
+    for t, chance in enumerate(rng.random(count)):
+        frames[t, rng.integers(size, size=3)] = rng.integers(0, 256, 3)
+        if chance < 0.3:
+            frames[t] = [frames[t - 1], rng.integers(0, 256, size), 0][int(chance * 10)]
+    return frames.reshape(count, *shape)
+
+
 @dataclass
 class Options:
     shards: int = 1
@@ -46,6 +58,8 @@ class Options:
     masks: bool = False
     demo_share: float = 0.0
     piece: int | None = None
+    compress: str | None = None  # None: the frames are too small to be kept apart from their rows
+    disk: bool = False
 
     @property
     def history(self):
@@ -64,9 +78,10 @@ class Options:
             residual=self.residual,
         )
 
-    def build(self, kind, seed):
+    def build(self, kind, seed, disk=None):
         goal = spaces.Box(-np.inf, np.inf, (2,))
-        frames = spaces.Box(0, 255, (self.stack, 1, 2) if self.stack > 1 else (1, 2), np.uint8)
+        shape = (32, 32) if self.compress else (1, 2)
+        frames = spaces.Box(0, 255, (self.stack, *shape) if self.stack > 1 else shape, np.uint8)
         return kind(
             spaces.Dict(frames=frames, achieved_goal=goal, desired_goal=goal),
             spaces.Discrete(5, start=1),
@@ -85,6 +100,8 @@ class Options:
             reward_clip=self.clip and RewardClip(-1.25, 0.5, self.clip),
             window=self.window,
             demo_share=self.demo_share,
+            compress=self.compress or "auto",
+            disk=disk,
         )
 
 
@@ -103,13 +120,13 @@ class Story:
     terminated: bool
 
     @classmethod
-    def random(cls, number, steps, rng):
+    def random(cls, number, steps, rng, images=False):
         goal = np.array([3, -1], np.float32)
         achieved = np.stack([rng.integers(0, 3, steps + 1), 1000 * number + np.arange(steps + 1)], 1).astype("f4")
         end = rng.choice(["goal", "fall", "time"])
         if end == "goal":
             achieved[-1, 0] = goal[0]
-        frames = rng.integers(0, 256, (steps + 1, 1, 2), np.uint8)
+        frames = film(steps + 1, rng) if images else rng.integers(0, 256, (steps + 1, 1, 2), np.uint8)
         action, tag = rng.integers(1, 6, steps), rng.integers(-99, 99, (steps, 2), np.int16)
         reward, cost = (rng.integers(-8, 8, steps) / 4).astype("f4"), (rng.integers(0, 3, steps) / 4).astype("f4")
         return cls(number, frames, achieved, goal, action, reward, cost, tag, end != "time")
