@@ -40,7 +40,7 @@ class Spec:
     window: int = 1
     whole_episodes: bool = False
     demo_share: float = 0.0
-    compress: str | None = None  # None: images lie within their rows, as in version 1 of the format
+    compress: str | None = "auto"  # None: images lie within their rows, as in version 1 of the format
 
     def __post_init__(self) -> None:
         whole("n_step", self.n_step, most=MAX_STEPS)
@@ -79,6 +79,7 @@ class Spec:
         extra: Mapping[str, Any] | None = None,
         info: Mapping[str, Any] | None = None,
         derived: Derived | None = None,
+        compress: str | None = "auto",
         **plain: Any,
     ) -> Spec:
         """Make a spec from the arguments of a buffer."""
@@ -98,6 +99,7 @@ class Spec:
             extra={name: _column(name, value) for name, value in (extra or {}).items()},
             info={name: _column(name, value) for name, value in (info or {}).items()},
             derived=derived or Derived(),
+            compress="none" if compress is None else compress,
             **plain,
         )
 
@@ -116,7 +118,7 @@ class Spec:
             "derived": Derived(**data["derived"]),
             "reward_clip": data["reward_clip"] and RewardClip(**data["reward_clip"]),
         }
-        return cls(**{**data, **rebuilt})
+        return cls(**{"compress": None, **data, **rebuilt})
 
     @cached_property
     def history(self) -> int:

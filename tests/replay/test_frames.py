@@ -199,8 +199,8 @@ def test_a_disk_that_takes_no_more_refuses_an_add_and_loses_nothing(fault, tmp_p
 def test_bad_options_are_named(tmp_path, caplog, monkeypatch):
     (tmp_path / "file").touch()
     for options, message in (
-        ({"compress": "zip"}, "compress must be one of auto, none, lz4, zstd"),
-        ({"compress": True}, "compress must be one of"),
+        ({"compress": "zip"}, "compress must be auto or none or lz4 or zstd"),
+        ({"compress": True}, "compress must be auto or"),
         ({"disk": True}, "disk must be the path of a folder"),
         ({"disk": ""}, "disk must be the path of a folder"),
         ({"disk": "s3://bucket/frames"}, "a folder on each shard's node"),

@@ -27,7 +27,7 @@ def env_goals(n):
 
 
 def film(count, rng, shape=(32, 32)):
-    """Dots on a background that is plain, striped or noise. Some frames repeat the last, and some are noise or black."""
+    """Dots on a background that is plain, striped or noise. Some frames repeat, and some are noise or black."""
     size = int(np.prod(shape))
     background = [np.full(size, 9), np.arange(size) // 8, rng.integers(0, 256, size)][rng.integers(3)]
     frames = np.tile(background.astype(np.uint8), (count, 1))

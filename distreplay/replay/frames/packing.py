@@ -45,7 +45,7 @@ class BlobWriter:
     def add_group(self, frames: np.ndarray) -> np.ndarray:
         """Add (N, bytes) frames, and return their references. A frame that repeats the one before shares its blob."""
         new = _differs_from_previous(frames)
-        distinct = frames if new.all() else frames[new]
+        distinct = frames[new]  # a copy, and so contiguous
         refs = self._with_base(distinct) or [(*self._add(self._blob(frame)), 0, 0) for frame in distinct]
         return np.array(refs, REF)[new.cumsum() - 1]
 
@@ -97,17 +97,15 @@ def _differs_from_previous(frames: np.ndarray) -> np.ndarray:
     return np.append(True, (frames[1:] != frames[:-1]).any(1))
 
 
-def _majority(frames: np.ndarray) -> np.ndarray:
-    """Return the value that each byte has in most of up to 255 frames, where there is one (Boyer–Moore voting)."""
-    leader, lead = np.zeros((2, frames.shape[1]), np.uint8)
-    for frame in frames:
-        _vote(frame, leader, lead)
-    return leader
-
-
 @njit(cache=True, nogil=True)
-def _vote(frame: np.ndarray, leader: np.ndarray, lead: np.ndarray) -> None:
-    for i in range(len(frame)):
-        value = frame[i] if lead[i] == 0 else leader[i]
-        leader[i] = value
-        lead[i] += np.uint8(1) if value == frame[i] else np.uint8(255)
+def _majority(frames: np.ndarray) -> np.ndarray:
+    """Return the value that each byte has in most of up to 127 frames, where there is one (Boyer–Moore voting)."""
+    leader, lead = np.zeros(frames.shape[1], np.uint8), np.zeros(frames.shape[1], np.int8)
+    for t in range(len(frames)):
+        frame = frames[t]
+        for i in range(len(frame)):  # with no branches, so that it is vectorised
+            value, leading, count = frame[i], leader[i], lead[i]
+            agrees = (count == 0) | (leading == value)
+            leader[i] = value if agrees else leading
+            lead[i] = count + 2 * agrees - 1
+    return leader
