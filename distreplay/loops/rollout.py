@@ -141,7 +141,7 @@ class RolloutWorker:
 
     def _settle(self, done: RolloutResult, everything: bool = False) -> None:
         done.unsettled = self._replay.client.settle(everything) + len(self._labels or ())
-        done.held = _steps_in(self._replay.client.held_rows())
+        done.held, done.refusal = _steps_in(self._replay.client.held_rows()), self._replay.client.refusal
 
     def _load_weights(self) -> bool:
         """Take over the newest snapshot, if it arrives in time. Returns whether there are weights to act with."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from distreplay.checks import number, whole
-from distreplay.errors import InputError, RunError
+from distreplay.errors import DiskFull, InputError, RunError
 from distreplay.files import make_folder
 from distreplay.replay.batch import Batch, Sequences, Unpacker
 from distreplay.replay.client.prefetch import Batches
@@ -262,8 +262,8 @@ class ReplayBuffer:
     ) -> Self:
         """Open what either kind of buffer saved. Functions are not saved, so pass `hindsight` again.
 
-        `options` may change how steps are drawn, but not what is stored. Without a `seed`, the saved random
-        state goes on. With `skip_damaged`, a damaged file costs its own steps and a warning, and is no error.
+        `options` may change how steps are drawn, `compress` and `disk`, but not what is stored. Without a `seed`,
+        the saved random state goes on. With `skip_damaged`, a damaged file costs only its own steps and a warning.
         """
         saved = SavedReplay(Path(folder).expanduser())
         shards = cls._shards_to_load(saved) if shards is None else shards
@@ -365,7 +365,7 @@ class _Rollback:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         # After an interrupt or a lost shard the episodes may have been sent, so their ids stay taken.
-        if isinstance(error, Exception) and not isinstance(error, RunError):
+        if isinstance(error, DiskFull) or (isinstance(error, Exception) and not isinstance(error, RunError)):
             self._replay._next_id, self._replay.client.turn = self._next_id, self._turn
             if self._random_state:
                 self._replay._rng.bit_generator.state = self._random_state

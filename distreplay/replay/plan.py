@@ -35,6 +35,7 @@ class BufferPlan:
     shards: int
     disk: Path | None = None  # a folder on each shard's node, for the frames
     measured: float | None = None  # the bytes that one observation's frames took in a trial
+    saved_frame_bytes: int = 0  # of the steps that it is loaded with
 
     def __post_init__(self) -> None:
         if isinstance(self.capacity, Real) and not isinstance(self.capacity, bool) and self.capacity % 1 == 0:
@@ -115,7 +116,13 @@ class BufferPlan:
                 f"{format_bytes(self.step_bytes)} a step, but {format_bytes(free)} is free. "
                 f"Lower it, store less of each step, {on_disk}or add shards on other nodes."
             )
-        if self.disk and self.disk_bytes > (room := disk_room(self.disk)):
+        room = disk_room(self.disk) if self.disk else free
+        if self.saved_frame_bytes > room:
+            raise InputError(
+                f"The saved frames take {format_bytes(self.saved_frame_bytes)}, but {self.disk or 'the memory'} has "
+                f"room for {format_bytes(room)}. Load them with disk= a folder that has more."
+            )
+        if self.disk_bytes > room:
             raise InputError(
                 f"{section}capacity={self.capacity:,} needs {format_bytes(self.disk_bytes)} of disk at "
                 f"{format_bytes(self.frame_bytes)} a step, but {self.disk} has room for {format_bytes(room)}. "

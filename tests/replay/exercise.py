@@ -142,7 +142,9 @@ class Exercise:
 
     def reload(self):
         self.replay.save(self.folder)
-        loaded = self.kind.load(self.folder, hindsight=self.options.hindsight(), shards=self.options.shards)
+        loaded = self.kind.load(
+            self.folder, hindsight=self.options.hindsight(), shards=self.options.shards, disk=self.disk
+        )
         self.replay.close()
         self.replay, self.known = loaded, dict.fromkeys(self.known)  # keys of the earlier incarnation are all stale
 

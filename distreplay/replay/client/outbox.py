@@ -1,5 +1,6 @@
 """What a sender keeps of its pushes to one shard, until the shard has acknowledged them."""
 
+import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Generic
@@ -10,6 +11,7 @@ from distreplay.rpc import ActorHandle, Reply, T
 
 MAX_PUSHES, MAX_PUSH_BYTES = 16, 16_000_000  # in flight; Ray's object store holds them meanwhile
 OVERHEAD_BYTES = 1000  # about what a kept push takes beside its rows
+REFUSED_SECONDS = 0.25  # after which a push that found the shard's disk full is sent again
 
 
 @dataclass(slots=True)
@@ -39,7 +41,8 @@ class Outbox:
         self.pending_bytes = self.kept_bytes = 0
         self.poll: Call[Receipt] | None = None  # a question to the shard about how far its journal is
         self.problem: str | None = None  # why that cannot write
-        self._count = 0
+        self.refusal: str | None = None  # why the shard's own disk does not take the oldest pending push
+        self._count, self._refused_at = 0, 0.0
 
     def __len__(self) -> int:
         return len(self.pending) + len(self.kept)
@@ -52,6 +55,8 @@ class Outbox:
         """Return the oldest push that is not in flight, if there is one and the shard has room for it."""
         if len(self.calls) >= min(len(self.pending), MAX_PUSHES):
             return None
+        if self.refusal and (self.calls or time.monotonic() < self._refused_at + REFUSED_SECONDS):
+            return None
         in_flight = sum(self.pending[i].block.nbytes for i in range(len(self.calls)))
         return self.pending[len(self.calls)] if in_flight <= MAX_PUSH_BYTES else None
 
@@ -61,10 +66,15 @@ class Outbox:
     def stored(self, receipt: Receipt) -> None:
         """Take the answer to the oldest call."""
         push, _ = self.pending.popleft(), self.calls.popleft()
-        push.head = receipt.head
+        push.head, self.refusal = receipt.head, None
         self.kept.append(push)
         self.pending_bytes -= push.block.nbytes
         self.kept_bytes += push.block.nbytes + OVERHEAD_BYTES
+
+    def refused(self, why: str) -> None:
+        """Make the pending pushes due again, after a pause. The shard drops those of them that it has stored."""
+        self.refusal, self._refused_at = why, time.monotonic()
+        self.calls.clear()
 
     def release(self, receipt: Receipt) -> list[Push]:
         """Let go of the pushes that a receipt acknowledges, and return them."""
@@ -79,4 +89,4 @@ class Outbox:
         self.pending_bytes += sum(push.block.nbytes for push in self.kept)
         self.pending, self.kept, self.kept_bytes = self.kept + self.pending, deque(), 0
         self.calls.clear()
-        self.poll = self.problem = None
+        self.poll = self.problem = self.refusal = None

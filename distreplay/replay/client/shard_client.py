@@ -10,7 +10,7 @@ from typing import Concatenate, NoReturn, TypeVar
 
 import numpy as np
 
-from distreplay.errors import ActorLost
+from distreplay.errors import ActorLost, DiskFull
 from distreplay.replay.client.outbox import MAX_PUSH_BYTES, MAX_PUSHES, Call, Outbox
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import Receipt, Shard, Update
@@ -149,9 +149,13 @@ class ShardClient:
     def push(self, shard: int, block: Block) -> None:
         """Send a block to a shard. A supervised client never waits here: its owner must watch `backlogged`."""
         self.flush()
-        if not self.remote:
-            self.handles[shard].call(Shard.push, block)
-            return
+        if not self.remote and not self._outboxes[shard].pending:
+            try:
+                self.handles[shard].call(Shard.push, block)
+                return
+            except DiskFull:
+                if not self.supervised:
+                    raise
         self._outboxes[shard].add(block)
         if self.supervised:
             self._exchange()
@@ -163,9 +167,14 @@ class ShardClient:
         """Whether so many pushes are unacknowledged that the caller should `settle` before it makes more."""
         return self._shards_lag() or self._kept_bytes() > MAX_KEPT_BYTES
 
+    @property
+    def refusal(self) -> str | None:
+        """Why a shard's disk takes no pushes, if one does not."""
+        return next((box.refusal for box in self._outboxes if box.refusal), None)
+
     def held_rows(self) -> list[np.ndarray]:
-        """Return the rows of each push that is waiting for a shard that is not up."""
-        away = (box for shard, box in enumerate(self._outboxes) if not self.is_up(shard))
+        """Return the rows of each push that is waiting for a shard that is not up, or for its disk."""
+        away = (box for shard, box in enumerate(self._outboxes) if box.refusal or not self.is_up(shard))
         return [push.block.rows for box in away for push in box.pending]
 
     def settle(self, everything: bool = False, durable: bool = True) -> int:
@@ -184,6 +193,11 @@ class ShardClient:
             if sending := [box for box in self._outboxes if box.calls]:
                 if not min(sending, key=lambda box: box.pending[0].sent_at).calls[0].reply.wait(left()):
                     break
+            elif self.refusal and left() != 0:
+                if not complained:
+                    complained = True
+                    log.warning("%s Waiting for room.", self.refusal)
+                time.sleep(POLL_SECONDS)
             elif durable and (everything or self._kept_bytes() > MAX_KEPT_BYTES) and left() != 0 and self._poll():
                 time.sleep(POLL_SECONDS)
                 if not complained and (complained := time.monotonic() - began > COMPLAIN_SECONDS):
@@ -215,18 +229,24 @@ class ShardClient:
     def _exchange(self) -> None:
         """Take in the receipts that have come, and send the pushes that there is room for."""
         for shard, box in enumerate(self._outboxes):
-            while box.calls and box.calls[0].reply.wait(0):
-                if receipt := self.receive(box.calls[0], None):
-                    box.stored(receipt)
-                self._take_receipt(shard, receipt)
-            if box.poll and box.poll.reply.wait(0):
-                poll, box.poll = box.poll, None
-                self._take_receipt(shard, self.receive(poll, None))
-            while due := box.next_to_send():
-                if (call := self.send(shard, Shard.push, due.block, box.identify(self._sender, due))) is None:
-                    break
-                due.sent_at = time.monotonic()
-                box.calls.append(call)
+            try:
+                self._exchange_with(shard, box)
+            except DiskFull as error:
+                box.refused(str(error))
+
+    def _exchange_with(self, shard: int, box: Outbox) -> None:
+        while box.calls and box.calls[0].reply.wait(0):
+            if receipt := self.receive(box.calls[0], None):
+                box.stored(receipt)
+            self._take_receipt(shard, receipt)
+        if box.poll and box.poll.reply.wait(0):
+            poll, box.poll = box.poll, None
+            self._take_receipt(shard, self.receive(poll, None))
+        while due := box.next_to_send():
+            if (call := self.send(shard, Shard.push, due.block, box.identify(self._sender, due))) is None:
+                break
+            due.sent_at = time.monotonic()
+            box.calls.append(call)
 
     def _take_receipt(self, shard: int, receipt: Receipt | None) -> None:
         """Let go of what a receipt acknowledges. With None, the shard is lost, and all must be sent again."""

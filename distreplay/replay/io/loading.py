@@ -17,14 +17,14 @@ from distreplay.replay.journal.log import SEGMENT_BYTES
 from distreplay.replay.journal.recovery import read_blocks, recover
 from distreplay.replay.journal.segment import Entry
 from distreplay.replay.options import Hindsight
-from distreplay.replay.plan import BufferPlan, split_capacity
+from distreplay.replay.plan import BufferPlan, disk_folder, split_capacity
 from distreplay.replay.spec import MAIN, Spec
 from distreplay.replay.storage.block import Block, cut, join
 from distreplay.replay.storage.layout import IS_STEP, Layout
 from distreplay.replay.storage.shard import Shard
 from distreplay.rpc import ActorHandle
 
-_LOAD_OPTIONS = ("n_step", "gamma", "reward_clip", "derived", "window", "whole_episodes", "demo_share")
+_LOAD_OPTIONS = ("n_step", "gamma", "reward_clip", "derived", "window", "whole_episodes", "demo_share", "compress")
 
 log = logging.getLogger(__name__)
 
@@ -84,14 +84,17 @@ class SavedReplay:
             raise InputError(
                 f"{self.folder} was saved with hindsight. Functions are not saved: pass hindsight=… again."
             )
-        if unknown := [name for name in options if name not in (*_LOAD_OPTIONS, "priority")]:
-            raise InputError(f"load can change priority, {', '.join(_LOAD_OPTIONS)}; but not {unknown[0]}.")
+        if unknown := [name for name in options if name not in (*_LOAD_OPTIONS, "priority", "disk")]:
+            raise InputError(f"load can change priority, disk, {', '.join(_LOAD_OPTIONS)}; but not {unknown[0]}.")
         if "priority" in options:
             priorities = {**self.spec.priorities, MAIN: options.pop("priority")}
             options["priorities"] = {name: value for name, value in priorities.items() if value is not None}
-        plan = BufferPlan(dataclasses.replace(self.spec, **options), hindsight, capacity, shards)
+        disk = disk_folder(options.pop("disk", None))
+        if options.setdefault("compress", self.spec.compress or "auto") is None:
+            options["compress"] = "none"
+        plan = BufferPlan(dataclasses.replace(self.spec, **options), hindsight, capacity, shards, disk)
         self.check(plan.spec, hindsight, plan.capacity)
-        return plan
+        return dataclasses.replace(plan, saved_frame_bytes=self._frame_bytes()) if self._keeps_rows(plan) else plan
 
     def check(self, spec: Spec, hindsight: Hindsight | None, capacity: int) -> None:
         """Refuse a buffer that could not hold all that was saved, or draw it rightly."""
@@ -147,6 +150,15 @@ class SavedReplay:
     def blocks(self, entry: Entry, spec: Spec | None = None) -> Iterator[Block]:
         """Yield one store's rows as they were saved, oldest first, with the priorities of `spec` or the saved one."""
         return read_blocks(self.data, entry, self.layout, list((spec or self.spec).priorities))
+
+    def _frame_bytes(self) -> int:
+        """Return about how much of the files is frames of rows that are still held."""
+        row, total = self.layout.stored.dtype.itemsize + 8 * len(self.spec.priorities), 0
+        for entry in self.stores if self.layout.frames else ():
+            for chunk in entry["chunks"]:
+                held = chunk["rows"] - max(entry["tail"] - chunk["start"], 0)
+                total += (chunk["bytes"] / chunk["rows"] - row) * held
+        return int(total)
 
     def _keeps_rows(self, plan: BufferPlan) -> bool:
         return self.layout.stored.dtype == plan.layout.stored.dtype

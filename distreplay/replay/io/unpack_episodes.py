@@ -31,15 +31,15 @@ def stream(handle: ActorHandle[Shard]) -> Iterator[Block]:
 
 def episodes_of(stores: Iterable[Iterator[Block]], layout: Layout) -> Iterator[Episode]:
     """Yield each unbroken run of steps as an episode. Those stored in pieces are joined, and come last."""
-    pieces = []
+    pieces = []  # with their frames still compressed
     for blocks in stores:
-        for rows in map(layout.unpack, segments(blocks, layout.spec.history)):
-            if rows["flags"][0] & PIECE:
-                pieces.append(_run(rows, layout))
+        for segment in segments(blocks, layout.spec.history):
+            if segment.rows["flags"][0] & PIECE:
+                pieces.append(segment)
             else:
-                yield _episode([_run(rows, layout)], layout)
+                yield _episode([_run(segment, layout)], layout)
     chain: list[Run] = []
-    for run in sorted(pieces, key=lambda run: (run["episode"][0], run["step"][0])):
+    for run in (_run(piece, layout) for piece in sorted(pieces, key=_first_step)):
         if chain and (run["episode"][0] != chain[-1]["episode"][0] or run["step"][0] != chain[-1]["step"][-1] + 1):
             yield _episode(chain, layout)
             chain = []
@@ -48,7 +48,13 @@ def episodes_of(stores: Iterable[Iterator[Block]], layout: Layout) -> Iterator[E
         yield _episode(chain, layout)
 
 
-def _run(rows: np.ndarray, layout: Layout) -> Run:
+def _first_step(segment: Block) -> tuple[int, int]:
+    row = segment.rows[np.argmax(segment.rows["flags"] & IS_STEP)]
+    return row["episode"], row["step"]
+
+
+def _run(segment: Block, layout: Layout) -> Run:
+    rows = layout.unpack(segment)
     owned = np.flatnonzero(rows["flags"] & IS_STEP)
     slots = np.append(owned, owned[-1] + 1)
     run = {name: rows[name][owned] for name in ("episode", "step", "reward", "flags", "ahead")}

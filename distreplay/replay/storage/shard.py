@@ -296,7 +296,7 @@ class Shard:
         self.store.start_at(position, rows)
 
     def load_rows(self, block: Block) -> None:
-        self.store.write(block, evict=False)
+        self.store.write(block, past_capacity=True)
 
     def end_load(self, state: Mapping[str, Any]) -> None:
         """Finish a load, and take over whichever counters, pushes and random state of a snapshot are given."""

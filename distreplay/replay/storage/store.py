@@ -63,21 +63,21 @@ class Store:
         frames = self.frames.held_bytes(self.rows[self._slots(self.tail, self.tail + 1)]) if self.frames else 0
         return int((self.head - self.tail) * self.layout.bytes_per_row()) + frames
 
-    def tail_after(self, block: Block) -> int:
+    def tail_after(self, block: Block, past_capacity: bool = False) -> int:
         """Return the tail that writing this block next would leave."""
         if not self.capacity:
             return self.tail
-        tail = max(self.tail, self.head + len(block.rows) - self.capacity)
+        tail = self.tail if past_capacity else max(self.tail, self.head + len(block.rows) - self.capacity)
         return max(tail, self.frames.tail_for(len(block.frames))) if self.frames else tail
 
-    def write(self, block: Block, evict: bool = True) -> None:
+    def write(self, block: Block, past_capacity: bool = False) -> None:
         """Append a block, which has a value for each row under each priority."""
         rows, priorities, frames = block
         self.layout.check_rows(rows)
         head = self.head + len(rows)
         if self.capacity is None and head > len(self.rows):
             self._grow(2 * head)
-        tail = self.tail_after(block) if evict else self.tail
+        tail = self.tail_after(block, past_capacity)
         if self.frames:
             if self.capacity and tail > max(self.tail, head - self.capacity):
                 self.frames.warn_of_eviction(head - tail, self.capacity)

@@ -201,7 +201,7 @@ class Reporter:
                     drawn, ages = drawn + stats["drawn"] - before[0], ages + stats["age_sum"] - before[1]
                 self._draws[index] = stats["drawn"], stats["age_sum"]
         if all(shards):
-            for name in ("size", "stale_updates"):
+            for name in ("size", "bytes", "stale_updates"):
                 values[f"replay/{name}"] = sum(stats[name] for stats in shards if stats)
         # An age is counted in a shard's own rows, and the shards take turns.
         values["replay/sample_age"] = ages / drawn * count if drawn else None

@@ -1,5 +1,6 @@
 """Sends the scheduler's leases to the workers and the learner, and passes the learner's snapshots on."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -24,6 +25,8 @@ STARVED_SECONDS = 30.0  # that the learner waits for batches which no worker can
 STALL_PAUSE_SECONDS = 0.05
 OFFLINE_BACKLOG = 2  # snapshots that may wait for an evaluator before an offline learner does
 
+log = logging.getLogger(__name__)
+
 
 class Training:
     """Drives the workers and the learner. Snapshots go by reference, so their arrays stay in the object store."""
@@ -47,6 +50,7 @@ class Training:
         self._starved_since: float | None = None
         self.stall: str | None = None  # why no steps are leased, if the journal is the cause
         self.backlogged_at = -math.inf  # when a worker last took no step, as too many of its pushes were unacknowledged
+        self.refusals: dict[ManagedActor, str] = {}  # of the workers whose pushes wait for room on a shard's disk
 
     def start(self, actor: ManagedActor) -> None:
         if actor.role is Role.WORKER:
@@ -59,6 +63,7 @@ class Training:
             self.scheduler.remove_worker(actor.index)
             self.undrained.pop(actor, None)
             self._given.pop(actor, None)
+            self.refusals.pop(actor, None)
         elif actor is self._pool.learner:
             self.scheduler.reset_learner(saved.updates if saved else 0)
 
@@ -144,7 +149,7 @@ class Training:
 
     def _collected(self, worker: ManagedActor, result: RolloutResult) -> None:
         self.scheduler.collected(worker.index, result, time.monotonic())
-        self._reporter.collected(result)
+        self._report(worker, result)
         if result.unsettled and not result.steps and not result.labelling:
             self.backlogged_at = time.monotonic()
         self._queue_evaluation()
@@ -153,9 +158,18 @@ class Training:
 
     def _finished(self, worker: ManagedActor, result: RolloutResult) -> None:
         self.scheduler.count(worker.index, result)
-        self._reporter.collected(result)
+        self._report(worker, result)
         if not result.unsettled:
             self.undrained.pop(worker)
+
+    def _report(self, worker: ManagedActor, result: RolloutResult) -> None:
+        self._reporter.collected(result)
+        if result.refusal:
+            if not self.refusals:
+                log.warning("%s The workers wait for room.", result.refusal)
+            self.refusals[worker] = result.refusal
+        else:
+            self.refusals.pop(worker, None)
 
     def _learned(self, result: LearnResult) -> None:
         now, scheduler = time.monotonic(), self.scheduler

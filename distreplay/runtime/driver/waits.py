@@ -31,6 +31,8 @@ def waits(pool: ActorPool, training: Training, journal: str | None) -> dict[str,
         found["learner"] = "evaluator" if not pool.workers else "workers" if scheduler.filled else "min_size"
     if journal:
         found["workers"] = "journal"
+    elif training.refusals:
+        found["workers"] = "replay"
     elif scheduler.collecting and pool.workers and not scheduler.active:
         if pool.supervisor.started and not pool.supervisor.has_replay:
             found["workers"] = "replay"
@@ -52,6 +54,8 @@ def note(pool: ActorPool, training: Training, reporter: Reporter, saving: bool, 
 
     if journal and not saving:
         return f"workers: waiting for the journal ({journal})"
+    if training.refusals and not saving:
+        return "workers: waiting for room on replay.disk"
     if silent := [actor for actor in actors if actor.state is ActorState.SILENT and awaited(actor)]:
         return f"waiting for {_names(silent)}, silent for {silent[0].silence(now):.0f} s"
     if unplaced := [actor for actor in actors if actor.node is None]:
