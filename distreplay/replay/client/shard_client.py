@@ -165,7 +165,7 @@ class ShardClient:
     @property
     def backlogged(self) -> bool:
         """Whether so many pushes are unacknowledged that the caller should `settle` before it makes more."""
-        return self._shards_lag() or self._kept_bytes() > MAX_KEPT_BYTES
+        return self._shards_lag() or self._kept_bytes() > MAX_KEPT_BYTES or self.refusal is not None
 
     @property
     def refusal(self) -> str | None:
