@@ -59,12 +59,15 @@ class Exercise:
     def steps(self):
         uniform = self.rng.random() < 0.3
         if batch := self.draw(lambda: self.replay.sample(8, 0.6, uniform=uniform), 1, uniform):
-            for i, (episode, step, goal) in enumerate(self.origins(batch)):
-                assert_row(batch, i, self.twin.transition(episode, step, goal), f"{episode}:{step}")
-                self.known[batch.key[i]] = self.twin.steps()[episode, step]
-                if self.options.masks:
-                    mask = batch.extra["mask"][i].tolist()
-                    assert any(mask) and self.masks.setdefault((episode, step), mask) == mask
+            self.check_steps(batch)
+
+    def check_steps(self, batch):
+        for i, (episode, step, goal) in enumerate(self.origins(batch)):
+            assert_row(batch, i, self.twin.transition(episode, step, goal), f"{episode}:{step}")
+            self.known[batch.key[i]] = self.twin.steps()[episode, step]
+            if self.options.masks:
+                mask = batch.extra["mask"][i].tolist()
+                assert any(mask) and self.masks.setdefault((episode, step), mask) == mask
 
     def windows(self):
         uniform, ends_only = self.rng.random(2) < 0.4

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from distreplay import Episode, GoalMix, Hindsight, Prioritized
+from distreplay import Episode, GoalMix, Hindsight, Prioritized, ReplayBuffer
 from distreplay.errors import CorruptError, DiskFull, InputError
 from distreplay.replay import plan
 from distreplay.replay.frames import pages
@@ -239,3 +239,38 @@ replay.sample(512)
 threading.Thread(target=lambda: (threading.main_thread().join(), print(len(replay.sample(512))))).start()
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "512\n"
+
+
+@pytest.mark.parametrize("options", [{}, {"compress": "none", "shards": 3}, {"compress": "zstd", "capacity": 900}])
+def test_a_save_holds_compressed_frames_and_loads_under_other_options(options, tmp_path):
+    replay, films = buffer(700, obs=SCREEN, shards=2), [ball(150) + np.uint8(n) for n in range(6)]
+    for frames in films:
+        add(replay, frames)
+        replay.save(tmp_path / "saved")
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*.np?")) < 900 * 500
+    loaded = ReplayBuffer.load(tmp_path / "saved", disk=tmp_path / "disk", **options)
+    assert sorted(assert_holds(loaded, films)) == sorted(assert_holds(replay, films))
+
+
+def test_vectors_become_frames_in_a_load_and_vectors_again(tmp_path):
+    replay, films = buffer(obs=spaces.Box(0, 1, (300,))), [np.eye(300, dtype="f4")[:60]]
+    add(replay, films[0])
+    for compress, small in (("lz4", True), ("auto", False)):
+        replay.save(tmp_path)
+        replay = ReplayBuffer.load(tmp_path, compress=compress)
+        assert len(assert_holds(replay, films)) == 59 and (replay.stats()["bytes"] < 60 * 200) == small
+
+
+def test_a_load_is_refused_or_evicts_where_its_frames_do_not_fit(tmp_path, monkeypatch, caplog):
+    replay, films = buffer(10**4, obs=SCREEN), [noise(500, seed) for seed in range(6)]
+    for frames in films:
+        add(replay, frames)
+    replay.save(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(plan, "free_memory", lambda: 10**7)
+        with pytest.raises(InputError, match="The saved frames take 21 MB, but the memory has room for 10 MB"):
+            ReplayBuffer.load(tmp_path)
+        assert len(ReplayBuffer.load(tmp_path, disk=tmp_path)) == 6 * 499
+    monkeypatch.setattr(pages.MemoryPages, "limit", lambda *_: 12)  # others take the memory after the check
+    held = assert_holds(ReplayBuffer.load(tmp_path), films)
+    assert 1500 < len(held) < 1800 and held[-1] == (5, 498) and "running out of memory" in caplog.text

@@ -1,0 +1,38 @@
+"""An env whose every frame can be checked by itself: its first four bytes say what the rest is."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+SIDE = 64
+
+
+def frame(number, noise):
+    rng = np.random.default_rng(number)
+    pixels = rng.integers(0, 256, SIDE * SIDE, np.uint8) if noise else np.arange(SIDE * SIDE).astype(np.uint8)
+    pixels[rng.integers(len(pixels), size=5)] = 7
+    pixels[:4] = list(int(number).to_bytes(4))
+    return pixels.reshape(SIDE, SIDE)
+
+
+def number_of(pixels):
+    return int.from_bytes(pixels[0, :4].tobytes())
+
+
+class Camera(gymnasium.Env):
+    observation_space, action_space = spaces.Box(0, 255, (SIDE, SIDE), np.uint8), spaces.Box(-1, 1, (1,))
+
+    def __init__(self, noise=False):
+        self.noise = noise
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.number = int(self.np_random.integers(2**31))
+        return frame(self.number, self.noise), {}
+
+    def step(self, action):
+        self.number += 1
+        return frame(self.number, self.noise), 0.0, False, False, {}
+
+
+gymnasium.register("Camera-v0", Camera, max_episode_steps=20)
