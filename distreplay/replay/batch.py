@@ -77,7 +77,7 @@ class Unpacker:
         self._spec = layout.spec
         self._space = layout.spec.visible(hindsight)
         self._scaled = [f for path in self._space.leaves if (f := layout.fields[f"obs/{path}"]).scaled]
-        self._frames = [f for path in self._space.leaves if (f := layout.frames.get(f"obs/{path}"))]
+        self._frames = [layout.frames[name] for path in self._space.leaves if (name := f"obs/{path}") in layout.frames]
         self._first = next(iter(self._space.leaves))
         self._groups: dict[tuple[str, ...], list[tuple[str, str, str]]] = {}  # by the names of all columns
 

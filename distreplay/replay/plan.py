@@ -168,11 +168,13 @@ def _type_name(dtype: np.dtype) -> Any:
 
 def disk_folder(disk: Any) -> Path | None:
     """Check a buffer's `disk`. A relative path is taken from here, since a shard may run in another folder."""
-    if disk is not None and not (isinstance(disk, str | os.PathLike) and str(disk) and "\0" not in str(disk)):
+    if disk is None:
+        return None
+    if not isinstance(disk, str | os.PathLike) or not (name := os.fsdecode(disk)) or "\0" in name:
         raise InputError(f"disk must be the path of a folder, not {disk!r}.")
-    if disk is not None and "://" in str(disk):
+    if "://" in name:
         raise InputError(f"disk must be a folder on each shard's node, not {disk!r}.")
-    return disk and Path(os.path.expanduser(disk)).absolute()
+    return Path(os.path.expanduser(name)).absolute()
 
 
 def split_capacity(capacity: int, shards: int) -> list[int]:

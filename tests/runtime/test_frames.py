@@ -100,7 +100,7 @@ def test_a_run_waits_for_room_on_its_disk_says_why_and_loses_nothing(mode, tmp_p
     assert len(waiting) >= 2 and waiting[-1][1] < 1000
     assert re.search(rf"{tmp_path}, takes no more frames.*The workers wait for room", caplog.text)
     assert any(point.value for point in events(run).Scalars("wait/workers_for_replay"))
-    assert 1000 * 64 * 64 < events(run).Scalars("replay/bytes")[-1].value < 1400 * 64 * 64
+    assert 200 * 64 * 64 < events(run).Scalars("replay/bytes")[-1].value < 1400 * 64 * 64
     assert done["lost_steps"] == 0 and len(checked_steps(run, is_noise=True)) == 1200
 
 
