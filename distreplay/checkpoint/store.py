@@ -22,6 +22,7 @@ from distreplay.weights import pack_weights, read_weights
 FORMAT, VERSION = "distreplay-checkpoint", 2
 MANIFEST, LEARNER, DIVERGED = "manifest.json", "learner.safetensors", "diverged"
 OPENING = "000000"  # the checkpoint that a run's journal starts from. It goes once there is another.
+SAVE_THREADS = 4  # shards that are written at once
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +106,7 @@ class Checkpoints:
         numbers = [int(folder.name) for folder in self._numbered()]
         folder = self.folder / (OPENING if opening else f"{max(numbers, default=0) + 1:06d}")
         try:
-            entries = self.segments.save(shards, notes)
+            entries = self.segments.save(shards, notes, SAVE_THREADS)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             weights = pack_weights(learner.arrays, {**about, "updates": learner.updates})

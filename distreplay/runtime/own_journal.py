@@ -43,7 +43,7 @@ class OwnJournal:
         self._handles = handles
         self.save(description)
         for handle in handles:
-            handle.call(Shard.acknowledge, 0)
+            handle.call(Shard.acknowledge, 0).result()
         self.writer = Journal(self.segments, len(handles), self._watched)
         self._exit.callback(self.writer.close)
         self.writer.start()

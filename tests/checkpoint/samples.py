@@ -5,6 +5,8 @@ in a folder whose name says nothing about your machine:
 
     python -m tests.checkpoint.samples /tmp/samples
     mv /tmp/samples tests/checkpoint/stored/VERSION
+
+Names after the folder, such as `runs/dqn buffers/frames`, keep only those samples.
 """
 
 import contextlib
@@ -20,11 +22,22 @@ import torch
 from gymnasium import spaces
 
 import distreplay
-from distreplay import Derived, Episode, Hindsight, Labeller, Masks, Prioritized, ReplayBuffer, RewardClip
+from distreplay import (
+    Derived,
+    Episode,
+    Hindsight,
+    Labeller,
+    Masks,
+    Prioritized,
+    ReplayBuffer,
+    RewardClip,
+    ShardedReplay,
+)
 from distreplay.agents.prior.file import read_prior
 from distreplay.agents.prior.flow import Flow
 from distreplay.datasets import read_dataset
 from tests.cli import run_cli
+from tests.runtime.helpers import wait_for
 
 TINY = """
     runtime.mode=serial run.env_steps=30 run.stop_at=null env.max_episode_steps=6 agent.hidden=[4] agent.lr=0.01
@@ -51,6 +64,7 @@ RUNS = {
     "dqn": f"cartpole_dqn {VARIED} replay.shards=2 replay.capacity=30 env.max_episode_steps=12 workers.piece_steps=4",
     "dqn-goals": f"bitflip_her {VARIED} env.kwargs.bits=4 agent.dueling=false replay.info=[is_success]",
     "dqn-images": f"pixels_dqn {IMAGES} {VARIED} env.grayscale=true env.frame_stack=3",
+    "dqn-frames": f"pixels_dqn {IMAGES} {VARIED} env.kwargs.size=32 env.frame_stack=2 replay.shards=2",
     "sac": "pendulum_sac agent.normalize=true agent.self_imitation={} replay.priority={} replay.reward_clip={}",
     "sac-prior-reward": f"pixels_drq {IMAGES} agent.name=sac agent.prior.path=priors/dot.safetensors "
     "agent.prior.hidden=[4] reward.path=rewards/tcc.safetensors reward.kind=subgoal",
@@ -131,7 +145,43 @@ def make_buffers():
     replay.save("buffers/hindsight")
 
 
-def make(folder):
+def make_frames():
+    """Save images under each codec: some that compress against a base, some noise, and a stack that was evicted."""
+    rng = np.random.default_rng(0)
+    for name, compress in (("frames", "auto"), ("frames-zstd", "zstd")):
+        space = spaces.Dict(camera=spaces.Box(0, 255, (2, 32, 32), np.uint8), state=spaces.Box(0, 1, (2,)))
+        options = {"frame_stack": {"camera": 2}, "priority": Prioritized(), "compress": compress}
+        replay = ReplayBuffer(space, spaces.Discrete(3), 18, seed=0, **options)
+        for number in range(3):
+            camera = rng.integers(0, 256, (1 if number < 2 else 7, 32, 32), np.uint8) | np.zeros((7, 1, 1), np.uint8)
+            camera[range(7), range(7)] = number
+            obs = {"camera": camera, "state": rng.random((7, 2))}
+            replay.add(Episode(obs=obs, action=rng.integers(0, 3, 6), reward=rng.random(6), terminated=True))
+            replay.save(f"buffers/{name}")
+
+
+def make_journals():
+    """Copy a live run and a live buffer, as a kill would leave them: with segments that no manifest lists."""
+
+    def copy(event):
+        if event["event"] == "eval" and event["env_steps"] == 36:
+            wait_for(lambda: sum(map(len, read_dataset("live"))) >= 36, 30)
+            shutil.copytree("live", "killed/run")
+            return True
+
+    line = f"{TINY} {RUNS['dqn-frames'].partition(' ')[2]} run.env_steps=90 learner.slack=3 run.dir=live"
+    distreplay.train("pixels_dqn", *line.split(), callbacks=[copy])
+    shutil.rmtree("live")
+    with ShardedReplay(spaces.Box(0, 9, (1,)), spaces.Discrete(2), 50, priority=Prioritized(), journal="live") as live:
+        for number in range(4):
+            obs = np.full((3, 1), number)
+            live.add(Episode(obs=obs, action=[0, 1], reward=[number, 1], terminated=False), [number, 2])
+            live.flush()
+        shutil.copytree("live", "buffers/journal")
+    shutil.rmtree("live")
+
+
+def make(folder, only=()):
     folder.mkdir()
     with contextlib.chdir(folder):
         for line in DATA:
@@ -144,14 +194,22 @@ def make(folder):
             options = {"resume": resume, "callbacks": [lambda event: event["event"] == "eval"]}
             distreplay.train("pendulum_sac", *TINY.split(), "run.env_steps=90", "run.dir=runs/stopped", **options)
         make_buffers()
+        make_frames()
+        make_journals()
         command("export", "runs/drq-goals", "--out", "datasets/goals-v0")
         command("export", "runs/sunrise", "--out", "datasets/masks-v0")
     shutil.rmtree(folder / "dots-v0")
     # Locks and event files name the host, and distreplay never reads plots.
-    for pattern in (".lock", "events.out.*", "*.png"):
+    for pattern in (".lock", "actors.json", "events.out.*", "*.png"):
         for path in folder.rglob(pattern):
             path.unlink()
     for kind, reader in READERS.items():
+        for path in (folder / kind).iterdir():
+            if only and f"{kind}/{path.name}" not in only:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if not any((folder / kind).iterdir()):
+            (folder / kind).rmdir()
+            continue
         expected = {path.name: reader(path) for path in sorted((folder / kind).iterdir())}
         lines = [f"{json.dumps(name)}: {json.dumps(values)}" for name, values in expected.items()]
         (folder / f"{kind}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -235,6 +293,7 @@ def read_reward(path):
 
 READERS = {
     "runs": read_run,
+    "killed": read_episodes,
     "buffers": read_buffer,
     "datasets": read_episodes,
     "priors": read_action_prior,
@@ -242,4 +301,4 @@ READERS = {
 }
 
 if __name__ == "__main__":
-    make(Path(sys.argv[1]).resolve())
+    make(Path(sys.argv[1]).resolve(), sys.argv[2:])

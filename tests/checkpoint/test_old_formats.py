@@ -1,7 +1,7 @@
 """What earlier versions stored must open whole. Add files for each new format, and never change these.
 
-`stored/VERSION` holds what samples.py made with that release. The `v1` files are of an earlier build of format 1, whose
-configs and manifests have fewer keys.
+`stored/VERSION` holds what samples.py made with that release, and `stored/format-2` what it made when that format was
+new. The `v1` files are of an earlier build of format 1, whose configs and manifests have fewer keys.
 """
 
 import json
@@ -74,6 +74,13 @@ def test_a_stored_run_resumes_with_its_whole_learner_and_goes_on(name, tmp_path)
     assert steps_of(stored) <= steps_of(run)
     assert (run / "eval.csv").read_text().startswith((stored / "eval.csv").read_text())
     assert json.loads(command("inspect", run, "--verify"))["updates"] == after["updates"]
+
+
+@pytest.mark.parametrize("name", samples("killed"))
+def test_a_run_that_was_killed_resumes_with_its_journal(name, tmp_path):
+    run, stored = shutil.copytree(STORED / name, tmp_path / "run"), steps_of(STORED / name)
+    command("resume", run, f"run.env_steps={len(stored) + 12}")
+    assert len(stored) >= 36 and stored < steps_of(run) and summary(run)["replay_size"] == len(stored) + 12
 
 
 def steps_of(run):

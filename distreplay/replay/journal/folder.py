@@ -5,6 +5,7 @@ import logging
 import re
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -56,16 +57,13 @@ class SegmentFolder:
             for segment in entry["chunks"]:
                 self._note_sound(segment["file"])
 
-    def save(self, handles: Sequence[ActorHandle[Shard] | None], notes: Notes = dict) -> list[Entry]:
+    def save(self, handles: Sequence[ActorHandle[Shard] | None], notes: Notes = dict, threads: int = 1) -> list[Entry]:
         """Bring each log up to date, with all priorities, and mend what is damaged. Returns entries for a manifest.
 
         Each shard is saved as it was when its turn came. One whose handle is None is saved as its log has it.
         """
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._mend(handles)
-        entries = []
-        for shard, handle in enumerate(handles):
-            log = self.log(shard)
+
+        def save_one(log: ShardLog, handle: ActorHandle[Shard] | None) -> Entry:
             with log.lock if handle else contextlib.nullcontext():
                 if handle:
                     log.flush(handle, notes, checkpoint=True)
@@ -73,8 +71,15 @@ class SegmentFolder:
                     entry = log.entry
                     assert entry
                     self._pinned |= names_of([entry])
-                entries.append(entry)
-        return entries
+            return entry
+
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._mend(handles)
+        logs = [self.log(shard) for shard in range(len(handles))]
+        if threads == 1:
+            return list(map(save_one, logs, handles))
+        with ThreadPoolExecutor(threads, "save") as pool:
+            return list(pool.map(save_one, logs, handles))
 
     def keep_only(self, listed: Collection[str]) -> None:
         """Delete every file but those that manifests have `listed`, and those that a log holds or is writing."""

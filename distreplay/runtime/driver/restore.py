@@ -96,7 +96,7 @@ class Restorer:
     def _await_journal(self, shard: ActorHandle[Shard]) -> None:
         """From now on the shard acknowledges only what the journal has written."""
         if self.journals:
-            shard.call(Shard.acknowledge, 0)
+            shard.call(Shard.acknowledge, 0).result()
 
 
 def _added(shards: Sequence[ActorHandle[Shard]]) -> int:
