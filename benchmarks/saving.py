@@ -142,30 +142,36 @@ def checkpoint_one(name, replay, add, checkpoints):
 
 
 def steps_a_second(folder, seconds, *overrides):
-    """Of one run, from its second report on."""
+    """Of one run, as the slope of its steps over time, from a second after they begin."""
     points = []
 
     def watch(event):
         if event["event"] == "metrics" and event["env_steps"] > 20_000:
             points.append((time.monotonic(), event["env_steps"]))
-        return len(points) > 2 and points[-1][0] - points[1][0] > seconds
+        return bool(points) and points[-1][0] - points[0][0] > 1 + seconds
 
-    options = "run.env_steps=1e12 run.stop_at=null eval.every_steps=1e12 run.log_seconds=0.25"
+    options = "run.env_steps=1e12 run.stop_at=null eval.every_steps=1e12 run.log_seconds=0.2"
     with tempfile.TemporaryDirectory(dir=folder) as scratch, contextlib.redirect_stdout(io.StringIO()):
         distreplay.train("cartpole_vector", *options.split(), *overrides, f"run.dir={scratch}", callbacks=[watch])
-    last = next(point for point in points if point[0] - points[1][0] > seconds)
-    return (last[1] - points[1][1]) / (last[0] - points[1][0])
+    kept = [point for point in points if 1 < point[0] - points[0][0] <= 1 + seconds]
+    return statistics.linear_regression(*zip(*kept, strict=True)).slope
 
 
 def rate(folder, args):
-    """The learner either waits for a `min_size` that never comes, or has no rate limit and takes the other core."""
+    """With no rate limit. The learner either waits for a `min_size` that never comes, or takes the other core."""
     env = ["env.id=envpool:CartPole-v1"] if find_spec("envpool") else []
-    learners = {"idle": "replay.min_size=1e11", "busy": "learner.updates_per_step=null"}
+    learners = {"idle": "replay.min_size=1e11", "busy": "replay.min_size=10_000"}
     with contextlib.closing(ForkServer()) as forks, contextlib.closing(LocalCluster(8, python=forks.executable)):
         for name in args.learners:
             rates = {"false": [], "true": []}
             for _, journal in itertools.product(range(args.rounds), rates):
-                overrides = *env, learners[name], f"replay.journal={journal}", *args.set
+                overrides = (
+                    *env,
+                    "learner.updates_per_step=null",
+                    learners[name],
+                    f"replay.journal={journal}",
+                    *args.set,
+                )
                 rates[journal].append(steps_a_second(folder, args.seconds, *overrides))
             without, journaled = map(statistics.median, rates.values())
             print(f"With the learner {name}: {without:,.0f} steps a second without the journal, ", end="")

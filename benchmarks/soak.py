@@ -161,7 +161,9 @@ class Soak:
         self.start()
 
     def add_node(self, **resources):
-        self.cluster.add_node(object_store_memory=200_000_000, **resources)
+        """Each node has a folder of its own, or they would unpack the run's code over each other."""
+        folder = tempfile.mkdtemp(prefix="", dir=self.scratch)
+        self.cluster.add_node(object_store_memory=200_000_000, temp_dir=folder, **resources)
 
     def kill_node(self, node_id):
         (node,) = (node for node in self.cluster.worker_nodes if node.node_id == node_id)
