@@ -22,12 +22,14 @@ from gymnasium import spaces
 from benchmarks.cluster import Cluster, laptop_and_network
 from benchmarks.common import machine
 from distreplay import Episode, Prioritized, ReplayBuffer, ShardedReplay
+from distreplay.loops.hardware import keep_freed_memory
 from distreplay.replay.storage.shard import DrawRequest, Shard
 
 GAMES = "Pong", "Breakout", "MsPacman", "Seaquest", "BeamRider"
 STACKS, ACTIONS = spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(18)
 OPTIONS = {"frame_stack": 4, "n_step": 3, "priority": Prioritized()}
-BATCH, LINK_SECONDS, DISK_BYTES = 512, 4, 8 * 10**9
+BATCH, LINK_SECONDS, DISK_BYTES = 512, 5, 8 * 10**9
+DRAWN_FROM = 200_000  # steps, by adding the episodes again, so that a batch's transitions seldom share a frame
 
 
 def play(game, steps):
@@ -56,22 +58,26 @@ def add(replay, frames):
 
 
 def sizes(steps):
+    keep_freed_memory()  # as a learner does
     content = {**{game: play(game, steps) for game in GAMES}, "noise": [noise(steps)]}
     print("| | compress | bytes a step | MB a batch on the wire | µs to add a step | ms to draw a batch |")
     print("|---" * 6 + "|")
     for name, episodes in content.items():
-        for compress in ("auto", "zstd", "none"):
-            warm, replay = (ReplayBuffer(STACKS, ACTIONS, 2 * steps, compress=compress, **OPTIONS) for _ in range(2))
+        for compress in ("auto", "zstd", "none") if name == GAMES[0] else ("auto", "zstd"):
+            warm, replay = (ReplayBuffer(STACKS, ACTIONS, DRAWN_FROM, compress=compress, **OPTIONS) for _ in range(2))
             add(warm, episodes[0][:100])
             start = time.perf_counter()
             for frames in episodes:
                 add(replay, frames)
             adding = (time.perf_counter() - start) / steps
             check_every_frame(replay, episodes)
+            size = replay.stats()["bytes"] / len(replay)
+            for frames in episodes * (DRAWN_FROM // steps - 1):
+                add(replay, frames)
             answer = replay.client.handles[0].call(Shard.draw, DrawRequest("main"), BATCH).result()
             draws = [seconds(replay.sample, BATCH) for _ in range(15)]
             print(
-                f"| {name} | {compress} | {replay.stats()['bytes'] / len(replay):,.0f} | "
+                f"| {name} | {compress} | {size:,.0f} | "
                 f"{len(pickle.dumps(answer, 5)) / 1e6:.2f} | {adding * 1e6:.0f} | {np.median(draws) * 1e3:.1f} |",
                 flush=True,
             )
@@ -99,8 +105,7 @@ def link(steps):
         cluster = Cluster(network)
         (far,) = cluster.add(("shards", "--num-cpus=2"))
         np.savez(cluster.head.folder / "games.npz", *(frames for game in GAMES for frames in play(game, steps)))
-        for host in (cluster.head, far):
-            host.limit_rate("1gbit")
+        far.limit_rate("1gbit")
         code = "from benchmarks.frames import draw_over_link; draw_over_link()"
         status, output = cluster.head.run(sys.executable, "-c", code, PYTHONPATH=str(Path(__file__).parents[1]))
         print(output)
@@ -111,23 +116,23 @@ def draw_over_link():
     """Runs on the head, which offers no CPUs. So the shards, which ask for one each, are on the other node."""
     import ray
 
-    from distreplay.loops.hardware import keep_freed_memory
     from distreplay.replay.client.shard_client import ShardClient
     from distreplay.replay.plan import BufferPlan
     from distreplay.replay.spec import Spec
     from distreplay.runtime.ray.actor_handles import spawn
 
-    keep_freed_memory()  # as a learner does
+    keep_freed_memory()
     ray.init("auto", logging_level="error", runtime_env={"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}})
     episodes, shards = list(np.load("games.npz").values()), [spawn("shard", num_cpus=1) for _ in range(2)]
     print("| compress | batches a second | MB received a batch | Mbit/s |\n|---|---|---|---|")
     for compress in ("none", "auto", "zstd"):
-        plan = BufferPlan(Spec.of(STACKS, ACTIONS, compress=compress, **OPTIONS), None, 2 * sum(map(len, episodes)), 2)
+        plan = BufferPlan(Spec.of(STACKS, ACTIONS, compress=compress, **OPTIONS), None, DRAWN_FROM, 2)
         for shard, shard_plan in zip(shards, plan.shard_plans(np.random.SeedSequence(0)), strict=True):
             shard.create(Shard, shard_plan).result()
         replay = ReplayBuffer.attach(plan, ShardClient(shards, 2))
-        for frames in episodes:
+        for frames in episodes * (DRAWN_FROM // sum(map(len, episodes))):
             add(replay, frames)
+        replay.client.settle(everything=True)
         batches = replay.batches(BATCH)
         for _ in range(4):
             next(batches)
