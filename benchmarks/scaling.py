@@ -8,6 +8,7 @@ how many share the cores. Bytes are those of the calls' arguments and answers, p
 
 import argparse
 import contextlib
+import functools
 import os
 import pickle
 import time
@@ -17,6 +18,7 @@ import psutil
 from gymnasium import spaces
 
 from benchmarks.common import machine
+from benchmarks.frames import play
 from distreplay import Episode, Prioritized, ShardedReplay
 from distreplay.runtime.ray.local_cluster import LocalCluster
 
@@ -35,12 +37,13 @@ def buffer(load, shards):
     return ShardedReplay(frames, spaces.Discrete(6), 32_000, frame_stack={"obs": 4}, **options)
 
 
+@functools.cache
 def episode(load):
     steps, rng = LOADS[load][0], np.random.default_rng(0)
     if load == "states":
         obs, action = rng.random((steps + 1, 17), np.float32), rng.random((steps, 6), np.float32)
     else:
-        frames = rng.integers(256, size=(steps + 1, 84, 84), dtype=np.uint8)
+        frames = play("MsPacman", 300)[0][-steps - 1 :]
         obs, action = frames[(np.arange(steps + 1)[:, None] + np.arange(-3, 1)).clip(0)], rng.integers(6, size=steps)
     return Episode(obs=obs, action=action, reward=rng.random(steps), terminated=False), rng.lognormal(size=steps)
 
@@ -68,8 +71,8 @@ def metering(replay):
 
 
 class LightWorker:
-    def attach(self, replay, load, turn):
-        self.replay, self.episode = replay, episode(load)
+    def attach(self, replay, episode, turn):
+        self.replay, self.episode = replay, episode
         replay.client.turn = turn % replay.plan.shards
         self.push(replay.plan.shards)  # so that every connection is open
         return os.getpid()
@@ -103,7 +106,7 @@ def replay_costs(load, workers):
     for shards in (1, 2, 4, 8, 16):
         with buffer(load, shards) as replay:
             team = workers[: 2 * shards]
-            pids = ray.get([worker.attach.remote(replay, load, i) for i, worker in enumerate(team)])
+            pids = ray.get([worker.attach.remote(replay, episode(load), i) for i, worker in enumerate(team)])
             actors = [psutil.Process(shard.locate().result()["pid"]) for shard in replay.client.handles]
 
             def insert(team=team):

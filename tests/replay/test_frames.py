@@ -141,7 +141,8 @@ def test_damaged_frames_are_an_error_and_never_a_read_outside_their_data(codec):
 def test_a_shard_near_its_memory_says_so_evicts_and_grows_again(monkeypatch, caplog):
     replay, films, room = buffer(10**5, obs=SCREEN, priority=Prioritized()), [], 5 * 10**6
     monkeypatch.setattr(pages, "LEAST_PAGES", 1)
-    monkeypatch.setattr(pages, "free_memory", lambda: pages.memory_reserve() + room - replay.stats()["bytes"])
+    monkeypatch.setattr(pages, "free_memory", lambda: 15 * 10**7 + room - replay.stats()["bytes"])
+    monkeypatch.setattr(pages, "total_memory", lambda: 10**9)
     for number in range(30):
         films.append(noise(101, number))
         add(replay, films[-1])
@@ -194,6 +195,18 @@ def test_a_disk_that_takes_no_more_refuses_an_add_and_loses_nothing(fault, tmp_p
         assert replay.stats() == before and len(assert_holds(replay, films)) == 200
     add(replay, films[1])
     assert len(assert_holds(replay, films)) == 498
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_may_not_share_the_disk(tmp_path):
+    replay = buffer(obs=SCREEN, disk=tmp_path)
+    add(replay, noise(5))
+    if not (child := os.fork()):
+        try:
+            replay.sample(1)
+        finally:
+            os._exit("forked process" in str(sys.exception()))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1 and len(replay.sample(1)) == 1
 
 
 def test_bad_options_are_named(tmp_path, caplog, monkeypatch):

@@ -14,10 +14,12 @@ import psutil
 import pytest
 
 from distreplay import ReplayBuffer, ShardedReplay
+from distreplay.config.schema import load_config
 from distreplay.datasets import read_dataset
 from distreplay.replay import plan
 from distreplay.replay.frames import pages
 from distreplay.runtime.checks import needs
+from distreplay.runtime.checks.preflight import prepare
 from distreplay.runtime.driver.training import Training
 from tests.cli import run_cli
 from tests.replay.exercise import Exercise
@@ -148,6 +150,10 @@ def test_check_reckons_with_the_size_that_frames_really_have(tmp_path, monkeypat
     train(tmp_path, f"{QUICK} {long}")
     stats = ReplayBuffer.load(next(tmp_path.glob("checkpoints/*1"))).stats()
     assert foreseen == pytest.approx(stats["bytes"] / stats["rows"], rel=0.25)
+
+    limit = (need := needs.Needs(prepare(load_config("pendulum_sac", QUICK.split()).resolved()))).memory_limit
+    frames = need.setup.replay.capacity * need.setup.replay.frame_bytes
+    assert limit - pages.memory_reserve(limit) >= need.process_bytes + 2 * frames > need.process_bytes
 
     assert re.search(r"needs 4\.1 GB at 4\.1 kB a step.*\(replay.disk\)", check("env.kwargs.noise=true"))
     on_disk = f"env.kwargs.noise=true replay.disk={tmp_path}"

@@ -39,7 +39,8 @@ class MemoryPages:
 
     def limit(self, held: int) -> int:
         # Where others take the reserve, it gives up a page with each write. So a brief peak costs few steps.
-        return max(held + max((free_memory() - memory_reserve()) // PAGE, -1), LEAST_PAGES)
+        room = free_memory() - memory_reserve(total_memory())
+        return max(held + max(room // PAGE, -1), LEAST_PAGES)
 
     def take(self) -> np.ndarray:
         return np.frombuffer(mmap.mmap(-1, PAGE, mmap.MAP_PRIVATE), np.uint8)
@@ -69,7 +70,7 @@ class DiskPages:
         except OSError as error:
             raise InputError(f"The replay's disk, {folder}, is no folder that can be written to: {error}") from None
         weakref.finalize(self, os.close, self._file)
-        self._size = 0
+        self._size, self._owner = 0, os.getpid()
         self._unused: list[int] = []
 
     def limit(self, held: int) -> int:
@@ -87,6 +88,7 @@ class DiskPages:
         self._unused.append(page)
 
     def write(self, page: int, start: int, data: np.ndarray) -> None:
+        self._check_owner()
         try:
             done = 0
             while done < len(data):
@@ -95,6 +97,7 @@ class DiskPages:
             raise self._refusal(error.strerror) from None
 
     def read(self, pieces: Sequence[Piece]) -> np.ndarray:
+        self._check_owner()
         out, at = np.empty(sum(stop - start for _, start, stop in pieces), np.uint8), 0
         try:
             if hasattr(os, "posix_fadvise"):  # so that the disk fetches them all at once
@@ -108,6 +111,10 @@ class DiskPages:
             raise RunError(f"The replay's frames cannot be read in {self._folder}: {error.strerror}.") from None
         return out
 
+    def _check_owner(self) -> None:
+        if os.getpid() != self._owner:  # both would write the one file, and each would read the other's frames
+            raise InputError("A buffer with a disk cannot be used in a forked process. Use a ShardedReplay.")
+
     def _refusal(self, why: str | None) -> DiskFull:
         return DiskFull(
             f"The replay's disk, {self._folder}, takes no more frames after {format_bytes(self._size)}: {why}. "
@@ -115,9 +122,8 @@ class DiskPages:
         )
 
 
-def memory_reserve() -> int:
-    """Return how much memory the frames leave free: the 5% within which Ray kills processes, and a margin."""
-    total = total_memory()
+def memory_reserve(total: int) -> int:
+    """Return how much of `total` memory the frames leave free: the 5% within which Ray kills processes, and more."""
     return total // 20 + min(total // 10, 10**9)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from distreplay.errors import InputError
 from distreplay.machine import format_bytes, free_memory, usable_cpus
+from distreplay.replay.frames.pages import memory_reserve
 from distreplay.replay.plan import BufferPlan
 from distreplay.runtime.checks.preflight import Setup
 
@@ -48,6 +49,16 @@ class Needs:
     @property
     def shard_bytes(self) -> int:
         return self.setup.replay.bytes // self.setup.replay.shards + SHARD_PROCESS_BYTES
+
+    @property
+    def memory_limit(self) -> int:
+        """A hard limit under which the run fits, even if its frames grow to twice their measured size."""
+        replay = self.setup.replay
+        total = replay.bytes + self.process_bytes
+        if replay.disk or not replay.layout.frames:
+            return total
+        growth = replay.capacity * min(replay.frame_bytes, replay.layout.frame_bytes - replay.frame_bytes)
+        return int(total + growth) + memory_reserve(int(1.2 * (total + growth)))
 
     @property
     def labels_on_gpu(self) -> bool:

@@ -40,7 +40,7 @@ def array_script(trials: Sequence[Trial], logs: Path, parallel: int, needs: Sequ
     if not folder.isprintable():
         raise InputError(f"SLURM cannot write logs to {str(logs)!r}. Choose a plainer --out.")
     gpus = max(one.gpus for one in needs)
-    megabytes = max(one.setup.replay.bytes + one.process_bytes for one in needs) // 2**20 + SPARE_MEGABYTES
+    megabytes = max(one.memory_limit for one in needs) // 2**20 + SPARE_MEGABYTES
     return f"""#!/usr/bin/env bash
 #SBATCH --job-name=distreplay-sweep
 #SBATCH --array=0-{len(trials) - 1}{f"%{parallel}" if parallel else ""}
