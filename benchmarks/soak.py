@@ -26,6 +26,7 @@ from benchmarks.common import machine
 from benchmarks.soak_books import Books
 
 SHARDS, WORKERS = 2, 2
+OBJECT_BYTES = 200_000_000  # of each node's object store
 VICTIMS = ("worker", "shard", "learner", "run", "shard", "worker", "evaluator", "shard")
 SETTINGS = (
     f"env.id=benchmarks.soak_env:Numbered-v0 workers.count={WORKERS} replay.shards={SHARDS} replay.info=[number] "
@@ -154,16 +155,16 @@ class Soak:
         from ray.cluster_utils import Cluster
 
         self.cluster = Cluster()
-        self.add_node(num_cpus=0, memory=0, include_dashboard=False)
+        self.cluster.add_node(num_cpus=0, memory=0, object_store_memory=OBJECT_BYTES, include_dashboard=False)
         for _ in range(2):
-            self.add_node(num_cpus=4)
+            self.add_node()
         self.train += [f"runtime.address={self.cluster.address}", "runtime.node_seconds=3"]
         self.start()
 
-    def add_node(self, **resources):
+    def add_node(self):
         """Each node has a folder of its own, or they would unpack the run's code over each other."""
         folder = tempfile.mkdtemp(prefix="", dir=self.scratch)
-        self.cluster.add_node(object_store_memory=200_000_000, temp_dir=folder, **resources)
+        self.cluster.add_node(num_cpus=4, object_store_memory=OBJECT_BYTES, temp_dir=folder)
 
     def kill_node(self, node_id):
         (node,) = (node for node in self.cluster.worker_nodes if node.node_id == node_id)
@@ -196,7 +197,7 @@ def soak(folder, kills, seed=0, nodes=0, capacity=60_000, every=6.0, report=lamb
             harness.move_to_cluster()
         for _ in range(nodes):
             harness.strike("node", first=True)
-            harness.add_node(num_cpus=4)
+            harness.add_node()
         summary = harness.stop()
     counts = harness.counts + harness.books.balance(capacity // SHARDS)
     assert counts["steps stored, each once"] + summary["lost_steps"] >= summary["env_steps"], summary
