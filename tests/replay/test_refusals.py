@@ -52,7 +52,7 @@ def whole_state(replay, folder):
     for handle in client.handles:
         held = handle.call(Shard.snapshot).result()
         held["pushes"] = [counts for _, *counts in held["pushes"]]  # each client has a random name
-        held["rows"] = list(stream(handle))
+        held["rows"] = handle.call(Shard.read, held["tail"], held["head"], 10**9).result(), list(stream(handle))
         shards.append({**held, "trees": None if handle.remote else window_lengths(handle.target)})
     files = {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
     saved = replay._segments and (replay._segments.path, replay._segments.log(0).entry)

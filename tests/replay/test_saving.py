@@ -130,7 +130,7 @@ def test_a_save_holds_the_state_at_its_start_however_fast_steps_come(steps, tmp_
         before, stats, count, handle = content(replay), replay.stats(), len(pushes), Busy(replay, work)
         assert save_through(handle, replay, tmp_path, pool)["pushes"] == [[7, count, []]]
         loaded = ReplayBuffer.load(tmp_path)
-        assert handle.calls <= 400 / 25 + 2 and content(loaded) == before
+        assert handle.calls <= 400 / 25 + 400 / 125 + 4 and content(loaded) == before
         assert loaded.stats()["shards"] == [pytest.approx(stats["shards"][0])]
 
 

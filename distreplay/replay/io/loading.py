@@ -223,7 +223,7 @@ def load_shard(
     for block in read_blocks(folder, entry, saved or layout, list(layout.spec.priorities)):
         handle.call(Shard.load_rows, layout.adopt(block)).result()
     handle.call(Shard.end_load, {**entry, "chunks": None}).result()
-    return {**entry, "size": handle.call(Shard.snapshot, priorities=False).result()["size"]}
+    return {**entry, "size": handle.call(Shard.snapshot).result()["size"]}
 
 
 def segments(blocks: Iterator[Block], history: int) -> Iterator[Block]:

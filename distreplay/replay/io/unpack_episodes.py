@@ -20,7 +20,7 @@ Run = dict[str, np.ndarray]  # by field, T+1 rows of observations and T of the r
 
 def stream(handle: ActorHandle[Shard]) -> Iterator[Block]:
     """Yield the rows that a shard holds, oldest first."""
-    held = handle.call(Shard.snapshot, priorities=False).result()
+    held = handle.call(Shard.snapshot).result()
     start, stop = held["tail"], held["head"]
     while start < stop:
         if (block := handle.call(Shard.read, start, stop, SEGMENT_BYTES).result()) is None:

@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 
 from distreplay.errors import RunError
 from distreplay.files import sync_folder, write_data
-from distreplay.replay.journal.segment import Entry, SegmentName, npy_parts, overlay, steps_in, stop_of, write_segment
+from distreplay.replay.journal.segment import Entry, SegmentName, npy_header, overlay, steps_in, stop_of, write_segment
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.unsaved import SaveRequest
@@ -21,6 +21,7 @@ from distreplay.rpc import ActorHandle
 
 SEGMENT_BYTES = 8_000_000  # about the most that one holds
 MERGE_COUNT, SMALL_SHARE = 32, 1 / 8  # that many segments in a row, each under that share of the most, become one
+STALLED = "The save stalled for so long that a shard dropped steps it had yet to write."
 
 Notes = Callable[[], Mapping[str, Any]]
 
@@ -60,9 +61,8 @@ class ShardLog:
             since = old["head"] if checkpoint else _merge_from(old)
             state, block = handle.call(Shard.begin_save, save.request, since, priorities=checkpoint).result()
             priorities, chunks, tail, head = old["priorities"], old["chunks"], state["tail"], state["head"]
-            if checkpoint:  # first, as a shard in this process gives views of them
-                spans, held = state.pop("priorities"), {"start": tail, "rows": head - tail}
-                priorities = {name: self._write_priorities(save, spans.pop(name)) | held for name in list(spans)}
+            if checkpoint:
+                priorities = {name: self._write_priorities(save, name, tail, head) for name in state.pop("priorities")}
             if block:
                 self.writing_since = self.writing_since or time.monotonic()
                 new = self._write_rows(save, block, max(since, tail), head, {"state": state, "notes": notes()})
@@ -113,11 +113,25 @@ class ShardLog:
                 return segments
             start += count
             block = save.handle.call(Shard.export, save.request.id).result()
-        raise TimeoutError("The save stalled for so long that a shard dropped steps it had yet to write.")
+        raise TimeoutError(STALLED)
 
-    def _write_priorities(self, save: _Save, spans: Sequence[np.ndarray]) -> Entry:
+    def _write_priorities(self, save: _Save, name: str, tail: int, head: int) -> Entry:
+        left = head - tail
+
+        def parts() -> Iterator[Any]:
+            nonlocal left
+            yield npy_header("<f8", (left,))
+            while left:
+                if (values := save.handle.call(Shard.export_priorities, save.request.id, name).result()) is None:
+                    return
+                left -= len(values)
+                yield values.view(np.uint8)
+
         save.written.append(f"priorities-{secrets.token_hex(8)}.npy")
-        return write_data(self._folder / save.written[-1], npy_parts(spans))
+        file = write_data(self._folder / save.written[-1], parts())
+        if left:
+            raise TimeoutError(STALLED)
+        return {**file, "start": tail, "rows": head - tail}
 
 
 def _merge_from(entry: Entry) -> int:

@@ -75,7 +75,7 @@ def steps_in(rows: np.ndarray) -> int:
 
 def write_segment(folder: Path, name: SegmentName, block: Block, about: Mapping[str, Any]) -> Entry:
     """Write and sync a segment. It has its name only once it is whole."""
-    arrays = {"rows": block.rows, "frames": block.frames}
+    arrays = {"rows": block.rows[:, None].view(np.uint8), "frames": block.frames}
     arrays.update({f"priorities/{priority}": values for priority, values in block.priorities.items()})
     scratch = folder / f".{name}.part"
     try:
@@ -84,8 +84,8 @@ def write_segment(folder: Path, name: SegmentName, block: Block, about: Mapping[
                 archive.writestr(ABOUT, json.dumps({**about, "file": str(name), "members": len(arrays) + 1}))
                 for key, array in arrays.items():
                     with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                        for part in npy_parts([array]):
-                            member.write(part)
+                        member.write(npy_header(array.dtype.str, array.shape))
+                        member.write(array.ravel().view(np.uint8))
             file.flush()
             os.fsync(file.fileno())
             size = file.tell()
@@ -148,15 +148,11 @@ def open_array(path: Path, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
     return array
 
 
-def npy_parts(spans: Sequence[np.ndarray]) -> Iterator[Any]:
-    """Yield the parts of one .npy file that holds the spans, without copying them. Rows are written as plain bytes."""
-    count, dtype = sum(map(len, spans)), spans[0].dtype
-    shape, descr = ((count, dtype.itemsize), "|u1") if dtype.names else ((count,), dtype.str)
+def npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    """Return the start of a .npy file, which the array's bytes follow."""
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": descr, "fortran_order": False, "shape": shape})
-    yield header.getvalue()
-    for span in spans:
-        yield span.view(np.uint8)
+    np.lib.format.write_array_header_1_0(header, {"descr": dtype, "fortran_order": False, "shape": shape})
+    return header.getvalue()
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from distreplay.replay.storage.reader import Reader
 from distreplay.replay.storage.relabel import Relabelled, Relabeller
 from distreplay.replay.storage.rows import Columns
 from distreplay.replay.storage.store import Store, as_words, key_prefix
-from distreplay.replay.storage.unsaved import SaveRequest, UnsavedRows
+from distreplay.replay.storage.unsaved import Save, SaveRequest, UnsavedRows
 
 PICKLED_BYTES = 2**26  # of one block of a pickled shard
 
@@ -89,7 +89,7 @@ class Shard:
         self._relabeller = Relabeller(layout, plan.hindsight, self.store.frames) if plan.hindsight else None
         self._rng = np.random.default_rng(plan.seed)
         self._pushes: dict[int, tuple[int, set[int]]] = {}  # by sender: its floor, and the numbers stored above it
-        self._saves: dict[int, UnsavedRows] = {}  # those under way, by id
+        self._saves: dict[int, Save] = {}  # those under way, by id
         self._counts = dict.fromkeys(("drawn", "age_sum", "updates", "stale_updates", "repeated_pushes"), 0)
         self._before: _BeforeDraw | None = None
         self._durable: int | None = None  # None: there is no journal
@@ -101,9 +101,8 @@ class Shard:
             self._counts["repeated_pushes"] += 1
             return self.receipt()
         if self._saves:
-            self._saves = {save: unsaved for save, unsaved in self._saves.items() if not unsaved.abandoned()}
-            for unsaved in self._saves.values():
-                unsaved.set_aside(self.store, self.store.tail_after(block))
+            for save in self._live_saves():
+                save.before_eviction(self.store.tail_after(block))
         self.store.write(block)
         if push is not None:
             self._record(push)
@@ -127,6 +126,9 @@ class Shard:
                 self._counts["stale_updates"] += gone - padding
                 slots, values = slots[slots >= 0], values[slots >= 0]
             self._counts["updates"] += len(slots)
+            if self._saves:
+                for save in self._live_saves():
+                    save.before_update(name, slots)
             self.store.priorities[name].update(slots, values)
 
     def max_priorities(self) -> dict[str, float]:
@@ -244,10 +246,10 @@ class Shard:
         slots = np.linspace(store.tail, store.head - 1, min(count, held)).astype(np.int64) % len(store.rows)
         return store.priorities[MAIN].values[slots[store.drawable[slots]]]
 
-    def snapshot(self, priorities: bool = True) -> dict[str, Any]:
-        """Return all of the shard's state but its rows, as in a manifest. The `priorities` are lists of views."""
+    def snapshot(self) -> dict[str, Any]:
+        """Return all of the shard's state but its rows and priorities, as in a manifest."""
         store = self.store
-        state = {
+        return {
             "tail": store.tail,
             "head": store.head,
             "size": store.size,
@@ -259,10 +261,6 @@ class Shard:
             "rng": self._rng.bit_generator.state,
             "pushes": [[sender, floor, sorted(seen)] for sender, (floor, seen) in self._pushes.items()],
         }
-        if priorities:
-            values = {name: store.priorities[name].values for name in self.plan.spec.priorities}
-            state["priorities"] = {name: store.spans(array, store.tail, store.head) for name, array in values.items()}
-        return state
 
     def read(self, start: int, stop: int, max_bytes: int) -> Block | None:
         """Return a copy of the first rows from position `start` up to `stop`, or None if they have been evicted."""
@@ -273,21 +271,21 @@ class Shard:
     ) -> tuple[dict[str, Any], Block | None]:
         """Return a snapshot, and the first of the rows that are held from position `start` up to `stop` or the head.
 
-        The rest of those rows stay readable by `export`, even once they are evicted.
+        The rest of those rows, and with `priorities` those of all rows, can be exported as they are now. The snapshot
+        then has the names of the priorities.
         """
-        stop = self.store.head if stop is None else stop
-        if (start := max(start, self.store.tail)) < stop:
-            self._saves[save.id] = UnsavedRows(save, start, stop)
-        return self.snapshot(priorities), self.export(save.id)
+        store, names = self.store, list(self.plan.spec.priorities) if priorities else []
+        self._live_saves()
+        self._saves[save.id] = Save(save, store, max(start, store.tail), store.head if stop is None else stop, names)
+        return self.snapshot() | ({"priorities": names} if priorities else {}), self.export(save.id)
 
     def export(self, save: int) -> Block | None:
         """Return a save's next rows. Returns None if it has none left, or was silent for so long that it was ended."""
-        if (unsaved := self._saves.get(save)) is None:
-            return None
-        block = unsaved.take(self.store)
-        if unsaved.done:
-            self.end_save(save)
-        return block
+        return self._saves[save].next_rows() if save in self._saves else None
+
+    def export_priorities(self, save: int, name: str) -> np.ndarray | None:
+        """Return the next values of one priority, as `export` does rows."""
+        return self._saves[save].next_priorities(name) if save in self._saves else None
 
     def end_save(self, save: int) -> None:
         self._saves.pop(save, None)
@@ -311,7 +309,7 @@ class Shard:
         unsaved, blocks = UnsavedRows(SaveRequest(0, PICKLED_BYTES), self.store.tail, self.store.head), []
         while not unsaved.done:
             blocks.append(unsaved.take(self.store))
-        return self.plan, self.snapshot(priorities=False), blocks
+        return self.plan, self.snapshot(), blocks
 
     def __setstate__(self, pickled: tuple[ShardPlan, dict[str, Any], list[Block]]) -> None:
         plan, state, blocks = pickled
@@ -320,6 +318,11 @@ class Shard:
         for block in blocks:
             self.load_rows(block)
         self.end_load(state)
+
+    def _live_saves(self) -> list[Save]:
+        """Forget the saves that are over, and return the others."""
+        self._saves = {number: save for number, save in self._saves.items() if not save.over}
+        return list(self._saves.values())
 
     def _totals(self, by: str | None, length: int) -> Totals:
         store = self.store
