@@ -32,7 +32,8 @@ def build_agent(
     if not isinstance(settings, OwnAgentSettings):
         return pkgutil.resolve_name(ALGORITHMS[type(settings)])(settings, obs, action).to(device)
     name = settings.name
-    agent = call_path(name, "agent.name", {"settings": settings, "obs": obs, "action": action}, settings.args)
+    given = {"settings": settings.for_constructor(), "obs": obs, "action": action}
+    agent = call_path(name, "agent.name", given, settings.args)
     if not isinstance(agent, Agent):
         raise InputError(f"agent.name {name} must be a subclass of distreplay.Agent, not give {shape_of(agent)}.")
     for optimizer in agent.torch_optimizers().values():

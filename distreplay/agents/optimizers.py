@@ -5,7 +5,7 @@ seconds, and its `step` spends longer in Python than a small network spends in t
 """
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TypeVar
 
@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from distreplay.agents.rates import Rate
 from distreplay.agents.team import SINGLE_LEARNER, LearnerGroup
 from distreplay.agents.tracing import tracing
+from distreplay.schedule import Schedule
 
 # The moments of a dead unit decay into denormal numbers and stay there, and Intel CPUs are many times slower
 # on those. Moments this small move no weight, and cannot decay that far between two sweeps.
@@ -25,12 +27,20 @@ Net = TypeVar("Net", bound=nn.Module)
 
 
 class Adam:
-    """Adam with the usual betas and epsilon. Moments are allocated at first use, so workers hold none."""
+    """Adam with the usual betas, and AdamW's weight decay. Moments are allocated at first use, so workers hold none."""
 
-    def __init__(self, params: Iterable[Tensor], lr: float, grad_clip: float | None = None) -> None:
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float | Schedule,
+        grad_clip: float | None = None,
+        weight_decay: float = 0.0,
+        eps: float = 1e-8,
+    ) -> None:
         self.params = list(params)
-        self.lr = float(lr)
-        self.grad_clip = grad_clip
+        self.lr = Rate(lr)
+        self.grad_clip, self.weight_decay, self.eps = grad_clip, float(weight_decay), eps
+        self.after_step: Callable[[], None] | None = None  # for a projection of the weights
         self.team = SINGLE_LEARNER
 
     def minimize(self, loss: Tensor) -> None:
@@ -50,10 +60,13 @@ class Adam:
         count = self.count.add_(1)
         steps = [count.float()] * len(grads)
         first, second = self._moments
-        torch._fused_adam_(
-            self.params, grads, first, second, [], steps,
-            lr=self.lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
+        kernel = torch._fused_adamw_ if self.weight_decay else torch._fused_adam_
+        kernel(
+            self.params, grads, first, second, [], steps, lr=self.lr.value, beta1=0.9, beta2=0.999,
+            weight_decay=self.weight_decay, eps=self.eps, amsgrad=False, maximize=False,
         )  # fmt: skip
+        if self.after_step:
+            self.after_step()
         if count.is_cpu and (tracing() or int(count) % SWEEP_EVERY == 0):  # once compiled, a sweep costs nothing
             for moment in (*first, *second):
                 moment.copy_(F.hardshrink(moment, NEGLIGIBLE))
@@ -101,8 +114,12 @@ class TargetNetworks:
         return target
 
     @torch.no_grad()
-    def move(self, rate: float) -> None:
-        torch._foreach_lerp_(self.targets, self.online, rate)
+    def move(self, rate: float | Tensor) -> None:
+        if isinstance(rate, Tensor):
+            for average, source in zip(self.targets, self.online, strict=True):
+                average.lerp_(source, rate)
+        else:
+            torch._foreach_lerp_(self.targets, self.online, rate)
         for network, target, name in self._copied:
             getattr(target, name).copy_(getattr(network, name))
 

@@ -1,16 +1,32 @@
 """The settings that algorithms share, and the checks that they fit an env's spaces. Loads no torch."""
 
 import json
-from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, ClassVar, Self, get_args
 
 from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, SizeArgs, Step, plan
-from distreplay.agents.networks.settings import MAX_COPIES, EncoderSettings, MLPShape, check_widths
+from distreplay.agents.networks.settings import (
+    MAX_COPIES,
+    ActivationName,
+    EncoderSettings,
+    MLPShape,
+    TorsoName,
+    check_torso,
+)
 from distreplay.agents.preprocessing.images import ImageLayout, find_images
 from distreplay.checks import number, one_of, whole
 from distreplay.errors import InputError
 from distreplay.imports import is_import_path
+from distreplay.schedule import Schedule, check_rate
 from distreplay.spaces import Leaf, Space
+
+# The structural settings that a checkpoint of 0.2.0 or earlier does not name, as they were then.
+EARLIER_STRUCTURE = {"torso": "mlp", "activation": "relu", "actor_hidden": None}
+
+
+def action_count(action: Leaf) -> int:
+    """The number of choices of a Discrete action."""
+    return int(action.high - action.low) + 1
 
 
 @dataclass(frozen=True)
@@ -28,13 +44,19 @@ class AgentSettings:
 
     default_epsilon: ClassVar[float] = 0.0  # the default of workers.epsilon, the highest random-action rate
     action_kind: ClassVar[str] = "box"  # the kind of action space that the algorithm needs
-    structural: ClassVar[tuple[str, ...]] = ("name", "hidden", "normalize", "images", "image_layout", "encoder")
+    structural: ClassVar[tuple[str, ...]] = (
+        "name", "torso", "activation", "hidden", "normalize", "images", "image_layout", "encoder",
+    )  # fmt: skip
 
     name: str  # the algorithm
-    lr: float = 3e-4  # Adam's learning rate
+    lr: float | Schedule = 3e-4  # Adam's learning rate
+    weight_decay: float = 0.0  # AdamW's: each step first shrinks a network's parameters by lr times this
+    adam_eps: float = 1e-8  # added to the root of Adam's second moment
+    torso: TorsoName = "mlp"  # the kind of each network's hidden layers
+    activation: ActivationName = "relu"  # of those layers
     # The widths of each network's hidden layers: at most 1,024 of up to 2^24. An agent has at most 10^10 parameters.
     hidden: tuple[int, ...] = (256, 256)
-    tau: float = 0.005  # how far a target network moves toward its own; 1 copies it
+    tau: float | Schedule = 0.005  # how far a target network moves toward its own; 1 copies it
     target_every: int = 1  # updates between those moves
     grad_clip: float | None = None  # the largest norm of each loss's gradient
     normalize: bool = False  # scale Box vectors by their running mean and deviation
@@ -44,9 +66,13 @@ class AgentSettings:
     augment: tuple[AugmentSettings, ...] = ()  # run in order on each training batch
 
     def __post_init__(self) -> None:
-        number("lr", self.lr, above=0)
-        check_widths("hidden", self.hidden)
-        number("tau", self.tau, above=0, most=1)
+        check_rate("lr", self.lr, above=0)
+        number("weight_decay", self.weight_decay, least=0)
+        number("adam_eps", self.adam_eps, above=0)
+        one_of("torso", self.torso, *get_args(TorsoName))
+        one_of("activation", self.activation, *get_args(ActivationName))
+        check_torso("hidden", self.hidden, self.torso)
+        check_rate("tau", self.tau, above=0, most=1)
         whole("target_every", self.target_every)
         number("grad_clip", self.grad_clip, above=0, optional=True)
         one_of("image_layout", self.image_layout, "auto", "channels_first", "channels_last")
@@ -55,6 +81,11 @@ class AgentSettings:
     def aux_batch(self) -> AuxBatchSpec | None:
         """The auxiliary batch that `update` needs, if any."""
         return None
+
+    @property
+    def return_to_go(self) -> bool:
+        """Whether a batch needs that extra field, for which episodes are stored whole."""
+        return bool(self.aux_batch and self.aux_batch.return_to_go)
 
     @property
     def masks(self) -> tuple[int, float] | None:
@@ -66,8 +97,13 @@ class AgentSettings:
         """The most observations that one pass through the encoder takes for each row of a batch."""
         return 1
 
+    @property
+    def loss_terms(self) -> int:
+        """The terms of the loss for each row of a batch."""
+        return 1
+
     def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
-        """The trained perceptrons that follow an encoder with `features` outputs."""
+        """The trained networks that follow an encoder with `features` outputs."""
         raise NotImplementedError
 
     def foreign_code(self) -> list[str]:
@@ -84,6 +120,8 @@ class AgentSettings:
         structure = {name: values[name] for name in self.structural}
         if self.encoder.name is None:
             del structure["encoder"]["name"], structure["encoder"]["args"]
+        if self.encoder.kind == "plain":
+            del structure["encoder"]["kind"]
         structure["augment"] = [
             {"name": entry.name, "size": args.sides, "keys": entry.keys}
             for entry in self.augment
@@ -120,7 +158,7 @@ class AgentSettings:
     def _check_action(self, action: Space) -> None:
         kind, needed = action.tree["kind"], self.action_kind
         if kind != needed:
-            ways_out = {"box": "Use sac or td3.", "discrete": "Use dqn."}
+            ways_out = {"box": "Use sac, td3, xqc or tqc.", "discrete": "Use dqn or btr."}
             raise InputError(
                 f"agent.name is {self.name}, which needs a {needed.capitalize()} action space, but the env's "
                 f"is {action}. {ways_out.get(kind, 'Wrap the env so that it takes one Discrete or one Box.')}"
@@ -131,23 +169,33 @@ class AgentSettings:
 class ActorCriticSettings(AgentSettings):
     """The settings shared by agents with a tanh-squashed actor."""
 
-    structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "critics")
+    structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "critics", "actor_hidden")
     actor_outputs: ClassVar[int] = 1  # for each dimension of the action
 
-    critics: int = 2  # Q networks, up to 4,096; the target takes the least of them
-    actor_lr: float | None = None  # None: lr
+    critics: int = 2  # Q networks, up to 4,096; the target takes the least of them, or in tqc pools them
+    actor_hidden: tuple[int, ...] | None = None  # the actor's hidden layers, with the same limits; None: hidden
+    actor_lr: float | Schedule | None = None  # None: lr
     actor_every: int = 1  # critic updates for each update of the actor
 
     def __post_init__(self) -> None:
         super().__post_init__()
         whole("critics", self.critics, most=MAX_COPIES)
         whole("actor_every", self.actor_every)
-        number("actor_lr", self.actor_lr, above=0, optional=True)
+        check_rate("actor_lr", self.actor_lr, above=0, optional=True)
+        check_torso("actor_hidden", self.actor_layers, self.torso)
+
+    @property
+    def actor_layers(self) -> tuple[int, ...]:
+        return self.hidden if self.actor_hidden is None else self.actor_hidden
+
+    @property
+    def critic_outputs(self) -> int:
+        return 1
 
     def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
         width = action.low.size
-        actor = MLPShape((features, *self.hidden, self.actor_outputs * width))
-        return [actor, MLPShape((features + width, *self.hidden, 1), self.critics)]
+        actor = MLPShape((features, *self.actor_layers, self.actor_outputs * width), torso=self.torso)
+        return [actor, MLPShape((features + width, *self.hidden, self.critic_outputs), self.critics, torso=self.torso)]
 
     def _check_action(self, action: Space) -> None:
         super()._check_action(action)
@@ -169,6 +217,12 @@ class OwnAgentSettings(AgentSettings):
         super().__post_init__()
         if not is_import_path(self.name):
             raise InputError(f"name must be an agent's name, or module:Class, not {self.name!r}.")
+        if isinstance(self.tau, Schedule):
+            raise InputError("tau must be a number for an agent of your own, which reads it once.")
+
+    def for_constructor(self) -> Self:
+        """These settings with `lr` as a number. The learner applies any schedule to the agent's optimisers."""
+        return replace(self, lr=self.lr.peak) if isinstance(self.lr, Schedule) else self
 
     def _check_action(self, action: Space) -> None:
         if "items" in action.tree:

@@ -69,20 +69,22 @@ def summarize(settings: AgentSettings, obs: Space, action: Space, batch_size: in
         for path in paths:
             parts[path] = _describe_image(images[path], encoder, [other for other in paths if other != path])
         if encoder.name is None:
-            flat = depth * math.prod(size)
             tower = encoder.for_size(size)
+            flat = tower.flat_width(depth, size)
             for conv in tower.convolutions(size):
                 parameters += (depth * conv.kernel**2 + 1) * conv.channels
-                depth, flat = conv.channels, conv.channels * math.prod(conv.size)
-                activations += flat
-            parameters += MLPShape((flat, tower.latent), layer_norm=encoder.layer_norm).parameters
-            features += tower.latent
+                depth = conv.channels
+                activations += depth * math.prod(conv.size)
+            if tower.latent:
+                parameters += MLPShape((flat, tower.latent), layer_norm=encoder.layer_norm).parameters
+            features += tower.latent or flat
     # The width of a user's encoder is unknown, so the least possible one stands in for it.
     mlps = settings.mlp_shapes(1 if encoder.name else features, action.leaves[action.root])
     parameters += sum(mlp.parameters for mlp in mlps)
-    activations += max(mlp.copies * sum(mlp.widths[1:]) for mlp in mlps)
+    activations += max(mlp.activations for mlp in mlps) + settings.loss_terms
     lines = tuple(f"{_label(path, leaf)}: {parts[path]}" for path, leaf in obs.leaves.items())
-    lines += (f"then hidden layers of {list(settings.hidden)}",)
+    torso = "" if settings.torso == "mlp" else f"{settings.torso} "
+    lines += (f"then {torso}hidden layers of {list(settings.hidden)}",)
     return NetworkSummary(settings.name, lines, images, parameters, 4 * activations * settings.views * batch_size)
 
 
@@ -106,5 +108,8 @@ def _describe_image(image: Image, encoder: EncoderSettings, others: list[str]) -
     if encoder.name:
         return f"{start} {encoder.name}"
     encoder = encoder.for_size(image.size)
+    latent = f" and a latent of {encoder.latent}" if encoder.latent else ""
+    if encoder.kind == "residual":
+        return f"{start} residual stages of {list(encoder.channels)}{latent}"
     convs = [f"{c.channels} of {c.kernel}×{c.kernel} by {c.stride}" for c in encoder.convolutions(image.size)]
-    return f"{start} convolutions ({', '.join(convs)}) and a latent of {encoder.latent}"
+    return f"{start} convolutions ({', '.join(convs)}){latent}"

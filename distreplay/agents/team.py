@@ -20,6 +20,10 @@ class LearnerGroup:
     def mean(self, tensor: Tensor) -> Tensor:
         return self.means([tensor])[0]
 
+    def largest(self, tensor: Tensor) -> Tensor:
+        """Return a tensor's maximum over the learners, on its device."""
+        return tensor
+
     def maxima(self, values: Sequence[float]) -> Sequence[float]:
         """Return each number's maximum over the learners."""
         return values

@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 
 from distreplay.config.fields import is_section, settings_of, union_members
 from distreplay.config.schema import Config
+from distreplay.schedule import Schedule
 
 # YAML 1.1 tools read 1e-3, and YAML 1.2 tools 1_000, as text.
 _NUMBER_AS_TEXT = {"type": "string", "pattern": r"^[-+]?[0-9.][0-9_.]*([eE][-+]?[0-9]+)?$"}
@@ -53,6 +54,8 @@ def page() -> str:
                     lines.append(f"| `{key}` | required | {names}, or `module:Class` for your own |")
                 continue
             lines.append(f"| `{key}` | {'; '.join(shown)} | " + re.sub(r"([|<*])", r"\\\1", description) + " |")
+    lines += ["", "## A schedule", "", "| key | default | |", "|---|---|---|"]
+    lines += [f"| `{key}` | {default} | {description} |" for key, default, description in _rows(Schedule, "RATE.")]
     return "\n".join(lines) + "\n"
 
 
@@ -75,9 +78,11 @@ def _rows(section: Any, prefix: str) -> Iterator[tuple[str, str, str]]:
     """Yield the key, default and description of each setting in a section and in the sections below it."""
     for name, setting in settings_of(section).items():
         options, description = union_members(setting.annotation), description_of(section, name)
-        inner = next(filter(is_section, options), None)
+        inner = next((option for option in options if is_section(option) and option is not Schedule), None)
+        if Schedule in options:
+            description = f"a number or [a schedule](#a-schedule): {description}"
         if choices := [f"`{c}`" for option in options if get_origin(option) is Literal for c in get_args(option)]:
-            choices += ["`true`", "`false`"] * (bool in options)
+            choices += ["`true`", "`false`"] * (bool in options) + ["a number"] * (float in options)
             description = f"{', '.join(choices)}: {description}"
         if inner is None or NoneType in options:
             yield (

@@ -19,6 +19,7 @@ from distreplay.errors import InputError
 from distreplay.files import is_uri
 from distreplay.loops.settings import EvalSettings, LearnerSettings, WorkerSettings
 from distreplay.rewards.settings import RewardSettings
+from distreplay.schedule import with_steps
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,12 @@ class Config(BaseModel):
         if self.run.dir and not is_uri(self.run.dir):
             new["run"]["dir"] = str(_absolute(Path(self.run.dir)))
         paths = {key: _absolute(path) for key, path in data_paths(self).items()}
-        return with_data_paths(self.with_settings(**new), paths)
+        config, ratio = self.with_settings(**new), 1 if self.offline else self.learner.updates_per_step
+        sections = {
+            name: with_steps(getattr(config, name), getattr(earlier, name, None), steps, name)
+            for name, steps in (("agent", ratio and ratio * budget), ("workers", budget))
+        }
+        return with_data_paths(config.model_copy(update=sections), paths)
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:

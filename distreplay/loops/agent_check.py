@@ -28,7 +28,8 @@ class AgentCheck:
         rows, ones = stack_obs(plan.obs, [obs] * ROWS), torch.ones(ROWS)
         actions = torch.from_numpy(random_actions(plan.action, ROWS, np.random.default_rng(0)))
         entries = {name: torch.from_numpy(np.zeros((ROWS, *shape), dtype)) for name, (shape, dtype) in info.items()}
-        self._batch = Transitions(rows, actions, ones * 0, rows, ones * 0.9, ones, info=entries)
+        extra = {"return_to_go": ones} if plan.settings.return_to_go else {}
+        self._batch = Transitions(rows, actions, ones * 0, rows, ones * 0.9, ones, extra, info=entries)
 
     def run(self) -> int:
         """Raise InputError if a part fails. Returns the number of parameters that the agent trains."""

@@ -50,6 +50,12 @@ class TorchLearnerGroup(LearnerGroup):
         parts = joined.div_(self.size).split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
+    def largest(self, tensor: Tensor) -> Tensor:
+        result = tensor.reshape(-1).clone()
+        with _peers_needed():
+            self._devices.allreduce(result, distributed.ReduceOp.MAX).wait()
+        return result.view(tensor.shape)
+
     def maxima(self, values: Sequence[float]) -> Sequence[float]:
         joined = torch.tensor(values, dtype=torch.float64)
         with _peers_needed():

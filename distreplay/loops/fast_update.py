@@ -12,6 +12,7 @@ from distreplay.agents.settings import AgentSettings, OwnAgentSettings
 from distreplay.loops.compiled.update import CompiledUpdate
 from distreplay.loops.cuda_graph import CudaGraphUpdate
 from distreplay.loops.settings import LearnerSettings
+from distreplay.schedule import Schedule
 
 PATIENCE = 1.0  # seconds that a learner on Ray waits for the compiler, before it answers the driver
 
@@ -66,4 +67,6 @@ def _obstacle(agent: Agent, settings: AgentSettings, learner: LearnerSettings) -
     for name, part in attached(agent):
         if isinstance(part, LRScheduler):
             return f"the scheduler {name.rstrip('.')} counts in Python, so its learning rate would be frozen"
+    if isinstance(settings.lr, Schedule) and agent.torch_optimizers():
+        return "the schedule of agent.lr sets a number in a torch.optim optimiser, which would be frozen"
     return None

@@ -19,6 +19,7 @@ from distreplay.loops.divergence import DivergenceCheck
 from distreplay.loops.fast_update import FastUpdate
 from distreplay.loops.hardware import keep_freed_memory, pick_device, pick_precision
 from distreplay.loops.messages import AgentPlan, Arrays, LearnerState, LearnResult
+from distreplay.loops.rates import ScheduledRates
 from distreplay.loops.settings import LearnerSettings
 from distreplay.loops.tensors import TorchStream, make_agent, transitions, windows
 from distreplay.loops.threads import ThreadChoice
@@ -60,6 +61,7 @@ class Learner:
             torch.cuda.set_device(self._device)
             self._transfer = PinnedTransfer(self._device)
         self.agent = make_agent(agent, self._stream, self._device)
+        self._rates = ScheduledRates(self.agent, agent.settings, self._device)
         self._divergence = DivergenceCheck(self.agent)
         self._precision = pick_precision(settings.precision, self._device, agent.settings)
         self.agent.use_precision(getattr(torch, self._precision))
@@ -120,7 +122,7 @@ class Learner:
         for name, mean in means.items():
             if not math.isfinite(mean):
                 raise self._diverged(name)
-        return LearnResult(self._updates, means, waited, starved, self._step.note)
+        return LearnResult(self._updates, means and means | self._rates.values, waited, starved, self._step.note)
 
     def weights(self) -> tuple[Arrays, Arrays]:
         """A copy of the weights that acting reads, and of the critics'."""
@@ -175,6 +177,7 @@ class Learner:
         second = aux and (windows(aux, self._space) if isinstance(aux, Sequences) else transitions(aux, self._space))
         self._last, second = self._transfer.send((transitions(batch, self._space), second))
         counted = int(self.agent.updates)
+        self._rates.seek(self._updates)
         update = self._step.update(self._last, second) if second else self._step.update(self._last)
         self._updates += 1
         if int(self.agent.updates) == counted:  # a user's agent need not count for itself

@@ -5,6 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from distreplay.loops.settings import WorkerSettings
+from distreplay.schedule import Schedule
 
 
 def linear(start: float, final: float, steps: int, now: int) -> float:
@@ -12,10 +13,12 @@ def linear(start: float, final: float, steps: int, now: int) -> float:
 
 
 def epsilons(settings: WorkerSettings, worker: int, env_steps: int) -> np.ndarray:
-    """The random-action rate of each of a worker's envs: Ape-X's rates, assigned to the workers round-robin."""
+    """The random-action rate of each of a worker's envs: a schedule's, or Ape-X's rates, assigned round-robin."""
     total = settings.count * settings.envs
     if not settings.epsilon:
         return np.zeros(settings.envs)
+    if isinstance(settings.epsilon, Schedule):
+        return np.full(settings.envs, settings.epsilon.at(env_steps))
     if total == 1:
         steps = settings.epsilon_steps or 0
         return np.array([linear(settings.epsilon_start, settings.epsilon_final, steps, env_steps)])

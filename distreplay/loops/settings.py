@@ -6,6 +6,7 @@ from typing import Literal
 
 from distreplay.checks import number, whole
 from distreplay.errors import InputError
+from distreplay.schedule import Schedule, check_rate
 
 MAX_WORKERS, MAX_LEARNERS, MAX_THREADS = 4096, 64, 4096
 MAX_BATCH_SIZE, MAX_EVAL_EPISODES = 2**20, 1_000_000
@@ -18,7 +19,8 @@ class WorkerSettings:
     envs: int = 1  # in each worker, up to 4,096, stepped with one forward pass
     threads: int = 1  # of each worker, up to 4,096
     random_steps: int | None = None  # first steps with uniform actions; None: replay.min_size, or 0 with a prior
-    epsilon: float | None = None  # the highest of the envs' rates of random actions; None: the agent's default
+    # The highest of the envs' rates of random actions, or one schedule for them all. None: the agent's default.
+    epsilon: float | Schedule | None = None
     epsilon_start: float = 1.0  # where the run has only one env, its rate of random actions starts at this
     epsilon_final: float = 0.05  # and falls to this
     epsilon_steps: int | None = None  # over this many steps; None: a fifth of the first budget
@@ -33,7 +35,8 @@ class WorkerSettings:
         whole("piece_steps", self.piece_steps)
         for name in ("random_steps", "epsilon_steps"):
             whole(name, getattr(self, name), least=0, optional=True)
-        for name in ("epsilon", "epsilon_start", "epsilon_final"):
+        check_rate("epsilon", self.epsilon, least=0, most=1, optional=True)
+        for name in ("epsilon_start", "epsilon_final"):
             number(name, getattr(self, name) or 0, least=0, most=1)
         number("hang_seconds", self.hang_seconds, least=1)
 

@@ -150,7 +150,7 @@ def _trained(
 
     def train(net: nn.Module, optimizer: Adam, steps: range) -> None:
         for update in steps:
-            optimizer.lr = LR * min(1.0, 2 * (1 - update / updates))
+            optimizer.lr.value = LR * min(1.0, 2 * (1 - update / updates))
             loss = loss_of(lambda frames: net(augment(as_input(frames, device))), videos, rng)
             optimizer.minimize(loss)
             if progress:

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from distreplay.agents.prior.file import write_prior
+from distreplay.agents.settings import EARLIER_STRUCTURE
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import run_folder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
@@ -165,6 +166,7 @@ def _refuse_if_checkpoints_were_removed(folder: RunFolder) -> None:
 
 def _check_resume(setup: Setup, last: Checkpoint) -> None:
     saved, demos = last.manifest["identity"], setup.config.demos
+    saved = {f"agent.{name}": value for name, value in EARLIER_STRUCTURE.items()} | saved
     for name, value in setup.identity().items():
         if name in saved and saved[name] != value:
             raise InputError(

@@ -29,7 +29,7 @@ class Case:
         if obs is None:
             obs = image(16, 20, 3) if name in ("drq", "ksl") else vector(5)
         if action is None:
-            action = spaces.Discrete(3) if name == "dqn" else vector(2)
+            action = spaces.Discrete(3) if SETTINGS[name].action_kind == "discrete" else vector(2)
         self.obs, self.action = Space.of(obs), Space.of(action, "action")
         self.settings = SETTINGS[name](**{"hidden": (16, 16), "encoder": ENCODER, **options})
         self.rng = np.random.default_rng(0)
@@ -42,7 +42,8 @@ class Case:
     def batch(self, rows=8):
         reward, discount, weight = torch.from_numpy(self.rng.random((3, rows), np.float32))
         obs, next_obs = self.draw(self.obs, rows), self.draw(self.obs, rows)
-        return Transitions(obs, self.draw(self.action, rows)["action"], reward, next_obs, discount, weight)
+        extra = {"return_to_go": 3 * reward - discount} if self.settings.return_to_go else {}
+        return Transitions(obs, self.draw(self.action, rows)["action"], reward, next_obs, discount, weight, extra)
 
     def aux(self, rows=8):
         if self.settings.aux_batch is None:

@@ -118,9 +118,10 @@ def test_td3_delays_its_actor_and_clones_behaviour():
 def test_rows_of_weight_zero_teach_nothing(name):
     case = Case(name)
     batch, aux = masked(case, case.batch()), case.aux()
-    before = case.agent.weights()
+    before = [parameter.clone() for parameter in case.agent.parameters()]
     case.agent.update(replace(batch, weight=torch.zeros(8)), aux and replace(aux, weight=torch.zeros(8)))
-    assert not changed(before, case.agent.weights())
+    rounding = 1e-6 if name == "xqc" else 0  # of normalising its weights again
+    assert_close(list(case.agent.parameters()), before, atol=rounding, rtol=0)
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -36,8 +36,8 @@ def test_an_agent_acts_the_same_without_the_critics_weights(name, options):
             actions.append(case.agent.act(obs, explore, past_actions))
         assert torch.equal(*actions)
 
-    # DQN and SUNRISE act by their critics, so only their target networks stay behind.
-    most = 0.6 if name in ("dqn", "sunrise") else 0.4 if prior is None else 0.8
+    # DQN, BTR and SUNRISE act by their critics, so only their target networks stay behind.
+    most = 0.6 if name in ("dqn", "btr", "sunrise") else 0.4 if prior is None else 0.8
     assert sum(array.size for array in sent.values()) < most * sum(array.size for array in weights.values())
     assert not any(key.startswith("target_") for key in sent)
     with pytest.raises(ValueError, match="do not fit"):

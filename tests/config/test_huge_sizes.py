@@ -43,7 +43,8 @@ def whole_number_keys(section, prefix="", needs=()):
     settings = settings_of(section)
     for name, setting in settings.items():
         if prefix and (name == "name" or (setting.is_required() and name != "id")):
-            needs = (*needs, f"{prefix}{name}={next(iter(get_args(setting.annotation)), 'some:thing')}")
+            value = next(iter(get_args(setting.annotation)), 0.5 if setting.annotation is float else "some:thing")
+            needs = (*needs, f"{prefix}{name}={value}")
     for name, setting in settings.items():
         for kind in union_members(setting.annotation):
             if is_section(kind):

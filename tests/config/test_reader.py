@@ -43,7 +43,7 @@ def test_a_file_saved_on_windows_is_the_same_config(tmp_path, encoding):
         ("1e6", "!!python/object/apply:os.getcwd []", r":7: "),
         ("  capacity: 1e6", "  priority: {alpha: -1}", r":7: replay\.priority\.alpha"),
         ("  lr: 1e-4", "  dueling: true", r":5: agent\.dueling"),
-        ("1e-4", "true", r":5: agent\.lr must be a number, not true"),
+        ("1e-4", "true", r":5: agent\.lr must be a number or a section .*, not true"),
         ("1e-4", "1e-4\n  hidden: {a: b}", r":6: agent\.hidden must be a list"),
         ("1e-4", "1e-4\n  seed: 1", r":6: agent\.seed .*Did you mean run\.seed"),
         ("1e-4", "[1, 2", r":5: 'lr: \[1, 2' is not valid YAML"),

@@ -11,7 +11,7 @@ from tests.loops.updates import assert_same_update, make_case
 @pytest.mark.parametrize("label", ["guided" if name == "sac" else name for name in SETTINGS])
 def test_the_compiled_update_equals_the_eager_one(label, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in a learner's process
-    small = {"hidden": (16,), "target_every": 1} | ({} if label == "dqn" else {"actor_every": 1})
+    small = {"hidden": (16,), "target_every": 1} | ({} if label in ("dqn", "btr") else {"actor_every": 1})
     case, other = make_case(label, **small), make_case(label, **small)
     step = CompiledUpdate(other.agent, wait=True)
     for threads in (1, 1, 1, 1, 1, 3, 3, 2, 2, torch.get_num_threads()):

@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 from distreplay.agents.algorithms.sac_settings import PriorSettings, SelfImitationSettings
 from distreplay.agents.augment.spec import AugmentSettings
+from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.agents.prior.fit import fit_prior
 from distreplay.spaces import Space
 from tests.agents.helpers import SETTINGS, Case, image, vector
@@ -20,6 +21,8 @@ OPTIONS = {
     "cloning": ("td3", {"behaviour_cloning": 2.5}),
     "plain_dqn": ("dqn", {"double": False, "dueling": False, "huber": False}),
     "large_images": ("drq", {"obs": MIXED}),
+    "flash_sac": ("xqc", {"torso": "residual", "log_std": "tanh", "joint_actor_batch": True, "weight_decay": 0.1}),
+    "residual_encoder": ("btr", {"obs": image(20, 20, 3), "encoder": EncoderSettings(kind="residual", channels=(4,))}),
     "states": ("sac", {"augment": (AugmentSettings(name="scale"), AugmentSettings(name="noise"))}),
 }
 

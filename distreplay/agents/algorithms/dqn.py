@@ -9,17 +9,18 @@ from distreplay.agents.algorithms.q_agent import QAgent
 from distreplay.agents.base import Obs, Transitions, Update, Windows
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.heads import dueling
-from distreplay.agents.networks.torsos import MLP
+from distreplay.agents.networks.torsos import Torso, make_torso
+from distreplay.agents.settings import action_count
 from distreplay.spaces import Space
 
 
-class DQN(QAgent):
+class DQN(QAgent[Torso]):
     settings: DQNSettings
 
     def __init__(self, settings: DQNSettings, obs: Space, action: Space) -> None:
         leaf = action.leaves[action.root]
-        outputs = int(leaf.high - leaf.low) + 1 + settings.dueling
-        super().__init__(settings, obs, lambda width: MLP(width, settings.hidden, outputs))
+        outputs = action_count(leaf) + settings.dueling
+        super().__init__(settings, obs, lambda width: make_torso(settings, width, outputs))
         self.start = int(leaf.low)
 
     @torch.no_grad()
@@ -36,7 +37,7 @@ class DQN(QAgent):
         self.optimizers["critic"].minimize(loss)
         return self.finish(q, target, loss)
 
-    def all_q(self, critic: MLP, features: Tensor) -> Tensor:
+    def all_q(self, critic: Torso, features: Tensor) -> Tensor:
         """The value (B, actions) of every action."""
         return dueling(critic(features)) if self.settings.dueling else critic(features)
 

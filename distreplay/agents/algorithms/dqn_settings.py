@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from distreplay.agents.networks.settings import MLPShape, NatureEncoderSettings
-from distreplay.agents.settings import AgentSettings
+from distreplay.agents.settings import AgentSettings, action_count
 from distreplay.spaces import Leaf
 
 
@@ -21,4 +21,4 @@ class DQNSettings(AgentSettings):
     huber: bool = True  # the loss is linear beyond an error of 1; False: squared
 
     def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
-        return [MLPShape((features, *self.hidden, int(action.high - action.low) + 1 + self.dueling))]
+        return [MLPShape((features, *self.hidden, action_count(action) + self.dueling), torso=self.torso)]

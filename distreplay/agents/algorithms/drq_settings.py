@@ -9,6 +9,7 @@ from distreplay.agents.networks.settings import MAX_COPIES
 from distreplay.agents.preprocessing.images import IMAGE_RULE, find_images
 from distreplay.checks import whole
 from distreplay.errors import InputError
+from distreplay.schedule import Schedule
 from distreplay.spaces import Space
 
 
@@ -16,8 +17,8 @@ from distreplay.spaces import Space
 class ViewSettings(SoftSettings):
     """The settings shared by DrQ and the agents built on it."""
 
-    lr: float = 1e-3
-    tau: float = 0.01
+    lr: float | Schedule = 1e-3
+    tau: float | Schedule = 0.01
     target_every: int = 2
     actor_every: int = 2
     temperature: float = 0.1

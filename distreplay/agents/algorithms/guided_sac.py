@@ -11,7 +11,6 @@ from distreplay.agents.algorithms.sac_settings import PriorSettings, SACSettings
 from distreplay.agents.base import Obs, Transitions, Update, Windows
 from distreplay.agents.networks.heads import gaussian, q_values, squashed_log_prob
 from distreplay.agents.networks.torsos import MLP
-from distreplay.agents.optimizers import Adam, trainable
 from distreplay.agents.prior.file import Prior
 from distreplay.agents.prior.flow import Flow
 from distreplay.errors import InputError
@@ -66,7 +65,7 @@ class GuidedSAC(SAC):
         self.mixture: Mixture | None = None
         if settings.prior:
             self.mixture = Mixture(settings.prior, self.encoder.width, action, prior)
-            self.optimizers["mixing"] = Adam(trainable(self.mixture), settings.prior.lr, settings.grad_clip)
+            self.optimizers["mixing"] = self.adam(self.mixture, lr=settings.prior.lr)
 
     @torch.no_grad()
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:

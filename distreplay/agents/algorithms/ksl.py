@@ -8,7 +8,8 @@ from distreplay.agents.algorithms.drq import DrQ
 from distreplay.agents.algorithms.ksl_settings import KSLSettings
 from distreplay.agents.base import Transitions, Update, Windows
 from distreplay.agents.networks.torsos import MLP
-from distreplay.agents.optimizers import Adam, TargetNetworks, trainable
+from distreplay.agents.optimizers import TargetNetworks
+from distreplay.agents.rates import Rate
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 
@@ -23,13 +24,11 @@ class KSL(DrQ):
         self.transition = nn.Sequential(MLP(width + self.actions.width, hidden, width), nn.LayerNorm(width))
         self.projection = MLP(width, hidden, width)
         self.prediction = MLP(width, hidden, width)
-        self.momentum = TargetNetworks()
-        self.momentum_encoder = self.momentum.add(self.encoder)
-        self.momentum_projection = self.momentum.add(self.projection)
-        self.optimizers["latent"] = Adam(
-            trainable(self.encoder, self.transition, self.projection, self.prediction),
-            settings.model_lr or settings.lr,
-            settings.grad_clip,
+        self.momentum_networks, self.momentum = TargetNetworks(), Rate(settings.momentum)
+        self.momentum_encoder = self.momentum_networks.add(self.encoder)
+        self.momentum_projection = self.momentum_networks.add(self.projection)
+        self.optimizers["latent"] = self.adam(
+            self.encoder, self.transition, self.projection, self.prediction, lr=settings.model_lr
         )
 
     def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
@@ -37,7 +36,7 @@ class KSL(DrQ):
             raise InputError(f"ksl needs Windows of {self.settings.window} steps as its auxiliary batch.")
         loss = self.latent_loss(aux)
         self.optimizers["latent"].minimize(loss)
-        self.momentum.move(self.settings.momentum)
+        self.momentum_networks.move(self.momentum.value)
         self.metrics["loss/latent"] = loss.detach()
         return super().update(batch)
 

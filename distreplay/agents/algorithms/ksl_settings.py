@@ -6,7 +6,8 @@ from typing import ClassVar, Literal
 from distreplay.agents.algorithms.drq_settings import ViewSettings
 from distreplay.agents.networks.settings import MAX_COPIES, MLPShape, check_widths
 from distreplay.agents.settings import AuxBatchSpec
-from distreplay.checks import number, whole
+from distreplay.checks import whole
+from distreplay.schedule import Schedule, check_rate
 from distreplay.spaces import Leaf
 
 
@@ -16,16 +17,16 @@ class KSLSettings(ViewSettings):
 
     name: Literal["ksl"] = "ksl"
     window: int = 3  # k: the steps that the transition model rolls, up to 4,096
-    momentum: float = 0.05  # how far the momentum encoder moves at each update
+    momentum: float | Schedule = 0.05  # how far the momentum encoder moves at each update
     model_hidden: tuple[int, ...] = (256,)  # of the transition model and each head, with the limits of agent.hidden
-    model_lr: float | None = None  # of the latent loss; None: lr
+    model_lr: float | Schedule | None = None  # of the latent loss; None: lr
 
     def __post_init__(self) -> None:
         super().__post_init__()
         whole("window", self.window, most=MAX_COPIES)
-        number("momentum", self.momentum, above=0, most=1)
+        check_rate("momentum", self.momentum, above=0, most=1)
         check_widths("model_hidden", self.model_hidden)
-        number("model_lr", self.model_lr, above=0, optional=True)
+        check_rate("model_lr", self.model_lr, above=0, optional=True)
 
     @property
     def aux_batch(self) -> AuxBatchSpec:

@@ -1,11 +1,11 @@
 """Base classes of the agents that learn a Q function: inputs, an encoder, a critic, and their target networks."""
 
 from collections.abc import Callable, Hashable
-from typing import ClassVar
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distreplay.agents.actions import BoxActions
 from distreplay.agents.augment.pipeline import Augment
@@ -13,18 +13,22 @@ from distreplay.agents.base import Agent, Transitions, Update
 from distreplay.agents.inputs import Inputs, Packed
 from distreplay.agents.networks.encoders import Encoder, OwnEncoder
 from distreplay.agents.networks.heads import q_values
-from distreplay.agents.networks.torsos import MLP
+from distreplay.agents.networks.torsos import Torso, make_torso
 from distreplay.agents.optimizers import Adam, TargetNetworks, trainable
+from distreplay.agents.rates import Rate
 from distreplay.agents.settings import ActorCriticSettings, AgentSettings
+from distreplay.schedule import Schedule
 from distreplay.spaces import Space
 
+Critic = TypeVar("Critic", bound=nn.Module)
 
-class QAgent(Agent):
+
+class QAgent(Agent, Generic[Critic]):
     """A subclass implements `q`, `next_value`, `act` and `update`. Only the critic's loss trains the encoder."""
 
     critic_parts: ClassVar[tuple[str, ...]] = ("target_encoder", "target_critic")
 
-    def __init__(self, settings: AgentSettings, obs: Space, make_critic: Callable[[int], MLP]) -> None:
+    def __init__(self, settings: AgentSettings, obs: Space, make_critic: Callable[[int], Critic]) -> None:
         super().__init__()
         self.settings = settings
         self.inputs = Inputs(Augment(settings.augment, obs, settings.image_layout, settings.images), settings.normalize)
@@ -34,10 +38,16 @@ class QAgent(Agent):
             else Encoder(settings.encoder, self.inputs.depths, self.inputs.width)
         )
         self.critic = make_critic(self.encoder.width)
-        self.targets = TargetNetworks()
+        self.targets, self.tau = TargetNetworks(), Rate(settings.tau)
         self.target_encoder = self.targets.add(self.encoder)
         self.target_critic = self.targets.add(self.critic)
-        self.optimizers["critic"] = Adam(trainable(self.encoder, self.critic), settings.lr, settings.grad_clip)
+        self.optimizers["critic"] = self.adam(self.encoder, self.critic)
+
+    def adam(self, *networks: nn.Module, lr: float | Schedule | None = None) -> Adam:
+        """An optimiser for these networks, as the settings describe it. `lr` replaces theirs."""
+        settings = self.settings
+        rate = settings.lr if lr is None else lr
+        return Adam(trainable(*networks), rate, settings.grad_clip, settings.weight_decay, settings.adam_eps)
 
     def q(self, features: Tensor, action: Tensor) -> Tensor:
         """Each critic's value (critics, B) of actions as the env takes them."""
@@ -66,7 +76,7 @@ class QAgent(Agent):
         """
         self.updates.add_(1)
         if self.due(self.settings.target_every):
-            self.targets.move(self.settings.tau)
+            self.targets.move(self.tau.value)
         q = q.detach()
         self.metrics.update({"loss/critic": loss.detach(), "agent/q": q.mean()})
         return Update((q - target).abs_().mean(0), dict(self.metrics))
@@ -79,7 +89,7 @@ class QAgent(Agent):
         return int(self.updates) % every == 0
 
 
-class ActorCritic(QAgent):
+class ActorCritic(QAgent[Torso]):
     """An actor and stacked critics, for Box actions.
 
     With `members` there are that many stacked actors, and critic c of member i is row c·members + i.
@@ -89,11 +99,12 @@ class ActorCritic(QAgent):
 
     def __init__(self, settings: ActorCriticSettings, obs: Space, action: Space, members: int | None = None) -> None:
         actions = BoxActions(action.leaves[action.root])
-        critics = settings.critics * (members or 1)
-        super().__init__(settings, obs, lambda width: MLP(width + actions.width, settings.hidden, 1, critics))
+        critics, outputs = settings.critics * (members or 1), settings.critic_outputs
+        super().__init__(settings, obs, lambda width: make_torso(settings, width + actions.width, outputs, critics))
         self.actions = actions
-        self.actor = MLP(self.encoder.width, settings.hidden, settings.actor_outputs * actions.width, members)
-        self.optimizers["actor"] = Adam(trainable(self.actor), settings.actor_lr or settings.lr, settings.grad_clip)
+        width = settings.actor_outputs * actions.width
+        self.actor = make_torso(settings, self.encoder.width, width, members, settings.actor_layers)
+        self.optimizers["actor"] = self.adam(self.actor, lr=settings.actor_lr)
 
     def q(self, features: Tensor, action: Tensor) -> Tensor:
         return q_values(self.critic, features, self.actions.from_env(action))

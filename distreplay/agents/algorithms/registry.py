@@ -7,12 +7,15 @@ import operator
 from functools import reduce
 from typing import TYPE_CHECKING
 
+from distreplay.agents.algorithms.btr_settings import BTRSettings
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.drq_settings import DrQSettings
 from distreplay.agents.algorithms.ksl_settings import KSLSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
 from distreplay.agents.algorithms.td3_settings import TD3Settings
+from distreplay.agents.algorithms.tqc_settings import TQCSettings
+from distreplay.agents.algorithms.xqc_settings import XQCSettings
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings
 
 # Agents are named by import path, so that reading a config does not import them, and torch with them.
@@ -23,6 +26,9 @@ ALGORITHMS: dict[type[AgentSettings], str] = {
     SunriseSettings: "distreplay.agents.algorithms.sunrise:Sunrise",
     DrQSettings: "distreplay.agents.algorithms.drq:DrQ",
     KSLSettings: "distreplay.agents.algorithms.ksl:KSL",
+    XQCSettings: "distreplay.agents.algorithms.xqc:XQC",
+    TQCSettings: "distreplay.agents.algorithms.tqc:TQC",
+    BTRSettings: "distreplay.agents.algorithms.btr:BTR",
 }
 
 # What the `agent` section of a config may be. Its `name` picks the class.

@@ -10,7 +10,6 @@ from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.base import Obs, Transitions, Update, Windows
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.heads import gaussian, q_values, squashed_sample
-from distreplay.agents.networks.torsos import MLP
 from distreplay.agents.optimizers import Adam
 from distreplay.spaces import Space
 
@@ -24,7 +23,7 @@ class SAC(ActorCritic):
         start = torch.full(() if members is None else (members, 1), math.log(settings.temperature))
         self.log_temperature = nn.Parameter(start, requires_grad=False)
         entropy, lr = settings.target_entropy, settings.temperature_lr
-        self.target_entropy = -self.actions.width if entropy is None else entropy
+        self.target_entropy = settings.entropy_per_dimension * self.actions.width if entropy is None else entropy
         self.optimizers["temperature"] = Adam([self.log_temperature], settings.lr if lr is None else lr)
 
     @torch.no_grad()
@@ -33,10 +32,17 @@ class SAC(ActorCritic):
 
     def propose(self, features: Tensor, explore: bool) -> Tensor:
         """Actions in -1..1 to act with: a draw from the policy, or its squashed mean."""
-        u, log_std = gaussian(self.actor(features))
+        u, log_std = self.policy(self.actor(features))
         if explore:
-            u = torch.addcmul(u, log_std.exp_(), torch.randn_like(log_std))
+            u = torch.addcmul(u, log_std.exp_(), self.exploration_noise(log_std))
         return u.tanh()
+
+    def policy(self, out: Tensor) -> tuple[Tensor, Tensor]:
+        """The actor's output as a mean and a log deviation."""
+        return gaussian(out)
+
+    def exploration_noise(self, like: Tensor) -> Tensor:
+        return torch.randn_like(like)
 
     def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
@@ -50,25 +56,29 @@ class SAC(ActorCritic):
 
     def improve_policy(self, features: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
         """Take a step for the actor and one for the temperature. Returns Q (..., B) of the policy's actions."""
-        temperature = self.log_temperature.exp()
         action, log_prob = self.sample(features)
-        value = self.policy_values(self.critic, features, action).min(0).values
-        self.fit_actor(temperature * log_prob - value, weight, plus)
-
-        # The loss log(temperature) · (entropy - target) is linear, so its gradient needs no autograd.
-        entropy = -log_prob.detach()
-        gradient = ((entropy - self.target_entropy) * weight).mean(-1)
-        self.optimizers["temperature"].step([gradient.view_as(temperature)])
-        self.metrics.update({"agent/temperature": temperature.mean(), "agent/entropy": entropy.mean()})
+        value = self.actor_value(features, action)
+        self.fit_policy(log_prob, value, weight, plus)
         return value.detach()
 
-    def policy_values(self, critic: MLP, features: Tensor, unit_action: Tensor) -> Tensor:
-        """Each critic's value (critics, B) of the actions that `sample` drew."""
-        return q_values(critic, features, unit_action)
+    def fit_policy(self, log_prob: Tensor, value: Tensor, weight: Tensor, plus: Tensor | None = None) -> None:
+        temperature, entropy = self.log_temperature.exp(), -log_prob.detach()
+        self.fit_actor(temperature * log_prob - value, weight, plus)
+        excess = ((entropy - self.target_entropy) * weight).mean(-1).view_as(temperature)
+        self.optimizers["temperature"].step([self.temperature_gradient(excess)])
+        self.metrics.update({"agent/temperature": temperature.mean(), "agent/entropy": entropy.mean()})
+
+    def temperature_gradient(self, excess: Tensor) -> Tensor:
+        """The loss log(temperature) · (entropy - target) is linear, so its gradient is the excess entropy itself."""
+        return excess
+
+    def actor_value(self, features: Tensor, unit_action: Tensor) -> Tensor:
+        """The value (..., B) that the actor raises, of the actions that `sample` drew."""
+        return q_values(self.critic, features, unit_action, "running").min(0).values
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Actions in -1..1 from the policy, and their log densities (B,)."""
-        return squashed_sample(*gaussian(self.actor(features)))
+        return squashed_sample(*self.policy(self.actor(features)))
 
     def next_value(self, next_obs: Packed) -> Tensor:
         action, log_prob = self.sample(self.encoder(next_obs))

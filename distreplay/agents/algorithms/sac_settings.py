@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from distreplay.agents.networks.settings import MLPShape, check_widths
 from distreplay.agents.settings import ActorCriticSettings, AuxBatchSpec
 from distreplay.checks import number
+from distreplay.schedule import Schedule, check_rate
 from distreplay.spaces import Leaf
 
 
@@ -15,15 +16,16 @@ class SoftSettings(ActorCriticSettings):
     """The settings shared by SAC and the agents built on it."""
 
     actor_outputs: ClassVar[int] = 2  # a mean and a log deviation
+    entropy_per_dimension: ClassVar[float] = -1.0  # the default target
 
     temperature: float = 1.0  # the weight of entropy at the start
-    temperature_lr: float | None = None  # None: lr; 0 holds the temperature fixed
-    target_entropy: float | None = None  # None: minus the number of action dimensions
+    temperature_lr: float | Schedule | None = None  # None: lr; 0 holds the temperature fixed
+    target_entropy: float | None = None  # None: minus the number of action dimensions, and in xqc half of that
 
     def __post_init__(self) -> None:
         super().__post_init__()
         number("temperature", self.temperature, above=0)
-        number("temperature_lr", self.temperature_lr, least=0, optional=True)
+        check_rate("temperature_lr", self.temperature_lr, least=0, optional=True)
         number("target_entropy", self.target_entropy, optional=True)
 
 
@@ -45,12 +47,12 @@ class PriorSettings:
 
     path: Path  # the file that `distreplay fit-prior` wrote
     mixing: float = 0.95  # λ at the start: the chance that an exploring action is the prior's
-    lr: float = 3e-5  # of the network that gives λ(s); 0 holds λ fixed
+    lr: float | Schedule = 3e-5  # of the network that gives λ(s); 0 holds λ fixed
     hidden: tuple[int, ...] = (64, 64)  # that network's hidden layers, with the limits of agent.hidden
 
     def __post_init__(self) -> None:
         number("mixing", self.mixing, above=0, below=1)
-        number("lr", self.lr, least=0)
+        check_rate("lr", self.lr, least=0)
         check_widths("hidden", self.hidden)
 
 

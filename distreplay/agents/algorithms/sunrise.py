@@ -11,7 +11,8 @@ from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
 from distreplay.agents.base import Obs, Transitions, Update, Windows
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.heads import q_values
-from distreplay.agents.networks.torsos import MLP
+from distreplay.agents.networks.layers import Statistics
+from distreplay.agents.networks.torsos import Torso
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 
@@ -77,11 +78,16 @@ class Sunrise(SAC):
         q.addcmul_(log_prob, self.log_temperature.exp(), value=-1)
         return torch.addcmul(batch.reward, batch.discount, q), confidence
 
-    def policy_values(self, critic: MLP, features: Tensor, unit_action: Tensor) -> Tensor:
+    def actor_value(self, features: Tensor, unit_action: Tensor) -> Tensor:
+        return self.policy_values(self.critic, features, unit_action, "running").min(0).values
+
+    def policy_values(
+        self, critic: Torso, features: Tensor, unit_action: Tensor, statistics: Statistics | None = None
+    ) -> Tensor:
         """The values (C, N, R) that each member's critics give to its own rows (N, R, ...)."""
         critics = self.settings.critics
         inputs = torch.cat([features, unit_action], 2)
-        return critic(inputs.expand(critics, -1, -1, -1).flatten(0, 1)).view(critics, *inputs.shape[:2])
+        return critic(inputs.expand(critics, -1, -1, -1).flatten(0, 1), statistics).view(critics, *inputs.shape[:2])
 
     def _mask(self, batch: Transitions) -> Tensor:
         mask, shape = batch.needed("mask", "sunrise"), (len(batch.reward), self.settings.members)

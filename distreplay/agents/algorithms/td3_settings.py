@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 from distreplay.agents.settings import ActorCriticSettings
 from distreplay.checks import number
+from distreplay.schedule import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +13,7 @@ class TD3Settings(ActorCriticSettings):
     default_epsilon: ClassVar[float] = 0.4
 
     name: Literal["td3"] = "td3"
-    lr: float = 1e-3
+    lr: float | Schedule = 1e-3
     actor_every: int = 2
     target_every: int = 2
     explore_noise: float = 0.1  # the deviation of acting noise, where actions span -1..1

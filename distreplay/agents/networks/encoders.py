@@ -1,13 +1,14 @@
-"""Encoders, which turn packed observations into features: the convolutional one, or a user's own."""
+"""Encoders, which turn packed observations into features: the convolutional ones, or a user's own."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distreplay.agents.networks.precision import MixedPrecision
-from distreplay.agents.networks.settings import EncoderSettings
+from distreplay.agents.networks.settings import BLOCKS, POOLED, EncoderSettings
 from distreplay.errors import InputError
 from distreplay.imports import call_path, shape_of
 
@@ -21,18 +22,71 @@ def relu_conv(inputs: int, outputs: int, kernel: int, stride: int, padding: int 
     return [conv, nn.ReLU(inplace=True)]
 
 
+class SpectralConv(nn.Conv2d):
+    """A padded 3×3 convolution whose weight is divided by its largest singular value (Miyato et al. 2018).
+
+    Each pass that an update differentiates refines the singular vectors by one power iteration.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, channels, 3, padding=1)
+        self.left, self.right = nn.Buffer(torch.randn(channels, 1)), nn.Buffer(torch.zeros(1, 9 * channels))
+        for _ in range(15):
+            self._iterate()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and torch.is_grad_enabled():
+            self._iterate()
+        largest = (self.weight.flatten(1) * (self.left * self.right)).sum()
+        return F.conv2d(x, self.weight / largest, self.bias, padding=1)
+
+    @torch.no_grad()
+    def _iterate(self) -> None:
+        matrix = self.weight.flatten(1)
+        self.right.copy_(F.normalize((matrix * self.left).sum(0, keepdim=True), dim=1))
+        self.left.copy_(F.normalize((matrix * self.right).sum(1, keepdim=True), dim=0))
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first, self.second = SpectralConv(channels), SpectralConv(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.second(self.first(x.relu()).relu_())
+
+
+def plain_layers(settings: EncoderSettings, depth: int, size: tuple[int, int]) -> list[nn.Module]:
+    layers = []
+    for conv in settings.convolutions(size):
+        layers += relu_conv(depth, conv.channels, conv.kernel, conv.stride)
+        depth = conv.channels
+    return layers
+
+
+def residual_layers(settings: EncoderSettings, depth: int, size: tuple[int, int]) -> list[nn.Module]:
+    """IMPALA's stages (Espeholt et al. 2018), ending in a pooling to a fixed size as in Beyond The Rainbow."""
+    layers: list[nn.Module] = []
+    for channels in settings.channels:
+        layers += [nn.Conv2d(depth, channels, 3, padding=1), nn.MaxPool2d(3, 2, 1)]
+        layers += [ResidualBlock(channels) for _ in range(BLOCKS)]
+        depth = channels
+    height, width = settings.convolutions(size)[-1].size if layers else size
+    return [*layers, nn.ReLU(), nn.AdaptiveMaxPool2d((min(height, POOLED), min(width, POOLED)))]
+
+
 class ConvEncoder(MixedPrecision):
-    """Float images (B, depth, H, W) to latents (B, latent)."""
+    """Float images (B, depth, H, W) to latents (B, width)."""
 
     def __init__(self, settings: EncoderSettings, depth: int, size: tuple[int, int]) -> None:
         super().__init__()
-        self.convs = nn.Sequential()
-        height, width = size
-        for conv in settings.convolutions(size):
-            self.convs.extend(relu_conv(depth, conv.channels, conv.kernel, conv.stride))
-            depth, (height, width) = conv.channels, conv.size
-        ending = [nn.LayerNorm(settings.latent), nn.Tanh()] if settings.layer_norm else [nn.ReLU()]
-        self.head = nn.Sequential(nn.Linear(depth * height * width, settings.latent), *ending)
+        layers = residual_layers if settings.kind == "residual" else plain_layers
+        self.convs = nn.Sequential(*layers(settings, depth, size))
+        flat, self.head = settings.flat_width(depth, size), nn.Sequential()
+        self.width = settings.latent or flat
+        if settings.latent:
+            ending = [nn.LayerNorm(settings.latent), nn.Tanh()] if settings.layer_norm else [nn.ReLU()]
+            self.head.extend([nn.Linear(flat, settings.latent), *ending])
 
     def forward(self, images: Tensor) -> Tensor:
         if self.precision == torch.float32:
@@ -49,8 +103,9 @@ class Encoder(nn.Module):
 
     def __init__(self, settings: EncoderSettings, depths: dict[tuple[int, int], int], vector: int) -> None:
         super().__init__()
-        self.towers = nn.ModuleList(ConvEncoder(settings.for_size(size), depth, size) for size, depth in depths.items())
-        self.width = sum(settings.for_size(size).latent for size in depths) + vector
+        towers = [ConvEncoder(settings.for_size(size), depth, size) for size, depth in depths.items()]
+        self.towers = nn.ModuleList(towers)
+        self.width = sum(tower.width for tower in towers) + vector
 
     def forward(self, packed: Sequence[Tensor]) -> Tensor:
         parts = list(packed)

@@ -6,27 +6,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distreplay.agents.networks.torsos import MLP
+from distreplay.agents.networks.layers import Statistics
+from distreplay.agents.networks.torsos import Torso
 
 LOG_STD_RANGE = (-10.0, 2.0)
 EDGE = 0.995  # a stored action nearer its bound is read as this: the bound itself has no density
 
 
-def q_values(critic: MLP, features: Tensor, unit_action: Tensor) -> Tensor:
+def q_values(critic: Torso, features: Tensor, unit_action: Tensor, statistics: Statistics | None = None) -> Tensor:
     """Each critic's value (critics, B) of actions in -1..1."""
-    return critic(torch.cat([features, unit_action], 1)).squeeze(2)
+    return critic(torch.cat([features, unit_action], 1), statistics).squeeze(2)
 
 
 def dueling(out: Tensor) -> Tensor:
-    """Q (B, actions) from a state's value in the first column and the actions' advantages in the others."""
+    """Q (B, actions, ...) from a state's value in the first column and the actions' advantages in the others."""
     value, advantage = out.split([1, out.shape[1] - 1], 1)
     return advantage + (value - advantage.mean(1, keepdim=True))
 
 
-def gaussian(out: Tensor) -> tuple[Tensor, Tensor]:
-    """An actor's output (..., 2·A) as the mean and log deviation of its Gaussian."""
-    mean, log_std = out.chunk(2, -1)
-    return mean, F.hardtanh(log_std, *LOG_STD_RANGE)
+def gaussian(out: Tensor, smooth: bool = False) -> tuple[Tensor, Tensor]:
+    """An actor's output (..., 2·A) as a mean and a log deviation, which is clipped or `smooth`ly squashed."""
+    (mean, log_std), (low, high) = out.chunk(2, -1), LOG_STD_RANGE
+    if smooth:
+        return mean, log_std.tanh() * ((high - low) / 2) + (high + low) / 2
+    return mean, F.hardtanh(log_std, low, high)
 
 
 def squashed_sample(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,15 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from distreplay.checks import whole
+from distreplay.checks import one_of, whole
 from distreplay.errors import InputError
 
 MAX_WIDTH, MAX_LAYERS, MAX_SIDE, MAX_COPIES = 2**24, 1024, 2**14, 4096
-MAX_PARAMETERS = 10**10
+MAX_PARAMETERS, MAX_QUANTILES = 10**10, 1024
 SMALL_MAP = 16  # fitted convolutions halve a feature map until neither side is longer
 GRID_CHANNELS, GRID_LATENT = (16,), 128  # MinAtar's own network
+EXPANSION = 4  # how much wider a block of the residual torso is inside
+BLOCKS, POOLED = 2, 6  # of the residual encoder: the blocks in each stage, and the longest side of its last map
+COSINES = 64  # in the embedding of a quantile's level
+
+TorsoName = Literal["mlp", "layer_norm", "batch_norm", "residual"]
+ActivationName = Literal["relu", "elu", "silu", "tanh"]
+
+
+class TorsoSettings(Protocol):
+    """The part of an agent's settings that describes its torsos."""
+
+    @property
+    def torso(self) -> TorsoName: ...
+    @property
+    def activation(self) -> ActivationName: ...
+    @property
+    def hidden(self) -> tuple[int, ...]: ...
 
 
 class Conv(NamedTuple):
@@ -25,16 +42,38 @@ class Conv(NamedTuple):
 
 @dataclass(frozen=True)
 class MLPShape:
-    """`copies` perceptrons with these layer widths, from the input to the output."""
+    """`copies` torsos with these layer widths, from the input to the output."""
 
     widths: tuple[int, ...]
     copies: int = 1
     layer_norm: bool = False  # after the last layer
+    torso: TorsoName = "mlp"
+    noisy: bool = False  # each weight has a deviation too
+    rows: int = 1  # that it takes for each row of a batch
 
     @property
     def parameters(self) -> int:
-        linear = sum((inputs + 1) * outputs for inputs, outputs in pairwise(self.widths))
-        return self.copies * (linear + 2 * self.widths[-1] * self.layer_norm)
+        widths = self._layers
+        count = sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
+        if self.torso != "mlp":  # a norm's scale and bias stand in for each hidden bias
+            count += sum(widths[1:-1])
+        if self.torso in ("batch_norm", "residual"):  # the inputs' norm
+            count += 2 * widths[0]
+        if self.torso == "residual":  # its first layer has no norm, and the RMS norm has only a scale
+            count -= widths[1]
+        return self.copies * (count * (1 + self.noisy) + 2 * widths[-1] * self.layer_norm)
+
+    @property
+    def activations(self) -> int:
+        """The outputs of all its layers, for one row of a batch."""
+        return self.copies * self.rows * sum(self._layers[1:])
+
+    @property
+    def _layers(self) -> tuple[int, ...]:
+        if self.torso != "residual":
+            return self.widths
+        inputs, *hidden, outputs = self.widths
+        return inputs, hidden[0], *(EXPANSION * hidden[0], hidden[0]) * len(hidden), outputs
 
 
 def check_widths(name: str, widths: Sequence[int]) -> None:
@@ -48,39 +87,58 @@ def check_widths(name: str, widths: Sequence[int]) -> None:
         )
 
 
+def check_torso(name: str, widths: Sequence[int], torso: str) -> None:
+    """Raise InputError unless `widths` are within the limits, and can be the hidden layers of that torso."""
+    check_widths(name, widths)
+    if torso == "residual" and len(set(widths)) != 1:
+        raise InputError(f"{name} must repeat one width, once for each block of a residual torso, not {list(widths)}.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class EncoderSettings:
     """The convolutional encoder of images. The defaults are DrQ's."""
 
     name: str | None = None  # module:Class of your own encoder of the whole observation, in place of this one
     args: dict[str, Any] = field(default_factory=dict)  # its keyword arguments
-    channels: tuple[int, ...] = (32, 32, 32, 32)  # of each convolution; at most 1,024 values of up to 2^24
+    kind: Literal["plain", "residual"] = "plain"  # convolutions, or IMPALA's stages with spectral norm
+    channels: tuple[int, ...] = (32, 32, 32, 32)  # of each convolution or stage; at most 1,024 values of up to 2^24
     # The side of each one's kernel, up to 16,384. Default kernels and strides that do not fit become 3 × 3.
     kernels: tuple[int, ...] = (3, 3, 3, 3)
     strides: tuple[int, ...] = (2, 1, 1, 1)  # each one's stride, up to 16,384; there is no padding
-    latent: int = 50  # the width of the linear layer after them, up to 2^24
+    latent: int | None = 50  # the width of the linear layer after them, up to 2^24; None: there is none
     layer_norm: bool = True  # end with LayerNorm and tanh; False: with ReLU
 
     def __post_init__(self) -> None:
+        one_of("kind", self.kind, "plain", "residual")
         check_widths("channels", self.channels)
         for name in ("kernels", "strides"):
             values = getattr(self, name)
             whole(name, *values, most=MAX_SIDE)
-            if len(values) != len(self.channels) and not self._has_default_geometry:
+            if len(values) != len(self.channels) and not self._has_default_geometry and self.kind == "plain":
                 raise InputError(
                     f"{name} must have one value for each of the {len(self.channels)} in channels, not {list(values)}."
                 )
-        whole("latent", self.latent, most=MAX_WIDTH)
+        whole("latent", self.latent, most=MAX_WIDTH, optional=True)
         if self.args and self.name is None:
             raise InputError("args are for an encoder of your own. Give its name.")
 
     def for_size(self, size: tuple[int, int]) -> Self:
-        """These settings for one size of image. A grid too small for the default kernels gets smaller defaults."""
-        if not self._has_default_geometry or min(size) >= self._reach or max(size) > SMALL_MAP:
+        """These settings for one size of image. A grid too small for the stages or default kernels gets less."""
+        fits = self.kind == "plain" and (not self._has_default_geometry or min(size) >= self._reach)
+        if fits or max(size) > SMALL_MAP:
             return self
-        channels = GRID_CHANNELS if tuple(self.channels) == type(self).channels else self.channels
-        latent = min(self.latent, GRID_LATENT) if self.latent == type(self).latent else self.latent
-        return replace(self, channels=channels, latent=latent)
+        defaults = type(self)
+        channels = GRID_CHANNELS if tuple(self.channels) == defaults.channels else self.channels
+        latent = min(self.latent or GRID_LATENT, GRID_LATENT) if self.latent == defaults.latent else self.latent
+        geometry = {"kernels": defaults.kernels, "strides": defaults.strides}
+        return replace(self, kind="plain", channels=channels, latent=latent, **geometry)
+
+    def flat_width(self, depth: int, size: tuple[int, int]) -> int:
+        """The number of values in the last feature map of an image."""
+        for conv in self.convolutions(size):
+            depth, size = conv.channels, conv.size
+        height, width = (min(side, POOLED) for side in size) if self.kind == "residual" else size
+        return depth * height * width
 
     def convolutions(self, size: tuple[int, int]) -> list[Conv]:
         """The layers for an image of this size, which must be at least `least_side` each way.
@@ -88,8 +146,14 @@ class EncoderSettings:
         Where the default kernels and strides suit neither the image nor the number of channels, each layer gets a
         3×3 kernel, or a smaller one on a smaller map, and a stride of 2 while the map is large.
         """
-        fitted = self._has_default_geometry and (min(size) < self._reach or len(self.channels) != len(self.kernels))
         layers = []
+        if self.kind == "residual":  # a stage is a convolution, a pooling that halves the map, and blocks of two more
+            for channels in self.channels:
+                layers.append(Conv(channels, 3, 1, size))
+                size = (size[0] + 1) // 2, (size[1] + 1) // 2
+                layers += [Conv(channels, 3, 1, size)] * 2 * BLOCKS
+            return layers
+        fitted = self._has_default_geometry and (min(size) < self._reach or len(self.channels) != len(self.kernels))
         for index, channels in enumerate(self.channels):
             if fitted:
                 kernel, stride = min(3, *size), 1 + (max(size) > SMALL_MAP)
@@ -102,7 +166,7 @@ class EncoderSettings:
     @property
     def least_side(self) -> int:
         """The shortest side of an image that the encoder can take."""
-        return 1 if self.name or self._has_default_geometry else self._reach
+        return 1 if self.name or self.kind == "residual" or self._has_default_geometry else self._reach
 
     @property
     def _reach(self) -> int:
@@ -124,5 +188,15 @@ class NatureEncoderSettings(EncoderSettings):
     channels: tuple[int, ...] = (32, 64, 64)
     kernels: tuple[int, ...] = (8, 4, 3)
     strides: tuple[int, ...] = (4, 2, 1)
-    latent: int = 512
+    latent: int | None = 512
+    layer_norm: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidualEncoderSettings(EncoderSettings):
+    """The same settings, with the defaults of Beyond The Rainbow."""
+
+    kind: Literal["plain", "residual"] = "residual"
+    channels: tuple[int, ...] = (32, 64, 64)
+    latent: int | None = None
     layer_norm: bool = False

@@ -53,7 +53,7 @@ def fit_prior(
         for done in range(1, updates + 1):
             loss = -_log_likelihood(flow, train[torch.randint(len(train), (BATCH,))])
             adam.minimize(loss)
-            adam.lr = LR * (1 + math.cos(math.pi * done / updates)) / 2
+            adam.lr.value = LR * (1 + math.cos(math.pi * done / updates)) / 2
         report: dict[str, float] = {}
         for name, rows in (("train", train), ("held_out", held_out)):
             scored = rows[torch.randperm(len(rows))[:SCORED_ROWS]]

@@ -9,6 +9,7 @@ from distreplay.agents.preprocessing.images import Image
 from distreplay.agents.settings import OwnAgentSettings
 from distreplay.config.schema import Config
 from distreplay.replay.plan import BufferPlan
+from distreplay.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +44,22 @@ def _agent_rules(config: Config, replay: BufferPlan, images: dict[str, Image]) -
     def is_set(key: str, value: float) -> bool:
         return _lookup(agent, key) == value
 
-    convolutions = "channels kernels strides latent layer_norm"
+    convolutions = "kind channels kernels strides latent layer_norm"
     has_channels = any(len(leaves[path].shape) > 2 for path in images)
     has_vectors = any(leaf.kind == "box" and path not in images for path, leaf in leaves.items())
     has_inner = (images and not agent.encoder.name) or any(
-        len(_lookup(agent, key) or ()) > 1 for key in ("hidden", "model_hidden", "prior.hidden")
+        len(_lookup(agent, key) or ()) > 1 for key in ("hidden", "actor_hidden", "model_hidden", "prior.hidden")
     )
+    has_inner = has_inner or agent.name == "btr" or agent.torso == "residual"
+    towers = [agent.encoder.for_size(image.size) for image in images.values()]
     return [
         Rule(agent.encoder.name, "agent.encoder", convolutions, "agent.encoder.name replaces the built-in encoder"),
         Rule(not images, "agent.encoder", convolutions, "the agent reads no part of the observation as an image"),
+        Rule(agent.encoder.kind == "residual", "agent.encoder", "kernels strides", "agent.encoder.kind is residual"),
+        Rule(all(tower.kind != agent.encoder.kind for tower in towers), "agent.encoder", "kind", "grids are too small"),
+        Rule(not any(tower.latent for tower in towers), "agent.encoder", "layer_norm", "agent.encoder.latent is null"),
+        Rule(agent.name == "btr" and len(agent.hidden) == 1, "agent", "torso", "agent.hidden has only the streams"),
+        Rule(agent.torso in ("mlp", "layer_norm"), "agent", "joint_actor_batch", "the torso has no batch norm"),
         Rule(not has_channels, "agent", "image_layout", "the agent reads no image with a channel axis"),
         Rule(not has_vectors, "agent", "normalize", "the observation has no Box that is read as a vector"),
         Rule(not agent.augment, "agent", "loss_views", "agent.augment is empty, so all views are the same"),
@@ -72,15 +80,17 @@ def _data_rules(config: Config, replay: BufferPlan) -> list[Rule]:
     schedule, envs = "epsilon_start epsilon_final epsilon_steps", workers.count * workers.envs
     whole, one_step = replay.spec.needs_whole(hindsight), config.replay.n_step == 1 and not config.agent.aux_batch
     no_frames = "no part of the observation is stored as a frame"
-    only_a_switch = envs == 1 and workers.epsilon and config.agent.default_epsilon
+    scheduled = isinstance(workers.epsilon, Schedule)
+    only_a_switch = envs == 1 and workers.epsilon and not scheduled and config.agent.default_epsilon
     return [
         Rule(config.env.atari, "env", "grayscale", "env.atari gives grey frames"),
         Rule(config.offline, "workers", f"{collecting} piece_steps", offline),
-        Rule(config.offline, "agent", "explore_noise ucb", offline),
+        Rule(config.offline, "agent", "explore_noise ucb noise_repeat", offline),
         Rule(config.offline, "replay", "min_size", offline),
         Rule(config.offline, "learner", "updates_per_step slack publish_every", offline),
         Rule(config.offline, "runtime.resources", "worker", offline),
         Rule(not workers.epsilon, "workers", schedule, "workers.epsilon is 0"),
+        Rule(scheduled, "workers", schedule, "workers.epsilon is a schedule"),
         Rule(envs > 1, "workers", schedule, f"each of the {envs} envs has a fixed rate, which workers.epsilon sets"),
         Rule(only_a_switch, "workers", "epsilon", "a lone env goes from workers.epsilon_start to epsilon_final"),
         Rule(workers.epsilon_steps == 0, "workers", "epsilon_start", "workers.epsilon_steps is 0"),

@@ -102,7 +102,7 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
             "frame_stack": stacked_keys(config.env, env),
             "extra": {"env_reward": np.float32} if reward else None,
             "masks": masks and Masks(*masks),
-            "derived": Derived(bool(aux and aux.return_to_go), prior.history if prior else 0),
+            "derived": Derived(config.agent.return_to_go, prior.history if prior else 0),
             "window": max(aux.window, 1) if aux else 1,
             "demo_share": config.demos.share if config.demos else 0.0,
         }

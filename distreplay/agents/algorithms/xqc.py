@@ -1,0 +1,103 @@
+"""XQC (Palenicek et al.): SAC with batch norm, normalised weights and categorical critics.
+
+FlashSAC's changes to it are settings.
+"""
+
+import torch
+from torch import Tensor
+
+from distreplay.agents.algorithms.sac import SAC
+from distreplay.agents.algorithms.xqc_settings import XQCSettings
+from distreplay.agents.base import Transitions, Update, Windows
+from distreplay.agents.networks.distributions import Categorical
+from distreplay.agents.networks.heads import gaussian, squashed_sample
+from distreplay.agents.returns import ReturnScale
+from distreplay.spaces import Space
+
+
+class XQC(SAC):
+    """Values, and so `agent/q` and the priorities, are in scaled rewards."""
+
+    # Running statistics are the online critics' alone, so first priorities bootstrap from those.
+    learner_only = ("target_encoder", "target_critic")
+    critic_parts = (*SAC.critic_parts, "returns")
+    settings: XQCSettings
+
+    def __init__(self, settings: XQCSettings, obs: Space, action: Space) -> None:
+        super().__init__(settings, obs, action)
+        self.head = Categorical(settings.atoms, -settings.value_limit, settings.value_limit)
+        self.returns = ReturnScale(settings.value_limit if settings.reward_scale == "bounded" else None)
+        self._noise, self._repeats_left = torch.zeros(0), 0
+        if settings.weight_norm:
+            for torso in (self.actor, self.critic, self.target_critic):
+                torso.normalize_weights()
+            self.optimizers["actor"].after_step = self.actor.normalize_weights
+            self.optimizers["critic"].after_step = self.critic.normalize_weights
+
+    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+        if self.settings.return_to_go:
+            self.returns.observe(batch.needed("return_to_go", "agent.reward_scale"))
+            self.metrics["agent/reward_scale"] = self.returns.divisor.clone()
+        rows, (obs, next_obs) = len(batch.reward), self.inputs.augmented(batch)
+        # Critics get (s, a) and (s′, a′) as one batch, so that both halves are normalised alike.
+        with torch.no_grad():
+            next_features = self.encoder(next_obs)
+            next_action, log_prob = self.sample(next_features)
+            actions = torch.cat([self.actions.from_env(batch.action), next_action])
+            both = self.target_encoder([torch.cat(pair) for pair in zip(obs, next_obs, strict=True)])
+            hidden = self.target_critic.features(torch.cat([both, actions], 1), "batch")
+            target = self.target_distribution(batch, self.target_critic.output(hidden[:, rows:]), log_prob)
+        features = torch.cat([self.encoder(obs), next_features])
+        logits = self.critic.output(self.critic.features(torch.cat([features, actions], 1), "train")[:, :rows])
+        loss = (self.head.loss(logits, target) * batch.weight).sum(0).mean()
+        self.optimizers["critic"].minimize(loss)
+
+        seen = features.detach()[: None if self.settings.joint_actor_batch else rows]
+        if self.due(self.settings.actor_every):
+            action, log_prob = squashed_sample(*self.policy(self.actor(seen, "train")[:rows]))
+            self.fit_policy(log_prob, self.actor_value(seen[:rows], action), batch.weight)
+        else:
+            with torch.no_grad():  # the actor's running statistics move at every update
+                self.actor.features(seen, "train")
+        return self.finish(self.head.value(logits.detach()), self.head.mean(target), loss)
+
+    @torch.no_grad()
+    def td_error(self, batch: Transitions) -> Tensor:
+        features = self.encoder(self.inputs.clean(batch.next_obs))
+        action, log_prob = self.sample(features)
+        target = self.target_distribution(batch, self.critic(torch.cat([features, action], 1)), log_prob)
+        q = self.q(self.encoder(self.inputs.clean(batch.obs)), batch.action)
+        return (q - self.head.mean(target)).abs_().mean(0)
+
+    def target_distribution(self, batch: Transitions, next_logits: Tensor, log_prob: Tensor) -> Tensor:
+        """Back up the whole distribution of the critic with the least value. Returns probabilities (B, atoms)."""
+        probabilities = next_logits.softmax(-1)
+        least = self.head.mean(probabilities).argmin(0)
+        chosen = probabilities.gather(0, least[None, :, None].expand(1, -1, self.head.width))[0]
+        scale = self.settings.reward_scale
+        reward = batch.reward / (self.returns.divisor if isinstance(scale, str) else scale)
+        soft = self.head.atoms - (self.log_temperature.exp() * log_prob)[:, None]
+        return self.head.project(chosen, torch.addcmul(reward[:, None], batch.discount[:, None], soft))
+
+    def q(self, features: Tensor, action: Tensor) -> Tensor:
+        return self.head.value(self.critic(torch.cat([features, self.actions.from_env(action)], 1)))
+
+    def actor_value(self, features: Tensor, unit_action: Tensor) -> Tensor:
+        return self.head.value(self.critic(torch.cat([features, unit_action], 1), "running")).amin(0)
+
+    def policy(self, out: Tensor) -> tuple[Tensor, Tensor]:
+        return gaussian(out, smooth=self.settings.log_std == "tanh")
+
+    def temperature_gradient(self, excess: Tensor) -> Tensor:
+        """The loss is temperature · (entropy - target), where SAC's has the temperature's logarithm."""
+        return excess * self.log_temperature.exp()
+
+    def exploration_noise(self, like: Tensor) -> Tensor:
+        """Each env has its own noise. They hold it for the same number of steps, also across an episode's end."""
+        if self.settings.noise_repeat == 1:
+            return torch.randn_like(like)
+        if not self._repeats_left or self._noise.shape != like.shape:
+            self._repeats_left = 1 + int(torch.multinomial(torch.arange(1.0, self.settings.noise_repeat + 1) ** -2, 1))
+            self._noise = torch.randn_like(like)
+        self._repeats_left -= 1
+        return self._noise

@@ -1,0 +1,50 @@
+"""The settings of XQC."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from distreplay.agents.algorithms.sac_settings import SoftSettings
+from distreplay.agents.networks.settings import MAX_COPIES, TorsoName
+from distreplay.checks import number, one_of, whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class XQCSettings(SoftSettings):
+    entropy_per_dimension: ClassVar[float] = -0.5
+    structural: ClassVar[tuple[str, ...]] = (*SoftSettings.structural, "atoms", "value_limit", "log_std")
+
+    name: Literal["xqc"] = "xqc"
+    torso: TorsoName = "batch_norm"
+    actor_every: int = 3
+    temperature: float = 0.01
+    atoms: int = 101  # that each critic spreads its probability over, from 2 to 4,096
+    value_limit: float = 5.0  # the atoms span minus this to this, in scaled rewards
+    # Divide rewards by the returns' deviation; by more, if the largest return would pass value_limit; or by a number.
+    reward_scale: Literal["deviation", "bounded"] | float = "bounded"
+    weight_norm: bool = True  # after each step, scale the weights into each unit back to length 1
+    log_std: Literal["clip", "tanh"] = "clip"  # how the policy's log deviation is kept within -10..2
+    joint_actor_batch: bool = False  # the actor's batch statistics are of obs and next_obs together
+    noise_repeat: int = 1  # exploration holds its noise for k steps, with P(k) ∝ 1/k² up to this; at most 4,096
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole("atoms", self.atoms, least=2, most=MAX_COPIES)
+        number("value_limit", self.value_limit, above=0)
+        if isinstance(self.reward_scale, str):
+            one_of("reward_scale", self.reward_scale, "deviation", "bounded")
+        else:
+            number("reward_scale", self.reward_scale, above=0)
+        one_of("log_std", self.log_std, "clip", "tanh")
+        whole("noise_repeat", self.noise_repeat, most=MAX_COPIES)
+
+    @property
+    def return_to_go(self) -> bool:
+        return isinstance(self.reward_scale, str)
+
+    @property
+    def critic_outputs(self) -> int:
+        return self.atoms
+
+    @property
+    def views(self) -> int:
+        return 2
