@@ -9,10 +9,13 @@ import time
 import numpy as np
 import torch
 
-from distreplay import Episode, Prioritized, ReplayBuffer
+from distreplay import Derived, Episode, Prioritized, ReplayBuffer
+from distreplay.agents.algorithms.btr_settings import BTRSettings
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.drq_settings import DrQSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
+from distreplay.agents.algorithms.tqc_settings import TQCSettings
+from distreplay.agents.algorithms.xqc_settings import XQCSettings
 from distreplay.loops.learn import Learner
 from distreplay.loops.messages import AgentPlan
 from distreplay.loops.settings import LearnerSettings
@@ -22,17 +25,21 @@ LOADS = {  # the agent, its observation and its batch
     "SAC 256 × 256": (SACSettings(), (17,), 256),
     "DrQ on 9 × 84 × 84": (DrQSettings(hidden=(1024, 1024)), (9, 84, 84), 128),
     "DQN on 4 × 84 × 84": (DQNSettings(hidden=(), tau=1, target_every=2500, grad_clip=40), (4, 84, 84), 512),
+    "XQC 4 × 512": (XQCSettings(hidden=(512,) * 4, actor_hidden=(256,) * 4), (17,), 256),
+    "TQC 3 × 512": (TQCSettings(hidden=(512,) * 3), (17,), 2048),
+    "BTR on 4 × 84 × 84": (BTRSettings(), (4, 84, 84), 256),
 }
 
 
 def plans(settings, shape, steps):
     """An agent's plan, and a buffer of random steps for it."""
-    rng, image, discrete = np.random.default_rng(0), len(shape) > 1, settings.name == "dqn"
+    rng, image, discrete = np.random.default_rng(0), len(shape) > 1, settings.action_kind == "discrete"
     obs = Space(box(shape, "uint8", 0, 255) if image else box(shape, "float32", -9, 9))
     action = Space(
         {**box((), "int64", 0, 5), "kind": "discrete"} if discrete else box((6,), "float32", -1, 1), "action"
     )
-    replay = ReplayBuffer(obs, action, 2 * steps, priority=Prioritized(), n_step=3, seed=0)
+    derived = Derived(return_to_go=settings.return_to_go)
+    replay = ReplayBuffer(obs, action, 2 * steps, priority=Prioritized(), n_step=3, derived=derived, seed=0)
     for _ in range(steps // 100):
         seen = rng.integers(256, size=(101, *shape), dtype=np.uint8) if image else rng.random((101, *shape))
         taken = rng.integers(6, size=100) if discrete else rng.random((100, 6))

@@ -39,11 +39,11 @@ def test_help_and_version_load_nothing_heavy():
     ("env", "agent", "hindsight"),
     [
         ("CartPole-v1", "dqn", False),
-        ("HalfCheetah-v5", "sac", False),
-        ("FetchReach-v4", "sac", True),
-        ("ALE/Pong-v5", "dqn", False),
+        ("HalfCheetah-v5", "xqc", False),
+        ("FetchReach-v4", "tqc", True),
+        ("ALE/Pong-v5", "btr", False),
         ("distreplay/DotGoal-v0", "drq", True),
-        ("examples.goal_env.walk:Walk", "sac", True),
+        ("examples.goal_env.walk:Walk", "tqc", True),
     ],
 )
 def test_init_suits_the_env(env, agent, hindsight, tmp_path):

@@ -18,6 +18,15 @@ from distreplay.spaces import Space
 
 SMALL_IMAGE, SMALL_STATE, REPLAY_BYTES = 64, 16, 4_000_000_000
 TRIAL_STEPS = 1000  # in which a rare penalty outside the reward function has a chance to show
+SMALL_ENCODER = "kind: plain, channels: [16, 16], kernels: [3, 3], strides: [2, 2], latent: 50, layer_norm: true"
+AGENTS = {
+    "dqn": "for discrete actions from states",
+    "btr": "for discrete actions from images and grids",
+    "xqc": "for continuous actions",
+    "tqc": "for continuous actions toward goals",
+    "drq": "SAC for images",
+}
+PRIORITIES = {"xqc": "null", "btr": "{alpha: 0.2, beta: 0, beta_final: 0}"}  # as in their papers
 REWARD_OPTIONS = {  # of hindsight, in the order in which they are tried
     "residual": "the env's reward has a part, such as a penalty, that compute_reward lacks",
     "recompute": "the env's rewards disagree with compute_reward, so train on that function's alone",
@@ -50,6 +59,23 @@ def _checked_text(env_id: str, vector: bool) -> str:
     raise errors[0]
 
 
+def _agent_lines(agent: str, small: bool, cameras: bool) -> list[tuple[str, str]]:
+    """The name and the main settings of an agent. Those of xqc, tqc and btr on grids are their presets'."""
+    large_cameras = cameras and not small
+    lr = {"btr": "5e-4", "dqn": "1e-3" if small else "3e-4"}.get(agent, "1e-3")
+    hidden = {"xqc": [128, 128], "tqc": [128, 128, 128], "btr": [512] if large_cameras else [64]}
+    lines = [
+        (f"  name: {agent}", AGENTS[agent]),
+        (f"  lr: {'1e-4' if large_cameras else lr}", "lower it if the loss blows up"),
+        (f"  hidden: {hidden.get(agent, [128, 128] if small else [256, 256])}", ""),
+    ]
+    if agent == "btr":
+        return [*lines, (f"  target_every: {500 if large_cameras else 250}", "updates between copies to the target")]
+    if agent == "tqc":
+        lines += [("  quantiles: 16", "of each critic"), ("  drop: 1", ""), ("  temperature: 0.1", "at the start")]
+    return [*lines, (f"  tau: {0.02 if small or agent == 'tqc' else 0.005}", "how fast the target network follows")]
+
+
 def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
     factory = EnvFactory(EnvSettings(id=env_id, vector=vector))
     atari = "ale_py" in str(factory.spec.entry_point)
@@ -70,7 +96,11 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
         small = not grids and min(min(image.size) for image in images.values()) < SMALL_IMAGE
     else:
         small = row <= 8 * SMALL_STATE
-    agent = "dqn" if kind == "discrete" else "drq" if images and not grids else "sac"
+    if kind == "discrete":
+        agent = "btr" if images else "dqn"
+    else:
+        agent = "drq" if images and not grids else "tqc" if goals else "xqc"
+    cameras = bool(images) and not grids
     dropped = ", ".join(f"{json.dumps(path)}: drop" for path in obs.non_arrays)
     quoted = env_id if re.fullmatch(r"[A-Za-z][\w./:-]*\w", env_id) else json.dumps(env_id)
     pictured = goals and {"desired_image", "observation"} <= obs.leaves.keys()
@@ -84,12 +114,9 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
         not (atari or vector or factory.spec.max_episode_steps)
         and ("  max_episode_steps: 1000", "it registers no limit"),
         ("agent:", ""),
-        (f"  name: {agent}", {"dqn": "for discrete actions", "drq": "SAC for images", "sac": "or td3"}[agent]),
-        (f"  lr: {'1e-3' if small else '1e-4' if images and not grids else '3e-4'}", "lower it if the loss blows up"),
-        (f"  hidden: {[128, 128] if small else [256, 256]}", ""),
-        (f"  tau: {0.02 if small else 0.005}", "how fast the target network follows"),
-        vectors and agent == "sac" and ("  normalize: true", "scale states by their running mean and deviation"),
-        images and small and ("  encoder: {channels: [16, 16], kernels: [3, 3], strides: [2, 2]}", "for small images"),
+        *_agent_lines(agent, small, cameras),
+        vectors and agent == "tqc" and ("  normalize: true", "scale states by their running mean and deviation"),
+        images and small and (f"  encoder: {{{SMALL_ENCODER}}}", "for small images"),
         images and small and ("  augment: [{name: shift, args: {pad: 2}}]", ""),
         ("run:", ""),
         (f"  env_steps: {100_000 if small else 1_000_000:_}", "the budget"),
@@ -99,8 +126,8 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
         (f"  capacity: {max(min(REPLAY_BYTES // row // 1000, 1000), 2) * 1000:_}", "observations, over all shards"),
         ("  shards: 1", ""),
         (f"  gamma: {0.95 if goals or (images and small) else 0.99}", "looks about 1 / (1 - gamma) steps ahead"),
-        (f"  n_step: {1 if goals else 3}", ""),
-        ("  priority: {}", "draw by TD error; null draws uniformly"),
+        (f"  n_step: {1 if goals or agent == 'xqc' else 3}", ""),
+        (f"  priority: {PRIORITIES.get(agent, '{}')}", "{} draws by TD error, and null uniformly"),
         dropped and (f"  storage: {{{dropped}}}", "only arrays can be stored"),
         goals and ("  hindsight:", "the env has goals, so learn from those that were reached too"),
         goals and ("    strategy: future", ""),
@@ -108,10 +135,12 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
         pictured and ("    further_keys: {desired_image: observation}", "relabelled with the goal"),
         ("workers:", ""),
         ("  count: 1", "add more if the learner waits for env steps"),
-        ("  envs: 4", "in each worker"),
+        (f"  envs: {1 if agent == 'xqc' and not vector else 4}", "in each worker"),
+        agent == "btr"
+        and (f"  epsilon: {{start: 1, end: 0.01, steps: {5000 if small else 50_000:_}}}", "random actions"),
         ("learner:", ""),
-        (f"  batch_size: {64 if images else 128 if small else 256}", ""),
-        (f"  updates_per_step: {0.25 if atari or grids else 0.5 if agent == 'dqn' else 1}", "null for no limit"),
+        (f"  batch_size: {64 if images else 128 if small or agent == 'xqc' else 256}", ""),
+        (f"  updates_per_step: {0.25 if atari or grids else 0.5 if kind == 'discrete' else 1}", "null for no limit"),
         ("eval:", ""),
         (f"  every_steps: {2000 if small else 20_000:_}", ""),
         (f"  episodes: {40 if success else 10}", ""),

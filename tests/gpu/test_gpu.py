@@ -11,8 +11,10 @@ from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.algorithms.td3_settings import TD3Settings
 from distreplay.agents.base import Transitions
 from distreplay.loops.cuda_graph import CudaGraphUpdate
+from distreplay.loops.rates import ScheduledRates
 from distreplay.loops.tensors import TorchStream, make_agent
 from distreplay.loops.transfer import PinnedTransfer
+from distreplay.schedule import Schedule
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")
 CUDA = torch.device("cuda", 0)
@@ -24,12 +26,21 @@ def batch(discrete):
     return Transitions({"obs": obs}, action, reward, {"obs": next_obs}, discount, weight)
 
 
-@pytest.mark.parametrize("settings", [DQNSettings(target_every=7), TD3Settings(target_noise=0, normalize=True)])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        DQNSettings(target_every=7),
+        TD3Settings(target_noise=0, normalize=True),
+        DQNSettings(torso="batch_norm", weight_decay=0.1, lr=Schedule(start=1e-3, end=0, steps=30)),
+    ],
+)
 def test_graphs_give_the_weights_of_plain_updates(settings):
     plan, transfer = plans(settings, (17,), 1000)[0], PinnedTransfer(CUDA)
     plain, captured = (make_agent(plan, TorchStream(0), CUDA) for _ in range(2))
     graphed = CudaGraphUpdate(captured)
-    for _ in range(60):
+    for update in range(60):
+        for agent in (plain, captured):
+            ScheduledRates(agent, settings, CUDA).seek(update)
         moved = transfer.send(batch(settings.name == "dqn"))
         torch.testing.assert_close(graphed(moved).td_error, plain.update(moved).td_error, atol=1e-3, rtol=1e-3)
     assert graphed.fallback_reason is None

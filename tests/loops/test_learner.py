@@ -16,8 +16,10 @@ from distreplay.agents.networks.torsos import MLP
 from distreplay.loops.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.loops.hardware import cpu_has_bfloat16
 from distreplay.loops.learn import Learner
+from distreplay.loops.rates import ScheduledRates
 from distreplay.loops.settings import LearnerSettings
 from distreplay.loops.transfer import Transfer, each_tensor
+from distreplay.schedule import Schedule
 from tests.agents.helpers import SETTINGS, Case, changed
 from tests.agents.test_updates import masked
 
@@ -27,6 +29,15 @@ HERE = "127.0.0.1"
 def together(function, *arguments):
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(function, *arguments))
+
+
+def join(cases):
+    rendezvous = start_rendezvous(HERE)
+    teams = together(
+        lambda rank: TorchLearnerGroup((HERE, rendezvous.port), HERE, rank, 2, torch.device("cpu")), range(2)
+    )
+    for case, team in zip(cases, teams, strict=True):
+        case.agent.join(team)
 
 
 class DeviceWork(TorchDispatchMode):
@@ -49,7 +60,8 @@ class DeviceWork(TorchDispatchMode):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_updates_of_one_phase_are_the_same_work_and_read_nothing_back(name):
     """The meta device holds no values, so reading one back fails there."""
-    case = Case(name, target_every=3, grad_clip=5, normalize=True)
+    falling = Schedule(start=0.1, end=0, steps=10)
+    case = Case(name, target_every=3, grad_clip=5, normalize=True, lr=falling, tau=falling)
     before = list(case.agent.parameters())
     torch.__future__.set_swap_module_params_on_conversion(True)  # keep each parameter's identity, as cuda does
     try:
@@ -58,8 +70,9 @@ def test_updates_of_one_phase_are_the_same_work_and_read_nothing_back(name):
         torch.__future__.set_swap_module_params_on_conversion(False)
     assert all(parameter.is_meta for parameter in before)
     batches = each_tensor(lambda x: x.to("meta"), (masked(case, case.batch()), case.aux()))
-    work, random = {}, torch.get_rng_state()
+    work, random, rates = {}, torch.get_rng_state(), ScheduledRates(agent, case.settings, torch.device("meta"))
     for update in range(10):
+        rates.seek(update)
         phase = agent.phase()
         with DeviceWork() as recorded:
             agent.update(*batches)
@@ -98,17 +111,19 @@ def test_bfloat16_is_read_from_the_cpus_flags(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("dqn", {}), ("sac", {}), ("sunrise", {}), ("td3", {"behaviour_cloning": 2.5, "actor_every": 1})],
+    [
+        ("dqn", {}),
+        ("sac", {}),
+        ("sunrise", {}),
+        ("td3", {"behaviour_cloning": 2.5, "actor_every": 1}),
+        ("tqc", {}),
+        ("xqc", {"torso": "layer_norm"}),
+    ],
 )
 def test_a_step_of_two_agents_is_one_agents_step_on_the_joined_batch(name, options, monkeypatch):
     monkeypatch.setattr(torch, "randn_like", lambda x: torch.full_like(x, 0.3))  # the same noise however rows are split
     one, *two = (Case(name, normalize=True, grad_clip=0.5, **options) for _ in range(3))
-    rendezvous = start_rendezvous(HERE)
-    teams = together(
-        lambda rank: TorchLearnerGroup((HERE, rendezvous.port), HERE, rank, 2, torch.device("cpu")), range(2)
-    )
-    for case, team in zip(two, teams, strict=True):
-        case.agent.join(team)
+    join(two)
     for _ in range(3):
         batch = masked(one, one.batch(32))
         one.agent.update(batch)
@@ -117,6 +132,18 @@ def test_a_step_of_two_agents_is_one_agents_step_on_the_joined_batch(name, optio
     assert not changed(two[0].agent.state(), two[1].agent.state())
     for key, expected in one.agent.state().items():
         np.testing.assert_allclose(two[0].agent.state()[key], expected, rtol=1e-3, atol=2e-6, err_msg=key)
+
+
+def test_learners_with_batch_norm_average_its_statistics_and_stay_equal():
+    two = [Case("xqc"), Case("xqc")]
+    join(two)
+    for update in range(4):
+        batches = [two[0].batch(16) for _ in two]
+        together(lambda case, batch: case.agent.update(batch), two, batches)
+        if not update:
+            joined = torch.cat([batch.obs["obs"] for batch in batches])
+            torch.testing.assert_close(two[0].agent.actor.input_norm.mean[0], 0.01 * joined.mean(0))
+    assert not changed(two[0].agent.state(), two[1].agent.state())
 
 
 @pytest.mark.parametrize("ready", [True, False])

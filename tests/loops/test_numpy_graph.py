@@ -8,6 +8,7 @@ from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
 from distreplay.agents.algorithms.td3_settings import TD3Settings
+from distreplay.agents.algorithms.xqc_settings import XQCSettings
 from distreplay.agents.base import Transitions
 from distreplay.loops.acting import ForwardPasses
 from distreplay.loops.messages import AgentPlan
@@ -50,7 +51,8 @@ def act(passes, obs):
 
 
 def load_random_weights(agent, rng):
-    agent.load_weights({name: rng.normal(0, 0.3, x.shape).astype(x.dtype) for name, x in agent.weights().items()})
+    weights = {name: np.array(rng.normal(0, 0.3, x.shape), x.dtype) for name, x in agent.weights().items()}
+    agent.load_weights(weights | {name: np.array(1 + x**2) for name, x in weights.items() if "variance" in name})
 
 
 @pytest.mark.parametrize(
@@ -65,9 +67,13 @@ def load_random_weights(agent, rng):
         (SACSettings, {}, BOX),
         (SACSettings, {}, spaces.Box(0, 9, (2, 2), np.int64)),
         (TD3Settings, {"explore_noise": 0.7}, BOX),
+        (XQCSettings, {}, BOX),
+        (XQCSettings, {"torso": "residual", "log_std": "tanh"}, BOX),
+        (DQNSettings, {"torso": "batch_norm", "activation": "tanh"}, spaces.Discrete(4)),
     ],
 )
 def test_it_acts_as_the_agent_does_on_new_inputs_and_weights(settings, options, action, obs, normalize, rows, hidden):
+    hidden = hidden[-1:] if options.get("torso") == "residual" else hidden
     agent, passes = passes_for(settings(hidden=hidden, normalize=normalize, **options), obs, action, rows)
     rng, seen = np.random.default_rng(0), set()
     for _ in range(8):
@@ -104,6 +110,12 @@ def test_the_noise_is_new_at_each_call_and_normal():
     given = batch(PLAIN, 10)
     actions = np.array([act(passes, given) for _ in range(400)]).reshape(400, -1)
     assert len(np.unique(actions, axis=0)) == 400 and stats.kstest(actions.ravel() / 0.1, "norm").pvalue > 0.01
+
+
+def test_held_noise_is_not_frozen_into_a_graph():
+    _, passes = passes_for(XQCSettings(hidden=(4,), noise_repeat=16), PLAIN, BOX, 2)
+    given = batch(PLAIN, 2)
+    assert 10 < len({act(passes, given).tobytes() for _ in range(200)}) < 150
 
 
 def test_a_nan_weight_reaches_the_action():

@@ -8,11 +8,14 @@ from distreplay.agents.algorithms.sac_settings import PriorSettings, SelfImitati
 from distreplay.agents.augment.spec import AugmentSettings
 from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.agents.prior.fit import fit_prior
+from distreplay.loops.rates import ScheduledRates
+from distreplay.schedule import Schedule
 from distreplay.spaces import Space
 from tests.agents.helpers import SETTINGS, Case, image, vector
 
 ROWS = 16
 MIXED = spaces.Dict(camera=image(64, 64, 3), cell=spaces.Discrete(4), state=vector(3))
+FALLING = Schedule(start=1e-3, end=1e-4, steps=20)
 OPTIONS = {
     **{name: (name, {}) for name in SETTINGS},
     "guided": ("sac", {"self_imitation": SelfImitationSettings(), "prior": PriorSettings(path="prior")}),
@@ -23,6 +26,7 @@ OPTIONS = {
     "large_images": ("drq", {"obs": MIXED}),
     "flash_sac": ("xqc", {"torso": "residual", "log_std": "tanh", "joint_actor_batch": True, "weight_decay": 0.1}),
     "residual_encoder": ("btr", {"obs": image(20, 20, 3), "encoder": EncoderSettings(kind="residual", channels=(4,))}),
+    "schedules": ("xqc", {"lr": FALLING, "tau": FALLING, "weight_decay": 0.1}),
     "states": ("sac", {"augment": (AugmentSettings(name="scale"), AugmentSettings(name="noise"))}),
 }
 
@@ -53,6 +57,8 @@ def assert_same_update(case, other, step):
     """`step` updates the agent of `other` as the eager update does that of `case`, from the same random state."""
     other.agent.load_state(case.agent.state())
     case.agent.metrics.clear()
+    for each in (case, other):
+        ScheduledRates(each.agent, each.settings, torch.device("cpu")).seek(int(case.agent.updates))
     given, random = batches(case), torch.get_rng_state()
     expected, after = case.agent.update(*given), torch.get_rng_state()
     torch.set_rng_state(random)

@@ -52,7 +52,7 @@ def train(folder, overrides=""):
 
 @pytest.mark.parametrize(
     ("env", "agent", "storage"),
-    [("like_minatar", "dqn", {}), ("like_minigrid", "dqn", {"mission": "drop"}), ("steered_on_a_grid", "sac", {})],
+    [("like_minatar", "btr", {}), ("like_minigrid", "btr", {"mission": "drop"}), ("steered_on_a_grid", "xqc", {})],
 )
 def test_a_grid_gets_convolutions_and_no_shift(env, agent, storage, tmp_path, caplog):
     config = init(f"{__name__}:{env}", tmp_path)
