@@ -69,22 +69,22 @@ TASKS = {
 
 INTRODUCTION = """# Results
 
-`python -m benchmarks.results` trains these tasks on Ray, one run at a time, and writes this page. Name tasks to train only
-those. If it is stopped, the same command goes on from there.
+`python -m benchmarks.results` trains these tasks on Ray, one run at a time, and writes this page. Name tasks to
+train only those. If it is stopped, the same command goes on from there.
 
 Each figure is the median over seeds, with the least and the most in brackets. A score is the mean over one evaluation's
 episodes, of the policy without exploration. Minutes include start-up. Runs with a success rate stop at their target.
 """
 SOURCES = """## The published figures
 
-They come from other code, larger networks and earlier versions of the envs, so they are a guide and not a like-for-like race.
+They come from other code, larger networks and earlier versions of the envs, so they are only a guide.
 
 | figures | from | |
 |---|---|---|
 | XQC | `results/xqc.csv` in danielpalenicek/xqc | means of 10 seeds on the v4 tasks, with two updates a step |
 | SAC | `results/baseline/sac.csv` in dojeon-ai/SimbaV2 | means of 10 seeds on the v4 tasks |
 | TQC | `benchmark.md` in DLR-RM/rl-baselines3-zoo | one run each; it gives returns, not success rates |
-| MinAtar's DQN | `img/learning_curves.gif` in kenjyoung/MinAtar | means of 30 runs, with exploration on; read from a plot, so within about 10% |
+| MinAtar's DQN | a plot in kenjyoung/MinAtar, read to about 10% | means of 30 runs, with exploration on |
 """
 
 

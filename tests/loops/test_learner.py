@@ -48,7 +48,8 @@ class DeviceWork(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
+        no_meta_kernel = function is torch.ops.aten._fused_adam_.tensor_lr  # it works in place, and returns nothing
+        result = None if no_meta_kernel else function(*args, **kwargs or {})
         if any(tensor.is_meta for tensor in torch.utils._pytree.tree_leaves((args, result)) if torch.is_tensor(tensor)):
             frozen = tree_map(
                 lambda x: (x.shape if x.is_meta else x.tolist()) if torch.is_tensor(x) else x, (args, kwargs)

@@ -51,11 +51,12 @@ class Linear(MixedPrecision):
 class Norm(nn.Module):
     """A normalisation, followed by a learned scale and bias."""
 
-    def __init__(self, width: int, members: int | None, eps: float) -> None:
+    def __init__(self, width: int, members: int | None, eps: float, bias: bool = True) -> None:
         super().__init__()
         self.eps = eps
         self.scale = nn.Parameter(torch.ones(*lead(members), 1, width))
-        self.bias = nn.Parameter(torch.zeros(*lead(members), 1, width))
+        zeros = torch.zeros(*lead(members), 1, width)
+        self.bias = nn.Parameter(zeros) if bias else nn.Buffer(zeros, persistent=False)
 
     def normalize_weights(self) -> None:
         """Bring the joined scale and bias back to their first length, √width."""
@@ -75,8 +76,8 @@ class BatchNorm(Norm):
     Each of several learners normalises by its own batch. They average the running statistics, and so stay equal.
     """
 
-    def __init__(self, width: int, members: int | None, eps: float) -> None:
-        super().__init__(width, members, eps)
+    def __init__(self, width: int, members: int | None, eps: float, bias: bool = True) -> None:
+        super().__init__(width, members, eps, bias)
         self.team = SINGLE_LEARNER
         self.mean = nn.Buffer(torch.zeros_like(self.scale))
         self.variance = nn.Buffer(torch.ones_like(self.scale))

@@ -57,10 +57,10 @@ class MLPShape:
         count = sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
         if self.torso != "mlp":  # a norm's scale and bias stand in for each hidden bias
             count += sum(widths[1:-1])
-        if self.torso in ("batch_norm", "residual"):  # the inputs' norm
-            count += 2 * widths[0]
-        if self.torso == "residual":  # its first layer has no norm, and the RMS norm has only a scale
-            count -= widths[1]
+        if self.torso == "batch_norm":  # the scale of the inputs' norm
+            count += widths[0]
+        if self.torso == "residual":  # the inputs' norm; the first layer has none, and the RMS norm has only a scale
+            count += 2 * widths[0] - widths[1]
         return self.copies * (count * (1 + self.noisy) + 2 * widths[-1] * self.layer_norm)
 
     @property

@@ -148,7 +148,8 @@ class BatchNormMLP(LayerNormMLP):
         self, inputs: int, hidden: Sequence[int], outputs: int, members: int | None = None, activation: str = "relu"
     ) -> None:
         super().__init__(inputs, hidden, outputs, members, activation)
-        self.input_norm = BatchNorm(inputs, members, self.eps)
+        # The next norm would cancel a bias. Its gradient would be rounding alone, which Adam turns into whole steps.
+        self.input_norm = BatchNorm(inputs, members, self.eps, bias=False)
 
     def _hidden(self, x: Tensor, statistics: Statistics) -> Tensor:
         return super()._hidden(self.input_norm(x, statistics), statistics)
