@@ -20,7 +20,7 @@ from distreplay.imports import is_import_path
 from distreplay.schedule import Schedule, check_rate
 from distreplay.spaces import Leaf, Space
 
-# The structural settings that a checkpoint of 0.2.0 or earlier does not name, as they were then.
+# The structural settings that the checkpoints of earlier releases do not name, as they were then.
 EARLIER_STRUCTURE = {"torso": "mlp", "activation": "relu", "actor_hidden": None}
 
 

@@ -8,10 +8,14 @@ from tests.agents.helpers import SETTINGS
 from tests.loops.updates import assert_same_update, make_case
 
 
-@pytest.mark.parametrize("label", ["guided" if name == "sac" else name for name in SETTINGS])
+# The case with the most kinds of operation stands for its agent, and KSL's update holds all of DrQ's.
+RICHEST = {"sac": "guided", "xqc": "schedules", "btr": "residual_encoder"}
+
+
+@pytest.mark.parametrize("label", [RICHEST.get(name, name) for name in SETTINGS if name != "drq"])
 def test_the_compiled_update_equals_the_eager_one(label, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in a learner's process
-    small = {"hidden": (16,), "target_every": 1} | ({} if label in ("dqn", "btr") else {"actor_every": 1})
+    small = {"hidden": (16,), "target_every": 1} | ({} if label in ("dqn", "residual_encoder") else {"actor_every": 1})
     case, other = make_case(label, **small), make_case(label, **small)
     step = CompiledUpdate(other.agent, wait=True)
     for threads in (1, 1, 1, 1, 1, 3, 3, 2, 2, torch.get_num_threads()):

@@ -58,6 +58,11 @@ def _lerp(targets: list[Tensor], sources: list[Tensor], rate: float) -> None:
         target.lerp_(source, rate)
 
 
+def _norms(tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """A library cannot call this operation, so without it no update that clips its gradients would compile."""
+    return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "tensor": torch.tensor,
     "mm.default": _product,
@@ -69,4 +74,6 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "_fused_adamw_.default": _adam(decoupled=True),
     "_fused_adamw_.tensor_lr": _adam(decoupled=True),
     "_foreach_lerp_.Scalar": _lerp,
+    "_foreach_norm.Scalar": _norms,
+    "_foreach_mul.Tensor": lambda tensors, factor: [x * factor for x in tensors],
 }
