@@ -59,8 +59,8 @@ template <int ROWS, int VECTORS>
                             float* const* out) {
   Vector sums[ROWS][VECTORS] = {};
   for (int64_t k = 0; k < depth; k++)
-    for (int j = 0; j < VECTORS; j++)
-      for (int i = 0; i < ROWS; i++) sums[i][j] += rows[i][k * step] * panel[k][j];
+    for (int i = 0; i < ROWS; i++)  // outermost, or AVX2 runs out of registers
+      for (int j = 0; j < VECTORS; j++) sums[i][j] += rows[i][k * step] * panel[k][j];
 #pragma GCC unroll 8
   for (int i = 0; i < ROWS; i++)
 #pragma GCC unroll 8
