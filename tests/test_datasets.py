@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -106,15 +107,20 @@ def test_everything_at_once_on_ray_is_killed_and_resumed(recorded, tmp_path):
         f"agent.name=sunrise demos.path={recorded / 'maze-v0'} replay.priority.alpha=0.6 replay.n_step=3 "
         "replay.shards=3 replay.capacity=1e5 env.max_episode_steps=40 run.env_steps=1e6 checkpoint.every_seconds=1"
     )
+
+    def has_saved_updates():
+        with contextlib.suppress(FileNotFoundError):  # the run deletes its older checkpoints meanwhile
+            return any(json.loads(p.read_text())["ledger"]["updates"] for p in tmp_path.glob("*/*/manifest.json"))
+
     with started("train", "maze_her", *settings(tmp_path, options)) as process:
-        wait_for(
-            lambda: any(json.loads(p.read_text())["ledger"]["updates"] for p in tmp_path.glob("*/*/manifest.json"))
-        )
+        wait_for(has_saved_updates)
         family = process.children(recursive=True)
         os.kill(process.pid, signal.SIGKILL)
     wait_for(lambda: gone(family), 60)  # Ray's processes follow their driver
     saved = newest(tmp_path)
-    steps = saved.manifest["ledger"]["env_steps"] + 400
+    # The journal is ahead of the checkpoint by any number of steps, and those count toward the budget.
+    counted = (notes.get("env_steps", 0) for notes in (saved.manifest["ledger"], *saved.replay.notes))
+    steps = max(saved.replay.added, *counted) + 400
     before = {(e.id, len(e), e.extra["mask"].tobytes()) for e in read_dataset(tmp_path)}
     with started("resume", tmp_path, f"run.env_steps={steps}") as process:
         output = process.communicate(timeout=400)[0]
