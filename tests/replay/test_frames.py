@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -15,13 +16,14 @@ from gymnasium import spaces
 from distreplay import Episode, GoalMix, Hindsight, Prioritized, ReplayBuffer
 from distreplay.errors import CorruptError, DiskFull, InputError
 from distreplay.replay import plan
-from distreplay.replay.frames import pages
+from distreplay.replay.frames import decoding, pages
 from distreplay.replay.frames.codecs import CODECS
 from distreplay.replay.frames.decoding import decode
 from distreplay.replay.frames.packing import BlobWriter
 from distreplay.replay.storage.shard import DrawRequest, Shard
 from tests.replay.helpers import buffer
 from tests.replay.twin import film
+from tests.runtime.helpers import wait_for
 
 SCREEN = spaces.Box(0, 255, (84, 84), np.uint8)
 STACKS = spaces.Box(0, 255, (4, 84, 84), np.uint8)
@@ -114,6 +116,7 @@ def test_goals_that_are_images_are_relabelled(stored):
     obs = spaces.Dict(achieved_goal=image, desired_goal=image)
     replay = buffer(obs=obs, hindsight=hindsight, storage={"achieved_goal": "uint8", "desired_goal": stored})
     add(replay, {"achieved_goal": frames, "desired_goal": np.full_like(frames, 0.2)})
+    assert not all(replay.sample(1).relabelled[0] for _ in range(40))  # such a draw has no goal at all
     for _ in range(2):
         batch = replay.sample(200)
         goals = batch.obs["desired_goal"]
@@ -207,6 +210,24 @@ def test_a_forked_process_may_not_share_the_disk(tmp_path):
         finally:
             os._exit("forked process" in str(sys.exception()))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1 and len(replay.sample(1)) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_keeps_no_batch_that_it_has_drawn(monkeypatch):
+    """It has none of its parent's threads, so work that is queued for them would hold its batch for ever."""
+    monkeypatch.setattr(decoding, "PART_BYTES", 84 * 84)
+    replay = buffer(obs=SCREEN)
+    add(replay, ball(50))
+    replay.sample(512)
+    if not (child := os.fork()):
+        freed = False
+        try:
+            pixels = weakref.ref(replay.sample(64).obs.base)
+            wait_for(lambda: pixels() is None, 10)
+            freed = True
+        finally:
+            os._exit(freed)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
 
 
 def test_bad_options_are_named(tmp_path, caplog, monkeypatch):

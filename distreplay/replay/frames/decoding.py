@@ -1,6 +1,7 @@
 """From references to pixels. The work is done in parts, by calls that release the GIL."""
 
 import contextlib
+import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 
@@ -45,6 +46,9 @@ def decode(refs: np.ndarray, frames: np.ndarray, size: int, threads: bool = Fals
 @cache
 def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(max(usable_cpus() - 1, 1), MAX_THREADS), "distreplay-frames")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has the pool's queue, but none of its threads
 
 
 def _decode_part(blobs: np.ndarray, rows: np.ndarray, frames: np.ndarray, out: np.ndarray) -> None:

@@ -94,7 +94,7 @@ def _bytes_of(rows: np.ndarray, name: str) -> np.ndarray:
 
 
 def _differs_from_previous(frames: np.ndarray) -> np.ndarray:
-    return np.append(True, (frames[1:] != frames[:-1]).any(1))
+    return np.append(True, (frames[1:] != frames[:-1]).any(1))[: len(frames)]
 
 
 @njit(cache=True, nogil=True)
