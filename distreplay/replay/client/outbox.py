@@ -41,6 +41,7 @@ class Outbox:
         self.pending_bytes = self.kept_bytes = 0
         self.poll: Call[Receipt] | None = None  # a question to the shard about how far its journal is
         self.problem: str | None = None  # why that cannot write
+        self.lasting = False  # whether waiting will not mend that
         self.refusal: str | None = None  # why the shard's own disk does not take the oldest pending push
         self._count, self._refused_at = 0, 0.0
 
@@ -78,7 +79,7 @@ class Outbox:
 
     def release(self, receipt: Receipt) -> list[Push]:
         """Let go of the pushes that a receipt acknowledges, and return them."""
-        self.problem, done = receipt.problem, []
+        self.problem, self.lasting, done = receipt.problem, receipt.lasting, []
         while self.kept and self.kept[0].head <= receipt.durable:
             done.append(self.kept.popleft())
             self.kept_bytes -= done[-1].block.nbytes + OVERHEAD_BYTES
@@ -90,3 +91,4 @@ class Outbox:
         self.pending, self.kept, self.kept_bytes = self.kept + self.pending, deque(), 0
         self.calls.clear()
         self.poll = self.problem = self.refusal = None
+        self.lasting = False

@@ -10,7 +10,7 @@ from typing import Concatenate, NoReturn, TypeVar
 
 import numpy as np
 
-from distreplay.errors import ActorLost, DiskFull
+from distreplay.errors import ActorLost, DiskFull, RunError
 from distreplay.replay.client.outbox import MAX_PUSH_BYTES, MAX_PUSHES, Call, Outbox
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import Receipt, Shard, Update
@@ -199,6 +199,8 @@ class ShardClient:
                     log.warning("%s Waiting for room.", self.refusal)
                 time.sleep(POLL_SECONDS)
             elif durable and (everything or self._kept_bytes() > MAX_KEPT_BYTES) and left() != 0 and self._poll():
+                if not self.supervised and (failed := [box for box in self._outboxes if box.kept and box.lasting]):
+                    raise RunError(f"The journal cannot write the newest steps: {failed[0].problem}")
                 time.sleep(POLL_SECONDS)
                 if not complained and (complained := time.monotonic() - began > COMPLAIN_SECONDS):
                     problems = (box.problem for box in self._outboxes if box.problem)

@@ -125,7 +125,7 @@ class _Writer:
                 logger.error("The journal cannot write shard %d: %s. It keeps trying.", self._shard, error)
             self.error = error
             with contextlib.suppress(InputError, RunError):
-                handle.call(Shard.acknowledge, 0, str(error)).result()
+                handle.call(Shard.acknowledge, 0, str(error), lasting=not isinstance(error, OSError)).result()
             return 0
         if self.error:
             logger.warning("The journal writes shard %d again.", self._shard)
@@ -147,7 +147,9 @@ class _Writer:
         handle.call(Shard.acknowledge, entry["head"]).result()
         self._confirmed, dropped = entry, had.keys() - has.keys()
         needless = [name for name in dropped if stop_of(had[name]) <= entry["tail"]]
-        if merged := sorted(dropped.difference(needless)):
+        # One that was dropped as damaged stays until a checkpoint, since its name shows that its flush was whole.
+        rewritten = min((has[name]["start"] for name in new), default=entry["head"])
+        if merged := sorted(name for name in dropped.difference(needless) if stop_of(had[name]) > rewritten):
             needless, self._merged = needless + self._merged, merged
         segments.release(needless)
         return sum(has[name]["bytes"] for name in new)

@@ -66,6 +66,7 @@ class Receipt(NamedTuple):
     head: int  # the position after the newest row
     durable: int  # the journal has the rows before this position. With no journal, it is `head`.
     problem: str | None = None  # why the journal cannot write
+    lasting: bool = False  # whether waiting will not mend that
 
 
 class _BeforeDraw(NamedTuple):
@@ -93,7 +94,7 @@ class Shard:
         self._counts = dict.fromkeys(("drawn", "age_sum", "updates", "stale_updates", "repeated_pushes"), 0)
         self._before: _BeforeDraw | None = None
         self._durable: int | None = None  # None: there is no journal
-        self._problem: str | None = None
+        self._problem: tuple[str | None, bool] = None, False
 
     def push(self, block: Block, push: PushId | None = None) -> Receipt:
         """Store a block, unless this push was stored before."""
@@ -110,11 +111,11 @@ class Shard:
 
     def receipt(self) -> Receipt:
         head = self.store.head
-        return Receipt(head, head if self._durable is None else self._durable, self._problem)
+        return Receipt(head, head if self._durable is None else self._durable, *self._problem)
 
-    def acknowledge(self, durable: int, problem: str | None = None) -> None:
+    def acknowledge(self, durable: int, problem: str | None = None, lasting: bool = False) -> None:
         """Note that a journal has the rows before `durable`. From the first call on, only those are acknowledged."""
-        self._durable, self._problem = max(self._durable or 0, durable), problem
+        self._durable, self._problem = max(self._durable or 0, durable), (problem, lasting)
 
     def update(self, updates: Sequence[Update]) -> None:
         for name, keys, values in updates:
