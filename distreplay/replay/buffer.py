@@ -267,8 +267,8 @@ class ReplayBuffer:
         """
         saved = SavedReplay(Path(folder).expanduser())
         shards = cls._shards_to_load(saved) if shards is None else shards
+        saved.check_files(skip_damaged)  # first, as the plan must suit the steps that only a journal has
         plan = saved.plan(hindsight, saved.capacity if capacity is None else capacity, shards, options)
-        saved.check_files(skip_damaged)
         self = cls.__new__(cls)
         self._segments = SegmentFolder(saved.data)
         try:

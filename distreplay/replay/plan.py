@@ -42,6 +42,7 @@ class BufferPlan:
             object.__setattr__(self, "capacity", int(self.capacity))
         whole("capacity", self.capacity, most=MAX_CAPACITY)
         whole("shards", self.shards, most=MAX_SHARDS)
+        object.__setattr__(self, "shards", int(self.shards))  # or positions would be NumPy's integers, and not JSON
         least = self.spec.history + 2
         if self.shard_capacity < least:
             raise InputError(
@@ -120,7 +121,7 @@ class BufferPlan:
         if self.saved_frame_bytes > room:
             raise InputError(
                 f"The saved frames take {format_bytes(self.saved_frame_bytes)}, but {self.disk or 'the memory'} has "
-                f"room for {format_bytes(room)}. Load them with disk= a folder that has more."
+                f"room for {format_bytes(room)}. Set {section}disk to a folder that has more."
             )
         if self.disk_bytes > room:
             raise InputError(

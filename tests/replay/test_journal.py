@@ -325,3 +325,52 @@ def test_a_full_disk_acknowledges_nothing_until_it_has_room(running, tmp_path, m
     journal.close()
     assert caplog.text.count("cannot write shard 0") == 1 and journal.error is None
     assert content(ReplayBuffer.load(tmp_path)) == content(replay)
+
+
+@pytest.mark.parametrize("large", [9, 14, 19])
+def test_no_merge_takes_away_the_last_segment_of_a_larger_flush(large, running, tmp_path, monkeypatch):
+    """Without that one, the flush would look cut off, and its other segments would count for nothing."""
+    replay, journal, catch_up = running
+    monkeypatch.setattr(log, "MERGE_COUNT", 3)
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 8 * replay.plan.layout.dtype.itemsize)
+    # The size of a file is mostly its headers here, so it is the rows that make one small.
+    monkeypatch.setattr(log, "_is_small", lambda segment: segment["rows"] < 8)
+    replay.add(episode(large))
+    catch_up()
+    for number in range(1, 16):
+        replay.add(episode(1, 100 * number))
+        catch_up()
+    journal.close()
+    assert len(segments_in(tmp_path)) < 16
+    assert content(ReplayBuffer.load(tmp_path)) == content(replay) and len(replay) == large + 15
+
+
+def test_a_load_checks_its_options_against_the_steps_that_only_the_journal_has(tmp_path):
+    replay = buffer(1000)
+    _, flush = journaled(replay, tmp_path)
+    writer = replay.writer(piece_steps=5)
+    writer.reset(np.zeros(1, "f4"))
+    for step in range(50):
+        writer.step(0, np.full(1, step + 1, "f4"), 1.0, False, step == 49, {})
+    flush()
+    for options, message in (({"n_step": 3}, "cut into pieces"), ({"capacity": 20}, "would drop some")):
+        with pytest.raises(ValueError, match=message):
+            ReplayBuffer.load(tmp_path, **options)
+
+
+def test_sizes_that_are_numpy_integers_are_saved(tmp_path):
+    replay = buffer(np.int64(20), shards=np.int64(2))
+    for number in range(6):
+        replay.add(episode(5, 10 * number))
+    replay.save(tmp_path)
+    assert content(ReplayBuffer.load(tmp_path)) == content(replay)
+
+
+def test_a_segment_does_not_grow_with_the_clients_that_have_ever_added(tmp_path):
+    plain = buffer(10_000)
+    actor = Actor(plain.client.handles[0].target.plan)
+    for number in range(300):
+        (sender := ReplayBuffer.attach(plain.plan, ShardClient([actor], 1))).add(episode(1, number))
+    _, flush = journaled(sender, tmp_path)
+    sender.add(episode(1))
+    assert flush()[0]["chunks"][-1]["bytes"] < 2000 and len(ReplayBuffer.load(tmp_path)) == 301

@@ -65,7 +65,9 @@ class ShardLog:
                 priorities = {name: self._write_priorities(save, name, tail, head) for name in state.pop("priorities")}
             if block:
                 self.writing_since = self.writing_since or time.monotonic()
-                new = self._write_rows(save, block, max(since, tail), head, {"state": state, "notes": notes()})
+                # No sender outlives the process that writes the log, so a recovery from files needs no `pushes`.
+                about = {"state": {key: state[key] for key in state if key != "pushes"}, "notes": notes()}
+                new = self._write_rows(save, block, max(since, tail), head, about)
                 chunks = [entry for entry in overlay(chunks, new) if stop_of(entry) > tail]
             if save.written:
                 sync_folder(self._folder)
@@ -137,11 +139,18 @@ class ShardLog:
 def _merge_from(entry: Entry) -> int:
     """Return where a flush begins: at the log's head, or before a run of small segments, which a slow env leaves.
 
-    A run ends at a hole, as the episodes that run into one are cut short only while it shows.
+    A run ends at a hole, as the episodes that run into one are cut short only while it shows. It takes whole flushes,
+    as a recovery ignores the other segments of a flush whose last one is gone.
     """
-    start, count = entry["head"], 0
-    for segment in reversed(entry["chunks"]):
-        if segment["bytes"] >= SEGMENT_BYTES * SMALL_SHARE or stop_of(segment) != start:
-            break
-        start, count = segment["start"], count + 1
-    return start if count >= MERGE_COUNT else entry["head"]
+    chunks = entry["chunks"]
+    first, start = len(chunks), entry["head"]
+    while first and _is_small(chunks[first - 1]) and stop_of(chunks[first - 1]) == start:
+        first -= 1
+        start = chunks[first]["start"]
+    while 0 < first < len(chunks) and (name := SegmentName.parse(chunks[first - 1]["file"])) and name.part:
+        first += 1
+    return chunks[first]["start"] if len(chunks) - first >= MERGE_COUNT else entry["head"]
+
+
+def _is_small(segment: Entry) -> bool:
+    return segment["bytes"] < SEGMENT_BYTES * SMALL_SHARE
