@@ -9,7 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,7 @@ def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | No
         setup = prepare(config, folder if last else None)
     if last:
         _check_resume(setup, last)
+        setup = replace(setup, replay=last.replay.with_frame_bytes(setup.replay))
     if last and folder:
         for section, copy in ((config.prior, folder.prior), (config.reward, folder.reward)):
             if section and copy.is_file() and section.path.is_file() and not filecmp.cmp(section.path, copy, False):

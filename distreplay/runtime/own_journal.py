@@ -21,7 +21,7 @@ class OwnJournal:
     """Locks a folder or a bucket. `saved` is what it held, with all that an earlier journal wrote there."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        if not isinstance(location, str | os.PathLike):
+        if not isinstance(location, str | os.PathLike) or not os.fspath(location):
             raise InputError(f"journal must be a folder or a bucket's URI, not {location!r}.")
         self.folder = run_folder(location)
         self.folder.setting = "journal"
@@ -35,6 +35,11 @@ class OwnJournal:
             self.saved = SavedReplay(self.folder.path) if (self.folder.path / MANIFEST).exists() else None
             if self.saved and self.saved.data != self.segments.path.resolve():
                 raise InputError(f"{self.folder.name} is a run's checkpoint. Choose another folder for the journal.")
+            if not self.saved and any(self.segments.path.glob("rows-*")):  # the first save would delete them
+                raise InputError(
+                    f"{self.folder.name} holds steps in {DATA_FOLDERS[0]}, but no {MANIFEST}, so it is a run's "
+                    "checkpoints or a damaged save. Choose another folder for the journal."
+                )
             if self.saved:
                 self.saved.recover(follow=self.saved.has_journal)
             self._exit = stack.pop_all()

@@ -138,7 +138,7 @@ class ShardedReplay(ReplayBuffer):
     def _create(self, plan: BufferPlan, seed: int | None, past: list[int] | None = None) -> None:
         if past is None and self._journal and (saved := self._journal.saved):
             saved.check(plan.spec, plan.hindsight, plan.capacity)
-            self._create_from(saved, plan, None, self._journal.segments)
+            self._create_from(saved, saved.with_frame_bytes(plan), None, self._journal.segments)
         else:
             super()._create(plan, seed, past)
 

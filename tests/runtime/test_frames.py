@@ -16,8 +16,10 @@ import pytest
 from distreplay import ReplayBuffer, ShardedReplay
 from distreplay.config.schema import load_config
 from distreplay.datasets import read_dataset
+from distreplay.errors import InputError
 from distreplay.replay import plan
 from distreplay.replay.frames import pages
+from distreplay.runtime import launch
 from distreplay.runtime.checks import needs
 from distreplay.runtime.checks.preflight import prepare
 from distreplay.runtime.driver.training import Training
@@ -160,3 +162,16 @@ def test_check_reckons_with_the_size_that_frames_really_have(tmp_path, monkeypat
     assert f"Disk: 4.1 GB of frames when full, in {tmp_path}" in check(on_disk)
     assert "needs 8.2 GB of disk" in check(f"{on_disk} replay.capacity=2000000")
     assert "replay.disk has no effect" in run_cli("check", "pendulum_sac", f"replay.disk={tmp_path}").stderr
+
+
+def test_saved_frames_that_do_not_fit_are_refused_by_a_resume_and_by_a_journal(tmp_path, monkeypatch):
+    """They would be evicted as they are loaded, and then deleted from the folder."""
+    train_until_killed(tmp_path / "run", 105, f"{QUICK} replay.capacity=200 env.kwargs.noise=true")
+    monkeypatch.setattr(plan, "disk_room", lambda _: 300_000)
+    with pytest.raises(InputError, match=r"The saved frames take \d+ kB.*Set replay.disk"):
+        launch.resume(tmp_path / "run", ["env.kwargs.noise=false", f"replay.disk={tmp_path}"])
+
+    add(replay := buffer(obs=SCREEN), noise(100))
+    replay.save(tmp_path / "journal")
+    with pytest.raises(InputError, match=r"The saved frames take 7\d\d kB"):
+        buffer(100, ShardedReplay, SCREEN, journal=tmp_path / "journal", disk=tmp_path)

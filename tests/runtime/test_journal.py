@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from distreplay import ReplayBuffer, ShardedReplay
-from distreplay.checkpoint import store
+from distreplay.checkpoint import mirrored, store
 from distreplay.datasets import read_dataset
 from distreplay.errors import Diverged, InputError, RunError
 from distreplay.replay.client import shard_client
@@ -269,3 +269,37 @@ def test_a_buffers_adds_wait_for_a_full_disk_and_say_so(tmp_path, ray_session, m
         adding.join()
         replay.flush()
         assert len(ReplayBuffer.load(tmp_path)) == 120
+
+
+def test_a_journal_that_another_process_has_taken_over_raises_and_does_not_wait(tmp_path, ray_session, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(mirrored, "BEAT_SECONDS", 1000)
+    replay = buffer(1000, ShardedReplay, shards=1, journal=f"file://{tmp_path}/bucket")
+    replay.add(episode(3))
+    replay.flush()
+    (tmp_path / "bucket/.lease").write_text('{"holder": "process 7 on other"}')
+    replay.add(episode(3))
+    for call in (replay.flush, replay.close):
+        with pytest.raises(RunError, match="taken over by process 7 on other"):
+            call()
+    assert len(ReplayBuffer.load(tmp_path / "bucket")) == 3
+
+
+def test_a_journal_refuses_a_folder_whose_steps_it_would_delete(killed, tmp_path):
+    run = shutil.copytree(killed[0], tmp_path / "run")
+    for place, message in (
+        (run, "holds a run"),
+        (run / "checkpoints", "but no replay.json"),
+        (run / "checkpoints/000000", "is a run's checkpoint"),
+        ("", "must be a folder"),
+    ):
+        with pytest.raises(InputError, match=message):
+            buffer(1000, ShardedReplay, journal=place)
+    assert steps_of(run) == steps_of(killed[0])
+
+
+def test_a_capacity_that_would_drop_the_journals_steps_is_refused(tmp_path):
+    train_until_killed(tmp_path, 60, "replay.capacity=100")
+    train_until_killed(tmp_path, 400, "replay.capacity=1000", resume=True)
+    with pytest.raises(InputError, match="would drop some"):
+        launch.resume(tmp_path, ["replay.capacity=200"])

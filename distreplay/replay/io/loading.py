@@ -94,6 +94,10 @@ class SavedReplay:
             options["compress"] = "none"
         plan = BufferPlan(dataclasses.replace(self.spec, **options), hindsight, capacity, shards, disk)
         self.check(plan.spec, hindsight, plan.capacity)
+        return self.with_frame_bytes(plan)
+
+    def with_frame_bytes(self, plan: BufferPlan) -> BufferPlan:
+        """Return `plan` with the size of the saved frames, so that it is refused where they do not fit."""
         return dataclasses.replace(plan, saved_frame_bytes=self._frame_bytes()) if self._keeps_rows(plan) else plan
 
     def check(self, spec: Spec, hindsight: Hindsight | None, capacity: int) -> None:

@@ -49,9 +49,14 @@ class Restorer:
 
     @property
     def continues_logs(self) -> bool:
-        """Whether the shards go on writing the logs that `last` names. Format 1 has none."""
+        """Whether the shards go on writing the logs that `last` names. Format 1 has none.
+
+        With another capacity they do not, as the logs could come to hold more than the manifest allows for.
+        """
         last = self.last
-        return bool(last and self.covers_shards and not last.diverged and last.replay.stores[0]["log"])
+        if not last or last.diverged or last.replay.capacity != self._setup.replay.capacity:
+            return False
+        return self.covers_shards and bool(last.replay.stores[0]["log"])
 
     def shard_plan(self, shard: int, replaced: bool) -> ShardPlan:
         plan = self._plans[shard]
