@@ -100,6 +100,8 @@ class ReplaySettings:
         whole("n_step", self.n_step, most=MAX_STEPS)
         number("gamma", self.gamma, least=0, most=1)
         whole("max_staleness", self.max_staleness, least=0, most=MAX_COUNT)
+        if self.disk and self.disk.lower() in ("true", "false", "none", "yes", "no", "on", "off"):
+            raise InputError(f"disk must be a folder, such as ./frames, or null for memory, not {self.disk}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -161,6 +161,10 @@ def test_check_reckons_with_the_size_that_frames_really_have(tmp_path, monkeypat
     on_disk = f"env.kwargs.noise=true replay.disk={tmp_path}"
     assert f"Disk: 4.1 GB of frames when full, in {tmp_path}" in check(on_disk)
     assert "needs 8.2 GB of disk" in check(f"{on_disk} replay.capacity=2000000")
+    for switch in ("true", "false", "none"):
+        assert f"replay.disk must be a folder, such as ./frames, or null for memory, not {switch}" in check(
+            f"replay.disk={switch}"
+        )
     assert "replay.disk has no effect" in run_cli("check", "pendulum_sac", f"replay.disk={tmp_path}").stderr
 
 
