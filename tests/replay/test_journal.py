@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -374,3 +375,18 @@ def test_a_segment_does_not_grow_with_the_clients_that_have_ever_added(tmp_path)
     _, flush = journaled(sender, tmp_path)
     sender.add(episode(1))
     assert flush()[0]["chunks"][-1]["bytes"] < 2000 and len(ReplayBuffer.load(tmp_path)) == 301
+
+
+def test_a_checkpoint_that_is_stuck_in_its_priorities_counts_as_the_journals_lag(tmp_path, monkeypatch):
+    (replay := buffer(priority=PLAIN)).add(episode(3))
+    segments, _ = journaled(replay, tmp_path)
+    journal, lags, write = Journal(segments, 1, lambda _: None), [], log.write_data
+    segments.log(0).writing_since = None
+
+    def slow(*args):
+        lags.append(journal.lag(time.monotonic() + 60))
+        return write(*args)
+
+    monkeypatch.setattr(log, "write_data", slow)
+    segments.save(replay.client.handles)
+    assert lags[0] >= 60

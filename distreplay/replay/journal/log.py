@@ -47,7 +47,7 @@ class ShardLog:
         self.entry: Entry | None = None
         self.id = secrets.token_hex(6)
         self.flushes = 0  # those that failed too, so that no name is used twice
-        self.writing_since: float | None = None  # set when a flush has rows to write; the journal clears it
+        self.writing_since: float | None = None  # set when a flush has something to write; the journal clears it
         self._folder, self._on_write = folder, on_write
 
     def flush(self, handle: ActorHandle[Shard], notes: Notes = dict, checkpoint: bool = False) -> Entry:
@@ -61,10 +61,11 @@ class ShardLog:
             since = old["head"] if checkpoint else _merge_from(old)
             state, block = handle.call(Shard.begin_save, save.request, since, priorities=checkpoint).result()
             priorities, chunks, tail, head = old["priorities"], old["chunks"], state["tail"], state["head"]
+            if block or state.get("priorities"):  # a checkpoint's slow write holds up the journal too
+                self.writing_since = self.writing_since or time.monotonic()
             if checkpoint:
                 priorities = {name: self._write_priorities(save, name, tail, head) for name in state.pop("priorities")}
             if block:
-                self.writing_since = self.writing_since or time.monotonic()
                 # No sender outlives the process that writes the log, so a recovery from files needs no `pushes`.
                 about = {"state": {key: state[key] for key in state if key != "pushes"}, "notes": notes()}
                 new = self._write_rows(save, block, max(since, tail), head, about)
