@@ -186,20 +186,22 @@ class Bundle:
         if not asked or len(parts) < len(asked):
             return None, by_shard
 
-        grid = np.arange(batches * size).reshape(batches, size)
         own = size - demos
-        order = np.concatenate((self._rng.permutation(grid[:, :own].ravel()), grid[:, own:].ravel()))
-        places = np.split(order, np.cumsum(counts[asked])[:-1])
         held = sum(totals.size for totals in by_shard[: client.shards])
         sizes = [held] * client.shards + [totals.size for totals in by_shard[client.shards :]]
         for shard in asked:
             within = parts[shard]["probability"] * shares[shard]
             of_batch = (demos if shard == client.demos else own) / size
             parts[shard] = {**parts[shard], "probability": within * of_batch, RELATIVE_PROB: within * sizes[shard]}
-        columns = scatter([parts[shard] for shard in asked], places)
+        if len(asked) == 1 and batches > 1:  # one shard's rows are independent draws as they come
+            columns = {name: array.copy() for name, array in parts[asked[0]].items()}
+        else:
+            grid = np.arange(batches * size).reshape(batches, size)
+            order = np.concatenate((self._rng.permutation(grid[:, :own].ravel()), grid[:, own:].ravel()))
+            columns = scatter([parts[shard] for shard in asked], np.split(order, np.cumsum(counts[asked])[:-1]))
         possible = zip(by_shard, shares, sizes, strict=True)
         rarest = min(r.min_weight / r.mass * share * n for r, share, n in possible if r.mass and share)
-        columns[MIN_RELATIVE_PROB] = np.full(grid.size, rarest)
+        columns[MIN_RELATIVE_PROB] = np.full(batches * size, rarest)
         return columns, by_shard
 
 
