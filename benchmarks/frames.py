@@ -177,7 +177,7 @@ def disk(_):
                 times.append(time.perf_counter() - start)
                 assert np.array_equal(batch.obs[:, -1], frames[batch.step] + batch.episode.astype("u1")[:, None, None])
             print(f"A batch of {BATCH} from {'the page cache' if cached else 'disk'}: {np.median(times) * 1e3:.0f} ms")
-        status = dict(line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+        status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
         peak, own = (int(status[name].split()[0]) * 1024 / 1e6 for name in ("VmHWM", "RssAnon"))
         print(f"The shard's own memory: {own:.0f} MB. Its peak, with libraries and Ray's object store: {peak:.0f} MB.")
 

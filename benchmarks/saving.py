@@ -16,7 +16,6 @@ import statistics
 import tempfile
 import threading
 import time
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -159,19 +158,12 @@ def steps_a_second(folder, seconds, *overrides):
 
 def rate(folder, args):
     """With no rate limit. The learner either waits for a `min_size` that never comes, or takes the other core."""
-    env = ["env.id=envpool:CartPole-v1"] if find_spec("envpool") else []
     learners = {"idle": "replay.min_size=1e11", "busy": "replay.min_size=10_000"}
     with contextlib.closing(ForkServer()) as forks, contextlib.closing(LocalCluster(8, python=forks.executable)):
         for name in args.learners:
             rates = {"false": [], "true": []}
             for _, journal in itertools.product(range(args.rounds), rates):
-                overrides = (
-                    *env,
-                    "learner.updates_per_step=null",
-                    learners[name],
-                    f"replay.journal={journal}",
-                    *args.set,
-                )
+                overrides = "learner.updates_per_step=null", learners[name], f"replay.journal={journal}", *args.set
                 rates[journal].append(steps_a_second(folder, args.seconds, *overrides))
             without, journaled = map(statistics.median, rates.values())
             print(f"With the learner {name}: {without:,.0f} steps a second without the journal, ", end="")
@@ -193,7 +185,7 @@ def main():
     parser.add_argument("--learners", nargs="+", choices=["idle", "busy"], default=["idle", "busy"], help="for rate")
     parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="for the runs of rate")
     parser.add_argument("--seconds", type=float, default=4, help="of each run of rate")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"There is no part {unknown.pop()!r}.")
