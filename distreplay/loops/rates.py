@@ -19,7 +19,8 @@ class ScheduledRates:
     def __init__(self, agent: Agent, settings: AgentSettings, device: torch.device) -> None:
         self._device = device
         adams = {name: optimizer for name, optimizer in agent.optimizers.items() if isinstance(optimizer, Adam)}
-        self._groups: dict[str, tuple[dict, Schedule]] = {}
+        # A group is found by its index, as loading an optimiser's state replaces its groups.
+        self._groups: dict[str, tuple[torch.optim.Optimizer, int, Schedule]] = {}
         if isinstance(settings, OwnAgentSettings) and isinstance(lr := settings.lr, Schedule):
             for adam in adams.values():
                 adam.lr = adam.lr if adam.lr.schedule else Rate(lr.with_peak(float(adam.lr.value)))
@@ -27,7 +28,7 @@ class ScheduledRates:
                 for index, group in enumerate(optimizer.param_groups):
                     if "initial_lr" in group:
                         name = f"{prefix.split('.', 2)[2].rstrip('.')}_lr{index or ''}"
-                        self._groups[name] = group, lr.with_peak(float(group["initial_lr"]))
+                        self._groups[name] = optimizer, index, lr.with_peak(float(group["initial_lr"]))
         rates = {name: part for name, part in vars(agent).items() if isinstance(part, Rate)}
         rates |= {f"{name}_lr": adam.lr for name, adam in adams.items()}
         self._rates = {name: rate for name, rate in rates.items() if rate.schedule}
@@ -36,5 +37,5 @@ class ScheduledRates:
     def seek(self, updates: int) -> None:
         for name, rate in self._rates.items():
             self.values[f"schedule/{name}"] = rate.seek(updates, self._device)
-        for name, (group, schedule) in self._groups.items():
-            self.values[f"schedule/{name}"] = group["lr"] = schedule.at(updates)
+        for name, (optimizer, index, schedule) in self._groups.items():
+            self.values[f"schedule/{name}"] = optimizer.param_groups[index]["lr"] = schedule.at(updates)

@@ -36,7 +36,7 @@ def test_sections_merge_and_all_else_is_replaced(tmp_path):
     ("files", "message"),
     [
         ({"top": "extends: a.yaml", "a": "extends: top.yaml"}, r"a.yaml:1: .* circle: .*top.yaml → .*a.yaml → "),
-        ({"top": "extends: bitflip"}, "top.yaml:1: .*Did you mean bitflip_her"),
+        ({"top": "extends: bitflip_he"}, "top.yaml:1: .*Did you mean bitflip_her"),
         ({"top": "extends: {a: 1}"}, "must name a file or a preset"),
         ({"top": "extends: a.yaml", "a": "extends: cartpole_dqn\nagent: {lr: fast}"}, "a.yaml:2: agent.lr"),
         ({"top": "extends: cartpole_dqn\nrun: {seed: 1}\nrun: {env_steps: 5}"}, "top.yaml:3: run is given twice"),
