@@ -7,7 +7,6 @@ from distreplay.loops.compiled.update import CompiledUpdate
 from tests.agents.helpers import SETTINGS
 from tests.loops.updates import assert_same_update, make_case
 
-
 # The case with the most kinds of operation stands for its agent, and KSL's update holds all of DrQ's.
 RICHEST = {"sac": "guided", "xqc": "schedules", "btr": "residual_encoder"}
 
