@@ -55,7 +55,7 @@ def with_steps(section: Section, earlier: Any, steps: float | None, key: str) ->
     if isinstance(section, Schedule) and section.steps is None:
         if not (steps := getattr(earlier, "steps", None) or steps):
             raise InputError(f"{key}.steps is missing, and learner.updates_per_step is null. Give it in updates.")
-        return replace(section, steps=min(math.ceil(steps), MAX_STEPS))  # type: ignore[return-value]
+        return replace(section, steps=min(math.ceil(steps), MAX_STEPS))
     if not is_dataclass(section) or isinstance(section, type):
         return section
     parts = {item.name: getattr(section, item.name) for item in fields(section)}

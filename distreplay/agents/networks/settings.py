@@ -130,7 +130,7 @@ class EncoderSettings:
         defaults = type(self)
         channels = GRID_CHANNELS if tuple(self.channels) == defaults.channels else self.channels
         latent = min(self.latent or GRID_LATENT, GRID_LATENT) if self.latent == defaults.latent else self.latent
-        geometry = {"kernels": defaults.kernels, "strides": defaults.strides}
+        geometry: dict[str, Any] = {"kernels": defaults.kernels, "strides": defaults.strides}
         return replace(self, kind="plain", channels=channels, latent=latent, **geometry)
 
     def flat_width(self, depth: int, size: tuple[int, int]) -> int:

@@ -85,7 +85,7 @@ def write_segment(folder: Path, name: SegmentName, block: Block, about: Mapping[
                 for key, array in arrays.items():
                     with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                         member.write(npy_header(array.dtype.str, array.shape))
-                        member.write(array.ravel().view(np.uint8))
+                        member.write(array.ravel().view(np.uint8).data)
             file.flush()
             os.fsync(file.fileno())
             size = file.tell()
