@@ -73,8 +73,7 @@ INTRODUCTION = """# Results
 train only those. If it is stopped, the same command goes on from there.
 
 Each figure is the median over seeds, with the least and the most in brackets. A score is the mean over one evaluation's
-episodes, of the policy without exploration. Minutes include start-up. HalfCheetah and the runs with a success rate
-stop at their target.
+episodes, of the policy without exploration. Minutes include start-up. Runs with a success rate stop at their target.
 """
 SOURCES = """## The published figures
 
