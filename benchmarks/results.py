@@ -74,7 +74,8 @@ train only those. If it is stopped, the same command goes on from there.
 
 Each figure is the median over seeds, with the least and the most in brackets. A score is the mean over one evaluation's
 episodes, of the policy without exploration. Minutes include start-up. Runs with a success rate stop at their target.
-An untrained Ant that barely moves can pass its target, so judge it by its last score. A first seed also compiles the update.
+An untrained Ant that barely moves can pass its target, so judge it by its last score.
+A first seed also compiles the update.
 """
 SOURCES = """## The published figures
 
