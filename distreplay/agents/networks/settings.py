@@ -130,8 +130,9 @@ class EncoderSettings:
         defaults = type(self)
         channels = GRID_CHANNELS if tuple(self.channels) == defaults.channels else self.channels
         latent = min(self.latent or GRID_LATENT, GRID_LATENT) if self.latent == defaults.latent else self.latent
-        geometry: dict[str, Any] = {"kernels": defaults.kernels, "strides": defaults.strides}
-        return replace(self, kind="plain", channels=channels, latent=latent, **geometry)
+        return replace(
+            self, kind="plain", channels=channels, kernels=defaults.kernels, strides=defaults.strides, latent=latent
+        )
 
     def flat_width(self, depth: int, size: tuple[int, int]) -> int:
         """The number of values in the last feature map of an image."""
