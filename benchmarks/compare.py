@@ -89,12 +89,15 @@ def train(*words, cache):
 
 
 def second_starts(**commands):
-    """The figures of each `command(seed, cache)`. Every run finds in its cache just what one first start left there."""
+    """The figures of each `command(seed, cache)`. Every run finds in its cache just what one first start left there.
+
+    That start has the seed None, and may end as soon as it has compiled.
+    """
     with tempfile.TemporaryDirectory() as folder:
         cache, first = Path(folder, "cache"), Path(folder, "first")
         cache.mkdir()
         for command in commands.values():
-            command(0, cache)
+            command(None, cache)
         shutil.copytree(cache, first, symlinks=True)
         found = {name: [] for name in commands}
         for seed in range(RUNS):
@@ -137,16 +140,38 @@ def sac(width):
 def reach(peer, name):
     def ours(seed, cache):
         start = time.perf_counter()
-        assert train("fetch_reach_her", f"run.seed={seed}", "learner.compile=true", cache=cache)["status"] == "solved"
+        summary = train("fetch_reach_her", f"run.seed={seed or 0}", "learner.compile=true", cache=cache)
+        assert summary["status"] == "solved"
         return time.perf_counter() - start
 
     def theirs(seed, cache):
         start = time.perf_counter()
-        assert whole_run(name, seed, cache=cache) <= 50_000
+        assert whole_run(name, seed or 0, cache=cache) <= 50_000
         return time.perf_counter() - start
 
     found = second_starts(ours=ours, theirs=theirs)
     yield row("FetchReach to 95%, start-up included, second start", "s", found["ours"], {peer: found["theirs"]})
+
+
+def cheetah():
+    """All three are scored alike. A run that misses the score ends the part, as it has no time to count."""
+    every, episodes, short, most = 2500, 5, 7500, 200_000
+
+    def timed(solves, seed, cache):
+        start = time.perf_counter()
+        assert solves(seed or 0, short if seed is None else most, cache) or seed is None, f"seed {seed} missed"
+        return time.perf_counter() - start
+
+    def ours(preset, seed, steps, cache):
+        words = f"eval.every_steps={every} eval.episodes={episodes} run.seed={seed} run.env_steps={steps}"
+        return train(preset, *words.split(), "learner.compile=true", cache=cache)["status"] == "solved"
+
+    def sbx(seed, steps, cache):
+        return whole_run("sbx_cheetah", seed, every, episodes, steps, cache=cache) <= steps
+
+    runs = {"xqc": partial(ours, "halfcheetah_xqc"), "`halfcheetah_sac`": partial(ours, "halfcheetah_sac"), "SBX": sbx}
+    found = second_starts(**{name: partial(timed, solves) for name, solves in runs.items()})
+    yield row("HalfCheetah to 5,000 with `xqc`, start-up included, second start", "s", found.pop("xqc"), found)
 
 
 def start_up():
@@ -224,6 +249,7 @@ PARTS = {
     "shards": shards,
 }
 SLOW_PARTS = {
+    "cheetah": cheetah,
     "hindsight": hindsight,
     "waiting": waiting,
     "sb3": partial(slow_sac, SB3, "sb3_sac"),

@@ -9,11 +9,14 @@ import time
 import numpy as np
 import torch
 
-from distreplay import Derived, Episode, Prioritized, ReplayBuffer
+from distreplay import Derived, Episode, Masks, Prioritized, ReplayBuffer
 from distreplay.agents.algorithms.btr_settings import BTRSettings
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.drq_settings import DrQSettings
-from distreplay.agents.algorithms.sac_settings import SACSettings
+from distreplay.agents.algorithms.ksl_settings import KSLSettings
+from distreplay.agents.algorithms.sac_settings import SACSettings, SelfImitationSettings
+from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
+from distreplay.agents.algorithms.td3_settings import TD3Settings
 from distreplay.agents.algorithms.tqc_settings import TQCSettings
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
 from distreplay.loops.learn import Learner
@@ -23,6 +26,10 @@ from distreplay.spaces import Space
 
 LOADS = {  # the agent, its observation and its batch
     "SAC 256 × 256": (SACSettings(), (17,), 256),
+    "SAC with self-imitation": (SACSettings(self_imitation=SelfImitationSettings()), (17,), 256),
+    "TD3 256 × 256": (TD3Settings(), (17,), 256),
+    "SUNRISE of 5": (SunriseSettings(), (17,), 256),
+    "KSL on 9 × 84 × 84": (KSLSettings(hidden=(1024, 1024)), (9, 84, 84), 128),
     "DrQ on 9 × 84 × 84": (DrQSettings(hidden=(1024, 1024)), (9, 84, 84), 128),
     "DQN on 4 × 84 × 84": (DQNSettings(hidden=(), tau=1, target_every=2500, grad_clip=40), (4, 84, 84), 512),
     "XQC 4 × 512": (XQCSettings(hidden=(512,) * 4, actor_hidden=(256,) * 4), (17,), 256),
@@ -38,8 +45,14 @@ def plans(settings, shape, steps):
     action = Space(
         {**box((), "int64", 0, 5), "kind": "discrete"} if discrete else box((6,), "float32", -1, 1), "action"
     )
-    derived = Derived(return_to_go=settings.return_to_go)
-    replay = ReplayBuffer(obs, action, 2 * steps, priority=Prioritized(), n_step=3, derived=derived, seed=0)
+    aux = settings.aux_batch
+    options = {
+        "derived": Derived(return_to_go=settings.return_to_go),
+        "masks": settings.masks and Masks(*settings.masks),
+        "window": max(aux.window, 1) if aux else 1,
+        "further_priorities": {aux.priority: Prioritized()} if aux and aux.priority else None,
+    }
+    replay = ReplayBuffer(obs, action, 2 * steps, priority=Prioritized(), n_step=3, seed=0, **options)
     for _ in range(steps // 100):
         seen = rng.integers(256, size=(101, *shape), dtype=np.uint8) if image else rng.random((101, *shape))
         taken = rng.integers(6, size=100) if discrete else rng.random((100, 6))

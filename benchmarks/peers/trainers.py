@@ -138,14 +138,33 @@ def reach(algorithm, seed, **options):
     return np.inf
 
 
-def sbx_reach(seed, steps_a_call=40):
-    """What JAX compiles is kept on disk, so that a second start compiles nothing."""
+def cached_sbx():
+    """SBX's SAC. What JAX compiles is kept on disk, so that a second start compiles nothing."""
     import jax
     from sbx import SAC
 
     jax.config.update("jax_compilation_cache_dir", os.path.join(os.environ["XDG_CACHE_HOME"], "jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    yield reach(SAC, seed, train_freq=int(steps_a_call), gradient_steps=int(steps_a_call))
+    return SAC
+
+
+def sbx_reach(seed, steps_a_call=40):
+    yield reach(cached_sbx(), seed, train_freq=int(steps_a_call), gradient_steps=int(steps_a_call))
+
+
+def sbx_cheetah(seed, every, episodes, most):
+    """The steps to a return of 5,000 on HalfCheetah, with the settings of `halfcheetah_sac`."""
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    options = {"learning_rate": 1e-3, "learning_starts": 5000, "train_freq": 20, "gradient_steps": 20}
+    model = cached_sbx()("MlpPolicy", "HalfCheetah-v5", seed=int(seed), **options)
+    judges = make_vec_env("HalfCheetah-v5", int(episodes), seed=1000 + int(seed))
+    while model.num_timesteps < int(most):
+        model.learn(int(every), reset_num_timesteps=False)
+        if evaluate_policy(model, judges, int(episodes))[0] >= 5000:
+            yield model.num_timesteps
+    yield np.inf
 
 
 def sb3_reach(seed):

@@ -84,6 +84,9 @@ def test_a_learner_sends_every_priority_and_its_state_opens_on_a_cpu(load, preci
     gpu, replay = learner(load, "cuda", precision=precision, batch_size=16)
     report = gpu.learn(30, 0.4, np.inf)
     assert report.note is None and "as a CUDA graph" in gpu.device() and report.updates == 30
-    assert replay.stats()["updates"] == 30 * 16 and replay.spec.priorities["main"] == Prioritized()
+    assert (
+        replay.stats()["updates"] == 30 * 16 * len(replay.spec.priorities)
+        and replay.spec.priorities["main"] == Prioritized()
+    )
     cpu, _ = learner(load, "cpu", state=gpu.state(), batch_size=16)
     assert cpu.learn(1, 0.4, np.inf).updates == 31
