@@ -199,6 +199,18 @@ def test_self_imitation_bootstraps_and_learns_only_from_better_returns():
     assert_close(update.metrics["loss/imitation_actor"], -policy.log_prob(aux.action)[0].sum() * aux.weight[0])
 
 
+def test_self_imitation_compares_returns_with_values_that_hold_no_entropy():
+    case = Case("sac", self_imitation=SelfImitationSettings(), temperature=50)
+    agent, aux = case.agent, case.batch()
+    agent.critic.start_at(2.0)
+    agent.target_critic.start_at(2.0)
+    aux.extra, aux.final_obs = {"return_to_go": torch.ones(8), "final_discount": torch.full((8,), 0.5)}, aux.next_obs
+    batch = case.batch()
+    update = agent.update(batch, aux)
+    assert_close(update.aux_priority, torch.zeros(8))
+    assert_close(update.td_error, (batch.reward + 2 * batch.discount - 2).abs())
+
+
 def test_drq_averages_its_target_over_views():
     def spread(views):
         case = Case("drq", target_views=views, loss_views=views, lr=1e-12, temperature=1e-9)

@@ -9,6 +9,7 @@ from distreplay.agents.actions import BoxActions
 from distreplay.agents.algorithms.sac import SAC
 from distreplay.agents.algorithms.sac_settings import PriorSettings, SACSettings, SelfImitationSettings
 from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.heads import gaussian, q_values, squashed_log_prob
 from distreplay.agents.networks.torsos import MLP
 from distreplay.agents.prior.file import Prior
@@ -102,6 +103,13 @@ class GuidedSAC(SAC):
         update = self.finish(q, target, loss)
         update.aux_priority = advantage
         return update
+
+    def next_value(self, next_obs: Packed) -> Tensor:
+        """With self-imitation, values leave the entropy out, as the returns that they are compared with have none."""
+        if not self.settings.self_imitation:
+            return super().next_value(next_obs)
+        action, _ = self.sample(self.encoder(next_obs))
+        return q_values(self.target_critic, self.target_encoder(next_obs), action).amin(0)
 
     def imitate(
         self, settings: SelfImitationSettings, aux: Transitions | Windows | None
