@@ -19,8 +19,8 @@ import gymnasium
 import numpy as np
 
 from benchmarks.common import machine
+from distreplay.actions import ActionParts
 from distreplay.config.schema import load_config
-from distreplay.loops.env_runner import random_actions
 from distreplay.loops.messages import Lease, Snapshot, Weights
 from distreplay.loops.rollout import RolloutWorker
 from distreplay.loops.tensors import TorchStream, make_agent
@@ -64,7 +64,7 @@ def vector_alone(stack, env):
     """Return a function that steps a vector env with next-step autoreset, and returns its true transitions."""
     stack.callback(env.close)
     rng, space = np.random.default_rng(0), Space.of(env.single_action_space, "action")
-    actions = [random_actions(space, env.num_envs, rng) for _ in range(100)]
+    actions = [ActionParts(space).random(env.num_envs, rng) for _ in range(100)]
     env.reset()
 
     def take():
@@ -81,7 +81,7 @@ def plain_alone(stack, env_id, count):
     """The same for plain envs in a bare loop, which is faster than `SyncVectorEnv`."""
     envs = [stack.enter_context(gymnasium.make(env_id)) for _ in range(count)]
     rng, space = np.random.default_rng(0), Space.of(envs[0].action_space, "action")
-    actions = [random_actions(space, count, rng) for _ in range(100)]
+    actions = [ActionParts(space).random(count, rng) for _ in range(100)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
 

@@ -9,21 +9,24 @@ import time
 import numpy as np
 import torch
 
-from distreplay import Derived, Episode, Masks, Prioritized, ReplayBuffer
+from distreplay import Derived, Episode, Masks, Prioritized, ReplayBuffer, SequenceSpec
 from distreplay.agents.algorithms.btr_settings import BTRSettings
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.drq_settings import DrQSettings
 from distreplay.agents.algorithms.ksl_settings import KSLSettings
+from distreplay.agents.algorithms.recurrent_settings import R2D2Settings, RecurrentSACSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings, SelfImitationSettings
 from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
 from distreplay.agents.algorithms.td3_settings import TD3Settings
 from distreplay.agents.algorithms.tqc_settings import TQCSettings
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
+from distreplay.agents.settings import SequenceSettings
 from distreplay.loops.learn import Learner
 from distreplay.loops.messages import AgentPlan
 from distreplay.loops.settings import LearnerSettings
 from distreplay.spaces import Space
 
+ATARI_SEQUENCES = SequenceSettings(length=80, burn_in=40, stride=40, stored_state=False)
 LOADS = {  # the agent, its observation and its batch
     "SAC 256 × 256": (SACSettings(), (17,), 256),
     "SAC with self-imitation": (SACSettings(self_imitation=SelfImitationSettings()), (17,), 256),
@@ -35,6 +38,8 @@ LOADS = {  # the agent, its observation and its batch
     "XQC 4 × 512": (XQCSettings(hidden=(512,) * 4, actor_hidden=(256,) * 4), (17,), 256),
     "TQC 3 × 512": (TQCSettings(hidden=(512,) * 3), (17,), 2048),
     "BTR on 4 × 84 × 84": (BTRSettings(), (4, 84, 84), 256),
+    "R2D2 on 1 × 84 × 84": (R2D2Settings(cell_width=512, hidden=(512,), sequences=ATARI_SEQUENCES), (1, 84, 84), 64),
+    "recurrent SAC, GRU": (RecurrentSACSettings(cell="gru"), (17,), 32),
 }
 
 
@@ -45,10 +50,11 @@ def plans(settings, shape, steps):
     action = Space(
         {**box((), "int64", 0, 5), "kind": "discrete"} if discrete else box((6,), "float32", -1, 1), "action"
     )
-    aux = settings.aux_batch
+    aux, cut = settings.aux_batch, settings.recurrence
     options = {
         "derived": Derived(return_to_go=settings.return_to_go),
         "masks": settings.masks and Masks(*settings.masks),
+        "sequences": cut and SequenceSpec(cut.length, cut.burn_in, cut.stride),
         "window": max(aux.window, 1) if aux else 1,
         "further_priorities": {aux.priority: Prioritized()} if aux and aux.priority else None,
     }

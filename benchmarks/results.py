@@ -44,11 +44,21 @@ def mujoco(env, target, xqc, sac):
 
 def minatar(game, dqn):
     line, published = f"minatar_btr env.id=MinAtar/{game}-v1", f"MinAtar's DQN about {dqn} at 1,000,000"
+    line += f" eval.episodes=50 eval.envs=50 run.stop_at={dqn}"
     return Task(f"MinAtar {game}, `btr`", line, dqn, published, ((1_000_000, dqn),))
 
 
 def to_success(title, line, target, published="none"):
     return Task(title, f"{line} run.stop_at={target}", target, published, metric="eval_success")
+
+
+def late_reward(title, overrides=""):
+    """The maze with one-step targets, so that its one reward has far to travel. `make data` fits the prior."""
+    return to_success(f"Maze, {title}", f"maze_prior replay.n_step=1 run.env_steps=40_000 {overrides}".strip(), 0.9)
+
+
+def imitation(critic, actor):
+    return f"agent.self_imitation.critic_weight={critic} agent.self_imitation.actor_weight={actor}"
 
 
 TASKS = {
@@ -65,6 +75,9 @@ TASKS = {
     "breakout": minatar("Breakout", 9),
     "space_invaders": minatar("SpaceInvaders", 33),
     "bitflip_50": to_success("50 bits, `dqn`", "bitflip_50", 0.95),
+    "maze_imitation": late_reward("self-imitation", imitation(2, 0.1)),
+    "maze_zero_weights": late_reward("its weights at 0", imitation(0, 0)),
+    "maze_plain": late_reward("plain `sac`"),
 }
 
 INTRODUCTION = """# Results
@@ -73,7 +86,7 @@ INTRODUCTION = """# Results
 train only those. If it is stopped, the same command goes on from there.
 
 Each figure is the median over seeds, with the least and the most in brackets. A score is the mean over one evaluation's
-episodes, of the policy without exploration. Minutes include start-up. Runs with a success rate stop at their target.
+episodes, of the policy without exploration. Minutes include start-up. Only the MuJoCo runs go on past their target.
 An untrained Ant that barely moves can pass its target, so judge it by its last score.
 A first seed also compiles the update.
 """

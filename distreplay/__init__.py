@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from distreplay.adapters.tensors import to_torch
-    from distreplay.agents.base import Agent, Transitions, Update
+    from distreplay.agents.base import Agent, SequenceBatch, Transitions, Update
     from distreplay.policy import load_policy
     from distreplay.replay.batch import Batch, Sequences
     from distreplay.replay.buffer import ReplayBuffer
     from distreplay.replay.episode import Episode
-    from distreplay.replay.options import Derived, GoalMix, Hindsight, Masks, Prioritized, RewardClip
+    from distreplay.replay.options import Derived, GoalMix, Hindsight, Masks, Prioritized, RewardClip, SequenceSpec
     from distreplay.replay.writer import Writer
     from distreplay.rewards.labeller import Labeller
     from distreplay.runtime.api import train
@@ -36,6 +36,8 @@ _HOMES = {
     "Prioritized": "replay.options",
     "ReplayBuffer": "replay.buffer",
     "RewardClip": "replay.options",
+    "SequenceBatch": "agents.base",
+    "SequenceSpec": "replay.options",
     "Sequences": "replay.batch",
     "ShardedReplay": "runtime.sharded",
     "Transitions": "agents.base",

@@ -2,11 +2,14 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import BaseModel
 
+from distreplay.actions import ActionParts, seen, with_mask
 from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import readable
@@ -14,12 +17,14 @@ from distreplay.checkpoint.store import Checkpoints
 from distreplay.checks import one_of
 from distreplay.config.reader import read_config, validate
 from distreplay.config.schema import Config
+from distreplay.envs.action_mask import as_flags
 from distreplay.errors import CorruptError, InputError
 from distreplay.imports import look_in
 from distreplay.loops.env_runner import env_actions
+from distreplay.loops.memory import Memory
 from distreplay.loops.messages import AgentPlan, Weights
 from distreplay.loops.tensors import TorchStream, for_acting, make_agent
-from distreplay.spaces import Space
+from distreplay.spaces import ActionMask, Space
 from distreplay.values import as_numbers, reshape_scalars
 from distreplay.weights import read_weights
 
@@ -31,28 +36,77 @@ class _Saved(BaseModel):
 
 
 class Policy:
-    """Maps an observation, as the run's env gives it, to the deterministic action; or a batch to a batch."""
+    """Maps an observation, as the run's env gives it, to the deterministic action; or a batch to a batch.
+
+    A recurrent policy keeps its memory from call to call, so `reset` it at each episode's start.
+    """
 
     def __init__(self, plan: AgentPlan, weights: Weights, env_steps: int) -> None:
         self.plan, self.weights, self.env_steps = plan, weights, env_steps
         self._agent = for_acting(make_agent(plan, TorchStream(0)))
         self._agent.load_weights(weights.arrays)
+        self._parts, self._seen = ActionParts(plan.action), seen(plan.obs, plan.action)
+        self._memory: Memory | None = None
+        self._warned = False
 
-    def __call__(self, obs: Any) -> Any:
-        space = self.plan.obs
+    def __call__(self, obs: Any, info: Mapping[str, Any] | None = None) -> Any:
+        """`info` is the one that came with the observation. It is needed where the env gives action masks in it."""
+        leaves, batch = self._leaves(obs)
+        rows = batch[0] if batch else 1
+        if (mask := self.plan.action.mask) and mask.from_info:
+            given = obs[mask.key] if isinstance(obs, Mapping) and mask.key in obs else (info or {}).get(mask.key)
+            leaves[mask.key] = self._flags(mask.key, given, batch)
+        if not batch and (legal := self._parts.legal(leaves)) is not None and self._parts.stuck(legal)[0]:
+            raise InputError("The action mask allows no action. If the episode has ended, reset the env.")
+        tensors, every = {path: torch.from_numpy(x) for path, x in leaves.items()}, np.arange(rows)
+        with torch.no_grad():
+            memory = self._memory_for(rows)
+            chosen = memory.act(tensors, every, False) if memory else self._agent.act(tensors, False)
+            actions = env_actions(self._parts, chosen, self.weights.updates)
+            if memory:
+                memory.took(every, actions)
+        return self._parts.for_env(actions if batch else np.asarray(actions[0]))
+
+    def reset(self, envs: Any = None) -> None:
+        """Clear the memory: all of it, or in a batch that of some `envs`, given by index or as a flag for each."""
+        if envs is None:
+            self._memory = None
+        elif self._memory and np.size(envs):
+            self._memory.clear(np.asarray(envs))
+
+    def _memory_for(self, rows: int) -> Memory | None:
+        if self._memory is None and self.plan.settings.recurrence:
+            self._memory = Memory(self._agent, rows)
+        if self._memory and (held := len(self._memory.rows)) != rows:
+            raise InputError(f"The policy has a memory of {held} envs, and was given {rows}. Call reset() first.")
+        return self._memory
+
+    def _flags(self, key: str, given: Any, batch: tuple[int, ...]) -> np.ndarray:
+        if given is None:
+            if not self._warned:
+                log.warning("This policy was trained with action masks, and got none. Call it as policy(obs, info).")
+            self._warned = True
+            return np.ones((*(batch or (1,)), self._parts.choices), np.int8)
+        if batch and len(given) != batch[0]:
+            raise InputError(f"info[{key!r}] must have a mask for each of {batch[0]} observations, not {len(given)}.")
+        return np.array([as_flags(f"info[{key!r}]", one, self._parts) for one in (given if batch else [given])])
+
+    def _leaves(self, obs: Any) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:
+        """Check an observation or a batch. Returns its arrays with a row for each, and any batch's size."""
+        space = self._seen
+        if (mask := self.plan.action.mask) and mask.from_info and not isinstance(obs, Mapping):
+            obs = with_mask({"obs": obs} if "obs" in space.leaves else tuple(obs), mask.key, None)
         flat = {path: as_numbers(space.label(path), value) for path, value in space.flatten(obs).items()}
         # One number may come with spare axes, so the largest leaf tells best whether this is a batch.
         largest = max(flat, key=lambda path: space.leaves[path].low.size)
         batch = flat[largest].shape[:1] if flat[largest].ndim > len(space.leaves[largest].shape) else ()
-        tensors = {}
+        leaves = {}
         for path, leaf in space.leaves.items():
             label, array = space.label(path), reshape_scalars(flat[path], leaf.shape, batch)
             if array.shape != batch + leaf.shape:
                 raise InputError(f"{label} must have shape {leaf.shape}, or be a batch of those, not {array.shape}.")
-            tensors[path] = torch.from_numpy(leaf.convert(label, array, batch).reshape(-1, *leaf.shape).copy())
-        with torch.no_grad():
-            actions = env_actions(self.plan.action, self._agent.act(tensors, False), self.weights.updates)
-        return actions if batch else actions[0]
+            leaves[path] = leaf.convert(label, array, batch).reshape(-1, *leaf.shape).copy()
+        return leaves, batch
 
 
 def load_policy(run_dir: str | os.PathLike[str], which: str = "best") -> Policy:
@@ -76,5 +130,6 @@ def _load(folder: RunFolder, which: str, name: str) -> Policy:
         saved = read_weights(checkpoint.learner_file())
     arrays, about = saved
     settings = validate(_Saved, {"agent": about["agent"]}, origin=name).agent
-    plan = AgentPlan(settings, Space(about["obs"]), Space(about["action"], "action"))
+    mask = ActionMask(**about["action_mask"]) if "action_mask" in about else None
+    plan = AgentPlan(settings, Space(about["obs"]), Space(about["action"], "action", mask))
     return Policy(plan, Weights(about["updates"], arrays), about["env_steps"])

@@ -62,11 +62,21 @@ class Leaf:
 
 
 @dataclass(frozen=True)
+class ActionMask:
+    """Where an observation says which actions are legal."""
+
+    key: str
+    widths: dict[str, int]  # the flags in each leaf under that key, by path; of a stack, in its newest frame
+    from_info: bool = False  # the env gives it in its info, and the run adds it to the observation
+
+
+@dataclass(frozen=True)
 class Space:
     """A space that needs no Gymnasium. `tree` is JSON, and equal trees mean equal spaces."""
 
     tree: dict[str, Any]
     root: str = "obs"
+    mask: ActionMask | None = None  # of an action space
 
     @classmethod
     def of(cls, space: Any, root: str = "obs") -> Space:

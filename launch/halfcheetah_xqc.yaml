@@ -2,9 +2,9 @@
 env: {id: HalfCheetah-v5}
 agent:
   name: xqc
-  lr: {start: 4e-3, end: 1e-3, steps: 50_000}  # the weights keep their length, so they bear a high rate
+  lr: {start: 5e-3, end: 1e-3, steps: 76_000}  # the weights keep their length, so they bear a high rate
   hidden: [128, 128]
 run: {env_steps: 100_000, stop_at: 5000}
 replay: {min_size: 2000, n_step: 2}  # Hopper learns far sooner with more than 1, and HalfCheetah a little later
-learner: {batch_size: 128, slack: 200}  # episodes arrive whole, and the learner goes on meanwhile
+learner: {batch_size: 128, updates_per_step: 2, slack: 400}  # episodes arrive whole, and the learner goes on meanwhile
 eval: {every_steps: 2500, episodes: 5}

@@ -28,7 +28,7 @@ class Transitions:
     """A batch on the agent's device. The target is `reward + discount * V(next_obs)`."""
 
     obs: Obs
-    action: Tensor  # (B, *action), as the env takes it
+    action: Tensor  # (B, *action), as the env takes it; that of a Dict or a Tuple is joined into (B, width)
     reward: Tensor  # (B,) float32
     next_obs: Obs
     discount: Tensor  # (B,) float32
@@ -58,10 +58,34 @@ class Windows:
 
 
 @dataclass
+class SequenceBatch:
+    """B sequences of up to T steps on a recurrent agent's device, padded with zeros at their ends."""
+
+    obs: Obs  # (B, T+1, *obs)
+    action: Tensor  # (B, T, *action)
+    reward: Tensor  # (B, T), as are the next three
+    discount: Tensor  # γ, or 0 at a termination
+    mask: Tensor  # bool: the steps that are no padding
+    trained: Tensor  # bool: those of them to learn from, which leaves out the burn-in
+    memory: Tensor  # (B, memory_size) from before the first observation; zeros where none applies
+    weight: Tensor  # (B,)
+    n_step: int = 1
+    info: dict[str, Tensor] = field(default_factory=dict)  # the entries of `replay.info`, each (B, T, ...)
+
+    def returns(self, next_values: Tensor) -> Tensor:
+        """The n-step target (B, T) of each trained step, from the values (B, T) of the observations after the steps."""
+        target = self.reward + self.discount * next_values
+        for _ in range(min(self.n_step, self.mask.shape[1]) - 1):
+            later = target[:, 1:].where(self.mask[:, 1:], next_values[:, :-1])
+            target = self.reward + self.discount * torch.cat([later, next_values[:, -1:]], 1)
+        return target
+
+
+@dataclass
 class Update:
     """The result of one update. Its tensors are detached and stay on the device, so that nothing waits for it."""
 
-    td_error: Tensor  # (B,) |δ| of the main batch
+    td_error: Tensor  # (B,) |δ| of the main batch, or (B, T) of sequences
     metrics: dict[str, Tensor]  # scalars, by their TensorBoard name
     aux_priority: Tensor | None = None  # (B,) new priorities for the auxiliary batch
 
@@ -75,6 +99,7 @@ class Agent(nn.Module):
     # Set it in an agent of your own to have `update` compiled on a CPU and captured on a GPU. It promises that updates
     # with equal `phase` and `shapes` run the same torch operations, and change nothing but tensors, in place.
     traceable: ClassVar[bool] = False
+    memory_size = 0  # of a recurrent agent: the floats that it carries from step to step
 
     def __init__(self) -> None:
         super().__init__()
@@ -89,6 +114,17 @@ class Agent(nn.Module):
         `past_actions` is (N, h, *action), oldest first, for agents whose settings ask for it.
         """
         raise NotImplementedError
+
+    def act_recurrent(self, obs: Obs, memory: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
+        """What a recurrent agent has in place of `act`: the actions, and the memory (N, memory_size) after `obs`.
+
+        At an episode's start, the memory is zeros.
+        """
+        raise NotImplementedError
+
+    def remember_action(self, memory: Tensor, action: Tensor) -> Tensor:
+        """Return that memory with the actions that were taken, which exploration may have changed."""
+        return memory
 
     def td_error(self, batch: Transitions) -> Tensor:
         """Compute |δ| (B,) without learning. Workers use it as the first priorities of new steps."""

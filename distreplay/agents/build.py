@@ -4,7 +4,9 @@ import pkgutil
 
 import torch
 
+from distreplay.actions import seen
 from distreplay.agents.algorithms.guided_sac import GuidedSAC
+from distreplay.agents.algorithms.mixed_sac import MixedSAC
 from distreplay.agents.algorithms.registry import ALGORITHMS
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.attached_state import note_starting_rates
@@ -25,10 +27,13 @@ def build_agent(
     but can neither explore nor learn.
     """
     settings.check(obs, action, try_kornia=False)
+    obs = seen(obs, action)
     if prior is not None and not (isinstance(settings, SACSettings) and settings.prior):
         raise InputError("An action prior was given to an agent that would not use it. Use sac with agent.prior.")
     if isinstance(settings, SACSettings) and (settings.prior or settings.self_imitation):
         return GuidedSAC(settings, obs, action, prior).to(device)
+    if isinstance(settings, SACSettings) and action.tree["kind"] != "box":
+        return MixedSAC(settings, obs, action).to(device)
     if not isinstance(settings, OwnAgentSettings):
         return pkgutil.resolve_name(ALGORITHMS[type(settings)])(settings, obs, action).to(device)
     name = settings.name

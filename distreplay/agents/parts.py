@@ -2,6 +2,7 @@
 
 from distreplay.agents.actions import BoxActions
 from distreplay.agents.algorithms.q_agent import QAgent
+from distreplay.agents.choices import Choices, only_legal
 from distreplay.agents.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, quantile_loss
 from distreplay.agents.networks.heads import dueling, gaussian, squashed_sample
 from distreplay.agents.networks.torsos import make_torso
@@ -11,6 +12,7 @@ __all__ = [
     "Adam",
     "BoxActions",
     "Categorical",
+    "Choices",
     "ImplicitQuantiles",
     "QAgent",
     "Quantiles",
@@ -18,6 +20,7 @@ __all__ = [
     "dueling",
     "gaussian",
     "make_torso",
+    "only_legal",
     "quantile_loss",
     "squashed_sample",
 ]

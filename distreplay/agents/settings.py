@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self, get_args
 
+from distreplay.actions import ActionParts, seen
 from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, SizeArgs, Step, plan
 from distreplay.agents.networks.settings import (
     MAX_COPIES,
@@ -18,15 +19,25 @@ from distreplay.checks import number, one_of, whole
 from distreplay.errors import InputError
 from distreplay.imports import is_import_path
 from distreplay.schedule import Schedule, check_rate
-from distreplay.spaces import Leaf, Space
+from distreplay.spaces import Space
 
 # The structural settings that the checkpoints of earlier releases do not name, as they were then.
 EARLIER_STRUCTURE = {"torso": "mlp", "activation": "relu", "actor_hidden": None}
 
 
-def action_count(action: Leaf) -> int:
-    """The number of choices of a Discrete action."""
-    return int(action.high - action.low) + 1
+@dataclass(frozen=True, kw_only=True)
+class SequenceSettings:
+    """The sequences that a recurrent agent learns from."""
+
+    length: int = 32  # steps that each trains on
+    burn_in: int = 8  # steps before those, which only bring the memory up to date
+    stride: int | None = None  # steps between the starts of two, up to length; None: length
+    stored_state: bool = True  # start from the memory that the worker had there; False: from none
+
+    def __post_init__(self) -> None:
+        whole("length", self.length, most=MAX_COPIES)
+        whole("burn_in", self.burn_in, least=0, most=MAX_COPIES)
+        whole("stride", self.stride, most=self.length, optional=True)
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,7 @@ class AgentSettings:
     """The settings that every agent has."""
 
     default_epsilon: ClassVar[float] = 0.0  # the default of workers.epsilon, the highest random-action rate
-    action_kind: ClassVar[str] = "box"  # the kind of action space that the algorithm needs
+    action_kind: ClassVar[str] = "box"  # what the algorithm needs: one box, only discrete parts, or any
     structural: ClassVar[tuple[str, ...]] = (
         "name", "torso", "activation", "hidden", "normalize", "images", "image_layout", "encoder",
     )  # fmt: skip
@@ -83,6 +94,15 @@ class AgentSettings:
         return None
 
     @property
+    def recurrence(self) -> SequenceSettings | None:
+        """The `sequences` of a recurrent agent, and None for any other."""
+        return getattr(self, "sequences", None)
+
+    def memory_size(self, action: ActionParts) -> int:
+        """The numbers in a built-in recurrent agent's memory."""
+        return 0
+
+    @property
     def return_to_go(self) -> bool:
         """Whether a batch needs that extra field, for which episodes are stored whole."""
         return bool(self.aux_batch and self.aux_batch.return_to_go)
@@ -102,7 +122,7 @@ class AgentSettings:
         """The terms of the loss for each row of a batch."""
         return 1
 
-    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
+    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
         """The trained networks that follow an encoder with `features` outputs."""
         raise NotImplementedError
 
@@ -135,7 +155,7 @@ class AgentSettings:
         Kornia augmentations are checked by running them, which loads torch and kornia.
         """
         self._check_action(action)
-        steps = self._check_obs(obs)
+        steps = self._check_obs(seen(obs, action))
         if try_kornia and any(step.entry.is_kornia for step in steps):
             from distreplay.agents.augment.kornia_op import check_kornia
 
@@ -156,12 +176,16 @@ class AgentSettings:
         return steps
 
     def _check_action(self, action: Space) -> None:
-        kind, needed = action.tree["kind"], self.action_kind
-        if kind != needed:
-            ways_out = {"box": "Use sac, td3, xqc or tqc.", "discrete": "Use dqn or btr."}
+        parts, needed = ActionParts(action), self.action_kind
+        kind = "box" if action.tree["kind"] == "box" else "mixed" if parts.continuous else "discrete"
+        if not parts.leaf.low.size:
+            raise InputError(f"The env's action, {action}, holds no values.")
+        if needed not in (kind, "any"):
+            wanted = {"box": "one Box", "discrete": "only Discrete, MultiDiscrete or MultiBinary actions"}[needed]
+            others = {"box": "sac, td3, xqc, tqc", "discrete": "dqn, btr, sac, r2d2", "mixed": "sac"}[kind]
             raise InputError(
-                f"agent.name is {self.name}, which needs a {needed.capitalize()} action space, but the env's "
-                f"is {action}. {ways_out.get(kind, 'Wrap the env so that it takes one Discrete or one Box.')}"
+                f"agent.name is {self.name}, which needs {wanted}, but the env's action is {action}. "
+                f"Use {others} or recurrent_sac."
             )
 
 
@@ -192,14 +216,14 @@ class ActorCriticSettings(AgentSettings):
     def critic_outputs(self) -> int:
         return 1
 
-    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
-        width = action.low.size
-        actor = MLPShape((features, *self.actor_layers, self.actor_outputs * width), torso=self.torso)
-        return [actor, MLPShape((features + width, *self.hidden, self.critic_outputs), self.critics, torso=self.torso)]
+    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
+        width, outputs = action.continuous, action.choices or self.critic_outputs
+        actor = MLPShape((features, *self.actor_layers, self.actor_outputs * width + action.choices), torso=self.torso)
+        return [actor, MLPShape((features + width, *self.hidden, outputs), self.critics, torso=self.torso)]
 
     def _check_action(self, action: Space) -> None:
         super()._check_action(action)
-        if not (leaf := action.leaves[action.root]).bounded:
+        if (parts := ActionParts(action)).continuous and not (leaf := parts.box).bounded:
             raise InputError(
                 f"agent.name is {self.name}, which squashes actions into their bounds, but the env's run "
                 f"from {leaf.low.min():g} to {leaf.high.max():g}. Give its action Box finite bounds."
@@ -212,6 +236,7 @@ class OwnAgentSettings(AgentSettings):
 
     name: str  # module:Class
     args: dict[str, Any] = field(default_factory=dict)  # keyword arguments for its constructor
+    sequences: SequenceSettings | None = None  # set it for a recurrent agent
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -225,8 +250,7 @@ class OwnAgentSettings(AgentSettings):
         return replace(self, lr=self.lr.peak) if isinstance(self.lr, Schedule) else self
 
     def _check_action(self, action: Space) -> None:
-        if "items" in action.tree:
-            raise InputError(f"An agent's action is one array, but the env's is {action}. Wrap the env.")
+        pass
 
     def _check_obs(self, obs: Space) -> list[Step]:
         return []

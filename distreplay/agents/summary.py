@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from distreplay.actions import ActionParts, seen
+from distreplay.agents.algorithms.recurrent_settings import CoreSettings
 from distreplay.agents.augment.spec import plan
 from distreplay.agents.networks.settings import MAX_PARAMETERS, EncoderSettings, MLPShape
 from distreplay.agents.preprocessing.images import Image, by_size, find_images
@@ -53,6 +55,7 @@ class NetworkSummary:
 
 def summarize(settings: AgentSettings, obs: Space, action: Space, batch_size: int) -> NetworkSummary:
     """Summarize the agent for spaces that `settings.check` has accepted."""
+    obs = seen(obs, action)
     values = sum(leaf.low.size for leaf in obs.leaves.values())
     images = find_images(obs, settings.image_layout, settings.images)
     if isinstance(settings, OwnAgentSettings):
@@ -79,12 +82,15 @@ def summarize(settings: AgentSettings, obs: Space, action: Space, batch_size: in
                 parameters += MLPShape((flat, tower.latent), layer_norm=encoder.layer_norm).parameters
             features += tower.latent or flat
     # The width of a user's encoder is unknown, so the least possible one stands in for it.
-    mlps = settings.mlp_shapes(1 if encoder.name else features, action.leaves[action.root])
+    mlps = settings.mlp_shapes(1 if encoder.name else features, ActionParts(action))
     parameters += sum(mlp.parameters for mlp in mlps)
     activations += max(mlp.activations for mlp in mlps) + settings.loss_terms
     lines = tuple(f"{_label(path, leaf)}: {parts[path]}" for path, leaf in obs.leaves.items())
     torso = "" if settings.torso == "mlp" else f"{settings.torso} "
-    lines += (f"then {torso}hidden layers of {list(settings.hidden)}",)
+    core = f"{settings.cell} cells of {settings.cell_width}, and " if isinstance(settings, CoreSettings) else ""
+    lines += (f"then {core}{torso}hidden layers of {list(settings.hidden)}",)
+    if action.mask:
+        lines += (f"with the action mask in {'info' if action.mask.from_info else 'obs'}[{action.mask.key!r}]",)
     return NetworkSummary(settings.name, lines, images, parameters, 4 * activations * settings.views * batch_size)
 
 

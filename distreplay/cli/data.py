@@ -60,12 +60,12 @@ def collect(
         with runner.env as env:
             if videos and not can_render(env):
                 raise InputError(f"--videos needs rgb_array frames, and {config.env.id} cannot draw them here.")
-            if policy is None:
-                from distreplay.policy import load_policy
-
-                act: Callable[[Any], Any] = load_policy(source, which)
-            else:
-                act = _scripted(policy)(env)
+            if factory.is_team:
+                raise InputError(f"collect records one agent, but {config.env.id} has several. Export a run's steps.")
+            act = _scripted(policy)(env) if policy else _saved(source, which, runner)
+            if policy == "random":
+                sample = act
+                act = lambda obs: runner.allowed(runner.parts.join(sample(obs)))  # noqa: E731
 
             def on_step() -> None:
                 show(f"Episode {len(score.outcomes) + 1:,} of {episodes:,}, step {runner.length:,}")
@@ -82,6 +82,20 @@ def collect(
                 steps = write_dataset(out, recorded(), env.observation_space, env.action_space)
     success = "" if score.success is None else f", success {score.success:.0%}"
     print(f"Wrote {episodes:,} episodes ({steps:,} steps) to {out}: return {score.mean_return:.1f}{success}.")
+
+
+def _saved(run: str, which: str, runner: Any) -> Callable[[Any], Any]:
+    """A run's policy, which forgets at the start of each of the runner's episodes."""
+    from distreplay.policy import load_policy
+
+    policy = load_policy(run, which)
+
+    def act(obs: Any) -> Any:
+        if not runner.length:
+            policy.reset()
+        return policy(obs)
+
+    return act
 
 
 def fit_prior(

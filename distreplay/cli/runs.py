@@ -108,5 +108,6 @@ def eval(
         "eval_return_std": float(np.std([outcome.score for outcome in score.outcomes])),
         "eval_success": score.success,
         "eval_length": score.mean_length,
+        **score.per_agent,
     }
     print(json.dumps(result, indent=2))

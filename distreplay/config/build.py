@@ -45,6 +45,8 @@ def build(node: Node, types: tuple[Any, ...], model: Any) -> Any:
         value = dict(zip(map(str, node.children), children, strict=True))
     elif tuple in origins and (isinstance(value, list) or node.is_blank):
         value = tuple(children)
+    elif value is False and Literal[False] in types:
+        return False
     elif not isinstance(value, dict | list | NoneType) and node.text is not None and {str, Path} & set(types):
         value = Path(node.text) if Path in types else node.text
     elif isinstance(value, str) and {bool, int, float} & set(types):  # text cannot be meant, so quotes do no harm
@@ -113,7 +115,7 @@ def _nouns(kind: Any) -> tuple[str, ...]:
     if get_origin(kind) is tuple:
         return ("a list in [ ]" if ... in get_args(kind) else f"a list of {len(get_args(kind))} values in [ ]",)
     if get_origin(kind) is Literal:
-        return get_args(kind)
+        return tuple("false" if choice is False else choice for choice in get_args(kind))
     return ("null" if kind is NoneType else _NOUNS.get(kind, "a section of `key: value` lines"),)
 
 

@@ -11,23 +11,30 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from distreplay.checks import suggestion
+from distreplay.envs.action_mask import mask_paths
 from distreplay.envs.checked import own_wrappers
 from distreplay.envs.registry import find_env, find_vector_env, install_advice, load_module
 from distreplay.envs.rendering import ByteFrames, use_headless_defaults
 from distreplay.envs.settings import EnvSettings
+from distreplay.envs.vector.action_masks import MasksFromInfo
 from distreplay.envs.vector.base import CheckedVectorEnv
-from distreplay.envs.vector.build import check_options, make_native
+from distreplay.envs.vector.build import check_options, make_native, takes
 from distreplay.envs.vector.copies import Copies
 from distreplay.envs.vector.native import FirstEnv, Native
 from distreplay.envs.vector.stacking import StackedFrames
+from distreplay.envs.vector.teams import FirstMember, Game, Member, Teams, is_parallel_env
 from distreplay.envs.wrapper_check import vector_wrapper_warnings, wrapper_warnings
-from distreplay.envs.wrappers import OwnReward, with_plugins, wrap
+from distreplay.envs.wrappers import OwnReward, with_own_reward, with_plugins, wrap
 from distreplay.errors import InputError
 from distreplay.imports import described, shape_of, with_own_files
 
 
 class GivesVectorEnv(InputError):
     """What was built as a plain env turned out to be a vector env."""
+
+
+class _GivesParallelEnv(Exception):
+    """What was built as a plain env turned out to be PettingZoo's."""
 
 
 class EnvFactory:
@@ -44,6 +51,7 @@ class EnvFactory:
         self._private: dict[int, gymnasium.Env] = {}
         self.rendered_wrapper: Callable[[gymnasium.Env], gymnasium.Env] | None = None  # outermost; it needs frames
         self.has_wrappers = False  # of the user's, in `env.wrappers` or in a factory; known once an env is built
+        self.is_team = False  # whether it has several agents; likewise
 
     def __call__(self, render: bool = False, bare: bool = False) -> gymnasium.Env:
         """Build one plain env. Of a native vector env, that is a vector of one.
@@ -54,8 +62,7 @@ class EnvFactory:
             env = self._base(render or self.settings.pixels or self.rendered_wrapper is not None, bare)
             self.has_wrappers = any(not isinstance(wrapper, OwnReward) for wrapper in own_wrappers(env))
             try:
-                settings = replace(self.settings, max_episode_steps=None) if self.is_native else self.settings
-                env = wrap(ByteFrames(env) if env.render_mode == "rgb_array" else env, settings)
+                env = self._with_options(env)
                 return self.rendered_wrapper(env) if self.rendered_wrapper else env
             except BaseException:
                 env.close()
@@ -63,18 +70,25 @@ class EnvFactory:
 
     def vector(self, count: int, rendered: int = 0, info: Collection[str] = (), threads: int = 1) -> CheckedVectorEnv:
         """Build `count` envs, of which the first `rendered` draw frames. Steps give at least the named `info`."""
+        if self.is_team:
+            return Teams(lambda index: self._game(index < rendered), self._member, count, info)
         if not self.is_native:
             return Copies(lambda index: self(index < rendered, bare=index >= rendered), count, info)
         with self._missing_packages():
-            env = self._native(count, bool(rendered), threads)
-        return StackedFrames(env, self.settings.frame_stack) if self.settings.frame_stack > 1 else env
+            env: CheckedVectorEnv = self._native(count, bool(rendered), threads)
+        if self.settings.frame_stack > 1:
+            env = StackedFrames(env, self.settings.frame_stack)
+        key = self.settings.action_mask
+        return MasksFromInfo(env, key) if key and not mask_paths(env.space, key) else env
 
     def warnings(self) -> list[str]:
         """Try the user's wrappers on spare envs, and describe each that would make scores or the policy mislead."""
         if self.is_native:
             with closing(self._native(1, render=False)) as native:
                 return vector_wrapper_warnings(native.env)
-        return wrapper_warnings(lambda: self._base(render=False)) if self.has_wrappers else []
+        return (
+            wrapper_warnings(lambda: self._base(render=False), self.settings.action_mask) if self.has_wrappers else []
+        )
 
     def private_env(self, seed: int) -> gymnasium.Env:
         """Return the env whose methods `EnvFunction` calls. It is built once a seed, with no pixel options."""
@@ -97,6 +111,27 @@ class EnvFactory:
     def _base(self, render: bool, bare: bool = False) -> gymnasium.Env:
         if self.is_native:
             return FirstEnv(self._native(1, render))
+        if not self.is_team:
+            try:
+                return self._plain(render, bare)
+            except _GivesParallelEnv:
+                self.is_team = True
+        return with_own_reward(FirstMember(self._game(render)), self.settings)
+
+    def _with_options(self, env: gymnasium.Env) -> gymnasium.Env:
+        has_own_limit = self.is_native or self.is_team
+        settings = replace(self.settings, max_episode_steps=None) if has_own_limit else self.settings
+        return wrap(ByteFrames(env) if env.render_mode == "rgb_array" else env, settings)
+
+    def _game(self, render: bool) -> Game:
+        creator, kwargs = self._creator(), {**self.spec.kwargs, **with_own_files(self.settings.kwargs)}
+        drawn = {"render_mode": "rgb_array"} if render and takes(creator, "render_mode") else {}
+        return Game(creator(**drawn | kwargs), self.settings)
+
+    def _member(self, member: Member) -> gymnasium.Env:
+        return self._with_options(with_own_reward(member, self.settings))
+
+    def _plain(self, render: bool, bare: bool) -> gymnasium.Env:
         creator = self._creator()
         kwargs = {**self.spec.kwargs, **with_own_files(self.settings.kwargs)}
         if self.settings.atari:
@@ -125,9 +160,7 @@ class EnvFactory:
         return load_env_creator(entry)
 
     def _has_rgb(self, creator: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
-        try:
-            inspect.signature(creator).bind_partial(render_mode="rgb_array")
-        except TypeError:
+        if not takes(creator, "render_mode"):
             return False
         if not isinstance(metadata := getattr(creator, "metadata", None), dict):
             with self._make(creator, kwargs) as env:  # a function tells only through what it builds
@@ -150,6 +183,9 @@ class EnvFactory:
             made.close()
             advice = "Register that as its vector_entry_point." if self.settings.vector else "Set env.vector=true."
             raise GivesVectorEnv(f"env.id {self.settings.id} gives a vector env. {advice}")
+        if is_parallel_env(made, f"env.id {self.settings.id}"):
+            made.close()
+            raise _GivesParallelEnv
         if not isinstance(made, gymnasium.Env):
             raise InputError(f"env.id {self.settings.id} must give a gymnasium.Env, not {shape_of(made)}.")
         raise failure

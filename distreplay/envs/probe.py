@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from distreplay.envs.action_mask import MaskKey, fits, legal_sample, mask_in
 from distreplay.envs.checked import Checked
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
@@ -20,7 +21,7 @@ def probe(env: gymnasium.Env, settings: EnvSettings) -> None:
     if ":" not in settings.id and not settings.id.startswith("python/") and not (settings.wrappers or settings.reward):
         return
     fault, blamed = None, env
-    while found := _fault(env):
+    while found := _fault(env, settings.action_mask):
         fault, blamed = found, env
         if not isinstance(env, gymnasium.Wrapper):
             break
@@ -34,15 +35,17 @@ def probe(env: gymnasium.Env, settings: EnvSettings) -> None:
         raise InputError(f"env.id {settings.id}: in {where}, {str(fault).removesuffix('.')}.")
 
 
-def _fault(env: gymnasium.Env) -> str | Exception | None:
+def _fault(env: gymnasium.Env, mask_key: MaskKey) -> str | Exception | None:
     try:
         inspect.signature(env.reset).bind(seed=0, options=None)
     except TypeError:
         return "reset must take the arguments (*, seed=None, options=None)"
     try:
-        return _check_result(env, "reset", env.reset(seed=0)) or _check_result(
-            env, "step", env.step(env.action_space.sample())
-        )
+        if fault := _check_result(env, "reset", first := env.reset(seed=0)):
+            return fault
+        if ((mask := mask_in(mask_key, *first)) is not None or mask_key) and not fits(env.action_space, mask):
+            return None  # no step is known to be legal, and the mask has a check of its own
+        return _check_result(env, "step", env.step(legal_sample(env.action_space, mask)))
     except Exception as error:
         return error
 

@@ -39,6 +39,8 @@ class EnvSettings:
     frame_stack: int = 1
     # The standard Atari preprocessing: no-op starts, 4 frames an action, 84 × 84 grey. Rewards stay raw.
     atari: bool = False
+    # The key of the legal actions in the observation or the info. None: `action_mask`, if it is there; False: no masks.
+    action_mask: str | Literal[False] | None = None
 
     def __post_init__(self) -> None:
         if not self.id.strip():
@@ -52,6 +54,12 @@ class EnvSettings:
         whole("resize", *self.resize or (), most=MAX_SIDE)
         if self.pixels and (mode := self.kwargs.get("render_mode", "rgb_array")) != "rgb_array":
             raise InputError(f"kwargs.render_mode is {mode!r}, but pixels needs rgb_array. Remove it.")
+        if self.action_mask == "":
+            raise InputError("action_mask is empty. Name a key, or write false.")
+        if self.action_mask and self.action_repeat > 1:
+            raise InputError(
+                "action_mask is set, but action_repeat may repeat a move that is then illegal. Remove one."
+            )
         if self.atari:
             self._check_atari()
 

@@ -17,6 +17,7 @@ from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import VectorEnv, VectorRewardWrapper, VectorWrapper
 
+from distreplay.envs.action_mask import MaskKey, legal_sample, mask_in
 from distreplay.envs.checked import layers
 from distreplay.envs.randomness import GlobalRandom, seed_globals
 from distreplay.envs.wrappers import OwnReward
@@ -49,13 +50,13 @@ def vector_wrapper_warnings(env: VectorEnv) -> list[str]:
     return found
 
 
-def wrapper_warnings(build: Build) -> list[str]:
+def wrapper_warnings(build: Build, mask_key: MaskKey = None) -> list[str]:
     """Return a warning for each wrapper of those kinds. `build` makes the env with the user's wrappers around it."""
     found = []
     for trial in (_running_statistics, _changed_rewards, _early_ends):
         # A wrapper may fail on made-up rewards, and a real fault is the run's to report.
         with GlobalRandom(0), contextlib.suppress(Exception):
-            found += trial(build)
+            found += trial(build, mask_key)
     return found
 
 
@@ -92,7 +93,9 @@ def _spied(build: Build) -> Iterator[tuple[gymnasium.Env, list[_Spy]]]:
         yield env, [_Spy(layer) for layer in layers(env)]
 
 
-def _play(env: gymnasium.Env, spies: list[_Spy], steps: int, episode_steps: float = math.inf) -> Iterator[None]:
+def _play(
+    env: gymnasium.Env, spies: list[_Spy], mask_key: MaskKey, steps: int, episode_steps: float = math.inf
+) -> Iterator[None]:
     """Take the same seeded steps at each call. It yields after each reset and step, with its results in the spies."""
     seed_globals(0)
     env.action_space.seed(0)
@@ -101,11 +104,12 @@ def _play(env: gymnasium.Env, spies: list[_Spy], steps: int, episode_steps: floa
         for spy in spies:
             spy.results = []
         if ended:
-            env.reset(seed=next(seeds))
+            obs, info = env.reset(seed=next(seeds))
             length, ended = 0, False
         else:
             length += 1
-            ended = any(env.step(env.action_space.sample())[2:4]) or length >= episode_steps
+            obs, _, *ends, info = env.step(legal_sample(env.action_space, mask_in(mask_key, obs, info)))
+            ended = any(ends) or length >= episode_steps
         yield
 
 
@@ -113,7 +117,7 @@ def _steps(spy: _Spy) -> list[tuple]:
     return [result for result in spy.results if len(result) == 5]
 
 
-def _running_statistics(build: Build) -> list[str]:
+def _running_statistics(build: Build, mask_key: MaskKey) -> list[str]:
     """Show the wrappers the same observations twice. One that remembers earlier episodes gives other results."""
 
     def observe(env: gymnasium.Env, spies: list[_Spy], tape: list[tuple] | None = None) -> list[list[tuple]]:
@@ -121,7 +125,7 @@ def _running_statistics(build: Build) -> list[str]:
             results = iter(copy.deepcopy(tape))
             spies[0].replace = lambda real: (*next(results)[:-1], real[-1])
         seen: list[list[tuple]] = [[] for _ in spies]
-        for _ in _play(env, spies, EPISODES * STEPS, STEPS):
+        for _ in _play(env, spies, mask_key, EPISODES * STEPS, STEPS):
             for kept, spy in zip(seen, spies, strict=True):
                 kept += [(*result[:-1], None) for result in spy.results]
         return seen
@@ -141,12 +145,12 @@ def _running_statistics(build: Build) -> list[str]:
     return [f"{spies[changed[0]].name} {RUNNING_STATISTICS}"]
 
 
-def _changed_rewards(build: Build) -> list[str]:
+def _changed_rewards(build: Build, mask_key: MaskKey) -> list[str]:
     """Compare each wrapper's reward with the sum of those that it was given during the step."""
     rewards, found = itertools.cycle(TRIAL_REWARDS), dict[str, str]()
     with _spied(build) as (env, spies):
         spies[0].replace = lambda real: (real[0], next(rewards), *real[2:]) if len(real) == 5 else real
-        for _ in _play(env, spies, EPISODES * STEPS, STEPS):
+        for _ in _play(env, spies, mask_key, EPISODES * STEPS, STEPS):
             if not _steps(spies[-1]):
                 continue
             for inner, outer in itertools.pairwise(spies):
@@ -163,11 +167,11 @@ def _changed_rewards(build: Build) -> list[str]:
     return list(found.values())
 
 
-def _early_ends(build: Build) -> list[str]:
+def _early_ends(build: Build, mask_key: MaskKey) -> list[str]:
     """Look for a wrapper that terminates an episode while the env inside it goes on."""
     with _spied(build) as (env, spies):
         has_lives = any(hasattr(layer, "lives") for layer in layers(env)) or "lives" in env.reset(seed=0)[1]
-        for count, _ in enumerate(_play(env, spies, STEPS_WITH_LIVES)):
+        for count, _ in enumerate(_play(env, spies, mask_key, STEPS_WITH_LIVES)):
             has_lives = has_lives or any("lives" in (step[4] or {}) for step in _steps(spies[0]))
             if count >= LONG_STEPS and not has_lives:
                 break

@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import spaces, wrappers
 from gymnasium.vector.utils import batch_space
 
+from distreplay.envs.action_mask import MaskFromInfo, mask_paths
 from distreplay.envs.checked import with_checks
 from distreplay.envs.rendering import check_renderer
 from distreplay.envs.settings import EnvSettings, as_plugin
@@ -38,6 +39,8 @@ def wrap(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
         env = _transform_images(env, settings)
     if settings.frame_stack > 1:
         env = StackFrames(env, settings.frame_stack)
+    if settings.action_mask and not mask_paths(Space.of(env.observation_space), settings.action_mask):
+        env = MaskFromInfo(env, settings.action_mask)
     return env
 
 
@@ -58,6 +61,10 @@ def with_plugins(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
         env = call_path(wrapper.name, what, {"env": env}, wrapper.args)
         if not isinstance(env, gymnasium.Env):
             raise InputError(f"{what} {wrapper.name} must return a gymnasium.Env, not {shape_of(env)}.")
+    return with_own_reward(env, settings)
+
+
+def with_own_reward(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
     return OwnReward(env, as_plugin(settings.reward)) if settings.reward else env
 
 

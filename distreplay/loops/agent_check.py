@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from distreplay.agents.base import Agent, Transitions, Update
+from distreplay.actions import ActionParts
+from distreplay.agents.base import Agent, SequenceBatch, Transitions, Update
 from distreplay.errors import InputError
 from distreplay.imports import described, shape_of
-from distreplay.loops.env_runner import random_actions
 from distreplay.loops.messages import AgentPlan
 from distreplay.loops.tensors import TorchStream, for_acting, make_agent, stack_obs
 from distreplay.replay.spec import Column
 
+STEPS = 3  # of each sequence that a recurrent agent is tried on
 ROWS = 7  # a size that no layer is likely to have
 RESERVED = {"optimizers": dict, "updates": Tensor, "metrics": dict}
 
@@ -26,7 +27,7 @@ class AgentCheck:
     def __init__(self, plan: AgentPlan, obs: Any, info: Mapping[str, Column]) -> None:
         self._plan, self._obs, self._what = plan, obs, ", ".join(plan.settings.foreign_code())
         rows, ones = stack_obs(plan.obs, [obs] * ROWS), torch.ones(ROWS)
-        actions = torch.from_numpy(random_actions(plan.action, ROWS, np.random.default_rng(0)))
+        actions = torch.from_numpy(ActionParts(plan.action).random(ROWS, np.random.default_rng(0)))
         entries = {name: torch.from_numpy(np.zeros((ROWS, *shape), dtype)) for name, (shape, dtype) in info.items()}
         extra = {"return_to_go": ones} if plan.settings.return_to_go else {}
         self._batch = Transitions(rows, actions, ones * 0, rows, ones * 0.9, ones, extra, info=entries)
@@ -38,6 +39,9 @@ class AgentCheck:
         for name, kind in RESERVED.items():
             if not isinstance(getattr(learner, name), kind):
                 self._refuse(f"self.{name} belongs to distreplay.Agent. Give yours another name")
+        if plan.settings.recurrence and (type(learner.memory_size) is not int or learner.memory_size < 1):
+            self._refuse("agent.sequences is set, so it must set self.memory_size to the floats in its memory")
+        self.memory_size = learner.memory_size
         with TorchStream(0):
             self._try_acting(for_acting(worker))
             if plan.settings.aux_batch or plan.settings.masks or plan.prior:  # built in, and need more than this batch
@@ -59,7 +63,7 @@ class AgentCheck:
         return _trained_parameters(learner)
 
     def _try_acting(self, agent: Agent) -> None:
-        leaf = self._plan.action.leaves[self._plan.action.root]
+        leaf = ActionParts(self._plan.action).leaf
         for rows, explore in ((ROWS, False), (1, False), (ROWS, True))[: 2 if self._plan.prior else 3]:
             actions = self._act(agent, rows, explore)
             if leaf.kind == "box":  # noise may carry an action past its bounds, and envs clip that
@@ -68,25 +72,44 @@ class AgentCheck:
                 wrong = actions != actions.clip(leaf.low, leaf.high).round()
             if wrong.any():
                 self._refuse(f"act gave {actions[wrong][0]:g}, but the env takes {self._plan.action}")
-        if agent.gives_first_priorities:
+        if agent.gives_first_priorities and not self._plan.settings.recurrence:
             with torch.no_grad():
                 self._require("the result of td_error", self._call("td_error", agent.td_error, self._batch), (ROWS,))
 
     def _try_learning(self, agent: Agent) -> None:
-        update = self._call("update", agent.update, self._batch)
+        batch = self._sequences() if self._plan.settings.recurrence else self._batch
+        update = self._call("update", agent.update, batch)
         if not isinstance(update, Update):
             self._refuse(f"update must return an Update(td_error, metrics), not {shape_of(update)}")
         if not isinstance(update.metrics, dict):
             self._refuse(f"the metrics of an update must be a dict, which may be empty, not {shape_of(update.metrics)}")
-        self._require("the td_error of an update", update.td_error, (ROWS,))
+        self._require("the td_error of an update", update.td_error, tuple(batch.reward.shape))
         for name, value in update.metrics.items():
             self._require(f"the metric {name}", value, ())
 
     def _act(self, agent: Agent, rows: int, explore: bool) -> np.ndarray:
+        obs, shape = stack_obs(self._plan.obs, [self._obs] * rows), (rows, *self._batch.action.shape[1:])
         with TorchStream(0), torch.no_grad():
-            actions = self._call("act", agent.act, stack_obs(self._plan.obs, [self._obs] * rows), explore)
-        self._require("the result of act", actions, (rows, *self._batch.action.shape[1:]))
-        return actions.double().numpy()
+            if not self._plan.settings.recurrence:
+                self._require("the result of act", actions := self._call("act", agent.act, obs, explore), shape)
+                return actions.double().numpy()
+            blank = torch.zeros(rows, self.memory_size)
+            result = self._call("act_recurrent", agent.act_recurrent, obs, blank, explore)
+            if not isinstance(result, tuple) or len(result) != 2:
+                self._refuse(f"act_recurrent must return the actions and the memory, not {shape_of(result)}")
+            self._require("the actions of act_recurrent", result[0], shape)
+            self._require("the memory of act_recurrent", result[1], tuple(blank.shape))
+            memory = self._call("remember_action", agent.remember_action, result[1], self._batch.action[:rows])
+            self._require("the result of remember_action", memory, tuple(blank.shape))
+        return result[0].double().numpy()
+
+    def _sequences(self) -> SequenceBatch:
+        one = self._batch
+        info = {name: torch.stack([x] * STEPS, 1) for name, x in one.info.items()}
+        obs = {path: torch.stack([x] * (STEPS + 1), 1) for path, x in one.obs.items()}
+        action, reward, discount = (torch.stack([x] * STEPS, 1) for x in (one.action, one.reward, one.discount))
+        mask, memory = torch.ones(ROWS, STEPS, dtype=torch.bool), torch.zeros(ROWS, self.memory_size)
+        return SequenceBatch(obs, action, reward, discount, mask, mask, memory, one.weight, info=info)
 
     def _call(self, doing: str, function: Callable[..., Any], *args: Any) -> Any:
         try:

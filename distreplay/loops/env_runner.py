@@ -3,11 +3,13 @@
 import logging
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
+from distreplay.actions import ActionParts
+from distreplay.envs.action_mask import as_flags, mask_in
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.checked import bad_value_behind
 from distreplay.envs.probe import probe
@@ -15,8 +17,6 @@ from distreplay.errors import InputError, RunError
 from distreplay.loops.messages import Outcome
 from distreplay.spaces import Space
 from distreplay.values import BadValue, all_true, as_number, from_torch
-
-_LARGEST_DRAW = 2.0**62  # the bounds of an int64 Box, as floats, can round out of its range
 
 log = logging.getLogger(__name__)
 
@@ -27,15 +27,36 @@ class EnvRunner:
     def __init__(self, factory: EnvFactory, where: str, render: bool = False) -> None:
         self.name = f"{factory.spec.id} ({where})"
         self._any_success = factory.settings.success == "any"
-        self.length = 0
+        self.length, self._stack = 0, factory.settings.frame_stack
         self.env = self.call("while it was built", factory, render)
-        self._space = Space.of(self.env.observation_space)
+        self._space, self._mask_key = Space.of(self.env.observation_space), factory.settings.action_mask
+        self.parts = ActionParts(Space.of(self.env.action_space, "action"))
+        self._rng = np.random.default_rng(0)
 
     def reset(self, seed: int | None = None) -> Any:
         self.length, self._score = 0, 0.0
         self._success: bool | None = None
-        self.obs = self.call("in reset", lambda: self._space.convert(self.env.reset(seed=seed)[0]))
+        obs, self.info = self.call("in reset", lambda: self.env.reset(seed=seed))
+        self.obs = self.call("in reset", self._space.convert, obs)
         return self.obs
+
+    @property
+    def mask(self) -> Any:
+        """The action mask that came with `obs`, as the env gave it, or None."""
+        return mask_in(self._mask_key, self.obs, self.info) if self.parts.choices else None
+
+    def allowed(self, action: np.ndarray) -> Any:
+        """Turn a joined action into one for `step`, with a legal choice in the place of each illegal one."""
+        action = np.array([action])
+        if (mask := self.mask) is not None:
+            with suppress(BadValue):  # the start-up checks report that, where masks are in use
+                action = self.parts.made_legal(action, self.flags(mask)[None] != 0, self._rng)
+        return self.parts.for_env(action[0])
+
+    def flags(self, mask: Any) -> np.ndarray:
+        """Return a mask as flags. Of a frame stack, they are the newest frame's."""
+        stacked = isinstance(mask, np.ndarray) and mask.shape == (self._stack, self.parts.choices)
+        return as_flags("The action mask", mask[-1] if stacked else mask, self.parts)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.length += 1
@@ -53,7 +74,7 @@ class EnvRunner:
 
     def _step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)  # `Checked` has converted all but obs
-        self.obs = self._space.convert(obs)
+        self.obs, self.info = self._space.convert(obs), info
         self._score += reward
         key = "is_success" if "is_success" in info else "success"
         reported = None if info.get(key) is None else as_number(f"info[{key!r}]", info[key])
@@ -90,20 +111,9 @@ def trial_runner(factory: EnvFactory, render: bool = False) -> Iterator[EnvRunne
         yield runner
 
 
-def random_actions(space: Space, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Draw `count` uniform actions. Where actions are whole numbers, both bounds are as likely as any other value."""
-    leaf = space.leaves[space.root]
-    if leaf.dtype.kind == "f":
-        return rng.uniform(leaf.low, leaf.high, (count, *leaf.shape)).astype(leaf.dtype)
-    if leaf.kind == "discrete":
-        return rng.integers(int(leaf.low), int(leaf.high) + 1, count).astype(leaf.dtype)
-    low, high = np.clip([leaf.low, leaf.high], -_LARGEST_DRAW, _LARGEST_DRAW).astype(int)
-    return rng.integers(low, high + 1, (count, *leaf.shape)).astype(leaf.dtype)
-
-
-def env_actions(space: Space, chosen: Any, updates: int) -> np.ndarray:
+def env_actions(parts: ActionParts, chosen: Any, updates: int) -> np.ndarray:
     """Convert the result of an agent's `act` to actions that the env takes. `updates` names the policy in an error."""
     actions = from_torch(chosen)
     if not all_true(np.isfinite(actions)):
         raise RunError(f"The policy of update {updates:,} gave a NaN action. Lower agent.lr.")
-    return space.leaves[space.root].as_actions(actions)
+    return parts.leaf.as_actions(actions)

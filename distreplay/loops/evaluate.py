@@ -6,14 +6,16 @@ import time
 import numpy as np
 import torch
 
+from distreplay.actions import ActionParts
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.randomness import GlobalRandom, seed_globals
 from distreplay.envs.rendering import can_render, frame_rate, lower_quality
 from distreplay.loops.env_runner import env_actions
+from distreplay.loops.memory import Memory
 from distreplay.loops.messages import AgentPlan, Outcome, Score, Snapshot
 from distreplay.loops.settings import EvalSettings
+from distreplay.loops.team_runner import make_runner
 from distreplay.loops.tensors import TorchStream, for_acting, make_agent, obs_of
-from distreplay.loops.vector_runner import VectorRunner
 
 
 class Evaluator:
@@ -32,11 +34,13 @@ class Evaluator:
         count = min(settings.envs, settings.episodes)
         self._global_random, self._stream = GlobalRandom(self._seeds[0]), TorchStream(self._seeds[0])
         with self._global_random, self._stream:
-            self._runner = VectorRunner(factory, "evaluator", count, rendered=int(bool(settings.video)))
+            self._runner = make_runner(factory, agent.action, "evaluator", count, rendered=int(bool(settings.video)))
             may_see_frames = any(len(leaf.shape) > 1 for leaf in agent.obs.leaves.values())
             if settings.video and not (may_see_frames or factory.has_wrappers or factory.rendered_wrapper):
                 lower_quality(self._runner.env.first)
             self.can_film = bool(settings.video) and can_render(self._runner.env.first)
+        self._parts = ActionParts(agent.action)
+        self._memory = Memory(self._agent, len(self._runner.all)) if agent.settings.recurrence else None
 
     def begin(self, snapshot: Snapshot, frames: int = 0, side: int | None = None) -> bool:
         """Start to score a snapshot, or return False if its weights are lost.
@@ -50,7 +54,7 @@ class Evaluator:
         self._wanted, self._side = frames * self.can_film, side
         self._frames: list[np.ndarray] = []
         self._outcomes: dict[int, Outcome] = {}
-        self._started, self._playing = 0, self._runner.all[:0]
+        self._started, self._playing = 0, self._runner.games[:0]
         with self._global_random, self._stream:
             self._next_round()
         return True
@@ -62,7 +66,8 @@ class Evaluator:
         if len(self._playing):
             return None
         fps = frame_rate(self._runner.env.first)
-        return Score([self._outcomes[i] for i in range(len(self._seeds))], self._frames, fps, self._weights)
+        outcomes = [self._outcomes[i] for i in range(len(self._seeds))]
+        return Score(outcomes, self._frames, fps, self._weights, self._runner.team_size)
 
     def progress(self) -> str:
         """Say how far the present evaluation has come."""
@@ -76,12 +81,10 @@ class Evaluator:
         runner = self._runner
         while len(playing := self._playing):
             envs = runner.all if runner.env.steps_together else playing
-            with torch.no_grad():
-                chosen = self._agent.act(obs_of(self._plan.obs, runner.obs, envs), False)
-            steps = runner.step(env_actions(self._plan.action, chosen, self._weights.updates), envs)
+            steps = runner.step(self._act(envs), envs)
             self._film()
-            over = runner.length >= self._settings.max_steps
-            over[steps.envs[steps.ended]] = True
+            over = runner.game_lengths >= self._settings.max_steps
+            over[runner.finished(steps)] = True
             if len(ended := playing[over[playing]]):
                 for env, (score, length, success) in zip(ended.tolist(), runner.outcomes(ended).tolist(), strict=True):
                     said = None if math.isnan(success) else bool(success)
@@ -90,16 +93,29 @@ class Evaluator:
             if not len(self._playing):
                 self._next_round()
             elif runner.env.steps_together:  # envs that have had their episode must go on too
-                runner.restart()
+                self._forget(runner.restart())
             if time.monotonic() >= deadline:
                 return
 
+    @torch.no_grad()
+    def _act(self, envs: np.ndarray) -> np.ndarray:
+        obs, memory = obs_of(self._plan.obs, self._runner.obs, envs), self._memory
+        chosen = memory.act(obs, envs, False) if memory else self._agent.act(obs, False)
+        actions = env_actions(self._parts, chosen, self._weights.updates)
+        if memory:
+            memory.took(envs, actions)
+        return actions
+
+    def _forget(self, envs: np.ndarray) -> None:
+        if self._memory:
+            self._memory.clear(envs)
+
     def _next_round(self) -> None:
-        seeds = self._seeds[self._started : self._started + len(self._runner.all)]
+        seeds = self._seeds[self._started : self._started + len(self._runner.games)]
         self._first, self._started = self._started, self._started + len(seeds)  # the episode that env 0 plays
-        self._playing = self._runner.all[: len(seeds)]
+        self._playing = self._runner.games[: len(seeds)]
         if seeds:
-            self._runner.reset(seeds, _seed_all)
+            self._forget(self._runner.reset(seeds, _seed_all))
             self._film()
 
     def _film(self) -> None:

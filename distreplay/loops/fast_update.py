@@ -27,6 +27,8 @@ class FastUpdate:
         self._compiled: CompiledUpdate | None = None
         self.why_eager = _obstacle(agent, settings, learner)
         self._compiles = device.type == "cpu" and (remote if learner.compile == "auto" else learner.compile)
+        if device.type == "cpu" and settings.recurrence:
+            self.why_eager = self.why_eager or "torch's recurrent cells are not compiled"
         if device.type == "cuda" and not learner.cuda_graph:
             self.why_eager = "learner.cuda_graph is off"
         elif device.type == "cuda" and not self.why_eager:

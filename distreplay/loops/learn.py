@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from distreplay.agents.base import Transitions
+from distreplay.actions import ActionParts
+from distreplay.agents.base import SequenceBatch, Transitions, Windows
 from distreplay.agents.team import SINGLE_LEARNER
 from distreplay.errors import Diverged
 from distreplay.loops.compiled.update import StillCompiling
@@ -21,7 +22,7 @@ from distreplay.loops.hardware import keep_freed_memory, pick_device, pick_preci
 from distreplay.loops.messages import AgentPlan, Arrays, LearnerState, LearnResult
 from distreplay.loops.rates import ScheduledRates
 from distreplay.loops.settings import LearnerSettings
-from distreplay.loops.tensors import TorchStream, make_agent, transitions, windows
+from distreplay.loops.tensors import TorchStream, make_agent, sequences, transitions, windows
 from distreplay.loops.threads import ThreadChoice
 from distreplay.loops.transfer import PinnedTransfer, Transfer
 from distreplay.replay.batch import Batch, Sequences
@@ -55,7 +56,7 @@ class Learner:
         keep_freed_memory()
         network, sampling, gpu = (int(n) for n in seed.generate_state(3))
         self._settings, self._rank, self._team = settings, rank, SINGLE_LEARNER
-        self._device, self._space = pick_device(settings.device), agent.obs
+        self._device, self._plan, self._parts = pick_device(settings.device), agent, ActionParts(agent.action)
         self._stream, self._transfer = TorchStream(network), Transfer()
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
@@ -83,7 +84,7 @@ class Learner:
 
         size, self._aux = settings.batch_size, agent.settings.aux_batch
         options: dict[str, Any] = {"beta": lambda: self._beta, "max_staleness": max_staleness, "decode": False}
-        self._sources = [self._replay.batches(size, **options)]
+        self._sources = [self._replay.batches(size, sequences=bool(agent.settings.recurrence), **options)]
         if aux := self._aux:
             options.update(length=aux.window or None, by=aux.priority, uniform=aux.priority is None)
             self._sources.insert(0, self._replay.batches(size, **options))
@@ -173,9 +174,15 @@ class Learner:
             batch.weight *= batch.weight_scale / scale
         return None, bool(any_late)
 
-    def _update(self, batch: Batch, aux: Batch | Sequences | None = None) -> dict[str, torch.Tensor]:
-        second = aux and (windows(aux, self._space) if isinstance(aux, Sequences) else transitions(aux, self._space))
-        self._last, second = self._transfer.send((transitions(batch, self._space), second))
+    def _tensors(self, batch: Batch | Sequences) -> Transitions | Windows | SequenceBatch:
+        if isinstance(batch, Batch):
+            return transitions(batch, self._plan.obs, self._parts)
+        if batch.trained is None:
+            return windows(batch, self._plan.obs)
+        return sequences(batch, self._plan, self._parts, self.agent.memory_size, self._replay.spec.n_step)
+
+    def _update(self, batch: Batch | Sequences, aux: Batch | Sequences | None = None) -> dict[str, torch.Tensor]:
+        self._last, second = self._transfer.send((self._tensors(batch), aux and self._tensors(aux)))
         counted = int(self.agent.updates)
         self._rates.seek(self._updates)
         update = self._step.update(self._last, second) if second else self._step.update(self._last)

@@ -18,6 +18,8 @@ from distreplay.spaces import Space
 
 Arrays = dict[str, np.ndarray]
 
+MEMORY_FIELD = "memory"  # the extra field in which the replay stores a recurrent agent's memory
+
 
 @dataclass(frozen=True)
 class AgentPlan:
@@ -104,6 +106,7 @@ class RolloutResult:
     rewards: list[np.ndarray] = field(default_factory=list)  # (2, T) for each labelled block: learned, and the env's
     labelling: float = 0.0  # seconds spent waiting for labels
     error: Exception | None = None  # that ended the lease; the steps before it are sound
+    team_size: int = 1  # the agents whose rewards a score sums
 
 
 @dataclass(frozen=True)
@@ -121,10 +124,16 @@ class Score:
     frames: list[np.ndarray]
     fps: float
     weights: Weights | None = None  # the very ones that scored
+    team_size: int = 1  # the agents whose rewards a score sums
 
     @property
     def mean_return(self) -> float:
         return float(np.mean([outcome.score for outcome in self.outcomes]))
+
+    @property
+    def per_agent(self) -> dict[str, float]:
+        """The entry that a row of scores has for a team, and for no lone agent."""
+        return {"eval_agent_return": self.mean_return / self.team_size} if self.team_size > 1 else {}
 
     @property
     def mean_length(self) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distreplay.errors import InputError
-from distreplay.loops.env_runner import EnvRunner, random_actions
+from distreplay.loops.env_runner import EnvRunner
 from distreplay.loops.messages import Outcome
 from distreplay.replay.episode import Episode
 from distreplay.spaces import Space
@@ -25,26 +25,26 @@ def record(
 ) -> Iterator[tuple[Episode, Outcome]]:
     """Play episodes, and yield each with its outcome.
 
-    For Box actions, `noise` is the deviation of Gaussian noise, as a share of half their range. For others it is the
-    rate of random actions. Each numeric entry that the info has at every step of an episode is kept. With `film`,
+    For Box actions, `noise` is the deviation of Gaussian noise, as a share of half their range. For choices it is the
+    rate of random ones. Each numeric entry that the info has at every step of an episode is kept. With `film`,
     `extra["frames"]` holds the T+1 rendered frames.
     """
     obs, action = Space.of(runner.env.observation_space), Space.of(runner.env.action_space, "action")
     obs = obs.without(obs.non_arrays)
-    if "items" in action.tree:
-        raise InputError(f"Episodes can be recorded for an action that is one array, not for {action}.")
-    leaf, rng = action.leaves["action"], np.random.default_rng(seed)
-    scale = np.where(np.isfinite(leaf.high - leaf.low), (leaf.high - leaf.low) / 2, 1)
+    parts, rng = runner.parts, np.random.default_rng(seed)
+    leaf, noisy = parts.leaf, np.isin(np.arange(parts.leaf.low.size), parts.box_columns).reshape(parts.leaf.shape)
+    scale = np.where(np.isfinite(leaf.high - leaf.low), (leaf.high - leaf.low) / 2, 1) * noisy
     runner.env.action_space.seed(seed)
 
     def act(now: Any) -> np.ndarray:
-        chosen = reshape_scalars(as_numbers("The policy's action", policy(now)), leaf.shape)
+        chosen = reshape_scalars(as_numbers("The policy's action", parts.join(policy(now))), leaf.shape)
         if chosen.shape != leaf.shape or not np.isfinite(chosen).all():
-            raise InputError(f"The policy returned {chosen!r}, but the env's action is {leaf}.")
-        if noise and leaf.kind == "box":
+            raise InputError(f"The policy returned {chosen!r}, but the env's action is {action}.")
+        if noise and parts.continuous:
             chosen = np.clip(chosen + noise * scale * rng.standard_normal(leaf.shape), leaf.low, leaf.high)
-        elif rng.random() < noise:
-            chosen = random_actions(action, 1, rng)[0]
+        if (parts.choices or not noise) and rng.random() < noise:
+            random = parts.join(runner.allowed(parts.random(1, rng)[0]))
+            chosen = np.where(noisy, chosen, random) if parts.continuous else random
         return np.asarray(leaf.as_actions(chosen))
 
     def snapshot() -> dict[str, np.ndarray]:
@@ -57,7 +57,7 @@ def record(
         terminated = truncated = False
         while not (terminated or truncated or len(rewards) >= max_steps):
             actions.append(act(runner.obs))
-            _, reward, terminated, truncated, info = runner.step(actions[-1].copy()[()])
+            _, reward, terminated, truncated, info = runner.step(parts.for_env(actions[-1].copy()))
             seen.append(snapshot())
             rewards.append(reward)
             on_step()
@@ -76,7 +76,7 @@ def record(
         ]
         episode = Episode(
             obs=obs.nest({path: np.array([step[path] for step in seen]) for path in obs.leaves}),
-            action=np.array(actions),
+            action=parts.for_env(np.array(actions)),
             reward=np.array(rewards),
             terminated=terminated,
             extra={"frames": frames} if film else {},

@@ -8,18 +8,20 @@ import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
+from distreplay.actions import ActionParts
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.randomness import GlobalRandom, seed_globals
 from distreplay.errors import RunError, explained
 from distreplay.loops.acting import ForwardPasses
-from distreplay.loops.env_runner import env_actions, random_actions
+from distreplay.loops.env_runner import env_actions
 from distreplay.loops.goal_audit import GoalAudit
 from distreplay.loops.labelling import MAX_WAITING, LabelQueue
-from distreplay.loops.messages import AgentPlan, Lease, RewardPlan, RolloutResult, Snapshot
+from distreplay.loops.memory import Memory
+from distreplay.loops.messages import MEMORY_FIELD, AgentPlan, Lease, RewardPlan, RolloutResult, Snapshot
 from distreplay.loops.schedules import epsilons
 from distreplay.loops.settings import WorkerSettings
-from distreplay.loops.tensors import TorchStream, for_acting, make_agent, transitions
-from distreplay.loops.vector_runner import VectorRunner
+from distreplay.loops.team_runner import make_runner
+from distreplay.loops.tensors import TorchStream, for_acting, make_agent, obs_of, transitions
 from distreplay.replay.batch import Unpacker
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
@@ -66,7 +68,7 @@ class RolloutWorker:
         self._agent = for_acting(make_agent(agent, self._stream))
         self._updates: int | None = None  # the update count of the weights in use; None until it has any
         self._snapshot: Snapshot | None = None  # newer weights that it has not read yet
-        self._sends_priorities = (
+        self._sends_priorities = not agent.settings.recurrence and (
             settings.first_priorities and self._agent.gives_first_priorities and MAIN in replay.spec.priorities
         )
         self._replay = ReplayBuffer.attach(replay, ShardClient(shards, replay.shards, supervised=True))
@@ -77,21 +79,23 @@ class RolloutWorker:
         )
 
         self._labels = None if reward is None else LabelQueue(reward, labellers, life)
-        self._recorder = VectorRecorder(
-            replay, settings.envs, settings.piece_steps, np.random.default_rng(masks), (life + 1) << ID_BITS
-        )
         rendered, info = (
             (settings.envs, replay.spec.info | self._labels.info) if self._labels is not None else (0, replay.spec.info)
         )
         with self._global_random, TorchStream(shared):
-            self._runner = VectorRunner(factory, f"worker {index}", settings.envs, rendered, info, settings.threads)
+            where = f"worker {index}"
+            self._runner = make_runner(factory, agent.action, where, settings.envs, rendered, info, settings.threads)
             seed_globals(shared + 1)  # again, as an env's constructor may have set one seed in every worker
             torch.default_generator.manual_seed(shared + 1)
-            self._runner.reset(env_seeds)
-        leaf = agent.action.leaves[agent.action.root]
-        self._past = np.zeros((settings.envs, replay.spec.derived.past_actions, *leaf.shape), leaf.dtype)
-        self._begin(self._runner.all)
-        self._forward = ForwardPasses(self._agent, agent, settings.envs, self._rng)
+            begun = self._runner.reset(env_seeds)
+        self._parts, rows = ActionParts(agent.action), len(self._runner.all)
+        self._recorder = VectorRecorder(
+            replay, rows, settings.piece_steps, np.random.default_rng(masks), (life + 1) << ID_BITS
+        )
+        self._past = np.zeros((rows, replay.spec.derived.past_actions, *self._parts.leaf.shape), self._parts.leaf.dtype)
+        self._memory = Memory(self._agent, rows) if agent.settings.recurrence else None
+        self._begin(begun)
+        self._forward = ForwardPasses(self._agent, agent, rows, self._rng)
         self._audit = GoalAudit(replay, self._runner.name)
         self._next_env, self._failed = 0, False
         self._surplus: Steps | None = None  # what a step of envs that step together brought beyond the last lease
@@ -103,7 +107,7 @@ class RolloutWorker:
 
         After an error it takes no more steps, but `finish` still pushes those before.
         """
-        start, done = time.monotonic(), RolloutResult()
+        start, done = time.monotonic(), RolloutResult(team_size=self._runner.team_size)
         self._snapshot = snapshot or self._snapshot
         try:
             with self._stream, torch.no_grad(), self._blas.limit(limits=self._settings.threads):
@@ -166,8 +170,7 @@ class RolloutWorker:
         while (left := lease.steps - done.steps) and (not done.steps or time.monotonic() < deadline):
             steps, self._surplus = self._surplus, None
             if steps is None:
-                envs = self._next_envs(left)
-                steps = runner.step(self._act(envs, lease.first_step + done.steps), envs)
+                steps = self._step(self._next_envs(left), lease.first_step + done.steps)
             if len(steps.envs) > left:
                 steps, self._surplus = steps.part(slice(left)), steps.part(slice(left, None))
             if len(steps.envs):
@@ -185,17 +188,36 @@ class RolloutWorker:
         self._next_env = (self._next_env + most) % len(every)
         return envs
 
+    def _step(self, envs: np.ndarray, env_steps: int) -> Steps:
+        actions, memory = self._act(envs, env_steps), self._memory
+        steps = self._runner.step(actions, envs)
+        if memory:
+            if MEMORY_FIELD in self._replay.spec.extra:
+                steps = steps._replace(extra={MEMORY_FIELD: memory.rows[steps.envs]})
+            memory.took(envs, actions)
+        return steps
+
     def _act(self, envs: np.ndarray, env_steps: int) -> np.ndarray:
-        space = self._plan.action
-        if env_steps < (self._settings.random_steps or 0):
-            return random_actions(space, len(envs), self._rng)
-        actions = env_actions(space, self._forward.act(self._runner.obs, envs, self._past), self._updates or 0)
+        obs, parts, warming_up = self._runner.obs, self._parts, env_steps < (self._settings.random_steps or 0)
+        if self._memory:  # which must follow random steps too
+            chosen = self._memory.act(obs_of(self._plan.obs, obs, envs), envs, True)
+        elif not warming_up:
+            chosen = self._forward.act(obs, envs, self._past)
+        if warming_up:
+            return self._random_actions(envs)
+        actions = env_actions(parts, chosen, self._updates or 0)
         if self._settings.epsilon:
-            rates = epsilons(self._settings, self._index, env_steps)[envs]
-            (random,) = (self._rng.random(len(envs)) < rates).nonzero()
-            if len(random):
-                actions[random] = random_actions(space, len(random), self._rng)
+            rates = epsilons(self._settings, self._index, env_steps)[envs // self._runner.team_size]
+            # Branches explore apart. Together, each would take the blame for the others' random choices.
+            shape = actions.shape if not parts.continuous else (len(envs),) + (1,) * (actions.ndim - 1)
+            flags = self._rng.random(shape) < rates.reshape(-1, *[1] * (actions.ndim - 1))
+            if len(random := flags.reshape(len(envs), -1).any(1).nonzero()[0]):
+                actions[random] = np.where(flags[random], self._random_actions(envs[random]), actions[random])
         return actions
+
+    def _random_actions(self, envs: np.ndarray) -> np.ndarray:
+        legal = self._parts.legal(self._runner.obs)
+        return self._parts.random(len(envs), self._rng, None if legal is None else legal[envs])
 
     def _record(self, steps: Steps) -> None:
         runner, envs = self._runner, steps.envs
@@ -205,7 +227,7 @@ class RolloutWorker:
         except BadValue as error:
             raise self._cannot_store(error) from None
         if np.count_nonzero(steps.ended):
-            self._outcomes.append(runner.outcomes(envs[steps.ended]))
+            self._outcomes.append(runner.outcomes(runner.finished(steps)))
         if self._past.size:
             self._past[envs] = np.concatenate((self._past[envs, 1:], steps.action[:, None]), 1)
 
@@ -216,6 +238,8 @@ class RolloutWorker:
             raise self._cannot_store(error) from None
         if self._past.size:
             self._past[envs] = 0
+        if self._memory:
+            self._memory.clear(envs)
 
     def _cannot_store(self, error: BadValue) -> RunError:
         """The error for a value that fits its space, but not `replay.storage`."""
@@ -252,7 +276,7 @@ class RolloutWorker:
             part = slots[start : start + size]
             columns = {**self._reader.steps(words, part), "key": part, "probability": np.ones(len(part))}
             batch = self._unpack(columns, None, 0.0, decode=False)
-            errors[part] = self._forward.td_error(transitions(batch, self._plan.obs), len(part) == size)
+            errors[part] = self._forward.td_error(transitions(batch, self._plan.obs, self._parts), len(part) == size)
         if not np.isfinite(errors).all():
             raise RunError(f"The critic of update {self._updates:,} gave a NaN error. Lower agent.lr.")
         return errors

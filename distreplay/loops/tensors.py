@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from distreplay.agents.base import Agent, Obs, Transitions, Update, Windows
+from distreplay.actions import ActionParts
+from distreplay.agents.base import Agent, Obs, SequenceBatch, Transitions, Update, Windows
 from distreplay.agents.build import build_agent
 from distreplay.loops.messages import AgentPlan
 from distreplay.replay.batch import Batch, Sequences
@@ -56,11 +57,11 @@ def stack_obs(space: Space, observations: Sequence[Any]) -> Obs:
     return {path: torch.from_numpy(np.array([obs[path] for obs in flat], leaf.dtype)) for path, leaf in leaves}
 
 
-def transitions(batch: Batch, space: Space) -> Transitions:
-    """Wrap a batch's arrays as tensors, without copying them."""
+def transitions(batch: Batch, space: Space, parts: ActionParts | None = None) -> Transitions:
+    """Wrap a batch's arrays as tensors, without copying them. A Dict or Tuple of actions needs its `parts`."""
     return Transitions(
         obs=_all(space.flatten(batch.obs)),
-        action=torch.from_numpy(batch.action),
+        action=torch.from_numpy(parts.join(batch.action, batch.key.shape) if parts else batch.action),
         reward=torch.from_numpy(batch.reward),
         next_obs=_all(space.flatten(batch.next_obs)),
         discount=torch.from_numpy(batch.discount),
@@ -73,6 +74,13 @@ def transitions(batch: Batch, space: Space) -> Transitions:
 
 def windows(batch: Sequences, space: Space) -> Windows:
     return Windows(_all(space.flatten(batch.obs)), *map(torch.from_numpy, (batch.action, batch.mask, batch.weight)))
+
+
+def sequences(batch: Sequences, plan: AgentPlan, parts: ActionParts, memory_size: int, n_step: int) -> SequenceBatch:
+    memory = np.zeros((len(batch), memory_size), np.float32) if batch.state is None else batch.state
+    arrays = {name: getattr(batch, name) for name in ("reward", "discount", "mask", "trained", "weight")}
+    tensors = _all(arrays | {"action": parts.join(batch.action, batch.key.shape), "memory": memory})
+    return SequenceBatch(_all(plan.obs.flatten(batch.obs)), n_step=n_step, info=_all(batch.info), **tensors)
 
 
 def _all(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.actions import ActionParts
+from distreplay.envs.action_mask import WAY_OUT
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.vector.base import EnvFailed, Leaves
 from distreplay.envs.vector.info import column, given_by
@@ -12,6 +14,7 @@ from distreplay.loops.env_runner import env_error
 from distreplay.loops.messages import OUTCOME
 from distreplay.replay.spec import Column
 from distreplay.replay.vector_recorder import Steps
+from distreplay.spaces import Space
 from distreplay.values import BadValue
 
 SUCCESS_KEYS = ("is_success", "success")  # where an env gives both, only the first is read
@@ -21,7 +24,7 @@ class VectorRunner:
     """Call `reset`, and then `step` and `restart` in turn. `obs` holds each env's newest observation.
 
     Each step must give the entries of `info`, with those shapes and dtypes. `rendered` and `threads` are as in
-    `EnvFactory.vector`.
+    `EnvFactory.vector`. `all` are the rows that act, and `games` those that are scored: here, the same.
     """
 
     def __init__(
@@ -32,33 +35,38 @@ class VectorRunner:
         rendered: int = 0,
         info: Mapping[str, Column] | None = None,
         threads: int = 1,
+        action: Space | None = None,
     ) -> None:
         self._id, self._where, self._info = factory.spec.id, where, info or {}
         self._any_success = factory.settings.success == "any"
-        self.name, self.all = f"{self._id} ({where})", np.arange(count)
-        self.length, self._score, self._success = np.zeros(count, np.int64), np.zeros(count), np.full(count, np.nan)
-        self._ended = self._restarted = self.all[:0]  # by the last step
+        self.name, self.games, self.length = f"{self._id} ({where})", np.arange(count), np.zeros(count, np.int64)
+        self._masked = ActionParts(action) if action and action.mask else None
         self.env = self.call(
             "while it was built", factory.vector, count, rendered, {*SUCCESS_KEYS, *self._info}, threads
         )
+        rows = self.env.num_envs
+        self.all, self.team_size = np.arange(rows), rows // count
+        self.length, self._score, self._success = np.zeros(rows, np.int64), np.zeros(rows), np.full(rows, np.nan)
+        self._ended = self._restarted = self.all[:0]  # by the last step
         self._next_step = self.env.resets_next_step
         self._has_success = False  # whether any step has reported it
         self.obs: Leaves = {}
 
-    def reset(self, seeds: Sequence[int], before: Callable[[int], None] = lambda seed: None) -> None:
+    def reset(self, seeds: Sequence[int], before: Callable[[int], None] = lambda seed: None) -> np.ndarray:
         """Begin an episode in one env for each seed. Envs that step together all begin, from the first seed.
 
-        `before` is called with each seed, before the reset that uses it.
+        `before` is called with each seed, before the reset that uses it. Returns the rows that have begun.
         """
         self._clear(self.all)
         self._ended = self._restarted = self.all[:0]
         if self.env.steps_together:
             before(seeds[0])
             self.obs = self.call("in reset", lambda: self.env.reset(seed=seeds[0]))[0]
-            return
+            return self.all
         for i, seed in enumerate(seeds):
             before(seed)
             self._reset_some(self.all[i : i + 1], seeds)
+        return self.all[: len(seeds)]
 
     def step(self, actions: np.ndarray, envs: np.ndarray) -> Steps:
         """Step `envs`, which is `all` if they step together. The result leaves out those that only reset."""
@@ -73,11 +81,19 @@ class VectorRunner:
                 self._reset_some(envs)
         return envs
 
-    def outcomes(self, envs: np.ndarray) -> np.ndarray:
-        """Return how the episodes of `envs` have gone so far. Call it before `restart`."""
-        found = np.empty(len(envs), OUTCOME)
-        found["score"], found["length"], found["success"] = self._score[envs], self.length[envs], self._success[envs]
+    def finished(self, steps: Steps) -> np.ndarray:
+        """Return the games that have ended with these steps."""
+        return steps.envs[steps.ended]
+
+    def outcomes(self, games: np.ndarray) -> np.ndarray:
+        """Return how some games have gone so far. Call it before `restart`."""
+        found = np.empty(len(games), OUTCOME)
+        found["score"], found["length"], found["success"] = self._score[games], self.length[games], self._success[games]
         return found
+
+    @property
+    def game_lengths(self) -> np.ndarray:
+        return self.length
 
     def call(self, when: str, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function`. A bad value, or any error but an InputError, becomes a RunError naming the env and step."""
@@ -97,6 +113,11 @@ class VectorRunner:
                 stepped = np.ones(len(envs), bool)
                 stepped[self._restarted] = False
                 envs = stepped.nonzero()[0]
+        if self._masked and (legal := self._masked.legal(self.obs)) is not None:
+            for stuck in envs[self._masked.stuck(legal[envs])]:
+                raise EnvFailed(int(stuck)) from BadValue(
+                    f"its action mask allows no action, yet the episode goes on. End it, or allow one. {WAY_OUT}"
+                )
         at = slice(None) if envs is self.all else envs
         self.length[at] += 1
         self.obs, reward, terminated, truncated, info = self.env.step(actions, some)

@@ -12,7 +12,7 @@ COLUMNS = ("env_steps", "updates", "seconds", "eval_return", "eval_success", "ev
 
 def append_row(path: Path, row: Mapping[str, Any]) -> None:
     with path.open("a", newline="") as file:
-        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer = csv.DictWriter(file, [*COLUMNS, *(name for name in row if name not in COLUMNS)], lineterminator="\n")
         if not file.tell():
             writer.writeheader()
         writer.writerow(row)

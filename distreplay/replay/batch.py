@@ -65,6 +65,10 @@ class Sequences:
     mask: np.ndarray  # (B, k)
     next_obs: Any = None  # with `ends_only`, (B, 2, *obs): after the first step and after the last
     weight_scale: float = 1.0
+    # The rest come only from `sample_sequences`. There, `step` is that of the first trained step.
+    burn_in: np.ndarray | None = None  # (B,): the steps before that one
+    trained: np.ndarray | None = None  # (B, k): the steps to learn from. Only they have a key.
+    state: np.ndarray | None = None  # (B, *state): as stored with the run's first step; zeros where it is relabelled
 
     def __len__(self) -> int:
         return len(self.key)
@@ -97,7 +101,7 @@ class Unpacker:
         values: list[Any] = [obs, action, *_BEFORE_WEIGHT(columns), weight, *_AFTER_WEIGHT(columns), *named.values()]
         next_obs = self._obs(columns, "next_obs/")
         if "mask" in columns:
-            values += [columns["mask"], next_obs, scale]
+            values += [columns["mask"], next_obs, scale, *map(columns.get, ("burn_in", "trained", "state"))]
             return Sequences(*values)
         values += [next_obs, self._obs(columns, "final_obs/"), scale]
         return Batch(*values)

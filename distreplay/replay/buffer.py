@@ -38,7 +38,7 @@ class ReplayBuffer:
     """Holds the newest `capacity` observations: an episode of T steps takes T+1.
 
     docs/replay.md describes the further `options`: storage, compress, frame_stack, extra, info, masks,
-    derived, reward_clip, further_priorities, window, whole_episodes and demo_share.
+    derived, reward_clip, further_priorities, window, sequences, whole_episodes and demo_share.
     Bad input raises `ValueError` and leaves the buffer as it was.
     """
 
@@ -141,6 +141,13 @@ class ReplayBuffer:
         whole("length", length, most=MAX_STEPS)
         return self.draw(DrawRequest(self.spec.priority_name(by, uniform), int(length), ends_only), batch_size, beta)
 
+    def sample_sequences(
+        self, batch_size: int, beta: float = 0.4, *, uniform: bool = False, by: str | None = None
+    ) -> Sequences:
+        """Draw the sequences that the option `sequences` describes, independently."""
+        request = DrawRequest(self.spec.priority_name(by, uniform), self.spec.sequence_steps, sequences=True)
+        return self.draw(request, batch_size, beta)
+
     def sample_episodes(
         self, count: int, beta: float = 0.4, *, uniform: bool = False, by: str | None = None
     ) -> Sequences:
@@ -166,8 +173,9 @@ class ReplayBuffer:
         by: str | None = None,
         max_staleness: int = 256,
         decode: bool = True,
+        sequences: bool = False,
     ) -> Batches:
-        """Iterate for ever over batches, or over windows with a `length`, waiting while there is nothing to draw.
+        """Iterate for ever over batches, windows of a `length`, or `sequences`. It waits while there are none.
 
         Any add or update shows within `max_staleness` batches. A function `beta` is called for each batch.
         Without `decode`, floats that are stored as bytes come as bytes.
@@ -177,8 +185,11 @@ class ReplayBuffer:
         whole("length", length, most=MAX_STEPS, optional=True)
         if ends_only and length is None:
             raise InputError("ends_only is for windows. Give a length too.")
-        request = DrawRequest(self.spec.priority_name(by, uniform), int(length or 0), ends_only)
-        if request.length >= self.capacity and not self.spec.demo_share:  # it would wait for ever
+        if sequences and length is not None:
+            raise InputError("Sequences have the length that the buffer was made with. Give no other.")
+        steps = self.spec.sequence_steps if sequences else int(length or 0)
+        request = DrawRequest(self.spec.priority_name(by, uniform), steps, ends_only, sequences=sequences)
+        if request.unit >= self.capacity and not self.spec.demo_share:  # it would wait for ever
             raise InputError(f"No window of {length:,} steps fits in capacity={self.capacity:,}. Lower the length.")
         self.plan.check_draw(batch_size, request.length, ends_only, decode)
 

@@ -1,4 +1,4 @@
-"""The options of a buffer: priorities, hindsight, reward clipping, bootstrap masks and derived entries."""
+"""The options of a buffer: priorities, hindsight, reward clipping, bootstrap masks, sequences, derived entries."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +10,7 @@ from distreplay.checks import number, one_of, whole
 from distreplay.errors import InputError
 
 STRATEGIES = ("future", "final", "episode", "random")
+MAX_SEQUENCE = 2**20  # steps
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,35 @@ class Masks:
     def __post_init__(self) -> None:
         whole("members", self.members)
         number("rate", self.rate, above=0, most=1)
+
+
+@dataclass(frozen=True)
+class SequenceSpec:
+    """How episodes are cut into the sequences that a recurrent agent learns from.
+
+    One starts at every `stride`-th step of an episode, and trains on `length` steps or the rest of the episode. Up to
+    `burn_in` steps come before those, and `n_step - 1` after them for the targets.
+    """
+
+    length: int
+    burn_in: int = 0
+    stride: int | None = None  # None: length
+    state: str | None = None  # the extra field that holds the agent's state from before each step
+
+    def __post_init__(self) -> None:
+        whole("length", self.length, most=MAX_SEQUENCE)
+        whole("burn_in", self.burn_in, least=0, most=MAX_SEQUENCE)
+        whole("stride", self.stride, optional=True)
+        if self.every > self.length:
+            raise InputError(
+                f"stride is {self.stride}, above the length of {self.length}, so some steps would never be trained on. "
+                "Lower it."
+            )
+
+    @property
+    def every(self) -> int:
+        """The steps between the starts of two sequences."""
+        return self.stride or self.length
 
 
 @dataclass(frozen=True)

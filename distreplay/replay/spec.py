@@ -12,7 +12,7 @@ import numpy as np
 from distreplay.checks import number, one_of, suggestion, whole
 from distreplay.errors import InputError
 from distreplay.replay.frames.codecs import CODECS
-from distreplay.replay.options import Derived, Hindsight, Masks, Prioritized, RewardClip
+from distreplay.replay.options import Derived, Hindsight, Masks, Prioritized, RewardClip, SequenceSpec
 from distreplay.spaces import Space
 
 MAIN = "main"  # the name of the priority that `priority=` sets
@@ -41,6 +41,7 @@ class Spec:
     whole_episodes: bool = False
     demo_share: float = 0.0
     compress: str | None = "auto"  # None: images lie within their rows, as in version 1 of the format
+    sequences: SequenceSpec | None = None
 
     def __post_init__(self) -> None:
         whole("n_step", self.n_step, most=MAX_STEPS)
@@ -52,7 +53,8 @@ class Spec:
             one_of("compress", self.compress, "auto", "none", *CODECS)
         kinds: list[tuple[str, Any, Any]] = [("priority", p, Prioritized) for p in self.priorities.values()]
         kinds += [("masks", self.masks, Masks), ("reward_clip", self.reward_clip, RewardClip)]
-        for name, value, kind in (*kinds, ("derived", self.derived, Derived)):
+        kinds += [("derived", self.derived, Derived), ("sequences", self.sequences, SequenceSpec)]
+        for name, value, kind in kinds:
             if value is not None and not isinstance(value, kind):
                 raise InputError(f"{name} must be a {kind.__name__}(...), not {value!r}.")
         whole("past_actions", self.derived.past_actions, least=0, most=MAX_STEPS)
@@ -60,6 +62,8 @@ class Spec:
         for name in self.extra:
             if (name == "mask" and self.masks) or name in self._derived_names():
                 raise InputError(f"The extra field {name!r} has the name of one that the buffer makes.")
+        if self.sequences and (state := self.sequences.state) is not None and state not in self.extra:
+            raise InputError(f"sequences names the state {state!r}. Declare it with extra={{name: (shape, dtype)}}.")
         action = self.action.leaves.get("action")
         if self.derived.one_hot and (action is None or action.kind != "discrete"):
             raise InputError(f"one_hot needs a Discrete action, but the action is {self.action}.")
@@ -117,18 +121,27 @@ class Spec:
             "masks": data["masks"] and Masks(**data["masks"]),
             "derived": Derived(**data["derived"]),
             "reward_clip": data["reward_clip"] and RewardClip(**data["reward_clip"]),
+            "sequences": data.get("sequences") and SequenceSpec(**data["sequences"]),
         }
         return cls(**{"compress": None, **data, **rebuilt})
 
     @cached_property
     def history(self) -> int:
-        """How many rows before a step its frame stack or its past actions reach."""
-        return max([self.derived.past_actions, *(k - 1 for k in self.frame_stack.values())])
+        """How many rows before a step its frame stack or its past actions reach, from the start of any burn-in."""
+        burn_in = self.sequences.burn_in if self.sequences else 0
+        return burn_in + max([self.derived.past_actions, *(k - 1 for k in self.frame_stack.values())])
 
     @property
     def lookahead(self) -> int:
-        """How many steps after a step its windows reach."""
-        return max(self.n_step, self.window) - 1
+        """How many steps after a step its windows and sequences reach."""
+        return max(self.n_step + (self.sequences.length - 1 if self.sequences else 0), self.window) - 1
+
+    @property
+    def sequence_steps(self) -> int:
+        """The steps of a drawn sequence: its burn-in, its trained steps, and the rest of the last one's n."""
+        if self.sequences is None:
+            raise InputError("This buffer draws no sequences. Make it with sequences=SequenceSpec(length).")
+        return self.sequences.burn_in + self.sequences.length + self.n_step - 1
 
     @property
     def step_bounds(self) -> tuple[float, float]:

@@ -1,11 +1,12 @@
 """Packing the steps of many envs into rows, with no Python work for each env or each episode."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
 
+from distreplay.actions import ActionParts
 from distreplay.replay.encode import draw_masks, stored_values
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.layout import CONTINUES, IS_STEP, PIECE, TERMINATED, Field
@@ -18,18 +19,19 @@ class Steps(NamedTuple):
     """One step of each of some envs. Every array has a row for each, already checked against its space."""
 
     envs: np.ndarray
-    action: np.ndarray
+    action: np.ndarray  # joined, where the space is a Dict or a Tuple
     next_obs: Mapping[str, np.ndarray]  # by path
     reward: np.ndarray
     terminated: np.ndarray
     ended: np.ndarray  # terminated or truncated
     info: dict[str, np.ndarray]
+    extra: Mapping[str, np.ndarray] = {}
 
     def part(self, rows: slice) -> "Steps":
-        obs, info = ({name: values[rows] for name, values in named.items()} for named in (self.next_obs, self.info))
-        return Steps(
-            self.envs[rows], self.action[rows], obs, self.reward[rows], self.terminated[rows], self.ended[rows], info
-        )
+        def cut(value: Any) -> Any:
+            return value[rows] if isinstance(value, np.ndarray) else {name: x[rows] for name, x in value.items()}
+
+        return Steps(*map(cut, self))
 
 
 class Recorded(NamedTuple):
@@ -57,7 +59,7 @@ class VectorRecorder:
 
     An episode of T steps takes T+1 rows there, as in a shard. An env's *positions* count its rows from the start.
     Episodes get ids from `first_id` on, and are cut into the same pieces as a `Writer` cuts. `rng` draws the bootstrap
-    masks. Extra fields are left at zero.
+    masks. Extra fields that the steps lack are left at zero.
     """
 
     def __init__(
@@ -66,9 +68,11 @@ class VectorRecorder:
         self._plan, self._spec, self._rng, self._next_id = plan, plan.spec, rng, first_id
         self._count, self._piece = count, plan.piece_steps(piece_steps)
         self._obs = {path: plan.layout.fields[f"obs/{path}"] for path in plan.spec.stored.leaves}
-        (self._action,) = plan.layout.group("action")
+        self._actions = {path: plan.layout.fields[f"action/{path}"] for path in plan.spec.action.leaves}
+        self._parts = ActionParts(plan.spec.action)
         self._size = FIRST_DEPTH * count  # of each column
-        stored = [*self._obs.values(), self._action, *plan.layout.group("info")]
+        stored = [*self._obs.values(), *self._actions.values(), *plan.layout.group("info")]
+        stored += [plan.layout.fields[f"extra/{name}"] for name in plan.spec.extra]
         self._columns = {field.name: np.zeros((self._size, *field.shape), field.dtype) for field in stored}
         self._columns["reward"] = np.zeros(self._size, np.float32)
         # Of each env: the positions of its newest row, of its open segment's first, and of the oldest not yet taken.
@@ -94,14 +98,19 @@ class VectorRecorder:
         """Record steps, each with a row of `notes` if any. If a value cannot be stored, it raises and records none."""
         envs = steps.envs
         obs = {field.name: as_stored(field, steps.next_obs[path]) for path, field in self._obs.items()}
-        action = as_stored(self._action, steps.action)
+        parts = self._parts.split(steps.action)
+        action = {field.name: as_stored(field, parts[path]) for path, field in self._actions.items()}
         if self._piece is None and self._until_long <= 0:
             longest = int((self._head - self._first)[self._open].max(initial=0))
             self._plan.check_length(int((self._head - self._first)[envs].max(initial=0)) + 1, at_least=True)
             self._until_long = self._plan.shard_capacity - 1 - longest
         self._make_room()
         columns, (slots, following) = self._columns, _advance(self._head, envs, self._size)
-        columns[self._action.name][slots], columns["reward"][slots] = action, steps.reward
+        columns["reward"][slots] = steps.reward
+        for name, value in action.items():
+            columns[name][slots] = value
+        for name, value in steps.extra.items():
+            columns[f"extra/{name}"][slots] = value
         for name in self._spec.info:
             columns[f"info/{name}"][slots] = steps.info[name]
         if notes is not None:

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from distreplay.actions import with_mask
 from distreplay.checkpoint.store import Checkpoint
 from distreplay.config.schema import Config
 from distreplay.config.sections import DemoSettings
 from distreplay.datasets import read_dataset
+from distreplay.envs.action_mask import WAY_OUT
 from distreplay.errors import InputError
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
+from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.plan import BufferPlan
+from distreplay.spaces import ActionMask
 
 
 def lacks_demos(config: Config, last: Checkpoint | None) -> bool:
@@ -21,10 +26,12 @@ def lacks_demos(config: Config, last: Checkpoint | None) -> bool:
     return config.demos is not None and not (last and last.manifest["demos"])
 
 
-def check_demos(demos: DemoSettings, plan: BufferPlan, saved: SavedReplay | None = None) -> None:
+def check_demos(
+    demos: DemoSettings, plan: BufferPlan, saved: SavedReplay | None = None, mask: ActionMask | None = None
+) -> None:
     """Refuse demonstrations that cannot be stored, or that would evict each other or a step that was `saved`."""
     held = [0] * plan.shards
-    for rows in _packed(demos, ReplayBuffer.attach(plan, ShardClient([], plan.shards))):
+    for rows in _packed(demos, ReplayBuffer.attach(plan, ShardClient([], plan.shards)), mask):
         held[held.index(min(held))] += len(rows)
     if not sum(held):
         raise InputError(f"demos.path: {demos.path} holds no episodes.")
@@ -37,20 +44,21 @@ def check_demos(demos: DemoSettings, plan: BufferPlan, saved: SavedReplay | None
         )
 
 
-def add_demos(demos: DemoSettings, replay: ReplayBuffer) -> None:
+def add_demos(demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None = None) -> None:
     held = [0] * replay.plan.shards
-    for rows in _packed(demos, replay):
+    for rows in _packed(demos, replay, mask):
         replay.client.turn = held.index(min(held))
         held[replay.client.turn] += len(rows)
         replay.add_rows([rows], demo=demos.share > 0)
     replay.client.settle(everything=True)
 
 
-def _packed(demos: DemoSettings, replay: ReplayBuffer) -> Iterator[np.ndarray]:
+def _packed(demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None) -> Iterator[np.ndarray]:
     dataset, spec = read_dataset(demos.path), replay.spec
     dropped = set(spec.obs.leaves) - set(spec.stored.leaves)
+    from_info = mask if mask and mask.from_info and mask.key not in dataset.obs.leaves else None
     for what, theirs, ours in (
-        ("observations", dataset.obs.without(dropped), spec.stored),
+        ("observations", dataset.obs.without(dropped), spec.stored.without([from_info.key] if from_info else [])),
         ("actions", dataset.action, spec.action),
     ):
         if not theirs.matches(ours):
@@ -61,10 +69,19 @@ def _packed(demos: DemoSettings, replay: ReplayBuffer) -> Iterator[np.ndarray]:
         if before and (before >= len(episode) or spec.needs_whole(replay.hindsight)):
             continue
         start = episode.start if before else 0
+        state = spec.sequences and spec.sequences.state  # no memory of this agent's goes with them
+        extra = {state: np.zeros((len(episode), *spec.extra[state][0]), np.float32)} if state else {}
         try:
-            yield replay.encode(
-                replace(episode, id=number, extra={}, start=start, before=before, continues=False),
-                demos.share > 0,
-            )
+            obs = _with_masks(episode, from_info) if from_info else episode.obs
+            episode = replace(episode, id=number, obs=obs, extra=extra, start=start, before=before, continues=False)
+            yield replay.encode(episode, demos.share > 0)
         except InputError as error:
             raise InputError(f"demos.path: episode {number} of {demos.path}: {error}") from None
+
+
+def _with_masks(episode: Episode, mask: ActionMask) -> dict[str, Any]:
+    """Add the masks in an episode's info to its observations. No target reads the first, which allows all."""
+    if mask.key not in episode.info:
+        raise InputError(f"its info has no {mask.key!r}, which its targets need. {WAY_OUT}")
+    flags = np.reshape(episode.info[mask.key], (len(episode), -1))
+    return with_mask(episode.obs, mask.key, np.concatenate([np.ones_like(flags[:1]), flags]))

@@ -77,7 +77,7 @@ def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | No
             if section and copy.is_file() and section.path.is_file() and not filecmp.cmp(section.path, copy, False):
                 log.warning("%s is not what the run began with. It goes on with its own copy, %s.", section.path, copy)
     if config.demos and lacks_demos(config, last):
-        check_demos(config.demos, setup.replay, last.replay if last else None)
+        check_demos(config.demos, setup.replay, last.replay if last else None, setup.agent.action.mask)
     if not config.offline and config.replay.min_size >= config.run.env_steps:
         log.warning("run.env_steps is within replay.min_size=%d, so the agent will not learn.", config.replay.min_size)
     needs = Needs(setup)

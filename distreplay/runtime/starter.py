@@ -25,6 +25,7 @@ AGENTS = {
     "xqc": "for continuous actions",
     "tqc": "for continuous actions toward goals",
     "drq": "SAC for images",
+    "sac": "for actions of several parts",
 }
 PRIORITIES = {"xqc": "null", "btr": "{alpha: 0.2, beta: 0, beta_final: 0}"}  # as in their papers
 REWARD_OPTIONS = {  # of hindsight, in the order in which they are tried
@@ -84,9 +85,9 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
         obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
         goals = has_method(env, "compute_reward") and {"achieved_goal", "desired_goal"} <= obs.leaves.keys()
         runner.reset(0)
-        success = bool({"is_success", "success"} & runner.step(env.action_space.sample())[-1].keys())
-    if (kind := action.tree["kind"]) not in ("box", "discrete"):
-        raise InputError(f"The built-in agents act in one Discrete or one Box, but {env_id} takes {action}. Wrap it.")
+        info = runner.step(runner.allowed(runner.parts.join(env.action_space.sample())))[-1]
+        success = bool({"is_success", "success"} & info.keys())
+    kind = "box" if action.tree["kind"] == "box" else "mixed" if runner.parts.continuous else "discrete"
     stored = obs.without(obs.non_arrays)
     images = find_images(stored, "auto", image_paths(stored))
     grids = any(image.is_grid for image in images.values())  # a random shift would change their meaning
@@ -98,6 +99,8 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
         small = row <= 8 * SMALL_STATE
     if kind == "discrete":
         agent = "btr" if images else "dqn"
+    elif kind == "mixed":
+        agent = "sac"
     else:
         agent = "drq" if images and not grids else "tqc" if goals else "xqc"
     cameras = bool(images) and not grids

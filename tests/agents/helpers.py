@@ -4,13 +4,15 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from distreplay.actions import ActionParts
 from distreplay.agents.algorithms.registry import ALGORITHMS
 from distreplay.agents.base import Transitions, Windows
 from distreplay.agents.build import build_agent
 from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.spaces import Space
 
-SETTINGS = {kind.name: kind for kind in ALGORITHMS}
+RECURRENT = {kind.name: kind for kind in ALGORITHMS if kind().recurrence}
+SETTINGS = {kind.name: kind for kind in ALGORITHMS if kind.name not in RECURRENT}
 ENCODER = EncoderSettings(channels=(4, 4), kernels=(3, 3), strides=(2, 2), latent=8)
 
 
@@ -28,10 +30,11 @@ class Case:
     def __init__(self, name, obs=None, action=None, seed=0, fitted_prior=None, **options):
         if obs is None:
             obs = image(16, 20, 3) if name in ("drq", "ksl") else vector(5)
+        kind = (SETTINGS | RECURRENT)[name]
         if action is None:
-            action = spaces.Discrete(3) if SETTINGS[name].action_kind == "discrete" else vector(2)
+            action = spaces.Discrete(3) if kind.action_kind == "discrete" else vector(2)
         self.obs, self.action = Space.of(obs), Space.of(action, "action")
-        self.settings = SETTINGS[name](**{"hidden": (16, 16), "encoder": ENCODER, **options})
+        self.settings = kind(**{"hidden": (16, 16), "encoder": ENCODER, **options})
         self.rng = np.random.default_rng(0)
         torch.manual_seed(seed)
         self.agent = build_agent(self.settings, self.obs, self.action, prior=fitted_prior)
@@ -43,7 +46,11 @@ class Case:
         reward, discount, weight = torch.from_numpy(self.rng.random((3, rows), np.float32))
         obs, next_obs = self.draw(self.obs, rows), self.draw(self.obs, rows)
         extra = {"return_to_go": 3 * reward - discount} if self.settings.return_to_go else {}
-        return Transitions(obs, self.draw(self.action, rows)["action"], reward, next_obs, discount, weight, extra)
+        return Transitions(obs, self.actions(rows), reward, next_obs, discount, weight, extra)
+
+    def actions(self, *lead):
+        drawn = {path: x.numpy() for path, x in self.draw(self.action, *lead).items()}
+        return torch.from_numpy(ActionParts(self.action).join(self.action.nest(drawn), lead))
 
     def aux(self, rows=8):
         if self.settings.aux_batch is None:

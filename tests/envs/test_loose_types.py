@@ -6,11 +6,11 @@ import torch
 from gymnasium import spaces
 
 from distreplay import Episode, ReplayBuffer, load_policy
+from distreplay.actions import ActionParts
 from distreplay.adapters import sb3
 from distreplay.cli import data
 from distreplay.datasets import read_dataset, write_dataset
 from distreplay.errors import InputError
-from distreplay.loops.env_runner import random_actions
 from distreplay.spaces import Space
 from tests.envs.loose_envs import HIGH, LOW, Boxed, Dials, Told
 from tests.runtime.helpers import scores, train
@@ -21,11 +21,13 @@ SHORT = "run.env_steps=60 replay.min_size=40"
 
 def test_uniform_actions_give_every_whole_number_equally_often():
     rng = np.random.default_rng(0)
-    for column, low, high in zip(random_actions(Space.of(Dials().action_space), 6000, rng).T, LOW, HIGH, strict=True):
+    for column, low, high in zip(
+        ActionParts(Space.of(Dials().action_space)).random(6000, rng).T, LOW, HIGH, strict=True
+    ):
         values, counts = np.unique(column, return_counts=True)
         assert values.tolist() == list(range(low, high + 1))
         assert counts == pytest.approx(6000 / len(values), rel=0.06)
-    assert random_actions(Space.of(Dials(True).action_space), 6000, rng).mean() == pytest.approx(0.5, abs=0.02)
+    assert ActionParts(Space.of(Dials(True).action_space)).random(6000, rng).mean() == pytest.approx(0.5, abs=0.02)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from benchmarks.gpu import LOADS, learner, plans
-from distreplay import Prioritized
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.algorithms.td3_settings import TD3Settings
@@ -84,9 +83,7 @@ def test_a_learner_sends_every_priority_and_its_state_opens_on_a_cpu(load, preci
     gpu, replay = learner(load, "cuda", precision=precision, batch_size=16)
     report = gpu.learn(30, 0.4, np.inf)
     assert report.note is None and "as a CUDA graph" in gpu.device() and report.updates == 30
-    assert (
-        replay.stats()["updates"] == 30 * 16 * len(replay.spec.priorities)
-        and replay.spec.priorities["main"] == Prioritized()
-    )
+    sent, rows = replay.stats()["updates"], 30 * 16 * len(replay.spec.priorities)
+    assert rows < sent <= rows * replay.spec.sequences.length if replay.spec.sequences else sent == rows
     cpu, _ = learner(load, "cpu", state=gpu.state(), batch_size=16)
     assert cpu.learn(1, 0.4, np.inf).updates == 31

@@ -24,7 +24,7 @@ class Exercise:
         self.replay, self.twin = options.build(kind, seed, self.disk), Twin(options)
         self.known = {}  # key: the twin's row, of all that was ever drawn
         self.masks = {}
-        self.stale = self.rows_checked = self.relabelled = 0
+        self.stale = self.sequences_checked = self.rows_checked = self.relabelled = 0
 
     def run(self, operations):
         try:
@@ -43,7 +43,7 @@ class Exercise:
         longest = 12 if options.strategy or options.to_go else 12 + 40 * (rng.random() < 0.15)
         story = Story.random(len(self.twin.stories), int(rng.integers(1, longest)), rng, bool(options.compress))
         demo = bool(options.demo_share) and rng.random() < 0.15
-        size, reach = options.piece or len(story), max(options.n_step, options.window) - 1
+        size, reach = options.piece or len(story), options.reach
         for own in range(0, len(story), size):
             own_stop = min(own + size, len(story))
             first, stop = max(own - options.history, 0), min(own_stop + reach, len(story))
@@ -69,7 +69,19 @@ class Exercise:
                 mask = batch.extra["mask"][i].tolist()
                 assert any(mask) and self.masks.setdefault((episode, step), mask) == mask
 
+    def sequences(self):
+        uniform = self.rng.random() < 0.3
+        if batch := self.draw(lambda: self.replay.sample_sequences(8, 0.6, uniform=uniform), "sequence", uniform):
+            for i, (episode, step, goal) in enumerate(self.origins(batch)):
+                assert_row(batch, i, self.twin.with_burn_in(episode, step, goal), f"{episode}:{step}")
+                assert ((batch.key[i] >= 0) == batch.trained[i]).all() and "tag" not in batch.extra
+                keys = batch.key[i][batch.trained[i]]
+                self.known.update(zip(keys, self.twin.run_of(episode, step, len(keys)), strict=True))
+                self.sequences_checked += 1
+
     def windows(self):
+        if self.options.sequences and self.rng.random() < 0.8:
+            return self.sequences()
         uniform, ends_only = self.rng.random(2) < 0.4
         length = int(self.rng.integers(1, self.options.window + 1))
         draw = lambda: self.replay.sample_windows(8, length, 0.6, ends_only=ends_only, uniform=uniform)  # noqa: E731

@@ -49,8 +49,17 @@ def test_named_combinations_with_frames(name, small_parts, tmp_path):
     assert done.rows_checked > 100 and done.replay.plan.layout.frames
 
 
+@pytest.mark.parametrize("name", NAMED)
+def test_named_combinations_with_sequences(name, tmp_path):
+    options = replace(
+        NAMED[name], capacity=90, sequences=[(4, 2, 2), (5, 0, 5), (3, 4, 1)][list(NAMED).index(name) % 3]
+    )
+    assert Exercise(options, ReplayBuffer, 2, tmp_path).run(150).sequences_checked > 50
+
+
 @pytest.mark.parametrize("seed", range(45))
-def test_random_combinations(seed, small_parts, tmp_path):
+@pytest.mark.parametrize("sequences", [False, True])
+def test_random_combinations(seed, sequences, small_parts, tmp_path):
     rng = np.random.default_rng(seed)
 
     def pick(*choices):
@@ -80,4 +89,7 @@ def test_random_combinations(seed, small_parts, tmp_path):
     options.residual = not options.recompute and pick(True, False)
     if seed >= 30:
         options.compress, options.disk = pick("auto", "none", "lz4", "zstd"), pick(True, False)
-    assert Exercise(options, ReplayBuffer, seed, tmp_path).run(80).rows_checked > 50
+    if sequences:
+        options.sequences = (length := pick(1, 3, 8), pick(0, 1, 5), pick(1, length, (length + 1) // 2))
+    done = Exercise(options, ReplayBuffer, seed, tmp_path).run(80)
+    assert done.rows_checked > 50 and bool(done.sequences_checked) == sequences

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from gymnasium import spaces
 
-from distreplay import Derived, Episode, GoalMix, Hindsight, Masks, Prioritized, RewardClip
+from distreplay import Derived, Episode, GoalMix, Hindsight, Masks, Prioritized, RewardClip, SequenceSpec
 
 ENV_GOAL = -7.0  # in place of a serial number, on a goal that the env drew
 
@@ -60,10 +60,15 @@ class Options:
     piece: int | None = None
     compress: str | None = None  # None: the frames are too small to be kept apart from their rows
     disk: bool = False
+    sequences: tuple | None = None  # length, burn-in and stride; a step's tag stands for its state
 
     @property
     def history(self):
-        return max(self.stack - 1, self.past)
+        return max(self.stack - 1, self.past) + (self.sequences[1] if self.sequences else 0)
+
+    @property
+    def reach(self):
+        return max(self.n_step - 1 + (self.sequences[0] if self.sequences else 1), self.window) - 1
 
     def hindsight(self):
         if self.strategy is None:
@@ -99,6 +104,7 @@ class Options:
             derived=Derived(self.to_go, self.past, steps=True, one_hot=True),
             reward_clip=self.clip and RewardClip(-1.25, 0.5, self.clip),
             window=self.window,
+            sequences=self.sequences and SequenceSpec(*self.sequences, "tag"),
             demo_share=self.demo_share,
             compress=self.compress or "auto",
             disk=disk,
@@ -210,15 +216,23 @@ class Twin:
 
     def weights(self, length, uniform):
         """For the shards together and for the demonstrations: each start's weight. A length of None is all."""
+        trained, _, stride = self.options.sequences if length == "sequence" else (None,) * 3
         groups = []
         for stores in (self.stores[:-1], self.stores[-1:]):
             groups.append({})
             for store in stores:
                 for i in self.drawable(store):
                     row, total = store[i], len(self.stories[store[i].episode])
-                    if (row.step > 0) if length is None else (row.step + length > total):
+                    if (
+                        row.step % stride
+                        if trained
+                        else (row.step > 0)
+                        if length is None
+                        else row.step + length > total
+                    ):
                         continue
-                    values = [other.priority for other in store[i : i + (length or total)]]
+                    count = min(trained, total - row.step) if trained else length or total
+                    values = [other.priority for other in store[i : i + count]]
                     p = 0.9 * max(values) + 0.1 * np.mean(values)
                     plain = uniform or self.options.alpha is None
                     groups[-1][row.episode, row.step] = 1.0 if plain else p**self.options.alpha * (p > 0)
@@ -287,9 +301,17 @@ class Twin:
             row["final_obs"] = story.obs(step + len(rest), options.stack, goal)
         return row
 
-    def sequence(self, episode, step, goal, length, ends_only):
+    def with_burn_in(self, episode, step, goal):
+        (length, most, _), more = self.options.sequences, self.options.n_step - 1
+        first, total = max(step - most, 0), most + length + more
+        row = self.sequence(episode, first, goal, total, False, step - first + length + more)
+        state = row["extra"].pop("tag")[0]
+        trained = [live and step <= first + i < step + length for i, live in enumerate(row["mask"])]
+        return row | {"burn_in": step - first, "trained": trained, "state": state * (goal is None)}
+
+    def sequence(self, episode, step, goal, length, ends_only, limit=None):
         story, options = self.stories[episode], self.options
-        path = self.walk(episode, step, goal, length)
+        path = self.walk(episode, step, goal, limit or length)
         steps = [
             self.per_step(episode, step + i, goal)
             | {

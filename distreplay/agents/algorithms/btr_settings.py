@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from distreplay.actions import ActionParts
 from distreplay.agents.networks.settings import COSINES, MAX_QUANTILES, MLPShape, ResidualEncoderSettings
-from distreplay.agents.settings import AgentSettings, action_count
+from distreplay.agents.settings import AgentSettings
 from distreplay.checks import number, whole
 from distreplay.errors import InputError
 from distreplay.schedule import Schedule
-from distreplay.spaces import Leaf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +47,8 @@ class BTRSettings(AgentSettings):
     def loss_terms(self) -> int:
         return self.quantiles**2
 
-    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
+    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
         *shared, width, stream = features, *self.hidden
         torso = [MLPShape((*shared, width), torso=self.torso)] if shared else []
-        streams = (MLPShape((width, stream, n), noisy=True, rows=self.quantiles) for n in (1, action_count(action)))
+        streams = (MLPShape((width, stream, n), noisy=True, rows=self.quantiles) for n in (1, action.choices))
         return [*torso, MLPShape((COSINES, width), rows=self.quantiles), *streams]

@@ -1,4 +1,7 @@
-"""DQN (Mnih et al. 2015), with double Q-learning (van Hasselt et al. 2016) and dueling (Wang et al. 2016)."""
+"""DQN (Mnih et al. 2015), with double Q-learning (van Hasselt et al. 2016) and dueling (Wang et al. 2016).
+
+Several branches of choices share one value and one target (Tavakoli et al. 2018).
+"""
 
 import torch
 import torch.nn.functional as F
@@ -7,10 +10,9 @@ from torch import Tensor
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.q_agent import QAgent
 from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.choices import Choices, only_legal
 from distreplay.agents.inputs import Packed
-from distreplay.agents.networks.heads import dueling
 from distreplay.agents.networks.torsos import Torso, make_torso
-from distreplay.agents.settings import action_count
 from distreplay.spaces import Space
 
 
@@ -18,35 +20,42 @@ class DQN(QAgent[Torso]):
     settings: DQNSettings
 
     def __init__(self, settings: DQNSettings, obs: Space, action: Space) -> None:
-        leaf = action.leaves[action.root]
-        outputs = action_count(leaf) + settings.dueling
-        super().__init__(settings, obs, lambda width: make_torso(settings, width, outputs))
-        self.start = int(leaf.low)
+        choices = Choices(action)
+        super().__init__(settings, obs, lambda width: make_torso(settings, width, choices.total + settings.dueling))
+        self.choices = choices
 
     @torch.no_grad()
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
         """Return the greedy action, also when exploring: the worker adds the ε-greedy random actions."""
-        return self.all_q(self.critic, self.encoder(self.inputs.clean(obs))).argmax(1) + self.start
+        q = self.all_q(self.critic, self.encoder(self.inputs.clean(obs)))
+        return self.choices.to_env(only_legal(q, self.choices.legal(obs)).argmax(1))
 
     def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
         target = self.target(batch, next_obs)
         q = self.q(self.encoder(obs), batch.action)
         distance = F.huber_loss if self.settings.huber else F.mse_loss
-        loss = (distance(q, target[None], reduction="none") * batch.weight).mean()
+        loss = (distance(q, target.expand_as(q), reduction="none") * batch.weight).mean()
         self.optimizers["critic"].minimize(loss)
         return self.finish(q, target, loss)
 
     def all_q(self, critic: Torso, features: Tensor) -> Tensor:
-        """The value (B, actions) of every action."""
-        return dueling(critic(features)) if self.settings.dueling else critic(features)
+        """The value of every choice, as rows of `Choices`."""
+        return (self.choices.dueling if self.settings.dueling else self.choices.rows)(critic(features))
 
     def q(self, features: Tensor, action: Tensor) -> Tensor:
-        return self.all_q(self.critic, features).gather(1, action.long().reshape(-1, 1) - self.start).T
+        """Each branch's value (K, B) of its choice."""
+        return self.choices.picked(self.all_q(self.critic, features), action)
 
-    def next_value(self, next_obs: Packed) -> Tensor:
+    @torch.no_grad()
+    def target(self, batch: Transitions, next_obs: Packed) -> Tensor:
+        return torch.addcmul(
+            batch.reward, batch.discount, self.next_value(next_obs, self.choices.legal(batch.next_obs))
+        )
+
+    def next_value(self, next_obs: Packed, legal: Tensor | None = None) -> Tensor:
         q = self.all_q(self.target_critic, self.target_encoder(next_obs))
         if not self.settings.double:
-            return q.amax(1)
-        best = self.all_q(self.critic, self.encoder(next_obs)).argmax(1, keepdim=True)
-        return q.gather(1, best).squeeze(1)
+            return self.choices.mean(only_legal(q, legal).amax(1))
+        best = only_legal(self.all_q(self.critic, self.encoder(next_obs)), legal).argmax(1, keepdim=True)
+        return self.choices.mean(q.gather(1, best).squeeze(1))

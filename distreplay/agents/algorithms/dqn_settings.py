@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from distreplay.actions import ActionParts
 from distreplay.agents.networks.settings import MLPShape, NatureEncoderSettings
-from distreplay.agents.settings import AgentSettings, action_count
-from distreplay.spaces import Leaf
+from distreplay.agents.settings import AgentSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,5 +20,5 @@ class DQNSettings(AgentSettings):
     dueling: bool = True  # learn Q as a state's value plus each action's advantage
     huber: bool = True  # the loss is linear beyond an error of 1; False: squared
 
-    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
-        return [MLPShape((features, *self.hidden, action_count(action) + self.dueling), torso=self.torso)]
+    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
+        return [MLPShape((features, *self.hidden, action.choices + self.dueling), torso=self.torso)]

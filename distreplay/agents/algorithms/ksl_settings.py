@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from distreplay.actions import ActionParts
 from distreplay.agents.algorithms.drq_settings import ViewSettings
 from distreplay.agents.networks.settings import MAX_COPIES, MLPShape, check_widths
 from distreplay.agents.settings import AuxBatchSpec
 from distreplay.checks import whole
 from distreplay.schedule import Schedule, check_rate
-from distreplay.spaces import Leaf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,7 @@ class KSLSettings(ViewSettings):
     def views(self) -> int:
         return max(super().views, self.window)
 
-    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
-        transition = MLPShape((features + action.low.size, *self.model_hidden, features), layer_norm=True)
+    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
+        transition = MLPShape((features + action.continuous, *self.model_hidden, features), layer_norm=True)
         heads = MLPShape((features, *self.model_hidden, features), copies=2)
         return [*super().mlp_shapes(features, action), transition, heads]

@@ -11,6 +11,7 @@ from distreplay.agents.algorithms.btr_settings import BTRSettings
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.drq_settings import DrQSettings
 from distreplay.agents.algorithms.ksl_settings import KSLSettings
+from distreplay.agents.algorithms.recurrent_settings import R2D2Settings, RecurrentSACSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
 from distreplay.agents.algorithms.td3_settings import TD3Settings
@@ -29,6 +30,8 @@ ALGORITHMS: dict[type[AgentSettings], str] = {
     XQCSettings: "distreplay.agents.algorithms.xqc:XQC",
     TQCSettings: "distreplay.agents.algorithms.tqc:TQC",
     BTRSettings: "distreplay.agents.algorithms.btr:BTR",
+    R2D2Settings: "distreplay.agents.algorithms.r2d2:R2D2",
+    RecurrentSACSettings: "distreplay.agents.algorithms.recurrent_sac:RecurrentSAC",
 }
 
 # What the `agent` section of a config may be. Its `name` picks the class.

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from distreplay.actions import ActionParts
 from distreplay.agents.networks.settings import MLPShape, check_widths
 from distreplay.agents.settings import ActorCriticSettings, AuxBatchSpec
 from distreplay.checks import number
+from distreplay.errors import InputError
 from distreplay.schedule import Schedule, check_rate
-from distreplay.spaces import Leaf
+from distreplay.spaces import Space
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,19 @@ class SoftSettings(ActorCriticSettings):
         number("temperature", self.temperature, above=0)
         check_rate("temperature_lr", self.temperature_lr, least=0, optional=True)
         number("target_entropy", self.target_entropy, optional=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixedSettings(SoftSettings):
+    """The settings shared by the forms of SAC that take actions of any kind."""
+
+    action_kind: ClassVar[str] = "any"
+
+    choice_entropy: float = 0.3  # the entropy to keep in discrete choices, as a share of the most that they could have
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number("choice_entropy", self.choice_entropy, above=0, below=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +72,7 @@ class PriorSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACSettings(SoftSettings):
+class SACSettings(MixedSettings):
     name: Literal["sac"] = "sac"
     self_imitation: SelfImitationSettings | None = None  # None: off
     prior: PriorSettings | None = None  # None: explore with the policy alone
@@ -66,9 +81,15 @@ class SACSettings(SoftSettings):
     def aux_batch(self) -> AuxBatchSpec | None:
         return AuxBatchSpec(priority="self_imitation", return_to_go=True) if self.self_imitation else None
 
-    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
+    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
         mixing = [MLPShape((features, *self.prior.hidden, 1))] if self.prior else []
         return super().mlp_shapes(features, action) + mixing
+
+    def _check_action(self, action: Space) -> None:
+        super()._check_action(action)
+        for name in ("self_imitation", "prior"):
+            if getattr(self, name) and action.tree["kind"] != "box":
+                raise InputError(f"agent.{name} needs one Box, but the env's action is {action}. Remove it.")
 
     def structure(self) -> dict[str, Any]:
         prior = {"hidden": [int(width) for width in self.prior.hidden]} if self.prior else None

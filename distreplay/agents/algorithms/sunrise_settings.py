@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
+from distreplay.actions import ActionParts
 from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.networks.settings import MAX_COPIES, MLPShape
 from distreplay.checks import number, whole
-from distreplay.spaces import Leaf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,5 +30,5 @@ class SunriseSettings(SoftSettings):
     def masks(self) -> tuple[int, float]:
         return self.members, self.mask_rate
 
-    def mlp_shapes(self, features: int, action: Leaf) -> list[MLPShape]:
+    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
         return [replace(mlp, copies=mlp.copies * self.members) for mlp in super().mlp_shapes(features, action)]

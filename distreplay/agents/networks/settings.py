@@ -16,6 +16,7 @@ EXPANSION = 4  # how much wider a block of the residual torso is inside
 BLOCKS, POOLED = 2, 6  # of the residual encoder: the blocks in each stage, and the longest side of its last map
 COSINES = 64  # in the embedding of a quantile's level
 
+CellName = Literal["lstm", "gru"]
 TorsoName = Literal["mlp", "layer_norm", "batch_norm", "residual"]
 ActivationName = Literal["relu", "elu", "silu", "tanh"]
 

@@ -10,6 +10,7 @@ from gymnasium.vector import VectorEnv
 
 from distreplay.envs.settings import EnvSettings, as_plugin
 from distreplay.envs.vector.native import Native
+from distreplay.envs.vector.teams import is_parallel_env
 from distreplay.errors import InputError
 from distreplay.imports import call_path, described, import_path, shape_of, with_own_files
 
@@ -38,12 +39,12 @@ def make_native(spec: EnvSpec, settings: EnvSettings, count: int, render: bool, 
         kwargs.setdefault("num_threads", threads)
     entry: Any = spec.vector_entry_point
     creator = load_env_creator(entry) if isinstance(entry, str) else entry
-    if not _takes(creator, "num_envs"):
+    if not takes(creator, "num_envs"):
         raise InputError(
             f"env.vector is on, so {settings.id} must take the argument num_envs. Add it, or turn that off."
         )
     if settings.max_episode_steps is not None:
-        if not _takes(creator, "max_episode_steps"):
+        if not takes(creator, "max_episode_steps"):
             raise InputError(
                 f"env.max_episode_steps is set, but a vector env ends its own episodes, and {settings.id} takes no "
                 "argument max_episode_steps. Add that argument, or remove the setting."
@@ -73,6 +74,8 @@ def make_native(spec: EnvSpec, settings: EnvSettings, count: int, render: bool, 
 
 
 def _vector(made: Any, what: str, count: int) -> VectorEnv:
+    if is_parallel_env(made, what):
+        raise InputError(f"{what} gives a PettingZoo env, which needs no env.vector. Remove that.")
     if not isinstance(made, VectorEnv):
         raise InputError(f"{what} must give a gymnasium.vector.VectorEnv, not {shape_of(made)}.")
     for name in ("single_observation_space", "single_action_space"):
@@ -83,7 +86,7 @@ def _vector(made: Any, what: str, count: int) -> VectorEnv:
     return made
 
 
-def _takes(creator: Callable[..., Any], name: str) -> bool:
+def takes(creator: Callable[..., Any], name: str) -> bool:
     try:
         inspect.signature(creator).bind_partial(**{name: None})
     except TypeError:
@@ -94,4 +97,4 @@ def _takes(creator: Callable[..., Any], name: str) -> bool:
 def _renders(creator: Callable[..., Any]) -> bool:
     """Whether it has the argument `render_mode`, by name or for a class that lists the mode."""
     listed = "rgb_array" in getattr(creator, "metadata", {}).get("render_modes", ())
-    return "render_mode" in inspect.signature(creator).parameters or (listed and _takes(creator, "render_mode"))
+    return "render_mode" in inspect.signature(creator).parameters or (listed and takes(creator, "render_mode"))

@@ -7,7 +7,9 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from distreplay.actions import ActionParts
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed, Leaves, StepResult, arrays_of, convert_leaves
+from distreplay.spaces import Space
 
 
 class Copies(CheckedVectorEnv):
@@ -31,6 +33,7 @@ class Copies(CheckedVectorEnv):
         self.metadata = {**self.first.metadata, "autoreset_mode": AutoresetMode.DISABLED}
         self.single_observation_space, self.single_action_space = self.first.observation_space, self.first.action_space
         self.space = arrays_of(self.single_observation_space)
+        self.parts = ActionParts(Space.of(self.single_action_space, "action"))
         self._obs = {path: np.empty((count, *leaf.shape), leaf.dtype) for path, leaf in self.space.leaves.items()}
         for path, leaf in self.space.leaves.items():  # so that an env that is yet to be reset passes the checks
             self._obs[path][:] = 0 if leaf.kind == "box" else leaf.low
@@ -52,7 +55,8 @@ class Copies(CheckedVectorEnv):
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         try:
             # An env may write to its action, so each gets a row of a copy.
-            for i, action in zip(range(count) if envs is None else envs.tolist(), actions.copy(), strict=True):
+            rows = map(self.parts.for_env, actions) if self.parts.nested else actions.copy()
+            for i, action in zip(range(count) if envs is None else envs.tolist(), rows, strict=True):
                 obs, reward[i], ends, cut, info = self.envs[i].step(action)
                 self._put(i, obs)
                 if ends or cut:

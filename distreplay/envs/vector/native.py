@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import TransformObservation
 
+from distreplay.actions import ActionParts
 from distreplay.envs.rendering import ByteFrames
 from distreplay.envs.vector.base import (
     CheckedVectorEnv,
@@ -45,6 +46,8 @@ class Native(CheckedVectorEnv):
         self.device: Any = None  # of the env's tensors, if it returns any
         self._ended = np.zeros(env.num_envs, bool)  # in the last step, and not reset since
         self._obs: Leaves = {}  # the newest from the env
+        self._info: dict[str, Any] = {}  # of the last step, which has the reset's for an env that reset itself in it
+        self.parts = ActionParts(Space.of(env.single_action_space, "action"))
         self.first = ByteFrames(FirstEnv(self))
         if self._mode is AutoresetMode.SAME_STEP and type(base := env.unwrapped) is SyncVectorEnv:
             # It keeps an env's final observation with no copy, so the reset would overwrite one that is reused.
@@ -54,7 +57,7 @@ class Native(CheckedVectorEnv):
         """Reset all envs, from one `seed`, or those in `options["reset_mask"]`."""
         self._ended = np.zeros(self.num_envs, bool)
         if options and self._mode is AutoresetMode.SAME_STEP:
-            return self._obs, {}
+            return self._obs, self._info
         before, mask = self._obs, options["reset_mask"] if options else None
         result = self.env.reset(seed=seed) if mask is None else self.env.reset(options={"reset_mask": mask.copy()})
         check_result("reset", result)
@@ -70,9 +73,10 @@ class Native(CheckedVectorEnv):
 
     def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
         assert envs is None
-        check_result("step", result := self.env.step(self.for_env(actions.copy())))
+        check_result("step", result := self.env.step(self.for_env(self.parts.for_env(actions.copy()))))
         obs, reward, terminated, truncated = result[:4]
         info: Mapping[str, Any] = result[4]
+        self._info = result[4]
         with rows_of(self._all):
             reward = as_shape("reward", reward, (), self._all.shape)
             as_dtype("reward", reward, _FLOAT32)
@@ -175,7 +179,8 @@ class FirstEnv(gymnasium.Env):
         return self._first(obs), of_env(info, 0)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        obs, reward, terminated, truncated, info = self._call(self._vector.step, np.array([action]))
+        actions = np.array([self._vector.parts.join(action)])
+        obs, reward, terminated, truncated, info = self._call(self._vector.step, actions)
         return self._first(obs), float(reward[0]), bool(terminated[0]), bool(truncated[0]), of_env(info, 0)
 
     def render(self) -> Any:

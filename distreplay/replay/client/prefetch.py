@@ -83,7 +83,7 @@ class Batches:
         """Return why `get` last gave None."""
         if not self._totals or not self._client.any_up() or any(totals.mass for totals in self._totals):
             return Starved.NO_ANSWER
-        return Starved.NO_WINDOW if self._request.length > 1 else Starved.EMPTY
+        return Starved.NO_WINDOW if self._request.unit > 1 else Starved.EMPTY
 
     def waiting_for(self) -> str:
         """Describe `starved` for a log."""

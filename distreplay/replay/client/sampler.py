@@ -39,7 +39,7 @@ class Sampler:
 
     def may_fail_midway(self, request: DrawRequest) -> bool:
         """Return whether a draw can be refused after it has changed a shard, so that it needs an `attempt`."""
-        return request.length > 1 or self.plan.hindsight is not None
+        return request.unit != 1 or self.plan.hindsight is not None
 
     def attempt(self, draw: Callable[[*Args, int], T], *args: *Args) -> T:
         """Return `draw(*args, attempt)`. If that raises, undo what its calls under that attempt's id have changed."""
@@ -144,7 +144,7 @@ class Sampler:
                 client.broadcast(Shard.undo, attempt)
             bundle = Bundle(self, request, split, attempt)
         columns, by_shard = bundle.merge()
-        if client.remote and request.length <= 1:  # an undone draw of windows would drop the trees that it built
+        if client.remote and request.unit == 1:  # an undone draw of windows would drop the trees that it built
             self._last = request, by_shard
         return columns, by_shard
 
@@ -153,6 +153,8 @@ class Sampler:
             return "Every priority in the buffer is zero, so nothing can be drawn."
         if not (longest := max(self.client.ask(Shard.longest), default=0)):
             return "The buffer is empty. Add an episode first."
+        if request.sequences:
+            return "The start of every sequence has been evicted. Raise the capacity."
         return f"No window of {request.length} steps fits: the longest episode held has {longest}."
 
 

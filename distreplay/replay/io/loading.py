@@ -24,7 +24,9 @@ from distreplay.replay.storage.layout import IS_STEP, Layout
 from distreplay.replay.storage.shard import Shard
 from distreplay.rpc import ActorHandle
 
-_LOAD_OPTIONS = ("n_step", "gamma", "reward_clip", "derived", "window", "whole_episodes", "demo_share", "compress")
+_LOAD_OPTIONS = (
+    "n_step", "gamma", "reward_clip", "derived", "window", "sequences", "whole_episodes", "demo_share", "compress",
+)  # fmt: skip
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +109,7 @@ class SavedReplay:
             ("observations", saved.stored, spec.stored),
             ("actions", saved.action, spec.action),
             ("frame stacks", saved.frame_stack, spec.frame_stack),
-            ("rows of history for stacks and past actions", saved.history, spec.history),
+            ("rows of history for burn-in, stacks and past actions", saved.history, spec.history),
             ("stored fields", _fields(self.layout), _fields(Layout(spec))),
         ):
             if was != now:

@@ -1,10 +1,11 @@
-"""One named priority of a store: each row's value, and the trees that draw steps and windows by it."""
+"""One named priority of a store: each row's value, and the trees that draw steps, windows and sequences by it."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 from numba import njit
 
+from distreplay.replay.options import SequenceSpec
 from distreplay.replay.storage.intrinsics import prefetch
 from distreplay.replay.storage.layout import AHEAD, BEHIND, FLAGS, PIECE, STEP
 from distreplay.replay.storage.powers import raise_to
@@ -13,6 +14,7 @@ from distreplay.replay.storage.tree import BLOCK, SumTree
 MAX_WINDOW_TREES = 4  # each takes 8.5 bytes a row, so only the last few lengths asked for are kept
 MAX_PENDING = 1024  # changes that a window tree may be behind by
 WHOLE = 0  # as the length of a window: a whole episode
+SEQUENCE = -1  # likewise: the trained steps of a sequence
 
 
 @dataclass
@@ -31,8 +33,11 @@ class Priority:
     and is dropped once a new one would be cheaper, so a length that nobody draws does not slow adds and updates.
     """
 
-    def __init__(self, words: np.ndarray, drawable: np.ndarray, alpha: float | None) -> None:
+    def __init__(
+        self, words: np.ndarray, drawable: np.ndarray, alpha: float | None, sequences: SequenceSpec | None = None
+    ) -> None:
         self._words, self._drawable = words, drawable
+        self._trained, self._stride = (int(sequences.length), int(sequences.every)) if sequences else (1, 1)
         size = len(drawable)
         self.alpha = alpha or 0.0
         self.values = np.zeros(size) if alpha is not None else np.empty(0)
@@ -41,7 +46,7 @@ class Priority:
         self.windows: dict[int, WindowTree] = {}  # by length, oldest first
 
     def tree(self, length: int) -> SumTree:
-        """Return the tree of weights for windows of `length` steps, or `WHOLE` episodes, each at its first slot."""
+        """Return the tree of weights for windows of `length` steps, `WHOLE` or a `SEQUENCE`, each at its first slot."""
         if length == 1 and self._steps:
             return self._steps
         size = len(self._drawable)
@@ -52,7 +57,7 @@ class Priority:
             window = self.windows[length] = WindowTree(SumTree(size), [(slots, False)])
         if window.pending:
             changed = [self._starts(slots, length) if updated else slots for slots, updated in window.pending]
-            for slots in [np.unique(np.concatenate(changed))] if length == WHOLE else changed:
+            for slots in [np.unique(np.concatenate(changed))] if length in (WHOLE, SEQUENCE) else changed:
                 self._reweigh(window.tree, length, slots)
         window.pending, window.outdated = [], 0
         return window.tree
@@ -102,10 +107,17 @@ class Priority:
         """Return the first slot of each window that holds one of `slots`."""
         if length == WHOLE:
             return (slots - self._words[slots, BEHIND]) % len(self._drawable)
+        if length == SEQUENCE:
+            starts = _window_starts(slots, self._trained, len(self._drawable))
+            return starts[self._words[starts, STEP] % self._stride == 0]
         return _window_starts(slots, length, len(self._drawable))
 
     def _reweigh(self, tree: SumTree, length: int, slots: np.ndarray) -> None:
-        tree.set(slots, _weights(self.values, self._drawable, self._words, slots, length, self.alpha))
+        rows = self.values, self._drawable, self._words, slots
+        if length == SEQUENCE:
+            tree.set(slots, _sequence_weights(*rows, self._trained, self._stride, self.alpha))
+        else:
+            tree.set(slots, _weights(*rows, length, self.alpha))
 
 
 @njit(cache=True, inline="always")
@@ -146,6 +158,24 @@ def _weights(
                 weights[i] = _window_priority(values, slot, words[slot, AHEAD])
         elif length == 1 or words[slot, AHEAD] >= length:
             weights[i] = _window_priority(values, slot, length)
+    raise_to(weights, alpha)
+    return weights
+
+
+@njit(cache=True)
+def _sequence_weights(
+    values: np.ndarray,
+    drawable: np.ndarray,
+    words: np.ndarray,
+    slots: np.ndarray,
+    length: int,
+    stride: int,
+    alpha: float,
+) -> np.ndarray:
+    weights = np.zeros(len(slots))
+    for i, slot in enumerate(slots):
+        if drawable[slot] and words[slot, STEP] % stride == 0:
+            weights[i] = _window_priority(values, slot, min(length, words[slot, AHEAD]))
     raise_to(weights, alpha)
     return weights
 

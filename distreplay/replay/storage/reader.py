@@ -1,4 +1,4 @@
-"""From slots to the columns of a batch: n-step transitions, and sequences."""
+"""From slots to the columns of a batch: n-step transitions, windows, and sequences with their burn-in."""
 
 import numpy as np
 
@@ -17,6 +17,8 @@ class Reader:
         self._layout, self._spec = layout, layout.spec
         self._obs = [layout.fields[f"obs/{path}"] for path in self._spec.visible(hindsight).leaves]
         self._per_step = [field for group in ("action", "extra", "info") for field in layout.group(group)]
+        state = self._spec.sequences and self._spec.sequences.state
+        self._state = None if state is None else layout.fields[f"extra/{state}"]
         flat = [field for field in self._obs if not field.stack]
         self._read_all = ReadAll([*IDENTITY, *flat, *self._per_step], flat)
         clip = self._spec.reward_clip
@@ -74,9 +76,19 @@ class Reader:
         ends_only: bool,
         new: Relabelled | None,
         to_go: np.ndarray | None,
+        stops: np.ndarray | None = None,
     ) -> Columns:
-        """Read `length` single steps from each slot, with zeros after the episode ends or its new goal is reached."""
+        """Read `length` single steps from each slot, with zeros after the episode ends or its new goal is reached.
+
+        A sequence's rows also end at their `stops`, and leave out the stored states.
+        """
         reward, terminated, mask, to_go = self._grid(words, slots, length, new, to_go)
+        fields = self._per_step
+        if stops is not None:
+            mask &= np.arange(length) < stops[:, None]
+            terminated &= mask
+            to_go = None if to_go is None else to_go * mask
+            fields = [field for field in fields if field is not self._state]
         columns: Columns = {} if to_go is None else {"extra/return_to_go": to_go}
         taken, offsets = mask.sum(1), np.arange(length + 1)
         last = (offsets[1:] == words[slots, AHEAD, None]) & (words[slots, FLAGS, None] & CONTINUES == 0)
@@ -95,11 +107,30 @@ class Reader:
         else:
             self._add_obs(columns, "", words, grid, new)
         grid = np.where(mask, grid[:, :-1], -1)
-        columns.update({field.name: read(words, field, grid) for field in self._per_step})
+        columns.update({field.name: read(words, field, grid) for field in fields})
         columns.update({field.name: read(words, field, slots) for field in IDENTITY})
         self._add_derived(columns, words, grid, new)
         if self._spec.derived.steps:
             columns["extra/steps"] = taken.astype(np.int32)
+        return columns
+
+    def with_burn_in(
+        self,
+        words: np.ndarray,
+        slots: np.ndarray,
+        burn_in: np.ndarray,
+        new: Relabelled | None,
+        to_go: np.ndarray | None,
+    ) -> Columns:
+        """Read the spec's sequence from each slot, of which the first `burn_in` steps are not trained on."""
+        spec, steps = self._spec, self._spec.sequence_steps
+        assert spec.sequences
+        columns = self.sequences(words, slots, steps, False, new, to_go, steps - spec.sequences.burn_in + burn_in)
+        since = np.arange(steps) - burn_in[:, None]
+        columns["trained"] = columns["mask"] & (since >= 0) & (since < spec.sequences.length)
+        columns["burn_in"], columns["step"] = burn_in, columns["step"] + burn_in
+        if self._state:  # a stored state knew the old goal
+            columns["state"] = read(words, self._state, np.where(columns["relabelled"], -1, slots))
         return columns
 
     def _returns(

@@ -29,15 +29,17 @@ class Relabeller:
         self._options, self._shares = options, options.shares
         self._functions = GoalFunctions(layout, options, frames)
 
-    def __call__(self, store: Store, slots: np.ndarray, limit: int, rng: np.random.Generator) -> Relabelled:
-        """Relabel a share of `slots`, for up to `limit` steps from each."""
+    def __call__(
+        self, store: Store, slots: np.ndarray, limit: int, rng: np.random.Generator, trained: np.ndarray | None = None
+    ) -> Relabelled:
+        """Relabel a share of `slots`, for up to `limit` steps from each. Goals are picked for any `trained` slots."""
         words, shares, functions = store.words, self._shares, self._functions
         if store.frames:
             store.frames.end_loans()  # of the last draw's goals
         source = rng.random(len(slots))
         (changed,) = (source < shares.achieved + shares.env).nonzero()
         chosen = slots.take(changed)
-        goal_slots = self._goal_slots(store, chosen, rng)
+        goal_slots = self._goal_slots(store, chosen if trained is None else trained.take(changed), rng)
         goals = functions.achieved(words, goal_slots)
         if shares.env and len(from_env := np.flatnonzero(source[changed] >= shares.achieved)):
             for name, values in self.env_goals(len(from_env)).items():

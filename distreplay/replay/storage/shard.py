@@ -11,8 +11,8 @@ from distreplay.errors import InputError
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import MAIN, Spec
 from distreplay.replay.storage.block import Block, join
-from distreplay.replay.storage.layout import AHEAD, Layout
-from distreplay.replay.storage.priority import WHOLE, WindowTree
+from distreplay.replay.storage.layout import AHEAD, STEP, Layout
+from distreplay.replay.storage.priority import SEQUENCE, WHOLE, WindowTree
 from distreplay.replay.storage.reader import Reader
 from distreplay.replay.storage.relabel import Relabelled, Relabeller
 from distreplay.replay.storage.rows import Columns
@@ -42,6 +42,12 @@ class DrawRequest(NamedTuple):
     length: int = 0  # of a window; 0: n-step transitions
     ends_only: bool = False
     max_reward: float = np.inf  # for transitions: each step's reward is clipped to ± this before it is summed
+    sequences: bool = False  # the spec's sequences, and not windows; `length` is then all their steps
+
+    @property
+    def unit(self) -> int:
+        """What is drawn, as `Priority.tree` names it."""
+        return SEQUENCE if self.sequences else max(self.length, 1)
 
 
 class Totals(NamedTuple):
@@ -138,7 +144,7 @@ class Shard:
     def totals(self, request: DrawRequest, attempt: int = 0) -> Totals:
         if attempt or self._before:
             self._remember(attempt)
-        store, length = self.store, max(request.length, 1)
+        store, length = self.store, request.unit
         if length > store.max_window:
             raise InputError(
                 f"Episodes were cut into pieces for windows of up to {store.max_window} steps, not {length}. "
@@ -154,13 +160,15 @@ class Shard:
         store, totals = self.store, self.totals(request, attempt)
         if not count or not totals.mass:
             return None, totals
-        if request.by is None and request.length <= 1:
+        if request.by is None and request.unit == 1:
             slots, probability = store.draw_uniform(count, self._rng), np.full(count, 1 / totals.mass)
         else:
-            tree = store.priorities[request.by].tree(max(request.length, 1))
+            tree = store.priorities[request.by].tree(request.unit)
             slots = tree.find(self._rng.random(count))
             probability = tree.leaves.take(slots) / totals.mass
-        if request.length:
+        if request.sequences:
+            columns = self._with_burn_in(slots)
+        elif request.length:
             columns = self._sequences(slots, request.length, request.ends_only)
         else:
             relabelled = self._relabel(slots, self.plan.spec.n_step)
@@ -361,15 +369,28 @@ class Shard:
             floor += 1
         self._pushes[push.sender] = floor, seen
 
-    def _relabel(self, slots: np.ndarray, steps: int) -> Relabelled | None:
+    def _relabel(self, slots: np.ndarray, steps: int, trained: np.ndarray | None = None) -> Relabelled | None:
         if self._relabeller is None:
             return None
-        return self._relabeller(self.store, slots, self._reader.horizon(steps), self._rng)
+        return self._relabeller(self.store, slots, self._reader.horizon(steps), self._rng, trained)
 
     def _sequences(self, slots: np.ndarray, length: int, ends_only: bool) -> Columns:
         store, relabelled = self.store, self._relabel(slots, length)
         columns = self._reader.sequences(store.words, slots, length, ends_only, relabelled, store.to_go)
         columns["key"] = np.where(columns["mask"], self._drawn_keys(slots)[:, None] + np.arange(length), -1)
+        return store.add_frames(columns)
+
+    def _with_burn_in(self, slots: np.ndarray) -> Columns:
+        """Read the sequences whose trained steps start at `slots`."""
+        store, spec = self.store, self.plan.spec
+        assert spec.sequences
+        burn_in = np.minimum(store.words[slots, STEP], spec.sequences.burn_in)
+        first, steps = (slots - burn_in) % len(store.words), spec.sequence_steps
+        columns = self._reader.with_burn_in(
+            store.words, first, burn_in, self._relabel(first, steps, slots), store.to_go
+        )
+        keys = (self._drawn_keys(slots) - burn_in)[:, None] + np.arange(steps)
+        columns["key"] = np.where(columns["trained"], keys, -1)
         return store.add_frames(columns)
 
     def _drawn_keys(self, slots: np.ndarray) -> np.ndarray:

@@ -174,9 +174,9 @@ class Store:
         self.drawable = np.zeros(size, bool)
         # Each row's return-to-go under its stored rewards. It is not saved, as a load may change gamma or the clipping.
         self.to_go = np.zeros(size, np.float32) if self.layout.spec.derived.return_to_go else None
-        self.priorities: dict[str | None, Priority] = {None: Priority(self.words, self.drawable, None)}
-        for name, options in self.layout.spec.priorities.items():
-            self.priorities[name] = Priority(self.words, self.drawable, float(options.alpha))
+        spec = self.layout.spec
+        alphas = [(None, None), *((name, float(options.alpha)) for name, options in spec.priorities.items())]
+        self.priorities = {name: Priority(self.words, self.drawable, alpha, spec.sequences) for name, alpha in alphas}
 
     def _grow(self, size: int) -> None:
         """Move to larger arrays. Only a store that never evicts grows, so its slots are its positions."""

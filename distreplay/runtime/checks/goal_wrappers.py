@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import wrappers
 
+from distreplay.actions import ActionParts
 from distreplay.envs.checked import Checked, layers
 from distreplay.errors import InputError
-from distreplay.loops.env_runner import EnvRunner, random_actions
+from distreplay.loops.env_runner import EnvRunner
 from distreplay.loops.goal_audit import FIX_REWARD, FIX_TERMINATED, NOT_RESIDUAL, USE_RECOMPUTE
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import Spec
@@ -68,7 +69,7 @@ class _Trial:
         self, options: Hindsight, spec: Spec, runner: EnvRunner, layer: Any, functions: list[RowFunction]
     ) -> None:
         self._options, self._runner, self._layer = options, runner, layer
-        self._action = random_actions(spec.action, 1, np.random.default_rng(0))[0]
+        self._random = ActionParts(spec.action).random(1, np.random.default_rng(0))[0]
         self._stacked = spec.frame_stack if options.compute_reward else {}  # that function gets only the newest frame
         self._terminated = next((f for f in functions if f.name == "compute_terminated"), None)
         self._reward = next((f for f in functions if f is not self._terminated), None)
@@ -127,10 +128,12 @@ class _Trial:
     def _take(self, distance: float) -> Step:
         """Take the first step of an episode through the wrappers, with its goal at this share of its distance."""
         self._runner.reset(self._seed)
+        self._action = self._runner.allowed(self._random)
+        self._random = self._runner.parts.join(self._action)  # so that each trial takes the same
         plain = self._layer.step
         self._layer.step = lambda action: tuple(self._relabelled(action, Step(*plain(action)), distance))
         try:
-            step = Step(*self._runner.step(self._action.copy()))
+            step = Step(*self._runner.step(deepcopy(self._action)))
         finally:
             self._layer.step = plain
         obs = {key: value[-1] if key in self._stacked else value for key, value in step.obs.items()}

@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
+from distreplay.actions import ActionParts
 from distreplay.config.sections import HindsightSettings
 from distreplay.envs.build import EnvFactory, EnvFunction, has_method
 from distreplay.errors import InputError
-from distreplay.loops.env_runner import EnvRunner, random_actions
+from distreplay.loops.env_runner import EnvRunner
 from distreplay.loops.goal_audit import GoalAudit
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
@@ -80,11 +82,13 @@ def _random_episodes(plan: BufferPlan, runner: EnvRunner, steps: int) -> Iterato
     scratch = ReplayBuffer.attach(plan, ShardClient([], plan.shards))  # it only checks and packs
     recorder, rng = Recorder(plan, int), np.random.default_rng(0)
     # Actions that change at every step stay near the start. Held ones reach walls, where penalties are paid.
-    actions = random_actions(plan.spec.action, steps, rng).repeat(rng.choice(HOLD_STEPS, steps), axis=0)[:steps]
-    for step, action in enumerate(actions):
+    actions = ActionParts(plan.spec.action).random(steps, rng).repeat(rng.choice(HOLD_STEPS, steps), axis=0)[:steps]
+    extra = {name: np.zeros(shape, dtype) for name, (shape, dtype) in plan.spec.extra.items()}
+    for step, random in enumerate(actions):
         if not recorder.is_open:
             recorder.begin(runner.reset(step))
-        episode = recorder.step(action, *runner.step(action.copy()), dict.fromkeys(plan.spec.extra, 0))
+        action = runner.allowed(random)
+        episode = recorder.step(action, *runner.step(deepcopy(action)), extra)
         if episode is not None:
             yield scratch.encode(episode)
     if (episode := recorder.end()) is not None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any, NamedTuple
 
+from distreplay.actions import ActionParts
 from distreplay.agents.preprocessing.images import Image
 from distreplay.agents.settings import OwnAgentSettings
 from distreplay.config.schema import Config
@@ -44,6 +45,7 @@ def _agent_rules(config: Config, replay: BufferPlan, images: dict[str, Image]) -
     def is_set(key: str, value: float) -> bool:
         return _lookup(agent, key) == value
 
+    parts = ActionParts(replay.spec.action)
     convolutions = "kind channels kernels strides latent layer_norm"
     has_channels = any(len(leaves[path].shape) > 2 for path in images)
     has_vectors = any(leaf.kind == "box" and path not in images for path, leaf in leaves.items())
@@ -64,6 +66,8 @@ def _agent_rules(config: Config, replay: BufferPlan, images: dict[str, Image]) -
         Rule(not has_vectors, "agent", "normalize", "the observation has no Box that is read as a vector"),
         Rule(not agent.augment, "agent", "loss_views", "agent.augment is empty, so all views are the same"),
         Rule(is_set("temperature_lr", 0), "agent", "target_entropy", "agent.temperature_lr is 0"),
+        Rule(not parts.choices, "agent", "choice_entropy", "the action has no discrete part"),
+        Rule(not parts.continuous, "agent", "target_entropy", "the action has no continuous part"),
         Rule(is_set("target_noise", 0), "agent", "target_noise_clip", "agent.target_noise is 0"),
         Rule(is_set("target_noise_clip", 0), "agent", "target_noise", "agent.target_noise_clip is 0"),
         Rule(is_set("members", 1), "agent", "mask_rate backup_temperature ucb", "agent.members is 1"),
@@ -95,6 +99,7 @@ def _data_rules(config: Config, replay: BufferPlan) -> list[Rule]:
         Rule(only_a_switch, "workers", "epsilon", "a lone env goes from workers.epsilon_start to epsilon_final"),
         Rule(workers.epsilon_steps == 0, "workers", "epsilon_start", "workers.epsilon_steps is 0"),
         Rule(not priority, "workers", "first_priorities", "replay.priority is not set"),
+        Rule(config.agent.recurrence, "workers", "first_priorities", "a recurrent agent's steps get the maximum"),
         Rule(whole, "workers", "piece_steps", f"{whole} needs whole episodes"),
         Rule(config.learner.updates_per_step is None, "learner", "slack", "learner.updates_per_step is null"),
         Rule(
@@ -127,6 +132,7 @@ def _process_rules(config: Config, video: bool) -> list[Rule]:
         Rule(learner.device.startswith("cuda"), "learner", "compile", "it is for a CPU; see learner.cuda_graph"),
         Rule(learner.count > 1, "learner", "compile", "several learners never compile their update"),
         Rule(foreign, "learner", "compile", f"an update with {', '.join(foreign)} is never compiled"),
+        Rule(config.agent.recurrence, "learner", "compile", "a recurrent agent's update is never compiled"),
         Rule(not video, "eval", "video_every", "no video is recorded; see eval.video"),
         Rule(spare_envs, "eval", "envs", f"eval.episodes is {scoring.episodes}"),
         Rule(serial, "runtime", "wait_for_nodes node_seconds resources", in_serial),

@@ -1,6 +1,7 @@
 """Checking a config against its env before a run starts, and deriving all that the actors are built from."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,29 +10,31 @@ from typing import Any
 import numpy as np
 import yaml
 
+from distreplay.actions import ActionParts
 from distreplay.agents.preprocessing.images import image_paths, picture_paths
 from distreplay.agents.prior.file import read_prior
-from distreplay.agents.settings import OwnAgentSettings
+from distreplay.agents.settings import OwnAgentSettings, SequenceSettings
 from distreplay.agents.summary import NetworkSummary, summarize
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.config.sections import PrioritySettings
+from distreplay.envs.action_mask import DEFAULT_KEY, WAY_OUT, find_mask
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.rendering import can_render
 from distreplay.envs.wrappers import as_plugin, stacked_keys
 from distreplay.errors import InputError
 from distreplay.imports import look_in
-from distreplay.loops.env_runner import trial_runner
-from distreplay.loops.messages import AgentPlan, RewardPlan
-from distreplay.replay.options import Derived, Hindsight, Masks
+from distreplay.loops.env_runner import EnvRunner, trial_runner
+from distreplay.loops.messages import MEMORY_FIELD, AgentPlan, RewardPlan
+from distreplay.replay.options import Derived, Hindsight, Masks, SequenceSpec
 from distreplay.replay.plan import BufferPlan, disk_folder
 from distreplay.replay.spec import Spec
 from distreplay.rewards.model import read_model
 from distreplay.runtime.checks.goals import build_hindsight, check_steps
 from distreplay.runtime.checks.no_effect import warn_of_no_effect
 from distreplay.runtime.checks.trial_steps import check_success, frame_bytes, info_columns
-from distreplay.spaces import Space
+from distreplay.spaces import ActionMask, Space
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,11 @@ class Setup:
     def about_agent(self) -> dict[str, Any]:
         """The metadata that a weights file needs to rebuild its agent: the settings and the spaces."""
         settings = yaml.safe_load(dump(self.config))["agent"]
-        return {"agent": settings, "obs": self.agent.obs.tree, "action": self.agent.action.tree}
+        about, mask = (
+            {"agent": settings, "obs": self.agent.obs.tree, "action": self.agent.action.tree},
+            self.agent.action.mask,
+        )
+        return about | ({"action_mask": asdict(mask)} if mask else {})
 
     def identity(self) -> dict[str, Any]:
         """The settings that a resume may not change, keyed by the name to use for each in an error."""
@@ -77,14 +84,30 @@ def role_seed(seed: int, role: str, life: int = 0) -> np.random.SeedSequence:
 
 def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
     """Check the config and return its setup. A `resumed` run reads its own copies of the prior and reward model."""
+    earlier = read_config(Config, resumed.config) if resumed else None
+    if earlier and config.env.action_mask is None:
+        config = config.with_settings(env={"action_mask": earlier.env.action_mask})
+    with suppress(_HasMask):
+        return _prepare(config, resumed, earlier)
+    return _prepare(config.with_settings(env={"action_mask": DEFAULT_KEY}), resumed, earlier)
+
+
+class _HasMask(Exception):
+    """The env turned out to give action masks, so it must be built anew with them."""
+
+
+def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) -> Setup:
     factory, reward = env_and_reward(config, resumed.reward if resumed else None)
     if reward:
         _check_reward(config, reward)
-    earlier = read_config(Config, resumed.config) if resumed else None
     prior_copy = resumed.prior if resumed and resumed.prior.exists() else None
     with trial_runner(factory, render=bool(config.eval.video)) as runner:
         env = runner.env
         obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
+        if reward and factory.is_team:
+            raise InputError(f"A learned reward judges one agent, but {config.env.id} has several. Remove reward.")
+        if not earlier and _has_mask(config, runner):
+            raise _HasMask
         prior = read_prior(prior_copy or config.prior.path) if config.prior else None
         if prior:
             prior.check(action)
@@ -109,17 +132,22 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
         plan = _plan(config, Spec.of(obs, action, **options), hindsight)
         visible = plan.spec.visible(hindsight)
         config = _with_images(config, visible, earlier)
-        agent = AgentPlan(config.agent, visible, action, prior)
-        config.agent.check(agent.obs, action)
-        network = summarize(config.agent, agent.obs, action, config.learner.batch_size)
+        agent = AgentPlan(config.agent, visible, replace(action, mask=_action_mask(config, runner, visible)), prior)
+        config.agent.check(agent.obs, agent.action)
+        network = summarize(config.agent, agent.obs, agent.action, config.learner.batch_size)
         network.check_limits()
         if replay.info:
-            plan = _plan(config, Spec.of(obs, action, info=info_columns(config, runner, action), **options), hindsight)
+            options["info"] = info_columns(config, runner, action)
+            plan = _plan(config, Spec.of(obs, action, **options), hindsight)
         _check_lengths(config, plan, config.env.max_episode_steps or _step_limit(factory))
+        memory_size = config.agent.memory_size(ActionParts(action))
         if config.agent.foreign_code():
             from distreplay.loops.agent_check import AgentCheck
 
-            network = replace(network, parameters=AgentCheck(agent, runner.reset(0), plan.spec.info).run())
+            check = AgentCheck(agent, runner.reset(0), plan.spec.info)
+            network, memory_size = replace(network, parameters=check.run()), check.memory_size
+        if config.agent.recurrence:
+            plan = _with_sequences(config, plan, config.agent.recurrence, memory_size)
         if hindsight or replay.info or config.env.reward:
             check_steps(plan, runner)
         if config.run.stop_metric == "success":
@@ -153,6 +181,38 @@ def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFac
 
         factory.rendered_wrapper = SubgoalWrapping(plan)
     return factory, plan
+
+
+def _has_mask(config: Config, runner: EnvRunner) -> bool:
+    """Whether an unset `env.action_mask` comes to mean the usual key. An agent of the user's own may know no masks."""
+    unset = config.env.action_mask is None and config.replay.storage.get(DEFAULT_KEY) != "drop"
+    own = isinstance(config.agent, OwnAgentSettings)
+    if not unset or own or config.env.action_repeat > 1 or not runner.parts.choices:
+        return False
+    runner.reset(0)
+    return runner.mask is not None
+
+
+def _action_mask(config: Config, runner: EnvRunner, visible: Space) -> ActionMask | None:
+    if not (key := config.env.action_mask):
+        return None
+    mask = find_mask(runner.env, key, stacked_keys(config.env, runner.env))
+    runner.reset(0)
+    if not mask.widths.keys() <= visible.leaves.keys():
+        raise InputError(f"The action mask {key!r} is dropped or internal, but targets need it. Keep it. {WAY_OUT}")
+    return mask
+
+
+def _with_sequences(config: Config, plan: BufferPlan, settings: SequenceSettings, memory_size: int) -> BufferPlan:
+    stored = {MEMORY_FIELD: ((memory_size,), "float32")} if settings.stored_state else {}
+    sequences = SequenceSpec(settings.length, settings.burn_in, settings.stride, MEMORY_FIELD if stored else None)
+    spec = replace(plan.spec, extra=plan.spec.extra | stored, sequences=sequences)
+    if (needed := 2 * (spec.history + spec.lookahead + sequences.every + 1)) > plan.shard_capacity:
+        raise InputError(
+            f"agent.sequences needs shards of at least {needed:,} observations, but each holds "
+            f"{plan.shard_capacity:,}. Raise replay.capacity."
+        )
+    return _plan(config, spec, plan.hindsight)
 
 
 def _with_images(config: Config, obs: Space, earlier: Config | None) -> Config:

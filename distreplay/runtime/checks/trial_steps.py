@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.actions import ActionParts
 from distreplay.config.schema import Config
 from distreplay.errors import InputError, RunError
-from distreplay.loops.env_runner import EnvRunner, random_actions
+from distreplay.loops.env_runner import EnvRunner
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.block import Block
 from distreplay.replay.vector_recorder import as_stored
@@ -22,7 +23,7 @@ SIZE_STEPS, SIZE_SECONDS, SIZE_BYTES = 1000, 0.5, 2**25  # the trial of frames' 
 def info_columns(config: Config, runner: EnvRunner, action: Space) -> dict[str, Any]:
     """Take a step, and return the shape and dtype of each entry of its info that `replay.info` names."""
     runner.reset(0)
-    info = runner.step(random_actions(action, 1, np.random.default_rng(0))[0])[-1]
+    info = runner.step(runner.allowed(ActionParts(action).random(1, np.random.default_rng(0))[0]))[-1]
     columns = {}
     for name in config.replay.info:
         if name not in info:
@@ -39,7 +40,7 @@ def frame_bytes(plan: BufferPlan, runner: EnvRunner) -> float:
     """Take random steps, and return the bytes that one observation's frames take once they are compressed."""
     layout, deadline = plan.layout, time.monotonic() + SIZE_SECONDS
     rows = np.zeros(max(min(SIZE_STEPS, SIZE_BYTES // layout.dtype.itemsize), 1), layout.dtype)
-    actions = random_actions(plan.spec.action, len(rows), np.random.default_rng(0))
+    actions = ActionParts(plan.spec.action).random(len(rows), np.random.default_rng(0))
     count, ended = 0, True
     with contextlib.suppress(RunError, InputError):  # an env that fails is for the workers to report, or to outlast
         while count < len(rows) and (not count or time.monotonic() < deadline):
@@ -47,7 +48,7 @@ def frame_bytes(plan: BufferPlan, runner: EnvRunner) -> float:
                 runner.reset(count)
                 ended = False
             else:
-                ended = any(runner.step(actions[count])[2:4])
+                ended = any(runner.step(runner.allowed(actions[count]))[2:4])
             for path, value in plan.spec.stored.flatten(runner.obs).items():
                 if field := layout.frames.get(f"obs/{path}"):
                     rows[field.name][count] = as_stored(field, value[None])[0]
@@ -58,8 +59,8 @@ def frame_bytes(plan: BufferPlan, runner: EnvRunner) -> float:
 def check_success(runner: EnvRunner, action: Space) -> None:
     """Raise InputError if a random episode reports no success flag. A very long one is left to the evaluator."""
     runner.reset(0)
-    for random in random_actions(action, 10 * PROBE_STEPS, np.random.default_rng(0)):
-        _, _, terminated, truncated, _ = runner.step(random)
+    for random in ActionParts(action).random(10 * PROBE_STEPS, np.random.default_rng(0)):
+        _, _, terminated, truncated, _ = runner.step(runner.allowed(random))
         if runner.outcome().success is not None:
             return
         if terminated or truncated:

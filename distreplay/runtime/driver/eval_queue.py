@@ -130,6 +130,7 @@ class EvalQueue:
             "eval_return": score.mean_return,
             "eval_success": score.success,
             "eval_length": score.mean_length,
+            **score.per_agent,
         }
         counters.last_score = row
         try:

@@ -81,6 +81,8 @@ class Reporter:
         self._waited["wait/workers_for_labels"] += report.labelling / self._config.workers.count
         success = report.outcomes["success"]
         self._add("train/return", report.outcomes["score"])
+        if report.team_size > 1:
+            self._add("train/agent_return", report.outcomes["score"] / report.team_size)
         self._add("train/length", report.outcomes["length"])
         self._add("train/success", success[~np.isnan(success)])
 
@@ -105,6 +107,7 @@ class Reporter:
             "eval/return": score.mean_return,
             "eval/success": score.success,
             "eval/length": score.mean_length,
+            "eval/agent_return": score.per_agent.get("eval_agent_return"),
         }
         self._events.scalars(step, values)
         if score.frames:
@@ -214,7 +217,8 @@ class Reporter:
         if (score := self._counters.last_score) is None:
             return "no score yet"
         success = "" if score["eval_success"] is None else f", success {score['eval_success']:.0%}"
-        return f"return {score['eval_return']:.1f}{success}"
+        each = f" ({score['eval_agent_return']:.1f} an agent)" if "eval_agent_return" in score else ""
+        return f"return {score['eval_return']:.1f}{each}{success}"
 
     def _line(self, note: str) -> str:
         (then, progress, updates), budget = self._recent[0], self._config.run.env_steps

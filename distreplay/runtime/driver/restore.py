@@ -76,7 +76,8 @@ class Restorer:
             self._segments.adopt(shard, entries.get(shard), self.continues_logs)
         added = _added(shards) if self.last else 0
         if demos and lacks_demos(self._setup.config, self.last):
-            add_demos(demos, ReplayBuffer.attach(plan, ShardClient(shards, plan.shards), self._setup.seed("shard")))
+            replay = ReplayBuffer.attach(plan, ShardClient(shards, plan.shards), self._setup.seed("shard"))
+            add_demos(demos, replay, self._setup.agent.action.mask)
             saved, added = added, _added(shards)
             preloaded += added - saved
         for handle in shards:

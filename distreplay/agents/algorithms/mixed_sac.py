@@ -1,0 +1,99 @@
+"""SAC on choices (Christodoulou 2019), and on choices beside continuous values (Delalleau et al. 2019)."""
+
+import math
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from distreplay.agents.algorithms.q_agent import Critic, QAgent
+from distreplay.agents.algorithms.sac_settings import MixedSettings
+from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.inputs import Packed
+from distreplay.agents.mixed_actions import MixedActions
+from distreplay.agents.networks.torsos import Torso, make_torso
+from distreplay.agents.optimizers import Adam
+from distreplay.spaces import Space
+
+
+class SoftAgent(QAgent[Critic]):
+    """SAC's losses for actions of any kind. The continuous values and the choices each have a temperature."""
+
+    critic_parts: ClassVar[tuple[str, ...]] = (*QAgent.critic_parts, "log_temperature")
+    settings: MixedSettings
+
+    def __init__(
+        self, settings: MixedSettings, obs: Space, actions: MixedActions, make_critic: Callable[[int], Critic]
+    ) -> None:
+        super().__init__(settings, obs, make_critic)
+        self.actions = actions
+        self.log_temperature = nn.Parameter(torch.full((2,), math.log(settings.temperature)), requires_grad=False)
+        entropy, lr = settings.target_entropy, settings.temperature_lr
+        self.target_entropy = -actions.continuous if entropy is None or not actions.continuous else entropy
+        self.optimizers["temperature"] = Adam([self.log_temperature], settings.lr if lr is None else lr)
+
+    def make_critics(self, settings: MixedSettings, features: int, actions: MixedActions) -> Torso:
+        return make_torso(settings, features + actions.continuous, actions.critic_outputs, settings.critics)
+
+    def soft_value(self, critics: Torso, features: Tensor, out: Tensor, legal: Tensor | None) -> Tensor:
+        """The soft value (B,) of the policy whose actor gave `out`."""
+        draw = self.actions.draw(out, legal)
+        q = self.actions.expected(critics(torch.cat([features, draw.unit], 1), "running"), draw).amin(0)
+        return q + draw.entropy @ self.log_temperature.exp()
+
+    def taken_value(self, critics: Torso, features: Tensor, action: Tensor) -> Tensor:
+        """Each critic's value (critics, B) of actions as the env took them."""
+        return self.actions.q(critics(torch.cat([features, self.actions.unit(action)], 1)), action)
+
+    def improve_policy(
+        self, critics: Torso, features: Tensor, out: Tensor, legal: Tensor | None, share: Tensor
+    ) -> None:
+        """Take a step for the actor and one for the temperatures. `share` is each row's weight in the losses."""
+        draw, temperature = self.actions.draw(out, legal), self.log_temperature.exp()
+        q = self.actions.expected(critics(torch.cat([features, draw.unit], 1), "running"), draw).amin(0)
+        loss = -((q + draw.entropy @ temperature) * share).sum()
+        self.optimizers["actor"].minimize(loss)
+        entropy, most = draw.entropy.detach(), draw.most_entropy
+        wanted = torch.stack([torch.full_like(most, self.target_entropy), most * self.settings.choice_entropy], 1)
+        self.optimizers["temperature"].step([share @ (entropy - wanted)])
+        self.metrics["loss/actor"], mean = loss.detach(), share @ entropy / share.sum().clamp(min=1e-8)
+        for index, (name, part) in enumerate((("", self.actions.box), ("choice_", self.actions.choices))):
+            if part:
+                self.metrics |= {f"agent/{name}temperature": temperature[index], f"agent/{name}entropy": mean[index]}
+
+
+class MixedSAC(SoftAgent[Torso]):
+    """What `sac` is for any action but one Box."""
+
+    critic_parts = (*SoftAgent.critic_parts, "critic")
+
+    def __init__(self, settings: MixedSettings, obs: Space, action: Space) -> None:
+        actions = MixedActions(action)
+        super().__init__(settings, obs, actions, lambda width: self.make_critics(settings, width, actions))
+        self.actor = make_torso(settings, self.encoder.width, actions.actor_outputs, hidden=settings.actor_layers)
+        self.optimizers["actor"] = self.adam(self.actor, lr=settings.actor_lr)
+
+    @torch.no_grad()
+    def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
+        return self.actions.act(self.actor(self.encoder(self.inputs.clean(obs))), self.actions.legal(obs), explore)
+
+    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+        obs, next_obs = self.inputs.augmented(batch)
+        target, features = self.target(batch, next_obs), self.encoder(obs)
+        q = self.q(features, batch.action)
+        loss = ((q - target).square() * batch.weight).mean()
+        self.optimizers["critic"].minimize(loss)
+        if self.due(self.settings.actor_every):
+            features, legal = features.detach(), self.actions.legal(batch.obs)
+            self.improve_policy(self.critic, features, self.actor(features), legal, batch.weight / len(target))
+        return self.finish(q, target, loss)
+
+    def q(self, features: Tensor, action: Tensor) -> Tensor:
+        return self.taken_value(self.critic, features, action)
+
+    @torch.no_grad()
+    def target(self, batch: Transitions, next_obs: Packed) -> Tensor:
+        out, legal = self.actor(self.encoder(next_obs)), self.actions.legal(batch.next_obs)
+        value = self.soft_value(self.target_critic, self.target_encoder(next_obs), out, legal)
+        return torch.addcmul(batch.reward, batch.discount, value)

@@ -1,0 +1,61 @@
+"""Recurrent SAC (Ni et al. 2022): the actor has a core of its own, and the critics share another."""
+
+import torch
+from torch import Tensor
+
+from distreplay.agents.algorithms.mixed_sac import SoftAgent
+from distreplay.agents.algorithms.recurrent_agent import RecurrentAgent, make_core
+from distreplay.agents.algorithms.recurrent_settings import RecurrentSACSettings
+from distreplay.agents.base import Obs, SequenceBatch, Update
+from distreplay.agents.mixed_actions import MixedActions
+from distreplay.agents.networks.recurrent import Recurrent
+from distreplay.agents.networks.torsos import make_torso
+from distreplay.spaces import Space
+
+
+class RecurrentSAC(RecurrentAgent[Recurrent], SoftAgent[Recurrent]):
+    """Acting runs the critics' core too, so that a sequence has a stored state for both."""
+
+    settings: RecurrentSACSettings
+
+    def __init__(self, settings: RecurrentSACSettings, obs: Space, action: Space) -> None:
+        actions, width = MixedActions(action), 2 * settings.cell_width
+
+        def make_critic(features: int) -> Recurrent:
+            return Recurrent(make_core(settings, features, actions), self.make_critics(settings, width, actions))
+
+        super().__init__(settings, obs, actions, make_critic)
+        torso = make_torso(settings, width, actions.actor_outputs, hidden=settings.actor_layers)
+        self.actor = Recurrent(make_core(settings, self.encoder.width, actions), torso)
+        self.optimizers["actor"] = self.adam(self.actor, lr=settings.actor_lr)
+        self.sizes = [self.actor.core.state_size, self.critic.core.state_size, actions.width]
+        self.memory_size = sum(self.sizes)
+
+    @torch.no_grad()
+    def act_recurrent(self, obs: Obs, memory: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
+        of_actor, of_critic, previous = memory.split(self.sizes, 1)
+        step = self.encoder(self.inputs.clean(obs))[:, None], previous[:, None]
+        out, of_actor = self.actor.core(*step, of_actor)
+        memory = torch.cat([of_actor, self.critic.core(*step, of_critic)[1], previous], 1)
+        return self.actions.act(self.actor.torso(out[:, 0]), self.actions.legal(obs), explore), memory
+
+    def update(self, batch: SequenceBatch) -> Update:  # type: ignore[override]
+        (rows, steps), (obs, packed, action, previous) = batch.mask.shape, self.prepare(batch)
+        of_actor, of_critic, _ = batch.memory.split(self.sizes, 1)
+        features, legal = self.encoder(packed).view(rows, steps + 1, -1), self.actions.legal(obs)
+        due = self.due(self.settings.actor_every)
+        with torch.set_grad_enabled(due):
+            out = self.actor.torso(self.actor.core(features.detach(), previous, of_actor)[0].flatten(0, 1))
+        with torch.no_grad():
+            target_features = self.target_encoder(packed).view(rows, steps + 1, -1)
+            later = self.target_critic.core(target_features, previous, of_critic)[0].flatten(0, 1)
+            target = batch.returns(self.soft_value(self.target_critic.torso, later, out, legal).view(rows, -1)[:, 1:])
+        seen = self.critic.core(features, previous, of_critic)[0]
+        q = self.taken_value(self.critic.torso, seen[:, :-1].flatten(0, 1), action).view(-1, rows, steps)
+        share = batch.trained * batch.weight[:, None] / self.team.mean(batch.trained.sum().float()).clamp(min=1)
+        loss = ((q - target).square().mean(0) * share).sum()
+        self.optimizers["critic"].minimize(loss)
+        if due:  # on the critics' states from before their step, which saves an unroll
+            share = torch.nn.functional.pad(share, (0, 1)).flatten()
+            self.improve_policy(self.critic.torso, seen.detach().flatten(0, 1), out, legal, share)
+        return self.finish_sequences(batch, q, target, loss)

@@ -1,0 +1,79 @@
+"""The discrete part of an action space: branches of choices, and the masks that forbid some of them."""
+
+import torch
+from torch import Tensor, nn
+
+from distreplay.actions import ActionParts
+from distreplay.agents.base import Obs
+from distreplay.agents.networks.heads import dueling
+from distreplay.spaces import Space
+
+
+class Choices(nn.Module):
+    """Works on *rows*: B states of K branches are B·K rows, each as wide as the largest branch.
+
+    A network gives `total` outputs, one for each choice. For a Discrete action the rows are just those.
+    """
+
+    def __init__(self, action: Space) -> None:
+        super().__init__()
+        parts = ActionParts(action)
+        places, exists = map(torch.from_numpy, parts.grid)
+        self.branches, self.width = places.shape
+        self.total, self.shape, self.even = parts.choices, parts.leaf.shape, bool(exists.all())
+        self.mask, self.alone = action.mask, not parts.continuous
+        self.places, self.exists, self.firsts, self.columns = (
+            nn.Buffer(torch.as_tensor(x), persistent=False)
+            for x in (places.flatten(), exists, parts.firsts, parts.choice_columns)
+        )
+
+    def rows(self, out: Tensor) -> Tensor:
+        """Outputs (B, total, ...) as rows (B·K, width, ...)."""
+        return (out if self.even else out.index_select(1, self.places)).reshape(-1, self.width, *out.shape[2:])
+
+    def dueling(self, out: Tensor) -> Tensor:
+        """Rows of Q from (B, 1 + total): one value, and advantages that are centred within each branch."""
+        if self.branches == 1:
+            return dueling(out)
+        advantage = self.rows(out[:, 1:]).view(len(out), self.branches, -1)
+        centre = (advantage * self.exists).sum(2, keepdim=True) / self.exists.sum(1, keepdim=True)
+        return (advantage + (out[:, :1, None] - centre)).flatten(0, 1)
+
+    def legal(self, obs: Obs) -> Tensor | None:
+        """Rows that say which choices are legal, or None if all are. Where a mask allows none, as at an end, all do."""
+        count = len(next(iter(obs.values())))
+        exists = None if self.even else self.exists.repeat(count, 1)
+        if self.mask is None:
+            return exists
+        flags = torch.cat([obs[path].reshape(count, -1)[:, -n:] != 0 for path, n in self.mask.widths.items()], 1)
+        legal = self.rows(flags)  # a place that does not exist repeats its branch's first choice
+        legal = legal | ~legal.any(1, keepdim=True)
+        return legal if exists is None else legal & exists
+
+    def index(self, action: Tensor) -> Tensor:
+        """The place (B·K, 1) in its row of each choice in some actions."""
+        flat = action.reshape(len(action), -1)
+        return ((flat if self.alone else flat.index_select(1, self.columns)).long() - self.firsts).view(-1, 1)
+
+    def picked(self, rows: Tensor, action: Tensor) -> Tensor:
+        """The entries (K, B) of the choices in some actions."""
+        return rows.gather(1, self.index(action)).view(-1, self.branches).T
+
+    def to_env(self, index: Tensor) -> Tensor:
+        """Actions from a place (B·K,) in each row. Beside continuous values, they are only the choices (B, K)."""
+        chosen = index.view(-1, self.branches) + self.firsts
+        return chosen.view(len(chosen), *self.shape) if self.alone else chosen
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Average each state's branches: (B·K, ...) to (B, ...)."""
+        return values if self.branches == 1 else values.view(-1, self.branches, *values.shape[1:]).mean(1)
+
+    def one_hot(self, action: Tensor) -> Tensor:
+        """Actions as (B, total)."""
+        places = self.index(action).view(-1, self.branches) + self.places[:: self.width]
+        return torch.zeros(len(action), self.total, device=action.device).scatter_(1, places, 1)
+
+
+def only_legal(rows: Tensor, legal: Tensor | None) -> Tensor:
+    """Put -∞ in the place of each illegal choice, for a maximum or a softmax."""
+    return rows if legal is None else rows.masked_fill(~legal, -torch.inf)

@@ -1,0 +1,122 @@
+"""Finding an env's action mask, and moving one from its info into its observation, where the replay stores it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from distreplay.actions import ActionParts, with_mask
+from distreplay.errors import InputError
+from distreplay.spaces import ActionMask, Space
+from distreplay.values import BadValue, as_numbers
+
+MaskKey = str | bool | None  # `env.action_mask`
+
+DEFAULT_KEY = "action_mask"
+WAY_OUT = "To train without masks, set env.action_mask=false."
+
+
+def mask_in(key: MaskKey, obs: Any, info: Mapping[str, Any]) -> Any:
+    """Return the mask that came with an observation, as the env gave it, or None."""
+    if key is False:
+        return None
+    name = key if isinstance(key, str) else DEFAULT_KEY
+    for part in name.split("/"):
+        obs = obs.get(part) if isinstance(obs, Mapping) else None
+    return info.get(name) if obs is None else obs
+
+
+def as_flags(label: str, mask: Any, parts: ActionParts) -> np.ndarray:
+    """Return a mask as one flag for each choice. It may come in pieces, as Gymnasium's `sample` takes it."""
+    flags = np.concatenate([np.empty(0), *_pieces(label, mask)])
+    if len(flags) != parts.choices:
+        raise BadValue(f"{label} has {len(flags)} values, but {_needed(parts)}")
+    if not ((flags == 0) | (flags == 1)).all():
+        raise BadValue(f"{label} must be 1 for a legal action and 0 for any other, not {flags.tolist()}. {WAY_OUT}")
+    return flags.astype(np.int8)
+
+
+def fits(space: gymnasium.Space, mask: Any) -> bool:
+    """Whether a result of `mask_in` is a mask for this action space."""
+    try:
+        return mask is not None and as_flags("The mask", mask, ActionParts(Space.of(space, "action"))).size > 0
+    except InputError:
+        return False
+
+
+def legal_sample(space: gymnasium.Space, mask: Any) -> Any:
+    """Sample an action space with its own generator, within the mask if that `fits`."""
+    action = space.sample()
+    if not fits(space, mask):
+        return action
+    parts = ActionParts(Space.of(space, "action"))
+    legal = as_flags("The mask", mask, parts)[None] != 0
+    return parts.for_env(parts.made_legal(np.array([parts.join(action)]), legal, space.np_random)[0])
+
+
+def find_mask(env: gymnasium.Env, key: str, stacked: Mapping[str, int]) -> ActionMask:
+    """Describe the mask in the observation of an env that was built with `env.action_mask` set to `key`."""
+    obs, parts = Space.of(env.observation_space), ActionParts(Space.of(env.action_space, "action"))
+    widths = {path: obs.leaves[path].low.size // stacked.get(path, 1) for path in mask_paths(obs, key)}
+    if (found := sum(widths.values())) != parts.choices:
+        raise InputError(f"The action mask {obs.label(key)} has {found} values, but {_needed(parts)}")
+    return ActionMask(key, widths, env.has_wrapper_attr("adds_action_mask"))
+
+
+def mask_paths(obs: Space, key: str) -> list[str]:
+    return [path for path in obs.leaves if "items" in obs.tree and f"{path}/".startswith(f"{key}/")]
+
+
+def space_with_mask(obs: gymnasium.Space, key: str, parts: ActionParts) -> spaces.Dict:
+    if not parts.choices:
+        raise InputError(f"env.action_mask is set, but the action {parts.space} has no discrete part. Remove it.")
+    inner = obs.spaces if isinstance(obs, spaces.Dict | spaces.Tuple) else obs
+    return spaces.Dict(list(with_mask(inner, key, spaces.MultiBinary(parts.choices)).items()))
+
+
+def missing_mask(key: str) -> BadValue:
+    return BadValue(
+        f"neither its observation nor its info has the action mask {key!r}. Give one with the reset and with each "
+        f"step that does not terminate, or name another key in env.action_mask. {WAY_OUT}"
+    )
+
+
+class MaskFromInfo(gymnasium.Wrapper):
+    """Adds `info[key]` to the observation. A step that terminates needs none."""
+
+    adds_action_mask = True
+
+    def __init__(self, env: gymnasium.Env, key: str) -> None:
+        super().__init__(env)
+        self._key, self._parts = key, ActionParts(Space.of(env.action_space, "action"))
+        self._is_tuple = isinstance(env.observation_space, spaces.Tuple)
+        self._is_plain = not isinstance(env.observation_space, spaces.Dict | spaces.Tuple)
+        self.observation_space = space_with_mask(env.observation_space, key, self._parts)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self._joined(obs, info, False), info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return self._joined(obs, info, terminated), reward, terminated, truncated, info
+
+    def _joined(self, obs: Any, info: Mapping[str, Any], terminated: bool) -> dict[Any, Any]:
+        if (mask := info.get(self._key)) is None and not terminated:
+            raise missing_mask(self._key)
+        label = f"info[{self._key!r}]"
+        flags = np.ones(self._parts.choices, np.int8) if mask is None else as_flags(label, mask, self._parts)
+        return with_mask({"obs": obs} if self._is_plain else tuple(obs) if self._is_tuple else obs, self._key, flags)
+
+
+def _pieces(label: str, mask: Any) -> list[np.ndarray]:
+    if isinstance(mask, Mapping | tuple):
+        parts = mask.values() if isinstance(mask, Mapping) else mask
+        return [piece for part in parts if part is not None for piece in _pieces(label, part)]
+    return [as_numbers(label, mask).ravel()]
+
+
+def _needed(parts: ActionParts) -> str:
+    return f"the action {parts.space} has {parts.choices} choices in all. Give one flag for each. {WAY_OUT}"

@@ -1,0 +1,119 @@
+"""Runs on masked, branching and nested actions. Their env raises on an action that is illegal or outside its space."""
+
+import numpy as np
+import pytest
+
+from distreplay import load_policy
+from distreplay.datasets import read_dataset
+from distreplay.runtime import launch
+from tests.cli import run_cli
+from tests.runtime.helpers import on_ray, settings, summary, train
+from tests.strict_envs import Strict
+
+PRESET, STRICT = "cartpole_dqn", "env.id=tests.strict_envs:Strict"
+RECURRENT = "agent.cell_width=4 agent.sequences.length=4"
+
+
+def play(policy, **options):
+    env = Strict(**options)
+    for seed in range(5):
+        (obs, info), over = env.reset(seed=seed), False
+        policy.reset()
+        while not over:
+            obs, _, over, _, info = env.step(policy(obs, info))
+
+
+def assert_masks_are_their_states(run, state):
+    episodes = list(read_dataset(run))
+    for episode in episodes:
+        assert np.array_equal(episode.obs["action_mask"][:-1], episode.obs[state][:-1, 1:])
+        assert np.array_equal(episode.obs[state][:, 0], np.arange(len(episode) + 1))
+    assert sum(map(len, episodes)) == 300
+
+
+@pytest.mark.parametrize(
+    ("agent", "kind", "place"),
+    [
+        ("dqn", "discrete", "info"),
+        ("dqn", "tuple", "obs"),
+        ("btr", "multi", "pieces"),
+        ("sac", "binary", "obs"),
+        ("sac", "mixed", "info"),
+        (f"r2d2 {RECURRENT}", "multi", "info"),
+        (f"recurrent_sac {RECURRENT}", "mixed", "obs"),
+    ],
+)
+def test_no_action_is_illegal_from_the_first_check_to_a_loaded_policy(agent, kind, place, tmp_path):
+    run, options = tmp_path / "run", f"{STRICT} env.kwargs.kind={kind} env.kwargs.place={place} agent.name={agent}"
+    assert train(run, options, PRESET) == 0
+    assert_masks_are_their_states(run, "state" if place == "obs" else "obs")
+    assert launch.resume(run, ["run.env_steps=330"]) == 0
+    play(load_policy(run), kind=kind, place=place)
+    for words in (("eval", run), ("collect", run, "--out", tmp_path / "data", "--episodes", "3", "--noise", "0.5")):
+        assert (result := run_cli(*words)).returncode == 0, result.stderr
+    assert train(tmp_path / "next", f"{options} demos.path={tmp_path}/data run.env_steps=80", PRESET) == 0
+
+
+def test_masks_hold_on_ray(ray_session, tmp_path):
+    options = f"{STRICT} env.kwargs.kind=mixed agent.name=sac workers.count=2 replay.shards=2"
+    assert on_ray(tmp_path, options, PRESET)["updates"] > 50
+    assert_masks_are_their_states(tmp_path, "obs")
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_a_vector_env_gives_each_observation_its_own_mask(mode, tmp_path):
+    env = f"env.id=tests.strict_envs:strict_vector env.vector=true env.kwargs.mode={mode} env.kwargs.kind=tuple"
+    assert train(tmp_path, f"{env} env.kwargs.fault=no last", PRESET) == 0
+    assert_masks_are_their_states(tmp_path, "obs")
+
+
+@pytest.mark.parametrize("place", ["obs", "info"])
+def test_a_named_mask_works_with_stacked_frames_and_wrappers(place, tmp_path):
+    options = f"env.kwargs.place={place} env.kwargs.key=legal env.action_mask=legal env.frame_stack=3"
+    wrapper = "env.wrappers=[gymnasium.wrappers:RecordEpisodeStatistics]"
+    assert train(tmp_path, f"{STRICT} {options} {wrapper} replay.storage={{}}", PRESET) == 0
+
+
+def test_a_dataset_with_masks_in_its_info_serves_as_demonstrations(tmp_path):
+    data = tmp_path / "data"
+    assert run_cli("collect", PRESET, STRICT, "--policy", "random", "--out", data, "--episodes", "9").returncode == 0
+    assert train(tmp_path / "run", f"{STRICT} demos.path={data} workers.count=0 run.env_steps=10", PRESET) == 0
+    for episode in read_dataset(tmp_path / "run"):
+        assert np.array_equal(episode.obs["action_mask"][1:], episode.obs["obs"][1:, 1:])
+
+
+def test_a_run_that_began_without_masks_goes_on_without(tmp_path):
+    train(tmp_path, "env.id=Taxi-v4 env.action_mask=false", PRESET)
+    config = tmp_path / "config.yaml"
+    config.write_text(config.read_text().replace("  action_mask: false\n", ""))
+    assert "action_mask" not in config.read_text()
+    assert launch.resume(tmp_path, ["run.env_steps=400"]) == 0 and summary(tmp_path)["env_steps"] == 400
+    assert load_policy(tmp_path).plan.action.mask is None and run_cli("eval", tmp_path).returncode == 0
+
+
+def test_a_policy_takes_a_batch_of_masks_and_names_a_bad_one(tmp_path, caplog):
+    train(tmp_path, STRICT, PRESET)
+    policy, obs = load_policy(tmp_path), np.zeros((5, 6))
+    assert policy(obs, {"action_mask": np.eye(5)}).tolist() == [2, 3, 4, 5, 6]
+    assert 2 <= policy(obs[0]) <= 6 and "policy(obs, info)" in caplog.text
+    for mask, words in (([1, 0], "has 2 values"), ([0] * 5, "allows no action"), ([0, 0, 2, 0, 0], "must be 1")):
+        with pytest.raises(ValueError, match=words):
+            policy(obs[0], {"action_mask": mask})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("env.kwargs.fault=shape", "info['action_mask'] has 6 values, but the action"),
+        ("env.kwargs.fault=shape env.kwargs.place=obs", "obs['action_mask'] has 6 values, but the action"),
+        ("env.kwargs.fault=stuck", "allows no action, yet the episode goes on"),
+        ("env.kwargs.fault=missing", "nor its info has the action mask 'action_mask'"),
+        ("env.action_mask=legal", "nor its info has the action mask 'legal'"),
+        ("env.action_mask=action_mask env.action_repeat=2", "may repeat a move that is then illegal"),
+        ("env.id=Pendulum-v1 agent.name=sac env.action_mask=legal", "has no discrete part"),
+    ],
+)
+def test_a_bad_mask_is_named_with_the_way_out(overrides, words, tmp_path):
+    result = run_cli("train", PRESET, *settings(tmp_path, f"runtime.mode=serial {STRICT} {overrides}"))
+    assert result.returncode and words in result.stderr and "env.action_mask" in result.stderr, result.stderr
+    assert "Traceback" not in result.stderr

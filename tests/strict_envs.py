@@ -1,0 +1,94 @@
+"""Envs that raise on any action that they did not allow, alone and in teams."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+from pettingzoo.utils import parallel_to_aec
+
+ACTIONS = {
+    "discrete": (spaces.Discrete(5, start=2), [5]),
+    "multi": (spaces.MultiDiscrete([3, 2]), [3, 2]),
+    "binary": (spaces.MultiBinary(2), [2, 2]),
+    "mixed": (spaces.Dict(arm=spaces.Box(0, 2, (2,)), grip=spaces.Discrete(3)), [3]),
+    "tuple": (spaces.Tuple([spaces.Discrete(3), spaces.Discrete(2)]), [3, 2]),
+}
+
+
+class Strict(gymnasium.Env):
+    """Its observation starts with the step, and then repeats the mask. An episode's last mask allows nothing."""
+
+    def __init__(self, kind="discrete", place="info", key="action_mask", fault=None):
+        (self.action_space, self.sizes), self.place, self.key, self.fault = ACTIONS[kind], place, key, fault
+        self.observation_space = spaces.Box(0, 9, (1 + sum(self.sizes),))
+        if place == "obs":
+            mask = spaces.MultiBinary(sum(self.sizes) + (fault == "shape"))
+            self.observation_space = spaces.Dict({"state": self.observation_space, key: mask})
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.length = 0, self.np_random.integers(3, 8)
+        return self.observe()
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        chosen = np.ravel(action["grip"] if isinstance(action, dict) else action) - getattr(
+            self.action_space, "start", 0
+        )
+        assert all(mask[i] for mask, i in zip(self.masks, chosen, strict=True)), f"{action} is illegal"
+        self.t += 1
+        obs, info = self.observe()
+        return obs, float(chosen[0]), self.t == self.length, False, info
+
+    def observe(self):
+        live = self.t < self.length and (self.fault, self.t) != ("stuck", 2)
+        self.masks = [(self.np_random.permutation(n) < max(n // 2, 1)) * np.int8(live) for n in self.sizes]
+        flat = np.concatenate(self.masks)
+        state, mask = np.float32([self.t, *flat]), np.append(flat, flat[0]) if self.fault == "shape" else flat
+        if self.place == "obs":
+            return {"state": state, self.key: mask}, {}
+        if (self.fault, self.t) == ("missing", 2) or (self.fault == "no last" and not live):
+            return state, {}
+        return state, {self.key: tuple(self.masks) if self.place == "pieces" else mask}
+
+
+def strict_vector(num_envs, mode, **options):
+    return gymnasium.vector.SyncVectorEnv([lambda: Strict(**options)] * num_envs, autoreset_mode=mode)
+
+
+class Relay(ParallelEnv):
+    """Runner i takes 2i + 2 steps for a reward of i + 1 each, and the last joins after one. It sees (i, its steps)."""
+
+    metadata = {"name": "relay", "render_modes": []}  # noqa: RUF012
+    possible_agents = (0, 1, 2)
+
+    def __init__(self, odd=False, render_mode=None):
+        self.odd, self.render_mode = odd, render_mode
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(3 + (self.odd and agent == 1))
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.steps = [0, 1], [0, 0, 0]
+        return self.observe(self.agents)
+
+    def step(self, actions):
+        assert sorted(actions) == self.agents and all(action != self.steps[i] % 3 for i, action in actions.items())
+        for i in actions:
+            self.steps[i] += 1
+        over, joining = {i: self.steps[i] == 2 * i + 2 for i in actions}, [2] * (self.steps[1] == 1)
+        self.agents = [i for i in actions if not over[i]] + joining
+        obs, infos = self.observe([*actions, *joining])
+        ends = ({i: over[i] and (i == 1) == cut for i in actions} for cut in (False, True))
+        return obs, {i: i + 1 for i in actions}, *ends, infos
+
+    def observe(self, agents):
+        masks = {i: {"action_mask": np.arange(3) != self.steps[i] % 3} for i in agents}
+        return {i: np.float32([i, self.steps[i]]) for i in agents}, masks
+
+
+def relay_in_turns():
+    return parallel_to_aec(Relay())
