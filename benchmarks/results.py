@@ -11,9 +11,11 @@ and refuses a folder whose runs had other settings. The curves of finished tasks
 import argparse
 import json
 import math
+import shlex
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,10 +59,38 @@ def late_reward(title, overrides=""):
     return to_success(f"Maze, {title}", f"maze_prior replay.n_step=1 run.env_steps=40_000 {overrides}".strip(), 0.9)
 
 
+def to_return(title, line, target, published="none"):
+    return Task(title, f"{line} run.stop_at={target}", target, published)
+
+
+def no_memory(env, steps):
+    """The control of a task that needs memory."""
+    return f"cartpole_dqn env.id={env} run.env_steps={steps} eval.every_steps=5000 eval.episodes=50 eval.envs=50"
+
+
+def keeping(*entries):
+    return f"'env.wrappers=[{{name: \"distreplay.envs.memory:KeepEntries\", args: {{entries: {list(entries)}}}}}]'"
+
+
+def popgym(key, name):
+    env = f"popgym:popgym-{name}Easy-v0"
+    return {
+        key: to_return(f"POPGym {name}, `r2d2`", f"examples/memory/popgym.yaml env.id={env}", 0.95),
+        f"{key}_dqn": to_return(f"POPGym {name}, `dqn`", no_memory(env, "100_000"), 0.95),
+    }
+
+
 def imitation(critic, actor):
     return f"agent.self_imitation.critic_weight={critic} agent.self_imitation.actor_weight={actor}"
 
 
+SUCCESS, SHORT = " run.stop_metric=success", "run.env_steps=50_000 eval.every_steps=2000"
+BLIND_WALK = "examples/memory/blind_walk.yaml run.env_steps=100_000"
+MINIGRID = (
+    "minigrid:MiniGrid-MemoryS7-v0 env.wrappers=[minigrid.wrappers:OneHotPartialObsWrapper] agent.images=[] "
+    "agent.normalize=true replay.storage.mission=drop eval.max_steps=60 learner.updates_per_step=0.125"
+)
+PPO_LSTM = "PPO-LSTM {} at 100,000"
 TASKS = {
     "halfcheetah": mujoco("HalfCheetah", 5000, 6754, (4212, 6156)),
     "hopper": mujoco("Hopper", 1103, 2735, (530, 1103)),
@@ -78,15 +108,41 @@ TASKS = {
     "maze_imitation": late_reward("self-imitation", imitation(2, 0.1)),
     "maze_zero_weights": late_reward("its weights at 0", imitation(0, 0)),
     "maze_plain": late_reward("plain `sac`"),
+    "cue": to_success("Cue, `r2d2`", "memory_r2d2", 0.95),
+    "cue_dqn": to_success("Cue, `dqn`", no_memory("distreplay/Cue-v0", "50_000") + SUCCESS, 0.95),
+    **popgym("repeat_previous", "RepeatPrevious"),
+    **popgym("repeat_first", "RepeatFirst"),
+    "minigrid": to_return("MiniGrid MemoryS7, `r2d2`", "examples/memory/minigrid.yaml", 0.9),
+    "minigrid_dqn": to_return("MiniGrid MemoryS7, `dqn`", no_memory(MINIGRID, "150_000"), 0.9),
+    "cartpole": to_return("CartPole, no velocity, `r2d2`", "examples/memory/cartpole.yaml", 475, PPO_LSTM.format(500)),
+    "cartpole_dqn": to_return("CartPole, no velocity, `dqn`", f"cartpole_dqn {keeping(0, 2)} {SHORT}", 475),
+    "pendulum": to_return(
+        "Pendulum, no velocity, `recurrent_sac`", "pendulum_recurrent", -200, PPO_LSTM.format("−218")
+    ),
+    "pendulum_sac": to_return("Pendulum, no velocity, `sac`", f"pendulum_sac {keeping(0, 1)} {SHORT}", -200),
+    "blind_walk": to_success("Blind walk, `r2d2` and hindsight", BLIND_WALK, 0.9),
+    "blind_walk_r2d2": to_success(
+        "Blind walk, `r2d2` alone", f"{BLIND_WALK} replay.hindsight=null replay.storage.achieved_goal=drop", 0.9
+    ),
+    "blind_walk_dqn": to_success(
+        "Blind walk, `dqn` and hindsight",
+        no_memory("distreplay/BlindWalk-v0", "100_000") + f"{SUCCESS} replay.hindsight.internal_keys=[achieved_goal]",
+        0.9,
+    ),
+    "taxi": to_return("Taxi with masks, `dqn`", "examples/actions/taxi.yaml", 7),
+    "dials": to_success("Six dials, `dqn`", "examples/actions/dials.yaml", 0.95),
+    "grasp": to_success("Arm and gripper, `sac`", "examples/actions/grasp.yaml", 0.95),
+    "spread": Task("MPE simple_spread, `dqn`", "examples/actions/spread.yaml", -60, "none"),
 }
 
 INTRODUCTION = """# Results
 
-`python -m benchmarks.results` trains these tasks on Ray, one run at a time, and writes this page. Name tasks to
-train only those. If it is stopped, the same command goes on from there.
+`python -m benchmarks.results` trains these tasks on Ray, and writes this page. Name tasks to train only those. If it is
+stopped, the same command goes on from there. With `--jobs`, tasks share the cores, and their minutes are upper bounds.
 
 Each figure is the median over seeds, with the least and the most in brackets. A score is the mean over one evaluation's
-episodes, of the policy without exploration. Minutes include start-up. Only the MuJoCo runs go on past their target.
+episodes, of the policy without exploration. Minutes include start-up.
+Only the MuJoCo and MPE runs go on past their target.
 An untrained Ant that barely moves can pass its target, so judge it by its last score.
 A first seed also compiles the update.
 """
@@ -99,13 +155,14 @@ They come from other code, larger networks and earlier versions of the envs, so 
 | XQC | `results/xqc.csv` in danielpalenicek/xqc | means of 10 seeds on the v4 tasks, with two updates a step |
 | SAC | `results/baseline/sac.csv` in dojeon-ai/SimbaV2 | means of 10 seeds on the v4 tasks |
 | TQC | `benchmark.md` in DLR-RM/rl-baselines3-zoo | one run each; it gives returns, not success rates |
+| PPO-LSTM | the same file | one run each |
 | MinAtar's DQN | a plot in kenjyoung/MinAtar, read to about 10% | means of 30 runs, with exploration on |
 """
 
 
-def measure(task, seeds, folder):
+def measure(task, seeds, folder, jobs):
     """Train what is missing of a task, and return its record."""
-    words = ["sweep", *task.line.split(), "--seeds", str(seeds), "--out", str(folder)]
+    words = ["sweep", *shlex.split(task.line), "--seeds", str(seeds), "--out", str(folder)]
     if status := subprocess.run([sys.executable, "-m", "distreplay", *words]).returncode:
         sys.exit(status)
     runs = []
@@ -113,7 +170,8 @@ def measure(task, seeds, folder):
         columns = read_curve(folder / f"seed-{seed}/config.yaml", folder / f"seed-{seed}/eval.csv").columns
         names = {"steps": "env_steps", "seconds": "seconds", "score": task.metric}
         runs.append({name: columns[column].round(3).tolist() for name, column in names.items()})
-    return {"line": task.line, "machine": machine(), "runs": runs}
+    shared = f", up to {jobs} runs at a time" * (jobs > 1)
+    return {"line": task.line, "machine": machine() + shared, "runs": runs}
 
 
 def spread(values, form):
@@ -130,7 +188,7 @@ def to_target(run, target, column):
 
 
 def row(task, record):
-    form = "{:.0%}" if task.metric == "eval_success" else "{:,.0f}" if task.target > 100 else "{:.1f}"
+    form = "{:.0%}" if task.metric == "eval_success" else "{:,.0f}" if abs(task.target) > 100 else "{:.3g}"
     runs = record["runs"]
     cells = (
         task.title,
@@ -201,6 +259,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"any of {', '.join(TASKS)}")
     parser.add_argument("--seeds", type=int, default=LEAST_SEEDS, help=f"at least {LEAST_SEEDS}")
+    parser.add_argument("--jobs", type=int, choices=range(1, 65), default=1, metavar="N", help="tasks at a time")
     parser.add_argument("--out", type=Path, default=Path("runs/results"), help="the folder of the runs")
     parser.add_argument("--docs", type=Path, default=DOCS, help="the folder of the page")
     parser.add_argument("--page", action="store_true", help="train nothing")
@@ -213,10 +272,15 @@ def main(arguments=None):
     kept = args.docs / "results.json"
     records = json.loads(kept.read_text()) if kept.exists() else {}
     write(records, args.docs)
-    for name in () if args.page else args.tasks or TASKS:
-        records[name] = measure(TASKS[name], args.seeds, args.out / name)
-        write(records, args.docs)
-        print(row(TASKS[name], records[name]), flush=True)
+    pool, chosen = ThreadPoolExecutor(args.jobs), () if args.page else args.tasks or TASKS
+    names = {pool.submit(measure, TASKS[name], args.seeds, args.out / name, args.jobs): name for name in chosen}
+    try:
+        for done in as_completed(names):
+            records[name := names[done]] = done.result()
+            write(records, args.docs)
+            print(row(TASKS[name], records[name]), flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 if __name__ == "__main__":

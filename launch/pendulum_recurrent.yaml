@@ -4,7 +4,7 @@ env:
   wrappers: [{name: "distreplay.envs.memory:KeepEntries", args: {entries: [0, 1]}}]
 agent:
   name: recurrent_sac
-  lr: 2e-3
+  lr: 3e-3
   tau: 0.02
   temperature: 0.2
   cell_width: 32
@@ -13,5 +13,5 @@ agent:
 run: {env_steps: 50_000, stop_at: -200}
 replay: {capacity: 50_000, gamma: 0.97, n_step: 3, min_size: 1000}
 workers: {envs: 4}
-learner: {batch_size: 32, updates_per_step: 0.25}
+learner: {batch_size: 32, updates_per_step: 0.35}
 eval: {every_steps: 2000, episodes: 20, envs: 20}

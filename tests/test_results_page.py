@@ -1,6 +1,7 @@
 """The command that writes docs/results.md."""
 
 import json
+import shlex
 import subprocess
 
 import pytest
@@ -17,14 +18,14 @@ def test_the_page_is_what_its_records_give_and_every_task_is_a_config():
         json.loads((results.DOCS / "results.json").read_text())
     )
     for task in results.TASKS.values():
-        source, *overrides = task.line.split()
+        source, *overrides = shlex.split(task.line)
         assert load_config(source, overrides).run.stop_metric == task.metric.removeprefix("eval_")
 
 
 def test_a_row_has_medians_and_ranges_and_counts_a_miss_as_never():
     runs = [{"steps": [10, 20], "seconds": [60, 180], "score": score} for score in ([6, 2], [1, 7], [0, 4])]
     row = results.row(results.Task("T", "preset", 5, "P"), {"runs": runs})
-    assert row == "| T | 3 | 4.0 (2.0 to 7.0) | 20 | P | 5.0 | 20 (10 to never) | 3.0 (1.0 to never) |"
+    assert row == "| T | 3 | 4 (2 to 7) | 20 | P | 5 | 20 (10 to never) | 3.0 (1.0 to never) |"
 
 
 def test_the_command_trains_what_is_missing_and_keeps_the_other_rows(tmp_path, monkeypatch):

@@ -81,7 +81,8 @@ def _rows(section: Any, prefix: str) -> Iterator[tuple[str, str, str]]:
         inner = next((option for option in options if is_section(option) and option is not Schedule), None)
         if Schedule in options:
             description = f"a number or [a schedule](#a-schedule): {description}"
-        if choices := [f"`{c}`" for option in options if get_origin(option) is Literal for c in get_args(option)]:
+        choices = [f"`{c}`" for option in options if get_origin(option) is Literal for c in get_args(option)]
+        if choices and str not in options:
             choices += ["`true`", "`false`"] * (bool in options) + ["a number"] * (float in options)
             description = f"{', '.join(choices)}: {description}"
         if inner is None or NoneType in options:

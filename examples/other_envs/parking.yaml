@@ -6,4 +6,4 @@ replay:
   capacity: 200_000
   gamma: 0.95
   hindsight: {strategy: future, residual: true}
-eval: {episodes: 20}
+eval: {every_steps: 10_000, episodes: 20}

@@ -57,7 +57,8 @@ CHOICES = {
 PRESETS = """
     cartpole_dqn pendulum_sac pendulum_td3 pendulum_sunrise bitflip_her fetch_reach_her fetch_push_her halfcheetah_sac
     pixels_drq pixels_ksl pixels_dqn pixels_her mujoco_drq atari_apex maze_sac maze_sil maze_her maze_prior maze_demos
-    pendulum_offline video_reward cartpole_vector
+    pendulum_offline video_reward cartpole_vector halfcheetah_xqc hopper_xqc fetch_pick_tqc minatar_btr atari_btr
+    bitflip_50 memory_r2d2 pendulum_recurrent
 """
 EXTRAS = "robotics mujoco atari plot cluster datasets video dinov2 sb3 bench envpool"
 MAKE_TARGETS = "demo test lint data install bench"

@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 
-from distreplay import Hindsight, Masks, Prioritized, ReplayBuffer, ShardedReplay
+from distreplay import Hindsight, Masks, Prioritized, ReplayBuffer, SequenceSpec, ShardedReplay
 from distreplay.replay.io.unpack_episodes import stream
 from distreplay.replay.storage.priority import MAX_PENDING
 from distreplay.replay.storage.shard import DrawRequest, Shard
@@ -109,6 +109,7 @@ def refusals(replay, folder):
             lambda: replay.update_priorities(keys, [5]),
             lambda: replay.update_priorities(keys, [5, 5], by="unknown"),
         ],
+        "sample_sequences": [lambda: replay.sample_sequences(4)],
         "get": [lambda: replay.get([*keys, -5])],
         "get_priorities": [lambda: replay.get_priorities([*keys, -5]), lambda: replay.get_priorities([0.5])],
         "save": [lambda: replay.save(folder / "file"), lambda: replay.save(folder / "file" / "below")],
@@ -177,6 +178,15 @@ def check_refusals(name, kind, shards, folder, rounds=None):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_refused_call_changes_nothing(name, shards, tmp_path):
     check_refusals(name, ReplayBuffer, shards, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"length": 2, "stride": 3}, "never be trained on"), ({"length": 2, "state": "h"}, "Declare it with extra")],
+)
+def test_sequences_that_cannot_be_drawn_rightly_are_refused(options, words):
+    with pytest.raises(ValueError, match=words):
+        buffer(sequences=SequenceSpec(**options))
 
 
 def test_every_method_that_can_refuse_is_tried(tmp_path):

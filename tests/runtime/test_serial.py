@@ -131,7 +131,7 @@ def test_a_run_stops_at_its_score(tmp_path):
     ("preset", "overrides", "message"),
     [
         ("cartpole_dqn", "env.id=CartPol-v1", "Did you mean CartPole"),
-        ("cartpole_dqn", "env.id=Pendulum-v1", "needs a Discrete action"),
+        ("cartpole_dqn", "env.id=Pendulum-v1", "needs only Discrete, Multi"),
         ("pendulum_sac", f"{ODD} env.kwargs.bound=.inf", "-inf to inf"),
         ("pendulum_sac", "replay.hindsight.strategy=final", "has no goals"),
         ("bitflip_her", "env.id=tests.odd_envs:ScaledBits-v0", "reward of -5.*gives -1"),
