@@ -65,10 +65,13 @@ class ActionParts:
 
     def legal(self, obs: Mapping[str, np.ndarray]) -> np.ndarray | None:
         """Return the masks (N, choices) in N observations, which are given by path. None: there are no masks."""
-        if self.space.mask is None:
-            return None
+        return None if self.space.mask is None else self.flags(obs) != 0
+
+    def flags(self, obs: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Return those masks with the values that the env gave."""
+        assert self.space.mask
         widths = self.space.mask.widths.items()
-        return np.concatenate([obs[path].reshape(len(obs[path]), -1)[:, -width:] != 0 for path, width in widths], 1)
+        return np.concatenate([obs[path].reshape(len(obs[path]), -1)[:, -width:] for path, width in widths], 1)
 
     def stuck(self, legal: np.ndarray) -> np.ndarray:
         """Return for each mask whether some branch has no legal choice."""

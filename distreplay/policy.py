@@ -10,6 +10,7 @@ import torch
 from pydantic import BaseModel
 
 from distreplay.actions import ActionParts, seen, with_mask
+from distreplay.agents.algorithms.dqn import DQN
 from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import readable
@@ -55,7 +56,7 @@ class Policy:
         rows = batch[0] if batch else 1
         if (mask := self.plan.action.mask) and mask.from_info:
             given = obs[mask.key] if isinstance(obs, Mapping) and mask.key in obs else (info or {}).get(mask.key)
-            leaves[mask.key] = self._flags(mask.key, given, batch)
+            leaves[mask.key] = self._guess(leaves) if given is None else self._flags(mask.key, given, batch)
         if not batch and (legal := self._parts.legal(leaves)) is not None and self._parts.stuck(legal)[0]:
             raise InputError("The action mask allows no action. If the episode has ended, reset the env.")
         tensors, every = {path: torch.from_numpy(x) for path, x in leaves.items()}, np.arange(rows)
@@ -72,7 +73,9 @@ class Policy:
         if envs is None:
             self._memory = None
         elif self._memory and np.size(envs):
-            self._memory.clear(np.asarray(envs))
+            if (rows := np.asarray(envs)).dtype != bool and len(np.unique(rows)) < rows.size:
+                raise InputError(f"reset takes each env's index once, or a bool for each env, not {rows.tolist()}.")
+            self._memory.clear(rows)
 
     def _memory_for(self, rows: int) -> Memory | None:
         if self._memory is None and self.plan.settings.recurrence:
@@ -81,12 +84,17 @@ class Policy:
             raise InputError(f"The policy has a memory of {held} envs, and was given {rows}. Call reset() first.")
         return self._memory
 
+    def _guess(self, leaves: dict[str, np.ndarray]) -> np.ndarray:
+        if not isinstance(self._agent, DQN):
+            raise InputError("This policy was trained with action masks, and got none. Call it as policy(obs, info).")
+        if not self._warned:
+            log.warning(
+                "This policy got no action mask, so it guesses the legal actions. Call it as policy(obs, info)."
+            )
+        self._warned = True
+        return self._agent.guess_mask({path: torch.from_numpy(x) for path, x in leaves.items()}).numpy()
+
     def _flags(self, key: str, given: Any, batch: tuple[int, ...]) -> np.ndarray:
-        if given is None:
-            if not self._warned:
-                log.warning("This policy was trained with action masks, and got none. Call it as policy(obs, info).")
-            self._warned = True
-            return np.ones((*(batch or (1,)), self._parts.choices), np.int8)
         if batch and len(given) != batch[0]:
             raise InputError(f"info[{key!r}] must have a mask for each of {batch[0]} observations, not {len(given)}.")
         return np.array([as_flags(f"info[{key!r}]", one, self._parts) for one in (given if batch else [given])])

@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
 
@@ -54,6 +55,33 @@ class Strict(gymnasium.Env):
 
 def strict_vector(num_envs, mode, **options):
     return gymnasium.vector.SyncVectorEnv([lambda: Strict(**options)] * num_envs, autoreset_mode=mode)
+
+
+def without_final_info(num_envs):
+    env = gymnasium.vector.SyncVectorEnv([lambda: TimeLimit(Strict(), 2)] * num_envs, autoreset_mode="SameStep")
+    step = env.step
+    env.step = lambda actions: (*(got := step(actions))[:4], {k: v for k, v in got[4].items() if "final_info" not in k})
+    return env
+
+
+class Keyed(gymnasium.Env):
+    """Its masks are not in the order of its action's parts."""
+
+    action_space = spaces.Dict([("fire", spaces.Discrete(3)), ("move", spaces.Discrete(3))])
+
+    def __init__(self, place, off=0):
+        self.masks = {"move": np.float32([1, off, off]), "fire": np.float32([off, off, 1])}
+        in_obs = [("action_mask", spaces.Dict([(key, spaces.Box(-9, 1, (3,))) for key in self.masks]))]
+        self.observation_space = spaces.Dict([("state", spaces.Discrete(1)), *in_obs * (place == "obs")])
+        self.given = {"state": 0, "action_mask": self.masks} if place == "obs" else {"state": 0}
+        self.info = {} if place == "obs" else {"action_mask": self.masks}
+
+    def reset(self, *, seed=None, options=None):
+        return self.given, self.info
+
+    def step(self, action):
+        assert action == {"fire": 2, "move": 0} or self.masks["move"][1]
+        return self.given, 0.0, False, False, self.info
 
 
 class Relay(ParallelEnv):

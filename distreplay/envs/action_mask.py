@@ -30,7 +30,7 @@ def mask_in(key: MaskKey, obs: Any, info: Mapping[str, Any]) -> Any:
 
 def as_flags(label: str, mask: Any, parts: ActionParts) -> np.ndarray:
     """Return a mask as one flag for each choice. It may come in pieces, as Gymnasium's `sample` takes it."""
-    flags = np.concatenate([np.empty(0), *_pieces(label, mask)])
+    flags = np.concatenate([np.empty(0), *_pieces(label, mask, parts.space.tree)])
     if len(flags) != parts.choices:
         raise BadValue(f"{label} has {len(flags)} values, but {_needed(parts)}")
     if not ((flags == 0) | (flags == 1)).all():
@@ -60,6 +60,12 @@ def find_mask(env: gymnasium.Env, key: str, stacked: Mapping[str, int]) -> Actio
     """Describe the mask in the observation of an env that was built with `env.action_mask` set to `key`."""
     obs, parts = Space.of(env.observation_space), ActionParts(Space.of(env.action_space, "action"))
     widths = {path: obs.leaves[path].low.size // stacked.get(path, 1) for path in mask_paths(obs, key)}
+    if parts.nested and key not in widths:  # a mask for each part, which may be in another order
+        discrete = {f"{key}/{path}": leaf for path, leaf in parts.space.leaves.items() if leaf.kind != "box"}
+        needed = {path: int((leaf.high - leaf.low + 1).sum()) for path, leaf in discrete.items()}
+        if widths != needed:
+            raise InputError(f"The action mask's parts have {widths} values, but the action needs {needed}. {WAY_OUT}")
+        widths = needed
     if (found := sum(widths.values())) != parts.choices:
         raise InputError(f"The action mask {obs.label(key)} has {found} values, but {_needed(parts)}")
     return ActionMask(key, widths, env.has_wrapper_attr("adds_action_mask"))
@@ -111,10 +117,21 @@ class MaskFromInfo(gymnasium.Wrapper):
         return with_mask({"obs": obs} if self._is_plain else tuple(obs) if self._is_tuple else obs, self._key, flags)
 
 
-def _pieces(label: str, mask: Any) -> list[np.ndarray]:
-    if isinstance(mask, Mapping | tuple):
-        parts = mask.values() if isinstance(mask, Mapping) else mask
-        return [piece for part in parts if part is not None for piece in _pieces(label, part)]
+def _pieces(label: str, mask: Any, action: Mapping[str, Any]) -> list[np.ndarray]:
+    """The arrays of a mask, in the order of the tree of its `action`."""
+    if isinstance(mask, Mapping) or (isinstance(mask, tuple) and action["kind"] == "tuple"):
+        given, pieces = mask if isinstance(mask, Mapping) else dict(enumerate(mask)), []
+        for key, node in action.get("items", ()):
+            if needed := ActionParts(Space(node, "action")).choices:
+                own = [] if given.get(key) is None else _pieces(f"{label}[{key!r}]", given[key], node)
+                if (found := sum(map(len, own))) != needed:
+                    raise BadValue(
+                        f"{label}[{key!r}] has {found} values, but that part has {needed} choices. {WAY_OUT}"
+                    )
+                pieces += own
+        return pieces
+    if isinstance(mask, tuple):
+        return [piece for part in mask if part is not None for piece in _pieces(label, part, action)]
     return [as_numbers(label, mask).ravel()]
 
 

@@ -75,11 +75,10 @@ class EnvFactory:
         if not self.is_native:
             return Copies(lambda index: self(index < rendered, bare=index >= rendered), count, info)
         with self._missing_packages():
-            env: CheckedVectorEnv = self._native(count, bool(rendered), threads)
-        if self.settings.frame_stack > 1:
-            env = StackedFrames(env, self.settings.frame_stack)
+            native = self._native(count, bool(rendered), threads)
+        env = StackedFrames(native, self.settings.frame_stack) if self.settings.frame_stack > 1 else native
         key = self.settings.action_mask
-        return MasksFromInfo(env, key) if key and not mask_paths(env.space, key) else env
+        return MasksFromInfo(env, native, key) if key and not mask_paths(env.space, key) else env
 
     def warnings(self) -> list[str]:
         """Try the user's wrappers on spare envs, and describe each that would make scores or the policy mislead."""

@@ -54,8 +54,8 @@ class EnvSettings:
         whole("resize", *self.resize or (), most=MAX_SIDE)
         if self.pixels and (mode := self.kwargs.get("render_mode", "rgb_array")) != "rgb_array":
             raise InputError(f"kwargs.render_mode is {mode!r}, but pixels needs rgb_array. Remove it.")
-        if self.action_mask == "":
-            raise InputError("action_mask is empty. Name a key, or write false.")
+        if str(self.action_mask).lower() in ("", "true"):
+            raise InputError(f"action_mask is {self.action_mask!r}. Name a key, such as action_mask, or write false.")
         if self.action_mask and self.action_repeat > 1:
             raise InputError(
                 "action_mask is set, but action_repeat may repeat a move that is then illegal. Remove one."

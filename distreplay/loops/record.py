@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.envs.action_mask import DEFAULT_KEY, fits
 from distreplay.errors import InputError
 from distreplay.loops.env_runner import EnvRunner
 from distreplay.loops.messages import Outcome
@@ -26,7 +27,8 @@ def record(
     """Play episodes, and yield each with its outcome.
 
     For Box actions, `noise` is the deviation of Gaussian noise, as a share of half their range. For choices it is the
-    rate of random ones. Each numeric entry that the info has at every step of an episode is kept. With `film`,
+    rate of random ones. Each numeric entry that the info has at every step of an episode is kept, and any action
+    mask there. With `film`,
     `extra["frames"]` holds the T+1 rendered frames.
     """
     obs, action = Space.of(runner.env.observation_space), Space.of(runner.env.action_space, "action")
@@ -55,6 +57,7 @@ def record(
         seen, actions, rewards, infos = [snapshot()], [], list[float](), []
         frames = [np.array(runner.env.render())] if film else []
         terminated = truncated = False
+        masks: list[np.ndarray] | None = [] if fits(runner.env.action_space, runner.info.get(DEFAULT_KEY)) else None
         while not (terminated or truncated or len(rewards) >= max_steps):
             actions.append(act(runner.obs))
             _, reward, terminated, truncated, info = runner.step(parts.for_env(actions[-1].copy()))
@@ -63,6 +66,8 @@ def record(
             on_step()
             if film and (frame := runner.env.render()) is not None:  # None: it has reset itself already
                 frames.append(np.array(frame))
+            if masks is not None and (fits(runner.env.action_space, mask := info.get(DEFAULT_KEY)) or terminated):
+                masks.append(np.ones(parts.choices, np.int8) if mask is None else runner.flags(mask))
             values = {name: from_torch(value) for name, value in info.items()}
             infos.append(
                 {k: np.array(v) for k, v in values.items() if isinstance(v, int | float | np.generic | np.ndarray)}
@@ -80,6 +85,7 @@ def record(
             reward=np.array(rewards),
             terminated=terminated,
             extra={"frames": frames} if film else {},
-            info={name: np.array([info[name] for info in infos]) for name in kept_info},
+            info=({DEFAULT_KEY: np.array(masks)} if masks and len(masks) == len(rewards) else {})
+            | {name: np.array([info[name] for info in infos]) for name in kept_info},
         )
         yield episode, runner.outcome()

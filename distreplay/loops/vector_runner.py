@@ -113,11 +113,8 @@ class VectorRunner:
                 stepped = np.ones(len(envs), bool)
                 stepped[self._restarted] = False
                 envs = stepped.nonzero()[0]
-        if self._masked and (legal := self._masked.legal(self.obs)) is not None:
-            for stuck in envs[self._masked.stuck(legal[envs])]:
-                raise EnvFailed(int(stuck)) from BadValue(
-                    f"its action mask allows no action, yet the episode goes on. End it, or allow one. {WAY_OUT}"
-                )
+        if self._masked:
+            _check_masks(self._masked, self.obs, envs)
         at = slice(None) if envs is self.all else envs
         self.length[at] += 1
         self.obs, reward, terminated, truncated, info = self.env.step(actions, some)
@@ -164,3 +161,13 @@ class VectorRunner:
 
     def _clear(self, envs: np.ndarray) -> None:
         self.length[envs], self._score[envs], self._success[envs] = 0, 0, np.nan
+
+
+def _check_masks(parts: ActionParts, obs: Leaves, envs: np.ndarray) -> None:
+    flags = parts.flags(obs)[envs]
+    for bad, why in (
+        (((flags != 0) & (flags != 1)).any(1), "must be 1 for a legal action and 0 for any other"),
+        (parts.stuck(flags != 0), "allows no action, yet the episode goes on. End it, or allow one"),
+    ):
+        if bad.any():
+            raise EnvFailed(int(envs[bad.argmax()])) from BadValue(f"its action mask {why}. {WAY_OUT}")

@@ -80,7 +80,7 @@ def _packed(demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None) 
 
 
 def _with_masks(episode: Episode, mask: ActionMask) -> dict[str, Any]:
-    """Add the masks in an episode's info to its observations. No target reads the first, which allows all."""
+    """Add the masks in an episode's info to its observations. An info has none for the first, which allows all."""
     if mask.key not in episode.info:
         raise InputError(f"its info has no {mask.key!r}, which its targets need. {WAY_OUT}")
     flags = np.reshape(episode.info[mask.key], (len(episode), -1))

@@ -140,7 +140,7 @@ def _resume(config: Config, earlier: Config, folder: RunFolder, start: _Start) -
             way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
             print(f"{folder.name} is finished. {way_on} to go on.", flush=True)
             return DONE
-        if changes := config.env.changes_from(earlier.env):
+        if changes := needs.setup.config.env.changes_from(earlier.env):
             log.warning(
                 "%s. The replay keeps the old steps, taken with the old settings, and the curves and the best policy "
                 "go on from their scores. To keep the two apart, train in another run.dir.",

@@ -63,6 +63,7 @@ def test_masks_hold_on_ray(ray_session, tmp_path):
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_a_vector_env_gives_each_observation_its_own_mask(mode, tmp_path):
     env = f"env.id=tests.strict_envs:strict_vector env.vector=true env.kwargs.mode={mode} env.kwargs.kind=tuple"
+    env += " env.kwargs.place=pieces" * (mode == "Disabled")
     assert train(tmp_path, f"{env} env.kwargs.fault=no last", PRESET) == 0
     assert_masks_are_their_states(tmp_path, "obs")
 
@@ -74,12 +75,35 @@ def test_a_named_mask_works_with_stacked_frames_and_wrappers(place, tmp_path):
     assert train(tmp_path, f"{STRICT} {options} {wrapper} replay.storage={{}}", PRESET) == 0
 
 
-def test_a_dataset_with_masks_in_its_info_serves_as_demonstrations(tmp_path):
+def test_a_policy_that_gets_no_mask_guesses_it_or_refuses(tmp_path, caplog):
+    train(tmp_path / "dqn", f"{STRICT} env.kwargs.kind=multi agent.lr=0.02 learner.updates_per_step=2", PRESET)
+    policy = load_policy(tmp_path / "dqn", "last")
+    play(type("", (), {"reset": policy.reset, "__call__": lambda _, obs, info: policy(obs)})(), kind="multi")
+    assert "guesses the legal actions" in caplog.text
+    train(tmp_path / "sac", f"{STRICT} agent.name=sac", PRESET)
+    with pytest.raises(ValueError, match="got none"):
+        load_policy(tmp_path / "sac")(np.zeros(6))
+
+
+@pytest.mark.parametrize("place", ["obs", "info"])
+def test_the_masks_of_a_dict_action_go_by_key(place, tmp_path, caplog):
+    options = f"env.id=tests.strict_envs:Keyed env.kwargs.place={place} env.max_episode_steps=5"
+    assert train(tmp_path, options, PRESET) == 0
+    assert train(tmp_path, f"{options} run.env_steps=320", PRESET, resume=True) == 0 and "changed" not in caplog.text
+
+
+def test_a_truncated_episode_never_gets_the_next_ones_mask(tmp_path):
+    env = "env.id=tests.strict_envs:without_final_info env.vector=true runtime.mode=serial"
+    assert "gave no final_info" in run_cli("train", PRESET, *settings(tmp_path, env)).stderr
+
+
+@pytest.mark.parametrize("form", ["env.kwargs.place=pieces", "env.kwargs.fault=no last"])
+def test_a_dataset_with_masks_in_its_info_serves_as_demonstrations(form, tmp_path):
     data = tmp_path / "data"
-    assert run_cli("collect", PRESET, STRICT, "--policy", "random", "--out", data, "--episodes", "9").returncode == 0
+    assert run_cli("collect", PRESET, STRICT, form, "--policy", "random", "--out", data).returncode == 0
     assert train(tmp_path / "run", f"{STRICT} demos.path={data} workers.count=0 run.env_steps=10", PRESET) == 0
     for episode in read_dataset(tmp_path / "run"):
-        assert np.array_equal(episode.obs["action_mask"][1:], episode.obs["obs"][1:, 1:])
+        assert np.array_equal(episode.obs["action_mask"][1:-1], episode.obs["obs"][1:-1, 1:])
 
 
 def test_a_run_that_began_without_masks_goes_on_without(tmp_path):
@@ -91,11 +115,10 @@ def test_a_run_that_began_without_masks_goes_on_without(tmp_path):
     assert load_policy(tmp_path).plan.action.mask is None and run_cli("eval", tmp_path).returncode == 0
 
 
-def test_a_policy_takes_a_batch_of_masks_and_names_a_bad_one(tmp_path, caplog):
+def test_a_policy_takes_a_batch_of_masks_and_names_a_bad_one(tmp_path):
     train(tmp_path, STRICT, PRESET)
     policy, obs = load_policy(tmp_path), np.zeros((5, 6))
     assert policy(obs, {"action_mask": np.eye(5)}).tolist() == [2, 3, 4, 5, 6]
-    assert 2 <= policy(obs[0]) <= 6 and "policy(obs, info)" in caplog.text
     for mask, words in (([1, 0], "has 2 values"), ([0] * 5, "allows no action"), ([0, 0, 2, 0, 0], "must be 1")):
         with pytest.raises(ValueError, match=words):
             policy(obs[0], {"action_mask": mask})
@@ -106,6 +129,7 @@ def test_a_policy_takes_a_batch_of_masks_and_names_a_bad_one(tmp_path, caplog):
     [
         ("env.kwargs.fault=shape", "info['action_mask'] has 6 values, but the action"),
         ("env.kwargs.fault=shape env.kwargs.place=obs", "obs['action_mask'] has 6 values, but the action"),
+        ("env.id=tests.strict_envs:Keyed env.kwargs.place=obs env.kwargs.off=-9", "must be 1 for a legal action"),
         ("env.kwargs.fault=stuck", "allows no action, yet the episode goes on"),
         ("env.kwargs.fault=missing", "nor its info has the action mask 'action_mask'"),
         ("env.action_mask=legal", "nor its info has the action mask 'legal'"),

@@ -113,6 +113,7 @@ def test_an_own_recurrent_agent_learns(tmp_path):
     ("config", "overrides", "words"),
     [
         ("memory_r2d2", "agent.sequences.stride=33", "agent.sequences.stride must be at most 32"),
+        ("memory_r2d2", "replay.reward_clip.on=sum", "Set it to step"),
         ("memory_r2d2", "replay.capacity=100", "Raise replay.capacity"),
         (EXAMPLES / "own_agent/config.yaml", "agent.sequences.length=4", "must set self.memory_size"),
     ],

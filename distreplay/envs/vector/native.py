@@ -47,6 +47,7 @@ class Native(CheckedVectorEnv):
         self._ended = np.zeros(env.num_envs, bool)  # in the last step, and not reset since
         self._obs: Leaves = {}  # the newest from the env
         self._info: dict[str, Any] = {}  # of the last step, which has the reset's for an env that reset itself in it
+        self.lacks_final_info = np.zeros(env.num_envs, bool)  # so that the last step gave them the next episode's
         self.parts = ActionParts(Space.of(env.single_action_space, "action"))
         self.first = ByteFrames(FirstEnv(self))
         if self._mode is AutoresetMode.SAME_STEP and type(base := env.unwrapped) is SyncVectorEnv:
@@ -88,6 +89,7 @@ class Native(CheckedVectorEnv):
         elif self._mode is AutoresetMode.SAME_STEP and ended.any():
             last, info = self._final_obs(obs, info, ended.nonzero()[0]), with_final(info, ended)
         self._ended = ended
+        self.lacks_final_info = ended & (self._mode is AutoresetMode.SAME_STEP and "final_info" not in self._info)
         return last, reward.astype(np.float64), terminated, truncated, info
 
     def first_frame(self) -> Any:

@@ -204,6 +204,8 @@ def _action_mask(config: Config, runner: EnvRunner, visible: Space) -> ActionMas
 
 
 def _with_sequences(config: Config, plan: BufferPlan, settings: SequenceSettings, memory_size: int) -> BufferPlan:
+    if plan.spec.reward_clip and plan.spec.reward_clip.on == "sum" and plan.spec.n_step > 1:
+        raise InputError("replay.reward_clip.on is sum, but a recurrent agent draws single steps. Set it to step.")
     stored = {MEMORY_FIELD: ((memory_size,), "float32")} if settings.stored_state else {}
     sequences = SequenceSpec(settings.length, settings.burn_in, settings.stride, MEMORY_FIELD if stored else None)
     spec = replace(plan.spec, extra=plan.spec.extra | stored, sequences=sequences)
