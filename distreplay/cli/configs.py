@@ -19,7 +19,7 @@ def presets() -> None:
     from distreplay.config.presets import describe, presets
 
     for name in presets():
-        print(f"{name:18}{describe(name)}")
+        print(f"{name:18}  {describe(name)}")
 
 
 def init(
