@@ -31,6 +31,7 @@ class ActionParts:
         self.firsts = self._low[self.choice_columns].astype(np.int64)  # each branch's first choice
         self.sizes = self._high[self.choice_columns].astype(np.int64) - self.firsts + 1
         self.continuous, self.choices = len(self.box_columns), int(self.sizes.sum())
+        self.kind = "box" if space.tree["kind"] == "box" else "mixed" if self.continuous else "discrete"
 
     @cached_property
     def box(self) -> Leaf:

@@ -177,12 +177,11 @@ class AgentSettings:
 
     def _check_action(self, action: Space) -> None:
         parts, needed = ActionParts(action), self.action_kind
-        kind = "box" if action.tree["kind"] == "box" else "mixed" if parts.continuous else "discrete"
         if not parts.leaf.low.size:
             raise InputError(f"The env's action, {action}, holds no values.")
-        if needed not in (kind, "any"):
+        if needed not in (parts.kind, "any"):
             wanted = {"box": "one Box", "discrete": "only Discrete, MultiDiscrete or MultiBinary actions"}[needed]
-            others = {"box": "sac, td3, xqc, tqc", "discrete": "dqn, btr, sac, r2d2", "mixed": "sac"}[kind]
+            others = {"box": "sac, td3, xqc, tqc", "discrete": "dqn, btr, sac, r2d2", "mixed": "sac"}[parts.kind]
             raise InputError(
                 f"agent.name is {self.name}, which needs {wanted}, but the env's action is {action}. "
                 f"Use {others} or recurrent_sac."

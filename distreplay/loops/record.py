@@ -28,8 +28,7 @@ def record(
 
     For Box actions, `noise` is the deviation of Gaussian noise, as a share of half their range. For choices it is the
     rate of random ones. Each numeric entry that the info has at every step of an episode is kept, and any action
-    mask there. With `film`,
-    `extra["frames"]` holds the T+1 rendered frames.
+    mask there. With `film`, `extra["frames"]` holds the T+1 rendered frames.
     """
     obs, action = Space.of(runner.env.observation_space), Space.of(runner.env.action_space, "action")
     obs = obs.without(obs.non_arrays)

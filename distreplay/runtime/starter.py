@@ -87,7 +87,7 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
         runner.reset(0)
         info = runner.step(runner.allowed(runner.parts.join(env.action_space.sample())))[-1]
         success = bool({"is_success", "success"} & info.keys())
-    kind = "box" if action.tree["kind"] == "box" else "mixed" if runner.parts.continuous else "discrete"
+    kind = runner.parts.kind
     stored = obs.without(obs.non_arrays)
     images = find_images(stored, "auto", image_paths(stored))
     grids = any(image.is_grid for image in images.values())  # a random shift would change their meaning

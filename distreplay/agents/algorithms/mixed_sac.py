@@ -11,7 +11,7 @@ from distreplay.agents.algorithms.q_agent import Critic, QAgent
 from distreplay.agents.algorithms.sac_settings import MixedSettings
 from distreplay.agents.base import Obs, Transitions, Update, Windows
 from distreplay.agents.inputs import Packed
-from distreplay.agents.mixed_actions import MixedActions
+from distreplay.agents.mixed_actions import Draw, MixedActions
 from distreplay.agents.networks.torsos import Torso, make_torso
 from distreplay.agents.optimizers import Adam
 from distreplay.spaces import Space
@@ -36,9 +36,8 @@ class SoftAgent(QAgent[Critic]):
     def make_critics(self, settings: MixedSettings, features: int, actions: MixedActions) -> Torso:
         return make_torso(settings, features + actions.continuous, actions.critic_outputs, settings.critics)
 
-    def soft_value(self, critics: Torso, features: Tensor, out: Tensor, legal: Tensor | None) -> Tensor:
-        """The soft value (B,) of the policy whose actor gave `out`."""
-        draw = self.actions.draw(out, legal)
+    def soft_value(self, critics: Torso, features: Tensor, draw: Draw) -> Tensor:
+        """The soft value (B,) of a policy's draw."""
         q = self.actions.expected(critics(torch.cat([features, draw.unit], 1), "running"), draw).amin(0)
         return q + draw.entropy @ self.log_temperature.exp()
 
@@ -51,8 +50,7 @@ class SoftAgent(QAgent[Critic]):
     ) -> None:
         """Take a step for the actor and one for the temperatures. `share` is each row's weight in the losses."""
         draw, temperature = self.actions.draw(out, legal), self.log_temperature.exp()
-        q = self.actions.expected(critics(torch.cat([features, draw.unit], 1), "running"), draw).amin(0)
-        loss = -((q + draw.entropy @ temperature) * share).sum()
+        loss = -(self.soft_value(critics, features, draw) * share).sum()
         self.optimizers["actor"].minimize(loss)
         entropy, most = draw.entropy.detach(), draw.most_entropy
         wanted = torch.stack([torch.full_like(most, self.target_entropy), most * self.settings.choice_entropy], 1)
@@ -94,6 +92,6 @@ class MixedSAC(SoftAgent[Torso]):
 
     @torch.no_grad()
     def target(self, batch: Transitions, next_obs: Packed) -> Tensor:
-        out, legal = self.actor(self.encoder(next_obs)), self.actions.legal(batch.next_obs)
-        value = self.soft_value(self.target_critic, self.target_encoder(next_obs), out, legal)
+        draw = self.actions.draw(self.actor(self.encoder(next_obs)), self.actions.legal(batch.next_obs))
+        value = self.soft_value(self.target_critic, self.target_encoder(next_obs), draw)
         return torch.addcmul(batch.reward, batch.discount, value)

@@ -33,10 +33,6 @@ class RecurrentAgent(QAgent[Critic]):
 
     actions: MixedActions
 
-    @property
-    def gives_first_priorities(self) -> bool:
-        return False
-
     def remember_action(self, memory: Tensor, action: Tensor) -> Tensor:
         return torch.cat([memory[:, : -self.actions.width], self.actions.encode(action)], 1)
 

@@ -49,7 +49,8 @@ class RecurrentSAC(RecurrentAgent[Recurrent], SoftAgent[Recurrent]):
         with torch.no_grad():
             target_features = self.target_encoder(packed).view(rows, steps + 1, -1)
             later = self.target_critic.core(target_features, previous, of_critic)[0].flatten(0, 1)
-            target = batch.returns(self.soft_value(self.target_critic.torso, later, out, legal).view(rows, -1)[:, 1:])
+            values = self.soft_value(self.target_critic.torso, later, self.actions.draw(out, legal))
+            target = batch.returns(values.view(rows, -1)[:, 1:])
         seen = self.critic.core(features, previous, of_critic)[0]
         q = self.taken_value(self.critic.torso, seen[:, :-1].flatten(0, 1), action).view(-1, rows, steps)
         share = batch.trained * batch.weight[:, None] / self.team.mean(batch.trained.sum().float()).clamp(min=1)

@@ -47,7 +47,6 @@ class Native(CheckedVectorEnv):
         self._ended = np.zeros(env.num_envs, bool)  # in the last step, and not reset since
         self._obs: Leaves = {}  # the newest from the env
         self._info: dict[str, Any] = {}  # of the last step, which has the reset's for an env that reset itself in it
-        self.lacks_final_info = np.zeros(env.num_envs, bool)  # so that the last step gave them the next episode's
         self.parts = ActionParts(Space.of(env.single_action_space, "action"))
         self.first = ByteFrames(FirstEnv(self))
         if self._mode is AutoresetMode.SAME_STEP and type(base := env.unwrapped) is SyncVectorEnv:
@@ -89,8 +88,12 @@ class Native(CheckedVectorEnv):
         elif self._mode is AutoresetMode.SAME_STEP and ended.any():
             last, info = self._final_obs(obs, info, ended.nonzero()[0]), with_final(info, ended)
         self._ended = ended
-        self.lacks_final_info = ended & (self._mode is AutoresetMode.SAME_STEP and "final_info" not in self._info)
         return last, reward.astype(np.float64), terminated, truncated, info
+
+    @property
+    def lacks_final_info(self) -> np.ndarray:
+        """The envs whose last step ended an episode, and gave only the next one's info."""
+        return self._ended & (self._mode is AutoresetMode.SAME_STEP and "final_info" not in self._info)
 
     def first_frame(self) -> Any:
         """Render env 0. Returns None for an episode's last state, if the env has reset itself from it already."""

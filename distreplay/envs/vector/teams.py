@@ -10,7 +10,7 @@ import numpy as np
 from distreplay.envs.action_mask import legal_sample, mask_in
 from distreplay.envs.rendering import ByteFrames
 from distreplay.envs.settings import EnvSettings, as_plugin
-from distreplay.envs.vector.base import EnvFailed, Leaves, StepResult, convert_leaves
+from distreplay.envs.vector.base import EnvFailed, Leaves, StepResult
 from distreplay.envs.vector.copies import Copies
 from distreplay.errors import InputError
 from distreplay.imports import call_path, shape_of
@@ -169,10 +169,7 @@ class Teams(Copies):
         """Begin the episodes of the agents that have come into play. Returns their rows, and all observations."""
         new = np.array([member.agent in member.game.playing for member in self._members]) & ~self.live
         self.live |= new
-        obs = (
-            self.reset(options={"reset_mask": new})[0] if new.any() else convert_leaves(self.space, self._obs, len(new))
-        )
-        return new.nonzero()[0], obs
+        return new.nonzero()[0], self.reset(options={"reset_mask": new})[0]
 
     def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
         assert envs is not None

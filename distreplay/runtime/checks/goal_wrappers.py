@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import wrappers
 
-from distreplay.actions import ActionParts
 from distreplay.envs.checked import Checked, layers
 from distreplay.errors import InputError
 from distreplay.loops.env_runner import EnvRunner
@@ -69,7 +68,7 @@ class _Trial:
         self, options: Hindsight, spec: Spec, runner: EnvRunner, layer: Any, functions: list[RowFunction]
     ) -> None:
         self._options, self._runner, self._layer = options, runner, layer
-        self._random = ActionParts(spec.action).random(1, np.random.default_rng(0))[0]
+        self._random = runner.parts.random(1, np.random.default_rng(0))[0]
         self._stacked = spec.frame_stack if options.compute_reward else {}  # that function gets only the newest frame
         self._terminated = next((f for f in functions if f.name == "compute_terminated"), None)
         self._reward = next((f for f in functions if f is not self._terminated), None)

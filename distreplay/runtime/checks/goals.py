@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.actions import ActionParts
 from distreplay.config.sections import HindsightSettings
 from distreplay.envs.build import EnvFactory, EnvFunction, has_method
 from distreplay.errors import InputError
@@ -82,7 +81,7 @@ def _random_episodes(plan: BufferPlan, runner: EnvRunner, steps: int) -> Iterato
     scratch = ReplayBuffer.attach(plan, ShardClient([], plan.shards))  # it only checks and packs
     recorder, rng = Recorder(plan, int), np.random.default_rng(0)
     # Actions that change at every step stay near the start. Held ones reach walls, where penalties are paid.
-    actions = ActionParts(plan.spec.action).random(steps, rng).repeat(rng.choice(HOLD_STEPS, steps), axis=0)[:steps]
+    actions = runner.parts.random(steps, rng).repeat(rng.choice(HOLD_STEPS, steps), axis=0)[:steps]
     extra = {name: np.zeros(shape, dtype) for name, (shape, dtype) in plan.spec.extra.items()}
     for step, random in enumerate(actions):
         if not recorder.is_open:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import yaml
 
-from distreplay.actions import ActionParts
 from distreplay.agents.preprocessing.images import image_paths, picture_paths
 from distreplay.agents.prior.file import read_prior
 from distreplay.agents.settings import OwnAgentSettings, SequenceSettings
@@ -59,10 +58,8 @@ class Setup:
     def about_agent(self) -> dict[str, Any]:
         """The metadata that a weights file needs to rebuild its agent: the settings and the spaces."""
         settings = yaml.safe_load(dump(self.config))["agent"]
-        about, mask = (
-            {"agent": settings, "obs": self.agent.obs.tree, "action": self.agent.action.tree},
-            self.agent.action.mask,
-        )
+        about = {"agent": settings, "obs": self.agent.obs.tree, "action": self.agent.action.tree}
+        mask = self.agent.action.mask
         return about | ({"action_mask": asdict(mask)} if mask else {})
 
     def identity(self) -> dict[str, Any]:
@@ -137,10 +134,10 @@ def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) 
         network = summarize(config.agent, agent.obs, agent.action, config.learner.batch_size)
         network.check_limits()
         if replay.info:
-            options["info"] = info_columns(config, runner, action)
+            options["info"] = info_columns(config, runner)
             plan = _plan(config, Spec.of(obs, action, **options), hindsight)
         _check_lengths(config, plan, config.env.max_episode_steps or _step_limit(factory))
-        memory_size = config.agent.memory_size(ActionParts(action))
+        memory_size = config.agent.memory_size(runner.parts)
         if config.agent.foreign_code():
             from distreplay.loops.agent_check import AgentCheck
 
@@ -151,7 +148,7 @@ def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) 
         if hindsight or replay.info or config.env.reward:
             check_steps(plan, runner)
         if config.run.stop_metric == "success":
-            check_success(runner, action)
+            check_success(runner)
         if config.eval.video and not can_render(env):
             raise InputError(
                 f"eval.video is on, but {factory.spec.id} cannot draw rgb_array frames here. Turn it off, or "

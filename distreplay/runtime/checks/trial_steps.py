@@ -6,24 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.actions import ActionParts
 from distreplay.config.schema import Config
 from distreplay.errors import InputError, RunError
 from distreplay.loops.env_runner import EnvRunner
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.block import Block
 from distreplay.replay.vector_recorder import as_stored
-from distreplay.spaces import Space
 from distreplay.values import from_torch
 
 PROBE_STEPS = 100
 SIZE_STEPS, SIZE_SECONDS, SIZE_BYTES = 1000, 0.5, 2**25  # the trial of frames' size ends at the first of these
 
 
-def info_columns(config: Config, runner: EnvRunner, action: Space) -> dict[str, Any]:
+def info_columns(config: Config, runner: EnvRunner) -> dict[str, Any]:
     """Take a step, and return the shape and dtype of each entry of its info that `replay.info` names."""
     runner.reset(0)
-    info = runner.step(runner.allowed(ActionParts(action).random(1, np.random.default_rng(0))[0]))[-1]
+    info = runner.step(runner.allowed(runner.parts.random(1, np.random.default_rng(0))[0]))[-1]
     columns = {}
     for name in config.replay.info:
         if name not in info:
@@ -40,7 +38,7 @@ def frame_bytes(plan: BufferPlan, runner: EnvRunner) -> float:
     """Take random steps, and return the bytes that one observation's frames take once they are compressed."""
     layout, deadline = plan.layout, time.monotonic() + SIZE_SECONDS
     rows = np.zeros(max(min(SIZE_STEPS, SIZE_BYTES // layout.dtype.itemsize), 1), layout.dtype)
-    actions = ActionParts(plan.spec.action).random(len(rows), np.random.default_rng(0))
+    actions = runner.parts.random(len(rows), np.random.default_rng(0))
     count, ended = 0, True
     with contextlib.suppress(RunError, InputError):  # an env that fails is for the workers to report, or to outlast
         while count < len(rows) and (not count or time.monotonic() < deadline):
@@ -56,10 +54,10 @@ def frame_bytes(plan: BufferPlan, runner: EnvRunner) -> float:
     return layout.pack(Block(rows[:count], {})).frames.size / count if count else 0.0
 
 
-def check_success(runner: EnvRunner, action: Space) -> None:
+def check_success(runner: EnvRunner) -> None:
     """Raise InputError if a random episode reports no success flag. A very long one is left to the evaluator."""
     runner.reset(0)
-    for random in ActionParts(action).random(10 * PROBE_STEPS, np.random.default_rng(0)):
+    for random in runner.parts.random(10 * PROBE_STEPS, np.random.default_rng(0)):
         _, _, terminated, truncated, _ = runner.step(runner.allowed(random))
         if runner.outcome().success is not None:
             return
