@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from distreplay.adapters.tensors import to_torch
     from distreplay.agents.base import Agent, SequenceBatch, Transitions, Update
+    from distreplay.client.actor import connect
+    from distreplay.errors import SpoolFull
     from distreplay.policy import load_policy
     from distreplay.replay.batch import Batch, Sequences
     from distreplay.replay.buffer import ReplayBuffer
@@ -40,9 +42,11 @@ _HOMES = {
     "SequenceSpec": "replay.options",
     "Sequences": "replay.batch",
     "ShardedReplay": "runtime.sharded",
+    "SpoolFull": "errors",
     "Transitions": "agents.base",
     "Update": "agents.base",
     "Writer": "replay.writer",
+    "connect": "client.actor",
     "load_policy": "policy",
     "to_torch": "adapters.tensors",
     "train": "runtime.api",

@@ -19,6 +19,10 @@ class DiskFull(RunError):
     """A shard's disk did not take some frames. The shard is as it was, so they can be sent again."""
 
 
+class SpoolFull(RunError):
+    """An outside actor's spool has no room for a step."""
+
+
 class CorruptError(InputError):
     """A saved file is missing, cut short or altered."""
 

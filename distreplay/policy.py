@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,14 +13,14 @@ from pydantic import BaseModel
 from distreplay.actions import ActionParts, seen, with_mask
 from distreplay.agents.algorithms.dqn import DQN
 from distreplay.agents.algorithms.registry import AnyAgentSettings
-from distreplay.checkpoint.folder import RunFolder
+from distreplay.agents.base import Agent, Obs
 from distreplay.checkpoint.mirrored import readable
-from distreplay.checkpoint.store import Checkpoints
+from distreplay.checkpoint.policies import read_policy
 from distreplay.checks import one_of
 from distreplay.config.reader import read_config, validate
 from distreplay.config.schema import Config
 from distreplay.envs.action_mask import as_flags
-from distreplay.errors import CorruptError, InputError
+from distreplay.errors import InputError
 from distreplay.imports import look_in
 from distreplay.loops.env_runner import env_actions
 from distreplay.loops.memory import Memory
@@ -27,7 +28,6 @@ from distreplay.loops.messages import AgentPlan, Weights
 from distreplay.loops.tensors import TorchStream, for_acting, make_agent
 from distreplay.spaces import ActionMask, Space
 from distreplay.values import as_numbers, reshape_scalars
-from distreplay.weights import read_weights
 
 log = logging.getLogger(__name__)
 
@@ -48,25 +48,40 @@ class Policy:
         self._agent.load_weights(weights.arrays)
         self._parts, self._seen = ActionParts(plan.action), seen(plan.obs, plan.action)
         self._memory: Memory | None = None
-        self._warned = False
+        self._warned, self._stream = False, TorchStream(secrets.randbits(63))
+
+    @property
+    def module(self) -> Agent:
+        """The agent, as a torch module in `eval` mode."""
+        return self._agent
 
     def __call__(self, obs: Any, info: Mapping[str, Any] | None = None) -> Any:
         """`info` is the one that came with the observation. It is needed where the env gives action masks in it."""
-        leaves, batch = self._leaves(obs)
+        return self._act(obs, info, False)
+
+    def sample(self, obs: Any, info: Mapping[str, Any] | None = None) -> Any:
+        """Draw an action as the agent does when it explores. `seed` makes the draws repeat."""
+        self.plan.settings.check_sampling()
+        with self._stream:
+            return self._act(obs, info, True)
+
+    def seed(self, seed: int) -> None:
+        self._stream = TorchStream(seed)
+
+    @torch.no_grad()
+    def value(self, obs: Any, action: Any = None, info: Mapping[str, Any] | None = None) -> Any:
+        """The critics' mean Q of an action, by default the policy's own. It leaves the memory as it is."""
+        tensors, batch = self._tensors(obs, info)
         rows = batch[0] if batch else 1
-        if (mask := self.plan.action.mask) and mask.from_info:
-            given = obs[mask.key] if isinstance(obs, Mapping) and mask.key in obs else (info or {}).get(mask.key)
-            leaves[mask.key] = self._guess(leaves) if given is None else self._flags(mask.key, given, batch)
-        if not batch and (legal := self._parts.legal(leaves)) is not None and self._parts.stuck(legal)[0]:
-            raise InputError("The action mask allows no action. If the episode has ended, reset the env.")
-        tensors, every = {path: torch.from_numpy(x) for path, x in leaves.items()}, np.arange(rows)
-        with torch.no_grad():
-            memory = self._memory_for(rows)
-            chosen = memory.act(tensors, every, False) if memory else self._agent.act(tensors, False)
+        memory = self._memory_for(rows)
+        if action is None:
+            chosen = memory.act(tensors, np.arange(rows), False) if memory else self._agent.act(tensors, False)
             actions = env_actions(self._parts, chosen, self.weights.updates)
-            if memory:
-                memory.took(every, actions)
-        return self._parts.for_env(actions if batch else np.asarray(actions[0]))
+        else:
+            actions = np.asarray(self._parts.join(self.plan.action.convert(action, batch), batch))
+        taken = torch.tensor(actions.reshape(rows, *self._parts.leaf.shape))
+        values = self._agent.action_value(tensors, taken, torch.from_numpy(memory.rows) if memory else None).numpy()
+        return values if batch else float(values[0])
 
     def reset(self, envs: Any = None) -> None:
         """Clear the memory: all of it, or in a batch that of some `envs`, given by index or as a flag for each."""
@@ -76,6 +91,27 @@ class Policy:
             if (rows := np.asarray(envs)).dtype != bool and len(np.unique(rows)) < rows.size:
                 raise InputError(f"reset takes each env's index once, or a bool for each env, not {rows.tolist()}.")
             self._memory.clear(rows)
+
+    @torch.no_grad()
+    def _act(self, obs: Any, info: Mapping[str, Any] | None, explore: bool) -> Any:
+        tensors, batch = self._tensors(obs, info)
+        every = np.arange(batch[0] if batch else 1)
+        memory = self._memory_for(len(every))
+        chosen = memory.act(tensors, every, explore) if memory else self._agent.act(tensors, explore)
+        actions = env_actions(self._parts, chosen, self.weights.updates)
+        if memory:
+            memory.took(every, actions)
+        return self._parts.for_env(actions if batch else np.asarray(actions[0]))
+
+    def _tensors(self, obs: Any, info: Mapping[str, Any] | None) -> tuple[Obs, tuple[int, ...]]:
+        """An observation or a batch with its masks, as the agent takes it, and any batch's size."""
+        leaves, batch = self._leaves(obs)
+        if (mask := self.plan.action.mask) and mask.from_info:
+            given = obs[mask.key] if isinstance(obs, Mapping) and mask.key in obs else (info or {}).get(mask.key)
+            leaves[mask.key] = self._guess(leaves) if given is None else self._flags(mask.key, given, batch)
+        if not batch and (legal := self._parts.legal(leaves)) is not None and self._parts.stuck(legal)[0]:
+            raise InputError("The action mask allows no action. If the episode has ended, reset the env.")
+        return {path: torch.from_numpy(x) for path, x in leaves.items()}, batch
 
     def _memory_for(self, rows: int) -> Memory | None:
         if self._memory is None and self.plan.settings.recurrence:
@@ -122,21 +158,8 @@ def load_policy(run_dir: str | os.PathLike[str], which: str = "best") -> Policy:
     one_of("which", which, "best", "last")
     with readable(run_dir) as folder:
         look_in(read_config(Config, folder.config).run.code)
-        return _load(folder, which, os.fspath(run_dir))
-
-
-def _load(folder: RunFolder, which: str, name: str) -> Policy:
-    saved = None
-    if which == "best" and folder.best.exists():
-        try:
-            saved = read_weights(folder.best)
-        except CorruptError as error:
-            log.warning("%s Using the last checkpoint.", error)
-    if saved is None:
-        if (checkpoint := Checkpoints(folder.checkpoints).newest(with_replay=False)) is None:
-            raise InputError(f"{name} has no checkpoint yet.")
-        saved = read_weights(checkpoint.learner_file())
-    arrays, about = saved
+        name = os.fspath(run_dir)
+        arrays, about = read_policy(folder, which, name)
     settings = validate(_Saved, {"agent": about["agent"]}, origin=name).agent
     mask = ActionMask(**about["action_mask"]) if "action_mask" in about else None
     plan = AgentPlan(settings, Space(about["obs"]), Space(about["action"], "action", mask))

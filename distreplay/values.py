@@ -103,6 +103,13 @@ def as_number(label: str, value: Any) -> float:
     return float(array)
 
 
+def number_or_nan(value: Any) -> float:
+    try:
+        return as_number("", value)
+    except BadValue:
+        return math.nan
+
+
 def as_flag(label: str, value: Any) -> bool:
     """Return a flag as a bool. A count, such as a sum of flags, is true unless it is 0."""
     if isinstance(value, (bool, np.bool_)):

@@ -25,7 +25,7 @@ class BoxActions(nn.Module):
         action = torch.addcmul(self.centre, unit.double(), self.half_range).clamp_(self.low, self.high)
         if not self.dtype.is_floating_point:
             action.round_()
-        return action.to(self.dtype).view(len(unit), *self.shape)
+        return action.to(self.dtype).view(-1, *self.shape)
 
     def from_env(self, action: Tensor) -> Tensor:
-        return (action.reshape(len(action), -1).double() - self.centre).mul_(self.inverse).float()
+        return (action.reshape(-1, self.width).double() - self.centre).mul_(self.inverse).float()

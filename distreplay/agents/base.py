@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from distreplay.agents.attached_state import attached, load_object, load_optimizer, object_tensors, optimizer_tensors
 from distreplay.agents.networks.precision import MixedPrecision
-from distreplay.agents.optimizers import Adam, average_gradients
+from distreplay.agents.optimizers import Adam, TargetNetworks, average_gradients
 from distreplay.agents.team import SINGLE_LEARNER, LearnerGroup
 from distreplay.errors import InputError
 
@@ -126,6 +126,10 @@ class Agent(nn.Module):
         """Return that memory with the actions that were taken, which exploration may have changed."""
         return memory
 
+    def action_value(self, obs: Obs, action: Tensor, memory: Tensor | None = None) -> Tensor:
+        """Q (N,) of actions as the env takes them. A recurrent agent is given its memory from before `obs`."""
+        raise InputError(f"{type(self).__name__} gives no values. Add a method action_value to it.")
+
     def td_error(self, batch: Transitions) -> Tensor:
         """Compute |δ| (B,) without learning. Workers use it as the first priorities of new steps."""
         raise NotImplementedError
@@ -193,6 +197,17 @@ class Agent(nn.Module):
         tensors = {name: x for name, x in self._weights().items() if critics or not self.is_critic(name)}
         names = (name for name in weights if not name.startswith(LEARNER) and (critics or not self.is_critic(name)))
         _fill(tensors, {name: weights[name] for name in names})
+
+    def start_from(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Load some of the `weights()`, and make the target networks copies of the result."""
+        self.load_weights(self.weights() | dict(weights))
+        tensors = self._saved()
+        for name, target in tensors.items():
+            if name.startswith("target_") and (online := tensors.get(name.removeprefix("target_"))) is not None:
+                target.copy_(online)
+        for part in vars(self).values():
+            if isinstance(part, TargetNetworks):
+                part.move(1.0)
 
     def state(self) -> dict[str, np.ndarray]:
         """Copy all that `update` reads: `weights()`, the counters, and the state of optimisers and other objects."""

@@ -35,13 +35,13 @@ class Choices(nn.Module):
         """Rows of Q from (B, 1 + total): one value, and advantages that are centred within each branch."""
         if self.branches == 1:
             return dueling(out)
-        advantage = self.rows(out[:, 1:]).view(len(out), self.branches, -1)
+        advantage = self.rows(out[:, 1:]).view(-1, self.branches, self.width)
         centre = (advantage * self.exists).sum(2, keepdim=True) / self.exists.sum(1, keepdim=True)
         return (advantage + (out[:, :1, None] - centre)).flatten(0, 1)
 
     def legal(self, obs: Obs) -> Tensor | None:
         """Rows that say which choices are legal, or None if all are. Where a mask allows none, as at an end, all do."""
-        count = len(next(iter(obs.values())))
+        count = next(iter(obs.values())).shape[0]
         exists = None if self.even else self.exists.repeat(count, 1)
         if self.mask is None:
             return exists
@@ -52,7 +52,7 @@ class Choices(nn.Module):
 
     def index(self, action: Tensor) -> Tensor:
         """The place (B·K, 1) in its row of each choice in some actions."""
-        flat = action.reshape(len(action), -1)
+        flat = action.reshape(action.shape[0], -1)
         return ((flat if self.alone else flat.index_select(1, self.columns)).long() - self.firsts).view(-1, 1)
 
     def picked(self, rows: Tensor, action: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class Choices(nn.Module):
     def to_env(self, index: Tensor) -> Tensor:
         """Actions from a place (B·K,) in each row. Beside continuous values, they are only the choices (B, K)."""
         chosen = index.view(-1, self.branches) + self.firsts
-        return chosen.view(len(chosen), *self.shape) if self.alone else chosen
+        return chosen.view(-1, *self.shape) if self.alone else chosen
 
     def mean(self, values: Tensor) -> Tensor:
         """Average each state's branches: (B·K, ...) to (B, ...)."""
@@ -71,7 +71,7 @@ class Choices(nn.Module):
     def one_hot(self, action: Tensor) -> Tensor:
         """Actions as (B, total)."""
         places = self.index(action).view(-1, self.branches) + self.places[:: self.width]
-        return torch.zeros(len(action), self.total, device=action.device).scatter_(1, places, 1)
+        return torch.zeros(action.shape[0], self.total, device=action.device).scatter_(1, places, 1)
 
 
 def only_legal(rows: Tensor, legal: Tensor | None) -> Tensor:

@@ -48,7 +48,7 @@ class MixedActions(nn.Module):
     def unit(self, action: Tensor) -> Tensor:
         """The continuous values (B, continuous) of some actions, in -1..1."""
         if self.box is None:
-            return torch.zeros(len(action), 0, device=action.device)
+            return torch.zeros(action.shape[0], 0, device=action.device)
         return self.box.from_env(action.index_select(1, self.columns) if self.nested else action)
 
     def encode(self, action: Tensor) -> Tensor:

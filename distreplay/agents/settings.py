@@ -131,6 +131,11 @@ class AgentSettings:
         own = [name for name in (self.name, self.encoder.name) if name and ":" in name]
         return own + self.foreign_augmentations()
 
+    def check_sampling(self) -> None:
+        """Refuse to sample from an agent whose only exploration is the workers' random actions."""
+        if self.name in ("dqn", "r2d2"):
+            raise InputError(f"{self.name} has no distribution to sample from: it always takes the greedy action.")
+
     def foreign_augmentations(self) -> list[str]:
         return [entry.name for entry in self.augment if entry.name not in BUILT_IN]
 

@@ -36,7 +36,7 @@ class RunFolder:
         self.config, self.summary, self.scores, self.best, self.prior, self.reward, self.checkpoints = (
             self.path / name for name in OWN_FILES
         )
-        self.actors = self.path / "actors.json"
+        self.actors, self.token = self.path / "actors.json", self.path / "token"
         self._lock_path = self.path / ".lock"
         self._lock: int | None = None
 

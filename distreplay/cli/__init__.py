@@ -20,7 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 PANELS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Runs": (runs.train, runs.check, runs.resume, runs.eval, studies.sweep, studies.plot, studies.inspect),
+    "Runs": (runs.train, runs.check, runs.resume, studies.sweep, studies.plot, studies.inspect),
+    "Policies": (runs.eval, runs.export_policy),
     "Configs": (configs.presets, configs.init, configs.schema),
     "Clusters": (jobs.submit, jobs.status, jobs.stop, jobs.fetch),
     "Data": (data.collect, data.export, data.fit_prior, data.fit_reward),

@@ -57,10 +57,14 @@ def resume(run_dir: RunDir, overrides: Overrides = None) -> None:
 
 def eval(
     run_dir: RunDir,
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Of env or eval, such as env.kwargs.g=12.")
+    ] = None,
     episodes: Annotated[int | None, Option(min=1, max=1_000_000, help="Left out: the run's eval.episodes.")] = None,
     seed: Annotated[int | None, Option(min=0, help="Left out: the run's, which repeats its evaluations.")] = None,
     which: Which = "best",
     video: Annotated[Path | None, Option(help="Write the first episode to this .mp4 or .gif.")] = None,
+    sample: Annotated[bool, Option("--sample", help="Draw each action from the policy.")] = False,
 ) -> None:
     """Score a saved policy, and print the result as JSON."""
     from dataclasses import replace
@@ -73,18 +77,28 @@ def eval(
     from distreplay.loops.messages import Snapshot
     from distreplay.media import check_video_path, write_video
     from distreplay.runtime.checks.preflight import env_and_reward, role_seed
+    from distreplay.runtime.checks.trial_steps import check_env_fits
 
     if video:
         check_video_path(video)
+    for key in (text.partition("=")[0].strip() for text in overrides or ()):
+        if key.partition(".")[0] not in ("env", "eval") and key != "run.code":
+            raise InputError(f"{key} cannot change a saved policy's score. Override only env and eval settings.")
     with readable(run_dir) as folder:
         from distreplay.loops.evaluate import Evaluator
         from distreplay.policy import load_policy
 
-        config, policy = load_config(folder.config), load_policy(folder.path, which)
+        config, policy = load_config(folder.config, overrides or ()), load_policy(folder.path, which)
         factory = env_and_reward(config, folder.reward)[0]
+    if config.env.spaces:
+        raise InputError(f"{run_dir} was trained with no env. Name one, as in: env.spaces=null env.id=Pendulum-v1")
+    if overrides:
+        check_env_fits(factory, policy.plan)
+    if sample:
+        policy.plan.settings.check_sampling()
     settings = replace(config.eval, episodes=episodes or config.eval.episodes, video=bool(video))
     seeds = role_seed(config.run.seed if seed is None else seed, "evaluator")
-    evaluator = Evaluator(factory, policy.plan, settings, seeds)
+    evaluator = Evaluator(factory, policy.plan, settings, seeds, sample)
     try:
         if video and not evaluator.can_film:
             raise InputError(
@@ -109,5 +123,35 @@ def eval(
         "eval_success": score.success,
         "eval_length": score.mean_length,
         **score.per_agent,
+        "returns": [outcome.score for outcome in score.outcomes],
+        "lengths": [outcome.length for outcome in score.outcomes],
+        "successes": [outcome.success for outcome in score.outcomes],
     }
     print(json.dumps(result, indent=2))
+
+
+def export_policy(
+    run_dir: RunDir,
+    out: Annotated[Path, Option(help="The .onnx file to write.")],
+    which: Which = "best",
+) -> None:
+    """Write a saved policy as an ONNX model, once it has been checked against torch."""
+    from distreplay.errors import InputError
+    from distreplay.files import make_folder, refuse_existing, replace_file
+    from distreplay.imports import require_extra
+
+    if out.suffix.lower() != ".onnx":
+        raise InputError(f"--out must end in .onnx, not {out.name!r}.")
+    refuse_existing(out)
+    for module in ("onnxscript", "onnxruntime"):
+        require_extra(module, "onnx", "export-policy")
+    from distreplay.export.model import OnnxModel
+    from distreplay.policy import load_policy
+
+    policy = load_policy(run_dir, which)
+    model, weights = OnnxModel(policy.plan), policy.weights
+    file = model.with_weights(weights.arrays, {"env_steps": policy.env_steps, "updates": weights.updates})
+    difference = model.check(file, weights.arrays)
+    replace_file(make_folder(out.parent) / out.name, file)
+    print(f"Wrote {out}, from {', '.join(model.inputs)} to {', '.join(model.outputs)}.")
+    print(f"On random inputs it is within {difference:.1g} of the torch policy.")

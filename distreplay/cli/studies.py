@@ -11,6 +11,7 @@ from typer import Argument, Exit, Option
 from distreplay.cli.runs import Address, ConfigName, Overrides
 from distreplay.errors import InputError
 from distreplay.files import is_uri, make_folder
+from distreplay.imports import require_extra
 
 
 def sweep(
@@ -22,62 +23,86 @@ def sweep(
     parallel: Annotated[int | None, Option(min=1, help="Runs at a time. Left out: 1, or with --slurm all.")] = None,
     address: Address = None,
     slurm: Annotated[bool, Option("--slurm", help="Write a SLURM array for sbatch, and run nothing.")] = False,
+    ranges: Annotated[
+        list[str] | None, Option("--range", metavar="KEY=[log:]LOW..HIGH", help="For Optuna to search; repeatable.")
+    ] = None,
+    trials: Annotated[int | None, Option(min=1, help="Settings for Optuna to try. Left out: 20 with --range.")] = None,
+    prune: Annotated[bool, Option(help="In a search, stop the trials that score below the median.")] = True,
 ) -> None:
-    """Train over seeds and a grid, to the full budget. Run it again to resume the runs that are unfinished."""
+    """Train over seeds and a grid, or search ranges for the best settings. Run it again to go on after a stop."""
     from distreplay.runtime.jobs import sweep as sweeps
 
     if address and slurm:
         raise InputError("--address and --slurm both say where to run. Give one.")
     default = f"runs/{Path(config).stem}-sweep"
-    trials = sweeps.plan(config, overrides or (), grid or (), seeds, out := out or default)
+    if ranges or trials:
+        trials, out = trials or 20, out or default
+        if address or slurm or is_uri(out):
+            raise InputError("A search runs from this machine, into a folder. For a cluster, set runtime.address.")
+        if trials * seeds > sweeps.MAX_TRIALS or not (ranges or grid):
+            raise InputError(f"A search needs a --range or a --grid, and at most {sweeps.MAX_TRIALS:,} runs.")
+        require_extra("optuna", "search", "A search")
+        from distreplay.runtime import launch
+        from distreplay.runtime.jobs.search import Search
+
+        search = Search(config, overrides or (), ranges or (), grid or (), seeds, Path(out).expanduser())
+        for end in search.ends():
+            launch.check(end.resolved())
+        raise Exit(search.run(trials, parallel or 1, prune))
+    runs = sweeps.plan(config, overrides or (), grid or (), seeds, out := out or default)
     parallel = parallel and min(
         parallel, sweeps.MAX_TRIALS
     )  # more would change nothing, and may be too many for sbatch
     if not address or is_uri(out):
-        sweeps.refuse_other_runs(trials)
+        sweeps.refuse_other_runs(runs)
     logs = Path(default if is_uri(out) else out).expanduser()
     if address:
         from distreplay.runtime.jobs.client import Jobs
 
-        raise Exit(sweeps.run_on(Jobs(address), trials, parallel or 1))
+        raise Exit(sweeps.run_on(Jobs(address), runs, parallel or 1))
     from distreplay.runtime.launch import check
 
-    needs = [check(trial.config.resolved(), here=not slurm) for trial in trials[::seeds]]
+    needs = [check(trial.config.resolved(), here=not slurm) for trial in runs[::seeds]]
     if not slurm:
-        raise Exit(sweeps.run_here(trials, logs, parallel or 1))
+        raise Exit(sweeps.run_here(runs, logs, parallel or 1))
     from distreplay.runtime.jobs.slurm import array_script
 
-    text = array_script(trials, logs, parallel or 0, needs)
+    text = array_script(runs, logs, parallel or 0, needs)
     (script := make_folder(logs) / "sweep.sbatch").write_text(text, encoding="utf-8")
-    print(f"Wrote an array of {len(trials)} runs. Start or resume it with: sbatch {shlex.quote(str(script))}")
+    print(f"Wrote an array of {len(runs)} runs. Start or resume it with: sbatch {shlex.quote(str(script))}")
 
 
 def plot(
     runs: Annotated[list[str], Argument(metavar="RUN_DIR...", help="Runs, or folders that hold runs at any depth.")],
     out: Annotated[Path, Option(help="A .png, .svg or .pdf to write.")] = Path("curves.png"),
-    metric: Annotated[Literal["return", "success"] | None, Option(help="Left out: success, where all have it.")] = None,
+    metric: Annotated[
+        str | None,
+        Option(help="return, success, or a curve such as loss/critic. Left out: success, where all have it."),
+    ] = None,
     x: Annotated[Literal["env_steps", "updates", "seconds"] | None, Option(help="Left out: env steps.")] = None,
 ) -> None:
     """Draw learning curves. Runs that differ only in their seed make one curve, with their range."""
     import numpy as np
 
     from distreplay.checkpoint.mirrored import readable, runs_below
-    from distreplay.metrics.curves import Curve, draw, grouped, read_curve
+    from distreplay.metrics.curves import Curve, draw, grouped, read_curve, with_events
 
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--out must end in .png, .svg or .pdf, not {out.name!r}.")
     curves: list[Curve] = []
+    tag = None if metric in (None, "return", "success") else metric
     for location in dict.fromkeys(run for top in runs for run in runs_below(top)):
-        with readable(location, ("config.yaml", "eval.csv")) as folder:
-            curves += filter(None, [read_curve(folder.config, folder.scores)])
+        with readable(location, () if tag else ("config.yaml", "eval.csv")) as folder:
+            curve = read_curve(folder.config, folder.scores)
+            curves += [with_events(curve, folder.path, tag) if tag else curve] if curve else []
     if not curves:
         raise InputError(f"No run in {', '.join(runs)} has an evaluation yet.")
-    succeeds = all(np.isfinite(curve.columns["eval_success"]).all() for curve in curves)
+    succeeds = not tag and all(np.isfinite(curve.columns["eval_success"]).all() for curve in curves)
     if metric == "success" and not succeeds:
         raise InputError("Not every run's env reports success. Use --metric return.")
     along = x or ("env_steps" if all(curve.columns["env_steps"].any() for curve in curves) else "updates")
     make_folder(out.parent)
-    draw(groups := grouped(curves), out, along, f"eval_{metric or ('success' if succeeds else 'return')}")
+    draw(groups := grouped(curves), out, along, tag or f"eval_{metric or ('success' if succeeds else 'return')}")
     for label, group in groups.items():
         if len({curve.seed for curve in group}) < len(group):
             print(f"Runs of {label} share a seed too. If their code differs, which no setting shows, plot them apart.")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from distreplay.files import is_uri
 from distreplay.imports import has_module, own_file
 
 M = TypeVar("M", bound=BaseModel)
@@ -16,14 +17,17 @@ DATA_KEYS = ("demos.path", "reward.path", "agent.prior.path")
 
 
 def data_paths(config: Any) -> dict[str, Path]:
-    """Return the paths of the demonstrations, the reward and the prior, by key, for those that are set."""
+    """Return the paths of any demonstrations, reward, prior and first weights, by key."""
     paths = {key: reduce(lambda part, name: getattr(part, name, None), key.split("."), config) for key in DATA_KEYS}
+    if (source := config.run.init_from) and not is_uri(source):
+        paths["run.init_from"] = Path(source)
     return {key: path for key, path in paths.items() if isinstance(path, Path)}
 
 
 def with_data_paths(config: M, paths: dict[str, Path]) -> M:
     """Return a copy of the config with these paths, keyed as `data_paths` gives them."""
-    return reduce(lambda changed, key: _replace(changed, key, paths[key]), paths, config)
+    values = {key: path if key in DATA_KEYS else str(path) for key, path in paths.items()}
+    return reduce(lambda changed, key: _replace(changed, key, values[key]), values, config)
 
 
 def find_data(path: Path, folders: Sequence[Path]) -> Path:

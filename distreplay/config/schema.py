@@ -13,7 +13,14 @@ from distreplay.agents.algorithms.sac_settings import PriorSettings
 from distreplay.config.own_files import data_paths, find_code, find_data, with_data_paths
 from distreplay.config.presets import find_config
 from distreplay.config.reader import read_with_folders
-from distreplay.config.sections import CheckpointSettings, DemoSettings, ReplaySettings, RunSettings, RuntimeSettings
+from distreplay.config.sections import (
+    CheckpointSettings,
+    DemoSettings,
+    IngestSettings,
+    ReplaySettings,
+    RunSettings,
+    RuntimeSettings,
+)
 from distreplay.envs.settings import EnvSettings
 from distreplay.errors import InputError
 from distreplay.files import is_uri
@@ -41,6 +48,7 @@ class Config(BaseModel):
     demos: DemoSettings | None = None
     reward: RewardSettings | None = None
     workers: WorkerSettings = WorkerSettings()
+    ingest: IngestSettings | None = None
     learner: LearnerSettings = LearnerSettings()
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
@@ -55,7 +63,16 @@ class Config(BaseModel):
 
     @property
     def offline(self) -> bool:
-        return not self.workers.count
+        return not self.workers.count and not self.ingest
+
+    @property
+    def outside_only(self) -> bool:
+        """Whether all steps, and so the scores, come from outside actors."""
+        return not self.workers.count and self.ingest is not None
+
+    @property
+    def demo_share(self) -> float:
+        return self.demos.share if self.demos else self.ingest.demo_share if self.ingest else 0.0
 
     @property
     def prior(self) -> PriorSettings | None:
@@ -64,11 +81,22 @@ class Config(BaseModel):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if self.offline and self.demos is None:
-            raise InputError("workers.count is 0, so there would be nothing to learn from. Set demos.path.")
-        if self.offline and self.prior:
+            raise InputError(
+                "workers.count is 0, so there would be nothing to learn from. Set demos.path or ingest.port."
+            )
+        if not self.workers.count and self.prior:
             raise InputError("agent.prior is for exploring, and workers.count is 0. Remove one.")
-        if self.reward and (self.demos or self.replay.hindsight):
-            other = "demos" if self.demos else "replay.hindsight"
+        if self.ingest and not self.replay.journal:
+            raise InputError(
+                "ingest confirms steps once the journal has them, but replay.journal is false. Remove that."
+            )
+        if self.env.spaces and not self.outside_only:
+            raise InputError("env.spaces builds no env for workers to step. Set workers.count to 0, and ingest.port.")
+        if self.env.spaces and (self.replay.hindsight or self.replay.info):
+            needs = "replay.hindsight" if self.replay.hindsight else "replay.info"
+            raise InputError(f"env.spaces has no env to ask, and {needs} needs one. Give an env.id in its place.")
+        if self.reward and (self.demos or self.replay.hindsight or self.ingest):
+            other = "demos" if self.demos else "ingest" if self.ingest else "replay.hindsight"
             raise InputError(f"reward cannot be combined with {other}, whose rewards are the env's. Remove one.")
         if self.reward and self.reward.device == "cuda" and not self.reward.actors:
             raise InputError("reward.device is cuda, but workers label on the CPU. Set reward.actors to 1 or more.")
@@ -94,20 +122,27 @@ class Config(BaseModel):
         if workers.epsilon_steps is None:
             new["workers"]["epsilon_steps"] = earlier.workers.epsilon_steps if earlier else budget // 5
         if workers.random_steps is None:
-            new["workers"]["random_steps"] = 0 if self.prior else self.replay.min_size
+            new["workers"]["random_steps"] = 0 if self.prior or self.run.init_from else self.replay.min_size
         if priority and priority.beta_steps is None:
             before = earlier and earlier.replay.priority
             new["replay"] = {"priority": replace(priority, beta_steps=before.beta_steps if before else budget)}
-        new["run"] = {"code": self.run.code and _absolute(self.run.code)}
-        if self.run.dir and not is_uri(self.run.dir):
-            new["run"]["dir"] = str(_absolute(Path(self.run.dir)))
-        paths = {key: _absolute(path) for key, path in data_paths(self).items()}
         config, ratio = self.with_settings(**new), 1 if self.offline else self.learner.updates_per_step
         sections = {
             name: with_steps(getattr(config, name), getattr(earlier, name, None), steps, name)
             for name, steps in (("agent", ratio and ratio * budget), ("workers", budget))
         }
-        return with_data_paths(config.model_copy(update=sections), paths)
+        return config.model_copy(update=sections).with_absolute_paths()
+
+    def with_absolute_paths(self) -> Self:
+        new: dict[str, dict[str, Any]] = {"run": {"code": self.run.code and _absolute(self.run.code)}}
+        if self.run.dir and not is_uri(self.run.dir):
+            new["run"]["dir"] = str(_absolute(Path(self.run.dir)))
+        if ingest := self.ingest:
+            new["ingest"] = {
+                name: _absolute(path) for name in ("certificate", "key") if (path := getattr(ingest, name))
+            }
+        paths = {key: _absolute(path) for key, path in data_paths(self).items()}
+        return with_data_paths(self.with_settings(**new), paths)
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:

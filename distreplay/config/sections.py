@@ -1,4 +1,4 @@
-"""The `run`, `replay`, `demos`, `checkpoint` and `runtime` sections of a config."""
+"""The `run`, `replay`, `demos`, `ingest`, `checkpoint` and `runtime` sections of a config."""
 
 import re
 from dataclasses import dataclass, field
@@ -19,12 +19,15 @@ class RunSettings:
     dir: str | None = None  # a folder or a bucket's URI; None: runs/<the config's name>, numbered if that is taken
     code: Path | None = None  # the folder of your code and its files; None: the config's or the working folder
     seed: int = 0  # of the networks, envs and draws
-    env_steps: int = 100_000  # the budget, up to 10^20; with no workers, every setting in steps counts updates
+    env_steps: int = 100_000  # the budget, up to 10^20; offline, every setting in steps counts updates
     stop_at: float | None = None  # stop once an evaluation reaches this
     stop_metric: Literal["return", "success"] = "return"  # also what picks the best policy
     max_seconds: float | None = None  # after running this long, a start or a resume saves and exits with status 75
     max_restarts: int = 5  # of one actor in quick succession, up to 10^20; one more death ends the run
     log_seconds: float = 2.0  # between points in TensorBoard
+    init_from: str | None = None  # a run's folder or URI, or a policy's file, whose weights start this run
+    track: tuple[str, ...] = ()  # entries of each step's info to log as curves
+    loggers: tuple[Literal["wandb", "mlflow"], ...] = ()  # that get the curves and the config, beside TensorBoard
 
     def __post_init__(self) -> None:
         whole("seed", self.seed, least=0)
@@ -111,6 +114,27 @@ class DemoSettings:
 
     def __post_init__(self) -> None:
         number("share", self.share, least=0, most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IngestSettings:
+    port: int  # where outside actors connect; 0: any that is free
+    host: str = "127.0.0.1"  # the address to listen on; 0.0.0.0: all of this machine's
+    certificate: Path | None = None  # a PEM file, for TLS
+    key: Path | None = None  # its private key; None: the certificate's file has it
+    demo_share: float = 0.5  # of each batch, from steps where a person took over; with `demos`, its share holds
+    max_message_bytes: int = 64_000_000  # from 10,000 to 2,000,000,000
+    max_requests_per_second: float = 200.0  # from all actors together
+
+    def __post_init__(self) -> None:
+        whole("port", self.port, least=0, most=65535)
+        number("demo_share", self.demo_share, least=0, most=1)
+        whole("max_message_bytes", self.max_message_bytes, least=10_000, most=2_000_000_000)
+        number("max_requests_per_second", self.max_requests_per_second, least=1)
+        if not self.host.strip():
+            raise InputError("host is empty. Write 127.0.0.1, or 0.0.0.0 for all of this machine's addresses.")
+        if self.key and not self.certificate:
+            raise InputError("key is set, but ingest.certificate is not. Set both.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from gymnasium.envs.registration import load_env_creator
 from distreplay.checks import suggestion
 from distreplay.envs.action_mask import mask_paths
 from distreplay.envs.checked import own_wrappers
+from distreplay.envs.described import stand_in
 from distreplay.envs.registry import find_env, find_vector_env, install_advice, load_module
 from distreplay.envs.rendering import ByteFrames, use_headless_defaults
 from distreplay.envs.settings import EnvSettings
@@ -44,7 +45,8 @@ class EnvFactory:
         use_headless_defaults()
         self.settings = settings
         vector = settings.vector or settings.is_envpool
-        self.spec, self._modules = (find_vector_env if vector else find_env)(settings.id)
+        find = find_vector_env if vector else find_env
+        self.spec, self._modules = (stand_in(settings.spaces), []) if settings.spaces else find(settings.id)
         self.is_native = vector and self.spec.vector_entry_point is not None  # or else it runs as copies
         if self.is_native:
             check_options(settings)

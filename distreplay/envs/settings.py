@@ -1,6 +1,6 @@
 """The `env` section of a config."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from distreplay.checks import one_of, whole
@@ -14,7 +14,9 @@ ENVPOOL = "envpool:"  # before the id of one of EnvPool's tasks
 @dataclass(frozen=True, kw_only=True)
 class EnvSettings:
     # A Gymnasium id. `module:Name-v0` imports the module first, and `module:name` is an env's class or factory.
-    id: str
+    id: str = ""
+    # In place of `id`, for outside actors alone: `obs` and `action`, each such as `{shape: [3], low: -1, high: 1}`.
+    spaces: dict[str, Any] | None = None
     # Build one vector env of `workers.envs`: the id's own, a factory's that takes `num_envs`, or `envpool:ID`.
     vector: bool = False
     # Arguments for the env's constructor.
@@ -43,8 +45,10 @@ class EnvSettings:
     action_mask: str | Literal[False] | None = None
 
     def __post_init__(self) -> None:
-        if not self.id.strip():
-            raise InputError("id is empty. Name a Gymnasium env, such as CartPole-v1.")
+        if self.spaces is not None:
+            self._check_spaces(self.spaces)
+        elif not self.id.strip():
+            raise InputError("id is missing or empty. Name a Gymnasium env, such as CartPole-v1.")
         whole("max_episode_steps", self.max_episode_steps, most=MAX_EPISODE_STEPS, optional=True)
         whole("action_repeat", self.action_repeat, most=MAX_REPEAT)
         whole("frame_stack", self.frame_stack, most=MAX_STACK)
@@ -80,6 +84,14 @@ class EnvSettings:
         values = {name: value for name, value in asdict(self).items() if name not in ("id", "kwargs", "reward")}
         values["wrappers"] = [f"{one.name}{one.args or ''}" for one in map(as_plugin, self.wrappers)]
         return {**{f"kwargs.{key}": value for key, value in self.kwargs.items()}, **values}
+
+    def _check_spaces(self, spaces: dict[str, Any]) -> None:
+        if spaces.keys() != {"obs", "action"}:
+            raise InputError(f"spaces must have obs and action, not {', '.join(spaces) or 'nothing'}.")
+        for item in fields(self):
+            value = getattr(self, item.name)
+            if value and value != item.default and item.name not in ("spaces", "success", "action_mask"):
+                raise InputError(f"{item.name} needs an env, but env.spaces says that there is none. Remove one.")
 
     def _check_atari(self) -> None:
         if self.pixels:

@@ -1,4 +1,4 @@
-"""The evaluator: scores the deterministic policy, on the same seeds each time."""
+"""The evaluator: scores the deterministic policy, or samples from it, on the same seeds each time."""
 
 import math
 import time
@@ -25,10 +25,15 @@ class Evaluator:
     """
 
     def __init__(
-        self, factory: EnvFactory, agent: AgentPlan, settings: EvalSettings, seed: np.random.SeedSequence
+        self,
+        factory: EnvFactory,
+        agent: AgentPlan,
+        settings: EvalSettings,
+        seed: np.random.SeedSequence,
+        sample: bool = False,
     ) -> None:
         torch.set_num_threads(1)
-        self._plan, self._settings = agent, settings
+        self._plan, self._settings, self._sample = agent, settings, sample
         self._agent = for_acting(make_agent(agent, TorchStream(0)))
         self._seeds = [int(n) for n in seed.generate_state(settings.episodes)]
         count = min(settings.envs, settings.episodes)
@@ -100,7 +105,7 @@ class Evaluator:
     @torch.no_grad()
     def _act(self, envs: np.ndarray) -> np.ndarray:
         obs, memory = obs_of(self._plan.obs, self._runner.obs, envs), self._memory
-        chosen = memory.act(obs, envs, False) if memory else self._agent.act(obs, False)
+        chosen = memory.act(obs, envs, self._sample) if memory else self._agent.act(obs, self._sample)
         actions = env_actions(self._parts, chosen, self._weights.updates)
         if memory:
             memory.took(envs, actions)

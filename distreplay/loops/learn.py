@@ -51,6 +51,7 @@ class Learner:
         state: LearnerState | None = None,
         rank: int = 0,
         most_threads: int = 0,
+        first_weights: Arrays | None = None,
     ) -> None:
         torch.set_num_threads(threads := settings.threads or 1)
         keep_freed_memory()
@@ -62,6 +63,8 @@ class Learner:
             torch.cuda.set_device(self._device)
             self._transfer = PinnedTransfer(self._device)
         self.agent = make_agent(agent, self._stream, self._device)
+        if first_weights:
+            self.agent.start_from(first_weights)
         self._rates = ScheduledRates(self.agent, agent.settings, self._device)
         self._divergence = DivergenceCheck(self.agent)
         self._precision = pick_precision(settings.precision, self._device, agent.settings)

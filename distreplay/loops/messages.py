@@ -10,6 +10,7 @@ import numpy as np
 from distreplay.agents.prior.file import Prior
 from distreplay.agents.settings import AgentSettings
 from distreplay.errors import ActorLost
+from distreplay.loops.tracked import Sums
 from distreplay.replay.client.prefetch import Starved
 from distreplay.rewards.model import RewardModel
 from distreplay.rewards.settings import RewardSettings
@@ -101,10 +102,11 @@ class RolloutResult:
     held: int = 0  # of all that it has pushed, the steps that wait for a shard that is away or full
     refusal: str | None = None  # why a shard's disk takes no pushes
     unsettled: int = 0  # pushes that no shard has acknowledged yet, and batches at the labellers
-    policy_updates: int = 0  # the age of the weights that acted
+    policy_updates: int | None = 0  # the age of the weights that acted; None: unknown
     outcomes: np.ndarray = field(default_factory=lambda: np.empty(0, OUTCOME))
     rewards: list[np.ndarray] = field(default_factory=list)  # (2, T) for each labelled block: learned, and the env's
     labelling: float = 0.0  # seconds spent waiting for labels
+    tracked: Sums = field(default_factory=dict)
     error: Exception | None = None  # that ended the lease; the steps before it are sound
     team_size: int = 1  # the agents whose rewards a score sums
 

@@ -58,6 +58,7 @@ class RolloutWorker:
         seed: np.random.SeedSequence,
         reward: RewardPlan | None = None,
         labellers: Sequence[ActorHandle] = (),
+        track: Sequence[str] = (),
     ) -> None:
         torch.set_num_threads(settings.threads)
         self._blas = ThreadpoolController().select(user_api="blas")  # NumPy's, which a `NumpyGraph` uses
@@ -84,7 +85,9 @@ class RolloutWorker:
         )
         with self._global_random, TorchStream(shared):
             where = f"worker {index}"
-            self._runner = make_runner(factory, agent.action, where, settings.envs, rendered, info, settings.threads)
+            self._runner = make_runner(
+                factory, agent.action, where, settings.envs, rendered, info, settings.threads, track
+            )
             seed_globals(shared + 1)  # again, as an env's constructor may have set one seed in every worker
             torch.default_generator.manual_seed(shared + 1)
             begun = self._runner.reset(env_seeds)
@@ -119,6 +122,7 @@ class RolloutWorker:
             self._failed, done.error = True, explained(error, f"Worker {self._index}")
         self._settle(done)
         done.outcomes, self._outcomes = np.concatenate([done.outcomes, *self._outcomes]), []
+        done.tracked = self._runner.tracked.take()
         done.policy_updates, done.seconds = self._updates or 0, time.monotonic() - start
         return done
 

@@ -73,11 +73,12 @@ def make_runner(
     rendered: int = 0,
     info: Mapping[str, Column] | None = None,
     threads: int = 1,
+    track: Sequence[str] = (),
 ) -> VectorRunner:
     """Build the runner that suits the env. A factory learns that an env has several agents only by building one."""
     if not factory.is_team:
-        runner = VectorRunner(factory, where, count, rendered, info, threads, action)
+        runner = VectorRunner(factory, where, count, rendered, info, threads, action, track)
         if not factory.is_team:
             return runner
         runner.env.close()
-    return TeamRunner(factory, where, count, rendered, info, threads, action)
+    return TeamRunner(factory, where, count, rendered, info, threads, action, track)

@@ -9,9 +9,10 @@ from distreplay.actions import ActionParts
 from distreplay.envs.action_mask import WAY_OUT
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.vector.base import EnvFailed, Leaves
-from distreplay.envs.vector.info import column, given_by
+from distreplay.envs.vector.info import column, given_by, numbers
 from distreplay.loops.env_runner import env_error
 from distreplay.loops.messages import OUTCOME
+from distreplay.loops.tracked import Tracked
 from distreplay.replay.spec import Column
 from distreplay.replay.vector_recorder import Steps
 from distreplay.spaces import Space
@@ -24,7 +25,8 @@ class VectorRunner:
     """Call `reset`, and then `step` and `restart` in turn. `obs` holds each env's newest observation.
 
     Each step must give the entries of `info`, with those shapes and dtypes. `rendered` and `threads` are as in
-    `EnvFactory.vector`. `all` are the rows that act, and `games` those that are scored: here, the same.
+    `EnvFactory.vector`. `tracked` sums the entries in `track`.
+    `all` are the rows that act, and `games` those that are scored: here, the same.
     """
 
     def __init__(
@@ -36,13 +38,14 @@ class VectorRunner:
         info: Mapping[str, Column] | None = None,
         threads: int = 1,
         action: Space | None = None,
+        track: Sequence[str] = (),
     ) -> None:
         self._id, self._where, self._info = factory.spec.id, where, info or {}
         self._any_success = factory.settings.success == "any"
         self.name, self.games, self.length = f"{self._id} ({where})", np.arange(count), np.zeros(count, np.int64)
         self._masked = ActionParts(action) if action and action.mask else None
         self.env = self.call(
-            "while it was built", factory.vector, count, rendered, {*SUCCESS_KEYS, *self._info}, threads
+            "while it was built", factory.vector, count, rendered, {*SUCCESS_KEYS, *self._info, *track}, threads
         )
         rows = self.env.num_envs
         self.all, self.team_size = np.arange(rows), rows // count
@@ -50,6 +53,7 @@ class VectorRunner:
         self._ended = self._restarted = self.all[:0]  # by the last step
         self._next_step = self.env.resets_next_step
         self._has_success = False  # whether any step has reported it
+        self._track, self.tracked = track, Tracked()
         self.obs: Leaves = {}
 
     def reset(self, seeds: Sequence[int], before: Callable[[int], None] = lambda seed: None) -> np.ndarray:
@@ -130,6 +134,10 @@ class VectorRunner:
         if info or self._info or self._has_success:
             self._note_success(info, envs)
             steps.info.update({name: self._stored(info, name, envs) for name in self._info})
+            for name in self._track:
+                given = given_by(info, name, len(self.all))[envs]
+                if given.any():
+                    self.tracked.add(name, numbers(info, name, envs[given]), steps.ended[given])
         return steps
 
     def _note_success(self, info: Mapping[str, Any], envs: np.ndarray) -> None:

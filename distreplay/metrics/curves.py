@@ -3,18 +3,19 @@
 import csv
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
 
+from distreplay.checks import suggestion
 from distreplay.errors import InputError
 from distreplay.imports import require_extra
 
 # Settings in which runs of one experiment may differ.
-_INCIDENTAL = ("run.", "checkpoint.", "runtime.address")
+_INCIDENTAL = ("run.", "checkpoint.", "runtime.address", "ingest.port")
 
 
 @dataclass(frozen=True)
@@ -39,15 +40,36 @@ def read_curve(config: Path, scores: Path) -> Curve | None:
         return None
     if not {"env_steps", "updates", "seconds", "eval_return", "eval_success"} <= columns.keys():
         raise InputError(f"{scores} is not as a run writes it: its columns are {list(columns)}.")
-    return Curve(experiment(settings), columns, _flat(settings).get("run.seed", ""))
+    return Curve(experiment(settings), columns, flat_settings(settings).get("run.seed", ""))
+
+
+def with_events(curve: Curve, folder: Path, tag: str) -> Curve:
+    """Return a run's TensorBoard curve `tag` in the place of its evaluations. Its seconds leave out any pauses."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder), {"scalars": 0}).Reload()
+    if tag not in (tags := events.Tags()["scalars"]):
+        advice = suggestion(tag, tags) or f" It has return, success, {', '.join(sorted(tags))}."
+        raise InputError(f"The run in {folder} has no curve {tag}.{advice}")
+    steps, values = np.array(sorted((point.step, point.value) for point in events.Scalars(tag))).T
+    offline = not curve.columns["env_steps"].any()
+    known = np.append(0, curve.columns["updates" if offline else "env_steps"])
+    columns = {
+        name: np.interp(steps, known, np.append(0, curve.columns[name])) for name in ("env_steps", "updates", "seconds")
+    }
+    return replace(curve, columns=columns | {"updates" if offline else "env_steps": steps, tag: values})
 
 
 def experiment(config: Any) -> dict[str, str]:
     """Return the settings that identify an experiment, by dotted key: all but those in which its seeds differ."""
-    settings = _flat(config)
+    settings = flat_settings(config)
     if settings.get("workers.epsilon") == "0.0":
         settings.pop("workers.epsilon_steps", None)
-    return {key: value for key, value in settings.items() if not key.startswith(_INCIDENTAL)}
+    return {
+        key: value
+        for key, value in settings.items()
+        if (key == "run.init_from" and value != "null") or not key.startswith(_INCIDENTAL)
+    }
 
 
 def grouped(curves: Sequence[Curve]) -> dict[str, list[Curve]]:
@@ -98,7 +120,7 @@ def draw(groups: Mapping[str, Sequence[Curve]], path: Path, x: str, y: str) -> N
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def _flat(value: Any, prefix: str = "") -> dict[str, str]:
+def flat_settings(value: Any, prefix: str = "") -> dict[str, str]:
     if not isinstance(value, dict):
         return {prefix.rstrip("."): value if isinstance(value, str) else json.dumps(value, default=str)}
-    return {key: text for name, part in value.items() for key, text in _flat(part, f"{prefix}{name}.").items()}
+    return {key: text for name, part in value.items() for key, text in flat_settings(part, f"{prefix}{name}.").items()}

@@ -4,7 +4,7 @@ import io
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +13,29 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from distreplay.metrics.loggers import Logger
+
 FILE_BYTES = 4_000_000  # then a new file begins, as a bucket takes each file whole
 
 log = logging.getLogger(__name__)
 
 
 class Events:
-    """Writes a run's event files. With `resumed_at`, TensorBoard drops what was logged earlier past that step."""
+    """Writes a run's event files. With `resumed_at`, TensorBoard drops what was logged earlier past that step.
 
-    def __init__(self, folder: Path, resumed_at: int | None = None) -> None:
-        self._folder, self._failing = folder, False
+    The `loggers` get its curves too.
+    """
+
+    def __init__(self, folder: Path, resumed_at: int | None = None, loggers: Sequence[Logger] = ()) -> None:
+        self._folder, self._failing, self._loggers = folder, False, loggers
         self._new_file()
         self._add(step=0 if resumed_at is None else resumed_at + 1, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, step: int, values: Mapping[str, float | None]) -> None:
         found = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items() if value is not None]
         self._add(step=step, summary=Summary(value=found))
+        for logger in self._loggers:
+            logger.scalars(step, values)
 
     def histogram(self, step: int, tag: str, values: np.ndarray) -> None:
         counts, edges = np.histogram(values, 40, (values.min(), values.max() * (1 + 1e-6) + 1e-12))

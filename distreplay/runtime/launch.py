@@ -4,6 +4,7 @@ import contextlib
 import filecmp
 import json
 import logging
+import secrets
 import shlex
 import signal
 import sys
@@ -11,9 +12,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
+import yaml
 
 from distreplay.agents.prior.file import write_prior
 from distreplay.agents.settings import EARLIER_STRUCTURE
@@ -26,6 +28,7 @@ from distreplay.envs.randomness import GlobalRandom, seed_globals
 from distreplay.errors import Diverged, InputError
 from distreplay.files import replace_file
 from distreplay.metrics.events import Events
+from distreplay.metrics.loggers import LoggedRun, Logger
 from distreplay.metrics.progress import Progress, duration
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.rewards.model import write_model
@@ -43,6 +46,9 @@ from distreplay.runtime.driver.summary import write_summary
 from distreplay.runtime.jobs.status import RunStatus, record_status
 from distreplay.runtime.ray.joining import in_job, session
 from distreplay.runtime.signals import CTRL_C, DONE, STOPPED_EARLY, StopSignals
+
+if TYPE_CHECKING:
+    from distreplay.runtime.ingest.server import IngestServer
 
 ENDINGS = {RunStatus.SOLVED: "Reached run.stop_at", RunStatus.FINISHED: "Finished", RunStatus.STOPPED: "Stopped"}
 
@@ -202,6 +208,34 @@ def _run(
     last: Checkpoint | None,
     start: _Start,
 ) -> int:
+    if not needs.setup.config.ingest:
+        return _run_with(needs, backend, folder, checkpoints, last, start, None)
+    from distreplay.runtime.ingest.opening import make_server
+
+    with start.signals.interruptible():
+        server = make_server(needs.setup, folder)
+    with contextlib.closing(server):
+        return _run_with(needs, backend, folder, checkpoints, last, start, server)
+
+
+def _loggers(config: Config, folder: RunFolder, counters: Counters) -> list[Logger]:
+    if not config.run.loggers:
+        return []
+    counters.logged_as = counters.logged_as or secrets.token_hex(8)
+    name, axis = "/".join(folder.name.split("/")[-2:]), "updates" if config.offline else "env_steps"
+    run = LoggedRun(counters.logged_as, name, folder.path, yaml.safe_load(dump(config)), axis)
+    return [Logger(service, run) for service in dict.fromkeys(config.run.loggers)]
+
+
+def _run_with(
+    needs: Needs,
+    backend: Backend,
+    folder: RunFolder,
+    checkpoints: Checkpoints,
+    last: Checkpoint | None,
+    start: _Start,
+    server: "IngestServer | None",
+) -> int:
     setup, progress, signals = needs.setup, Progress(), start.signals
     config = setup.config
     counters = Counters(**last.manifest["ledger"]) if last else Counters()
@@ -229,16 +263,24 @@ def _run(
         f"Watch it: {shlex.join([str(program) if program.exists() else program.name, '--logdir', folder.name])}"
     )
 
-    events = Events(folder.path, saved_at if last else None)
+    loggers = _loggers(config, folder, counters)
+    events = Events(folder.path, saved_at if last else None, loggers)
     if backend.lack:
         progress.say(f"{backend.lack} It waits for what is missing, and trains with the workers that there are.")
     pool = ActorPool(needs, backend, counters, folder.actors)
     checkpointer = Checkpointer(setup, pool, counters, folder, checkpoints, last)
-    status, diverged = RunStatus.FAILED, False
+    status, diverged, outside = RunStatus.FAILED, False, None
     try:
+        if server:
+            from distreplay.runtime.driver.outside_actors import OutsideActors
+
+            outside = OutsideActors(setup, server, checkpointer, counters)
+            progress.say(f"Outside actors connect to {server.url}, with the token in {server.token.place}.")
         reporter = Reporter(config, counters, events, progress, start.callbacks, start.began)
         evals = EvalQueue(setup, folder, counters, reporter.scored)
-        done = Coordinator(needs, pool, checkpointer, evals, reporter, counters, lambda: bool(signals.received)).run()
+        done = Coordinator(
+            needs, pool, checkpointer, evals, reporter, counters, lambda: bool(signals.received), outside
+        ).run()
         solved = counters.reached(config.run.stop_metric, config.run.stop_at)
         status = RunStatus.SOLVED if solved else RunStatus.FINISHED if done else RunStatus.STOPPED
     except KeyboardInterrupt:
@@ -250,6 +292,8 @@ def _run(
     finally:
         progress.close()
         checkpointer.close()
+        if outside:
+            outside.close()
         pool.close()
         checkpointer.disk.close()
         if diverged:
@@ -258,6 +302,8 @@ def _run(
         with contextlib.suppress(OSError) if status is RunStatus.FAILED else contextlib.nullcontext():
             summary = write_summary(folder, config, counters, checkpointer.restorer.last, status)
         record_status(status)
+        for logger in loggers:
+            logger.close(status is RunStatus.FAILED)
     start.end(folder, summary)
     counts = f"{counters.env_steps:,} steps and {counters.updates:,} updates in {duration(counters.seconds)}"
     if done:

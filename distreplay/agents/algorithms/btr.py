@@ -44,9 +44,15 @@ class BTR(QAgent[Critic]):
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
         """Return the greedy action: when exploring, under new noise and levels."""
         features, head = self.critic(self.encoder(self.inputs.clean(obs))), self.critic.head
-        levels = self.levels(features) if explore else self.fixed.levels.expand(len(features), -1)
+        levels = self.levels(features) if explore else self.fixed.levels.expand(features.shape[0], -1)
         q = self.choices.rows(head(features, levels, head.draw(explore)).mean(2))
         return self.choices.to_env(only_legal(q, self.choices.legal(obs)).argmax(1))
+
+    def q(self, features: Tensor, action: Tensor) -> Tensor:
+        """Each branch's value (K, B) of its choice, with no noise."""
+        features, head = self.critic(features), self.critic.head
+        quantiles = head(features, self.fixed.levels.expand(len(features), -1), head.draw(False))
+        return self.choices.picked(self.choices.rows(quantiles.mean(2)), action)
 
     def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         quantiles, levels, targets = self.compare(batch, *self.inputs.augmented(batch))
@@ -97,7 +103,7 @@ class BTR(QAgent[Critic]):
         return only_legal(quantiles.mean(2) / temperature, legal).log_softmax(1) * temperature
 
     def levels(self, features: Tensor) -> Tensor:
-        return torch.rand(len(features), self.settings.quantiles, device=features.device)
+        return torch.rand(features.shape[0], self.settings.quantiles, device=features.device)
 
 
 def priority(quantiles: Tensor, targets: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from distreplay.agents.actions import BoxActions
 from distreplay.agents.augment.pipeline import Augment
-from distreplay.agents.base import Agent, Transitions, Update
+from distreplay.agents.base import Agent, Obs, Transitions, Update
 from distreplay.agents.inputs import Inputs, Packed
 from distreplay.agents.networks.encoders import Encoder, OwnEncoder
 from distreplay.agents.networks.heads import q_values
@@ -56,6 +56,9 @@ class QAgent(Agent, Generic[Critic]):
     def next_value(self, next_obs: Packed) -> Tensor:
         """The value (B,) that the target bootstraps from."""
         raise NotImplementedError
+
+    def action_value(self, obs: Obs, action: Tensor, memory: Tensor | None = None) -> Tensor:
+        return self.q(self.encoder(self.inputs.clean(obs)), action).mean(0)
 
     @torch.no_grad()
     def target(self, batch: Transitions, next_obs: Packed) -> Tensor:

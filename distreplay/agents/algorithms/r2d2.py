@@ -34,10 +34,19 @@ class R2D2(RecurrentAgent[Recurrent]):
     @torch.no_grad()
     def act_recurrent(self, obs: Obs, memory: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
         """Return the greedy action, also when exploring: the worker adds the ε-greedy random actions."""
+        q, memory = self.step(obs, memory)
+        return self.choices.to_env(only_legal(q, self.choices.legal(obs)).argmax(1)), memory
+
+    def action_value(self, obs: Obs, action: Tensor, memory: Tensor | None = None) -> Tensor:
+        assert memory is not None
+        q = self.choices.picked(self.step(obs, memory)[0], action).mean(0)
+        return unsquash(q).float() if self.settings.rescale else q
+
+    def step(self, obs: Obs, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """The values of all choices after one observation, as rows of `Choices`, and the memory then."""
         state, previous = memory.split([self.critic.core.state_size, self.actions.width], 1)
         out, state = self.critic.core(self.encoder(self.inputs.clean(obs))[:, None], previous[:, None], state)
-        q = only_legal(self.choices.dueling(self.critic.torso(out[:, 0])), self.choices.legal(obs))
-        return self.choices.to_env(q.argmax(1)), torch.cat([state, previous], 1)
+        return self.choices.dueling(self.critic.torso(out[:, 0])), torch.cat([state, previous], 1)
 
     def update(self, batch: SequenceBatch) -> Update:  # type: ignore[override]
         (rows, steps), unrolled, choices = batch.mask.shape, self.prepare(batch), self.choices

@@ -39,6 +39,12 @@ class RecurrentSAC(RecurrentAgent[Recurrent], SoftAgent[Recurrent]):
         memory = torch.cat([of_actor, self.critic.core(*step, of_critic)[1], previous], 1)
         return self.actions.act(self.actor.torso(out[:, 0]), self.actions.legal(obs), explore), memory
 
+    def action_value(self, obs: Obs, action: Tensor, memory: Tensor | None = None) -> Tensor:
+        assert memory is not None
+        _, of_critic, previous = memory.split(self.sizes, 1)
+        out, _ = self.critic.core(self.encoder(self.inputs.clean(obs))[:, None], previous[:, None], of_critic)
+        return self.taken_value(self.critic.torso, out[:, 0], action).mean(0)
+
     def update(self, batch: SequenceBatch) -> Update:  # type: ignore[override]
         (rows, steps), (obs, packed, action, previous) = batch.mask.shape, self.prepare(batch)
         of_actor, of_critic, _ = batch.memory.split(self.sizes, 1)

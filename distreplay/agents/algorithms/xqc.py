@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distreplay.agents.algorithms.sac import SAC
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
-from distreplay.agents.base import Transitions, Update, Windows
+from distreplay.agents.base import Obs, Transitions, Update, Windows
 from distreplay.agents.networks.distributions import Categorical
 from distreplay.agents.networks.heads import gaussian, squashed_sample
 from distreplay.agents.returns import ReturnScale
@@ -82,6 +82,10 @@ class XQC(SAC):
     def q(self, features: Tensor, action: Tensor) -> Tensor:
         return self.head.value(self.critic(torch.cat([features, self.actions.from_env(action)], 1)))
 
+    def action_value(self, obs: Obs, action: Tensor, memory: Tensor | None = None) -> Tensor:
+        scale = self.settings.reward_scale
+        return super().action_value(obs, action) * (self.returns.divisor if isinstance(scale, str) else scale)
+
     def actor_value(self, features: Tensor, unit_action: Tensor) -> Tensor:
         return self.head.value(self.critic(torch.cat([features, unit_action], 1), "running")).amin(0)
 
@@ -94,7 +98,7 @@ class XQC(SAC):
 
     def exploration_noise(self, like: Tensor) -> Tensor:
         """Each env has its own noise. They hold it for the same number of steps, also across an episode's end."""
-        if self.settings.noise_repeat == 1:
+        if self.settings.noise_repeat == 1 or torch.compiler.is_exporting():
             return torch.randn_like(like)
         if not self._repeats_left or self._noise.shape != like.shape:
             self._repeats_left = 1 + int(torch.multinomial(torch.arange(1.0, self.settings.noise_repeat + 1) ** -2, 1))

@@ -20,7 +20,7 @@ def stored(x: Tensor, image: Image) -> Tensor:
 
 def stacked(x: Tensor) -> Tensor:
     """(B, ..., H, W) as (B, k·C, H, W)."""
-    return x.reshape(len(x), -1, *x.shape[-2:])
+    return x.reshape(x.shape[0], -1, *x.shape[-2:])
 
 
 def rescaled(x: Tensor, image: Image) -> Tensor:

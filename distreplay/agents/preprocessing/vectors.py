@@ -25,7 +25,7 @@ class Flat(nn.Module):
         self.pixels = holds_pixels(leaf)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.reshape(len(x), self.width)
+        x = x.reshape(x.shape[0], self.width)
         return as_float(x) if self.pixels else x.float()
 
 
@@ -41,7 +41,7 @@ class OneHot(nn.Module):
         self.width = len(element)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.reshape(len(x), -1).long().index_select(1, self.element) == self.value).float()
+        return (x.reshape(x.shape[0], -1).long().index_select(1, self.element) == self.value).float()
 
 
 class Normalizer(nn.Module):

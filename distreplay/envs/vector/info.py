@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distreplay.envs.vector.base import EnvFailed, rows_of
-from distreplay.values import BadValue, as_dtype, as_numbers, from_torch, reshape_scalars
+from distreplay.values import BadValue, as_dtype, as_numbers, from_torch, number_or_nan, reshape_scalars
 
 
 def given_by(info: Mapping[str, Any], name: str, count: int) -> np.ndarray:
@@ -41,6 +41,14 @@ def column(info: Mapping[str, Any], name: str, envs: np.ndarray, shape: tuple[in
         except BadValue as error:
             raise EnvFailed(i) from error
     return converted
+
+
+def numbers(info: Mapping[str, Any], name: str, envs: np.ndarray) -> np.ndarray:
+    """Return the values that `envs` gave for `name` as floats, with NaN for any that is not one number."""
+    values = from_torch(info[name])
+    if not _holds_objects(values) and values.dtype.kind in "biuf" and values.size == len(values):
+        return values.ravel()[envs].astype(float)
+    return np.array([number_or_nan(values[i]) for i in envs.tolist()])
 
 
 def with_final(info: Mapping[str, Any], ended: np.ndarray) -> Mapping[str, Any]:

@@ -53,8 +53,8 @@ class SavedReplay:
 
     @property
     def added(self) -> int:
-        """The steps that the shards were ever given."""
-        return sum(entry["size"] + entry["evicted"] for entry in self.stores)
+        """The steps that the shards were ever given, each counted once."""
+        return sum(map(steps_added, self.stores))
 
     def verify(self, follow: bool = False) -> None:
         """Raise CorruptError if any file is damaged. With `follow`, take in the journal's later segments too."""
@@ -198,7 +198,10 @@ class SavedReplay:
         shards = self.stores[: self.shards]
         counts = {name: sum(entry["counts"][name] for entry in shards) for name in shards[0]["counts"]}
         evicted = sum(entry["evicted"] for entry in shards)
-        handles[0].call(Shard.end_load, {"evicted": evicted, "counts": counts}).result()
+        outside = dict(
+            sorted((pair for entry in shards for pair in entry.get("outside", {}).items()), key=lambda pair: pair[1])
+        )
+        handles[0].call(Shard.end_load, {"evicted": evicted, "counts": counts, "outside": outside}).result()
 
     def _by_age(self, spec: Spec) -> Iterator[Block]:
         def aged(entry: Entry) -> Iterator[tuple[int, Block]]:
@@ -209,6 +212,11 @@ class SavedReplay:
 
         merged = heapq.merge(*map(aged, self.stores[: self.shards]), key=lambda pair: pair[0])
         return (block for _, block in merged)
+
+
+def steps_added(entry: Mapping[str, Any]) -> int:
+    """The steps that a shard was ever given, by its snapshot, without those that are copies of another shard's."""
+    return entry["size"] + entry["evicted"] - entry.get("copies", 0)
 
 
 def holds_journal(folder: Path) -> bool:

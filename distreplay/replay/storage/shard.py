@@ -66,6 +66,15 @@ class PushId(NamedTuple):
     floor: int  # all of them below this number were acknowledged
 
 
+class StepRange(NamedTuple):
+    """Which of an outside actor's steps a block holds, by the actor's own count."""
+
+    actor: str
+    first: int
+    stop: int
+    copies: bool = False  # another shard holds them too, so they are no new steps of the run
+
+
 class Receipt(NamedTuple):
     """A shard's answer to a push. The push is acknowledged once a receipt's `durable` has reached this one's `head`."""
 
@@ -96,6 +105,8 @@ class Shard:
         self._relabeller = Relabeller(layout, plan.hindsight, self.store.frames) if plan.hindsight else None
         self._rng = np.random.default_rng(plan.seed)
         self._pushes: dict[int, tuple[int, set[int]]] = {}  # by sender: its floor, and the numbers stored above it
+        self._outside: dict[str, int] = {}  # by outside actor: where the last of its steps that are here ends
+        self._copies = 0  # of the steps added, those that another shard was given too
         self._saves: dict[int, Save] = {}  # those under way, by id
         self._counts = dict.fromkeys(("drawn", "age_sum", "updates", "stale_updates", "repeated_pushes"), 0)
         self._before: _BeforeDraw | None = None
@@ -114,6 +125,19 @@ class Shard:
         if push is not None:
             self._record(push)
         return self.receipt()
+
+    def push_outside(self, block: Block, steps: StepRange) -> int:
+        """Store an outside actor's block, unless its first step is here. Returns where the actor's steps now end."""
+        if steps.first >= self._outside.get(steps.actor, 0):
+            added = self.store.added
+            self.push(block)
+            self._outside[steps.actor] = steps.stop
+            self._copies += (self.store.added - added) * steps.copies
+        return self._outside[steps.actor]
+
+    def outside_steps(self, actor: str) -> tuple[int, int]:
+        """Return where an outside actor's steps end, and how many actors the shard knows."""
+        return self._outside.get(actor, 0), len(self._outside)
 
     def receipt(self) -> Receipt:
         head = self.store.head
@@ -269,6 +293,8 @@ class Shard:
             "counts": dict(self._counts),
             "rng": self._rng.bit_generator.state,
             "pushes": [[sender, floor, sorted(seen)] for sender, (floor, seen) in self._pushes.items()],
+            "outside": dict(self._outside),
+            "copies": self._copies,
         }
 
     def read(self, start: int, stop: int, max_bytes: int) -> Block | None:
@@ -310,6 +336,7 @@ class Shard:
         self.store.added = self.store.size + state.get("evicted", 0)
         self._counts.update(state.get("counts", {}))
         self._pushes = {source: (floor, set(seen)) for source, floor, seen in state.get("pushes", ())}
+        self._outside, self._copies = dict(state.get("outside", {})), state.get("copies", 0)
         if state.get("rng"):
             self._rng.bit_generator.state = state["rng"]
 

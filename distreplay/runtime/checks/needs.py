@@ -42,7 +42,7 @@ class Needs:
             "learner": config.learner.count,
             "shard": self.setup.replay.stores,
             "labeller": config.reward.actors if config.reward else 0,
-            "evaluator": config.eval.workers,
+            "evaluator": 0 if config.outside_only else config.eval.workers,
             "worker": config.workers.count,
         }
 
@@ -100,8 +100,12 @@ class Needs:
         config = self.setup.config
         if config.runtime.mode == "serial":
             return TORCH_PROCESS_BYTES
-        shards = self.counts["shard"]
-        return (sum(self.counts.values()) - shards) * TORCH_PROCESS_BYTES + shards * SHARD_PROCESS_BYTES + RAY_BYTES
+        shards, exporter = self.counts["shard"], bool(config.ingest)
+        return (
+            (sum(self.counts.values()) - shards + exporter) * TORCH_PROCESS_BYTES
+            + shards * SHARD_PROCESS_BYTES
+            + RAY_BYTES
+        )
 
     def check_this_machine(self) -> None:
         config, free = self.setup.config, free_memory()

@@ -81,7 +81,10 @@ def _data_rules(config: Config, replay: BufferPlan) -> list[Rule]:
     workers, priority, hindsight = config.workers, config.replay.priority, replay.hindsight
     offline, kind = "workers.count is 0", config.reward and config.reward.kind
     collecting = "envs threads random_steps epsilon epsilon_start epsilon_final epsilon_steps first_priorities"
-    schedule, envs = "epsilon_start epsilon_final epsilon_steps", workers.count * workers.envs
+    schedule, envs = (
+        "epsilon_start epsilon_final epsilon_steps",
+        workers.count * workers.envs or int(config.outside_only),
+    )
     whole, one_step = replay.spec.needs_whole(hindsight), config.replay.n_step == 1 and not config.agent.aux_batch
     no_frames = "no part of the observation is stored as a frame"
     scheduled = isinstance(workers.epsilon, Schedule)
@@ -89,10 +92,15 @@ def _data_rules(config: Config, replay: BufferPlan) -> list[Rule]:
     return [
         Rule(config.env.atari, "env", "grayscale", "env.atari gives grey frames"),
         Rule(config.offline, "workers", f"{collecting} piece_steps", offline),
+        Rule(config.offline, "run", "track", offline),
+        Rule(config.outside_only, "workers", "envs threads first_priorities", offline),
+        Rule(config.outside_only, "agent", "noise_repeat", offline),
+        Rule(config.outside_only, "eval", "workers envs max_steps video video_every", "outside actors give the scores"),
+        Rule(config.demos, "ingest", "demo_share", "demos.share holds for interventions too"),
         Rule(config.offline, "agent", "explore_noise ucb noise_repeat", offline),
         Rule(config.offline, "replay", "min_size", offline),
         Rule(config.offline, "learner", "updates_per_step slack publish_every", offline),
-        Rule(config.offline, "runtime.resources", "worker", offline),
+        Rule(not workers.count, "runtime.resources", "worker", offline),
         Rule(not workers.epsilon, "workers", schedule, "workers.epsilon is 0"),
         Rule(scheduled, "workers", schedule, "workers.epsilon is a schedule"),
         Rule(envs > 1, "workers", schedule, f"each of the {envs} envs has a fixed rate, which workers.epsilon sets"),

@@ -23,7 +23,7 @@ from distreplay.envs.build import EnvFactory
 from distreplay.envs.rendering import can_render
 from distreplay.envs.wrappers import as_plugin, stacked_keys
 from distreplay.errors import InputError
-from distreplay.imports import look_in
+from distreplay.imports import look_in, require_extra
 from distreplay.loops.env_runner import EnvRunner, trial_runner
 from distreplay.loops.messages import MEMORY_FIELD, AgentPlan, RewardPlan
 from distreplay.replay.options import Derived, Hindsight, Masks, SequenceSpec
@@ -32,7 +32,8 @@ from distreplay.replay.spec import Spec
 from distreplay.rewards.model import read_model
 from distreplay.runtime.checks.goals import build_hindsight, check_steps
 from distreplay.runtime.checks.no_effect import warn_of_no_effect
-from distreplay.runtime.checks.trial_steps import check_success, frame_bytes, info_columns
+from distreplay.runtime.checks.trial_steps import check_success, check_tracked, frame_bytes, info_columns
+from distreplay.runtime.fine_tuning import FirstWeights, first_weights
 from distreplay.spaces import ActionMask, Space
 
 
@@ -44,6 +45,7 @@ class Setup:
     replay: BufferPlan
     network: NetworkSummary
     reward: RewardPlan | None
+    first_weights: FirstWeights | None = None
 
     @property
     def records_video(self) -> bool:
@@ -124,7 +126,7 @@ def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) 
             "masks": masks and Masks(*masks),
             "derived": Derived(config.agent.return_to_go, prior.history if prior else 0),
             "window": max(aux.window, 1) if aux else 1,
-            "demo_share": config.demos.share if config.demos else 0.0,
+            "demo_share": config.demo_share,
         }
         plan = _plan(config, Spec.of(obs, action, **options), hindsight)
         visible = plan.spec.visible(hindsight)
@@ -133,6 +135,8 @@ def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) 
         config.agent.check(agent.obs, agent.action)
         network = summarize(config.agent, agent.obs, agent.action, config.learner.batch_size)
         network.check_limits()
+        if config.run.track and config.workers.count:
+            check_tracked(config, runner)
         if replay.info:
             options["info"] = info_columns(config, runner)
             plan = _plan(config, Spec.of(obs, action, **options), hindsight)
@@ -145,9 +149,13 @@ def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) 
             network, memory_size = replace(network, parameters=check.run()), check.memory_size
         if config.agent.recurrence:
             plan = _with_sequences(config, plan, config.agent.recurrence, memory_size)
+        for name in config.run.loggers:
+            require_extra(name, name, f"run.loggers: {name}")
+        if config.ingest:
+            _check_ingest(config, plan)
         if hindsight or replay.info or config.env.reward:
             check_steps(plan, runner)
-        if config.run.stop_metric == "success":
+        if config.run.stop_metric == "success" and not config.outside_only:
             check_success(runner)
         if config.eval.video and not can_render(env):
             raise InputError(
@@ -156,7 +164,8 @@ def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) 
             )
         if plan.layout.frames and replay.compress != "none":
             plan = replace(plan, measured=frame_bytes(plan, runner))
-    setup = Setup(config, factory, agent, plan, network, reward)
+    first = first_weights(config.run.init_from, agent) if config.run.init_from and not resumed else None
+    setup = Setup(config, factory, agent, plan, network, reward, first)
     warn_of_no_effect(config, plan, network.images, setup.records_video, earlier)
     return setup
 
@@ -239,6 +248,16 @@ def _check_reward(config: Config, plan: RewardPlan) -> None:
                 "render mode, or install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
             )
     Labeller(replace(plan.settings, device="cpu") if config.runtime.address else plan.settings, plan.model)
+
+
+def _check_ingest(config: Config, plan: BufferPlan) -> None:
+    for module in ("aiohttp", "onnxscript", "onnxruntime"):
+        require_extra(module, "ingest", "ingest.port")
+    if config.demo_share and plan.spec.history and (option := plan.spec.needs_whole(plan.hindsight)):
+        raise InputError(
+            f"{option} needs whole episodes, and stacks or burn-in the steps before each, so an intervention cannot be "
+            f"kept apart. Set {'demos.share' if config.demos else 'ingest.demo_share'} to 0."
+        )
 
 
 def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan:

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from distreplay.config.schema import Config
+from distreplay.envs.build import EnvFactory
 from distreplay.errors import InputError, RunError
 from distreplay.loops.env_runner import EnvRunner
+from distreplay.loops.messages import AgentPlan
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.block import Block
 from distreplay.replay.vector_recorder import as_stored
-from distreplay.values import from_torch
+from distreplay.spaces import Leaf, Space
+from distreplay.values import BadValue, as_shape, from_torch
 
 PROBE_STEPS = 100
 SIZE_STEPS, SIZE_SECONDS, SIZE_BYTES = 1000, 0.5, 2**25  # the trial of frames' size ends at the first of these
@@ -32,6 +35,17 @@ def info_columns(config: Config, runner: EnvRunner) -> dict[str, Any]:
         # A Python 0 at the first step may well be 0.5 at the next.
         columns[name] = value.shape, np.float64 if type(info[name]) is int else value.dtype
     return columns
+
+
+def check_tracked(config: Config, runner: EnvRunner) -> None:
+    """Refuse an entry of `run.track` that is no single number. One that a first step lacks may come later."""
+    runner.reset(0)
+    info = runner.step(runner.allowed(runner.parts.random(1, np.random.default_rng(0))[0]))[-1]
+    for name in filter(info.__contains__, config.run.track):
+        try:
+            as_shape(name, info[name], ())
+        except BadValue:
+            raise InputError(f"run.track names {name!r}, which is {info[name]!r}. A curve needs one number.") from None
 
 
 def frame_bytes(plan: BufferPlan, runner: EnvRunner) -> float:
@@ -63,6 +77,22 @@ def check_success(runner: EnvRunner) -> None:
             return
         if terminated or truncated:
             raise no_success(runner.name)
+
+
+def check_env_fits(factory: EnvFactory, agent: AgentPlan) -> None:
+    """Refuse an env that lacks what a saved policy reads, or takes other actions. Observations' bounds may differ."""
+    with factory() as env:
+        obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
+
+    def form(leaf: Leaf | None) -> Any:
+        return leaf and (leaf.shape, leaf.dtype.kind == "f" or leaf.dtype, leaf.kind == "box" or str(leaf))
+
+    if any(form(leaf) != form(obs.leaves.get(path)) for path, leaf in agent.obs.leaves.items()):
+        raise InputError(f"The policy takes the observation {agent.obs}, but with these overrides the env gives {obs}.")
+    if not action.matches(agent.action):
+        raise InputError(
+            f"The policy gives the action {agent.action}, but with these overrides the env takes {action}."
+        )
 
 
 def no_success(env: str) -> InputError:

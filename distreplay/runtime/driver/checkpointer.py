@@ -76,7 +76,7 @@ class Checkpointer:
         self.journal: Journal | None = None
         if self.restorer.journals:
             seconds = FLUSH_SECONDS / 2 if len(pool.workers) > MANY_WORKERS else FLUSH_SECONDS
-            self.journal = Journal(checkpoints.segments, len(pool.shards), self._serving, counters.notes, seconds)
+            self.journal = Journal(checkpoints.segments, len(pool.shards), self.serving, counters.notes, seconds)
             checkpoints.segments.pin_only(names_of(checkpoints.entries()))
 
     @property
@@ -143,8 +143,8 @@ class Checkpointer:
         started = self._pool.supervisor.recoverable and not self.ending
         return self.journal is not None and started and self.restorer.last is None
 
-    def _serving(self, index: int) -> ActorHandle[Shard] | None:
-        """A shard's handle for the journal's thread, or None unless the shard is loaded and answers."""
+    def serving(self, index: int) -> ActorHandle[Shard] | None:
+        """A shard's handle for another thread, or None unless the shard is loaded and answers."""
         shard = self._pool.shards[index]
         handle = shard.handle
 

@@ -1,9 +1,12 @@
 """The driver's loop. It takes the actors' answers, never waits on one, and brings the run to its end."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from distreplay.errors import ActorLost, Diverged, InputError, RunError
 from distreplay.runtime.checks.needs import Needs
@@ -17,6 +20,9 @@ from distreplay.runtime.driver.supervisor import START_SECONDS, Action
 from distreplay.runtime.driver.training import Training
 from distreplay.runtime.driver.waits import journal_wait, note, waits
 from distreplay.runtime.roles import LearnerRole, Role
+
+if TYPE_CHECKING:
+    from distreplay.runtime.driver.outside_actors import OutsideActors
 
 DRAIN_SECONDS = 8.0  # that a stopping run gives its workers to push their steps
 CHECK_SECONDS = 1.0  # between the checks that look at every actor
@@ -32,19 +38,23 @@ class Coordinator:
         reporter: Reporter,
         counters: Counters,
         interrupted: Callable[[], bool],
+        outside: OutsideActors | None = None,
     ) -> None:
+        self._outside = outside
         self._config, self._pool, self._supervisor = needs.setup.config, pool, pool.supervisor
         self._checkpointer, self._evals, self._reporter, self._counters = checkpointer, evals, reporter, counters
         self._provisioner = Provisioner(needs, pool, checkpointer, counters)
         self._training = Training(needs.setup, pool, counters, evals, reporter, self._fail)
         self._interrupted, self._checked = interrupted, time.monotonic()
-        self._network = needs.setup.network
+        self._setup = needs.setup
         self._failure: Exception | None = None
 
     def run(self) -> bool:
         """Train, then save. Returns False if it stopped early. An error is raised after the save."""
         counters = self._counters
-        self._reporter.progress.say(str(self._network))
+        self._reporter.progress.say(str(self._setup.network))
+        if self._setup.first_weights:
+            self._reporter.progress.say(self._setup.first_weights.note)
         first, counters.finished = (counters.env_steps, counters.updates), False
         self._until(lambda: self._stopping() or self._progress() >= self._config.run.env_steps)
         self._drain_workers()
@@ -140,6 +150,9 @@ class Coordinator:
     def _give_work(self, now: float) -> None:
         checkpointer, stopping = self._checkpointer, self._stopping()
         checkpointer.step(now)  # first, so that in one process every step that a save holds has been counted
+        if self._outside:
+            taking = self._supervisor.started and self._training.scheduler.collecting and not stopping
+            self._outside.step(self._training, self._evals, taking)
         if self._supervisor.started and not stopping:
             # In one process an evaluation goes first, or its duration would decide how far training gets meanwhile.
             self._training.stall = checkpointer.stall(now)
@@ -168,6 +181,7 @@ class Coordinator:
 
     def _log(self, last: bool = False) -> None:
         values = {"run/save_seconds": self._checkpointer.seconds, **self._training.schedules()}
+        values |= self._outside.curves() if self._outside else {}
         self._reporter.log(self._pool.stats, values, last)
 
     # Ending
@@ -198,7 +212,8 @@ class Coordinator:
             self._training.drain()
             if self._checkpointer.journal and self._pool.backend.remote:
                 self._checkpointer.journal.hurry()
-            return not self._training.undrained or (self._stopping() and time.monotonic() > deadline)
+            idle = not self._outside or self._outside.shut()
+            return (idle and not self._training.undrained) or (self._stopping() and time.monotonic() > deadline)
 
         self._until(drained)
         for worker in list(self._training.undrained):

@@ -4,14 +4,14 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.errors import CorruptError
 from distreplay.files import replace_file
-from distreplay.loops.messages import Score, Snapshot
+from distreplay.loops.messages import Outcome, Score, Snapshot
 from distreplay.metrics.table import append_row, keep_rows
 from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.checks.trial_steps import no_success
@@ -22,6 +22,7 @@ from distreplay.weights import pack_weights, read_weights
 
 CLIP_FRAMES, CLIP_SIDE = 200, 128
 SLICE_SECONDS = 1.0  # of one call to an evaluator, so that a hung env can be told from a long evaluation
+WEIGHTS_SECONDS = 2.0  # that the driver waits for a snapshot's arrays
 MAX_WAITING, MAX_WAIT_SECONDS = 16, 60.0  # past either, the oldest snapshot gives way to newer ones
 FALLING_BEHIND = "evaluations are falling behind. Raise eval.workers or eval.every_steps"
 
@@ -53,6 +54,7 @@ class EvalQueue:
         scored = (counters.last_score or {}).get("updates" if config.offline else "env_steps", 0)
         # A resumed run makes up at once for an evaluation that its stop cut off.
         self.next_step = progress if scored // every < progress // every else (progress // every + 1) * every
+        self._episodes: deque[tuple[int, Outcome]] = deque()  # of outside actors, with the step at which each ended
         self._best: dict[str, Any] | None = None
         if folder.best.exists():
             try:
@@ -61,10 +63,21 @@ class EvalQueue:
                 log.warning("%s The next evaluation will replace it.", error)
 
     def add(self, step: int, snapshot: Snapshot, final: bool = False) -> None:
-        self.pending.append(Evaluation(step, snapshot, final))
         self.next_step = (step // self._config.eval.every_steps + 1) * self._config.eval.every_steps
+        if not self._config.outside_only:
+            self.pending.append(Evaluation(step, snapshot, final))
+        elif score := self._score_of_actors(step, snapshot, final):
+            self.pending.append(Evaluation(step, snapshot, final, score=score))
+        else:
+            self.scored_final |= final
         if len(waiting := self._waiting()) > MAX_WAITING and not self._config.offline:
             self._skip(waiting[0], FALLING_BEHIND)
+
+    def note_episode(self, step: int, outcome: Outcome) -> None:
+        """Keep an outside actor's episode, if scores come from those."""
+        if self._config.outside_only:
+            wanted = outcome.success is None and self._config.run.stop_metric == "success"
+            self._episodes.append((step, replace(outcome, success=False) if wanted else outcome))
 
     def dispatch(self, evaluators: list[ManagedActor[EvaluatorRole]]) -> None:
         for evaluator in evaluators:
@@ -87,6 +100,16 @@ class EvalQueue:
             self._record(evaluation.step, score)
             self.scored_final = evaluation.final
             self._on_score(evaluation.step, score)
+
+    def _score_of_actors(self, step: int, snapshot: Snapshot, final: bool) -> Score | None:
+        """The score of the newest `eval.episodes` up to a step. With fewer, only the run's last score is given."""
+        episodes, count = self._episodes, self._config.eval.episodes
+        while len(episodes) > count and episodes[count][0] <= step:
+            episodes.popleft()
+        outcomes = [outcome for ended, outcome in episodes if ended <= step]
+        if len(outcomes) < (1 if final else count) or not (weights := snapshot.fetch(True, WEIGHTS_SECONDS)):
+            return None
+        return Score(outcomes, [], 0, weights)
 
     def _waiting(self) -> list[Evaluation]:
         return [one for one in self.pending if one.score is None and one not in self._under_way.values()]

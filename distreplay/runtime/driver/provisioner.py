@@ -77,7 +77,14 @@ class Provisioner:
                 parts = setup.factory, setup.agent, config.workers, setup.replay, shards
                 labellers = [labeller.handle for labeller in pool.labellers]
                 return pool.workers[index].handle.create(
-                    roles.RolloutWorker, *parts, index, life, setup.seed("worker", life), setup.reward, labellers
+                    roles.RolloutWorker,
+                    *parts,
+                    index,
+                    life,
+                    setup.seed("worker", life),
+                    setup.reward,
+                    labellers,
+                    config.run.track,
                 )
             case Role.LEARNER:
                 learning = replace(
@@ -93,6 +100,7 @@ class Provisioner:
                     self._checkpointer.learner,
                     index,
                     self._needs.most_learner_threads,
+                    setup.first_weights.arrays if setup.first_weights else None,
                 )
 
     def _when_loaded(

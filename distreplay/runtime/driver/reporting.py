@@ -73,12 +73,15 @@ class Reporter:
         return time.monotonic() - self._logged >= self._config.run.log_seconds
 
     def collected(self, report: RolloutResult) -> None:
-        if report.steps:
+        if report.steps and report.policy_updates is not None:
             self._add("workers/policy_lag", max(self._counters.updates - report.policy_updates, 0))
         elif report.labelling:
             self.unlabelled_at = time.monotonic()
         self._rewards += report.rewards
-        self._waited["wait/workers_for_labels"] += report.labelling / self._config.workers.count
+        self._waited["wait/workers_for_labels"] += report.labelling / max(self._config.workers.count, 1)
+        for name, (total, count) in report.tracked.items():
+            before = self._means.get(name, (0.0, 0))
+            self._means[name] = before[0] + total, before[1] + count
         success = report.outcomes["success"]
         self._add("train/return", report.outcomes["score"])
         if report.team_size > 1:

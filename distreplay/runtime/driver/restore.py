@@ -9,7 +9,7 @@ from distreplay.checkpoint.store import Checkpoint
 from distreplay.envs.build import EnvFunction
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
-from distreplay.replay.io.loading import load_shard
+from distreplay.replay.io.loading import load_shard, steps_added
 from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.journal.recovery import recover
 from distreplay.replay.plan import new_incarnation
@@ -95,7 +95,7 @@ class Restorer:
                 entry = shard_log.entry = load_shard(
                     self._segments.path, found.entry, handle, self._setup.replay.layout
                 )
-                loaded = Loaded(entry["size"] + entry["evicted"], damaged=saved["size"] - entry["size"])
+                loaded = Loaded(steps_added(entry), damaged=saved["size"] - entry["size"])
         self._await_journal(handle)
         return loaded
 
@@ -106,4 +106,4 @@ class Restorer:
 
 
 def _added(shards: Sequence[ActorHandle[Shard]]) -> int:
-    return sum(reply.result()["added"] for reply in [shard.call(Shard.stats) for shard in shards])
+    return sum(steps_added(reply.result()) for reply in [shard.call(Shard.snapshot) for shard in shards])

@@ -89,12 +89,14 @@ class Scheduler:
         self._open[len(worker.leases)][index] = None
         self.count(index, result)
 
-    def count(self, index: int, result: RolloutResult) -> None:
+    def count(self, index: int | None, result: RolloutResult) -> None:
+        """Count a worker's steps, or with None those of outside actors."""
         self._counters.env_steps += result.steps
         self._counters.stored += result.pushed
         self._counters.episodes += len(result.outcomes)
-        self._workers[index].unsent += result.steps - result.pushed
-        self._workers[index].held = result.held
+        if index is not None:
+            self._workers[index].unsent += result.steps - result.pushed
+            self._workers[index].held = result.held
 
     def lease_steps(self, now: float) -> list[tuple[int, Lease]]:
         """Give a lease to each worker that can take one, idle ones first, as far as the limits allow."""

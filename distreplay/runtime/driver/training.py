@@ -88,6 +88,13 @@ class Training:
             if not worker.calls:
                 worker.send(partial(self._finished, worker), WorkerRole.finish)
 
+    def received(self, result: RolloutResult) -> None:
+        """Count steps that outside actors have brought."""
+        self.scheduler.count(None, result)
+        self._reporter.collected(result)
+        if self.snapshot:
+            self._queue_evaluation()
+
     def publish(self) -> None:
         """Have the learner put its weights in the object store, once it has used the leases that it holds."""
         learner = self._pool.learner
@@ -107,7 +114,7 @@ class Training:
             values["replay/beta"] = self._beta()
         if workers.count and workers.epsilon:
             values["workers/epsilon"] = float(epsilons(workers, 0, counters.env_steps)[0])
-        if workers.count and rate.ratio:
+        if not self._config.offline and rate.ratio:
             values["rate/balance"] = rate.balance(counters.stored, counters.updates)
         return values
 
@@ -125,7 +132,7 @@ class Training:
         scheduler, config, horizon = self.scheduler, self._config, self._evals.next_step
         if config.offline and len(self._evals.pending) > OFFLINE_BACKLOG + config.eval.workers:
             return
-        at_rest = scheduler.updates_allowed(horizon) <= 0 and (config.offline or not scheduler.collecting)
+        at_rest = scheduler.updates_allowed(horizon) <= 0 and (not config.workers.count or not scheduler.collecting)
         due = self._unpublished >= (1 if at_rest else config.learner.publish_every)
         if due and self._publishing not in self._pool.learner.calls:
             self.publish()

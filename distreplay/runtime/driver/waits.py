@@ -28,7 +28,9 @@ def waits(pool: ActorPool, training: Training, journal: str | None) -> dict[str,
     if not pool.learner.running or not pool.supervisor.started:
         found["learner"] = "start"
     elif scheduler.collecting and not scheduler.update_leases:
-        found["learner"] = "evaluator" if not pool.workers else "workers" if scheduler.filled else "min_size"
+        found["learner"] = (
+            "evaluator" if pool.evaluators and not pool.workers else "workers" if scheduler.filled else "min_size"
+        )
     if journal:
         found["workers"] = "journal"
     elif training.refusals:

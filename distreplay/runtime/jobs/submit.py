@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.own_files import data_paths, with_data_paths
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config
@@ -42,6 +43,10 @@ def _stage(config: Config, folder: Path) -> Config:
     """Copy the user's code and data to `folder`, and point the config at the copies. Other paths are the head's."""
     code = config.run.code and config.run.code.expanduser()
     data = {key: path.expanduser() for key, path in data_paths(config).items() if path.expanduser().exists()}
+    if "run.init_from" in data and data["run.init_from"].is_dir():  # a run's replay is large, and not needed
+        data["run.init_from"] = RunFolder(data["run.init_from"]).best
+        if not data["run.init_from"].exists():
+            raise InputError(f"run.init_from: {config.run.init_from} has no best policy. Name a policy's file.")
     if code and not code.is_dir():
         raise InputError(f"run.code is {code}, which is not a folder.")
     check_size(*filter(None, [code]), *data.values())

@@ -45,7 +45,7 @@ class Trial:
 
 def plan(source: str, overrides: Sequence[str], grid: Sequence[str], seeds: int, out: str) -> list[Trial]:
     """Return a trial for each seed at each point of the grid. A bad config is refused here, before any run starts."""
-    axes = [_axis(text) for text in grid]
+    axes = [axis(text) for text in grid]
     keys = [text.partition("=")[0].strip() for text in (*grid, *overrides)]
     if "run.dir" in keys or "run.seed" in keys[: len(grid)] or len(set(keys[: len(grid)])) < len(grid):
         raise InputError(
@@ -86,32 +86,51 @@ def refuse_other_runs(trials: Sequence[Trial]) -> None:
                 )
 
 
+def settings_of(config: Config) -> dict[str, str]:
+    """The settings that make a run's result what it is, by dotted key."""
+    settings = experiment(yaml.safe_load(dump(config))) | {"run.env_steps": str(config.run.env_steps)}
+    return {key: value for key, value in settings.items() if not key.startswith(MAY_CHANGE)}
+
+
 def run_here(trials: Sequence[Trial], logs: Path, parallel: int) -> int:
     """Run the trials as processes of this machine, and return the exit status. On a stop signal, every run saves."""
     running: list[subprocess.Popen] = []
 
-    def start(trial: Trial) -> Callable[[], int | None]:
-        log = logs / f"{trial.name}.log"
-        make_folder(log.parent)
-        with log.open("a") as file:
-            line = [sys.executable, "-m", "distreplay", *trial.command]
-            running.append(subprocess.Popen(line, stdout=file, stderr=file, start_new_session=True))
-        print(f"Started {trial.name}; its log is {log}.", flush=True)
+    def begin(trial: Trial) -> Callable[[], int | None]:
+        running.append(start(trial, logs))
         return running[-1].poll
 
     with StopSignals() as signals:
         try:
-            status = _run(trials, start, parallel, lambda: signals.received is not None)
+            status = _run(trials, begin, parallel, lambda: signals.received is not None)
         finally:
-            for process in running:
-                process.terminate()
-            for process in running:
-                process.wait()
-    if signals.received is None:
-        return status
+            stop(running)
+    return status if signals.received is None else interrupted(signals.received)
+
+
+def start(trial: Trial, logs: Path) -> subprocess.Popen:
+    log = logs / f"{trial.name}.log"
+    make_folder(log.parent)
+    with log.open("a") as file:
+        line = [sys.executable, "-m", "distreplay", *trial.command]
+        process = subprocess.Popen(line, stdout=file, stderr=file, start_new_session=True)
+    print(f"Started {trial.name}; its log is {log}.", flush=True)
+    return process
+
+
+def stop(processes: Sequence[subprocess.Popen]) -> None:
+    """Have runs save and end, and wait for that."""
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        process.wait()
+
+
+def interrupted(by: int) -> int:
+    """Say how to go on after a stop signal, and return the exit status."""
     with contextlib.suppress(OSError):  # after SIGHUP, the terminal is gone
         print("The runs have saved. Run the same command to go on.", flush=True)
-    return CTRL_C if signals.received == signal.SIGINT else STOPPED_EARLY
+    return CTRL_C if by == signal.SIGINT else STOPPED_EARLY
 
 
 def run_on(jobs: Jobs, trials: Sequence[Trial], parallel: int) -> int:
@@ -151,7 +170,7 @@ def _run(
     return (2 if set(failures) == {2} else 1) if failures else max(ended, default=0)
 
 
-def _axis(text: str) -> list[str]:
+def axis(text: str) -> list[str]:
     """Split `key=a,b` into the overrides `key=a` and `key=b`, except at commas within brackets or quotes."""
     key, equals, rest = text.partition("=")
     values, depth, quote = [""], 0, ""

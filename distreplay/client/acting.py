@@ -1,0 +1,61 @@
+"""Acting on the run's newest policy, in this process."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnxruntime
+
+from distreplay.actions import ActionParts
+from distreplay.client.protocol import RunDescription
+from distreplay.errors import InputError, RunError
+
+
+class LocalPolicy:
+    """One thread may `load` while another acts. `memory` is from before the newest observation."""
+
+    def __init__(self, run: RunDescription, seed: int | None) -> None:
+        self.parts, self.epsilon = ActionParts(run.action), 0.0
+        self.memory = np.zeros((1, run.memory_size), np.float32)
+        self._rng = np.random.default_rng(seed)
+        self._loaded: tuple[onnxruntime.InferenceSession, list[str]] | None = None
+        self._proposal: tuple[np.ndarray, np.ndarray] | None = None  # the model's action, and the memory after it
+
+    def load(self, model: bytes) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 3, 1
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self._loaded = session, [given.name for given in session.get_inputs()]
+
+    def reset(self) -> None:
+        self.memory, self._proposal = np.zeros_like(self.memory), None
+
+    def act(self, obs: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Return a joined action, with the agent's own noise, or uniform at the rate `epsilon`."""
+        parts, rows = self.parts, {path: x[None] for path, x in obs.items()}
+        if (legal := parts.legal(rows)) is not None and parts.stuck(legal)[0]:
+            raise InputError("The action mask allows no action. If the episode has ended, reset the env.")
+        action, *memory = self._run(rows, None)
+        if not np.isfinite(action).all():
+            raise RunError("The policy gave a NaN action.")
+        self._proposal = (action, memory[0]) if memory else None
+        if self.epsilon:  # branches explore apart, as a worker's do
+            random = self._rng.random(() if parts.continuous else action.shape) < self.epsilon
+            action = np.where(random, parts.random(1, self._rng, legal), action) if random.any() else action
+        return np.array(action[0])
+
+    def took(self, obs: Mapping[str, np.ndarray], action: np.ndarray) -> None:
+        """Move the memory past an observation and the joined action that was executed."""
+        if self.memory.size:
+            proposal, self._proposal, executed = self._proposal, None, np.array([action], self.parts.leaf.dtype)
+            if proposal and np.array_equal(proposal[0], executed):
+                self.memory = proposal[1]
+            else:
+                self.memory = self._run({path: x[None] for path, x in obs.items()}, executed)[1]
+
+    def _run(self, obs: Mapping[str, np.ndarray], executed: np.ndarray | None) -> list[np.ndarray]:
+        assert self._loaded
+        (session, names), given, leaf = self._loaded, dict(obs), self.parts.leaf
+        if self.memory.size:
+            given["memory"], given["overrides"] = self.memory, np.array([executed is not None])
+            given["executed"] = leaf.low.astype(leaf.dtype)[None] if executed is None else executed
+        return session.run(None, {name: given[name] for name in names})

@@ -1,0 +1,64 @@
+"""`run.init_from`: choosing which of an earlier policy's weights start a run."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from distreplay.checkpoint.mirrored import readable
+from distreplay.checkpoint.policies import read_policy
+from distreplay.errors import InputError
+from distreplay.loops.messages import AgentPlan, Arrays
+from distreplay.spaces import Space
+from distreplay.weights import read_weights
+
+NAMES_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class FirstWeights:
+    arrays: Arrays
+    note: str  # for the user: which were used, and which were not
+
+
+def first_weights(source: str, plan: AgentPlan) -> FirstWeights:
+    """Read a policy's file, or a run's best policy, and keep the weights whose names and shapes the agent has."""
+    from distreplay.agents.base import LEARNER
+    from distreplay.loops.tensors import TorchStream, make_agent
+
+    try:
+        if os.path.isfile(source):
+            saved, about = read_weights(Path(source))
+        else:
+            with readable(source) as folder:
+                saved, about = read_policy(folder, "best", source)
+    except InputError as error:
+        raise InputError(f"run.init_from: {error}") from None
+    wanted = make_agent(plan, TorchStream(0)).weights()
+    # Target networks start as copies of the others.
+    saved, wanted = (
+        {name: x for name, x in one.items() if not name.startswith((LEARNER, "target_"))} for one in (saved, wanted)
+    )
+    used = {name: x for name, x in saved.items() if name in wanted and wanted[name].shape == x.shape}
+    if not any(x.size > 2 for x in used.values()):
+        raise InputError(
+            f"run.init_from: no network of {source}, whose agent is {about['agent']['name']}, fits this run's "
+            f"{plan.settings.name}. Use the same agent and layers, on an env with the same spaces."
+        )
+    lines = [f"{len(used)} of the agent's {len(wanted)} weights start from {source}."]
+    if resized := [
+        f"{name} {x.shape} for {wanted[name].shape}" for name, x in saved.items() if name in wanted.keys() - used.keys()
+    ]:
+        lines.append(f"  Not used, as their shapes differ: {_some(resized)}.")
+    if extra := [name for name in saved if name not in wanted]:
+        lines.append(f"  Not used, as this agent lacks them: {_some(extra)}.")
+    if missing := [name for name in wanted if name not in saved]:
+        lines.append(f"  New, as that policy lacks them: {_some(missing)}.")
+    if list(Space(about["obs"]).leaves) != list(plan.obs.leaves):
+        lines.append(
+            "  Its observation has other keys, or has them in another order, so its first layers may not suit."
+        )
+    return FirstWeights(used, "\n".join(lines))
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:NAMES_SHOWN]) + f" and {len(names) - NAMES_SHOWN} more" * (len(names) > NAMES_SHOWN)

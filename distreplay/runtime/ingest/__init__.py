@@ -1,0 +1,1 @@
+"""Taking steps from outside actors, and serving them the policy."""

@@ -1,0 +1,148 @@
+"""A run's server, spoken to as the manual tells a client in another language to."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from gymnasium import spaces
+
+import distreplay
+from tests.cli import run_cli
+from tests.ingest.helpers import TOKEN, free_port, running, walk
+from tests.runtime.helpers import wait_for
+
+LEAN = """
+import sys
+sys.modules.update(dict.fromkeys("torch ray numba gymnasium pydantic yaml psutil onnx aiohttp".split()))
+import distreplay
+with distreplay.connect(sys.argv[1], spool="spool") as client:
+    client.reset([0, 0])
+    client.step(client.act([0, 0]), [1, 1], 0, True, False)
+    assert client.flush(60)
+"""
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("protocol"), free_port()
+    with running(folder / "run", port, "runtime.mode=serial ingest.max_message_bytes=20_000"):
+        distreplay.connect(f"http://127.0.0.1:{port}", spool=folder / "spool", timeout=240).close()
+        yield port
+
+
+def ask(port, path, body=None, token=TOKEN):
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection.request("GET" if body is None else "POST", path, body, {"Authorization": f"Bearer {token}"})
+    with connection.getresponse() as response:
+        return response.status, json.loads(response.read())
+
+
+def message(*episodes):
+    plain = {"obs": np.zeros((4, 2)), "action": np.zeros((3, 1)), "reward": np.ones(3), "terminated": np.array(True)}
+    named = {f"{i}/{name}": x for i, more in enumerate(episodes) for name, x in (plain | more).items() if x is not None}
+    return safetensors.numpy.save({name: np.array(x) for name, x in named.items()})
+
+
+def test_a_repeat_is_dropped_and_a_bad_episode_ends_a_message(port):
+    path = "/v1/actors/arm-1/steps?first={}".format
+    assert ask(port, "/v1/run")[1]["obs"]["shape"] == [2]
+    assert ask(port, path(0), message({}, {})) == (200, {"stored": 6})
+    assert ask(port, path(0), message({}, {}, {})) == (200, {"stored": 6})
+    assert ask(port, path(6), message({}, {"reward": np.full(3, np.inf)}, {})) == (200, {"stored": 9})
+    assert ask(port, path(12), message({})) == (200, {"stored": 15})
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "words"),
+    [
+        ("/v0/run", None, 426, "Upgrade distreplay for the client"),
+        ("/v2/run", None, 426, "Upgrade distreplay for the run"),
+        ("/v1/else", None, 404, "not in the protocol"),
+        ("/v1/actors/a%20b/steps?first=0", message({}), 400, "An actor's name"),
+        ("/v1/actors/a/steps?first=-1", message({}), 400, "first is a count"),
+        (None, message({})[:-5], 400, "cut short"),
+        (None, b"\x80\x04K\x01.", 400, "no safetensors"),
+        (None, message(), 400, "1 to 256 episodes"),
+        (None, bytes(20_001), 413, "ingest.max_message_bytes is 20,000"),
+        (None, message({"obs": np.zeros((4, 3))}), 422, "obs must have shape (4, 2), not (4, 3)"),
+        (None, message({"obs": None, "obs/arm": np.zeros(4)}), 422, "no obs. The run's observation is box (2,)"),
+        (None, message({"action": [[0], [np.nan], [0]]}), 422, "action is nan at step 1"),
+        (None, message({"return": np.nan}), 422, "return is nan"),
+        (None, message({"before": -1}), 422, "before is -1"),
+        (None, message({"before": 2, "after": 1}), 422, "leave none of 3 steps"),
+        (None, message({"intervened": [True]}), 422, "intervened must have shape (3,)"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_is_refused_with_its_cause(port, path, body, status, words):
+    found, answer = ask(port, path or "/v1/actors/a/steps?first=0", body)
+    assert found == status and words in answer["error"], answer
+
+
+def test_the_run_outlasts_strangers_and_a_message_that_is_cut_off(port):
+    assert ask(port, "/v1/policy", token="another") == (401, {"error": "The token is wrong or missing."})
+    head = f"POST /v1/actors/cut/steps?first=0 HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {TOKEN}\r\n"
+    for data in (b"\x16\x03 no HTTP\r\n\r\n", f"{head}Content-Length: 999\r\n\r\n".encode() + message({})):
+        with socket.create_connection(("127.0.0.1", port)) as connection:
+            connection.sendall(data)
+    assert ask(port, "/v1/actors/cut/steps?first=0", message({}, {})) == (200, {"stored": 6})
+
+
+def test_a_client_needs_neither_ray_nor_torch(port, tmp_path):
+    subprocess.run([sys.executable, "-c", LEAN, f"http://127.0.0.1:{port}"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"token": "another"}, "token is wrong"),
+        ({"observation_space": spaces.Box(-1, 1, (3,))}, "The observation is box .3,.* but the run's is box .2,"),
+        ({"action_space": spaces.Box(-1, 1, (1,))}, r"The action is .*\[-1, 1\], but the run's is .*\[-2, 2\]"),
+    ],
+)
+def test_connect_refuses_a_wrong_token_and_other_spaces(port, options, words, tmp_path):
+    with pytest.raises(ValueError, match=words):
+        distreplay.connect(f"http://127.0.0.1:{port}", spool=tmp_path, **options)
+
+
+def test_a_bad_step_ends_its_episode_and_an_oversized_one_is_set_aside(port, tmp_path):
+    with distreplay.connect(f"http://127.0.0.1:{port}", spool=tmp_path) as client:
+        walk(client, 0, 3)
+        with pytest.raises(ValueError, match="obs is nan"):
+            client.step([0], [np.nan, 0], 0, False, False)
+        with pytest.raises(ValueError, match="No episode is open"):
+            client.step([0], [0, 0], 0, False, False)
+        assert client.flush(60) and client.waiting == 0
+        client._link._max_bytes = 1500
+        walk(client, 0, 100, length=100)
+        walk(client, 0, 2, length=2)
+        with pytest.raises(ValueError, match=r"max_message_bytes.* Its 100 steps are in .*refused"):
+            client.flush(60)
+        assert client.waiting == 0 and len(list(tmp_path.glob("refused/*.steps"))) == 1
+
+
+def test_requests_past_the_rate_are_put_off(port):
+    wait_for(lambda: any(ask(port, "/v1/run")[0] == 429 for _ in range(1000)))
+    wait_for(lambda: ask(port, "/v1/run")[0] == 200)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("ingest.port=70000", "ingest.port must be at most 65,535"),
+        ("ingest.port=1 replay.journal=false", "replay.journal is false"),
+        ("ingest.port=1 ingest.key=a.pem", "ingest.certificate is not"),
+        ("env.id='' env.spaces={obs:{n:2},action:{n:2}}", "Set workers.count to 0"),
+        ("ingest.port=1 workers.count=0 env.spaces={obs:{n:2},action:{n:2}}", "env.id needs an env"),
+        ("ingest.port=1 workers.count=0 env.id='' env.spaces={obs:{size:2},action:{n:2}}", "env.spaces.obs has size"),
+        ("ingest.port=1 workers.count=0 env.id='' env.spaces={obs:{shape:[1e12]},action:{n:2}}", "obs is not a space"),
+    ],
+)
+def test_a_config_that_cannot_work_is_refused(overrides, words):
+    result = run_cli("check", "pendulum_sac", *(word.replace(":", ": ") for word in overrides.split()))
+    assert result.returncode == 2 and words in result.stderr, result.stderr

@@ -1,0 +1,119 @@
+"""Whole runs with outside actors: every step is stored once, whatever fails."""
+
+import os
+import shutil
+import signal
+import stat
+import subprocess
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import distreplay
+from distreplay.client.http import Endpoint, RunAway
+from distreplay.datasets import read_dataset
+from tests.ingest.helpers import CONFIG, OPEN_ENDED, TOKEN, free_port, running, stored, walk
+from tests.runtime.helpers import events, newest, pids, scores, settings, started, summary, wait_for
+
+
+def helped(number):
+    return number % 21 in (3, 4, 5)
+
+
+def lose_answers(monkeypatch):
+    """From now on the run stores messages, and the client never hears of it. Returns their paths."""
+    request, lost = Endpoint.request, []
+
+    def deaf(self, path, body=None, headers=None):
+        answer = request(self, path, body, headers)
+        if body:
+            lost.append(path)
+            raise RunAway("The answer was lost.")
+        return answer
+
+    monkeypatch.setattr(Endpoint, "request", deaf)
+    return lost
+
+
+def test_each_step_is_stored_once_through_a_lost_shard_a_killed_run_and_other_shards(ray_session, tmp_path):
+    run, spool, port = tmp_path / "run", tmp_path / "spool", free_port()
+    url, options = f"http://127.0.0.1:{port}", "replay.shards=2 replay.priority={} eval.episodes=3"
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(CONFIG))
+    words = settings(run, f"{OPEN_ENDED} {options} ingest.port={port} runtime.mode=serial")
+    with started("train", tmp_path / "config.yaml", *words) as process:
+        wait_for(lambda: (run / "token").exists() and (run / "token").read_text())
+        assert stat.S_IMODE((run / "token").stat().st_mode) == 0o600
+        client = distreplay.connect(url, (run / "token").read_text(), spool, timeout=240, refresh_seconds=0.1)
+        taken = walk(client, 0, 210, helped=helped)
+        assert client.flush(120)
+        wait_for(lambda: client.policy_updates)
+        with pytest.MonkeyPatch.context() as patch:
+            lost = lose_answers(patch)
+            taken |= walk(client, 210, 70, helped=helped)
+            wait_for(lambda: lost)
+            process.kill()
+            process.wait()
+    taken |= walk(client, 280, 31, helped=helped)
+    client.close(timeout=0)
+
+    client = distreplay.connect(url, TOKEN, spool, timeout=0)  # while the run is away
+    taken |= walk(client, 311, 35, helped=helped)
+    assert client.waiting == 136 and client.policy_updates is None
+    with running(run, port, f"{options} replay.shards=3 run.env_steps=416", resume=True) as ended:
+        assert client.flush(240)
+        with pytest.MonkeyPatch.context() as patch:
+            lost = lose_answers(patch)
+            taken |= walk(client, 346, 35, helped=helped)
+            wait_for(lambda: lost)
+            for name in ("shard 0", "shard 3"):
+                os.kill(pids(run)[name], signal.SIGKILL)
+        taken |= walk(client, 381, 35, helped=helped)
+        assert client.flush(240) and ended.result()["status"] == "finished"
+    client.close()
+
+    assert stored(run) == sorted([*taken.items(), *(pair for pair in taken.items() if helped(pair[0]))])
+    assert newest(run).replay.stores[-1]["size"] == sum(map(helped, taken))
+    assert (summary(run)["env_steps"], summary(run)["lost_steps"], summary(run)["updates"]) == (416, 0, 7)
+    last, episodes = scores(run)[-1], np.arange(395, 416).reshape(3, 7)
+    assert float(last["eval_return"]) == episodes.sum(1).mean()
+    assert float(last["eval_success"]) == pytest.approx(np.mean([not any(map(helped, one)) for one in episodes]))
+    assert all(0 <= point.value < 0.5 for point in events(run).Scalars("actors/intervention_rate"))
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+def test_a_recurrent_masked_actor_works_over_tls_beside_a_worker(tmp_path):
+    run, port, certificate = tmp_path / "run", free_port(), tmp_path / "certificate.pem"
+    line = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=run -addext subjectAltName=IP:127.0.0.1 -keyout key.pem"
+    subprocess.run([*line.split(), "-out", certificate], cwd=tmp_path, check=True, capture_output=True)
+    options = (
+        f"runtime.mode=serial ingest.certificate={certificate} ingest.key={tmp_path}/key.pem env.id=Taxi-v4 "
+        "run.stop_metric=return agent.lr=1e-30 agent.cell_width=4 agent.cell=gru run.track=[prob] "
+        "agent.sequences={length: 4, burn_in: 2} workers.random_steps=0 workers.epsilon_start=0.5 eval.max_steps=5 "
+        "workers.piece_steps=5 replay.capacity=1e6 ingest.demo_share=0 eval.every_steps=10_000"
+    )
+    env, url = gymnasium.make("Taxi-v4", max_episode_steps=30), f"https://127.0.0.1:{port}"
+    with running(run, port, options, "memory_r2d2"):
+        client = distreplay.connect(url, spool=tmp_path / "a", certificate=certificate, timeout=240, seed=0)
+        with pytest.raises(ValueError, match="not trusted"):
+            distreplay.connect(url, spool=tmp_path / "b")
+        obs, info = env.reset(seed=0)
+        client.reset(obs, info)
+        for step in range(30):
+            action = client.act(obs) if step % 7 else info["action_mask"].argmax()
+            assert info["action_mask"][action]
+            obs, *rest, info = env.step(action)
+            client.step(action, obs, *rest, info)
+        client.close(timeout=120)
+
+    episodes = list(read_dataset(run))
+    (ours,) = [episode for episode in episodes if episode.id < 0]
+    assert len(ours) == 30 and len(episodes) > 1 and summary(run)["replay_size"] == summary(run)["env_steps"]
+    agent = distreplay.load_policy(run, "last").module
+    memory = torch.zeros(1, agent.memory_size)
+    for t in range(30):
+        assert np.allclose(ours.extra["memory"][t], memory[0], atol=1e-5)
+        obs = {key: torch.tensor(x[t : t + 1]) for key, x in ours.obs.items()}
+        memory = agent.remember_action(agent.act_recurrent(obs, memory, False)[1], torch.tensor(ours.action[t : t + 1]))
