@@ -5,8 +5,10 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
+import optuna.storages.journal
 import pytest
 from typer.testing import CliRunner
 
@@ -16,6 +18,7 @@ from distreplay.config.schema import load_config
 from distreplay.errors import InputError
 from distreplay.metrics.curves import Curve, band, grouped
 from distreplay.runtime.jobs import sweep
+from tests.cli import run_cli
 from tests.replay.helpers import buffer, episode
 from tests.runtime.helpers import SMALL, files, started, summary, wait_for
 
@@ -107,3 +110,65 @@ def test_inspect_describes_a_saved_replay(tmp_path):
     (replay := buffer(100)).add(episode(3))
     replay.save(tmp_path)
     assert json.loads(cli("inspect", tmp_path))["steps"] == 3
+
+
+def test_a_search_is_stopped_and_goes_on_to_write_its_best_config(tmp_path, monkeypatch):
+    """Its runs are real, but in this process, as each new one would spend seconds on imports."""
+    started_runs = []
+
+    def start(trial, logs):
+        if not (logs / trial.name).exists():
+            started_runs.append(trial.config)
+            cli(*trial.command)
+        if len(started_runs) == 3 and logs.name not in stopped:
+            stopped.append(logs.name)
+            os.kill(os.getpid(), signal.SIGTERM)
+        return SimpleNamespace(poll=lambda: 0, terminate=lambda: None, wait=lambda: None)
+
+    stopped = []
+    monkeypatch.setattr(sweep, "start", start)
+    monkeypatch.setattr("distreplay.runtime.jobs.search.POLL_SECONDS", 0)
+    line = (
+        "sweep",
+        "pendulum_sac",
+        *SERIAL,
+        "env.max_episode_steps=5",
+        "run.env_steps=20",
+        "--seeds=2",
+        "--out",
+        tmp_path,
+    )
+    line += "--range=env.kwargs.g=log:0.1..100", "--range=agent.critics=1..3", "--grid=agent.hidden=[2],[3,3]"
+    assert run_cli(*line, "--trials=10").returncode == 75
+    assert "The best is trial" in cli(*line, "--trials=10")
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study.log")))
+    trials = optuna.load_study(study_name="sweep", storage=storage).trials
+    seeds = [[summary(run)["eval_return"] for run in tmp_path.glob(f"trial-{i}/seed-?")] for i in range(10)]
+    whole = {trial.number: trial.value for trial in trials if trial.state.name == "COMPLETE"}
+    pruned = [trial.number for trial in trials if trial.state.name == "PRUNED"]
+    assert whole == {i: pytest.approx(np.mean(seeds[i])) for i in whole} and len(whole) + len(pruned) == 10
+    assert pruned and min(pruned) >= 5 and all(len(seeds[i]) == 1 for i in pruned)
+    assert len(started_runs) == sum(map(len, seeds)) and len({run.env.kwargs["g"] for run in started_runs}) == 10
+    best, ran = (
+        load_config(tmp_path / "best.yaml"),
+        load_config(tmp_path / f"trial-{max(whole, key=whole.get)}/seed-0/config.yaml"),
+    )
+    assert (best.env, best.agent, best.run.dir) == (ran.env, ran.agent, None)
+    assert "the ranges differed" in run_cli(*line, "--range=agent.tau=0.1..0.2").stderr
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ("--range=agent.lr=1e-3", "key=low..high"),
+        ("--range=agent.lr=2..1", "low below high"),
+        ("--range=agent.lr=log:0..1", "above 0"),
+        ("--range=agent.rl=0.1..1", "is not a setting"),
+        ("--range=replay.gamma=0.5..1.5", "replay.gamma must be"),
+        ("--range=run.seed=0..9", "sets run.dir and run.seed itself"),
+        ("--trials=5", "needs a --range or a --grid"),
+    ],
+)
+def test_a_bad_search_is_refused_before_any_run(option, words, tmp_path):
+    result = run_cli("sweep", "pendulum_sac", option, "--out", tmp_path / "out")
+    assert result.returncode == 2 and words in result.stderr and not (tmp_path / "out").exists(), result.stderr

@@ -20,10 +20,15 @@ COMMANDS = {
     "train": ("CONFIG a=1 b=2", {"--resume": False}),
     "check": ("CONFIG a=1 b=2", {"--address": None}),
     "resume": ("RUN_DIR a=1 b=2", {}),
-    "eval": ("RUN_DIR", {"--episodes": None, "--seed": None, "--which": "best", "--video": None}),
+    "eval": (
+        "RUN_DIR a=1 b=2",
+        {"--episodes": None, "--seed": None, "--which": "best", "--video": None, "--sample": False},
+    ),
+    "export-policy": ("RUN_DIR --out FILE", {"--which": "best"}),
     "sweep": (
         "CONFIG a=1 b=2 --grid a=1,2 --grid b=1,2",
-        {"--seeds": 3, "--out": None, "--parallel": None, "--address": None, "--slurm": False},
+        {"--seeds": 3, "--out": None, "--parallel": None, "--address": None, "--slurm": False}
+        | {"--trials": None, "--prune": True},
     ),
     "plot": ("RUN_DIR RUN_DIR", {"--out": Path("curves.png"), "--metric": None, "--x": None}),
     "inspect": ("PATH", {"--verify": False}),
@@ -48,7 +53,8 @@ COMMANDS = {
 }
 CHOICES = {
     "eval": "--which=best --which=last",
-    "plot": "--metric=return --metric=success --x=env_steps --x=updates --x=seconds",
+    "plot": "--metric=return --metric=success --x=env_steps --x=updates --x=seconds --metric=loss/critic",
+    "sweep": "--range=a=1..2 --no-prune",
     "submit": "--follow --no-follow",
     "status": "JOB",
     "collect": "--which=best --which=last --videos=gif --videos=mp4",
@@ -60,12 +66,12 @@ PRESETS = """
     pendulum_offline video_reward cartpole_vector halfcheetah_xqc hopper_xqc fetch_pick_tqc minatar_btr atari_btr
     bitflip_50 memory_r2d2 pendulum_recurrent
 """
-EXTRAS = "robotics mujoco atari plot cluster datasets video dinov2 sb3 bench envpool"
+EXTRAS = "robotics mujoco atari plot cluster datasets video dinov2 sb3 bench envpool onnx ingest search wandb mlflow"
 MAKE_TARGETS = "demo test lint data install bench"
 FILES = """
     constraints.txt cluster.yaml launch/cluster/rayjob.yaml launch/cluster/slurm.sbatch launch/cluster/Dockerfile
     examples/replay_alone.py examples/goal_env/config.yaml examples/own_agent/config.yaml
-    examples/vector_env/config.yaml
+    examples/vector_env/config.yaml examples/robot/config.yaml examples/robot/robot.py
 """
 BENCHMARKS = (
     "atari cliffwalk cluster ensemble gpu labelling learning memory pixels saving sb3 scaling soak collect long_draws"

@@ -32,6 +32,21 @@ from distreplay.agents.augment.spec import AugmentSettings
 def batches(self, batch_size, beta=0.4, *, length=None, max_staleness=256, uniform=False, by=None, decode=True): ...
 
 
+def connect(
+    url,
+    token=None,
+    spool="distreplay-spool",
+    *,
+    certificate=None,
+    observation_space=None,
+    action_space=None,
+    spool_bytes=1_000_000_000,
+    refresh_seconds=1,
+    timeout=60,
+    seed=None,
+): ...
+
+
 # Each function has the promised arguments. `...` marks an optional one whose default the manual did not give.
 BUFFER_METHODS = {
     "add": lambda self, episode, priorities=None, *, demo=False: ...,
@@ -64,6 +79,14 @@ SIGNATURES = {
     "distreplay:Writer.reset": lambda self, obs, mask=...: ...,
     "distreplay:Writer.step": lambda self, action, obs, reward, terminated, truncated, info=..., *, extra=...: ...,
     "distreplay:Writer.flush": lambda self: ...,
+    "distreplay:connect": connect,
+    "distreplay.client.actor:Client.reset": lambda self, obs, info=None: ...,
+    "distreplay.client.actor:Client.act": lambda self, obs: ...,
+    "distreplay.client.actor:Client.step": lambda self, action, obs, reward, terminated, truncated, info=None: ...,
+    "distreplay.client.actor:Client.flush": lambda self, timeout=None: ...,
+    "distreplay.client.actor:Client.close": lambda self, timeout=10: ...,
+    "distreplay.policy:Policy.sample": lambda self, obs, info=None: ...,
+    "distreplay.policy:Policy.value": lambda self, obs, action=None, info=None: ...,
     "distreplay:Episode": lambda *, obs, action, reward, terminated, extra=..., info=...: ...,
     "distreplay:Prioritized": lambda alpha=0.6, eps=1e-5, normalize="batch": ...,
     "distreplay:Hindsight": lambda compute_reward=..., strategy="future", fraction=0.8, compute_terminated=None: ...,

@@ -108,6 +108,15 @@ DEFAULTS = {
     "achieved goals": (f"{BITS} replay.hindsight.mix.achieved=1", under("replay.hindsight.mix", "rollout=0.0 env=0.0")),
     "rollout goals": (f"{BITS} replay.hindsight.mix.rollout=1", "replay.hindsight.mix.achieved=0.0"),
     "reward clip": (f"{PENDULUM} replay.reward_clip={{}}", under("replay.reward_clip", "low=-1.0 high=1.0 on=step")),
+    "tracking": (
+        PENDULUM,
+        "run.init_from=null run.track=[] run.loggers=[] env.spaces=null env.action_mask=null ingest=null",
+    ),
+    "ingest": (
+        f"{PENDULUM} ingest.port=7100",
+        under("ingest", "host=127.0.0.1 certificate=null key=null demo_share=0.5 max_message_bytes=64_000_000")
+        + " ingest.max_requests_per_second=200",
+    ),
     "demos": (f"{PENDULUM} demos.path=demos", "demos.share=0.5"),
     "reward": (
         REWARD,

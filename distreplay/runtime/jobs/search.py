@@ -107,7 +107,7 @@ class Search:
         study.sampler = optuna.samplers.TPESampler(n_startup_trials=STARTUP_TRIALS, seed=seed)
         space = {key: optuna.distributions.distribution_to_json(one) for key, one in self._space.items()}
         searched = json.loads(
-            json.dumps({"the config": sweep.settings_of(config), "the ranges": space, "--seeds": self._seeds})
+            json.dumps({"the ranges": space, "the config": sweep.settings_of(config), "--seeds": self._seeds})
         )
         for name, value in searched.items():
             if study.user_attrs.get(name, value) != value:
@@ -142,7 +142,7 @@ class Search:
                 one.reported = step
                 if step not in study.trials[one.trial.number].intermediate_values:
                     one.trial.report(statistics.fmean([*one.scores, score]), step)
-        if status in (0, STOPPED_EARLY) and points:  # run.max_seconds may be a trial's budget
+        if points and (status == 0 or (status == STOPPED_EARLY and run.config.run.max_seconds)):
             one.scores.append(points[-1][1])
             one.process = None
             if len(one.scores) == len(one.runs):
