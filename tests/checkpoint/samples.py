@@ -73,6 +73,9 @@ RUNS = {
     "sunrise": "pendulum_sunrise agent.members=3",
     "drq-goals": f"pixels_her {IMAGES} env.frame_stack=2 replay.priority={{}}",
     "ksl-reward": f"pixels_ksl {IMAGES} agent.model_hidden=[4] reward.path=rewards/tcc.safetensors",
+    "r2d2": f"cartpole_dqn agent.name=r2d2 {VARIED} agent.cell_width=3 "
+    "agent.sequences.length=3 agent.sequences.burn_in=2",
+    "dqn-masks": f"cartpole_dqn {VARIED} agent.hidden=[2] env.id=tests.promises.parts:Doors",
     "own-agent": "pendulum_sac agent.name=tests.promises.parts:OwnAgent agent.args.constant=0.5",
 }
 REWARD_SETTINGS = {

@@ -3,6 +3,7 @@
 import signal
 
 import gymnasium
+import numpy as np
 import torch
 from torch import nn
 
@@ -78,3 +79,18 @@ class OwnAgent(Agent):
         loss.backward()
         self.optimizer.step()
         return Update(td_error=error, metrics={"loss/own": loss})
+
+
+class Doors(gymnasium.Env):
+    """One of three doors is locked, as its info says."""
+
+    observation_space, action_space = gymnasium.spaces.Discrete(3), gymnasium.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        locked = int(self.np_random.integers(3))
+        return locked, {"action_mask": (np.arange(3) != locked).astype(np.int8)}
+
+    def step(self, action):
+        obs, info = self.reset()
+        return obs, float(action), False, False, info

@@ -62,6 +62,8 @@ SAC = f"{SOFT} {PLAIN} actor_every=1 temperature=1.0"
 DRQ = f"{SOFT} lr=0.001 tau=0.01 target_every=2 actor_every=2 temperature=0.1 target_views=2 loss_views=2"
 SHIFT = 'augment=[{"name":"shift","args":{},"keys":null,"shared":null}]'
 TD3 = "lr=0.001 tau=0.005 target_every=2 augment=[] critics=2 actor_lr=null actor_every=2 behaviour_cloning=null"
+PARTS = "weight_decay=0 adam_eps=1e-8 activation=relu"
+CORE = "cell=lstm cell_width=128 " + under("sequences", "length=32 burn_in=8 stride=null stored_state=true")
 
 # For each case: the least that a config must say, and the defaults that it then gets.
 DEFAULTS = {
@@ -79,6 +81,27 @@ DEFAULTS = {
     ),
     "drq": (f"{DOT} agent.name=drq", agent(DRQ, SHIFT)),
     "ksl": (f"{DOT} agent.name=ksl", agent(DRQ, SHIFT, "window=3 momentum=0.05 model_hidden=[256] model_lr=null")),
+    "xqc": (
+        "env.id=Pendulum-v1 agent.name=xqc",
+        agent(PLAIN, DRQ_ENCODER, PARTS, "torso=batch_norm critics=2 actor_hidden=null actor_every=3 temperature=0.01")
+        + " "
+        + under("agent", "atoms=101 value_limit=5 reward_scale=bounded weight_norm=true log_std=clip")
+        + " agent.joint_actor_batch=false agent.noise_repeat=1",
+    ),
+    "tqc": ("env.id=Pendulum-v1 agent.name=tqc", agent(SAC, PARTS, "torso=mlp quantiles=25 drop=2")),
+    "btr": (
+        "env.id=CartPole-v1 agent.name=btr",
+        under("agent", "lr=1e-4 adam_eps=2e-5 hidden=[512] tau=1 target_every=500 grad_clip=10 quantiles=8 noise=0.5")
+        + " agent.munchausen=0.9 agent.softmax_temperature=0.03",
+    ),
+    "r2d2": (
+        "env.id=CartPole-v1 agent.name=r2d2",
+        under("agent", f"{CORE} lr=1e-3 hidden=[128] tau=0.02 grad_clip=40 rescale=true"),
+    ),
+    "recurrent_sac": (
+        "env.id=Pendulum-v1 agent.name=recurrent_sac",
+        under("agent", f"{CORE} {PLAIN} hidden=[128,128] critics=2 temperature=1 choice_entropy=0.3"),
+    ),
     "own agent": (
         "env.id=Pendulum-v1 agent.name=examples.own_agent.ddpg:DDPG",
         agent(PLAIN, DRQ_ENCODER, "args={}"),

@@ -12,10 +12,14 @@ from distreplay.actions import ActionParts
 from distreplay.config.schema import load_config
 from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
+from distreplay.loops.learn import Learner
+from distreplay.loops.settings import LearnerSettings
 from distreplay.loops.tensors import TorchStream, make_agent, sequences
 from distreplay.runtime import launch
 from distreplay.runtime.checks.preflight import role_seed
+from tests.agents.helpers import changed
 from tests.cli import run_cli
+from tests.loops.test_learner import together
 from tests.runtime.helpers import newest, on_ray, scores, settings, summary, train
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -121,3 +125,15 @@ def test_an_own_recurrent_agent_learns(tmp_path):
 def test_what_cannot_work_is_refused(config, overrides, words, tmp_path):
     result = run_cli("check", config, *settings(tmp_path, overrides))
     assert result.returncode == 2 and words in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("preset", ["memory_r2d2", "pendulum_recurrent"])
+def test_two_recurrent_learners_stay_equal(preset, tmp_path):
+    train(tmp_path, f"{CUT} run.env_steps=50 env.max_episode_steps=9 run.stop_metric=return", preset)
+    plan, replay = load_policy(tmp_path).plan, ReplayBuffer.load(newest(tmp_path).replay.folder, seed=0)
+    options, seed = LearnerSettings(count=2, device="cpu", batch_size=4), np.random.SeedSequence(0)
+    two = [Learner(plan, options, replay.plan, replay.client.handles, 0, seed, None, rank) for rank in range(2)]
+    before, rendezvous = two[0].agent.state(), two[0].start_rendezvous("127.0.0.1")
+    together(lambda learner: learner.join(rendezvous, "127.0.0.1"), two)
+    together(lambda learner: learner.learn(6, 0.4, np.inf), two)
+    assert changed(before, two[0].agent.state()) and not changed(*(learner.agent.state() for learner in two))
