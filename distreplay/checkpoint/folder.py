@@ -104,6 +104,15 @@ class RunFolder:
         self._lock = handle
         return self
 
+    def in_use(self) -> bool:
+        """Whether a process holds the folder's lock."""
+        try:
+            with self._lock_path.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def record_holder(self) -> None:
         """Write this process's id and host into the lock file, so that a run that is locked out can name it."""
         assert self._lock is not None

@@ -16,13 +16,14 @@ class LocalPolicy:
     def __init__(self, run: RunDescription, seed: int | None) -> None:
         self.parts, self.epsilon = ActionParts(run.action), 0.0
         self.memory = np.zeros((1, run.memory_size), np.float32)
-        self._rng = np.random.default_rng(seed)
+        self._rng, self._seeds = np.random.default_rng(seed).spawn(2)
         self._loaded: tuple[onnxruntime.InferenceSession, list[str]] | None = None
         self._proposal: tuple[np.ndarray, np.ndarray] | None = None  # the model's action, and the memory after it
 
     def load(self, model: bytes) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 3, 1
+        onnxruntime.set_seed(int(self._seeds.integers(2**31)))  # or each new session would draw the same noise
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         self._loaded = session, [given.name for given in session.get_inputs()]
 

@@ -1,5 +1,6 @@
 """An outside actor's requests to its run."""
 
+import io
 import json
 import ssl
 from dataclasses import dataclass
@@ -16,6 +17,10 @@ SILENT_SECONDS = 15.0  # after which a request is given up
 
 class RunAway(ConnectionError):
     """The run cannot be reached, or cannot serve the request now."""
+
+
+class RunBusy(RunAway):
+    """The run is there, and has had too many requests."""
 
 
 class Refused(InputError):
@@ -61,7 +66,11 @@ class Endpoint:
         )
         sent = {"Authorization": f"Bearer {self._token}", **(headers or {})}
         try:
-            connection.request("GET" if body is None else "POST", f"{self._root}/{path}", body, sent)
+            if body is None:
+                connection.request("GET", f"{self._root}/{path}", None, sent)
+            else:  # as a file it goes in blocks, each with its own timeout
+                sent["Content-Length"] = str(len(body))
+                connection.request("POST", f"{self._root}/{path}", io.BytesIO(body), sent)
             response = connection.getresponse()
             answer = Answer(response.status, response.headers, response.read())
         except ssl.SSLCertVerificationError as error:
@@ -79,6 +88,8 @@ class Endpoint:
             cause = json.loads(answer.body)["error"]
         except (ValueError, KeyError, TypeError):
             cause = f"status {answer.status}, in words that are not a run's."
-        if answer.status >= 500 or answer.status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
+        if answer.status == HTTPStatus.TOO_MANY_REQUESTS:
+            raise RunBusy(f"{self.url} answered: {cause}")
+        if answer.status >= 500 or answer.status == HTTPStatus.REQUEST_TIMEOUT:
             raise RunAway(f"{self.url} answered: {cause}")
         raise Refused(f"{self.url} refused: {cause}", answer.status)

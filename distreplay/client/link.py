@@ -3,14 +3,16 @@
 import contextlib
 import json
 import logging
+import random
 import threading
 from collections.abc import Callable
 from http import HTTPStatus
 
+import numpy as np
 import safetensors.numpy
 
 from distreplay.client.acting import LocalPolicy
-from distreplay.client.http import Endpoint, Refused, RunAway
+from distreplay.client.http import Endpoint, Refused, RunAway, RunBusy
 from distreplay.client.protocol import EPSILON_HEADER, MAX_EPISODES, RunDescription
 from distreplay.client.spool import Piece, Spool
 from distreplay.files import replace_file
@@ -40,6 +42,7 @@ class Link:
         self.refusals: list[str] = []  # of the pieces that were set aside
         self.policy_updates: int | None = None
         self._closed, self._files = threading.Event(), threading.Lock()
+        self._jitter = random.Random()  # so that requests which were put off together do not come back together
         self._checked = False  # whether the run that answers now is known to have the spool's spaces
 
     def start(self, refresh_seconds: float) -> None:
@@ -75,7 +78,8 @@ class Link:
             except Exception as error:
                 if type(error) is not type(self.problem) and not self._closed.is_set():
                     log.warning("%s Steps are kept in %s meanwhile.", str(error).rstrip(".") + ".", self._spool.folder)
-                self.problem, self._checked, pause = error, False, max(RETRY_SECONDS, seconds)
+                self.problem, self._checked = error, self._checked and isinstance(error, RunBusy)
+                pause = max(RETRY_SECONDS, seconds) * self._jitter.uniform(1, 1.5)
 
     def _sync(self) -> None:
         while not self._closed.wait(SYNC_SECONDS):
@@ -94,9 +98,8 @@ class Link:
             self._check_run()
             spool.sync()
             pieces = self._batch()
-            named = {f"{i}/{name}": x for i, piece in enumerate(pieces) for name, x in spool.tensors(piece).items()}
             try:
-                stored = self._post(pieces[0], safetensors.numpy.save(named))
+                stored = self._post(pieces[0], self._message(pieces))
             except Refused as refusal:
                 if refusal.status not in _OF_ONE_EPISODE:
                     raise
@@ -110,6 +113,17 @@ class Link:
                     if piece.first < stored and not self._closed.is_set():
                         spool.confirm()
             self.problem = None
+
+    def _message(self, pieces: list[Piece]) -> bytes:
+        """The pieces, up to one whose file is gone or damaged."""
+        named: dict[str, np.ndarray] = {}
+        for index, piece in enumerate(pieces):
+            if not (tensors := self._spool.tensors(piece)):
+                break
+            named |= {f"{index}/{name}": x for name, x in tensors.items()}
+        if not named:
+            raise Refused(f"{pieces[0].path} was removed or cut short.", HTTPStatus.UNPROCESSABLE_ENTITY)
+        return safetensors.numpy.save(named)
 
     def _post(self, first: Piece, body: bytes) -> int:
         if len(body) > self._max_bytes:

@@ -72,9 +72,9 @@ class Records:
         found |= {"start": records["step"][0], "before": before, "after": len(records) - 1 - before - steps}
         found |= {"continues": continues, "terminated": last["terminated"] and not continues}
         if (last["terminated"] or last["truncated"]) and last["scored"] and not continues:
-            found["return"] = last["return"]
+            found["return"], found["assisted"] = last["return"], last["assisted"]
             if not np.isnan(last["success"]):
-                found["success"] = last["success"] and not last["assisted"]
+                found["success"] = bool(last["success"])
         return {name: np.array(values, order="C") for name, values in found.items()}
 
 

@@ -46,7 +46,7 @@ class Spool:
             self._lock_file.close()
             raise InputError(f"The spool {folder} is in use by another client. Give each its own.") from None
         self.ready: deque[Piece] = deque()
-        self._actor, self._count = f"{int(time.time())}-{secrets.token_hex(6)}", 0
+        self._actor, self._count = _new_actor(), 0
         self._open: Piece | None = None
         self._unsynced: set[Path] = set()
         self._bytes, self._counting = 0, threading.Lock()
@@ -115,9 +115,15 @@ class Spool:
         elif piece:
             self._remove(piece)
 
-    def tensors(self, piece: Piece) -> dict[str, np.ndarray]:
-        records = np.fromfile(piece.path, self.records.dtype, piece.size // self.records.dtype.itemsize)
-        return self.records.tensors(records, piece.before, piece.steps, piece.continues)
+    def tensors(self, piece: Piece) -> dict[str, np.ndarray] | None:
+        """A piece as it goes into a message, or None if its file no longer has it."""
+        try:
+            records = np.fromfile(piece.path, self.records.dtype, count := piece.size // self.records.dtype.itemsize)
+        except FileNotFoundError:
+            return None
+        return (
+            self.records.tensors(records, piece.before, piece.steps, piece.continues) if len(records) == count else None
+        )
 
     def confirm(self) -> None:
         """Delete the oldest piece, which the run has stored."""
@@ -125,9 +131,12 @@ class Spool:
         self.ready.popleft()
 
     def set_aside(self) -> Path:
-        """Move the oldest piece, which the run has refused, out of the way of the others."""
-        path = self.ready[0].path
-        kept = path.rename(make_folder(self.folder / "refused") / path.name)
+        """Move the oldest piece out of the way. It gets an actor of its own, or later ones would make it a repeat."""
+        piece = self.ready[0]
+        kept = make_folder(self.folder / "refused") / _file_name(_new_actor(), 0, piece.before)
+        with contextlib.suppress(FileNotFoundError):
+            own = (1 + piece.before + piece.steps) * self.records.dtype.itemsize
+            os.truncate(piece.path.rename(kept), min(own, kept.stat().st_size))
         self.confirm()
         return kept
 
@@ -145,7 +154,7 @@ class Spool:
         self._lock_file.close()
 
     def _new_piece(self, first: int, before: int, records: list[np.ndarray]) -> Piece:
-        piece = Piece(self.folder / f"{self._actor}_{first:012d}_{before}.steps", self._actor, first, before)
+        piece = Piece(self.folder / _file_name(self._actor, first, before), self._actor, first, before)
         try:
             self._write(piece, b"".join(record.tobytes() for record in records))
         except SpoolFull:
@@ -172,15 +181,17 @@ class Spool:
             self._bytes -= piece.size
 
     def _recover(self, files: list[Path]) -> None:
-        """A piece's own steps end where those of the next begin. A record that was cut short is left out."""
+        """A piece's own steps end where those of the next begin. A tail that was cut or left blank is left out."""
         dtype, pieces = self.records.dtype, []
         for path in files:
             try:
                 actor, first, before = path.stem.split("_")
-                piece = Piece(path, actor, int(first), int(before), size=path.stat().st_size)
+                piece = Piece(path, actor, int(first), int(before))
             except ValueError:
                 raise InputError(f"{path} is not named as a client names its files. Move it away.") from None
-            piece.steps = piece.size // dtype.itemsize - 1 - piece.before
+            numbers = np.fromfile(path, dtype, path.stat().st_size // dtype.itemsize)["step"]
+            count = int(np.append(numbers - numbers[:1] == np.arange(len(numbers)), False).argmin())
+            piece.size, piece.steps = count * dtype.itemsize, count - 1 - piece.before
             if piece.steps > 0:
                 pieces.append(piece)
             else:
@@ -191,3 +202,11 @@ class Spool:
                 piece.continues = bool(np.fromfile(following.path, dtype, 1)["step"][0] + following.before)
         self.ready.extend(pieces)
         self._bytes = sum(piece.size for piece in pieces)
+
+
+def _new_actor() -> str:
+    return f"{int(time.time())}-{secrets.token_hex(6)}"
+
+
+def _file_name(actor: str, first: int, before: int) -> str:
+    return f"{actor}_{first:012d}_{before}.steps"

@@ -18,9 +18,8 @@ class WorkerSettings:
     count: int = 1  # up to 4,096; 0: only outside actors collect, or with no `ingest` it trains offline from `demos`
     envs: int = 1  # in each worker, up to 4,096, stepped with one forward pass
     threads: int = 1  # of each worker, up to 4,096
-    random_steps: int | None = (
-        None  # first steps with uniform actions; None: replay.min_size, or 0 with a prior or run.init_from
-    )
+    # First steps with uniform actions. None: replay.min_size, or 0 with a prior or run.init_from.
+    random_steps: int | None = None
     # The highest of the envs' rates of random actions, or one schedule for them all. None: the agent's default.
     epsilon: float | Schedule | None = None
     epsilon_start: float = 1.0  # where the run has only one env, its rate of random actions starts at this

@@ -39,7 +39,7 @@ def first_weights(source: str, plan: AgentPlan) -> FirstWeights:
         {name: x for name, x in one.items() if not name.startswith((LEARNER, "target_"))} for one in (saved, wanted)
     )
     used = {name: x for name, x in saved.items() if name in wanted and wanted[name].shape == x.shape}
-    if not any(x.size > 2 for x in used.values()):
+    if not any(x.ndim > 3 or (x.ndim > 1 and min(x.shape[-2:]) > 1) for x in used.values()):
         raise InputError(
             f"run.init_from: no network of {source}, whose agent is {about['agent']['name']}, fits this run's "
             f"{plan.settings.name}. Use the same agent and layers, on an env with the same spaces."

@@ -21,7 +21,7 @@ from distreplay.agents.prior.file import write_prior
 from distreplay.agents.settings import EARLIER_STRUCTURE
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import run_folder
-from distreplay.checkpoint.store import Checkpoint, Checkpoints
+from distreplay.checkpoint.store import DIVERGED, Checkpoint, Checkpoints
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.envs.randomness import GlobalRandom, seed_globals
@@ -192,9 +192,14 @@ def _catch_up(counters: Counters, replay: SavedReplay) -> None:
     counters.balance(replay.added, replay.lost_past_head)
 
 
-def _leave_out_newest_steps(checkpointer: Checkpointer) -> None:
+def _leave_out_newest_steps(checkpointer: Checkpointer, config: Config) -> None:
     """Keep a resume from the journal's steps since the last checkpoint, as they may be why the run diverged."""
-    if checkpointer.journal and (last := checkpointer.restorer.last):
+    if not (checkpointer.journal and (last := checkpointer.restorer.last)):
+        return
+    if config.ingest:  # outside actors have been told that their steps are safe, and cannot take them again
+        marker = last.folder / DIVERGED
+        log.warning("A resume keeps the steps since the last checkpoint. If they are the cause, create %s.", marker)
+    else:
         with contextlib.suppress(OSError):
             marker = last.mark_diverged()
             log.warning("A resume leaves out the steps since the last checkpoint, unless you delete %s.", marker)
@@ -297,7 +302,7 @@ def _run_with(
         pool.close()
         checkpointer.disk.close()
         if diverged:
-            _leave_out_newest_steps(checkpointer)
+            _leave_out_newest_steps(checkpointer, config)
         events.flush()
         with contextlib.suppress(OSError) if status is RunStatus.FAILED else contextlib.nullcontext():
             summary = write_summary(folder, config, counters, checkpointer.restorer.last, status)

@@ -124,6 +124,20 @@ def test_a_bad_step_ends_its_episode_and_an_oversized_one_is_set_aside(port, tmp
         with pytest.raises(ValueError, match=r"max_message_bytes.* Its 100 steps are in .*refused"):
             client.flush(60)
         assert client.waiting == 0 and len(list(tmp_path.glob("refused/*.steps"))) == 1
+    (kept,) = tmp_path.glob("refused/*.steps")
+    kept.rename(tmp_path / kept.name)
+    path = f"/v1/actors/{kept.name.partition('_')[0]}/steps?first=0"
+    distreplay.connect(f"http://127.0.0.1:{port}", spool=tmp_path).close(60)
+    assert ask(port, path, message({})) == (200, {"stored": 100})
+
+
+def test_each_policy_explores_with_new_noise(port, tmp_path):
+    with distreplay.connect(f"http://127.0.0.1:{port}", spool=tmp_path, refresh_seconds=1000) as client:
+        client._policy.epsilon, actions = 0, set()
+        for _ in range(3):
+            client._policy.load((tmp_path / "policy.onnx").read_bytes())
+            actions |= {float(client.act([0, 0])[0]) for _ in range(4)}
+    assert len(actions) == 12
 
 
 def test_requests_past_the_rate_are_put_off(port):

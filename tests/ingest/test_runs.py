@@ -117,3 +117,21 @@ def test_a_recurrent_masked_actor_works_over_tls_beside_a_worker(tmp_path):
         assert np.allclose(ours.extra["memory"][t], memory[0], atol=1e-5)
         obs = {key: torch.tensor(x[t : t + 1]) for key, x in ours.obs.items()}
         memory = agent.remember_action(agent.act_recurrent(obs, memory, False)[1], torch.tensor(ours.action[t : t + 1]))
+
+
+def test_help_is_no_score_and_a_run_that_diverges_keeps_its_confirmed_steps(tmp_path):
+    run, port = tmp_path / "run", free_port()
+    options = "runtime.mode=serial eval.every_steps=14 learner.updates_per_step=1 ingest.max_requests_per_second=1"
+    with pytest.raises(RuntimeError, match="NaN"), running(run, port, f"{options} learner.batch_size=256") as ended:
+        client = distreplay.connect(f"http://127.0.0.1:{port}", spool=tmp_path / "a", timeout=240, refresh_seconds=99)
+        walk(client, 0, 49, helped=lambda number: number in (3, 30))
+        assert client.flush(120)
+        client.reset([0, 0])
+        client.step([0], [0, 0], 1e30, True, False)
+        walk(client, 49, 7)
+        ended.exception(120)
+    client.close(timeout=0)
+    assert [int(row["env_steps"]) for row in scores(run)][:1] == [28] and "42" not in {
+        row["env_steps"] for row in scores(run)
+    }
+    assert newest(run).replay.stores[0]["size"] >= 50

@@ -75,9 +75,9 @@ def test_pieces_give_the_writers_transitions_also_after_the_robot_dies(seed, tmp
         writer.step(*event) if isinstance(event, tuple) else writer.reset(event)
         scores = [*scores[:-1], scores[-1] + event[2]] if isinstance(event, tuple) else [*scores, 0.0]
     writer.flush()
-    if seed % 2:  # it dies in the middle of a write
+    if seed % 2:  # it dies and leaves a tail that is blank and torn
         with max(tmp_path.glob("*.steps")).open("ab") as file:
-            file.write(b"torn")
+            file.write(bytes(3 * spool.records.dtype.itemsize + 4))
         spool.close()
         spool = opened(tmp_path, run)
     spool.end()

@@ -46,12 +46,16 @@ def test_a_run_starts_from_earlier_weights_and_its_targets_from_those(preset, tm
 
 def test_weights_that_cannot_be_used_are_named(tmp_path, capsys):
     train(tmp_path / "first", f"{SHORT} agent.hidden=[8,8]")
+    train(tmp_path / "normalized", f"{SHORT} agent.normalize=true")
     source = f"run.init_from={tmp_path}/first/best.safetensors"
     train(tmp_path / "second", f"{SHORT} agent.hidden=[8] agent.normalize=true {source}")
     said = capsys.readouterr().out
     assert "shapes differ: actor.bias1 (1, 8) for (1, 2)" in said and "lacks them: actor.bias2" in said
     assert "New, as that policy lacks them: inputs.vectors.normalizer.count" in said
-    for overrides, words in ((f"{source} agent.hidden=[5]", "no network of"), ("run.init_from=none", "not a run's")):
+    for overrides, words in (
+        (f"run.init_from={tmp_path}/normalized agent.normalize=true", "no network of"),
+        ("run.init_from=none", "not a run's"),
+    ):
         result = run_cli("check", "pendulum_sac", *overrides.split())
         assert result.returncode == 2 and "run.init_from" in result.stderr and words in result.stderr
 

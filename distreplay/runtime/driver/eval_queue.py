@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.errors import CorruptError
@@ -38,6 +38,14 @@ class Evaluation:
     score: Score | None = None
 
 
+class _Played(NamedTuple):
+    """An outside actor's episode."""
+
+    step: int  # of the run, at which it ended
+    outcome: Outcome
+    assisted: bool
+
+
 class EvalQueue:
     """Hands snapshots to the evaluators while training goes on, and records their scores in step order."""
 
@@ -54,7 +62,7 @@ class EvalQueue:
         scored = (counters.last_score or {}).get("updates" if config.offline else "env_steps", 0)
         # A resumed run makes up at once for an evaluation that its stop cut off.
         self.next_step = progress if scored // every < progress // every else (progress // every + 1) * every
-        self._episodes: deque[tuple[int, Outcome]] = deque()  # of outside actors, with the step at which each ended
+        self._episodes: deque[_Played] = deque()
         self._best: dict[str, Any] | None = None
         if folder.best.exists():
             try:
@@ -73,11 +81,11 @@ class EvalQueue:
         if len(waiting := self._waiting()) > MAX_WAITING and not self._config.offline:
             self._skip(waiting[0], FALLING_BEHIND)
 
-    def note_episode(self, step: int, outcome: Outcome) -> None:
+    def note_episode(self, step: int, outcome: Outcome, assisted: bool) -> None:
         """Keep an outside actor's episode, if scores come from those."""
         if self._config.outside_only:
             wanted = outcome.success is None and self._config.run.stop_metric == "success"
-            self._episodes.append((step, replace(outcome, success=False) if wanted else outcome))
+            self._episodes.append(_Played(step, replace(outcome, success=False) if wanted else outcome, assisted))
 
     def dispatch(self, evaluators: list[ManagedActor[EvaluatorRole]]) -> None:
         for evaluator in evaluators:
@@ -102,14 +110,20 @@ class EvalQueue:
             self._on_score(evaluation.step, score)
 
     def _score_of_actors(self, step: int, snapshot: Snapshot, final: bool) -> Score | None:
-        """The score of the newest `eval.episodes` up to a step. With fewer, only the run's last score is given."""
+        """The score of the newest `eval.episodes` up to a step. Fewer serve only a run that would end with none.
+
+        A person's help counts as a failure, but cannot be taken out of a return.
+        """
         episodes, count = self._episodes, self._config.eval.episodes
-        while len(episodes) > count and episodes[count][0] <= step:
+        while len(episodes) > count and episodes[count].step <= step:
             episodes.popleft()
-        outcomes = [outcome for ended, outcome in episodes if ended <= step]
-        if len(outcomes) < (1 if final else count) or not (weights := snapshot.fetch(True, WEIGHTS_SECONDS)):
+        played = [one for one in episodes if one.step <= step]
+        if len(played) < (1 if final and not self._counters.last_score else count):
             return None
-        return Score(outcomes, [], 0, weights)
+        if self._config.run.stop_metric == "return" and any(one.assisted for one in played):
+            return None
+        weights = snapshot.fetch(True, WEIGHTS_SECONDS)
+        return Score([one.outcome for one in played], [], 0, weights) if weights else None
 
     def _waiting(self) -> list[Evaluation]:
         return [one for one in self.pending if one.score is None and one not in self._under_way.values()]

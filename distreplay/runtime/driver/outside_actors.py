@@ -41,7 +41,7 @@ class OutsideActors:
             for arrival in arrivals:
                 step += len(arrival.intervened)
                 if arrival.outcome:
-                    evals.note_episode(step, arrival.outcome)
+                    evals.note_episode(step, arrival.outcome, arrival.assisted)
             self._steps += step - counters.env_steps
             training.received(as_result(arrivals))
         warming_up = counters.env_steps < (workers.random_steps or 0)

@@ -36,6 +36,7 @@ class Arrival:
     intervened: np.ndarray  # for each of its own steps
     tracked: dict[str, np.ndarray]  # likewise, for each entry of `run.track`
     outcome: Outcome | None  # of the episode, if it ends here
+    assisted: bool  # whether a person acted anywhere in that episode
 
     @property
     def stop(self) -> int:
@@ -81,11 +82,11 @@ class MessageReader:
             for name in self._run.track
             if f"info/{name}" in tensors
         }
-        outcome = None
+        outcome, assisted = None, as_flag("assisted", tensors.get("assisted", intervened.any()))
         if "return" in tensors:
-            success = as_flag("success", tensors["success"]) if "success" in tensors else None
+            success = as_flag("success", tensors["success"]) and not assisted if "success" in tensors else None
             outcome = Outcome(as_number("return", tensors["return"]), episode.start + len(episode), success)
-        return Arrival(first, rows, demonstrations, intervened, tracked, outcome)
+        return Arrival(first, rows, demonstrations, intervened, tracked, outcome, assisted)
 
     def _episode(self, tensors: Tensors) -> Episode:
         spec = self._spec

@@ -135,6 +135,9 @@ class Search:
         if not one.runs:
             return self._end(study, one, TrialState.FAIL)
         run = one.runs[len(one.scores)]
+        if (not one.process or one.process.poll()) and RunFolder(str(run.config.run.dir)).in_use():
+            one.process = None  # the run has outlived a search that was killed, and is waited for
+            return True
         one.process = one.process or sweep.start(run, self._out / f"trial-{one.trial.number}")
         status, points = one.process.poll(), _scores(run.config)
         for progress, score in points:
