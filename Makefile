@@ -4,13 +4,17 @@ BIN := .venv/bin
 RUN := $(BIN)/distreplay
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-lowest lint data install bench
+.PHONY: demo test test-slow test-lowest lint data install bench
 
 demo: .venv/robotics.done
 	$(RUN) train fetch_reach_her
 
 test: .venv/dev.done
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
+
+# More builds of the compiled update, and more seeds against the replay's twin.
+test-slow: .venv/dev.done
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 # The quick tests and a run on Ray, with the lowest versions that pyproject.toml allows. The environment takes several
 # GB, and is made anew whenever pyproject.toml changes.

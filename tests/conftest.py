@@ -7,6 +7,13 @@ import pytest
 # Test files run two at a time, and torch's idle threads would spin on the other's core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+LONGEST = "test_compiled_agents test_failures test_on_ray test_compiled test_cluster test_package test_journal"
+
+
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that the two processes end together."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST.split())
+
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):

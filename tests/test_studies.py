@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 import distreplay
+from distreplay.checkpoint.folder import RunFolder
 from distreplay.cli import app
 from distreplay.config.schema import load_config
 from distreplay.errors import InputError
@@ -117,7 +119,8 @@ def test_a_search_is_stopped_and_goes_on_to_write_its_best_config(tmp_path, monk
     started_runs = []
 
     def start(trial, logs):
-        if not (logs / trial.name).exists():
+        assert "free" in stopped or not stopped
+        if not (logs / trial.name / "config.yaml").exists():
             started_runs.append(trial.config)
             cli(*trial.command)
         if len(started_runs) == 3 and logs.name not in stopped:
@@ -140,6 +143,8 @@ def test_a_search_is_stopped_and_goes_on_to_write_its_best_config(tmp_path, monk
     )
     line += "--range=env.kwargs.g=log:0.1..100", "--range=agent.critics=1..3", "--grid=agent.hidden=[2],[3,3]"
     assert run_cli(*line, "--trials=10").returncode == 75
+    survivor = RunFolder(tmp_path / "trial-1/seed-1").__enter__()  # as a run that has outlived its search
+    threading.Timer(0.5, lambda: (stopped.append("free"), survivor.__exit__())).start()
     assert "The best is trial" in cli(*line, "--trials=10")
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study.log")))
     trials = optuna.load_study(study_name="sweep", storage=storage).trials

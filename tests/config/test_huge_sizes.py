@@ -43,7 +43,7 @@ def whole_number_keys(section, prefix="", needs=()):
     settings = settings_of(section)
     for name, setting in settings.items():
         if prefix and (name == "name" or (setting.is_required() and name != "id")):
-            value = next(iter(get_args(setting.annotation)), 0.5 if setting.annotation is float else "some:thing")
+            value = next(iter(get_args(setting.annotation)), {float: 0.5, int: 1}.get(setting.annotation, "some:thing"))
             needs = (*needs, f"{prefix}{name}={value}")
     for name, setting in settings.items():
         for kind in union_members(setting.annotation):

@@ -40,7 +40,10 @@ def lose_answers(monkeypatch):
 
 def test_each_step_is_stored_once_through_a_lost_shard_a_killed_run_and_other_shards(ray_session, tmp_path):
     run, spool, port = tmp_path / "run", tmp_path / "spool", free_port()
-    url, options = f"http://127.0.0.1:{port}", "replay.shards=2 replay.priority={} eval.episodes=3"
+    url, options = (
+        f"http://127.0.0.1:{port}",
+        "replay.shards=2 replay.priority={} eval.episodes=3 run.stop_metric=success",
+    )
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(CONFIG))
     words = settings(run, f"{OPEN_ENDED} {options} ingest.port={port} runtime.mode=serial")
     with started("train", tmp_path / "config.yaml", *words) as process:

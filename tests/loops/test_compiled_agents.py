@@ -9,9 +9,12 @@ from tests.loops.updates import assert_same_update, make_case
 
 # The case with the most kinds of operation stands for its agent, and KSL's update holds all of DrQ's.
 RICHEST = {"sac": "guided", "xqc": "schedules", "btr": "residual_encoder"}
+# test_compiled.py checks these agents' traces, with no build.
+SLOW = ("td3", "tqc", "sunrise", "ksl")
+LABELS = [RICHEST.get(name, name) for name in SETTINGS if name != "drq"]
 
 
-@pytest.mark.parametrize("label", [RICHEST.get(name, name) for name in SETTINGS if name != "drq"])
+@pytest.mark.parametrize("label", [pytest.param(one, marks=[pytest.mark.slow] * (one in SLOW)) for one in LABELS])
 def test_the_compiled_update_equals_the_eager_one(label, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in a learner's process
     small = {"hidden": (16,), "target_every": 1} | ({} if label in ("dqn", "residual_encoder") else {"actor_every": 1})

@@ -57,7 +57,7 @@ def test_named_combinations_with_sequences(name, tmp_path):
     assert Exercise(options, ReplayBuffer, 2, tmp_path).run(150).sequences_checked > 50
 
 
-@pytest.mark.parametrize("seed", range(45))
+@pytest.mark.parametrize("seed", [*range(25), *(pytest.param(n, marks=pytest.mark.slow) for n in range(25, 45))])
 @pytest.mark.parametrize("sequences", [False, True])
 def test_random_combinations(seed, sequences, small_parts, tmp_path):
     rng = np.random.default_rng(seed)
