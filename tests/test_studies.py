@@ -143,7 +143,7 @@ def test_a_search_is_stopped_and_goes_on_to_write_its_best_config(tmp_path, monk
     )
     line += "--range=env.kwargs.g=log:0.1..100", "--range=agent.critics=1..3", "--grid=agent.hidden=[2],[3,3]"
     assert run_cli(*line, "--trials=10").returncode == 75
-    survivor = RunFolder(tmp_path / "trial-1/seed-1").__enter__()  # as a run that has outlived its search
+    survivor = RunFolder(tmp_path / "trial-1/seed-0").__enter__()  # as a run that has outlived its search
     threading.Timer(0.5, lambda: (stopped.append("free"), survivor.__exit__())).start()
     assert "The best is trial" in cli(*line, "--trials=10")
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study.log")))
