@@ -75,8 +75,7 @@ class Policy:
         rows = batch[0] if batch else 1
         memory = self._memory_for(rows)
         if action is None:
-            chosen = memory.act(tensors, np.arange(rows), False) if memory else self._agent.act(tensors, False)
-            actions = env_actions(self._parts, chosen, self.weights.updates)
+            actions = self._choose(tensors, memory, np.arange(rows), False)
         else:
             actions = np.asarray(self._parts.join(self.plan.action.convert(action, batch), batch))
         taken = torch.tensor(actions.reshape(rows, *self._parts.leaf.shape))
@@ -97,11 +96,14 @@ class Policy:
         tensors, batch = self._tensors(obs, info)
         every = np.arange(batch[0] if batch else 1)
         memory = self._memory_for(len(every))
-        chosen = memory.act(tensors, every, explore) if memory else self._agent.act(tensors, explore)
-        actions = env_actions(self._parts, chosen, self.weights.updates)
+        actions = self._choose(tensors, memory, every, explore)
         if memory:
             memory.took(every, actions)
         return self._parts.for_env(actions if batch else np.asarray(actions[0]))
+
+    def _choose(self, obs: Obs, memory: Memory | None, every: np.ndarray, explore: bool) -> np.ndarray:
+        chosen = memory.act(obs, every, explore) if memory else self._agent.act(obs, explore)
+        return env_actions(self._parts, chosen, self.weights.updates)
 
     def _tensors(self, obs: Any, info: Mapping[str, Any] | None) -> tuple[Obs, tuple[int, ...]]:
         """An observation or a batch with its masks, as the agent takes it, and any batch's size."""

@@ -23,8 +23,7 @@ SIZE_STEPS, SIZE_SECONDS, SIZE_BYTES = 1000, 0.5, 2**25  # the trial of frames' 
 
 def info_columns(config: Config, runner: EnvRunner) -> dict[str, Any]:
     """Take a step, and return the shape and dtype of each entry of its info that `replay.info` names."""
-    runner.reset(0)
-    info = runner.step(runner.allowed(runner.parts.random(1, np.random.default_rng(0))[0]))[-1]
+    info = _first_info(runner)
     columns = {}
     for name in config.replay.info:
         if name not in info:
@@ -39,8 +38,7 @@ def info_columns(config: Config, runner: EnvRunner) -> dict[str, Any]:
 
 def check_tracked(config: Config, runner: EnvRunner) -> None:
     """Refuse an entry of `run.track` that is no single number. One that a first step lacks may come later."""
-    runner.reset(0)
-    info = runner.step(runner.allowed(runner.parts.random(1, np.random.default_rng(0))[0]))[-1]
+    info = _first_info(runner)
     for name in filter(info.__contains__, config.run.track):
         try:
             as_shape(name, info[name], ())
@@ -100,3 +98,9 @@ def no_success(env: str) -> InputError:
         f"run.stop_metric is success, but {env} gives neither info['is_success'] nor info['success']. "
         "Set run.stop_metric=return."
     )
+
+
+def _first_info(runner: EnvRunner) -> dict[str, Any]:
+    """The info of an episode's first step, under a random action."""
+    runner.reset(0)
+    return runner.step(runner.allowed(runner.parts.random(1, np.random.default_rng(0))[0]))[-1]

@@ -20,6 +20,7 @@ class OutsideActors:
         self._config, self._server, self._counters = setup.config, server, counters
         remote = setup.config.runtime.mode != "serial"
         self._intake = Intake(setup.replay, checkpointer.serving, checkpointer.journal, remote)
+        self._lone_env = replace(setup.config.workers, count=1, envs=1)  # whose exploration an actor has
         self._steps = 0  # since this start
         server.serve(self._intake)
 
@@ -45,7 +46,7 @@ class OutsideActors:
             self._steps += step - counters.env_steps
             training.received(as_result(arrivals))
         warming_up = counters.env_steps < (workers.random_steps or 0)
-        rate = epsilons(replace(workers, count=1, envs=1), 0, counters.env_steps)[0]
+        rate = epsilons(self._lone_env, 0, counters.env_steps)[0]
         self._server.policy.epsilon, self._server.policy.snapshot = 1.0 if warming_up else rate, training.snapshot
 
     def curves(self) -> dict[str, float]:
