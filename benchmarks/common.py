@@ -13,9 +13,10 @@ from distreplay.machine import usable_cpus
 
 
 def machine():
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{named[1] if named else platform.processor()}, {usable_cpus()} cores, Python {platform.python_version()}"
+    info = path.read_text() if (path := Path("/proc/cpuinfo")).exists() else ""
+    named = re.search(r"model name\s*: (.*)", info)
+    cpu = (named[1] if named else platform.processor()) + " with bfloat16" * bool(re.search("(avx512|amx)_bf16", info))
+    return f"{cpu}, {usable_cpus()} cores, Python {platform.python_version()}"
 
 
 def race(contenders, calls, rounds=7):

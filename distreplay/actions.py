@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.errors import InputError
 from distreplay.spaces import Leaf, Space
 from distreplay.values import as_shape
 
@@ -79,6 +80,11 @@ class ActionParts:
         places, exists = self.grid
         return ~(legal[:, places] & exists).any(2).all(1)
 
+    def require_a_choice(self, obs: Mapping[str, np.ndarray]) -> None:
+        """Raise InputError if a batch of one observation has a mask that leaves a policy nothing to do."""
+        if (legal := self.legal(obs)) is not None and self.stuck(legal)[0]:
+            raise InputError("The action mask allows no action. If the episode has ended, reset the env.")
+
     def random(self, count: int, rng: np.random.Generator, legal: np.ndarray | None = None) -> np.ndarray:
         """Draw `count` uniform actions, among the `legal` ones if there are masks."""
         if self.nested:
@@ -112,6 +118,13 @@ def with_mask(obs: Any, key: str, mask: Any) -> dict[Any, Any]:
         return {**obs, key: mask}
     parts = {str(index): part for index, part in enumerate(obs)} if isinstance(obs, tuple) else {"obs": obs}
     return {**parts, key: mask}
+
+
+def with_info_mask(space: Space, obs: Any, key: str, mask: Any) -> dict[Any, Any]:
+    """`with_mask` for a caller's observation of `space`, where a list may stand for an array or for a Tuple."""
+    return with_mask(
+        obs if isinstance(obs, Mapping) else {"obs": obs} if "obs" in space.leaves else tuple(obs), key, mask
+    )
 
 
 def _uniform(leaf: Leaf, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
-from distreplay.actions import ActionParts, seen, with_mask
+from distreplay.actions import ActionParts, seen, with_info_mask
 from distreplay.agents.algorithms.dqn import DQN
 from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.agents.base import Agent, Obs
@@ -111,8 +111,8 @@ class Policy:
         if (mask := self.plan.action.mask) and mask.from_info:
             given = obs[mask.key] if isinstance(obs, Mapping) and mask.key in obs else (info or {}).get(mask.key)
             leaves[mask.key] = self._guess(leaves) if given is None else self._flags(mask.key, given, batch)
-        if not batch and (legal := self._parts.legal(leaves)) is not None and self._parts.stuck(legal)[0]:
-            raise InputError("The action mask allows no action. If the episode has ended, reset the env.")
+        if not batch:
+            self._parts.require_a_choice(leaves)
         return {path: torch.from_numpy(x) for path, x in leaves.items()}, batch
 
     def _memory_for(self, rows: int) -> Memory | None:
@@ -141,7 +141,7 @@ class Policy:
         """Check an observation or a batch. Returns its arrays with a row for each, and any batch's size."""
         space = self._seen
         if (mask := self.plan.action.mask) and mask.from_info and not isinstance(obs, Mapping):
-            obs = with_mask({"obs": obs} if "obs" in space.leaves else tuple(obs), mask.key, None)
+            obs = with_info_mask(space, obs, mask.key, None)
         flat = {path: as_numbers(space.label(path), value) for path, value in space.flatten(obs).items()}
         # One number may come with spare axes, so the largest leaf tells best whether this is a batch.
         largest = max(flat, key=lambda path: space.leaves[path].low.size)

@@ -7,7 +7,14 @@ import onnxruntime
 
 from distreplay.actions import ActionParts
 from distreplay.client.protocol import RunDescription
-from distreplay.errors import InputError, RunError
+from distreplay.errors import RunError
+
+
+def open_session(model: bytes) -> onnxruntime.InferenceSession:
+    """Load an ONNX model, to run on one thread of the CPU."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 class LocalPolicy:
@@ -21,10 +28,8 @@ class LocalPolicy:
         self._proposal: tuple[np.ndarray, np.ndarray] | None = None  # the model's action, and the memory after it
 
     def load(self, model: bytes) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 3, 1
         onnxruntime.set_seed(int(self._seeds.integers(2**31)))  # or each new session would draw the same noise
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        session = open_session(model)
         self._loaded = session, [given.name for given in session.get_inputs()]
 
     def reset(self) -> None:
@@ -33,15 +38,15 @@ class LocalPolicy:
     def act(self, obs: Mapping[str, np.ndarray]) -> np.ndarray:
         """Return a joined action, with the agent's own noise, or uniform at the rate `epsilon`."""
         parts, rows = self.parts, {path: x[None] for path, x in obs.items()}
-        if (legal := parts.legal(rows)) is not None and parts.stuck(legal)[0]:
-            raise InputError("The action mask allows no action. If the episode has ended, reset the env.")
+        parts.require_a_choice(rows)
         action, *memory = self._run(rows, None)
         if not np.isfinite(action).all():
             raise RunError("The policy gave a NaN action.")
         self._proposal = (action, memory[0]) if memory else None
         if self.epsilon:  # branches explore apart, as a worker's do
             random = self._rng.random(() if parts.continuous else action.shape) < self.epsilon
-            action = np.where(random, parts.random(1, self._rng, legal), action) if random.any() else action
+            if random.any():
+                action = np.where(random, parts.random(1, self._rng, parts.legal(rows)), action)
         return np.array(action[0])
 
     def took(self, obs: Mapping[str, np.ndarray], action: np.ndarray) -> None:

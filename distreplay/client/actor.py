@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from distreplay.actions import with_mask
+from distreplay.actions import with_info_mask
 from distreplay.checks import number, whole
 from distreplay.client.acting import LocalPolicy
 from distreplay.client.http import Endpoint, Refused, RunAway
@@ -174,8 +174,7 @@ class Client:
         if mask and mask.from_info:
             if (flags := info.get(mask.key)) is None and not terminated:
                 raise InputError(f"The run needs info[{mask.key!r}], from reset and each step that does not terminate.")
-            parts = obs if isinstance(obs, Mapping) else {"obs": obs} if "obs" in space.leaves else tuple(obs)
-            obs = with_mask(parts, mask.key, np.ones(self._policy.parts.choices) if flags is None else flags)
+            obs = with_info_mask(space, obs, mask.key, np.ones(self._policy.parts.choices) if flags is None else flags)
         return {path: x.copy() for path, x in checked(space, obs).items()}
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from torch import nn
 
+from distreplay.client.acting import open_session
 from distreplay.errors import InputError, RunError
 from distreplay.export.step import PolicyStep, SlicedMaxPool
 from distreplay.loops.messages import AgentPlan, Arrays
@@ -27,8 +27,9 @@ class OnnxModel:
     """An agent's graph. Tracing it takes seconds, and `with_weights` then only copies arrays."""
 
     def __init__(self, plan: AgentPlan, explores: bool = False) -> None:
-        self._plan, self._step = plan, PolicyStep(for_acting(make_agent(plan, TorchStream(0))), plan, explores)
-        traced = PolicyStep(for_acting(make_agent(plan, TorchStream(0))), plan, explores)
+        self._plan, self._explores = plan, explores
+        traced = self._new_step()
+        self.inputs, self.outputs, self.memory_size = traced.inputs, traced.outputs, traced.agent.memory_size
         # The exporter renames weights that a module also holds in a list, so each is found by values of its own.
         rng, marked = np.random.default_rng(0), traced.agent.weights()
         marked |= {name: np.array(rng.random(x.shape), x.dtype) for name, x in marked.items() if x.dtype.kind == "f"}
@@ -38,17 +39,8 @@ class OnnxModel:
         found = ((tensor, onnx.numpy_helper.to_array(tensor).tobytes()) for tensor in self._proto.graph.initializer)
         self._weights = [(names[values], tensor) for tensor, values in found if values in names]
 
-    @property
-    def inputs(self) -> list[str]:
-        return self._step.inputs
-
-    @property
-    def outputs(self) -> list[str]:
-        return self._step.outputs
-
-    @property
-    def memory_size(self) -> int:
-        return self._step.agent.memory_size
+    def _new_step(self) -> PolicyStep:
+        return PolicyStep(for_acting(make_agent(self._plan, TorchStream(0))), self._plan, self._explores)
 
     def with_weights(self, arrays: Arrays, about: Mapping[str, Any] | None = None) -> bytes:
         """Return the model's file. Its metadata has the spaces and `about`, as JSON under the key `distreplay`."""
@@ -61,13 +53,14 @@ class OnnxModel:
 
     def check(self, file: bytes, arrays: Arrays) -> float:
         """Raise RunError unless the file acts as torch does with these weights. Returns the largest difference."""
-        self._step.agent.load_weights(arrays)
-        session, rng, largest = _session(file), np.random.default_rng(0), 0.0
+        step = self._new_step()  # tracing has replaced layers of the other
+        step.agent.load_weights(arrays)
+        session, rng, largest = open_session(file), np.random.default_rng(0), 0.0
         spans = [np.max(leaf.high - leaf.low) for leaf in self._plan.action.leaves.values() if leaf.kind == "box"]
         for rows in CHECKED_ROWS:
-            given = self._step.examples(rows, rng)
+            given = step.examples(rows, rng)
             with torch.no_grad():
-                expected = self._step(*map(torch.from_numpy, given.values()))
+                expected = step(*map(torch.from_numpy, given.values()))
             errors = np.zeros(rows)
             for name, theirs, ours in zip(self.outputs, session.run(None, given), expected, strict=True):
                 if theirs.shape != ours.shape:
@@ -82,12 +75,6 @@ class OnnxModel:
                 )
             largest = max(largest, errors[~wrong].max())
         return float(largest)
-
-
-def _session(file: bytes) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
-    return onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
 
 
 def _trace(step: PolicyStep, agent: str) -> onnx.ModelProto:

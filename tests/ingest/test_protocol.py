@@ -1,10 +1,13 @@
 """A run's server, spoken to as the manual tells a client in another language to."""
 
 import http.client
+import http.server
 import json
 import socket
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ import safetensors.numpy
 from gymnasium import spaces
 
 import distreplay
+from distreplay.client.http import Endpoint
 from tests.cli import run_cli
 from tests.ingest.helpers import TOKEN, free_port, running, walk
 from tests.runtime.helpers import wait_for
@@ -160,3 +164,22 @@ def test_requests_past_the_rate_are_put_off(port):
 def test_a_config_that_cannot_work_is_refused(overrides, words):
     result = run_cli("check", "pendulum_sac", *(word.replace(":", ": ") for word in overrides.split()))
     assert result.returncode == 2 and words in result.stderr, result.stderr
+
+
+def test_an_upload_may_outlast_the_timeout_while_it_moves(monkeypatch):
+    monkeypatch.setattr("distreplay.client.http.SILENT_SECONDS", 2.0)
+
+    class SlowLink(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            got = 0
+            while got < int(self.headers["Content-Length"]):
+                got += len(self.rfile.read(1_000_000))
+                time.sleep(0.05)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(str(got).encode())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), SlowLink) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        endpoint = Endpoint(f"http://127.0.0.1:{server.server_port}", TOKEN, None)
+        assert endpoint.request("steps", bytes(80_000_000)).body == b"80000000"
