@@ -71,6 +71,9 @@ class Policy:
     @torch.no_grad()
     def value(self, obs: Any, action: Any = None, info: Mapping[str, Any] | None = None) -> Any:
         """The critics' mean Q of an action, by default the policy's own. It leaves the memory as it is."""
+        # `Agent` has no such method, as it would hide a user's layer of that name.
+        if not (action_value := getattr(type(self._agent), "action_value", None)):
+            raise InputError(f"{type(self._agent).__name__} gives no values. Add a method action_value to it.")
         tensors, batch = self._tensors(obs, info)
         rows = batch[0] if batch else 1
         memory = self._memory_for(rows)
@@ -79,7 +82,7 @@ class Policy:
         else:
             actions = np.asarray(self._parts.join(self.plan.action.convert(action, batch), batch))
         taken = torch.tensor(actions.reshape(rows, *self._parts.leaf.shape))
-        values = self._agent.action_value(tensors, taken, torch.from_numpy(memory.rows) if memory else None).numpy()
+        values = action_value(self._agent, tensors, taken, torch.from_numpy(memory.rows) if memory else None).numpy()
         return values if batch else float(values[0])
 
     def reset(self, envs: Any = None) -> None:

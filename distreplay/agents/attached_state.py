@@ -22,6 +22,7 @@ CONTAINERS: dict[str, type] = {
 }
 KEPT = {"kept": None}  # stands for a value that stays as the agent's constructor made it
 STARTING_RATES = "base_lrs"  # of torch's schedulers; kept, so that a resume can change the learning rate
+FOLLOWS_CONFIG = "follows_config"  # marks a group whose rate a schedule in the config sets, so that it is not saved
 
 
 def attached(agent: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -47,7 +48,8 @@ def optimizer_tensors(optimizer: Optimizer) -> dict[str, Tensor]:
     state = optimizer.state_dict()["state"]
     tensors = {f"{i}.{name}": torch.as_tensor(x) for i, of in state.items() for name, x in of.items() if x is not None}
     for index, group in enumerate(optimizer.param_groups):
-        scheduled = ["initial_lr", "lr"] * ("initial_lr" in group) + ["betas", "momentum"] * ("max_momentum" in group)
+        own_rate = "initial_lr" in group and FOLLOWS_CONFIG not in group
+        scheduled = ["initial_lr", "lr"] * own_rate + ["betas", "momentum"] * ("max_momentum" in group)
         tensors |= {
             f"group{index}.{k}": torch.as_tensor(group[k], dtype=torch.float64) for k in scheduled if k in group
         }

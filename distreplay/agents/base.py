@@ -126,10 +126,6 @@ class Agent(nn.Module):
         """Return that memory with the actions that were taken, which exploration may have changed."""
         return memory
 
-    def action_value(self, obs: Obs, action: Tensor, memory: Tensor | None = None) -> Tensor:
-        """Q (N,) of actions as the env takes them. A recurrent agent is given its memory from before `obs`."""
-        raise InputError(f"{type(self).__name__} gives no values. Add a method action_value to it.")
-
     def td_error(self, batch: Transitions) -> Tensor:
         """Compute |δ| (B,) without learning. Workers use it as the first priorities of new steps."""
         raise NotImplementedError

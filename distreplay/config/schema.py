@@ -100,6 +100,12 @@ class Config(BaseModel):
             raise InputError(f"reward cannot be combined with {other}, whose rewards are the env's. Remove one.")
         if self.reward and self.reward.device == "cuda" and not self.reward.actors:
             raise InputError("reward.device is cuda, but workers label on the CPU. Set reward.actors to 1 or more.")
+        clip = self.replay.reward_clip
+        if self.agent.name == "xqc" and self.agent.return_to_go and clip and clip.on == "sum":
+            raise InputError(
+                "replay.reward_clip.on is sum, so xqc would scale clipped rewards by returns that are not clipped. "
+                "Set it to step, or agent.reward_scale to a number."
+            )
         if self.learner.count > 1 and self.runtime.mode == "serial":
             raise InputError(f"learner.count is {self.learner.count}, but runtime.mode is serial. Change one.")
         if self.run.stop_metric == "success" and not 0 <= (self.run.stop_at or 0) <= 1:

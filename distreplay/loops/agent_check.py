@@ -29,7 +29,7 @@ class AgentCheck:
         rows, ones = stack_obs(plan.obs, [obs] * ROWS), torch.ones(ROWS)
         actions = torch.from_numpy(ActionParts(plan.action).random(ROWS, np.random.default_rng(0)))
         entries = {name: torch.from_numpy(np.zeros((ROWS, *shape), dtype)) for name, (shape, dtype) in info.items()}
-        extra = {"return_to_go": ones} if plan.settings.return_to_go else {}
+        extra = {"return_to_go": ones, "final_discount": ones * 0} if plan.settings.return_to_go else {}
         self._batch = Transitions(rows, actions, ones * 0, rows, ones * 0.9, ones, extra, info=entries)
 
     def run(self) -> int:

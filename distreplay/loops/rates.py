@@ -2,6 +2,7 @@
 
 import torch
 
+from distreplay.agents.attached_state import FOLLOWS_CONFIG
 from distreplay.agents.base import Agent
 from distreplay.agents.optimizers import Adam
 from distreplay.agents.rates import Rate
@@ -27,6 +28,7 @@ class ScheduledRates:
             for prefix, optimizer in agent.torch_optimizers().items():
                 for index, group in enumerate(optimizer.param_groups):
                     if "initial_lr" in group:
+                        group[FOLLOWS_CONFIG] = True
                         name = f"{prefix.split('.', 2)[2].rstrip('.')}_lr{index or ''}"
                         self._groups[name] = optimizer, index, lr.with_peak(float(group["initial_lr"]))
         rates = {name: part for name, part in vars(agent).items() if isinstance(part, Rate)}

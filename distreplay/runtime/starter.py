@@ -61,10 +61,13 @@ def _checked_text(env_id: str, vector: bool) -> str:
 
 
 def _agent_lines(agent: str, small: bool, cameras: bool) -> list[tuple[str, str]]:
-    """The name and the main settings of an agent. Those of xqc, tqc and btr on grids are their presets'."""
+    """The name and the main settings of an agent. Those of xqc, and of btr on grids, are their presets'."""
+    if agent == "xqc":
+        rate = "  lr: {start: 5e-3, end: 1e-3, steps: 76_000}", "falls over that many updates"
+        return [("  name: xqc", AGENTS[agent]), rate, ("  hidden: [128, 128]", "")]
     large_cameras = cameras and not small
     lr = {"btr": "5e-4", "dqn": "1e-3" if small else "3e-4"}.get(agent, "1e-3")
-    hidden = {"xqc": [128, 128], "tqc": [128, 128, 128], "btr": [512] if large_cameras else [64]}
+    hidden = {"tqc": [128, 128, 128], "btr": [512] if large_cameras else [64]}
     lines = [
         (f"  name: {agent}", AGENTS[agent]),
         (f"  lr: {'1e-4' if large_cameras else lr}", "lower it if the loss blows up"),
@@ -107,6 +110,10 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
     dropped = ", ".join(f"{json.dumps(path)}: drop" for path in obs.non_arrays)
     quoted = env_id if re.fullmatch(r"[A-Za-z][\w./:-]*\w", env_id) else json.dumps(env_id)
     pictured = goals and {"desired_image", "observation"} <= obs.leaves.keys()
+    gamma = 0.95 if goals or (images and small) else 0.99
+    if agent == "xqc" and (limit := factory.spec.max_episode_steps):
+        gamma = min(max(1 - 5 / limit, 0.95), gamma)  # as in its paper: a fifth of an episode ahead
+    updates = 0.25 if atari or grids else 0.5 if kind == "discrete" else 2 if agent == "xqc" else 1
     lines = [
         ("env:", f"observes {obs}; acts in {action}"),
         (f"  id: {quoted}", ""),
@@ -128,8 +135,9 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
         ("replay:", ""),
         (f"  capacity: {max(min(REPLAY_BYTES // row // 1000, 1000), 2) * 1000:_}", "observations, over all shards"),
         ("  shards: 1", ""),
-        (f"  gamma: {0.95 if goals or (images and small) else 0.99}", "looks about 1 / (1 - gamma) steps ahead"),
-        (f"  n_step: {1 if goals or agent == 'xqc' else 3}", ""),
+        (f"  gamma: {gamma:.3g}", "looks about 1 / (1 - gamma) steps ahead"),
+        (f"  n_step: {1 if goals else 2 if agent == 'xqc' else 3}", ""),
+        atari and ("  reward_clip: {low: -1, high: 1}", "so that one set of settings serves all games"),
         (f"  priority: {PRIORITIES.get(agent, '{}')}", "{} draws by TD error, and null uniformly"),
         dropped and (f"  storage: {{{dropped}}}", "only arrays can be stored"),
         goals and ("  hindsight:", "the env has goals, so learn from those that were reached too"),
@@ -143,7 +151,8 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
         and (f"  epsilon: {{start: 1, end: 0.01, steps: {5000 if small else 50_000:_}}}", "random actions"),
         ("learner:", ""),
         (f"  batch_size: {64 if images else 128 if small or agent == 'xqc' else 256}", ""),
-        (f"  updates_per_step: {0.25 if atari or grids else 0.5 if kind == 'discrete' else 1}", "null for no limit"),
+        (f"  updates_per_step: {updates}", "null for no limit"),
+        agent == "xqc" and ("  slack: 400", "episodes arrive whole, and the learner goes on meanwhile"),
         ("eval:", ""),
         (f"  every_steps: {2000 if small else 20_000:_}", ""),
         (f"  episodes: {40 if success else 10}", ""),

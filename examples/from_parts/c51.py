@@ -1,4 +1,4 @@
-"""An agent from existing parts: dueling C51. It takes any observation, torso, encoder and schedule."""
+"""An agent from existing parts: dueling C51. It takes any observation, torso and encoder, and a schedule of lr."""
 
 import torch
 

@@ -45,7 +45,9 @@ class Case:
     def batch(self, rows=8):
         reward, discount, weight = torch.from_numpy(self.rng.random((3, rows), np.float32))
         obs, next_obs = self.draw(self.obs, rows), self.draw(self.obs, rows)
-        extra = {"return_to_go": 3 * reward - discount} if self.settings.return_to_go else {}
+        extra = (
+            {"return_to_go": 3 * reward - discount, "final_discount": 0 * reward} if self.settings.return_to_go else {}
+        )
         return Transitions(obs, self.actions(rows), reward, next_obs, discount, weight, extra)
 
     def actions(self, *lead):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from distreplay.agents.networks.distributions import Categorical
 from distreplay.agents.returns import ReturnScale
-from tests.agents.helpers import Case, changed
+from tests.agents.helpers import Case, changed, image
 from tests.agents.test_torsos import plain_torso
 from tests.agents.test_updates import drift
 
@@ -150,12 +150,40 @@ def test_xqcs_first_priorities_are_each_rows_own_error_in_scaled_rewards():
 def test_rewards_are_divided_by_the_deviation_of_all_returns_or_enough_to_fit_the_largest():
     returns, plain, bounded = torch.randn(20, 50) + torch.arange(20)[:, None] / 10, ReturnScale(None), ReturnScale(5)
     for batch in returns:
-        plain.observe(batch)
-        bounded.observe(batch)
+        plain.observe(batch, 0 * batch)
+        bounded.observe(batch, 0 * batch)
     assert plain.divisor == bounded.divisor == pytest.approx(returns.std(correction=0).item())
     for batch in (torch.tensor([-100.0, *[0] * 49]), returns[0]):
-        bounded.observe(batch)
+        bounded.observe(batch, 0 * batch)
         assert bounded.divisor == 20
+
+
+def test_the_scale_fits_the_values_past_a_time_limit():
+    """A reward of 1 a step is worth 1 / (1 - γ) in every state, though an episode of 20 steps returns under 20."""
+    final_discounts, scale = 0.99 ** torch.arange(1.0, 21), ReturnScale(5)
+    scale.observe((1 - final_discounts) / 0.01, final_discounts)
+    assert scale.divisor == pytest.approx(100 / 5, rel=1e-4)
+
+
+def test_fine_tuning_measures_the_reward_scale_anew():
+    earlier, case = Case("xqc").agent, Case("xqc")
+    earlier.returns.observe(torch.tensor([0.0, 1e6]), torch.zeros(2))
+    case.agent.start_from(earlier.weights())
+    case.update()
+    assert case.agent.returns.divisor < 3
+
+
+def test_xqcs_encoder_gets_no_gradient_for_a_shift_that_batch_norm_undoes():
+    case, gradients = Case("xqc", obs=image(12, 12, 3)), []
+
+    def watch(_module, _inputs, features):
+        if features.requires_grad:
+            features.register_hook(gradients.append)
+
+    case.agent.encoder.register_forward_hook(watch)
+    case.update()
+    (gradient,) = gradients
+    assert gradient.sum(0).abs().max() < 1e-3 * gradient.abs().max()
 
 
 def test_held_noise_lasts_k_steps_with_a_chance_of_1_over_k_squared():

@@ -92,6 +92,11 @@ def test_a_schedule_keeps_its_length_and_its_place_over_a_resume(config, tag, tm
     moved = changed(before, newest(tmp_path).learner().arrays)
     assert moved and not any(name.startswith(("actor.", "critic.")) for name in moved)
 
+    before = newest(tmp_path).learner().arrays
+    assert launch.resume(tmp_path, ["run.env_steps=440", "agent.lr=0.001"]) == 0
+    after = newest(tmp_path).learner().arrays
+    assert not any(np.array_equal(x, after[name]) for name, x in before.items() if name.startswith("actor."))
+
 
 def test_every_env_shares_a_schedule_of_random_actions():
     overrides = ["workers.epsilon={start: 1, end: 0.2}", "workers.count=2", "run.env_steps=1000"]

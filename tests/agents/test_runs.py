@@ -2,13 +2,22 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
+from gymnasium import spaces
+from torch import nn
 
-from distreplay import load_policy
+from distreplay import Agent, load_policy
+from distreplay.agents.parts import QAgent
+from distreplay.agents.settings import OwnAgentSettings
 from distreplay.config.schema import load_config
 from distreplay.envs.build import EnvFactory
+from distreplay.errors import InputError
+from distreplay.loops.messages import AgentPlan, Weights
+from distreplay.policy import Policy
 from distreplay.runtime import launch
-from tests.agents.helpers import changed
+from distreplay.spaces import Space
+from tests.agents.helpers import Case, changed
 from tests.runtime.helpers import newest, summary, train
 
 EXAMPLE = Path(__file__).parents[2] / "examples/from_parts"
@@ -41,6 +50,35 @@ def test_xqc_scales_rewards_by_the_returns_of_an_offline_dataset_with_an_own_enc
     options = f"agent.name=xqc agent.encoder.name=tests.own_parts:Encoder workers.count=0 demos.path={tmp_path}/data"
     assert train(tmp_path / "run", f"{SHORT} {options} run.env_steps=10") == 0
     assert 1 < newest(tmp_path / "run").learner().arrays["returns.divisor"] < 20 * 16.3
+
+
+class Dueling(Agent):
+    """Its layer has the name of a method that other agents have."""
+
+    def __init__(self, settings, obs, action):
+        super().__init__()
+        self.action_value = nn.Linear(4, 2)
+
+    def act(self, obs, explore):
+        return self.action_value(obs["obs"]).argmax(1)
+
+
+def test_a_layer_may_be_named_action_value():
+    obs, action = Space.of(spaces.Box(-1, 1, (4,))), Space.of(spaces.Discrete(2), "action")
+    plan = AgentPlan(OwnAgentSettings(name=f"{__name__}:Dueling"), obs, action)
+    weights = {"action_value.weight": np.eye(2, 4, dtype=np.float32), "action_value.bias": np.zeros(2, np.float32)}
+    policy = Policy(plan, Weights(0, weights), 0)
+    assert (policy([1, 0, 0, 0]), policy([0, 1, 0, 0])) == (0, 1)
+    with pytest.raises(InputError, match="Dueling gives no values"):
+        policy.value([1, 0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("methods", "gives"), [("", False), ("q", False), ("q next_value", True), ("q target", True), ("td_error", True)]
+)
+def test_an_agent_from_parts_gives_first_priorities_only_if_it_has_the_methods(methods, gives):
+    kind, case = type("Own", (QAgent,), dict.fromkeys(methods.split(), print)), Case("dqn")
+    assert kind(case.settings, case.obs, lambda width: nn.Linear(width, 1)).gives_first_priorities == gives
 
 
 def test_the_example_is_one_short_file():

@@ -101,6 +101,7 @@ def test_the_activation_is_the_one_named():
         ("agent.torso=transformer", "agent.torso must be mlp, layer_norm, batch_norm or residual"),
         ("agent.name=btr agent.hidden=[]", "agent.hidden must have at least 1"),
         ("agent.name=tqc agent.quantiles=2", "agent.drop must be at most 1"),
+        ("agent.name=xqc replay.reward_clip.high=1 replay.reward_clip.on=sum", "xqc would scale clipped rewards"),
         ("agent.name=xqc agent.reward_scale=0", "agent.reward_scale must be above 0"),
     ],
 )

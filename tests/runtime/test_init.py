@@ -70,6 +70,17 @@ def test_hindsight_gets_the_reward_option_that_the_env_needs(env, residual, reco
     assert (hindsight.residual, hindsight.recompute) == (residual, recompute)
 
 
+def test_a_mujoco_task_gets_the_settings_of_the_preset(tmp_path):
+    pytest.importorskip("mujoco")
+    config, preset = init("Hopper-v5", tmp_path), load_config("hopper_xqc")
+    assert (config.agent, config.learner) == (preset.agent, preset.learner)
+    assert (config.replay.n_step, config.replay.gamma) == (preset.replay.n_step, preset.replay.gamma)
+
+
+def test_xqc_looks_a_fifth_of_a_short_episode_ahead(tmp_path):
+    assert init("Pendulum-v1", tmp_path).replay.gamma == 1 - 5 / 200
+
+
 def test_parking_trains_with_residual(tmp_path):
     pytest.importorskip("highway_env")
     assert init("highway_env:parking-v0", tmp_path).replay.hindsight.residual

@@ -11,6 +11,7 @@ from tests.runtime.helpers import train
 
 OFFLINE, SERIAL = "pendulum_sac workers.count=0 demos.path=unread", "pendulum_sac runtime.mode=serial"
 LONE, OWN_ENCODER = "cartpole_dqn workers.envs=1", "agent.encoder.name=tests.own_parts:Encoder"
+BTR = "cartpole_dqn agent.name=btr"
 
 
 def warnings_of(caplog, line):
@@ -32,7 +33,8 @@ def warnings_of(caplog, line):
         ("agent.target_entropy=-3", "pendulum_sac agent.temperature_lr=0", "pendulum_sac"),
         ("agent.ucb=2", "pendulum_sunrise agent.members=1", "pendulum_sunrise"),
         ("agent.encoder.strides=[1,1]", "pixels_drq agent.encoder.kind=residual", "pixels_drq"),
-        ("agent.torso=layer_norm", "cartpole_dqn agent.name=btr agent.hidden=[8]", "cartpole_dqn agent.name=btr"),
+        ("agent.torso=layer_norm", f"{BTR} agent.hidden=[8]", f"{BTR} agent.hidden=[8,8,8]"),
+        ("agent.torso=layer_norm", f"{BTR} agent.hidden=[8,8]", f"{BTR} agent.hidden=[8,8,8]"),
         ("agent.joint_actor_batch=true", "pendulum_sac agent.name=xqc agent.torso=mlp", "pendulum_sac agent.name=xqc"),
         ("workers.epsilon_start=0.5", f"{LONE} workers.epsilon.start=1 workers.epsilon.end=0", LONE),
         ("workers.epsilon_final=0.2", "cartpole_dqn", LONE),

@@ -58,7 +58,15 @@ class QAgent(Agent, Generic[Critic]):
         raise NotImplementedError
 
     def action_value(self, obs: Obs, action: Tensor, memory: Tensor | None = None) -> Tensor:
+        """Q (N,) of actions as the env takes them. A recurrent agent is given its memory from before `obs`."""
         return self.q(self.encoder(self.inputs.clean(obs)), action).mean(0)
+
+    @property
+    def gives_first_priorities(self) -> bool:
+        """Whether it has a `td_error` of its own, or what the one here calls."""
+        names = "td_error", "q", "target", "next_value"
+        own = {name for name in names if getattr(type(self), name) is not getattr(QAgent, name)}
+        return "td_error" in own or ("q" in own and len(own) > 1)
 
     @torch.no_grad()
     def target(self, batch: Transitions, next_obs: Packed) -> Tensor:

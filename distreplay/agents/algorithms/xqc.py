@@ -3,6 +3,9 @@
 FlashSAC's changes to it are settings.
 """
 
+from collections.abc import Mapping
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,20 +37,24 @@ class XQC(SAC):
             self.optimizers["actor"].after_step = self.actor.normalize_weights
             self.optimizers["critic"].after_step = self.critic.normalize_weights
 
+    def start_from(self, weights: Mapping[str, np.ndarray]) -> None:
+        """The reward scale is measured anew, as it never falls below what the largest return has made it."""
+        super().start_from({name: x for name, x in weights.items() if not name.startswith("returns.")})
+
     def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         if self.settings.return_to_go:
-            self.returns.observe(batch.needed("return_to_go", "agent.reward_scale"))
+            self.returns.observe(*(batch.needed(name, "xqc") for name in ("return_to_go", "final_discount")))
             self.metrics["agent/reward_scale"] = self.returns.divisor.clone()
         rows, (obs, next_obs) = len(batch.reward), self.inputs.augmented(batch)
         # Critics get (s, a) and (s′, a′) as one batch, so that both halves are normalised alike.
+        joint = [torch.cat(pair) for pair in zip(obs, next_obs, strict=True)]
         with torch.no_grad():
-            next_features = self.encoder(next_obs)
-            next_action, log_prob = self.sample(next_features)
+            next_action, log_prob = self.sample(self.encoder(next_obs))
             actions = torch.cat([self.actions.from_env(batch.action), next_action])
-            both = self.target_encoder([torch.cat(pair) for pair in zip(obs, next_obs, strict=True)])
-            hidden = self.target_critic.features(torch.cat([both, actions], 1), "batch")
+            hidden = self.target_critic.features(torch.cat([self.target_encoder(joint), actions], 1), "batch")
             target = self.target_distribution(batch, self.target_critic.output(hidden[:, rows:]), log_prob)
-        features = torch.cat([self.encoder(obs), next_features])
+        # With a gradient for one half alone, the encoder would chase a shift that the norm undoes, and saturate.
+        features = self.encoder(joint)
         logits = self.critic.output(self.critic.features(torch.cat([features, actions], 1), "train")[:, :rows])
         loss = (self.head.loss(logits, target) * batch.weight).sum(0).mean()
         self.optimizers["critic"].minimize(loss)

@@ -40,7 +40,9 @@ def _agent_rules(config: Config, replay: BufferPlan, images: dict[str, Image]) -
     agent, leaves = config.agent, replay.spec.visible(replay.hindsight).leaves
     bfloat16 = config.learner.precision == "bfloat16"
     if isinstance(agent, OwnAgentSettings):  # it may read any of its settings
-        return [Rule(bfloat16, "learner", "precision", "only the built-in networks follow it")]
+        if bfloat16:
+            log.warning("learner.precision holds only for the networks that come from distreplay.agents.parts.")
+        return []
 
     def is_set(key: str, value: float) -> bool:
         return _lookup(agent, key) == value
@@ -53,6 +55,7 @@ def _agent_rules(config: Config, replay: BufferPlan, images: dict[str, Image]) -
         len(_lookup(agent, key) or ()) > 1 for key in ("hidden", "actor_hidden", "model_hidden", "prior.hidden")
     )
     has_inner = has_inner or agent.name == "btr" or agent.torso == "residual"
+    bare_torso = (agent.name, agent.torso, len(agent.hidden)) == ("btr", "layer_norm", 2)
     towers = [agent.encoder.for_size(image.size) for image in images.values()]
     return [
         Rule(agent.encoder.name, "agent.encoder", convolutions, "agent.encoder.name replaces the built-in encoder"),
@@ -61,6 +64,7 @@ def _agent_rules(config: Config, replay: BufferPlan, images: dict[str, Image]) -
         Rule(all(tower.kind != agent.encoder.kind for tower in towers), "agent.encoder", "kind", "grids are too small"),
         Rule(not any(tower.latent for tower in towers), "agent.encoder", "layer_norm", "agent.encoder.latent is null"),
         Rule(agent.name == "btr" and len(agent.hidden) == 1, "agent", "torso", "agent.hidden has only the streams"),
+        Rule(bare_torso, "agent", "torso", "the last two of agent.hidden have no norm in btr"),
         Rule(agent.torso in ("mlp", "layer_norm"), "agent", "joint_actor_batch", "the torso has no batch norm"),
         Rule(not has_channels, "agent", "image_layout", "the agent reads no image with a channel axis"),
         Rule(not has_vectors, "agent", "normalize", "the observation has no Box that is read as a vector"),
