@@ -90,14 +90,16 @@ MINIGRID = (
     "minigrid:MiniGrid-MemoryS7-v0 env.wrappers=[minigrid.wrappers:OneHotPartialObsWrapper] agent.images=[] "
     "agent.normalize=true replay.storage.mission=drop eval.max_steps=60 learner.updates_per_step=0.125"
 )
+PUSH = (
+    "fetch_pick_tqc env.id=FetchPush-v4 agent.temperature_lr=0 replay.n_step=3 replay.priority.alpha=0.8 "
+    "learner.updates_per_step=0.25"
+)
 PPO_LSTM = "PPO-LSTM {} at 100,000"
 TASKS = {
     "halfcheetah": mujoco("HalfCheetah", 5000, 6754, (4212, 6156)),
     "hopper": mujoco("Hopper", 1103, 2735, (530, 1103)),
     "ant": mujoco("Ant", 747, 1249, (448, 747)),
-    "fetch_push": to_success(
-        "FetchPush, `tqc`", "fetch_pick_tqc env.id=FetchPush-v4", 0.9, "TQC, a return of −8.8 at 1,000,000"
-    ),
+    "fetch_push": to_success("FetchPush, `tqc`", PUSH, 0.9, "TQC, a return of −8.8 at 1,000,000"),
     "fetch_pick": to_success("FetchPickAndPlace, `tqc`", "fetch_pick_tqc", 0.8, "TQC, a return of −9.3 at 1,000,000"),
     "parking": to_success(
         "Parking, `tqc`", "examples/other_envs/parking.yaml", 0.9, "TQC, a return of −6.8 at 100,000"

@@ -10,14 +10,14 @@ agent:
   tau: 0.02
   normalize: true
   temperature: 0.05
-  temperature_lr: 0
+  temperature_lr: 5e-5  # slow, so that the arm finds the block first; held at 0.05, it did not learn to grasp
 run: {env_steps: 3_000_000, stop_at: 0.8, stop_metric: success}
 replay:
   gamma: 0.95
-  n_step: 3
+  n_step: 2
   min_size: 40_000
-  priority: {alpha: 0.8, beta: 0, beta_final: 0}  # lean on the few episodes in which the block moves
+  priority: {alpha: 0.5, beta: 0, beta_final: 0}  # lean on the few episodes in which the block moves
   hindsight: {strategy: future}
 workers: {envs: 8}
-learner: {updates_per_step: 0.25}
+learner: {updates_per_step: 0.75}
 eval: {every_steps: 20_000, episodes: 50, envs: 10}
