@@ -6,14 +6,16 @@ python -m benchmarks.fine_tuning
 import contextlib
 import io
 import json
+import math
 import tempfile
 from pathlib import Path
 
 import distreplay
 from benchmarks.common import machine
+from benchmarks.results import spread
 from distreplay.cli import runs
 
-SEEDS, GRAVITY, TARGET = 3, 15, -300
+SEEDS, GRAVITIES, TARGET = 6, (12, 15), -300
 OPTIONS = (
     "runtime.mode=serial learner.compile=true eval.every_steps=500 eval.episodes=20 eval.envs=20 run.env_steps=30_000"
 )
@@ -24,18 +26,29 @@ def steps(folder, seed, *overrides):
         summary = distreplay.train(
             "pendulum_sac", *OPTIONS.split(), f"run.seed={seed}", f"run.dir={folder}", *overrides
         )
-    return f"{summary['eval_at']:,}" if summary["status"] == "solved" else "never"
+    return summary["eval_at"] if summary["status"] == "solved" else math.inf
+
+
+def measure(first, seed, gravity):
+    """The first policy's score at this gravity, and the steps from all its weights, all but the actor, and none."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runs.eval(str(first), [changed := f"env.kwargs.g={gravity}"])
+    starts = [f"run.init_from={first}"], [f"run.init_from={first}", "run.init_except=[actor]"], []
+    return json.loads(printed.getvalue())["eval_return"], *(
+        steps(f"{first}-{gravity}-{index}", seed, changed, f"run.stop_at={TARGET}", *start)
+        for index, start in enumerate(starts)
+    )
 
 
 if __name__ == "__main__":
-    print(f"{machine()}\n| seed | the first policy at g = {GRAVITY} | steps to {TARGET}, fine-tuned | from nothing |")
-    print("|---|---|---|---|")
-    heavier = f"env.kwargs.g={GRAVITY}", f"run.stop_at={TARGET}"
-    for seed in range(SEEDS):
-        with tempfile.TemporaryDirectory() as scratch:
-            steps(first := Path(scratch, "first"), seed)
-            with contextlib.redirect_stdout(io.StringIO()) as printed:
-                runs.eval(str(first), [heavier[0]])
-            tuned = steps(Path(scratch, "tuned"), seed, *heavier, f"run.init_from={first}")
-            fresh = steps(Path(scratch, "fresh"), seed, *heavier)
-            print(f"| {seed} | {json.loads(printed.getvalue())['eval_return']:.0f} | {tuned} | {fresh} |", flush=True)
+    print(
+        f"{machine()}\n| gravity | the first policy's score | from all its weights | with a new actor | from nothing |"
+    )
+    print("|---" * 5 + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        firsts = [Path(scratch, str(seed)) for seed in range(SEEDS)]
+        for seed, first in enumerate(firsts):
+            steps(first, seed)
+        for gravity in GRAVITIES:
+            columns = zip(*(measure(first, seed, gravity) for seed, first in enumerate(firsts)), strict=True)
+            print(f"| {gravity} | {' | '.join(spread(column, '{:,.0f}') for column in columns)} |", flush=True)

@@ -26,6 +26,7 @@ class RunSettings:
     max_restarts: int = 5  # of one actor in quick succession, up to 10^20; one more death ends the run
     log_seconds: float = 2.0  # between points in TensorBoard
     init_from: str | None = None  # a run's folder or URI, or a policy's file, whose weights start this run
+    init_except: tuple[str, ...] = ()  # parts of the agent, such as actor or critic, that start anew all the same
     track: tuple[str, ...] = ()  # entries of each step's info to log as curves
     loggers: tuple[Literal["wandb", "mlflow"], ...] = ()  # that get the curves and the config, beside TensorBoard
 

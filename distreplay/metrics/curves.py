@@ -68,7 +68,7 @@ def experiment(config: Any) -> dict[str, str]:
     return {
         key: value
         for key, value in settings.items()
-        if (key == "run.init_from" and value != "null") or not key.startswith(_INCIDENTAL)
+        if (key.startswith("run.init_") and value not in ("null", "[]")) or not key.startswith(_INCIDENTAL)
     }
 
 

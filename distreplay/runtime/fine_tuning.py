@@ -1,6 +1,7 @@
 """`run.init_from`: choosing which of an earlier policy's weights start a run."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,8 +21,11 @@ class FirstWeights:
     note: str  # for the user: which were used, and which were not
 
 
-def first_weights(source: str, plan: AgentPlan) -> FirstWeights:
-    """Read a policy's file, or a run's best policy, and keep the weights whose names and shapes the agent has."""
+def first_weights(source: str, plan: AgentPlan, anew: Sequence[str]) -> FirstWeights:
+    """Read a policy's file, or a run's best policy, and keep the weights whose names and shapes the agent has.
+
+    The parts named in `anew` keep their random weights.
+    """
     from distreplay.agents.base import LEARNER
     from distreplay.loops.tensors import TorchStream, make_agent
 
@@ -38,13 +42,19 @@ def first_weights(source: str, plan: AgentPlan) -> FirstWeights:
     saved, wanted = (
         {name: x for name, x in one.items() if not name.startswith((LEARNER, "target_"))} for one in (saved, wanted)
     )
+    total, parts = len(wanted), dict.fromkeys(map(_part, wanted))
+    if unknown := [part for part in anew if part not in parts]:
+        raise InputError(f"run.init_except: the agent has no part {unknown[0]!r}. It has {', '.join(parts)}.")
+    saved, wanted = ({name: x for name, x in one.items() if _part(name) not in anew} for one in (saved, wanted))
     used = {name: x for name, x in saved.items() if name in wanted and wanted[name].shape == x.shape}
     if not any(x.ndim > 3 or (x.ndim > 1 and min(x.shape[-2:]) > 1) for x in used.values()):
         raise InputError(
             f"run.init_from: no network of {source}, whose agent is {about['agent']['name']}, fits this run's "
-            f"{plan.settings.name}. Use the same agent and layers, on an env with the same spaces."
+            f"{plan.settings.name}. Use the same agent and layers, on an env with the same spaces{', and leave it out of run.init_except' * bool(anew)}."
         )
-    lines = [f"{len(used)} of the agent's {len(wanted)} weights start from {source}."]
+    lines = [f"{len(used)} of the agent's {total} weights start from {source}."]
+    if anew:
+        lines.append(f"  New, as run.init_except asks: {', '.join(anew)}.")
     if resized := [
         f"{name} {x.shape} for {wanted[name].shape}" for name, x in saved.items() if name in wanted.keys() - used.keys()
     ]:
@@ -58,6 +68,10 @@ def first_weights(source: str, plan: AgentPlan) -> FirstWeights:
             "  Its observation has other keys, or has them in another order, so its first layers may not suit."
         )
     return FirstWeights(used, "\n".join(lines))
+
+
+def _part(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def _some(names: list[str]) -> str:

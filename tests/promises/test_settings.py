@@ -133,7 +133,8 @@ DEFAULTS = {
     "reward clip": (f"{PENDULUM} replay.reward_clip={{}}", under("replay.reward_clip", "low=-1.0 high=1.0 on=step")),
     "tracking": (
         PENDULUM,
-        "run.init_from=null run.track=[] run.loggers=[] env.spaces=null env.action_mask=null ingest=null",
+        "run.init_from=null run.init_except=[] "
+        "run.track=[] run.loggers=[] env.spaces=null env.action_mask=null ingest=null",
     ),
     "ingest": (
         f"{PENDULUM} ingest.port=7100",

@@ -44,6 +44,17 @@ def test_a_run_starts_from_earlier_weights_and_its_targets_from_those(preset, tm
     assert capsys.readouterr().out.count("weights start from") == 1
 
 
+def test_a_part_that_is_excepted_starts_as_in_a_fresh_run(tmp_path):
+    train(tmp_path / "first", SHORT)
+    options = f"{SHORT} run.seed=1 run.env_steps=20"
+    train(tmp_path / "fresh", options)
+    train(tmp_path / "second", f"{options} run.init_from={tmp_path}/first run.init_except=[actor]")
+    first, fresh, second = (load_policy(tmp_path / name).weights.arrays for name in ("first", "fresh", "second"))
+    assert not np.array_equal(first["actor.weight0"], fresh["actor.weight0"])
+    for name in [name for name in first if "target_" not in name]:
+        assert np.array_equal(second[name], (fresh if name.startswith("actor.") else first)[name]), name
+
+
 def test_weights_that_cannot_be_used_are_named(tmp_path, capsys):
     train(tmp_path / "first", f"{SHORT} agent.hidden=[8,8]")
     train(tmp_path / "normalized", f"{SHORT} agent.normalize=true")
@@ -55,9 +66,10 @@ def test_weights_that_cannot_be_used_are_named(tmp_path, capsys):
     for overrides, words in (
         (f"run.init_from={tmp_path}/normalized agent.normalize=true", "no network of"),
         ("run.init_from=none", "not a run's"),
+        (f"{source} run.init_except=[actors]", "no part 'actors'. It has log_temperature, critic, actor."),
     ):
         result = run_cli("check", "pendulum_sac", *overrides.split())
-        assert result.returncode == 2 and "run.init_from" in result.stderr and words in result.stderr
+        assert result.returncode == 2 and "run.init_" in result.stderr and words in result.stderr
 
 
 def test_tracked_entries_become_curves_that_plot_draws(tmp_path):

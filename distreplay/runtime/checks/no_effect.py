@@ -97,6 +97,7 @@ def _data_rules(config: Config, replay: BufferPlan) -> list[Rule]:
         Rule(config.env.atari, "env", "grayscale", "env.atari gives grey frames"),
         Rule(config.offline, "workers", f"{collecting} piece_steps", offline),
         Rule(config.offline, "run", "track", offline),
+        Rule(not config.run.init_from, "run", "init_except", "run.init_from is not set"),
         Rule(config.outside_only, "workers", "envs threads first_priorities", offline),
         Rule(config.outside_only, "agent", "noise_repeat", offline),
         Rule(config.outside_only, "eval", "workers envs max_steps video video_every", "outside actors give the scores"),

@@ -164,7 +164,8 @@ def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) 
             )
         if plan.layout.frames and replay.compress != "none":
             plan = replace(plan, measured=frame_bytes(plan, runner))
-    first = first_weights(config.run.init_from, agent) if config.run.init_from and not resumed else None
+    source = None if resumed else config.run.init_from
+    first = first_weights(source, agent, config.run.init_except) if source else None
     setup = Setup(config, factory, agent, plan, network, reward, first)
     warn_of_no_effect(config, plan, network.images, setup.records_video, earlier)
     return setup
