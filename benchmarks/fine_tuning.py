@@ -41,9 +41,8 @@ def measure(first, seed, gravity):
 
 
 if __name__ == "__main__":
-    print(
-        f"{machine()}\n| gravity | the first policy's score | from all its weights | with a new actor | from nothing |"
-    )
+    print(machine())
+    print("| gravity | the first policy's score | from all its weights | with a new actor | from nothing |")
     print("|---" * 5 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         firsts = [Path(scratch, str(seed)) for seed in range(SEEDS)]

@@ -50,7 +50,8 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str]) -> FirstWei
     if not any(x.ndim > 3 or (x.ndim > 1 and min(x.shape[-2:]) > 1) for x in used.values()):
         raise InputError(
             f"run.init_from: no network of {source}, whose agent is {about['agent']['name']}, fits this run's "
-            f"{plan.settings.name}. Use the same agent and layers, on an env with the same spaces{', and leave it out of run.init_except' * bool(anew)}."
+            f"{plan.settings.name}. Use the same agent and layers, on an env with the same spaces"
+            f"{', and name fewer parts in run.init_except' * bool(anew)}."
         )
     lines = [f"{len(used)} of the agent's {total} weights start from {source}."]
     if anew:

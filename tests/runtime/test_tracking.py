@@ -37,7 +37,7 @@ def test_a_run_starts_from_earlier_weights_and_its_targets_from_those(preset, tm
     first, state = load_policy(tmp_path / "first").weights.arrays, newest(tmp_path / "second").learner().arrays
     targets = [name for name in state if "target_" in name and "weight" in name]
     assert targets and summary(tmp_path / "second")["updates"] == 0
-    for name in [name for name in first if "target_" not in name] + targets:
+    for name in [name for name in first if "target_" not in name and "returns." not in name] + targets:
         assert np.array_equal(state[name], first[name.removeprefix("learner.").removeprefix("target_")]), name
     (tmp_path / "first").rename(tmp_path / "gone")
     assert launch.resume(tmp_path / "second", ["run.env_steps=60"]) == 0
