@@ -1,8 +1,9 @@
 """Calling a user's reward and termination functions on stored steps, whether or not they take batches."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,7 @@ class RowFunction:
             if (values := self._batched(count, make_args(), compared)) is not None:
                 return values
             self._takes_batches = False
-        args = make_args()
-        return np.array([self.single(take(args, row)) for row in range(count)])
+        return np.array([self.single(args) for args in _rows(make_args(), count)])
 
     def single(self, args: tuple) -> float:
         """Return the value of one row. A function that takes only batches gets it as a batch of one."""
@@ -209,6 +209,15 @@ def take(value: Any, rows: int | np.ndarray) -> Any:
     if not isinstance(value, np.ndarray) and isinstance(value, Mapping):  # the first test is much the quicker
         return {key: take(item, rows) for key, item in value.items()}
     return None if value is None else value[rows]  # None stands for a dropped part of a Tuple
+
+
+def _rows(value: Any, count: int) -> Iterable[Any]:
+    """Each row of a nested value. Its nesting is walked once, which is far quicker than a `take` for each row."""
+    if isinstance(value, tuple):
+        return zip(*(_rows(item, count) for item in value), strict=True) if value else repeat((), count)
+    if isinstance(value, Mapping):
+        return (dict(zip(value, row, strict=True)) for row in _rows(tuple(value.values()), count))
+    return repeat(None, count) if value is None else value
 
 
 def _batch_of_one(value: Any) -> Any:
