@@ -28,7 +28,7 @@ SEEDS, BUDGET, EPISODE, PATIENCE, MOST_BEHIND, MIN_SIZE = 3, 30_000, 60, 5, 500,
 SOCKET, CORNER, RADIUS, SPEED = np.array([0.6, -0.5]), np.array([0.0, 0.5]), 0.1, 0.1
 CONFIG = f"""
 env: {{spaces: {{obs: {{shape: [2], low: -1, high: 1}}, action: {{shape: [2], low: -1, high: 1}}}}}}
-agent: {{name: sac, lr: 1e-3, hidden: [64, 64], temperature: 0.01}}
+agent: {{name: sac, lr: 1e-3, hidden: [64, 64], torso: layer_norm, temperature: 0.01}}
 run: {{env_steps: {BUDGET}, stop_at: 0.9, stop_metric: success}}
 replay: {{capacity: 100_000, gamma: 0.95, min_size: {MIN_SIZE}}}
 workers: {{count: 0}}
