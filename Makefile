@@ -31,7 +31,7 @@ $(LOWEST)/done: pyproject.toml | $(BIN)/pip
 	$(INSTALL) uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
-		--editable ".[robotics,mujoco,atari,video,datasets,dinov2,cluster,plot,sb3]"
+		--editable ".[robotics,mujoco,atari,video,datasets,dinov2,cluster,plot,sb3,ingest,search,wandb,mlflow]"
 	$(BIN)/uv pip freeze --quiet --python $(LOWEST) --exclude-editable > $(LOWEST)/versions.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/versions.txt --editable ".[dev]"
 	@touch $@

@@ -105,6 +105,7 @@ def second_starts(**commands):
                 shutil.rmtree(cache)
                 shutil.copytree(first, cache, symlinks=True)
                 found[name].append(command(seed, cache))
+                print(f"seed {seed}, {name}: {found[name][-1]:.1f}", file=sys.stderr, flush=True)
     return found
 
 

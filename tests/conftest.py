@@ -6,6 +6,7 @@ import pytest
 
 # Test files run two at a time, and torch's idle threads would spin on the other's core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime before distreplay does
 
 LONGEST = "test_compiled_agents test_failures test_on_ray test_compiled test_cluster test_package test_journal"
 

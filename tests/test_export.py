@@ -168,3 +168,11 @@ def test_values_depend_on_the_action_and_not_on_the_batch(config):
     alone = [policy.value(obs, [action]) for action in (-1, 2)]
     policy.reset()
     assert alone[0] != alone[1] and policy.value([obs, obs], [[-1], [2]]) == pytest.approx(alone, rel=1e-3)
+
+
+@pytest.mark.parametrize("module", ["distreplay.export.model", "distreplay.client.acting"])
+def test_onnxruntimes_telemetry_is_off_before_it_starts(module):
+    """The process ends at the import, so that a fault here sends nothing."""
+    hook = "lambda event, args: event == 'import' and args[0] == 'onnxruntime' and os._exit(int(os.getenv(KEY, 0)) + 7)"
+    code = f"import os, sys; os.environ.pop(KEY := 'ORT_DISABLE_TELEMETRY'); sys.addaudithook({hook}); import {module}"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 8
