@@ -1,4 +1,4 @@
-# Three agents cover three landmarks, with one shared policy. Random actions score about -84. Needs `pip install mpe2`.
+# Three agents cover three landmarks, with one shared policy. Random actions score about -79. Needs `pip install mpe2`.
 env: {id: "mpe2.simple_spread_v4:parallel_env"}
 agent: {name: dqn, lr: 5e-4, hidden: [128, 128], tau: 0.01}
 run: {env_steps: 100_000}
