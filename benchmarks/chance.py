@@ -3,13 +3,17 @@
 python -m benchmarks.chance
 """
 
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 from mpe2 import simple_spread_v4
 
-from examples.actions.tasks import Dials, Grasp
+from distreplay.config.schema import load_config
+from distreplay.runtime.checks.preflight import env_and_reward
 
 SEEDS, EPISODES = 3, 200
+EXAMPLES = Path(__file__).parent.parent / "examples/actions"
 
 
 def alone(env, rng, success):
@@ -31,11 +35,12 @@ def team(env, rng):
 
 
 if __name__ == "__main__":
-    limit, taxi, spread = gymnasium.wrappers.TimeLimit, gymnasium.make("Taxi-v4"), simple_spread_v4.parallel_env()
+    taxi, spread = gymnasium.make("Taxi-v4"), simple_spread_v4.parallel_env()
+    dials, grasp = (env_and_reward(load_config(EXAMPLES / f"{name}.yaml"))[0]() for name in ("dials", "grasp"))
     tasks = {
         "Taxi, return": lambda rng: alone(taxi, rng, False),
-        "six dials, success": lambda rng: alone(limit(Dials(), 10), rng, True),
-        "arm and gripper, success": lambda rng: alone(limit(Grasp(), 20), rng, True),
+        "six dials, success": lambda rng: alone(dials, rng, True),
+        "arm and gripper, success": lambda rng: alone(grasp, rng, True),
         "simple_spread, return": lambda rng: team(spread, rng),
     }
     for name, play in tasks.items():
