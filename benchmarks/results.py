@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import machine
-from distreplay.metrics.curves import read_curve
+from distreplay.metrics.curves import read_scores
 
 DOCS = Path(__file__).parent.parent / "docs"
 LEAST_SEEDS = 3
@@ -169,7 +169,7 @@ def measure(task, seeds, folder, jobs):
         sys.exit(status)
     runs = []
     for seed in range(seeds):
-        columns = read_curve(folder / f"seed-{seed}/config.yaml", folder / f"seed-{seed}/eval.csv").columns
+        columns = read_scores(folder / f"seed-{seed}/eval.csv")
         names = {"steps": "env_steps", "seconds": "seconds", "score": task.metric}
         runs.append({name: columns[column].round(3).tolist() for name, column in names.items()})
     shared = f", up to {jobs} runs at a time" * (jobs > 1)

@@ -22,7 +22,7 @@ from benchmarks import lean
 from benchmarks.common import machine
 from benchmarks.network import Network, why_unavailable
 from distreplay.datasets import read_dataset
-from distreplay.metrics.curves import read_curve
+from distreplay.metrics.curves import read_scores
 
 SEEDS, STEPS, CUT_AT, CUT_SECONDS, KILL_AFTER, TARGET = 3, 15_000, 3000, 30, 10, -200
 ROBOT = """
@@ -77,8 +77,8 @@ def measure(seed, folder):
     noted, run = np.load(robot.folder / "taken.npz"), trainer.folder / "run"
     stored = [np.column_stack([e.obs[:-1], e.action, e.reward, e.obs[1:]]) for e in read_dataset(run)]
     once = sorted(map(bytes, np.concatenate(stored))) == sorted(map(bytes, noted["taken"]))
-    summary, curve = json.loads((run / "summary.json").read_text()), read_curve(run / "config.yaml", run / "eval.csv")
-    reached = curve.columns["env_steps"][curve.columns["eval_return"] >= TARGET]
+    summary, scores = json.loads((run / "summary.json").read_text()), read_scores(run / "eval.csv")
+    reached = scores["env_steps"][scores["eval_return"] >= TARGET]
     ms = 1000 * noted["seconds"]
     cells = [
         seed,

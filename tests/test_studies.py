@@ -159,7 +159,13 @@ def test_a_search_is_stopped_and_goes_on_to_write_its_best_config(tmp_path, monk
         load_config(tmp_path / f"trial-{max(whole, key=whole.get)}/seed-0/config.yaml"),
     )
     assert (best.env, best.agent, best.run.dir) == (ran.env, ran.agent, None)
-    assert "the ranges differed" in run_cli(*line, "--range=agent.tau=0.1..0.2").stderr
+    for change, words in {
+        "--range=agent.tau=0.1..0.2": "with agent.tau=null, and this sweep gives 0.1..0.2",
+        "--seeds=3": "with --seeds=2, and this sweep gives 3",
+        "agent.lr=0.5": "with agent.lr=0.001, and this sweep gives 0.5",
+        "run.env_steps=30": "with run.env_steps=20, and this sweep gives 30",
+    }.items():
+        assert words in run_cli(*line, change).stderr
 
 
 @pytest.mark.parametrize(

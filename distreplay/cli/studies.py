@@ -85,7 +85,10 @@ def plot(
     import numpy as np
 
     from distreplay.checkpoint.mirrored import readable, runs_below
-    from distreplay.metrics.curves import Curve, draw, grouped, read_curve, with_events
+    from distreplay.config.reader import read_config
+    from distreplay.config.schema import Config
+    from distreplay.metrics.curves import Curve, draw, grouped, read_scores, with_events
+    from distreplay.runtime.jobs.sweep import settings_of
 
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--out must end in .png, .svg or .pdf, not {out.name!r}.")
@@ -93,8 +96,10 @@ def plot(
     tag = None if metric in (None, "return", "success") else metric
     for location in dict.fromkeys(run for top in runs for run in runs_below(top)):
         with readable(location, () if tag else ("config.yaml", "eval.csv")) as folder:
-            curve = read_curve(folder.config, folder.scores)
-            curves += [with_events(curve, folder.path, tag) if tag else curve] if curve else []
+            if columns := read_scores(folder.scores):
+                config = read_config(Config, folder.config)
+                curve = Curve(settings_of(config), columns, str(config.run.seed))
+                curves.append(with_events(curve, folder.path, tag) if tag else curve)
     if not curves:
         raise InputError(f"No run in {', '.join(runs)} has an evaluation yet.")
     succeeds = not tag and all(np.isfinite(curve.columns["eval_success"]).all() for curve in curves)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from distreplay.checks import suggestion
 from distreplay.errors import InputError
@@ -25,22 +24,21 @@ class Curve:
     seed: str = ""
 
 
-def read_curve(config: Path, scores: Path) -> Curve | None:
-    """Read a run's config.yaml and eval.csv. Returns None for a run that has no evaluation yet."""
+def read_scores(scores: Path) -> dict[str, np.ndarray] | None:
+    """Read the columns of a run's eval.csv. Returns None for a run that has no evaluation yet."""
     if not scores.is_file():
         return None
     try:
         with scores.open(newline="", encoding="utf-8-sig") as file:
             rows = [row for row in csv.DictReader(file) if None not in row.values()]  # a live run's last may be cut
         columns = {name: np.array([float(row[name] or "nan") for row in rows]) for name in (rows[0] if rows else ())}
-        settings = yaml.safe_load(config.read_bytes())
-    except (ValueError, TypeError, csv.Error, yaml.YAMLError) as error:
-        raise InputError(f"{scores} or {config.name} beside it is not as a run writes it: {error}") from None
+    except (ValueError, TypeError, csv.Error) as error:
+        raise InputError(f"{scores} is not as a run writes it: {error}") from None
     if not rows:
         return None
     if not {"env_steps", "updates", "seconds", "eval_return", "eval_success"} <= columns.keys():
         raise InputError(f"{scores} is not as a run writes it: its columns are {list(columns)}.")
-    return Curve(experiment(settings), columns, flat_settings(settings).get("run.seed", ""))
+    return columns
 
 
 def with_events(curve: Curve, folder: Path, tag: str) -> Curve:

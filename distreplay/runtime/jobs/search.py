@@ -1,6 +1,5 @@
 """A sweep whose settings Optuna proposes, and whose poor runs it stops early."""
 
-import json
 import math
 import re
 import statistics
@@ -13,16 +12,17 @@ from typing import Any
 
 import optuna
 import optuna.storages.journal
+import yaml
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.config.reader import dump
+from distreplay.config.reader import dump, validate
 from distreplay.config.scalars import read_scalar
 from distreplay.config.schema import Config, load_config
 from distreplay.errors import InputError
 from distreplay.files import make_folder, replace_file
-from distreplay.metrics.curves import read_curve
+from distreplay.metrics.curves import read_scores
 from distreplay.runtime.jobs import sweep
 from distreplay.runtime.signals import STOPPED_EARLY, StopSignals
 
@@ -105,17 +105,19 @@ class Search:
         # A restart that had the same seed would draw the first trials again.
         seed = (config.run.seed + len(study.get_trials(False))) % 2**32
         study.sampler = optuna.samplers.TPESampler(n_startup_trials=STARTUP_TRIALS, seed=seed)
-        space = {key: optuna.distributions.distribution_to_json(one) for key, one in self._space.items()}
-        searched = json.loads(
-            json.dumps({"the ranges": space, "the config": sweep.settings_of(config), "--seeds": self._seeds})
-        )
-        for name, value in searched.items():
-            if study.user_attrs.get(name, value) != value:
-                raise InputError(
-                    f"{self._out} holds a search in which {name} differed. Undo that, or choose another --out."
-                )
-            study.set_user_attr(name, value)
+        self._refuse_another_search(study, config)
         return study
+
+    def _refuse_another_search(self, study: optuna.Study, config: Config) -> None:
+        """The study keeps what it was begun with, as its scores compare only with those of the same search."""
+        ranges = {key: _describe(one) for key, one in self._space.items()} | {"--seeds": str(self._seeds)}
+        if "began" not in study.user_attrs:
+            study.set_user_attr("began", {"ranges": ranges, "config": dump(config)})
+        began, what = study.user_attrs["began"], f"{self._out} holds a search"
+        sweep.refuse_changes(what, began["ranges"], ranges, ())
+        earlier = validate(Config, yaml.safe_load(began["config"]), origin=str(self._out / "study.log"))
+        before, now = (sweep.settings_of(one) | {"run.env_steps": str(one.run.env_steps)} for one in (earlier, config))
+        sweep.refuse_changes(what, before, now, sweep.MAY_CHANGE)
 
     def _runs(self, number: int, params: dict[str, Any]) -> list[sweep.Trial]:
         folder = str(self._out / f"trial-{number}")
@@ -174,14 +176,10 @@ class Search:
 
 def _scores(config: Config) -> list[tuple[int, float]]:
     """A run's evaluations so far, each with its step."""
-    folder = RunFolder(str(config.run.dir))
-    if (curve := read_curve(folder.config, folder.scores)) is None:
+    if (columns := read_scores(RunFolder(str(config.run.dir)).scores)) is None:
         return []
-    columns = (
-        curve.columns["updates" if config.offline else "env_steps"],
-        curve.columns[f"eval_{config.run.stop_metric}"],
-    )
-    return [(int(step), float(score)) for step, score in zip(*columns, strict=True) if math.isfinite(score)]
+    steps, scores = columns["updates" if config.offline else "env_steps"], columns[f"eval_{config.run.stop_metric}"]
+    return [(int(step), float(score)) for step, score in zip(steps, scores, strict=True) if math.isfinite(score)]
 
 
 def _range(text: str) -> tuple[str, BaseDistribution]:
@@ -197,6 +195,14 @@ def _range(text: str) -> tuple[str, BaseDistribution]:
         raise InputError(f"--range {text} is logarithmic, so it must start above 0.")
     kind = IntDistribution if type(low) is type(high) is int else FloatDistribution
     return found[1], kind(low, high, log=bool(found[2]))
+
+
+def _describe(space: BaseDistribution) -> str:
+    """A range or the choices, as on the command line."""
+    if isinstance(space, IntDistribution | FloatDistribution):
+        return f"{'log:' * space.log}{space.low}..{space.high}"
+    assert isinstance(space, CategoricalDistribution)
+    return ",".join(map(str, space.choices))
 
 
 def _suggest(trial: optuna.Trial, key: str, space: BaseDistribution) -> Any:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,20 +76,27 @@ def refuse_other_runs(trials: Sequence[Trial]) -> None:
             continue
         with readable(location, ("config.yaml",)) as folder:
             earlier = read_config(Config, folder.config)
-        before, now = (experiment(yaml.safe_load(dump(one))) for one in (earlier, trial.config.resolved(earlier)))
         moved = data_paths(earlier) if earlier.runtime.address else {}  # a job has copies, in a folder of its own
-        for key in before | now:
-            if before.get(key) != now.get(key) and not key.startswith((*MAY_CHANGE, *moved)):
-                raise InputError(
-                    f"{location} holds a run with {key}={before.get(key, 'null')}, and this sweep gives "
-                    f"{now.get(key, 'null')}. Undo that, or choose another --out."
-                )
+        before, now = settings_of(earlier), settings_of(trial.config.resolved(earlier))
+        refuse_changes(f"{location} holds a run", before, now, (*MAY_CHANGE, *moved))
+
+
+def refuse_changes(what: str, before: Mapping[str, str], now: Mapping[str, str], free: tuple[str, ...]) -> None:
+    """Refuse the first setting that differs, but for those whose keys start with one of `free`."""
+    for key in {**before, **now}:
+        if before.get(key) != now.get(key) and not key.startswith(free):
+            raise InputError(
+                f"{what} with {key}={before.get(key, 'null')}, and this sweep gives {now.get(key, 'null')}. "
+                "Undo that, or choose another --out."
+            )
 
 
 def settings_of(config: Config) -> dict[str, str]:
-    """The settings that make a run's result what it is, by dotted key."""
-    settings = experiment(yaml.safe_load(dump(config))) | {"run.env_steps": str(config.run.env_steps)}
-    return {key: value for key, value in settings.items() if not key.startswith(MAY_CHANGE)}
+    """The settings that identify an experiment, by dotted key.
+
+    A stored config is compared through this and not as its text, which lacks the settings of later releases.
+    """
+    return experiment(yaml.safe_load(dump(config)))
 
 
 def run_here(trials: Sequence[Trial], logs: Path, parallel: int) -> int:
