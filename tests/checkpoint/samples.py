@@ -35,8 +35,10 @@ from distreplay import (
 )
 from distreplay.agents.prior.file import read_prior
 from distreplay.agents.prior.flow import Flow
+from distreplay.config.schema import load_config
 from distreplay.datasets import read_dataset
 from tests.cli import run_cli
+from tests.ingest.helpers import TOKEN, free_port, running, walk
 from tests.runtime.helpers import wait_for
 
 TINY = """
@@ -76,8 +78,16 @@ RUNS = {
     "r2d2": f"cartpole_dqn agent.name=r2d2 {VARIED} agent.cell_width=3 "
     "agent.sequences.length=3 agent.sequences.burn_in=2",
     "dqn-masks": f"cartpole_dqn {VARIED} agent.hidden=[2] env.id=tests.promises.parts:Doors",
+    "dqn-branches": f"cartpole_dqn {VARIED} env.id=tests.promises.parts:Levers",
+    "sac-mixed": "pendulum_sac env.id=tests.promises.parts:Levers env.kwargs.mixed=true",
+    "recurrent-sac": "pendulum_recurrent agent.cell_width=3 agent.sequences.length=3 agent.sequences.burn_in=2",
+    "xqc": "pendulum_sac agent.name=xqc",
+    "tqc": "pendulum_sac agent.name=tqc agent.quantiles=4 agent.drop=1",
+    "btr": f"cartpole_dqn agent.name=btr {VARIED} agent.hidden=[8] run.seed=7 replay.priority={{}}",
     "own-agent": "pendulum_sac agent.name=tests.promises.parts:OwnAgent agent.args.constant=0.5",
 }
+SEARCH = f"sweep pendulum_sac {TINY} --range=agent.tau=log:0.001..0.1 --grid=agent.critics=1,2 --seeds=1"
+ROBOT_RUN = "runtime.mode=serial replay.capacity=200 replay.min_size=10 workers.piece_steps=4 agent.hidden=[4]"
 REWARD_SETTINGS = {
     "tcc": [{"kind": "goal"}, {"kind": "subgoal"}],
     "classifier": [{"kind": "classifier"}],
@@ -184,6 +194,28 @@ def make_journals():
     shutil.rmtree("live")
 
 
+def make_robot():
+    """A stopped run with steps 0 to 20 of an outside actor, and its spool with steps 14 to 34, which overlap."""
+    port, spool = free_port(), Path("robots/walk/spool")
+    with contextlib.ExitStack() as stack:
+        with running("robots/walk/run", port, ROBOT_RUN):
+            client = stack.enter_context(distreplay.connect(f"http://127.0.0.1:{port}", TOKEN, "live"))
+            walk(client, 0, 14, helped=robot_is_helped)
+            assert client.flush(30)
+        walk(client, 14, 7, helped=robot_is_helped)
+        shutil.copytree("live", spool)  # as if the run's answer to these had been lost
+        with running("robots/walk/run", port, ROBOT_RUN, resume=True):
+            assert client.flush(30)
+        walk(client, 21, 14, helped=robot_is_helped)
+        client.close(0)
+    shutil.copytree("live", spool, dirs_exist_ok=True)
+    shutil.rmtree("live")
+
+
+def robot_is_helped(number):
+    return number in (3, 4, 16, 30)
+
+
 def make(folder, only=()):
     folder.mkdir()
     with contextlib.chdir(folder):
@@ -199,11 +231,13 @@ def make(folder, only=()):
         make_buffers()
         make_frames()
         make_journals()
+        make_robot()
+        command(*SEARCH.split(), "--trials=2", "--out=searches/tau")
         command("export", "runs/drq-goals", "--out", "datasets/goals-v0")
         command("export", "runs/sunrise", "--out", "datasets/masks-v0")
     shutil.rmtree(folder / "dots-v0")
     # Locks and event files name the host, and distreplay never reads plots.
-    for pattern in (".lock", "actors.json", "events.out.*", "*.png"):
+    for pattern in (".lock", "actors.json", "events.out.*", "*.png", "seed-*.log"):
         for path in folder.rglob(pattern):
             path.unlink()
     for kind, reader in READERS.items():
@@ -232,6 +266,8 @@ def digest(array):
 
 
 def numbers(values):
+    if isinstance(values, dict):
+        return {key: numbers(part) for key, part in values.items()}
     return np.asarray(values, float).round(6).tolist()
 
 
@@ -301,6 +337,8 @@ READERS = {
     "datasets": read_episodes,
     "priors": read_action_prior,
     "rewards": read_reward,
+    "robots": lambda folder: read_buffer(newest_checkpoint(folder / "run")),
+    "searches": lambda folder: {"tau": load_config(folder / "best.yaml").agent.tau},
 }
 
 if __name__ == "__main__":

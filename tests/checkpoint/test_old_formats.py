@@ -5,6 +5,7 @@ new. The `v1` files are of an earlier build of format 1, whose configs and manif
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -13,12 +14,14 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from distreplay import Hindsight, Labeller, ReplayBuffer, load_policy
+from distreplay import Hindsight, Labeller, ReplayBuffer, connect, load_policy
 from distreplay.agents.prior.file import read_prior
 from distreplay.agents.prior.flow import Flow
 from distreplay.datasets import read_dataset
-from tests.checkpoint.samples import READERS, command, newest_checkpoint
+from tests.checkpoint.samples import READERS, ROBOT_RUN, SEARCH, command, leaves, newest_checkpoint, robot_is_helped
 from tests.cli import run_cli
+from tests.ingest.helpers import TOKEN, free_port, running, walk
+from tests.ingest.helpers import stored as stored_steps
 
 V1, STORED = Path(__file__).with_name("v1"), Path(__file__).with_name("stored")
 
@@ -83,9 +86,39 @@ def test_a_run_that_was_killed_resumes_with_its_journal(name, tmp_path):
     assert len(stored) >= 36 and stored < steps_of(run) and summary(run)["replay_size"] == len(stored) + 12
 
 
+@pytest.mark.parametrize("name", samples("robots"))
+def test_a_stored_spool_acts_on_its_policy_and_completes_its_stored_run(name, tmp_path):
+    folder, port = shutil.copytree(STORED / name, tmp_path / "robot"), free_port()
+    before = stored_steps(folder / "run")
+    with connect(f"http://127.0.0.1:{port}", TOKEN, folder / "spool") as client:
+        assert client.waiting == 21 and client.policy_updates is None
+        taken = walk(client, 35, 7)  # while the run is away
+        with running(folder / "run", port, ROBOT_RUN, resume=True):
+            assert client.flush(60)
+    after, helped = stored_steps(folder / "run"), [number for number in range(42) if robot_is_helped(number)]
+    assert [number for number, _ in after] == sorted([*range(42), *helped])  # those are demonstrations too
+    assert {*before, *taken.items(), *((number, 1.5) for number in helped)} <= set(after)
+
+
+@pytest.mark.parametrize("name", samples("searches"))
+def test_a_stored_search_goes_on_from_its_trials(name, tmp_path):
+    out = shutil.copytree(STORED / name, tmp_path / "search")
+    printed = command(*SEARCH.split(), "--trials=3", "--out", out)
+    scores = [summary(out / f"trial-{number}/seed-0")["eval_return"] for number in range(3)]
+    assert re.findall(r"Trial (\d+):", printed) == ["2"] and f"The best is trial {np.argmax(scores)}," in printed
+
+
+def test_runs_of_one_config_from_two_releases_make_one_curve(tmp_path):
+    runs = STORED / "0.1.0/runs/dqn", STORED / "0.2.0/runs/dqn"
+    assert "2 runs in 1 curve" in command("plot", *runs, "--out", tmp_path / "curves.svg")
+
+
 def steps_of(run):
+    def action(episode, t):
+        return b"".join(leaf[t].tobytes() for leaf in leaves(episode.action, "action").values())
+
     return {
-        (episode.id, episode.start + t, np.asarray(episode.action[t]).tobytes(), float(episode.reward[t]))
+        (episode.id, episode.start + t, action(episode, t), float(episode.reward[t]))
         for episode in read_dataset(run)
         for t in range(len(episode))
     }

@@ -94,3 +94,20 @@ class Doors(gymnasium.Env):
     def step(self, action):
         obs, info = self.reset()
         return obs, float(action), False, False, info
+
+
+class Levers(gymnasium.Env):
+    """Its action is two levers, or with `mixed` a dial and a lever."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (2,))
+
+    def __init__(self, mixed=False):
+        dial_and_lever = gymnasium.spaces.Dict(dial=gymnasium.spaces.Box(-1, 1), lever=gymnasium.spaces.Discrete(2))
+        self.action_space = dial_and_lever if mixed else gymnasium.spaces.MultiDiscrete([2, 3], start=[0, -1])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.uniform(-1, 1, 2).astype(np.float32), {}
+
+    def step(self, action):
+        return self.reset()[0], float(gymnasium.spaces.flatten(self.action_space, action)[0]), False, False, {}
