@@ -25,5 +25,5 @@ def describe_fit(needs: Needs, dashboard: str | None = None) -> list[str]:
     ]
     return [
         *roles,
-        f"{lack} It will wait." if lack else f"That fits the {len(nodes)} nodes of the cluster at {address}.",
+        f"{lack} It will wait." if lack else f"That fits the cluster at {address}.",
     ]
