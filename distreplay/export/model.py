@@ -71,7 +71,8 @@ class OnnxModel:
             if np.count_nonzero(wrong := ~(errors <= TOLERANCE)) > MOST_TIES * (rows > 1):
                 raise RunError(
                     f"The ONNX model differs from the torch policy in {wrong.sum()} of {rows} rows, by up to "
-                    f"{errors.max():.3g}. The agent's act must depend on nothing but its inputs and its weights."
+                    f"{errors.max():.3g}. The agent's act must depend on nothing but its inputs and its weights. "
+                    "If it does, the exporter is at fault: install the versions in constraints.txt."
                 )
             largest = max(largest, errors[~wrong].max())
         return float(largest)

@@ -15,8 +15,9 @@ import yaml
 import distreplay
 from distreplay.client.http import Endpoint, RunAway
 from distreplay.datasets import read_dataset
+from distreplay.errors import RunError
 from tests.ingest.helpers import CONFIG, OPEN_ENDED, TOKEN, free_port, running, stored, walk
-from tests.runtime.helpers import events, newest, pids, scores, settings, started, summary, wait_for
+from tests.runtime.helpers import events, newest, pids, scores, settings, started, summary, train, wait_for
 
 
 def helped(number):
@@ -138,3 +139,18 @@ def test_help_is_no_score_and_a_run_that_diverges_keeps_its_confirmed_steps(tmp_
         row["env_steps"] for row in scores(run)
     }
     assert newest(run).replay.stores[0]["size"] >= 50
+
+
+def test_a_model_that_the_exporter_got_wrong_reaches_no_actor(tmp_path, monkeypatch):
+    """The fault is that of onnxscript 0.7.0, which applies a GRU's reset gate before the product."""
+    export = torch.onnx.export
+
+    def faulty(*args, **options):
+        program = export(*args, **options)
+        for node in program.model.graph:
+            node.attributes.pop("linear_before_reset", None)
+        return program
+
+    monkeypatch.setattr(torch.onnx, "export", faulty)
+    with pytest.raises(RunError, match="differs from the torch policy"):
+        train(tmp_path, f"agent.cell=gru ingest.port={free_port()}", "pendulum_recurrent")

@@ -16,9 +16,9 @@ class ServedPolicy:
 
     def __init__(self, plan: AgentPlan) -> None:
         plan = replace(plan, prior=None)
-        if plan.settings.foreign_code():  # a model that explores cannot be compared, but its deterministic twin can
-            twin, weights = OnnxModel(plan), make_agent(plan, TorchStream(1)).weights()
-            twin.check(twin.with_weights(weights), weights)
+        # A model that explores cannot be compared with torch, but its deterministic twin can.
+        twin, weights = OnnxModel(plan), make_agent(plan, TorchStream(1)).weights()
+        twin.check(twin.with_weights(weights), weights)
         self._model, self._lock = OnnxModel(plan, explores=True), threading.Lock()
         self.memory_size, self.epsilon = self._model.memory_size, 1.0
         self.snapshot: Snapshot | None = None
