@@ -23,4 +23,6 @@ def test_the_compiled_update_equals_the_eager_one(label, monkeypatch):
     for threads in (1, 1, 1, 1, 1, 3, 3, 2, 2, torch.get_num_threads()):
         torch.set_num_threads(threads)
         assert_same_update(case, other, step)
+    if label == "ksl" and torch.__version__ < (2, 13) and "CppCompileError" in str(step.fallback_reason):
+        pytest.xfail("torch 2.12 writes invalid C++ for it, so the update stays eager")
     assert step.fallback_reason is None and step.in_use
