@@ -37,6 +37,7 @@ class Arrival:
     tracked: dict[str, np.ndarray]  # likewise, for each entry of `run.track`
     outcome: Outcome | None  # of the episode, if it ends here
     assisted: bool  # whether a person acted anywhere in that episode
+    policy_updates: int | None = None  # of the one policy that played all of that episode, if the actor says so
 
     @property
     def stop(self) -> int:
@@ -86,7 +87,7 @@ class MessageReader:
         if "return" in tensors:
             success = as_flag("success", tensors["success"]) and not assisted if "success" in tensors else None
             outcome = Outcome(as_number("return", tensors["return"]), episode.start + len(episode), success)
-        return Arrival(first, rows, demonstrations, intervened, tracked, outcome, assisted)
+        return Arrival(first, rows, demonstrations, intervened, tracked, outcome, assisted, _policy_updates(tensors))
 
     def _episode(self, tensors: Tensors) -> Episode:
         spec = self._spec
@@ -157,6 +158,16 @@ class MessageReader:
             extra=cut(episode.extra),
             info=cut(episode.info),
         )
+
+
+def _policy_updates(tensors: Tensors) -> int | None:
+    if "policy_updates" not in tensors:
+        return None
+    value = as_shape("policy_updates", tensors["policy_updates"], ())
+    updates = int(as_dtype("policy_updates", value, np.dtype(np.int64)))
+    if updates < 0:
+        raise InputError(f"policy_updates must be 0 or more, not {updates}.")
+    return updates
 
 
 def _episodes(body: bytes) -> Iterator[Tensors]:
