@@ -24,16 +24,23 @@ class LocalPolicy:
         self.parts, self.epsilon = ActionParts(run.action), 0.0
         self.memory = np.zeros((1, run.memory_size), np.float32)
         self._rng, self._seeds = np.random.default_rng(seed).spawn(2)
-        self._loaded: tuple[onnxruntime.InferenceSession, list[str]] | None = None
+        self._loaded: tuple[onnxruntime.InferenceSession, list[str], int | None] | None = None
+        self._players: set[int | None] = set()  # the updates of the policies that have acted in this episode
         self._proposal: tuple[np.ndarray, np.ndarray] | None = None  # the model's action, and the memory after it
 
-    def load(self, model: bytes) -> None:
+    @property
+    def sole_player(self) -> int | None:
+        """The updates of the policy that has acted in this episode. None if several have, or it is not known."""
+        return next(iter(self._players)) if len(self._players) == 1 else None
+
+    def load(self, model: bytes, updates: int | None = None) -> None:
         onnxruntime.set_seed(int(self._seeds.integers(2**31)))  # or each new session would draw the same noise
         session = open_session(model)
-        self._loaded = session, [given.name for given in session.get_inputs()]
+        self._loaded = session, [given.name for given in session.get_inputs()], updates
 
     def reset(self) -> None:
         self.memory, self._proposal = np.zeros_like(self.memory), None
+        self._players.clear()
 
     def act(self, obs: Mapping[str, np.ndarray]) -> np.ndarray:
         """Return a joined action, with the agent's own noise, or uniform at the rate `epsilon`."""
@@ -60,7 +67,8 @@ class LocalPolicy:
 
     def _run(self, obs: Mapping[str, np.ndarray], executed: np.ndarray | None) -> list[np.ndarray]:
         assert self._loaded
-        (session, names), given, leaf = self._loaded, dict(obs), self.parts.leaf
+        (session, names, updates), given, leaf = self._loaded, dict(obs), self.parts.leaf
+        self._players.add(updates)
         if self.memory.size:
             given["memory"], given["overrides"] = self.memory, np.array([executed is not None])
             given["executed"] = leaf.low.astype(leaf.dtype)[None] if executed is None else executed

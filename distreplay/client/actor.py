@@ -17,7 +17,7 @@ from distreplay.client.acting import LocalPolicy
 from distreplay.client.http import Endpoint, Refused, RunAway
 from distreplay.client.link import Link, describe
 from distreplay.client.protocol import TOKEN_VARIABLE, RunDescription
-from distreplay.client.records import checked, executed
+from distreplay.client.records import by_name, checked, executed
 from distreplay.client.spool import Spool
 from distreplay.errors import InputError
 from distreplay.spaces import Space
@@ -98,7 +98,7 @@ class Client:
         self._require_open()
         self._spool.end()
         self._policy.reset()
-        self._obs = self._leaves(obs, info or {})
+        self._obs = self._leaves(obs, by_name(info))
         self._spool.begin(self._spool.records.first(self._obs))
 
     def act(self, obs: Any) -> Any:
@@ -115,13 +115,14 @@ class Client:
         self._require_open()
         if (last := self._spool.last) is None:
             raise InputError("No episode is open. Call reset(obs) first, and again after an episode's end or an error.")
-        info, space = info or {}, self._run.action
+        space = self._run.action
         try:
+            info = by_name(info)
             taken, leaves = checked(space, executed(action, info)), self._leaves(obs, info, terminated)
             record = self._spool.records.after(last, taken, leaves, reward, (terminated, truncated), info)
             if self._run.memory_size:
                 record["memory"] = self._policy.memory[0]
-            self._spool.add(record)
+            self._spool.add(record, self._policy.sole_player)
         except BaseException:
             self._spool.end()
             raise

@@ -60,8 +60,9 @@ class Link:
         known = {} if self.policy_updates is None else {"If-None-Match": f'"{self.policy_updates}"'}
         answer = self._endpoint.request("policy", headers=known)
         if answer.body:
-            self._policy.load(answer.body)
-            self.policy_updates = int(answer.headers["ETag"].strip('"'))
+            updates = int(answer.headers["ETag"].strip('"'))
+            self._policy.load(answer.body, updates)
+            self.policy_updates = updates
             with self._files, contextlib.suppress(OSError):  # it is only for a start while the run is away
                 if not self._closed.is_set():
                     replace_file(self._spool.policy, answer.body)

@@ -1,6 +1,7 @@
 """An outside actor's steps as records of one size, and those as the tensors of a message."""
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from distreplay.values import as_dtype, as_flag, as_number, as_shape, number_or_
 
 SUCCESS_KEYS = ("is_success", "success", "next.success", "succeed")  # the last two are gym-hil's
 EXECUTED_KEYS = ("teleop_action", "action_intervention", "intervene_action")  # gym-hil's, its older one, HIL-SERL's
+_FLAG_KEYS = ("is_intervention", "rerecord_episode", *SUCCESS_KEYS)
 
 # An episode's first record has only its observation. Each other has a step, and the observation after it.
 _STEP = [("step", "i8"), ("reward", "f4"), ("terminated", "?"), ("truncated", "?"), ("intervened", "?")]
@@ -51,7 +53,8 @@ class Records:
         record["terminated"], record["truncated"] = as_flag("terminated", ends[0]), as_flag("truncated", ends[1])
         record["return"], record["intervened"] = last["return"] + value, is_intervention(info)
         record["assisted"] = last["assisted"] | record["intervened"]
-        record["scored"] = not as_flag("info['rerecord_episode']", info.get("rerecord_episode", False))
+        rerecord = as_flag("info['rerecord_episode']", info.get("rerecord_episode", False))
+        record["scored"] = not rerecord and (last["scored"] or last["step"] == 0)
         said = [as_number(f"info[{key!r}]", info[key]) != 0 for key in SUCCESS_KEYS if key in info]
         now = float(any(said)) if said or not np.isnan(last["success"]) else np.nan
         record["success"] = np.fmax(now, last["success"]) if self.run.success == "any" else now
@@ -75,7 +78,26 @@ class Records:
             found["return"], found["assisted"] = last["return"], last["assisted"]
             if not np.isnan(last["success"]):
                 found["success"] = bool(last["success"])
+        if not last["scored"] and not continues:
+            found["rerecord"] = True
         return {name: np.array(values, order="C") for name, values in found.items()}
+
+
+def by_name(info: Mapping[Any, Any] | None) -> Mapping[str, Any]:
+    """An info in which a key that is an Enum, as LeRobot's are, is replaced by its value.
+
+    A flag that is there in both forms, the env's and the teleoperator's, is true if either is.
+    """
+    if not info:
+        return {}
+    named = {key: value for key, value in info.items() if not isinstance(key, Enum)}
+    for key, value in info.items():
+        if isinstance(key, Enum):
+            if key.value in named and key.value in _FLAG_KEYS:
+                label = f"info[{key.value!r}]"
+                value = as_flag(label, value) or as_flag(label, named[key.value])
+            named[key.value] = value
+    return named
 
 
 def is_intervention(info: Mapping[str, Any]) -> bool:

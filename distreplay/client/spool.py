@@ -31,6 +31,7 @@ class Piece:
     steps: int = 0
     continues: bool = False
     size: int = 0
+    policy_updates: int | None = None
 
 
 class Spool:
@@ -91,12 +92,13 @@ class Spool:
         self._recent.append(record)
         self._open = self._new_piece(self._count, 0, [record])
 
-    def add(self, record: np.ndarray) -> None:
+    def add(self, record: np.ndarray, policy_updates: int | None = None) -> None:
         """Write a step. It is on its way to the disk when this returns, so it outlives the process."""
         run, piece = self.run, self._open
         assert piece
         self._write(piece, record.tobytes())
         self._recent.append(record)
+        piece.policy_updates = policy_updates
         piece.steps, self._count = piece.steps + 1, self._count + 1
         if record["terminated"] or record["truncated"]:
             self.end()
@@ -121,9 +123,12 @@ class Spool:
             records = np.fromfile(piece.path, self.records.dtype, count := piece.size // self.records.dtype.itemsize)
         except FileNotFoundError:
             return None
-        return (
-            self.records.tensors(records, piece.before, piece.steps, piece.continues) if len(records) == count else None
-        )
+        if len(records) < count:
+            return None
+        tensors = self.records.tensors(records, piece.before, piece.steps, piece.continues)
+        if "return" in tensors and piece.policy_updates is not None:
+            tensors["policy_updates"] = np.array(piece.policy_updates, np.int64)
+        return tensors
 
     def confirm(self) -> None:
         """Delete the oldest piece, which the run has stored."""
