@@ -60,11 +60,14 @@ class MirroredFolder(RunFolder):
     def __init__(self, uri: str) -> None:
         self.bucket = Bucket(uri)
         super().__init__(cache_folder() / hashlib.sha256(self.bucket.uri.encode()).hexdigest()[:16])
-        self.name = self.bucket.uri
         self._lease, self._closing, self._logs = Lease(self.bucket), threading.Event(), threading.Lock()
         self._sent: dict[str, tuple[int, int]] = {}  # each uploaded file's size and time
         self._scrubber = Scrubber()
         self._threads: list[threading.Thread] = []
+
+    @property
+    def name(self) -> str:
+        return self.bucket.uri
 
     def holds(self, *paths: Path) -> bool:
         there = {name.partition("/")[0] for name in self.bucket.checked(self.bucket.sizes)}
@@ -106,6 +109,7 @@ class MirroredFolder(RunFolder):
         self._delete(path.relative_to(self.path).as_posix() for path in paths)
 
     def __exit__(self, *_: object) -> None:
+        self._following = False  # the local copy is about to go
         try:
             self.upload()
         except (OSError, RunError) as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from distreplay.files import read_manifest, replace_file, sync_folder, verify, w
 from distreplay.loops.messages import LearnerState
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.io.saving import write_replay_manifest
-from distreplay.replay.journal.folder import Mirror, SegmentFolder, names_of
+from distreplay.replay.journal.folder import Below, Mirror, SegmentFolder, names_of
 from distreplay.replay.journal.log import Notes
 from distreplay.replay.journal.segment import Entry
 from distreplay.replay.plan import BufferPlan
@@ -21,6 +22,7 @@ from distreplay.weights import pack_weights, read_weights
 
 FORMAT, VERSION = "distreplay-checkpoint", 2
 MANIFEST, LEARNER, DIVERGED = "manifest.json", "learner.safetensors", "diverged"
+ASIDE = "aside"  # beside `checkpoints`: what a recovery was in doubt of
 OPENING = "000000"  # the checkpoint that a run's journal starts from. It goes once there is another.
 SAVE_THREADS = 4  # shards that are written at once
 
@@ -54,10 +56,14 @@ class Checkpoint:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, mirror: Mirror | None = None) -> None:
-        self.folder = folder
-        self.segments = SegmentFolder(folder / "chunks", mirror)
+    def __init__(self, folder: os.PathLike[str], mirror: Mirror | None = None) -> None:
+        self._location = folder
+        self.segments = SegmentFolder(Below(folder, "chunks"), mirror)
         self._damaged: list[Path] = []
+
+    @property
+    def folder(self) -> Path:
+        return Path(self._location)
 
     def newest(self, with_replay: bool = True) -> Checkpoint | None:
         """Return the newest whole checkpoint, warning of damaged newer ones; None if no save was ever completed.

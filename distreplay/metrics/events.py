@@ -26,10 +26,20 @@ class Events:
     The `loggers` get its curves too.
     """
 
-    def __init__(self, folder: Path, resumed_at: int | None = None, loggers: Sequence[Logger] = ()) -> None:
-        self._folder, self._failing, self._loggers = folder, False, loggers
+    def __init__(self, folder: os.PathLike[str], resumed_at: int | None = None, loggers: Sequence[Logger] = ()) -> None:
+        self._location = folder
+        self._loggers = loggers
+        self._failing = False
         self._new_file()
         self._add(step=0 if resumed_at is None else resumed_at + 1, session_log=SessionLog(status=SessionLog.START))
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self._location)
+
+    @property
+    def _path(self) -> Path:
+        return self._folder / self._name
 
     def scalars(self, step: int, values: Mapping[str, float | None]) -> None:
         found = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items() if value is not None]
@@ -79,7 +89,7 @@ class Events:
         # TensorBoard reads the files in the order of their names, and clocks differ between hosts.
         stamps = [path.name.split(".")[3] for path in self._folder.glob("events.out.tfevents.*")]
         stamp = max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdecimal())])
-        self._path = self._folder / f"events.out.tfevents.{stamp}.{os.getpid()}"
+        self._name = f"events.out.tfevents.{stamp}.{os.getpid()}"
         self._buffer = io.BytesIO()
         self._records = RecordWriter(self._buffer)
         self._add(file_version="brain.Event:2")

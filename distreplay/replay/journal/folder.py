@@ -2,10 +2,12 @@
 
 import contextlib
 import logging
+import os
 import re
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,18 +32,34 @@ class Mirror(Protocol):
     def delete_files(self, paths: Iterable[Path]) -> None: ...
 
 
+@dataclass(frozen=True)
+class Below(os.PathLike[str]):
+    """A path below one that may change, as a live run's folder does when it is renamed."""
+
+    folder: os.PathLike[str]
+    name: str
+
+    def __fspath__(self) -> str:
+        return os.path.join(self.folder, self.name)
+
+
 class SegmentFolder:
     """A file stays while a shard's log or a manifest lists it. Its owner says what the manifests list."""
 
-    def __init__(self, path: Path, mirror: Mirror | None = None) -> None:
-        self.path, self.mirror = path, mirror
+    def __init__(self, path: os.PathLike[str], mirror: Mirror | None = None) -> None:
+        self._location = path
+        self.mirror = mirror
         self._logs: dict[int, ShardLog] = {}
         self._pinned: set[str] = set()  # what manifests list, or are about to
         self._pinning = threading.Lock()
         self._scrubber = Scrubber()
 
+    @property
+    def path(self) -> Path:
+        return Path(self._location)
+
     def log(self, shard: int) -> ShardLog:
-        return self._logs.get(shard) or self._logs.setdefault(shard, ShardLog(self.path, self._note_sound))
+        return self._logs.get(shard) or self._logs.setdefault(shard, ShardLog(self._location, self._note_sound))
 
     def adopt(self, shard: int, entry: Entry | None, same_log: bool = False) -> None:
         """Go on from the segments that a shard was loaded from, or with None from nothing.

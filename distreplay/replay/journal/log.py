@@ -1,6 +1,7 @@
 """One shard's log: the segments that hold its rows, and the writing of new ones."""
 
 import contextlib
+import os
 import secrets
 import threading
 import time
@@ -42,13 +43,18 @@ class ShardLog:
     be read at any time. Whoever writes the log, or loads a shard from it, holds `lock`.
     """
 
-    def __init__(self, folder: Path, on_write: Callable[[str], None]) -> None:
+    def __init__(self, folder: os.PathLike[str], on_write: Callable[[str], None]) -> None:
         self.lock = threading.RLock()
         self.entry: Entry | None = None
         self.id = secrets.token_hex(6)
         self.flushes = 0  # those that failed too, so that no name is used twice
         self.writing_since: float | None = None  # set when a flush has something to write; the journal clears it
-        self._folder, self._on_write = folder, on_write
+        self._location = folder
+        self._on_write = on_write
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self._location)
 
     def flush(self, handle: ActorHandle[Shard], notes: Notes = dict, checkpoint: bool = False) -> Entry:
         """Write the rows that the log lacks, while the shard goes on serving. Returns the new `entry`.

@@ -36,12 +36,13 @@ class Journal:
         seconds: float = FLUSH_SECONDS,
     ) -> None:
         self._writers = [_Writer(segments, shard, handle_of, notes, seconds) for shard in range(shards)]
-        self._folder, self.started = segments.path, False
+        self._segments = segments
+        self.started = False
 
     def start(self) -> None:
         if not self.started:
             self.started = True
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._segments.path.mkdir(parents=True, exist_ok=True)
             for writer in self._writers:
                 writer.start()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import os
 import queue
 import time
 from collections import deque
@@ -86,7 +87,7 @@ class ManagedActor(Actor, Generic[Hosted]):
 
 
 class ActorPool:
-    def __init__(self, needs: Needs, backend: Backend, counters: Counters, roster: Path) -> None:
+    def __init__(self, needs: Needs, backend: Backend, counters: Counters, roster: os.PathLike[str]) -> None:
         self.backend, self._config, self._counters, self._roster = backend, needs.setup.config, counters, roster
         self.wake: queue.SimpleQueue[ManagedActor | None] = queue.SimpleQueue()
 
@@ -156,9 +157,10 @@ class ActorPool:
         """Write where each actor runs, for `top` and profilers."""
         if (places := {actor.name: actor.place for actor in self.actors if actor.place}) != self._written:
             with contextlib.suppress(OSError):
-                scratch = self._roster.with_suffix(".part")
+                roster = Path(self._roster)
+                scratch = roster.with_suffix(".part")
                 scratch.write_text(json.dumps(places, indent=1))
-                scratch.replace(self._roster)
+                scratch.replace(roster)
             self._written = places
 
     def close(self) -> None:
@@ -171,7 +173,8 @@ class ActorPool:
         for actor in self.actors:
             if hasattr(actor, "handle"):
                 actor.handle.close()
-        self._roster.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            Path(self._roster).unlink()
 
     @staticmethod
     def _can_close(actor: ManagedActor) -> bool:

@@ -73,6 +73,7 @@ class Checkpointer:
         self._question: Call | None = None
         self._ended, self._not_before = time.monotonic(), 0.0
         self._logs_named, self._closed = self.restorer.continues_logs, False
+        self._losses_made_good = 0  # of the run's folder, by a save in a new one
         self.journal: Journal | None = None
         if self.restorer.journals:
             seconds = FLUSH_SECONDS / 2 if len(pool.workers) > MANY_WORKERS else FLUSH_SECONDS
@@ -81,7 +82,7 @@ class Checkpointer:
 
     @property
     def due(self) -> bool:
-        if self.journal and not self._logs_named:
+        if (self.journal and not self._logs_named) or self._losses_made_good < self._folder.losses:
             return not self.error or time.monotonic() - self._ended >= REOPEN_SECONDS
         return time.monotonic() - self._ended >= self._setup.config.checkpoint.every_seconds
 
@@ -107,6 +108,10 @@ class Checkpointer:
     def hold(self, learner: LearnerState) -> None:
         """Keep a copy, as arrays that came through Ray would occupy its object store."""
         self.learner = replace(learner, arrays={name: array.copy() for name, array in learner.arrays.items()})
+
+    def watch_folder(self) -> None:
+        """Notice a folder that was moved or removed, and keep hold of the files that a new one would need."""
+        self._folder.hold_files()
 
     def step(self, now: float) -> None:
         learner = self._pool.learner
@@ -183,12 +188,14 @@ class Checkpointer:
             return {"ledger": counts, "identity": setup.identity(), "demos": demos}
 
         def save() -> None:
+            losses = self._folder.losses
             about = {**setup.about_agent, "env_steps": counters.env_steps}
             shards = [handle or self._absent(shard) for shard, handle in enumerate(handles)]
             self.restorer.last = self._checkpoints.save(
                 learner, about, content, setup.replay, shards, config.checkpoint.keep, counters.notes, opening
             )
             self._folder.upload()
+            self._losses_made_good = losses
 
         def written(job: Future[None]) -> None:
             self.state, self._ended = SaveState.IDLE, time.monotonic()

@@ -136,6 +136,7 @@ class Coordinator:
             self._fail(RunError("Ray found no place for a new learner. Resume the run to make its last updates."))
         if (journal := self._checkpointer.journal) and (error := journal.error) and not isinstance(error, OSError):
             self._fail(error)
+        self._checkpointer.watch_folder()
         pool.write_roster()
         if pool.backend.remote:
             for actor, error in pool.unreachable(now):

@@ -25,6 +25,8 @@ class Counters:
     finished: bool = False  # the budget was used up, and the last policy scored
     first_update_seconds: float | None = None  # from the first start's command until an update was reported
     preloaded: int | None = None  # steps that the shards were given other than by a worker; None: not counted yet
+    run_id: str | None = None
+    began_without_id: bool = False  # a release that gave no ids first started the run
     logged_as: str | None = None  # the run's id in W&B and MLflow
 
     def progress(self, offline: bool) -> int:

@@ -6,19 +6,15 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from distreplay.checkpoint.folder import RunFolder
-from distreplay.errors import CorruptError
-from distreplay.files import replace_file
 from distreplay.loops.messages import Outcome, Score, Snapshot
-from distreplay.metrics.table import append_row, keep_rows
 from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.checks.trial_steps import no_success
 from distreplay.runtime.driver.actor_pool import ManagedActor
 from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.driver.score_book import ScoreBook
 from distreplay.runtime.roles import EvaluatorRole
-from distreplay.weights import pack_weights, read_weights
 
 CLIP_FRAMES, CLIP_SIDE = 200, 128
 SLICE_SECONDS = 1.0  # of one call to an evaluator, so that a hung env can be told from a long evaluation
@@ -50,25 +46,20 @@ class EvalQueue:
     """Hands snapshots to the evaluators while training goes on, and records their scores in step order."""
 
     def __init__(
-        self, setup: Setup, folder: RunFolder, counters: Counters, on_score: Callable[[int, Score], None]
+        self, setup: Setup, book: ScoreBook, counters: Counters, on_score: Callable[[int, Score], None]
     ) -> None:
-        self._setup, self._folder, self._counters, self._on_score = setup, folder, counters, on_score
+        self._book = book
+        self._counters = counters
+        self._on_score = on_score
         self._config = config = setup.config
         self.pending: deque[Evaluation] = deque()  # waiting, under way, or scored ahead of an earlier one
         self._under_way: dict[ManagedActor, Evaluation] = {}
         self.scored_final = False
-        keep_rows(folder.scores, counters.evaluations)
         every, progress = config.eval.every_steps, counters.progress(config.offline)
-        scored = (counters.last_score or {}).get("updates" if config.offline else "env_steps", 0)
+        scored = book.scored_at
         # A resumed run makes up at once for an evaluation that its stop cut off.
         self.next_step = progress if scored // every < progress // every else (progress // every + 1) * every
         self._episodes: deque[_Played] = deque()
-        self._best: dict[str, Any] | None = None
-        if folder.best.exists():
-            try:
-                self._best = read_weights(folder.best)[1]["score"]
-            except CorruptError as error:
-                log.warning("%s The next evaluation will replace it.", error)
 
     def add(self, step: int, snapshot: Snapshot, final: bool = False) -> None:
         self.next_step = (step // self._config.eval.every_steps + 1) * self._config.eval.every_steps
@@ -156,29 +147,6 @@ class EvalQueue:
             self._under_way.pop(evaluator).score = score
 
     def _record(self, step: int, score: Score) -> None:
-        counters, config, weights = self._counters, self._config, score.weights
-        if config.run.stop_metric == "success" and score.success is None:
-            raise no_success(config.env.id)
-        assert weights
-        row = {
-            "env_steps": 0 if config.offline else step,
-            "updates": weights.updates,
-            "seconds": round(counters.seconds, 2),
-            "eval_return": score.mean_return,
-            "eval_success": score.success,
-            "eval_length": score.mean_length,
-            **score.per_agent,
-        }
-        counters.last_score = row
-        try:
-            append_row(self._folder.scores, row)
-            counters.evaluations += 1
-            if self._best is None or self._rank(row) >= self._rank(self._best):
-                about = {**self._setup.about_agent, "score": row, "updates": weights.updates}
-                replace_file(self._folder.best, pack_weights(weights.arrays, {**about, "env_steps": row["env_steps"]}))
-                self._best = row
-        except OSError as error:
-            log.error("The evaluation at step %d was NOT saved: %s.", step, error)
-
-    def _rank(self, row: dict[str, Any]) -> tuple[float, float]:
-        return row[f"eval_{self._config.run.stop_metric}"] or 0.0, row["eval_return"]
+        if self._config.run.stop_metric == "success" and score.success is None:
+            raise no_success(self._config.env.id)
+        self._book.record(step, score)

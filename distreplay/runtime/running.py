@@ -1,0 +1,204 @@
+"""Running a run that has passed its checks: from marking its folder to writing its summary."""
+
+import contextlib
+import logging
+import secrets
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from distreplay.agents.prior.file import write_prior
+from distreplay.checkpoint.folder import RunFolder
+from distreplay.checkpoint.store import DIVERGED, Checkpoint, Checkpoints
+from distreplay.config.reader import dump
+from distreplay.config.schema import Config
+from distreplay.envs.randomness import seed_globals
+from distreplay.errors import Diverged
+from distreplay.files import replace_file
+from distreplay.metrics.events import Events
+from distreplay.metrics.loggers import LoggedRun, Logger
+from distreplay.metrics.progress import Progress, duration
+from distreplay.replay.io.loading import SavedReplay
+from distreplay.rewards.model import write_model
+from distreplay.runtime.backends import Backend
+from distreplay.runtime.checks.needs import Needs
+from distreplay.runtime.driver.actor_pool import ActorPool
+from distreplay.runtime.driver.checkpointer import Checkpointer
+from distreplay.runtime.driver.coordinator import Coordinator
+from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.driver.eval_queue import EvalQueue
+from distreplay.runtime.driver.reporting import Callback, Reporter
+from distreplay.runtime.driver.score_book import ScoreBook
+from distreplay.runtime.driver.summary import write_summary
+from distreplay.runtime.jobs.status import RunStatus, record_status
+from distreplay.runtime.ray.joining import in_job
+from distreplay.runtime.signals import CTRL_C, DONE, STOPPED_EARLY, StopSignals
+
+if TYPE_CHECKING:
+    from distreplay.runtime.ingest.server import IngestServer
+
+ENDINGS = {RunStatus.SOLVED: "Reached run.stop_at", RunStatus.FINISHED: "Finished", RunStatus.STOPPED: "Stopped"}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    began: float
+    signals: StopSignals
+    callbacks: Sequence[Callback]
+
+    def end(self, folder: RunFolder, summary: dict[str, Any]) -> None:
+        for callback in self.callbacks:
+            callback({"event": "end", "run_dir": folder.name, **summary})
+
+
+def _catch_up(counters: Counters, replay: SavedReplay) -> None:
+    """Bring a checkpoint's counters up to the steps that the journal has had since."""
+    for notes in replay.notes:
+        counters.catch_up(notes)
+    counters.balance(replay.added, replay.lost_past_head)
+
+
+def _leave_out_newest_steps(checkpointer: Checkpointer, config: Config) -> None:
+    """Keep a resume from the journal's steps since the last checkpoint, as they may be why the run diverged."""
+    if not (checkpointer.journal and (last := checkpointer.restorer.last)):
+        return
+    if config.ingest:  # outside actors have been told that their steps are safe, and cannot take them again
+        marker = last.folder / DIVERGED
+        log.warning("A resume keeps the steps since the last checkpoint. If they are the cause, create %s.", marker)
+    else:
+        with contextlib.suppress(OSError):
+            marker = last.mark_diverged()
+            log.warning("A resume leaves out the steps since the last checkpoint, unless you delete %s.", marker)
+
+
+def run(
+    needs: Needs,
+    backend: Backend,
+    folder: RunFolder,
+    checkpoints: Checkpoints,
+    last: Checkpoint | None,
+    start: Start,
+) -> int:
+    """Train in the locked `folder`, from `last` if there is one. Returns the exit status."""
+    counters = Counters(**last.manifest["ledger"]) if last else Counters()
+    _identify(folder, counters, last)
+    if not needs.setup.config.ingest:
+        return _run_with(needs, backend, folder, checkpoints, last, counters, start, None)
+    from distreplay.runtime.ingest.opening import make_server
+
+    with start.signals.interruptible():
+        server = make_server(needs.setup, folder)
+    with contextlib.closing(server):
+        return _run_with(needs, backend, folder, checkpoints, last, counters, start, server)
+
+
+def _identify(folder: RunFolder, counters: Counters, last: Checkpoint | None) -> None:
+    """Mark the folder with the run's id: that of its checkpoint, that of an earlier start, or a new one."""
+    if counters.run_id is None:
+        started_before = folder.config.exists()
+        stored = folder.stored_id() if started_before else None
+        counters.run_id = stored or secrets.token_hex(8)
+        counters.began_without_id = last is not None or (started_before and stored is None)
+    folder.begin(counters.run_id, counters.began_without_id)
+
+
+def _loggers(config: Config, folder: RunFolder, counters: Counters) -> list[Logger]:
+    if not config.run.loggers:
+        return []
+    counters.logged_as = counters.logged_as or folder.id
+    name, axis = "/".join(folder.name.split("/")[-2:]), "updates" if config.offline else "env_steps"
+    run = LoggedRun(counters.logged_as, name, folder.path, yaml.safe_load(dump(config)), axis)
+    return [Logger(service, run) for service in dict.fromkeys(config.run.loggers)]
+
+
+def _run_with(
+    needs: Needs,
+    backend: Backend,
+    folder: RunFolder,
+    checkpoints: Checkpoints,
+    last: Checkpoint | None,
+    counters: Counters,
+    start: Start,
+    server: "IngestServer | None",
+) -> int:
+    setup, progress, signals = needs.setup, Progress(), start.signals
+    config = setup.config
+    saved_at = counters.progress(config.offline)
+    if last:
+        _catch_up(counters, last.replay)
+    if config.runtime.mode == "serial":  # for goal functions and agents; Ray may pick its ports with `random`
+        seed_globals(config.run.seed + counters.env_steps)
+    replace_file(folder.config, dump(config.with_settings(run={"dir": folder.name})).encode())
+    if setup.agent.prior and last is None:
+        write_prior(folder.prior, setup.agent.prior)
+    if setup.reward and last is None:
+        write_model(folder.reward, setup.reward.model)
+    if last:
+        journal = " and the journal" if any(last.replay.notes) else ""
+        at = counters.progress(config.offline)
+        progress.say(f"Resuming from checkpoint {last.folder.name}{journal}, at step {at:,}.")
+    folder.hold_files()
+    program = Path(sys.executable).with_name("tensorboard")
+    record_status(RunStatus.RUNNING)
+    progress.say(f"Run folder: {folder.name}")
+    progress.say(
+        f"Watch it: {shlex.join([str(program) if program.exists() else program.name, '--logdir', folder.name])}"
+    )
+
+    loggers = _loggers(config, folder, counters)
+    events = Events(folder, saved_at if last else None, loggers)
+    if backend.lack:
+        progress.say(f"{backend.lack} It waits for what is missing, and trains with the workers that there are.")
+    pool = ActorPool(needs, backend, counters, folder.within("actors.json"))
+    checkpointer = Checkpointer(setup, pool, counters, folder, checkpoints, last)
+    status, diverged, outside = RunStatus.FAILED, False, None
+    try:
+        if server:
+            from distreplay.runtime.driver.outside_actors import OutsideActors
+
+            outside = OutsideActors(setup, server, checkpointer, counters)
+            progress.say(f"Outside actors connect to {server.url}, with the token in {server.token.place}.")
+        reporter = Reporter(config, counters, events, progress, start.callbacks, start.began)
+        evals = EvalQueue(setup, ScoreBook(setup, folder, counters), counters, reporter.scored)
+        done = Coordinator(
+            needs, pool, checkpointer, evals, reporter, counters, lambda: bool(signals.received), outside
+        ).run()
+        solved = counters.reached(config.run.stop_metric, config.run.stop_at)
+        status = RunStatus.SOLVED if solved else RunStatus.FINISHED if done else RunStatus.STOPPED
+    except KeyboardInterrupt:
+        status = RunStatus.STOPPED
+        raise
+    except Diverged:
+        diverged = True
+        raise
+    finally:
+        progress.close()
+        checkpointer.close()
+        if outside:
+            outside.close()
+        pool.close()
+        checkpointer.disk.close()
+        if diverged:
+            _leave_out_newest_steps(checkpointer, config)
+        events.flush()
+        with contextlib.suppress(OSError) if status is RunStatus.FAILED else contextlib.nullcontext():
+            summary = write_summary(folder, config, counters, checkpointer.restorer.last, status)
+        record_status(status)
+        for logger in loggers:
+            logger.close(status is RunStatus.FAILED)
+    start.end(folder, summary)
+    counts = f"{counters.env_steps:,} steps and {counters.updates:,} updates in {duration(counters.seconds)}"
+    if done:
+        progress.say(f"{ENDINGS[status]} after {counts}.")
+        return DONE
+    way_on = "submit CONFIG --resume run.dir=" if in_job() else "resume "
+    progress.say(f"{ENDINGS[status]} after {counts}. Go on with: distreplay {way_on}{shlex.quote(folder.name)}")
+    return CTRL_C if signals.received == signal.SIGINT else STOPPED_EARLY
