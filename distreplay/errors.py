@@ -27,6 +27,10 @@ class CorruptError(InputError):
     """A saved file is missing, cut short or altered."""
 
 
+class Unreadable(InputError):
+    """The system failed to read a file. That says nothing of its content, so it must not be treated as damaged."""
+
+
 class ActorLost(RunError):
     """A process did not answer because it died, or cannot be reached. The call may or may not have run."""
 

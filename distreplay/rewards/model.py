@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from distreplay.errors import InputError
-from distreplay.files import make_folder, replace_file
+from distreplay.files import exists, make_folder, replace_file
 from distreplay.weights import pack_weights, read_weights
 
 META_KEY = "distreplay.reward"
@@ -49,7 +49,7 @@ def write_model(path: Path, model: RewardModel) -> None:
 
 
 def read_model(path: Path) -> RewardModel:
-    if not Path(path).is_file():
+    if not exists(Path(path)) or Path(path).is_dir():
         raise InputError(f"There is no reward model at {path}. Make one with `distreplay fit-reward` or `make data`.")
     arrays, about = read_weights(Path(path), META_KEY)
     weights = {name.removeprefix(_WEIGHTS): array for name, array in arrays.items() if name.startswith(_WEIGHTS)}

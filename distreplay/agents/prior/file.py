@@ -1,6 +1,5 @@
 """A fitted action prior as plain data, and its file. Loads no torch."""
 
-import json
 import math
 from dataclasses import dataclass
 from itertools import pairwise
@@ -8,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from distreplay.checks import whole
-from distreplay.errors import InputError
-from distreplay.files import make_folder, newer_format, replace_file
+from distreplay.errors import CorruptError, InputError
+from distreplay.files import exists, make_folder, newer_format, read_bytes, replace_file
 from distreplay.spaces import Space
-from distreplay.weights import READ_ERRORS, read_safetensors
+from distreplay.weights import PARSE_ERRORS, matches_checksum, pack_safetensors, unpack_safetensors
 
 FORMAT = 1
 META_KEY = "distreplay.prior"
@@ -52,7 +50,7 @@ def write_prior(path: str | Path, prior: Prior) -> None:
     path = Path(path)
     arrays = {name: np.ascontiguousarray(array) for name, array in prior.arrays.items()}
     meta = {"format": FORMAT} | {name: value for name, value in vars(prior).items() if name != "arrays"}
-    data = safetensors.numpy.save(arrays, metadata={META_KEY: json.dumps(meta)})
+    data = pack_safetensors(arrays, meta, META_KEY)
     try:
         make_folder(path.parent)
         replace_file(path, data)
@@ -62,16 +60,22 @@ def write_prior(path: str | Path, prior: Prior) -> None:
 
 def read_prior(path: str | Path) -> Prior:
     """Read what `write_prior` wrote. Raises InputError if the file is missing, damaged or of a newer format."""
-    if not Path(path).is_file():
+    path = Path(path)
+    if not exists(path) or path.is_dir():
         raise InputError(f"There is no prior file at {path}. {REFIT}")
+    data = read_bytes(path)
     try:
-        arrays, meta = read_safetensors(path, META_KEY)
+        arrays, meta = unpack_safetensors(data, META_KEY)
         if meta["format"] <= FORMAT:
-            shape, hidden = tuple(meta["action_shape"]), tuple(meta["hidden"])
-            return _checked(Prior(meta["history"], shape, meta["low"], meta["high"], meta["layers"], hidden, arrays))
-    except READ_ERRORS as error:
+            shape = tuple(meta["action_shape"])
+            hidden = tuple(meta["hidden"])
+            prior = _checked(Prior(meta["history"], shape, meta["low"], meta["high"], meta["layers"], hidden, arrays))
+            if not matches_checksum(arrays, meta):
+                raise ValueError("its checksum is not the one saved")
+            return prior
+    except PARSE_ERRORS as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise InputError(f"{path} is damaged, or is not an action prior: {cause}. {REFIT}") from None
+        raise CorruptError(f"{path} is damaged, or is not an action prior: {cause}. {REFIT}") from None
     raise newer_format(path, meta["format"], FORMAT)
 
 

@@ -7,9 +7,11 @@ and `bytes`.
 import contextlib
 import io
 import json
+import math
 import os
 import re
 import struct
+import tokenize
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,8 +19,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from distreplay.errors import CorruptError, InputError
-from distreplay.files import verify
+from distreplay.errors import CorruptError
+from distreplay.files import read_bytes, read_verified, verify
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.layout import IS_STEP
 
@@ -26,7 +28,8 @@ Entry = dict[str, Any]
 
 ABOUT = "about.json"
 _NAME = re.compile(r"rows-([0-9a-f]+)-(\d+)-(\d+)-(\d+)-(\d+)(-part)?\.npz")
-_ZIP_ERRORS = (zipfile.BadZipFile, struct.error, EOFError, KeyError, OSError, OverflowError, RuntimeError, ValueError)
+_NPY_ERRORS = (SyntaxError, TypeError, ValueError, tokenize.TokenError)
+_ZIP_ERRORS = (zipfile.BadZipFile, struct.error, EOFError, KeyError, OverflowError, RuntimeError, *_NPY_ERRORS)
 
 
 class SegmentName(NamedTuple):
@@ -97,55 +100,51 @@ def write_segment(folder: Path, name: SegmentName, block: Block, about: Mapping[
 
 
 def check_segment(folder: Path, entry: Mapping[str, Any]) -> dict[str, Any]:
-    """Raise CorruptError unless a segment is as it was written. Returns the `about` that it was written with."""
+    """Return the `about` that a segment was written with.
+
+    Raises CorruptError if the segment is missing or has changed, and Unreadable if the system fails to read it.
+    """
     if "sha256" in entry:  # a chunk of format 1
         verify(folder, entry)
         return {}
-    with _opened(folder, entry) as archive:
-        about = json.loads(archive.read(ABOUT))
-        if archive.testzip() or about["file"] != entry["file"] or about["members"] != len(archive.namelist()):
-            raise ValueError
-        return about
+    about, _ = _read_members(folder, entry)
+    return about
 
 
 def is_damaged(path: Path) -> bool:
-    """Return whether a file is a segment that fails its checksums."""
+    """Return whether a file is a segment that is missing or fails its checksums. Raises Unreadable if reads fail."""
     try:
         if SegmentName.parse(path.name):
             check_segment(path.parent, {"file": path.name})
-    except InputError:
+    except CorruptError:
         return True
     return False
 
 
 def read_segment(folder: Path, entry: Mapping[str, Any], dtype: np.dtype) -> Block:
+    """Return a segment's rows, which have this dtype. Raises what `check_segment` does."""
+    path = folder / entry["file"]
     shape = entry["rows"], dtype.itemsize
     if "sha256" in entry:
-        return Block(np.array(open_array(folder / entry["file"], "u1", shape)).view(dtype).ravel(), {})
-    with _opened(folder, entry) as archive:
-        arrays = {
-            name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
-            for name in archive.namelist()
-            if name != ABOUT
+        data = read_verified(folder, entry)
+        with _parsing(path):
+            return Block(_parse_array(data, "u1", shape).view(dtype).ravel(), {})
+    _, members = _read_members(folder, entry)
+    with _parsing(path):
+        rows = _parse_array(members.pop("rows.npy"), "u1", shape).view(dtype).ravel()
+        frames = _parse_array(members.pop("frames.npy"), "u1")
+        priorities = {
+            name.removeprefix("priorities/").removesuffix(".npy"): _parse_array(data, "f8", shape[:1])
+            for name, data in members.items()
         }
-        rows, frames = arrays.pop("rows"), arrays.pop("frames")
-        if (rows.dtype, rows.shape, frames.dtype, frames.ndim) != ("u1", shape, "u1", 1):
-            raise ValueError
-        if any((values.dtype, values.shape) != ("f8", shape[:1]) for values in arrays.values()):
-            raise ValueError
-    priorities = {name.removeprefix("priorities/"): values for name, values in arrays.items()}
-    return Block(rows.view(dtype).ravel(), priorities, frames)
+    return Block(rows, priorities, frames)
 
 
 def open_array(path: Path, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Map a .npy file into memory."""
-    try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
-        raise CorruptError(f"{path} cannot be read: {error}") from None
-    if (array.dtype, array.shape) != (dtype, shape):
-        raise CorruptError(f"{path} holds {array.dtype} {array.shape}, not {np.dtype(dtype)} {shape}.")
-    return array
+    """Read a .npy file. It is not mapped into memory, where a read that fails would kill the process."""
+    data = read_bytes(path)
+    with _parsing(path):
+        return _parse_array(data, dtype, shape)
 
 
 def npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
@@ -155,22 +154,39 @@ def npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
     return header.getvalue()
 
 
-@contextlib.contextmanager
-def _opened(folder: Path, entry: Mapping[str, Any]) -> Iterator[zipfile.ZipFile]:
-    """Open a segment, and turn whatever goes wrong in reading it into CorruptError."""
+def _read_members(folder: Path, entry: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Return a segment's `about`, and its other members by name. Each has passed its CRC."""
     if not SegmentName.parse(entry["file"]):
         raise CorruptError(f"A manifest names {entry['file']!r}, which is no segment in {folder}.")
     path = folder / entry["file"]
+    data = read_bytes(path)  # all at once, as zipfile would report a failed read as a bad file
+    with _parsing(path), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        listed = archive.infolist()
+        if any(member.compress_type != zipfile.ZIP_STORED for member in listed):
+            raise ValueError
+        members = {member.filename: archive.read(member) for member in listed}
+        about = json.loads(members.pop(ABOUT))
+        if about["file"] != entry["file"] or about["members"] != len(members) + 1:
+            raise ValueError
+    return about, members
+
+
+def _parse_array(data: bytes, dtype: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """Return the array in a .npy file, which must have this dtype and shape. With no shape, it may be any vector."""
+    file = io.BytesIO(data)
+    np.lib.format.read_magic(file)
+    header = np.lib.format.read_array_header_1_0(file)
+    values = np.frombuffer(data, dtype, offset=file.tell())
+    shape = shape or values.shape
+    if header != (shape, False, dtype) or len(values) != math.prod(shape):
+        raise ValueError
+    return values.reshape(shape).copy()
+
+
+@contextlib.contextmanager
+def _parsing(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong in parsing a file's content into CorruptError."""
     try:
-        file = path.open("rb")
-    except FileNotFoundError:
-        raise CorruptError(f"{path} is missing.") from None
-    except OSError as error:  # the file may be sound, so its steps are not to be given up
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    try:
-        with file, zipfile.ZipFile(file) as archive:
-            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
-                raise ValueError
-            yield archive
+        yield
     except _ZIP_ERRORS:
         raise CorruptError(f"{path} is cut short or corrupt.") from None

@@ -1,0 +1,1 @@
+"""Fuzzers and other long runs that feed the product damaged input."""
