@@ -72,7 +72,9 @@ class Config(BaseModel):
 
     @property
     def demo_share(self) -> float:
-        return self.demos.share if self.demos else self.ingest.demo_share if self.ingest else 0.0
+        if self.demos and self.demos.share:
+            return self.demos.share
+        return self.ingest.demo_share if self.ingest else 0.0
 
     @property
     def prior(self) -> PriorSettings | None:

@@ -101,7 +101,7 @@ def _data_rules(config: Config, replay: BufferPlan) -> list[Rule]:
         Rule(config.outside_only, "workers", "envs threads first_priorities", offline),
         Rule(config.outside_only, "agent", "noise_repeat", offline),
         Rule(config.outside_only, "eval", "workers envs max_steps video video_every", "outside actors give the scores"),
-        Rule(config.demos, "ingest", "demo_share", "demos.share holds for interventions too"),
+        Rule(config.demos and config.demos.share, "ingest", "demo_share", "demos.share holds for interventions too"),
         Rule(config.offline, "agent", "explore_noise ucb noise_repeat", offline),
         Rule(config.offline, "replay", "min_size", offline),
         Rule(config.offline, "learner", "updates_per_step slack publish_every", offline),
