@@ -152,6 +152,17 @@ def make_synced_folder(folder: Path) -> None:
         sync_folder(folder.parent)
 
 
+def sealed(content: bytes, label: str) -> bytes:
+    """Return the content of a cache's file, followed by a checksum of it and of a label that says what it is for."""
+    return content + hashlib.sha256(label.encode() + content).digest()
+
+
+def unsealed(data: bytes, label: str) -> bytes | None:
+    """Return the content that was `sealed` with this label, or None if the data is anything else."""
+    content = data[: -hashlib.sha256().digest_size]
+    return content if sealed(content, label) == data else None
+
+
 def is_uri(location: str | os.PathLike[str]) -> bool:
     return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", os.fspath(location)))
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import json
+import os
 import re
 import subprocess
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -31,6 +33,7 @@ from distreplay.loops.settings import LearnerSettings
 from distreplay.runtime.ray.local_cluster import kill, with_descendants
 from tests.agents.helpers import Case, changed
 from tests.loops.updates import OPTIONS, assert_same_update, batches, make_case
+from tests.runtime.helpers import SMALL
 
 
 @pytest.fixture
@@ -248,6 +251,40 @@ def test_a_library_that_is_deleted_before_it_is_loaded_is_built_again(tmp_path, 
         library.build()
         assert library.ready(None)
         library.path.unlink()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:64_000], lambda _: b"", lambda data: b"\1" + data[1:]], ids=["cut", "empty", "bit"]
+)
+def test_a_damaged_library_is_built_again_even_by_two_runs_at_once(damage, tmp_path, monkeypatch):
+    compiler = tmp_path / "compiler"
+    compiler.write_text('#!/bin/sh\nread -r _; for last; do :; done; { head -c 99999 /dev/zero; echo $$; } > "$last"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setattr("sys.executable", str(compiler))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    first = Library("{}")
+    first.build()
+    assert first.ready(None)
+    first.path.write_bytes(damage(first.path.read_bytes()))
+
+    later = [Library("{}"), Library("{}")]
+    for library in later:
+        assert not library.ready()
+        library.build()
+    assert all(library.ready(None) for library in later)
+    assert first.path.read_bytes().startswith(bytes(99_999))
+    assert list(first.path.parent.iterdir()) == [first.path]
+
+
+@pytest.mark.slow
+def test_a_run_whose_library_was_cut_to_64_kb_compiles_it_again(tmp_path):
+    line = [sys.executable, "-m", "distreplay", "train", "pendulum_sac", *SMALL.split(), "runtime.mode=serial"]
+    variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    for run in "first", "second":
+        subprocess.run([*line, "learner.compile=true", f"run.dir={tmp_path / run}"], env=variables, check=True)
+        (library,) = tmp_path.glob("distreplay/updates/*")
+        assert library.stat().st_size > 64_000
+        os.truncate(library, 64_000)
 
 
 def test_updates_go_on_during_the_build_and_a_resume_from_the_cache_is_bit_for_bit(monkeypatch):

@@ -6,7 +6,6 @@ The trace is one line on the standard input. The build is abandoned when that is
 import json
 import operator
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -90,9 +89,9 @@ def main(library: Path) -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TMPDIR"] = scratch
         _remove_at_the_end(scratch)
         threading.Thread(target=_end_with_the_run, daemon=True).start()
-        build(program, built := Path(scratch, library.name))
-        shutil.copy(built, whole := library.with_suffix(f".{os.getpid()}"))
-        whole.replace(library)
+        built = Path(scratch, "update.so")
+        build(program, built)
+        library.write_bytes(built.read_bytes())
 
 
 if __name__ == "__main__":
