@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from distreplay.errors import InputError
+from distreplay.variables import values_hidden, with_variables, without_values
 
 _folders: list[Path] = []  # the current run's code folder, if it has one
 _earlier: set[Path] = set()  # the code folders of all this process's runs
@@ -61,7 +62,9 @@ def own_file(value: Any, folder: Path | None = None) -> Path | None:
     return next(filter(os.path.isfile, found), None)
 
 
-def with_own_files(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def as_arguments(written: Mapping[str, Any], setting: str) -> dict[str, Any]:
+    """Return the arguments under `setting` as the user's code gets them: variables read, and files' paths absolute."""
+    arguments = with_variables(written, setting)
     return {name: str(file) if (file := own_file(value)) else value for name, value in arguments.items()}
 
 
@@ -103,11 +106,16 @@ def import_path(path: str, what: str) -> Callable[..., Any]:
     return found
 
 
-def call_path(path: str, what: str, given: Mapping[str, Any], args: Mapping[str, Any]) -> Any:
-    """Import `module:name` and call it with the values of `given` in order, then the user's keyword `args`."""
+def call_path(path: str, what: str, given: Mapping[str, Any], args: Mapping[str, Any], args_key: str = "") -> Any:
+    """Import `module:name` and call it with the values of `given` in order, then the user's keyword `args`.
+
+    For errors, `what` is the setting that holds the path, and `args_key` that of the arguments if it is not its `args`.
+    """
     make = import_path(path, what)
     require_signature(make, f"{what} {path}", list(given), args)
-    return make(*given.values(), **with_own_files(args))
+    arguments = as_arguments(args, args_key or f"{what.removesuffix('.name')}.args")
+    with values_hidden():
+        return make(*given.values(), **arguments)
 
 
 def require_signature(function: Callable[..., Any], what: str, names: list[str], args: Mapping[str, Any]) -> None:
@@ -122,7 +130,7 @@ def require_signature(function: Callable[..., Any], what: str, names: list[str],
 
 def first_line(error: BaseException) -> str:
     """The first line of an error's message, or the name of its type if it has no message."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return without_values(str(error)).strip().partition("\n")[0] or type(error).__name__
 
 
 def described(error: Exception) -> str:

@@ -17,6 +17,7 @@ from distreplay.config.letter_case import as_choice, with_choices
 from distreplay.config.nodes import Key, Node, dotted
 from distreplay.config.scalars import read_scalar
 from distreplay.errors import InputError
+from distreplay.variables import OPENING, is_well_formed
 
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 _adapter = cache(TypeAdapter)
@@ -27,7 +28,10 @@ def build(node: Node, types: tuple[Any, ...], model: Any) -> Any:
     value, sections = node.value, list(filter(is_section, types))
     if value is None and NoneType in types and not (sections and node.is_blank):
         return None
-    if node.text and set(types) <= {str, Path, NoneType}:
+    takes_text = set(types) <= {str, Path, NoneType}
+    if takes_text or (isinstance(value, str) and not node.error):
+        _check_variables(node, types)
+    if node.text and takes_text:
         if value is None and node.text != "~":
             node.refuse("needs a value, not null. If that is the text, put it in quotes.")
         return Path(node.text) if Path in types else node.text
@@ -37,6 +41,8 @@ def build(node: Node, types: tuple[Any, ...], model: Any) -> Any:
         node.refuse("is NaN. Give a number.")
     if sections and (isinstance(value, dict) or node.is_blank):
         return _section(node, sections, model)
+    if any(OPENING in str(name) for name in node.children):
+        node.refuse("has ${env:NAME} in a key. Only a value can use a variable.")
     children = (build(child, child_types(types, name), model) for name, child in node.children.items())
     origins: list[Any] = [get_origin(kind) for kind in types]
     if Any in types and isinstance(value, dict | list):
@@ -57,6 +63,23 @@ def build(node: Node, types: tuple[Any, ...], model: Any) -> Any:
         return _adapter(reduce(or_, types)).validate_python(as_choice(value, types), strict=True)
     except ValidationError:
         node.refuse(f"must be {_either(noun for kind in types for noun in _nouns(kind))}, not {node}.")
+
+
+def _check_variables(node: Node, types: tuple[Any, ...]) -> None:
+    """Refuse a `${env:NAME}` that is mistyped, or that stands where no variable is read."""
+    if not node.text or OPENING not in node.text:
+        return
+    if Any not in types:
+        node.refuse(
+            "cannot use ${env:NAME}, as a run stores this setting and shows it. Only arguments for your own code can, "
+            "such as env.kwargs and a wrapper's args. Write the value, or let the shell put it into an override: "
+            f'"{dotted(node.key)}=$NAME".'
+        )
+    if not is_well_formed(node.text):
+        node.refuse(
+            "must name a variable as ${env:NAME}, with letters, digits and underscores, and no default. "
+            "For that text itself, write $${env:."
+        )
 
 
 def _section(node: Node, kinds: list[Any], model: Any) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import reduce
 from pathlib import PurePath
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_origin
 
 import numpy as np
 
@@ -95,11 +95,20 @@ def merge(root: Node, nodes: Iterable[Node], model: Any) -> None:
 
 
 def _split_dots(written: Key, model: Any) -> Key:
-    """Read `a.b: 1` as nested keys, except where the user chooses the names, as in `env.kwargs`."""
+    """Read `a.b: 1` as nested keys, except where the user chooses the names, as in `env.kwargs`.
+
+    Below a mapping of single values all the rest is one name, as in `replay.storage.observation.images.top`.
+    """
     key: Key = ()
     for name in written:
         splits = isinstance(name, str) and "." in name and any(map(is_section, reduce(child_types, key, (model,))))
         key += tuple(name.split(".")) if splits else (name,)
+    types: tuple[Any, ...] = (model,)
+    for depth, name in enumerate(key[:-1]):
+        below = child_types(types, name)
+        if dict in map(get_origin, types) and Any not in below:
+            return (*key[:depth], dotted(key[depth:]))
+        types = below
     return key
 
 

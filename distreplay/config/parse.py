@@ -18,6 +18,9 @@ MAX_VALUES = 50_000  # with every alias written out
 
 _CORE = "tag:yaml.org,2002:"
 _TAGS = {None, "!", *(_CORE + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
+# Within YAML's { } and [ ], a brace ends an unquoted value. So those of `${env:NAME}` are parsed as private characters.
+_VARIABLE = re.compile(r"\$\{(env:\w*)\}")
+_MASKED_VARIABLE = re.compile("\\$\ue000(env:\\w*)\ue001")
 
 
 def parse_file(source: Path) -> list[Node]:
@@ -62,8 +65,9 @@ def _parse(text: str, place: Callable[[int], str]) -> list[Node]:
     if bad := yaml.reader.Reader.NON_PRINTABLE.search(text):
         row = text.count("\n", 0, bad.start())
         raise InputError(f"{place(row)}: This is not plain text. Save the config as UTF-8.")
+    masked = _VARIABLE.sub("$\ue000\\1\ue001", text)
     try:
-        composed: Any = yaml.compose_all(text, lambda stream: _Composer(stream, place))  # type: ignore[arg-type]
+        composed: Any = yaml.compose_all(masked, lambda stream: _Composer(stream, place))  # type: ignore[arg-type]
         documents = (root for root in composed if root.value != "" or root.style)
         first, second = next(documents, None), next(documents, None)
     except yaml.MarkedYAMLError as error:
@@ -109,7 +113,7 @@ def _pairs(mapping: Any, place: Callable[[int], str]) -> list[tuple[Any, Any]]:
         row = name.start_mark.line
         if (read := next(_flatten(name, (), row, place))).text is None:
             raise InputError(f"{read.place}: A key must be a name, not {read}. Put text with braces in quotes.")
-        if read.text != "<<":
+        if read.text != "<<" or name.style:
             own.append((read.value if type(read.value) is int else read.text, (row, child)))
             continue
         for base in child.value if isinstance(child, yaml.SequenceNode) else [child]:
@@ -130,7 +134,9 @@ class _Composer(yaml.composer.Composer, yaml.CSafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()
-        tag, text, before = getattr(event, "tag", None), getattr(event, "value", ""), self.count
+        tag = getattr(event, "tag", None)
+        text = _MASKED_VARIABLE.sub(r"${\1}", getattr(event, "value", ""))
+        before = self.count
         if isinstance(event, yaml.AliasEvent) and event.anchor in self.anchors:
             self.count += self.sizes.get(self.anchors[event.anchor], MAX_VALUES)  # unfinished: it holds itself
         else:
@@ -150,6 +156,8 @@ class _Composer(yaml.composer.Composer, yaml.CSafeLoader):
         self.depth += 1
         node: Any = super().compose_node(parent, index)
         self.depth -= 1
+        if isinstance(event, yaml.ScalarEvent):
+            node.value = text
         self.anchors[event.anchor], self.sizes[node] = node, self.count - before
         if tag in ("!", _CORE + "str"):
             node.style = '"'

@@ -109,7 +109,7 @@ def dump(config: BaseModel) -> str:
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.Node:
         """Quote whatever `read_scalar` would not read as text, or an editor's clean-up would change."""
-        plain = isinstance(read_scalar(text), str) and text.isprintable() and text[0] not in "“„‘"
+        plain = isinstance(read_scalar(text), str) and text.isprintable() and text[0] not in "“„‘" and text != "<<"
         return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if plain else '"')
 
     def represent_items(self, items: list[Any]) -> yaml.Node:

@@ -27,7 +27,7 @@ from distreplay.envs.vector.teams import FirstMember, Game, Member, Teams, is_pa
 from distreplay.envs.wrapper_check import vector_wrapper_warnings, wrapper_warnings
 from distreplay.envs.wrappers import OwnReward, with_own_reward, with_plugins, wrap
 from distreplay.errors import InputError
-from distreplay.imports import described, shape_of, with_own_files
+from distreplay.imports import as_arguments, described, shape_of
 
 
 class GivesVectorEnv(InputError):
@@ -125,7 +125,8 @@ class EnvFactory:
         return wrap(ByteFrames(env) if env.render_mode == "rgb_array" else env, settings)
 
     def _game(self, render: bool) -> Game:
-        creator, kwargs = self._creator(), {**self.spec.kwargs, **with_own_files(self.settings.kwargs)}
+        creator = self._creator()
+        kwargs = {**self.spec.kwargs, **as_arguments(self.settings.kwargs, "env.kwargs")}
         drawn = {"render_mode": "rgb_array"} if render and takes(creator, "render_mode") else {}
         return Game(creator(**drawn | kwargs), self.settings)
 
@@ -134,7 +135,7 @@ class EnvFactory:
 
     def _plain(self, render: bool, bare: bool) -> gymnasium.Env:
         creator = self._creator()
-        kwargs = {**self.spec.kwargs, **with_own_files(self.settings.kwargs)}
+        kwargs = {**self.spec.kwargs, **as_arguments(self.settings.kwargs, "env.kwargs")}
         if self.settings.atari:
             if not hasattr(creator, "get_action_meanings") and inspect.isclass(creator):
                 raise InputError(f"env.atari is on, but {self.spec.id} is not an Atari game. Turn it off.")

@@ -17,7 +17,7 @@ from distreplay.envs.checked import with_checks
 from distreplay.envs.rendering import check_renderer
 from distreplay.envs.settings import EnvSettings, as_plugin
 from distreplay.errors import InputError
-from distreplay.imports import Plugin, call_path, import_path, require_signature, shape_of, with_own_files
+from distreplay.imports import Plugin, as_arguments, call_path, import_path, require_signature, shape_of
 from distreplay.spaces import Space
 from distreplay.values import BadValue, as_number, check_result
 
@@ -75,7 +75,7 @@ class OwnReward(gymnasium.Wrapper):
         super().__init__(env)
         self._what, function = f"env.reward {plugin.name}", import_path(plugin.name, "env.reward")
         require_signature(function, self._what, ["obs", "action", "next_obs", "reward", "info"], plugin.args)
-        self._function = partial(function, **with_own_files(plugin.args))
+        self._function = partial(function, **as_arguments(plugin.args, "env.reward.args"))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         check_result("reset", result := self.env.reset(seed=seed, options=options))

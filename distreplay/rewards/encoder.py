@@ -32,7 +32,7 @@ def network(size: Size, outputs: int) -> nn.Module:
 
 def frozen_encoder(path: str, args: Mapping[str, Any]) -> Encoder:
     """Build a user's encoder by calling the function `module:name` with `args`."""
-    encoder = call_path(path, "The encoder", {}, args)
+    encoder = call_path(path, "The encoder", {}, args, "reward.encoder_args")
     if not callable(encoder):
         raise InputError(f"The encoder {path} must return a function from frames to embeddings, not {encoder!r}.")
     return encoder

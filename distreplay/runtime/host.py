@@ -9,6 +9,7 @@ from typing import Any, Concatenate, Generic, Protocol, TypeVar
 
 from distreplay.errors import explained
 from distreplay.rpc import ActorHandle, Answered, P, Reply, T, Target
+from distreplay.variables import safe_to_show
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 
@@ -53,7 +54,10 @@ class Host:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if (clear := explained(error, self._who)) is error:
+            clear = explained(error, self._who)
+            if replacement := safe_to_show(clear):  # only this process knows what its own variables hold
+                raise replacement from None
+            if clear is error:
                 raise
             raise clear from error
 

@@ -15,6 +15,7 @@ from distreplay.agents.preprocessing.pixels import as_float, stacked
 from distreplay.checks import suggestion
 from distreplay.errors import InputError
 from distreplay.imports import first_line
+from distreplay.variables import with_variables
 
 
 class Kornia(Op):
@@ -34,9 +35,10 @@ class Kornia(Op):
             for key in args:
                 if key not in known:
                     raise InputError(f"args.{key} is not an argument.{suggestion(key, known)} {takes}")
+        given = with_variables(args, "agent.augment.args")
         try:
             # YAML has only lists, and kornia often insists on tuples.
-            self.module: Any = classes[name](**{k: tuple(v) if isinstance(v, list) else v for k, v in args.items()})
+            self.module: Any = classes[name](**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})
         except Exception as error:  # kornia refuses arguments with errors of many types
             raise InputError(
                 f"kornia refuses the args {dict(args)}: {first_line(error).rstrip('.')}. {takes}"

@@ -12,7 +12,7 @@ from distreplay.envs.settings import EnvSettings, as_plugin
 from distreplay.envs.vector.native import Native
 from distreplay.envs.vector.teams import is_parallel_env
 from distreplay.errors import InputError
-from distreplay.imports import call_path, described, import_path, shape_of, with_own_files
+from distreplay.imports import as_arguments, call_path, described, import_path, shape_of
 
 # The options that work on one env at a time, with the values at which they are off.
 PLAIN_ONLY = {"reward": None, "pixels": False, "resize": None, "grayscale": False, "action_repeat": 1, "atari": False}
@@ -34,7 +34,7 @@ def check_options(settings: EnvSettings) -> None:
 
 def make_native(spec: EnvSpec, settings: EnvSettings, count: int, render: bool, threads: int) -> Native:
     """Build `count` envs as one, inside `env.wrappers`. With `render`, it draws frames if it can."""
-    kwargs = {**spec.kwargs, **with_own_files(settings.kwargs)}
+    kwargs = {**spec.kwargs, **as_arguments(settings.kwargs, "env.kwargs")}
     if settings.is_envpool:
         kwargs.setdefault("num_threads", threads)
     entry: Any = spec.vector_entry_point

@@ -1,11 +1,13 @@
 """Sending a run to a cluster as a Ray job, which goes on when the machine that sent it is gone."""
 
+import json
 import re
 import secrets
 import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from distreplay.checkpoint.folder import RunFolder
@@ -20,8 +22,19 @@ from distreplay.runtime.jobs.packaging import check_size, copy_code
 HEAD_RUNS = "~/distreplay-runs"  # where a relative run.dir starts, because a job's working folder does not last
 
 
-def submit(jobs: Jobs, config: Config, name: str, resume: bool = False, any_version: bool = False) -> str:
-    """Send the config with its code and data, start the run, and return the job's id."""
+def submit(
+    jobs: Jobs,
+    config: Config,
+    name: str,
+    resume: bool = False,
+    any_version: bool = False,
+    same_task: bool = False,
+    typed: Sequence[str] = (),
+) -> str:
+    """Send the config with its code and data, start the run, and return the job's id.
+
+    `typed` is the user's command without its resume flags. A job that refuses to resume prints it in its advice.
+    """
     if not any_version:
         jobs.require_same_ray()
     if config.runtime.mode == "serial":
@@ -34,7 +47,10 @@ def submit(jobs: Jobs, config: Config, name: str, resume: bool = False, any_vers
     with tempfile.TemporaryDirectory() as folder:
         config = _stage(config, Path(folder)).with_settings(run={"dir": run_dir}, runtime={"address": "auto"})
         Path(folder, OWN_FOLDER, "config.yaml").write_text(dump(config), encoding="utf-8")
-        command = ["distreplay", "train", f"{OWN_FOLDER}/config.yaml", *["--resume"] * resume]
+        if typed:
+            Path(folder, OWN_FOLDER, "command.json").write_text(json.dumps(list(typed)), encoding="utf-8")
+        flags = ["--resume"] * resume + ["--same-task"] * same_task
+        command = ["distreplay", "train", f"{OWN_FOLDER}/config.yaml", *flags]
         jobs.start(job, Path(folder), command, python, {RUN_DIR_KEY: run_dir})
     return job
 
