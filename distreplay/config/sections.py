@@ -18,6 +18,7 @@ MAX_RESOURCE = 10**14  # Ray's own limit
 class RunSettings:
     dir: str | None = None  # a folder or a bucket's URI; None: runs/<the config's name>, numbered if that is taken
     code: Path | None = None  # the folder of your code and its files; None: the config's or the working folder
+    include: tuple[str, ...] = ()  # files, folders or globs in run.code to send to a cluster, though they are ignored
     seed: int = 0  # of the networks, envs and draws
     env_steps: int = 100_000  # the budget, up to 10^20; offline, every setting in steps counts updates
     stop_at: float | None = None  # stop once an evaluation reaches this
@@ -121,21 +122,32 @@ class DemoSettings:
 class IngestSettings:
     port: int  # where outside actors connect; 0: any that is free
     host: str = "127.0.0.1"  # the address to listen on; 0.0.0.0: all of this machine's
-    certificate: Path | None = None  # a PEM file, for TLS
+    tls: bool | Literal["auto"] = "auto"  # auto: on beyond loopback, or with a certificate
+    certificate: Path | None = None  # a PEM file; None: the run makes one, which actors verify by the token
     key: Path | None = None  # its private key; None: the certificate's file has it
     demo_share: float = 0.5  # of each batch, from steps where a person took over; with `demos`, its share holds
-    max_message_bytes: int = 64_000_000  # from 10,000 to 2,000,000,000
-    max_requests_per_second: float = 200.0  # from all actors together
+    # First steps of the run in which an actor takes uniform actions. workers: as workers.random_steps says.
+    random_steps: int | Literal["workers"] | None = None  # None: workers if you set that, and otherwise 0
+    # An actor's rate of uniform actions. workers: as workers.epsilon and its schedule say.
+    epsilon: float | Literal["workers"] | None = None  # None: workers if you set that, and otherwise 0
+    max_message_bytes: int = 64_000_000  # in one request, from 10,000 to 2,000,000,000; a larger message goes in parts
+    max_requests_per_second: float = 200.0  # from all actors together, who share it fairly
 
     def __post_init__(self) -> None:
         whole("port", self.port, least=0, most=65535)
         number("demo_share", self.demo_share, least=0, most=1)
+        if self.random_steps != "workers":
+            whole("random_steps", self.random_steps, least=0, optional=True)
+        if self.epsilon != "workers":
+            number("epsilon", self.epsilon, least=0, most=1, optional=True)
         whole("max_message_bytes", self.max_message_bytes, least=10_000, most=2_000_000_000)
         number("max_requests_per_second", self.max_requests_per_second, least=1)
         if not self.host.strip():
             raise InputError("host is empty. Write 127.0.0.1, or 0.0.0.0 for all of this machine's addresses.")
         if self.key and not self.certificate:
             raise InputError("key is set, but ingest.certificate is not. Set both.")
+        if self.certificate and self.tls is False:
+            raise InputError("tls is false, but ingest.certificate is set. Remove one of them.")
 
 
 @dataclass(frozen=True, kw_only=True)
