@@ -11,13 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from distreplay.errors import InputError
+from distreplay.errors import CorruptError, Unreadable
+from distreplay.files import exists, list_folder, make_synced_folder, move_aside, read_bytes, replace_file
 from distreplay.replay.journal.log import Notes, ShardLog
 from distreplay.replay.journal.scrub import Scrubber
 from distreplay.replay.journal.segment import Entry, SegmentName, check_segment
 from distreplay.replay.storage.shard import Shard
 from distreplay.rpc import ActorHandle
 
+ASIDE = "aside"  # the folder for what a recovery is in doubt of. Nothing in it is ever deleted.
+NAMES_SHOWN = 3
 _ARRAY = re.compile(r"(rows|priorities)-[0-9a-f]{16}\.npy")  # priorities, or a chunk of format 1
 
 logger = logging.getLogger(__name__)
@@ -46,8 +49,10 @@ class Below(os.PathLike[str]):
 class SegmentFolder:
     """A file stays while a shard's log or a manifest lists it. Its owner says what the manifests list."""
 
-    def __init__(self, path: os.PathLike[str], mirror: Mirror | None = None) -> None:
+    def __init__(self, path: os.PathLike[str], mirror: Mirror | None = None, depth: int = 1) -> None:
+        """`path` lies `depth` levels below the folder that has `aside`."""
         self._location = path
+        self._depth = depth
         self.mirror = mirror
         self._logs: dict[int, ShardLog] = {}
         self._pinned: set[str] = set()  # what manifests list, or are about to
@@ -57,6 +62,39 @@ class SegmentFolder:
     @property
     def path(self) -> Path:
         return Path(self._location)
+
+    @property
+    def aside(self) -> Path:
+        return self.path.parents[self._depth - 1] / ASIDE / self.path.name
+
+    def copy_aside(self, names: Iterable[str]) -> list[Path]:
+        """Keep copies of damaged files, and return them.
+
+        The files themselves stay until a save no longer needs them, as a segment's name counts its steps and shows
+        that its flush was whole.
+        """
+        copies = []
+        for name in names:
+            if exists(self.path / name) and not exists(self.aside / name):
+                make_synced_folder(self.aside)
+                replace_file(self.aside / name, read_bytes(self.path / name))
+                copies.append(self.aside / name)
+        return copies
+
+    def move_strays_aside(self, entries: Sequence[Entry]) -> list[Path]:
+        """Move aside the files that these entries neither list nor have a log for, and return their new paths.
+
+        They were written for a manifest that is lost, so a save must not take them for leftovers.
+        """
+        listed = names_of(entries)
+        logs = {entry["log"] for entry in entries}
+        moved = []
+        for path in list_folder(self.path):
+            name = SegmentName.parse(path.name)
+            stray = name.log not in logs if name else _ARRAY.fullmatch(path.name)
+            if stray and path.name not in listed:
+                moved.append(move_aside(path, self.aside))
+        return moved
 
     def log(self, shard: int) -> ShardLog:
         return self._logs.get(shard) or self._logs.setdefault(shard, ShardLog(self._location, self._note_sound))
@@ -101,7 +139,7 @@ class SegmentFolder:
 
     def keep_only(self, listed: Collection[str]) -> None:
         """Delete every file but those that manifests have `listed`, and those that a log holds or is writing."""
-        present = [path.name for path in self.path.glob("*")]
+        present = [path.name for path in list_folder(self.path)]
         entries = {log.id: log.entry for log in list(self._logs.values())}
         self.pin_only(listed)
         used = self._pinned | names_of(filter(None, entries.values()))
@@ -116,7 +154,7 @@ class SegmentFolder:
         """Return the segments that came after these entries in logs that no shard writes now, as after resharding."""
         live = {log.id for log in list(self._logs.values())}
         ended = {entry["log"]: entry["flush"] for entry in entries if entry["log"] not in live}
-        names = (SegmentName.parse(path.name) for log in ended for path in self.path.glob(f"rows-{log}-*"))
+        names = (SegmentName.parse(path.name) for log in ended for path in list_folder(self.path, f"rows-{log}-*"))
         return {str(name) for name in names if name and name.flush > ended[name.log]}
 
     def pin_only(self, listed: Collection[str]) -> None:
@@ -142,16 +180,26 @@ class SegmentFolder:
             for segment in entry["chunks"]
         }
         stamps = {name: self._stamp(name) for name in segments}
+        mended = 0
         for name in self._scrubber.due(stamps):
             log, handle, segment = segments[name]
             try:
                 check_segment(self.path, segment)
                 self._scrubber.sound(name, stamps[name])
-            except InputError as error:
+            except Unreadable as error:  # the next save reads it again
+                logger.warning("%s", error)
+            except CorruptError as error:
                 with log.lock:
-                    if log.entry and segment in log.entry["chunks"]:  # or else the journal has just dropped it
+                    if not log.entry or segment not in log.entry["chunks"]:  # the journal has just dropped it
+                        continue
+                    mended += 1
+                    if mended <= NAMES_SHOWN:
                         logger.warning("%s Its %s are written again from the shard.", error, content_of(segment))
-                        log.rewrite(handle, segment)
+                    with contextlib.suppress(Unreadable):
+                        self.copy_aside([name])
+                    log.rewrite(handle, segment)
+        if mended > NAMES_SHOWN:
+            logger.warning("%d more segments were written again.", mended - NAMES_SHOWN)
 
     def _stamp(self, name: str) -> tuple[int, int] | None:
         with contextlib.suppress(OSError):

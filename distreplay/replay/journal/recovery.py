@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distreplay.errors import CorruptError
-from distreplay.files import verify
+from distreplay.files import list_folder, retried, verify
 from distreplay.replay.journal.folder import content_of
 from distreplay.replay.journal.segment import (
     Entry,
@@ -30,19 +30,25 @@ class Recovered:
     entry: Entry  # lists only sound files
     notes: Mapping[str, Any] = field(default_factory=dict)  # of the newest flush after the manifest
     damage: list[str] = field(default_factory=list)  # a message for each file that costs something
+    damaged: list[str] = field(default_factory=list)  # the files that were left out, whatever that costs
     lost_past_head: int = 0  # steps of damaged segments that are newer than `entry`, which so does not count them
 
 
 def recover(folder: Path, entry: Entry, follow: bool, check_listed: bool = True) -> Recovered:
     """Leave out a shard's damaged files, and with `follow` add the flushes that its log has had since `entry`."""
-    later, last_flush = _later_flushes(folder, entry) if follow else ([], entry["flush"])
-    found, broken = Recovered({**entry, "flush": last_flush}), list[tuple[Entry, Exception]]()
+    names = _later_segments(folder, entry) if follow else []
+    whole = {name.flush for name in names if not name.part}
+    later = [name.entry(_size(folder / str(name))) for name in names if name.flush in whole]
+    found = Recovered({**entry, "flush": max((name.flush for name in names), default=entry["flush"])})
+    found.damaged = [str(name) for name in names if name.flush not in whole]
+    broken: list[tuple[Entry, Exception]] = []
 
     def check(segment: Entry) -> dict[str, Any] | None:
         try:
             return check_segment(folder, segment)
         except CorruptError as error:
             broken.append((segment, error))
+            found.damaged.append(segment["file"])
             return None
 
     sound = [segment for segment in entry["chunks"] if not check_listed or check(segment) is not None]
@@ -75,6 +81,7 @@ def recover(folder: Path, entry: Entry, follow: bool, check_listed: bool = True)
             found.entry["priorities"][name] = file
         except CorruptError as error:
             found.damage.append(f"{error} It held the newest priorities; the steps have their earlier ones.")
+            found.damaged.append(file["file"])
     return found
 
 
@@ -114,21 +121,17 @@ def read_blocks(folder: Path, entry: Mapping[str, Any], layout: Layout, prioriti
     yield from _blank(head - position, dtype, priorities)
 
 
-def _later_flushes(folder: Path, entry: Entry) -> tuple[list[Entry], int]:
-    """Return the segments of the whole flushes that came after `entry`, in order, and the last number that was used."""
-    found = {}
-    for path in folder.glob(f"rows-{entry['log']}-*.npz") if entry["log"] else ():
-        if (name := SegmentName.parse(path.name)) and name.flush > entry["flush"]:
-            found[name] = path
-    whole = {name.flush for name in found if not name.part}
-    segments = [name.entry(_size(found[name])) for name in sorted(found) if name.flush in whole]
-    return segments, max((name.flush for name in found), default=entry["flush"])
+def _later_segments(folder: Path, entry: Entry) -> list[SegmentName]:
+    """Return the segments that a shard's log has had since `entry`, in order."""
+    paths = list_folder(folder, f"rows-{entry['log']}-*.npz") if entry["log"] else []
+    names = [SegmentName.parse(path.name) for path in paths]
+    return sorted(name for name in names if name and name.flush > entry["flush"])
 
 
 def _size(path: Path) -> int:
     try:
-        return path.stat().st_size
-    except FileNotFoundError:  # a live run has just deleted it
+        return retried(path, path.stat).st_size
+    except CorruptError:  # a live run has just deleted it
         return 0
 
 
