@@ -159,7 +159,7 @@ class Policy:
 
 
 def load_policy(run_dir: str | os.PathLike[str], which: str = "best") -> Policy:
-    """Load a run's `best` policy by its evaluations, or the `last` that it saved. With no best, it loads the last."""
+    """Load a run's `best` policy by its evaluations, or the `last` that it saved. Before any, both are the last."""
     one_of("which", which, "best", "last")
     with readable(run_dir) as folder:
         look_in(read_config(Config, folder.config).run.code)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from distreplay.cli.runs import Address, ConfigName, Overrides, Resume
+from distreplay.cli.runs import Address, ConfigName, Overrides, Resume, SameTask, settings_to_train
 from distreplay.errors import InputError
 from distreplay.files import is_uri, make_folder, new_folder
 
@@ -20,18 +20,19 @@ def submit(
     address: Dashboard,
     overrides: Overrides = None,
     resume: Resume = False,
+    same_task: SameTask = False,
     follow: Annotated[bool, Option(help="Stream the log until the run ends.")] = True,
     any_version: Annotated[bool, Option("--any-version", help="Allow another Ray or Python on the cluster.")] = False,
 ) -> None:
     """Train on a cluster, as a Ray job that goes on without this machine."""
-    from distreplay.config.schema import load_config
     from distreplay.runtime.jobs.submit import submit as submit_run
 
-    settings = load_config(config, overrides or ())
+    settings = settings_to_train(config, overrides or (), resume, same_task)
     if resume and not settings.run.dir:
         raise InputError("--resume needs the run.dir of the run to go on with.")
     jobs = _jobs(address)
-    job = submit_run(jobs, settings, Path(config).stem, resume, any_version)
+    typed = ["distreplay", "submit", config, "--address", address, *["--any-version"] * any_version, *(overrides or ())]
+    job = submit_run(jobs, settings, Path(config).stem, resume, any_version, same_task, typed if resume else ())
     print(f"Submitted {job}. Look after it with: distreplay status|stop|fetch {_arguments(job, address)}", flush=True)
     if follow or jobs.fails_to_start(job):
         _follow(jobs, job)

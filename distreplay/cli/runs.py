@@ -1,17 +1,26 @@
 """Commands that start, check, resume and score runs."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
 from distreplay.cli.progress import counted, progress_line
+from distreplay.errors import InputError
+from distreplay.files import is_uri
+
+if TYPE_CHECKING:
+    from distreplay.config.schema import Config
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or the name of a preset.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as run.seed=1.")]
 RunDir = Annotated[str, Argument(metavar="RUN_DIR", help="The folder of a run, or its bucket's URI.")]
 Resume = Annotated[bool, Option("--resume", help="Go on if run.dir holds this run; else start it.")]
+SameTask = Annotated[
+    bool, Option("--same-task", help="Changed env settings, such as an address, leave the resumed task as it was.")
+]
 Address = Annotated[str | None, Option(help="A cluster's dashboard, such as http://127.0.0.1:8265.")]
 Which = Annotated[
     Literal["best", "last"], Option(case_sensitive=False, help="The best policy by its evaluations, or the last saved.")
@@ -20,17 +29,29 @@ Which = Annotated[
 VIDEO_FRAMES = 3000
 
 
-def train(config: ConfigName, overrides: Overrides = None, resume: Resume = False) -> None:
-    """Train an agent."""
+def settings_to_train(config: str, overrides: Sequence[str], resume: bool, same_task: bool) -> "Config":
+    """Read the config of `train` or `submit`, which may also be the config.yaml of a run in a bucket."""
     from distreplay.config.schema import load_config
 
-    settings = load_config(config, overrides or ())
+    if same_task and not resume:
+        raise InputError("--same-task is for a resume. Add --resume.")
+    if not (is_uri(config) and config.endswith("/config.yaml")):
+        return load_config(config, overrides)
+    from distreplay.checkpoint.mirrored import readable
+
+    with readable(config.removesuffix("/config.yaml"), ("config.yaml",)) as folder:
+        return load_config(folder.config, overrides)
+
+
+def train(config: ConfigName, overrides: Overrides = None, resume: Resume = False, same_task: SameTask = False) -> None:
+    """Train an agent."""
+    settings = settings_to_train(config, overrides or (), resume, same_task)
     from distreplay.runtime.ray.forkserver import fork_server_for
 
     with fork_server_for(settings):
         from distreplay.runtime import launch
 
-        raise Exit(launch.train(settings, Path(config).stem, resume, launch.process_start()))
+        raise Exit(launch.train(settings, Path(config).stem, resume, launch.process_start(), same_task=same_task))
 
 
 def check(config: ConfigName, overrides: Overrides = None, address: Address = None) -> None:
@@ -48,11 +69,11 @@ def check(config: ConfigName, overrides: Overrides = None, address: Address = No
     print("\n".join(f"# {line}" for line in lines))
 
 
-def resume(run_dir: RunDir, overrides: Overrides = None) -> None:
+def resume(run_dir: RunDir, overrides: Overrides = None, same_task: SameTask = False) -> None:
     """Go on from a run's newest whole checkpoint."""
     from distreplay.runtime import launch
 
-    raise Exit(launch.resume(run_dir, overrides or (), launch.process_start()))
+    raise Exit(launch.resume(run_dir, overrides or (), launch.process_start(), same_task))
 
 
 def eval(
@@ -73,11 +94,11 @@ def eval(
 
     from distreplay.checkpoint.mirrored import readable
     from distreplay.config.schema import load_config
-    from distreplay.errors import InputError
     from distreplay.loops.messages import Snapshot
     from distreplay.media import check_video_path, write_video
     from distreplay.runtime.checks.preflight import env_and_reward, role_seed
     from distreplay.runtime.checks.trial_steps import check_env_fits
+    from distreplay.runtime.resuming.refusal import require_trained_env
 
     if video:
         check_video_path(video)
@@ -88,7 +109,9 @@ def eval(
         from distreplay.loops.evaluate import Evaluator
         from distreplay.policy import load_policy
 
-        config, policy = load_config(folder.config, overrides or ()), load_policy(folder.path, which)
+        config = load_config(folder.config, overrides or ())
+        require_trained_env(folder, run_dir, overrides or ())
+        policy = load_policy(folder.path, which)
         factory = env_and_reward(config, folder.reward)[0]
     if config.env.spaces:
         raise InputError(f"{run_dir} was trained with no env. Name one, as in: env.spaces=null env.id=Pendulum-v1")
@@ -136,7 +159,6 @@ def export_policy(
     which: Which = "best",
 ) -> None:
     """Write a saved policy as an ONNX model, once it has been checked against torch."""
-    from distreplay.errors import InputError
     from distreplay.files import make_folder, refuse_existing, replace_file
     from distreplay.imports import require_extra
 

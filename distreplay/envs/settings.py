@@ -1,6 +1,6 @@
 """The `env` section of a config."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from distreplay.checks import one_of, whole
@@ -70,20 +70,6 @@ class EnvSettings:
     @property
     def is_envpool(self) -> bool:
         return self.id.strip().startswith(ENVPOOL)
-
-    def changes_from(self, earlier: "EnvSettings") -> list[str]:
-        """Describe each setting, and each key of `kwargs`, that differs from `earlier`, but for `id` and `reward`."""
-        before, after = earlier._by_key(), self._by_key()
-        return [
-            f"env.{key} changed from {before.get(key, 'its default')} to {after.get(key, 'its default')}"
-            for key in {**before, **after}
-            if key not in before or key not in after or before[key] != after[key]
-        ]
-
-    def _by_key(self) -> dict[str, Any]:
-        values = {name: value for name, value in asdict(self).items() if name not in ("id", "kwargs", "reward")}
-        values["wrappers"] = [f"{one.name}{one.args or ''}" for one in map(as_plugin, self.wrappers)]
-        return {**{f"kwargs.{key}": value for key, value in self.kwargs.items()}, **values}
 
     def _check_spaces(self, spaces: dict[str, Any]) -> None:
         if spaces.keys() != {"obs", "action"}:

@@ -11,6 +11,7 @@ from distreplay.errors import InputError
 from distreplay.runtime import launch
 from distreplay.runtime.driver.reporting import Callback
 from distreplay.runtime.signals import CTRL_C
+from distreplay.variables import values_hidden
 
 
 def train(
@@ -19,12 +20,16 @@ def train(
     env: Callable[..., Any] | None = None,
     callbacks: Sequence[Callback] = (),
     resume: bool = False,
+    same_task: bool = False,
 ) -> dict[str, Any]:
     """Train as the command does, and return the summary, with `run_dir` added.
 
     `config` is a YAML file, a preset's name or a dict, and each override is `key=value`. `env` builds the env from
     `env.kwargs`, in place of `env.id`. A callback gets a dict whose `event` is `metrics`, `eval` or `end`, and returns
     True to have the run save and stop. It uses this process's Ray session, if there is one.
+
+    With `resume`, a run that `run.dir` holds goes on. `same_task` is then your word that changed `env` settings leave
+    its task as it was.
 
     Bad input raises `ValueError`, and a failed run `RuntimeError`. Ctrl-C saves, then raises `KeyboardInterrupt`.
     """
@@ -38,6 +43,8 @@ def train(
         )
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError(f"callbacks must be a list of functions, not {callbacks!r}.")
+    if same_task and not resume:
+        raise InputError("same_task is for a resume. Pass resume=True too.")
     settings = load_config(config, [*overrides, *([f"env.id={register_factory(env)}"] if env else [])])
     summary: dict[str, Any] = {}
 
@@ -46,6 +53,8 @@ def train(
             summary.update(event)
 
     name = "run" if isinstance(config, Mapping) else Path(config).stem
-    if launch.train(settings, name, resume, callbacks=[keep, *callbacks]) == CTRL_C:
+    with values_hidden():
+        status = launch.train(settings, name, resume, callbacks=[keep, *callbacks], same_task=same_task)
+    if status == CTRL_C:
         raise KeyboardInterrupt
     return summary

@@ -1,10 +1,12 @@
 """`run.init_from`: choosing which of an earlier policy's weights start a run."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
+from distreplay.agents.settings import AgentSettings
 from distreplay.checkpoint.mirrored import readable
 from distreplay.checkpoint.policies import read_policy
 from distreplay.errors import InputError
@@ -46,6 +48,9 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str]) -> FirstWei
     if unknown := [part for part in anew if part not in parts]:
         raise InputError(f"run.init_except: the agent has no part {unknown[0]!r}. It has {', '.join(parts)}.")
     saved, wanted = ({name: x for name, x in one.items() if _part(name) not in anew} for one in (saved, wanted))
+    held = _set_by_config(plan.settings, about["agent"])
+    by_config = [name for name in wanted if name.startswith(held) or name.endswith(held)]
+    saved, wanted = ({name: x for name, x in one.items() if name not in by_config} for one in (saved, wanted))
     used = {name: x for name, x in saved.items() if name in wanted and wanted[name].shape == x.shape}
     if not any(x.ndim > 3 or (x.ndim > 1 and min(x.shape[-2:]) > 1) for x in used.values()):
         raise InputError(
@@ -56,6 +61,8 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str]) -> FirstWei
     lines = [f"{len(used)} of the agent's {total} weights start from {source}."]
     if anew:
         lines.append(f"  New, as run.init_except asks: {', '.join(anew)}.")
+    if by_config:
+        lines.append(f"  New, as the config gives their values: {_some(by_config)}.")
     if resized := [
         f"{name} {x.shape} for {wanted[name].shape}" for name, x in saved.items() if name in wanted.keys() - used.keys()
     ]:
@@ -69,6 +76,23 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str]) -> FirstWei
             "  Its observation has other keys, or has them in another order, so its first layers may not suit."
         )
     return FirstWeights(used, "\n".join(lines))
+
+
+def _set_by_config(settings: AgentSettings, source: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return how the names of the weights begin or end whose first values the config gives, and not the source.
+
+    That is so where a setting such as `temperature` is not what the source began with, or is never learned.
+    """
+    ours = asdict(settings)
+    names: tuple[str, ...] = ()
+    if "temperature" in ours and (ours["temperature"] != source.get("temperature") or ours["temperature_lr"] == 0):
+        names += ("log_temperature",)
+    prior = ours.get("prior")
+    if prior and source.get("prior") and (prior["mixing"] != source["prior"]["mixing"] or prior["lr"] == 0):
+        names += ("mixture.logit.",)
+    if "noise" in ours and ours["noise"] != source.get("noise"):
+        names += (".weight_std", ".bias_std")
+    return names
 
 
 def _part(name: str) -> str:

@@ -1,16 +1,14 @@
 """Starting and resuming a run. Nothing in its folder changes until every check has passed."""
 
-import filecmp
 import json
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from distreplay.agents.settings import EARLIER_STRUCTURE
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import run_folder
 from distreplay.checkpoint.store import Checkpoint
@@ -21,12 +19,16 @@ from distreplay.errors import InputError
 from distreplay.runtime.backends import opener
 from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.checks.preflight import Setup, prepare
-from distreplay.runtime.demos import check_demos, lacks_demos
+from distreplay.runtime.demos import check_demos
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.reporting import Callback
 from distreplay.runtime.driver.summary import write_summary
 from distreplay.runtime.jobs.status import RunStatus
 from distreplay.runtime.ray.joining import session
+from distreplay.runtime.resuming.overrides import read_with_overrides
+from distreplay.runtime.resuming.record import read_record
+from distreplay.runtime.resuming.refusal import require_same_task
+from distreplay.runtime.resuming.sources import paths_of
 from distreplay.runtime.running import Start, run
 from distreplay.runtime.signals import DONE, StopSignals
 
@@ -38,25 +40,13 @@ def process_start() -> float:
     return time.monotonic() - min(max(time.time() - psutil.Process().create_time(), 0), 30)
 
 
-def check(config: Config, last: Checkpoint | None = None, folder: RunFolder | None = None, here: bool = True) -> Needs:
-    """Make all the checks that need no Ray. With `here` false, this machine's memory and GPUs are not checked."""
-    with GlobalRandom(config.run.seed):
-        setup = prepare(config, folder if last else None)
-    if last:
-        _check_resume(setup, last)
-        setup = replace(setup, replay=last.replay.with_frame_bytes(setup.replay))
-    if last and folder:
-        for section, copy in ((config.prior, folder.prior), (config.reward, folder.reward)):
-            if section and copy.is_file() and section.path.is_file() and not filecmp.cmp(section.path, copy, False):
-                log.warning("%s is not what the run began with. It goes on with its own copy, %s.", section.path, copy)
-    if config.demos and lacks_demos(config, last):
-        check_demos(config.demos, setup.replay, last.replay if last else None, setup.agent.action.mask)
-    if not config.offline and config.replay.min_size >= config.run.env_steps:
-        log.warning("run.env_steps is within replay.min_size=%d, so the agent will not learn.", config.replay.min_size)
-    needs = Needs(setup)
-    if here and config.runtime.address is None and not ((ray := session()) and len(ray.nodes()) > 1):
-        needs.check_this_machine()
-    return needs
+def check(config: Config, here: bool = True) -> Needs:
+    """Make a new run's checks that need no Ray. With `here` false, this machine's memory and GPUs are left out."""
+    setup = _prepare(config)
+    if config.demos:
+        check_demos(config.demos, setup.replay, None, setup.agent.action.mask)
+    _warn_if_too_short(config)
+    return _needs(setup, here)
 
 
 def train(
@@ -65,6 +55,7 @@ def train(
     resume: bool = False,
     began: float | None = None,
     callbacks: Sequence[Callback] = (),
+    same_task: bool = False,
 ) -> int:
     """Train, and return the exit status. With `resume`, a run that is in the folder goes on under this config."""
     folder = run_folder(config.run.dir or Path("runs", name))
@@ -73,7 +64,7 @@ def train(
         if resume and folder.holds_run():
             folder.require_run()
             with folder:
-                return _resume(config, read_config(Config, folder.config), folder, start)
+                return _resume(config, folder, start, paths_of(config), same_task)
         if config.run.dir:
             folder.refuse_if_taken()
         with opener(config) as open_backend:
@@ -85,22 +76,30 @@ def train(
                 return run(needs, backend, folder, folder.open_checkpoints(), None, start)
 
 
-def resume(run_dir: str | Path, overrides: Sequence[str] = (), began: float | None = None) -> int:
+def resume(
+    run_dir: str | Path, overrides: Sequence[str] = (), began: float | None = None, same_task: bool = False
+) -> int:
+    """Go on with a run under its stored config and these overrides, and return the exit status."""
     folder = run_folder(run_dir)
     folder.require_run()
     with StopSignals() as signals, GlobalRandom(None), folder:
-        earlier, config = (read_config(Config, folder.config, given) for given in ((), overrides))
-        if config.run.dir != earlier.run.dir and run_folder(config.run.dir or folder.name).name != folder.name:
+        stored = read_config(Config, folder.config)
+        config = read_with_overrides(folder.config, overrides)
+        if config.run.dir != stored.run.dir and run_folder(config.run.dir or folder.name).name != folder.name:
             raise InputError(f"run.dir cannot change in a resume. Copy or move {folder.name}, and resume there.")
-        return _resume(config, earlier, folder, Start(began or time.monotonic(), signals, ()))
+        keys = tuple(f"{text.partition('=')[0].strip()}." for text in overrides)
+        named = [key for key in paths_of(config) if f"{key}.".startswith(keys)]
+        return _resume(config, folder, Start(began or time.monotonic(), signals, ()), named, same_task)
 
 
-def _resume(config: Config, earlier: Config, folder: RunFolder, start: Start) -> int:
-    """Resume the run in `folder`, whose config was `earlier`."""
-    config, checkpoints = config.resolved(earlier), folder.open_checkpoints()
+def _resume(config: Config, folder: RunFolder, start: Start, named: Collection[str], same_task: bool) -> int:
+    """Resume the run in the locked `folder`. `named` are the keys of the files that the user's command names."""
+    stored = read_config(Config, folder.config)
+    config = config.resolved(stored)
+    checkpoints = folder.open_checkpoints()
     with start.signals.interruptible():
         last = checkpoints.newest()
-        needs = check(config, last, folder)
+        needs = _check_resume(config, stored, last, folder, named, same_task) if last else check(config)
     if last is None:
         _refuse_if_checkpoints_were_removed(folder)
         print(f"{folder.name} has no checkpoint yet, so the run starts from its beginning.", flush=True)
@@ -113,16 +112,41 @@ def _resume(config: Config, earlier: Config, folder: RunFolder, start: Start) ->
             way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
             print(f"{folder.name} is finished. {way_on} to go on.", flush=True)
             return DONE
-        if changes := needs.setup.config.env.changes_from(earlier.env):
-            log.warning(
-                "%s. The replay keeps the old steps, taken with the old settings, and the curves and the best policy "
-                "go on from their scores. To keep the two apart, train in another run.dir.",
-                "; ".join(changes),
-            )
-        if config.demos and last.manifest["demos"] and earlier.demos and config.demos.path != earlier.demos.path:
-            log.warning("demos.path is not read: the run keeps the demonstrations that it has stored.")
     with opener(config) as open_backend:
         return run(needs, open_backend(needs), folder, checkpoints, last, start)
+
+
+def _check_resume(
+    config: Config, stored: Config, last: Checkpoint, folder: RunFolder, named: Collection[str], same_task: bool
+) -> Needs:
+    setup = _prepare(config, folder)
+    record = read_record(last, stored)
+    require_same_task(setup, record, last, folder, named, same_task)
+    ledger = last.manifest["ledger"]
+    if not ledger["updates"]:
+        _warn_if_too_short(config)
+    solved = Counters(**ledger).reached(config.run.stop_metric, config.run.stop_at)
+    if solved and config.eval.episodes != record.config.eval.episodes:  # that verdict is to rest on the new number
+        ledger.update(last_score=None, finished=False)
+    return _needs(replace(setup, replay=last.replay.with_frame_bytes(setup.replay)))
+
+
+def _prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
+    with GlobalRandom(config.run.seed):
+        return prepare(config, resumed)
+
+
+def _needs(setup: Setup, here: bool = True) -> Needs:
+    needs = Needs(setup)
+    if here and setup.config.runtime.address is None and not ((ray := session()) and len(ray.nodes()) > 1):
+        needs.check_this_machine()
+    return needs
+
+
+def _warn_if_too_short(config: Config) -> None:
+    """Such a run is allowed, as it tries a config out or only collects, and a resume can learn from its steps."""
+    if not config.offline and config.replay.min_size >= config.run.env_steps:
+        log.warning("run.env_steps is within replay.min_size=%d, so the agent will not learn.", config.replay.min_size)
 
 
 def _refuse_if_checkpoints_were_removed(folder: RunFolder) -> None:
@@ -136,17 +160,3 @@ def _refuse_if_checkpoints_were_removed(folder: RunFolder) -> None:
             f"{folder.name} holds the results of {progress:,} steps, but no checkpoint to go on from. Starting again "
             "would overwrite them: choose another run.dir, or remove the folder."
         )
-
-
-def _check_resume(setup: Setup, last: Checkpoint) -> None:
-    saved, demos = last.manifest["identity"], setup.config.demos
-    saved = {f"agent.{name}": value for name, value in EARLIER_STRUCTURE.items()} | saved
-    for name, value in setup.identity().items():
-        if name in saved and saved[name] != value:
-            raise InputError(
-                f"A resume cannot change {name}: {last.folder} has {saved[name]}, and the config gives {value}. "
-                "Undo that, or train in another run.dir."
-            )
-    if demos and last.manifest["demos"] and last.manifest["demos"]["kept"] != (demos.share > 0):
-        raise InputError("A resume cannot change demos.share to 0 or from it: the demonstrations are stored already.")
-    last.replay.check(setup.replay.spec, setup.replay.hindsight, setup.replay.capacity)

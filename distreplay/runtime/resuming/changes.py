@@ -1,0 +1,185 @@
+"""Finding every change that a resume must refuse."""
+
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from distreplay.agents.augment.spec import SizeArgs
+from distreplay.checkpoint.folder import RunFolder
+from distreplay.checkpoint.store import Checkpoint
+from distreplay.config.schema import Config
+from distreplay.errors import InputError
+from distreplay.files import is_uri
+from distreplay.runtime.checks.preflight import Setup
+from distreplay.runtime.demos import check_demos, lacks_demos
+from distreplay.runtime.resuming.differences import Difference, differences, override
+from distreplay.runtime.resuming.record import Record, step_limit
+from distreplay.runtime.resuming.sources import Source, fingerprint, own_copies, paths_of
+from distreplay.runtime.resuming.table import Kind, kind_of
+
+SPACES = "spaces"  # in place of a setting's key
+SOURCE_KEYS = ("demos.path", "reward.path", "agent.prior.path", "run.init_from")
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    kind: Kind
+    text: str  # for the user: what changed, and why that is refused
+
+
+def refused_changes(
+    setup: Setup, record: Record, last: Checkpoint, folder: RunFolder, named: Collection[str]
+) -> list[Change]:
+    """Return the changes between a checkpoint and the setup that would resume it, less those that are harmless.
+
+    `named` are the keys of the files that the user names in this command, and not just in the run's stored config.
+    """
+    changes = [
+        *_of_settings(setup, record, last),
+        *_of_registration(setup, record),
+        *_of_sources(setup.config, record, last, folder, named),
+        *_of_spaces(setup, record, last),
+    ]
+    return [*changes, *_of_replay(setup, last, changes)]
+
+
+def _of_settings(setup: Setup, record: Record, last: Checkpoint) -> Iterator[Change]:
+    before, after = record.config, setup.config
+    for difference in differences(before, after):
+        if difference.key == "agent":
+            difference = Difference("agent.name", before.agent.name, after.agent.name)
+        kind = kind_of(difference.key, after.agent.name)
+        if kind is not Kind.FREE and not _is_harmless(difference, kind, setup, record, last):
+            yield from _refused(difference, kind)
+        elif difference.key == "agent.augment" and _image_sizes(before) != _image_sizes(after):
+            yield from _refused(difference, Kind.NETWORK)
+        elif difference.key == "replay.hindsight" and (difference.before or difference.after)["recompute"]:
+            recompute = Difference("replay.hindsight.recompute", bool(difference.before), bool(difference.after))
+            yield from _refused(recompute, Kind.VALUES)
+    if last.manifest["identity"].get("being offline", before.offline) != after.offline:
+        switch = "online → offline" if after.offline else "offline → online"
+        yield Change("workers.count", Kind.SCORES, f"workers.count, ingest: {switch} (offline, a run counts updates)")
+    if after.demos and (stored := last.manifest["demos"]) and stored["kept"] != (after.demos.share > 0):
+        switch = "above 0 → 0" if stored["kept"] else f"0 → {after.demos.share:g}"
+        yield Change("demos.share", Kind.STEPS, f"demos.share: {switch} (the demonstrations are stored already)")
+
+
+def _refused(difference: Difference, kind: Kind) -> Iterator[Change]:
+    for line in difference.describe():
+        yield Change(difference.key, kind, f"{line} ({kind.value})")
+
+
+def _is_harmless(difference: Difference, kind: Kind, setup: Setup, record: Record, last: Checkpoint) -> bool:
+    """Whether a setting that is otherwise refused still means the same, or has had no bearing on the run so far."""
+    if kind is Kind.SCORES and not last.manifest["ledger"]["evaluations"]:
+        return True
+    match difference.key:
+        case "env.id":  # such as Pendulum for Pendulum-v1
+            same_module = difference.before.rpartition(":")[0] == difference.after.rpartition(":")[0]
+            return same_module and record.env_id == setup.factory.spec.id
+        case "env.action_mask":
+            return not difference.before and not difference.after
+        case "env.max_episode_steps":
+            return record.step_limit == step_limit(setup)
+        case "eval.max_steps":
+            return setup.config.outside_only or min(difference.before, difference.after) >= step_limit(setup)
+        case "run.init_except":
+            return not setup.config.run.init_from
+    return difference.key in SOURCE_KEYS  # these are compared by their content
+
+
+def _image_sizes(config: Config) -> list[object]:
+    """The augmentations that decide the size of the images that the network takes."""
+    entries = ((entry, entry.parsed()) for entry in config.agent.augment)
+    return [(entry.name, args.sides, entry.keys) for entry, args in entries if isinstance(args, SizeArgs)]
+
+
+def _of_registration(setup: Setup, record: Record) -> Iterator[Change]:
+    """Notice that the same `env` settings now lead to another version of the env, or to another step limit."""
+    before, after = record.config.env, setup.config.env
+    if before.id != after.id:
+        return
+    if record.env_id != setup.factory.spec.id:
+        yield from _refused(Difference("env.id", record.env_id, setup.factory.spec.id), Kind.TASK)
+    elif before == after and record.step_limit not in (None, step_limit(setup)):
+        text = f"the env's registered step limit: {record.step_limit} → {step_limit(setup)} ({Kind.TASK.value})"
+        yield Change("env.max_episode_steps", Kind.TASK, text)
+
+
+def _of_sources(
+    config: Config, record: Record, last: Checkpoint, folder: RunFolder, named: Collection[str]
+) -> Iterator[Change]:
+    for key, path in paths_of(config).items():
+        source, copy = record.sources.get(key), own_copies(folder).get(key)
+        if copy:
+            if source:  # or else its section is new, which is refused
+                yield from _of_copied_source(key, path, source, copy, folder, key in named)
+        elif key == "demos.path" and lacks_demos(config, last):
+            continue
+        elif source is None or not _is_same_source(key, path, source, paths_of(record.config).get(key)):
+            kind = kind_of(key, config.agent.name)
+            began = source.path if source else "none"
+            yield Change(key, kind, f"{key}: {path} is not what the run began with, {began} (a resume never reads it)")
+
+
+def _is_same_source(key: str, path: str, source: Source, latest: str | None) -> bool:
+    """Where the contents cannot be compared, as from another working folder, the same name is taken for a move."""
+    if path in (source.path, latest):
+        return True
+    if source.fingerprint and (found := fingerprint(key, path)):
+        return found == source.fingerprint
+    if is_uri(path) or is_uri(source.path):
+        return path.rstrip("/") == source.path.rstrip("/")
+    if os.path.exists(path) and os.path.exists(source.path):
+        return fingerprint(key, path) == fingerprint(key, source.path)
+    return Path(path).name == Path(source.path).name
+
+
+def _of_copied_source(
+    key: str, path: str, source: Source, copy: Path, folder: RunFolder, named: bool
+) -> Iterator[Change]:
+    """A run goes on with its own copy of a prior or a reward. That must not stand in for another that is asked for."""
+    kind = kind_of(key, "sac")
+    own, found = fingerprint(key, copy), fingerprint(key, path)
+    began = source.fingerprint or own
+    if own and own != began:
+        text = f"{key}: the run's copy, {folder.name}/{copy.name}, is not the file that it began with ({kind.value})"
+        yield Change(key, kind, text)
+    elif found is None and Path(path).name not in (Path(source.path).name, copy.name):
+        raise InputError(f"{key}: there is no file at {path}.")
+    elif found and began and found != began and (named or not own):
+        way_on = f"; to go on with its own copy, give {override(key, copy)}" if own and not is_uri(folder.name) else ""
+        yield Change(key, kind, f"{key}: {path} is not the file that the run began with ({kind.value}{way_on})")
+
+
+def _of_spaces(setup: Setup, record: Record, last: Checkpoint) -> Iterator[Change]:
+    saved, spec = last.replay.spec, setup.replay.spec
+    hindsight = record.config.replay.hindsight
+    seen = saved.stored.without(hindsight.internal_keys if hindsight else ())
+    pairs = [("the observation", saved.stored, spec.stored), ("the action", saved.action, spec.action)]
+    if saved.stored == spec.stored:
+        pairs.append(("the observation that the agent sees", seen, setup.agent.obs))
+    for name, before, after in pairs:
+        if before != after:
+            yield Change(SPACES, Kind.NETWORK, f"{name}: {before} → {after} ({Kind.NETWORK.value})")
+
+
+def _of_replay(setup: Setup, last: Checkpoint, found: list[Change]) -> Iterator[Change]:
+    """Yield what the saved steps do not allow. Each check runs alone, so that one refusal does not hide the next."""
+    saved, plan = last.replay, setup.replay
+    drawn = replace(saved.spec, n_step=plan.spec.n_step, window=plan.spec.window, demo_share=plan.spec.demo_share)
+    explained = any(change.kind in (Kind.NETWORK, Kind.STEPS) for change in found)  # so other fields are no news
+    checks = {
+        "replay.capacity": lambda: saved.check(saved.spec, None, plan.capacity),
+        "replay": lambda: saved.check(drawn if explained else plan.spec, plan.hindsight, saved.capacity),
+    }
+    if (demos := setup.config.demos) and lacks_demos(setup.config, last) and not explained:
+        check_demos(demos, plan, None, setup.agent.action.mask)  # a dataset that no run could take is plain bad input
+        checks["demos"] = lambda: check_demos(demos, plan, saved, setup.agent.action.mask)
+    for key, check in checks.items():
+        try:
+            check()
+        except InputError as error:
+            yield Change(key, Kind.STEPS, str(error).replace(str(saved.folder), "the run's checkpoint"))

@@ -1,0 +1,64 @@
+"""Refusing a resume that would not continue the same task, and an `eval` under settings that nobody named."""
+
+import shlex
+from collections.abc import Collection, Sequence
+
+from distreplay.checkpoint.folder import RunFolder
+from distreplay.checkpoint.store import Checkpoint, Checkpoints
+from distreplay.config.reader import read_config
+from distreplay.config.schema import Config
+from distreplay.errors import InputError
+from distreplay.runtime.checks.preflight import Setup
+from distreplay.runtime.resuming.changes import refused_changes
+from distreplay.runtime.resuming.differences import differences
+from distreplay.runtime.resuming.new_run import new_run_advice
+from distreplay.runtime.resuming.record import Record, read_record
+from distreplay.runtime.resuming.table import Kind
+
+
+def require_same_task(
+    setup: Setup, record: Record, last: Checkpoint, folder: RunFolder, named: Collection[str], same_task: bool
+) -> None:
+    """Raise InputError, with every refused change and the command for a new run, unless `setup` may resume `last`.
+
+    `same_task` is the user's word that changed `env` settings leave the task as it was.
+    """
+    changes = refused_changes(setup, record, last, folder, named)
+    if same_task:
+        changes = [change for change in changes if change.kind is not Kind.TASK]
+    if not changes:
+        return
+    lines = [f"{folder.name} cannot be resumed with these changes:", *(f"  {change.text}" for change in changes)]
+    lines.append("Undo them to go on.")
+    if all(change.kind is Kind.TASK for change in changes):
+        lines.append("If they leave the task as it was, as a new address does, add --same-task (or same_task=True).")
+    raise InputError("\n".join([*lines, new_run_advice(setup, folder, changes, record.config)]))
+
+
+def require_trained_env(folder: RunFolder, run_dir: str, overrides: Sequence[str]) -> None:
+    """Refuse to score on an env that config.yaml has been edited to, unless `overrides` name the edited settings."""
+    if (last := _newest_if_sound(folder)) is None:
+        return
+    stored = read_config(Config, folder.config)
+    keys = [text.partition("=")[0].strip() for text in overrides]
+    edits = list(differences(read_record(last, stored).config.env, stored.env, "env"))
+    words = [word for edit in edits for word in edit.overrides() if not _is_among(word.partition("=")[0], keys)]
+    if words:
+        lines = [f"The config.yaml of {run_dir} is not what its policy was trained under:"]
+        lines += [f"  {line}" for edit in edits for line in edit.describe()]
+        lines.append("Undo that, or name the settings to score under:")
+        lines.append(f"  {shlex.join(['distreplay', 'eval', run_dir, *words, *overrides])}")
+        raise InputError("\n".join(lines))
+
+
+def _newest_if_sound(folder: RunFolder) -> Checkpoint | None:
+    """The best policy can still be scored when every checkpoint is damaged."""
+    try:
+        return Checkpoints(folder.checkpoints).newest(with_replay=False)
+    except InputError:
+        return None
+
+
+def _is_among(key: str, keys: Sequence[str]) -> bool:
+    """Whether a key is one of `keys`, or lies below one."""
+    return any(f"{key}.".startswith(f"{other}.") for other in keys)
