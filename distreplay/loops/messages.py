@@ -100,6 +100,7 @@ class RolloutResult:
     seconds: float = 0.0  # that the worker spent on this lease
     pushed: int = 0  # steps sent to the shards
     set_aside: int = 0  # steps that an absurd reading kept out of the replay; they are not among `steps`
+    absurd: str | None = None  # names the last such reading
     held: int = 0  # of all that it has pushed, the steps that wait for a shard that is away or full
     refusal: str | None = None  # why a shard's disk takes no pushes
     unsettled: int = 0  # pushes that no shard has acknowledged yet, and batches at the labellers

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from distreplay.jit import kernel
 
 Call = partial[Any]
 
@@ -115,7 +116,7 @@ def _addmm(out: np.ndarray, bias: np.ndarray, x: np.ndarray, weight: np.ndarray)
     return [*(partial(rows.dot, weight, result) for rows, result in halves), partial(_add_bias, out, bias, False)]
 
 
-@njit(cache=True)
+@kernel()
 def _add_bias(out: np.ndarray, bias: np.ndarray, relu: bool) -> None:
     """Add a row to each of `out`, and apply any ReLU in the same pass. A NaN stays one."""
     for i in range(out.shape[0]):

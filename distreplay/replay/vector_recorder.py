@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from distreplay.actions import ActionParts
+from distreplay.jit import kernel
 from distreplay.replay.encode import draw_masks, stored_values
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.layout import CONTINUES, IS_STEP, PIECE, TERMINATED, Field
@@ -202,7 +202,7 @@ def split_rows(rows: np.ndarray, size: int) -> list[np.ndarray]:
     return np.split(rows, cuts[1:-1])
 
 
-@njit(cache=True)
+@kernel()
 def _advance(head: np.ndarray, envs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Move the heads of `envs` on by one. Returns their slots in a column of `size`, before and after."""
     before, after = np.empty(len(envs), np.int64), np.empty(len(envs), np.int64)
