@@ -111,11 +111,23 @@ class ReplaySettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DemoSettings:
-    path: Path  # a Minari dataset, a saved buffer, or a run's folder
+    path: Path | str  # a Minari dataset, a saved buffer, or a run's folder or URI
     share: float = 0.5  # of each batch, for ever; 0: they only fill the buffer at the start
 
     def __post_init__(self) -> None:
         number("share", self.share, least=0, most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InfoEntry:
+    """An entry of `replay.info`, as outside actors give it."""
+
+    shape: tuple[int, ...] = ()  # (): one number
+    dtype: Literal["float64", "float32", "int64", "bool"] = "float64"  # as it is stored
+
+    def __post_init__(self) -> None:
+        for length in self.shape:
+            whole("shape", length, most=MAX_COUNT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +142,8 @@ class IngestSettings:
     random_steps: int | Literal["workers"] | None = None  # None: workers if you set that, and otherwise 0
     # An actor's rate of uniform actions. workers: as workers.epsilon and its schedule say.
     epsilon: float | Literal["workers"] | None = None  # None: workers if you set that, and otherwise 0
+    # With no workers, the entries of replay.info that are not one float each, such as {contacts: {shape: [4]}}.
+    info: dict[str, InfoEntry] = field(default_factory=dict)
     max_message_bytes: int = 64_000_000  # in one request, from 10,000 to 2,000,000,000; a larger message goes in parts
     max_requests_per_second: float = 200.0  # from all actors together, who share it fairly
 
