@@ -62,7 +62,8 @@ def safe_to_show(error: Exception) -> Exception | None:
         return None
     if isinstance(error, InputError | RunError):
         return type(error)(without_values(str(error)))
-    return RunError(without_values("".join(traceback.format_exception(error))))
+    trace = "".join(traceback.format_exception(error))
+    return RunError(without_values(f"{type(error).__name__}: {error}\n\n{trace}"))
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from distreplay.config.letter_case import as_choice, with_choices
 from distreplay.config.nodes import Key, Node, dotted
 from distreplay.config.scalars import read_scalar
 from distreplay.errors import InputError
+from distreplay.files import is_uri
 from distreplay.variables import OPENING, is_well_formed
 
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
@@ -34,15 +35,16 @@ def build(node: Node, types: tuple[Any, ...], model: Any) -> Any:
     if node.text and takes_text:
         if value is None and node.text != "~":
             node.refuse("needs a value, not null. If that is the text, put it in quotes.")
-        return Path(node.text) if Path in types else node.text
+        stays_text = Path not in types or (str in types and is_uri(node.text))  # a Path would lose a URI's second slash
+        return node.text if stays_text else Path(node.text)
     if node.error:
         raise InputError(node.error)
     if isinstance(value, float) and math.isnan(value):
         node.refuse("is NaN. Give a number.")
     if sections and (isinstance(value, dict) or node.is_blank):
         return _section(node, sections, model)
-    if any(OPENING in str(name) for name in node.children):
-        node.refuse("has ${env:NAME} in a key. Only a value can use a variable.")
+    if any(OPENING in f"{name}:" for name in node.children):  # YAML takes the `${env` of `${env: A}` for a key
+        node.refuse("has ${env: in a key. Only a value can use a variable, written as ${env:NAME} with no space.")
     children = (build(child, child_types(types, name), model) for name, child in node.children.items())
     origins: list[Any] = [get_origin(kind) for kind in types]
     if Any in types and isinstance(value, dict | list):

@@ -1,7 +1,7 @@
 """Reads a config, with the configs that it extends and its overrides, and writes one out as YAML."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,6 +36,27 @@ def read_with_folders(
 
     The third result is the dotted keys whose values come from presets.
     """
+    root, folders, preset_nodes = _merged(model, source, overrides, origin)
+    preset_keys = frozenset(_keys_from(root, set(map(id, preset_nodes))))
+    return build(root, (model,), model), [folder for folder in folders if folder != PRESETS], preset_keys
+
+
+def given_keys(model: type[M], source: Path | Mapping[str, Any], overrides: Sequence[str]) -> frozenset[str]:
+    """Return the dotted keys, of sections too, that a config, those that it extends, or the overrides name."""
+    root, _, _ = _merged(model, source, overrides, "config")
+    return frozenset(_keys_below(root))
+
+
+def _keys_below(node: Node) -> Iterator[str]:
+    for child in node.children.values():
+        yield dotted(child.key)
+        yield from _keys_below(child)
+
+
+def _merged(
+    model: type[M], source: Path | Mapping[str, Any], overrides: Sequence[str], origin: str
+) -> tuple[Node, list[Path], list[Node]]:
+    """Return the tree of a config with its overrides, the folders of its files, and the nodes that presets gave."""
     root = Node((), {}, str(source) if isinstance(source, Path) else origin)
     folders: list[Path] = []
     preset_nodes: list[Node] = []
@@ -58,8 +79,7 @@ def read_with_folders(
         add(list(from_data(source, origin)), [])
     for override in overrides:
         merge(root, parse_override(override), model)
-    preset_keys = frozenset(_keys_from(root, set(map(id, preset_nodes))))
-    return build(root, (model,), model), [folder for folder in folders if folder != PRESETS], preset_keys
+    return root, folders, preset_nodes
 
 
 def _keys_from(node: Node, sources: set[int]) -> list[str]:
