@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from distreplay.errors import InputError
+from distreplay.left_out import ModuleLeftOut, explain_left_out_modules
 from distreplay.variables import values_hidden, with_variables, without_values
 
 _folders: list[Path] = []  # the current run's code folder, if it has one
@@ -27,6 +28,7 @@ class Plugin:
 
 def look_in(folder: Path | None) -> None:
     """Search `folder` for the user's modules and files before the working folder. A missing folder is ignored."""
+    explain_left_out_modules()
     before, _folders[:] = list(_folders), [folder.absolute()] if folder and folder.is_dir() else []
     if _folders in ([], before):
         return
@@ -95,6 +97,8 @@ def import_path(path: str, what: str) -> Callable[..., Any]:
     module, _, name = path.partition(":")
     try:
         found = getattr(import_module(module), name, None)
+    except ModuleLeftOut as error:
+        raise InputError(f"{what} {path} cannot be imported: {error}") from None
     except ModuleNotFoundError as error:
         raise InputError(
             f"{what} {path} was not found: there is no module {error.name}, installed or in {searched()}."

@@ -83,7 +83,7 @@ class OnRay:
         self._borrowed = session() is not None
         self._code = config.run.code
         if address and not self._borrowed:
-            with runtime_env(self._code) as shipped:
+            with runtime_env(config) as shipped:
                 join(address, shipped)
             if shipped:  # another node may have other code at the same path
                 self._code = None

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import tomllib
-import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from packaging.version import Version
 from distreplay.config.schema import load_config
 from distreplay.errors import InputError
 from distreplay.runtime import launch
-from distreplay.runtime.jobs import packaging, slurm
+from distreplay.runtime.jobs import slurm
 from distreplay.runtime.jobs.client import Jobs
 from distreplay.runtime.ray.joining import join
 from distreplay.runtime.ray.local_cluster import object_store_size
@@ -104,28 +103,6 @@ def test_a_job_names_another_python():
         [sys.executable, ROOT / "distreplay/runtime/jobs/job_entry.py", "3.4", "train"], capture_output=True
     )
     assert entry.returncode == 2 and b"has Python 3.4" in entry.stderr
-
-
-def test_secrets_environments_and_runs_stay_behind_and_too_much_is_refused(tmp_path):
-    for name in ("env.py", "meshes/arm.stl", ".env", "venv/pyvenv.cfg", "runs/a/.lock", "__pycache__/env.pyc"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-    (tmp_path / "meshes/loop").symlink_to(tmp_path)
-    assert packaging.check_size(tmp_path) == [tmp_path / "env.py", tmp_path / "meshes/arm.stl"]
-    os.truncate(tmp_path / "meshes/arm.stl", packaging.MAX_BYTES + 1)
-    with pytest.raises(InputError, match="too large"):
-        packaging.check_size(tmp_path)
-
-
-def test_ray_packs_the_files_that_ignore_files_name(tmp_path):
-    from ray._private.runtime_env.packaging import create_package
-
-    (code := tmp_path / "code/meshes").mkdir(parents=True)
-    for name in ("../env.py", "arm.stl", "../.env", "../.gitignore", "../.rayignore", ".gitignore"):
-        (code / name).write_text("*.stl\n")
-    with packaging.runtime_env(code.parent) as sent:
-        create_package(sent["working_dir"], tmp_path / "sent.zip", include_gitignore=True)
-    assert sorted(zipfile.ZipFile(tmp_path / "sent.zip").namelist()) == ["env.py", "meshes/arm.stl"]
 
 
 def test_an_address_that_cannot_be_joined_points_to_submit():

@@ -1,69 +1,89 @@
-"""Which files of a user's folder go to a cluster."""
+"""Copying the user's code into the folder that Ray sends to every node."""
 
 import contextlib
-import logging
-import os
+import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from distreplay.config.own_files import named_paths
+from distreplay.config.schema import Config
 from distreplay.errors import InputError
+from distreplay.left_out import LIST_FILE
 from distreplay.machine import format_bytes
+from distreplay.runtime.jobs.code_files import CodeFiles
 from distreplay.runtime.ray.joining import in_job
 
-MAX_BYTES, MAX_FILES = 100_000_000, 10_000
-_MARKS = ("pyvenv.cfg", "conda-meta", ".lock", "best.safetensors")  # files that mark an environment or a run
+MAX_BYTES = 100_000_000
+MAX_FILES = 10_000
+MOST_LISTED = 8  # of the ignored files, in the line that names them
 
-log = logging.getLogger(__name__)
+
+class Package:
+    """The files that a cluster gets, gathered in `folder`. Raises InputError once they are too many or too large."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sizes: dict[Path, int] = {}
+        self._bytes = 0
+
+    def add(self, files: Iterable[Path], source: Path, place: Path) -> None:
+        """Copy the `files` at or below `source` to the same places at or below `place`, a path in the package."""
+        for file in files:
+            target = self._folder / place / file.relative_to(source)
+            if target in self._sizes:
+                continue
+            self._sizes[target] = file.stat().st_size
+            self._bytes += self._sizes[target]
+            if self._bytes > MAX_BYTES or len(self._sizes) > MAX_FILES:
+                raise InputError(
+                    f"{source} is too large to send to the cluster: the limit is {format_bytes(MAX_BYTES)} and "
+                    f"{MAX_FILES:,} files in all. Name what the run does not need in a .rayignore, or keep the config "
+                    "and its code in a folder of their own. Put large data on the cluster, and give its absolute path."
+                )
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, target)
+
+    def add_code(self, code: Path, named: Collection[Path], withheld: Collection[Path] = ()) -> dict[Path, str]:
+        """Copy the code, without the `withheld` files. Returns what was ignored, with the reasons, by relative path."""
+        files = CodeFiles(code, named)
+        self.add((file for file in files if file.resolve() not in withheld), files.code, Path())
+        ignored = {path.relative_to(files.code): reason for path, reason in files.ignored.items()}
+        if modules := _left_out_modules(files.code, ignored):
+            (self._folder / LIST_FILE).parent.mkdir(exist_ok=True)
+            (self._folder / LIST_FILE).write_text(json.dumps(modules), encoding="utf-8")
+        return ignored
 
 
 @contextlib.contextmanager
-def runtime_env(code: Path | None) -> Iterator[dict[str, Any] | None]:
-    """Yield the runtime env that gives a run's actors a copy of `code` to work in, or None to send nothing."""
+def runtime_env(config: Config) -> Iterator[dict[str, Any] | None]:
+    """Yield the runtime env that gives a run's actors a copy of its code to work in, or None to send nothing."""
+    code = config.run.code
+    if not code or not code.is_dir() or in_job():
+        yield None
+        return
+    # The driver is here, and no other node needs the private key, which the certificate's file may hold.
+    keys = [config.ingest.key, config.ingest.certificate] if config.ingest else []
+    withheld = [path.expanduser().resolve() for path in keys if path]
     with tempfile.TemporaryDirectory() as folder:
-        found = None
-        if code and code.is_dir() and not in_job():
-            try:
-                copy_code(code, Path(folder))
-                found = {"working_dir": folder}
-            except InputError as error:
-                log.warning("%s It is not sent, so the run needs its code installed on every node.", error)
-        yield found
+        report_ignored(Package(Path(folder)).add_code(code, named_paths(config, code), withheld))
+        yield {"working_dir": folder}
 
 
-def copy_code(code: Path, folder: Path) -> None:
-    """Copy the files to send into `folder`. Given `code` itself, Ray would drop whatever a .gitignore there names."""
-    for file in check_size(code):
-        target = folder / file.relative_to(code)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, target)
+def report_ignored(paths: Collection[Path]) -> None:
+    if paths:
+        listed = ", ".join(map(str, list(paths)[:MOST_LISTED]))
+        more = f" and {len(paths) - MOST_LISTED} more" if len(paths) > MOST_LISTED else ""
+        print(f"Ignored, and not sent: {listed}{more}. Name any that the run needs in run.include.", flush=True)
 
 
-def check_size(*paths: Path) -> list[Path]:
-    """List the files to send from these files and folders. Raise as soon as they are too many or too large."""
-    files, size = dict[str, Path](), 0
-    for path in paths:
-        for file in _walk(path) if path.is_dir() else [path]:
-            if (name := os.path.abspath(file)) not in files:
-                files[name] = file
-                size += file.stat().st_size
-            if size > MAX_BYTES or len(files) > MAX_FILES:
-                raise InputError(
-                    f"{path} is too large to send to the cluster: the limit is {format_bytes(MAX_BYTES)} and "
-                    f"{MAX_FILES:,} files in all. Keep the config and its code in a folder of their own, and put "
-                    "large data on the cluster."
-                )
-    return list(files.values())
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    """Yield the files to send. Hidden files (often secrets), environments, runs, caches and link loops are left out."""
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name == "__pycache__" or not os.access(path, os.R_OK):
-            continue
-        if path.is_file():
-            yield path
-        elif path.is_dir() and not folder.resolve().is_relative_to(path.resolve()):
-            yield from () if any((path / mark).exists() for mark in _MARKS) else _walk(path)
+def _left_out_modules(code: Path, ignored: dict[Path, str]) -> dict[str, str]:
+    """Return the message for an import of each ignored module or package, by its dotted name."""
+    messages = {}
+    for path, reason in ignored.items():
+        if path.suffix in (".py", ".so") or any((code / path).glob("*.py")):
+            name = ".".join([*path.parent.parts, path.name.partition(".")[0]])
+            messages[name] = f"{path} was not sent to the cluster, as {reason}. To send it, name it in run.include."
+    return messages

@@ -3,21 +3,22 @@
 import json
 import re
 import secrets
-import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.config.own_files import data_paths, with_data_paths
+from distreplay.config.own_files import data_paths, named_paths, path_within, with_data_paths
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config
 from distreplay.errors import InputError
 from distreplay.files import is_uri
 from distreplay.runtime.jobs.client import OWN_FOLDER, RUN_DIR_KEY, Jobs
-from distreplay.runtime.jobs.packaging import check_size, copy_code
+from distreplay.runtime.jobs.code_files import data_files
+from distreplay.runtime.jobs.packaging import Package, report_ignored
 
 HEAD_RUNS = "~/distreplay-runs"  # where a relative run.dir starts, because a job's working folder does not last
 
@@ -43,6 +44,11 @@ def submit(
     job = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     run_dir = config.run.dir or job
     run_dir = run_dir if is_uri(run_dir) or run_dir.startswith(("/", "~")) else f"{HEAD_RUNS}/{run_dir}"
+    if is_uri(run_dir) and urlsplit(run_dir).password:
+        raise InputError(
+            "run.dir holds a password, which the cluster's list of jobs would show. Remove it, and put the "
+            "credentials into the head's environment."
+        )
     python = "any" if any_version else "{}.{}".format(*sys.version_info)
     with tempfile.TemporaryDirectory() as folder:
         config = _stage(config, Path(folder)).with_settings(run={"dir": run_dir}, runtime={"address": "auto"})
@@ -65,13 +71,16 @@ def _stage(config: Config, folder: Path) -> Config:
             raise InputError(f"run.init_from: {config.run.init_from} has no best policy. Name a policy's file.")
     if code and not code.is_dir():
         raise InputError(f"run.code is {code}, which is not a folder.")
-    check_size(*filter(None, [code]), *data.values())
     (folder / OWN_FOLDER).mkdir()
-    if code:
-        copy_code(code, folder)
+    package = Package(folder)
+    places = {}
     for key, path in data.items():
-        inside = code and path.resolve().is_relative_to(code.resolve()) and path.resolve().relative_to(code.resolve())
-        data[key] = inside if inside and (folder / inside).exists() else Path(OWN_FOLDER, key)
-        if not (folder / data[key]).exists():
-            (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / data[key])
-    return with_data_paths(config, data).with_settings(run={"code": Path() if code else None})
+        inside = path_within(path.absolute(), code) if code else None
+        places[key] = inside or Path(OWN_FOLDER, key)
+        package.add(data_files(path), path, places[key])
+    if code:
+        keys = [config.ingest.certificate, config.ingest.key] if config.ingest else []
+        named = {inside for path in keys if path and (inside := path_within(path, code))}
+        ignored = package.add_code(code, named | named_paths(config, code))
+        report_ignored([path for path in ignored if not (folder / path).exists()])
+    return with_data_paths(config, places).with_settings(run={"code": Path() if code else None})
