@@ -1,162 +1,129 @@
-"""Sending a run's curves and config to W&B and MLflow. Each has a thread, so that it holds up nothing."""
+"""Passing a run's curves to W&B or MLflow. Each logger has a thread, so that it holds up nothing."""
 
 import logging
-import math
-import os
-import queue
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Mapping
 
-from distreplay.metrics.curves import flat_settings
+from distreplay.metrics.backlog import Backlog, Point
+from distreplay.metrics.services import SERVICES, LoggedRun, Service
 
-MAX_WAITING = 10_000  # points, past which new ones are left out
+__all__ = ["SERVICES", "LoggedRun", "Logger"]
+
 RETRY_SECONDS = 30.0
-CLOSE_SECONDS = 30.0  # that a run's end waits for its loggers
-PROJECT = "distreplay"
+CLOSE_SECONDS = 30.0  # that a run's end waits for a logger that sends nothing
+CLOSE_ROUNDS = 10  # such waits at most, for one that is still catching up
+POLL_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class LoggedRun:
-    id: str  # the same after a resume
-    name: str
-    folder: Path
-    config: dict[str, Any]
-    axis: str  # what its steps count
-
-
-class Service(Protocol):
-    def __init__(self, run: LoggedRun) -> None: ...
-    def log(self, step: int, values: Mapping[str, float]) -> None: ...
-    def finish(self, failed: bool) -> None: ...
-
-
-class WandB:
-    def __init__(self, run: LoggedRun) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb
-
-        self._axis, self._run = (
-            run.axis,
-            wandb.init(
-                id=run.id,
-                resume="allow",
-                reinit="create_new",
-                name=os.environ.get("WANDB_NAME", run.name),
-                project=os.environ.get("WANDB_PROJECT", PROJECT),
-                dir=os.environ.get("WANDB_DIR", run.folder),
-                settings=wandb.Settings(console="off", quiet=True),
-            ),
-        )
-        self._run.config.update(run.config, allow_val_change=True)
-        # W&B drops a point whose own step is behind its last, as a late evaluation's is.
-        self._run.define_metric("*", step_metric=run.axis)
-
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        self._run.log({**values, self._axis: step})
-
-    def finish(self, failed: bool) -> None:
-        self._run.finish(int(failed))
-
-
-class MLflow:
-    def __init__(self, run: LoggedRun) -> None:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        import mlflow
-
-        self._client = client = mlflow.MlflowClient()
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
-        found = client.get_experiment_by_name(name)
-        experiment = found.experiment_id if found else client.create_experiment(name)
-        earlier = client.search_runs([experiment], f"tags.distreplay_id = '{run.id}'")
-        own = (
-            earlier[0] if earlier else client.create_run(experiment, tags={"distreplay_id": run.id}, run_name=run.name)
-        )
-        self._id, self._entities = own.info.run_id, mlflow.entities
-        client.update_run(self._id, "RUNNING")
-        for key, value in flat_settings(run.config).items():
-            key = _mlflow_name(key)
-            if key not in own.data.params:
-                client.log_param(self._id, key, value)
-            elif own.data.params[key] != value or f"resumed.{key}" in own.data.tags:  # a parameter cannot change
-                client.set_tag(self._id, f"resumed.{key}", value)
-
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        now = int(1000 * time.time())
-        metrics = [self._entities.Metric(_mlflow_name(name), value, now, step) for name, value in values.items()]
-        self._client.log_batch(self._id, metrics)
-
-    def finish(self, failed: bool) -> None:
-        self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
-
-
-SERVICES: dict[str, type[Service]] = {"wandb": WandB, "mlflow": MLflow}
-
-
 class Logger:
-    """Passes points to a service. After a failure it keeps them, and tries again now and then."""
+    """Passes points to a service. While that is down it keeps them, and tries again now and then.
+
+    A value that the service refuses holds up no other. Points that are unsent at the end wait for a resume.
+    """
 
     def __init__(self, name: str, run: LoggedRun) -> None:
-        self._name, self._run, self._failed = name, run, False
-        self._points: queue.Queue[tuple[int, dict[str, float]]] = queue.Queue(MAX_WAITING)
-        self._closing, self._warned = threading.Event(), False
+        self._name = name
+        self._run = run
+        self._backlog = Backlog(run.folder, name)
+        self._refused: list[Point] = []  # each with one value
+        self._sent = 0
+        self._failed = False
+        self._warned = False
+        self._closing = threading.Event()
+        self._abandoned = threading.Event()
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
     def scalars(self, step: int, values: Mapping[str, float | None]) -> None:
-        point = {name: float(x) for name, x in values.items() if x is not None and math.isfinite(x)}
-        try:
-            self._points.put_nowait((step, point))
-        except queue.Full:
-            self._warn("it has fallen too far behind")
+        self._backlog.add(step, values)
 
     def close(self, failed: bool) -> None:
         self._failed = failed
         self._closing.set()
-        self._thread.join(CLOSE_SECONDS)
-        if self._thread.is_alive():
-            log.warning(
-                "The logger %s did not finish in %g s. TensorBoard has all the curves.", self._name, CLOSE_SECONDS
-            )
+        if len(self._backlog) > 1:  # a scheduler may kill the run while it waits
+            self._backlog.save()
+        for _ in range(CLOSE_ROUNDS):
+            sent = self._sent
+            self._thread.join(CLOSE_SECONDS)
+            if not self._thread.is_alive() or self._sent == sent:
+                break
+        self._abandoned.set()
+        self._report_unsent()
+
+    def _report_unsent(self) -> None:
+        saved = self._backlog.save()
+        if self._backlog:
+            fate = f"They are in {self._backlog.path}, and a resume sends them" if saved else "They cannot be saved"
+            log.warning("The logger %s has not sent %d points. %s.", self._name, len(self._backlog), fate)
+        elif self._thread.is_alive():
+            log.warning("The logger %s did not finish in time. TensorBoard has all the curves.", self._name)
+        if curves := sorted({name for _, values in self._refused for name in values}):
+            log.warning("The logger %s refused values of %s. TensorBoard has them.", self._name, ", ".join(curves))
 
     def _work(self) -> None:
-        service, unsent = None, None
+        service = None
         while True:
             last_try = self._closing.is_set()
             try:
                 service = service or SERVICES[self._name](self._run)
-                for unsent in self._pending(unsent):  # noqa: B020
-                    service.log(*unsent)
-                unsent = None
+                self._send_until_closed(service)
+                self._retry_refused(service)
                 service.finish(self._failed)
                 return
             except Exception as error:
-                self._warn(f"{type(error).__name__}: {error}")
-                if last_try:
+                self._warn(error)
+                if last_try or self._abandoned.is_set():
                     return
+                self._backlog.save()
                 self._closing.wait(RETRY_SECONDS)
 
-    def _pending(self, first: tuple[int, dict[str, float]] | None) -> Iterator[tuple[int, dict[str, float]]]:
-        yield from filter(None, [first])
-        while not (self._closing.is_set() and self._points.empty()):
-            try:
-                yield self._points.get(timeout=0.1)
-            except queue.Empty:
-                continue
+    def _send_until_closed(self, service: Service) -> None:
+        while not self._abandoned.is_set():
+            closing = self._closing.is_set()
+            if self._backlog:
+                self._send_first(service)
+            elif closing:
+                return
+            else:
+                time.sleep(POLL_SECONDS)
 
-    def _warn(self, cause: str) -> None:
+    def _retry_refused(self, service: Service) -> None:
+        """Give each refused value a second try, as the cause may have passed."""
+        refused, self._refused = self._refused, []
+        for point in refused:
+            self._backlog.add(*point)
+        self._send_until_closed(service)
+
+    def _send_first(self, service: Service) -> None:
+        """Send the oldest point. One that is refused is halved, until the value at fault is alone."""
+        step, values = self._backlog.first()
+        halves: list[Point] = []
+        try:
+            service.log(step, values)
+            self._sent += 1
+        except Exception as error:
+            self._warn(error)
+            service.log(step, {})  # raises if the service is down, and the point stays
+            items = list(values.items())
+            middle = len(items) // 2
+            if middle:
+                halves = [(step, dict(items[:middle])), (step, dict(items[middle:]))]
+            else:
+                self._refused.append((step, values))
+        if not self._abandoned.is_set():
+            self._backlog.replace_first(*halves)
+
+    def _warn(self, error: Exception) -> None:
         if not self._warned:
-            log.warning(
-                "The logger %s fails (%s). Training goes on, and TensorBoard has the curves.", self._name, cause
-            )
+            cause = _without_passwords(f"{type(error).__name__}: {error}")
+            log.warning("The logger %s fails (%s). Training goes on, and it is tried again.", self._name, cause)
         self._warned = True
 
 
-def _mlflow_name(name: str) -> str:
-    return re.sub(r"[^\w./ -]", "_", name)
+def _without_passwords(message: str) -> str:
+    """Remove the user and password from each URI in a message, as a tracking server's may hold them."""
+    return re.sub(r"://[^/\s]*@", "://", message)
