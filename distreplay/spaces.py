@@ -7,6 +7,8 @@ are not arrays, such as text. They can only be dropped.
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -141,9 +143,10 @@ class Space:
         """
         kept = Space(_prune(self.tree, set(paths), ""), self.root) if paths else self
         if others := kept.non_arrays:
+            names = [path if re.fullmatch(r"[\w./-]+", path) else json.dumps(path) for path in others]
             raise InputError(
                 f"{self.label(others[0])} is a {self.leaves[others[0]]}, which cannot be stored. To train on the other "
-                f"leaves, set replay.storage: {{{', '.join(f'{path}: drop' for path in others)}}} in a config, or give "
+                f"leaves, set replay.storage: {{{', '.join(f'{name}: drop' for name in names)}}} in a config, or give "
                 f"a buffer storage={dict.fromkeys(others, 'drop')}."
             )
         return kept
@@ -188,7 +191,8 @@ def _describe(space: Any, name: str, is_obs: bool, nested: bool = False) -> dict
 
     if isinstance(space, spaces.Dict | spaces.Tuple):
         kind, parts = ("dict", space.spaces.items()) if isinstance(space, spaces.Dict) else ("tuple", enumerate(space))
-        return {"kind": kind, "items": [[key, _describe(part, f"{name}/{key}", is_obs, True)] for key, part in parts]}
+        items = [[_plain_key(key, name), _describe(part, f"{name}/{key}", is_obs, True)] for key, part in parts]
+        return {"kind": kind, "items": items}
     low: Any
     high: Any
     if isinstance(space, spaces.Box):
@@ -213,6 +217,18 @@ def _describe(space: Any, name: str, is_obs: bool, nested: bool = False) -> dict
         "low": _bound(low),
         "high": _bound(high),
     }
+
+
+def _plain_key(key: Any, name: str) -> str | int:
+    """Return a Dict's key as the `str` or `int` that equals it, which JSON can hold. It may be NumPy's or an Enum's."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int | np.integer):
+        return int(key)
+    raise InputError(
+        f"{name} has the key {key!r}, a {type(key).__name__}, which a saved policy cannot hold. Use text or whole "
+        "numbers, or a StrEnum or an IntEnum."
+    )
 
 
 def _rebuild(node: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ import gymnasium
 from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec
 
+from distreplay.envs.info_keys import with_text_keys
 from distreplay.spaces import Space
 from distreplay.values import BadValue, as_flag, as_number, check_result
 
@@ -40,7 +41,7 @@ class Checked(gymnasium.Wrapper):
             as_number("reward", reward),
             terminated is not False and as_flag("terminated", terminated),
             truncated is not False and as_flag("truncated", truncated),
-            info,
+            with_text_keys(info),
         )
 
 

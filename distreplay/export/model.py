@@ -13,6 +13,7 @@ from torch import nn
 
 from distreplay.client.acting import open_session
 from distreplay.errors import InputError, RunError
+from distreplay.export.names import rename_values
 from distreplay.export.step import PolicyStep, SlicedMaxPool
 from distreplay.loops.messages import AgentPlan, Arrays
 from distreplay.loops.tensors import TorchStream, for_acting, make_agent
@@ -30,6 +31,7 @@ class OnnxModel:
         self._plan, self._explores = plan, explores
         traced = self._new_step()
         self.inputs, self.outputs, self.memory_size = traced.inputs, traced.outputs, traced.agent.memory_size
+        self._renamed = traced.renamed
         # The exporter renames weights that a module also holds in a list, so each is found by values of its own.
         rng, marked = np.random.default_rng(0), traced.agent.weights()
         marked |= {name: np.array(rng.random(x.shape), x.dtype) for name, x in marked.items() if x.dtype.kind == "f"}
@@ -48,6 +50,8 @@ class OnnxModel:
             tensor.CopyFrom(onnx.numpy_helper.from_array(arrays[name], tensor.name))
         spaces = {"obs": self._plan.obs.tree, "action": self._plan.action.tree}
         described = {"agent": self._plan.settings.name, **spaces, **(about or {})}
+        if self._renamed:
+            described["renamed"] = self._renamed
         onnx.helper.set_model_props(self._proto, {"distreplay": json.dumps(described)})
         return self._proto.SerializeToString()
 
@@ -62,10 +66,11 @@ class OnnxModel:
             with torch.no_grad():
                 expected = step(*map(torch.from_numpy, given.values()))
             errors = np.zeros(rows)
+            memory = self._renamed.get("next_memory", "next_memory")
             for name, theirs, ours in zip(self.outputs, session.run(None, given), expected, strict=True):
                 if theirs.shape != ours.shape:
                     raise RunError(f"The ONNX model gives {name} of shape {theirs.shape}, and torch {ours.shape}.")
-                span = max(spans, default=1) if name != "next_memory" and theirs.dtype.kind == "f" else 1
+                span = max(spans, default=1) if name != memory and theirs.dtype.kind == "f" else 1
                 apart = np.abs(theirs.astype(float) - ours.numpy()).reshape(rows, -1).max(1)
                 errors = np.maximum(errors, apart / (span or 1))
             if np.count_nonzero(wrong := ~(errors <= TOLERANCE)) > MOST_TIES * (rows > 1):
@@ -85,14 +90,17 @@ def _trace(step: PolicyStep, agent: str) -> onnx.ModelProto:
                 setattr(module, name, SlicedMaxPool(child.output_size))  # type: ignore[arg-type]
     examples = tuple(map(torch.from_numpy, step.examples(3, np.random.default_rng(0)).values()))
     batch = torch.export.Dim("batch")
+    # The exporter gets names that cannot be those of its own values, as a user's key may be.
+    inputs = {f"distreplay input {index}": name for index, name in enumerate(step.inputs)}
+    outputs = {f"distreplay output {index}": name for index, name in enumerate(step.outputs)}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), TorchStream(0):
             program = torch.onnx.export(
                 step,
                 examples,
-                input_names=step.inputs,
-                output_names=step.outputs,
+                input_names=list(inputs),
+                output_names=list(outputs),
                 dynamic_shapes=(tuple({0: batch} for _ in examples),),
                 opset_version=OPSET,
                 optimize=False,  # which would fold the weights into other constants
@@ -103,6 +111,7 @@ def _trace(step: PolicyStep, agent: str) -> onnx.ModelProto:
         raise InputError(f"The agent {agent} cannot be exported to ONNX: {cause}") from None
     assert program
     proto = program.model_proto
+    rename_values(proto, inputs | outputs)
     used = {name for node in proto.graph.node for name in node.input}
     for tensor in [tensor for tensor in proto.graph.initializer if tensor.name not in used]:
         proto.graph.initializer.remove(tensor)

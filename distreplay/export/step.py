@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from distreplay.actions import ActionParts
 from distreplay.agents.base import Agent
-from distreplay.errors import InputError
+from distreplay.export.names import free_name
 from distreplay.loops.messages import AgentPlan
 from distreplay.spaces import Leaf
 
@@ -16,6 +16,8 @@ class PolicyStep(nn.Module):
 
     For an outside actor it `explores`. A recurrent one is then also told which action was `executed`, in the rows
     where that `overrides` the policy's own.
+
+    Where the observation has a key such as `memory` or `action`, the step's own name changes, as `renamed` records.
     """
 
     def __init__(self, agent: Agent, plan: AgentPlan, explores: bool) -> None:
@@ -24,14 +26,22 @@ class PolicyStep(nn.Module):
         self._recurrent = bool(plan.settings.recurrence)
         further = ["memory", *["executed", "overrides"] * explores] * self._recurrent
         self._leaves = plan.action.leaves if self._parts.nested and not explores else {}
-        self.inputs = [*plan.obs.leaves, *further]
-        self.outputs = ["action", *(f"action/{path}" for path in self._leaves), *["next_memory"] * self._recurrent]
-        if taken := [path for path in plan.obs.leaves if path in (*further, *self.outputs)]:
-            raise InputError(f"The observation has a key {taken[0]!r}, which an ONNX policy uses itself. Rename it.")
+        outputs = ["action", *(f"action/{path}" for path in self._leaves), *["next_memory"] * self._recurrent]
+        self._further = further
+        self.renamed: dict[str, str] = {}
+        for name in ("", *further, *outputs):  # ONNX has no empty name, so such a key cannot stay
+            if name in plan.obs.leaves:
+                self.renamed[name] = free_name(name, [*plan.obs.leaves, *outputs, *self.renamed.values()])
+        self.inputs = [path or self.renamed[path] for path in plan.obs.leaves] + self._own_names(further)
+        self.outputs = self._own_names(outputs)
+
+    def _own_names(self, usual: list[str]) -> list[str]:
+        return [self.renamed.get(name, name) for name in usual]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        given = dict(zip(self.inputs, inputs, strict=True))
-        obs = {path: given[path] for path in self._space.leaves}
+        count = len(self._space.leaves)
+        obs = dict(zip(self._space.leaves, inputs[:count], strict=True))
+        given = dict(zip(self._further, inputs[count:], strict=True))
         if not self._recurrent:
             action = _as_actions(self.agent.act(obs, self.explores), self._parts.leaf)
             return action, *self._split(action)
@@ -43,11 +53,13 @@ class PolicyStep(nn.Module):
 
     def examples(self, rows: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Draw inputs, by name."""
-        found = {path: _draw(leaf, rows, rng) for path, leaf in self._space.leaves.items()}
-        found.setdefault("memory", rng.uniform(-1, 1, (rows, self.agent.memory_size)).astype(np.float32))
-        found.setdefault("executed", self._parts.random(rows, rng))
-        found.setdefault("overrides", rng.random(rows) < 0.5)
-        return {name: found[name] for name in self.inputs}
+        obs = [_draw(leaf, rows, rng) for leaf in self._space.leaves.values()]
+        further = {
+            "memory": rng.uniform(-1, 1, (rows, self.agent.memory_size)).astype(np.float32),
+            "executed": self._parts.random(rows, rng),
+            "overrides": rng.random(rows) < 0.5,
+        }
+        return dict(zip(self.inputs, [*obs, *(further[name] for name in self._further)], strict=True))
 
     def _split(self, joined: Tensor) -> list[Tensor]:
         leaves = list(self._leaves.values())

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.envs.info_keys import with_text_keys
 from distreplay.envs.vector.base import EnvFailed, rows_of
 from distreplay.values import BadValue, as_dtype, as_numbers, from_torch, number_or_nan, reshape_scalars
 
@@ -17,7 +18,7 @@ def given_by(info: Mapping[str, Any], name: str, count: int) -> np.ndarray:
         raise BadValue(
             f"info[{name!r}] must have a value for each of {count} envs, not shape {tuple(np.shape(values))}."
         )
-    given = np.array(from_torch(info[f"_{name}"]), bool) if f"_{name}" in info else np.ones(count, bool)
+    given = np.array(from_torch(info[f"_{name}"]), bool) if _is_mask(info, f"_{name}") else np.ones(count, bool)
     return given & [value is not None for value in values] if _holds_objects(values) else given
 
 
@@ -57,17 +58,19 @@ def with_final(info: Mapping[str, Any], ended: np.ndarray) -> Mapping[str, Any]:
         return {name: values for name, values in info.items() if name not in ("final_obs", "_final_obs")}
     if not isinstance(final, Mapping):
         raise BadValue(f"info['final_info'] must be a dict with a value for each env, not a {type(final).__name__}.")
+    final = with_text_keys(final)
     merged: dict[str, Any] = {}
     for name in {**info, **final}:
         sources = [source for source in (info, final) if name in source]
-        if str(name).startswith("_") or name in ("final_obs", "final_info"):
+        if any(_is_mask(source, name) for source in sources) or name in ("final_obs", "final_info"):
             continue
         if not all(np.shape(source[name])[:1] == ended.shape for source in sources):
             continue
         first, last = (np.asarray(from_torch(source[name])) for source in (sources[0], sources[-1]))
         if first.shape == last.shape:
             merged[name] = np.where(ended.reshape(-1, *[1] * (last.ndim - 1)), last, first)
-            merged[f"_{name}"] = np.where(ended, given_by(final, name, len(ended)), given_by(info, name, len(ended)))
+            given = np.where(ended, given_by(final, name, len(ended)), given_by(info, name, len(ended)))
+            merged.setdefault(f"_{name}", given)
     return merged
 
 
@@ -75,13 +78,21 @@ def of_env(info: Mapping[str, Any], i: int) -> dict[str, Any]:
     """Return the entries that env `i` gave, as a plain env's info."""
     entries: dict[str, Any] = {}
     for name, values in info.items():
-        if str(name).startswith("_") or (f"_{name}" in info and not info[f"_{name}"][i]):
+        if _is_mask(info, name) or (_is_mask(info, f"_{name}") and not info[f"_{name}"][i]):
             continue
         if isinstance(values, Mapping):
             entries[name] = of_env(values, i)
         elif isinstance(values, list | tuple) or np.shape(values):
             entries[name] = from_torch(values)[i]
     return entries
+
+
+def _is_mask(info: Mapping[str, Any], name: Any) -> bool:
+    """Whether an entry says which envs gave another. One such as `_step` may instead be the env's own."""
+    if not isinstance(name, str) or not name.startswith("_") or name not in info or name[1:] not in info:
+        return False
+    values = np.asarray(from_torch(info[name]))
+    return values.dtype == bool or (values.dtype.kind in "iu" and bool(np.isin(values, (0, 1)).all()))
 
 
 def _holds_objects(values: Any) -> bool:

@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrap
 from gymnasium.wrappers import TransformObservation
 
 from distreplay.actions import ActionParts
+from distreplay.envs.info_keys import with_text_keys
 from distreplay.envs.rendering import ByteFrames
 from distreplay.envs.vector.base import (
     CheckedVectorEnv,
@@ -75,7 +76,7 @@ class Native(CheckedVectorEnv):
         assert envs is None
         check_result("step", result := self.env.step(self.for_env(self.parts.for_env(actions.copy()))))
         obs, reward, terminated, truncated = result[:4]
-        info: Mapping[str, Any] = result[4]
+        info: Mapping[str, Any] = with_text_keys(result[4])
         self._info = result[4]
         with rows_of(self._all):
             reward = as_shape("reward", reward, (), self._all.shape)

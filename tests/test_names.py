@@ -1,0 +1,74 @@
+"""Any key of an observation or an info works in a run's files and in ONNX. test_loggers.py has the loggers."""
+
+import json
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from gymnasium import spaces
+
+from distreplay import load_policy
+from distreplay.config.reader import dump, read_config
+from distreplay.config.schema import Config, load_config
+from distreplay.errors import InputError
+from distreplay.spaces import Space
+from tests.cli import run_cli
+from tests.odd_names import HARD, INFO_KEYS, OBS_KEYS, Event, OddObs, track
+from tests.runtime.helpers import events, train
+
+SHORT = "env.max_episode_steps=10 run.env_steps=100 eval.every_steps=100"
+RECURRENT = "env.wrappers=[] agent.cell_width=4 agent.sequences={length: 4, burn_in: 0}"
+
+
+def test_the_keys_of_an_observation_name_the_inputs_of_the_exported_policy(tmp_path):
+    assert train(tmp_path, f"{SHORT} env.id=tests.odd_names:OddObs {RECURRENT}", "pendulum_recurrent") == 0
+    result = run_cli("export-policy", tmp_path, "--out", tmp_path / "policy.onnx")
+    assert result.returncode == 0, result.stderr
+    onnx.checker.check_model(tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    renamed = json.loads(session.get_modelmeta().custom_metadata_map["distreplay"])["renamed"]
+    assert renamed == {"": "_", "memory": "memory_", "action": "action__", "next_memory": "next_memory_"}
+    policy, env = load_policy(tmp_path), OddObs()
+    memory = np.zeros((1, session.get_inputs()[-1].shape[1]), np.float32)
+    for seed in range(3):
+        obs = env.reset(seed=seed)[0]
+        given = {str(key) or "_": obs[key][None] for key in OBS_KEYS}
+        action, memory = session.run(["action__", "next_memory_"], given | {"memory_": memory})
+        assert action[0] == pytest.approx(policy(obs), abs=1e-5)
+
+
+def test_the_keys_of_a_vector_envs_info_become_curves(tmp_path):
+    assert train(tmp_path, f"{SHORT} env.id=tests.odd_names:OddVector env.vector=true {track(INFO_KEYS)}") == 0
+    board = events(tmp_path)
+    names = read_config(Config, tmp_path / "config.yaml").run.track
+    assert [board.Scalars(f"final_info/{name}")[-1].value for name in names] == list(range(len(INFO_KEYS)))
+
+
+def test_names_survive_a_configs_dump(tmp_path):
+    names = [str(key) for key in HARD]
+    sections = {
+        "env": {"id": "a", "kwargs": dict.fromkeys(names, 1)},
+        "agent": {"name": "sac"},
+        "run": {"track": names},
+    }
+    config = load_config(sections | {"replay": {"info": names, "storage": dict.fromkeys(names, "drop")}})
+    (tmp_path / "config.yaml").write_text(dump(config), encoding="utf-8")
+    again = read_config(Config, tmp_path / "config.yaml")
+    assert (
+        list(again.run.track)
+        == list(again.replay.info)
+        == list(again.replay.storage)
+        == list(again.env.kwargs)
+        == names
+    )
+
+
+def test_an_override_takes_a_key_with_dots():
+    config = load_config("pendulum_sac", ["replay.storage.observation.images.top=uint8", "env.kwargs.a.b=1"])
+    assert config.replay.storage == {"observation.images.top": "uint8"} and config.env.kwargs == {"a": {"b": 1}}
+
+
+def test_a_key_that_no_file_can_hold_is_refused():
+    with pytest.raises(InputError, match="Use text or whole numbers"):
+        Space.of(spaces.Dict({Event.GRASPED: spaces.Discrete(2)}))
