@@ -4,8 +4,8 @@ One such number in the replay turns a learner NaN, or flattens a normaliser for 
 loosely, so the limit lies far outside them:
 
     bounds            an observation is absurd from
-    -1..1             1e6
-    0..50             5e7
+    -1..1             1e5
+    0..50             5e5
     -1e4..1e4         1e8
     none              1e8, as is a reward
     0..1e10           1e11
@@ -22,8 +22,8 @@ from distreplay.spaces import Leaf, Space
 from distreplay.values import BadValue, all_true
 
 LIMIT = 1e8  # where no bound says otherwise
-OBS_FACTOR = 1e6  # times its bound, from which an observation is absurd, if that is under LIMIT
-ACTION_FACTOR = 1e3
+OBS_RULE = 1e4, 1e5  # times its bound, and the least size, from which an observation is absurd if that is under LIMIT
+ACTION_RULE = 1e3, 1e3
 LEAST_FACTOR = 10  # times its bound, below which no value is absurd
 NO_BOUND = 1e18  # a bound from here on stands for infinity
 
@@ -41,13 +41,18 @@ class ReadingLimits:
     def __init__(self, space: Space) -> None:
         self._space = space
         self._limits: dict[str, np.ndarray] = {}
-        factor = ACTION_FACTOR if space.root == "action" else OBS_FACTOR
+        factor, least = ACTION_RULE if space.root == "action" else OBS_RULE
         for path, leaf in space.leaves.items():
             if leaf.kind == "box" and leaf.low.size:
-                limits = _limits_of(leaf, factor)
+                limits = _limits_of(leaf, factor, least)
                 if limits.min() <= _largest(leaf.dtype):
                     self._limits[path] = limits
         self._least = {path: float(limits.min()) for path, limits in self._limits.items()}
+
+    @property
+    def paths(self) -> list[str]:
+        """The leaves whose dtypes can hold an absurd reading."""
+        return list(self._limits)
 
     def check(self, leaves: Mapping[str, np.ndarray], start: int | None = None) -> None:
         """Raise `AbsurdReading` for the first one. With `start`, the rows are steps from that one on."""
@@ -104,12 +109,12 @@ def _errors(label: str, values: np.ndarray, limits: np.ndarray, start: int | Non
     return errors
 
 
-def _limits_of(leaf: Leaf, factor: float) -> np.ndarray:
+def _limits_of(leaf: Leaf, factor: float, least: float) -> np.ndarray:
     """For each element, the size from which it is absurd."""
     sizes = np.abs([leaf.low, leaf.high])
     is_open = sizes >= min(NO_BOUND, _largest(leaf.dtype))
     bound = np.where(is_open, 0, sizes).max(0)
-    usual = np.where(is_open.any(0), LIMIT, np.minimum(factor * np.maximum(bound, 1), LIMIT))
+    usual = np.where(is_open.any(0), LIMIT, np.clip(factor * bound, least, LIMIT))
     return np.asarray(np.maximum(usual, LEAST_FACTOR * bound))
 
 

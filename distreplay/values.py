@@ -6,6 +6,7 @@ values. `label` is the field's name for an error, such as `obs['camera']`.
 
 import math
 from collections.abc import Mapping
+from contextvars import ContextVar
 from numbers import Real
 from typing import Any
 
@@ -17,6 +18,10 @@ RESULTS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "tr
 _NUMBERS = (float, int, np.bool_, Real)  # Real is the slow test
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+# While it is true, a finite number that float32 cannot hold becomes the largest that it can, and is no error. It is
+# for a caller that goes on to set absurd readings aside.
+saturating = ContextVar("saturating", default=False)
 
 
 class BadValue(InputError):
@@ -68,6 +73,8 @@ def as_dtype(label: str, array: np.ndarray, dtype: np.dtype, start: int | None =
         require(label, array, np.isfinite(array), "finite", start)
     if array.dtype == dtype:
         return array
+    if array.dtype == _FLOAT64 and dtype == _FLOAT32 and saturating.get():
+        return np.asarray(array.clip(-_LARGEST_FLOAT32, _LARGEST_FLOAT32), dtype)
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
     if not np.can_cast(array.dtype, dtype):

@@ -11,7 +11,8 @@ FLOAT32, INT32, INT64 = np.finfo(np.float32), np.iinfo(np.int32), np.iinfo(np.in
 @pytest.mark.parametrize(
     ("low", "high", "dtype", "allowed", "absurd"),
     [
-        (-1, 1, np.float32, [1.01, -255, 9e5], [3.4e38, -1e20, 1e12, 1e9, 1e6]),
+        (-1, 1, np.float32, [1.01, -255, 65_535], [3.4e38, -1e20, 1e12, 1e9, 1e5]),
+        (-50, 8, np.float32, [4e5], [9e5]),
         (0, 1e-3, np.float32, [5e4], [1e6]),
         (-np.inf, np.inf, np.float32, [-5e7], [3.4e38, -1e9]),
         (0, np.inf, np.float64, [2e6], [1e300, 1e9]),

@@ -39,7 +39,8 @@ class Evaluator:
         count = min(settings.envs, settings.episodes)
         self._global_random, self._stream = GlobalRandom(self._seeds[0]), TorchStream(self._seeds[0])
         with self._global_random, self._stream:
-            self._runner = make_runner(factory, agent.action, "evaluator", count, rendered=int(bool(settings.video)))
+            rendered = int(bool(settings.video))
+            self._runner = make_runner(factory, agent.action, "evaluator", count, rendered, watched=agent.obs)
             may_see_frames = any(len(leaf.shape) > 1 for leaf in agent.obs.leaves.values())
             if settings.video and not (may_see_frames or factory.has_wrappers or factory.rendered_wrapper):
                 lower_quality(self._runner.env.first)
@@ -72,7 +73,9 @@ class Evaluator:
             return None
         fps = frame_rate(self._runner.env.first)
         outcomes = [self._outcomes[i] for i in range(len(self._seeds))]
-        return Score(outcomes, self._frames, fps, self._weights, self._runner.team_size)
+        guard = self._runner.guard
+        absurd, guard.last = guard.last, None
+        return Score(outcomes, self._frames, fps, self._weights, self._runner.team_size, absurd)
 
     def progress(self) -> str:
         """Say how far the present evaluation has come."""

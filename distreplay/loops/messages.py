@@ -129,6 +129,7 @@ class Score:
     fps: float
     weights: Weights | None = None  # the very ones that scored
     team_size: int = 1  # the agents whose rewards a score sums
+    absurd: str | None = None  # names the last absurd reading that was kept from the policy and the score
 
     @property
     def mean_return(self) -> float:

@@ -35,6 +35,7 @@ from distreplay.replay.vector_recorder import Steps, VectorRecorder, split_rows
 from distreplay.rewards.labeller import ENV_REWARD
 from distreplay.rpc import ActorHandle
 from distreplay.values import BadValue
+from distreplay.variables import safe_to_show
 
 PUSH_ROWS, PUSH_BYTES = 256, 2**22  # short episodes share a push of that many rows, or of more up to that many bytes
 TD_ROWS, TD_BYTES = (256, 1024), 2**20  # a pass for first priorities: the least and most rows, and between them bytes
@@ -86,7 +87,7 @@ class RolloutWorker:
         with self._global_random, TorchStream(shared):
             where = f"worker {index}"
             self._runner = make_runner(
-                factory, agent.action, where, settings.envs, rendered, info, settings.threads, track
+                factory, agent.action, where, settings.envs, rendered, info, settings.threads, track, replay.spec.stored
             )
             seed_globals(shared + 1)  # again, as an env's constructor may have set one seed in every worker
             torch.default_generator.manual_seed(shared + 1)
@@ -97,7 +98,10 @@ class RolloutWorker:
         )
         self._past = np.zeros((rows, replay.spec.derived.past_actions, *self._parts.leaf.shape), self._parts.leaf.dtype)
         self._memory = Memory(self._agent, rows) if agent.settings.recurrence else None
-        self._begin(begun)
+        self._paused = self._runner.all[:0]  # envs that go on after an absurd reading, and are not being recorded
+        self._set_aside = 0  # steps, since the last report
+        with self._global_random, self._stream:
+            self._begin(begun)
         self._forward = ForwardPasses(self._agent, agent, rows, self._rng)
         self._audit = GoalAudit(replay, self._runner.name)
         self._next_env, self._failed = 0, False
@@ -119,10 +123,16 @@ class RolloutWorker:
                         self._take_steps(lease, start + lease.seconds, done)
                 self._push(done)
         except Exception as error:
-            self._failed, done.error = True, explained(error, f"Worker {self._index}")
+            failure = explained(error, f"Worker {self._index}")
+            self._failed = True
+            done.error = safe_to_show(failure) or failure
         self._settle(done)
         done.outcomes, self._outcomes = np.concatenate([done.outcomes, *self._outcomes]), []
         done.tracked = self._runner.tracked.take()
+        if self._set_aside:
+            done.set_aside = self._set_aside
+            done.absurd = self._runner.guard.last
+            self._set_aside = 0
         done.policy_updates, done.seconds = self._updates or 0, time.monotonic() - start
         return done
 
@@ -180,8 +190,10 @@ class RolloutWorker:
             if len(steps.envs):
                 self._record(steps)
                 done.steps += len(steps.envs)
-            if self._surplus is None and len(envs := runner.restart()):
-                self._begin(envs)
+            if self._surplus is None:
+                envs = runner.restart()
+                if len(envs) or len(self._paused):
+                    self._begin(envs)
 
     def _next_envs(self, most: int) -> np.ndarray:
         """Choose the envs to step: all, or if that is over `most` and some can be left out, those whose turn it is."""
@@ -199,7 +211,41 @@ class RolloutWorker:
             if MEMORY_FIELD in self._replay.spec.extra:
                 steps = steps._replace(extra={MEMORY_FIELD: memory.rows[steps.envs]})
             memory.took(envs, actions)
+        if len(self._runner.spoiled) or len(self._paused):
+            return self._without_absurd(steps)
         return steps
+
+    def _without_absurd(self, steps: Steps) -> Steps:
+        """Cut the episodes that gave an absurd reading before that step, and return the other envs' steps.
+
+        Such an env is reset. One that cannot be reset alone is `_paused`: it acts on its last sound observation, and
+        is recorded again from its next.
+        """
+        runner = self._runner
+        dropped = np.isin(steps.envs, np.union1d(runner.spoiled, self._paused))
+        self._set_aside += int(np.count_nonzero(dropped))
+        self._recorder.cut(steps.envs[dropped])
+        going_on = steps.envs[dropped & ~steps.ended]
+        if runner.env.steps_together:
+            self._paused = going_on
+        else:
+            runner.abandon(going_on)
+        return steps.part(~dropped)
+
+    def _sound_starts(self, envs: np.ndarray) -> np.ndarray:
+        """Return those of `envs` and of the paused envs in which an episode can begin. It resets others if it can."""
+        runner = self._runner
+        envs = np.union1d(envs, self._paused)
+        absurd = np.intersect1d(envs, runner.guard.absurd)
+        if runner.env.steps_together:
+            self._paused = absurd
+            return np.setdiff1d(envs, absurd)
+        while len(absurd):
+            self._set_aside += len(absurd)
+            runner.guard.count(1.0)
+            runner.abandon(absurd)
+            absurd = np.intersect1d(runner.restart(), runner.guard.absurd)
+        return envs
 
     def _act(self, envs: np.ndarray, env_steps: int) -> np.ndarray:
         obs, parts, warming_up = self._runner.obs, self._parts, env_steps < (self._settings.random_steps or 0)
@@ -236,6 +282,8 @@ class RolloutWorker:
             self._past[envs] = np.concatenate((self._past[envs, 1:], steps.action[:, None]), 1)
 
     def _begin(self, envs: np.ndarray) -> None:
+        if len(self._runner.guard.absurd) or len(self._paused):
+            envs = self._sound_starts(envs)
         try:
             self._recorder.begin(envs, self._runner.obs)
         except BadValue as error:

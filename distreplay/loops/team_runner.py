@@ -60,7 +60,8 @@ class TeamRunner(VectorRunner):
         self.call("in reset", self.env.begin, game, seed)
 
     def _admit(self) -> np.ndarray:
-        rows, self.obs = self.call("in reset", self.env.admit)
+        rows, obs = self.call("in reset", self.env.admit)
+        self.obs = self.guard.observed(obs)
         self._clear(rows)
         return rows
 
@@ -74,11 +75,12 @@ def make_runner(
     info: Mapping[str, Column] | None = None,
     threads: int = 1,
     track: Sequence[str] = (),
+    watched: Space | None = None,
 ) -> VectorRunner:
     """Build the runner that suits the env. A factory learns that an env has several agents only by building one."""
     if not factory.is_team:
-        runner = VectorRunner(factory, where, count, rendered, info, threads, action, track)
+        runner = VectorRunner(factory, where, count, rendered, info, threads, action, track, watched)
         if not factory.is_team:
             return runner
         runner.env.close()
-    return TeamRunner(factory, where, count, rendered, info, threads, action, track)
+    return TeamRunner(factory, where, count, rendered, info, threads, action, track, watched)

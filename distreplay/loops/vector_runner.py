@@ -12,11 +12,12 @@ from distreplay.envs.vector.base import EnvFailed, Leaves
 from distreplay.envs.vector.info import column, given_by, numbers
 from distreplay.loops.env_runner import env_error
 from distreplay.loops.messages import OUTCOME
+from distreplay.loops.reading_guard import ReadingGuard
 from distreplay.loops.tracked import Tracked
 from distreplay.replay.spec import Column
 from distreplay.replay.vector_recorder import Steps
 from distreplay.spaces import Space
-from distreplay.values import BadValue
+from distreplay.values import BadValue, saturating
 
 SUCCESS_KEYS = ("is_success", "success")  # where an env gives both, only the first is read
 
@@ -27,6 +28,9 @@ class VectorRunner:
     Each step must give the entries of `info`, with those shapes and dtypes. `rendered` and `threads` are as in
     `EnvFactory.vector`. `tracked` sums the entries in `track`.
     `all` are the rows that act, and `games` those that are scored: here, the same.
+
+    An absurd reading in the leaves of `watched` never shows in `obs`, which keeps that env's last sound observation,
+    and an absurd reward counts as 0. `spoiled` are the envs that gave either in the last step.
     """
 
     def __init__(
@@ -39,6 +43,7 @@ class VectorRunner:
         threads: int = 1,
         action: Space | None = None,
         track: Sequence[str] = (),
+        watched: Space | None = None,
     ) -> None:
         self._id, self._where, self._info = factory.spec.id, where, info or {}
         self._any_success = factory.settings.success == "any"
@@ -55,6 +60,8 @@ class VectorRunner:
         self._has_success = False  # whether any step has reported it
         self._track, self.tracked = track, Tracked()
         self.obs: Leaves = {}
+        self.guard = ReadingGuard(watched or self.env.space, rows, self.name, factory.settings.frame_stack)
+        self.spoiled = self.all[:0]
 
     def reset(self, seeds: Sequence[int], before: Callable[[int], None] = lambda seed: None) -> np.ndarray:
         """Begin an episode in one env for each seed. Envs that step together all begin, from the first seed.
@@ -65,7 +72,7 @@ class VectorRunner:
         self._ended = self._restarted = self.all[:0]
         if self.env.steps_together:
             before(seeds[0])
-            self.obs = self.call("in reset", lambda: self.env.reset(seed=seeds[0]))[0]
+            self.obs = self.guard.observed(self.call("in reset", lambda: self.env.reset(seed=seeds[0]))[0])
             return self.all
         for i, seed in enumerate(seeds):
             before(seed)
@@ -74,7 +81,14 @@ class VectorRunner:
 
     def step(self, actions: np.ndarray, envs: np.ndarray) -> Steps:
         """Step `envs`, which is `all` if they step together. The result leaves out those that only reset."""
-        return self.call("in step", self._step, actions, envs)
+        steps = self.call("in step", self._step, actions, envs)
+        if len(steps.envs):
+            self.guard.count(len(self.spoiled) / len(steps.envs))
+        return steps
+
+    def abandon(self, envs: np.ndarray) -> None:
+        """Have the next `restart` reset `envs`, though their episodes have not ended. They must not step together."""
+        self._ended = np.union1d(self._ended, envs)
 
     def restart(self) -> np.ndarray:
         """Reset the envs whose episodes have ended, unless they do that themselves. Returns those that begin anew."""
@@ -82,6 +96,7 @@ class VectorRunner:
         if len(envs):
             self._clear(envs)
             if not self._next_step:
+                self._ended = self.all[:0]
                 self._reset_some(envs)
         return envs
 
@@ -101,6 +116,7 @@ class VectorRunner:
 
     def call(self, when: str, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function`. A bad value, or any error but an InputError, becomes a RunError naming the env and step."""
+        before = saturating.set(True)
         try:
             return function(*args)
         except EnvFailed as failed:
@@ -108,6 +124,8 @@ class VectorRunner:
             raise env_error(name, when, step, failed.__cause__ or failed) from None
         except Exception as error:
             raise env_error(self.name, when, None, error) from None
+        finally:
+            saturating.reset(before)
 
     def _step(self, actions: np.ndarray, envs: np.ndarray) -> Steps:
         some = None if envs is self.all else envs
@@ -121,7 +139,9 @@ class VectorRunner:
             _check_masks(self._masked, self.obs, envs)
         at = slice(None) if envs is self.all else envs
         self.length[at] += 1
-        self.obs, reward, terminated, truncated, info = self.env.step(actions, some)
+        obs, reward, terminated, truncated, info = self.env.step(actions, some)
+        self.obs = self.guard.observed(obs)
+        self.spoiled = self.guard.spoiled(envs, reward)
         ended = terminated | truncated
         if envs is self.all:
             steps = Steps(envs, actions, self.obs, reward, terminated, ended, {})
@@ -165,7 +185,8 @@ class VectorRunner:
     def _reset_some(self, envs: np.ndarray, seeds: Sequence[int] | None = None) -> None:
         mask = np.zeros(len(self.all), bool)
         mask[envs] = True
-        self.obs = self.call("in reset", lambda: self.env.reset(seed=seeds, options={"reset_mask": mask}))[0]
+        obs = self.call("in reset", lambda: self.env.reset(seed=seeds, options={"reset_mask": mask}))[0]
+        self.obs = self.guard.observed(obs)
 
     def _clear(self, envs: np.ndarray) -> None:
         self.length[envs], self._score[envs], self._success[envs] = 0, 0, np.nan

@@ -27,7 +27,7 @@ class Steps(NamedTuple):
     info: dict[str, np.ndarray]
     extra: Mapping[str, np.ndarray] = {}
 
-    def part(self, rows: slice) -> "Steps":
+    def part(self, rows: slice | np.ndarray) -> "Steps":
         def cut(value: Any) -> Any:
             return value[rows] if isinstance(value, np.ndarray) else {name: x[rows] for name, x in value.items()}
 
@@ -127,9 +127,13 @@ class VectorRecorder:
 
     def end_all(self) -> None:
         """End the episodes that are under way, as truncated."""
-        envs = np.flatnonzero(self._open & (self._head - self._first > self._before))
-        self._end(envs, np.zeros(len(envs), int))
-        self._open[:] = False
+        self.cut(np.arange(self._count))
+
+    def cut(self, envs: np.ndarray) -> None:
+        """End any episodes that are under way in `envs`, as truncated."""
+        with_steps = envs[(self._open & (self._head - self._first > self._before))[envs]]
+        self._end(with_steps, np.zeros(len(with_steps), int))
+        self._open[envs] = False
 
     def take(self) -> Recorded | None:
         """Remove and return the episodes and pieces that are ready, in the order in which they became so."""
