@@ -98,16 +98,18 @@ def env_error(name: str, when: str, step: int | None, error: BaseException) -> E
 
 
 @contextmanager
-def trial_runner(factory: EnvFactory, render: bool = False) -> Iterator[EnvRunner]:
+def trial_runner(factory: EnvFactory, render: bool = False, steps: bool = True) -> Iterator[EnvRunner]:
     """Build an env for the start-up checks, and close it afterwards.
 
-    First it checks that the env keeps to Gymnasium's interface, and warns of wrappers that would mislead.
+    If it may take `steps`, it first checks that the env keeps to Gymnasium's interface, and warns of wrappers that
+    would mislead.
     """
     runner = EnvRunner(factory, "start-up check", render)
     with runner.env as env:
-        runner.call("in its first step", probe, env, factory.settings)
-        for warning in factory.warnings():
-            log.warning("%s", warning)
+        if steps:
+            runner.call("in its first step", probe, env, factory.settings)
+            for warning in factory.warnings():
+                log.warning("%s", warning)
         yield runner
 
 

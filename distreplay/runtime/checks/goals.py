@@ -1,7 +1,7 @@
 """Builds a run's hindsight from its env, and checks that the goal functions agree with that env."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -9,14 +9,15 @@ import numpy as np
 
 from distreplay.config.sections import HindsightSettings
 from distreplay.envs.build import EnvFactory, EnvFunction, has_method
-from distreplay.errors import InputError
+from distreplay.errors import InputError, explained
 from distreplay.loops.env_runner import EnvRunner
 from distreplay.loops.goal_audit import GoalAudit
+from distreplay.readings import ReadingLimits, find_absurd_rewards
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.options import Hindsight
 from distreplay.replay.plan import BufferPlan
-from distreplay.replay.storage.relabel import Relabeller
+from distreplay.replay.storage.block import Block
 from distreplay.replay.writer import Recorder
 from distreplay.runtime.checks.goal_wrappers import check_goal_wrappers
 from distreplay.runtime.checks.trial_steps import PROBE_STEPS
@@ -24,6 +25,7 @@ from distreplay.runtime.checks.trial_steps import PROBE_STEPS
 log = logging.getLogger(__name__)
 
 HOLD_STEPS = (1, 1, 1, 1, 5, 25)  # for how long a random action is held
+AUDITED_ROWS = 2000  # of outside actors, after each start
 
 
 def build_hindsight(settings: HindsightSettings | None, factory: EnvFactory, env: Any, seed: int) -> Hindsight | None:
@@ -58,15 +60,10 @@ def check_steps(plan: BufferPlan, runner: EnvRunner, steps: int = PROBE_STEPS) -
                 raise InputError(message)
             goal_matters = goal_matters or bool(plan.hindsight and audit.missed(rows).any())
     except KeyError as error:
-        raise InputError(
-            f"replay.hindsight: a goal function of {runner.name} looked for {error}, and replay.info stores "
-            f"{list(plan.spec.info)}. If that is an entry of info, add it there."
-        ) from None
+        raise _missing_info(plan, runner.name, error) from None
     if plan.hindsight is None:
         return
     check_goal_wrappers(plan.hindsight, plan.spec, runner)
-    if plan.hindsight.shares.env:
-        Relabeller(plan.layout, plan.hindsight).env_goals(2)
     if not goal_matters:  # no error, as a success may also need something that random steps never do
         log.warning(
             "replay.hindsight: for %d random steps, the reward function of %s gives the same whether or not a step "
@@ -76,6 +73,37 @@ def check_steps(plan: BufferPlan, runner: EnvRunner, steps: int = PROBE_STEPS) -
         )
 
 
+class ArrivalAudit:
+    """Checks the goal functions against the first steps of outside actors, where no trial step may be taken."""
+
+    def __init__(self, plan: BufferPlan, env_id: str) -> None:
+        self._plan = plan
+        self._name = f"{env_id} (an outside actor)"
+        self._audit = GoalAudit(plan, self._name)
+        self._left = AUDITED_ROWS if plan.hindsight else 0
+
+    def disagreement(self, episodes: Iterable[Block]) -> Exception | None:
+        """Return the error that is to stop the run, if there is one."""
+        for block in episodes:
+            if self._left <= 0:
+                break
+            self._left -= len(block.rows)
+            try:
+                self._audit(self._plan.layout.unpack(block))
+            except KeyError as error:
+                return _missing_info(self._plan, self._name, error)
+            except Exception as error:
+                return explained(error, f"A goal function of {self._name}")
+        return None
+
+
+def _missing_info(plan: BufferPlan, env_name: str, error: KeyError) -> InputError:
+    return InputError(
+        f"replay.hindsight: a goal function of {env_name} looked for {error}, and replay.info stores "
+        f"{list(plan.spec.info)}. If that is an entry of info, add it there."
+    )
+
+
 def _random_episodes(plan: BufferPlan, runner: EnvRunner, steps: int) -> Iterator[np.ndarray]:
     """Yield packed episodes of `steps` random steps in all."""
     scratch = ReplayBuffer.attach(plan, ShardClient([], plan.shards))  # it only checks and packs
@@ -83,11 +111,20 @@ def _random_episodes(plan: BufferPlan, runner: EnvRunner, steps: int) -> Iterato
     # Actions that change at every step stay near the start. Held ones reach walls, where penalties are paid.
     actions = runner.parts.random(steps, rng).repeat(rng.choice(HOLD_STEPS, steps), axis=0)[:steps]
     extra = {name: np.zeros(shape, dtype) for name, (shape, dtype) in plan.spec.extra.items()}
+    limits = ReadingLimits(plan.spec.stored)
+
+    def is_sound(obs: Any, reward: float = 0.0) -> bool:
+        """An absurd reading proves nothing here. The workers count those."""
+        return not limits.find(plan.spec.stored.flatten(obs)) and not find_absurd_rewards(np.array(reward))
+
     for step, random in enumerate(actions):
         if not recorder.is_open:
-            recorder.begin(runner.reset(step))
+            if not is_sound(runner.reset(step)):
+                continue
+            recorder.begin(runner.obs)
         action = runner.allowed(random)
-        episode = recorder.step(action, *runner.step(deepcopy(action)), extra)
+        result = runner.step(deepcopy(action))
+        episode = recorder.step(action, *result, extra) if is_sound(*result[:2]) else recorder.end()
         if episode is not None:
             yield scratch.encode(episode)
     if (episode := recorder.end()) is not None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from distreplay.actions import ActionParts
 from distreplay.agents.preprocessing.images import image_paths, picture_paths
 from distreplay.agents.prior.file import read_prior
 from distreplay.agents.settings import OwnAgentSettings, SequenceSettings
@@ -18,9 +19,10 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.config.sections import PrioritySettings
-from distreplay.envs.action_mask import DEFAULT_KEY, WAY_OUT, find_mask
+from distreplay.envs.action_mask import DEFAULT_KEY, WAY_OUT, find_mask, mask_paths
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.rendering import can_render
+from distreplay.envs.still import StillFactory
 from distreplay.envs.wrappers import as_plugin, stacked_keys
 from distreplay.errors import InputError
 from distreplay.imports import look_in, require_extra
@@ -29,7 +31,9 @@ from distreplay.loops.messages import MEMORY_FIELD, AgentPlan, RewardPlan
 from distreplay.replay.options import Derived, Hindsight, Masks, SequenceSpec
 from distreplay.replay.plan import BufferPlan, disk_folder
 from distreplay.replay.spec import Spec
+from distreplay.replay.storage.relabel import Relabeller
 from distreplay.rewards.model import read_model
+from distreplay.runtime.checks import without_steps
 from distreplay.runtime.checks.goals import build_hindsight, check_steps
 from distreplay.runtime.checks.no_effect import warn_of_no_effect
 from distreplay.runtime.checks.trial_steps import check_success, check_tracked, frame_bytes, info_columns
@@ -52,6 +56,12 @@ class Setup:
         """`eval.video`, which by default is on where the agent sees a camera's images."""
         video = self.config.eval.video
         return any(not image.is_grid for image in self.network.images.values()) if video is None else video
+
+    @property
+    def may_lack_masks(self) -> bool:
+        """Whether the env may give action masks in its info, where only its outside actors can find them."""
+        config = self.config
+        return config.outside_only and not config.env.spaces and _looks_for_masks(config, self.agent.action)
 
     def seed(self, role: str, life: int = 0) -> np.random.SeedSequence:
         return role_seed(self.config.run.seed, role, life)
@@ -96,11 +106,16 @@ class _HasMask(Exception):
 
 
 def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) -> Setup:
+    """Only a run with workers takes trial steps. With outside actors alone, the env is not even reset."""
     factory, reward = env_and_reward(config, resumed.reward if resumed else None)
+    if config.outside_only:
+        factory = StillFactory(config.env)
+    takes_steps = config.workers.count > 0
+    films = bool(config.eval.video) and not config.outside_only
     if reward:
         _check_reward(config, reward)
     prior_copy = resumed.prior if resumed and resumed.prior.exists() else None
-    with trial_runner(factory, render=bool(config.eval.video)) as runner:
+    with trial_runner(factory, films, takes_steps) as runner:
         env = runner.env
         obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
         if reward and factory.is_team:
@@ -135,17 +150,20 @@ def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) 
         config.agent.check(agent.obs, agent.action)
         network = summarize(config.agent, agent.obs, agent.action, config.learner.batch_size)
         network.check_limits()
-        if config.run.track and config.workers.count:
+        if config.run.track and takes_steps:
             check_tracked(config, runner)
         if replay.info:
-            options["info"] = info_columns(config, runner)
+            options["info"] = (
+                info_columns(config, runner) if takes_steps else without_steps.info_columns(config, resumed)
+            )
             plan = _plan(config, Spec.of(obs, action, **options), hindsight)
         _check_lengths(config, plan, config.env.max_episode_steps or _step_limit(factory))
         memory_size = config.agent.memory_size(runner.parts)
         if config.agent.foreign_code():
             from distreplay.loops.agent_check import AgentCheck
 
-            check = AgentCheck(agent, runner.reset(0), plan.spec.info)
+            example = runner.reset(0) if takes_steps else without_steps.example_of(env.observation_space)
+            check = AgentCheck(agent, example, plan.spec.info)
             network, memory_size = replace(network, parameters=check.run()), check.memory_size
         if config.agent.recurrence:
             plan = _with_sequences(config, plan, config.agent.recurrence, memory_size)
@@ -153,17 +171,20 @@ def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) 
             require_extra(name, name, f"run.loggers: {name}")
         if config.ingest:
             _check_ingest(config, plan)
-        if hindsight or replay.info or config.env.reward:
+        if takes_steps and (hindsight or replay.info or config.env.reward):
             check_steps(plan, runner)
-        if config.run.stop_metric == "success" and not config.outside_only:
+        if hindsight and hindsight.shares.env:
+            runner.call("in sample_goals", Relabeller(plan.layout, hindsight).env_goals, 2)
+        if takes_steps and config.run.stop_metric == "success":
             check_success(runner)
-        if config.eval.video and not can_render(env):
+        if films and not can_render(env):
             raise InputError(
                 f"eval.video is on, but {factory.spec.id} cannot draw rgb_array frames here. Turn it off, or "
                 "install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
             )
         if plan.layout.frames and replay.compress != "none":
-            plan = replace(plan, measured=frame_bytes(plan, runner))
+            measured = frame_bytes(plan, runner) if takes_steps else without_steps.frame_bytes(config, plan)
+            plan = replace(plan, measured=measured)
     source = None if resumed else config.run.init_from
     first = first_weights(source, agent, config.run.init_except) if source else None
     setup = Setup(config, factory, agent, plan, network, reward, first)
@@ -190,11 +211,19 @@ def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFac
     return factory, plan
 
 
-def _has_mask(config: Config, runner: EnvRunner) -> bool:
-    """Whether an unset `env.action_mask` comes to mean the usual key. An agent of the user's own may know no masks."""
+def _looks_for_masks(config: Config, action: Space) -> bool:
+    """Whether `env.action_mask` is unset, and may come to mean the usual key. A user's own agent may know no masks."""
     unset = config.env.action_mask is None and config.replay.storage.get(DEFAULT_KEY) != "drop"
     own = isinstance(config.agent, OwnAgentSettings)
-    if not unset or own or config.env.action_repeat > 1 or not runner.parts.choices:
+    return unset and not own and config.env.action_repeat == 1 and ActionParts(action).choices > 0
+
+
+def _has_mask(config: Config, runner: EnvRunner) -> bool:
+    if not _looks_for_masks(config, runner.parts.space):
+        return False
+    if mask_paths(Space.of(runner.env.observation_space), DEFAULT_KEY):
+        return True
+    if config.outside_only:
         return False
     runner.reset(0)
     return runner.mask is not None
@@ -204,7 +233,8 @@ def _action_mask(config: Config, runner: EnvRunner, visible: Space) -> ActionMas
     if not (key := config.env.action_mask):
         return None
     mask = find_mask(runner.env, key, stacked_keys(config.env, runner.env))
-    runner.reset(0)
+    if config.workers.count:
+        runner.reset(0)  # which fails if the mask is missing
     if not mask.widths.keys() <= visible.leaves.keys():
         raise InputError(f"The action mask {key!r} is dropped or internal, but targets need it. Keep it. {WAY_OUT}")
     return mask

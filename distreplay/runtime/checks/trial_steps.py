@@ -1,7 +1,9 @@
 """Start-up checks that take real steps in the env."""
 
 import contextlib
+import itertools
 import time
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,22 +50,41 @@ def check_tracked(config: Config, runner: EnvRunner) -> None:
 
 def frame_bytes(plan: BufferPlan, runner: EnvRunner) -> float:
     """Take random steps, and return the bytes that one observation's frames take once they are compressed."""
-    layout, deadline = plan.layout, time.monotonic() + SIZE_SECONDS
-    rows = np.zeros(max(min(SIZE_STEPS, SIZE_BYTES // layout.dtype.itemsize), 1), layout.dtype)
-    actions = runner.parts.random(len(rows), np.random.default_rng(0))
-    count, ended = 0, True
-    with contextlib.suppress(RunError, InputError):  # an env that fails is for the workers to report, or to outlast
-        while count < len(rows) and (not count or time.monotonic() < deadline):
-            if ended:
-                runner.reset(count)
-                ended = False
-            else:
-                ended = any(runner.step(runner.allowed(actions[count]))[2:4])
-            for path, value in plan.spec.stored.flatten(runner.obs).items():
+    return compressed_bytes(plan, _random_observations(plan, runner))
+
+
+def _trial_rows(plan: BufferPlan) -> int:
+    """The most observations from which the size of frames is measured."""
+    return max(min(SIZE_STEPS, SIZE_BYTES // plan.layout.dtype.itemsize), 1)
+
+
+def compressed_bytes(plan: BufferPlan, observations: Iterable[Mapping[str, Any]]) -> float:
+    """The mean bytes that the frames of the first `_trial_rows` observations take. Each has its leaves by path."""
+    layout = plan.layout
+    rows = np.zeros(_trial_rows(plan), layout.dtype)
+    count = 0
+    # An env that fails is for the workers to report, or to outlast.
+    with contextlib.suppress(RunError, InputError):
+        for leaves in itertools.islice(observations, len(rows)):
+            for path, value in leaves.items():
                 if field := layout.frames.get(f"obs/{path}"):
                     rows[field.name][count] = as_stored(field, value[None])[0]
             count += 1
     return layout.pack(Block(rows[:count], {})).frames.size / count if count else 0.0
+
+
+def _random_observations(plan: BufferPlan, runner: EnvRunner) -> Iterator[dict[str, Any]]:
+    deadline = time.monotonic() + SIZE_SECONDS
+    ended = True
+    for count, action in enumerate(runner.parts.random(_trial_rows(plan), np.random.default_rng(0))):
+        if ended:
+            runner.reset(count)
+            ended = False
+        else:
+            ended = any(runner.step(runner.allowed(action))[2:4])
+        yield plan.spec.stored.flatten(runner.obs)
+        if time.monotonic() >= deadline:
+            return
 
 
 def check_success(runner: EnvRunner) -> None:
