@@ -63,7 +63,7 @@ class AgentSettings:
     lr: float | Schedule = 3e-4  # Adam's learning rate
     weight_decay: float = 0.0  # AdamW's: each step first shrinks a network's parameters by lr times this
     adam_eps: float = 1e-8  # added to the root of Adam's second moment
-    torso: TorsoName = "mlp"  # the kind of each network's hidden layers
+    torso: TorsoName = "mlp"  # the kind of each network's hidden layers; left out with ingest: layer_norm
     activation: ActivationName = "relu"  # of those layers
     # The widths of each network's hidden layers: at most 1,024 of up to 2^24. An agent has at most 10^10 parameters.
     hidden: tuple[int, ...] = (256, 256)
@@ -131,9 +131,14 @@ class AgentSettings:
         own = [name for name in (self.name, self.encoder.name) if name and ":" in name]
         return own + self.foreign_augmentations()
 
+    @property
+    def explores_by_itself(self) -> bool:
+        """False for an agent whose only exploration is the workers' random actions."""
+        return self.name not in ("dqn", "r2d2")
+
     def check_sampling(self) -> None:
-        """Refuse to sample from an agent whose only exploration is the workers' random actions."""
-        if self.name in ("dqn", "r2d2"):
+        """Refuse to sample from an agent that has no distribution."""
+        if not self.explores_by_itself:
             raise InputError(f"{self.name} has no distribution to sample from: it always takes the greedy action.")
 
     def foreign_augmentations(self) -> list[str]:

@@ -10,9 +10,10 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr, model_validator
 
 from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.agents.algorithms.sac_settings import PriorSettings
+from distreplay.agents.settings import OwnAgentSettings
 from distreplay.config.own_files import data_paths, find_code, find_data, with_data_paths
 from distreplay.config.presets import find_config
-from distreplay.config.reader import read_with_folders
+from distreplay.config.reader import given_keys, read_with_folders
 from distreplay.config.sections import (
     CheckpointSettings,
     DemoSettings,
@@ -34,6 +35,7 @@ class _Origin:
     """Where a config's values came from. Configs with equal values are equal, whatever their origins."""
 
     preset_keys: frozenset[str] = field(default=frozenset(), compare=False)
+    torso_is_implied: bool = field(default=False, compare=False)  # by ingest, as the user named none
 
 
 class Config(BaseModel):
@@ -86,7 +88,7 @@ class Config(BaseModel):
             raise InputError(
                 "workers.count is 0, so there would be nothing to learn from. Set demos.path or ingest.port."
             )
-        if not self.workers.count and self.prior:
+        if self.offline and self.prior:
             raise InputError("agent.prior is for exploring, and workers.count is 0. Remove one.")
         if self.ingest and not self.replay.journal:
             raise InputError(
@@ -94,9 +96,12 @@ class Config(BaseModel):
             )
         if self.env.spaces and not self.outside_only:
             raise InputError("env.spaces builds no env for workers to step. Set workers.count to 0, and ingest.port.")
-        if self.env.spaces and (self.replay.hindsight or self.replay.info):
-            needs = "replay.hindsight" if self.replay.hindsight else "replay.info"
-            raise InputError(f"env.spaces has no env to ask, and {needs} needs one. Give an env.id in its place.")
+        if self.env.spaces and self.replay.hindsight:
+            raise InputError(
+                "env.spaces has no env to ask, and replay.hindsight needs one. Give an env.id in its place."
+            )
+        if self.ingest and (unstored := sorted(self.ingest.info.keys() - set(self.replay.info))):
+            raise InputError(f"ingest.info describes {unstored[0]!r}, which is not in replay.info. Add it there.")
         if self.reward and (self.demos or self.replay.hindsight or self.ingest):
             other = "demos" if self.demos else "ingest" if self.ingest else "replay.hindsight"
             raise InputError(f"reward cannot be combined with {other}, whose rewards are the env's. Remove one.")
@@ -134,12 +139,47 @@ class Config(BaseModel):
         if priority and priority.beta_steps is None:
             before = earlier and earlier.replay.priority
             new["replay"] = {"priority": replace(priority, beta_steps=before.beta_steps if before else budget)}
+        if self.ingest:
+            new["ingest"] = {name: self._for_actors(name, earlier) for name in ("random_steps", "epsilon")}
+        if earlier and self._origin.torso_is_implied:
+            new["agent"] = {"torso": earlier.agent.torso}
         config, ratio = self.with_settings(**new), 1 if self.offline else self.learner.updates_per_step
         sections = {
             name: with_steps(getattr(config, name), getattr(earlier, name, None), steps, name)
             for name, steps in (("agent", ratio and ratio * budget), ("workers", budget))
         }
         return config.model_copy(update=sections).with_absolute_paths()
+
+    def _for_actors(self, name: str, earlier: Self | None) -> Any:
+        """Resolve `ingest.random_steps` or `ingest.epsilon`: to `workers` if the user set theirs, and otherwise to 0.
+
+        The workers' defaults are stored in a config like any other value, so this is how a resume tells them apart.
+        """
+        own = getattr(self.ingest, name)
+        own_before = getattr(earlier.ingest, name, None) if earlier else None
+        keys = ("epsilon", "epsilon_start") if name == "epsilon" else (name,)
+        chosen = [key for key in keys if self._is_chosen(key)]
+        changed = [key for key in chosen if not earlier or getattr(self.workers, key) != getattr(earlier.workers, key)]
+        if own is not None:
+            overridden = earlier and changed and self.outside_only and own == own_before
+            return "workers" if overridden else own
+        if own_before == "workers":
+            asked = chosen
+        elif name == "epsilon" and earlier:
+            asked = [key for key in chosen if key != "epsilon" or self.workers.epsilon != self.agent.default_epsilon]
+        else:
+            asked = changed
+        if name == "epsilon" and not asked and self.outside_only and not self.agent.explores_by_itself:
+            raise InputError(
+                f"{self.agent.name} explores only by uniform actions, and outside actors take none unless you ask. Set "
+                "ingest.epsilon to their rate, such as 0.1, or to 0 for none; or use btr or sac, which explore by "
+                "themselves."
+            )
+        return "workers" if asked else 0
+
+    def _is_chosen(self, key: str) -> bool:
+        """Whether a setting of `workers` has a value that is neither its default nor a preset's."""
+        return getattr(self.workers, key) != getattr(WorkerSettings, key) and f"workers.{key}" not in self.preset_keys
 
     def with_absolute_paths(self) -> Self:
         new: dict[str, dict[str, Any]] = {"run": {"code": self.run.code and _absolute(self.run.code)}}
@@ -158,9 +198,28 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     found = source if isinstance(source, Mapping) else find_config(os.fspath(source))
     config, folders, preset_keys = read_with_folders(Config, found, overrides)
     config._origin = _Origin(preset_keys)
+    if config.ingest:
+        config = _with_robot_defaults(config, "agent.torso" in given_keys(Config, found, overrides))
     config = with_data_paths(config, {key: find_data(path, folders) for key, path in data_paths(config).items()})
     code = config.run.code or find_code((config.env, config.agent, config.reward), (*folders, Path()))
     return config.with_settings(run={"code": code})
+
+
+def _with_robot_defaults(config: Config, names_torso: bool) -> Config:
+    """Settle the defaults of a run with ingest that depend on who wrote a key, which a written-out config forgets.
+
+    A person's steps show few of the possible actions, and a plain critic overrates the others without bound. So an
+    agent that starts from new weights gets LayerNorm.
+    """
+    for name in ("random_steps", "epsilon"):
+        if any(key.startswith(f"workers.{name}") for key in config.preset_keys):
+            config = config.with_settings(ingest={name: config._for_actors(name, None)})
+    agent = config.agent
+    is_plain = agent.torso == "mlp" and agent.name != "btr" and not isinstance(agent, OwnAgentSettings)
+    if is_plain and not names_torso and not config.run.init_from:
+        config = config.with_settings(agent={"torso": "layer_norm"})
+        config._origin = replace(config._origin, torso_is_implied=True)
+    return config
 
 
 def _absolute(path: Path) -> Path:

@@ -92,14 +92,18 @@ def _data_rules(config: Config, replay: BufferPlan) -> list[Rule]:
     whole, one_step = replay.spec.needs_whole(hindsight), config.replay.n_step == 1 and not config.agent.aux_batch
     no_frames = "no part of the observation is stored as a frame"
     scheduled = isinstance(workers.epsilon, Schedule)
-    only_a_switch = envs == 1 and workers.epsilon and not scheduled and config.agent.default_epsilon
+    only_a_switch = (
+        envs == 1 and not config.ingest and workers.epsilon and not scheduled and config.agent.default_epsilon
+    )
     return [
         Rule(config.env.atari, "env", "grayscale", "env.atari gives grey frames"),
         Rule(config.offline, "workers", f"{collecting} piece_steps", offline),
         Rule(config.offline, "run", "track", offline),
         Rule(not config.run.init_from, "run", "init_except", "run.init_from is not set"),
         Rule(config.outside_only, "workers", "envs threads first_priorities", offline),
-        Rule(config.outside_only, "agent", "noise_repeat", offline),
+        Rule(config.outside_only, "agent", "noise_repeat prior", offline),
+        Rule(config.outside_only, "env", "reward", "outside actors give the rewards"),
+        Rule(workers.count, "ingest", "info", "the workers' env shows what its info holds"),
         Rule(config.outside_only, "eval", "workers envs max_steps video video_every", "outside actors give the scores"),
         Rule(config.demos and config.demos.share, "ingest", "demo_share", "demos.share holds for interventions too"),
         Rule(config.offline, "agent", "explore_noise ucb noise_repeat", offline),
