@@ -11,14 +11,15 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from distreplay.actions import with_info_mask
 from distreplay.checks import number, whole
 from distreplay.client.acting import LocalPolicy
-from distreplay.client.http import Endpoint, Refused, RunAway
+from distreplay.client.failures import Refused, RunAway, RunBusy
+from distreplay.client.http import Endpoint
+from distreplay.client.info import by_name, executed
 from distreplay.client.link import Link, describe
-from distreplay.client.protocol import TOKEN_VARIABLE, RunDescription
-from distreplay.client.records import by_name, checked, executed
+from distreplay.client.protocol import CLIENT_HEADER, TOKEN_VARIABLE, RunDescription
 from distreplay.client.spool import Spool
+from distreplay.client.step_checks import StepChecks
 from distreplay.errors import InputError
 from distreplay.spaces import Space
 
@@ -52,97 +53,129 @@ def connect(
     whole("spool_bytes", spool_bytes)
     number("refresh_seconds", refresh_seconds, above=0)
     endpoint = Endpoint(url, token, None if certificate is None else os.path.expanduser(certificate))
+    deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as undo:
         kept = undo.enter_context(contextlib.closing(Spool(Path(spool).expanduser().absolute(), spool_bytes)))
-        saved, deadline = kept.saved_run() if kept.policy.exists() else None, time.monotonic() + timeout
-        run = _patiently(lambda: describe(endpoint), deadline, bool(saved)) or saved
+        saved = kept.files.saved_run()
+        endpoint.headers[CLIENT_HEADER] = kept.files.name
+        found = _patiently(lambda: describe(endpoint), deadline, bool(saved and kept.policy_of(saved)))
+        run = found or saved
         assert run
         _check_spaces(run, observation_space, action_space)
         kept.use_for(run)
-        policy = LocalPolicy(run, seed)
-        link = Link(endpoint, kept, policy)
-        if run is not saved:
-            _patiently(link.refresh, deadline, kept.policy.exists())
-        if link.policy_updates is None:
-            policy.load(kept.policy.read_bytes())
+        link = Link(endpoint, kept, seed)
+        if found:
+            _patiently(lambda: _first_policy(link), deadline, link.policy.stamped is not None)
         undo.pop_all()
     link.start(refresh_seconds)
-    return Client(kept, policy, link)
+    return Client(kept, link)
 
 
 class Client:
     """Call `reset`, and then `act` and `step` in turn, from one thread. None of them waits for the network."""
 
-    def __init__(self, spool: Spool, policy: LocalPolicy, link: Link) -> None:
-        self._spool, self._policy, self._link, self._run = spool, policy, link, spool.run
+    def __init__(self, spool: Spool, link: Link) -> None:
+        self._spool = spool
+        self._link = link
+        self._checks = StepChecks(spool.run)
         self._obs: dict[str, np.ndarray] = {}  # the newest
         self._closed = False
 
     @property
     def waiting(self) -> int:
-        """The steps that were recorded, and that the run has not confirmed."""
+        """The steps that were recorded for the run, and that it has not confirmed."""
         return self._spool.waiting
+
+    @property
+    def damaged_steps(self) -> int:
+        """The steps that this client could not send, because their records in the spool were damaged."""
+        return self._spool.damaged_steps
 
     @property
     def problem(self) -> str | None:
         """Why the run cannot be reached, while it cannot."""
-        return str(self._link.problem) if self._link.problem else None
+        failure = self._link.failure
+        return str(failure) if failure else self._link.other_run
+
+    @property
+    def run_id(self) -> str:
+        """The id of the run whose policy acts, and for which steps are recorded."""
+        return self._spool.run.id
 
     @property
     def policy_updates(self) -> int | None:
-        """The updates behind the policy that acts. None: it is the one that an earlier client left in the spool."""
-        return self._link.policy_updates
+        """The updates behind the policy that acts. None: it is from the spool, and the run has not answered yet."""
+        stamped = self._policy.stamped
+        return stamped.updates if stamped and self._link.heard else None
 
-    def reset(self, obs: Any, info: Mapping[str, Any] | None = None) -> None:
+    def reset(self, obs: Any, info: Mapping[Any, Any] | None = None) -> None:
         """Begin an episode. One that is under way is stored as cut off. `info` is needed if it has action masks."""
         self._require_open()
         self._spool.end()
+        if self._link.follow():
+            self._checks = StepChecks(self._spool.run)
         self._policy.reset()
-        self._obs = self._leaves(obs, by_name(info))
+        self._obs = self._checks.stored_obs(obs, by_name(info), None)
         self._spool.begin(self._spool.records.first(self._obs))
 
     def act(self, obs: Any) -> Any:
         """Return an exploring action for the newest observation."""
         self._require_open()
-        mask = self._run.action.mask
+        mask = self._spool.run.action.mask
         info = {mask.key: self._obs[mask.key]} if mask and mask.key in self._obs else {}
-        return self._policy.parts.for_env(self._policy.act(self._leaves(obs, info)))
+        return self._policy.parts.for_env(self._policy.act(self._checks.obs(obs, info)))
 
     def step(
-        self, action: Any, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any] | None = None
+        self, action: Any, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[Any, Any] | None = None
     ) -> None:
         """Record `action` and what the env returned for it. If this raises, the episode ends before the step."""
         self._require_open()
-        if (last := self._spool.last) is None:
+        last = self._spool.last
+        if last is None:
             raise InputError("No episode is open. Call reset(obs) first, and again after an episode's end or an error.")
-        space = self._run.action
+        run = self._spool.run
         try:
-            info = by_name(info)
-            taken, leaves = checked(space, executed(action, info)), self._leaves(obs, info, terminated)
-            record = self._spool.records.after(last, taken, leaves, reward, (terminated, truncated), info)
-            if self._run.memory_size:
+            named = by_name(info)
+            taken = self._checks.action(executed(action, named))
+            leaves = self._checks.stored_obs(obs, named, self._obs, terminated)
+            record = self._spool.records.after(last, taken, leaves, reward, (terminated, truncated), named)
+            if run.memory_size:
                 record["memory"] = self._policy.memory[0]
-            self._spool.add(record, self._policy.sole_player)
+            if player := self._policy.sole_player:
+                record["policy_id"], record["policy_updates"] = player
+            self._spool.add(record)
         except BaseException:
             self._spool.end()
             raise
-        before, self._obs = self._obs, leaves
-        if self._run.memory_size:
-            self._policy.took(before, self._policy.parts.join(space.nest(taken)))
+        if run.memory_size:
+            self._policy.took(self._obs, self._policy.parts.join(run.action.nest(taken)))
+        self._obs = leaves
+
+    def take_back(self) -> None:
+        """Keep an episode out of training: the one under way, which ends here, or if that has no step yet, the last.
+
+        The run sets all its steps aside, also those that it has already.
+        """
+        self._require_open()
+        if not self._spool.take_back():
+            raise InputError("This client has played no episode for the run, so it has none to take back.")
 
     def flush(self, timeout: float | None = None) -> bool:
         """Wait until the run has all episodes that have ended. Returns False if `timeout` seconds pass first.
 
-        Raises `ValueError` if the run refuses this client, or has refused an episode since the last call.
+        Raises `ValueError` if the run refuses this client, has refused an episode since the last call, or has given
+        way to another run.
         """
         self._require_open()
-        link, deadline = self._link, math.inf if timeout is None else time.monotonic() + timeout
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
         while self._spool.ready and time.monotonic() < deadline:
-            if isinstance(problem := link.problem, Refused):
-                raise InputError(f"{problem} The steps are kept in {self._spool.folder}.")
+            if isinstance(self._link.failure, Refused) or self._link.other_run:
+                raise InputError(f"{self.problem} The steps are kept in {self._spool.folder}.")
             time.sleep(POLL_SECONDS)
-        if refusals := [link.refusals.pop(0) for _ in range(len(link.refusals))]:
-            raise InputError(refusals[0] + f" {len(refusals) - 1:,} more were refused." * (len(refusals) > 1))
+        refusals = self._link.sender.refusals
+        if refused := [refusals.pop(0) for _ in range(len(refusals))]:
+            more = f" {len(refused) - 1:,} more were refused." if len(refused) > 1 else ""
+            raise InputError(refused[0] + more)
         return not self._spool.ready
 
     def close(self, timeout: float = 10.0) -> None:
@@ -152,7 +185,7 @@ class Client:
         try:
             self._spool.end()
             self._spool.sync()
-            if not self.flush(timeout):
+            if not self.flush(0 if self._link.other_run else timeout):
                 log.warning("%d steps stay in %s until a client connects with it.", self.waiting, self._spool.folder)
         finally:
             self._closed = True
@@ -165,18 +198,21 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _policy(self) -> LocalPolicy:
+        return self._link.policy
+
     def _require_open(self) -> None:
         if self._closed:
             raise InputError("This client is closed. Connect again.")
 
-    def _leaves(self, obs: Any, info: Mapping[str, Any], terminated: Any = False) -> dict[str, np.ndarray]:
-        """Check an observation, with any mask from its info."""
-        space, mask = self._run.obs, self._run.action.mask
-        if mask and mask.from_info:
-            if (flags := info.get(mask.key)) is None and not terminated:
-                raise InputError(f"The run needs info[{mask.key!r}], from reset and each step that does not terminate.")
-            obs = with_info_mask(space, obs, mask.key, np.ones(self._policy.parts.choices) if flags is None else flags)
-        return {path: x.copy() for path, x in checked(space, obs).items()}
+
+def _first_policy(link: Link) -> None:
+    link.forget_run()
+    link.refresh()
+    link.follow()
+    if link.policy.stamped is None:
+        raise RunAway(link.other_run)
 
 
 def _patiently(request: Callable[[], T], deadline: float, can_do_without: bool) -> T | None:
@@ -184,10 +220,11 @@ def _patiently(request: Callable[[], T], deadline: float, can_do_without: bool) 
         try:
             return request()
         except RunAway as error:
-            if can_do_without:
-                log.warning("%s. Acting on the last policy meanwhile.", str(error).rstrip("."))
+            late = time.monotonic() >= deadline
+            if can_do_without and (late or not isinstance(error, RunBusy)):
+                log.warning("%s. Acting on the spool's last policy meanwhile.", str(error).rstrip("."))
                 return None
-            if time.monotonic() >= deadline:
+            if late:
                 raise ConnectionError(str(error)) from None
             time.sleep(0.25)
 

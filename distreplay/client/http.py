@@ -1,34 +1,23 @@
 """An outside actor's requests to its run."""
 
+import contextlib
 import io
 import json
-import ssl
+import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from email.message import Message
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from http.client import HTTPConnection, HTTPException
 from urllib.parse import urlsplit
 
-from distreplay.client.protocol import VERSION
+from distreplay.client.failures import Refused, RunAway, RunBusy, UploadCut
+from distreplay.client.protocol import CHECKSUM_HEADER, VERSION, answer_checksum, request_checksum
+from distreplay.client.trust import Dialer
 from distreplay.errors import InputError
 
 SILENT_SECONDS = 15.0  # after which a request is given up
-
-
-class RunAway(ConnectionError):
-    """The run cannot be reached, or cannot serve the request now."""
-
-
-class RunBusy(RunAway):
-    """The run is there, and has had too many requests."""
-
-
-class Refused(InputError):
-    """The run will not serve the request, however often it is made."""
-
-    def __init__(self, message: str, status: int = 0) -> None:
-        super().__init__(message)
-        self.status = status
+ANSWER_SECONDS = 45.0  # that the run may take to store a message
 
 
 @dataclass(frozen=True)
@@ -37,6 +26,11 @@ class Answer:
     headers: Message
     body: bytes
 
+    @property
+    def checked(self) -> bool:
+        """Whether it came with a checksum, as every answer of a run does."""
+        return CHECKSUM_HEADER in self.headers
+
 
 class Endpoint:
     """Each request has a connection of its own, so threads may share this. No proxy or redirect is followed."""
@@ -44,52 +38,65 @@ class Endpoint:
     def __init__(self, url: str, token: str, certificate: str | None) -> None:
         try:
             parts = urlsplit(url)
-            self._address = parts.hostname or "", parts.port
+            address = parts.hostname or "", parts.port
         except ValueError:
             parts = urlsplit("")
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise InputError(f"The url must be such as http://127.0.0.1:7100 or https://host:7100, not {url!r}.")
-        if certificate and parts.scheme == "http":
-            raise InputError(f"A certificate was given, but {url} is not encrypted. Write https.")
-        try:
-            self._tls = ssl.create_default_context(cafile=certificate) if parts.scheme == "https" else None
-        except OSError as error:
-            raise InputError(f"The certificate {certificate} cannot be read: {error}") from None
-        self.url, self._root, self._token = url, f"{parts.path.rstrip('/')}/v{VERSION}", token
+        self.url = parts.geturl()
+        self.headers = {"Authorization": f"Bearer {token}"}  # of every request
+        self._root = f"{parts.path.rstrip('/')}/v{VERSION}"
+        self._dialer = Dialer(self.url, address, self._root, token, certificate)
 
-    def request(self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> Answer:
+    def request(self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> Answer:
         """GET, or POST a `body`. Raises `RunAway` or `Refused` for any answer but a success."""
-        connection = (
-            HTTPSConnection(*self._address, timeout=SILENT_SECONDS, context=self._tls)
-            if self._tls
-            else HTTPConnection(*self._address, timeout=SILENT_SECONDS)
-        )
-        sent = {"Authorization": f"Bearer {self._token}", **(headers or {})}
+        checksum = request_checksum(zlib.crc32(body or b""), f"/v{VERSION}/{path}")
+        sent = {**self.headers, **(headers or {}), CHECKSUM_HEADER: checksum}
         try:
-            if body is None:
-                connection.request("GET", f"{self._root}/{path}", None, sent)
-            else:  # as a file it goes in blocks, each with its own timeout
-                sent["Content-Length"] = str(len(body))
-                connection.request("POST", f"{self._root}/{path}", io.BytesIO(body), sent)
-            response = connection.getresponse()
-            answer = Answer(response.status, response.headers, response.read())
-        except ssl.SSLCertVerificationError as error:
-            raise Refused(
-                f"The certificate of {self.url} is not trusted: {error.verify_message}. If you signed it yourself, "
-                "pass its file as certificate."
-            ) from None
+            with contextlib.closing(self._dialer.open(SILENT_SECONDS)) as connection:
+                answer = self._exchange(connection, f"{self._root}/{path}", body, sent)
+        except RunAway:
+            self._dialer.forget()
+            raise
         except (OSError, HTTPException) as error:
+            self._dialer.forget()
             raise RunAway(f"{self.url} cannot be reached: {error}") from None
-        finally:
-            connection.close()
-        if answer.status in (HTTPStatus.OK, HTTPStatus.NOT_MODIFIED):
-            return answer
+        expected = answer_checksum(zlib.crc32(answer.body), answer.headers.items())
+        if answer.checked and answer.headers[CHECKSUM_HEADER] != expected:
+            raise RunAway(f"An answer from {self.url} was damaged on the way.")
+        if answer.status not in (HTTPStatus.OK, HTTPStatus.NOT_MODIFIED):
+            raise self._failure(answer)
+        return answer
+
+    def _exchange(self, connection: HTTPConnection, target: str, body: bytes | None, headers: dict[str, str]) -> Answer:
+        if body is None:
+            connection.request("GET", target, None, headers)
+            return _answer(connection)
+        headers["Content-Length"] = str(len(body))
+        connection.blocksize = 2**16
+        try:
+            connection.request("POST", target, io.BytesIO(body), headers)  # in blocks, each with its own timeout
+            connection.sock.settimeout(ANSWER_SECONDS)
+            return _answer(connection)
+        except TimeoutError:
+            raise
+        except OSError as error:
+            with contextlib.suppress(OSError, HTTPException):  # a refusal may have come before the connection closed
+                return _answer(connection)
+            raise UploadCut(f"{self.url} closed the connection during a message: {error}") from None
+
+    def _failure(self, answer: Answer) -> Exception:
         try:
             cause = json.loads(answer.body)["error"]
         except (ValueError, KeyError, TypeError):
             cause = f"status {answer.status}, in words that are not a run's."
         if answer.status == HTTPStatus.TOO_MANY_REQUESTS:
-            raise RunBusy(f"{self.url} answered: {cause}")
-        if answer.status >= 500 or answer.status == HTTPStatus.REQUEST_TIMEOUT:
-            raise RunAway(f"{self.url} answered: {cause}")
-        raise Refused(f"{self.url} refused: {cause}", answer.status)
+            return RunBusy(f"{self.url} answered: {cause}")
+        if answer.status >= 500 or answer.status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT):
+            return RunAway(f"{self.url} answered: {cause}")
+        return Refused(f"{self.url} refused: {cause}", answer.status, answer.checked)
+
+
+def _answer(connection: HTTPConnection) -> Answer:
+    with connection.getresponse() as response:
+        return Answer(response.status, response.headers, response.read())

@@ -9,66 +9,161 @@ from collections.abc import Callable
 from http import HTTPStatus
 
 import numpy as np
-import safetensors.numpy
 
 from distreplay.client.acting import LocalPolicy
-from distreplay.client.http import Endpoint, Refused, RunAway, RunBusy
-from distreplay.client.protocol import EPSILON_HEADER, MAX_EPISODES, RunDescription
-from distreplay.client.spool import Piece, Spool
-from distreplay.files import replace_file
+from distreplay.client.allowance import Allowance
+from distreplay.client.failures import Refused, RunAway, RunBusy
+from distreplay.client.http import Endpoint
+from distreplay.client.protocol import NO_ID, RUN_HEADER, RunDescription
+from distreplay.client.sender import Sender
+from distreplay.client.spool import Spool
+from distreplay.client.stamp import StampedPolicy
 
-SEND_SECONDS, RETRY_SECONDS, SYNC_SECONDS = 0.1, 1.0, 1.0
-BATCH_BYTES = 4_000_000  # up to which several pieces share a message
-_OF_ONE_EPISODE = HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY
+SEND_SECONDS = 0.1
+RETRY_SECONDS = 1.0
+BUSY_SECONDS = 0.25  # before a request that the run has put off is made again
+SYNC_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
 
 def describe(endpoint: Endpoint) -> RunDescription:
+    answer = endpoint.request("run")
     try:
-        return RunDescription.from_json(json.loads(endpoint.request("run").body))
-    except Refused:
-        raise
-    except (ValueError, KeyError, TypeError):
+        run = RunDescription.from_json(json.loads(answer.body))
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise Refused(f"{endpoint.url} is not a distreplay run.") from None
+    if run.id == NO_ID:
+        raise Refused(f"The run at {endpoint.url} has no id. Upgrade distreplay for the run, and resume it.")
+    if not answer.checked:
+        raise RunAway(f"An answer from {endpoint.url} has lost its checksum on the way.")
+    return run
 
 
 class Link:
-    """`problem` is why the last request failed, until one succeeds."""
+    """Keeps `policy` new and the spool empty, for the run that the spool is used for.
 
-    def __init__(self, endpoint: Endpoint, spool: Spool, policy: LocalPolicy) -> None:
-        self._endpoint, self._spool, self._policy = endpoint, spool, policy
-        self.problem: Exception | None = None
-        self.refusals: list[str] = []  # of the pieces that were set aside
-        self.policy_updates: int | None = None
-        self._closed, self._files = threading.Event(), threading.Lock()
+    If another run takes the address, or this one is resumed with other settings, the link gets ready for that. The
+    acting thread changes over between two episodes, with `follow`.
+    """
+
+    def __init__(self, endpoint: Endpoint, spool: Spool, seed: int | None) -> None:
+        self._endpoint = endpoint
+        self._spool = spool
+        self._rng = np.random.default_rng(seed)
+        self.sender = Sender(endpoint, spool)
+        self.policy = self._cached_policy(spool.run)
+        self.heard = False  # whether the run has answered a request for its policy
+        self.failure: Exception | None = None  # of the last request, until one succeeds
+        self._answering: RunDescription | None = None  # the run that was last found at the address
+        self._described = False  # whether no request has failed since then
+        self._next: tuple[RunDescription, LocalPolicy] | None = None  # what `follow` changes over to
+        self._changing = threading.Lock()
+        self._closed = threading.Event()
         self._jitter = random.Random()  # so that requests which were put off together do not come back together
-        self._checked = False  # whether the run that answers now is known to have the spool's spaces
+
+    @property
+    def other_run(self) -> str | None:
+        """While another run has the address, a sentence that says so."""
+        run = self._answering
+        if run is None or run.continues(self._spool.run):
+            return None
+        if _fits(run, self._spool.run):
+            return f"Another run is now at {self._endpoint.url}. This client joins it at a reset."
+        return f"Another run is now at {self._endpoint.url}, and it has other spaces."
 
     def start(self, refresh_seconds: float) -> None:
-        for job, seconds in (self._send, SEND_SECONDS), (self.refresh, refresh_seconds):
-            threading.Thread(target=self._repeat, args=(job, seconds), daemon=True).start()
+        threading.Thread(target=self._repeat, args=(self._send, SEND_SECONDS), daemon=True).start()
+        threading.Thread(target=self._repeat, args=(self.refresh, refresh_seconds), daemon=True).start()
         threading.Thread(target=self._sync, daemon=True).start()
 
     def close(self) -> None:
-        """A request under way is not waited for. Its answer changes nothing in the spool."""
-        with self._files:
-            self._closed.set()
+        """A request under way is not waited for."""
+        self._closed.set()
+
+    def forget_run(self) -> None:
+        """Have the next request find out first which run has the address."""
+        self._described = False
+
+    def follow(self) -> bool:
+        """Change over to the run at the address, if it is another or has changed. No episode may be open."""
+        if self._next is None:
+            return False
+        with self._changing:
+            if self._next is None:
+                return False
+            run, policy = self._next
+            self._spool.use_for(run)
+            self.policy = policy
+            self.heard = True
+            self._next = None
+        if policy.stamped:
+            self._spool.save_policy(run, policy.stamped)
+        return True
 
     def refresh(self) -> None:
-        self._check_run()
-        known = {} if self.policy_updates is None else {"If-None-Match": f'"{self.policy_updates}"'}
-        answer = self._endpoint.request("policy", headers=known)
-        if answer.body:
-            updates = int(answer.headers["ETag"].strip('"'))
-            self._policy.load(answer.body, updates)
-            self.policy_updates = updates
-            with self._files, contextlib.suppress(OSError):  # it is only for a start while the run is away
-                if not self._closed.is_set():
-                    replace_file(self._spool.policy, answer.body)
-        self._policy.epsilon = float(answer.headers[EPSILON_HEADER])
-        if not self._spool.ready:
-            self.problem = None
+        run = self._run()
+        with self._changing:
+            if self._next and not run.continues(self._next[0]):
+                self._next = None
+            is_ours = run.continues(self._spool.run)
+            policy = self._next[1] if self._next else None
+            if is_ours:
+                policy = self.policy
+        if not is_ours and not _fits(run, self._spool.run):
+            return
+        policy = policy or self._cached_policy(run)
+        self._fetch(run, policy)
+        with self._changing:
+            self._next = None if run == self._spool.run else (run, policy)
+            self.heard = self.heard or is_ours
+        if not is_ours or not self._spool.ready:
+            self.failure = None
+
+    def _fetch(self, run: RunDescription, policy: LocalPolicy) -> None:
+        """Give `policy` the run's newest weights, if they have more updates than its own, and a new allowance."""
+        headers = {RUN_HEADER: run.id}
+        if policy.stamped:
+            headers["If-None-Match"] = f'"{policy.stamped.updates}"'
+        asked_at = policy.exploration.actions
+        waiting = self._spool.waiting if policy is self.policy else 0
+        answer = self._endpoint.request(f"policy?actor={self._spool.files.name}&waiting={waiting}", None, headers)
+        if not answer.checked:
+            raise RunAway(f"{self._endpoint.url} answered in words that are not a run's.")
+        if answer.status == HTTPStatus.OK:
+            newest = StampedPolicy.from_file(answer.body)
+            if newest is None or newest.run != run.id:
+                raise RunAway(f"The policy from {self._endpoint.url} is damaged, or is another run's.")
+            if policy.stamped is None or newest.updates > policy.stamped.updates:
+                self._spool.save_policy(run, newest)  # first, so that the next client does not start from an older one
+                policy.load(newest)
+        policy.exploration.renew(Allowance.from_headers(answer.headers), asked_at)  # type: ignore[arg-type]
+
+    def _cached_policy(self, run: RunDescription) -> LocalPolicy:
+        policy = LocalPolicy(run, self._rng.spawn(1)[0])
+        if cached := self._spool.policy_of(run):
+            policy.load(cached)
+        return policy
+
+    def _run(self) -> RunDescription:
+        """The run at the address. It is asked again after each failure."""
+        run = self._answering
+        if run is None or not self._described:
+            known = self.other_run
+            run = describe(self._endpoint)
+            self._answering = run
+            self._described = True
+            if self.other_run and self.other_run != known:
+                log.warning("%s The steps for the earlier run are kept in %s.", self.other_run, self._spool.folder)
+        return run
+
+    def _send(self) -> None:
+        while self._spool.ready and not self._closed.is_set():
+            run = self._run()
+            if not run.continues(self._spool.run):
+                return
+            self.sender.send_next(run)
+            self.failure = None
 
     def _repeat(self, job: Callable[[], None], seconds: float) -> None:
         pause = seconds
@@ -76,10 +171,14 @@ class Link:
             try:
                 job()
                 pause = seconds
+            except RunBusy as error:
+                self.failure = error
+                pause = max(BUSY_SECONDS, seconds) * self._jitter.uniform(1, 1.5)
             except Exception as error:
-                if type(error) is not type(self.problem) and not self._closed.is_set():
-                    log.warning("%s Steps are kept in %s meanwhile.", str(error).rstrip(".") + ".", self._spool.folder)
-                self.problem, self._checked = error, self._checked and isinstance(error, RunBusy)
+                if type(error) is not type(self.failure) and not self._closed.is_set():
+                    log.warning("%s. Steps are kept in %s meanwhile.", str(error).rstrip("."), self._spool.folder)
+                self.failure = error
+                self.forget_run()
                 pause = max(RETRY_SECONDS, seconds) * self._jitter.uniform(1, 1.5)
 
     def _sync(self) -> None:
@@ -87,62 +186,7 @@ class Link:
             with contextlib.suppress(OSError):
                 self._spool.sync()
 
-    def _check_run(self) -> None:
-        if not self._checked:
-            if not (run := describe(self._endpoint)).takes_steps_of(self._spool.run):
-                raise Refused(f"The run at {self._endpoint.url} now has other spaces, or another agent.")
-            self._checked, self._max_bytes = True, run.max_message_bytes
 
-    def _send(self) -> None:
-        spool = self._spool
-        while spool.ready and not self._closed.is_set():
-            self._check_run()
-            spool.sync()
-            pieces = self._batch()
-            try:
-                stored = self._post(pieces[0], self._message(pieces))
-            except Refused as refusal:
-                if refusal.status not in _OF_ONE_EPISODE:
-                    raise
-                with self._files:
-                    if not self._closed.is_set():
-                        self.refusals.append(f"{refusal} Its {pieces[0].steps:,} steps are in {spool.set_aside()}.")
-                        log.error("%s", self.refusals[-1])
-                continue
-            with self._files:
-                for piece in pieces:
-                    if piece.first < stored and not self._closed.is_set():
-                        spool.confirm()
-            self.problem = None
-
-    def _message(self, pieces: list[Piece]) -> bytes:
-        """The pieces, up to one whose file is gone or damaged."""
-        named: dict[str, np.ndarray] = {}
-        for index, piece in enumerate(pieces):
-            if not (tensors := self._spool.tensors(piece)):
-                break
-            named |= {f"{index}/{name}": x for name, x in tensors.items()}
-        if not named:
-            raise Refused(f"{pieces[0].path} was removed or cut short.", HTTPStatus.UNPROCESSABLE_ENTITY)
-        return safetensors.numpy.save(named)
-
-    def _post(self, first: Piece, body: bytes) -> int:
-        if len(body) > self._max_bytes:
-            limit = f"over the run's ingest.max_message_bytes of {self._max_bytes:,}"
-            raise Refused(f"An episode takes {len(body):,} bytes, {limit}.", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
-        answer = self._endpoint.request(f"actors/{first.actor}/steps?first={first.first}", body)
-        if (stored := json.loads(answer.body)["stored"]) <= first.first:
-            raise RunAway(f"{self._endpoint.url} stored none of the steps.")
-        return stored
-
-    def _batch(self) -> list[Piece]:
-        """The oldest piece, and as many of those that follow it without a gap as fit."""
-        ready = self._spool.ready
-        pieces, room = [ready[0]], min(BATCH_BYTES, self._max_bytes // 2) - ready[0].size
-        header = 128 * (len(self._spool.records.dtype.descr) + 8)  # at most, for each piece
-        for piece in (ready[i] for i in range(1, min(len(ready), MAX_EPISODES))):
-            room -= piece.size + header
-            if room < 0 or (piece.actor, piece.first) != (pieces[-1].actor, pieces[-1].first + pieces[-1].steps):
-                break
-            pieces.append(piece)
-        return pieces
+def _fits(run: RunDescription, earlier: RunDescription) -> bool:
+    """Whether a program that was checked against the `earlier` run's spaces can act for this one."""
+    return run.has_spaces_of(earlier) and run.action.mask == earlier.action.mask

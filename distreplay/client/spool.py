@@ -1,80 +1,86 @@
-"""The folder in which an outside actor keeps each step from when it is taken until the run has it."""
+"""The queue in which an outside actor keeps each step, on disk, from when it is taken until the run has it."""
 
 import contextlib
-import fcntl
-import itertools
-import json
+import logging
 import os
-import secrets
 import threading
-import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from distreplay.client.pieces import TAKE_BACK, Piece, episode_salt, new_actor, parse, put_in_order
 from distreplay.client.protocol import RunDescription
-from distreplay.client.records import Records
+from distreplay.client.records import Records, seal
+from distreplay.client.spool_folder import SpoolFolder
+from distreplay.client.stamp import StampedPolicy
+from distreplay.client.stretches import Stretch, read_piece
 from distreplay.errors import InputError, SpoolFull
-from distreplay.files import make_folder, replace_file, sync_folder
+from distreplay.files import list_folder, make_synced_folder, sync_folder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
-class Piece:
-    """A file of records: an episode, or a part of a long one. Each start of a client is an actor with a new name."""
-
-    path: Path
+class _Episode:
     actor: str
-    first: int  # how many steps the actor took before this piece's own
-    before: int  # steps that it repeats before those
-    steps: int = 0
-    continues: bool = False
-    size: int = 0
-    policy_updates: int | None = None
+    salt: int
+    stop: int = 0  # the actor's number after its last step
+    firsts: set[int] = field(default_factory=set)  # those at which the run is told that an episode begins
 
 
 class Spool:
     """The caller's thread writes, and the sender's thread takes the pieces that are `ready`, oldest first."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self.folder, self._max_bytes = make_folder(folder), max_bytes
-        self.policy, self._description = folder / "policy.onnx", folder / "run.json"
-        self._lock_file = (folder / ".lock").open("w")
-        try:
-            fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._lock_file.close()
-            raise InputError(f"The spool {folder} is in use by another client. Give each its own.") from None
+        self.files = SpoolFolder(folder)
+        self.folder = folder
         self.ready: deque[Piece] = deque()
-        self._actor, self._count = _new_actor(), 0
+        self.damaged_steps = 0
+        self._max_bytes = max_bytes
+        self._bytes = 0
         self._open: Piece | None = None
+        self._played: _Episode | None = None  # the last that has a step
+        self._unscored: set[int] = set()  # the salts of the episodes that are damaged
+        self._taken_back: set[int] = set()
         self._unsynced: set[Path] = set()
-        self._bytes, self._counting = 0, threading.Lock()
-
-    def saved_run(self) -> RunDescription | None:
-        """The description of the run that the spool was last used with."""
-        if not self._description.exists():
-            return None
-        try:
-            return RunDescription.from_json(json.loads(self._description.read_bytes()))
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self._description} is damaged ({error}). Choose another spool.") from None
+        self._closed = False
+        self._moving = threading.RLock()  # held while files are moved or deleted
+        self._counting = threading.Lock()  # held only for an instant, as each step needs it
 
     def use_for(self, run: RunDescription) -> None:
-        """Take up the files that an earlier client left. While there are any, their layout of records stays."""
-        saved, files = self.saved_run(), sorted(self.folder.glob("*.steps"))
-        if files and not (saved and run.takes_steps_of(saved)):
-            raise InputError(
-                f"The spool {self.folder} holds steps for a run with other spaces or another agent. Connect it to "
-                "that run, or choose another spool."
-            )
-        if run != saved and not files:
-            self.policy.unlink(missing_ok=True)
-            replace_file(self._description, json.dumps(run.to_json()).encode())
-        self.run, self.records = run, Records(saved if files and saved else run)
-        self._recent: deque[np.ndarray] = deque(maxlen=run.history + run.lookahead + 1)
-        self._recover(files)
+        """Take up what earlier clients left for this run, and record for it from now on. No episode may be open."""
+        records = Records(run)
+        self._piece_steps = self._steps_in_a_piece(run, records.dtype.itemsize)
+        with self._moving:
+            self.ready.clear()
+            try:
+                found = self.files.take_up(run)
+                self._layout = self.files.add_layout(records.dtype)
+            except OSError as error:
+                raise SpoolFull(f"Cannot write to the spool {self.folder}: {error.strerror}.") from None
+            pieces = put_in_order(found, self.files.dtypes)
+            for piece in set(found) - set(pieces):  # each has only observations, or copies of another's steps
+                self._path(piece).unlink()
+            if self._played and not run.continues(self.run):
+                self._played = None
+            self.run = run
+            self.records = records
+            self._actor = new_actor()
+            self._count = 0
+            self._recent: deque[np.ndarray] = deque(maxlen=run.history + run.lookahead + 1)
+            self._unscored = {piece.salt for path in list_folder(self.files.damaged) if (piece := parse(path))}
+            self._taken_back = {piece.salt for piece in pieces if piece.kind == TAKE_BACK}
+            self._bytes = self.files.size()
+            self.ready.extend(pieces)
+
+    def close(self) -> None:
+        """From now on nothing in the folder changes, also if an answer of the run is still to come."""
+        with self._moving:
+            self._closed = True
+            self.files.close()
 
     @property
     def last(self) -> np.ndarray | None:
@@ -90,60 +96,98 @@ class Spool:
         self.end()
         self._recent.clear()
         self._recent.append(record)
-        self._open = self._new_piece(self._count, 0, [record])
+        self._open = self._new_piece(self._count, 0, episode_salt(self._actor, self._count), [record])
 
-    def add(self, record: np.ndarray, policy_updates: int | None = None) -> None:
+    def add(self, record: np.ndarray) -> None:
         """Write a step. It is on its way to the disk when this returns, so it outlives the process."""
-        run, piece = self.run, self._open
+        piece = self._open
         assert piece
-        self._write(piece, record.tobytes())
+        if self.run.piece_steps is None and piece.steps >= self._piece_steps:
+            piece = self._cut_whole_episode(piece)
+        self._write(piece, [record])
         self._recent.append(record)
-        piece.policy_updates = policy_updates
-        piece.steps, self._count = piece.steps + 1, self._count + 1
+        piece.steps += 1
+        self._count += 1
+        if record["step"] == 1:
+            self._played = _Episode(piece.actor, piece.salt, firsts={piece.first})
+        assert self._played
+        self._played.stop = self._count
         if record["terminated"] or record["truncated"]:
             self.end()
-        elif run.piece_steps and piece.steps >= run.piece_steps + run.lookahead:
+        elif self.run.piece_steps and piece.steps >= self._piece_steps + self.run.lookahead:
             with contextlib.suppress(SpoolFull):  # the next step says so
-                before = len(self._recent) - 1 - run.lookahead
-                self._open = self._new_piece(self._count - run.lookahead, before, list(self._recent))
-                self._open.steps, piece.steps, piece.continues = run.lookahead, piece.steps - run.lookahead, True
-                self.ready.append(piece)
+                self._cut_piece(piece)
 
     def end(self) -> None:
         """Close the open episode where it is."""
-        piece, self._open = self._open, None
-        if piece and piece.steps:
-            self.ready.append(piece)
-        elif piece:
-            self._remove(piece)
+        if self._open and self._recent[-1]["rerecord"]:
+            self.take_back()
+        else:
+            self._close_piece()
 
-    def tensors(self, piece: Piece) -> dict[str, np.ndarray] | None:
-        """A piece as it goes into a message, or None if its file no longer has it."""
-        try:
-            records = np.fromfile(piece.path, self.records.dtype, count := piece.size // self.records.dtype.itemsize)
-        except FileNotFoundError:
-            return None
-        if len(records) < count:
-            return None
-        tensors = self.records.tensors(records, piece.before, piece.steps, piece.continues)
-        if "return" in tensors and piece.policy_updates is not None:
-            tensors["policy_updates"] = np.array(piece.policy_updates, np.int64)
-        return tensors
+    def take_back(self) -> bool:
+        """Have the run set aside the last episode that has a step. Returns False if there is none."""
+        episode = self._played
+        if episode is None:
+            return False
+        if episode.salt in self._taken_back:
+            return True
+        self._taken_back.add(episode.salt)
+        marks = [self._take_back_mark(episode, first) for first in sorted(episode.firsts)]
+        for mark in marks:
+            with contextlib.suppress(OSError):  # on a full disk it still reaches the run, while this client lives
+                self._path(mark).touch()
+                with self._counting:
+                    self._unsynced.add(self._path(mark))
+        if self._open and self._open.salt == episode.salt:
+            self._close_piece()
+        self.ready.extend(marks)
+        return True
 
-    def confirm(self) -> None:
-        """Delete the oldest piece, which the run has stored."""
-        self._remove(self.ready[0])
-        self.ready.popleft()
+    def read(self, piece: Piece) -> list[Stretch]:
+        """The sound steps of a piece that the run has not answered for. Any damage is counted and named, once."""
+        reading = read_piece(self._path(piece), piece, self.files.dtypes[piece.layout], self.run)
+        with self._moving:
+            if reading.damaged and not piece.damaged and piece in tuple(self.ready):
+                self._note_damage(piece, reading.lost)
+            episode = self._played
+            if episode and episode.salt == piece.salt and self.run.piece_steps is None:
+                episode.firsts = episode.firsts | {stretch.first for stretch in reading.stretches}
+        return [stretch for stretch in reading.stretches if stretch.first >= piece.done]
 
-    def set_aside(self) -> Path:
-        """Move the oldest piece out of the way. It gets an actor of its own, or later ones would make it a repeat."""
-        piece = self.ready[0]
-        kept = make_folder(self.folder / "refused") / _file_name(_new_actor(), 0, piece.before)
-        with contextlib.suppress(FileNotFoundError):
-            own = (1 + piece.before + piece.steps) * self.records.dtype.itemsize
-            os.truncate(piece.path.rename(kept), min(own, kept.stat().st_size))
-        self.confirm()
-        return kept
+    def tensors(self, piece: Piece, stretch: Stretch) -> dict[str, np.ndarray]:
+        return stretch.tensors(piece.salt not in self._unscored, piece.salt in self._taken_back)
+
+    def confirm(self, piece: Piece) -> None:
+        """Let go of the oldest piece, as the run has all its sound steps. A damaged file is kept."""
+        with self._moving:
+            if not self._is_oldest(piece):
+                return
+            if piece.damaged:
+                self._move(piece, self.files.damaged / piece.name)
+            else:
+                self._delete(piece)
+            self.ready.popleft()
+
+    def set_aside(self, piece: Piece, kept: Path) -> None:
+        """Move the oldest piece, which the run has refused, to `kept`."""
+        own_bytes = (1 + piece.before + piece.steps) * self.files.dtypes[piece.layout].itemsize
+        with self._moving:
+            if self._is_oldest(piece):
+                self._move(piece, kept)
+                if own_bytes < piece.size:  # it ends in copies of the next piece's steps
+                    os.truncate(kept, own_bytes)
+                self.ready.popleft()
+
+    def save_policy(self, run: RunDescription, policy: StampedPolicy) -> None:
+        """Keep a policy for the next client, if the spool is used for its `run`."""
+        with self._moving, contextlib.suppress(OSError):  # the disk's room is for steps first
+            if not self._closed and run.continues(self.run):
+                self.files.save_policy(policy)
+
+    def policy_of(self, run: RunDescription) -> StampedPolicy | None:
+        with self._moving:
+            return None if self._closed else self.files.policy_of(run)
 
     def sync(self) -> None:
         """Have what was written outlive a power cut."""
@@ -155,63 +199,131 @@ class Spool:
         if paths:
             sync_folder(self.folder)
 
-    def close(self) -> None:
-        self._lock_file.close()
+    def _steps_in_a_piece(self, run: RunDescription, record_bytes: int) -> int:
+        """A piece must leave room for the next, or the spool would be full before anything could be sent."""
+        fitting = self._max_bytes // record_bytes
+        repeated = 1 + run.history + run.lookahead if run.piece_steps else 0
+        if fitting < 2 * (repeated + 1):
+            raise InputError(
+                f"spool_bytes={self._max_bytes:,} is too small for this run, whose steps take {record_bytes:,} bytes "
+                f"each. Give at least {2 * (repeated + 1) * record_bytes:,}, and more to outlast a cut link."
+            )
+        if run.piece_steps:
+            return min(run.piece_steps, max(fitting // 4 - repeated, 1))
+        return run.max_episode_steps or fitting
 
-    def _new_piece(self, first: int, before: int, records: list[np.ndarray]) -> Piece:
-        piece = Piece(self.folder / _file_name(self._actor, first, before), self._actor, first, before)
+    def _cut_piece(self, piece: Piece) -> None:
+        """Go on in a new piece. The newest steps are its own, and stay in the old one as its lookahead."""
+        lookahead = self.run.lookahead
+        before = len(self._recent) - 1 - lookahead
+        following = self._new_piece(self._count - lookahead, before, piece.salt, list(self._recent))
+        following.steps = lookahead
+        piece.steps -= lookahead
+        piece.continues = True
+        self._open = following
+        self.ready.append(piece)
+
+    def _cut_whole_episode(self, piece: Piece) -> Piece:
+        """Go on in a piece that the run will store as another episode."""
+        if self.run.stacks:
+            raise InputError(
+                f"The run takes whole episodes of up to {piece.steps:,} steps, so this one ends here. For longer "
+                "ones, raise its env.max_episode_steps or ingest.max_message_bytes, and its replay.capacity."
+            )
+        following = self._new_piece(self._count, 0, piece.salt, [self._recent[-1]])
+        assert self._played
+        self._played.firsts = self._played.firsts | {following.first}
+        self._open = following
+        self.ready.append(piece)
+        return following
+
+    def _close_piece(self) -> None:
+        piece, self._open = self._open, None
+        if piece and piece.steps:
+            self.ready.append(piece)
+        elif piece:
+            self._delete(piece)
+
+    def _take_back_mark(self, episode: _Episode, first: int) -> Piece:
+        mark = self._piece(episode.stop, 0, episode.stop - first, episode.salt)
+        return replace(mark, actor=episode.actor, kind=TAKE_BACK)
+
+    def _piece(self, first: int, before: int, start: int, salt: int) -> Piece:
+        return Piece(
+            actor=self._actor, first=first, before=before, start=start, salt=salt, run=self.run.id, layout=self._layout
+        )
+
+    def _new_piece(self, first: int, before: int, salt: int, records: Sequence[np.ndarray]) -> Piece:
+        piece = self._piece(first, before, int(records[0]["step"]), salt)
         try:
-            self._write(piece, b"".join(record.tobytes() for record in records))
+            self._write(piece, records)
         except SpoolFull:
-            piece.path.unlink(missing_ok=True)
+            self._path(piece).unlink(missing_ok=True)
             raise
         return piece
 
-    def _write(self, piece: Piece, data: bytes) -> None:
-        refusal = "This step was not recorded, and the episode ends before it. Wait with flush(), and then reset."
-        if self._bytes + len(data) > self._max_bytes:
-            raise SpoolFull(f"The spool {self.folder} is at its limit of {self._max_bytes:,} bytes. {refusal}")
+    def _write(self, piece: Piece, records: Sequence[np.ndarray]) -> None:
+        size = len(records) * self.records.dtype.itemsize
+        if self._bytes + size > self._max_bytes:
+            self._require_room(size)
+        path = self._path(piece)
         try:
-            with piece.path.open("ab") as file:
-                file.write(data)
+            with path.open("ab") as file:
+                for record in records:
+                    file.write(seal(record, piece.salt))
         except OSError as error:
-            raise SpoolFull(f"Cannot write to the spool {self.folder}: {error.strerror}. {refusal}") from None
+            with contextlib.suppress(OSError):
+                os.truncate(path, piece.size)
+            raise _full(f"Cannot write to the spool {self.folder}: {error.strerror}.") from None
+        piece.size += size
         with self._counting:
-            piece.size, self._bytes = piece.size + len(data), self._bytes + len(data)
-            self._unsynced.add(piece.path)
+            self._bytes += size
+            self._unsynced.add(path)
 
-    def _remove(self, piece: Piece) -> None:
-        piece.path.unlink(missing_ok=True)
+    def _require_room(self, size: int) -> None:
+        with self._moving:
+            self._bytes = self.files.size()  # the user may have deleted what was set aside
+            kept = self._bytes - sum(piece.size for piece in (*self.ready, self._open) if piece)
+        if self._bytes + size > self._max_bytes:
+            cause = f"The spool {self.folder} is at its limit of {self._max_bytes:,} bytes."
+            if kept > 0:
+                cause += f" {kept:,} are in refused/, damaged/ or other-runs/, until you move or delete them."
+            raise _full(cause)
+
+    def _note_damage(self, piece: Piece, lost: list[range]) -> None:
+        piece.damaged = True
+        self._unscored.add(piece.salt)
+        count = sum(map(len, lost))
+        self.damaged_steps += count
+        named = ", ".join(f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else str(steps[0]) for steps in lost[:10])
+        log.warning(
+            "%s is damaged, which costs %d steps%s and its episode's score. The rest is sent, and the file then moves "
+            "to %s.",
+            self._path(piece),
+            count,
+            f" ({named}{', ...' if len(lost) > 10 else ''})" if lost else "",
+            self.files.damaged,
+        )
+
+    def _is_oldest(self, piece: Piece) -> bool:
+        """False if the spool was closed, or taken up anew, while the piece was on its way."""
+        return not self._closed and bool(self.ready) and self.ready[0] is piece
+
+    def _path(self, piece: Piece) -> Path:
+        return self.folder / piece.name
+
+    def _move(self, piece: Piece, target: Path) -> None:
+        make_synced_folder(target.parent)
+        with contextlib.suppress(FileNotFoundError):
+            self._path(piece).replace(target)
+
+    def _delete(self, piece: Piece) -> None:
+        self._path(piece).unlink(missing_ok=True)
         with self._counting:
             self._bytes -= piece.size
 
-    def _recover(self, files: list[Path]) -> None:
-        """A piece's own steps end where those of the next begin. A tail that was cut or left blank is left out."""
-        dtype, pieces = self.records.dtype, []
-        for path in files:
-            try:
-                actor, first, before = path.stem.split("_")
-                piece = Piece(path, actor, int(first), int(before))
-            except ValueError:
-                raise InputError(f"{path} is not named as a client names its files. Move it away.") from None
-            numbers = np.fromfile(path, dtype, path.stat().st_size // dtype.itemsize)["step"]
-            count = int(np.append(numbers - numbers[:1] == np.arange(len(numbers)), False).argmin())
-            piece.size, piece.steps = count * dtype.itemsize, count - 1 - piece.before
-            if piece.steps > 0:
-                pieces.append(piece)
-            else:
-                path.unlink()
-        for piece, following in itertools.pairwise(pieces):
-            if following.actor == piece.actor and following.first <= piece.first + piece.steps:
-                piece.steps = following.first - piece.first
-                piece.continues = bool(np.fromfile(following.path, dtype, 1)["step"][0] + following.before)
-        self.ready.extend(pieces)
-        self._bytes = sum(piece.size for piece in pieces)
 
-
-def _new_actor() -> str:
-    return f"{int(time.time())}-{secrets.token_hex(6)}"
-
-
-def _file_name(actor: str, first: int, before: int) -> str:
-    return f"{actor}_{first:012d}_{before}.steps"
+def _full(cause: str) -> SpoolFull:
+    return SpoolFull(
+        f"{cause} This step was not recorded, and the episode ends before it. Wait with flush(), and then reset."
+    )

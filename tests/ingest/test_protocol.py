@@ -114,32 +114,32 @@ def test_connect_refuses_a_wrong_token_and_other_spaces(port, options, words, tm
         distreplay.connect(f"http://127.0.0.1:{port}", spool=tmp_path, **options)
 
 
-def test_a_bad_step_ends_its_episode_and_an_oversized_one_is_set_aside(port, tmp_path):
+@pytest.mark.parametrize(
+    ("step", "words"),
+    [
+        (([0], [np.nan, 0], 0), "obs is nan"),
+        (([0], [0, 3.4e38], 0), r"obs\[1\] is 3.4e\+38"),
+        (([1e9], [0, 0], 0), r"action is 1e\+09"),
+        (([0], [0, 0], 1e30), r"reward is 1e\+30"),
+    ],
+)
+def test_a_bad_step_is_refused_by_name_and_ends_its_episode(port, step, words, tmp_path):
     with distreplay.connect(f"http://127.0.0.1:{port}", spool=tmp_path) as client:
         walk(client, 0, 3)
-        with pytest.raises(ValueError, match="obs is nan"):
-            client.step([0], [np.nan, 0], 0, False, False)
+        with pytest.raises(ValueError, match=words):
+            client.step(*step, False, False)
         with pytest.raises(ValueError, match="No episode is open"):
             client.step([0], [0, 0], 0, False, False)
+        with pytest.raises(ValueError, match="3.4e"):
+            client.act([3.4e38, 0])
         assert client.flush(60) and client.waiting == 0
-        client._link._max_bytes = 1500
-        walk(client, 0, 100, length=100)
-        walk(client, 0, 2, length=2)
-        with pytest.raises(ValueError, match=r"max_message_bytes.* Its 100 steps are in .*refused"):
-            client.flush(60)
-        assert client.waiting == 0 and len(list(tmp_path.glob("refused/*.steps"))) == 1
-    (kept,) = tmp_path.glob("refused/*.steps")
-    kept.rename(tmp_path / kept.name)
-    path = f"/v1/actors/{kept.name.partition('_')[0]}/steps?first=0"
-    distreplay.connect(f"http://127.0.0.1:{port}", spool=tmp_path).close(60)
-    assert ask(port, path, message({})) == (200, {"stored": 100})
 
 
 def test_each_policy_explores_with_new_noise(port, tmp_path):
     with distreplay.connect(f"http://127.0.0.1:{port}", spool=tmp_path, refresh_seconds=1000) as client:
-        client._policy.epsilon, actions = 0, set()
+        actions = set()
         for _ in range(3):
-            client._policy.load((tmp_path / "policy.onnx").read_bytes())
+            client._policy.load(client._policy.stamped)
             actions |= {float(client.act([0, 0])[0]) for _ in range(4)}
     assert len(actions) == 12
 

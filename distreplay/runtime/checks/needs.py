@@ -9,6 +9,7 @@ from distreplay.machine import format_bytes, free_memory, usable_cpus
 from distreplay.replay.frames.pages import memory_reserve
 from distreplay.replay.plan import BufferPlan
 from distreplay.runtime.checks.preflight import Setup
+from distreplay.runtime.ingest.limits import IngestLimits
 
 # Private memory of an idle process, rounded up. Networks, envs and batches come on top.
 TORCH_PROCESS_BYTES, SHARD_PROCESS_BYTES, RAY_BYTES = 300_000_000, 150_000_000, 500_000_000
@@ -99,13 +100,17 @@ class Needs:
     def process_bytes(self) -> int:
         config = self.setup.config
         if config.runtime.mode == "serial":
-            return TORCH_PROCESS_BYTES
-        shards, exporter = self.counts["shard"], bool(config.ingest)
-        return (
-            (sum(self.counts.values()) - shards + exporter) * TORCH_PROCESS_BYTES
-            + shards * SHARD_PROCESS_BYTES
-            + RAY_BYTES
-        )
+            return TORCH_PROCESS_BYTES + self.ingest_bytes
+        shards = self.counts["shard"]
+        with_torch = sum(self.counts.values()) - shards
+        return with_torch * TORCH_PROCESS_BYTES + shards * SHARD_PROCESS_BYTES + RAY_BYTES + self.ingest_bytes
+
+    @property
+    def ingest_bytes(self) -> int:
+        """The export of the policy, and the most that outside actors can take up."""
+        if not self.setup.config.ingest:
+            return 0
+        return TORCH_PROCESS_BYTES + IngestLimits(self.setup).memory_bytes
 
     def check_this_machine(self) -> None:
         config, free = self.setup.config, free_memory()
@@ -148,6 +153,6 @@ class Needs:
 def _about_frames(replay: BufferPlan) -> Iterator[str]:
     if replay.measured is not None:
         whole = format_bytes(replay.layout.frame_bytes)
-        yield f"Frames: {whole} a step, compressed to {format_bytes(replay.measured)} under random actions"
+        yield f"Frames: {whole} a step, compressed to {format_bytes(replay.measured)}"
     if replay.disk_bytes:
         yield f"Disk: {format_bytes(replay.disk_bytes)} of frames when full, in {replay.disk}"

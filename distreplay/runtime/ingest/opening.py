@@ -1,47 +1,49 @@
 """Making a run's ingest server from its setup."""
 
-import ipaddress
-import logging
-
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.client.protocol import RunDescription
+from distreplay.client.protocol import RunDescription, tensor_name
 from distreplay.runtime.checks.preflight import Setup
+from distreplay.runtime.ingest.limits import IngestLimits
 from distreplay.runtime.ingest.messages import MessageReader
 from distreplay.runtime.ingest.served_policy import ServedPolicy
 from distreplay.runtime.ingest.server import IngestServer
 from distreplay.runtime.ingest.token import find_token
 
-log = logging.getLogger(__name__)
-
 
 def make_server(setup: Setup, folder: RunFolder) -> IngestServer:
-    config, plan, spec, policy = setup.config, setup.replay, setup.replay.spec, ServedPolicy(setup.agent)
-    assert config.ingest
-    step_bytes = 4 * policy.memory_size + 64
-    step_bytes += sum(
-        leaf.low.size * leaf.dtype.itemsize for space in (spec.stored, spec.action) for leaf in space.leaves.values()
+    assert setup.config.ingest
+    token = find_token(folder)
+    policy = ServedPolicy(setup.agent)
+    limits = IngestLimits(setup)
+    run = _describe(setup, folder, limits, policy.memory_size)
+    reader = MessageReader(setup.replay, run)
+    return IngestServer(
+        setup.config.ingest, run=run, limits=limits, reader=reader, policy=policy, token=token, folder=folder
     )
-    fitting = config.ingest.max_message_bytes // 2 // step_bytes - spec.history - spec.lookahead
-    run = RunDescription(
+
+
+def _describe(setup: Setup, folder: RunFolder, limits: IngestLimits, memory_size: int) -> RunDescription:
+    spec = setup.replay.spec
+    fields = {
+        tensor_name(space, path): setup.replay.layout.fields[f"{space.root}/{path}"]
+        for space in (spec.stored, spec.action)
+        for path in space.leaves
+    }
+    return RunDescription(
         obs=spec.stored,
         action=setup.agent.action,
         info={name: shape for name, (shape, _) in spec.info.items()},
-        track=config.run.track,
-        memory_size=policy.memory_size,
-        piece_steps=plan.piece_steps(min(config.workers.piece_steps, fitting)),
+        track=setup.config.run.track,
+        memory_size=memory_size,
+        piece_steps=limits.piece_steps,
         history=spec.history,
         lookahead=spec.lookahead,
-        success=config.env.success,
-        max_message_bytes=config.ingest.max_message_bytes,
+        success=setup.config.env.success,
+        max_message_bytes=limits.request_bytes,
+        id=folder.id,
+        began_without_id=folder.began_without_id,
+        max_episode_steps=limits.max_episode_steps,
+        storage={name: one.dtype.name for name, one in fields.items() if one.leaf and one.dtype != one.leaf.dtype},
+        stacks=tuple(name for name, one in fields.items() if one.stack),
+        may_lack_masks=getattr(setup, "may_lack_masks", False),
     )
-    server = IngestServer(config.ingest, run, MessageReader(plan, run), policy, find_token(folder))
-    if not config.ingest.certificate and not _is_loopback(config.ingest.host):
-        log.warning("The token and the steps reach %s unencrypted. Set ingest.certificate and ingest.key.", server.url)
-    return server
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,0 +1,45 @@
+"""What a step's `info` says: who acted, whether it succeeded, and whether the episode is taken back."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+from distreplay.values import as_flag, as_number
+
+SUCCESS_KEYS = ("is_success", "success", "next.success", "succeed")  # the last two are gym-hil's
+EXECUTED_KEYS = ("teleop_action", "action_intervention", "intervene_action")  # gym-hil's, its older one, HIL-SERL's
+_FLAG_KEYS = ("is_intervention", "rerecord_episode", *SUCCESS_KEYS)
+
+
+def by_name(info: Mapping[Any, Any] | None) -> Mapping[str, Any]:
+    """An info whose keys are all text. A key that is an Enum, as LeRobot's are, counts by its value.
+
+    A flag that is there in both forms, the env's and the teleoperator's, is true if either is.
+    """
+    named: dict[str, Any] = {}
+    for key, value in (info or {}).items():
+        name = str(key.value if isinstance(key, Enum) else key)
+        if name in named and name in _FLAG_KEYS:
+            label = f"info[{name!r}]"
+            value = as_flag(label, value) or as_flag(label, named[name])
+        named[name] = value
+    return named
+
+
+def is_intervention(info: Mapping[str, Any]) -> bool:
+    return as_flag("info['is_intervention']", info.get("is_intervention", "intervene_action" in info))
+
+
+def executed(action: Any, info: Mapping[str, Any]) -> Any:
+    """The action that the env carried out: the operator's, where one took over and the info has it."""
+    return next((info[key] for key in EXECUTED_KEYS if key in info), action) if is_intervention(info) else action
+
+
+def is_rerecord(info: Mapping[str, Any]) -> bool:
+    return as_flag("info['rerecord_episode']", info.get("rerecord_episode", False))
+
+
+def success(info: Mapping[str, Any]) -> bool | None:
+    """Whether any key for success is true, or None if there is none."""
+    said = [as_number(f"info[{key!r}]", info[key]) != 0 for key in SUCCESS_KEYS if key in info]
+    return any(said) if said else None

@@ -1,0 +1,122 @@
+"""The run's socket, and a bounded set of connections from it."""
+
+import asyncio
+import contextlib
+import ipaddress
+import socket
+import ssl
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from distreplay.client.trust import is_loopback
+from distreplay.errors import InputError
+from distreplay.runtime.ingest.limits import MAX_CONNECTIONS
+
+SILENT_SECONDS = 30.0  # after which a connection counts as cut
+CREDIT_BYTES = 2**16  # with which a connection starts, so that a new one is not the slowest
+_TLS_HANDSHAKE = b"\x16"
+
+
+@dataclass
+class _Connection:
+    socket: socket.socket
+    opened: float = field(default_factory=time.monotonic)
+    moved: int = CREDIT_BYTES
+
+    def speed(self, now: float) -> float:
+        return self.moved / (now - self.opened + 1e-6)
+
+
+class Listener:
+    """It takes its port when it is made. A new connection is never turned away: the slowest one makes room."""
+
+    def __init__(self, host: str, port: int) -> None:
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            self._socket = socket.create_server((host, port), family=family, backlog=2 * MAX_CONNECTIONS)
+        except (OSError, UnicodeError) as error:
+            raise InputError(
+                f"Cannot listen on ingest.host {host} and ingest.port {port}: {error}. Choose others."
+            ) from None
+        self._socket.setblocking(False)
+        address, port = self._socket.getsockname()[:2]
+        self.is_loopback = is_loopback(address)
+        if ipaddress.ip_address(address).is_unspecified:
+            host = _own_address(family)
+        self.authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"  # at which others reach it
+        self._connections: dict[Any, _Connection] = {}  # by their peers' addresses and ports
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def count(self, peer: Any, size: int) -> None:
+        """Note that a peer with the token has moved so many bytes."""
+        if connection := self._connections.get(peer):
+            connection.moved += size
+
+    async def accept(self, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
+        """Hand each connection to a new `protocol`, until this is cancelled."""
+        loop = asyncio.get_running_loop()
+        async with asyncio.TaskGroup() as starting:
+            while True:
+                try:
+                    accepted, peer = await loop.sock_accept(self._socket)
+                except OSError:  # the peer has given up, or the process has too many files open
+                    await asyncio.sleep(0.05)
+                    continue
+                self._make_room()
+                self._connections[peer] = _Connection(accepted)
+                starting.create_task(_start(accepted, protocol, tls))
+                await asyncio.sleep(0)  # in a flood, accepting never has to wait
+
+    def _make_room(self) -> None:
+        """At the limit, close the slowest connection of the address that has the most."""
+        self._connections = {peer: one for peer, one in self._connections.items() if one.socket.fileno() >= 0}
+        if len(self._connections) < MAX_CONNECTIONS:
+            return
+        now = time.monotonic()
+        counts = Counter(peer[0] for peer in self._connections)
+        peer = min(self._connections, key=lambda peer: (-counts[peer[0]], self._connections[peer].speed(now)))
+        with contextlib.suppress(OSError):
+            self._connections.pop(peer).socket.shutdown(socket.SHUT_RDWR)  # its reader sees the end, and closes it
+
+
+async def _start(accepted: socket.socket, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
+    """A peer that speaks plain HTTP to a run with TLS is let in without it, so that it can be told."""
+    try:
+        if tls and await asyncio.wait_for(_first_byte(accepted), SILENT_SECONDS) != _TLS_HANDSHAKE:
+            tls = None
+        await asyncio.get_running_loop().connect_accepted_socket(protocol, accepted, ssl=tls)
+    except OSError:
+        accepted.close()
+    except asyncio.CancelledError:
+        accepted.close()
+        raise
+
+
+async def _first_byte(accepted: socket.socket) -> bytes:
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
+    loop.add_reader(accepted, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(accepted)
+    return accepted.recv(1, socket.MSG_PEEK)
+
+
+def _own_address(family: socket.AddressFamily) -> str:
+    """The address of this machine's first interface that is up and leads beyond it, or else that of loopback."""
+    states = psutil.net_if_stats()
+    for interface, addresses in psutil.net_if_addrs().items():
+        for entry in addresses:
+            if entry.family == family and interface in states and states[interface].isup:
+                address = ipaddress.ip_address(entry.address)
+                if not address.is_loopback and not address.is_link_local:
+                    return str(address)
+    return "127.0.0.1" if family == socket.AF_INET else "::1"
