@@ -98,13 +98,12 @@ def test_sizes_have_limits(name):
 def test_a_resume_names_each_change_to_the_env(command, tmp_path):
     def go_on(steps, *changes):
         start = [tmp_path] if command == "resume" else ["pendulum_sac", "--resume", *settings(tmp_path)]
-        result = run_cli(command, *start, "runtime.mode=serial", "eval.max_steps=5", f"run.env_steps={steps}", *changes)
-        assert result.returncode == 0, result.stderr
-        return result.stderr
+        return run_cli(command, *start, "runtime.mode=serial", "eval.max_steps=5", f"run.env_steps={steps}", *changes)
 
     train(tmp_path, "run.env_steps=10 eval.max_steps=5")
     changes = "env.kwargs.g=3.0", "env.max_episode_steps=7", "env.success=any", f"env.wrappers=[{GYM}:OrderEnforcing]"
-    said = go_on(20, *changes)
-    assert "env.kwargs.g changed from its default to 3.0" in said and "keeps the old steps" in said
-    assert all(f"{change.partition('=')[0]} changed" in said for change in changes)
-    assert "changed" not in go_on(30, *changes)
+    refused = go_on(20, *changes)
+    assert refused.returncode == 2 and "env.kwargs.g: not set → 3.0" in refused.stderr
+    assert all(f"  {change.partition('=')[0]}: " in refused.stderr for change in changes)
+    assert go_on(20, *changes, "--same-task").returncode == 0
+    assert go_on(30, *changes).returncode == 0

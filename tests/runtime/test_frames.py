@@ -173,7 +173,7 @@ def test_saved_frames_that_do_not_fit_are_refused_by_a_resume_and_by_a_journal(t
     train_until_killed(tmp_path / "run", 105, f"{QUICK} replay.capacity=200 env.kwargs.noise=true")
     monkeypatch.setattr(plan, "disk_room", lambda _: 300_000)
     with pytest.raises(InputError, match=r"The saved frames take \d+ kB.*Set replay.disk"):
-        launch.resume(tmp_path / "run", ["env.kwargs.noise=false", f"replay.disk={tmp_path}"])
+        launch.resume(tmp_path / "run", ["env.kwargs.noise=false", f"replay.disk={tmp_path}"], same_task=True)
 
     add(replay := buffer(obs=SCREEN), noise(100))
     replay.save(tmp_path / "journal")

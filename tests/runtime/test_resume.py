@@ -176,7 +176,7 @@ def test_a_full_disk_fails_the_save_loudly_and_leaves_the_others_whole(run, monk
 def test_a_nan_loss_never_replaces_a_good_checkpoint(run):
     with pytest.raises(RunError, match="NaN"):
         overrides = "run.env_steps=3000 env.kwargs.fault=huge checkpoint.every_seconds=0.001 checkpoint.keep=1"
-        launch.resume(run, overrides.split())
+        launch.resume(run, overrides.split(), same_task=True)
     assert all(np.isfinite(array).all() for array in newest(run).learner().arrays.values())
 
 

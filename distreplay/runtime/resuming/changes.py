@@ -13,12 +13,13 @@ from distreplay.errors import InputError
 from distreplay.files import is_uri
 from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.demos import check_demos, lacks_demos
+from distreplay.runtime.jobs.client import OWN_FOLDER
 from distreplay.runtime.resuming.differences import Difference, differences, override
 from distreplay.runtime.resuming.record import Record, step_limit
 from distreplay.runtime.resuming.sources import Source, fingerprint, own_copies, paths_of
 from distreplay.runtime.resuming.table import Kind, kind_of
 
-SPACES = "spaces"  # in place of a setting's key
+SPACES = "the spaces"  # in place of a setting's key
 SOURCE_KEYS = ("demos.path", "reward.path", "agent.prior.path", "run.init_from")
 
 
@@ -134,7 +135,13 @@ def _is_same_source(key: str, path: str, source: Source, latest: str | None) -> 
         return path.rstrip("/") == source.path.rstrip("/")
     if os.path.exists(path) and os.path.exists(source.path):
         return fingerprint(key, path) == fingerprint(key, source.path)
-    return Path(path).name == Path(source.path).name
+    return _may_have_moved(source.path, path)
+
+
+def _may_have_moved(before: str, after: str) -> bool:
+    """Whether two paths may name one file: they end alike, or one is a job's copy, which is named after its key."""
+    paths = Path(before), Path(after)
+    return paths[0].name == paths[1].name or any(path.parent.name == OWN_FOLDER for path in paths)
 
 
 def _of_copied_source(
@@ -147,7 +154,7 @@ def _of_copied_source(
     if own and own != began:
         text = f"{key}: the run's copy, {folder.name}/{copy.name}, is not the file that it began with ({kind.value})"
         yield Change(key, kind, text)
-    elif found is None and Path(path).name not in (Path(source.path).name, copy.name):
+    elif found is None and not _may_have_moved(source.path, path) and not _may_have_moved(str(copy), path):
         raise InputError(f"{key}: there is no file at {path}.")
     elif found and began and found != began and (named or not own):
         way_on = f"; to go on with its own copy, give {override(key, copy)}" if own and not is_uri(folder.name) else ""
@@ -173,7 +180,7 @@ def _of_replay(setup: Setup, last: Checkpoint, found: list[Change]) -> Iterator[
     explained = any(change.kind in (Kind.NETWORK, Kind.STEPS) for change in found)  # so other fields are no news
     checks = {
         "replay.capacity": lambda: saved.check(saved.spec, None, plan.capacity),
-        "replay": lambda: saved.check(drawn if explained else plan.spec, plan.hindsight, saved.capacity),
+        "how steps are drawn": lambda: saved.check(drawn if explained else plan.spec, plan.hindsight, saved.capacity),
     }
     if (demos := setup.config.demos) and lacks_demos(setup.config, last) and not explained:
         check_demos(demos, plan, None, setup.agent.action.mask)  # a dataset that no run could take is plain bad input

@@ -52,13 +52,12 @@ def new_run_advice(
     made_under = made_under or stored
     changed = {change.key for change in changes}
     new = _NewRun({"run.dir": _unused_name(folder)})
-    _carry_weights(new, setup, folder, changed, stored)
+    _carry_weights(new, setup, folder, changed)
     _carry_steps(new, setup, folder, changed, made_under)
     for key, copy in own_copies(folder).items():
         if (path := paths_of(config).get(key)) and not os.path.exists(path) and not is_uri(folder.name):
             new.settings[key] = copy
-    if "agent.name" in changed and config.workers.epsilon == stored.agent.default_epsilon:
-        new.settings["workers.epsilon"] = None
+    _forget_defaults(new, config, stored, changed)
     words = [override(key, value) for key, value in new.settings.items()]
     if config.offline and "demos" in new.settings and "steps" not in new.carried:
         return "\n".join([*new.notes, "For a new run, give another run.dir, and a demos.path that fits."])
@@ -91,7 +90,20 @@ def _unused_name(folder: RunFolder) -> str:
     return next(itertools.filterfalse(is_taken, (f"{folder.name}-{number}" for number in itertools.count(2))))
 
 
-def _carry_weights(new: _NewRun, setup: Setup, folder: RunFolder, changed: set[str], stored: Config) -> None:
+def _forget_defaults(new: _NewRun, config: Config, stored: Config, changed: set[str]) -> None:
+    """A stored config has its defaults filled in. Unset those that the new run would choose otherwise."""
+    workers, priority, budget = config.workers, config.replay.priority, stored.run.env_steps
+    if "weights" in new.carried and workers.random_steps == stored.replay.min_size:
+        new.settings["workers.random_steps"] = None
+    if "agent.name" in changed and workers.epsilon == stored.agent.default_epsilon:
+        new.settings["workers.epsilon"] = None
+    if config.run.env_steps != budget and workers.epsilon_steps == budget // 5:
+        new.settings["workers.epsilon_steps"] = None
+    if config.run.env_steps != budget and priority and priority.beta_steps == budget:
+        new.settings["replay.priority.beta_steps"] = None
+
+
+def _carry_weights(new: _NewRun, setup: Setup, folder: RunFolder, changed: set[str]) -> None:
     config = setup.config
     if "run.init_from" in changed:
         new.notes.append("This run's weights cannot carry over, as run.init_from names others.")
@@ -105,8 +117,6 @@ def _carry_weights(new: _NewRun, setup: Setup, folder: RunFolder, changed: set[s
             new.settings["run.init_from"] = None
     else:
         new.carried.append("weights")
-        if config.workers.random_steps == stored.replay.min_size:  # the default of a run with no weights to start from
-            new.settings["workers.random_steps"] = None
     if config.run.init_except != anew:
         new.settings["run.init_except"] = anew
 
@@ -165,9 +175,7 @@ def _capacity_for_steps(setup: Setup, folder: RunFolder, changed: set[str]) -> i
         raise InputError("a run with a learned reward takes no stored steps.")
     if changed.intersection(OTHER_REWARDS):
         raise InputError("their rewards are not those that the new task gives.")
-    if is_uri(folder.name):
-        raise InputError("demos.path cannot read a bucket.")
-    steps = DemoSettings(path=folder.path, share=0)
+    steps = DemoSettings(path=folder.path, share=0)  # of a bucket, the local copy
     plan = setup.replay
     capacities = [plan.capacity] if "replay.capacity" in changed else [plan.capacity, plan.capacity * MORE_ROOM]
     for capacity in map(math.ceil, capacities):

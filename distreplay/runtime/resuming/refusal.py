@@ -28,20 +28,21 @@ def require_same_task(
         changes = [change for change in changes if change.kind is not Kind.TASK]
     if not changes:
         return
-    lines = [f"{folder.name} cannot be resumed with these changes:", *(f"  {change.text}" for change in changes)]
-    lines.append("Undo them to go on.")
+    keys = ", ".join(dict.fromkeys(change.key for change in changes))
+    lines = [f"A resume cannot change {keys} in this way:", *(f"  {change.text}" for change in changes)]
+    lines.append(f"Undo that to go on with {folder.name}.")
     if all(change.kind is Kind.TASK for change in changes):
-        lines.append("If they leave the task as it was, as a new address does, add --same-task (or same_task=True).")
+        lines.append("If the task is as it was, as with a new address, add --same-task (or same_task=True).")
     raise InputError("\n".join([*lines, new_run_advice(setup, folder, changes, record.config)]))
 
 
 def require_trained_env(folder: RunFolder, run_dir: str, overrides: Sequence[str]) -> None:
     """Refuse to score on an env that config.yaml has been edited to, unless `overrides` name the edited settings."""
-    if (last := _newest_if_sound(folder)) is None:
-        return
     stored = read_config(Config, folder.config)
+    if (trained := _recorded_config(folder, stored)) is None:
+        return
     keys = [text.partition("=")[0].strip() for text in overrides]
-    edits = list(differences(read_record(last, stored).config.env, stored.env, "env"))
+    edits = list(differences(trained.env, stored.env, "env"))
     words = [word for edit in edits for word in edit.overrides() if not _is_among(word.partition("=")[0], keys)]
     if words:
         lines = [f"The config.yaml of {run_dir} is not what its policy was trained under:"]
@@ -51,10 +52,11 @@ def require_trained_env(folder: RunFolder, run_dir: str, overrides: Sequence[str
         raise InputError("\n".join(lines))
 
 
-def _newest_if_sound(folder: RunFolder) -> Checkpoint | None:
-    """The best policy can still be scored when every checkpoint is damaged."""
+def _recorded_config(folder: RunFolder, stored: Config) -> Config | None:
+    """Return the newest checkpoint's config. None if none can be read, as the best policy can still be scored then."""
     try:
-        return Checkpoints(folder.checkpoints).newest(with_replay=False)
+        last = Checkpoints(folder.checkpoints).newest(with_replay=False)
+        return read_record(last, stored).config if last else None
     except InputError:
         return None
 

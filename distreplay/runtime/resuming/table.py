@@ -14,7 +14,7 @@ class Kind(Enum):
     TASK = "it may be another task"
     NETWORK = "the saved weights are of another network"
     VALUES = "the learned values would mean something else"
-    STEPS = "the stored steps were made under the old value"
+    STEPS = "the stored fields were filled under the old value"
     SCORES = "the best policy was chosen by other scores"
     START = "it holds only at a run's start"
 
@@ -76,6 +76,7 @@ TABLE = {
         "agent": "sequences.burn_in sequences.stored_state",
         "replay": "storage info",
         "demos": "path",
+        "ingest": "info",
         "": "reward",
         "reward": "path kind encoder encoder_args size scale subgoal_radius",
     },
