@@ -13,9 +13,11 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import distreplay
 from distreplay import load_policy
+from distreplay.agents.algorithms.registry import ALGORITHMS
 from distreplay.agents.prior.file import read_prior, write_prior
 from distreplay.config.fields import is_section, settings_of, union_members
 from distreplay.config.reader import read_config
@@ -23,11 +25,14 @@ from distreplay.config.schema import Config, load_config
 from distreplay.datasets import read_dataset
 from distreplay.errors import InputError
 from distreplay.imports import Plugin
+from distreplay.loops.messages import AgentPlan
+from distreplay.loops.tensors import TorchStream, make_agent
 from distreplay.runtime import launch
 from distreplay.runtime.resuming import new_run
 from distreplay.runtime.resuming.differences import differences
 from distreplay.runtime.resuming.table import KINDS, Kind, keys_of, kind_of
 from distreplay.schedule import Schedule
+from distreplay.spaces import Space
 from distreplay.weights import read_weights
 from tests.cli import run_cli
 from tests.odd_envs import Odd
@@ -218,8 +223,7 @@ def test_printed_overrides_read_back_as_the_values_they_were_made_from():
 
 def test_a_run_in_a_bucket_gets_a_command_that_works(run):
     message = refused(run, "resume", run.as_uri(), "env.kwargs.g=3")
-    program, *words = shlex.split(message.splitlines()[-1])
-    assert run_cli(*words).returncode == 0
+    assert run_cli(*shlex.split(message.splitlines()[-1])[1:]).returncode == 0
     new = read_config(Config, run.with_name("moved-2") / "config.yaml")
     assert (new.run.dir, new.run.init_from, new.env.kwargs) == (f"{run.as_uri()}-2", run.as_uri(), {"g": 3})
     assert rewards(run) < rewards(run.with_name("moved-2"))
@@ -332,6 +336,25 @@ def test_a_harmless_change_takes_effect(run, change):
     assert launch.resume(run, ["run.env_steps=80", change]) == launch.resume(twin, ["run.env_steps=80"]) == 0
     changed, same = (newest(folder).learner().arrays for folder in (run, twin))
     assert any(not np.array_equal(changed[name], same[name]) for name in same if "critic" in name)
+
+
+def other_values(agent):
+    """Yield each harmless setting of an agent that is a number or a switch, with another value."""
+    for name in settings_of(type(agent)):
+        value = getattr(agent, name)
+        if name not in ("augment", "encoder", "sequences") and kind_of(f"agent.{name}", agent.name) is Kind.FREE:
+            yield name, not value if isinstance(value, bool) else value + 1 if isinstance(value, int) else 0.25
+
+
+@pytest.mark.parametrize("kind", ALGORITHMS, ids=lambda kind: kind.name)
+def test_no_harmless_setting_lies_in_the_state_that_a_checkpoint_overwrites(kind):
+    obs = Space.of(spaces.Box(0, 255, (8, 8, 3), np.uint8))
+    action = Space.of(spaces.Discrete(2) if kind.action_kind == "discrete" else spaces.Box(-1, 1, (1,)), "action")
+    agent = kind(hidden=(4,), encoder=replace(kind().encoder, channels=(2,), kernels=(3,), strides=(2,), latent=4))
+    changed = replace(agent, **dict(other_values(agent)))
+    states = [make_agent(AgentPlan(one, obs, action), TorchStream(0)).state() for one in (agent, changed)]
+    assert len(list(differences(agent, changed))) >= 6
+    np.testing.assert_equal(*states)
 
 
 def test_files_are_known_by_their_content_and_none_stands_in_for_another(tmp_path):

@@ -62,9 +62,12 @@ def _of_settings(setup: Setup, record: Record, last: Checkpoint) -> Iterator[Cha
     if last.manifest["identity"].get("being offline", before.offline) != after.offline:
         switch = "online → offline" if after.offline else "offline → online"
         yield Change("workers.count", Kind.SCORES, f"workers.count, ingest: {switch} (offline, a run counts updates)")
-    if after.demos and (stored := last.manifest["demos"]) and stored["kept"] != (after.demos.share > 0):
+    stored = last.manifest["demos"]
+    if stored and after.demos and stored["kept"] != (after.demos.share > 0):
         switch = "above 0 → 0" if stored["kept"] else f"0 → {after.demos.share:g}"
         yield Change("demos.share", Kind.STEPS, f"demos.share: {switch} (the demonstrations are stored already)")
+    if stored and stored["kept"] and before.demos and not after.demos:
+        yield Change("demos", Kind.STEPS, "demos: on → off (the demonstrations are stored already)")
 
 
 def _refused(difference: Difference, kind: Kind) -> Iterator[Change]:
