@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from distreplay.checkpoint.lock import FolderLock, is_locked
-from distreplay.checkpoint.store import ASIDE, Checkpoints
+from distreplay.checkpoint.store import Checkpoints
 from distreplay.errors import InputError
 from distreplay.files import replace_file, sync_folder
-from distreplay.replay.journal.folder import Below
+from distreplay.replay.journal.folder import ASIDE, Below
 
 EVENTS = "events.out.tfevents."
 ID = "id"
@@ -82,6 +82,11 @@ class RunFolder(os.PathLike[str]):
         return self.path / "best.safetensors"
 
     @property
+    def spare_best(self) -> Path:
+        """A second copy of the best policy, from which a resume restores a torn one."""
+        return self.checkpoints / "spare-best.safetensors"
+
+    @property
     def prior(self) -> Path:
         return self.path / "prior.safetensors"
 
@@ -133,6 +138,9 @@ class RunFolder(os.PathLike[str]):
 
     def upload(self) -> None:
         """Copy new files to the run's bucket. A local folder has none, so this does nothing."""
+
+    def upload_soon(self) -> None:
+        """Like `upload`, but return at once, and only log a failure."""
 
     def upload_files(self, paths: Iterable[Path]) -> None:
         """Copy these files to the bucket, in order."""

@@ -8,18 +8,31 @@ import numpy as np
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoints
 from distreplay.errors import CorruptError, InputError
+from distreplay.files import exists
 from distreplay.weights import read_weights
 
 log = logging.getLogger(__name__)
 
 
 def read_policy(folder: RunFolder, which: str, name: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Return the arrays and their metadata. With no sound best policy, they are the last checkpoint's."""
-    if which == "best" and folder.best.exists():
+    """Return the arrays and their metadata. The best policy of a run that was never evaluated is its only one."""
+    if which == "best" and exists(folder.best):
         try:
             return read_weights(folder.best)
         except CorruptError as error:
-            log.warning("%s Using the last checkpoint.", error)
-    if (checkpoint := Checkpoints(folder.checkpoints).newest(with_replay=False)) is None:
+            raise _no_best(folder, name, str(error)) from None
+    checkpoint = Checkpoints(folder.checkpoints).newest(with_replay=False)
+    if which == "best" and (exists(folder.spare_best) or (checkpoint and checkpoint.manifest["ledger"]["evaluations"])):
+        raise _no_best(folder, name, f"Its {folder.best.name} is missing.")
+    if checkpoint is None:
         raise InputError(f"{name} has no checkpoint yet.")
+    if which == "best":
+        log.warning("%s has had no evaluation, so its best policy is its last.", name)
     return read_weights(checkpoint.learner_file())
+
+
+def _no_best(folder: RunFolder, name: str, cause: str) -> CorruptError:
+    advice = "For the newest policy, pass `--which last`, or `which='last'` in Python."
+    if exists(folder.spare_best):
+        advice = f"Copy {folder.spare_best.relative_to(folder.path)} in that run to {folder.best.name}. {advice}"
+    return CorruptError(f"The best policy of {name} cannot be used. {cause} {advice}")

@@ -1,15 +1,30 @@
-"""A run's numbered checkpoints. One is whole once its manifest is there, and that is written last."""
+"""A run's checkpoints. One is whole once its manifest is there, and that is written last.
+
+A *full* checkpoint brings the shards' logs up to date and writes their priorities. A *recent* one has the same three
+files, but takes the logs as they are, so it costs little more than the learner's state.
+"""
 
 import contextlib
 import logging
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from distreplay.errors import CorruptError, InputError
-from distreplay.files import read_manifest, replace_file, sync_folder, verify, write_data, write_manifest
+from distreplay.checkpoint.names import CheckpointName
+from distreplay.errors import CorruptError, InputError, Unreadable
+from distreplay.files import (
+    exists,
+    list_folder,
+    read_manifest,
+    replace_file,
+    sync_folder,
+    verify,
+    write_data,
+    write_manifest,
+)
 from distreplay.loops.messages import LearnerState
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.io.saving import write_replay_manifest
@@ -20,22 +35,28 @@ from distreplay.replay.plan import BufferPlan
 from distreplay.rpc import ActorHandle
 from distreplay.weights import pack_weights, read_weights
 
-FORMAT, VERSION = "distreplay-checkpoint", 2
+FORMAT, VERSION = "distreplay-checkpoint", 3
 MANIFEST, LEARNER, DIVERGED = "manifest.json", "learner.safetensors", "diverged"
-ASIDE = "aside"  # beside `checkpoints`: what a recovery was in doubt of
-OPENING = "000000"  # the checkpoint that a run's journal starts from. It goes once there is another.
 SAVE_THREADS = 4  # shards that are written at once
+RECENT_KEPT = 2
 
 log = logging.getLogger(__name__)
+
+
+class NoWholeCheckpoint(InputError):
+    """A run has had checkpoints, but each of them is damaged."""
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        if not (folder / MANIFEST).exists():
+        if not exists(folder / MANIFEST):
             raise CorruptError(f"{folder} was cut short: it has no {MANIFEST}.")
         self.manifest = read_manifest(folder / MANIFEST, FORMAT, VERSION)
         self.replay = SavedReplay(folder)
+        name = CheckpointName.parse(folder.name)
+        # Whether the run diverged after this checkpoint, so that all that came later is left out.
+        self.diverged = name is not None and _is_marked(folder.parent, name)
 
     def learner_file(self) -> Path:
         return verify(self.folder, self.manifest["learner"])
@@ -44,26 +65,30 @@ class Checkpoint:
         arrays, about = read_weights(self.learner_file())
         return LearnerState(about["updates"], arrays, self.manifest["learner_replay"])
 
-    @property
-    def diverged(self) -> bool:
-        """Whether the run diverged after this checkpoint, so that the journal's later steps are left out."""
-        return (self.folder / DIVERGED).exists()
 
-    def mark_diverged(self) -> Path:
-        text = "The run diverged after this checkpoint. Delete this file to resume with the steps that came later.\n"
-        replace_file(self.folder / DIVERGED, text.encode())
-        return self.folder / DIVERGED
+@dataclass(frozen=True)
+class _Content:
+    weights: bytes
+    manifest: Mapping[str, Any]
+    replay: Mapping[str, Any]
+    entries: list[Entry]
 
 
 class Checkpoints:
     def __init__(self, folder: os.PathLike[str], mirror: Mirror | None = None) -> None:
         self._location = folder
-        self.segments = SegmentFolder(Below(folder, "chunks"), mirror)
-        self._damaged: list[Path] = []
+        self.segments = SegmentFolder(Below(folder, "chunks"), mirror, depth=2)
+        self.passed_over: list[str] = []  # by `newest`, as they are damaged or came after a divergence
+        self._entries: dict[str, list[Entry]] = {}  # of each checkpoint whose manifest has been read
 
     @property
     def folder(self) -> Path:
         return Path(self._location)
+
+    def names(self) -> dict[CheckpointName, str]:
+        """Return the checkpoints' folders, oldest first."""
+        found = {CheckpointName.parse(path.name): path.name for path in list_folder(self.folder)}
+        return {name: found[name] for name in sorted(filter(None, found))}
 
     def newest(self, with_replay: bool = True) -> Checkpoint | None:
         """Return the newest whole checkpoint, warning of damaged newer ones; None if no save was ever completed.
@@ -71,25 +96,26 @@ class Checkpoints:
         `with_replay` checks its replay, leaves out damaged segments, and adds the steps that the journal has had since.
         """
         problems = []
-        self._damaged = []
-        folders = self._numbered()
-        for folder in reversed(folders):
+        self.passed_over = []
+        names = self.names()
+        for name, folder in reversed(names.items()):
+            if name.recent and _is_marked(self.folder, name):
+                self.passed_over.append(folder)
+                continue
             try:
-                checkpoint = Checkpoint(folder)
-                checkpoint.learner_file()
-                if with_replay:
-                    checkpoint.replay.recover(follow=not checkpoint.diverged)
+                checkpoint = self._open(folder, with_replay)
             except CorruptError as error:
-                problems.append(f"Checkpoint {folder.name} cannot be used: {error}")
-                self._damaged.append(folder)
+                self.passed_over.append(folder)
+                if name.full or exists(self.folder / folder / MANIFEST):  # or else it is being written, or was
+                    problems.append(f"Checkpoint {folder} cannot be used: {error}")
                 continue
             for problem in problems:
-                log.warning("%s Using checkpoint %s.", problem, folder.name)
-            if with_replay and folder.name == OPENING and not any(entry["head"] for entry in checkpoint.replay.stores):
+                log.warning("%s Using checkpoint %s.", problem, folder)
+            if with_replay and name.is_opening and not any(entry["head"] for entry in checkpoint.replay.stores):
                 return None  # the run has stored nothing, so it may as well start again
             return checkpoint
-        if any(int(folder.name) > 1 or (folder / MANIFEST).exists() for folder in folders):
-            raise InputError(f"{self.folder} has no whole checkpoint.\n" + "\n".join(problems))
+        if any(name.number > 1 or exists(self.folder / folder / MANIFEST) for name, folder in names.items()):
+            raise NoWholeCheckpoint(f"{self.folder} has no whole checkpoint.\n" + "\n".join(problems))
         return None
 
     def save(
@@ -102,62 +128,112 @@ class Checkpoints:
         keep: int,
         notes: Notes = dict,
         opening: bool = False,
+        recent: bool = False,
     ) -> Checkpoint:
-        """Write a checkpoint and keep the newest `keep`. A failure leaves the earlier ones as they were.
+        """Write a checkpoint and keep the newest `keep` full ones. A failure leaves the earlier ones as they were.
 
         `about` describes the agent, and `content` the run. `content` is called after the shards are written, so
         that its counters cover the steps that they hold. A shard that is None is saved as its log has it.
         """
-        self._set_damaged_aside()
-        numbers = [int(folder.name) for folder in self._numbered()]
-        folder = self.folder / (OPENING if opening else f"{max(numbers, default=0) + 1:06d}")
+        last = max(self.names(), default=CheckpointName(0))
+        if recent:
+            name = CheckpointName(last.number, last.recent + 1, full=False)
+        else:
+            name = CheckpointName(0 if opening else last.number + 1)
         try:
             entries = self.segments.save(shards, notes, SAVE_THREADS)
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
             weights = pack_weights(learner.arrays, {**about, "updates": learner.updates})
-            files = {"learner": write_data(folder / LEARNER, [weights]), "learner_replay": learner.replay}
-            write_replay_manifest(folder, plan.describe(), entries, "../chunks")
-            write_manifest(folder / MANIFEST, FORMAT, VERSION, {**content(), **files})
-            sync_folder(self.folder)
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
+            files = _Content(weights, {**content(), "learner_replay": learner.replay}, plan.describe(), entries)
+            self._write(name, files)
+            kept = self._to_keep(name, keep)
+            if name.full and not any(self._has_logs(other, entries) for other in kept if other != name):
+                kept.add(self._write_spare(name, files))
+            for other, folder in self.names().items():
+                if other not in kept:
+                    self._remove(folder)
+        finally:
             self._remove_unused_files()
-            raise
-        others = [other for other in self._numbered() if other != folder]
-        kept = [other for other in reversed(others) if other.name != OPENING][: keep - 1]
-        for old in (other for other in others if other not in kept):
-            (old / MANIFEST).unlink(missing_ok=True)
-            shutil.rmtree(old, ignore_errors=True)
-        self._remove_unused_files()
-        return Checkpoint(folder)
+        return Checkpoint(self.folder / str(name))
+
+    def mark_diverged(self, name: CheckpointName) -> Path:
+        marker = self.marker(name)
+        text = "The run diverged after this checkpoint. Delete this file to resume with all that came later.\n"
+        replace_file(marker, text.encode())
+        return marker
+
+    def marker(self, name: CheckpointName) -> Path:
+        """The file that makes a resume go back to a full checkpoint, and set aside all that came after it."""
+        return self.folder / str(name) / DIVERGED
 
     def entries(self) -> list[Entry]:
-        """Return what the checkpoints' manifests say of each shard. Raises OSError if one cannot be read just now."""
-        entries = []
-        for folder in self._numbered():
-            try:
-                entries += SavedReplay(folder).stores
-            except CorruptError as error:
-                if isinstance(error.__context__, OSError):
-                    raise error.__context__ from None
-        return entries
+        """Return what the checkpoints' manifests say of each shard. Raises Unreadable if one cannot be read now."""
+        return [entry for folder in self.names().values() for entry in self._entries_of(folder)]
 
-    def _numbered(self) -> list[Path]:
-        found = [path for path in self.folder.glob("[0-9]*") if path.name.isdecimal() and path.is_dir()]
-        return sorted(found, key=lambda path: int(path.name))
+    def _open(self, folder: str, with_replay: bool) -> Checkpoint:
+        checkpoint = Checkpoint(self.folder / folder)
+        checkpoint.learner_file()
+        if with_replay:
+            checkpoint.replay.recover(follow=not checkpoint.diverged)
+        return checkpoint
 
-    def _set_damaged_aside(self) -> None:
-        """Rename damaged checkpoints and delete unfinished ones, so that they do not count among those kept."""
-        while self._damaged:
-            folder = self._damaged.pop()
-            if (folder / MANIFEST).exists():
-                shutil.rmtree(folder.with_suffix(".damaged"), ignore_errors=True)
-                folder.rename(folder.with_suffix(".damaged"))
-            else:
-                shutil.rmtree(folder, ignore_errors=True)
+    def _entries_of(self, folder: str) -> list[Entry]:
+        if folder not in self._entries:
+            with contextlib.suppress(CorruptError):
+                self._entries[folder] = SavedReplay(self.folder / folder).stores
+        return self._entries.get(folder, [])
+
+    def _has_logs(self, name: CheckpointName, entries: list[Entry]) -> bool:
+        """Whether a checkpoint names the same logs as `entries`, so that it too leads to all of their steps."""
+        try:
+            theirs = self._entries_of(str(name))
+        except Unreadable:
+            return False
+        return [entry["log"] for entry in theirs] == [entry["log"] for entry in entries]
+
+    def _write(self, name: CheckpointName, content: _Content) -> None:
+        self._remove(str(name))  # only an opening that no step followed is written twice
+        folder = self.folder / str(name)
+        try:
+            folder.mkdir()
+            learner = write_data(folder / LEARNER, [content.weights])
+            write_replay_manifest(folder, content.replay, content.entries, "../chunks")
+            write_manifest(folder / MANIFEST, FORMAT, VERSION, {**content.manifest, "learner": learner})
+            sync_folder(self.folder)
+        except BaseException:
+            self._remove(str(name))
+            raise
+        self._entries[str(name)] = content.entries
+
+    def _write_spare(self, of: CheckpointName, content: _Content) -> CheckpointName:
+        """Write a full checkpoint a second time, as a torn file in it would otherwise cost the journal's steps."""
+        spare = CheckpointName(of.number, full=False)
+        try:
+            self._write(spare, content)
+        except OSError as error:
+            log.warning("Checkpoint %s is saved, but its spare copy is not: %s.", of, error)
+        return spare
+
+    def _to_keep(self, new: CheckpointName, keep: int) -> set[CheckpointName]:
+        """The newest full checkpoints, and the recent ones that stand in for `new` should it be torn."""
+        names = list(self.names())
+        full = [name for name in names if name.full]
+        if new.full:
+            full = [name for name in full if name == new or not name.is_opening][-keep:]
+            recent = [name for name in names if name.recent and name.number == new.number - 1][-1:]
+        else:
+            recent = [name for name in names if not name.full][-RECENT_KEPT:]
+        return {*full, *recent}
+
+    def _remove(self, folder: str) -> None:
+        (self.folder / folder / MANIFEST).unlink(missing_ok=True)
+        shutil.rmtree(self.folder / folder, ignore_errors=True)
+        self._entries.pop(folder, None)
 
     def _remove_unused_files(self) -> None:
-        with contextlib.suppress(OSError):  # a manifest may be readable again later, and need its files then
+        with contextlib.suppress(OSError, Unreadable):  # a manifest may be readable later, and need its files then
             entries = self.entries()
             self.segments.keep_only(names_of(entries) | self.segments.left_behind(entries))
+
+
+def _is_marked(folder: Path, name: CheckpointName) -> bool:
+    return exists(folder / str(CheckpointName(name.number)) / DIVERGED)

@@ -136,6 +136,15 @@ class Learner:
     def state(self) -> LearnerState:
         """Copy the agent's and the random streams' state, once the shards have all the priorities sent so far."""
         len(self._replay)
+        return self._state()
+
+    def timed_state(self) -> tuple[LearnerState, float]:
+        """Copy the state without waiting for the shards. Returns it with the seconds of CPU that this took."""
+        start = time.thread_time()
+        state = self._state()
+        return state, time.thread_time() - start
+
+    def _state(self) -> LearnerState:
         arrays = {**self._finite(self.agent.state()), CPU_RANDOM: self._stream.state.numpy().copy()}
         if self._device.type == "cuda":
             arrays[GPU_RANDOM] = torch.cuda.get_rng_state(self._device).numpy()
@@ -226,6 +235,6 @@ class Learner:
 
     def _diverged(self, what: str) -> Diverged:
         return Diverged(
-            f"{what} turned NaN or infinite by update {self._updates:,}. Checkpoints were left as they were. "
+            f"{what} turned NaN or infinite by update {self._updates:,}. "
             "Resume with a lower agent.lr, or with agent.grad_clip."
         )

@@ -1,13 +1,14 @@
 """eval.csv: a row for each evaluation."""
 
 import csv
-from collections.abc import Mapping
+import io
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from distreplay.files import replace_file
-
 COLUMNS = ("env_steps", "updates", "seconds", "eval_return", "eval_success", "eval_length")
+TEAM_COLUMNS = (*COLUMNS, "eval_agent_return")
 
 
 def append_row(path: Path, row: Mapping[str, Any]) -> None:
@@ -16,12 +17,38 @@ def append_row(path: Path, row: Mapping[str, Any]) -> None:
         if not file.tell():
             writer.writeheader()
         writer.writerow(row)
+        file.flush()
+        os.fsync(file.fileno())
 
 
-def keep_rows(path: Path, count: int) -> None:
-    """Drop the rows that were written after a checkpoint, as their steps will be taken again."""
-    if path.exists():
-        lines = path.read_bytes().splitlines(keepends=True)
-        kept = [line for line in lines[: count + 1] if line.endswith(b"\n")]
-        if kept != lines:
-            replace_file(path, b"".join(kept))
+def sound_rows(data: bytes) -> list[dict[str, str]]:
+    """Return the rows of a table that are whole: each ends its line, and has a number in every column but success."""
+    lines = data.decode("utf-8-sig", errors="replace").splitlines(keepends=True)
+    rows = []
+    for line in lines:
+        values = line.rstrip().split(",")
+        row = dict(zip(TEAM_COLUMNS, values, strict=False))
+        if line.endswith("\n") and len(COLUMNS) <= len(values) <= len(TEAM_COLUMNS) and _holds_numbers(row):
+            rows.append(row)
+    return rows
+
+
+def as_table(rows: Sequence[Mapping[str, str]]) -> bytes:
+    text = io.StringIO()
+    if rows:
+        writer = csv.DictWriter(text, max(rows, key=len), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    return text.getvalue().encode()
+
+
+def _holds_numbers(row: Mapping[str, str]) -> bool:
+    try:
+        for name, value in row.items():
+            if name in ("env_steps", "updates"):
+                int(value)
+            elif value or name != "eval_success":
+                float(value)
+    except ValueError:
+        return False
+    return True

@@ -15,7 +15,7 @@ import yaml
 
 from distreplay.agents.prior.file import write_prior
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.checkpoint.store import DIVERGED, Checkpoint, Checkpoints
+from distreplay.checkpoint.store import Checkpoint, Checkpoints
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config
 from distreplay.envs.randomness import seed_globals
@@ -24,7 +24,6 @@ from distreplay.files import replace_file
 from distreplay.metrics.events import Events
 from distreplay.metrics.loggers import LoggedRun, Logger
 from distreplay.metrics.progress import Progress, duration
-from distreplay.replay.io.loading import SavedReplay
 from distreplay.rewards.model import write_model
 from distreplay.runtime.backends import Backend
 from distreplay.runtime.checks.needs import Needs
@@ -38,6 +37,7 @@ from distreplay.runtime.driver.score_book import ScoreBook
 from distreplay.runtime.driver.summary import write_summary
 from distreplay.runtime.jobs.status import RunStatus, record_status
 from distreplay.runtime.ray.joining import in_job
+from distreplay.runtime.recovery import step_back, take_over
 from distreplay.runtime.signals import CTRL_C, DONE, STOPPED_EARLY, StopSignals
 
 if TYPE_CHECKING:
@@ -57,26 +57,6 @@ class Start:
     def end(self, folder: RunFolder, summary: dict[str, Any]) -> None:
         for callback in self.callbacks:
             callback({"event": "end", "run_dir": folder.name, **summary})
-
-
-def _catch_up(counters: Counters, replay: SavedReplay) -> None:
-    """Bring a checkpoint's counters up to the steps that the journal has had since."""
-    for notes in replay.notes:
-        counters.catch_up(notes)
-    counters.balance(replay.added, replay.lost_past_head)
-
-
-def _leave_out_newest_steps(checkpointer: Checkpointer, config: Config) -> None:
-    """Keep a resume from the journal's steps since the last checkpoint, as they may be why the run diverged."""
-    if not (checkpointer.journal and (last := checkpointer.restorer.last)):
-        return
-    if config.ingest:  # outside actors have been told that their steps are safe, and cannot take them again
-        marker = last.folder / DIVERGED
-        log.warning("A resume keeps the steps since the last checkpoint. If they are the cause, create %s.", marker)
-    else:
-        with contextlib.suppress(OSError):
-            marker = last.mark_diverged()
-            log.warning("A resume leaves out the steps since the last checkpoint, unless you delete %s.", marker)
 
 
 def run(
@@ -132,8 +112,8 @@ def _run_with(
     setup, progress, signals = needs.setup, Progress(), start.signals
     config = setup.config
     saved_at = counters.progress(config.offline)
-    if last:
-        _catch_up(counters, last.replay)
+    in_doubt = take_over(folder, checkpoints, last, counters)
+    book = ScoreBook(setup, folder, counters)
     if config.runtime.mode == "serial":  # for goal functions and agents; Ray may pick its ports with `random`
         seed_globals(config.run.seed + counters.env_steps)
     replace_file(folder.config, dump(config.with_settings(run={"dir": folder.name})).encode())
@@ -154,11 +134,11 @@ def _run_with(
     )
 
     loggers = _loggers(config, folder, counters)
-    events = Events(folder, saved_at if last else None, loggers)
+    events = Events(folder, max(saved_at, counters.progress(config.offline) - 1) if last else None, loggers)
     if backend.lack:
         progress.say(f"{backend.lack} It waits for what is missing, and trains with the workers that there are.")
     pool = ActorPool(needs, backend, counters, folder.within("actors.json"))
-    checkpointer = Checkpointer(setup, pool, counters, folder, checkpoints, last)
+    checkpointer = Checkpointer(setup, pool, counters, folder, checkpoints, last, save_at_once=in_doubt)
     status, diverged, outside = RunStatus.FAILED, False, None
     try:
         if server:
@@ -167,7 +147,7 @@ def _run_with(
             outside = OutsideActors(setup, server, checkpointer, counters)
             progress.say(f"Outside actors connect to {server.url}, with the token in {server.token.place}.")
         reporter = Reporter(config, counters, events, progress, start.callbacks, start.began)
-        evals = EvalQueue(setup, ScoreBook(setup, folder, counters), counters, reporter.scored)
+        evals = EvalQueue(setup, book, counters, reporter.scored)
         done = Coordinator(
             needs, pool, checkpointer, evals, reporter, counters, lambda: bool(signals.received), outside
         ).run()
@@ -187,7 +167,8 @@ def _run_with(
         pool.close()
         checkpointer.disk.close()
         if diverged:
-            _leave_out_newest_steps(checkpointer, config)
+            step_back(folder, checkpoints, config)
+            progress.say(f"Go on with: {_resume_command(folder)}")
         events.flush()
         with contextlib.suppress(OSError) if status is RunStatus.FAILED else contextlib.nullcontext():
             summary = write_summary(folder, config, counters, checkpointer.restorer.last, status)
@@ -199,6 +180,10 @@ def _run_with(
     if done:
         progress.say(f"{ENDINGS[status]} after {counts}.")
         return DONE
-    way_on = "submit CONFIG --resume run.dir=" if in_job() else "resume "
-    progress.say(f"{ENDINGS[status]} after {counts}. Go on with: distreplay {way_on}{shlex.quote(folder.name)}")
+    progress.say(f"{ENDINGS[status]} after {counts}. Go on with: {_resume_command(folder)}")
     return CTRL_C if signals.received == signal.SIGINT else STOPPED_EARLY
+
+
+def _resume_command(folder: RunFolder) -> str:
+    command = "submit CONFIG --resume run.dir=" if in_job() else "resume "
+    return f"distreplay {command}{shlex.quote(folder.name)}"

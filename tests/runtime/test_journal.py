@@ -17,7 +17,7 @@ import pytest
 from distreplay import ReplayBuffer, ShardedReplay
 from distreplay.checkpoint import mirrored, store
 from distreplay.datasets import read_dataset
-from distreplay.errors import Diverged, InputError, RunError
+from distreplay.errors import InputError, RunError
 from distreplay.replay.client import shard_client
 from distreplay.replay.journal import log
 from distreplay.runtime import launch
@@ -146,28 +146,6 @@ def test_a_live_run_writes_a_damaged_segment_again(tmp_path, caplog):
     train(tmp_path, SHORT, callbacks=[damage])
     assert "written again from the shard" in caplog.text
     assert len(ReplayBuffer.load(newest(tmp_path).folder)) == 300 and not summary(tmp_path)["lost_steps"]
-
-
-def test_a_resume_after_a_nan_leaves_out_the_newest_steps_unless_told(tmp_path, monkeypatch):
-    run = tmp_path / "run"
-    train(run, SHORT)
-    give_work = Coordinator._give_work
-
-    def diverging(self, now):
-        if self._counters.env_steps >= 400:
-            wait_for(lambda: len(steps_of(run)) > 300, 30)
-            raise Diverged("NaN")
-        give_work(self, now)
-
-    with monkeypatch.context() as patch, pytest.raises(Diverged):
-        patch.setattr(Coordinator, "_give_work", diverging)
-        launch.resume(run, ["run.env_steps=900"])
-    kept = shutil.copytree(run, tmp_path / "kept")
-    (kept / "checkpoints/000001/diverged").unlink()
-    later = steps_of(kept) - steps_of(run)
-    assert len(steps_of(run)) == 300 and later
-    train_until_killed(run, 320, "run.seed=0", resume=True)
-    assert 300 < len(steps_of(run)) < 340
 
 
 class FullDisk:

@@ -9,7 +9,7 @@ from typing import Any
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
-from distreplay.errors import ActorLost
+from distreplay.errors import ActorLost, Unreadable
 from distreplay.loops.messages import LearnerState
 from distreplay.replay.journal.folder import names_of
 from distreplay.replay.journal.writer import FLUSH_SECONDS, Journal
@@ -18,9 +18,11 @@ from distreplay.rpc import ActorHandle, LocalHandle
 from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.driver.actor_pool import ActorPool, Call, ManagedActor
 from distreplay.runtime.driver.actor_state import ActorState
-from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.driver.counters import STEP_COUNTS, Counters
 from distreplay.runtime.driver.disk_thread import DiskThread
+from distreplay.runtime.driver.learner_copies import LearnerCopies
 from distreplay.runtime.driver.restore import Restorer
+from distreplay.runtime.resuming.record import record_of
 from distreplay.runtime.roles import LearnerRole
 from distreplay.runtime.watched import WatchedHandle
 
@@ -48,6 +50,8 @@ class Checkpointer:
     that a run needs before it starts has all the shards, as no earlier checkpoint can stand in for one.
 
     The journal starts once a checkpoint names the shards' logs. If the run starts from none that does, one is made.
+
+    Between these full checkpoints, each copy of the learner's state is written as a recent one.
     """
 
     def __init__(
@@ -58,13 +62,19 @@ class Checkpointer:
         folder: RunFolder,
         checkpoints: Checkpoints,
         last: Checkpoint | None,
+        save_at_once: bool = False,
     ) -> None:
         self._setup, self._pool, self._counters = setup, pool, counters
         self._folder, self._checkpoints = folder, checkpoints
         self.disk = DiskThread((lambda: pool.wake.put(None)) if pool.backend.remote else None)
         self.restorer = Restorer(setup, checkpoints.segments, last, counters)
         pool.supervisor.recoverable = self.restorer.covers_shards
-        self.learner: LearnerState | None = last.learner() if last else None  # what a new learner starts from
+        self.copies = LearnerCopies(pool.learner, last.learner() if last else None)
+        self._saved_updates = self.learner.updates if self.learner else 0  # of the copy that was last written
+        self._writing_recent = False
+        self._recent_failed = False
+        self._save_at_once = save_at_once
+        self._record = record_of(setup, last)
         self.state = SaveState.IDLE
         self.ending = False  # whether the run is making its last save
         self.hurried: float | None = None  # since when a signal or the time limit has been waiting for that
@@ -81,10 +91,22 @@ class Checkpointer:
             checkpoints.segments.pin_only(names_of(checkpoints.entries()))
 
     @property
+    def learner(self) -> LearnerState | None:
+        """What a new learner starts from."""
+        return self.copies.newest
+
+    @property
     def due(self) -> bool:
-        if (self.journal and not self._logs_named) or self._losses_made_good < self._folder.losses:
-            return not self.error or time.monotonic() - self._ended >= REOPEN_SECONDS
-        return time.monotonic() - self._ended >= self._setup.config.checkpoint.every_seconds
+        waited = time.monotonic() - self._ended
+        if self._needs_full:
+            return not self.error or waited >= REOPEN_SECONDS
+        return waited >= self._setup.config.checkpoint.every_seconds
+
+    @property
+    def _needs_full(self) -> bool:
+        """Whether the folder lacks a full checkpoint for the journal and the recent ones to build on."""
+        lost_folder = self._losses_made_good < self._folder.losses
+        return (self.journal is not None and not self._logs_named) or lost_folder or self._save_at_once
 
     def stall(self, now: float) -> str | None:
         """Why no more steps are to be taken, if the journal cannot keep those that there are."""
@@ -105,10 +127,6 @@ class Checkpointer:
         if self.state is SaveState.IDLE:
             self.state = SaveState.WANTED
 
-    def hold(self, learner: LearnerState) -> None:
-        """Keep a copy, as arrays that came through Ray would occupy its object store."""
-        self.learner = replace(learner, arrays={name: array.copy() for name, array in learner.arrays.items()})
-
     def watch_folder(self) -> None:
         """Notice a folder that was moved or removed, and keep hold of the files that a new one would need."""
         self._folder.hold_files()
@@ -122,9 +140,14 @@ class Checkpointer:
         if self.state is SaveState.WANTED and self.learner and now >= self._not_before:
             self.state = SaveState.ASKING_LEARNER
             asks = self._answers(learner) and not self._opening
-            self._question = learner.send(self.hold, LearnerRole.state) if asks else None
+            self._question = learner.send(self.copies.hold, LearnerRole.state) if asks else None
         if self.state is SaveState.ASKING_LEARNER and not (self._question in learner.calls and self._answers(learner)):
             self._write()
+        if self._pool.supervisor.started and not self.ending:
+            self.copies.ask_if_due(now, self._counters.updates)
+            unsaved = self.learner is not None and self.learner.updates > self._saved_updates
+            if unsaved and self.state is SaveState.IDLE and not (self._writing_recent or self._needs_full):
+                self._write_recent()
 
     def watched(self, shard: ManagedActor[Shard]) -> ActorHandle[Shard]:
         """The shard's handle for the disk thread, which gives a call up once there is no point in waiting."""
@@ -146,7 +169,7 @@ class Checkpointer:
     def _opening(self) -> bool:
         """Whether the next save is only for the journal to start from, as the run has no checkpoint at all."""
         started = self._pool.supervisor.recoverable and not self.ending
-        return self.journal is not None and started and self.restorer.last is None
+        return self.journal is not None and started and self.restorer.last is None and not self._folder.losses
 
     def serving(self, index: int) -> ActorHandle[Shard] | None:
         """A shard's handle for another thread, or None unless the shard is loaded and answers."""
@@ -168,32 +191,24 @@ class Checkpointer:
         return self.ending or actor.state is ActorState.READY or actor.silence(now) < PATIENCE_SECONDS
 
     def _write(self) -> None:
-        setup, config, counters, learner = self._setup, self._setup.config, self._counters, self.learner
+        counters = self._counters
+        learner = self.learner
         assert learner
-        self.state, start, opening = SaveState.WRITING, time.monotonic(), self._opening
+        self.state = SaveState.WRITING
+        start = time.monotonic()
+        opening = self._opening
         handles = [self.watched(shard) if self._answers(shard) else None for shard in self._pool.shards]
-        # These go with the learner's state. The other counters are read last, so that they cover the shards' steps.
-        early = {"updates": learner.updates, "last_score": counters.last_score, "evaluations": counters.evaluations}
-        early["finished"] = counters.finished and learner.updates == counters.updates
+        finished = counters.finished and learner.updates == counters.updates
+        fixed = self._counts_of(learner) | {"finished": finished}
         for actor in list[ManagedActor]([self._pool.learner, *self._pool.shards]):
             if actor.running and not self._answers(actor):
                 log.warning(
                     "%s does not answer, so the checkpoint holds it as it was last saved.", actor.name.capitalize()
                 )
 
-        def content() -> dict[str, Any]:
-            counts = {**vars(counters), **early, "restarts": dict(counters.restarts)}
-            last = self.restorer.last
-            demos = {"kept": config.demos.share > 0} if config.demos else last and last.manifest["demos"]
-            return {"ledger": counts, "identity": setup.identity(), "demos": demos}
-
         def save() -> None:
             losses = self._folder.losses
-            about = {**setup.about_agent, "env_steps": counters.env_steps}
-            shards = [handle or self._absent(shard) for shard, handle in enumerate(handles)]
-            self.restorer.last = self._checkpoints.save(
-                learner, about, content, setup.replay, shards, config.checkpoint.keep, counters.notes, opening
-            )
+            self._save(learner, handles, fixed, opening=opening)
             self._folder.upload()
             self._losses_made_good = losses
 
@@ -203,14 +218,78 @@ class Checkpointer:
                 self.state, self._not_before = SaveState.WANTED, self._ended + RETRY_SECONDS
                 return
             self.error = error if isinstance(error, Exception) else None
-            if isinstance(error, OSError):
+            if isinstance(error, OSError | Unreadable):
                 counters.failed_saves += 1
                 log.error("A checkpoint was NOT saved: %s. The earlier ones are whole.", error)
                 return
             job.result()
-            self.seconds, self._pool.supervisor.recoverable, self._logs_named = self._ended - start, True, True
+            self.seconds = self._ended - start
+            self._pool.supervisor.recoverable = True
+            self._logs_named = True
+            self._save_at_once = False
+            self._saved_updates = learner.updates
 
         self.disk.run(save, written)
+
+    def _write_recent(self) -> None:
+        """Save the learner's newest copy, with the shards as their logs have them."""
+        learner = self.learner
+        assert learner
+        self._writing_recent = True
+        self._saved_updates = learner.updates
+        fixed = self._counts_of(learner) | {"finished": False}
+        if not self.journal and not self._setup.config.offline:  # later steps are in no log, and would be taken again
+            last = self.restorer.last
+            saved = Counters(**last.manifest["ledger"]) if last else Counters(preloaded=0)
+            fixed |= {name: getattr(saved, name) for name in (*STEP_COUNTS, "last_score", "evaluations")}
+
+        def save() -> float:
+            start = time.thread_time()
+            self._save(learner, [None] * len(self._pool.shards), fixed, recent=True)
+            self._folder.upload_soon()
+            return time.thread_time() - start
+
+        def written(job: Future[float]) -> None:
+            self._writing_recent = False
+            if isinstance(error := job.exception(), OSError | Unreadable):
+                if not self._recent_failed:
+                    log.error("The learner's state was NOT saved: %s. The run keeps trying.", error)
+                self._recent_failed = True
+                return
+            self._recent_failed = False
+            self.copies.written(job.result())
+
+        self.disk.run(save, written, calls_actors=False)
+
+    def _counts_of(self, learner: LearnerState) -> dict[str, Any]:
+        """The counters that go with the learner's state. The others are read later, so that they cover the steps."""
+        counters = self._counters
+        return {"updates": learner.updates, "last_score": counters.last_score, "evaluations": counters.evaluations}
+
+    def _save(
+        self,
+        learner: LearnerState,
+        handles: list[ActorHandle[Shard] | None],
+        fixed: dict[str, Any],
+        opening: bool = False,
+        recent: bool = False,
+    ) -> None:
+        """Write a checkpoint, on the disk thread. Its ledger has the `fixed` counters."""
+        setup = self._setup
+        config = setup.config
+        counters = self._counters
+
+        def content() -> dict[str, Any]:
+            counts = {**vars(counters), **fixed, "restarts": dict(counters.restarts)}
+            last = self.restorer.last
+            demos = {"kept": config.demos.share > 0} if config.demos else last and last.manifest["demos"]
+            return {"ledger": counts, "identity": self._record, "demos": demos}
+
+        about = {**setup.about_agent, "env_steps": counters.env_steps}
+        shards = [handle or self._absent(shard) for shard, handle in enumerate(handles)]
+        self.restorer.last = self._checkpoints.save(
+            learner, about, content, setup.replay, shards, config.checkpoint.keep, counters.notes, opening, recent
+        )
 
     def _absent(self, shard: int) -> ActorHandle[Shard] | None:
         """What to save in place of a shard: None for its log, or if it has none yet an empty shard."""

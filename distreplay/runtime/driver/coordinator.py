@@ -120,7 +120,9 @@ class Coordinator:
             who = "The learner" if len(self._pool.learners) == 1 else actor.name.capitalize()
             actor.send(lambda device: self._reporter.progress.say(f"{who} runs on {device}."), LearnerRole.device)
         if actor is self._pool.learner and self._checkpointer.learner is None:
-            actor.send(self._checkpointer.hold, LearnerRole.state)  # so that steps can be saved without a learner
+            actor.send(
+                self._checkpointer.copies.hold, LearnerRole.state
+            )  # so that steps can be saved without a learner
         self._training.start(actor)
 
     def _check(self, now: float) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+STEP_COUNTS = ("env_steps", "stored", "unstored", "episodes", "lost_steps", "preloaded", "rate")
+
 
 @dataclass
 class Counters:
@@ -16,6 +18,7 @@ class Counters:
     learning_seconds: float = 0.0  # of those, since the learner could begin
     restarts: dict[str, int] = field(default_factory=dict)  # by role
     lost_steps: int = 0
+    set_aside: int = 0  # steps that were in doubt or absurd, and so were kept from the replay
     failed_saves: int = 0
     lives: int = 0  # workers ever started
     evaluations: int = 0
@@ -45,6 +48,10 @@ class Counters:
         """Advance to `notes` that the journal took after these counters were saved."""
         for name, count in self.notes().items():
             setattr(self, name, max(count, notes.get(name, 0)))
+
+    def catch_up_without_steps(self, notes: Mapping[str, int]) -> None:
+        """Advance to `notes` whose steps are set aside: they were taken, but earn no updates."""
+        self.catch_up({name: count for name, count in notes.items() if name not in ("stored", "unstored")})
 
     def balance(self, added: int, damaged: int = 0) -> None:
         """Make the counts agree with the steps ever `added` to the shards, at a time when no step is on its way.

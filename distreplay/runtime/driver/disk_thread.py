@@ -11,19 +11,20 @@ from distreplay.rpc import T
 class DiskThread:
     """Jobs run one at a time, so no save removes a chunk that a restore is reading.
 
-    It calls `wake` as each job ends. With none, as in a serial run, a job has ended when `run` returns.
+    It calls `wake` as each job ends. A serial run has none.
     """
 
     def __init__(self, wake: Callable[[], None] | None) -> None:
         self._thread, self._wake = ThreadPoolExecutor(1, "disk"), wake
         self._jobs: deque[tuple[Future, Callable[[Future], None]]] = deque()
 
-    def run(self, job: Callable[[], T], then: Callable[[Future[T]], None]) -> None:
+    def run(self, job: Callable[[], T], then: Callable[[Future[T]], None], calls_actors: bool = True) -> None:
+        """Queue a job. A serial run waits for one that `calls_actors`, or its timing would shape the run."""
         future: Future[Any] = self._thread.submit(job)
         self._jobs.append((future, then))
         if wake := self._wake:
             future.add_done_callback(lambda _: wake())
-        else:
+        elif calls_actors:
             future.exception()
 
     def finish(self) -> None:

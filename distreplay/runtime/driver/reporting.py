@@ -168,7 +168,9 @@ class Reporter:
         values["run/updates"] = counters.updates
         values["run/skipped_evaluations"] = counters.skipped_evaluations
         values["run/restarts"] = sum(counters.restarts.values())
-        values["run/lost_steps"], values["run/failed_saves"] = counters.lost_steps, counters.failed_saves
+        values["run/lost_steps"] = counters.lost_steps
+        values["run/failed_saves"] = counters.failed_saves
+        values["run/set_aside_steps"] = counters.set_aside + sum(stats.get("set_aside", 0) for stats in shards if stats)
         if self._rewards:
             learned, own = np.concatenate(self._rewards, 1)
             values["reward/learned"], values["reward/env"], self._rewards = learned.mean(), own.mean(), []

@@ -1,5 +1,6 @@
 """What shards start from: their plans, the last checkpoint with the journal since, and the demonstrations."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -92,6 +93,8 @@ class Restorer:
                 found = recover(self._segments.path, saved, follow=False)
                 for message in found.damage:
                     log.warning("%s", message)
+                with contextlib.suppress(OSError):  # a full disk must not keep the shard away
+                    self._segments.copy_aside(found.damaged)
                 entry = shard_log.entry = load_shard(
                     self._segments.path, found.entry, handle, self._setup.replay.layout
                 )

@@ -59,6 +59,7 @@ class Scheduler:
         self.update_leases: deque[int] = deque()
         self.starved: Starved | None = None  # why the learner's last lease brought no update
         self.collecting = True
+        self._updates_made = 0  # the most that a learner has reached; its replacement makes them again
 
     # Workers
 
@@ -93,6 +94,7 @@ class Scheduler:
         """Count a worker's steps, or with None those of outside actors."""
         self._counters.env_steps += result.steps
         self._counters.stored += result.pushed
+        self._counters.set_aside += result.set_aside
         self._counters.episodes += len(result.outcomes)
         if index is not None:
             self._workers[index].unsent += result.steps - result.pushed
@@ -154,7 +156,7 @@ class Scheduler:
         if self._config.offline:
             return min(self._config.run.env_steps, horizon) - self._counters.updates
         if self.rate.ratio is None and not self.collecting:
-            return 0
+            return max(self._updates_made - self._counters.updates, 0)
         return self.rate.updates_allowed(self._counters.stored, self._counters.updates)
 
     def lease_updates(self, now: float, horizon: float = math.inf) -> int:
@@ -177,7 +179,9 @@ class Scheduler:
     def reset_learner(self, updates: int) -> None:
         """Cancel a lost learner's leases, and set the count to the `updates` that its replacement starts from."""
         self.update_leases.clear()
-        self.starved, self._counters.updates = None, updates
+        self.starved = None
+        self._updates_made = max(self._updates_made, self._counters.updates)
+        self._counters.updates = updates
 
     @property
     def _unleased(self) -> int:

@@ -21,6 +21,7 @@ def write_summary(
     keep_if_current: bool = False,
 ) -> dict[str, Any]:
     score = counters.last_score or {}
+    stores = last.replay.stores if last else []
     summary: dict[str, Any] = {
         "status": status.value,
         "env_steps": counters.env_steps,
@@ -32,10 +33,11 @@ def write_summary(
         "eval_return": score.get("eval_return"),
         "eval_success": score.get("eval_success"),
         "eval_at": score.get("updates" if config.offline else "env_steps"),
-        "replay_size": sum(entry["size"] for entry in last.replay.stores) if last else 0,
+        "replay_size": sum(entry["size"] for entry in stores),
         "restarts": sum(counters.restarts.values()),
         "restarts_by_role": counters.restarts,
         "lost_steps": counters.lost_steps,
+        "set_aside_steps": counters.set_aside + sum(entry.get("set_aside", 0) for entry in stores),
         "failed_saves": counters.failed_saves,
         "skipped_evaluations": counters.skipped_evaluations,
     }

@@ -47,6 +47,8 @@ class Training:
         self.undrained: dict[ManagedActor[WorkerRole], None] = {}  # the workers that may hold steps, in a fixed order
         self._given: dict[ManagedActor, Snapshot] = {}  # to each worker, last
         self._publishing: Call | None = None
+        self._of_lost_learner = False  # whether the snapshot is of a learner that has been replaced since
+        self._named_at = 0  # the count of steps set aside, when an absurd reading was last named
         self._starved_since: float | None = None
         self.stall: str | None = None  # why no steps are leased, if the journal is the cause
         self.backlogged_at = -math.inf  # when a worker last took no step, as too many of its pushes were unacknowledged
@@ -66,6 +68,7 @@ class Training:
             self.refusals.pop(actor, None)
         elif actor is self._pool.learner:
             self.scheduler.reset_learner(saved.updates if saved else 0)
+            self._of_lost_learner = self.snapshot is not None
 
     def step(self, now: float) -> None:
         if self.stall and not self._pool.backend.remote:  # all waits, or the stall's length would shape the run
@@ -92,8 +95,11 @@ class Training:
         """Count steps that outside actors have brought."""
         self.scheduler.count(None, result)
         self._reporter.collected(result)
+        self._name_absurd(result)
         if self.snapshot:
             self._queue_evaluation()
+        if result.error:
+            self._fail(result.error)
 
     def publish(self) -> None:
         """Have the learner put its weights in the object store, once it has used the leases that it holds."""
@@ -105,7 +111,7 @@ class Training:
         """Whether every update that is owed has been made, and is in the snapshot."""
         scheduler, learner = self.scheduler, self._pool.learner
         idle = learner.running and not scheduler.update_leases and self._publishing not in learner.calls
-        return idle and scheduler.updates_allowed() <= 0 and not self._unpublished
+        return idle and scheduler.updates_allowed() <= 0 and not self._unpublished and not self._of_lost_learner
 
     def schedules(self) -> dict[str, float]:
         """The present values of what changes over a run, by their TensorBoard names."""
@@ -134,6 +140,7 @@ class Training:
             return
         at_rest = scheduler.updates_allowed(horizon) <= 0 and (not config.workers.count or not scheduler.collecting)
         due = self._unpublished >= (1 if at_rest else config.learner.publish_every)
+        due |= self._of_lost_learner and self._unpublished >= 0
         if due and self._publishing not in self._pool.learner.calls:
             self.publish()
         seconds = LEARN_SECONDS if self._pool.backend.remote else scheduler.lease_seconds
@@ -143,7 +150,11 @@ class Training:
                 learner.send(on_answer, LearnerRole.learn, updates, self._beta(), seconds)
 
     def _published(self, parts: tuple[Reply[Arrays], Reply[Arrays]]) -> None:
+        """Pass weights on, unless they are a new learner's that has yet to catch up with those published before."""
+        if self._unpublished < 0:
+            return
         self.snapshot = Snapshot(self._counters.updates, *parts)  # answers come in order, so the count is theirs
+        self._of_lost_learner = False
         self._queue_evaluation()
 
     def _queue_evaluation(self) -> None:
@@ -171,12 +182,20 @@ class Training:
 
     def _report(self, worker: ManagedActor, result: RolloutResult) -> None:
         self._reporter.collected(result)
+        self._name_absurd(result)
         if result.refusal:
             if not self.refusals:
                 log.warning("%s The workers wait for room.", result.refusal)
             self.refusals[worker] = result.refusal
         else:
             self.refusals.pop(worker, None)
+
+    def _name_absurd(self, result: RolloutResult) -> None:
+        """Name an absurd reading: the first, and another whenever the count has doubled."""
+        count = self._counters.set_aside
+        if result.absurd and count >= 2 * self._named_at:
+            self._named_at = count
+            log.warning("%s %d steps are set aside so far.", result.absurd, count)
 
     def _learned(self, result: LearnResult) -> None:
         now, scheduler = time.monotonic(), self.scheduler

@@ -1,0 +1,298 @@
+"""A run's life: NaNs, dead learners, failed reads, torn files, and folders that are moved or removed."""
+
+import errno
+import os
+import re
+import shlex
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from distreplay import ReplayBuffer, load_policy
+from distreplay.checkpoint.names import CheckpointName
+from distreplay.errors import ActorLost, Diverged, InputError, Unreadable
+from distreplay.loops.learn import Learner
+from distreplay.runtime import launch
+from distreplay.runtime.driver import checkpointer, learner_copies
+from distreplay.runtime.driver.training import Training
+from distreplay.weights import read_weights
+from tests.cli import run_cli
+from tests.replay.test_journal import segments_in
+from tests.runtime.helpers import files, newest, on_ray, pids, scores, summary, train
+from tests.runtime.life_parts import tear, turn_nan_when
+from tests.runtime.test_journal import steps_of, train_until_killed
+from tests.test_files import fail_reads
+
+NUMBERED = "env.id=tests.runtime.life_parts:Numbered workers.envs=1 learner.slack=4 replay.shards=2"
+
+
+@pytest.fixture
+def quick_saves(monkeypatch):
+    monkeypatch.setattr(checkpointer, "FLUSH_SECONDS", 0.02)
+    monkeypatch.setattr(learner_copies, "COPY_SECONDS", 0.02)
+    monkeypatch.setattr(learner_copies, "MOST_SHARE", 1)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    train(folder, f"{NUMBERED} checkpoint.keep=1 replay.priority.alpha=0.6")
+    return folder
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+def printed_command(text):
+    return shlex.split(re.findall(r"Go on with: distreplay (.*)", text)[-1])
+
+
+def best_return(run):
+    return read_weights(run / "best.safetensors")[1]["score"]["eval_return"]
+
+
+def test_checkpoints_sort_by_age():
+    names = ["recent-000000-000000", "000000", "recent-000000-000009", "recent-000000-000010", "000001", "1000000"]
+    assert [str(name) for name in sorted(map(CheckpointName.parse, reversed(names)))] == names
+
+
+@pytest.mark.parametrize("journal", [True, False])
+def test_a_nan_before_the_first_checkpoint_costs_no_policy_step_or_score(journal, tmp_path, quick_saves, capsys):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Diverged):
+        turn_nan_when(patch, lambda updates: updates >= 70)
+        train(tmp_path, f"{NUMBERED} run.env_steps=400 env.kwargs.pause=0.001 replay.journal={journal}")
+    rows, best, steps = scores(tmp_path), best_return(tmp_path), steps_of(tmp_path)
+    assert len(rows) == 3 and (len(steps) > 250 if journal else not steps) and newest(tmp_path).learner().updates > 0
+    assert run_cli(*printed_command(capsys.readouterr().out), "agent.lr=1e-4").returncode == 0
+    assert steps < steps_of(tmp_path) and best_return(tmp_path) >= best
+    assert rows == (scores(tmp_path)[:3] if journal else scores(tmp_path / "aside"))
+    assert summary(tmp_path)["replay_size"] + summary(tmp_path)["lost_steps"] == 400
+
+
+def diverge(run, budget=900):
+    """Resume until a NaN, and return the steps that the journal has by then."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Diverged):
+        turn_nan_when(patch, lambda updates: updates >= 130)
+        launch.resume(run, [f"run.env_steps={budget}"])
+    kept = shutil.copytree(run, run.with_name("kept"))
+    (kept / "checkpoints/000001/diverged").unlink()
+    return steps_of(kept)
+
+
+def test_the_steps_in_doubt_after_a_nan_are_set_aside_counted_and_named(run, quick_saves, caplog):
+    saved = steps_of(run)
+    later = diverge(run) - saved
+    rows = scores(run)
+    assert len(later) > 100 and steps_of(run) == saved and newest(run).learner().updates == 62
+    assert launch.resume(run, ["checkpoint.every_seconds=0.1"]) == 0
+    (buffer,) = run.glob("aside/steps-*")
+    assert f"the {len(later)} steps since checkpoint 000001 are set aside, as a saved buffer in {buffer}" in caplog.text
+    assert steps_of(buffer) == later and len(ReplayBuffer.load(buffer)) == len(later)
+    assert not later & steps_of(run) and saved < steps_of(run)
+    done = summary(run)
+    assert done["set_aside_steps"] == len(later) <= done["lost_steps"] == 900 - done["replay_size"]
+    assert done["updates"] == (done["replay_size"] - 50) // 4
+    assert scores(run)[: len(rows)] == rows and list(run.glob("aside/recent-000001-*/learner.safetensors"))
+
+
+def test_deleting_the_marker_keeps_all_that_came_before_a_nan(run, quick_saves):
+    taken = diverge(run)
+    kept = run.with_name("kept")
+    assert newest(kept).learner().updates > 62
+    assert launch.resume(kept, ["run.env_steps=700"]) == 0
+    assert taken < steps_of(kept) and not summary(kept)["set_aside_steps"]
+
+
+@pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO])
+@pytest.mark.parametrize("name", ["segment", "manifest.json", "replay.json", "learner.safetensors"])
+def test_a_read_that_fails_is_tried_again_and_deletes_nothing(run, name, code, monkeypatch, caplog):
+    monkeypatch.setattr("distreplay.files.RETRY_SECONDS", (0, 0))
+    path = segments_in(run / "checkpoints")[0] if name == "segment" else run / "checkpoints/000001" / name
+    before, steps = files(run), steps_of(run)
+    with monkeypatch.context() as patch, pytest.raises(Unreadable, match=re.escape(str(path))):
+        fail_reads(patch, path, code, 1000)
+        launch.resume(run, ["run.env_steps=310"])
+    assert files(run) == before
+    with monkeypatch.context() as patch:
+        fail_reads(patch, path, code, 1)
+        assert launch.resume(run, ["run.env_steps=310"]) == 0
+    assert steps < steps_of(run) and not caplog.text and not (run / "aside").exists()
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "replay.json", "learner.safetensors"])
+def test_a_torn_file_in_the_only_checkpoint_costs_nothing(run, name, caplog):
+    steps, path = steps_of(run), run / "checkpoints/000001" / name
+    tear(path, "cut")
+    torn = path.read_bytes()
+    assert launch.resume(run, ["run.env_steps=320"]) == 0
+    assert steps < steps_of(run) and summary(run)["updates"] == 67
+    assert (run / "aside/000001" / name).read_bytes() == torn and str(run / "aside/000001") in caplog.text
+
+
+def test_a_torn_segment_is_kept(run, caplog):
+    tear(path := segments_in(run / "checkpoints")[0], "flip")
+    torn = path.read_bytes()
+    for budget in (320, 340):
+        assert launch.resume(run, [f"run.env_steps={budget}"]) == 0
+    assert (run / "aside/chunks" / path.name).read_bytes() == torn and not path.exists()
+    assert summary(run)["lost_steps"] >= int(path.stem.split("-")[-1])
+
+
+def test_steps_that_no_checkpoint_leads_to_are_set_aside(run, caplog):
+    launch.resume(run, ["run.env_steps=320", "replay.shards=3", "checkpoint.keep=5"])
+    for folder in run.glob("checkpoints/*00000[23]*"):
+        tear(folder / "replay.json", "cut")
+    segments = {path.name for path in segments_in(run / "checkpoints")}
+    assert launch.resume(run, ["run.env_steps=400"]) == 0
+    assert "No checkpoint leads to the 320 steps" in caplog.text and summary(run)["set_aside_steps"] == 320
+    assert segments <= {path.name for path in run.rglob("rows-*")}
+
+
+@pytest.mark.parametrize("fault", ["cut", "flip", "removed"])
+def test_nothing_stands_in_for_a_torn_best_policy_and_a_resume_restores_it(run, fault):
+    path = run / "best.safetensors"
+    best = best_return(run)
+    path.unlink() if fault == "removed" else tear(path, fault)
+    with pytest.raises(InputError, match=r"best policy of .* cannot be used.*spare-best.*--which last"):
+        load_policy(run)
+    assert load_policy(run, "last").weights.updates == 62
+    launch.resume(run, ["run.env_steps=305", "agent.lr=0.5"])
+    assert best_return(run) >= best and (run / "aside/best.safetensors").exists() == (fault != "removed")
+
+
+def test_a_torn_row_of_the_scores_costs_only_itself(run):
+    rows, path = scores(run), run / "eval.csv"
+    path.write_bytes(path.read_bytes().replace(b"\n200,", b"\n2\x000,") + b"40")
+    torn = path.read_bytes()
+    launch.resume(run, ["run.env_steps=400"])
+    assert scores(run)[:-1] == [rows[0], rows[2]] and (run / "aside/eval.csv").read_bytes() == torn
+
+
+def test_a_new_run_is_refused_where_it_would_replace_a_policy(run, tmp_path):
+    (tmp_path / "new").mkdir()
+    shutil.copy(run / "best.safetensors", tmp_path / "new")
+    with pytest.raises(InputError, match="holds another run"):
+        train(tmp_path / "new")
+
+
+def test_a_run_keeps_its_id_and_another_has_its_own(run, tmp_path):
+    run_id = (run / "id").read_text().strip()
+    (run / "id").write_text(run_id[:5])
+    launch.resume(run, ["run.env_steps=310"])
+    train(tmp_path / "other", "run.env_steps=60")
+    assert (run / "id").read_text().strip() == run_id != (tmp_path / "other/id").read_text().strip()
+    assert run_id in (run / ".lock").read_text()
+
+
+@pytest.mark.parametrize("how", ["removed", "emptied", "renamed"])
+def test_a_run_that_loses_its_folder_leaves_the_next_one_there_alone(how, finished, tmp_path, capsys, caplog):
+    run, renamed = tmp_path / "my run", tmp_path / "it's moved"
+
+    def replace_folder(event):
+        if event["event"] == "eval" and event["env_steps"] == 200:
+            if how == "emptied":
+                for path in run.glob("[!.]*"):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+                return False
+            run.rename(renamed)
+            if how == "removed":
+                shutil.rmtree(renamed)
+            shutil.copytree(finished, run)
+        return event["event"] == "eval" and event["env_steps"] == 400
+
+    assert train(run, f"{NUMBERED} run.env_steps=600", callbacks=[replace_folder]) == 75
+    command = printed_command(capsys.readouterr().out)
+    (home,) = {path.parent for path in tmp_path.glob("*/id")} - {run}
+    assert command == ["resume", str(home)] and str(home) in caplog.text and (home == renamed) == (how == "renamed")
+    if how != "emptied":
+        assert {path.name: data for path, data in files(run).items()} == {
+            path.name: data for path, data in files(finished).items()
+        }
+    assert run_cli(*command).returncode == 0
+    assert (summary(home)["replay_size"], summary(home)["lost_steps"]) == (600, 0) and len(steps_of(home)) == 600
+    assert [int(row["env_steps"]) for row in scores(home)] == list(range(100, 601, 100))
+    assert best_return(home) == max(float(row["eval_return"]) for row in scores(home))
+
+
+def test_a_run_whose_folder_is_removed_saves_elsewhere_at_once(tmp_path, quick_saves):
+    def remove(event):
+        if event["event"] == "eval" and event["env_steps"] == 100:
+            (tmp_path / "run").rename(tmp_path / "doomed")
+            shutil.rmtree(tmp_path / "doomed")
+
+    _, stored = train_until_killed(tmp_path / "run", 300, callbacks=[remove])
+    (home,) = tmp_path.iterdir()
+    assert home.name == f"run-{(home / 'id').read_text().strip()}" and len(steps_of(home)) == stored
+
+
+def test_a_dead_driver_costs_only_the_updates_since_the_last_copy(tmp_path, quick_saves):
+    train_until_killed(tmp_path, 600, "env.kwargs.pause=0.001")
+    saved = newest(tmp_path)
+    assert saved.folder.name.startswith("recent-") and len(list(tmp_path.glob("checkpoints/recent-*"))) == 2
+    assert launch.resume(tmp_path, ["run.env_steps=601", "learner.updates_per_step=null"]) == 0
+    assert summary(tmp_path)["updates"] >= saved.manifest["ledger"]["updates"] > 60
+    assert not list(tmp_path.glob("checkpoints/recent-000000-*"))[1:]
+
+
+def test_recent_checkpoints_change_nothing_of_a_serial_run(finished, tmp_path, quick_saves):
+    train(tmp_path, f"{NUMBERED} checkpoint.keep=1 replay.priority.alpha=0.6")
+    assert list(tmp_path.glob("checkpoints/recent-000000-*"))
+    np.testing.assert_equal(newest(tmp_path).learner().arrays, newest(finished).learner().arrays)
+
+
+@pytest.mark.parametrize(("cost", "interval"), [(0.001, 5), (0.3, 80)])
+def test_a_large_network_is_copied_less_often(cost, interval):
+    copies = learner_copies.LearnerCopies(None, None)
+    for slowdown in (5, 1, 3):
+        copies._copy_seconds.append(cost * slowdown)
+        copies.written(cost * slowdown)
+    assert copies.interval == pytest.approx(interval) and 4 * cost / copies.interval < 0.02
+
+
+@pytest.mark.parametrize("ratio", ["null", 1])
+def test_a_dead_learner_comes_back_from_its_last_copy_and_publishes_nothing_older(
+    ratio, tmp_path, ray_session, monkeypatch
+):
+    monkeypatch.setattr(learner_copies, "COPY_SECONDS", 0.5)
+    published, restarts, killed = [], [], []
+    queue, drop = Training._queue_evaluation, Training.drop
+
+    def noting(self):
+        published.append(self.snapshot.updates)
+        queue(self)
+
+    def dropping(self, actor, saved):
+        restarts.append((self._counters.updates, saved.updates))
+        drop(self, actor, saved)
+
+    def kill(event):
+        copied = any(not path.name.endswith("-000000") for path in tmp_path.glob("checkpoints/recent-*"))
+        if event["event"] == "metrics" and event["updates"] > 300 and copied and not killed:
+            killed.append(os.kill(pids(tmp_path)["learner"], signal.SIGKILL))
+        return event["event"] == "metrics" and bool(restarts) and published[-1] > restarts[0][0]
+
+    monkeypatch.setattr(Training, "_queue_evaluation", noting)
+    monkeypatch.setattr(Training, "drop", dropping)
+    options = f"{NUMBERED} run.env_steps=1e7 env.kwargs.pause=0.002 run.log_seconds=0.1 learner.publish_every=5"
+    done = on_ray(tmp_path, f"{options} learner.updates_per_step={ratio} learner.slack=50", callbacks=[kill])
+    ((reached, restored),) = restarts
+    assert 0 < restored <= reached < done["updates"] and done["restarts_by_role"] == {"learner": 1}
+    assert published == sorted(published)
+
+
+def test_with_no_rate_limit_a_learner_lost_at_the_end_makes_its_updates_again(tmp_path, monkeypatch):
+    state, reached = Learner.state, []
+
+    def dying(self):
+        if self._updates and not reached:
+            reached.append(self._updates)
+            raise ActorLost("It died.")
+        return state(self)
+
+    monkeypatch.setattr(Learner, "state", dying)
+    assert train(tmp_path, "learner.updates_per_step=null run.env_steps=150") == 0
+    assert summary(tmp_path)["updates"] == newest(tmp_path).learner().updates == reached[0]
