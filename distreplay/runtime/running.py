@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
 from distreplay.agents.prior.file import write_prior
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
@@ -94,8 +92,8 @@ def _loggers(config: Config, folder: RunFolder, counters: Counters) -> list[Logg
     if not config.run.loggers:
         return []
     counters.logged_as = counters.logged_as or folder.id
-    name, axis = "/".join(folder.name.split("/")[-2:]), "updates" if config.offline else "env_steps"
-    run = LoggedRun(counters.logged_as, name, folder.path, yaml.safe_load(dump(config)), axis)
+    axis = "updates" if config.offline else "env_steps"
+    run = LoggedRun.of(config, counters.logged_as, folder.name, folder, axis)
     return [Logger(service, run) for service in dict.fromkeys(config.run.loggers)]
 
 

@@ -50,6 +50,7 @@ class SavedReplay:
         self.has_journal: bool = self.manifest.get("journal", False)  # a buffer's own; a run follows its logs itself
         self.notes: list[Mapping[str, Any]] = []  # of each log's newest flush after the manifest
         self.lost_past_head = 0  # steps in damaged segments that are newer than `stores`
+        self.damaged: list[str] = []  # the files that a recovery left out
 
     @property
     def added(self) -> int:
@@ -176,6 +177,7 @@ class SavedReplay:
         found = [recover(self.data, entry, follow, check_listed) for entry in self.stores]
         self.stores, self.notes = [one.entry for one in found], [one.notes for one in found]
         self.lost_past_head = sum(one.lost_past_head for one in found)
+        self.damaged = [name for one in found for name in one.damaged]
         return [message for one in found for message in one.damage]
 
     def _repack(self, handles: Sequence[ActorHandle[Shard]], layout: Layout) -> None:
