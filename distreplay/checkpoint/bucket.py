@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import secrets
 import shutil
@@ -12,9 +13,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
+from distreplay import files
 from distreplay.errors import InputError, RunError
 
-LEASE = ".lease"
+LEASE, LEASE_BYTES = ".lease", 512
 BEAT_SECONDS, LEASE_SECONDS = 3.0, 15.0
 
 
@@ -44,24 +46,21 @@ class Bucket:
                 file.write(data)
             return
         path = Path(self._at(name))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.with_name(f".{path.name}.part").write_bytes(data)
-        path.with_name(f".{path.name}.part").replace(path)
+        files.make_synced_folder(path.parent)
+        files.replace_file(path, data)
 
-    def download(self, names: Iterable[str], folder: Path) -> None:
-        for name in names:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            # A live run may remove an old checkpoint meanwhile.
-            with (
-                contextlib.suppress(FileNotFoundError),
-                self._system.open_input_stream(self._at(name), None) as source,
-                (folder / name).open("wb") as target,
-            ):
-                shutil.copyfileobj(source, target, 16_000_000)
+    def download(self, names: Iterable[str], folder: Path) -> list[str]:
+        """Copy files into a folder, each whole or not at all. Returns those that a live run had not removed by then."""
+        return [name for name in names if self._download_patiently(name, folder / name)]
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._system.delete_file(self._at(name))
+
+    def remove_folder(self, name: str) -> None:
+        """Remove a folder with its files. Removing only those would leave an empty one, or in S3 a marker of it."""
+        with contextlib.suppress(FileNotFoundError):
+            self._system.delete_dir(self._at(name))
 
     def checked(self, call: Callable[[], Any]) -> Any:
         """Make a call, and raise InputError if it fails: before a run, that means a wrong address or credentials."""
@@ -72,33 +71,91 @@ class Bucket:
                 f"Cannot use {self.uri}: {error} Check the bucket's name, the credentials and the endpoint."
             ) from None
 
+    def _download_patiently(self, name: str, path: Path) -> bool:
+        for pause in files.RETRY_SECONDS:
+            try:
+                return self._download(name, path)
+            except OSError:
+                time.sleep(pause)
+        return self._download(name, path)
+
+    def _download(self, name: str, path: Path) -> bool:
+        try:
+            source = self._system.open_input_file(self._at(name))
+        except FileNotFoundError:
+            return False
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = path.with_name(f".{path.name}.part")
+        with source, scratch.open("wb") as target:
+            shutil.copyfileobj(source, target, 16_000_000)
+            if target.tell() < source.size():
+                raise OSError(f"The download of {name} ended after {target.tell():,} of {source.size():,} bytes.")
+        scratch.replace(path)
+        return True
+
     def _at(self, name: str) -> str:
         return f"{self._root}/{name}"
+
+
+class LeaseLost(RunError):
+    """`holder` has the lease now. If that is None, it was removed, or another process took and released it."""
+
+    def __init__(self, uri: str, holder: str | None) -> None:
+        taken = f"has been taken over by {holder}" if holder else "was removed, or taken over by another process"
+        super().__init__(f"{uri} {taken}, so this one saves no more there.")
+        self._uri = uri
+        self.holder = holder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._uri, self.holder)
 
 
 class Lease:
     """A lock on a bucket. Its holder rewrites a small file every few seconds, and another run watches for changes."""
 
     def __init__(self, bucket: Bucket) -> None:
-        self._bucket, self._id, self._renewals = bucket, secrets.token_hex(8), 0
+        self.id = secrets.token_hex(8)
+        self._bucket = bucket
+        self._renewals = 0
+        self._checked_at = -math.inf
+        self._lost = False
         self._lost_to: str | None = None
+        self._watched: bytes | None = None  # another's lease as it was last read
+        self._watched_since = 0.0
 
-    def take(self) -> None:
-        if (first := self._bucket.read(LEASE)) is not None:
+    def may_be_held(self) -> bool:
+        """Whether there is a lease, and these calls have not yet seen it stay the same for LEASE_SECONDS."""
+        lease = self._bucket.read(LEASE)
+        if lease != self._watched:
+            self._watched = lease
+            self._watched_since = time.monotonic()
+        return lease is not None and time.monotonic() - self._watched_since < LEASE_SECONDS
+
+    def take(self) -> str | None:
+        """Take the lease, or raise InputError if it is held. Returns the id of the one that a dead process left."""
+        if self.may_be_held():
             print(f"Waiting {LEASE_SECONDS:g} s to see whether the last run in {self._bucket.uri} lives.", flush=True)
-            deadline = time.monotonic() + LEASE_SECONDS
-            while time.monotonic() < deadline and (now := self._bucket.read(LEASE)) is not None:
-                if now != first:
-                    raise InputError(f"{self._bucket.uri} is in use by {_holder(now)}. Stop that run, or wait for it.")
-                time.sleep(1)
+            first = self._watched
+            while self.may_be_held():
+                if self._watched != first:
+                    holder = _field(self._watched, "holder") or "another process"
+                    raise InputError(f"{self._bucket.uri} is in use by {holder}. Stop that run, or wait for it.")
+                time.sleep(min(1, LEASE_SECONDS))
         self._write()
+        return _field(self._watched, "id")
 
-    def check(self) -> None:
-        """Raise RunError if another run has the lease, or has taken and released it."""
-        if not self._lost_to and self._id.encode() not in (now := self._bucket.read(LEASE) or b""):
-            self._lost_to = _holder(now)
-        if self._lost_to:
-            raise RunError(f"{self._bucket.uri} has been taken over by {self._lost_to}, so this run saves no more.")
+    def check(self, trusted_seconds: float = 0) -> None:
+        """Raise LeaseLost unless this process has the lease, or had it at most `trusted_seconds` ago."""
+        now = time.monotonic()
+        if not self._lost and now - self._checked_at >= trusted_seconds:
+            lease = self._bucket.read(LEASE)
+            if self.id.encode() in (lease or b""):
+                self._checked_at = now
+            else:
+                self._lost_to = _field(lease, "holder")
+                self._lost = True
+        if self._lost:
+            raise LeaseLost(self._bucket.uri, self._lost_to)
 
     def renew(self) -> None:
         self.check()
@@ -111,13 +168,15 @@ class Lease:
     def _write(self) -> None:
         self._renewals += 1
         holder = f"process {os.getpid()} on {socket.gethostname()}"
-        self._bucket.write(LEASE, json.dumps({"holder": holder, "id": self._id, "beats": self._renewals}).encode())
+        lease = json.dumps({"holder": holder, "id": self.id, "beats": self._renewals})
+        # A read asks for the size first, so one during a renewal would otherwise get a part of the new lease.
+        self._bucket.write(LEASE, lease.ljust(LEASE_BYTES).encode())
 
 
-def _holder(lease: bytes) -> str:
+def _field(lease: bytes | None, name: str) -> str | None:
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        return str(json.loads(lease)["holder"])
-    return "another process"
+        return str(json.loads(lease or b"")[name])
+    return None
 
 
 def _open(uri: str) -> tuple[Any, str]:
@@ -140,6 +199,14 @@ def _open(uri: str) -> tuple[Any, str]:
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
         region = region or ("us-east-1" if endpoint else fs.resolve_s3_region(parts.netloc))
-        return fs.S3FileSystem(region=region, endpoint_override=endpoint, connect_timeout=5, request_timeout=30), root
+        system = fs.S3FileSystem(
+            region=region,
+            endpoint_override=endpoint,
+            connect_timeout=5,
+            request_timeout=30,
+            allow_delayed_open=True,  # a small file is then one request, where a multipart upload is three
+            background_writes=False,  # or the parts of a large checkpoint fill the threads that the journal needs
+        )
+        return system, root
     except (ArrowException, OSError) as error:
         raise InputError(f"Cannot open {uri}: {error}. Write a folder, s3://bucket/path or gs://bucket/path.") from None

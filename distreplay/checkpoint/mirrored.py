@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import logging
 import os
-import shutil
+import shlex
 import tempfile
 import threading
 import time
@@ -12,16 +12,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
-from distreplay.checkpoint.bucket import BEAT_SECONDS, Bucket, Lease
-from distreplay.checkpoint.folder import EVENTS, OWN_FILES, RunFolder
-from distreplay.checkpoint.store import MANIFEST
+from distreplay.checkpoint import local_copy
+from distreplay.checkpoint.bucket import BEAT_SECONDS, LEASE, Bucket, Lease, LeaseLost
+from distreplay.checkpoint.folder import ID, RunFolder
+from distreplay.checkpoint.uploads import Uploads, is_aside, is_chunk, is_run_file
 from distreplay.errors import InputError, RunError
-from distreplay.files import cache_folder, is_uri
-from distreplay.replay.io import saving
-from distreplay.replay.journal.scrub import Scrubber
-from distreplay.replay.journal.segment import in_log_order, is_damaged
+from distreplay.files import cache_folder, exists, is_uri, read_bytes, replace_file
+from distreplay.replay.journal.folder import ASIDE
 
 LOG_SECONDS = 15.0  # between uploads of the events and scores
+LAST_LEASE = ".last-lease"  # in the copy: the id of the lease under which it was last in use
+LISTINGS = 4  # that a reader makes at most, while a live run drops the files that it has listed
 
 log = logging.getLogger(__name__)
 
@@ -34,175 +35,211 @@ def runs_below(top: str) -> list[str]:
     """List the evaluated runs at a location, or at any depth below it."""
     if is_uri(top):
         bucket = Bucket(top)
-        files = [f"{bucket.uri}/{name}" for name in bucket.checked(bucket.sizes)]
+        files = {f"{bucket.uri}/{name}" for name in bucket.checked(bucket.sizes)}
     else:
-        files = [str(path) for path in RunFolder(top).path.glob("**/eval.csv")]
-    if not (found := sorted(name.removesuffix("/eval.csv") for name in files if name.endswith("/eval.csv"))):
+        files = {str(path) for name in ("eval.csv", ID) for path in RunFolder(top).path.glob(f"**/{name}")}
+    asides = tuple(f"{name.removesuffix(ID)}{ASIDE}/" for name in files if name.endswith(f"/{ID}"))
+    scores = [name for name in files if name.endswith("/eval.csv") and not name.startswith(asides)]
+    if not scores:
         raise InputError(f"{top} holds no run that has been evaluated.")
-    return found
+    return sorted(name.removesuffix("/eval.csv") for name in scores)
 
 
 @contextlib.contextmanager
-def readable(location: str | os.PathLike[str], only: Sequence[str] = ()) -> Iterator[RunFolder]:
-    """Yield a run's folder on this machine. From a bucket, download the files in `only`, or all but the replay."""
-    (folder := run_folder(location)).require_run()
+def readable(location: str | os.PathLike[str], only: Sequence[str] = (), steps: bool = False) -> Iterator[RunFolder]:
+    """Yield a run's folder on this machine.
+
+    From a bucket, download the files in `only`, or else all but the replay's steps, or with `steps` those too.
+    """
+    folder = run_folder(location)
+    folder.require_run()
     if not isinstance(folder, MirroredFolder):
         yield folder
         return
+    bucket = folder.bucket
+
+    def download(copy: Path) -> None:
+        if only:
+            bucket.download(only, copy)
+            return
+        have: set[str] = set()
+        for _ in range(LISTINGS):
+            wanted = {name for name in _needed(bucket.sizes()) if steps or not is_chunk(name)}
+            have.update(bucket.download(sorted(wanted - have, key=is_chunk), copy))
+            if have >= wanted:
+                return
+
     with tempfile.TemporaryDirectory() as copy:
-        bucket = folder.bucket
-        names = only or [name for name in bucket.checked(bucket.sizes) if _is_run_file(name) and not _is_chunk(name)]
-        bucket.checked(lambda: bucket.download(names, Path(copy)))
+        bucket.checked(lambda: download(Path(copy)))
         yield RunFolder(copy)
 
 
 class MirroredFolder(RunFolder):
+    """If the run's objects are removed, or another run takes their place, the run goes on in its local copy alone."""
+
     def __init__(self, uri: str) -> None:
         self.bucket = Bucket(uri)
         super().__init__(cache_folder() / hashlib.sha256(self.bucket.uri.encode()).hexdigest()[:16])
-        self._lease, self._closing, self._logs = Lease(self.bucket), threading.Event(), threading.Lock()
-        self._sent: dict[str, tuple[int, int]] = {}  # each uploaded file's size and time
-        self._scrubber = Scrubber()
-        self._threads: list[threading.Thread] = []
+        self._lease = Lease(self.bucket)
+        self._uploads = Uploads(self, self.bucket, self._lease)
+        self._left_bucket = False
+        self._beats = _Repeated(lambda: self._attempt(self._lease.renew), BEAT_SECONDS, self.bucket.uri)
+        self._logs = _Repeated(lambda: self._attempt(self._uploads.send_logs), LOG_SECONDS, self.bucket.uri)
+        self._light_saves = _Repeated(self.upload, None, self.bucket.uri)
 
     @property
     def name(self) -> str:
-        return self.bucket.uri
+        return str(self.path) if self._left_bucket else self.bucket.uri
 
     def holds(self, *paths: Path) -> bool:
+        if self._left_bucket:
+            return super().holds(*paths)
         there = {name.partition("/")[0] for name in self.bucket.checked(self.bucket.sizes)}
         return any(path.name in there for path in paths)
 
+    def in_use(self) -> bool:
+        """Whether a process may hold the bucket. A dead one on another machine shows only if this is asked again."""
+        return super().in_use() or self.bucket.checked(self._lease.may_be_held)
+
     def __enter__(self) -> Self:
+        self._wait_for_displaced_run()
         super().__enter__()
         try:
-            self.bucket.checked(self._lease.take)
-            self._repeat_in_thread(BEAT_SECONDS, self._lease.renew)
-            for path in self.path.glob("[!.]*"):  # what a killed run left may be behind the bucket
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-            self.bucket.checked(lambda: self.bucket.download(filter(_is_run_file, self.bucket.sizes()), self.path))
+            earlier_lease = self.bucket.checked(self._lease.take)
+            self._beats.start()
+            self.bucket.checked(lambda: self._fill(earlier_lease))
         except BaseException:
             self._release()
             raise
-        self._sent = self._files()
-        for name in filter(_is_chunk, self._sent):
-            self._scrubber.sound(name, self._sent[name][0])
-        self._repeat_in_thread(LOG_SECONDS, self._upload_logs)
+        self._logs.start()
+        self._light_saves.start()
         return self
 
     def upload(self) -> None:
-        """Upload new files, manifests last. Then delete the checkpoints that the run has dropped, manifests first."""
-        self._upload_logs()
-        gone = [name for name in list(self._sent) if _is_saved(name) and not (self.path / name).exists()]
-        files = {name: stamp for name, stamp in sorted(self._files().items()) if _is_saved(name)}
-        self._forget_damaged()
-        self._upload({name: files[name] for name in in_log_order(filter(_is_chunk, files))})
-        self._lease.check()
-        self._upload(dict(sorted(files.items(), key=lambda item: item[0].endswith(MANIFEST))))
-        self._delete(sorted(gone, key=lambda name: not name.endswith(MANIFEST)))
+        self._attempt(self._uploads.send_all)
+
+    def upload_soon(self) -> None:
+        self._light_saves.hurry()
 
     def upload_files(self, paths: Iterable[Path]) -> None:
-        self._lease.check()
-        self._upload(self._stamps(paths))
+        self._attempt(lambda: self._uploads.send(self._names(paths)))
 
     def delete_files(self, paths: Iterable[Path]) -> None:
-        self._delete(path.relative_to(self.path).as_posix() for path in paths)
+        if not self._left_bucket:
+            self._uploads.delete_soon(self._names(paths))
 
     def __exit__(self, *_: object) -> None:
-        self._following = False  # the local copy is about to go
+        self._logs.stop()
+        self._light_saves.stop()
+        with self._moving:
+            copy = self.path
+            self._following = False  # the local copy is about to go
         try:
-            self.upload()
+            self._attempt(self._uploads.send_logs)
+            self._attempt(self._uploads.send_all)
         except (OSError, RunError) as error:
-            kept = self.path.rename(f"{self.path}-{time.strftime('%Y%m%d-%H%M%S')}")
-            raise RunError(f"The run's last files did not reach {self.name}, and are in {kept}. {error}") from None
+            kept = copy.rename(local_copy.free_path_beside(copy))
+            way_on = f" To go on from them: distreplay resume {shlex.quote(str(kept))}" if self.id else ""
+            raise RunError(
+                f"The run's last files did not reach {self.name}, and are in {kept}. {error}{way_on}"
+            ) from None
         else:
-            shutil.rmtree(self.path, ignore_errors=True)
+            if not self._left_bucket:
+                local_copy.remove(copy)
         finally:
             self._release()
 
+    def _wait_for_displaced_run(self) -> None:
+        """A run on this machine whose objects were removed holds the local copy until its next beat."""
+        deadline = time.monotonic() + 2 * BEAT_SECONDS
+        while super().in_use() and time.monotonic() < deadline:
+            if self.bucket.checked(lambda: self.bucket.read(LEASE)) is not None:
+                return
+            time.sleep(0.1)
+
+    def _fill(self, earlier_lease: str | None) -> None:
+        record = self.path / LAST_LEASE
+        ahead = exists(record) and read_bytes(record).decode(errors="replace") == earlier_lease
+        names = self.bucket.sizes()
+        downloaded = local_copy.fill(self.path, self.bucket, _needed(names), ahead)
+        replace_file(record, self._lease.id.encode())
+        self._uploads.start(downloaded, names)
+
+    def _names(self, paths: Iterable[Path]) -> list[str]:
+        copy = self.path
+        return [path.relative_to(copy).as_posix() for path in paths]
+
+    def _attempt(self, job: Callable[[], None]) -> None:
+        """Do a job in the bucket, unless that is no longer this run's."""
+        if self._left_bucket:
+            return
+        try:
+            job()
+        except LeaseLost as loss:
+            if not self._following or (loss.holder and self.bucket.read(ID) == f"{self.id}\n".encode()):
+                raise  # the same run was resumed elsewhere, and must not go on twice
+            self._leave_bucket()
+
+    def _leave_bucket(self) -> None:
+        with self._moving:
+            if not self._left_bucket:
+                self._path = self.path.rename(local_copy.free_path_beside(self.path))
+                self._left_bucket = True
+                log.warning(
+                    "%s was removed, or another run has taken it. This run saves in %s.", self.bucket.uri, self._path
+                )
+
     def _release(self) -> None:
-        self._closing.set()
-        for thread in self._threads:
-            thread.join()
-        if self._threads:
+        self._logs.stop()
+        self._light_saves.stop()
+        self._uploads.close()
+        if self._beats.stop():
             with contextlib.suppress(OSError, RunError):
                 self._lease.release()
         super().__exit__()
 
-    def _repeat_in_thread(self, seconds: float, job: Callable[[], None]) -> None:
-        def repeat() -> None:
-            failing = False
-            while not self._closing.wait(seconds):
-                try:
-                    job()
-                    failing = False
-                except (OSError, RunError) as error:
-                    if not failing:
-                        log.warning("Cannot write to %s: %s", self.name, error)
-                    failing = True
 
-        self._threads.append(threading.Thread(target=repeat, daemon=True))
-        self._threads[-1].start()
+class _Repeated:
+    """A thread that does a job in a bucket every so many seconds, and whenever it is hurried."""
 
-    def _upload_logs(self) -> None:
-        with self._logs:
-            self._lease.check()
-            self._upload({name: stamp for name, stamp in self._files("*").items() if not _is_saved(name)})
+    def __init__(self, job: Callable[[], None], seconds: float | None, uri: str) -> None:
+        self._job = job
+        self._seconds = seconds
+        self._uri = uri
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
 
-    def _upload(self, files: dict[str, tuple[int, int]]) -> None:
-        for name, stamp in files.items():
-            if name not in self._sent or (self._sent[name] != stamp and not _is_chunk(name)):  # those never change
-                try:
-                    data = (self.path / name).read_bytes()
-                except FileNotFoundError:  # the journal has dropped it meanwhile
-                    continue
-                self.bucket.write(name, data)
-                self._sent[name] = stamp
-                if _is_chunk(name):
-                    self._scrubber.sound(name, len(data))
+    def start(self) -> None:
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
 
-    def _delete(self, names: Iterable[str]) -> None:
-        for name in names:
-            self.bucket.remove(name)
-            self._sent.pop(name, None)
-            self._scrubber.forget(name)
+    def hurry(self) -> None:
+        self._wake.set()
 
-    def _forget_damaged(self) -> None:
-        """Look for segments whose copy in the bucket is damaged, and count them as not sent."""
-        sent = list(filter(_is_chunk, list(self._sent)))
-        sizes = self.bucket.sizes() if sent else {}
-        for name in self._scrubber.due({name: sizes.get(name) for name in sent}):
-            path = self.path / name
-            with contextlib.suppress(FileNotFoundError):
-                if self.bucket.read(name) == (ours := path.read_bytes()):
-                    self._scrubber.sound(name, len(ours))
-                elif self._stamps([path]).get(name) == self._sent.get(name) and not is_damaged(path):
-                    log.warning("%s/%s is damaged, and is uploaded again.", self.name, name)
-                    self._sent.pop(name, None)
+    def stop(self) -> bool:
+        """Wait for the thread to end. Returns whether it was running."""
+        thread = self._thread
+        self._thread = None
+        if thread:
+            self._wake.set()
+            thread.join()
+        return thread is not None
 
-    def _files(self, pattern: str = "**/*") -> dict[str, tuple[int, int]]:
-        return self._stamps(self.path.glob(pattern))
-
-    def _stamps(self, paths: Iterable[Path]) -> dict[str, tuple[int, int]]:
-        found = {}
-        for path in paths:
-            with contextlib.suppress(FileNotFoundError):
-                if _is_run_file(name := path.relative_to(self.path).as_posix()) and path.is_file():
-                    found[name] = (stat := path.stat()).st_size, stat.st_mtime_ns
-        return found
+    def _run(self) -> None:
+        failing = False
+        while self._thread:
+            self._wake.wait(self._seconds)
+            self._wake.clear()
+            if not self._thread:
+                return
+            try:
+                self._job()
+                failing = False
+            except (OSError, RunError) as error:
+                if not failing:
+                    log.warning("Cannot write to %s: %s", self._uri, error)
+                failing = True
 
 
-def _is_run_file(name: str) -> bool:
-    """Whether a run or a buffer's journal writes this file. Anything else in the bucket is not fetched or touched."""
-    top = name.partition("/")[0]
-    ours = top in (*OWN_FILES, saving.MANIFEST, saving.DATA_FOLDERS[0]) or top.startswith(EVENTS)
-    return ours and not name.rpartition("/")[2].startswith(".")
-
-
-def _is_saved(name: str) -> bool:
-    """Whether a file is part of a checkpoint or a saved buffer, and so must not be uploaded ahead of its turn."""
-    return "/" in name or name == saving.MANIFEST
-
-
-def _is_chunk(name: str) -> bool:
-    return "/chunks/" in f"/{name}"
+def _needed(names: Iterable[str]) -> list[str]:
+    return [name for name in names if is_run_file(name) and not is_aside(name)]

@@ -1,7 +1,10 @@
 """A run in a bucket, on a real S3 server on loopback."""
 
 import contextlib
+import hashlib
 import json
+import os
+import re
 import shutil
 import socket
 import subprocess
@@ -15,6 +18,7 @@ from benchmarks.cluster import S3
 from distreplay import ShardedReplay
 from distreplay.checkpoint import bucket, mirrored
 from distreplay.checkpoint.bucket import Bucket
+from distreplay.datasets import read_dataset
 from distreplay.errors import InputError, RunError
 from distreplay.runtime import launch
 from tests.cli import run_cli
@@ -60,6 +64,21 @@ def own_cache(server, tmp_path, monkeypatch):
     monkeypatch.setattr(mirrored, "BEAT_SECONDS", 0.2)
 
 
+def killed_run(uri, monkeypatch):
+    """Leave what a kill does: the local copy, a lease, and no last upload. Returns the steps taken and stored."""
+    with monkeypatch.context() as patch:
+        patch.setattr(mirrored.MirroredFolder, "__exit__", lambda self, *_: self._release())
+        patch.setattr(bucket.Lease, "release", lambda _: None)
+        counts = train_until_killed(uri, 105)
+    monkeypatch.setattr(bucket, "LEASE_SECONDS", 0.01)
+    return counts
+
+
+def objects(uri, part=""):
+    store = Bucket(uri)
+    return {name: store.read(name) for name in sorted(store.sizes()) if part in name}
+
+
 def test_a_run_lives_in_its_bucket_alone(tmp_path):
     uri = "s3://runs/première série"
     Bucket(uri).write("notes.txt", b"mine")
@@ -69,7 +88,8 @@ def test_a_run_lives_in_its_bucket_alone(tmp_path):
         train(uri)
     assert launch.resume(uri, ["run.env_steps=400"]) == 0
     names = Bucket(uri).sizes()
-    assert sum(name.endswith("manifest.json") for name in names) == 1 and Bucket(uri).read("notes.txt") == b"mine"
+    assert sum(bool(re.fullmatch(r"checkpoints/\d+/manifest.json", name)) for name in names) == 1
+    assert Bucket(uri).read("notes.txt") == b"mine"
     assert run_cli("fetch", uri, "--out", tmp_path / "here").returncode == 0
     assert summary(tmp_path / "here")["replay_size"] == 400 and events(tmp_path / "here").Scalars("eval/return")
     assert distreplay.load_policy(uri, "last").env_steps == distreplay.load_policy(tmp_path / "here", "last").env_steps
@@ -98,9 +118,7 @@ def test_an_upload_that_is_cut_short_leaves_the_checkpoint_before(tmp_path, monk
 
 def test_a_killed_run_resumes_from_the_journal_in_its_bucket(monkeypatch):
     uri = "s3://runs/killed"
-    with monkeypatch.context() as patch:
-        patch.setattr(mirrored.MirroredFolder, "__exit__", lambda self, *_: self._release())  # with no last upload
-        taken, stored = train_until_killed(uri, 105)
+    taken, stored = killed_run(uri, monkeypatch)
     assert launch.resume(uri, ["run.env_steps=200"]) == 0
     done = json.loads(Bucket(uri).read("summary.json"))
     assert stored >= 100 and (done["replay_size"], done["lost_steps"]) == (200 - taken + stored, taken - stored)
@@ -114,7 +132,7 @@ def test_a_buffers_journal_waits_for_its_bucket_and_mends_what_is_there(ray_sess
         raise OSError("the network is down")
 
     def segments():
-        return {name: store.read(name) for name in sorted(store.sizes()) if "rows-" in name}
+        return {name: store.read(name) for name in sorted(store.sizes()) if name.startswith("chunks/rows-")}
 
     with buffer(100, ShardedReplay, shards=1, priority=PLAIN, journal=uri) as replay:
         with monkeypatch.context() as patch:
@@ -129,6 +147,7 @@ def test_a_buffers_journal_waits_for_its_bucket_and_mends_what_is_there(ray_sess
         store.write(name, data[::-1])
         replay.save()
         assert f"{uri}/{name} is damaged, and is uploaded again" in caplog.text and segments() == {name: data}
+        assert list(objects(uri, "aside/").values()) == [data[::-1]]
         held = content(replay)
     with buffer(100, ShardedReplay, shards=2, priority=PLAIN, journal=uri) as replay:
         assert content(replay) == held
@@ -145,6 +164,169 @@ def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(tmp_path, monkeypat
         pass
     with pytest.raises(RunError, match="taken over"):
         dead.renew()
+
+
+def test_neither_a_delete_nor_a_checkpoints_upload_holds_up_the_journal(ray_session, monkeypatch):
+    uri = "s3://runs/held"
+    held = set()
+    let_go = threading.Event()
+
+    def hold(method, part):
+        real = getattr(Bucket, method)
+
+        def held_up(self, name, *data):
+            if part in name:
+                held.add(method)
+                assert let_go.wait(30)
+            real(self, name, *data)
+
+        monkeypatch.setattr(Bucket, method, held_up)
+
+    with buffer(20, ShardedReplay, shards=1, journal=uri) as replay:
+        hold("remove", "rows-")
+        hold("write", "replay.json")
+        saving = threading.Thread(target=replay._journal.save, args=[replay._description()])  # as a run does
+        saving.start()
+        wait_for(lambda: held, 30)
+        for first in range(0, 100, 10):  # each evicts one before
+            replay.add(episode(9, first))
+            replay.flush()
+        assert held == {"remove", "write"} and saving.is_alive()
+        assert len(objects(uri, "rows-")) == 10
+        let_go.set()
+        saving.join()
+        stored = content(replay)
+    assert len(objects(uri, "rows-")) == 2
+    with buffer(20, ShardedReplay, shards=1, journal=uri) as replay:
+        assert content(replay) == stored
+
+
+def test_a_small_write_is_one_request():
+    Bucket("s3://runs/small").write("file", b"steps")
+    with fs.S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"]).open_input_file("runs/small/file") as file:
+        # A multipart upload's tag is not the MD5 of its content.
+        assert file.metadata()["ETag"].strip(b'"').decode() == hashlib.md5(b"steps").hexdigest()
+
+
+def test_a_file_uri_syncs_each_file_and_its_folders(tmp_path, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda handle: synced.add(os.fstat(handle).st_ino))
+    assert train(f"file://{tmp_path}/bucket/run", "run.env_steps=60") == 0
+    written = [tmp_path, tmp_path / "bucket", *(tmp_path / "bucket").rglob("*")]
+    assert any(path.name == "manifest.json" for path in written)
+    assert [path for path in written if path.stat().st_ino not in synced] == []
+
+
+def test_what_a_logger_leaves_in_the_local_copy_is_kept_and_named(tmp_path, caplog):
+    with mirrored.run_folder("s3://runs/offline") as folder:
+        (folder.path / "wandb/offline-run").mkdir(parents=True)
+        (folder.path / "wandb/offline-run/run.wandb").write_text("curves")
+    (kept,) = tmp_path.glob("cache/distreplay/*")
+    assert (kept / "wandb/offline-run/run.wandb").read_text() == "curves"
+    assert f"wandb, which is kept in {kept}" in caplog.text
+
+
+@pytest.mark.slow
+def test_an_offline_wandb_run_in_a_bucket_keeps_its_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.delenv("WANDB_DIR", raising=False)
+    assert train("s3://runs/wandb", "run.loggers=[wandb]") == 0
+    (data,) = tmp_path.glob("cache/distreplay/*/wandb/offline-run-*/*.wandb")
+    assert b"eval/return" in data.read_bytes()
+
+
+def test_a_killed_runs_copy_makes_good_what_its_bucket_has_lost(monkeypatch, caplog):
+    uri = "s3://runs/lossy"
+    taken, stored = killed_run(uri, monkeypatch)
+    store = Bucket(uri)
+    for name in objects(uri, "rows-"):
+        store.remove(name)
+    for name in objects(uri, "learner."):
+        store.write(name, b"torn")
+    assert launch.resume(uri, ["run.env_steps=200"]) == 0
+    assert json.loads(store.read("summary.json"))["lost_steps"] == taken - stored
+    assert set(objects(uri, "aside/learner.").values()) == {b"torn"}
+    assert "learner.safetensors is damaged. It is set aside" in caplog.text
+
+
+def test_a_killed_runs_copy_is_kept_apart_from_a_new_run_at_its_uri(tmp_path, monkeypatch, caplog):
+    uri = "s3://runs/reused"
+    killed_run(uri, monkeypatch)
+    segments = objects(uri, "rows-")
+    Bucket("s3://runs").remove_folder("reused")
+    assert train(uri, "run.env_steps=60") == 0
+    (kept,) = tmp_path.glob("cache/distreplay/*")
+    assert {name: (kept / name).read_bytes() for name in segments} == segments
+    assert f"They are kept in {kept}" in caplog.text
+    assert not segments.keys() & objects(uri).keys() and Bucket(uri).read("id") != (kept / "id").read_bytes()
+
+
+def test_what_each_start_sets_aside_is_added_to_the_bucket():
+    uri = "s3://runs/doubts"
+    for text in "first", "second":
+        with mirrored.run_folder(uri) as folder:
+            assert not folder.aside.exists()
+            folder.aside.mkdir()
+            (folder.aside / "eval.csv").write_text(text)
+    assert objects(uri) == {"aside/eval.csv": b"first", "aside/eval.2.csv": b"second"}
+
+
+def test_a_download_that_fails_midway_is_not_damage(monkeypatch):
+    uri = "s3://runs/flaky"
+    train(uri, "run.env_steps=60 checkpoint.keep=1")
+    before = objects(uri)
+    copy = shutil.copyfileobj
+    failures = []
+
+    def cut_short(source, target, *size):
+        if "rows-" in target.name and failures:
+            failures.pop()
+            target.write(source.read(100))
+        else:
+            copy(source, target, *size)
+
+    monkeypatch.setattr(bucket.shutil, "copyfileobj", cut_short)
+    monkeypatch.setattr("distreplay.files.RETRY_SECONDS", (0, 0))
+    failures[:] = range(3)
+    with pytest.raises(InputError, match=r"The download of checkpoints/chunks/rows-\S+ ended after 100 of"):
+        launch.resume(uri, ["run.env_steps=80"])
+    assert objects(uri) == before
+    failures[:] = range(2)
+    with mirrored.readable(uri, steps=True) as folder:
+        assert sum(map(len, read_dataset(folder.path))) == 60
+
+
+def test_a_run_whose_objects_were_removed_leaves_the_next_one_alone(tmp_path, caplog):
+    uri = "s3://runs/replaced"
+    new_run = {}
+
+    def replace_the_run(event):
+        if event["event"] == "eval" and not new_run:
+            while objects(uri) or "This run saves in" not in caplog.text:  # a write may be under way
+                Bucket("s3://runs").remove_folder("replaced")
+            with mirrored.run_folder(uri) as folder:  # on the same machine, so with the same local copy
+                folder.config.write_text("the new run's")
+            new_run.update(objects(uri))
+
+    assert train(uri, "checkpoint.every_seconds=0.1", callbacks=[replace_the_run]) == 0
+    assert new_run["config.yaml"] == b"the new run's" and objects(uri) == new_run
+    (kept,) = tmp_path.glob("cache/distreplay/*")
+    assert f"This run saves in {kept}" in caplog.text
+    assert launch.resume(kept, ["run.env_steps=320"]) == 0
+    assert summary(kept)["replay_size"] == 320
+
+
+def test_a_run_that_was_resumed_elsewhere_stops_and_keeps_its_files(tmp_path):
+    uri = "s3://runs/twice"
+    with pytest.raises(RunError, match="taken over by process"), mirrored.run_folder(uri) as folder:
+        folder.begin("0123456789abcdef")
+        folder.upload()
+        folder._beats.stop()
+        bucket.Lease(Bucket(uri))._write()
+        folder.summary.write_text("mine")
+        folder.upload()
+    assert [path.read_text() for path in tmp_path.glob("cache/distreplay/*/summary.json")] == ["mine"]
+    assert not objects(uri, "summary")
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ def offer(run_dir: str, path: Path) -> None:
     """Keep a zip of the run's results at `path` for a while. It is whole as soon as it has that name."""
     partial = path.with_suffix(".partial")
     try:
+        partial.touch(mode=0o600)  # others may be able to read the log folder
         with readable(run_dir) as folder, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
             for name, content in folder.results():
                 archive.writestr(name, content)
