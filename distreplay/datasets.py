@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,17 +12,21 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.checkpoint.bucket import Bucket
 from distreplay.checkpoint.store import Checkpoints
 from distreplay.errors import CorruptError, InputError
-from distreplay.files import new_folder
+from distreplay.files import is_uri, new_folder
+from distreplay.hdf5_names import Rename, escape, renamed, renamed_space, unescape
 from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.io.saving import MANIFEST
-from distreplay.replay.io.unpack_episodes import episodes_of
+from distreplay.replay.io.unpack_episodes import episodes_of, without_aside
 from distreplay.spaces import Space
 from distreplay.values import as_flag, as_shape, from_torch
 
 EXTRA = "distreplay_extra"  # the entry of a Minari episode's infos that holds the extra fields
+INFO_NAMED_EXTRA = "distreplay%5Fextra"  # where an info of that very name goes
+ESCAPED = "distreplay_escaped_keys"  # in the metadata: its keys are written as `hdf5_names` says
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +44,9 @@ class Dataset:
 
 
 def read_dataset(path: str | os.PathLike[str]) -> Dataset:
-    """Open the folder of a Minari dataset, of a saved buffer, or of a run."""
+    """Open the folder of a Minari dataset, of a saved buffer, or of a run, which may be in a bucket."""
+    if is_uri(path):
+        return _from_bucket(os.fspath(path))
     folder = Path(path).expanduser()
     if not os.path.isdir(folder):
         raise InputError(
@@ -73,10 +81,11 @@ def write_dataset(
         obs = obs.without(left_out)
     with new_folder(folder) as new:
         make = minari.dataset.minari_storage.MinariStorage.new
-        storage = make(new / "data", obs.to_gymnasium(), action.to_gymnasium(), jpeg_encoding=False)
+        spaces = [renamed_space(space, escape).to_gymnasium() for space in (obs, action)]
+        storage = make(new / "data", *spaces, jpeg_encoding=False)
         name = re.sub(r"[^-\w]", "_", folder.name)
         name = name if re.search(r"-v\d+$", name) else f"{name}-v0"
-        storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
+        storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__, ESCAPED: True})
         identities = []
 
         def buffers() -> Iterator[Any]:
@@ -105,9 +114,22 @@ def _minari() -> Any:
 
 def _from_replay(saved: SavedReplay) -> Dataset:
     def episodes() -> Iterator[Episode]:
-        return episodes_of((saved.blocks(entry) for entry in saved.stores), saved.layout)
+        stores = (without_aside(saved.blocks(entry), entry["aside"]) for entry in saved.stores)
+        return episodes_of(stores, saved.layout, marks=saved.interventions > 0)
 
     return Dataset(saved.spec.stored, saved.spec.action, episodes)
+
+
+def _from_bucket(uri: str) -> Dataset:
+    """Download a run's checkpoints. The copy is removed once nothing reads it."""
+    bucket = Bucket(uri)
+    copy = tempfile.TemporaryDirectory()
+    names = [name for name in bucket.checked(bucket.sizes) if name.startswith("checkpoints/")]
+    bucket.checked(lambda: bucket.download(names, Path(copy.name)))
+    if (checkpoint := Checkpoints(Path(copy.name, "checkpoints")).newest()) is None:
+        raise InputError(f"{uri} holds no run that has stored steps.")
+    weakref.finalize(checkpoint.replay, copy.cleanup)
+    return _from_replay(checkpoint.replay)
 
 
 def _from_minari(data: Path) -> Dataset:
@@ -123,21 +145,24 @@ def _from_minari(data: Path) -> Dataset:
         dataset = minari.MinariDataset(data)
     except Exception as error:
         raise unreadable(error) from None
+    rename = unescape if metadata.get(ESCAPED) else str
 
     def episodes() -> Iterator[Episode]:
         try:
             about = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
             for episode, identity in zip(dataset.iterate_episodes(), about, strict=True):
-                yield _from_episode_data(episode, identity)
+                yield _from_episode_data(episode, identity, rename)
         except InputError:
             raise
         except Exception as error:
             raise unreadable(error) from None
 
-    return Dataset(Space.of(dataset.observation_space), Space.of(dataset.action_space, "action"), episodes)
+    obs = renamed_space(Space.of(dataset.observation_space), rename)
+    action = renamed_space(Space.of(dataset.action_space, "action"), rename)
+    return Dataset(obs, action, episodes)
 
 
-def _from_episode_data(episode: Any, identity: Mapping[str, Any]) -> Episode:
+def _from_episode_data(episode: Any, identity: Mapping[str, Any], rename: Rename) -> Episode:
     steps = len(episode.rewards)
     if np.any(episode.terminations[:-1]):
         at = int(np.argmax(episode.terminations))
@@ -146,12 +171,12 @@ def _from_episode_data(episode: Any, identity: Mapping[str, Any]) -> Episode:
     def per_step(entries: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Keep the arrays with a row for each step, less the row that Minari stores for the reset."""
         arrays = {name: value for name, value in entries.items() if isinstance(value, np.ndarray) and value.ndim}
-        return {name: value[-steps:] for name, value in arrays.items() if len(value) in (steps, steps + 1)}
+        return {rename(name): value[-steps:] for name, value in arrays.items() if len(value) in (steps, steps + 1)}
 
     infos, ours = episode.infos or {}, "distreplay_id" in identity
     return Episode(
-        obs=episode.observations,
-        action=episode.actions,
+        obs=renamed(episode.observations, rename),
+        action=renamed(episode.actions, rename),
         reward=episode.rewards,
         terminated=bool(episode.terminations[-1]),
         extra=per_step(infos.get(EXTRA, {})),
@@ -173,19 +198,18 @@ def _to_minari(episode: Episode, obs: Space, action: Space) -> Any:
         return np.zeros(steps + 1, np.int64) if value is None else value
 
     def with_reset_row(entries: Mapping[str, Any]) -> dict[str, Any]:
-        for name in entries:
-            if "/" in name:
-                raise InputError(f"Minari cannot store the field {name!r}: its name holds a slash.")
-        arrays = {name: np.asarray(from_torch(value)) for name, value in entries.items()}
+        arrays = {escape(name): np.asarray(from_torch(value)) for name, value in entries.items()}
         return {name: np.concatenate((np.zeros_like(value[:1]), value)) for name, value in arrays.items()}
 
     last = np.arange(steps) == steps - 1
     infos = with_reset_row(episode.info)
+    if EXTRA in infos:
+        infos[INFO_NAMED_EXTRA] = infos.pop(EXTRA)
     if episode.extra:
         infos[EXTRA] = with_reset_row(episode.extra)
     return _minari().data_collector.EpisodeBuffer(
-        observations=filled(obs.convert(episode.obs, (steps + 1,), episode.start)),
-        actions=action.convert(episode.action, (steps,), episode.start),
+        observations=renamed(filled(obs.convert(episode.obs, (steps + 1,), episode.start)), escape),
+        actions=renamed(action.convert(episode.action, (steps,), episode.start), escape),
         rewards=as_shape("reward", episode.reward, (), (steps,)).astype(np.float64),
         terminations=last & terminated,
         truncations=last & (not terminated),

@@ -12,6 +12,7 @@ import typer
 from distreplay import __version__
 from distreplay.cli import configs, data, jobs, runs, studies
 from distreplay.errors import InputError, RunError
+from distreplay.variables import values_hidden, without_values
 
 app = typer.Typer(
     help="Off-policy reinforcement learning on Ray.",
@@ -43,7 +44,8 @@ class _ToStderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            print(f"{record.levelname.lower()}: {record.getMessage()}", file=sys.stderr, flush=True)
+            message = without_values(record.getMessage())
+            print(f"{record.levelname.lower()}: {message}", file=sys.stderr, flush=True)
         except OSError:
             return
 
@@ -51,7 +53,8 @@ class _ToStderr(logging.Handler):
 def main() -> None:
     logging.getLogger("distreplay").addHandler(_ToStderr(logging.WARNING))
     try:
-        app()
+        with values_hidden():
+            app()
     except InputError as error:
         print(error, file=sys.stderr)
         sys.exit(2)

@@ -3,7 +3,7 @@
 import logging
 import os
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,6 +43,7 @@ class ReplayBuffer:
     """
 
     _segments: SegmentFolder | None = None  # where it was last saved or loaded
+    _damaged: Sequence[str] = ()  # the files there that the load left out, which a save would delete
 
     def __init__(
         self,
@@ -84,10 +85,10 @@ class ReplayBuffer:
         with self._lock, _Rollback(self):
             self.add_rows([self._encode(episode, demo) for episode in episodes], priorities, demo=demo)
 
-    def encode(self, episode: Episode, demo: bool = False) -> np.ndarray:
-        """Check an episode and pack it for `add_rows`."""
+    def encode(self, episode: Episode, demo: bool = False, *, alone: bool = False) -> np.ndarray:
+        """Check an episode and pack it for `add_rows`. With `alone`, one whose start is gone is not a piece."""
         with self._lock, _Rollback(self):
-            return self._encode(episode, demo)
+            return self._encode(episode, demo, alone)
 
     def add_rows(
         self, packed: Sequence[np.ndarray], priorities: Sequence[Any] | None = None, *, demo: bool = False
@@ -120,6 +121,24 @@ class ReplayBuffer:
         with self._lock:
             self._next_id += 1
             return self._next_id - 1
+
+    # Setting aside. An episode is named by its id, as in `batch.episode`.
+
+    def set_aside(self, episodes: Iterable[int]) -> int:
+        """Stop drawing from some episodes, and leave them out of `episodes()`. Returns how many steps they have.
+
+        They stay in the buffer, and in its saves and journal, until their turn to be evicted.
+        """
+        return self._tell_shards(Shard.set_aside, episodes)
+
+    def put_back(self, episodes: Iterable[int]) -> int:
+        """Undo `set_aside`. Returns how many steps the episodes have."""
+        return self._tell_shards(Shard.put_back, episodes)
+
+    def episodes_aside(self) -> list[int]:
+        """Return the ids of the episodes that are set aside, and of which steps are still held."""
+        with self._lock:
+            return sorted({episode for of_shard in self.client.ask(Shard.episodes_aside) for episode in of_shard})
 
     # Drawing. `by` names a further priority; `uniform` ignores priorities.
 
@@ -228,16 +247,19 @@ class ReplayBuffer:
             return np.concatenate(self.client.ask(Shard.keys))
 
     def episodes(self) -> Iterator[Episode]:
-        """Yield every episode that is held, demonstrations last. One whose start was evicted has a `start` above 0."""
-        return episodes_of(map(stream, self.client.handles), self.plan.layout)
+        """Yield every episode that is held and not set aside, demonstrations last.
+
+        One whose start was evicted has a `start` above 0. If a person took any step, all have `is_intervention`.
+        """
+        marks = self.stats()["interventions"] > 0
+        return episodes_of(map(stream, self.client.handles), self.plan.layout, marks)
 
     def stats(self) -> dict[str, Any]:
         """Return sizes and counters over all shards, and under `shards` for each."""
         with self._lock:
             each = self.client.ask(Shard.stats)
         totals = {name: sum(shard[name] for shard in each) for name in each[0] if name != "age_sum"}
-        demos = sum(shard["size"] for shard in each[self.client.shards :])
-        return {**totals, "capacity": self.capacity, "demonstrations": demos, "shards": each[: self.client.shards]}
+        return {**totals, "capacity": self.capacity, "shards": each[: self.client.shards]}
 
     def __len__(self) -> int:
         with self._lock:
@@ -257,6 +279,9 @@ class ReplayBuffer:
             chunks = make_folder(folder / DATA_FOLDERS[0])
             if self._segments is None or self._segments.path != chunks:
                 self._segments = SegmentFolder(chunks)
+            elif self._damaged:
+                self._segments.copy_aside(self._damaged)
+            self._damaged = ()
             save_replay(self._segments, self.client.handles, self._description())
 
     @classmethod
@@ -282,6 +307,7 @@ class ReplayBuffer:
         plan = saved.plan(hindsight, saved.capacity if capacity is None else capacity, shards, options)
         self = cls.__new__(cls)
         self._segments = SegmentFolder(saved.data)
+        self._damaged = saved.damaged
         try:
             self._create_from(saved, plan, seed, self._segments)
         except BaseException:
@@ -341,6 +367,18 @@ class ReplayBuffer:
         for shard, entry in saved.restore(self.client.handles, plan).items():
             segments.adopt(shard, entry)
 
+    def _tell_shards(self, method: Callable[[Shard, list[int]], int], episodes: Iterable[int]) -> int:
+        """Change some episodes in every shard, after this client's adds. It returns once any journal has that."""
+        if not isinstance(episodes, Iterable):
+            raise InputError(f"Give a list of the episodes' ids, not {episodes!r}.")
+        ids = list(episodes)
+        whole("An episode's id", *ids, least=-(2**63), most=2**63 - 1)
+        with self._lock:
+            self.client.settle(everything=True, durable=False)
+            steps = sum(self.client.ask(method, [int(episode) for episode in ids]))
+            self.client.await_journal()
+        return steps
+
     def _description(self) -> dict[str, Any]:
         return {**self.plan.describe(), "client": self.state()}
 
@@ -353,10 +391,11 @@ class ReplayBuffer:
         self._sampler, self._lock = Sampler(client, plan, self._rng), client.lock
         self._next_id = secrets.randbits(62)  # other clients, or a saved buffer, hold ids of their own
 
-    def _encode(self, episode: Episode, demo: bool) -> np.ndarray:
+    def _encode(self, episode: Episode, demo: bool, alone: bool = False) -> np.ndarray:
         if not isinstance(episode, Episode):
             raise InputError(f"A buffer takes an Episode, not a {type(episode).__name__}.")
-        rows = encode(self.plan.layout, episode, self.new_episode_id() if episode.id is None else episode.id, self._rng)
+        episode_id = self.new_episode_id() if episode.id is None else episode.id
+        rows = encode(self.plan.layout, episode, episode_id, self._rng, alone)
         if rows["flags"][0] & PIECE and (option := self.spec.needs_whole(self.hindsight)):
             raise InputError(f"{option} needs whole episodes, but this is a piece of one.")
         if not demo:

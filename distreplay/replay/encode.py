@@ -8,12 +8,12 @@ import numpy as np
 
 from distreplay.checks import whole
 from distreplay.errors import InputError
-from distreplay.replay.episode import Episode
+from distreplay.replay.episode import INTERVENTION, Episode
 from distreplay.replay.options import Masks, Prioritized
 from distreplay.replay.spec import MAIN, Spec
 from distreplay.replay.storage import kernels
 from distreplay.replay.storage.block import Block, join
-from distreplay.replay.storage.layout import CONTINUES, PIECE, REWARD, TERMINATED, Field, Layout
+from distreplay.replay.storage.layout import CONTINUES, INTERVENED, PIECE, REWARD, TERMINATED, Field, Layout
 from distreplay.replay.storage.store import as_words
 from distreplay.values import as_dtype, as_flag, as_numbers, as_shape, from_torch, require, reshape_scalars
 
@@ -22,8 +22,13 @@ _REWARD = Field("reward", (), _FLOAT, 4 * REWARD, 4)
 _MAX_STEP = 2**31 - 1
 
 
-def encode(layout: Layout, episode: Episode, episode_id: int, rng: np.random.Generator) -> np.ndarray:
-    """Check an episode of T steps and pack it as T+1 rows of `layout.dtype`. `rng` draws the bootstrap masks."""
+def encode(
+    layout: Layout, episode: Episode, episode_id: int, rng: np.random.Generator, alone: bool = False
+) -> np.ndarray:
+    """Check an episode of T steps and pack it as T+1 rows of `layout.dtype`. `rng` draws the bootstrap masks.
+
+    With `alone`, a later `start` does not make it a piece: it is like an episode whose first steps were evicted.
+    """
     spec = layout.spec
     reward = as_numbers("reward", episode.reward)
     if reward.ndim > 1:
@@ -31,7 +36,7 @@ def encode(layout: Layout, episode: Episode, episode_id: int, rng: np.random.Gen
     if reward.ndim != 1 or not len(reward):
         raise InputError(f"reward must have shape (T,) with T of at least 1, not {reward.shape}.")
     steps = len(reward)
-    flags = _flags(layout, episode, steps)
+    flags = _flags(layout, episode, steps, alone)
     whole("id", episode_id, least=-(2**63))
     if episode_id >= 2**63:
         raise InputError(f"id must fit in 64 bits, but it is {episode_id}.")
@@ -52,6 +57,9 @@ def encode(layout: Layout, episode: Episode, episode_id: int, rng: np.random.Gen
     values = _declared(layout, episode) if spec.extra or spec.info or episode.extra != {} or episode.info != {} else {}
     for name, value in values.items():
         _put(words, layout.fields[name], value, steps, start)
+    if INTERVENTION in episode.info:
+        marks = as_shape(f"info[{INTERVENTION!r}]", episode.info[INTERVENTION], (), (steps,))
+        rows["flags"][np.flatnonzero(marks)] |= INTERVENED
     if spec.masks and "extra/mask" not in values:
         rows["extra/mask"][:steps] = draw_masks(spec.masks, steps, rng)
     return rows
@@ -93,10 +101,15 @@ def with_priorities(
     if any(len(named) < len(spec.priorities) for _, named, _ in blocks):
         by_shard = maxima()
         for name in spec.priorities:
-            largest = max(of_shard.get(name, 0.0) for of_shard in by_shard) or 1.0
+            largest = first_priority(name, by_shard)
             for rows, named, _ in blocks:
                 named.setdefault(name, np.full(len(rows), largest))
     return join(blocks) if len(blocks) > 1 else blocks[0]
+
+
+def first_priority(name: str, maxima: Sequence[Mapping[str, float]]) -> float:
+    """Return the priority of a step that is given none: the largest of the shards' `maxima`, or 1 if that is 0."""
+    return max(of_shard.get(name, 0.0) for of_shard in maxima) or 1.0
 
 
 def check_keys(keys: Any) -> np.ndarray:
@@ -119,7 +132,7 @@ def check_priorities(values: Any, shape: tuple[int, ...], options: Prioritized, 
     return result
 
 
-def _flags(layout: Layout, episode: Episode, steps: int) -> int:
+def _flags(layout: Layout, episode: Episode, steps: int, alone: bool) -> int:
     spec = layout.spec
     terminated = as_flag("terminated", episode.terminated)
     whole("start", episode.start, least=0)
@@ -135,7 +148,8 @@ def _flags(layout: Layout, episode: Episode, steps: int) -> int:
         raise InputError(f"A piece that continues needs {spec.lookahead} steps after, not {episode.after}.")
     if episode.continues and terminated:
         raise InputError("A piece that continues cannot be terminated.")
-    piece = bool(episode.start or episode.before or episode.after or episode.continues)
+    starts_late = bool(episode.start or episode.before)
+    piece = bool(episode.after or episode.continues) or (starts_late and not alone)
     return TERMINATED * terminated | CONTINUES * bool(episode.continues) | PIECE * piece
 
 

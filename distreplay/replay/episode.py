@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+INTERVENTION = "is_intervention"  # the entry of `info` that marks the steps which a person took
+
 
 @dataclass(kw_only=True)
 class Episode:
@@ -11,6 +13,8 @@ class Episode:
 
     An episode that is too long to hold may be added in pieces, which `Writer` cuts. A piece repeats the steps
     next to it that windows and stacks reach into. Those `before` and `after` steps count in T, and are not drawn.
+
+    `info["is_intervention"]` marks the steps that a person took. Every buffer stores that, declared or not.
     """
 
     obs: Any  # T+1 rows

@@ -3,11 +3,11 @@
 import os
 import secrets
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from distreplay.machine import format_bytes, free_memory
 from distreplay.replay.frames.pages import disk_room
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import Spec
-from distreplay.replay.storage.layout import Layout
+from distreplay.replay.storage.layout import TREE_BYTES, Layout
 from distreplay.replay.storage.relabel import Relabeller
 from distreplay.replay.storage.shard import ShardPlan
 from distreplay.replay.storage.store import INCARNATION_BITS, MAX_SHARDS, POSITION_BITS
@@ -36,6 +36,8 @@ class BufferPlan:
     disk: Path | None = None  # a folder on each shard's node, for the frames
     measured: float | None = None  # the bytes that one observation's frames took in a trial
     saved_frame_bytes: int = 0  # of the steps that it is loaded with
+    demo_rows: int = 0  # of a dataset, in the demonstrations' store
+    demo_frame_bytes: int = 0  # of those
 
     def __post_init__(self) -> None:
         if isinstance(self.capacity, Real) and not isinstance(self.capacity, bool) and self.capacity % 1 == 0:
@@ -85,13 +87,29 @@ class BufferPlan:
         return self.layout.stored.bytes_per_row() + (0 if self.disk else self.frame_bytes)
 
     @property
+    def demo_bytes(self) -> int:
+        """The memory of the demonstrations' store. Its rows count twice, as they are copied when it grows."""
+        frames = 0 if self.disk else self.demo_frame_bytes
+        return int(2 * self.demo_rows * self.layout.stored.bytes_per_row() + frames)
+
+    @property
+    def person_bytes(self) -> int:
+        """The memory of the trees that draw a person's steps, which lie among the others."""
+        trees = 1 + len(self.spec.priorities)
+        return int(self.capacity * (1 + trees * TREE_BYTES)) if self.spec.demo_share else 0
+
+    @property
     def bytes(self) -> int:
-        """The memory of the full buffer."""
-        return int(self.capacity * self.step_bytes)
+        """The memory of the full buffer, with its demonstrations."""
+        return int(self.capacity * self.step_bytes) + self.person_bytes + self.demo_bytes
 
     @property
     def disk_bytes(self) -> int:
-        return int(self.capacity * self.frame_bytes) if self.disk else 0
+        return int(self.capacity * self.frame_bytes) + self.demo_frame_bytes if self.disk else 0
+
+    def with_demos(self, rows: int, frame_bytes: int) -> Self:
+        """Return the plan with that much more in the demonstrations' store."""
+        return replace(self, demo_rows=self.demo_rows + rows, demo_frame_bytes=self.demo_frame_bytes + frame_bytes)
 
     def check_length(self, steps: int, at_least: bool = False) -> None:
         """Refuse an episode that must stay whole and does not fit in a shard."""
@@ -112,9 +130,10 @@ class BufferPlan:
         free = free_memory() if free is None else free
         if self.bytes > free:
             on_disk = f"keep its frames on a disk ({section}disk), " if self.frame_bytes and not self.disk else ""
+            demos = f" with {format_bytes(self.demo_bytes)} of demonstrations" if self.demo_bytes else ""
             raise InputError(
                 f"{section}capacity={self.capacity:,} needs {format_bytes(self.bytes)} at "
-                f"{format_bytes(self.step_bytes)} a step, but {format_bytes(free)} is free. "
+                f"{format_bytes(self.step_bytes)} a step{demos}, but {format_bytes(free)} is free. "
                 f"Lower it, store less of each step, {on_disk}or add shards on other nodes."
             )
         room = disk_room(self.disk) if self.disk else free

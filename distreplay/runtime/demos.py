@@ -1,5 +1,6 @@
 """A dataset's episodes as a run's demonstrations."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,8 +18,12 @@ from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import SavedReplay
+from distreplay.replay.limits import StepLimits
 from distreplay.replay.plan import BufferPlan
+from distreplay.replay.storage.block import Block
 from distreplay.spaces import ActionMask
+
+log = logging.getLogger(__name__)
 
 
 def lacks_demos(config: Config, last: Checkpoint | None) -> bool:
@@ -28,11 +33,17 @@ def lacks_demos(config: Config, last: Checkpoint | None) -> bool:
 
 def check_demos(
     demos: DemoSettings, plan: BufferPlan, saved: SavedReplay | None = None, mask: ActionMask | None = None
-) -> None:
-    """Refuse demonstrations that cannot be stored, or that would evict each other or a step that was `saved`."""
+) -> BufferPlan:
+    """Refuse demonstrations that cannot be stored, or that would evict each other or a step that was `saved`.
+
+    Returns the plan with the memory that they take.
+    """
     held = [0] * plan.shards
+    frame_bytes = 0
     for rows in _packed(demos, ReplayBuffer.attach(plan, ShardClient([], plan.shards)), mask):
         held[held.index(min(held))] += len(rows)
+        if demos.share:
+            frame_bytes += len(plan.layout.pack(Block(rows, {})).frames)
     if not sum(held):
         raise InputError(f"demos.path: {demos.path} holds no episodes.")
     taken = [entry["head"] - entry["tail"] for entry in saved.stores[: saved.shards]] if saved else [0]
@@ -42,18 +53,22 @@ def check_demos(
             f"demos.path: {demos.path} holds {sum(held):,} observations, and replay.capacity={plan.capacity:,} "
             f"would drop some. Raise it to {fullest * plan.shards:,}."
         )
+    return plan.with_demos(sum(held), frame_bytes) if demos.share else plan
 
 
 def add_demos(demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None = None) -> None:
     held = [0] * replay.plan.shards
-    for rows in _packed(demos, replay, mask):
+    for rows in _packed(demos, replay, mask, tell=True):
         replay.client.turn = held.index(min(held))
         held[replay.client.turn] += len(rows)
         replay.add_rows([rows], demo=demos.share > 0)
     replay.client.settle(everything=True)
 
 
-def _packed(demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None) -> Iterator[np.ndarray]:
+def _packed(
+    demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None, tell: bool = False
+) -> Iterator[np.ndarray]:
+    """Check and pack each episode. With `tell`, say how many steps cannot be drawn."""
     dataset, spec = read_dataset(demos.path), replay.spec
     dropped = set(spec.obs.leaves) - set(spec.stored.leaves)
     from_info = mask if mask and mask.from_info and mask.key not in dataset.obs.leaves else None
@@ -63,10 +78,13 @@ def _packed(demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None) 
     ):
         if not theirs.matches(ours):
             raise InputError(f"demos.path: the {what} of {demos.path} are {theirs}, but the env's are {ours}.")
+    limits = StepLimits(spec)
+    only_context = 0
     for number, episode in enumerate(dataset):
         # An episode whose start was evicted: its first steps can only be context for stacks and past actions.
         before = spec.history if episode.start else 0
-        if before and (before >= len(episode) or spec.needs_whole(replay.hindsight)):
+        only_context += min(before, len(episode))
+        if before and before >= len(episode):
             continue
         start = episode.start if before else 0
         state = spec.sequences and spec.sequences.state  # no memory of this agent's goes with them
@@ -74,9 +92,17 @@ def _packed(demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None) 
         try:
             obs = _with_masks(episode, from_info) if from_info else episode.obs
             episode = replace(episode, id=number, obs=obs, extra=extra, start=start, before=before, continues=False)
-            yield replay.encode(episode, demos.share > 0)
+            rows = replay.encode(episode, demos.share > 0, alone=True)
+            limits.check(episode)
         except InputError as error:
             raise InputError(f"demos.path: episode {number} of {demos.path}: {error}") from None
+        yield rows
+    if only_context and tell:
+        log.warning(
+            "%s steps of %s are not trained on: their stacks or burn-in reach into earlier steps that it lacks.",
+            f"{only_context:,}",
+            demos.path,
+        )
 
 
 def _with_masks(episode: Episode, mask: ActionMask) -> dict[str, Any]:

@@ -57,9 +57,14 @@ def walk(client, first, steps, length=7, helped=lambda number: False):
 
 
 def stored(run):
-    """The (number, action) of each step in a run's replay, in order of number. Copies among the demonstrations too."""
+    """The (number, action) of each step in a run's replay, in order of number."""
     found = []
     for episode in read_dataset(run):
         assert np.array_equal(episode.obs[:-1, 0], episode.reward) and np.all(np.diff(episode.obs[:, 0]) == 1)
         found += zip(episode.reward.astype(int).tolist(), episode.action[:, 0].tolist(), strict=True)
     return sorted(found)
+
+
+def marked(run):
+    """The numbers of the steps that a person took, in order."""
+    return sorted(int(x) for episode in read_dataset(run) for x in episode.reward[episode.info["is_intervention"]])

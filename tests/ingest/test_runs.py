@@ -16,7 +16,7 @@ import distreplay
 from distreplay.client.http import Endpoint, RunAway
 from distreplay.datasets import read_dataset
 from distreplay.errors import RunError
-from tests.ingest.helpers import CONFIG, OPEN_ENDED, TOKEN, free_port, running, stored, walk
+from tests.ingest.helpers import CONFIG, OPEN_ENDED, TOKEN, free_port, marked, running, stored, walk
 from tests.runtime.helpers import events, newest, pids, scores, settings, started, summary, train, wait_for
 
 
@@ -78,8 +78,8 @@ def test_each_step_is_stored_once_through_a_lost_shard_a_killed_run_and_other_sh
         assert client.flush(240) and ended.result()["status"] == "finished"
     client.close()
 
-    assert stored(run) == sorted([*taken.items(), *(pair for pair in taken.items() if helped(pair[0]))])
-    assert newest(run).replay.stores[-1]["size"] == sum(map(helped, taken))
+    assert stored(run) == sorted(taken.items())
+    assert marked(run) == sorted(filter(helped, taken))
     assert (summary(run)["env_steps"], summary(run)["lost_steps"], summary(run)["updates"]) == (416, 0, 7)
     last, episodes = scores(run)[-1], np.arange(395, 416).reshape(3, 7)
     assert float(last["eval_return"]) == episodes.sum(1).mean()

@@ -25,7 +25,7 @@ OPTIONS = {
         "hindsight": Hindsight(lambda achieved, goal, info: np.where(info["cost"] < 0, np.nan, 1), fraction=1),
     },
 }
-CANNOT_REFUSE = {"attach", "close", "episodes", "flush", "keys", "new_episode_id", "state", "stats"}
+CANNOT_REFUSE = {"attach", "close", "episodes", "episodes_aside", "flush", "keys", "new_episode_id", "state", "stats"}
 
 
 def story(steps=8, cost=0.0, **more):
@@ -109,6 +109,8 @@ def refusals(replay, folder):
             lambda: replay.update_priorities(keys, [5]),
             lambda: replay.update_priorities(keys, [5, 5], by="unknown"),
         ],
+        "set_aside": [lambda: replay.set_aside(0), lambda: replay.set_aside([0, 0.5])],
+        "put_back": [lambda: replay.put_back([0, 2**63])],
         "sample_sequences": [lambda: replay.sample_sequences(4)],
         "get": [lambda: replay.get([*keys, -5])],
         "get_priorities": [lambda: replay.get_priorities([*keys, -5]), lambda: replay.get_priorities([0.5])],

@@ -11,6 +11,7 @@ import numpy as np
 from distreplay.errors import InputError, RunError
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.plan import BufferPlan
+from distreplay.replay.storage.pool import PoolTotals
 from distreplay.replay.storage.rows import FRAMES, MIN_RELATIVE_PROB, RELATIVE_PROB, Columns, pool_frames
 from distreplay.replay.storage.shard import DrawRequest, Shard, Totals
 
@@ -18,14 +19,26 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
+class Share(NamedTuple):
+    """How one share of each batch is split among the shards."""
+
+    rows: int  # of each batch
+    parts: list[float]  # by shard: its part of the share's mass
+    counts: list[int]  # by shard: its rows for all the batches
+
+
 class Split(NamedTuple):
     """How many rows each shard is to give for `batches` batches of `size` rows."""
 
     size: int
     batches: int
-    demos: int  # rows of each batch
-    shares: np.ndarray  # by shard: its part of the mass, or 1 for the demonstrations
-    counts: np.ndarray  # by shard
+    own: Share
+    demos: Share
+
+    @property
+    def counts(self) -> list[tuple[int, int]]:
+        """By shard: its rows for the own share, and for the demonstrations'."""
+        return list(zip(self.own.counts, self.demos.counts, strict=True))
 
 
 class Sampler:
@@ -77,28 +90,35 @@ class Sampler:
             calls = client.broadcast(Shard.totals, DrawRequest(spec.priority_name()))
             replies = [client.handles[shard].call(Shard.get, keys[mine]) for shard, mine in routes.items()]
             columns = scatter([reply.result() for reply in replies], list(routes.values()))
-            masses = [totals.mass for totals in client.receive_all(calls, Totals())]
-        own, demos = sum(masses[: client.shards]), sum(masses[client.shards :])
+            by_shard = client.receive_all(calls, Totals())
+        own = sum(totals.own.mass for totals in by_shard)
+        demos = sum(totals.demos.mass for totals in by_shard)
         share = spec.demo_share if own and demos else float(bool(demos))
-        for shard, mine in routes.items():
-            part, mass = (share, demos) if shard == client.demos else (1 - share, own)
-            columns["probability"][mine] *= part / mass if mass else 0
+        of_own = (1 - share) / own if own else 0
+        of_demos = share / demos if demos else 0
+        columns["probability"] *= np.where(columns.pop("demo"), of_demos, of_own)
         return columns
 
     def split(self, by_shard: list[Totals], size: int, batches: int = 1) -> Split:
         """Split the rows of some batches among the shards by a multinomial draw on their masses."""
-        client = self.client
-        masses = np.array([totals.mass * client.is_up(i) for i, totals in enumerate(by_shard)])
-        main, demos = masses[: client.shards], 0
-        if masses[client.shards :].any():  # an empty store leaves its share to the other
-            demos = round(size * self.spec.demo_share) if main.any() else size
-        shares, counts = np.ones(len(masses)), np.full(len(masses), demos * batches)
-        if total := main.sum():
-            shares[: client.shards] = main / total
-            counts[: client.shards] = self.rng.multinomial((size - demos) * batches, shares[: client.shards])
-        else:
-            shares[: client.shards] = counts[: client.shards] = 0
-        return Split(size, batches, demos, shares, counts)
+        up = [totals if self.client.is_up(shard) else Totals() for shard, totals in enumerate(by_shard)]
+        own = [totals.own.mass for totals in up[: self.client.shards]]
+        demos = [totals.demos.mass for totals in up]
+        demo_rows = 0
+        if any(demos):  # an empty pool leaves its share to the other
+            demo_rows = round(size * self.spec.demo_share) if any(own) else size
+        stores = len(up)
+        own_share = self._share(own, size - demo_rows, batches, stores)
+        return Split(size, batches, own_share, self._share(demos, demo_rows, batches, stores))
+
+    def _share(self, masses: list[float], rows: int, batches: int, stores: int) -> Share:
+        """`masses` are those of the first of the `stores`."""
+        if not (total := sum(masses)):
+            return Share(rows, [0.0] * stores, [0] * stores)
+        parts = [mass / total for mass in masses]
+        counts = self.rng.multinomial(rows * batches, parts).tolist()
+        others = stores - len(masses)
+        return Share(rows, parts + [0.0] * others, counts + [0] * others)
 
     def _draw(self, request: DrawRequest, size: int, attempt: int) -> Columns:
         client, columns = self.client, None
@@ -109,7 +129,7 @@ class Sampler:
                 if client.remote:  # Ray's arrays are read-only, and pin its object store
                     columns = {name: array.copy() for name, array in columns.items()}
                 columns[RELATIVE_PROB] = columns["probability"]
-                columns[MIN_RELATIVE_PROB] = np.array([totals.min_weight / totals.mass])
+                columns[MIN_RELATIVE_PROB] = np.array([totals.own.min_weight / totals.own.mass])
         while columns is None:
             columns, by_shard = self._try_draw(request, size, attempt)
             if columns is None and not any(totals.mass for totals in by_shard):
@@ -135,7 +155,7 @@ class Sampler:
         if not any(totals.mass for totals in by_shard):
             return None, by_shard
         split = self.split(by_shard, size)
-        hit = guess is not None and np.array_equal(guess.counts, split.counts)
+        hit = guess is not None and guess.counts == split.counts
         self._hit_rate += 0.1 * (hit - self._hit_rate) if guess else 0
         if bundle and hit:
             bundle.split = split
@@ -170,8 +190,8 @@ class Bundle:
         self._answers: list[tuple[Columns | None, Totals]] = []
         # A shard with nothing to give is asked too: its answer says when that changes.
         self.calls = [
-            client.send(shard, Shard.draw, request, int(count), updates, attempt)
-            for shard, (count, updates) in enumerate(zip(split.counts, client.take_updates(), strict=True))
+            client.send(shard, Shard.draw, request, own, updates, attempt, demos)
+            for shard, ((own, demos), updates) in enumerate(zip(split.counts, client.take_updates(), strict=True))
         ]
 
     def totals(self) -> list[Totals]:
@@ -181,30 +201,60 @@ class Bundle:
 
     def merge(self) -> tuple[Columns | None, list[Totals]]:
         """Return the rows, batch after batch (None if a shard could not give its part), and the shards' new totals."""
-        client, by_shard = self._client, self.totals()
-        size, batches, demos, shares, counts = self.split
-        parts = {shard: part for shard, (part, _) in enumerate(self._answers) if part is not None}
-        asked: list[int] = np.flatnonzero(counts).tolist()
-        if not asked or len(parts) < len(asked):
+        by_shard = self.totals()
+        size, batches, own, demos = self.split
+        drawn = {shard: part for shard, (part, _) in enumerate(self._answers) if part is not None}
+        if not drawn or len(drawn) < sum(map(any, self.split.counts)):
             return None, by_shard
 
-        own = size - demos
-        held = sum(totals.size for totals in by_shard[: client.shards])
-        sizes = [held] * client.shards + [totals.size for totals in by_shard[client.shards :]]
-        for shard in asked:
-            within = parts[shard]["probability"] * shares[shard]
-            of_batch = (demos if shard == client.demos else own) / size
-            parts[shard] = {**parts[shard], "probability": within * of_batch, RELATIVE_PROB: within * sizes[shard]}
-        if len(asked) == 1 and batches > 1:  # one shard's rows are independent draws as they come
-            columns = {name: array.copy() for name, array in parts[asked[0]].items()}
+        own_pools = [totals.own for totals in by_shard]
+        demo_pools = [totals.demos for totals in by_shard]
+        own_steps = sum(pool.size for pool in own_pools)
+        demo_steps = sum(pool.size for pool in demo_pools)
+        parts = []
+        for shard, part in drawn.items():
+            counts = own.counts[shard], demos.counts[shard]
+            within = part["probability"] * _by_share(counts, own.parts[shard], demos.parts[shard])
+            probability = within * _by_share(counts, own.rows / size, demos.rows / size)
+            relative = within * _by_share(counts, own_steps, demo_steps)
+            parts.append({**part, "probability": probability, RELATIVE_PROB: relative})
+        if len(parts) == 1 and batches > 1 and size in (own.rows, demos.rows):  # independent draws as they come
+            columns = {name: array.copy() for name, array in parts[0].items()}
         else:
-            grid = np.arange(batches * size).reshape(batches, size)
-            order = np.concatenate((self._rng.permutation(grid[:, :own].ravel()), grid[:, own:].ravel()))
-            columns = scatter([parts[shard] for shard in asked], np.split(order, np.cumsum(counts[asked])[:-1]))
-        possible = zip(by_shard, shares, sizes, strict=True)
-        rarest = min(r.min_weight / r.mass * share * n for r, share, n in possible if r.mass and share)
+            columns = scatter(parts, self._places(list(drawn)))
+        rarest = min(_rarest(own_pools, own, own_steps), _rarest(demo_pools, demos, demo_steps))
         columns[MIN_RELATIVE_PROB] = np.full(batches * size, rarest)
         return columns, by_shard
+
+    def _places(self, shards: list[int]) -> list[np.ndarray]:
+        """Return where the rows of these shards go. Each batch has its own share first, and then the other."""
+        size, batches, own, demos = self.split
+        grid = np.arange(batches * size).reshape(batches, size)
+        own_places = self._rng.permutation(grid[:, : own.rows].ravel())
+        demo_places = grid[:, own.rows :].ravel()
+        if max(demos.counts) < len(demo_places):
+            demo_places = self._rng.permutation(demo_places)
+        places = []
+        for shard in shards:
+            own_count = own.counts[shard]
+            demo_count = demos.counts[shard]
+            places.append(np.concatenate((own_places[:own_count], demo_places[:demo_count])))
+            own_places = own_places[own_count:]
+            demo_places = demo_places[demo_count:]
+        return places
+
+
+def _by_share(counts: tuple[int, int], own: float, demos: float) -> float | np.ndarray:
+    """Return a factor for one shard's rows, of which `counts` are for the own share and for the demonstrations'."""
+    if all(counts):
+        return np.array([own, demos]).repeat(counts)
+    return own if counts[0] else demos
+
+
+def _rarest(pools: list[PoolTotals], share: Share, steps: int) -> float:
+    """Return the smallest N·P that a row of a share could have, where N is the `steps` of its pools."""
+    drawn_from = [(pool, part) for pool, part in zip(pools, share.parts, strict=True) if pool.mass and part]
+    return min((pool.min_weight / pool.mass * part * steps for pool, part in drawn_from), default=np.inf)
 
 
 def scatter(parts: Sequence[Columns], places: Sequence[np.ndarray]) -> Columns:
@@ -227,7 +277,7 @@ def scatter(parts: Sequence[Columns], places: Sequence[np.ndarray]) -> Columns:
 def _try_episodes(client: ShardClient, plan: BufferPlan, by: str | None, count: int, attempt: int) -> Columns | None:
     """Pick episodes from every shard's candidates, and fetch them. Returns None if one was evicted in between."""
     answers = client.receive_all(client.broadcast(Shard.sample_without_replacement, by, count, attempt), None)
-    stores = [[a for a in group if a] for group in (answers[: client.shards], answers[client.shards :])]
+    stores = [[pool for answer in answers if answer and (pool := answer[share])] for share in (0, 1)]
     own, demos = (sum(len(entries["key"]) for entries, _ in store) for store in stores)
     if own + demos < count:
         raise InputError(f"{count} different episodes were asked for, but only {own + demos} whole ones can be drawn.")

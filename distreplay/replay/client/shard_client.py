@@ -210,6 +210,17 @@ class ShardClient:
             self._exchange()
         return sum(map(len, self._outboxes))
 
+    def await_journal(self) -> None:
+        """Wait until any journal has all that the shards hold now, whoever sent it."""
+        for handle in self.handles:
+            receipt = handle.call(Shard.receipt).result()
+            head = receipt.head
+            while receipt.durable < head:
+                if receipt.problem:
+                    raise RunError(f"The journal cannot write the change, and keeps trying: {receipt.problem}")
+                time.sleep(POLL_SECONDS)
+                receipt = handle.call(Shard.receipt).result()
+
     def _shards_lag(self) -> bool:
         boxes, most, most_bytes = self._outboxes, MAX_HELD_PUSHES, MAX_HELD_BYTES
         if self.any_up():

@@ -6,9 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 
 import numpy as np
-from numba import njit
 
 from distreplay.errors import CorruptError
+from distreplay.jit import kernel
 from distreplay.machine import usable_cpus
 from distreplay.replay.frames.codecs import CODECS
 
@@ -68,7 +68,7 @@ def _decode_part(blobs: np.ndarray, rows: np.ndarray, frames: np.ndarray, out: n
     _combine(distinct, places, uses, frames, scratch, rows, out)
 
 
-@njit(cache=True, nogil=True)
+@kernel(nogil=True)
 def _distinct_blobs(blobs: np.ndarray, rows: np.ndarray, frames: np.ndarray, size: int) -> tuple:
     """List the blobs that `rows` need, with their codecs, and for each row the indices there of its base and its own.
 
@@ -92,7 +92,7 @@ def _distinct_blobs(blobs: np.ndarray, rows: np.ndarray, frames: np.ndarray, siz
     return distinct[:count], codecs[:count], uses
 
 
-@njit(cache=True, nogil=True)
+@kernel(nogil=True)
 def _stream(blobs: np.ndarray, frames: np.ndarray, opening: np.ndarray, closing: np.ndarray) -> np.ndarray:
     """Join blobs, less their first bytes, into one stream for their codec."""
     stream = np.empty(len(opening) + blobs[:, 1].sum() - len(blobs) + len(closing), np.uint8)
@@ -105,7 +105,7 @@ def _stream(blobs: np.ndarray, frames: np.ndarray, opening: np.ndarray, closing:
     return stream
 
 
-@njit(cache=True, nogil=True)
+@kernel(nogil=True)
 def _combine(
     blobs: np.ndarray,
     places: np.ndarray,
@@ -131,7 +131,7 @@ def _combine(
                 target[j] = first[j] ^ second[j]
 
 
-@njit(cache=True, nogil=True, inline="always")
+@kernel(nogil=True, inline="always")
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
     """Copy `source` to the start of `target`, many times faster than Numba's assignment to a slice."""
     for i in range(len(source)):

@@ -5,8 +5,8 @@ the time, which is the background. A frame is stored as its difference from the 
 """
 
 import numpy as np
-from numba import njit
 
+from distreplay.jit import kernel
 from distreplay.replay.frames.codecs import Codec
 from distreplay.replay.frames.decoding import decode
 from distreplay.replay.frames.refs import REF, ref_fields
@@ -50,7 +50,8 @@ class BlobWriter:
         return np.array(refs, REF)[new.cumsum() - 1]
 
     def finish(self) -> np.ndarray:
-        return self._out if self._size == len(self._out) else self._out[: self._size].copy()
+        self._out.resize(self._size, refcheck=False)  # in place, where a copy would double the memory for a moment
+        return self._out
 
     def _with_base(self, frames: np.ndarray) -> list[tuple[int, int, int, int]] | None:
         """Add frames as differences from a base, or return None where that takes more bytes, as with noise."""
@@ -97,7 +98,7 @@ def _differs_from_previous(frames: np.ndarray) -> np.ndarray:
     return np.append(True, (frames[1:] != frames[:-1]).any(1))[: len(frames)]
 
 
-@njit(cache=True, nogil=True)
+@kernel(nogil=True)
 def _majority(frames: np.ndarray) -> np.ndarray:
     """Return the value that each byte has in most of up to 127 frames, where there is one (Boyer–Moore voting)."""
     leader, lead = np.zeros(frames.shape[1], np.uint8), np.zeros(frames.shape[1], np.int8)

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from distreplay.errors import CorruptError, InputError
-from distreplay.files import read_manifest
+from distreplay.files import exists, read_manifest
+from distreplay.replay.io.format_2 import Edit, without_copies
 from distreplay.replay.io.saving import DATA_FOLDERS, FORMAT, MANIFEST, VERSION
 from distreplay.replay.journal.folder import files_of
 from distreplay.replay.journal.log import SEGMENT_BYTES
 from distreplay.replay.journal.recovery import read_blocks, recover
 from distreplay.replay.journal.segment import Entry
 from distreplay.replay.options import Hindsight
+from distreplay.replay.outside_ids import outside_steps
 from distreplay.replay.plan import BufferPlan, disk_folder, split_capacity
 from distreplay.replay.spec import MAIN, Spec
 from distreplay.replay.storage.block import Block, cut, join
@@ -35,7 +37,7 @@ class SavedReplay:
     """A manifest and its files. `stores` describes the shards as the manifest does, until a recovery changes it."""
 
     def __init__(self, folder: Path) -> None:
-        if not (folder / MANIFEST).is_file():
+        if not exists(folder / MANIFEST):
             raise CorruptError(f"{folder} holds no saved buffer: it has no {MANIFEST}.")
         self.folder = folder
         self.manifest = read_manifest(folder / MANIFEST, FORMAT, VERSION)
@@ -45,17 +47,24 @@ class SavedReplay:
         self.spec = Spec.from_json(self.manifest["spec"])
         self.capacity: int = self.manifest["capacity"]
         self.shards: int = self.manifest["shards"]
-        self.stores = [_as_version_2(entry) for entry in self.manifest["stores"]]  # the shards, then demonstrations
+        self.stores = [_as_newest(entry) for entry in self.manifest["stores"]]  # the shards, then demonstrations
         self.layout = Layout(self.spec)
         self.has_journal: bool = self.manifest.get("journal", False)  # a buffer's own; a run follows its logs itself
         self.notes: list[Mapping[str, Any]] = []  # of each log's newest flush after the manifest
         self.lost_past_head = 0  # steps in damaged segments that are newer than `stores`
         self.damaged: list[str] = []  # the files that a recovery left out
+        self._as_written = self.stores  # which differ from `stores` where format 2 has a person's steps twice
+        self._edits: dict[str, Edit] = {}  # by log: what makes up that difference
 
     @property
     def added(self) -> int:
         """The steps that the shards were ever given, each counted once."""
         return sum(map(steps_added, self.stores))
+
+    @property
+    def interventions(self) -> int:
+        """The steps that can be drawn, and that a person took."""
+        return sum(entry["interventions"] for entry in self.stores)
 
     def verify(self, follow: bool = False) -> None:
         """Raise CorruptError if any file is damaged. With `follow`, take in the journal's later segments too."""
@@ -100,8 +109,13 @@ class SavedReplay:
         return self.with_frame_bytes(plan)
 
     def with_frame_bytes(self, plan: BufferPlan) -> BufferPlan:
-        """Return `plan` with the size of the saved frames, so that it is refused where they do not fit."""
-        return dataclasses.replace(plan, saved_frame_bytes=self._frame_bytes()) if self._keeps_rows(plan) else plan
+        """Return `plan` with the size of the saved frames and demonstrations, to be refused where they do not fit."""
+        if not self._keeps_rows(plan):
+            return plan
+        demos = self.stores[self.shards :]
+        rows = sum(entry["head"] - entry["tail"] for entry in demos)
+        plan = plan.with_demos(rows, self._frame_bytes(demos))
+        return dataclasses.replace(plan, saved_frame_bytes=self._frame_bytes(self.stores))
 
     def check(self, spec: Spec, hindsight: Hindsight | None, capacity: int) -> None:
         """Refuse a buffer that could not hold all that was saved, or draw it rightly."""
@@ -121,7 +135,7 @@ class SavedReplay:
                 f"{self.folder} holds {rows:,} observations, and capacity={capacity:,} would drop some. "
                 f"Give at least {min(rows, self.capacity):,}."
             )
-        if not spec.demo_share and any(entry["size"] for entry in self.stores[self.shards :]):
+        if not spec.demo_share and any(entry["size"] + entry["set_aside"] for entry in self.stores[self.shards :]):
             raise InputError(f"{self.folder} holds demonstrations, which a demo_share of 0 would drop.")
         if (option := spec.needs_whole(hindsight)) and any(entry["has_pieces"] for entry in self.stores):
             raise InputError(f"{option} needs whole episodes, but those in {self.folder} were cut into pieces.")
@@ -139,7 +153,7 @@ class SavedReplay:
 
     def keeps_segments(self, plan: BufferPlan) -> bool:
         """Return whether the saved segments describe each shard of `plan`, once it is filled."""
-        return self.keeps_shards(plan) and self._keeps_rows(plan)
+        return self.keeps_shards(plan) and self._keeps_rows(plan) and not self._edits
 
     def restore(self, handles: Sequence[ActorHandle[Shard]], plan: BufferPlan) -> dict[int, Entry]:
         """Fill empty shards. Returns the entries of those that their saved segments still describe."""
@@ -148,20 +162,26 @@ class SavedReplay:
             sources |= {shard: shard for shard in range(plan.shards)}
         else:
             self._repack(handles[: plan.shards], plan.layout)
-        entries = {
-            shard: load_shard(self.data, self.stores[source], handles[shard], plan.layout, self.layout)
-            for shard, source in sources.items()
-        }
-        return entries if self._keeps_rows(plan) else {}
+        entries = {shard: self._fill(handles[shard], source, plan.layout) for shard, source in sources.items()}
+        return entries if self._keeps_rows(plan) and not self._edits else {}
 
     def blocks(self, entry: Entry, spec: Spec | None = None) -> Iterator[Block]:
-        """Yield one store's rows as they were saved, oldest first, with the priorities of `spec` or the saved one."""
-        return read_blocks(self.data, entry, self.layout, list((spec or self.spec).priorities))
+        """Yield one store's rows, oldest first, with the priorities of `spec` or the saved one."""
+        blocks = read_blocks(self.data, entry, self.layout, list((spec or self.spec).priorities))
+        edit = self._edits.get(entry["log"])
+        return edit.to_blocks(blocks, entry["tail"]) if edit else blocks
 
-    def _frame_bytes(self) -> int:
-        """Return about how much of the files is frames of rows that are still held."""
+    def _fill(self, handle: ActorHandle[Shard], source: int, layout: Layout) -> Entry:
+        entry = self.stores[source]
+        blocks = self.blocks(entry, layout.spec)
+        if self._edits and source == self.shards:  # the copies that are left out are to take no memory
+            blocks = segments(blocks, layout.spec.history)
+        return _fill_shard(handle, entry, blocks, layout)
+
+    def _frame_bytes(self, entries: Sequence[Entry]) -> int:
+        """Return about how much of some stores' files is frames of rows that are still held."""
         row, total = self.layout.stored.dtype.itemsize + 8 * len(self.spec.priorities), 0
-        for entry in self.stores if self.layout.frames else ():
+        for entry in entries if self.layout.frames else ():
             for chunk in entry["chunks"]:
                 held = chunk["rows"] - max(entry["tail"] - chunk["start"], 0)
                 total += (chunk["bytes"] / chunk["rows"] - row) * held
@@ -172,13 +192,23 @@ class SavedReplay:
 
     def _recover(self, follow: bool, check_listed: bool = True) -> list[str]:
         """Bring `stores` in line with the files. Returns a message for each that is damaged."""
-        if check_listed and files_of(self.stores) and not self.data.is_dir():
+        if check_listed and files_of(self.stores) and not exists(self.data):
             raise CorruptError(f"{self.data}, which holds the steps, is missing.")
-        found = [recover(self.data, entry, follow, check_listed) for entry in self.stores]
-        self.stores, self.notes = [one.entry for one in found], [one.notes for one in found]
-        self.lost_past_head = sum(one.lost_past_head for one in found)
+        found = [recover(self.data, entry, follow, check_listed) for entry in self._as_written]
+        self._as_written = [one.entry for one in found]
+        self.notes = [one.notes for one in found]
         self.damaged = [name for one in found for name in one.damaged]
+        self.lost_past_head = sum(one.lost_past_head for one in found)
+        self.stores = self._as_written
+        self._edits = {}
+        if self.manifest["version"] == 2 and self.stores[-1]["copies"]:
+            self._leave_out_copies()
         return [message for one in found for message in one.damage]
+
+    def _leave_out_copies(self) -> None:
+        edits = without_copies(self.stores, self.blocks, self.spec.history)
+        self._edits = {entry["log"]: edit for entry, edit in zip(self.stores, edits, strict=True)}
+        self.stores = [edit.to_entry(entry) for entry, edit in zip(self.stores, edits, strict=True)]
 
     def _repack(self, handles: Sequence[ActorHandle[Shard]], layout: Layout) -> None:
         """Spread the saved segments over other shards: oldest first, each to the shard that holds the fewest rows."""
@@ -200,10 +230,10 @@ class SavedReplay:
         shards = self.stores[: self.shards]
         counts = {name: sum(entry["counts"][name] for entry in shards) for name in shards[0]["counts"]}
         evicted = sum(entry["evicted"] for entry in shards)
-        outside = dict(
-            sorted((pair for entry in shards for pair in entry.get("outside", {}).items()), key=lambda pair: pair[1])
-        )
-        handles[0].call(Shard.end_load, {"evicted": evicted, "counts": counts, "outside": outside}).result()
+        aside = sorted({episode for entry in shards for episode in entry["aside"]})
+        first = {"evicted": evicted, "counts": counts, "outside": outside_steps(shards)}
+        for index, handle in enumerate(handles):
+            handle.call(Shard.end_load, {"aside": aside, **({} if index else first)}).result()
 
     def _by_age(self, spec: Spec) -> Iterator[Block]:
         def aged(entry: Entry) -> Iterator[tuple[int, Block]]:
@@ -217,29 +247,29 @@ class SavedReplay:
 
 
 def steps_added(entry: Mapping[str, Any]) -> int:
-    """The steps that a shard was ever given, by its snapshot, without those that are copies of another shard's."""
-    return entry["size"] + entry["evicted"] - entry.get("copies", 0)
+    """The steps that a shard was ever given, by its snapshot, without those that format 2 gave another shard too."""
+    return entry["size"] + entry["set_aside"] + entry["evicted"] - entry["copies"]
 
 
 def holds_journal(folder: Path) -> bool:
     try:
         return bool(read_manifest(folder / MANIFEST, FORMAT, VERSION).get("journal"))
-    except InputError:
+    except CorruptError:
         return False
 
 
-def load_shard(
-    folder: Path, entry: Entry, handle: ActorHandle[Shard], layout: Layout, saved: Layout | None = None
-) -> Entry:
-    """Fill an empty shard from segments, whose layout is `saved` if it differs.
+def load_shard(folder: Path, entry: Entry, handle: ActorHandle[Shard], layout: Layout) -> Entry:
+    """Fill an empty shard from segments. Returns the entry with the shard's counts, which a lost segment lowers."""
+    return _fill_shard(handle, entry, read_blocks(folder, entry, layout, list(layout.spec.priorities)), layout)
 
-    Returns the entry with the size that the shard has, which is less where a segment was lost.
-    """
+
+def _fill_shard(handle: ActorHandle[Shard], entry: Entry, blocks: Iterator[Block], layout: Layout) -> Entry:
     handle.call(Shard.begin_load, entry["tail"], entry["head"] - entry["tail"]).result()
-    for block in read_blocks(folder, entry, saved or layout, list(layout.spec.priorities)):
+    for block in blocks:
         handle.call(Shard.load_rows, layout.adopt(block)).result()
     handle.call(Shard.end_load, {**entry, "chunks": None}).result()
-    return {**entry, "size": handle.call(Shard.snapshot).result()["size"]}
+    held = handle.call(Shard.snapshot).result()
+    return {**entry, **{name: held[name] for name in ("size", "set_aside", "interventions")}}
 
 
 def segments(blocks: Iterator[Block], history: int) -> Iterator[Block]:
@@ -262,11 +292,13 @@ def segments(blocks: Iterator[Block], history: int) -> Iterator[Block]:
             start = stop
 
 
-def _as_version_2(entry: Entry) -> Entry:
-    """Add what an entry of version 1 lacks: it names no log, and its priorities are those of the rows it holds."""
+def _as_newest(entry: Entry) -> Entry:
+    """Add what earlier entries lack. One of version 1 names no log, and its priorities are those of its rows."""
     held = {"start": entry["tail"], "rows": entry["head"] - entry["tail"]}
     priorities = {name: held | file for name, file in entry["priorities"].items()}
-    return {"log": None, "flush": 0, **entry, "priorities": priorities}
+    since_2 = {"log": None, "flush": 0, "outside": {}, "copies": 0}
+    since_3 = {"aside": [], "set_aside": 0, "interventions": 0}
+    return {**since_2, **since_3, **entry, "priorities": priorities}
 
 
 def _fields(layout: Layout) -> list[str]:

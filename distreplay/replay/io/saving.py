@@ -9,7 +9,7 @@ from distreplay.replay.journal.folder import SegmentFolder, names_of
 from distreplay.replay.storage.shard import Shard
 from distreplay.rpc import ActorHandle
 
-FORMAT, VERSION = "distreplay-replay", 2
+FORMAT, VERSION = "distreplay-replay", 3
 MANIFEST = "replay.json"
 DATA_FOLDERS = ("chunks", "../chunks")  # beside the manifest, or shared by a run's checkpoints
 

@@ -1,6 +1,6 @@
 """Consecutive rows with all that they need: what a sender pushes, a store gives for saving, and a file holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,11 @@ def join(blocks: Sequence[Block]) -> Block:
     for name in ref_fields(rows.dtype):
         shift(rows[name], moves)
     return Block(rows, priorities, np.concatenate([block.frames for block in blocks]))
+
+
+def blank(count: int, dtype: np.dtype, priorities: Iterable[str]) -> Block:
+    """Return rows that belong to no episode, and are never drawn."""
+    return Block(np.zeros(count, dtype), {name: np.zeros(count) for name in priorities})
 
 
 def cut(block: Block, start: int, stop: int) -> Block:

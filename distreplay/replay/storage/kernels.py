@@ -3,24 +3,24 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from distreplay.jit import kernel
 from distreplay.replay.storage.intrinsics import copy_bytes, prefetch, stream_line
-from distreplay.replay.storage.layout import AHEAD, BEHIND, CONTINUES, FLAGS, IS_STEP, PIECE, REWARD, STEP, TERMINATED
+from distreplay.replay.storage.layout import AHEAD, BEHIND, CONTINUES, FLAGS, IS_STEP, REWARD, STEP, TERMINATED
 from distreplay.replay.storage.powers import raise_to
 
 Address = Any  # an int64
 _LEAD = 12  # how many rows ahead to prefetch
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def _copy_ends(target: Address, source: Address, size: int, width: int) -> None:
     """Copy from `width` to twice as many bytes, as two runs that may overlap."""
     copy_bytes(target, source, width)
     copy_bytes(target + size - width, source + size - width, width)
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def _copy_field(target: Address, source: Address, size: int) -> None:
     """Copy `size` bytes. A copy of a fixed size is a few instructions, and not a call."""
     if size == 4:
@@ -37,7 +37,7 @@ def _copy_field(target: Address, source: Address, size: int) -> None:
         _copy_ends(target, source, size, 64)
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def _stream(target: Address, source: Address, size: int) -> None:
     """Copy `size` bytes to memory that is not in the cache, without first reading what they overwrite."""
     start = min(-target % 64, size)
@@ -48,7 +48,7 @@ def _stream(target: Address, source: Address, size: int) -> None:
     copy_bytes(target + stop, source + stop, size - stop)
 
 
-@njit(cache=True, nogil=True)
+@kernel(nogil=True)
 def gather(words: np.ndarray, slots: np.ndarray, offset: int, size: int, out: np.ndarray) -> None:
     """Copy `size` bytes of each slot's row into the flat bytes `out`; zeros for a slot of -1."""
     source, target = np.int64(words.ctypes.data) + offset, np.int64(out.ctypes.data)
@@ -64,14 +64,14 @@ def gather(words: np.ndarray, slots: np.ndarray, offset: int, size: int, out: np
             _copy_field(target + i * size, source + slots[i] * stride, size)
 
 
-@njit(cache=True, nogil=True)
+@kernel(nogil=True)
 def gather_all(words: np.ndarray, slots: np.ndarray, following: np.ndarray, plan: np.ndarray, out: np.ndarray) -> None:
     """Gather many fields. A row of `plan` is (whether to read `following`, offset, size, start in `out`)."""
     for k in range(len(plan)):
         gather(words, following if plan[k, 0] else slots, plan[k, 1], plan[k, 2], out[plan[k, 3] :])
 
 
-@njit(cache=True)
+@kernel()
 def write_field(words: np.ndarray, offset: int, size: int, values: np.ndarray) -> None:
     """Copy the flat bytes `values`, `size` at a time, into consecutive rows."""
     source, target, stride = np.int64(values.ctypes.data), np.int64(words.ctypes.data) + offset, words.strides[0]
@@ -79,7 +79,7 @@ def write_field(words: np.ndarray, offset: int, size: int, values: np.ndarray) -
         _copy_field(target + i * stride, source + i * size, size)
 
 
-@njit(cache=True)
+@kernel()
 def put_rows(target: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
     """Do `target[rows] = values` for C-ordered bytes (N, size), several times faster."""
     size, into, source = values.shape[1], np.int64(target.ctypes.data), np.int64(values.ctypes.data)
@@ -87,7 +87,7 @@ def put_rows(target: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
         _copy_field(into + row * size, source + i * size, size)
 
 
-@njit(cache=True)
+@kernel()
 def write_floats(words: np.ndarray, offset: int, values: np.ndarray) -> bool:
     """Copy float32 `values` (N, ...) into consecutive rows, and return whether all are finite."""
     bits, largest = values.reshape(-1).view(np.int32), np.int32(0)
@@ -97,7 +97,7 @@ def write_floats(words: np.ndarray, offset: int, values: np.ndarray) -> bool:
     return bool(largest < 0x7F800000)
 
 
-@njit(cache=True)
+@kernel()
 def write_headers(words: np.ndarray, episode: int, start: int, flags: int, first: int, stop: int) -> None:
     """Write the headers of one segment, whose rows from `first` up to `stop` can be drawn.
 
@@ -111,7 +111,7 @@ def write_headers(words: np.ndarray, episode: int, start: int, flags: int, first
         words[i, FLAGS] = flags | IS_STEP if first <= i < stop else flags
 
 
-@njit(cache=True)
+@kernel()
 def max_window(words: np.ndarray, limit: int) -> int:
     """Return the longest window, up to `limit`, that no step of these rows loses to the end of its piece."""
     for i in range(len(words)):
@@ -120,11 +120,11 @@ def max_window(words: np.ndarray, limit: int) -> int:
     return limit
 
 
-@njit(cache=True)
-def append(words: np.ndarray, drawable: np.ndarray, new: np.ndarray, skip: int, slot: int) -> tuple[int, int, bool]:
+@kernel()
+def append(words: np.ndarray, drawable: np.ndarray, new: np.ndarray, skip: int, slot: int) -> tuple[int, int, int]:
     """Write all rows of `new` but the first `skip` from `slot` on, around the ring.
 
-    Returns the change in the steps to draw; and of all of `new`, its steps and whether any row is of a piece.
+    Returns the change in the steps to draw; and of all of `new`, its steps and the flags that any row has.
     """
     steps, flags = 0, 0
     is_step = np.empty(len(new), np.bool_)
@@ -142,10 +142,10 @@ def append(words: np.ndarray, drawable: np.ndarray, new: np.ndarray, skip: int, 
             change += int(after[i]) - int(before[i])
             before[i] = after[i]
         skip, slot = skip + count, 0
-    return change, steps, flags & PIECE != 0
+    return change, steps, flags
 
 
-@njit(cache=True)
+@kernel()
 def history_slots(words: np.ndarray, slots: np.ndarray, count: int, inclusive: bool) -> np.ndarray:
     """Return the (N, count) slots that lead up to each slot, oldest first.
 
@@ -163,7 +163,7 @@ def history_slots(words: np.ndarray, slots: np.ndarray, count: int, inclusive: b
     return out
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def _end_return(words: np.ndarray, slot: int, steps: int, ended: bool, power: float, i: int, out: tuple) -> None:
     taken, following, _, discount, terminated, truncated = out
     taken[i] = steps
@@ -173,7 +173,7 @@ def _end_return(words: np.ndarray, slot: int, steps: int, ended: bool, power: fl
     truncated[i] = not ended and steps == words[slot, AHEAD] and not words[slot, FLAGS] & CONTINUES
 
 
-@njit(cache=True)
+@kernel()
 def returns(words: np.ndarray, slots: np.ndarray, n: int, gamma: float, low: float, high: float, out: tuple) -> None:
     """Fill (steps, next slot, reward, discount, terminated, truncated) from up to n stored rewards.
 
@@ -195,7 +195,7 @@ def returns(words: np.ndarray, slots: np.ndarray, n: int, gamma: float, low: flo
         _end_return(words, slot, steps, steps == ahead and words[slot, FLAGS] & TERMINATED != 0, power, i, out)
 
 
-@njit(cache=True)
+@kernel()
 def fill_to_go(
     words: np.ndarray, to_go: np.ndarray, tail: int, start: int, stop: int, gamma: float, low: float, high: float
 ) -> None:
@@ -219,7 +219,7 @@ def fill_to_go(
         last += 1
 
 
-@njit(cache=True)
+@kernel()
 def returns_to_go(words: np.ndarray, slots: np.ndarray, to_go: np.ndarray, gamma: float, out: tuple) -> None:
     """Like `returns` up to each episode's end, with the sums that `fill_to_go` has made."""
     for i, slot in enumerate(slots):
@@ -227,7 +227,7 @@ def returns_to_go(words: np.ndarray, slots: np.ndarray, to_go: np.ndarray, gamma
         _end_return(words, slot, steps, words[slot, FLAGS] & TERMINATED != 0, gamma ** float(steps), i, out)
 
 
-@njit(cache=True)
+@kernel()
 def relabelled_to_go(
     counts: np.ndarray, rewards: np.ndarray, ends: np.ndarray, gamma: float, low: float, high: float
 ) -> np.ndarray:
@@ -242,7 +242,7 @@ def relabelled_to_go(
     return to_go
 
 
-@njit(cache=True)
+@kernel()
 def relabelled_returns(
     words: np.ndarray, slots: np.ndarray, n: int, gamma: float, low: float, high: float, out: tuple, new: tuple
 ) -> None:
@@ -261,7 +261,7 @@ def relabelled_returns(
         first += counts[k]
 
 
-@njit(cache=True)
+@kernel()
 def unroll(words: np.ndarray, slots: np.ndarray, limit: int) -> tuple:
     """List the next `limit` steps from each slot, or those that remain, end to end.
 
@@ -286,7 +286,7 @@ def unroll(words: np.ndarray, slots: np.ndarray, limit: int) -> tuple:
     return counts, owner, at, following, ends
 
 
-@njit(cache=True)
+@kernel()
 def goal_slots(words: np.ndarray, slots: np.ndarray, fractions: np.ndarray, strategy: int, oldest: int) -> np.ndarray:
     """Pick the slot whose achieved goal each row gets, by `future` (0), `final` (1) or `episode` (2).
 
@@ -304,7 +304,7 @@ def goal_slots(words: np.ndarray, slots: np.ndarray, fractions: np.ndarray, stra
     return goals
 
 
-@njit(cache=True)
+@kernel()
 def keys_of(slots: np.ndarray, prefix: int, tail: int, size: int) -> tuple:
     """Return each slot's key, and the sum of their distances from the tail."""
     keys = np.empty(len(slots), np.int64)
@@ -316,7 +316,7 @@ def keys_of(slots: np.ndarray, prefix: int, tail: int, size: int) -> tuple:
     return keys, total
 
 
-@njit(cache=True)
+@kernel()
 def slots_of(keys: np.ndarray, prefix: int, tail: int, head: int, size: int) -> tuple:
     """Return each key's slot, or -1 where its row is gone; how many are gone; and how many keys are padding."""
     slots = np.empty(len(keys), np.int64)
@@ -332,7 +332,7 @@ def slots_of(keys: np.ndarray, prefix: int, tail: int, head: int, size: int) -> 
     return slots, gone, padding
 
 
-@njit(cache=True)
+@kernel()
 def add_eps(values: np.ndarray, largest: float, eps: float) -> int:
     """Add `eps` to each value. Returns the index of the first that is not within 0..`largest`, or -1."""
     bad = False
@@ -344,7 +344,7 @@ def add_eps(values: np.ndarray, largest: float, eps: float) -> int:
     return -1
 
 
-@njit(cache=True)
+@kernel()
 def importance_weights(chances: np.ndarray, rarest: float, beta: float) -> tuple[np.ndarray, float]:
     """Return the weights (P / min P)^-β and the scale (min P)^-β. The minimum is over `chances` and `rarest`."""
     for chance in chances:

@@ -40,10 +40,12 @@ IS_STEP = 1  # a step that may be drawn: neither context nor a last observation
 TERMINATED = 2  # the segment ends in a termination
 CONTINUES = 4  # the episode goes on after the segment
 PIECE = 8  # the segment is not a whole episode
+INTERVENED = 16  # a person took this step
 
 STORAGE = ("float32", "float16", "uint8", "drop")
 MAX_ROW_BYTES = 2 * 10**9  # NumPy holds the size of a dtype in 32 bits
 DRAWN_HEADER_BYTES = 32  # about what a drawn step's key, reward, discount and flags take
+TREE_BYTES = 8 * 16 / 15  # that a sum tree takes for each row
 LEAST_IMAGE = 1024  # values, from which on a reference adds under 2% to a frame that does not compress
 LEAST_ARRAY = 128  # values of any leaf that is compressed when a codec is named
 CONVERTED_BYTES = 2**24  # of decoded rows at a time
@@ -144,7 +146,7 @@ class Layout:
     def bytes_per_row(self) -> float:
         """Return the memory of a row, with its drawable flag, return-to-go, priorities and share of their trees."""
         spec = self.spec
-        return self.dtype.itemsize + 1 + 4 * spec.derived.return_to_go + len(spec.priorities) * (8 + 8 * 16 / 15)
+        return self.dtype.itemsize + 1 + 4 * spec.derived.return_to_go + len(spec.priorities) * (8 + TREE_BYTES)
 
     def drawn_bytes(self, length: int = 0, ends_only: bool = False, decode: bool = True) -> int:
         """Return about how much memory one drawn transition takes, or with a `length` one window."""

@@ -3,7 +3,8 @@
 import math
 
 import numpy as np
-from numba import njit
+
+from distreplay.jit import kernel
 
 _ODD = tuple(2 / k for k in range(21, 0, -2))  # log((1 + s) / (1 - s)) = s · this polynomial of s², for |s| < 0.172
 _EXP = tuple(1 / math.factorial(k) for k in range(13, -1, -1))  # exp(r), for |r| < 0.347
@@ -14,7 +15,7 @@ _LN2 = math.log(2)
 _LEAST, _MOST = 1e-300, 1e300
 
 
-@njit(cache=True, error_model="numpy", fastmath={"contract"})
+@kernel(error_model="numpy", fastmath={"contract"})
 def raise_to(values: np.ndarray, a: float) -> None:
     """Raise contiguous values of 0 or more to the power `a` in place, to 13 digits. Zero stays zero for any `a`."""
     if a == 1:
@@ -40,7 +41,7 @@ def raise_to(values: np.ndarray, a: float) -> None:
         values[i] = _polynomial(_EXP, r) * scale if values[i] else 0.0
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
     total = 0.0
     for k in range(len(coefficients)):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from numba import njit
 
+from distreplay.jit import kernel
 from distreplay.replay.options import SequenceSpec
 from distreplay.replay.storage.intrinsics import prefetch
 from distreplay.replay.storage.layout import AHEAD, BEHIND, FLAGS, PIECE, STEP
@@ -31,16 +31,22 @@ class Priority:
 
     The tree of single steps follows every change at once. A tree of windows catches up when it is next asked for,
     and is dropped once a new one would be cheaper, so a length that nobody draws does not slow adds and updates.
+    It may be given the `values` of another over the same rows.
     """
 
     def __init__(
-        self, words: np.ndarray, drawable: np.ndarray, alpha: float | None, sequences: SequenceSpec | None = None
+        self,
+        words: np.ndarray,
+        drawable: np.ndarray,
+        alpha: float | None,
+        sequences: SequenceSpec | None = None,
+        values: np.ndarray | None = None,
     ) -> None:
         self._words, self._drawable = words, drawable
         self._trained, self._stride = (int(sequences.length), int(sequences.every)) if sequences else (1, 1)
         size = len(drawable)
         self.alpha = alpha or 0.0
-        self.values = np.zeros(size) if alpha is not None else np.empty(0)
+        self.values = np.zeros(0 if alpha is None else size) if values is None else values
         self._maxima = np.zeros(-(-size // BLOCK))  # of each block's drawable rows; NaN where out of date
         self._steps = SumTree(size) if alpha is not None else None
         self.windows: dict[int, WindowTree] = {}  # by length, oldest first
@@ -72,6 +78,13 @@ class Priority:
             self._reweigh(self._steps, 1, slots)
         self._tell_windows(slots, updated=True)
 
+    def values_changed(self, slots: np.ndarray) -> None:
+        """Take in an `update` that was made through another `Priority` with the same values."""
+        assert self._steps
+        self._maxima[slots // BLOCK] = np.nan
+        self._reweigh(self._steps, 1, slots)
+        self._tell_windows(slots, updated=True)
+
     def rows_written(self, slot: int, count: int, values: np.ndarray | None) -> None:
         """Take in `count` rows that were written from `slot` on, around the ring, with their `values` if it has any."""
         size = len(self._drawable)
@@ -88,8 +101,8 @@ class Priority:
         if self.windows:
             self._tell_windows(np.arange(slot, stop), updated=False)
 
-    def rows_dropped(self, slots: np.ndarray) -> None:
-        """Take in that some rows can no longer be drawn."""
+    def drawable_changed(self, slots: np.ndarray) -> None:
+        """Take in that some rows can no longer be drawn, or can be from now on."""
         if self._steps:
             self._maxima[slots // BLOCK] = np.nan
             self._reweigh(self._steps, 1, slots)
@@ -120,7 +133,7 @@ class Priority:
             tree.set(slots, _weights(*rows, length, self.alpha))
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def _window_priority(values: np.ndarray, slot: int, length: int) -> float:
     if len(values) == 0:
         return 1.0
@@ -134,7 +147,7 @@ def _window_priority(values: np.ndarray, slot: int, length: int) -> float:
     return priority
 
 
-@njit(cache=True)
+@kernel()
 def _window_starts(slots: np.ndarray, length: int, size: int) -> np.ndarray:
     """Return the first slot of each window that holds one of `slots`. Consecutive slots share all but one."""
     starts, count = np.empty(len(slots) * length, np.int64), 0
@@ -145,7 +158,7 @@ def _window_starts(slots: np.ndarray, length: int, size: int) -> np.ndarray:
     return starts[:count]
 
 
-@njit(cache=True)
+@kernel()
 def _weights(
     values: np.ndarray, drawable: np.ndarray, words: np.ndarray, slots: np.ndarray, length: int, alpha: float
 ) -> np.ndarray:
@@ -162,7 +175,7 @@ def _weights(
     return weights
 
 
-@njit(cache=True)
+@kernel()
 def _sequence_weights(
     values: np.ndarray,
     drawable: np.ndarray,
@@ -180,7 +193,7 @@ def _sequence_weights(
     return weights
 
 
-@njit(cache=True)
+@kernel()
 def _episode_starts(words: np.ndarray, drawable: np.ndarray) -> np.ndarray:
     """Return some slots, among which is the first of every whole episode. It skips over each segment."""
     starts, slot = [], 0
@@ -192,7 +205,7 @@ def _episode_starts(words: np.ndarray, drawable: np.ndarray) -> np.ndarray:
     return np.array(starts, np.int64)
 
 
-@njit(cache=True)
+@kernel()
 def _weigh_range(
     values: np.ndarray,
     drawable: np.ndarray,
@@ -209,7 +222,7 @@ def _weigh_range(
     raise_to(leaves, alpha)
 
 
-@njit(cache=True)
+@kernel()
 def _assign(values: np.ndarray, drawable: np.ndarray, maxima: np.ndarray, slots: np.ndarray, new: np.ndarray) -> None:
     for slot in slots:
         prefetch(np.int64(values.ctypes.data) + 8 * slot)
@@ -224,7 +237,7 @@ def _assign(values: np.ndarray, drawable: np.ndarray, maxima: np.ndarray, slots:
         values[slot] = new[i]
 
 
-@njit(cache=True)
+@kernel()
 def _max_value(values: np.ndarray, drawable: np.ndarray, maxima: np.ndarray) -> float:
     for block in range(len(maxima)):
         if np.isnan(maxima[block]):

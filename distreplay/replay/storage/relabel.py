@@ -92,6 +92,6 @@ class Relabeller:
         """Pick for each slot, by the strategy, the slot whose achieved goal it gets."""
         size = len(store.rows)
         if self._options.strategy == "random":
-            return (store.draw_uniform(len(slots), rng) + 1) % size
+            return (store.draw_any(len(slots), rng) + 1) % size
         strategy = STRATEGIES.index(self._options.strategy)
         return kernels.goal_slots(store.words, slots, rng.random(len(slots)), strategy, store.tail % size)

@@ -1,6 +1,6 @@
 """A shard: one store and the calls that clients make of it. It lives in the client's process, or in an actor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +10,11 @@ import numpy as np
 from distreplay.errors import InputError
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import MAIN, Spec
-from distreplay.replay.storage.block import Block, join
+from distreplay.replay.storage.block import Block, blank, join
+from distreplay.replay.storage.helped import segments_to_keep
 from distreplay.replay.storage.layout import AHEAD, STEP, Layout
-from distreplay.replay.storage.priority import SEQUENCE, WHOLE, WindowTree
+from distreplay.replay.storage.pool import Pool, PoolTotals
+from distreplay.replay.storage.priority import SEQUENCE, WHOLE, Priority, WindowTree
 from distreplay.replay.storage.reader import Reader
 from distreplay.replay.storage.relabel import Relabelled, Relabeller
 from distreplay.replay.storage.rows import Columns
@@ -20,6 +22,7 @@ from distreplay.replay.storage.store import Store, as_words, key_prefix
 from distreplay.replay.storage.unsaved import Save, SaveRequest, UnsavedRows
 
 PICKLED_BYTES = 2**26  # of one block of a pickled shard
+NOTHING = PoolTotals()
 
 Update = tuple[str, np.ndarray, np.ndarray]  # a priority's name, keys, and values with eps added
 
@@ -51,11 +54,18 @@ class DrawRequest(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """What a client needs to know of a shard to split a draw and weight its rows."""
+    """What a shard can give to each share of a batch."""
 
-    mass: float = 0.0  # the sum of the weights
-    size: int = 0  # steps or windows that can be drawn
-    min_weight: float = np.inf  # the smallest weight above zero, where weights are normalised by it
+    own: PoolTotals = NOTHING
+    demos: PoolTotals = NOTHING  # a dataset's steps in the demonstrations' store, and a person's in the others
+
+    @property
+    def mass(self) -> float:
+        return self.own.mass + self.demos.mass
+
+    @property
+    def size(self) -> int:
+        return self.own.size + self.demos.size
 
 
 class PushId(NamedTuple):
@@ -72,7 +82,6 @@ class StepRange(NamedTuple):
     actor: str
     first: int
     stop: int
-    copies: bool = False  # another shard holds them too, so they are no new steps of the run
 
 
 class Receipt(NamedTuple):
@@ -106,7 +115,7 @@ class Shard:
         self._rng = np.random.default_rng(plan.seed)
         self._pushes: dict[int, tuple[int, set[int]]] = {}  # by sender: its floor, and the numbers stored above it
         self._outside: dict[str, int] = {}  # by outside actor: where the last of its steps that are here ends
-        self._copies = 0  # of the steps added, those that another shard was given too
+        self._copies = 0  # of the steps added, those that a run of format 2 had given to another shard too
         self._saves: dict[int, Save] = {}  # those under way, by id
         self._counts = dict.fromkeys(("drawn", "age_sum", "updates", "stale_updates", "repeated_pushes"), 0)
         self._before: _BeforeDraw | None = None
@@ -118,22 +127,45 @@ class Shard:
         if push is not None and self._has(push):
             self._counts["repeated_pushes"] += 1
             return self.receipt()
+        if self.store.person:
+            for segment in segments_to_keep(self.store, block):
+                self._before_eviction(segment.stop)
+                self.store.move_to_head(segment)
         if self._saves:
-            for save in self._live_saves():
-                save.before_eviction(self.store.tail_after(block))
+            self._before_eviction(self.store.tail_after(block))
         self.store.write(block)
         if push is not None:
             self._record(push)
         return self.receipt()
 
-    def push_outside(self, block: Block, steps: StepRange) -> int:
-        """Store an outside actor's block, unless its first step is here. Returns where the actor's steps now end."""
+    def push_outside(self, block: Block, steps: StepRange, aside: Collection[int] = ()) -> int:
+        """Store an outside actor's block, unless its first step is here. Returns where the actor's steps now end.
+
+        The episodes with the ids `aside` are set aside in the same call, so no draw and no flush comes between.
+        """
         if steps.first >= self._outside.get(steps.actor, 0):
-            added = self.store.added
             self.push(block)
+            self.store.set_aside(aside)
             self._outside[steps.actor] = steps.stop
-            self._copies += (self.store.added - added) * steps.copies
         return self._outside[steps.actor]
+
+    def set_aside(self, episodes: Collection[int]) -> int:
+        """Stop drawing from the episodes with these ids. Returns how many of their steps are held aside."""
+        self._before = None  # `undo` would bring back trees that have these steps
+        if self.store.set_aside(episodes):
+            self._make_journal_write()
+        return int(self.store.aside.holds[self.store.slots_of(episodes)].sum())
+
+    def put_back(self, episodes: Collection[int]) -> int:
+        """Undo `set_aside`. Returns how many steps of these episodes can be drawn."""
+        self._before = None
+        if self.store.put_back(episodes):
+            self._make_journal_write()
+        return int(self.store.is_drawable(self.store.slots_of(episodes)).sum())
+
+    def episodes_aside(self) -> list[int]:
+        """Return the ids of the episodes of which steps are held aside."""
+        return np.unique(self.store.rows["episode"][self.store.aside.holds]).tolist()
 
     def outside_steps(self, actor: str) -> tuple[int, int]:
         """Return where an outside actor's steps end, and how many actors the shard knows."""
@@ -160,10 +192,11 @@ class Shard:
             if self._saves:
                 for save in self._live_saves():
                     save.before_update(name, slots)
-            self.store.priorities[name].update(slots, values)
+            self.store.update(name, slots, values)
 
     def max_priorities(self) -> dict[str, float]:
-        return {name: self.store.priorities[name].max_value() for name in self.plan.spec.priorities}
+        pools = self.store.pools
+        return {name: max(pool.priorities[name].max_value() for pool in pools) for name in self.plan.spec.priorities}
 
     def totals(self, request: DrawRequest, attempt: int = 0) -> Totals:
         if attempt or self._before:
@@ -177,19 +210,23 @@ class Shard:
         return self._totals(request.by, length)
 
     def draw(
-        self, request: DrawRequest, count: int, updates: Sequence[Update] = (), attempt: int = 0
+        self, request: DrawRequest, count: int, updates: Sequence[Update] = (), attempt: int = 0, demos: int = 0
     ) -> tuple[Columns | None, Totals]:
-        """Apply updates, then draw `count` rows independently. Their `probability` is within this shard."""
+        """Apply updates, then draw `count` rows for a batch's own share, and after them `demos` for the other.
+
+        All are independent, and a row's `probability` is within its pool. Gives None if a share cannot be filled.
+        """
         self.update(updates)
-        store, totals = self.store, self.totals(request, attempt)
-        if not count or not totals.mass:
+        store = self.store
+        totals = self.totals(request, attempt)
+        if not (count or demos) or (count and not totals.own.mass) or (demos and not totals.demos.mass):
             return None, totals
-        if request.by is None and request.unit == 1:
-            slots, probability = store.draw_uniform(count, self._rng), np.full(count, 1 / totals.mass)
-        else:
-            tree = store.priorities[request.by].tree(request.unit)
-            slots = tree.find(self._rng.random(count))
-            probability = tree.leaves.take(slots) / totals.mass
+        drawn = [
+            store.draw(pool, request.by, request.unit, rows, self._rng)
+            for pool, rows in zip(self._pools, (count, demos), strict=True)
+            if pool and rows
+        ]
+        slots, probability = drawn[0] if len(drawn) == 1 else map(np.concatenate, zip(*drawn, strict=True))
         if request.sequences:
             columns = self._with_burn_in(slots)
         elif request.length:
@@ -202,19 +239,17 @@ class Shard:
         columns["probability"] = probability
         return columns, totals
 
-    def sample_without_replacement(self, by: str | None, count: int, attempt: int = 0) -> tuple[Columns, Totals]:
-        """Draw up to `count` distinct whole episodes by priority.
+    def sample_without_replacement(
+        self, by: str | None, count: int, attempt: int = 0
+    ) -> list[tuple[Columns, PoolTotals] | None]:
+        """Draw up to `count` distinct whole episodes by priority, for a batch's own share and for the other.
 
         Each comes with its `sort_key`: those with the smallest over all shards are such a draw from the whole buffer.
         """
         self._remember(attempt)
-        store = self.store
-        if store.has_pieces:
+        if self.store.has_pieces:
             raise InputError("Episodes were cut into pieces. Make the buffer with whole_episodes=True.")
-        totals, tree = self._totals(by, WHOLE), store.priorities[by].tree(WHOLE)
-        slots, sort_keys = tree.draw_distinct(min(count, totals.size), self._rng)
-        entries = {"sort_key": sort_keys, "key": store.keys(slots)[0]}
-        return {**entries, "length": store.words[slots, AHEAD], "weight": tree.leaves[slots]}, totals
+        return [self._distinct_episodes(pool, by, count) if pool else None for pool in self._pools]
 
     def episodes(self, keys: np.ndarray, length: int, attempt: int = 0) -> Columns | None:
         """Read the episodes that start at `keys`, padded to `length`. Returns None if one has been evicted."""
@@ -231,28 +266,35 @@ class Shard:
         if before and (before.attempt, before.version) == (attempt, self._version()):
             self._rng.bit_generator.state = before.rng
             self._counts.update(before.counts)
-            for priority, windows in zip(self.store.priorities.values(), before.windows, strict=True):
+            for priority, windows in zip(self._priorities(), before.windows, strict=True):
                 priority.windows = windows
 
     def get(self, keys: np.ndarray) -> Columns:
-        """Read transitions under their own goals, with each priority as `priority/<name>`."""
+        """Read transitions under their own goals, with each priority as `priority/<name>`.
+
+        `probability` is a step's weight in its pool, and `demo` says whether that is the demonstrations'.
+        """
         slots = self.store.slots(keys.copy())[0]
-        bad = (slots < 0) | ~self.store.drawable[slots]
+        bad = (slots < 0) | ~self.store.is_drawable(slots)
         if bad.any():
             raise InputError(f"Key {keys[bad][0]} names no step that the buffer holds: it may have been evicted.")
         columns = self.store.add_frames(self._reader.steps(self.store.words, slots, to_go=self.store.to_go))
         for name in self.plan.spec.priorities:
             columns[f"priority/{name}"] = self.store.priorities[name].values[slots]
         by = self.plan.spec.priority_name()
-        weights = self.store.priorities[by].tree(1).leaves[slots] if by else np.ones(len(slots))
-        return {**columns, "key": keys.copy(), "probability": weights}
+        weights = np.ones(len(slots))
+        if by:
+            weights = np.sum([pool.priorities[by].tree(1).leaves[slots] for pool in self.store.pools], 0)
+        demos = self._pools[1]
+        is_demo = demos.drawable[slots] if demos else np.zeros(len(slots), bool)
+        return {**columns, "key": keys.copy(), "probability": weights, "demo": is_demo}
 
     def keys(self) -> np.ndarray:
-        return np.sort(self.store.keys(np.flatnonzero(self.store.drawable))[0])
+        return np.sort(self.store.keys(np.flatnonzero(self.store.is_drawable()))[0])
 
     def longest(self) -> int:
         """Return the length of the longest window that can be drawn."""
-        return int(self.store.words[self.store.drawable, AHEAD].max(initial=0))
+        return int(self.store.words[self.store.is_drawable(), AHEAD].max(initial=0))
 
     def own_rewards(self, rows: np.ndarray) -> np.ndarray:
         """Compute a packed episode's rewards with this process's copy of the reward function."""
@@ -262,12 +304,17 @@ class Shard:
 
     def stats(self) -> dict[str, Any]:
         store = self.store
+        totals = self.totals(DrawRequest(self.plan.spec.priority_name()))
         return {
             "size": store.size,
             "rows": store.head - store.tail,
             "added": store.added,
-            "evicted": store.added - store.size,
-            "mass": self.totals(DrawRequest(self.plan.spec.priority_name())).mass,
+            "evicted": store.evicted,
+            "set_aside": store.aside.steps,
+            "interventions": store.interventions,
+            "demonstrations": totals.demos.size,
+            "mass": totals.mass,
+            "demonstrations_mass": totals.demos.mass,
             "bytes": store.bytes,
             **self._counts,
         }
@@ -277,7 +324,7 @@ class Shard:
         store = self.store
         held = store.head - store.tail
         slots = np.linspace(store.tail, store.head - 1, min(count, held)).astype(np.int64) % len(store.rows)
-        return store.priorities[MAIN].values[slots[store.drawable[slots]]]
+        return store.priorities[MAIN].values[slots[store.is_drawable(slots)]]
 
     def snapshot(self) -> dict[str, Any]:
         """Return all of the shard's state but its rows and priorities, as in a manifest."""
@@ -286,7 +333,10 @@ class Shard:
             "tail": store.tail,
             "head": store.head,
             "size": store.size,
-            "evicted": store.added - store.size,
+            "evicted": store.evicted,
+            "set_aside": store.aside.steps,
+            "aside": sorted(store.aside.episodes),
+            "interventions": store.interventions,
             "incarnation": self.plan.incarnation,
             "has_pieces": store.has_pieces,
             "reach": store.max_window,
@@ -334,6 +384,7 @@ class Shard:
     def end_load(self, state: Mapping[str, Any]) -> None:
         """Finish a load, and take over whichever counters, pushes and random state of a snapshot are given."""
         self.store.added = self.store.size + state.get("evicted", 0)
+        self.store.set_aside(state.get("aside", ()))
         self._counts.update(state.get("counts", {}))
         self._pushes = {source: (floor, set(seen)) for source, floor, seen in state.get("pushes", ())}
         self._outside, self._copies = dict(state.get("outside", {})), state.get("copies", 0)
@@ -360,14 +411,34 @@ class Shard:
         self._saves = {number: save for number, save in self._saves.items() if not save.over}
         return list(self._saves.values())
 
-    def _totals(self, by: str | None, length: int) -> Totals:
+    def _before_eviction(self, tail: int) -> None:
+        for save in self._live_saves():
+            save.before_eviction(tail)
+
+    def _make_journal_write(self) -> None:
+        """A journal writes a shard's state only with new rows, and acknowledges by their position. So add a blank."""
+        if self._durable is not None:
+            self.push(blank(1, self.store.rows.dtype, self.plan.spec.priorities))
+
+    @property
+    def _pools(self) -> tuple[Pool | None, Pool | None]:
+        """The pools that fill a batch's own share, and the demonstrations'."""
         store = self.store
-        count = store.size if length == 1 else int(store.priorities[None].tree(length).total)
-        if by is None:
-            return Totals(float(count), count, 1.0)
-        tree = store.priorities[by].tree(length)
-        by_buffer = self.plan.spec.priorities[by].normalize == "buffer"
-        return Totals(tree.total, count, tree.min_weight() if by_buffer else np.inf)
+        return (store.main, store.person) if store.capacity else (None, store.main)
+
+    def _priorities(self) -> list[Priority]:
+        return [priority for pool in self.store.pools for priority in pool.priorities.values()]
+
+    def _totals(self, by: str | None, length: int) -> Totals:
+        own, demos = self._pools
+        return Totals(own.totals(by, length) if own else NOTHING, demos.totals(by, length) if demos else NOTHING)
+
+    def _distinct_episodes(self, pool: Pool, by: str | None, count: int) -> tuple[Columns, PoolTotals]:
+        totals = pool.totals(by, WHOLE)
+        tree = pool.priorities[by].tree(WHOLE)
+        slots, sort_keys = tree.draw_distinct(min(count, totals.size), self._rng)
+        entries = {"sort_key": sort_keys, "key": self.store.keys(slots)[0]}
+        return {**entries, "length": self.store.words[slots, AHEAD], "weight": tree.leaves[slots]}, totals
 
     def _version(self) -> tuple[int, int]:
         return self.store.head, self._counts["updates"]
@@ -378,7 +449,7 @@ class Shard:
             self._before = None
         elif self._before is None or self._before.attempt != attempt:
             counts = {"drawn": self._counts["drawn"], "age_sum": self._counts["age_sum"]}
-            windows = [priority.windows.copy() for priority in self.store.priorities.values()]
+            windows = [priority.windows.copy() for priority in self._priorities()]
             self._before = _BeforeDraw(attempt, self._version(), self._rng.bit_generator.state, counts, windows)
 
     def _has(self, push: PushId) -> bool:

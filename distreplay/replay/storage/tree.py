@@ -1,8 +1,8 @@
 """A sum tree with 16 children a node, walked level by level for a whole batch."""
 
 import numpy as np
-from numba import njit
 
+from distreplay.jit import kernel
 from distreplay.replay.storage.intrinsics import prefetch
 
 FAN = 16
@@ -53,13 +53,13 @@ class SumTree:
         return _find(self._nodes, self._starts, fractions)
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def _sum4(nodes: np.ndarray, first: np.uint64, skip: int) -> float:
     at = first + np.uint64(skip)
     return (nodes[at] + nodes[at + _1]) + (nodes[at + _2] + nodes[at + _3])
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def _choose(a: float, b: float, c: float, d: float, target: float) -> tuple[int, float]:
     """Return which of four weights `target` falls in, and how far into it.
 
@@ -71,7 +71,7 @@ def _choose(a: float, b: float, c: float, d: float, target: float) -> tuple[int,
     return int(one) + int(two) + int(three), target - (a * one + b * two + c * three)
 
 
-@njit(cache=True)
+@kernel()
 def _set(nodes: np.ndarray, starts: np.ndarray, minima: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
     for i in range(len(slots)):
         slot, weight = slots[i], weights[i]
@@ -84,14 +84,14 @@ def _set(nodes: np.ndarray, starts: np.ndarray, minima: np.ndarray, slots: np.nd
     _sum_above(nodes, starts, slots)
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def _sum_children(nodes: np.ndarray, starts: np.ndarray, level: int, parent: int) -> None:
     at = np.uint64(starts[level] + parent * FAN)
     total = (_sum4(nodes, at, 0) + _sum4(nodes, at, 4)) + (_sum4(nodes, at, 8) + _sum4(nodes, at, 12))
     nodes[np.uint64(starts[level + 1] + parent)] = total
 
 
-@njit(cache=True)
+@kernel()
 def _sum_above(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray) -> None:
     for level in range(len(starts) - 1):
         parents = (starts[level + 1] - starts[level]) // FAN
@@ -107,7 +107,7 @@ def _sum_above(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray) -> None
                 done = parent
 
 
-@njit(cache=True)
+@kernel()
 def _sum_range(nodes: np.ndarray, starts: np.ndarray, minima: np.ndarray, start: int, stop: int) -> None:
     first, last = start, stop - 1
     minima[first // BLOCK : last // BLOCK + 1] = np.nan
@@ -117,7 +117,7 @@ def _sum_range(nodes: np.ndarray, starts: np.ndarray, minima: np.ndarray, start:
             _sum_children(nodes, starts, level, parent)
 
 
-@njit(cache=True)
+@kernel()
 def _draw_distinct(nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray, waits: np.ndarray) -> tuple:
     slots, weights, times = np.empty(len(waits), np.int64), np.empty(len(waits)), np.empty(len(waits))
     count, now = 0, 0.0
@@ -134,7 +134,7 @@ def _draw_distinct(nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray,
     return slots[:count], times[:count]
 
 
-@njit(cache=True)
+@kernel()
 def _find(nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndarray:
     found = np.zeros(len(fractions), np.int64)
     rest = fractions * nodes[-1]
@@ -158,7 +158,7 @@ def _find(nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.nd
     return found
 
 
-@njit(cache=True)
+@kernel()
 def _min_weight(leaves: np.ndarray, minima: np.ndarray) -> float:
     least = np.inf
     for block in range(len(minima)):

@@ -1,29 +1,40 @@
 """Checking an outside actor's message, and packing its episodes as rows."""
 
-import hashlib
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
-from distreplay.client.protocol import MAX_EPISODES, RunDescription, tensor_name
+from distreplay.client.protocol import RunDescription, tensor_name
 from distreplay.errors import InputError
 from distreplay.loops.messages import MEMORY_FIELD, Outcome
+from distreplay.readings import LIMIT
 from distreplay.replay.encode import encode
-from distreplay.replay.episode import Episode
+from distreplay.replay.episode import INTERVENTION, Episode
+from distreplay.replay.limits import INFO_LIMIT, Absurd, StepLimits
+from distreplay.replay.outside_ids import outside_id
 from distreplay.replay.plan import BufferPlan
+from distreplay.replay.storage.block import Block, join
 from distreplay.replay.storage.layout import PIECE
+from distreplay.runtime.ingest.salvage import part, salvage
+from distreplay.runtime.ingest.tensors import Buffer, NotAMessage, Tensors, episodes_in
 from distreplay.spaces import Space
 from distreplay.values import as_dtype, as_flag, as_number, as_shape
 
-Tensors = Mapping[str, np.ndarray]
+__all__ = ["Arrival", "MessageReader", "NotAMessage"]
+
+MAX_ABSURD = 4096  # readings in one episode or piece, from which it is refused and not cut
+LEAST_ROOM = 2**23  # bytes of rows that a message may become, however small it is
 
 
-class NotAMessage(InputError):
-    """The bytes are no message at all, where another InputError is about an episode in one."""
+@dataclass(frozen=True)
+class Spoiled:
+    """The steps of an arrival that an absurd reading touches. They are stored as an episode that is set aside."""
+
+    id: int
+    steps: int
+    cause: str
 
 
 @dataclass(frozen=True)
@@ -31,13 +42,14 @@ class Arrival:
     """An episode or a piece that has passed the checks."""
 
     first: int  # of the actor's steps, those before this one's own
-    rows: np.ndarray
-    demonstrations: list[np.ndarray]  # the rows of each stretch in which a person took over
+    block: Block  # its rows, with their frames compressed and no priorities
     intervened: np.ndarray  # for each of its own steps
     tracked: dict[str, np.ndarray]  # likewise, for each entry of `run.track`
     outcome: Outcome | None  # of the episode, if it ends here
     assisted: bool  # whether a person acted anywhere in that episode
-    policy_updates: int | None = None  # of the one policy that played all of that episode, if the actor says so
+    policy_id: int | None = None  # of the one policy that played all of that episode, if the actor says so
+    taken_back: int | None = None  # the episode's id, if all of it is to be set aside
+    spoiled: Spoiled | None = None
 
     @property
     def stop(self) -> int:
@@ -46,48 +58,84 @@ class Arrival:
 
 class MessageReader:
     def __init__(self, plan: BufferPlan, run: RunDescription) -> None:
-        self._plan, self._spec, self._run = plan, plan.spec, run
+        self._plan = plan
+        self._spec = plan.spec
+        self._run = run
         self._whole = plan.spec.needs_whole(plan.hindsight)
+        self._limits = StepLimits(plan.spec)
 
-    def read(self, actor: str, first: int, body: bytes) -> list[Arrival]:
-        """Return a message's episodes up to the first bad one. If that is its first, raise InputError."""
+    def read(self, actor: str, first: int, body: Buffer) -> list[Arrival]:
+        """Return a message's episodes up to the first bad one. If that is its first, raise InputError.
+
+        It also stops once their rows take more memory than the message, and the actor sends the rest again. Nothing
+        that it returns refers to `body`.
+        """
         arrivals: list[Arrival] = []
-        for tensors in _episodes(body):
+        room = max(len(body), LEAST_ROOM)
+        for tensors in episodes_in(body):
             try:
                 arrivals.append(self._arrival(actor, arrivals[-1].stop if arrivals else first, tensors))
             except InputError:
                 if not arrivals:
                     raise
                 break
+            room -= arrivals[-1].block.nbytes
+            if room < 0:
+                break
         return arrivals
 
     def _arrival(self, actor: str, first: int, tensors: Tensors) -> Arrival:
         episode = self._episode(tensors)
-        if episode.continues and episode.after < self._spec.lookahead:  # it was cut for a run with a shorter n_step
-            episode = replace(self._part(episode, 0, len(episode) - episode.after), continues=False, after=0)
-        own, sent = slice(episode.before, len(episode) - episode.after), len(tensors["reward"])
-        rng = np.random.default_rng(_number(actor, first))
-        rows = encode(self._plan.layout, episode, -_number(actor, first - episode.start - episode.before), rng)
-        if rows["flags"][0] & PIECE and self._whole:
-            raise InputError(f"{self._whole} needs whole episodes, but this is a piece of one.")
-        if len(rows) > self._plan.shard_capacity:
-            raise InputError(f"An episode of {len(episode):,} steps is too long for replay.capacity.")
-        intervened = as_shape("intervened", tensors.get("intervened", np.zeros(sent)), (sent,))[own] != 0
-        stretches = np.flatnonzero(np.diff(intervened, prepend=False, append=False)).reshape(-1, 2).tolist()
-        demonstrations = [
-            encode(self._plan.layout, self._stretch(episode, start, stop), -_number(actor, ~(first + start)), rng)
-            for start, stop in (stretches if self._spec.demo_share else ())
-        ]
+        sent = len(episode)
+        own = slice(episode.before, sent - episode.after)
+        intervened = episode.info[INTERVENTION][own] != 0
         tracked = {
-            name: as_shape(f"info/{name}", tensors[f"info/{name}"], (sent,))[own].astype(float)
+            name: _without_absurd(as_shape(f"info/{name}", tensors[f"info/{name}"], (sent,))[own])
             for name in self._run.track
             if f"info/{name}" in tensors
         }
-        outcome, assisted = None, as_flag("assisted", tensors.get("assisted", intervened.any()))
-        if "return" in tensors:
-            success = as_flag("success", tensors["success"]) and not assisted if "success" in tensors else None
-            outcome = Outcome(as_number("return", tensors["return"]), episode.start + len(episode), success)
-        return Arrival(first, rows, demonstrations, intervened, tracked, outcome, assisted, _policy_updates(tensors))
+        assisted = as_flag("assisted", _scalar(tensors, "assisted", intervened.any()))
+        outcome = _outcome(tensors, episode.start + sent, assisted)
+        rerecord = as_flag("rerecord", _scalar(tensors, "rerecord", False))
+        policy_id = _whole_number(tensors, "policy_id")
+
+        episode = replace(episode, id=outside_id(actor, first - episode.start - episode.before))
+        block, spoiled = self._pack(actor, first, episode)
+        if rerecord or spoiled:
+            outcome = None
+        taken_back = episode.id if rerecord else None
+        return Arrival(first, block, intervened, tracked, outcome, assisted, policy_id, taken_back, spoiled)
+
+    def _pack(self, actor: str, first: int, episode: Episode) -> tuple[Block, Spoiled | None]:
+        layout = self._plan.layout
+        if episode.continues and episode.after < self._spec.lookahead:  # it was cut for a run with a shorter n_step
+            episode = replace(part(self._spec, episode, 0, len(episode) - episode.after), continues=False, after=0)
+        rng = np.random.default_rng(-outside_id(actor, first))
+        assert episode.id
+        rows = encode(layout, episode, episode.id, rng)
+        if rows["flags"][0] & PIECE and self._whole:
+            raise InputError(f"{self._whole} needs whole episodes, but this is a piece of one.")
+        if not (readings := list(islice(self._limits.find(episode), MAX_ABSURD))):
+            return layout.pack(Block(rows, {})), None
+        del rows
+        return self._pack_around(readings, episode, outside_id(actor, ~first), rng)
+
+    def _pack_around(
+        self, readings: list[Absurd], episode: Episode, spoiled_id: int, rng: np.random.Generator
+    ) -> tuple[Block, Spoiled | None]:
+        """Pack the steps that the readings leave sound, and the others under `spoiled_id`."""
+        layout = self._plan.layout
+        error = min(readings, key=lambda reading: reading.steps.start).error
+        sound, spoiled = salvage(self._spec, episode, readings)
+        if not sound or len(readings) == MAX_ABSURD:
+            raise error
+        assert episode.id
+        parts = [(steps, spoiled_id) for steps in spoiled] + [(steps, episode.id) for steps in sound]
+        alone = bool(self._whole)
+        block = join([layout.pack(Block(encode(layout, steps, id_, rng, alone), {})) for steps, id_ in parts])
+        if len(block.rows) > self._plan.shard_capacity:
+            raise error
+        return block, Spoiled(spoiled_id, sum(map(len, spoiled)), str(error)) if spoiled else None
 
     def _episode(self, tensors: Tensors) -> Episode:
         spec = self._spec
@@ -100,9 +148,6 @@ class MessageReader:
                 )
             return tensors[name]
 
-        if (reward := needed("reward")).ndim != 1 or not (steps := len(reward)):
-            raise InputError(f"reward must have shape (T,) with T of at least 1, not {reward.shape}.")
-
         def nested(space: Space, rows: int) -> Any:
             return space.nest(
                 {
@@ -112,21 +157,30 @@ class MessageReader:
             )
 
         def count(name: str) -> int:
-            return int(as_dtype(name, as_shape(name, tensors.get(name, 0), ()), np.dtype(np.uint32)))
+            return int(as_dtype(name, _scalar(tensors, name, 0), np.dtype(np.uint32)))
 
-        memory = tensors.get("memory", np.zeros((steps, self._run.memory_size), np.float32))
+        reward = needed("reward")
+        if reward.ndim != 1 or not len(reward):
+            raise InputError(f"reward must have shape (T,) with T of at least 1, not {reward.shape}.")
+        steps = len(reward)
+        if steps >= self._plan.shard_capacity:
+            raise InputError(f"An episode of {steps:,} steps is too long for replay.capacity.")
+        obs = nested(spec.stored, steps + 1)
+        extra = {}
+        if MEMORY_FIELD in spec.extra:
+            shape, _ = spec.extra[MEMORY_FIELD]
+            memory = tensors["memory"] if "memory" in tensors else np.zeros((steps, *shape), np.float32)
+            extra[MEMORY_FIELD] = as_shape("memory", memory, shape, (steps,))
+        info = {name: as_shape(name, needed(f"info/{name}"), shape, (steps,)) for name, shape in self._run.info.items()}
+        intervened = tensors.get("intervened", info.get(INTERVENTION, np.zeros(steps, bool)))
+        info[INTERVENTION] = as_shape("intervened", intervened, (), (steps,)) != 0
         episode = Episode(
-            obs=nested(spec.stored, steps + 1),
+            obs=obs,
             action=nested(spec.action, steps),
             reward=reward,
-            terminated=as_flag("terminated", needed("terminated")),
-            extra={
-                name: as_shape("memory", memory, *spec.extra[name][:1], (steps,))
-                for name in {MEMORY_FIELD} & spec.extra.keys()
-            },
-            info={
-                name: as_shape(name, needed(f"info/{name}"), shape, (steps,)) for name, shape in self._run.info.items()
-            },
+            terminated=as_flag("terminated", as_shape("terminated", needed("terminated"), ())),
+            extra=extra,
+            info=info,
             start=count("start"),
             before=count("before"),
             after=count("after"),
@@ -136,56 +190,32 @@ class MessageReader:
             raise InputError(f"before={episode.before} and after={episode.after} leave none of {steps} steps.")
         return episode
 
-    def _stretch(self, episode: Episode, start: int, stop: int) -> Episode:
-        """Some of a piece's own steps, with those before them that their stacks and burn-in reach into."""
-        start, stop = start + episode.before, stop + episode.before
-        before = min(self._spec.history, start)
-        part = self._part(episode, start - before, stop)
-        start = episode.start + start - before if before else 0
-        return replace(part, start=start, before=before, after=0, continues=False)
 
-    def _part(self, episode: Episode, start: int, stop: int) -> Episode:
-        def cut(arrays: Mapping[str, np.ndarray], more: int = 0) -> dict[str, np.ndarray]:
-            return {name: x[start : stop + more] for name, x in arrays.items()}
-
-        obs, action = self._spec.stored, self._spec.action
-        return replace(
-            episode,
-            obs=obs.nest(cut(obs.flatten(episode.obs), 1)),
-            action=action.nest(cut(action.flatten(episode.action))),
-            reward=episode.reward[start:stop],
-            terminated=episode.terminated and stop == len(episode),
-            extra=cut(episode.extra),
-            info=cut(episode.info),
-        )
+def _scalar(tensors: Tensors, name: str, default: Any) -> np.ndarray:
+    return as_shape(name, tensors.get(name, default), ())
 
 
-def _policy_updates(tensors: Tensors) -> int | None:
-    if "policy_updates" not in tensors:
+def _outcome(tensors: Tensors, length: int, assisted: bool) -> Outcome | None:
+    if "return" not in tensors:
         return None
-    value = as_shape("policy_updates", tensors["policy_updates"], ())
-    updates = int(as_dtype("policy_updates", value, np.dtype(np.int64)))
-    if updates < 0:
-        raise InputError(f"policy_updates must be 0 or more, not {updates}.")
-    return updates
+    success = None
+    if "success" in tensors:
+        success = as_flag("success", _scalar(tensors, "success", False)) and not assisted
+    length = max(length, _whole_number(tensors, "length") or 0)  # an episode that is too long comes as several
+    score = as_number("return", tensors["return"])
+    return Outcome(score, length, success) if abs(score) < LIMIT * length else None  # or a reward of it was absurd
 
 
-def _episodes(body: bytes) -> Iterator[Tensors]:
-    try:
-        tensors = safetensors.numpy.load(body)
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise NotAMessage(f"The message is cut short, or is no safetensors file of NumPy's dtypes: {error}") from None
-    episodes: dict[str, dict[str, np.ndarray]] = {}
-    for name, values in tensors.items():
-        index, _, rest = name.partition("/")
-        episodes.setdefault(index, {})[rest] = values
-    if not 0 < len(episodes) <= MAX_EPISODES or episodes.keys() != set(map(str, range(len(episodes)))):
-        raise NotAMessage(
-            f"A message has 1 to {MAX_EPISODES} episodes, whose tensors are named 0/obs, 1/obs and so on."
-        )
-    return (episodes[str(index)] for index in range(len(episodes)))
+def _whole_number(tensors: Tensors, name: str) -> int | None:
+    if name not in tensors:
+        return None
+    number = int(as_dtype(name, _scalar(tensors, name, 0), np.dtype(np.int64)))
+    if number < 0:
+        raise InputError(f"{name} must be 0 or more, not {number}.")
+    return number
 
 
-def _number(actor: str, step: int) -> int:
-    """A positive number for one of an actor's steps. Negated, it is an episode id that no worker gives."""
-    return int.from_bytes(hashlib.blake2b(f"{actor} {step}".encode(), digest_size=8).digest()) // 4 + 1
+def _without_absurd(tracked: np.ndarray) -> np.ndarray:
+    """Return a tracked entry as floats, with NaN, which stands for no value, in the place of an absurd one."""
+    values = tracked.astype(float)
+    return np.where(np.abs(values) < INFO_LIMIT, values, np.nan)
