@@ -83,6 +83,10 @@ class SavedReplay:
         """Take in the journal's later segments, without reading the earlier ones."""
         self._recover(follow=True, check_listed=False)
 
+    def without_journal(self) -> None:
+        """Count only what the manifest lists, without checking its files."""
+        self._recover(follow=False, check_listed=False)
+
     def check_files(self, skip_damaged: bool = False) -> None:
         """Prepare for reading. Damage is an error, unless it is to be skipped or this is a journal's folder."""
         if skip_damaged or self.has_journal:
