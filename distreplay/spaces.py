@@ -151,6 +151,16 @@ class Space:
             )
         return kept
 
+    def require_plain_keys(self) -> None:
+        """Raise InputError for a Dict's key that JSON, and so a saved policy, cannot hold."""
+        for route, _ in self._routes.values():
+            for key in route:
+                if not isinstance(key, str | int):
+                    raise InputError(
+                        f"The {self.root} space has the key {key!r}, which a saved policy cannot hold. Use text or "
+                        "whole numbers, or a StrEnum or an IntEnum."
+                    )
+
     def matches(self, other: Space) -> bool:
         """Whether the spaces are equal, ignoring the order of a Dict's keys and rounding in the bounds."""
         return self.leaves.keys() == other.leaves.keys() and all(
@@ -191,7 +201,7 @@ def _describe(space: Any, name: str, is_obs: bool, nested: bool = False) -> dict
 
     if isinstance(space, spaces.Dict | spaces.Tuple):
         kind, parts = ("dict", space.spaces.items()) if isinstance(space, spaces.Dict) else ("tuple", enumerate(space))
-        items = [[_plain_key(key, name), _describe(part, f"{name}/{key}", is_obs, True)] for key, part in parts]
+        items = [[_plain_key(key), _describe(part, f"{name}/{key}", is_obs, True)] for key, part in parts]
         return {"kind": kind, "items": items}
     low: Any
     high: Any
@@ -219,16 +229,11 @@ def _describe(space: Any, name: str, is_obs: bool, nested: bool = False) -> dict
     }
 
 
-def _plain_key(key: Any, name: str) -> str | int:
-    """Return a Dict's key as the `str` or `int` that equals it, which JSON can hold. It may be NumPy's or an Enum's."""
+def _plain_key(key: Any) -> Any:
+    """Return a Dict's key as the `str` or `int` that equals it, if there is one. It may be NumPy's or an Enum's."""
     if isinstance(key, str):
         return str.__str__(key)
-    if isinstance(key, int | np.integer):
-        return int(key)
-    raise InputError(
-        f"{name} has the key {key!r}, a {type(key).__name__}, which a saved policy cannot hold. Use text or whole "
-        "numbers, or a StrEnum or an IntEnum."
-    )
+    return int(key) if isinstance(key, int | np.integer) else key
 
 
 def _rebuild(node: dict[str, Any]) -> Any:

@@ -11,8 +11,9 @@ from gymnasium import spaces
 from distreplay import load_policy
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config, load_config
+from distreplay.envs.settings import EnvSettings
+from distreplay.envs.wrappers import wrap
 from distreplay.errors import InputError
-from distreplay.spaces import Space
 from tests.cli import run_cli
 from tests.odd_names import HARD, INFO_KEYS, OBS_KEYS, Event, OddObs, track
 from tests.runtime.helpers import events, train
@@ -70,5 +71,7 @@ def test_an_override_takes_a_key_with_dots():
 
 
 def test_a_key_that_no_file_can_hold_is_refused():
+    env = OddObs()
+    env.observation_space = spaces.Dict({Event.GRASPED: spaces.Discrete(2)})
     with pytest.raises(InputError, match="Use text or whole numbers"):
-        Space.of(spaces.Dict({Event.GRASPED: spaces.Discrete(2)}))
+        wrap(env, EnvSettings(id="a"))

@@ -41,6 +41,7 @@ def wrap(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
         env = StackFrames(env, settings.frame_stack)
     if settings.action_mask and not mask_paths(Space.of(env.observation_space), settings.action_mask):
         env = MaskFromInfo(env, settings.action_mask)
+    Space.of(env.observation_space).require_plain_keys()
     return env
 
 
