@@ -1,7 +1,7 @@
 """Learning curves across runs: the mean and the range over seeds."""
 
-import csv
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +11,14 @@ import numpy as np
 
 from distreplay.checks import suggestion
 from distreplay.errors import InputError
+from distreplay.files import exists, read_bytes
 from distreplay.imports import require_extra
+from distreplay.metrics.table import sound_rows
 
 # Settings in which runs of one experiment may differ.
 _INCIDENTAL = ("run.", "checkpoint.", "runtime.address", "ingest.port")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,20 +29,17 @@ class Curve:
 
 
 def read_scores(scores: Path) -> dict[str, np.ndarray] | None:
-    """Read the columns of a run's eval.csv. Returns None for a run that has no evaluation yet."""
-    if not scores.is_file():
+    """Read the columns of a run's eval.csv, and name any torn line. Returns None if it has no evaluation yet."""
+    if not exists(scores):
         return None
-    try:
-        with scores.open(newline="", encoding="utf-8-sig") as file:
-            rows = [row for row in csv.DictReader(file) if None not in row.values()]  # a live run's last may be cut
-        columns = {name: np.array([float(row[name] or "nan") for row in rows]) for name in (rows[0] if rows else ())}
-    except (ValueError, TypeError, csv.Error) as error:
-        raise InputError(f"{scores} is not as a run writes it: {error}") from None
+    data = read_bytes(scores)
+    rows = sound_rows(data)
+    lines = [line for line in data.splitlines() if line.strip() and b"env_steps," not in line]
+    if len(lines) > len(rows):
+        log.warning("%s has torn lines, which are left out: %d of %d.", scores, len(lines) - len(rows), len(lines))
     if not rows:
         return None
-    if not {"env_steps", "updates", "seconds", "eval_return", "eval_success"} <= columns.keys():
-        raise InputError(f"{scores} is not as a run writes it: its columns are {list(columns)}.")
-    return columns
+    return {name: np.array([float(row.get(name) or "nan") for row in rows]) for name in max(rows, key=len)}
 
 
 def with_events(curve: Curve, folder: Path, tag: str) -> Curve:
