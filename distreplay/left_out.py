@@ -26,4 +26,4 @@ class _Finder:
 def explain_left_out_modules() -> None:
     """If the working folder was sent without some modules, make an import of one say so."""
     if LIST_FILE.is_file() and not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.append(_Finder(json.loads(LIST_FILE.read_bytes())))  # type: ignore[arg-type]
+        sys.meta_path.append(_Finder(json.loads(LIST_FILE.read_bytes())))

@@ -106,7 +106,8 @@ def _split_dots(written: Key, model: Any) -> Key:
     types: tuple[Any, ...] = (model,)
     for depth, name in enumerate(key[:-1]):
         below = child_types(types, name)
-        if dict in map(get_origin, types) and Any not in below and not any(map(is_section, below)):
+        is_mapping = any(get_origin(kind) is dict for kind in types)
+        if is_mapping and Any not in below and not any(map(is_section, below)):
             return (*key[:depth], dotted(key[depth:]))
         types = below
     return key

@@ -1,6 +1,7 @@
 """The names of an ONNX model's inputs and outputs. The observation's keys stay as they are, and all others give way."""
 
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import onnx
 
@@ -16,7 +17,7 @@ def rename_values(model: onnx.ModelProto, names: Mapping[str, str]) -> None:
     """Rename some values, given by their present names. Any other value that has one of the new names gives it up."""
     graphs = list(_graphs(model.graph))
     described = [value for graph in graphs for value in (*graph.input, *graph.output, *graph.value_info)]
-    declared = [*described, *(tensor for graph in graphs for tensor in graph.initializer)]
+    declared: list[Any] = [*described, *(tensor for graph in graphs for tensor in graph.initializer)]
     nodes = [node for graph in graphs for node in graph.node]
     present = {value.name for value in declared} | {name for node in nodes for name in node.output}
     changes = dict(names)
