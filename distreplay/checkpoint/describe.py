@@ -42,12 +42,19 @@ def _replay(saved: SavedReplay, verify: bool, follow: bool) -> dict[str, Any]:
         saved.verify(follow)
     elif follow:
         saved.follow_journal()
+    else:
+        saved.without_journal()
     spec, shards = saved.spec, saved.stores[: saved.shards]
+    demonstrations = sum(entry["size"] for entry in saved.stores[saved.shards :])
+    if spec.demo_share:
+        demonstrations += sum(entry["interventions"] for entry in shards)
     return {
         "format_version": saved.manifest["version"],
         "steps": sum(entry["size"] for entry in saved.stores),
         "steps_by_shard": [entry["size"] for entry in shards],
-        "demonstrations": sum(entry["size"] for entry in saved.stores[saved.shards :]),
+        "demonstrations": demonstrations,
+        "interventions": saved.interventions,
+        "set_aside": sum(entry["set_aside"] for entry in saved.stores),
         "evicted": sum(entry["evicted"] for entry in shards),
         "capacity": saved.capacity,
         "on_disk": format_bytes(sum(file["bytes"] for file in files_of(saved.stores))),

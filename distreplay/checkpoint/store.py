@@ -90,6 +90,17 @@ class Checkpoints:
         found = {CheckpointName.parse(path.name): path.name for path in list_folder(self.folder)}
         return {name: found[name] for name in sorted(filter(None, found))}
 
+    def newest_full(self) -> CheckpointName | None:
+        return max((name for name in self.names() if name.full), default=None)
+
+    def holds(self, name: CheckpointName) -> bool:
+        """False only if the system says that the checkpoint's manifest is gone."""
+        try:
+            (self.folder / str(name) / MANIFEST).stat()
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return True
+
     def newest(self, with_replay: bool = True) -> Checkpoint | None:
         """Return the newest whole checkpoint, warning of damaged newer ones; None if no save was ever completed.
 

@@ -1,6 +1,7 @@
 """What a run does about an earlier start that ended badly, and what it leaves for the next after a NaN."""
 
 import contextlib
+import copy
 import logging
 
 from distreplay.checkpoint.doubts import copy_later_steps_aside, move_unusable_aside
@@ -9,8 +10,11 @@ from distreplay.checkpoint.store import Checkpoint, Checkpoints
 from distreplay.config.schema import Config
 from distreplay.errors import Unreadable
 from distreplay.files import move_aside
+from distreplay.replay.io.absurd import set_aside_absurd
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.runtime.driver.counters import Counters
+
+CHECKED_SINCE = 3  # the first version of the format whose runs store no absurd reading
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +33,25 @@ def take_over(folder: RunFolder, checkpoints: Checkpoints, last: Checkpoint | No
         later.follow_journal()
         checkpoints.segments.copy_aside(later.damaged)
         counters.set_aside += copy_later_steps_aside(folder, last, later)
-        for notes in later.notes:
-            counters.catch_up_without_steps(notes)
-    for notes in last.replay.notes:
+        with_later = copy.deepcopy(counters)
+        _catch_up(with_later, later)
+        counters.count_taken(with_later)
+    _catch_up(counters, last.replay)
+    absurd = _set_absurd_aside(last) if last.manifest["version"] < CHECKED_SINCE else 0
+    return bool(stray or absurd or checkpoints.passed_over or last.replay.damaged or last.diverged)
+
+
+def _catch_up(counters: Counters, replay: SavedReplay) -> None:
+    for notes in replay.notes:
         counters.catch_up(notes)
-    counters.balance(last.replay.added, last.replay.lost_past_head)
-    return bool(stray or checkpoints.passed_over or last.replay.damaged or last.diverged)
+    counters.balance(replay.added, replay.lost_past_head)
+
+
+def _set_absurd_aside(last: Checkpoint) -> int:
+    episodes = set_aside_absurd(last.replay)
+    for episode in episodes:
+        log.warning("Episode %d is set aside with its %d steps: %s", episode.id, episode.steps, episode.cause)
+    return len(episodes)
 
 
 def step_back(folder: RunFolder, checkpoints: Checkpoints, config: Config) -> None:
@@ -45,7 +62,7 @@ def step_back(folder: RunFolder, checkpoints: Checkpoints, config: Config) -> No
     """
     with contextlib.suppress(OSError, Unreadable):
         names = checkpoints.names()
-        full = max((name for name in names if name.full), default=None)
+        full = checkpoints.newest_full()
         if full and not full.is_opening and not config.ingest:
             marker = checkpoints.mark_diverged(full)
             log.warning(

@@ -1,5 +1,6 @@
 """An env whose steps can be told apart, an agent that turns NaN on request, and torn files."""
 
+import shutil
 import time
 
 import gymnasium
@@ -52,3 +53,8 @@ def tear(path, how, where=0.5):
     else:
         data[at] ^= 1
     path.write_bytes(data)
+
+
+def remove_tree(folder):
+    while folder.exists():  # a live run may write there meanwhile
+        shutil.rmtree(folder, ignore_errors=True)

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -18,7 +17,7 @@ from distreplay.runtime import launch  # noqa: F401
 from distreplay.runtime.driver import checkpointer, learner_copies
 from distreplay.runtime.driver.score_book import ScoreBook
 from distreplay.runtime.driver.training import Training
-from tests.runtime.life_parts import turn_nan_when
+from tests.runtime.life_parts import remove_tree, turn_nan_when
 
 
 def note(path, lines):
@@ -86,5 +85,5 @@ def stop(fate, run):
     if fate in ("rename", "remove"):
         moved = run.rename(run.with_name(f"moved {os.getpid()}"))
         if fate == "remove":
-            shutil.rmtree(moved)
+            remove_tree(moved)
     os.kill(os.getpid(), signal.SIGTERM)

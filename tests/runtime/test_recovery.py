@@ -21,7 +21,7 @@ from distreplay.weights import read_weights
 from tests.cli import run_cli
 from tests.replay.test_journal import segments_in
 from tests.runtime.helpers import files, newest, on_ray, pids, scores, summary, train
-from tests.runtime.life_parts import tear, turn_nan_when
+from tests.runtime.life_parts import remove_tree, tear, turn_nan_when
 from tests.runtime.test_journal import steps_of, train_until_killed
 from tests.test_files import fail_reads
 
@@ -196,11 +196,11 @@ def test_a_run_that_loses_its_folder_leaves_the_next_one_there_alone(how, finish
         if event["event"] == "eval" and event["env_steps"] == 200:
             if how == "emptied":
                 for path in run.glob("[!.]*"):
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+                    remove_tree(path) if path.is_dir() else path.unlink()
                 return False
             run.rename(renamed)
             if how == "removed":
-                shutil.rmtree(renamed)
+                remove_tree(renamed)
             shutil.copytree(finished, run)
         return event["event"] == "eval" and event["env_steps"] == 400
 
@@ -222,11 +222,20 @@ def test_a_run_whose_folder_is_removed_saves_elsewhere_at_once(tmp_path, quick_s
     def remove(event):
         if event["event"] == "eval" and event["env_steps"] == 100:
             (tmp_path / "run").rename(tmp_path / "doomed")
-            shutil.rmtree(tmp_path / "doomed")
+            remove_tree(tmp_path / "doomed")
 
     _, stored = train_until_killed(tmp_path / "run", 300, callbacks=[remove])
     (home,) = tmp_path.iterdir()
     assert home.name == f"run-{(home / 'id').read_text().strip()}" and len(steps_of(home)) == stored
+
+
+def test_a_run_whose_checkpoints_are_removed_writes_them_anew(tmp_path, quick_saves):
+    def remove(event):
+        if event["event"] == "eval" and event["env_steps"] == 100:
+            (tmp_path / "checkpoints").rename(tmp_path / "doomed")
+
+    _, stored = train_until_killed(tmp_path, 600, "env.kwargs.pause=0.003", callbacks=[remove])
+    assert len(steps_of(tmp_path)) == stored
 
 
 def test_a_dead_driver_costs_only_the_updates_since_the_last_copy(tmp_path, quick_saves):

@@ -9,7 +9,7 @@ from typing import Any
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
-from distreplay.errors import ActorLost, Unreadable
+from distreplay.errors import ActorLost, CorruptError, Unreadable
 from distreplay.loops.messages import LearnerState
 from distreplay.replay.journal.folder import names_of
 from distreplay.replay.journal.writer import FLUSH_SECONDS, Journal
@@ -32,6 +32,7 @@ RETRY_SECONDS = 1.0  # after a shard was lost during a save
 REOPEN_SECONDS = 3.0  # between tries of the checkpoint that the journal starts from
 STALL_SECONDS = 10.0  # that steps may wait for the store before no more are taken
 MANY_WORKERS = 8  # more get leases of over a second, so the journal flushes twice as often to lose no more than 3 s
+FAILED_SAVE = OSError, Unreadable, CorruptError  # the store's doing, so a later save may succeed
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,7 @@ class Checkpointer:
         self._writing_recent = False
         self._recent_failed = False
         self._save_at_once = save_at_once
+        self._newest_full = checkpoints.newest_full() if last else None
         self._record = record_of(setup, last)
         self.state = SaveState.IDLE
         self.ending = False  # whether the run is making its last save
@@ -130,6 +132,8 @@ class Checkpointer:
     def watch_folder(self) -> None:
         """Notice a folder that was moved or removed, and keep hold of the files that a new one would need."""
         self._folder.hold_files()
+        if self.state is SaveState.IDLE and self._newest_full and not self._checkpoints.holds(self._newest_full):
+            self._save_at_once = True
 
     def step(self, now: float) -> None:
         learner = self._pool.learner
@@ -209,6 +213,7 @@ class Checkpointer:
         def save() -> None:
             losses = self._folder.losses
             self._save(learner, handles, fixed, opening=opening)
+            self._newest_full = self._checkpoints.newest_full()
             self._folder.upload()
             self._losses_made_good = losses
 
@@ -218,7 +223,7 @@ class Checkpointer:
                 self.state, self._not_before = SaveState.WANTED, self._ended + RETRY_SECONDS
                 return
             self.error = error if isinstance(error, Exception) else None
-            if isinstance(error, OSError | Unreadable):
+            if isinstance(error, FAILED_SAVE):
                 counters.failed_saves += 1
                 log.error("A checkpoint was NOT saved: %s. The earlier ones are whole.", error)
                 return
@@ -251,7 +256,7 @@ class Checkpointer:
 
         def written(job: Future[float]) -> None:
             self._writing_recent = False
-            if isinstance(error := job.exception(), OSError | Unreadable):
+            if isinstance(error := job.exception(), FAILED_SAVE):
                 if not self._recent_failed:
                     log.error("The learner's state was NOT saved: %s. The run keeps trying.", error)
                 self._recent_failed = True
@@ -287,9 +292,18 @@ class Checkpointer:
 
         about = {**setup.about_agent, "env_steps": counters.env_steps}
         shards = [handle or self._absent(shard) for shard, handle in enumerate(handles)]
-        self.restorer.last = self._checkpoints.save(
-            learner, about, content, setup.replay, shards, config.checkpoint.keep, counters.notes, opening, recent
-        )
+        keep = config.checkpoint.keep
+        while True:
+            place = self._folder.path
+            try:
+                self.restorer.last = self._checkpoints.save(
+                    learner, about, content, setup.replay, shards, keep, counters.notes, opening, recent
+                )
+            except FAILED_SAVE:
+                if self._folder.path == place:
+                    raise
+            if self._folder.path == place or recent:  # or else the folder went from under the save
+                return
 
     def _absent(self, shard: int) -> ActorHandle[Shard] | None:
         """What to save in place of a shard: None for its log, or if it has none yet an empty shard."""

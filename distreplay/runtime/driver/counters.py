@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-STEP_COUNTS = ("env_steps", "stored", "unstored", "episodes", "lost_steps", "preloaded", "rate")
+STEP_COUNTS = ("env_steps", "stored", "unstored", "episodes", "lost_steps", "lost_at_start", "preloaded", "rate")
 
 
 @dataclass
@@ -18,6 +18,7 @@ class Counters:
     learning_seconds: float = 0.0  # of those, since the learner could begin
     restarts: dict[str, int] = field(default_factory=dict)  # by role
     lost_steps: int = 0
+    lost_at_start: int = 0  # of those, the ones that were certain when this start began
     set_aside: int = 0  # steps that were in doubt or absurd, and so were kept from the replay
     failed_saves: int = 0
     lives: int = 0  # workers ever started
@@ -49,9 +50,11 @@ class Counters:
         for name, count in self.notes().items():
             setattr(self, name, max(count, notes.get(name, 0)))
 
-    def catch_up_without_steps(self, notes: Mapping[str, int]) -> None:
-        """Advance to `notes` whose steps are set aside: they were taken, but earn no updates."""
-        self.catch_up({name: count for name, count in notes.items() if name not in ("stored", "unstored")})
+    def count_taken(self, other: "Counters") -> None:
+        """Advance to the counts of `other`, whose further steps are set aside: they were taken, but earn no updates."""
+        self.env_steps = other.env_steps
+        self.episodes = other.episodes
+        self.lives = other.lives
 
     def balance(self, added: int, damaged: int = 0) -> None:
         """Make the counts agree with the steps ever `added` to the shards, at a time when no step is on its way.
@@ -62,9 +65,10 @@ class Counters:
         if self.preloaded is None:
             self.preloaded = max(added - (self.env_steps - self.lost_steps), 0)
         self.stored = max(self.stored, added - self.preloaded + damaged)
-        self.env_steps = max(self.env_steps, self.stored)
+        self.env_steps = max(self.env_steps, self.stored, added - self.preloaded + damaged + self.lost_at_start)
         self.unstored = self.env_steps - self.stored
         self.count_lost(added)
+        self.lost_at_start = self.lost_steps - damaged
 
     def count_lost(self, added: int) -> None:
         """Count as lost all steps but those that were `added` to the shards."""

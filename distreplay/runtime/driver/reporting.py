@@ -211,6 +211,9 @@ class Reporter:
         if all(shards):
             for name in ("size", "bytes", "stale_updates"):
                 values[f"replay/{name}"] = sum(stats[name] for stats in shards if stats)
+            if len(shards) > count:  # a person's steps are demonstrations too, and lie in the other shards
+                values["demonstrations/size"] = sum(stats["demonstrations"] for stats in shards if stats)
+                values["demonstrations/priority_mass"] = sum(stats["demonstrations_mass"] for stats in shards if stats)
         # An age is counted in a shard's own rows, and the shards take turns.
         values["replay/sample_age"] = ages / drawn * count if drawn else None
         return values
