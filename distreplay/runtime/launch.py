@@ -11,7 +11,7 @@ import psutil
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import run_folder
-from distreplay.checkpoint.store import Checkpoint
+from distreplay.checkpoint.store import Checkpoint, NoWholeCheckpoint
 from distreplay.config.reader import read_config
 from distreplay.config.schema import Config
 from distreplay.envs.randomness import GlobalRandom
@@ -19,15 +19,17 @@ from distreplay.errors import InputError
 from distreplay.runtime.backends import opener
 from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.checks.preflight import Setup, prepare
-from distreplay.runtime.demos import check_demos
+from distreplay.runtime.demos import check_demos, lacks_demos
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.reporting import Callback
 from distreplay.runtime.driver.summary import write_summary
 from distreplay.runtime.jobs.status import RunStatus
 from distreplay.runtime.ray.joining import session
+from distreplay.runtime.resuming.changes import changes_to_scores, refused_changes
+from distreplay.runtime.resuming.new_run import new_run_advice
 from distreplay.runtime.resuming.overrides import read_with_overrides
 from distreplay.runtime.resuming.record import read_record
-from distreplay.runtime.resuming.refusal import require_same_task
+from distreplay.runtime.resuming.refusal import refuse_any
 from distreplay.runtime.resuming.sources import paths_of
 from distreplay.runtime.running import Start, run
 from distreplay.runtime.signals import DONE, StopSignals
@@ -44,7 +46,7 @@ def check(config: Config, here: bool = True) -> Needs:
     """Make a new run's checks that need no Ray. With `here` false, this machine's memory and GPUs are left out."""
     setup = _prepare(config)
     if config.demos:
-        check_demos(config.demos, setup.replay, None, setup.agent.action.mask)
+        setup = replace(setup, replay=check_demos(config.demos, setup.replay, None, setup.agent.action.mask))
     _warn_if_too_short(config)
     return _needs(setup, here)
 
@@ -98,10 +100,15 @@ def _resume(config: Config, folder: RunFolder, start: Start, named: Collection[s
     config = config.resolved(stored)
     checkpoints = folder.open_checkpoints()
     with start.signals.interruptible():
-        last = checkpoints.newest()
-        needs = _check_resume(config, stored, last, folder, named, same_task) if last else check(config)
+        try:
+            last = checkpoints.newest()
+        except NoWholeCheckpoint as error:
+            raise InputError(f"{error}\n{new_run_advice(_prepare(config, folder), folder)}") from None
+        if last:
+            needs = _check_resume(config, stored, last, folder, named, same_task)
+        else:
+            needs = _check_new_start(config, stored, folder, same_task)
     if last is None:
-        _refuse_if_checkpoints_were_removed(folder)
         print(f"{folder.name} has no checkpoint yet, so the run starts from its beginning.", flush=True)
     else:
         counters = Counters(**last.manifest["ledger"])
@@ -121,7 +128,9 @@ def _check_resume(
 ) -> Needs:
     setup = _prepare(config, folder)
     record = read_record(last, stored)
-    require_same_task(setup, record, last, folder, named, same_task)
+    refuse_any(refused_changes(setup, record, last, folder, named), setup, folder, record.config, same_task)
+    if config.demos and lacks_demos(config, last):
+        setup = replace(setup, replay=check_demos(config.demos, setup.replay, last.replay, setup.agent.action.mask))
     ledger = last.manifest["ledger"]
     if not ledger["updates"]:
         _warn_if_too_short(config)
@@ -129,6 +138,19 @@ def _check_resume(
     if solved and config.eval.episodes != record.config.eval.episodes:  # that verdict is to rest on the new number
         ledger.update(last_score=None, finished=False)
     return _needs(replace(setup, replay=last.replay.with_frame_bytes(setup.replay)))
+
+
+def _check_new_start(config: Config, stored: Config, folder: RunFolder, same_task: bool) -> Needs:
+    """Check a run that has no checkpoint. It starts again, but keeps any best policy."""
+    needs = check(config)
+    if progress := _progress_in_summary(folder):
+        raise InputError(
+            f"{folder.name} holds the results of {progress:,} steps, but no checkpoint to go on from. Starting again "
+            f"would overwrite them.\n{new_run_advice(needs.setup, folder)}"
+        )
+    if folder.best.exists() or folder.spare_best.exists():
+        refuse_any(changes_to_scores(needs.setup, stored), needs.setup, folder, stored, same_task)
+    return needs
 
 
 def _prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
@@ -149,14 +171,10 @@ def _warn_if_too_short(config: Config) -> None:
         log.warning("run.env_steps is within replay.min_size=%d, so the agent will not learn.", config.replay.min_size)
 
 
-def _refuse_if_checkpoints_were_removed(folder: RunFolder) -> None:
+def _progress_in_summary(folder: RunFolder) -> int:
+    """Return the steps or updates with which the run last ended, unless it failed."""
     try:
         summary = json.loads(folder.summary.read_bytes())
-        progress = summary["status"] != RunStatus.FAILED and max(summary["env_steps"], summary["updates"])
+        return 0 if summary["status"] == RunStatus.FAILED else max(summary["env_steps"], summary["updates"])
     except (OSError, ValueError, KeyError, TypeError):
-        return
-    if progress:
-        raise InputError(
-            f"{folder.name} holds the results of {progress:,} steps, but no checkpoint to go on from. Starting again "
-            "would overwrite them: choose another run.dir, or remove the folder."
-        )
+        return 0

@@ -20,7 +20,7 @@ from distreplay.agents.prior.flow import Flow
 from distreplay.datasets import read_dataset
 from tests.checkpoint.samples import READERS, ROBOT_RUN, SEARCH, command, leaves, newest_checkpoint, robot_is_helped
 from tests.cli import run_cli
-from tests.ingest.helpers import TOKEN, free_port, running, walk
+from tests.ingest.helpers import TOKEN, free_port, marked, running, walk
 from tests.ingest.helpers import stored as stored_steps
 
 V1, STORED = Path(__file__).with_name("v1"), Path(__file__).with_name("stored")
@@ -96,7 +96,7 @@ def test_a_stored_spool_acts_on_its_policy_and_completes_its_stored_run(name, tm
         with running(folder / "run", port, ROBOT_RUN, resume=True):
             assert client.flush(60)
     after, helped = stored_steps(folder / "run"), [number for number in range(42) if robot_is_helped(number)]
-    assert [number for number, _ in after] == sorted([*range(42), *helped])  # those are demonstrations too
+    assert [number for number, _ in after] == list(range(42)) and marked(folder / "run") == helped
     assert {*before, *taken.items(), *((number, 1.5) for number in helped)} <= set(after)
 
 

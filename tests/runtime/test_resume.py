@@ -95,7 +95,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, name, cap
     assert "Checkpoint 000002 cannot be used" in caplog.text and "Using checkpoint 000001" in caplog.text
     assert "000001 and the journal, at step 500" in capsys.readouterr().out
     assert (summary(run)["replay_size"], summary(run)["lost_steps"]) == (700, 0)
-    scored = [100, 200, 300, 500, 600, 700]  # the score at 400 was of weights that are lost
+    scored = [100, 200, 300, 400, 500, 600, 700]
     assert [int(row["env_steps"]) for row in scores(run)] == scored
     for tag in ("eval/return", "loss/critic"):  # one unbroken curve
         steps = [point.step for point in events(run).Scalars(tag)]
@@ -111,7 +111,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, name, cap
         ("replay.capacity=400", "would drop some"),
         ("replay.info=[cost]", "stored fields"),
         ("run.dir=elsewhere", "cannot change"),
-        ("newer", "format version 3"),
+        ("newer", "format version 99"),
         ("env.action_repeat=2", "action_repeat"),
         ("removed", "no checkpoint to go on from"),
         ("locked", "in use by process"),
@@ -121,7 +121,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, name, cap
 def test_a_refused_resume_changes_nothing(run, change, message):
     manifest = newest(run).folder / "manifest.json"
     if change == "newer":
-        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     if change == "ruined":
         shutil.rmtree(run / "checkpoints/chunks")
     if change == "removed":
@@ -175,8 +175,8 @@ def test_a_full_disk_fails_the_save_loudly_and_leaves_the_others_whole(run, monk
 
 def test_a_nan_loss_never_replaces_a_good_checkpoint(run):
     with pytest.raises(RunError, match="NaN"):
-        overrides = "run.env_steps=3000 env.kwargs.fault=huge checkpoint.every_seconds=0.001 checkpoint.keep=1"
-        launch.resume(run, overrides.split(), same_task=True)
+        overrides = "run.env_steps=3000 agent.lr=1e30 checkpoint.every_seconds=0.001 checkpoint.keep=1"
+        launch.resume(run, overrides.split())
     assert all(np.isfinite(array).all() for array in newest(run).learner().arrays.values())
 
 

@@ -324,7 +324,7 @@ def test_a_solved_run_is_scored_again_with_more_episodes(run):
     before = scores(run)
     assert launch.resume(run, ["run.stop_at=-1e6", "eval.episodes=4"]) == 0
     rescored = json.loads(run_cli("eval", run, "--which", "last", "--episodes", 4).stdout)["eval_return"]
-    assert len(scores(run)) == len(before) + 1 and float(scores(run)[-1]["eval_return"]) == pytest.approx(rescored)
+    assert float(scores(run)[-1]["eval_return"]) == pytest.approx(rescored) != float(before[-1]["eval_return"])
 
 
 @pytest.mark.parametrize(
@@ -386,7 +386,26 @@ def test_files_are_known_by_their_content_and_none_stands_in_for_another(tmp_pat
 
 
 def test_a_run_without_a_sound_best_policy_hands_on_its_last_weights(run):
-    (run / "best.safetensors").write_bytes(b"torn")
+    for path in run.rglob("*best.safetensors"):
+        path.write_bytes(b"torn")
+    for words in (("eval", run), ("train", "pendulum_sac", f"run.init_from={run}", f"run.dir={run}-new")):
+        assert "The best policy" in refused(run, *words)
     new = follow(refused(run, "resume", run, "run.seed=1", "run.env_steps=10"))
     last = read_weights(newest(run).learner_file())[0]
     np.testing.assert_array_equal(load_policy(new.run.dir).weights.arrays["actor.weight0"], last["actor.weight0"])
+
+
+@pytest.mark.parametrize("lost", ["checkpoints/chunks", "checkpoints"])
+def test_a_run_that_cannot_go_on_gives_a_new_one_its_best_policy(run, lost):
+    shutil.rmtree(run / lost)
+    message = refused(run, "resume", run, "run.env_steps=10")
+    best, started = (load_policy(folder).weights.arrays for folder in (run, follow(message).run.dir))
+    assert "steps cannot carry over" in message and np.array_equal(best["actor.weight0"], started["actor.weight0"])
+
+
+def test_a_run_that_starts_again_does_not_keep_another_tasks_best_policy(run):
+    """As after a kill before the first checkpoint, with the journal off."""
+    shutil.rmtree(run / "checkpoints")
+    (run / "summary.json").unlink()
+    assert follow(refused(run, "resume", run, "env.kwargs.g=3", "run.env_steps=10")).env.kwargs == {"g": 3}
+    assert launch.resume(run, ["run.seed=1", "run.env_steps=10"]) == 0

@@ -14,7 +14,6 @@ MASK_HIDDEN = (64,)  # of the network that guesses a mask of the info
 class DQNSettings(AgentSettings):
     action_kind: ClassVar[str] = "discrete"
     default_epsilon: ClassVar[float] = 0.4
-    structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "dueling")
 
     name: Literal["dqn"] = "dqn"
     encoder: NatureEncoderSettings = field(default_factory=NatureEncoderSettings)

@@ -1,7 +1,7 @@
 """The settings of KSL."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from distreplay.actions import ActionParts
 from distreplay.agents.algorithms.drq_settings import ViewSettings
@@ -13,8 +13,6 @@ from distreplay.schedule import Schedule, check_rate
 
 @dataclass(frozen=True, kw_only=True)
 class KSLSettings(ViewSettings):
-    structural: ClassVar[tuple[str, ...]] = (*ViewSettings.structural, "model_hidden")
-
     name: Literal["ksl"] = "ksl"
     window: int = 3  # k: the steps that the transition model rolls, up to 4,096
     momentum: float | Schedule = 0.05  # how far the momentum encoder moves at each update

@@ -43,7 +43,6 @@ class CoreSettings(AgentSettings):
 class R2D2Settings(CoreSettings):
     action_kind: ClassVar[str] = "discrete"
     default_epsilon: ClassVar[float] = 0.4
-    structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "cell", "cell_width", "rescale")
 
     name: Literal["r2d2"] = "r2d2"
     lr: float | Schedule = 1e-3
@@ -61,7 +60,6 @@ class R2D2Settings(CoreSettings):
 @dataclass(frozen=True, kw_only=True)
 class RecurrentSACSettings(CoreSettings, MixedSettings):
     cores: ClassVar[int] = 2
-    structural: ClassVar[tuple[str, ...]] = (*MixedSettings.structural, "cell", "cell_width")
 
     name: Literal["recurrent_sac"] = "recurrent_sac"
     hidden: tuple[int, ...] = (128, 128)

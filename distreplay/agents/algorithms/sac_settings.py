@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from distreplay.actions import ActionParts
 from distreplay.agents.networks.settings import MLPShape, check_widths
@@ -90,7 +90,3 @@ class SACSettings(MixedSettings):
         for name in ("self_imitation", "prior"):
             if getattr(self, name) and action.tree["kind"] != "box":
                 raise InputError(f"agent.{name} needs one Box, but the env's action is {action}. Remove it.")
-
-    def structure(self) -> dict[str, Any]:
-        prior = {"hidden": [int(width) for width in self.prior.hidden]} if self.prior else None
-        return super().structure() | {"prior": prior}

@@ -1,7 +1,7 @@
 """The settings of SUNRISE."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 from distreplay.actions import ActionParts
 from distreplay.agents.algorithms.sac_settings import SoftSettings
@@ -11,8 +11,6 @@ from distreplay.checks import number, whole
 
 @dataclass(frozen=True, kw_only=True)
 class SunriseSettings(SoftSettings):
-    structural: ClassVar[tuple[str, ...]] = (*SoftSettings.structural, "members")
-
     name: Literal["sunrise"] = "sunrise"
     members: int = 5  # SAC agents, up to 4,096, each with its own actor, critics and temperature
     mask_rate: float = 0.5  # the chance that a member learns from a step

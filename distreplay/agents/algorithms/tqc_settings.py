@@ -1,7 +1,7 @@
 """The settings of TQC."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.networks.settings import MAX_QUANTILES
@@ -10,8 +10,6 @@ from distreplay.checks import whole
 
 @dataclass(frozen=True, kw_only=True)
 class TQCSettings(SoftSettings):
-    structural: ClassVar[tuple[str, ...]] = (*SoftSettings.structural, "quantiles")
-
     name: Literal["tqc"] = "tqc"
     quantiles: int = 25  # of each critic, up to 1,024
     drop: int = 2  # the target leaves out this many of the highest quantiles for each critic; fewer than quantiles

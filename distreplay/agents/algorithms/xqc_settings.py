@@ -11,7 +11,6 @@ from distreplay.checks import number, one_of, whole
 @dataclass(frozen=True, kw_only=True)
 class XQCSettings(SoftSettings):
     entropy_per_dimension: ClassVar[float] = -0.5
-    structural: ClassVar[tuple[str, ...]] = (*SoftSettings.structural, "atoms", "value_limit", "log_std")
 
     name: Literal["xqc"] = "xqc"
     torso: TorsoName = "batch_norm"

@@ -37,8 +37,10 @@ def refused_changes(
 
     `named` are the keys of the files that the user names in this command, and not just in the run's stored config.
     """
+    scored = last.manifest["ledger"]["evaluations"] > 0 or folder.best.exists()
     changes = [
-        *_of_settings(setup, record, last),
+        *_of_settings(setup, record, scored),
+        *_of_data(setup.config, record.config, last),
         *_of_registration(setup, record),
         *_of_sources(setup.config, record, last, folder, named),
         *_of_spaces(setup, record, last),
@@ -46,19 +48,32 @@ def refused_changes(
     return [*changes, *_of_replay(setup, last, changes)]
 
 
-def _of_settings(setup: Setup, record: Record, last: Checkpoint) -> Iterator[Change]:
+def changes_to_scores(setup: Setup, stored: Config) -> list[Change]:
+    """Return the changes that bear on the best policy of a run which has no checkpoint, and so starts again."""
+    record = Record(stored, env_id="", step_limit=None, sources={})
+    changes = _of_settings(setup, record, scored=True)
+    return [
+        one for one in changes if one.kind in (Kind.TASK, Kind.NETWORK, Kind.SCORES) or one.key.startswith("reward")
+    ]
+
+
+def _of_settings(setup: Setup, record: Record, scored: bool) -> Iterator[Change]:
     before, after = record.config, setup.config
     for difference in differences(before, after):
         if difference.key == "agent":
             difference = Difference("agent.name", before.agent.name, after.agent.name)
         kind = kind_of(difference.key, after.agent.name)
-        if kind is not Kind.FREE and not _is_harmless(difference, kind, setup, record, last):
+        if kind is not Kind.FREE and not _is_harmless(difference, kind, setup, record, scored):
             yield from _refused(difference, kind)
         elif difference.key == "agent.augment" and _image_sizes(before) != _image_sizes(after):
             yield from _refused(difference, Kind.NETWORK)
         elif difference.key == "replay.hindsight" and (difference.before or difference.after)["recompute"]:
             recompute = Difference("replay.hindsight.recompute", bool(difference.before), bool(difference.after))
             yield from _refused(recompute, Kind.VALUES)
+
+
+def _of_data(after: Config, before: Config, last: Checkpoint) -> Iterator[Change]:
+    """Yield the changes to where the steps come from."""
     if last.manifest["identity"].get("being offline", before.offline) != after.offline:
         switch = "online → offline" if after.offline else "offline → online"
         yield Change("workers.count", Kind.SCORES, f"workers.count, ingest: {switch} (offline, a run counts updates)")
@@ -75,9 +90,9 @@ def _refused(difference: Difference, kind: Kind) -> Iterator[Change]:
         yield Change(difference.key, kind, f"{line} ({kind.value})")
 
 
-def _is_harmless(difference: Difference, kind: Kind, setup: Setup, record: Record, last: Checkpoint) -> bool:
+def _is_harmless(difference: Difference, kind: Kind, setup: Setup, record: Record, scored: bool) -> bool:
     """Whether a setting that is otherwise refused still means the same, or has had no bearing on the run so far."""
-    if kind is Kind.SCORES and not last.manifest["ledger"]["evaluations"]:
+    if kind is Kind.SCORES and not scored:
         return True
     match difference.key:
         case "env.id":  # such as Pendulum for Pendulum-v1
@@ -186,7 +201,6 @@ def _of_replay(setup: Setup, last: Checkpoint, found: list[Change]) -> Iterator[
         "how steps are drawn": lambda: saved.check(drawn if explained else plan.spec, plan.hindsight, saved.capacity),
     }
     if (demos := setup.config.demos) and lacks_demos(setup.config, last) and not explained:
-        check_demos(demos, plan, None, setup.agent.action.mask)  # a dataset that no run could take is plain bad input
         checks["demos"] = lambda: check_demos(demos, plan, saved, setup.agent.action.mask)
     for key, check in checks.items():
         try:

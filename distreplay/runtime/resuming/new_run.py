@@ -11,6 +11,7 @@ from pathlib import Path
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import run_folder
+from distreplay.checkpoint.store import LEARNER
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.config.sections import DemoSettings
@@ -122,13 +123,14 @@ def _carry_weights(new: _NewRun, setup: Setup, folder: RunFolder, changed: set[s
 
 
 def _weights_source(setup: Setup, folder: RunFolder, changed: set[str], anew: Sequence[str]) -> str:
-    """Return the value of `run.init_from`: the run, or if it has no sound best policy, its newest sound learner."""
+    """Return the value of `run.init_from`: the run, or else the spare of its best policy or its newest learner."""
     if SPACES in changed:
         raise InputError("they are for other spaces.")
     if "agent.name" in changed:
         raise InputError("they are another agent's.")
-    learners = [] if is_uri(folder.name) else sorted(folder.checkpoints.glob("*/learner.safetensors"), reverse=True)
-    for source in (folder.path, *learners):
+    checkpoints = reversed(folder.open_checkpoints().names().values())
+    files = [folder.spare_best, *(folder.checkpoints / name / LEARNER for name in checkpoints)]
+    for source in (folder.path, *([] if is_uri(folder.name) else files)):
         try:
             first_weights(str(source), setup.agent, anew)
         except InputError:
@@ -147,7 +149,7 @@ def _carry_steps(new: _NewRun, setup: Setup, folder: RunFolder, changed: set[str
             new.notes.append(f"The demonstrations are left out, as {error}")
             new.settings["demos"] = None
         else:
-            if demos.share or made_under.demos is None or demos.path != made_under.demos.path:
+            if demos.share or made_under.demos is None or "demos.path" in changed:
                 new.notes.append("This run's steps cannot carry over, as demos.path names the demonstrations.")
                 return
     try:

@@ -54,4 +54,6 @@ def step_limit(setup: Setup) -> float:
     env, registered = setup.config.env, setup.factory.spec.max_episode_steps
     if env.max_episode_steps:
         return env.max_episode_steps
-    return math.ceil(registered / env.action_repeat) if registered and not env.atari else math.inf
+    if not registered or env.atari:
+        return math.inf
+    return math.ceil(registered / env.action_repeat)

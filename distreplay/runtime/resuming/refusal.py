@@ -1,29 +1,26 @@
 """Refusing a resume that would not continue the same task, and an `eval` under settings that nobody named."""
 
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.checkpoint.store import Checkpoint, Checkpoints
+from distreplay.checkpoint.store import Checkpoints
 from distreplay.config.reader import read_config
 from distreplay.config.schema import Config
 from distreplay.errors import InputError
 from distreplay.runtime.checks.preflight import Setup
-from distreplay.runtime.resuming.changes import refused_changes
+from distreplay.runtime.resuming.changes import Change
 from distreplay.runtime.resuming.differences import differences
 from distreplay.runtime.resuming.new_run import new_run_advice
-from distreplay.runtime.resuming.record import Record, read_record
+from distreplay.runtime.resuming.record import read_record
 from distreplay.runtime.resuming.table import Kind
 
 
-def require_same_task(
-    setup: Setup, record: Record, last: Checkpoint, folder: RunFolder, named: Collection[str], same_task: bool
-) -> None:
-    """Raise InputError, with every refused change and the command for a new run, unless `setup` may resume `last`.
+def refuse_any(changes: Sequence[Change], setup: Setup, folder: RunFolder, made_under: Config, same_task: bool) -> None:
+    """Raise InputError if there are `changes`, naming them all and giving the command for a new run.
 
     `same_task` is the user's word that changed `env` settings leave the task as it was.
     """
-    changes = refused_changes(setup, record, last, folder, named)
     if same_task:
         changes = [change for change in changes if change.kind is not Kind.TASK]
     if not changes:
@@ -33,7 +30,7 @@ def require_same_task(
     lines.append(f"Undo that to go on with {folder.name}.")
     if all(change.kind is Kind.TASK for change in changes):
         lines.append("If the task is as it was, as with a new address, add --same-task (or same_task=True).")
-    raise InputError("\n".join([*lines, new_run_advice(setup, folder, changes, record.config)]))
+    raise InputError("\n".join([*lines, new_run_advice(setup, folder, changes, made_under)]))
 
 
 def require_trained_env(folder: RunFolder, run_dir: str, overrides: Sequence[str]) -> None:
