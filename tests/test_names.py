@@ -8,15 +8,16 @@ import onnxruntime
 import pytest
 from gymnasium import spaces
 
-from distreplay import load_policy
+from distreplay import connect, load_policy
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config, load_config
 from distreplay.envs.settings import EnvSettings
 from distreplay.envs.wrappers import wrap
 from distreplay.errors import InputError
 from tests.cli import run_cli
+from tests.ingest.helpers import TOKEN, free_port, running
 from tests.odd_names import HARD, INFO_KEYS, OBS_KEYS, Event, OddObs, track
-from tests.runtime.helpers import events, train
+from tests.runtime.helpers import events, summary, train
 
 SHORT = "env.max_episode_steps=10 run.env_steps=100 eval.every_steps=100"
 RECURRENT = "env.wrappers=[] agent.cell_width=4 agent.sequences={length: 4, burn_in: 0}"
@@ -37,6 +38,26 @@ def test_the_keys_of_an_observation_name_the_inputs_of_the_exported_policy(tmp_p
         given = {str(key) or "_": obs[key][None] for key in OBS_KEYS}
         action, memory = session.run(["action__", "next_memory_"], given | {"memory_": memory})
         assert action[0] == pytest.approx(policy(obs), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_an_outside_actor_acts_on_any_keys_and_its_curves_arrive(tmp_path):
+    port = free_port()
+    config = {"env": {"id": "tests.odd_names:OddObs"}, "agent": {"name": "recurrent_sac"}, "workers": {"count": 0}}
+    env = OddObs()
+    with (
+        running(tmp_path / "run", port, f"runtime.mode=serial {RECURRENT} {track(INFO_KEYS)}", config),
+        connect(f"http://127.0.0.1:{port}", TOKEN, spool=tmp_path / "spool", timeout=300) as client,
+    ):
+        client.reset(obs := env.reset(seed=0)[0])
+        for step in range(10):
+            action = client.act(obs) / 2  # not the policy's own, so the model is told what was executed
+            obs, reward, _, _, info = env.step(action)
+            client.step(action, obs, reward, False, step == 9, info)
+    board = events(tmp_path / "run")
+    names = read_config(Config, tmp_path / "run/config.yaml").run.track
+    assert summary(tmp_path / "run")["env_steps"] == 10
+    assert [board.Scalars(f"info/{name}")[-1].value for name in names] == list(range(len(INFO_KEYS)))
 
 
 def test_the_keys_of_a_vector_envs_info_become_curves(tmp_path):
