@@ -86,7 +86,7 @@ def episode_salt(actor: str, episode_first: int) -> int:
     return zlib.crc32(f"{actor} {episode_first}".encode())
 
 
-def put_in_order(pieces: list[Piece], dtypes: dict[str, np.dtype]) -> list[Piece]:
+def put_in_order(pieces: list[Piece], dtypes: dict[str, np.dtype], lookahead: int) -> list[Piece]:
     """Work out from their names and sizes which steps are each piece's own. Those that have none are left out.
 
     A piece's own steps end where those of the next begin. If its file is shorter than that, it has lost some.
@@ -98,7 +98,7 @@ def put_in_order(pieces: list[Piece], dtypes: dict[str, np.dtype]) -> list[Piece
     kept = [piece for piece in pieces if piece.kind == TAKE_BACK]
     for _, group in itertools.groupby(of_steps, lambda piece: piece.actor):
         own = list(group)
-        if len(own) > 1 and _is_unfinished_copy(own[-1], own[-2], dtypes[own[-1].layout].itemsize):
+        if len(own) > 1 and _is_unfinished_copy(own[-1], own[-2], dtypes[own[-1].layout].itemsize, lookahead):
             own.pop()
         for piece, following in itertools.pairwise(own):
             piece.steps = following.first - piece.first
@@ -107,7 +107,7 @@ def put_in_order(pieces: list[Piece], dtypes: dict[str, np.dtype]) -> list[Piece
     return sorted(kept, key=lambda piece: (piece.actor, piece.first, piece.kind == STEPS))
 
 
-def _is_unfinished_copy(last: Piece, earlier: Piece, record_bytes: int) -> bool:
+def _is_unfinished_copy(last: Piece, earlier: Piece, record_bytes: int, lookahead: int) -> bool:
     """Whether the client died while it began `last` with the records that `earlier` ends in."""
-    whole_records = last.size // record_bytes
-    return last.salt == earlier.salt and last.first + whole_records - 1 - last.before < earlier.stop
+    copied = last.size // record_bytes - 1 - last.before
+    return last.salt == earlier.salt and copied < min(lookahead, earlier.stop - last.first)

@@ -61,7 +61,7 @@ class Spool:
                 self._layout = self.files.add_layout(records.dtype)
             except OSError as error:
                 raise SpoolFull(f"Cannot write to the spool {self.folder}: {error.strerror}.") from None
-            pieces = put_in_order(found, self.files.dtypes)
+            pieces = put_in_order(found, self.files.dtypes, run.lookahead)
             for piece in set(found) - set(pieces):  # each has only observations, or copies of another's steps
                 self._path(piece).unlink()
             if self._played and not run.continues(self.run):

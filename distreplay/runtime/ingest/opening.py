@@ -45,5 +45,5 @@ def _describe(setup: Setup, folder: RunFolder, limits: IngestLimits, memory_size
         max_episode_steps=limits.max_episode_steps,
         storage={name: one.dtype.name for name, one in fields.items() if one.leaf and one.dtype != one.leaf.dtype},
         stacks=tuple(name for name, one in fields.items() if one.stack),
-        may_lack_masks=getattr(setup, "may_lack_masks", False),
+        may_lack_masks=setup.may_lack_masks,
     )
