@@ -95,7 +95,7 @@ class Client:
     def problem(self) -> str | None:
         """Why the run cannot be reached, while it cannot."""
         failure = self._link.failure
-        return str(failure) if failure else self._link.other_run
+        return self._link.other_run or (str(failure) if failure else None)
 
     @property
     def run_id(self) -> str:
@@ -169,8 +169,9 @@ class Client:
         self._require_open()
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while self._spool.ready and time.monotonic() < deadline:
-            if isinstance(self._link.failure, Refused) or self._link.other_run:
-                raise InputError(f"{self.problem} The steps are kept in {self._spool.folder}.")
+            failure = self._link.failure
+            if cause := self._link.other_run or (failure if isinstance(failure, Refused) else None):
+                raise InputError(f"{cause} The steps are kept in {self._spool.folder}.")
             time.sleep(POLL_SECONDS)
         refusals = self._link.sender.refusals
         if refused := [refusals.pop(0) for _ in range(len(refusals))]:
@@ -212,7 +213,7 @@ def _first_policy(link: Link) -> None:
     link.refresh()
     link.follow()
     if link.policy.stamped is None:
-        raise RunAway(link.other_run)
+        raise RunAway(link.other_run or "The run has no policy yet.")
 
 
 def _patiently(request: Callable[[], T], deadline: float, can_do_without: bool) -> T | None:

@@ -55,8 +55,8 @@ class Link:
         self.policy = self._cached_policy(spool.run)
         self.heard = False  # whether the run has answered a request for its policy
         self.failure: Exception | None = None  # of the last request, until one succeeds
-        self._answering: RunDescription | None = None  # the run that was last found at the address
-        self._described = False  # whether no request has failed since then
+        self._answering: RunDescription | None = None  # the run at the address, until a request fails
+        self._warned_of: str | None = None  # the id of the last other run that was found there
         self._next: tuple[RunDescription, LocalPolicy] | None = None  # what `follow` changes over to
         self._changing = threading.Lock()
         self._closed = threading.Event()
@@ -83,7 +83,7 @@ class Link:
 
     def forget_run(self) -> None:
         """Have the next request find out first which run has the address."""
-        self._described = False
+        self._answering = None
 
     def follow(self) -> bool:
         """Change over to the run at the address, if it is another or has changed. No episode may be open."""
@@ -148,13 +148,13 @@ class Link:
     def _run(self) -> RunDescription:
         """The run at the address. It is asked again after each failure."""
         run = self._answering
-        if run is None or not self._described:
-            known = self.other_run
+        if run is None:
             run = describe(self._endpoint)
             self._answering = run
-            self._described = True
-            if self.other_run and self.other_run != known:
-                log.warning("%s The steps for the earlier run are kept in %s.", self.other_run, self._spool.folder)
+            other_run = self.other_run
+            if other_run and run.id != self._warned_of:
+                self._warned_of = run.id
+                log.warning("%s The steps for the earlier run are kept in %s.", other_run, self._spool.folder)
         return run
 
     def _send(self) -> None:

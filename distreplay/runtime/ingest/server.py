@@ -169,7 +169,7 @@ class IngestServer:
 
     async def _take_turn(self, request: web.Request) -> None:
         name = request.headers.get(CLIENT_HEADER) or request.path  # the path of a message has its actor's name
-        wait = self._rate.admit((request.remote, name[:100]), time.monotonic())
+        wait = self._rate.admit(request.remote, name[:100], time.monotonic())
         if wait is None:
             rate = self._settings.max_requests_per_second
             raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, f"The run's ingest.max_requests_per_second is {rate:g}.")
