@@ -59,10 +59,10 @@ def measure(seed, folder):
     with closing(Network(folder, {"DISTREPLAY_TOKEN": secrets.token_hex(16), "PYTHONPATH": str(lean.ROOT)})) as network:
         trainer, robot = network.add("trainer"), network.add("robot")
         line = ["distreplay", "train", lean.ROOT / "examples/robot/config.yaml", "--resume", "run.dir=run"]
-        line += [f"ingest.host={trainer.ip}", f"run.seed={seed}", f"run.env_steps={STEPS}", "run.stop_at=null"]
+        line += ["ingest.host=0.0.0.0", f"run.seed={seed}", f"run.env_steps={STEPS}", "run.stop_at=null"]
         cache = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))}
         run = trainer.start(*line, log="log", **cache)
-        acting = robot.start(lean.robot(), "-c", ROBOT, f"http://{trainer.ip}:7100", seed, STEPS, CUT_AT)
+        acting = robot.start(lean.robot(), "-c", ROBOT, f"https://{trainer.ip}:7100", seed, STEPS, CUT_AT)
         assert "midway\n" in iter(acting.stdout.readline, ""), (trainer.folder / "log").read_text()
         network.cut = {robot.ip}
         time.sleep(CUT_SECONDS)

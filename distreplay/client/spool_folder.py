@@ -35,7 +35,6 @@ from distreplay.files import (
     read_manifest,
     replace_file,
     retried,
-    sync_folder,
     write_manifest,
 )
 
@@ -43,6 +42,7 @@ FORMAT = "distreplay spool"
 VERSION = 2
 DESCRIPTION = "run.json"
 POLICY = "policy.onnx"
+KEPT_POLICIES = 3
 
 log = logging.getLogger(__name__)
 
@@ -100,10 +100,11 @@ class SpoolFolder:
         self.add_layout(Records(run).dtype)
         write_manifest(self.path / DESCRIPTION, FORMAT, VERSION, {"name": self.name, "run": run.to_json()})
         for folder in sources:
-            _remove_if_done(folder)
+            _remove_emptied(folder)
         for scratch in list_folder(self.path, ".*.part"):  # of a client that was killed while it wrote one
             scratch.unlink()
         self._name_other_runs()
+        self._forget_old_policies()
         return [piece for path in _queued(self.path) if (piece := self._sized(path))]
 
     def add_layout(self, dtype: np.dtype) -> str:
@@ -128,8 +129,8 @@ class SpoolFolder:
 
     def _folders_of(self, run: RunDescription) -> list[Path]:
         """The folders in other-runs/ that are this run's."""
-        folders = [self.other_runs / name for name in dict.fromkeys([run.id, NO_ID])]
-        return [folder for folder in folders if exists(folder) and self._is_for(folder, run)]
+        folders = [folder for folder in list_folder(self.other_runs) if self._owner(folder) in (run.id, NO_ID)]
+        return [folder for folder in folders if self._is_for(folder, run)]
 
     def _is_for(self, folder: Path, run: RunDescription) -> bool:
         if saved := self._description(folder):
@@ -140,7 +141,7 @@ class SpoolFolder:
     def _owner(self, folder: Path) -> str:
         """The id of the run whose description and policy a folder has."""
         if folder != self.path:
-            return folder.name
+            return folder.stem
         if saved := self._description(folder):
             return saved.id
         policy = self._policy(folder)
@@ -148,11 +149,16 @@ class SpoolFolder:
 
     def _put_away(self) -> None:
         """Move the files of the spool's last run. The description goes last, as it says whose they are."""
-        folder = self.other_runs / self._owner(self.path)
+        owner = self._owner(self.path)
+        folder = self.other_runs / owner
+        if owner == NO_ID and exists(folder / DESCRIPTION):  # that may be another run's
+            folder = self.other_runs / f"{NO_ID}.{secrets.token_hex(4)}"
         for path in _queued(self.path):
             piece = parse(path)
-            if piece or old_spool.is_old_piece(path):
-                _move(path, self.other_runs / piece.run if piece else folder)
+            if piece and piece.run != owner:
+                _move(path, self.other_runs / piece.run)
+            elif piece or old_spool.is_old_piece(path):
+                _move(path, folder)
         for name in (POLICY, DESCRIPTION):
             if exists(self.path / name):
                 _move(self.path / name, folder)
@@ -162,7 +168,7 @@ class SpoolFolder:
         saved = self._description(folder)
         if saved:
             self.add_layout(Records(saved).dtype)
-        takes_no_id = run.began_without_id and (saved is None or saved.id == NO_ID)
+        takes_no_id = run.began_without_id and (saved is None or run.continues(saved))
         for path in _queued(folder):
             piece = parse(path)
             if old_spool.is_old_piece(path):
@@ -239,6 +245,12 @@ class SpoolFolder:
                     count,
                 )
 
+    def _forget_old_policies(self) -> None:
+        """Of the runs that have all their steps, only the last few keep a policy here."""
+        done = [folder for folder in list_folder(self.other_runs) if folder.is_dir() and not _queued(folder)]
+        for folder in sorted(done, key=os.path.getmtime)[:-KEPT_POLICIES]:
+            _remove_emptied(folder)
+
 
 def _queued(folder: Path) -> list[Path]:
     return [path for path in list_folder(folder) if path.suffix in (STEPS, TAKE_BACK)]
@@ -258,9 +270,8 @@ def _move(path: Path, folder: Path) -> None:
     os.replace(path, folder / path.name)
 
 
-def _remove_if_done(folder: Path) -> None:
-    """Remove a folder of other-runs/ whose steps and policy have been taken up."""
-    sync_folder(folder)
+def _remove_emptied(folder: Path) -> None:
+    """Remove a folder of other-runs/ that has no steps left."""
     for name in (POLICY, DESCRIPTION):
         (folder / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # somebody has put a file of their own there

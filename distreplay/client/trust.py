@@ -36,7 +36,7 @@ class Dialer:
         self._root = root
         self._token = token
         self._certificate = certificate
-        self._proven: bytes | None = None  # the certificate, or PLAIN, that the run has vouched for
+        self._proven: bytes | None = None  # the certificate, or PLAIN, that has been verified
         self._by_authority: ssl.SSLContext | None = None
         self._unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._unverified.check_hostname = False
@@ -77,29 +77,30 @@ class Dialer:
     def _open_tls(self, timeout: float) -> HTTPConnection:
         if connection := self._open_proven(timeout):
             return connection
+        vouches = None
+        if not self._certificate:
+            connection = self._connect(self._unverified, timeout)
+            shown = _certificate_of(connection)
+            vouches = self._vouches_for(shown, connection)
+        if vouches:
+            self._proven = shown
+            if connection := self._open_proven(timeout):
+                return connection
+            raise RunAway(f"The certificate of {self._url} has just changed.")
         try:
-            return self._connect(self._by_authority, timeout)
+            connection = self._connect(self._by_authority, timeout)
         except ssl.SSLCertVerificationError as error:
-            distrust = self._distrust(error)
-        if self._certificate:
-            raise Refused(distrust)
-        connection = self._connect(self._unverified, timeout)
-        shown = _certificate_of(connection)
-        vouches = self._vouches_for(shown, connection)
-        if vouches is None:
-            raise Refused(distrust)
-        if not vouches:
+            if vouches is None:
+                raise Refused(self._distrust(error)) from None
             raise Refused(
                 f"The token is wrong for {self._url}, or something other than the run answers there: its certificate "
                 "does not go with the token. The token was not sent."
-            )
-        self._proven = shown
-        if connection := self._open_proven(timeout):
-            return connection
-        raise RunAway(f"The certificate of {self._url} has just changed.")
+            ) from None
+        self._proven = _certificate_of(connection)
+        return connection
 
     def _open_proven(self, timeout: float) -> HTTPConnection | None:
-        """A connection to a peer that shows the certificate which the run has vouched for."""
+        """A connection to a peer that shows the certificate which has been verified."""
         proven = self._proven
         if proven is None:
             return None

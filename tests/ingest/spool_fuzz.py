@@ -38,7 +38,7 @@ def random_run(rng):
 
 
 def observation(run, number):
-    """What the robot sees before the step of that number. The step's reward is its number, and its action minus that."""
+    """What the robot sees before the step of that number. Its reward is its number, and its action minus that."""
     return number + np.arange(run.obs.leaves["obs"].shape[0], dtype=np.float32) / 1024
 
 

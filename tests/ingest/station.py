@@ -11,6 +11,7 @@ import json
 import secrets
 import threading
 from concurrent.futures import Future
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -30,6 +31,7 @@ from distreplay.runtime.ingest.served_policy import Offer
 from tests.ingest.helpers import TOKEN
 from tests.runtime.helpers import settings
 
+OLD_SPOOL = Path(__file__).parents[1] / "checkpoint/stored/0.3.0/robots/walk/spool"
 PLAIN = "env.spaces={obs: {shape: [2]}, action: {low: [-2], high: [2]}}"
 
 

@@ -12,8 +12,7 @@ import pytest
 from distreplay.client.spool import Spool
 from tests.ingest import spool_fuzz
 from tests.ingest.helpers import walk
-from tests.ingest.station import action_of, flipped, proxy, station
-from tests.ingest.test_run_ids import OLD_SPOOL
+from tests.ingest.station import OLD_SPOOL, action_of, flipped, proxy, station
 
 pytestmark = pytest.mark.usefixtures("hurried")
 
@@ -32,9 +31,11 @@ def test_a_flipped_bit_costs_the_two_steps_of_its_record_and_the_score(tmp_path,
         files, dtype = spooled(run, tmp_path / "spool", 300, 150)
     damaged = flipped(files[0].read_bytes(), 20 * dtype.itemsize + dtype.fields["reward"][1] + 3)
     files[0].write_bytes(damaged)
-    with station(tmp_path / "run", "workers.piece_steps=50", run_id="a") as run:
-        with run.connect(tmp_path / "spool") as client:
-            assert client.flush(20) and client.damaged_steps == 2
+    with (
+        station(tmp_path / "run", "workers.piece_steps=50", run_id="a") as run,
+        run.connect(tmp_path / "spool") as client,
+    ):
+        assert client.flush(20) and client.damaged_steps == 2
     assert run.numbers == [*range(19), *range(21, 300)] and run.returns == [sum(range(150, 300))]
     assert all(np.array_equal(one["obs"][:-1, 0], one["reward"]) for one in run.episodes)
     assert [bool(one["terminated"]) for one in run.episodes[:2]] == [False, False]
@@ -97,11 +98,14 @@ def test_bits_that_flip_on_the_wire_give_no_wrong_value(tmp_path):
         at = len(body) - 2 if body.startswith(b'{"stored"') else int(rng.integers(len(body)))
         return body[:at] + bytes([body[at] ^ 8]) + body[at + 1 :]
 
-    with station(tmp_path / "run", action=1) as run, proxy(run.port, flip, flip) as (port, _):
-        with run.connect(tmp_path / "spool", f"http://127.0.0.1:{port}") as client:
-            for first in range(0, 70, 7):
-                assert set(walk(client, first, 7).values()) == {1}
-                assert client.flush(60)
+    with (
+        station(tmp_path / "run", action=1) as run,
+        proxy(run.port, flip, flip) as (port, _),
+        run.connect(tmp_path / "spool", f"http://127.0.0.1:{port}") as client,
+    ):
+        for first in range(0, 70, 7):
+            assert set(walk(client, first, 7).values()) == {1}
+            assert client.flush(60)
     assert run.numbers == list(range(70)) and next(flips) > 5
     for one in run.episodes:
         assert np.array_equal(one["obs"][:-1, 0], one["reward"]) and one["return"] == one["reward"].sum()

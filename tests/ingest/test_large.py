@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from distreplay import SpoolFull
+from distreplay import SpoolFull, connect
+from distreplay.datasets import read_dataset
 from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.ingest.limits import COPIES, MAX_CONNECTIONS, IngestLimits
 from distreplay.runtime.ingest.rate import LONG_WAIT_SECONDS, FairRate
 from distreplay.runtime.ingest.refusal import Refusal
 from distreplay.runtime.ingest.uploads import Uploads
-from tests.ingest.helpers import TOKEN, walk
+from tests.ingest.helpers import TOKEN, free_port, running, walk
 from tests.ingest.station import proxy, setup_of, station
 
 pytestmark = pytest.mark.usefixtures("hurried")
@@ -52,13 +53,30 @@ def test_a_whole_episode_from_a_real_camera_arrives(tmp_path):
     assert run.returns == [4950]
 
 
+@pytest.mark.slow
+def test_a_real_run_stores_a_whole_episode_from_a_real_camera_through_a_proxy(tmp_path):
+    port = free_port()
+    with (
+        running(tmp_path / "run", port, f"{CAMERA} {WHOLE} runtime.mode=serial replay.min_size=200"),
+        proxy(port, lambda body: body if len(body) <= 1_000_000 else 413) as (front, _),
+    ):
+        connect(f"http://127.0.0.1:{port}", spool=tmp_path / "spool", timeout=240).close()
+        with connect(f"http://127.0.0.1:{front}", spool=tmp_path / "spool") as client:
+            frames = film(client, 100)
+            assert client.flush(240)
+    (episode,) = read_dataset(tmp_path / "run")
+    assert np.array_equal(episode.obs, frames) and episode.terminated
+
+
 @pytest.mark.parametrize("refusal", [413, None])
 def test_a_proxy_that_takes_less_than_one_step_gets_smaller_requests(tmp_path, refusal):
-    with station(tmp_path / "run", CAMERA) as run:
-        with proxy(run.port, lambda body: body if len(body) < 500_000 else refusal) as (port, _):
-            with run.connect(tmp_path / "spool", f"http://127.0.0.1:{port}") as client:
-                frames = film(client, 3)
-                assert client.flush(60)
+    with (
+        station(tmp_path / "run", CAMERA) as run,
+        proxy(run.port, lambda body: body if len(body) < 500_000 else refusal) as (port, _),
+        run.connect(tmp_path / "spool", f"http://127.0.0.1:{port}") as client,
+    ):
+        frames = film(client, 3)
+        assert client.flush(60)
     assert np.array_equal(run.episodes[0]["obs"], frames) and not (tmp_path / "spool/refused").exists()
 
 
@@ -71,11 +89,13 @@ def test_a_message_goes_on_from_its_last_part_when_answers_are_lost(tmp_path):
             raise ConnectionError
         return body
 
-    with station(tmp_path / "run", "ingest.max_message_bytes=10_000 " + WHOLE) as run:
-        with proxy(run.port, on_answer=lose_some) as (port, _):
-            with run.connect(tmp_path / "spool", f"http://127.0.0.1:{port}", refresh_seconds=1000) as client:
-                walk(client, 0, 4000, length=4000)
-                assert client.flush(60)
+    with (
+        station(tmp_path / "run", "ingest.max_message_bytes=10_000 " + WHOLE) as run,
+        proxy(run.port, on_answer=lose_some) as (port, _),
+        run.connect(tmp_path / "spool", f"http://127.0.0.1:{port}", refresh_seconds=1000) as client,
+    ):
+        walk(client, 0, 4000, length=4000)
+        assert client.flush(60)
     received = [json.loads(body)["received"] for body in answers if b"received" in body]
     assert run.numbers == list(range(4000)) and received == sorted(received) and len(set(received)) < len(received)
 
@@ -126,13 +146,15 @@ def test_a_refused_episode_counts_toward_the_spool_and_can_be_sent_again(tmp_pat
         client = run.connect(spool)
         walk(client, 0, 150, length=150)
         client.close(0)
-    with station(tmp_path / "run", f"{WHOLE} replay.capacity=101", run_id="a") as run:
-        with run.connect(spool, spool_bytes=10_000) as client:
-            with pytest.raises(ValueError, match=r"too long .* Its 150 steps are in .*refused"):
-                client.flush(20)
-            with pytest.raises(SpoolFull, match="are in refused/"):
-                walk(client, 150, 100, length=100)
-            assert sum(path.stat().st_size for path in spool.rglob("*.steps")) <= 10_000
+    with (
+        station(tmp_path / "run", f"{WHOLE} replay.capacity=101", run_id="a") as run,
+        run.connect(spool, spool_bytes=10_000) as client,
+    ):
+        with pytest.raises(ValueError, match=r"too long .* Its 150 steps are in .*refused"):
+            client.flush(20)
+        with pytest.raises(SpoolFull, match="are in refused/"):
+            walk(client, 150, 100, length=100)
+        assert sum(path.stat().st_size for path in spool.rglob("*.steps")) <= 10_000
     (kept,) = spool.glob("refused/*")
     kept.rename(spool / kept.name)
     with station(tmp_path / "run", WHOLE, run_id="a") as again:

@@ -4,10 +4,12 @@ import http.client
 import http.server
 import json
 import socket
+import ssl
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,14 +17,17 @@ import safetensors.numpy
 from gymnasium import spaces
 
 import distreplay
+from distreplay.client.acting import open_session
 from distreplay.client.http import Endpoint
+from distreplay.runtime.ingest.listener import _warn_of_distrust
 from tests.cli import run_cli
 from tests.ingest.helpers import TOKEN, free_port, running, walk
+from tests.ingest.station import OLD_SPOOL, station
 from tests.runtime.helpers import wait_for
 
 LEAN = """
 import sys
-sys.modules.update(dict.fromkeys("torch ray numba gymnasium pydantic yaml psutil onnx aiohttp".split()))
+sys.modules.update(dict.fromkeys("torch ray numba gymnasium pydantic yaml psutil onnx aiohttp cryptography".split()))
 import distreplay
 with distreplay.connect(sys.argv[1], spool="spool") as client:
     client.reset([0, 0])
@@ -97,6 +102,46 @@ def test_the_run_outlasts_strangers_and_a_message_that_is_cut_off(port):
     assert ask(port, "/v1/actors/cut/steps?first=0", message({}, {})) == (200, {"stored": 6})
 
 
+def replay(port, name, change=(b"", b"")):
+    """Send a request that the client of release 0.3 was recorded to make."""
+    with socket.create_connection(("127.0.0.1", port)) as connection:
+        connection.sendall((Path(__file__).parent / f"old_requests/{name}.bin").read_bytes().replace(*change))
+        with http.client.HTTPResponse(connection) as response:
+            response.begin()
+            return response.status, response.headers, response.read()
+
+
+def test_the_client_of_the_last_release_is_served(port):
+    old_description = json.loads((OLD_SPOOL / "run.json").read_text())
+    described = json.loads(replay(port, "run")[2])
+    assert old_description.keys() <= described.keys() and described["obs"] == old_description["obs"]
+    status, headers, model = replay(port, "policy")
+    assert status == 200 and int(headers["ETag"].strip('"')) >= 0 and float(headers["Distreplay-Epsilon"]) == 0
+    assert open_session(model).run(None, {"obs": np.zeros((1, 2), np.float32)})[0].shape == (1, 1)
+    status, headers, _ = replay(port, "policy_again", (b'"0"', b'"2900"'))
+    assert status == 304 and float(headers["Distreplay-Epsilon"]) == 0
+    assert [json.loads(replay(port, "steps")[2]) for _ in range(2)] == [{"stored": 70}] * 2
+
+
+def test_the_client_of_the_last_release_is_told_how_to_reach_a_run_with_tls(tmp_path, caplog):
+    _warn_of_distrust.cache_clear()
+    with station(tmp_path / "run", "ingest.tls=true") as run:
+        status, _, body = replay(run.port, "run")
+        with pytest.raises(ssl.SSLCertVerificationError):
+            http.client.HTTPSConnection("127.0.0.1", run.port).connect()
+        wait_for(lambda: "If it has distreplay 0.3, upgrade" in caplog.text, 20)
+    assert status == 426 and "Write https://, and upgrade distreplay" in json.loads(body)["error"]
+
+
+def test_a_message_in_parts_is_joined_and_its_episode_can_be_taken_back(port):
+    body = message({})
+    path = f"/v1/actors/parts/steps?first=0&message=m&size={len(body)}&offset={{}}".format
+    assert ask(port, path(0), body[:100]) == (200, {"received": 100})
+    assert ask(port, path(0), body[:100]) == ask(port, path(200), body[200:]) == (200, {"received": 100})
+    assert ask(port, path(100), body[100:]) == (200, {"stored": 3})
+    assert ask(port, "/v1/actors/parts/take-back?first=0", b"") == (200, {"set_aside": 3})
+
+
 def test_a_client_needs_neither_ray_nor_torch(port, tmp_path):
     subprocess.run([sys.executable, "-c", LEAN, f"http://127.0.0.1:{port}"], cwd=tmp_path, check=True)
 
@@ -130,7 +175,7 @@ def test_a_bad_step_is_refused_by_name_and_ends_its_episode(port, step, words, t
             client.step(*step, False, False)
         with pytest.raises(ValueError, match="No episode is open"):
             client.step([0], [0, 0], 0, False, False)
-        with pytest.raises(ValueError, match="3.4e"):
+        with pytest.raises(ValueError, match="absurd"):
             client.act([3.4e38, 0])
         assert client.flush(60) and client.waiting == 0
 
@@ -144,9 +189,11 @@ def test_each_policy_explores_with_new_noise(port, tmp_path):
     assert len(actions) == 12
 
 
-def test_requests_past_the_rate_are_put_off(port):
-    wait_for(lambda: any(ask(port, "/v1/run")[0] == 429 for _ in range(1000)))
-    wait_for(lambda: ask(port, "/v1/run")[0] == 200)
+def test_requests_past_the_rate_are_put_off_and_another_clients_are_not(tmp_path):
+    with station(tmp_path / "run", "ingest.max_requests_per_second=10") as run:
+        wait_for(lambda: any(ask(run.port, "/v1/run")[0] == 429 for _ in range(1000)))
+        assert ask(run.port, "/v1/actors/other/steps?first=0", message({})) == (200, {"stored": 3})
+        wait_for(lambda: ask(run.port, "/v1/run")[0] == 200)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +201,7 @@ def test_requests_past_the_rate_are_put_off(port):
     [
         ("ingest.port=70000", "ingest.port must be at most 65,535"),
         ("ingest.port=1 replay.journal=false", "replay.journal is false"),
+        ("ingest.port=1 ingest.tls=false ingest.certificate=a.pem", "ingest.tls is false"),
         ("ingest.port=1 ingest.key=a.pem", "ingest.certificate is not"),
         ("env.id='' env.spaces={obs:{n:2},action:{n:2}}", "Set workers.count to 0"),
         ("ingest.port=1 workers.count=0 env.spaces={obs:{n:2},action:{n:2}}", "env.id needs an env"),

@@ -2,6 +2,8 @@
 
 import enum
 import shutil
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +11,14 @@ import pytest
 
 from distreplay import SpoolFull
 from distreplay.client.allowance import Allowance
+from distreplay.client.spool import Spool
 from tests.ingest.helpers import free_port, walk
-from tests.ingest.station import action_of, flipped, station
+from tests.ingest.station import OLD_SPOOL, action_of, flipped, station
 from tests.runtime.helpers import wait_for
 
 pytestmark = pytest.mark.usefixtures("hurried")
 
 A, B = "a" * 16, "b" * 16
-STORED = Path(__file__).parents[1] / "checkpoint/stored"
-OLD_SPOOL = STORED / "0.3.0/robots/walk/spool"
 PORT = free_port()
 
 
@@ -122,6 +123,15 @@ def test_a_spool_without_an_id_goes_only_to_a_run_that_began_without_one(tmp_pat
         old.connect(spool).close()
     assert (new.numbers, old.numbers) == ([], list(range(14, 35)))
     assert old.returns == [sum(range(first, first + 7)) for first in (14, 21, 28)]
+
+
+def test_a_spool_keeps_the_policies_of_only_a_few_runs_that_have_all_their_steps(tmp_path):
+    run = leave_steps(tmp_path).run
+    for name in "bcdefg":
+        with closing(Spool(tmp_path / "spool", 10**6)) as spool:
+            spool.use_for(replace(run, id=name))
+    assert len(list(tmp_path.glob("spool/other-runs/*"))) == 4
+    assert len(list(tmp_path.glob(f"spool/other-runs/{A}/*.steps"))) == 2
 
 
 def test_the_stored_spool_of_today_opens_whole(tmp_path):

@@ -53,9 +53,11 @@ def test_beyond_loopback_the_token_verifies_the_run_by_any_name_and_over_a_resum
 def test_one_who_sits_in_between_is_not_given_the_token(tmp_path):
     with station(tmp_path / "run", "ingest.tls=true") as run:
         own = certificate(tmp_path / "own.pem")
-        with proxy(run.port, tls=own, upstream=ssl._create_unverified_context()) as (port, requests):
-            with pytest.raises(ValueError, match="something other than the run answers"):
-                run.connect(tmp_path / "spool", f"https://127.0.0.1:{port}")
+        with (
+            proxy(run.port, tls=own, upstream=ssl._create_unverified_context()) as (port, requests),
+            pytest.raises(ValueError, match="something other than the run answers"),
+        ):
+            run.connect(tmp_path / "spool", f"https://127.0.0.1:{port}")
         assert no_token_in(requests)
         with pytest.raises(ValueError, match="token is wrong"):
             run.connect(tmp_path / "spool", token="another token altogether")

@@ -49,7 +49,8 @@ class Needs:
 
     @property
     def shard_bytes(self) -> int:
-        return self.setup.replay.bytes // self.setup.replay.shards + SHARD_PROCESS_BYTES
+        replay = self.setup.replay
+        return max((replay.bytes - replay.demo_bytes) // replay.shards, replay.demo_bytes) + SHARD_PROCESS_BYTES
 
     @property
     def memory_limit(self) -> int:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import ipaddress
+import logging
 import socket
 import ssl
 import time
@@ -20,6 +22,8 @@ from distreplay.runtime.ingest.limits import MAX_CONNECTIONS
 SILENT_SECONDS = 30.0  # after which a connection counts as cut
 CREDIT_BYTES = 2**16  # with which a connection starts, so that a new one is not the slowest
 _TLS_HANDSHAKE = b"\x16"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -92,11 +96,21 @@ async def _start(accepted: socket.socket, protocol: Callable[[], asyncio.Protoco
         if tls and await asyncio.wait_for(_first_byte(accepted), SILENT_SECONDS) != _TLS_HANDSHAKE:
             tls = None
         await asyncio.get_running_loop().connect_accepted_socket(protocol, accepted, ssl=tls)
-    except OSError:
+    except OSError as error:
         accepted.close()
+        if getattr(error, "reason", None) == "TLSV1_ALERT_UNKNOWN_CA":
+            _warn_of_distrust()
     except asyncio.CancelledError:
         accepted.close()
         raise
+
+
+@functools.cache  # so that it is said once
+def _warn_of_distrust() -> None:
+    log.warning(
+        "An actor did not accept the run's certificate. If it has distreplay 0.3, upgrade that: later ones verify the "
+        "run by its token. If the run has an ingest.certificate, give the actor that file."
+    )
 
 
 async def _first_byte(accepted: socket.socket) -> bytes:

@@ -183,7 +183,7 @@ class IngestServer:
         if self._tls:
             vouched = self._tls.made
         if vouched is None:
-            raise Refusal(HTTPStatus.NOT_FOUND, "The run has made no certificate, and ingest.tls is not false.")
+            return _json({})
         return _json({"salt": self._run.id, "proof": prove(self.token.secret, self._run.id, nonce, vouched)})
 
     async def _describe(self, request: web.Request) -> web.Response:
