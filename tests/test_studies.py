@@ -163,6 +163,7 @@ def test_a_search_is_stopped_and_goes_on_to_write_its_best_config(tmp_path, monk
         "--range=agent.tau=0.1..0.2": "with agent.tau=null, and this sweep gives 0.1..0.2",
         "--seeds=3": "with --seeds=2, and this sweep gives 3",
         "agent.lr=0.5": "with agent.lr=0.001, and this sweep gives 0.5",
+        "run.stop_metric=success": "success",
         "run.env_steps=30": "with run.env_steps=20, and this sweep gives 30",
     }.items():
         assert words in run_cli(*line, change).stderr

@@ -20,6 +20,7 @@ from distreplay.replay.journal.folder import ASIDE, names_of
 from distreplay.replay.journal.scrub import Scrubber
 from distreplay.replay.journal.segment import SegmentName, in_log_order, is_damaged
 
+SPARE_MANIFEST = f"spare-{saving.MANIFEST}"  # a second copy, in a buffer's own journal
 UNSENT = "unsent-"  # the files in which loggers keep their points for a resume
 DELETE_THREADS = 4  # a delete takes three requests, and every flush may leave one to do
 RECHECK_SECONDS = 1.0  # between checks of the lease, within a series of writes or deletes
@@ -265,7 +266,9 @@ def run_files(copy: Path, below: str = "") -> list[str]:
 def is_run_file(name: str) -> bool:
     """Whether a run or a buffer's journal writes this file. Anything else in the bucket is not fetched or touched."""
     top = name.partition("/")[0]
-    ours = top in (*OWN_FILES, saving.MANIFEST, saving.DATA_FOLDERS[0]) or top.startswith((EVENTS, UNSENT))
+    ours = top in (*OWN_FILES, saving.MANIFEST, SPARE_MANIFEST, saving.DATA_FOLDERS[0]) or top.startswith(
+        (EVENTS, UNSENT)
+    )
     return ours and not _last_part(name).startswith(".")
 
 
@@ -281,7 +284,7 @@ def is_chunk(name: str) -> bool:
 def _is_saved(name: str) -> bool:
     """Whether a file is part of a checkpoint or a saved buffer, and so must not be uploaded ahead of its turn."""
     in_checkpoint = name.startswith("checkpoints/") and _folder_of(name) != "checkpoints"
-    return in_checkpoint or is_chunk(name) or name == saving.MANIFEST
+    return in_checkpoint or is_chunk(name) or name in (saving.MANIFEST, SPARE_MANIFEST)
 
 
 def _marks_full_save(name: str) -> bool:

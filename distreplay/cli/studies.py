@@ -9,8 +9,8 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Option
 
 from distreplay.cli.runs import Address, ConfigName, Overrides
-from distreplay.errors import InputError
-from distreplay.files import is_uri, make_folder
+from distreplay.errors import InputError, Unreadable
+from distreplay.files import is_uri, make_folder, replace_file
 from distreplay.imports import require_extra
 
 
@@ -44,11 +44,12 @@ def sweep(
         require_extra("optuna", "search", "A search")
         from distreplay.runtime import launch
         from distreplay.runtime.jobs.search import Search
+        from distreplay.runtime.jobs.search_space import SearchSpace
 
-        search = Search(config, overrides or (), ranges or (), grid or (), seeds, Path(out).expanduser())
-        for end in search.ends():
+        space = SearchSpace(config, overrides or (), ranges or (), grid or (), seeds, Path(out).expanduser())
+        for end in space.ends():
             launch.check(end.resolved())
-        raise Exit(search.run(trials, parallel or 1, prune))
+        raise Exit(Search(space, parallel or 1).run(trials, prune))
     runs = sweeps.plan(config, overrides or (), grid or (), seeds, out := out or default)
     parallel = parallel and min(
         parallel, sweeps.MAX_TRIALS
@@ -59,16 +60,21 @@ def sweep(
     if address:
         from distreplay.runtime.jobs.client import Jobs
 
-        raise Exit(sweeps.run_on(Jobs(address), runs, parallel or 1))
+        with sweeps.alone_in(out if is_uri(out) else f"{address.rstrip('/')}/{out}", local=False):
+            raise Exit(sweeps.run_on(Jobs(address), runs, parallel or 1))
     from distreplay.runtime.launch import check
 
     needs = [check(trial.config.resolved(), here=not slurm) for trial in runs[::seeds]]
     if not slurm:
-        raise Exit(sweeps.run_here(runs, logs, parallel or 1))
+        from distreplay.runtime.jobs.survivors import Survivors
+
+        with sweeps.alone_in(out, local=not is_uri(out)):
+            raise Exit(sweeps.run_here(runs, logs, parallel or 1, Survivors()))
     from distreplay.runtime.jobs.slurm import array_script
 
     text = array_script(runs, logs, parallel or 0, needs)
-    (script := make_folder(logs) / "sweep.sbatch").write_text(text, encoding="utf-8")
+    script = make_folder(logs) / "sweep.sbatch"
+    replace_file(script, text.encode())
     print(f"Wrote an array of {len(runs)} runs. Start or resume it with: sbatch {shlex.quote(str(script))}")
 
 
@@ -96,8 +102,15 @@ def plot(
     tag = None if metric in (None, "return", "success") else metric
     for location in dict.fromkeys(run for top in runs for run in runs_below(top)):
         with readable(location, () if tag else ("config.yaml", "eval.csv")) as folder:
-            if columns := read_scores(folder.scores):
+            try:
+                columns = read_scores(folder.scores)
                 config = read_config(Config, folder.config)
+            except Unreadable:
+                raise
+            except InputError as error:
+                print(f"{location} is left out. {error}")
+                continue
+            if columns:
                 curve = Curve(settings_of(config), columns, str(config.run.seed))
                 curves.append(with_events(curve, folder.path, tag) if tag else curve)
     if not curves:

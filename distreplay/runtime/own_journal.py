@@ -1,20 +1,25 @@
 """The journal of a `ShardedReplay` in the user's own loop. Its folder is a saved buffer that stays up to date."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distreplay.checkpoint.mirrored import run_folder
-from distreplay.errors import InputError
+from distreplay.checkpoint.uploads import SPARE_MANIFEST
+from distreplay.errors import CorruptError, InputError
+from distreplay.files import exists, list_folder, move_aside, read_bytes, read_manifest, replace_file
 from distreplay.replay.io.loading import SavedReplay
-from distreplay.replay.io.saving import DATA_FOLDERS, MANIFEST, save_replay
+from distreplay.replay.io.saving import DATA_FOLDERS, FORMAT, MANIFEST, VERSION, save_replay
 from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.journal.writer import Journal
 from distreplay.replay.storage.shard import Shard
 from distreplay.rpc import ActorHandle
 from distreplay.runtime.ray.joining import session
 from distreplay.runtime.watched import WatchedHandle
+
+log = logging.getLogger(__name__)
 
 
 class OwnJournal:
@@ -32,10 +37,10 @@ class OwnJournal:
         self._closed = False
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.folder).record_holder()
-            self.saved = SavedReplay(self.folder.path) if (self.folder.path / MANIFEST).exists() else None
+            self.saved = self._open_saved()
             if self.saved and self.saved.data != self.segments.path.resolve():
                 raise InputError(f"{self.folder.name} is a run's checkpoint. Choose another folder for the journal.")
-            if not self.saved and any(self.segments.path.glob("rows-*")):  # the first save would delete them
+            if not self.saved and list_folder(self.segments.path, "rows-*"):  # the first save would delete them
                 raise InputError(
                     f"{self.folder.name} holds steps in {DATA_FOLDERS[0]}, but no {MANIFEST}, so it is a run's "
                     "checkpoints or a damaged save. Choose another folder for the journal."
@@ -46,6 +51,7 @@ class OwnJournal:
 
     def start(self, handles: Sequence[ActorHandle[Shard]], description: Mapping[str, Any]) -> None:
         self._handles = handles
+        self._keep_doubtful_files()
         self.save(description)
         for handle in handles:
             handle.call(Shard.acknowledge, 0).result()
@@ -56,11 +62,36 @@ class OwnJournal:
     def save(self, description: Mapping[str, Any]) -> None:
         """Write the priorities and a new manifest, and mend any damaged segment."""
         save_replay(self.segments, self._handles, {**description, "journal": True})
+        replace_file(self.folder.path / SPARE_MANIFEST, read_bytes(self.folder.path / MANIFEST))
         self.folder.upload()
 
     def close(self) -> None:
         self._closed = True
         self._exit.close()
+
+    def _open_saved(self) -> SavedReplay | None:
+        """If the manifest is torn or missing, its spare copy takes its place."""
+        manifest = self.folder.path / MANIFEST
+        spare = self.folder.path / SPARE_MANIFEST
+        try:
+            return SavedReplay(self.folder.path)
+        except CorruptError as error:
+            if not exists(spare):
+                if exists(manifest):
+                    raise
+                return None
+            read_manifest(spare, FORMAT, VERSION)
+            kept = f" It is kept as {move_aside(manifest, self.folder.aside)}." if exists(manifest) else ""
+            log.warning("%s%s Its spare copy is used.", error, kept)
+        replace_file(manifest, read_bytes(spare))
+        return SavedReplay(self.folder.path)
+
+    def _keep_doubtful_files(self) -> None:
+        """Set aside what the first save would delete: damaged files, and those that the manifest does not lead to."""
+        kept = self.segments.move_strays_aside(SavedReplay(self.folder.path).stores if self.saved else [])
+        kept += self.segments.copy_aside(self.saved.damaged if self.saved else [])
+        if kept:
+            log.warning("Files of the journal that cannot be used are kept in %s: %d.", self.segments.aside, len(kept))
 
     def _watched(self, shard: int) -> ActorHandle[Shard] | None:
         def wanted() -> bool:  # once the user has shut Ray down, a call would start it again

@@ -1,31 +1,37 @@
 """Many runs of one config, over seeds and a grid. Each is `train --resume`, so a sweep can simply be run again."""
 
 import contextlib
+import hashlib
 import itertools
+import logging
 import re
 import signal
 import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
+from distreplay.checkpoint.lock import FolderLock
 from distreplay.checkpoint.mirrored import readable, run_folder
 from distreplay.config.own_files import data_paths
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config, load_config
 from distreplay.errors import InputError
-from distreplay.files import make_folder
+from distreplay.files import cache_folder, is_uri, make_folder
 from distreplay.metrics.curves import experiment
 from distreplay.runtime.jobs.client import Jobs
 from distreplay.runtime.jobs.submit import submit
+from distreplay.runtime.jobs.survivors import Survivors
 from distreplay.runtime.signals import CTRL_C, STOPPED_EARLY, StopSignals
 
 MAX_TRIALS = 1000
+POLL_SECONDS = 0.5
+REFUSED = 2  # the exit status for bad input, and for a folder that is in use
 MAY_CHANGE = (
     "runtime.",
     "learner.device",
@@ -35,12 +41,21 @@ MAY_CHANGE = (
     "eval.workers",
 )
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Trial:
     name: str  # its folder within the sweep's
     command: list[str]  # the arguments of `distreplay` that start or resume it
     config: Config
+
+    @property
+    def location(self) -> str:
+        return str(self.config.run.dir)
+
+
+Poll = Callable[[], int | None]  # returns a run's exit status, once it has one
 
 
 def plan(source: str, overrides: Sequence[str], grid: Sequence[str], seeds: int, out: str) -> list[Trial]:
@@ -69,13 +84,33 @@ def plan(source: str, overrides: Sequence[str], grid: Sequence[str], seeds: int,
     return list(trials.values())
 
 
+@contextlib.contextmanager
+def alone_in(out: str, local: bool = True) -> Iterator[None]:
+    """Keep other sweeps and searches out of a folder. If it is not `local`, that holds only on this machine."""
+    stand_in = cache_folder() / "sweeps" / hashlib.sha256(out.rstrip("/").encode()).hexdigest()[:16]
+    folder = make_folder(Path(out).expanduser() if local else stand_in)
+    try:
+        lock = FolderLock(folder, out)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+    with contextlib.closing(lock):
+        lock.record_holder()
+        yield
+
+
 def refuse_other_runs(trials: Sequence[Trial]) -> None:
     """Refuse a trial whose folder holds a run with other settings, which would be mistaken for its result."""
     for trial in trials:
-        if not run_folder(location := str(trial.config.run.dir)).holds_run():
+        location = trial.location
+        run = run_folder(location)
+        if not run.holds(run.config):
             continue
         with readable(location, ("config.yaml",)) as folder:
-            earlier = read_config(Config, folder.config)
+            try:
+                earlier = read_config(Config, folder.config)
+            except InputError as error:  # that run will fail by itself, and the others need not
+                log.warning("The config of %s cannot be used. %s", location, error)
+                continue
         moved = data_paths(earlier) if earlier.runtime.address else {}  # a job has copies, in a folder of its own
         before, now = settings_of(earlier), settings_of(trial.config.resolved(earlier))
         refuse_changes(f"{location} holds a run", before, now, (*MAY_CHANGE, *moved))
@@ -99,29 +134,36 @@ def settings_of(config: Config) -> dict[str, str]:
     return experiment(yaml.safe_load(dump(config)))
 
 
-def run_here(trials: Sequence[Trial], logs: Path, parallel: int) -> int:
+def run_here(trials: Sequence[Trial], logs: Path, parallel: int, survivors: Survivors | None = None) -> int:
     """Run the trials as processes of this machine, and return the exit status. On a stop signal, every run saves."""
     running: list[subprocess.Popen] = []
 
-    def begin(trial: Trial) -> Callable[[], int | None]:
+    def begin(trial: Trial) -> Poll:
+        if survivors:
+            refuse_other_runs([trial])  # another sweep may have used its folder since this one began
         running.append(start(trial, logs))
         return running[-1].poll
 
+    def is_held(trial: Trial) -> bool:
+        return survivors is not None and survivors.holds(trial.location)
+
     with StopSignals() as signals:
         try:
-            status = _run(trials, begin, parallel, lambda: signals.received is not None)
+            status = _run(trials, {}, begin, is_held, parallel, lambda: signals.received is not None)
         finally:
             stop(running)
+        if signals.received is not None and survivors:
+            survivors.stop(trial.location for trial in trials)
     return status if signals.received is None else interrupted(signals.received)
 
 
 def start(trial: Trial, logs: Path) -> subprocess.Popen:
-    log = logs / f"{trial.name}.log"
-    make_folder(log.parent)
-    with log.open("a") as file:
+    path = logs / f"{trial.name}.log"
+    make_folder(path.parent)
+    with path.open("a") as file:
         line = [sys.executable, "-m", "distreplay", *trial.command]
         process = subprocess.Popen(line, stdout=file, stderr=file, start_new_session=True)
-    print(f"Started {trial.name}; its log is {log}.", flush=True)
+    print(f"Started {trial.name}; its log is {path}.", flush=True)
     return process
 
 
@@ -143,38 +185,80 @@ def interrupted(by: int) -> int:
 def run_on(jobs: Jobs, trials: Sequence[Trial], parallel: int) -> int:
     """Run the trials as jobs on a cluster. A job that is still going from an earlier call is watched, not repeated."""
     live = [state for state in jobs.runs() if state.exit_status is None]
+    survivors = Survivors()
 
-    def start(trial: Trial) -> Callable[[], int | None]:
-        same = (state.job for state in live if f"/{state.run_dir}".endswith(f"/{trial.config.run.dir}"))
-        job = next(same, None) or submit(jobs, trial.config, trial.name, resume=True)
+    def watch(trial: Trial, job: str) -> Poll:
         print(f"{trial.name} is the job {job}.", flush=True)
         return lambda: jobs.state(job).exit_status
 
+    def begin(trial: Trial) -> Poll:
+        if is_uri(trial.location):
+            refuse_other_runs([trial])
+        return watch(trial, submit(jobs, trial.config, trial.name, resume=True))
+
+    def is_held(trial: Trial) -> bool:
+        return is_uri(trial.location) and survivors.holds(trial.location)  # a folder is the cluster's
+
+    going = {
+        trial.name: watch(trial, state.job)
+        for trial in trials
+        for state in live
+        if f"/{state.run_dir}".endswith(f"/{trial.location.lstrip('/')}")
+    }
     with contextlib.suppress(KeyboardInterrupt):
-        return _run(trials, start, parallel, lambda: False)
+        return _run(trials, going, begin, is_held, parallel, lambda: False)
     print("\nThe runs that have started go on. Run the same command for the rest.")
     return CTRL_C
 
 
 def _run(
-    trials: Sequence[Trial], start: Callable[[Trial], Callable[[], int | None]], parallel: int, stop: Callable[[], bool]
+    trials: Sequence[Trial],
+    going: dict[str, Poll],
+    begin: Callable[[Trial], Poll],
+    is_held: Callable[[Trial], bool],
+    parallel: int,
+    stopped: Callable[[], bool],
 ) -> int:
-    """Keep `parallel` trials going, whichever fail. `start` returns a function that polls for a run's exit status."""
-    waiting, ended = deque(trials), []
-    running: dict[str, Callable[[], int | None]] = {}
-    while (waiting or running) and not stop():
-        while waiting and len(running) < parallel:
-            running[waiting[0].name] = start(waiting[0])
-            waiting.popleft()
-        time.sleep(0.5)
+    """Keep `parallel` trials going, whichever fail, and return the exit status.
+
+    Those that are `going` already count toward that, and so do those that another process holds. Such a one is begun
+    once it is free, which finishes it or finds it finished.
+    """
+    by_name = {trial.name: trial for trial in trials}
+    running = dict(going)
+    waiting = deque[Trial]()
+    held: list[Trial] = []
+    ended = []
+
+    def note_if_held(trial: Trial) -> bool:
+        if is_held(trial):
+            print(f"{trial.name} is still going in another process, and is waited for.", flush=True)
+            held.append(trial)
+        return trial in held
+
+    waiting.extend(trial for trial in trials if trial.name not in running and not note_if_held(trial))
+    while (waiting or running or held) and not stopped():
+        for trial in [trial for trial in held if not is_held(trial)]:
+            held.remove(trial)
+            waiting.appendleft(trial)
+        while waiting and len(running) + len(held) < parallel:
+            trial = waiting.popleft()
+            if not note_if_held(trial):
+                running[trial.name] = begin(trial)
+        time.sleep(POLL_SECONDS)
         for name, poll in list(running.items()):
-            if (status := poll()) is not None:
-                del running[name]
+            status = poll()
+            if status is None:
+                continue
+            del running[name]
+            if status != REFUSED or not note_if_held(by_name[name]):
                 ended.append(status)
                 how = {0: "is finished", STOPPED_EARLY: "stopped early"}.get(status, f"failed with status {status}")
                 print(f"{name} {how} ({len(ended)} of {len(trials)}).", flush=True)
     failures = [status for status in ended if status not in (0, STOPPED_EARLY)]
-    return (2 if set(failures) == {2} else 1) if failures else max(ended, default=0)
+    if failures:
+        return REFUSED if set(failures) == {REFUSED} else 1
+    return max(ended, default=0)
 
 
 def axis(text: str) -> list[str]:
