@@ -13,6 +13,7 @@ from distreplay.agents.prior.file import Prior, read_prior, write_prior
 from distreplay.errors import CorruptError, InputError, Unreadable
 from distreplay.replay.journal.segment import SegmentName, check_segment, open_array, read_segment, write_segment
 from distreplay.replay.storage.block import Block
+from distreplay.replay.storage.layout import HEADER
 from distreplay.rewards.model import RewardModel, read_model, write_model
 from distreplay.weights import pack_weights, read_weights
 
@@ -50,7 +51,7 @@ def reward(folder):
 
 
 def segment(folder):
-    rows = np.zeros(3, [("flags", "u1"), ("reward", "f4")])
+    rows = np.zeros(3, HEADER)
     entry = write_segment(folder, SegmentName("ab", 1, 0, 3, 0, False), Block(rows, {"main": np.ones(3)}), {})
     return folder / entry["file"], lambda: (check_segment(folder, entry), read_segment(folder, entry, rows.dtype))
 

@@ -21,6 +21,7 @@ import numpy as np
 
 from distreplay.errors import CorruptError
 from distreplay.files import read_bytes, read_verified, verify
+from distreplay.replay.frames.refs import ref_fields
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.layout import IS_STEP
 
@@ -28,6 +29,7 @@ Entry = dict[str, Any]
 
 ABOUT = "about.json"
 _NAME = re.compile(r"rows-([0-9a-f]+)-(\d+)-(\d+)-(\d+)-(\d+)(-part)?\.npz")
+_COUNTERS = "tail", "head", "size", "evicted", "incarnation", "reach"
 _NPY_ERRORS = (SyntaxError, TypeError, ValueError, tokenize.TokenError)
 _ZIP_ERRORS = (zipfile.BadZipFile, struct.error, EOFError, KeyError, OverflowError, RuntimeError, *_NPY_ERRORS)
 
@@ -137,6 +139,7 @@ def read_segment(folder: Path, entry: Mapping[str, Any], dtype: np.dtype) -> Blo
             name.removeprefix("priorities/").removesuffix(".npy"): _parse_array(data, "f8", shape[:1])
             for name, data in members.items()
         }
+        _check_references(rows, len(frames))
     return Block(rows, priorities, frames)
 
 
@@ -156,7 +159,8 @@ def npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
 
 def _read_members(folder: Path, entry: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Return a segment's `about`, and its other members by name. Each has passed its CRC."""
-    if not SegmentName.parse(entry["file"]):
+    name = SegmentName.parse(entry["file"])
+    if not name:
         raise CorruptError(f"A manifest names {entry['file']!r}, which is no segment in {folder}.")
     path = folder / entry["file"]
     data = read_bytes(path)  # all at once, as zipfile would report a failed read as a bad file
@@ -168,7 +172,39 @@ def _read_members(folder: Path, entry: Mapping[str, Any]) -> tuple[dict[str, Any
         about = json.loads(members.pop(ABOUT))
         if about["file"] != entry["file"] or about["members"] != len(members) + 1:
             raise ValueError
+        if "state" in about:
+            _check_state(about["state"], about["notes"], name)
     return about, members
+
+
+def _check_state(state: Any, notes: Any, name: SegmentName) -> None:
+    """Raise one of _ZIP_ERRORS unless a recovery can take this for the state of the segment's shard."""
+    if not all(isinstance(part, dict) for part in (state, notes, state["counts"], state["rng"])):
+        raise ValueError
+    if not all(type(number) is int for number in (*(state[key] for key in _COUNTERS), *state["counts"].values())):
+        raise ValueError
+    if not 0 <= state["tail"] <= state["head"] or (not name.part and state["head"] > name.start + name.rows):
+        raise ValueError
+    if not all(len(push) == 3 for push in state.get("pushes", ())):
+        raise ValueError
+
+
+def _check_references(rows: np.ndarray, frame_bytes: int) -> None:
+    """Raise ValueError if a row refers to rows or frames that cannot be there, which kernels would read unchecked."""
+    ahead = rows["ahead"]
+    if (ahead < 0).any() or (rows["behind"] < 0).any():
+        raise ValueError
+    if ((ahead[:-1] > 0) & (ahead[1:] != ahead[:-1] - 1)).any():
+        raise ValueError
+    for name in ref_fields(rows.dtype):
+        refs = rows[name]
+        base_start = refs["start"] - refs["base"]
+        for start, size in (refs["start"], refs["size"]), (base_start, refs["base_size"]):
+            if ((size != 0) & ((size < 0) | (start < 0) | (start > frame_bytes - size.astype(np.int64)))).any():
+                raise ValueError
+        has_base = refs["base_size"] > 0
+        if (has_base != (refs["base"] > 0)).any() or (has_base & (refs["size"] == 0)).any():
+            raise ValueError
 
 
 def _parse_array(data: bytes, dtype: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
