@@ -47,6 +47,7 @@ class Intake:
         self._plan, self._handle_of, self._journal = plan, handle_of, journal
         self._threads = ThreadPoolExecutor(THREADS, "ingest") if remote else None
         self.open = False  # whether the run takes steps now
+        self.keeps_rows = False  # whether the arrivals from `take` still have their blocks
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._stored: queue.SimpleQueue[list[Arrival]] = queue.SimpleQueue()
         self._busy: set[str] = set()  # the actors that have a message under way
@@ -71,7 +72,7 @@ class Intake:
             self.open = False
 
     def take(self, wait: float = 0) -> list[Arrival]:
-        """Return what has been stored since the last call, without its rows.
+        """Return what has been stored since the last call.
 
         In one process, it waits for messages and stores them.
         """
@@ -118,7 +119,9 @@ class Intake:
     def _store(self, delivery: Delivery, actor: str, arrivals: list[Arrival]) -> int:
         counted = self._counted.setdefault(actor, delivery.found)
         stored = delivery.store(arrivals)
-        new = [replace(arrival, block=NO_ROWS) for arrival in arrivals if counted <= arrival.first < stored]
+        new = [arrival for arrival in arrivals if counted <= arrival.first < stored]
+        if not self.keeps_rows:
+            new = [replace(arrival, block=NO_ROWS) for arrival in new]
         self._stored.put(new)
         self._counted[actor] = max(counted, min(stored, arrivals[-1].stop))
         if spoiled := [arrival.spoiled for arrival in new if arrival.spoiled]:
