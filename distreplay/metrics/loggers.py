@@ -4,12 +4,12 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from distreplay.metrics.backlog import Backlog, Point
 from distreplay.metrics.services import SERVICES, LoggedRun, Service
 
-__all__ = ["SERVICES", "LoggedRun", "Logger"]
+__all__ = ["SERVICES", "LoggedRun", "Logger", "send_unsent"]
 
 RETRY_SECONDS = 30.0
 CLOSE_SECONDS = 30.0  # that a run's end waits for a logger that sends nothing
@@ -122,6 +122,13 @@ class Logger:
             cause = _without_passwords(f"{type(error).__name__}: {error}")
             log.warning("The logger %s fails (%s). Training goes on, and it is tried again.", self._name, cause)
         self._warned = True
+
+
+def send_unsent(names: Iterable[str], run: LoggedRun) -> None:
+    """Send the points that these loggers of a finished run have left in its folder."""
+    for name in names:
+        if Backlog(run.folder, name):
+            Logger(name, run).close(failed=False)
 
 
 def _without_passwords(message: str) -> str:

@@ -216,3 +216,12 @@ def test_the_points_of_an_outage_are_sent_by_the_next_start_and_a_torn_line_cost
     log_points(tmp_path, [(20_000, {"a": 20_000})])
     assert service.got == [(step, "a", step) for step in (*range(10_049), 20_000)]
     assert list(files(tmp_path)) == [tmp_path / "aside" / unsent.name]
+
+
+def test_the_resume_of_a_finished_run_sends_what_its_logger_could_not(service, tmp_path):
+    service.down = True
+    assert train(tmp_path, f"{SHORT} run.loggers=[mlflow]") == 0
+    service.down = False
+    assert launch.resume(tmp_path) == 0
+    assert [step for step, name, _ in service.got if name == "eval/return"] == [50, 100]
+    assert not list(tmp_path.glob("unsent-*"))
