@@ -16,6 +16,7 @@ from distreplay.config.reader import read_config
 from distreplay.config.schema import Config
 from distreplay.envs.randomness import GlobalRandom
 from distreplay.errors import InputError
+from distreplay.metrics.loggers import LoggedRun, send_unsent
 from distreplay.runtime.backends import opener
 from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.checks.preflight import Setup, prepare
@@ -116,6 +117,9 @@ def _resume(config: Config, folder: RunFolder, start: Start, named: Collection[s
         if solved or (counters.finished and counters.progress(config.offline) >= config.run.env_steps):
             status = RunStatus.SOLVED if solved else RunStatus.FINISHED
             start.end(folder, write_summary(folder, config, counters, last, status, keep_if_current=True))
+            if counters.logged_as:
+                axis = "updates" if config.offline else "env_steps"
+                send_unsent(config.run.loggers, LoggedRun.of(config, counters.logged_as, folder.name, folder, axis))
             way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
             print(f"{folder.name} is finished. {way_on} to go on.", flush=True)
             return DONE
