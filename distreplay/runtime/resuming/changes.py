@@ -1,7 +1,7 @@
 """Finding every change that a resume must refuse."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -188,7 +188,8 @@ def _of_spaces(setup: Setup, record: Record, last: Checkpoint) -> Iterator[Chang
         pairs.append(("the observation that the agent sees", seen, setup.agent.obs))
     for name, before, after in pairs:
         if before != after:
-            yield Change(SPACES, Kind.NETWORK, f"{name}: {before} → {after} ({Kind.NETWORK.value})")
+            shown = "other bounds or another layout" if str(before) == str(after) else after
+            yield Change(SPACES, Kind.NETWORK, f"{name}: {before} → {shown} ({Kind.NETWORK.value})")
 
 
 def _of_replay(setup: Setup, last: Checkpoint, found: list[Change]) -> Iterator[Change]:
@@ -196,7 +197,7 @@ def _of_replay(setup: Setup, last: Checkpoint, found: list[Change]) -> Iterator[
     saved, plan = last.replay, setup.replay
     drawn = replace(saved.spec, n_step=plan.spec.n_step, window=plan.spec.window, demo_share=plan.spec.demo_share)
     explained = any(change.kind in (Kind.NETWORK, Kind.STEPS) for change in found)  # so other fields are no news
-    checks = {
+    checks: dict[str, Callable[[], object]] = {
         "replay.capacity": lambda: saved.check(saved.spec, None, plan.capacity),
         "how steps are drawn": lambda: saved.check(drawn if explained else plan.spec, plan.hindsight, saved.capacity),
     }

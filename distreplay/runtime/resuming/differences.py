@@ -50,7 +50,7 @@ class Difference:
 def differences(before: Any, after: Any, key: str = "") -> Iterator[Difference]:
     """Yield the differences between two configs, or two of their sections. Another agent is one, with key `agent`."""
     if type(before) is type(after) and is_section(type(after)) and not isinstance(after, Schedule | Plugin):
-        for name in settings_of(type(after)):
+        for name in settings_of(after.__class__):
             yield from differences(getattr(before, name), getattr(after, name), f"{key}.{name}".lstrip("."))
     elif as_data(before) != as_data(after):
         yield Difference(key, as_data(before), as_data(after))
@@ -61,7 +61,7 @@ def as_data(value: Any) -> Any:
     if isinstance(value, Plugin) and not value.args:
         return value.name
     if is_section(type(value)):
-        return {name: as_data(getattr(value, name)) for name in settings_of(type(value))}
+        return {name: as_data(getattr(value, name)) for name in settings_of(value.__class__)}
     if isinstance(value, dict):
         return {name: as_data(part) for name, part in value.items()}
     if isinstance(value, list | tuple):
