@@ -20,7 +20,7 @@ _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 # While it is true, a finite number that float32 cannot hold becomes the largest that it can, and is no error. It is
-# for a caller that goes on to set absurd readings aside.
+# for workers, which go on to set absurd readings aside, and for their start-up checks.
 saturating = ContextVar("saturating", default=False)
 
 

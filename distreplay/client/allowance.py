@@ -47,17 +47,21 @@ class Exploration:
         self.last_warm_up = -1  # the number of the last action that was one of the `random_steps`
         self._allowance: Allowance | None = None
         self._asked_at = 0
+        self._offered_end = 0  # the count of actions at which the last answer had the random steps end
         self._lock = threading.Lock()
 
     def renew(self, allowance: Allowance, asked_at: int) -> None:
         """Take the answer to a request that was made when `actions` was `asked_at`.
 
-        The random steps only ever shrink: the run counts steps late, and so may offer some that were taken already.
+        The random steps only ever shrink, and only once two answers in a row say so: the run may count the steps that
+        are just being confirmed twice, or not at all.
         """
         with self._lock:
+            offered_end = asked_at + allowance.random_steps
             if self._allowance is not None:
-                left = self._allowance.random_steps - (asked_at - self._asked_at)
-                allowance = replace(allowance, random_steps=max(min(allowance.random_steps, left), 0))
+                end = min(self._asked_at + self._allowance.random_steps, max(offered_end, self._offered_end))
+                allowance = replace(allowance, random_steps=max(end - asked_at, 0))
+            self._offered_end = offered_end
             self._allowance = allowance
             self._asked_at = asked_at
 

@@ -3,7 +3,7 @@
 import logging
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from distreplay.envs.probe import probe
 from distreplay.errors import InputError, RunError
 from distreplay.loops.messages import Outcome
 from distreplay.spaces import Space
-from distreplay.values import BadValue, all_true, as_number, from_torch
+from distreplay.values import BadValue, all_true, as_number, from_torch, saturating
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,8 @@ def trial_runner(factory: EnvFactory, render: bool = False, steps: bool = True) 
     would mislead.
     """
     runner = EnvRunner(factory, "start-up check", render)
-    with runner.env as env:
+    with runner.env as env, ExitStack() as undo:
+        undo.callback(saturating.reset, saturating.set(True))
         if steps:
             runner.call("in its first step", probe, env, factory.settings)
             for warning in factory.warnings():

@@ -74,9 +74,7 @@ def record(
         kept_info = [
             name
             for name, first in infos[0].items()
-            if first.dtype.kind in "biuf"
-            and "/" not in name
-            and all(name in i and i[name].shape == first.shape for i in infos)
+            if first.dtype.kind in "biuf" and all(name in i and i[name].shape == first.shape for i in infos)
         ]
         episode = Episode(
             obs=obs.nest({path: np.array([step[path] for step in seen]) for path in obs.leaves}),

@@ -76,6 +76,13 @@ def test_random_steps_that_the_run_counts_late_are_not_taken_twice():
     assert total == 100 and exploration.last_warm_up == 99
 
 
+def test_random_steps_shrink_when_the_run_keeps_saying_so():
+    exploration = Exploration()
+    for offered in (100, 20, 100, 30, 30):
+        exploration.renew(Allowance(random_steps=offered), 0)
+    assert sum(exploration.next_rate() for _ in range(200)) == 30
+
+
 @pytest.mark.parametrize("key", ["workers.epsilon", "ingest.epsilon"])
 def test_an_epsilon_is_never_passed(key):
     found = rates(resolved(f"agent.name=dqn {key}=0.1"))

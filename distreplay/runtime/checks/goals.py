@@ -82,10 +82,14 @@ class ArrivalAudit:
         self._audit = GoalAudit(plan, self._name)
         self._left = AUDITED_ROWS if plan.hindsight else 0
 
+    @property
+    def wants_more(self) -> bool:
+        return self._left > 0
+
     def disagreement(self, episodes: Iterable[Block]) -> Exception | None:
         """Return the error that is to stop the run, if there is one."""
         for block in episodes:
-            if self._left <= 0:
+            if not self.wants_more:
                 break
             self._left -= len(block.rows)
             try:

@@ -170,7 +170,8 @@ def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) 
         for name in config.run.loggers:
             require_extra(name, name, f"run.loggers: {name}")
         if config.ingest:
-            _check_ingest(config, plan)
+            for module in ("aiohttp", "cryptography", "onnxscript", "onnxruntime"):
+                require_extra(module, "ingest", "ingest.port")
         if takes_steps and (hindsight or replay.info or config.env.reward):
             check_steps(plan, runner)
         if hindsight and hindsight.shares.env:
@@ -279,16 +280,6 @@ def _check_reward(config: Config, plan: RewardPlan) -> None:
                 "render mode, or install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
             )
     Labeller(replace(plan.settings, device="cpu") if config.runtime.address else plan.settings, plan.model)
-
-
-def _check_ingest(config: Config, plan: BufferPlan) -> None:
-    for module in ("aiohttp", "onnxscript", "onnxruntime"):
-        require_extra(module, "ingest", "ingest.port")
-    if config.demo_share and plan.spec.history and (option := plan.spec.needs_whole(plan.hindsight)):
-        raise InputError(
-            f"{option} needs whole episodes, and stacks or burn-in the steps before each, so an intervention cannot be "
-            f"kept apart. Set {'demos.share' if config.demos else 'ingest.demo_share'} to 0."
-        )
 
 
 def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan:

@@ -4,21 +4,20 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
-from distreplay.loops.messages import Outcome, Score, Snapshot
+from distreplay.loops.messages import Score, Snapshot
 from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.checks.trial_steps import no_success
 from distreplay.runtime.driver.actor_pool import ManagedActor
+from distreplay.runtime.driver.actor_scores import ActorScores
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.score_book import ScoreBook
 from distreplay.runtime.roles import EvaluatorRole
 
 CLIP_FRAMES, CLIP_SIDE = 200, 128
 SLICE_SECONDS = 1.0  # of one call to an evaluator, so that a hung env can be told from a long evaluation
-WEIGHTS_SECONDS = 2.0  # that the driver waits for a snapshot's arrays
 MAX_WAITING, MAX_WAIT_SECONDS = 16, 60.0  # past either, the oldest snapshot gives way to newer ones
 FALLING_BEHIND = "evaluations are falling behind. Raise eval.workers or eval.every_steps"
 
@@ -32,14 +31,6 @@ class Evaluation:
     final: bool
     added: float = field(default_factory=time.monotonic)
     score: Score | None = None
-
-
-class _Played(NamedTuple):
-    """An outside actor's episode."""
-
-    step: int  # of the run, at which it ended
-    outcome: Outcome
-    assisted: bool
 
 
 class EvalQueue:
@@ -59,24 +50,26 @@ class EvalQueue:
         scored = book.scored_at
         # A resumed run makes up at once for an evaluation that its stop cut off.
         self.next_step = progress if scored // every < progress // every else (progress // every + 1) * every
-        self._episodes: deque[_Played] = deque()
+        self.actor_scores: ActorScores | None = None  # which take the evaluators' place, with outside actors alone
 
     def add(self, step: int, snapshot: Snapshot, final: bool = False) -> None:
         self.next_step = (step // self._config.eval.every_steps + 1) * self._config.eval.every_steps
         if not self._config.outside_only:
             self.pending.append(Evaluation(step, snapshot, final))
-        elif score := self._score_of_actors(step, snapshot, final):
-            self.pending.append(Evaluation(step, snapshot, final, score=score))
-        else:
-            self.scored_final |= final
+        elif final:
+            has_score = bool(self._counters.last_score or self.pending)
+            score = self.actor_scores.final(has_score) if self.actor_scores else None
+            if score:
+                self.add_score(step, score, final)
+            else:
+                self.scored_final = not self.pending  # or else the driver asks again, once those are recorded
         if len(waiting := self._waiting()) > MAX_WAITING and not self._config.offline:
             self._skip(waiting[0], FALLING_BEHIND)
 
-    def note_episode(self, step: int, outcome: Outcome, assisted: bool) -> None:
-        """Keep an outside actor's episode, if scores come from those."""
-        if self._config.outside_only:
-            wanted = outcome.success is None and self._config.run.stop_metric == "success"
-            self._episodes.append(_Played(step, replace(outcome, success=False) if wanted else outcome, assisted))
+    def add_score(self, step: int, score: Score, final: bool = False) -> None:
+        """Queue a score that outside actors have given."""
+        assert score.weights
+        self.pending.append(Evaluation(step, Snapshot.of(score.weights), final, score=score))
 
     def dispatch(self, evaluators: list[ManagedActor[EvaluatorRole]]) -> None:
         for evaluator in evaluators:
@@ -99,22 +92,6 @@ class EvalQueue:
             self._record(evaluation.step, score)
             self.scored_final = evaluation.final
             self._on_score(evaluation.step, score)
-
-    def _score_of_actors(self, step: int, snapshot: Snapshot, final: bool) -> Score | None:
-        """The score of the newest `eval.episodes` up to a step. Fewer serve only a run that would end with none.
-
-        A person's help counts as a failure, but cannot be taken out of a return.
-        """
-        episodes, count = self._episodes, self._config.eval.episodes
-        while len(episodes) > count and episodes[count].step <= step:
-            episodes.popleft()
-        played = [one for one in episodes if one.step <= step]
-        if len(played) < (1 if final and not self._counters.last_score else count):
-            return None
-        if self._config.run.stop_metric == "return" and any(one.assisted for one in played):
-            return None
-        weights = snapshot.fetch(True, WEIGHTS_SECONDS)
-        return Score([one.outcome for one in played], [], 0, weights) if weights else None
 
     def _waiting(self) -> list[Evaluation]:
         return [one for one in self.pending if one.score is None and one not in self._under_way.values()]
@@ -149,4 +126,6 @@ class EvalQueue:
     def _record(self, step: int, score: Score) -> None:
         if self._config.run.stop_metric == "success" and score.success is None:
             raise no_success(self._config.env.id)
+        if score.absurd:
+            log.warning("%s The evaluation at step %d went on without that reading.", score.absurd, step)
         self._book.record(step, score)

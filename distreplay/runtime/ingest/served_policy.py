@@ -44,7 +44,7 @@ class ServedPolicy:
         self.memory_size = self._model.memory_size
         self.snapshot: Snapshot | None = None
         self.random_actions: RandomActions | None = None
-        self.epsilon = 0.0
+        self.asked_without_name = False  # by a client that cannot say which policy played an episode
         self._lock = threading.Lock()
         self._offer: Offer | None = None
         self._kept: deque[tuple[int, Weights]] = deque(maxlen=KEPT)
@@ -60,7 +60,9 @@ class ServedPolicy:
             if hold is None or hold is not self._held or not self.actors:
                 self._take_newest()
                 self._held = hold
-            if actor is not None:
+            if actor is None:
+                self.asked_without_name = True
+            else:
                 recent = {name: at for name, at in self._asked.items() if now - at < ABSENT_SECONDS}
                 self._asked = recent | {actor: now}
             offer = self._offer
@@ -69,10 +71,6 @@ class ServedPolicy:
         if self.random_actions is None:
             return offer
         return replace(offer, allowance=self.random_actions.allowance(actor, waiting))
-
-    def newest(self) -> tuple[int, bytes]:
-        offer = self.offer()
-        return offer.updates, offer.file
 
     @property
     def actors(self) -> int:

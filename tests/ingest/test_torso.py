@@ -1,4 +1,4 @@
-"""Each built-in agent and option can be served to outside actors."""
+"""The default network of a run with ingest."""
 
 import yaml
 

@@ -1,0 +1,134 @@
+"""Scores from the episodes of outside actors, each for the very weights that played them.
+
+Shortly before an evaluation is due, the run keeps serving one policy until that has played `eval.episodes` whole
+episodes. The learner goes on meanwhile.
+"""
+
+from collections import deque
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+from distreplay.config.schema import Config
+from distreplay.loops.messages import Outcome, Score, Weights
+
+PATIENCE = 3  # episodes of each actor, that may pass without one that counts before a hold is given up
+
+
+class Served(Protocol):
+    """The side of a `ServedPolicy` that scores need."""
+
+    @property
+    def actors(self) -> int: ...
+
+    def hold(self) -> None: ...
+
+    def release(self) -> None: ...
+
+    def kept(self) -> dict[int, Weights]: ...
+
+
+class Scored(NamedTuple):
+    step: int  # of the run
+    score: Score
+
+
+class ActorScores:
+    """Give it the actors' steps in order, from the run's `step` on. It returns each score as that comes about."""
+
+    def __init__(self, config: Config, policy: Served, step: int) -> None:
+        self._config = config
+        self._policy = policy
+        self._due = self._evaluation_after(step)
+        self._played: dict[int, deque[Outcome]] = {}  # by policy id, the newest episodes that no score has counted
+        self._lengths: deque[int] = deque(maxlen=config.eval.episodes)  # of the newest episodes of any policy
+        self._ready: Score | None = None  # for the evaluation that is due next
+        self._ready_policy = 0  # whose score that is
+        self._holding = False
+        self._missed = 0  # steps in this hold since an episode counted
+        self._rests_until = 0  # the step before which no hold begins, after one was given up
+
+    def note(self, first: int, steps: int, outcome: Outcome | None, policy: int | None, assisted: bool) -> list[Scored]:
+        """Take an episode or a piece that begins at the run's step `first`. `policy` played its whole episode."""
+        last = first + steps
+        found = self._take_due(last - 1, first)
+        self._missed += steps
+        if outcome:
+            self._lengths.append(outcome.length)
+            if policy is not None:
+                self._count(last, outcome, policy, assisted)
+        found += self._take_due(last, last)
+        self._steer(last)
+        return found
+
+    def final(self, has_score: bool) -> Score | None:
+        """The score that ends the run. Fewer than `eval.episodes` serve only a run that would end with none."""
+        ready, self._ready = self._ready, None
+        if ready or has_score:
+            return ready
+        kept = self._policy.kept()
+        played = [policy for policy in reversed(kept) if self._played.get(policy)]
+        if not played:
+            return None
+        policy = max(played, key=lambda one: len(self._played[one]))
+        return Score(list(self._played.pop(policy)), [], 0, kept[policy])
+
+    def _count(self, step: int, outcome: Outcome, policy: int, assisted: bool) -> None:
+        """A person's help counts as a failure, but cannot be taken out of a return."""
+        kept = self._policy.kept()
+        if policy not in kept:
+            return
+        self._played = {one: played for one, played in self._played.items() if one in kept}
+        played = self._played.setdefault(policy, deque(maxlen=self._config.eval.episodes))
+        if self._config.run.stop_metric == "return" and assisted:
+            played.clear()  # the episodes that needed no help are the better ones
+            self._give_up(step)
+            return
+        if self._config.run.stop_metric == "success" and outcome.success is None:
+            outcome = replace(outcome, success=False)
+        played.append(outcome)
+        self._missed = 0
+        if len(played) == played.maxlen and step >= self._opens():
+            self._ready = Score(list(played), [], 0, kept[policy])
+            self._ready_policy = policy
+
+    def _take_due(self, step: int, ready_at: int) -> list[Scored]:
+        """Return the score that is ready, if an evaluation is due by `step`. The run's last one is `final`'s."""
+        if not self._ready or step < self._due or step >= self._config.run.env_steps:
+            return []
+        scored = Scored(max(self._due, ready_at), self._ready)
+        self._played.pop(self._ready_policy, None)
+        self._ready = None
+        self._release()
+        self._due = self._evaluation_after(scored.step)
+        return [scored]
+
+    def _evaluation_after(self, step: int) -> int:
+        every = self._config.eval.every_steps
+        return (step // every + 1) * every
+
+    def _opens(self) -> float:
+        """The step from which a policy must play, to have its episodes when the next evaluation is due."""
+        length = sum(self._lengths) / len(self._lengths)
+        under_way = max(self._policy.actors, 1)  # episodes that began with another policy
+        return min(self._due, self._config.run.env_steps) - (self._config.eval.episodes + under_way + 1) * length
+
+    def _steer(self, step: int) -> None:
+        """Begin or end a hold. None begins before an episode has ended, as some never do."""
+        if self._ready:
+            self._release()
+        elif self._holding:
+            if self._missed > PATIENCE * max(self._lengths) * max(self._policy.actors, 1):
+                self._give_up(step)
+        elif self._lengths and self._policy.actors and step >= max(self._opens(), self._rests_until):
+            self._policy.hold()
+            self._holding = True
+            self._missed = 0
+
+    def _give_up(self, step: int) -> None:
+        if self._holding:
+            self._release()
+            self._rests_until = step + PATIENCE * max(self._lengths)
+
+    def _release(self) -> None:
+        self._policy.release()
+        self._holding = False
