@@ -1,11 +1,10 @@
 """The settings that algorithms share, and the checks that they fit an env's spaces. Loads no torch."""
 
-import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, get_args
 
 from distreplay.actions import ActionParts, seen
-from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, SizeArgs, Step, plan
+from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, Step, plan
 from distreplay.agents.networks.settings import (
     MAX_COPIES,
     ActivationName,
@@ -20,9 +19,6 @@ from distreplay.errors import InputError
 from distreplay.imports import is_import_path
 from distreplay.schedule import Schedule, check_rate
 from distreplay.spaces import Space
-
-# The structural settings that the checkpoints of earlier releases do not name, as they were then.
-EARLIER_STRUCTURE = {"torso": "mlp", "activation": "relu", "actor_hidden": None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +51,6 @@ class AgentSettings:
 
     default_epsilon: ClassVar[float] = 0.0  # the default of workers.epsilon, the highest random-action rate
     action_kind: ClassVar[str] = "box"  # what the algorithm needs: one box, only discrete parts, or any
-    structural: ClassVar[tuple[str, ...]] = (
-        "name", "torso", "activation", "hidden", "normalize", "images", "image_layout", "encoder",
-    )  # fmt: skip
 
     name: str  # the algorithm
     lr: float | Schedule = 3e-4  # Adam's learning rate
@@ -144,21 +137,6 @@ class AgentSettings:
     def foreign_augmentations(self) -> list[str]:
         return [entry.name for entry in self.augment if entry.name not in BUILT_IN]
 
-    def structure(self) -> dict[str, Any]:
-        """The settings that decide the shapes or meaning of saved weights, as JSON data."""
-        values = asdict(self)
-        structure = {name: values[name] for name in self.structural}
-        if self.encoder.name is None:
-            del structure["encoder"]["name"], structure["encoder"]["args"]
-        if self.encoder.kind == "plain":
-            del structure["encoder"]["kind"]
-        structure["augment"] = [
-            {"name": entry.name, "size": args.sides, "keys": entry.keys}
-            for entry in self.augment
-            if isinstance(args := entry.parsed(), SizeArgs)
-        ]
-        return json.loads(json.dumps(structure, default=int))
-
     def check(self, obs: Space, action: Space, *, try_kornia: bool = True) -> None:
         """Raise InputError unless an agent with these settings fits the spaces.
 
@@ -202,7 +180,6 @@ class AgentSettings:
 class ActorCriticSettings(AgentSettings):
     """The settings shared by agents with a tanh-squashed actor."""
 
-    structural: ClassVar[tuple[str, ...]] = (*AgentSettings.structural, "critics", "actor_hidden")
     actor_outputs: ClassVar[int] = 1  # for each dimension of the action
 
     critics: int = 2  # Q networks, up to 4,096; the target takes the least of them, or in tqc pools them

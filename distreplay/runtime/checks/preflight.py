@@ -1,6 +1,5 @@
 """Checking a config against its env before a run starts, and deriving all that the actors are built from."""
 
-import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -23,7 +22,7 @@ from distreplay.envs.action_mask import DEFAULT_KEY, WAY_OUT, find_mask, mask_pa
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.rendering import can_render
 from distreplay.envs.still import StillFactory
-from distreplay.envs.wrappers import as_plugin, stacked_keys
+from distreplay.envs.wrappers import stacked_keys
 from distreplay.errors import InputError
 from distreplay.imports import look_in, require_extra
 from distreplay.loops.env_runner import EnvRunner, trial_runner
@@ -73,18 +72,6 @@ class Setup:
         about = {"agent": settings, "obs": self.agent.obs.tree, "action": self.agent.action.tree}
         mask = self.agent.action.mask
         return about | ({"action_mask": asdict(mask)} if mask else {})
-
-    def identity(self) -> dict[str, Any]:
-        """The settings that a resume may not change, keyed by the name to use for each in an error."""
-        fixed = {f"agent.{name}": value for name, value in self.config.agent.structure().items()}
-        fixed.update({"env.id": self.factory.spec.id, "run.seed": self.config.run.seed})
-        fixed["env.action_repeat"] = self.config.env.action_repeat
-        fixed["env.reward"] = self.config.env.reward and asdict(as_plugin(self.config.env.reward))
-        fixed.update({"the observation": str(self.agent.obs), "the action": str(self.agent.action)})
-        if reward := self.config.reward:  # the stored steps carry this reward
-            for name in ("kind", "encoder", "encoder_args", "size", "scale", "subgoal_radius"):
-                fixed[f"reward.{name}"] = getattr(reward, name)
-        return json.loads(json.dumps({**fixed, "being offline": self.config.offline}))
 
 
 def role_seed(seed: int, role: str, life: int = 0) -> np.random.SeedSequence:
