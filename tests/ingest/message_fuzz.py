@@ -151,8 +151,8 @@ class Fuzzer:
         assert to_tensors or to_bytes or len(arrivals) == len(episodes)
         try:
             tensors = safetensors.numpy.load(body)
-        except safetensors.SafetensorError:  # it is stricter about JSON, such as a lone surrogate in a name
-            return "read, where the library refuses"
+        except safetensors.SafetensorError as error:  # it is stricter about JSON, such as a lone surrogate in a name
+            return f"read, where the library says {error}"
         for index, arrival in enumerate(arrivals):
             sent = {name.partition("/")[2]: x for name, x in tensors.items() if name.startswith(f"{index}/")}
             check_arrival(replay, arrival, sent)

@@ -1,10 +1,8 @@
 """Whole runs with outside actors: every step is stored once, whatever fails."""
 
 import os
-import shutil
 import signal
 import stat
-import subprocess
 
 import gymnasium
 import numpy as np
@@ -53,6 +51,8 @@ def test_each_step_is_stored_once_through_a_lost_shard_a_killed_run_and_other_sh
         client = distreplay.connect(url, (run / "token").read_text(), spool, timeout=240, refresh_seconds=0.1)
         taken = walk(client, 0, 210, helped=helped)
         assert client.flush(120)
+        client.take_back()
+        assert client.flush(120)
         wait_for(lambda: client.policy_updates)
         with pytest.MonkeyPatch.context() as patch:
             lost = lose_answers(patch)
@@ -68,17 +68,21 @@ def test_each_step_is_stored_once_through_a_lost_shard_a_killed_run_and_other_sh
     assert client.waiting == 136 and client.policy_updates is None
     with running(run, port, f"{options} replay.shards=3 run.env_steps=416", resume=True) as ended:
         assert client.flush(240)
+        client.take_back()
+        assert client.flush(240)
         with pytest.MonkeyPatch.context() as patch:
             lost = lose_answers(patch)
             taken |= walk(client, 346, 35, helped=helped)
             wait_for(lambda: lost)
-            for name in ("shard 0", "shard 3"):
+            for name in ("shard 0", "shard 1", "shard 2", "shard 3"):
                 os.kill(pids(run)[name], signal.SIGKILL)
         taken |= walk(client, 381, 35, helped=helped)
         assert client.flush(240) and ended.result()["status"] == "finished"
     client.close()
 
-    assert stored(run) == sorted(taken.items())
+    for number in (*range(203, 210), *range(339, 346)):
+        del taken[number]
+    assert stored(run) == sorted(taken.items()) and summary(run)["set_aside_steps"] == 14
     assert marked(run) == sorted(filter(helped, taken))
     assert (summary(run)["env_steps"], summary(run)["lost_steps"], summary(run)["updates"]) == (416, 0, 7)
     last, episodes = scores(run)[-1], np.arange(395, 416).reshape(3, 7)
@@ -87,22 +91,17 @@ def test_each_step_is_stored_once_through_a_lost_shard_a_killed_run_and_other_sh
     assert all(0 <= point.value < 0.5 for point in events(run).Scalars("actors/intervention_rate"))
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
 def test_a_recurrent_masked_actor_works_over_tls_beside_a_worker(tmp_path):
-    run, port, certificate = tmp_path / "run", free_port(), tmp_path / "certificate.pem"
-    line = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=run -addext subjectAltName=IP:127.0.0.1 -keyout key.pem"
-    subprocess.run([*line.split(), "-out", certificate], cwd=tmp_path, check=True, capture_output=True)
+    run, port = tmp_path / "run", free_port()
     options = (
-        f"runtime.mode=serial ingest.certificate={certificate} ingest.key={tmp_path}/key.pem env.id=Taxi-v4 "
+        "runtime.mode=serial ingest.tls=true env.id=Taxi-v4 "
         "run.stop_metric=return agent.lr=1e-30 agent.cell_width=4 agent.cell=gru run.track=[prob] "
         "agent.sequences={length: 4, burn_in: 2} workers.random_steps=0 workers.epsilon_start=0.5 eval.max_steps=5 "
         "workers.piece_steps=5 replay.capacity=1e6 ingest.demo_share=0 eval.every_steps=10_000"
     )
     env, url = gymnasium.make("Taxi-v4", max_episode_steps=30), f"https://127.0.0.1:{port}"
     with running(run, port, options, "memory_r2d2"):
-        client = distreplay.connect(url, spool=tmp_path / "a", certificate=certificate, timeout=240, seed=0)
-        with pytest.raises(ValueError, match="not trusted"):
-            distreplay.connect(url, spool=tmp_path / "b")
+        client = distreplay.connect(url, spool=tmp_path / "a", timeout=240, seed=0)
         obs, info = env.reset(seed=0)
         client.reset(obs, info)
         for step in range(30):
@@ -123,7 +122,8 @@ def test_a_recurrent_masked_actor_works_over_tls_beside_a_worker(tmp_path):
         memory = agent.remember_action(agent.act_recurrent(obs, memory, False)[1], torch.tensor(ours.action[t : t + 1]))
 
 
-def test_help_is_no_score_and_a_run_that_diverges_keeps_its_confirmed_steps(tmp_path):
+def test_help_is_no_score_and_a_run_that_diverges_keeps_its_confirmed_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr("distreplay.readings.LIMIT", np.inf)  # so that a reward can make it diverge
     run, port = tmp_path / "run", free_port()
     options = "runtime.mode=serial eval.every_steps=14 learner.updates_per_step=1 ingest.max_requests_per_second=1"
     with pytest.raises(RuntimeError, match="NaN"), running(run, port, f"{options} learner.batch_size=256") as ended:

@@ -216,17 +216,16 @@ class Shard:
 
         All are independent, and a row's `probability` is within its pool. Gives None if a share cannot be filled.
         """
-        self.update(updates)
+        if updates:
+            self.update(updates)
         store = self.store
         totals = self.totals(request, attempt)
         if not (count or demos) or (count and not totals.own.mass) or (demos and not totals.demos.mass):
             return None, totals
-        drawn = [
-            store.draw(pool, request.by, request.unit, rows, self._rng)
-            for pool, rows in zip(self._pools, (count, demos), strict=True)
-            if pool and rows
-        ]
-        slots, probability = drawn[0] if len(drawn) == 1 else map(np.concatenate, zip(*drawn, strict=True))
+        if demos:
+            slots, probability = self._draw_with_demos(request, count, demos)
+        else:
+            slots, probability = store.draw(store.main, request.by, request.unit, count, self._rng)
         if request.sequences:
             columns = self._with_burn_in(slots)
         elif request.length:
@@ -430,8 +429,21 @@ class Shard:
         return [priority for pool in self.store.pools for priority in pool.priorities.values()]
 
     def _totals(self, by: str | None, length: int) -> Totals:
-        own, demos = self._pools
-        return Totals(own.totals(by, length) if own else NOTHING, demos.totals(by, length) if demos else NOTHING)
+        store = self.store
+        main = store.main.totals(by, length)
+        if not store.capacity:
+            return Totals(NOTHING, main)
+        return Totals(main, store.person.totals(by, length) if store.person else NOTHING)
+
+    def _draw_with_demos(self, request: DrawRequest, own: int, demos: int) -> tuple[np.ndarray, np.ndarray]:
+        """Draw that many slots for each share. Returns them with their probabilities."""
+        drawn = [
+            self.store.draw(pool, request.by, request.unit, count, self._rng)
+            for pool, count in zip(self._pools, (own, demos), strict=True)
+            if pool and count
+        ]
+        slots, probabilities = zip(*drawn, strict=True)
+        return np.concatenate(slots), np.concatenate(probabilities)
 
     def _distinct_episodes(self, pool: Pool, by: str | None, count: int) -> tuple[Columns, PoolTotals]:
         totals = pool.totals(by, WHOLE)

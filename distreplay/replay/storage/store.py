@@ -207,7 +207,8 @@ class Store:
         while len(found) < count:
             tries = min(int((count - len(found)) * 1.05 * held / pool.size) + 8, 1 << 22)
             slots = (self.tail + (rng.random(tries) * held).astype(np.int64)) % len(self.rows)
-            found = np.concatenate((found, slots[pool.drawable[slots]]))
+            slots = slots[pool.drawable.take(slots)]
+            found = np.concatenate((found, slots)) if len(found) else slots
         return found[:count]
 
     def _append(self, block: Block, tail: int) -> int:
