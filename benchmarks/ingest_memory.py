@@ -31,7 +31,10 @@ from distreplay.runtime.checks.preflight import prepare
 
 PART_BYTES = 32_000_000
 STALLED = 200
-COMMON = "workers.count=0 env.id='' run.env_steps=1e9 run.stop_at=null learner.updates_per_step=1e-9 replay.min_size=1"
+COMMON = (
+    "workers.count=0 env.id='' run.env_steps=1e9 run.stop_at=null agent.hidden=[8] learner.batch_size=2 "
+    "learner.updates_per_step=1e-9 replay.min_size=2"
+)
 # The overrides, the observation's shape and dtype, the steps of a message, and how many are sent at once.
 FLOODS = {
     "32 of 30 MB": ("replay.capacity=10000", (7500,), "float32", 1000, 32),
@@ -46,7 +49,7 @@ def message(shape, dtype, steps):
     return safetensors.numpy.save({f"0/{name}": values for name, values in tensors.items()})
 
 
-def send(endpoint, actor, body):
+def send(run, endpoint, actor, body):
     """Returns once the run has stored the message."""
     offset = 0
     while True:
@@ -54,6 +57,7 @@ def send(endpoint, actor, body):
         try:
             answer = json.loads(endpoint.request(path, body[offset : offset + PART_BYTES]).body)
         except RunAway:
+            assert run.poll() is None, "The run has ended."
             time.sleep(1)
             continue
         if "stored" in answer:
@@ -85,7 +89,7 @@ def measure(name, mode, folder):
         variables = {**os.environ, "DISTREPLAY_TOKEN": token}
         run = stack.enter_context(psutil.Popen(line, env=variables, stdout=subprocess.DEVNULL))
         stack.callback(run.terminate)
-        send(endpoint, "first", message(shape, dtype, 1))
+        send(run, endpoint, "first", message(shape, dtype, 1))
         peak = idle = memory(run)
         for index in range(STALLED):
             stalled = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
@@ -93,7 +97,7 @@ def measure(name, mode, folder):
             head += f"Authorization: Bearer {token}\r\nContent-Length: 30000000\r\n\r\n"
             stalled.sendall(head.encode() + bytes(500_000))
         pool = stack.enter_context(ThreadPoolExecutor(count))
-        sending = [pool.submit(send, endpoint, f"actor-{index}", body) for index in range(count)]
+        sending = [pool.submit(send, run, endpoint, f"actor-{index}", body) for index in range(count)]
         while not all(one.done() for one in sending):
             peak = max(peak, memory(run))
             time.sleep(0.05)

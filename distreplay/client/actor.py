@@ -63,7 +63,7 @@ def connect(
         assert run
         _check_spaces(run, observation_space, action_space)
         kept.use_for(run)
-        link = Link(endpoint, kept, seed)
+        link = Link(endpoint, kept, seed, found)
         if found:
             _patiently(lambda: _first_policy(link), deadline, link.policy.stamped is not None)
         undo.pop_all()
@@ -209,8 +209,12 @@ class Client:
 
 
 def _first_policy(link: Link) -> None:
-    link.forget_run()
-    link.refresh()
+    try:
+        link.refresh()
+    except RunAway as error:
+        if not isinstance(error, RunBusy):
+            link.forget_run()
+        raise
     link.follow()
     if link.policy.stamped is None:
         raise RunAway(link.other_run or "The run has no policy yet.")

@@ -47,7 +47,7 @@ class Link:
     acting thread changes over between two episodes, with `follow`.
     """
 
-    def __init__(self, endpoint: Endpoint, spool: Spool, seed: int | None) -> None:
+    def __init__(self, endpoint: Endpoint, spool: Spool, seed: int | None, answering: RunDescription | None) -> None:
         self._endpoint = endpoint
         self._spool = spool
         self._rng = np.random.default_rng(seed)
@@ -55,7 +55,7 @@ class Link:
         self.policy = self._cached_policy(spool.run)
         self.heard = False  # whether the run has answered a request for its policy
         self.failure: Exception | None = None  # of the last request, until one succeeds
-        self._answering: RunDescription | None = None  # the run at the address, until a request fails
+        self._answering = answering  # the run at the address, until a request fails
         self._warned_of: str | None = None  # the id of the last other run that was found there
         self._next: tuple[RunDescription, LocalPolicy] | None = None  # what `follow` changes over to
         self._changing = threading.Lock()

@@ -41,6 +41,7 @@ class Sender:
         self._endpoint = endpoint
         self._spool = spool
         self.refusals: list[str] = []  # of the pieces that were set aside
+        self._set_aside: set[tuple[str, int]] = set()  # the actor and first step of episodes whose info said so
         self._upload: _Upload | None = None
         self._part_bytes = PART_BYTES
         self._shrunk_at = 0.0
@@ -52,7 +53,8 @@ class Sender:
             return
         piece = ready[0]
         if piece.kind == TAKE_BACK:
-            self._post(run, f"actors/{piece.actor}/take-back?first={piece.episode_first}", b"")
+            if (piece.actor, piece.episode_first) not in self._set_aside:
+                self._post(run, f"actors/{piece.actor}/take-back?first={piece.episode_first}", b"")
             self._spool.confirm(piece)
             return
         if self._upload is None or self._upload.pieces[0][0] is not piece:
@@ -123,6 +125,9 @@ class Sender:
         self._upload = None
         if answer["stored"] <= first:
             raise RunAway(f"{self._endpoint.url} stored none of the steps.")
+        for stretch in upload.stretches:
+            if stretch.first < answer["stored"] and stretch.records["rerecord"][-1]:
+                self._set_aside.add((upload.pieces[0][0].actor, stretch.first - stretch.before - stretch.start))
         for piece, last_first in upload.pieces:
             piece.done = answer["stored"]
             if last_first < piece.done:

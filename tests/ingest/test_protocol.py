@@ -196,6 +196,14 @@ def test_requests_past_the_rate_are_put_off_and_another_clients_are_not(tmp_path
         wait_for(lambda: ask(run.port, "/v1/run")[0] == 200)
 
 
+def test_a_client_connects_at_one_request_a_second(tmp_path):
+    with (
+        station(tmp_path / "run", "ingest.max_requests_per_second=1", updates=3) as run,
+        run.connect(tmp_path / "spool") as client,
+    ):
+        assert client.policy_updates == 3
+
+
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [

@@ -196,7 +196,7 @@ def test_the_keys_of_lerobot_count_by_their_values(tmp_path):
     kept, dropped = run.episodes
     assert kept["intervened"].tolist() == [False, True, False] and kept["action"][:, 0].tolist() == [0, 1.5, 0]
     assert kept["success"] and "rerecord" not in kept
-    assert dropped["rerecord"] and "return" not in dropped and run.taken_back == [3]
+    assert dropped["rerecord"] and "return" not in dropped and run.taken_back == []
 
 
 def test_an_episode_is_taken_back_while_it_is_under_way_after_it_was_sent_and_across_a_restart(tmp_path):
