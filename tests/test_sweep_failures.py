@@ -102,7 +102,10 @@ def test_a_killed_sweep_is_started_again_while_its_run_lives(tmp_path):
 def test_a_job_that_is_still_going_counts_as_running(monkeypatch):
     polls = {"old": [0, None, None], "new": [0]}
     jobs = SimpleNamespace(
-        runs=lambda: [SimpleNamespace(job="old", run_dir="/home/ray/out/seed-1", exit_status=None)],
+        runs=lambda: [
+            SimpleNamespace(job="old", run_dir="~/distreplay-runs/out/seed-1", exit_status=None),
+            SimpleNamespace(job="another sweep's", run_dir="~/distreplay-runs/other/out/seed-0", exit_status=None),
+        ],
         state=lambda job: SimpleNamespace(exit_status=polls[job].pop()),
     )
     submitted = []
@@ -173,7 +176,8 @@ def test_damage_anywhere_in_a_searchs_log_leaves_each_trial_right_or_to_be_score
         trials = trials_in(space)
         assert [trial[:2] for trial in trials] == expected
         assert all(trial[2] in (score, None) for trial, score in zip(trials, scores, strict=True))
-        assert not damaged or any(trial[2] for trial in trials) or not checksums
+        if checksums and damaged:
+            assert any(trial[2] for trial in trials)  # one torn line costs at most one score
         if checksums:
             kept = re.search(r"It is kept as (.*)\.$", caplog.records[-1].getMessage())[1]
             assert Path(kept).read_bytes() == damaged

@@ -118,7 +118,7 @@ class Uploads:
         """Read the unsent files of whole checkpoints at once, as the run may drop one before it is uploaded."""
         copy = Path(self._copy)
         names = [name for name in run_files(copy) if _is_saved(name) and not is_chunk(name)]
-        found = {}
+        found: dict[str, tuple[Stamp, bytes]] = {}
         for folder, group in itertools.groupby(names, _folder_of):
             files = list(group)
             if folder and f"{folder}/{MANIFEST}" not in files:  # it is being written

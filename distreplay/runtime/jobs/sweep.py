@@ -25,7 +25,7 @@ from distreplay.errors import InputError
 from distreplay.files import cache_folder, is_uri, make_folder
 from distreplay.metrics.curves import experiment
 from distreplay.runtime.jobs.client import Jobs
-from distreplay.runtime.jobs.submit import submit
+from distreplay.runtime.jobs.submit import HEAD_RUNS, submit
 from distreplay.runtime.jobs.survivors import Survivors
 from distreplay.runtime.signals import CTRL_C, STOPPED_EARLY, StopSignals
 
@@ -203,7 +203,7 @@ def run_on(jobs: Jobs, trials: Sequence[Trial], parallel: int) -> int:
         trial.name: watch(trial, state.job)
         for trial in trials
         for state in live
-        if f"/{state.run_dir}".endswith(f"/{trial.location.lstrip('/')}")
+        if state.run_dir in (trial.location, f"{HEAD_RUNS}/{trial.location}")
     }
     with contextlib.suppress(KeyboardInterrupt):
         return _run(trials, going, begin, is_held, parallel, lambda: False)
