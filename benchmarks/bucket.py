@@ -98,7 +98,7 @@ def row(what, seconds):
 
 def measure(proxy):
     bucket = Bucket("s3://runs/plain")
-    bucket.write("first", b"")
+    bucket.write("first", bytes(10_000))  # the server makes its first volume
     before = proxy.requests
     seconds = [seconds_of(lambda: bucket.write("small", bytes(10_000))) for _ in range(20)]
     row(f"a write of 10 kB, in {(proxy.requests - before) / 20:g} requests", seconds)
