@@ -1,4 +1,4 @@
-"""What a run and its outside actors agree on. docs/protocol.md describes it for clients in other languages."""
+"""What a run and its outside actors agree on. docs/actors.md describes it for clients in other languages."""
 
 import re
 import zlib
