@@ -45,7 +45,6 @@ class RunFolder(os.PathLike[str]):
         self._path = Path(os.path.abspath(os.path.expanduser(path)))
         self.id = ""  # of the run, once it has begun
         self.began_without_id = False  # whether a release that gave no ids first started that run
-        self.losses = 0  # times that the run has lost its folder, and with it its checkpoints
         self._lock: FolderLock | None = None
         self._following = False
         self._moving = threading.RLock()
@@ -248,7 +247,6 @@ class RunFolder(os.PathLike[str]):
         self._lock = lock
         self._path = path
         self._mark()
-        self.losses += 1
 
     def _unwritable(self, error: OSError) -> InputError:
         return InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another {self.setting}.")

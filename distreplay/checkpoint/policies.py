@@ -34,5 +34,5 @@ def read_policy(folder: RunFolder, which: str, name: str) -> tuple[dict[str, np.
 def _no_best(folder: RunFolder, name: str, cause: str) -> CorruptError:
     advice = "For the newest policy, pass `--which last`, or `which='last'` in Python."
     if exists(folder.spare_best):
-        advice = f"Copy {folder.spare_best.relative_to(folder.path)} in that run to {folder.best.name}. {advice}"
+        advice = f"`distreplay resume` restores it from {folder.spare_best.relative_to(folder.path)}. {advice}"
     return CorruptError(f"The best policy of {name} cannot be used. {cause} {advice}")

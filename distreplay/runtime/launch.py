@@ -26,6 +26,7 @@ from distreplay.runtime.driver.reporting import Callback
 from distreplay.runtime.driver.summary import write_summary
 from distreplay.runtime.jobs.status import RunStatus
 from distreplay.runtime.ray.joining import session
+from distreplay.runtime.recovery import take_over_finished
 from distreplay.runtime.resuming.changes import changes_to_scores, refused_changes
 from distreplay.runtime.resuming.new_run import new_run_advice
 from distreplay.runtime.resuming.overrides import read_with_overrides
@@ -116,7 +117,9 @@ def _resume(config: Config, folder: RunFolder, start: Start, named: Collection[s
         solved = counters.reached(config.run.stop_metric, config.run.stop_at)
         if solved or (counters.finished and counters.progress(config.offline) >= config.run.env_steps):
             status = RunStatus.SOLVED if solved else RunStatus.FINISHED
-            start.end(folder, write_summary(folder, config, counters, last, status, keep_if_current=True))
+            take_over_finished(folder, last, counters, config)
+            summary = write_summary(folder, config, counters, last.replay.stores, status, keep_if_current=True)
+            start.end(folder, summary)
             if counters.logged_as:
                 axis = "updates" if config.offline else "env_steps"
                 send_unsent(config.run.loggers, LoggedRun.of(config, counters.logged_as, folder.name, folder, axis))

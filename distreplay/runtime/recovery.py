@@ -9,9 +9,10 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
 from distreplay.config.schema import Config
 from distreplay.errors import Unreadable
-from distreplay.files import move_aside
+from distreplay.files import exists, move_aside
 from distreplay.replay.io.absurd import set_aside_absurd
 from distreplay.replay.io.loading import SavedReplay
+from distreplay.runtime.driver.best_policy import BestPolicy
 from distreplay.runtime.driver.counters import Counters
 
 CHECKED_SINCE = 3  # the first version of the format whose runs store no absurd reading
@@ -39,6 +40,13 @@ def take_over(folder: RunFolder, checkpoints: Checkpoints, last: Checkpoint | No
     _catch_up(counters, last.replay)
     absurd = _set_absurd_aside(last) if last.manifest["version"] < CHECKED_SINCE else 0
     return bool(stray or absurd or checkpoints.passed_over or last.replay.damaged or last.diverged)
+
+
+def take_over_finished(folder: RunFolder, last: Checkpoint, counters: Counters, config: Config) -> None:
+    """Count the journal's steps, and restore a torn best policy, for a run that has nothing left to train."""
+    _catch_up(counters, last.replay)
+    if exists(folder.spare_best):
+        BestPolicy(folder, config.run.stop_metric)
 
 
 def _catch_up(counters: Counters, replay: SavedReplay) -> None:

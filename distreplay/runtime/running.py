@@ -169,7 +169,7 @@ def _run_with(
             progress.say(f"Go on with: {_resume_command(folder)}")
         events.flush()
         with contextlib.suppress(OSError) if status is RunStatus.FAILED else contextlib.nullcontext():
-            summary = write_summary(folder, config, counters, checkpointer.restorer.last, status)
+            summary = write_summary(folder, config, counters, checkpointer.stores, status)
         record_status(status)
         for logger in loggers:
             logger.close(status is RunStatus.FAILED)

@@ -160,7 +160,7 @@ def test_nothing_stands_in_for_a_torn_best_policy_and_a_resume_restores_it(run, 
     with pytest.raises(InputError, match=r"best policy of .* cannot be used.*spare-best.*--which last"):
         load_policy(run)
     assert load_policy(run, "last").weights.updates == 62
-    launch.resume(run, ["run.env_steps=305", "agent.lr=0.5"])
+    launch.resume(run, [] if fault == "cut" else ["run.env_steps=305", "agent.lr=0.5"])
     assert best_return(run) >= best and (run / "aside/best.safetensors").exists() == (fault != "removed")
 
 

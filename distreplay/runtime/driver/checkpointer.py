@@ -3,26 +3,25 @@
 import logging
 import time
 from concurrent.futures import Future
-from dataclasses import replace
 from enum import Enum, auto
-from typing import Any
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
-from distreplay.errors import ActorLost, CorruptError, Unreadable
+from distreplay.errors import ActorLost
 from distreplay.loops.messages import LearnerState
 from distreplay.replay.journal.folder import names_of
+from distreplay.replay.journal.segment import Entry
 from distreplay.replay.journal.writer import FLUSH_SECONDS, Journal
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import ActorHandle, LocalHandle
+from distreplay.rpc import ActorHandle
 from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.driver.actor_pool import ActorPool, Call, ManagedActor
 from distreplay.runtime.driver.actor_state import ActorState
-from distreplay.runtime.driver.counters import STEP_COUNTS, Counters
+from distreplay.runtime.driver.checkpoint_writer import FAILED_SAVE, CheckpointWriter
+from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.disk_thread import DiskThread
 from distreplay.runtime.driver.learner_copies import LearnerCopies
 from distreplay.runtime.driver.restore import Restorer
-from distreplay.runtime.resuming.record import record_of
 from distreplay.runtime.roles import LearnerRole
 from distreplay.runtime.watched import WatchedHandle
 
@@ -32,7 +31,6 @@ RETRY_SECONDS = 1.0  # after a shard was lost during a save
 REOPEN_SECONDS = 3.0  # between tries of the checkpoint that the journal starts from
 STALL_SECONDS = 10.0  # that steps may wait for the store before no more are taken
 MANY_WORKERS = 8  # more get leases of over a second, so the journal flushes twice as often to lose no more than 3 s
-FAILED_SAVE = OSError, Unreadable, CorruptError  # the store's doing, so a later save may succeed
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +64,8 @@ class Checkpointer:
         save_at_once: bool = False,
     ) -> None:
         self._setup, self._pool, self._counters = setup, pool, counters
-        self._folder, self._checkpoints = folder, checkpoints
+        self._folder = folder
+        self._checkpoints = checkpoints
         self.disk = DiskThread((lambda: pool.wake.put(None)) if pool.backend.remote else None)
         self.restorer = Restorer(setup, checkpoints.segments, last, counters)
         pool.supervisor.recoverable = self.restorer.covers_shards
@@ -75,8 +74,7 @@ class Checkpointer:
         self._writing_recent = False
         self._recent_failed = False
         self._save_at_once = save_at_once
-        self._newest_full = checkpoints.newest_full() if last else None
-        self._record = record_of(setup, last)
+        self._writer = CheckpointWriter(setup, counters, folder, checkpoints, self.restorer)
         self.state = SaveState.IDLE
         self.ending = False  # whether the run is making its last save
         self.hurried: float | None = None  # since when a signal or the time limit has been waiting for that
@@ -85,7 +83,6 @@ class Checkpointer:
         self._question: Call | None = None
         self._ended, self._not_before = time.monotonic(), 0.0
         self._logs_named, self._closed = self.restorer.continues_logs, False
-        self._losses_made_good = 0  # of the run's folder, by a save in a new one
         self.journal: Journal | None = None
         if self.restorer.journals:
             seconds = FLUSH_SECONDS / 2 if len(pool.workers) > MANY_WORKERS else FLUSH_SECONDS
@@ -107,8 +104,15 @@ class Checkpointer:
     @property
     def _needs_full(self) -> bool:
         """Whether the folder lacks a full checkpoint for the journal and the recent ones to build on."""
-        lost_folder = self._losses_made_good < self._folder.losses
-        return (self.journal is not None and not self._logs_named) or lost_folder or self._save_at_once
+        return (self.journal is not None and not self._logs_named) or self._save_at_once
+
+    @property
+    def stores(self) -> list[Entry]:
+        """Each shard as the folder has it now, which after a failure is later than the last checkpoint."""
+        entries = [self._checkpoints.segments.log(shard).entry for shard in range(len(self._pool.shards))]
+        if self.restorer.last and not all(entries):
+            return self.restorer.last.replay.stores
+        return [entry for entry in entries if entry]
 
     def stall(self, now: float) -> str | None:
         """Why no more steps are to be taken, if the journal cannot keep those that there are."""
@@ -132,7 +136,7 @@ class Checkpointer:
     def watch_folder(self) -> None:
         """Notice a folder that was moved or removed, and keep hold of the files that a new one would need."""
         self._folder.hold_files()
-        if self.state is SaveState.IDLE and self._newest_full and not self._checkpoints.holds(self._newest_full):
+        if self.state is SaveState.IDLE and self._writer.lost_last_full:
             self._save_at_once = True
 
     def step(self, now: float) -> None:
@@ -173,7 +177,7 @@ class Checkpointer:
     def _opening(self) -> bool:
         """Whether the next save is only for the journal to start from, as the run has no checkpoint at all."""
         started = self._pool.supervisor.recoverable and not self.ending
-        return self.journal is not None and started and self.restorer.last is None and not self._folder.losses
+        return self.journal is not None and started and self.restorer.last is None
 
     def serving(self, index: int) -> ActorHandle[Shard] | None:
         """A shard's handle for another thread, or None unless the shard is loaded and answers."""
@@ -202,20 +206,11 @@ class Checkpointer:
         start = time.monotonic()
         opening = self._opening
         handles = [self.watched(shard) if self._answers(shard) else None for shard in self._pool.shards]
-        finished = counters.finished and learner.updates == counters.updates
-        fixed = self._counts_of(learner) | {"finished": finished}
         for actor in list[ManagedActor]([self._pool.learner, *self._pool.shards]):
             if actor.running and not self._answers(actor):
                 log.warning(
                     "%s does not answer, so the checkpoint holds it as it was last saved.", actor.name.capitalize()
                 )
-
-        def save() -> None:
-            losses = self._folder.losses
-            self._save(learner, handles, fixed, opening=opening)
-            self._newest_full = self._checkpoints.newest_full()
-            self._folder.upload()
-            self._losses_made_good = losses
 
         def written(job: Future[None]) -> None:
             self.state, self._ended = SaveState.IDLE, time.monotonic()
@@ -234,79 +229,21 @@ class Checkpointer:
             self._save_at_once = False
             self._saved_updates = learner.updates
 
-        self.disk.run(save, written)
+        self.disk.run(self._writer.full(learner, handles, opening), written)
 
     def _write_recent(self) -> None:
         """Save the learner's newest copy, with the shards as their logs have them."""
-        learner = self.learner
-        assert learner
+        assert self.learner
         self._writing_recent = True
-        self._saved_updates = learner.updates
-        fixed = self._counts_of(learner) | {"finished": False}
-        if not self.journal and not self._setup.config.offline:  # later steps are in no log, and would be taken again
-            last = self.restorer.last
-            saved = Counters(**last.manifest["ledger"]) if last else Counters(preloaded=0)
-            fixed |= {name: getattr(saved, name) for name in (*STEP_COUNTS, "last_score", "evaluations")}
+        self._saved_updates = self.learner.updates
+        self.disk.run(self._writer.recent(self.learner), self._recent_written, calls_actors=False)
 
-        def save() -> float:
-            start = time.thread_time()
-            self._save(learner, [None] * len(self._pool.shards), fixed, recent=True)
-            self._folder.upload_soon()
-            return time.thread_time() - start
-
-        def written(job: Future[float]) -> None:
-            self._writing_recent = False
-            if isinstance(error := job.exception(), FAILED_SAVE):
-                if not self._recent_failed:
-                    log.error("The learner's state was NOT saved: %s. The run keeps trying.", error)
-                self._recent_failed = True
-                return
-            self._recent_failed = False
-            self.copies.written(job.result())
-
-        self.disk.run(save, written, calls_actors=False)
-
-    def _counts_of(self, learner: LearnerState) -> dict[str, Any]:
-        """The counters that go with the learner's state. The others are read later, so that they cover the steps."""
-        counters = self._counters
-        return {"updates": learner.updates, "last_score": counters.last_score, "evaluations": counters.evaluations}
-
-    def _save(
-        self,
-        learner: LearnerState,
-        handles: list[ActorHandle[Shard] | None],
-        fixed: dict[str, Any],
-        opening: bool = False,
-        recent: bool = False,
-    ) -> None:
-        """Write a checkpoint, on the disk thread. Its ledger has the `fixed` counters."""
-        setup = self._setup
-        config = setup.config
-        counters = self._counters
-
-        def content() -> dict[str, Any]:
-            counts = {**vars(counters), **fixed, "restarts": dict(counters.restarts)}
-            last = self.restorer.last
-            demos = {"kept": config.demos.share > 0} if config.demos else last and last.manifest["demos"]
-            return {"ledger": counts, "identity": self._record, "demos": demos}
-
-        about = {**setup.about_agent, "env_steps": counters.env_steps}
-        shards = [handle or self._absent(shard) for shard, handle in enumerate(handles)]
-        keep = config.checkpoint.keep
-        while True:
-            place = self._folder.path
-            try:
-                self.restorer.last = self._checkpoints.save(
-                    learner, about, content, setup.replay, shards, keep, counters.notes, opening, recent
-                )
-            except FAILED_SAVE:
-                if self._folder.path == place:
-                    raise
-            if self._folder.path == place or recent:  # or else the folder went from under the save
-                return
-
-    def _absent(self, shard: int) -> ActorHandle[Shard] | None:
-        """What to save in place of a shard: None for its log, or if it has none yet an empty shard."""
-        if self._checkpoints.segments.log(shard).entry:
-            return None
-        return LocalHandle(Shard(replace(self.restorer.shard_plan(shard, replaced=True), capacity=None)))
+    def _recent_written(self, job: Future[float]) -> None:
+        self._writing_recent = False
+        if isinstance(error := job.exception(), FAILED_SAVE):
+            if not self._recent_failed:
+                log.error("The learner's state was NOT saved: %s. The run keeps trying.", error)
+            self._recent_failed = True
+            return
+        self._recent_failed = False
+        self.copies.written(job.result())

@@ -1,19 +1,17 @@
 """What a run keeps of its evaluations: the rows of eval.csv, and the best policy."""
 
-import contextlib
 import logging
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.errors import CorruptError
-from distreplay.files import exists, make_synced_folder, move_aside, read_bytes, replace_file
+from distreplay.files import exists, move_aside, read_bytes, replace_file
 from distreplay.loops.messages import Score
 from distreplay.metrics.table import append_row, as_table, sound_rows
 from distreplay.runtime.checks.preflight import Setup
+from distreplay.runtime.driver.best_policy import BestPolicy
 from distreplay.runtime.driver.counters import Counters
-from distreplay.weights import pack_weights, read_weights
+from distreplay.weights import pack_weights
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +25,7 @@ class ScoreBook:
         self._folder = folder
         self._counters = counters
         self.scored_at = self._take_over_rows()
-        self._best = self._take_over_best()
+        self._best = BestPolicy(folder, self._config.run.stop_metric)
 
     def record(self, step: int, score: Score) -> None:
         """Add a row for `score`, and keep its weights if they are the best so far."""
@@ -47,18 +45,11 @@ class ScoreBook:
         try:
             append_row(self._folder.scores, row)
             counters.evaluations += 1
-            if self._best is None or self._rank(row) >= self._rank(self._best):
+            if self._best.yields_to(row):
                 about = {"score": row, "updates": weights.updates, "env_steps": row["env_steps"]}
-                self._write_best(pack_weights(weights.arrays, {**self._setup.about_agent, **about}))
-                self._best = row
+                self._best.replace(row, pack_weights(weights.arrays, {**self._setup.about_agent, **about}))
         except OSError as error:
             log.error("The evaluation at step %d was NOT saved: %s.", step, error)
-
-    def _write_best(self, file: bytes) -> None:
-        replace_file(self._folder.best, file)
-        self._folder.hold_files()
-        make_synced_folder(self._folder.checkpoints)
-        replace_file(self._folder.spare_best, file)
 
     def _take_over_rows(self) -> int:
         """Keep the rows up to where the run goes on. If there are others, or torn ones, the file is set aside."""
@@ -77,35 +68,6 @@ class ScoreBook:
             log.warning("%s keeps %d rows, up to where the run goes on. It was as in %s.", path, len(rows), copy)
         counters.evaluations = max(counters.evaluations, len(rows))
         return max([saved, *(int(row[axis]) for row in rows)])
-
-    def _take_over_best(self) -> dict[str, Any] | None:
-        """Return the best policy's row. One that is torn or missing is restored from its spare."""
-        folder = self._folder
-        best = self._row_in(folder.best)
-        spare = self._row_in(folder.spare_best)
-        if spare and (best is None or self._rank(spare) > self._rank(best)):
-            if best:
-                move_aside(folder.best, folder.aside)
-            replace_file(folder.best, read_bytes(folder.spare_best))
-            log.warning("%s is restored from its spare copy.", folder.best)
-            return spare
-        if best and best != spare:
-            with contextlib.suppress(OSError):
-                self._write_best(read_bytes(folder.best))
-        return best
-
-    def _row_in(self, path: Path) -> dict[str, Any] | None:
-        """Return the row of a policy's file, or None if that is missing. A torn one is moved aside."""
-        if not exists(path):
-            return None
-        try:
-            return read_weights(path)[1]["score"]
-        except CorruptError as error:
-            log.warning("%s It is kept as %s.", error, move_aside(path, self._folder.aside))
-            return None
-
-    def _rank(self, row: dict[str, Any]) -> tuple[float, float]:
-        return row[f"eval_{self._config.run.stop_metric}"] or 0.0, row["eval_return"]
 
 
 def _copy_aside(path: Path, data: bytes, aside: Path) -> Path:

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.checkpoint.store import Checkpoint
 from distreplay.config.schema import Config
 from distreplay.files import replace_file
+from distreplay.replay.journal.segment import Entry
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.jobs.status import RunStatus
 
@@ -16,12 +17,11 @@ def write_summary(
     folder: RunFolder,
     config: Config,
     counters: Counters,
-    last: Checkpoint | None,
+    stores: Sequence[Entry],
     status: RunStatus,
     keep_if_current: bool = False,
 ) -> dict[str, Any]:
     score = counters.last_score or {}
-    stores = last.replay.stores if last else []
     summary: dict[str, Any] = {
         "status": status.value,
         "env_steps": counters.env_steps,
