@@ -9,8 +9,8 @@ import gymnasium
 import numpy as np
 from mpe2 import simple_spread_v4
 
+from distreplay.checks.preflight import env_and_reward
 from distreplay.config.schema import load_config
-from distreplay.runtime.checks.preflight import env_and_reward
 
 SEEDS, EPISODES = 3, 200
 EXAMPLES = Path(__file__).parent.parent / "examples/actions"

@@ -19,16 +19,18 @@ import gymnasium
 import numpy as np
 
 from benchmarks.common import machine
-from distreplay.actions import ActionParts
+from distreplay.agents.build import make_agent
+from distreplay.agents.random_stream import TorchStream
+from distreplay.checks.preflight import prepare
+from distreplay.collecting.messages import Lease
+from distreplay.collecting.worker import RolloutWorker
 from distreplay.config.schema import load_config
-from distreplay.loops.messages import Lease, Snapshot, Weights
-from distreplay.loops.rollout import RolloutWorker
-from distreplay.loops.tensors import TorchStream, make_agent
+from distreplay.core.actions import ActionParts
+from distreplay.core.rpc import LocalHandle
+from distreplay.core.snapshot import Snapshot, Weights
+from distreplay.core.spaces import Space
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import LocalHandle
-from distreplay.runtime.checks.preflight import prepare
 from distreplay.runtime.driver.scheduler import LEASE_SECONDS, largest_lease
-from distreplay.spaces import Space
 
 # The preset, Gymnasium's id and the number of envs.
 TASKS = {

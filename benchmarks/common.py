@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from distreplay.machine import usable_cpus
+from distreplay.core.machine import usable_cpus
 
 
 def machine():

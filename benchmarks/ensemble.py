@@ -10,7 +10,7 @@ from benchmarks.common import machine, race
 from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
 from distreplay.agents.base import Transitions
 from distreplay.agents.build import build_agent
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
 
 OBS, ACTION = Space.of(spaces.Box(-8, 8, (3,))), Space.of(spaces.Box(-2, 2, (1,)), "action")
 

@@ -18,10 +18,10 @@ import numpy as np
 
 import distreplay
 from benchmarks.lean import onnxruntime_only
+from distreplay.checks.preflight import env_and_reward
 from distreplay.cli.runs import export_policy
 from distreplay.config.presets import presets
 from distreplay.config.schema import load_config
-from distreplay.runtime.checks.preflight import env_and_reward
 
 EPISODES, MOST_STEPS = 3, 100
 BRIEF = """

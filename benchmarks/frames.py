@@ -22,7 +22,7 @@ from gymnasium import spaces
 from benchmarks.cluster import Cluster, laptop_and_network
 from benchmarks.common import machine
 from distreplay import Episode, Prioritized, ReplayBuffer, ShardedReplay
-from distreplay.loops.hardware import keep_freed_memory
+from distreplay.learning.hardware import keep_freed_memory
 from distreplay.replay.storage.shard import DrawRequest, Shard
 
 GAMES = "Pong", "Breakout", "MsPacman", "Seaquest", "BeamRider"

@@ -20,11 +20,11 @@ from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
 from distreplay.agents.algorithms.td3_settings import TD3Settings
 from distreplay.agents.algorithms.tqc_settings import TQCSettings
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
+from distreplay.agents.plan import AgentPlan
 from distreplay.agents.settings import SequenceSettings
-from distreplay.loops.learn import Learner
-from distreplay.loops.messages import AgentPlan
-from distreplay.loops.settings import LearnerSettings
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
+from distreplay.learning.learner import Learner
+from distreplay.learning.settings import LearnerSettings
 
 ATARI_SEQUENCES = SequenceSettings(length=80, burn_in=40, stride=40, stored_state=False)
 LOADS = {  # the agent, its observation and its batch

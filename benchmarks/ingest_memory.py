@@ -23,11 +23,11 @@ import psutil
 import safetensors.numpy
 
 from benchmarks.common import machine
+from distreplay.checks.preflight import prepare
 from distreplay.client.failures import RunAway
 from distreplay.client.http import Endpoint
 from distreplay.config.schema import load_config
-from distreplay.runtime.checks.needs import Needs
-from distreplay.runtime.checks.preflight import prepare
+from distreplay.runtime.needs import Needs
 
 PART_BYTES = 32_000_000
 STALLED = 200

@@ -26,10 +26,10 @@ import distreplay
 from benchmarks.common import machine, memory_of
 from distreplay import Episode, Prioritized, ReplayBuffer, ShardedReplay
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
+from distreplay.agents.plan import AgentPlan
 from distreplay.checkpoint.store import Checkpoints
-from distreplay.loops.learn import Learner
-from distreplay.loops.messages import AgentPlan
-from distreplay.loops.settings import LearnerSettings
+from distreplay.learning.learner import Learner
+from distreplay.learning.settings import LearnerSettings
 from distreplay.replay.journal.writer import Journal
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.ray.forkserver import ForkServer

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from distreplay.adapters.tensors import to_torch
     from distreplay.agents.base import Agent, SequenceBatch, Transitions, Update
+    from distreplay.checkpoint.load_policy import load_policy
     from distreplay.client.actor import connect
-    from distreplay.errors import SpoolFull
-    from distreplay.policy import load_policy
+    from distreplay.core.errors import SpoolFull
     from distreplay.replay.batch import Batch, Sequences
     from distreplay.replay.buffer import ReplayBuffer
     from distreplay.replay.episode import Episode
@@ -42,12 +42,12 @@ _HOMES = {
     "SequenceSpec": "replay.options",
     "Sequences": "replay.batch",
     "ShardedReplay": "runtime.sharded",
-    "SpoolFull": "errors",
+    "SpoolFull": "core.errors",
     "Transitions": "agents.base",
     "Update": "agents.base",
     "Writer": "replay.writer",
     "connect": "client.actor",
-    "load_policy": "policy",
+    "load_policy": "checkpoint.load_policy",
     "to_torch": "adapters.tensors",
     "train": "runtime.api",
 }

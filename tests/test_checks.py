@@ -3,8 +3,8 @@ import re
 import numpy as np
 import pytest
 
-from distreplay.checks import number, whole
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.validation import number, whole
 
 
 @pytest.mark.parametrize("check", [number, whole])

@@ -11,8 +11,8 @@ import pytest
 from distreplay import ReplayBuffer
 from distreplay.cli import data
 from distreplay.config.schema import load_config
+from distreplay.core.errors import InputError
 from distreplay.datasets import read_dataset, write_dataset
-from distreplay.errors import InputError
 from distreplay.runtime import launch
 from tests.replay.twin import Options, Story
 from tests.runtime.helpers import gone, newest, settings, started, summary, train, wait_for

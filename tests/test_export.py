@@ -12,16 +12,17 @@ import pytest
 import torch
 
 from distreplay import load_policy
+from distreplay.acting.export.model import OnnxModel
+from distreplay.acting.export.step import SlicedMaxPool
+from distreplay.acting.policy import Policy
+from distreplay.agents.build import make_agent
+from distreplay.agents.random_stream import TorchStream
+from distreplay.checks.preflight import role_seed
 from distreplay.config.schema import load_config
+from distreplay.core.errors import RunError
+from distreplay.core.snapshot import Weights
 from distreplay.envs.build import EnvFactory
-from distreplay.errors import RunError
-from distreplay.export.model import OnnxModel
-from distreplay.export.step import SlicedMaxPool
-from distreplay.loops.messages import Weights
-from distreplay.loops.tensors import TorchStream, make_agent
-from distreplay.policy import Policy
 from distreplay.runtime import launch
-from distreplay.runtime.checks.preflight import role_seed
 from tests.cli import run_cli
 from tests.runtime.helpers import train
 
@@ -170,7 +171,7 @@ def test_values_depend_on_the_action_and_not_on_the_batch(config):
     assert alone[0] != alone[1] and policy.value([obs, obs], [[-1], [2]]) == pytest.approx(alone, rel=1e-3)
 
 
-@pytest.mark.parametrize("module", ["distreplay.export.model", "distreplay.client.acting"])
+@pytest.mark.parametrize("module", ["distreplay.acting.export.model", "distreplay.client.acting"])
 def test_onnxruntimes_telemetry_is_off_before_it_starts(module):
     """The process ends at the import, so that a fault here sends nothing."""
     hook = "lambda event, args: event == 'import' and args[0] == 'onnxruntime' and os._exit(int(os.getenv(KEY, 0)) + 7)"

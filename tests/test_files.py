@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from distreplay import files
 from distreplay.agents.prior.file import Prior, read_prior, write_prior
-from distreplay.errors import CorruptError, InputError, Unreadable
+from distreplay.core import files
+from distreplay.core.errors import CorruptError, InputError, Unreadable
+from distreplay.core.weights import pack_weights, read_weights
 from distreplay.replay.journal.segment import SegmentName, check_segment, open_array, read_segment, write_segment
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.layout import HEADER
 from distreplay.rewards.model import RewardModel, read_model, write_model
-from distreplay.weights import pack_weights, read_weights
 
 
 def manifest(folder):

@@ -1,6 +1,6 @@
 import sys
 
-from distreplay import imports
+from distreplay.core import imports
 
 
 def test_switching_between_code_folders_lists_each_once_with_the_current_one_first(tmp_path, monkeypatch):

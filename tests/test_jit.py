@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from distreplay.jit import kernel
+from distreplay.core.jit import kernel
 
 
 def add_one(x):

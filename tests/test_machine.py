@@ -1,4 +1,4 @@
-from distreplay.machine import free_memory, total_memory, usable_cpus
+from distreplay.core.machine import free_memory, total_memory, usable_cpus
 
 
 def test_cgroup_limits_bind(tmp_path):

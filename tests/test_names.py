@@ -11,9 +11,9 @@ from gymnasium import spaces
 from distreplay import connect, load_policy
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config, load_config
+from distreplay.core.errors import InputError
 from distreplay.envs.settings import EnvSettings
 from distreplay.envs.wrappers import wrap
-from distreplay.errors import InputError
 from tests.cli import run_cli
 from tests.ingest.helpers import TOKEN, free_port, running
 from tests.odd_names import HARD, INFO_KEYS, OBS_KEYS, Event, OddObs, track

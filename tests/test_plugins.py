@@ -7,8 +7,8 @@ import torch
 import distreplay
 from distreplay.agents.augment.pipeline import Augment
 from distreplay.agents.augment.spec import AugmentSettings
+from distreplay.core.errors import InputError
 from distreplay.datasets import read_dataset
-from distreplay.errors import InputError
 from distreplay.runtime import launch
 from tests.agents.helpers import changed, vector
 from tests.cli import run_cli

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
-from distreplay.readings import AbsurdReading, ReadingLimits, check_reward
-from distreplay.spaces import Space
+from distreplay.core.readings import AbsurdReading, ReadingLimits, check_reward
+from distreplay.core.spaces import Space
 
 FLOAT32, INT32, INT64 = np.finfo(np.float32), np.iinfo(np.int32), np.iinfo(np.int64)
 

@@ -17,7 +17,7 @@ import distreplay
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.cli import app
 from distreplay.config.schema import load_config
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.metrics.curves import Curve, band, grouped
 from distreplay.runtime.jobs import sweep
 from tests.cli import run_cli

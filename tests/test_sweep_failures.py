@@ -15,7 +15,7 @@ import pytest
 
 from distreplay.checkpoint.mirrored import run_folder
 from distreplay.config.schema import load_config
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.runtime.jobs import search, sweep
 from distreplay.runtime.jobs.search_space import SearchSpace
 from distreplay.runtime.jobs.study_repair import open_log

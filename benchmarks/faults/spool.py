@@ -21,7 +21,7 @@ import numpy as np
 
 from distreplay.client.old_spool import read_description
 from distreplay.client.spool import Spool
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from tests.ingest.spool_fuzz import RUN_ID, drain, mutated, run_case
 
 MEMORY_BYTES = 1_500_000_000

@@ -7,8 +7,8 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers, type_aliases
 from stable_baselines3.common.utils import get_device
 
-from distreplay.errors import InputError
-from distreplay.loops.transfer import each_tensor
+from distreplay.core.errors import InputError
+from distreplay.learning.transfer import each_tensor
 from distreplay.replay import buffer
 from distreplay.replay.storage.shard import DrawRequest
 from distreplay.replay.writer import Writer

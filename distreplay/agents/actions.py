@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distreplay.spaces import Leaf
+from distreplay.core.spaces import Leaf
 
 
 class BoxActions(nn.Module):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 OUTLINE = "outline"  # the array that holds, as JSON, all of a state but its tensors and arrays
 CONTAINERS: dict[str, type] = {

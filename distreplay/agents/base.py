@@ -13,9 +13,9 @@ from distreplay.agents.attached_state import attached, load_object, load_optimiz
 from distreplay.agents.networks.precision import MixedPrecision
 from distreplay.agents.optimizers import Adam, TargetNetworks, average_gradients
 from distreplay.agents.team import SINGLE_LEARNER, LearnerGroup
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
-# Observations by leaf path (see `distreplay.spaces`), each (B, *leaf.shape) in the dtype it was stored in.
+# Observations by leaf path (see `distreplay.core.spaces`), each (B, *leaf.shape) in the dtype it was stored in.
 Obs = dict[str, Tensor]
 
 # The names in `Agent.state()` that are not in `Agent.weights()` start with this.

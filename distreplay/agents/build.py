@@ -4,18 +4,22 @@ import pkgutil
 
 import torch
 
-from distreplay.actions import seen
 from distreplay.agents.algorithms.guided_sac import GuidedSAC
 from distreplay.agents.algorithms.mixed_sac import MixedSAC
 from distreplay.agents.algorithms.registry import ALGORITHMS
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.attached_state import note_starting_rates
 from distreplay.agents.base import Agent
+from distreplay.agents.plan import AgentPlan
 from distreplay.agents.prior.file import Prior
+from distreplay.agents.random_stream import TorchStream
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings
-from distreplay.errors import InputError
-from distreplay.imports import call_path, shape_of
-from distreplay.spaces import Space
+from distreplay.core.actions import seen
+from distreplay.core.errors import InputError
+from distreplay.core.imports import call_path, shape_of
+from distreplay.core.spaces import Space
+
+CPU = torch.device("cpu")
 
 
 def build_agent(
@@ -44,3 +48,13 @@ def build_agent(
     for optimizer in agent.torch_optimizers().values():
         note_starting_rates(optimizer)
     return agent.to(device)
+
+
+def make_agent(plan: AgentPlan, stream: TorchStream, device: torch.device = CPU) -> Agent:
+    with stream:
+        return build_agent(plan.settings, plan.obs, plan.action, device, plan.prior)
+
+
+def for_acting(agent: Agent) -> Agent:
+    """Put the agent in `eval` mode, even if it overrides `train` with a method of its own."""
+    return torch.nn.Module.train(agent, False)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from distreplay.actions import ActionParts
 from distreplay.agents.base import Obs
 from distreplay.agents.networks.heads import dueling
-from distreplay.spaces import Space
+from distreplay.core.actions import ActionParts
+from distreplay.core.spaces import Space
 
 
 class Choices(nn.Module):

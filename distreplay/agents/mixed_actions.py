@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distreplay.actions import ActionParts
 from distreplay.agents.actions import BoxActions
 from distreplay.agents.base import Obs
 from distreplay.agents.choices import Choices, only_legal
 from distreplay.agents.networks.heads import gaussian, squashed_sample
-from distreplay.spaces import Space
+from distreplay.core.actions import ActionParts
+from distreplay.core.spaces import Space
 
 
 class Draw(NamedTuple):

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from distreplay.agents.rates import Rate
 from distreplay.agents.team import SINGLE_LEARNER, LearnerGroup
 from distreplay.agents.tracing import tracing
-from distreplay.schedule import Schedule
+from distreplay.core.schedule import Schedule
 
 # The moments of a dead unit decay into denormal numbers and stay there, and Intel CPUs are many times slower
 # on those. Moments this small move no weight, and cannot decay that far between two sweeps.

@@ -7,7 +7,7 @@ update, in a tensor that a compiled update or a CUDA graph reads anew each time.
 import torch
 from torch import Tensor
 
-from distreplay.schedule import Schedule
+from distreplay.core.schedule import Schedule
 
 
 class Rate:

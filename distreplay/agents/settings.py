@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, get_args
 
-from distreplay.actions import ActionParts, seen
 from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, Step, plan
 from distreplay.agents.networks.settings import (
     MAX_COPIES,
@@ -14,11 +13,12 @@ from distreplay.agents.networks.settings import (
     check_torso,
 )
 from distreplay.agents.preprocessing.images import ImageLayout, find_images
-from distreplay.checks import number, one_of, whole
-from distreplay.errors import InputError
-from distreplay.imports import is_import_path
-from distreplay.schedule import Schedule, check_rate
-from distreplay.spaces import Space
+from distreplay.core.actions import ActionParts, seen
+from distreplay.core.errors import InputError
+from distreplay.core.imports import is_import_path
+from distreplay.core.schedule import Schedule, check_rate
+from distreplay.core.spaces import Space
+from distreplay.core.validation import number, one_of, whole
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from distreplay.actions import ActionParts, seen
 from distreplay.agents.algorithms.recurrent_settings import CoreSettings
 from distreplay.agents.augment.spec import plan
 from distreplay.agents.networks.settings import MAX_PARAMETERS, EncoderSettings, MLPShape
 from distreplay.agents.preprocessing.images import Image, by_size, find_images
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings
-from distreplay.errors import InputError
-from distreplay.machine import format_bytes
-from distreplay.spaces import Leaf, Space
+from distreplay.core.actions import ActionParts, seen
+from distreplay.core.errors import InputError
+from distreplay.core.machine import format_bytes
+from distreplay.core.spaces import Leaf, Space
 
 MAX_BATCH_BYTES = 10**12
 BYTES_PER_PARAMETER = 16  # the weight, Adam's two moments, and a gradient or a target's copy

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class LearnerGroup:
-    """A group of one learner, whose reductions change nothing. `loops.distributed` has the one for several.
+    """A group of one learner, whose reductions change nothing. `learning.distributed` has the one for several.
 
     Every learner must make the same calls in the same order.
     """

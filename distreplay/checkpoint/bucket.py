@@ -13,8 +13,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from distreplay import files
-from distreplay.errors import InputError, RunError
+from distreplay.core import files
+from distreplay.core.errors import InputError, RunError
 
 LEASE, LEASE_BYTES = ".lease", 512
 BEAT_SECONDS, LEASE_SECONDS = 3.0, 15.0

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from distreplay.checkpoint.store import MANIFEST, Checkpoint, Checkpoints
-from distreplay.errors import InputError
-from distreplay.machine import format_bytes
+from distreplay.core.errors import InputError
+from distreplay.core.machine import format_bytes
+from distreplay.core.weights import read_weights
 from distreplay.replay.io import saving
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.journal.folder import files_of
-from distreplay.weights import read_weights
 
 
 def describe(path: Path, verify: bool = False) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
-from distreplay.files import exists, make_synced_folder, move_aside, read_bytes, sync_folder, write_data
+from distreplay.core.files import exists, make_synced_folder, move_aside, read_bytes, sync_folder, write_data
 from distreplay.replay.io.loading import SavedReplay, steps_added
 from distreplay.replay.io.saving import DATA_FOLDERS, write_replay_manifest
 from distreplay.replay.journal.folder import names_of

@@ -14,8 +14,8 @@ from typing import BinaryIO, Self
 
 from distreplay.checkpoint.lock import FolderLock, is_locked
 from distreplay.checkpoint.store import Checkpoints
-from distreplay.errors import InputError
-from distreplay.files import replace_file, sync_folder
+from distreplay.core.errors import InputError
+from distreplay.core.files import replace_file, sync_folder
 from distreplay.replay.journal.folder import ASIDE, Below
 
 EVENTS = "events.out.tfevents."

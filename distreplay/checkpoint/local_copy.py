@@ -12,12 +12,12 @@ from distreplay.checkpoint import store
 from distreplay.checkpoint.bucket import Bucket
 from distreplay.checkpoint.folder import ID
 from distreplay.checkpoint.uploads import is_run_file, run_files
-from distreplay.errors import CorruptError
-from distreplay.files import exists, list_folder, move_aside, read_bytes, read_manifest
+from distreplay.core.errors import CorruptError
+from distreplay.core.files import exists, list_folder, move_aside, read_bytes, read_manifest
+from distreplay.core.weights import read_weights
 from distreplay.replay.io import saving
 from distreplay.replay.journal.folder import ASIDE
 from distreplay.replay.journal.segment import is_damaged
-from distreplay.weights import read_weights
 
 INCOMING = ".incoming"  # in the copy: the download, until it is whole
 BEST, ROSTER = "best.safetensors", "actors.json"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 LOCK = ".lock"
 MOST_BYTES = 400  # of the holder's description

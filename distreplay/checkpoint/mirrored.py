@@ -16,8 +16,8 @@ from distreplay.checkpoint import local_copy
 from distreplay.checkpoint.bucket import BEAT_SECONDS, LEASE, Bucket, Lease, LeaseLost
 from distreplay.checkpoint.folder import ID, RunFolder
 from distreplay.checkpoint.uploads import Uploads, is_aside, is_chunk, is_run_file
-from distreplay.errors import InputError, RunError
-from distreplay.files import cache_folder, exists, is_uri, read_bytes, replace_file
+from distreplay.core.errors import InputError, RunError
+from distreplay.core.files import cache_folder, exists, is_uri, read_bytes, replace_file
 from distreplay.replay.journal.folder import ASIDE
 
 LOG_SECONDS = 15.0  # between uploads of the events and scores

@@ -7,9 +7,9 @@ import numpy as np
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoints
-from distreplay.errors import CorruptError, InputError
-from distreplay.files import exists
-from distreplay.weights import read_weights
+from distreplay.core.errors import CorruptError, InputError
+from distreplay.core.files import exists
+from distreplay.core.weights import read_weights
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from distreplay.checkpoint.names import CheckpointName
-from distreplay.errors import CorruptError, InputError, Unreadable
-from distreplay.files import (
+from distreplay.core.errors import CorruptError, InputError, Unreadable
+from distreplay.core.files import (
     exists,
     list_folder,
     read_manifest,
@@ -25,15 +25,15 @@ from distreplay.files import (
     write_data,
     write_manifest,
 )
-from distreplay.loops.messages import LearnerState
+from distreplay.core.rpc import ActorHandle
+from distreplay.core.weights import pack_weights, read_weights
+from distreplay.learning.messages import LearnerState
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.io.saving import write_replay_manifest
 from distreplay.replay.journal.folder import Below, Mirror, SegmentFolder, names_of
 from distreplay.replay.journal.log import Notes
 from distreplay.replay.journal.segment import Entry
 from distreplay.replay.plan import BufferPlan
-from distreplay.rpc import ActorHandle
-from distreplay.weights import pack_weights, read_weights
 
 FORMAT, VERSION = "distreplay-checkpoint", 3
 MANIFEST, LEARNER, DIVERGED = "manifest.json", "learner.safetensors", "diverged"

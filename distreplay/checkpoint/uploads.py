@@ -13,8 +13,8 @@ from pathlib import Path, PurePosixPath
 from distreplay.checkpoint.bucket import Bucket, Lease
 from distreplay.checkpoint.folder import EVENTS, OWN_FILES
 from distreplay.checkpoint.store import MANIFEST
-from distreplay.errors import RunError, Unreadable
-from distreplay.files import move_aside, write_data
+from distreplay.core.errors import RunError, Unreadable
+from distreplay.core.files import move_aside, write_data
 from distreplay.replay.io import saving
 from distreplay.replay.journal.folder import ASIDE, names_of
 from distreplay.replay.journal.scrub import Scrubber

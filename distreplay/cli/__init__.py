@@ -11,8 +11,8 @@ import typer
 
 from distreplay import __version__
 from distreplay.cli import configs, data, jobs, runs, studies
-from distreplay.errors import InputError, RunError
-from distreplay.variables import values_hidden, without_values
+from distreplay.core.errors import InputError, RunError
+from distreplay.core.variables import values_hidden, without_values
 
 app = typer.Typer(
     help="Off-policy reinforcement learning on Ray.",

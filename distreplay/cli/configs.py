@@ -8,8 +8,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from distreplay.errors import InputError
-from distreplay.files import make_folder
+from distreplay.core.errors import InputError
+from distreplay.core.files import make_folder
 
 SCHEMA_FILE = "distreplay.schema.json"
 

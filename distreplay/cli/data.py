@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from distreplay.cli.progress import Show, counted, progress_line
 from distreplay.cli.runs import Overrides, Which
-from distreplay.errors import InputError
-from distreplay.files import make_folder, new_folder, refuse_existing
-from distreplay.imports import import_path, require_extra
+from distreplay.core.errors import InputError
+from distreplay.core.files import make_folder, new_folder, refuse_existing
+from distreplay.core.imports import import_path, require_extra
 
 SCRIPTED = ("random", "pendulum", "maze", "dot")
 MAX_UPDATES = 1_000_000_000
@@ -38,15 +38,15 @@ def collect(
 ) -> None:
     """Record episodes of a saved or scripted policy as a Minari dataset, or as videos."""
     from distreplay.checkpoint.folder import RunFolder
+    from distreplay.checks.preflight import env_and_reward
+    from distreplay.collecting.collect import record
+    from distreplay.collecting.env_runner import EnvRunner
+    from distreplay.collecting.messages import Score
     from distreplay.config.schema import load_config
     from distreplay.datasets import write_dataset
     from distreplay.envs.build import EnvFactory
     from distreplay.envs.randomness import GlobalRandom
     from distreplay.envs.rendering import can_render, frame_rate
-    from distreplay.loops.env_runner import EnvRunner
-    from distreplay.loops.messages import Score
-    from distreplay.loops.record import record
-    from distreplay.runtime.checks.preflight import env_and_reward
 
     folder = RunFolder(source)
     is_run = os.path.isfile(folder.config)
@@ -86,7 +86,7 @@ def collect(
 
 def _saved(run: str, which: str, runner: Any) -> Callable[[Any], Any]:
     """A run's policy, which forgets at the start of each of the runner's episodes."""
-    from distreplay.policy import load_policy
+    from distreplay.checkpoint.load_policy import load_policy
 
     policy = load_policy(run, which)
 
@@ -175,7 +175,7 @@ def fit_reward(
     from rich.console import Console
     from rich.progress import Progress
 
-    from distreplay.machine import usable_cpus
+    from distreplay.core.machine import usable_cpus
     from distreplay.rewards import fit
     from distreplay.rewards.encoder import frozen_encoder
     from distreplay.rewards.model import write_model
@@ -228,7 +228,7 @@ def _scripted(name: str) -> Callable[[Any], Callable[[Any], Any]]:
             f"--policy {name} was not found. Give {', '.join(SCRIPTED)}; or module:function, where the function "
             "takes the env and returns a function from an observation to an action."
         )
-    make = import_path(name if ":" in name else f"distreplay.envs.scripted:{name.lower()}", "--policy")
+    make = import_path(name if ":" in name else f"distreplay.envs.tasks.scripted:{name.lower()}", "--policy")
     try:
         inspect.signature(make).bind("env")
     except (TypeError, ValueError):
@@ -237,7 +237,7 @@ def _scripted(name: str) -> Callable[[Any], Callable[[Any], Any]]:
 
 
 def _write_videos(folder: Path, episodes: Iterator[Any], kind: str, fps: float, show: Show) -> int:
-    from distreplay.media import write_video
+    from distreplay.core.media import write_video
 
     steps = 0
     with new_folder(folder) as new:

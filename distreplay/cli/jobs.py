@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from distreplay.cli.runs import Address, ConfigName, Overrides, Resume, SameTask, settings_to_train
-from distreplay.errors import InputError
-from distreplay.files import is_uri, make_folder, new_folder
+from distreplay.core.errors import InputError
+from distreplay.core.files import is_uri, make_folder, new_folder
 
 Job = Annotated[str, Argument(metavar="JOB", help="The id that submit printed.")]
 Dashboard = Annotated[str, Option("--address", envvar="DISTREPLAY_ADDRESS", help="Such as http://127.0.0.1:8265.")]

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Exit, Option
 
 from distreplay.cli.progress import counted, progress_line
-from distreplay.errors import InputError
-from distreplay.files import is_uri
+from distreplay.core.errors import InputError
+from distreplay.core.files import is_uri
 
 if TYPE_CHECKING:
     from distreplay.config.schema import Config
@@ -93,11 +93,11 @@ def eval(
     import numpy as np
 
     from distreplay.checkpoint.mirrored import readable
+    from distreplay.checks.preflight import env_and_reward, role_seed
+    from distreplay.checks.trial_steps import check_env_fits
     from distreplay.config.schema import load_config
-    from distreplay.loops.messages import Snapshot
-    from distreplay.media import check_video_path, write_video
-    from distreplay.runtime.checks.preflight import env_and_reward, role_seed
-    from distreplay.runtime.checks.trial_steps import check_env_fits
+    from distreplay.core.media import check_video_path, write_video
+    from distreplay.core.snapshot import Snapshot
     from distreplay.runtime.resuming.refusal import require_trained_env
 
     if video:
@@ -106,8 +106,8 @@ def eval(
         if key.partition(".")[0] not in ("env", "eval") and key != "run.code":
             raise InputError(f"{key} cannot change a saved policy's score. Override only env and eval settings.")
     with readable(run_dir) as folder:
-        from distreplay.loops.evaluate import Evaluator
-        from distreplay.policy import load_policy
+        from distreplay.checkpoint.load_policy import load_policy
+        from distreplay.collecting.evaluator import Evaluator
 
         config = load_config(folder.config, overrides or ())
         require_trained_env(folder, run_dir, overrides or ())
@@ -159,16 +159,16 @@ def export_policy(
     which: Which = "best",
 ) -> None:
     """Write a saved policy as an ONNX model, once it has been checked against torch."""
-    from distreplay.files import make_folder, refuse_existing, replace_file
-    from distreplay.imports import require_extra
+    from distreplay.core.files import make_folder, refuse_existing, replace_file
+    from distreplay.core.imports import require_extra
 
     if out.suffix.lower() != ".onnx":
         raise InputError(f"--out must end in .onnx, not {out.name!r}.")
     refuse_existing(out)
     for module in ("onnxscript", "onnxruntime"):
         require_extra(module, "onnx", "export-policy")
-    from distreplay.export.model import OnnxModel
-    from distreplay.policy import load_policy
+    from distreplay.acting.export.model import OnnxModel
+    from distreplay.checkpoint.load_policy import load_policy
 
     policy = load_policy(run_dir, which)
     model, weights = OnnxModel(policy.plan), policy.weights

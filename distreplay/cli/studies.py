@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Option
 
 from distreplay.cli.runs import Address, ConfigName, Overrides
-from distreplay.errors import InputError, Unreadable
-from distreplay.files import is_uri, make_folder, replace_file
-from distreplay.imports import require_extra
+from distreplay.core.errors import InputError, Unreadable
+from distreplay.core.files import is_uri, make_folder, replace_file
+from distreplay.core.imports import require_extra
 
 
 def sweep(

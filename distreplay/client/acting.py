@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from distreplay.actions import ActionParts
 from distreplay.client.allowance import Exploration
 from distreplay.client.protocol import RunDescription
 from distreplay.client.stamp import UNKNOWN, StampedPolicy
-from distreplay.errors import RunError
+from distreplay.core.actions import ActionParts
+from distreplay.core.errors import RunError
 
 
 def open_session(model: bytes) -> onnxruntime.InferenceSession:

@@ -11,7 +11,6 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from distreplay.checks import number, whole
 from distreplay.client.acting import LocalPolicy
 from distreplay.client.failures import Refused, RunAway, RunBusy
 from distreplay.client.http import Endpoint
@@ -20,8 +19,9 @@ from distreplay.client.link import Link, describe
 from distreplay.client.protocol import CLIENT_HEADER, TOKEN_VARIABLE, RunDescription
 from distreplay.client.spool import Spool
 from distreplay.client.step_checks import StepChecks
-from distreplay.errors import InputError
-from distreplay.spaces import Space
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
+from distreplay.core.validation import number, whole
 
 T = TypeVar("T")
 POLL_SECONDS = 0.02

@@ -1,6 +1,6 @@
 """The ways in which an outside actor's request fails."""
 
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 
 class RunAway(ConnectionError):

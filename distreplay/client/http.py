@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from distreplay.client.failures import Refused, RunAway, RunBusy, UploadCut
 from distreplay.client.protocol import CHECKSUM_HEADER, VERSION, answer_checksum, request_checksum
 from distreplay.client.trust import Dialer
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 SILENT_SECONDS = 15.0  # after which a request is given up
 ANSWER_SECONDS = 45.0  # that the run may take to store a message

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
-from distreplay.values import as_flag, as_number
+from distreplay.core.values import as_flag, as_number
 
 SUCCESS_KEYS = ("is_success", "success", "next.success", "succeed")  # the last two are gym-hil's
 EXECUTED_KEYS = ("teleop_action", "action_intervention", "intervene_action")  # gym-hil's, its older one, HIL-SERL's

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from distreplay.spaces import ActionMask, Space
+from distreplay.core.spaces import ActionMask, Space
 
 VERSION = 1
 TOKEN_VARIABLE = "DISTREPLAY_TOKEN"

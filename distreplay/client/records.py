@@ -9,10 +9,10 @@ import numpy as np
 from distreplay.client.info import is_intervention, is_rerecord, success
 from distreplay.client.protocol import RunDescription, tensor_name
 from distreplay.client.stamp import UNKNOWN
-from distreplay.errors import InputError
-from distreplay.readings import check_reward
-from distreplay.spaces import Space
-from distreplay.values import BadValue, as_dtype, as_flag, as_number, as_numbers, as_shape, number_or_nan
+from distreplay.core.errors import InputError
+from distreplay.core.readings import check_reward
+from distreplay.core.spaces import Space
+from distreplay.core.values import BadValue, as_dtype, as_flag, as_number, as_numbers, as_shape, number_or_nan
 
 Column = tuple[str, Any, tuple[int, ...]]
 

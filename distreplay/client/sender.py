@@ -14,7 +14,7 @@ from distreplay.client.pieces import TAKE_BACK, Piece
 from distreplay.client.protocol import MAX_EPISODES, NO_ID, RUN_HEADER, RunDescription
 from distreplay.client.spool import Spool
 from distreplay.client.stretches import Stretch
-from distreplay.errors import Unreadable
+from distreplay.core.errors import Unreadable
 
 BATCH_BYTES = 1_000_000  # of records, up to which several pieces share a message
 BATCH_TENSORS = 4096  # likewise

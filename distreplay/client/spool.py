@@ -17,8 +17,8 @@ from distreplay.client.records import Records, seal
 from distreplay.client.spool_folder import SpoolFolder
 from distreplay.client.stamp import StampedPolicy
 from distreplay.client.stretches import Stretch, read_piece
-from distreplay.errors import InputError, SpoolFull
-from distreplay.files import list_folder, make_synced_folder, sync_folder
+from distreplay.core.errors import InputError, SpoolFull
+from distreplay.core.files import list_folder, make_synced_folder, sync_folder
 
 log = logging.getLogger(__name__)
 

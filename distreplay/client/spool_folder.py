@@ -24,8 +24,8 @@ from distreplay.client.pieces import STEPS, TAKE_BACK, Piece, parse
 from distreplay.client.protocol import NO_ID, RunDescription
 from distreplay.client.records import Records
 from distreplay.client.stamp import StampedPolicy
-from distreplay.errors import CorruptError, InputError
-from distreplay.files import (
+from distreplay.core.errors import CorruptError, InputError
+from distreplay.core.files import (
     exists,
     list_folder,
     make_folder,

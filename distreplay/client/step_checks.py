@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.actions import ActionParts, with_info_mask
 from distreplay.client.protocol import RunDescription, tensor_name
-from distreplay.errors import InputError
-from distreplay.readings import ReadingLimits
-from distreplay.spaces import Space
-from distreplay.values import BadValue, as_dtype, require
+from distreplay.core.actions import ActionParts, with_info_mask
+from distreplay.core.errors import InputError
+from distreplay.core.readings import ReadingLimits
+from distreplay.core.spaces import Space
+from distreplay.core.values import BadValue, as_dtype, require
 
 Leaves = dict[str, np.ndarray]
 

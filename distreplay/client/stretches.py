@@ -10,8 +10,8 @@ from distreplay.client.pieces import Piece
 from distreplay.client.protocol import RunDescription
 from distreplay.client.records import are_sound
 from distreplay.client.stamp import UNKNOWN
-from distreplay.errors import CorruptError
-from distreplay.files import retried
+from distreplay.core.errors import CorruptError
+from distreplay.core.files import retried
 
 
 @dataclass(frozen=True)

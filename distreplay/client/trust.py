@@ -12,7 +12,7 @@ from typing import Any
 
 from distreplay.client.failures import Refused, RunAway
 from distreplay.client.proof import PLAIN, prove
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 PROOF_BYTES = 4096  # the most that is read from a peer that is not verified
 # OpenSSL's codes for a certificate that does not verify

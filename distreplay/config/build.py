@@ -16,9 +16,9 @@ from distreplay.config.fields import child_types, is_section, settings_of
 from distreplay.config.letter_case import as_choice, with_choices
 from distreplay.config.nodes import Key, Node, dotted
 from distreplay.config.scalars import read_scalar
-from distreplay.errors import InputError
-from distreplay.files import is_uri
-from distreplay.variables import OPENING, is_well_formed
+from distreplay.core.errors import InputError
+from distreplay.core.files import is_uri
+from distreplay.core.variables import OPENING, is_well_formed
 
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 _adapter = cache(TypeAdapter)

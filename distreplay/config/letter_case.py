@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings
 from distreplay.config.fields import child_types
 from distreplay.config.sections import RuntimeSettings
-from distreplay.loops.settings import LearnerSettings
+from distreplay.learning.settings import LearnerSettings
 from distreplay.replay.options import RewardClip
 
 # The settings whose type is any text, and the words in them that are choices. Other text keeps its case.

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, get_origin
 import numpy as np
 
 from distreplay.config.fields import child_types, is_section, settings_of
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 MAX_DEPTH = 32
 

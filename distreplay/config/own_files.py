@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from distreplay.errors import InputError
-from distreplay.files import is_uri
-from distreplay.imports import has_module, own_file
+from distreplay.core.errors import InputError
+from distreplay.core.files import is_uri
+from distreplay.core.imports import has_module, own_file
 
 M = TypeVar("M", bound=BaseModel)
 DATA_KEYS = ("demos.path", "reward.path", "agent.prior.path")

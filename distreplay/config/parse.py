@@ -11,7 +11,7 @@ import yaml
 
 from distreplay.config.nodes import MAX_DEPTH, Key, Node
 from distreplay.config.scalars import read_scalar
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 50_000  # with every alias written out

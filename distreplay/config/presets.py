@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from distreplay.checks import suggestion
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.validation import suggestion
 
 _PACKAGE = Path(__file__).parent.parent
 PRESETS = _PACKAGE / "launch" if (_PACKAGE / "launch").is_dir() else _PACKAGE.parent / "launch"

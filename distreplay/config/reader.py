@@ -13,7 +13,7 @@ from distreplay.config.nodes import Node, dotted, from_data, merge
 from distreplay.config.parse import parse_file, parse_override
 from distreplay.config.presets import PRESETS, find_config
 from distreplay.config.scalars import read_scalar
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 M = TypeVar("M", bound=BaseModel)
 MAX_FILES = 16

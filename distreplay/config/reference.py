@@ -17,7 +17,7 @@ from pydantic.fields import FieldInfo
 
 from distreplay.config.fields import is_section, settings_of, union_members
 from distreplay.config.schema import Config
-from distreplay.schedule import Schedule
+from distreplay.core.schedule import Schedule
 
 # YAML 1.1 tools read 1e-3, and YAML 1.2 tools 1_000, as text.
 _NUMBER_AS_TEXT = {"type": "string", "pattern": r"^[-+]?[0-9.][0-9_.]*([eE][-+]?[0-9]+)?$"}

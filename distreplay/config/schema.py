@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr, model_validator
 from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.agents.algorithms.sac_settings import PriorSettings
 from distreplay.agents.settings import OwnAgentSettings
+from distreplay.collecting.settings import EvalSettings, WorkerSettings
 from distreplay.config.own_files import data_paths, find_code, find_data, with_data_paths
 from distreplay.config.presets import find_config
 from distreplay.config.reader import given_keys, read_with_folders
@@ -22,12 +23,12 @@ from distreplay.config.sections import (
     RunSettings,
     RuntimeSettings,
 )
+from distreplay.core.errors import InputError
+from distreplay.core.files import is_uri
+from distreplay.core.schedule import with_steps
 from distreplay.envs.settings import EnvSettings
-from distreplay.errors import InputError
-from distreplay.files import is_uri
-from distreplay.loops.settings import EvalSettings, LearnerSettings, WorkerSettings
+from distreplay.learning.settings import LearnerSettings
 from distreplay.rewards.settings import RewardSettings
-from distreplay.schedule import with_steps
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from distreplay.checks import number, whole
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.validation import number, whole
 from distreplay.replay.options import GoalMix, Prioritized, RewardClip, check_reward_source
 from distreplay.replay.spec import MAX_STEPS
 

@@ -7,10 +7,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from distreplay.actions import ActionParts, with_mask
-from distreplay.errors import InputError
-from distreplay.spaces import ActionMask, Space
-from distreplay.values import BadValue, as_numbers
+from distreplay.core.actions import ActionParts, with_mask
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import ActionMask, Space
+from distreplay.core.values import BadValue, as_numbers
 
 MaskKey = str | bool | None  # `env.action_mask`
 

@@ -10,7 +10,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from distreplay.checks import suggestion
+from distreplay.core.errors import InputError
+from distreplay.core.imports import as_arguments, described, shape_of
+from distreplay.core.validation import suggestion
 from distreplay.envs.action_mask import mask_paths
 from distreplay.envs.checked import own_wrappers
 from distreplay.envs.described import stand_in
@@ -26,8 +28,6 @@ from distreplay.envs.vector.stacking import StackedFrames
 from distreplay.envs.vector.teams import FirstMember, Game, Member, Teams, is_parallel_env
 from distreplay.envs.wrapper_check import vector_wrapper_warnings, wrapper_warnings
 from distreplay.envs.wrappers import OwnReward, with_own_reward, with_plugins, wrap
-from distreplay.errors import InputError
-from distreplay.imports import as_arguments, described, shape_of
 
 
 class GivesVectorEnv(InputError):

@@ -7,9 +7,9 @@ import gymnasium
 from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec
 
+from distreplay.core.spaces import Space
+from distreplay.core.values import BadValue, as_flag, as_number, check_result
 from distreplay.envs.info_keys import with_text_keys
-from distreplay.spaces import Space
-from distreplay.values import BadValue, as_flag, as_number, check_result
 
 _ADDED_BY_MAKE = (wrappers.PassiveEnvChecker, wrappers.OrderEnforcing, wrappers.TimeLimit)
 

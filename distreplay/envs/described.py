@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 MAX_VALUES = 100_000_000  # in one array
 _BOX_KEYS = {"shape", "low", "high", "dtype"}

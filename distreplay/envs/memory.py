@@ -7,8 +7,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from distreplay.checks import whole
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.validation import whole
 
 
 class Cue(gymnasium.Env):

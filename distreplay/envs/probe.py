@@ -7,13 +7,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from distreplay.core.errors import InputError
+from distreplay.core.imports import shape_of
+from distreplay.core.spaces import Space
+from distreplay.core.values import RESULTS, BadValue, check_result, from_torch, reshape_scalars
 from distreplay.envs.action_mask import MaskKey, fits, legal_sample, mask_in
 from distreplay.envs.checked import Checked
 from distreplay.envs.settings import EnvSettings
-from distreplay.errors import InputError
-from distreplay.imports import shape_of
-from distreplay.spaces import Space
-from distreplay.values import RESULTS, BadValue, check_result, from_torch, reshape_scalars
 
 
 def probe(env: gymnasium.Env, settings: EnvSettings) -> None:

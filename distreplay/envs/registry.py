@@ -17,10 +17,10 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from distreplay.checks import suggestion
+from distreplay.core.errors import InputError
+from distreplay.core.imports import described, import_module, import_path, searched
+from distreplay.core.validation import suggestion
 from distreplay.envs.settings import ENVPOOL
-from distreplay.errors import InputError
-from distreplay.imports import described, import_module, import_path, searched
 
 FACTORIES = "python"  # the namespace of the functions that `register_factory` is given
 # Packages that register envs on import, and the ids that are known to be theirs.
@@ -148,7 +148,7 @@ def _envpool_spec(env_id: str) -> EnvSpec:
         reward_threshold=getattr(defaults, "reward_threshold", None),
         max_episode_steps=defaults.max_episode_steps,
         kwargs={"task": task},
-        vector_entry_point="distreplay.envs.vector.pool:Pool",
+        vector_entry_point="distreplay.envs.simulators.envpool:Pool",
     )
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from distreplay.core.errors import InputError
+from distreplay.core.imports import first_line
 from distreplay.envs.registry import install_advice
-from distreplay.errors import InputError
-from distreplay.imports import first_line
 
 _GRAPHICS = ("mujoco", "OpenGL", "glfw", "pygame", "gymnasium.envs.mujoco.mujoco_rendering")
 

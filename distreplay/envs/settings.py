@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from distreplay.checks import one_of, whole
-from distreplay.errors import InputError
-from distreplay.imports import Plugin
+from distreplay.core.errors import InputError
+from distreplay.core.imports import Plugin
+from distreplay.core.validation import one_of, whole
 
 MAX_EPISODE_STEPS, MAX_REPEAT, MAX_STACK, MAX_SIDE = 10**18, 1_000_000, 10_000, 16_384
 ENVPOOL = "envpool:"  # before the id of one of EnvPool's tasks

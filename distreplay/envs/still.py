@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import gymnasium
 import numpy as np
 
+from distreplay.core.errors import InputError
+from distreplay.core.imports import first_line
 from distreplay.envs.build import EnvFactory
-from distreplay.errors import InputError
-from distreplay.imports import first_line
 
 DESCRIBE = "describe what the actors send in env.spaces, in the place of env.id"
 

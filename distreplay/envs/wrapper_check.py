@@ -17,11 +17,11 @@ from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import VectorEnv, VectorRewardWrapper, VectorWrapper
 
+from distreplay.core.values import as_number
 from distreplay.envs.action_mask import MaskKey, legal_sample, mask_in
 from distreplay.envs.checked import layers
 from distreplay.envs.randomness import GlobalRandom, seed_globals
 from distreplay.envs.wrappers import OwnReward
-from distreplay.values import as_number
 
 EPISODES, STEPS = 4, 10  # of each short trial
 LONG_STEPS, STEPS_WITH_LIVES = 100, 5000  # that a wrapper gets to end an episode; a life can last long

@@ -12,14 +12,14 @@ import numpy as np
 from gymnasium import spaces, wrappers
 from gymnasium.vector.utils import batch_space
 
+from distreplay.core.errors import InputError
+from distreplay.core.imports import Plugin, as_arguments, call_path, import_path, require_signature, shape_of
+from distreplay.core.spaces import Space
+from distreplay.core.values import BadValue, as_number, check_result
 from distreplay.envs.action_mask import MaskFromInfo, mask_paths
 from distreplay.envs.checked import with_checks
 from distreplay.envs.rendering import check_renderer
 from distreplay.envs.settings import EnvSettings, as_plugin
-from distreplay.errors import InputError
-from distreplay.imports import Plugin, as_arguments, call_path, import_path, require_signature, shape_of
-from distreplay.spaces import Space
-from distreplay.values import BadValue, as_number, check_result
 
 
 def wrap(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 
-from distreplay.files import move_aside, replace_file
+from distreplay.core.files import move_aside, replace_file
 
 Point = tuple[int, dict[str, float]]  # a step, and the value of each curve at it
 _Packed = tuple[int, tuple[str, ...], "array[float]"]

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.checks import suggestion
-from distreplay.errors import InputError
-from distreplay.files import exists, read_bytes
-from distreplay.imports import require_extra
+from distreplay.core.errors import InputError
+from distreplay.core.files import exists, read_bytes
+from distreplay.core.imports import require_extra
+from distreplay.core.validation import suggestion
 from distreplay.metrics.table import sound_rows
 
 # Settings in which runs of one experiment may differ.

@@ -9,9 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from distreplay.checks import number, whole
-from distreplay.errors import DiskFull, InputError, RunError
-from distreplay.files import make_folder
+from distreplay.core.errors import DiskFull, InputError, RunError
+from distreplay.core.files import make_folder
+from distreplay.core.rpc import ActorHandle, LocalHandle
+from distreplay.core.validation import number, whole
 from distreplay.replay.batch import Batch, Sequences, Unpacker
 from distreplay.replay.client.prefetch import Batches
 from distreplay.replay.client.sampler import Sampler
@@ -29,7 +30,6 @@ from distreplay.replay.storage.layout import PIECE
 from distreplay.replay.storage.rows import Columns
 from distreplay.replay.storage.shard import DrawRequest, Shard, ShardPlan
 from distreplay.replay.writer import Writer
-from distreplay.rpc import ActorHandle, LocalHandle
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.checks import whole
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.validation import whole
+from distreplay.core.values import as_dtype, as_flag, as_numbers, as_shape, from_torch, require, reshape_scalars
 from distreplay.replay.episode import INTERVENTION, Episode
 from distreplay.replay.options import Masks, Prioritized
 from distreplay.replay.spec import MAIN, Spec
@@ -15,7 +16,6 @@ from distreplay.replay.storage import kernels
 from distreplay.replay.storage.block import Block, join
 from distreplay.replay.storage.layout import CONTINUES, INTERVENED, PIECE, REWARD, TERMINATED, Field, Layout
 from distreplay.replay.storage.store import as_words
-from distreplay.values import as_dtype, as_flag, as_numbers, as_shape, from_torch, require, reshape_scalars
 
 _FLOAT = np.dtype(np.float32)
 _REWARD = Field("reward", (), _FLOAT, 4 * REWARD, 4)

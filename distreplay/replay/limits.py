@@ -1,15 +1,15 @@
-"""Finding the absurd readings among all that a buffer stores of an episode. `distreplay.readings` has the rule."""
+"""Finding the absurd readings among all that a buffer stores of an episode. `distreplay.core.readings` has the rule."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distreplay.readings import LIMIT, AbsurdReading, ReadingLimits, find_absurd_rewards
+from distreplay.core.readings import LIMIT, AbsurdReading, ReadingLimits, find_absurd_rewards
+from distreplay.core.spaces import Space
+from distreplay.core.values import as_shape
 from distreplay.replay.episode import Episode
 from distreplay.replay.spec import Spec
-from distreplay.spaces import Space
-from distreplay.values import as_shape
 
 INFO_LIMIT = 1e30  # an info may hold a time in nanoseconds, and no built-in network reads it
 CHUNK_VALUES = 2**16  # that are looked at together, as a faulty sensor may give an error for each

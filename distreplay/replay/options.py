@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from distreplay.checks import number, one_of, whole
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.validation import number, one_of, whole
 
 STRATEGIES = ("future", "final", "episode", "random")
 MAX_SEQUENCE = 2**20  # steps

@@ -11,9 +11,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from distreplay.checks import whole
-from distreplay.errors import InputError
-from distreplay.machine import format_bytes, free_memory
+from distreplay.core.errors import InputError
+from distreplay.core.machine import format_bytes, free_memory
+from distreplay.core.validation import whole
 from distreplay.replay.frames.pages import disk_room
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import Spec

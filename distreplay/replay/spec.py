@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.checks import number, one_of, suggestion, whole
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
+from distreplay.core.validation import number, one_of, suggestion, whole
 from distreplay.replay.frames.codecs import CODECS
 from distreplay.replay.options import Derived, Hindsight, Masks, Prioritized, RewardClip, SequenceSpec
-from distreplay.spaces import Space
 
 MAIN = "main"  # the name of the priority that `priority=` sets
 DERIVED_NAMES = ("return_to_go", "final_discount", "past_actions", "steps", "one_hot")

@@ -1,37 +1,19 @@
 """Packing the steps of many envs into rows, with no Python work for each env or each episode."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from distreplay.actions import ActionParts
-from distreplay.jit import kernel
+from distreplay.core.actions import ActionParts
+from distreplay.core.jit import kernel
+from distreplay.core.steps import Steps
 from distreplay.replay.encode import draw_masks, stored_values
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.layout import CONTINUES, IS_STEP, PIECE, TERMINATED, Field
 
 FIRST_DEPTH = 16  # rows of each env's ring, which grows as it must
 _NOTES = "notes"  # the name of their column
-
-
-class Steps(NamedTuple):
-    """One step of each of some envs. Every array has a row for each, already checked against its space."""
-
-    envs: np.ndarray
-    action: np.ndarray  # joined, where the space is a Dict or a Tuple
-    next_obs: Mapping[str, np.ndarray]  # by path
-    reward: np.ndarray
-    terminated: np.ndarray
-    ended: np.ndarray  # terminated or truncated
-    info: dict[str, np.ndarray]
-    extra: Mapping[str, np.ndarray] = {}
-
-    def part(self, rows: slice | np.ndarray) -> "Steps":
-        def cut(value: Any) -> Any:
-            return value[rows] if isinstance(value, np.ndarray) else {name: x[rows] for name, x in value.items()}
-
-        return Steps(*map(cut, self))
 
 
 class Recorded(NamedTuple):

@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from distreplay.checks import one_of, whole
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
+from distreplay.core.validation import one_of, whole
+from distreplay.core.values import BadValue, as_dtype, as_flag, as_number, as_numbers, from_torch, reshape_scalars
 from distreplay.replay.episode import Episode
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.goal_functions import take
-from distreplay.spaces import Space
-from distreplay.values import BadValue, as_dtype, as_flag, as_number, as_numbers, from_torch, reshape_scalars
 
 PIECE_STEPS = 1000
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distreplay.errors import InputError
-from distreplay.imports import first_line, require_extra
+from distreplay.core.errors import InputError
+from distreplay.core.imports import first_line, require_extra
 
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which DINOv2 was trained with
 

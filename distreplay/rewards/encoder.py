@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from distreplay.agents.networks.encoders import relu_conv
-from distreplay.errors import InputError
-from distreplay.imports import call_path, shape_of
+from distreplay.core.errors import InputError
+from distreplay.core.imports import call_path, shape_of
 from distreplay.rewards.videos import Size, resized
 
 Encoder = Callable[[Tensor], Tensor]  # (N, 3, H, W) floats in 0..1 to (N, D)

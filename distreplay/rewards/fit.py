@@ -12,8 +12,8 @@ from kornia import augmentation
 from torch import Tensor, nn
 
 from distreplay.agents.optimizers import Adam
-from distreplay.checks import whole
-from distreplay.errors import InputError, RunError
+from distreplay.core.errors import InputError, RunError
+from distreplay.core.validation import whole
 from distreplay.rewards.encoder import Embedder, Encoder, as_input, network
 from distreplay.rewards.model import RewardModel, classifier_reward, unit
 from distreplay.rewards.videos import Video

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.rewards.encoder import Embedder, frozen_encoder, network
 from distreplay.rewards.model import RewardModel, classifier_reward, read_model
 from distreplay.rewards.settings import RewardSettings

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from distreplay.errors import InputError
-from distreplay.files import exists, make_folder, replace_file
-from distreplay.weights import pack_weights, read_weights
+from distreplay.core.errors import InputError
+from distreplay.core.files import exists, make_folder, replace_file
+from distreplay.core.weights import pack_weights, read_weights
 
 META_KEY = "distreplay.reward"
 _WEIGHTS = "encoder."

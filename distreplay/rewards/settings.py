@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from distreplay.checks import number, one_of, whole
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.validation import number, one_of, whole
 
 MAX_SIDE, MAX_FRAMES_PER_PASS, MAX_ACTORS = 1024, 2**20, 256
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
-from distreplay.errors import InputError
-from distreplay.imports import first_line, require_extra
-from distreplay.machine import format_bytes, free_memory
+from distreplay.core.errors import InputError
+from distreplay.core.imports import first_line, require_extra
+from distreplay.core.machine import format_bytes, free_memory
 
 MOVIES, PICTURES = (".mp4", ".m4v", ".mov"), (".png", ".jpg", ".jpeg", ".bmp", ".webp")
 MIN_FRAMES, MAX_FRAMES = 4, 10_000

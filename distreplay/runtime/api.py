@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from distreplay.config.schema import load_config
+from distreplay.core.errors import InputError
+from distreplay.core.variables import values_hidden
 from distreplay.envs.registry import register_factory
-from distreplay.errors import InputError
 from distreplay.runtime import launch
 from distreplay.runtime.driver.reporting import Callback
 from distreplay.runtime.signals import CTRL_C
-from distreplay.variables import values_hidden
 
 
 def train(

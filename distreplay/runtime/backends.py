@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from distreplay.config.schema import Config
-from distreplay.errors import InputError
-from distreplay.runtime.checks.needs import Needs
+from distreplay.core.errors import InputError
 from distreplay.runtime.host import HostHandle, SerialHandle
 from distreplay.runtime.jobs.packaging import runtime_env
+from distreplay.runtime.needs import Needs
 from distreplay.runtime.ray.forkserver import fork_server_for
 from distreplay.runtime.ray.joining import join, session
 from distreplay.runtime.ray.local_cluster import LocalCluster, object_store_size

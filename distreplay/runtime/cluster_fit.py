@@ -1,7 +1,7 @@
 """What `distreplay check` says about whether a run fits its cluster."""
 
-from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.jobs.client import Jobs
+from distreplay.runtime.needs import Needs
 from distreplay.runtime.ray.joining import join
 from distreplay.runtime.ray.placement import compare, demands, nodes_of
 

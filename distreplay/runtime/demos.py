@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.actions import with_mask
 from distreplay.checkpoint.store import Checkpoint
 from distreplay.config.schema import Config
 from distreplay.config.sections import DemoSettings
+from distreplay.core.actions import with_mask
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import ActionMask
 from distreplay.datasets import read_dataset
 from distreplay.envs.action_mask import WAY_OUT
-from distreplay.errors import InputError
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.episode import Episode
@@ -21,7 +22,6 @@ from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.limits import StepLimits
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.block import Block
-from distreplay.spaces import ActionMask
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, Protocol, TypeVar
 
-from distreplay.errors import explained
-from distreplay.rpc import ActorHandle, Answered, P, Reply, T, Target
-from distreplay.variables import safe_to_show
+from distreplay.core.errors import explained
+from distreplay.core.rpc import ActorHandle, Answered, P, Reply, T, Target
+from distreplay.core.variables import safe_to_show
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 

@@ -12,19 +12,19 @@ import psutil
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import run_folder
 from distreplay.checkpoint.store import Checkpoint, NoWholeCheckpoint
+from distreplay.checks.preflight import Setup, prepare
 from distreplay.config.reader import read_config
 from distreplay.config.schema import Config
+from distreplay.core.errors import InputError
 from distreplay.envs.randomness import GlobalRandom
-from distreplay.errors import InputError
 from distreplay.metrics.loggers import LoggedRun, send_unsent
 from distreplay.runtime.backends import opener
-from distreplay.runtime.checks.needs import Needs
-from distreplay.runtime.checks.preflight import Setup, prepare
 from distreplay.runtime.demos import check_demos, lacks_demos
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.reporting import Callback
 from distreplay.runtime.driver.summary import write_summary
 from distreplay.runtime.jobs.status import RunStatus
+from distreplay.runtime.needs import Needs
 from distreplay.runtime.ray.joining import session
 from distreplay.runtime.recovery import take_over_finished
 from distreplay.runtime.resuming.changes import changes_to_scores, refused_changes

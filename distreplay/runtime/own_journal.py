@@ -8,14 +8,14 @@ from typing import Any
 
 from distreplay.checkpoint.mirrored import run_folder
 from distreplay.checkpoint.uploads import SPARE_MANIFEST
-from distreplay.errors import CorruptError, InputError
-from distreplay.files import exists, list_folder, move_aside, read_bytes, read_manifest, replace_file
+from distreplay.core.errors import CorruptError, InputError
+from distreplay.core.files import exists, list_folder, move_aside, read_bytes, read_manifest, replace_file
+from distreplay.core.rpc import ActorHandle
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.io.saving import DATA_FOLDERS, FORMAT, MANIFEST, VERSION, save_replay
 from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.journal.writer import Journal
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import ActorHandle
 from distreplay.runtime.ray.joining import session
 from distreplay.runtime.watched import WatchedHandle
 

@@ -8,8 +8,8 @@ from distreplay.checkpoint.doubts import copy_later_steps_aside, move_unusable_a
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
 from distreplay.config.schema import Config
-from distreplay.errors import Unreadable
-from distreplay.files import exists, move_aside
+from distreplay.core.errors import Unreadable
+from distreplay.core.files import exists, move_aside
 from distreplay.replay.io.absurd import set_aside_absurd
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.runtime.driver.best_policy import BestPolicy

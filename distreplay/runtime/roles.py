@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from distreplay.loops.messages import Arrays, LearnerState, LearnResult, Lease, RolloutResult, Score, Snapshot
+from distreplay.collecting.messages import Lease, RolloutResult, Score
+from distreplay.core.rpc import ActorHandle
+from distreplay.core.snapshot import Arrays, Snapshot
+from distreplay.learning.messages import LearnerState, LearnResult
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import ActorHandle
 
 
 class Role(StrEnum):
@@ -59,18 +61,18 @@ class _Lazy:
 
 
 CLASSES = {
-    Role.LEARNER: "distreplay.loops.learn:Learner",
+    Role.LEARNER: "distreplay.learning.learner:Learner",
     Role.SHARD: f"{Shard.__module__}:Shard",
-    Role.LABELLER: "distreplay.loops.labelling:PoolLabeller",
-    Role.EVALUATOR: "distreplay.loops.evaluate:Evaluator",
-    Role.WORKER: "distreplay.loops.rollout:RolloutWorker",
+    Role.LABELLER: "distreplay.recording.labelling:PoolLabeller",
+    Role.EVALUATOR: "distreplay.collecting.evaluator:Evaluator",
+    Role.WORKER: "distreplay.collecting.worker:RolloutWorker",
 }
 
 if TYPE_CHECKING:
-    from distreplay.loops.evaluate import Evaluator
-    from distreplay.loops.labelling import PoolLabeller
-    from distreplay.loops.learn import Learner
-    from distreplay.loops.rollout import RolloutWorker
+    from distreplay.collecting.evaluator import Evaluator
+    from distreplay.collecting.worker import RolloutWorker
+    from distreplay.learning.learner import Learner
+    from distreplay.recording.labelling import PoolLabeller
 else:
     Learner, PoolLabeller = _Lazy(CLASSES[Role.LEARNER]), _Lazy(CLASSES[Role.LABELLER])
     Evaluator, RolloutWorker = _Lazy(CLASSES[Role.EVALUATOR]), _Lazy(CLASSES[Role.WORKER])

@@ -16,15 +16,14 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config
+from distreplay.core.errors import Diverged
+from distreplay.core.files import replace_file
 from distreplay.envs.randomness import seed_globals
-from distreplay.errors import Diverged
-from distreplay.files import replace_file
 from distreplay.metrics.events import Events
 from distreplay.metrics.loggers import LoggedRun, Logger
 from distreplay.metrics.progress import Progress, duration
 from distreplay.rewards.model import write_model
 from distreplay.runtime.backends import Backend
-from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.driver.actor_pool import ActorPool
 from distreplay.runtime.driver.checkpointer import Checkpointer
 from distreplay.runtime.driver.coordinator import Coordinator
@@ -34,6 +33,7 @@ from distreplay.runtime.driver.reporting import Callback, Reporter
 from distreplay.runtime.driver.score_book import ScoreBook
 from distreplay.runtime.driver.summary import write_summary
 from distreplay.runtime.jobs.status import RunStatus, record_status
+from distreplay.runtime.needs import Needs
 from distreplay.runtime.ray.joining import in_job
 from distreplay.runtime.recovery import step_back, take_over
 from distreplay.runtime.signals import CTRL_C, DONE, STOPPED_EARLY, StopSignals

@@ -9,15 +9,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from distreplay.errors import ActorLost, InputError
-from distreplay.machine import usable_cpus
+from distreplay.core.errors import ActorLost, InputError
+from distreplay.core.machine import usable_cpus
+from distreplay.core.rpc import ActorHandle, Reply
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.relabel import Relabeller
 from distreplay.replay.storage.shard import Shard, ShardPlan
 from distreplay.replay.storage.store import as_words
-from distreplay.rpc import ActorHandle, Reply
 from distreplay.runtime.host import HostHandle
 from distreplay.runtime.own_journal import OwnJournal
 from distreplay.runtime.ray.joining import session

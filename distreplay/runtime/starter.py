@@ -6,15 +6,15 @@ import re
 import yaml
 
 from distreplay.agents.preprocessing.images import find_images, image_paths
+from distreplay.checks.goals import check_steps
+from distreplay.checks.preflight import prepare
+from distreplay.collecting.env_runner import trial_runner
 from distreplay.config.schema import load_config
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
 from distreplay.envs.build import EnvFactory, GivesVectorEnv, has_method
 from distreplay.envs.registry import is_vector_only
 from distreplay.envs.settings import EnvSettings
-from distreplay.errors import InputError
-from distreplay.loops.env_runner import trial_runner
-from distreplay.runtime.checks.goals import check_steps
-from distreplay.runtime.checks.preflight import prepare
-from distreplay.spaces import Space
 
 SMALL_IMAGE, SMALL_STATE, REPLAY_BYTES = 64, 16, 4_000_000_000
 TRIAL_STEPS = 1000  # in which a rare penalty outside the reward function has a chance to show

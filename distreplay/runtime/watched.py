@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Concatenate, Generic
 
-from distreplay.errors import ActorLost
-from distreplay.rpc import ActorHandle, P, Reply, T, Target
+from distreplay.core.errors import ActorLost
+from distreplay.core.rpc import ActorHandle, P, Reply, T, Target
 
 
 class WatchedHandle(Generic[Target]):

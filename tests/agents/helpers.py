@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from distreplay.actions import ActionParts
 from distreplay.agents.algorithms.registry import ALGORITHMS
 from distreplay.agents.base import Transitions, Windows
 from distreplay.agents.build import build_agent
 from distreplay.agents.networks.settings import EncoderSettings
-from distreplay.spaces import Space
+from distreplay.core.actions import ActionParts
+from distreplay.core.spaces import Space
 
 RECURRENT = {kind.name: kind for kind in ALGORITHMS if kind().recurrence}
 SETTINGS = {kind.name: kind for kind in ALGORITHMS if kind.name not in RECURRENT}

@@ -9,9 +9,9 @@ import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
-from distreplay.actions import ActionParts
 from distreplay.agents.summary import summarize
-from distreplay.spaces import ActionMask, Space
+from distreplay.core.actions import ActionParts
+from distreplay.core.spaces import ActionMask, Space
 from tests.agents.helpers import Case, vector
 from tests.replay.helpers import assert_follows
 

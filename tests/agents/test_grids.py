@@ -16,9 +16,9 @@ from distreplay.agents.networks.settings import EncoderSettings, NatureEncoderSe
 from distreplay.agents.preprocessing.images import image_paths
 from distreplay.agents.summary import summarize
 from distreplay.config.schema import load_config
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
 from distreplay.runtime import launch
-from distreplay.spaces import Space
 from tests.agents.grid_envs import KINDS, Lamp
 from tests.agents.helpers import SETTINGS, Case, image, vector
 from tests.cli import run_cli

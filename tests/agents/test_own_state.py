@@ -14,14 +14,13 @@ from torch.optim import lr_scheduler
 import distreplay
 from distreplay.agents.augment.pipeline import Augment
 from distreplay.agents.augment.spec import AugmentSettings
-from distreplay.agents.build import build_agent
+from distreplay.agents.build import build_agent, for_acting
 from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.agents.settings import OwnAgentSettings
 from distreplay.agents.team import LearnerGroup
-from distreplay.loops.divergence import DivergenceCheck
-from distreplay.loops.tensors import for_acting
+from distreplay.core.spaces import Space
+from distreplay.learning.divergence import DivergenceCheck
 from distreplay.runtime import launch
-from distreplay.spaces import Space
 from examples.own_agent.ddpg import DDPG
 from tests.agents.helpers import Case, vector
 from tests.runtime.helpers import newest, train

@@ -7,7 +7,7 @@ from distreplay.agents.build import build_agent
 from distreplay.agents.prior.file import read_prior, write_prior
 from distreplay.agents.prior.fit import fit_prior
 from distreplay.agents.prior.flow import Flow
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
 from tests.agents.helpers import Case, vector
 
 ACTION = Space.of(vector(2), "action")

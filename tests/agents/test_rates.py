@@ -10,12 +10,12 @@ import torch
 from torch.testing import assert_close
 
 from distreplay.agents.optimizers import Adam
+from distreplay.collecting.epsilons import epsilons
 from distreplay.config.schema import load_config
-from distreplay.errors import InputError
-from distreplay.loops.rates import ScheduledRates
-from distreplay.loops.schedules import epsilons
+from distreplay.core.errors import InputError
+from distreplay.core.schedule import Schedule
+from distreplay.learning.rates import ScheduledRates
 from distreplay.runtime import launch
-from distreplay.schedule import Schedule
 from tests.agents.helpers import Case, changed
 from tests.runtime.helpers import events, newest, train
 

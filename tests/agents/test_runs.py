@@ -8,15 +8,16 @@ from gymnasium import spaces
 from torch import nn
 
 from distreplay import Agent, load_policy
+from distreplay.acting.policy import Policy
 from distreplay.agents.parts import QAgent
+from distreplay.agents.plan import AgentPlan
 from distreplay.agents.settings import OwnAgentSettings
 from distreplay.config.schema import load_config
+from distreplay.core.errors import InputError
+from distreplay.core.snapshot import Weights
+from distreplay.core.spaces import Space
 from distreplay.envs.build import EnvFactory
-from distreplay.errors import InputError
-from distreplay.loops.messages import AgentPlan, Weights
-from distreplay.policy import Policy
 from distreplay.runtime import launch
-from distreplay.spaces import Space
 from tests.agents.helpers import Case, changed
 from tests.runtime.helpers import newest, summary, train
 

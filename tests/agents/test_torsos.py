@@ -11,7 +11,7 @@ from distreplay.agents.networks.settings import ResidualEncoderSettings
 from distreplay.agents.networks.torsos import TORSOS, BatchNormMLP, ResidualMLP
 from distreplay.agents.summary import summarize
 from distreplay.config.schema import load_config
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from tests.agents.helpers import SETTINGS, Case, changed, image
 from tests.agents.test_updates import drift, masked
 

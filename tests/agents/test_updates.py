@@ -35,7 +35,9 @@ def q_of(critic, obs, action):
 
 
 def test_agents_and_the_learner_import_without_ray_pydantic_gymnasium_or_kornia():
-    code = "import sys, distreplay.loops.learn; print({'ray', 'pydantic', 'gymnasium', 'kornia'} & set(sys.modules))"
+    code = (
+        "import sys, distreplay.learning.learner; print({'ray', 'pydantic', 'gymnasium', 'kornia'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -18,8 +18,8 @@ from benchmarks.cluster import S3
 from distreplay import ShardedReplay
 from distreplay.checkpoint import bucket, mirrored
 from distreplay.checkpoint.bucket import Bucket
+from distreplay.core.errors import InputError, RunError
 from distreplay.datasets import read_dataset
-from distreplay.errors import InputError, RunError
 from distreplay.runtime import launch
 from tests.cli import run_cli
 from tests.replay.helpers import PLAIN, buffer, content, episode
@@ -286,7 +286,7 @@ def test_a_download_that_fails_midway_is_not_damage(monkeypatch):
             copy(source, target, *size)
 
     monkeypatch.setattr(bucket.shutil, "copyfileobj", cut_short)
-    monkeypatch.setattr("distreplay.files.RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr("distreplay.core.files.RETRY_SECONDS", (0, 0))
     failures[:] = range(3)
     with pytest.raises(InputError, match=r"The download of checkpoints/chunks/rows-\S+ ended after 100 of"):
         launch.resume(uri, ["run.env_steps=80"])

@@ -10,7 +10,7 @@ from distreplay.config import reference
 from distreplay.config.presets import PRESETS
 from distreplay.config.reader import dump
 from distreplay.config.schema import load_config
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 
 def write(folder, **files):

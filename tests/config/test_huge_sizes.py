@@ -9,7 +9,7 @@ import pytest
 from distreplay.config.fields import is_section, settings_of, union_members
 from distreplay.config.schema import Config, load_config
 from distreplay.config.sections import Resources
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.runtime.launch import check
 from tests.cli import run_cli
 

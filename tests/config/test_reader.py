@@ -8,7 +8,7 @@ from distreplay.config.presets import presets
 from distreplay.config.reader import dump
 from distreplay.config.schema import load_config
 from distreplay.config.sections import PrioritySettings
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 TEXT = "env:\n  id: Pendulum-v1  # café\nagent:\n  name: sac\n  lr: 1e-4\nreplay:\n  capacity: 1e6\n"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from distreplay.config.schema import load_config
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 SIZES = (
     "run.env_steps run.max_restarts replay.capacity replay.shards replay.n_step replay.min_size replay.max_staleness "

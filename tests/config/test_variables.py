@@ -10,10 +10,10 @@ import torch
 import distreplay
 from distreplay.config.reader import dump
 from distreplay.config.schema import load_config
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.variables import with_variables, without_values
 from distreplay.runtime import launch
 from distreplay.runtime.host import Host
-from distreplay.variables import with_variables, without_values
 from tests.cli import run_cli
 from tests.odd_names import OddInfo
 from tests.runtime.helpers import SMALL, command, files

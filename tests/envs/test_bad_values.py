@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from distreplay import load_policy
+from distreplay.collecting.env_runner import EnvRunner
+from distreplay.core.errors import RunError
 from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.settings import EnvSettings
-from distreplay.errors import RunError
-from distreplay.loops.env_runner import EnvRunner
 from tests.cli import run_cli
 from tests.envs.loose_envs import FAULTS
 from tests.runtime.helpers import settings, summary, train

@@ -6,13 +6,13 @@ import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
-from distreplay.envs import scripted
+from distreplay.collecting.collect import record
+from distreplay.collecting.env_runner import EnvRunner
+from distreplay.core.errors import InputError
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.registry import register_factory
 from distreplay.envs.settings import EnvSettings
-from distreplay.errors import InputError
-from distreplay.loops.env_runner import EnvRunner
-from distreplay.loops.record import record
+from distreplay.envs.tasks import scripted
 
 
 def env(name, **options):

@@ -6,12 +6,12 @@ import torch
 from gymnasium import spaces
 
 from distreplay import Episode, ReplayBuffer, load_policy
-from distreplay.actions import ActionParts
 from distreplay.adapters import sb3
 from distreplay.cli import data
+from distreplay.core.actions import ActionParts
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
 from distreplay.datasets import read_dataset, write_dataset
-from distreplay.errors import InputError
-from distreplay.spaces import Space
 from tests.envs.loose_envs import HIGH, LOW, Boxed, Dials, Told
 from tests.runtime.helpers import scores, train
 

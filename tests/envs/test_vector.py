@@ -7,18 +7,21 @@ import pytest
 from gymnasium.envs.registration import EnvSpec
 
 from distreplay import load_policy
+from distreplay.agents.build import make_agent
+from distreplay.agents.random_stream import TorchStream
+from distreplay.checks.preflight import prepare
+from distreplay.collecting.evaluator import Evaluator
+from distreplay.collecting.messages import Lease
+from distreplay.collecting.worker import RolloutWorker
 from distreplay.config.schema import load_config
+from distreplay.core.errors import InputError, RunError
+from distreplay.core.rpc import LocalHandle
+from distreplay.core.snapshot import Snapshot, Weights
 from distreplay.datasets import read_dataset
-from distreplay.errors import InputError, RunError
-from distreplay.loops.evaluate import Evaluator
-from distreplay.loops.messages import Lease, Snapshot, Weights
-from distreplay.loops.rollout import RolloutWorker
-from distreplay.loops.tensors import TorchStream, make_agent, transitions
+from distreplay.learning.batches import transitions
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import LocalHandle
-from distreplay.runtime.checks.preflight import prepare
 from distreplay.runtime.starter import starter_config
 from tests.cli import run_cli
 from tests.envs.vector_envs import Counter, length_of, terminates

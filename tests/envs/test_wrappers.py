@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from distreplay.core.errors import InputError
+from distreplay.core.imports import Plugin
 from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.registry import register_factory
 from distreplay.envs.settings import EnvSettings
-from distreplay.errors import InputError
-from distreplay.imports import Plugin
 from tests.cli import run_cli
 from tests.envs.loose_envs import Boxed, Counter
 from tests.runtime.helpers import scores, settings, train

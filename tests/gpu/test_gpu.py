@@ -9,11 +9,12 @@ from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.algorithms.td3_settings import TD3Settings
 from distreplay.agents.base import Transitions
-from distreplay.loops.cuda_graph import CudaGraphUpdate
-from distreplay.loops.rates import ScheduledRates
-from distreplay.loops.tensors import TorchStream, make_agent
-from distreplay.loops.transfer import PinnedTransfer
-from distreplay.schedule import Schedule
+from distreplay.agents.build import make_agent
+from distreplay.agents.random_stream import TorchStream
+from distreplay.core.schedule import Schedule
+from distreplay.learning.cuda_graph import CudaGraphUpdate
+from distreplay.learning.rates import ScheduledRates
+from distreplay.learning.transfer import PinnedTransfer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")
 CUDA = torch.device("cuda", 0)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from distreplay import ReplayBuffer, SequenceSpec
 from distreplay.client.protocol import RunDescription
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.runtime.ingest.messages import MessageReader
 from distreplay.runtime.ingest.tensors import NotAMessage
 

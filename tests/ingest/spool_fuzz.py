@@ -8,8 +8,8 @@ from distreplay.client.pieces import STEPS, TAKE_BACK, parse
 from distreplay.client.protocol import RunDescription
 from distreplay.client.spool import Spool
 from distreplay.client.stamp import StampedPolicy
-from distreplay.errors import InputError
-from distreplay.spaces import Space
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
 
 RUN_ID = "0123456789abcdef"
 POLICY = StampedPolicy(RUN_ID, 7, 99, b"a model" * 40)

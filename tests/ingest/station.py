@@ -21,10 +21,10 @@ from onnx import TensorProto, helper
 
 import distreplay
 from distreplay.checkpoint.folder import RunFolder
+from distreplay.checks.preflight import prepare
 from distreplay.client.allowance import Allowance
 from distreplay.config.schema import load_config
-from distreplay.errors import ActorLost
-from distreplay.runtime.checks.preflight import prepare
+from distreplay.core.errors import ActorLost
 from distreplay.runtime.ingest import opening
 from distreplay.runtime.ingest.messages import MessageReader
 from distreplay.runtime.ingest.served_policy import Offer

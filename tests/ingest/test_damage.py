@@ -79,7 +79,7 @@ def test_a_read_that_fails_is_tried_again_and_is_no_damage(tmp_path, monkeypatch
                 raise OSError(code, "It failed")
         return really_open(path, mode, *args, **options)
 
-    monkeypatch.setattr("distreplay.files.RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr("distreplay.core.files.RETRY_SECONDS", (0, 0, 0))
     monkeypatch.setattr(Path, "open", failing)
     with station(tmp_path / "run", run_id="a") as run, run.connect(tmp_path / "spool") as client:
         assert client.flush(20) and action_of(client) == 1

@@ -13,11 +13,11 @@ import safetensors.numpy
 
 from distreplay import SpoolFull, connect
 from distreplay.datasets import read_dataset
-from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.ingest.limits import COPIES, MAX_CONNECTIONS, IngestLimits
 from distreplay.runtime.ingest.rate import LONG_WAIT_SECONDS, FairRate
 from distreplay.runtime.ingest.refusal import Refusal
 from distreplay.runtime.ingest.uploads import Uploads
+from distreplay.runtime.needs import Needs
 from tests.ingest.helpers import TOKEN, free_port, running, walk
 from tests.ingest.station import proxy, setup_of, station
 

@@ -7,7 +7,7 @@ import yaml
 from distreplay.client.allowance import Allowance, Exploration
 from distreplay.config.reader import dump, validate
 from distreplay.config.schema import Config, load_config
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.runtime.ingest.random_actions import RandomActions
 
 ROBOT = {"env": {"id": "Pendulum-v1"}, "agent": {"name": "td3"}, "workers": {"count": 0}, "ingest": {"port": 0}}

@@ -8,12 +8,12 @@ import distreplay
 from distreplay.agents.prior.file import write_prior
 from distreplay.agents.prior.fit import fit_prior
 from distreplay.config.schema import load_config
+from distreplay.core.errors import RunError
+from distreplay.core.spaces import Space
+from distreplay.core.weights import read_weights
 from distreplay.datasets import write_dataset
 from distreplay.envs.build import EnvFactory
-from distreplay.errors import RunError
 from distreplay.replay.episode import Episode
-from distreplay.spaces import Space
-from distreplay.weights import read_weights
 from tests.glitching_envs import MOVES
 from tests.ingest.helpers import free_port, running
 from tests.runtime.helpers import scores, settings, summary, train, wait_for
@@ -85,7 +85,7 @@ def test_the_goal_functions_are_checked_on_the_actors_steps_and_the_env_is_never
     assert summary(run)["env_steps"] == 30 and MOVES == []
 
 
-PIXELS = "env.id=distreplay.envs.dot:Dot env.frame_stack=2"
+PIXELS = "env.id=distreplay.envs.tasks.dot:Dot env.frame_stack=2"
 CHOICES = "env.id=CartPole-v1"
 SEQUENCES = "agent.cell_width=4 agent.sequences={length: 3, burn_in: 1}"
 

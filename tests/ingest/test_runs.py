@@ -12,8 +12,8 @@ import yaml
 
 import distreplay
 from distreplay.client.http import Endpoint, RunAway
+from distreplay.core.errors import RunError
 from distreplay.datasets import read_dataset
-from distreplay.errors import RunError
 from tests.ingest.helpers import CONFIG, OPEN_ENDED, TOKEN, free_port, marked, running, stored, walk
 from tests.runtime.helpers import events, newest, pids, scores, settings, started, summary, train, wait_for
 
@@ -126,7 +126,7 @@ def test_a_recurrent_masked_actor_works_over_tls_beside_a_worker(tmp_path):
 
 
 def test_help_is_no_score_and_a_run_that_diverges_keeps_its_confirmed_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("distreplay.readings.LIMIT", np.inf)  # so that a reward can make it diverge
+    monkeypatch.setattr("distreplay.core.readings.LIMIT", np.inf)  # so that a reward can make it diverge
     run, port = tmp_path / "run", free_port()
     options = "runtime.mode=serial eval.every_steps=14 learner.updates_per_step=1 ingest.max_requests_per_second=1"
     with pytest.raises(RuntimeError, match="NaN"), running(run, port, f"{options} learner.batch_size=256") as ended:

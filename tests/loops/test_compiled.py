@@ -21,15 +21,15 @@ from benchmarks.gpu import plans
 from distreplay import Agent, Update
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.settings import OwnAgentSettings
-from distreplay.loops.compiled import update as switching
-from distreplay.loops.compiled.build import replay
-from distreplay.loops.compiled.library import Library
-from distreplay.loops.compiled.product import MAX_DEPTH, build_product
-from distreplay.loops.compiled.trace import trace_update
-from distreplay.loops.compiled.update import CompiledUpdate, StillCompiling
-from distreplay.loops.fast_update import FastUpdate
-from distreplay.loops.learn import Learner
-from distreplay.loops.settings import LearnerSettings
+from distreplay.learning.compiled import update as switching
+from distreplay.learning.compiled.build import replay
+from distreplay.learning.compiled.library import Library
+from distreplay.learning.compiled.product import MAX_DEPTH, build_product
+from distreplay.learning.compiled.trace import trace_update
+from distreplay.learning.compiled.update import CompiledUpdate, StillCompiling
+from distreplay.learning.fast_update import FastUpdate
+from distreplay.learning.learner import Learner
+from distreplay.learning.settings import LearnerSettings
 from distreplay.runtime.ray.local_cluster import kill, with_descendants
 from tests.agents.helpers import Case, changed
 from tests.loops.updates import OPTIONS, assert_same_update, batches, make_case

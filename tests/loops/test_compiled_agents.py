@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from distreplay.loops.compiled.update import CompiledUpdate
+from distreplay.learning.compiled.update import CompiledUpdate
 from tests.agents.helpers import SETTINGS
 from tests.loops.updates import assert_same_update, make_case
 

@@ -13,13 +13,13 @@ from benchmarks.gpu import plans
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.networks.torsos import MLP
-from distreplay.loops.distributed import TorchLearnerGroup, start_rendezvous
-from distreplay.loops.hardware import cpu_has_bfloat16
-from distreplay.loops.learn import Learner
-from distreplay.loops.rates import ScheduledRates
-from distreplay.loops.settings import LearnerSettings
-from distreplay.loops.transfer import Transfer, each_tensor
-from distreplay.schedule import Schedule
+from distreplay.core.schedule import Schedule
+from distreplay.learning.distributed import TorchLearnerGroup, start_rendezvous
+from distreplay.learning.hardware import cpu_has_bfloat16
+from distreplay.learning.learner import Learner
+from distreplay.learning.rates import ScheduledRates
+from distreplay.learning.settings import LearnerSettings
+from distreplay.learning.transfer import Transfer, each_tensor
 from tests.agents.helpers import SETTINGS, Case, changed
 from tests.agents.test_updates import masked
 

@@ -4,16 +4,17 @@ import torch
 from gymnasium import spaces
 from scipy import stats
 
+from distreplay.acting.forward import ForwardPasses
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
 from distreplay.agents.algorithms.td3_settings import TD3Settings
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
 from distreplay.agents.base import Transitions
-from distreplay.loops.acting import ForwardPasses
-from distreplay.loops.messages import AgentPlan
-from distreplay.loops.tensors import TorchStream, make_agent
-from distreplay.spaces import Space
+from distreplay.agents.build import make_agent
+from distreplay.agents.plan import AgentPlan
+from distreplay.agents.random_stream import TorchStream
+from distreplay.core.spaces import Space
 
 PLAIN = spaces.Box(-3, 3, (5,), np.float64)
 MIXED = spaces.Dict({"a": spaces.Box(-3, 3, (2,)), "b": spaces.Discrete(4, start=1), "c": spaces.MultiBinary(3)})

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from distreplay.loops import threads
+from distreplay.learning import threads
 
 
 @pytest.fixture

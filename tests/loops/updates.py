@@ -8,9 +8,9 @@ from distreplay.agents.algorithms.sac_settings import PriorSettings, SelfImitati
 from distreplay.agents.augment.spec import AugmentSettings
 from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.agents.prior.fit import fit_prior
-from distreplay.loops.rates import ScheduledRates
-from distreplay.schedule import Schedule
-from distreplay.spaces import Space
+from distreplay.core.schedule import Schedule
+from distreplay.core.spaces import Space
+from distreplay.learning.rates import ScheduledRates
 from tests.agents.helpers import SETTINGS, Case, image, vector
 
 ROWS = 16

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from distreplay import ReplayBuffer
-from distreplay.errors import CorruptError, InputError
+from distreplay.core.errors import CorruptError, InputError
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.journal.segment import check_segment, read_segment
 

@@ -14,7 +14,7 @@ import pytest
 from gymnasium import spaces
 
 from distreplay import Episode, GoalMix, Hindsight, Prioritized, ReplayBuffer
-from distreplay.errors import CorruptError, DiskFull, InputError
+from distreplay.core.errors import CorruptError, DiskFull, InputError
 from distreplay.replay import plan
 from distreplay.replay.frames import decoding, pages
 from distreplay.replay.frames.codecs import CODECS

@@ -11,7 +11,8 @@ import pytest
 from gymnasium import spaces
 
 from distreplay import Derived, Hindsight, ReplayBuffer
-from distreplay.errors import ActorLost
+from distreplay.core.errors import ActorLost
+from distreplay.core.rpc import Answered
 from distreplay.replay.client import shard_client
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.io.loading import SavedReplay, load_shard
@@ -21,7 +22,6 @@ from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.journal.segment import SegmentName
 from distreplay.replay.journal.writer import Journal
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import Answered
 from distreplay.runtime.host import SerialHandle
 from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
 from tests.runtime.helpers import wait_for

@@ -10,7 +10,8 @@ import pytest
 from gymnasium import spaces
 
 from distreplay import Hindsight, ReplayBuffer
-from distreplay.errors import ActorLost
+from distreplay.core.errors import ActorLost
+from distreplay.core.rpc import Answered
 from distreplay.replay.io import saving
 from distreplay.replay.journal import log
 from distreplay.replay.journal.folder import SegmentFolder
@@ -18,7 +19,6 @@ from distreplay.replay.journal.segment import SegmentName
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import PushId, Shard
 from distreplay.replay.storage.unsaved import SaveRequest
-from distreplay.rpc import Answered
 from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
 
 

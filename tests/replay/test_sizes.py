@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from distreplay import Derived, Episode, Masks, ReplayBuffer
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.replay import plan
 from tests.replay.helpers import buffer, episode
 

@@ -7,8 +7,9 @@ import pytest
 from gymnasium import spaces
 
 from distreplay import Derived, ReplayBuffer
+from distreplay.core.steps import Steps
 from distreplay.replay.options import Masks
-from distreplay.replay.vector_recorder import Steps, VectorRecorder, split_rows
+from distreplay.replay.vector_recorder import VectorRecorder, split_rows
 from distreplay.replay.writer import Recorder
 
 ENVS, STACK = 5, 3

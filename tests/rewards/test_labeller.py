@@ -5,8 +5,8 @@ import torch
 from scipy import special, stats
 
 from distreplay import Labeller
-from distreplay.errors import InputError
-from distreplay.loops.labelling import Subgoals
+from distreplay.core.errors import InputError
+from distreplay.recording.labelling import Subgoals
 from distreplay.rewards import fit
 from distreplay.rewards.model import RewardModel, write_model
 from distreplay.rewards.videos import Video

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from distreplay.cli.data import collect, fit_reward
+from distreplay.core.errors import InputError
 from distreplay.datasets import read_dataset
-from distreplay.errors import InputError
 from distreplay.rewards.fit import _calibrate
 from distreplay.rewards.labeller import Labeller
 from distreplay.rewards.videos import read_videos

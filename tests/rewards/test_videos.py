@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from distreplay.errors import InputError
-from distreplay.media import write_video
+from distreplay.core.errors import InputError
+from distreplay.core.media import write_video
 from distreplay.rewards import videos
 from distreplay.rewards.videos import read_videos
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from distreplay.core.errors import RunError
 from distreplay.datasets import read_dataset
-from distreplay.errors import RunError
 from tests import glitching_envs
 from tests.runtime.helpers import scores, summary, train
 

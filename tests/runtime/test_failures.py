@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from distreplay.checkpoint.store import Checkpoint
+from distreplay.core.errors import RunError
 from distreplay.datasets import read_dataset
-from distreplay.errors import RunError
 from distreplay.runtime import launch
 from distreplay.runtime.driver import checkpointer, coordinator, scheduler, supervisor
 from tests.cli import run_cli

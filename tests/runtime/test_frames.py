@@ -14,14 +14,13 @@ import psutil
 import pytest
 
 from distreplay import ReplayBuffer, ShardedReplay
+from distreplay.checks.preflight import prepare
 from distreplay.config.schema import load_config
+from distreplay.core.errors import InputError
 from distreplay.datasets import read_dataset
-from distreplay.errors import InputError
 from distreplay.replay import plan
 from distreplay.replay.frames import pages
-from distreplay.runtime import launch
-from distreplay.runtime.checks import needs
-from distreplay.runtime.checks.preflight import prepare
+from distreplay.runtime import launch, needs
 from distreplay.runtime.driver.training import Training
 from tests.cli import run_cli
 from tests.replay.exercise import Exercise

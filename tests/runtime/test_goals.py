@@ -6,11 +6,11 @@ import pytest
 from gymnasium import spaces
 
 from distreplay import Hindsight, ReplayBuffer
+from distreplay.checks.goal_audit import GoalAudit
+from distreplay.checks.preflight import prepare
 from distreplay.config.schema import load_config
+from distreplay.core.errors import InputError, RunError
 from distreplay.datasets import read_dataset
-from distreplay.errors import InputError, RunError
-from distreplay.loops.goal_audit import GoalAudit
-from distreplay.runtime.checks.preflight import prepare
 from tests.goal_envs import Reach
 from tests.replay.helpers import GOALS, buffer, goal_episode
 from tests.runtime.helpers import settings, summary, train

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.runtime.jobs import client, fetch, sweep
 from distreplay.runtime.jobs.status import JOB_ID_VARIABLE
 from distreplay.runtime.signals import STOP_SIGNALS

@@ -16,8 +16,8 @@ import pytest
 
 from distreplay import ReplayBuffer, ShardedReplay
 from distreplay.checkpoint import mirrored, store
+from distreplay.core.errors import InputError, RunError
 from distreplay.datasets import read_dataset
-from distreplay.errors import InputError, RunError
 from distreplay.replay.client import shard_client
 from distreplay.replay.journal import log
 from distreplay.runtime import launch

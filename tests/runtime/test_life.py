@@ -10,10 +10,10 @@ import signal
 
 import pytest
 
+from distreplay.core.errors import InputError
+from distreplay.core.weights import read_weights
 from distreplay.datasets import read_dataset
-from distreplay.errors import InputError
 from distreplay.replay.journal.segment import SegmentName
-from distreplay.weights import read_weights
 from tests.runtime.helpers import settings, summary
 from tests.runtime.life_parts import tear
 from tests.runtime.life_process import live

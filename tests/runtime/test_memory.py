@@ -8,15 +8,17 @@ import torch
 from torch.testing import assert_close
 
 from distreplay import ReplayBuffer, load_policy
-from distreplay.actions import ActionParts
+from distreplay.agents.build import make_agent
+from distreplay.agents.random_stream import TorchStream
+from distreplay.checks.preflight import role_seed
 from distreplay.config.schema import load_config
+from distreplay.core.actions import ActionParts
 from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
-from distreplay.loops.learn import Learner
-from distreplay.loops.settings import LearnerSettings
-from distreplay.loops.tensors import TorchStream, make_agent, sequences
+from distreplay.learning.batches import sequences
+from distreplay.learning.learner import Learner
+from distreplay.learning.settings import LearnerSettings
 from distreplay.runtime import launch
-from distreplay.runtime.checks.preflight import role_seed
 from tests.agents.helpers import changed
 from tests.cli import run_cli
 from tests.loops.test_learner import together

@@ -2,10 +2,10 @@
 
 import pytest
 
+from distreplay.checks.preflight import prepare
 from distreplay.config.presets import PRESETS
 from distreplay.config.schema import load_config
 from distreplay.runtime import launch
-from distreplay.runtime.checks.preflight import prepare
 from tests.cli import run_cli
 from tests.runtime.helpers import train
 

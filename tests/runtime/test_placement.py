@@ -15,7 +15,7 @@ import yaml
 from packaging.version import Version
 
 from distreplay.config.schema import load_config
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.runtime import launch
 from distreplay.runtime.jobs import slurm
 from distreplay.runtime.jobs.client import Jobs

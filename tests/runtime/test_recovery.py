@@ -12,12 +12,12 @@ import pytest
 
 from distreplay import ReplayBuffer, load_policy
 from distreplay.checkpoint.names import CheckpointName
-from distreplay.errors import ActorLost, Diverged, InputError, Unreadable
-from distreplay.loops.learn import Learner
+from distreplay.core.errors import ActorLost, Diverged, InputError, Unreadable
+from distreplay.core.weights import read_weights
+from distreplay.learning.learner import Learner
 from distreplay.runtime import launch
 from distreplay.runtime.driver import checkpointer, learner_copies
 from distreplay.runtime.driver.training import Training
-from distreplay.weights import read_weights
 from tests.cli import run_cli
 from tests.replay.test_journal import segments_in
 from tests.runtime.helpers import files, newest, on_ray, pids, scores, summary, train
@@ -110,7 +110,7 @@ def test_deleting_the_marker_keeps_all_that_came_before_a_nan(run, quick_saves):
 @pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO])
 @pytest.mark.parametrize("name", ["segment", "manifest.json", "replay.json", "learner.safetensors"])
 def test_a_read_that_fails_is_tried_again_and_deletes_nothing(run, name, code, monkeypatch, caplog):
-    monkeypatch.setattr("distreplay.files.RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr("distreplay.core.files.RETRY_SECONDS", (0, 0))
     path = segments_in(run / "checkpoints")[0] if name == "segment" else run / "checkpoints/000001" / name
     before, steps = files(run), steps_of(run)
     with monkeypatch.context() as patch, pytest.raises(Unreadable, match=re.escape(str(path))):

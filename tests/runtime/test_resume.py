@@ -11,8 +11,8 @@ from distreplay import ReplayBuffer, load_policy
 from distreplay.checkpoint import store
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.schema import load_config
-from distreplay.errors import ActorLost, InputError, RunError
-from distreplay.loops.learn import Learner
+from distreplay.core.errors import ActorLost, InputError, RunError
+from distreplay.learning.learner import Learner
 from distreplay.replay.journal.folder import files_of
 from distreplay.runtime import launch
 from distreplay.runtime.driver.checkpointer import Checkpointer

@@ -18,22 +18,23 @@ from gymnasium import spaces
 import distreplay
 from distreplay import load_policy
 from distreplay.agents.algorithms.registry import ALGORITHMS
+from distreplay.agents.build import make_agent
+from distreplay.agents.plan import AgentPlan
 from distreplay.agents.prior.file import read_prior, write_prior
+from distreplay.agents.random_stream import TorchStream
 from distreplay.config.fields import is_section, settings_of, union_members
 from distreplay.config.reader import read_config
 from distreplay.config.schema import Config, load_config
+from distreplay.core.errors import InputError
+from distreplay.core.imports import Plugin
+from distreplay.core.schedule import Schedule
+from distreplay.core.spaces import Space
+from distreplay.core.weights import read_weights
 from distreplay.datasets import read_dataset
-from distreplay.errors import InputError
-from distreplay.imports import Plugin
-from distreplay.loops.messages import AgentPlan
-from distreplay.loops.tensors import TorchStream, make_agent
 from distreplay.runtime import launch
 from distreplay.runtime.resuming import new_run
 from distreplay.runtime.resuming.differences import differences
 from distreplay.runtime.resuming.table import KINDS, Kind, keys_of, kind_of
-from distreplay.schedule import Schedule
-from distreplay.spaces import Space
-from distreplay.weights import read_weights
 from tests.cli import run_cli
 from tests.odd_envs import Odd
 from tests.runtime.helpers import ODD, files, newest, scores, settings, summary, train

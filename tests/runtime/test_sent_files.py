@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from distreplay.config.schema import load_config
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.runtime.jobs import packaging
 from distreplay.runtime.jobs.code_files import CodeFiles
 from distreplay.runtime.jobs.submit import submit

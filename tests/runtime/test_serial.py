@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from distreplay import Agent, ReplayBuffer, load_policy
+from distreplay.collecting.epsilons import epsilons
+from distreplay.collecting.settings import WorkerSettings
 from distreplay.config.presets import presets
 from distreplay.config.schema import load_config
+from distreplay.core.errors import InputError, RunError
 from distreplay.datasets import read_dataset
-from distreplay.errors import InputError, RunError
-from distreplay.loops.schedules import epsilons
-from distreplay.loops.settings import WorkerSettings
 from distreplay.runtime import launch
 from tests.replay.helpers import content
 from tests.runtime.helpers import ODD, events, files, newest, scores, summary, train

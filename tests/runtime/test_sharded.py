@@ -15,7 +15,7 @@ from gymnasium import spaces
 from ray._private.internal_api import memory_summary
 
 from distreplay import Hindsight, Prioritized, ReplayBuffer, ShardedReplay
-from distreplay.errors import RunError
+from distreplay.core.errors import RunError
 from distreplay.replay.client import shard_client
 from distreplay.replay.client.outbox import MAX_PUSHES
 from distreplay.replay.client.prefetch import Starved

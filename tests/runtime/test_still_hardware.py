@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from distreplay.config.schema import load_config
+from distreplay.core.errors import InputError
 from distreplay.datasets import write_dataset
-from distreplay.errors import InputError
 from distreplay.replay.episode import Episode
 from distreplay.runtime import launch
 from tests.glitching_envs import MOVES, Robot

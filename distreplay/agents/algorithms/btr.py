@@ -11,7 +11,7 @@ from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.distributions import ImplicitQuantiles, Quantiles, quantile_loss
 from distreplay.agents.networks.layers import ACTIVATIONS, Affine
 from distreplay.agents.networks.torsos import make_torso
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
 
 EVALUATION_LEVELS = 32  # fixed ones, so that a saved policy is deterministic
 

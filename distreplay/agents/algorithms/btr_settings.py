@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from distreplay.actions import ActionParts
 from distreplay.agents.networks.settings import COSINES, MAX_QUANTILES, MLPShape, ResidualEncoderSettings
 from distreplay.agents.settings import AgentSettings
-from distreplay.checks import number, whole
-from distreplay.errors import InputError
-from distreplay.schedule import Schedule
+from distreplay.core.actions import ActionParts
+from distreplay.core.errors import InputError
+from distreplay.core.schedule import Schedule
+from distreplay.core.validation import number, whole
 
 
 @dataclass(frozen=True, kw_only=True)

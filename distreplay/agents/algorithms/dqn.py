@@ -13,7 +13,7 @@ from distreplay.agents.base import Obs, Transitions, Update, Windows
 from distreplay.agents.choices import Choices, only_legal
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.torsos import MLP, Torso, make_torso
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
 
 
 class DQN(QAgent[Torso]):

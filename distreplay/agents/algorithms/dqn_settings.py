@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from distreplay.actions import ActionParts
 from distreplay.agents.networks.settings import MLPShape, NatureEncoderSettings
 from distreplay.agents.settings import AgentSettings
+from distreplay.core.actions import ActionParts
 
 MASK_HIDDEN = (64,)  # of the network that guesses a mask of the info
 

@@ -7,10 +7,10 @@ from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.augment.spec import AugmentSettings, Step
 from distreplay.agents.networks.settings import MAX_COPIES
 from distreplay.agents.preprocessing.images import IMAGE_RULE, find_images
-from distreplay.checks import whole
-from distreplay.errors import InputError
-from distreplay.schedule import Schedule
-from distreplay.spaces import Space
+from distreplay.core.errors import InputError
+from distreplay.core.schedule import Schedule
+from distreplay.core.spaces import Space
+from distreplay.core.validation import whole
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,8 @@ from distreplay.agents.networks.heads import gaussian, q_values, squashed_log_pr
 from distreplay.agents.networks.torsos import MLP
 from distreplay.agents.prior.file import Prior
 from distreplay.agents.prior.flow import Flow
-from distreplay.errors import InputError
-from distreplay.spaces import Space
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
 
 
 class Mixture(nn.Module):

@@ -10,8 +10,8 @@ from distreplay.agents.base import Transitions, Update, Windows
 from distreplay.agents.networks.torsos import MLP
 from distreplay.agents.optimizers import TargetNetworks
 from distreplay.agents.rates import Rate
-from distreplay.errors import InputError
-from distreplay.spaces import Space
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
 
 
 class KSL(DrQ):

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from distreplay.actions import ActionParts
 from distreplay.agents.algorithms.drq_settings import ViewSettings
 from distreplay.agents.networks.settings import MAX_COPIES, MLPShape, check_widths
 from distreplay.agents.settings import AuxBatchSpec
-from distreplay.checks import whole
-from distreplay.schedule import Schedule, check_rate
+from distreplay.core.actions import ActionParts
+from distreplay.core.schedule import Schedule, check_rate
+from distreplay.core.validation import whole
 
 
 @dataclass(frozen=True, kw_only=True)

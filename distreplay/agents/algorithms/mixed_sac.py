@@ -14,7 +14,7 @@ from distreplay.agents.inputs import Packed
 from distreplay.agents.mixed_actions import Draw, MixedActions
 from distreplay.agents.networks.torsos import Torso, make_torso
 from distreplay.agents.optimizers import Adam
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
 
 
 class SoftAgent(QAgent[Critic]):

@@ -17,8 +17,8 @@ from distreplay.agents.networks.torsos import Torso, make_torso
 from distreplay.agents.optimizers import Adam, TargetNetworks, trainable
 from distreplay.agents.rates import Rate
 from distreplay.agents.settings import ActorCriticSettings, AgentSettings
-from distreplay.schedule import Schedule
-from distreplay.spaces import Space
+from distreplay.core.schedule import Schedule
+from distreplay.core.spaces import Space
 
 Critic = TypeVar("Critic", bound=nn.Module)
 

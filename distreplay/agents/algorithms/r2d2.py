@@ -10,7 +10,7 @@ from distreplay.agents.choices import Choices, only_legal
 from distreplay.agents.mixed_actions import MixedActions
 from distreplay.agents.networks.recurrent import Recurrent
 from distreplay.agents.networks.torsos import make_torso
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
 
 EPSILON = 1e-3  # the slope that keeps the rescaling's inverse smooth
 

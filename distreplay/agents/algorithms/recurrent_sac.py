@@ -10,7 +10,7 @@ from distreplay.agents.base import Obs, SequenceBatch, Update
 from distreplay.agents.mixed_actions import MixedActions
 from distreplay.agents.networks.recurrent import Recurrent
 from distreplay.agents.networks.torsos import make_torso
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
 
 
 class RecurrentSAC(RecurrentAgent[Recurrent], SoftAgent[Recurrent]):

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, get_args
 
-from distreplay.actions import ActionParts
 from distreplay.agents.algorithms.sac_settings import MixedSettings
 from distreplay.agents.networks.settings import MAX_WIDTH, CellName, MLPShape, NatureEncoderSettings
 from distreplay.agents.settings import AgentSettings, SequenceSettings
-from distreplay.checks import one_of, whole
-from distreplay.schedule import Schedule
+from distreplay.core.actions import ActionParts
+from distreplay.core.schedule import Schedule
+from distreplay.core.validation import one_of, whole
 
 
 @dataclass(frozen=True, kw_only=True)

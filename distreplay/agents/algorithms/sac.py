@@ -11,7 +11,7 @@ from distreplay.agents.base import Obs, Transitions, Update, Windows
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.heads import gaussian, q_values, squashed_sample
 from distreplay.agents.optimizers import Adam
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
 
 
 class SAC(ActorCritic):

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from distreplay.actions import ActionParts
 from distreplay.agents.networks.settings import MLPShape, check_widths
 from distreplay.agents.settings import ActorCriticSettings, AuxBatchSpec
-from distreplay.checks import number
-from distreplay.errors import InputError
-from distreplay.schedule import Schedule, check_rate
-from distreplay.spaces import Space
+from distreplay.core.actions import ActionParts
+from distreplay.core.errors import InputError
+from distreplay.core.schedule import Schedule, check_rate
+from distreplay.core.spaces import Space
+from distreplay.core.validation import number
 
 
 @dataclass(frozen=True, kw_only=True)

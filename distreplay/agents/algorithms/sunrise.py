@@ -13,8 +13,8 @@ from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.heads import q_values
 from distreplay.agents.networks.layers import Statistics
 from distreplay.agents.networks.torsos import Torso
-from distreplay.errors import InputError
-from distreplay.spaces import Space
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
 
 
 class Sunrise(SAC):

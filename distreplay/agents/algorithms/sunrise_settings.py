@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from distreplay.actions import ActionParts
 from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.networks.settings import MAX_COPIES, MLPShape
-from distreplay.checks import number, whole
+from distreplay.core.actions import ActionParts
+from distreplay.core.validation import number, whole
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from distreplay.agents.algorithms.td3_settings import TD3Settings
 from distreplay.agents.base import Obs, Transitions, Update, Windows
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.heads import q_values
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
 
 
 class TD3(ActorCritic):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from distreplay.agents.settings import ActorCriticSettings
-from distreplay.checks import number
-from distreplay.schedule import Schedule
+from distreplay.core.schedule import Schedule
+from distreplay.core.validation import number
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from distreplay.agents.algorithms.tqc_settings import TQCSettings
 from distreplay.agents.base import Transitions, Update, Windows
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.distributions import Quantiles
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
 
 
 class TQC(SAC):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.networks.settings import MAX_QUANTILES
-from distreplay.checks import whole
+from distreplay.core.validation import whole
 
 
 @dataclass(frozen=True, kw_only=True)

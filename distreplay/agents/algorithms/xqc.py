@@ -15,7 +15,7 @@ from distreplay.agents.base import Obs, Transitions, Update, Windows
 from distreplay.agents.networks.distributions import Categorical
 from distreplay.agents.networks.heads import gaussian, squashed_sample
 from distreplay.agents.returns import ReturnScale
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
 
 
 class XQC(SAC):

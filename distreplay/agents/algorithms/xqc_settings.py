@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.networks.settings import MAX_COPIES, TorsoName
-from distreplay.checks import number, one_of, whole
+from distreplay.core.validation import number, one_of, whole
 
 
 @dataclass(frozen=True, kw_only=True)

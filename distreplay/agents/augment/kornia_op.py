@@ -12,10 +12,10 @@ from distreplay.agents.augment.ops import Op
 from distreplay.agents.augment.spec import BUILT_IN, Step, label
 from distreplay.agents.preprocessing.images import Image
 from distreplay.agents.preprocessing.pixels import as_float, stacked
-from distreplay.checks import suggestion
-from distreplay.errors import InputError
-from distreplay.imports import first_line
-from distreplay.variables import with_variables
+from distreplay.core.errors import InputError
+from distreplay.core.imports import first_line
+from distreplay.core.validation import suggestion
+from distreplay.core.variables import with_variables
 
 
 class Kornia(Op):

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from distreplay.agents.augment.spec import AugmentSettings, CropArgs, NoiseArgs, ScaleArgs, ShiftArgs, TranslateArgs
 from distreplay.agents.preprocessing.pixels import as_float, stacked
 from distreplay.agents.tracing import tracing
-from distreplay.errors import InputError
-from distreplay.imports import call_path, shape_of
+from distreplay.core.errors import InputError
+from distreplay.core.imports import call_path, shape_of
 
 LARGE = 10_000  # values in a row, from which a CPU copies row by row faster than it gathers
 

@@ -13,7 +13,7 @@ from distreplay.agents.augment.spec import AugmentSettings, Step, plan
 from distreplay.agents.base import Obs
 from distreplay.agents.preprocessing.images import ImageLayout, find_images
 from distreplay.agents.preprocessing.pixels import planes, rescaled, stored
-from distreplay.spaces import Space
+from distreplay.core.spaces import Space
 
 Batch = TypeVar("Batch", Tensor, Obs)
 

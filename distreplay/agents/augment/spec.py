@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal
 
 from distreplay.agents.networks.settings import MAX_SIDE
 from distreplay.agents.preprocessing.images import IMAGE_RULE, Image, by_size
-from distreplay.checks import number, one_of, suggestion, whole
-from distreplay.errors import InputError
-from distreplay.spaces import Space
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
+from distreplay.core.validation import number, one_of, suggestion, whole
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from distreplay.agents.networks.precision import MixedPrecision
 from distreplay.agents.networks.settings import BLOCKS, POOLED, EncoderSettings
-from distreplay.errors import InputError
-from distreplay.imports import call_path, shape_of
+from distreplay.core.errors import InputError
+from distreplay.core.imports import call_path, shape_of
 
 
 def relu_conv(inputs: int, outputs: int, kernel: int, stride: int, padding: int = 0) -> list[nn.Module]:

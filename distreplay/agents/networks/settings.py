@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from distreplay.checks import one_of, whole
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.validation import one_of, whole
 
 MAX_WIDTH, MAX_LAYERS, MAX_SIDE, MAX_COPIES = 2**24, 1024, 2**14, 4096
 MAX_PARAMETERS, MAX_QUANTILES = 10**10, 1024

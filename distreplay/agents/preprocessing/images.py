@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from distreplay.checks import suggestion
-from distreplay.errors import InputError
-from distreplay.spaces import Leaf, Space
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Leaf, Space
+from distreplay.core.validation import suggestion
 
 ImageLayout = Literal["auto", "channels_first", "channels_last"]
 

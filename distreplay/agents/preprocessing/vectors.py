@@ -10,7 +10,7 @@ from distreplay.agents.base import Obs
 from distreplay.agents.preprocessing.images import holds_pixels
 from distreplay.agents.preprocessing.pixels import as_float
 from distreplay.agents.team import SINGLE_LEARNER
-from distreplay.spaces import Leaf
+from distreplay.core.spaces import Leaf
 
 CLIP = 5.0  # deviations
 LEAST_DEVIATION = 0.01  # so that a constant dimension is not blown up when it first moves

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.checks import whole
-from distreplay.errors import CorruptError, InputError
-from distreplay.files import exists, make_folder, newer_format, read_bytes, replace_file
-from distreplay.spaces import Space
-from distreplay.weights import PARSE_ERRORS, matches_checksum, pack_safetensors, unpack_safetensors
+from distreplay.core.errors import CorruptError, InputError
+from distreplay.core.files import exists, make_folder, newer_format, read_bytes, replace_file
+from distreplay.core.spaces import Space
+from distreplay.core.validation import whole
+from distreplay.core.weights import PARSE_ERRORS, matches_checksum, pack_safetensors, unpack_safetensors
 
 FORMAT = 1
 META_KEY = "distreplay.prior"

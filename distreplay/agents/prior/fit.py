@@ -11,9 +11,9 @@ from distreplay.agents.actions import BoxActions
 from distreplay.agents.optimizers import Adam
 from distreplay.agents.prior.file import Prior
 from distreplay.agents.prior.flow import Flow
-from distreplay.checks import whole
-from distreplay.errors import InputError
-from distreplay.spaces import Leaf, Space
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Leaf, Space
+from distreplay.core.validation import whole
 
 UPDATES = 1500
 MAX_HISTORY, MAX_UPDATES = 4096, 10**9

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.core.values import BadValue, from_torch
 from distreplay.envs.action_mask import WAY_OUT, as_flags, missing_mask, space_with_mask
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed, Leaves, StepResult, arrays_of
 from distreplay.envs.vector.info import given_by
 from distreplay.envs.vector.native import Native
-from distreplay.values import BadValue, from_torch
 
 
 class MasksFromInfo(CheckedVectorEnv):

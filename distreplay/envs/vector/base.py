@@ -8,8 +8,8 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from distreplay.spaces import Space
-from distreplay.values import BadValue
+from distreplay.core.spaces import Space
+from distreplay.core.values import BadValue
 
 Leaves = dict[str, np.ndarray]  # the arrays of an observation by path, each with the envs on its first axis
 StepResult = tuple[Leaves, np.ndarray, np.ndarray, np.ndarray, Mapping[str, Any]]

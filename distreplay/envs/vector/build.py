@@ -8,11 +8,11 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from distreplay.core.errors import InputError
+from distreplay.core.imports import as_arguments, call_path, described, import_path, shape_of
 from distreplay.envs.settings import EnvSettings, as_plugin
 from distreplay.envs.vector.native import Native
 from distreplay.envs.vector.teams import is_parallel_env
-from distreplay.errors import InputError
-from distreplay.imports import as_arguments, call_path, described, import_path, shape_of
 
 # The options that work on one env at a time, with the values at which they are off.
 PLAIN_ONLY = {"reward": None, "pixels": False, "resize": None, "grayscale": False, "action_repeat": 1, "atari": False}

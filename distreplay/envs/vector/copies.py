@@ -7,9 +7,9 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from distreplay.actions import ActionParts
+from distreplay.core.actions import ActionParts
+from distreplay.core.spaces import Space
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed, Leaves, StepResult, arrays_of, convert_leaves
-from distreplay.spaces import Space
 
 
 class Copies(CheckedVectorEnv):

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.core.values import BadValue, as_dtype, as_numbers, from_torch, number_or_nan, reshape_scalars
 from distreplay.envs.info_keys import with_text_keys
 from distreplay.envs.vector.base import EnvFailed, rows_of
-from distreplay.values import BadValue, as_dtype, as_numbers, from_torch, number_or_nan, reshape_scalars
 
 
 def given_by(info: Mapping[str, Any], name: str, count: int) -> np.ndarray:

@@ -9,7 +9,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import TransformObservation
 
-from distreplay.actions import ActionParts
+from distreplay.core.actions import ActionParts
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
+from distreplay.core.values import BadValue, as_dtype, as_shape, check_result, from_torch, require
 from distreplay.envs.info_keys import with_text_keys
 from distreplay.envs.rendering import ByteFrames
 from distreplay.envs.vector.base import (
@@ -22,9 +25,6 @@ from distreplay.envs.vector.base import (
     rows_of,
 )
 from distreplay.envs.vector.info import of_env, with_final
-from distreplay.errors import InputError
-from distreplay.spaces import Space
-from distreplay.values import BadValue, as_dtype, as_shape, check_result, from_torch, require
 
 _FLOAT32 = np.dtype(np.float32)
 

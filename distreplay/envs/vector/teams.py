@@ -7,14 +7,14 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from distreplay.core.errors import InputError
+from distreplay.core.imports import call_path, shape_of
+from distreplay.core.values import BadValue, as_flag, check_result
 from distreplay.envs.action_mask import legal_sample, mask_in
 from distreplay.envs.rendering import ByteFrames
 from distreplay.envs.settings import EnvSettings, as_plugin
 from distreplay.envs.vector.base import EnvFailed, Leaves, StepResult
 from distreplay.envs.vector.copies import Copies
-from distreplay.errors import InputError
-from distreplay.imports import call_path, shape_of
-from distreplay.values import BadValue, as_flag, check_result
 
 ONE_AGENT_ONLY = {"pixels": False, "action_repeat": 1, "atari": False}  # with the values at which they are off
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 
-from distreplay.errors import InputError, RunError
+from distreplay.core.errors import InputError, RunError
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.pool import PoolTotals

@@ -10,12 +10,12 @@ from typing import Concatenate, NoReturn, TypeVar
 
 import numpy as np
 
-from distreplay.errors import ActorLost, DiskFull, RunError
+from distreplay.core.errors import ActorLost, DiskFull, RunError
+from distreplay.core.rpc import ActorHandle, P, T
 from distreplay.replay.client.outbox import MAX_PUSH_BYTES, MAX_PUSHES, Call, Outbox
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import Receipt, Shard, Update
 from distreplay.replay.storage.store import shard_of
-from distreplay.rpc import ActorHandle, P, T
 
 MAX_HELD_PUSHES, MAX_HELD_BYTES = 1024, 64_000_000  # in this process, while no shard is up
 MAX_KEPT_BYTES = 64_000_000  # that shards have stored, and their journal has yet to write

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distreplay.errors import CorruptError
+from distreplay.core.errors import CorruptError
 
 _LZ4_PIECE = 2**21  # bytes of a frame in one block, whose limit is 4 MiB even where it grows
 

@@ -7,9 +7,9 @@ from functools import cache, partial
 
 import numpy as np
 
-from distreplay.errors import CorruptError
-from distreplay.jit import kernel
-from distreplay.machine import usable_cpus
+from distreplay.core.errors import CorruptError
+from distreplay.core.jit import kernel
+from distreplay.core.machine import usable_cpus
 from distreplay.replay.frames.codecs import CODECS
 
 PART_BYTES = 2**22  # of pixels. A part's scratch space stays in the cache, and a part seldom needs the GIL.

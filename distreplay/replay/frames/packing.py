@@ -6,7 +6,7 @@ the time, which is the background. A frame is stored as its difference from the 
 
 import numpy as np
 
-from distreplay.jit import kernel
+from distreplay.core.jit import kernel
 from distreplay.replay.frames.codecs import Codec
 from distreplay.replay.frames.decoding import decode
 from distreplay.replay.frames.refs import REF, ref_fields

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from distreplay.errors import DiskFull, InputError, RunError
-from distreplay.machine import format_bytes, free_memory, total_memory
+from distreplay.core.errors import DiskFull, InputError, RunError
+from distreplay.core.machine import format_bytes, free_memory, total_memory
 
 PAGE = 2**20  # bytes
 LEAST_PAGES = 64  # that a shard keeps in memory, however little is free

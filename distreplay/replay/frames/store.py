@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.machine import format_bytes
+from distreplay.core.machine import format_bytes
 from distreplay.replay.frames.decoding import decode
 from distreplay.replay.frames.packing import BlobWriter
 from distreplay.replay.frames.pages import PAGE, DiskPages, MemoryPages, Pages

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.errors import CorruptError, InputError
-from distreplay.files import exists, read_manifest
+from distreplay.core.errors import CorruptError, InputError
+from distreplay.core.files import exists, read_manifest
+from distreplay.core.rpc import ActorHandle
 from distreplay.replay.io.format_2 import Edit, without_copies
 from distreplay.replay.io.saving import DATA_FOLDERS, FORMAT, MANIFEST, VERSION
 from distreplay.replay.journal.folder import files_of
@@ -24,7 +25,6 @@ from distreplay.replay.spec import MAIN, Spec
 from distreplay.replay.storage.block import Block, cut, join
 from distreplay.replay.storage.layout import IS_STEP, Layout
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import ActorHandle
 
 _LOAD_OPTIONS = (
     "n_step", "gamma", "reward_clip", "derived", "window", "sequences", "whole_episodes", "demo_share", "compress",

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from distreplay.files import write_manifest
+from distreplay.core.files import write_manifest
+from distreplay.core.rpc import ActorHandle
 from distreplay.replay.journal.folder import SegmentFolder, names_of
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import ActorHandle
 
 FORMAT, VERSION = "distreplay-replay", 3
 MANIFEST = "replay.json"

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from distreplay.errors import RunError
+from distreplay.core.errors import RunError
+from distreplay.core.rpc import ActorHandle
 from distreplay.replay.episode import INTERVENTION, Episode
 from distreplay.replay.io.loading import segments
 from distreplay.replay.journal.log import SEGMENT_BYTES
@@ -13,7 +14,6 @@ from distreplay.replay.storage.layout import CONTINUES, INTERVENED, IS_STEP, PIE
 from distreplay.replay.storage.rows import observe
 from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.store import as_words
-from distreplay.rpc import ActorHandle
 
 Run = dict[str, np.ndarray]  # by field, T+1 rows of observations and T of the rest
 

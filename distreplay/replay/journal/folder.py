@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from distreplay.errors import CorruptError, Unreadable
-from distreplay.files import exists, list_folder, make_synced_folder, move_aside, read_bytes, replace_file
+from distreplay.core.errors import CorruptError, Unreadable
+from distreplay.core.files import exists, list_folder, make_synced_folder, move_aside, read_bytes, replace_file
+from distreplay.core.rpc import ActorHandle
 from distreplay.replay.journal.log import Notes, ShardLog
 from distreplay.replay.journal.scrub import Scrubber
 from distreplay.replay.journal.segment import Entry, SegmentName, check_segment
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import ActorHandle
 
 ASIDE = "aside"  # the folder for what a recovery is in doubt of. Nothing in it is ever deleted.
 NAMES_SHOWN = 3

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.errors import RunError
-from distreplay.files import sync_folder, write_data
+from distreplay.core.errors import RunError
+from distreplay.core.files import sync_folder, write_data
+from distreplay.core.rpc import ActorHandle
 from distreplay.replay.journal.segment import Entry, SegmentName, npy_header, overlay, steps_in, stop_of, write_segment
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.unsaved import SaveRequest
-from distreplay.rpc import ActorHandle
 
 SEGMENT_BYTES = 8_000_000  # about the most that one holds
 MERGE_COUNT, SMALL_SHARE = 32, 1 / 8  # that many segments in a row, each under that share of the most, become one

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.errors import CorruptError
-from distreplay.files import list_folder, retried, verify
+from distreplay.core.errors import CorruptError
+from distreplay.core.files import list_folder, retried, verify
 from distreplay.replay.journal.folder import content_of
 from distreplay.replay.journal.segment import (
     Entry,

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from distreplay.errors import CorruptError
-from distreplay.files import read_bytes, read_verified, verify
+from distreplay.core.errors import CorruptError
+from distreplay.core.files import read_bytes, read_verified, verify
 from distreplay.replay.frames.refs import ref_fields
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.layout import IS_STEP

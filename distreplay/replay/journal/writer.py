@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from distreplay.errors import ActorLost, InputError, RunError
+from distreplay.core.errors import ActorLost, InputError, RunError
+from distreplay.core.rpc import ActorHandle
 from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.journal.log import SEGMENT_BYTES, Notes, ShardLog
 from distreplay.replay.journal.segment import Entry, in_log_order, stop_of
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import ActorHandle
 
 FLUSH_SECONDS = 1.0
 QUICK_SECONDS = 0.02  # the least between two flushes

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.checks import suggestion
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
+from distreplay.core.validation import suggestion
 from distreplay.replay.frames.store import FrameStore
 from distreplay.replay.options import Hindsight
 from distreplay.replay.storage.layout import REWARD, Field, Layout

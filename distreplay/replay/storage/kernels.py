@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.jit import kernel
+from distreplay.core.jit import kernel
 from distreplay.replay.storage.intrinsics import copy_bytes, prefetch, stream_line
 from distreplay.replay.storage.layout import AHEAD, BEHIND, CONTINUES, FLAGS, IS_STEP, REWARD, STEP, TERMINATED
 from distreplay.replay.storage.powers import raise_to

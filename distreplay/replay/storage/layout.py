@@ -15,15 +15,15 @@ from functools import cached_property
 
 import numpy as np
 
-from distreplay.checks import suggestion
-from distreplay.errors import InputError
-from distreplay.machine import format_bytes
+from distreplay.core.errors import InputError
+from distreplay.core.machine import format_bytes
+from distreplay.core.spaces import Leaf
+from distreplay.core.validation import suggestion
 from distreplay.replay.frames.codecs import CODECS, LZ4
 from distreplay.replay.frames.packing import pack, unpack
 from distreplay.replay.frames.refs import REF
 from distreplay.replay.spec import Spec
 from distreplay.replay.storage.block import Block, cut, join
-from distreplay.spaces import Leaf
 
 HEADER = [
     ("episode", "<i8"),

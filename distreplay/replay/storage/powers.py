@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from distreplay.jit import kernel
+from distreplay.core.jit import kernel
 
 _ODD = tuple(2 / k for k in range(21, 0, -2))  # log((1 + s) / (1 - s)) = s · this polynomial of s², for |s| < 0.172
 _EXP = tuple(1 / math.factorial(k) for k in range(13, -1, -1))  # exp(r), for |r| < 0.347

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from distreplay.jit import kernel
+from distreplay.core.jit import kernel
 from distreplay.replay.options import SequenceSpec
 from distreplay.replay.storage.intrinsics import prefetch
 from distreplay.replay.storage.layout import AHEAD, BEHIND, FLAGS, PIECE, STEP

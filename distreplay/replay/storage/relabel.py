@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.replay.frames.store import FrameStore
 from distreplay.replay.options import STRATEGIES, Hindsight
 from distreplay.replay.storage import kernels

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import MAIN, Spec
 from distreplay.replay.storage.block import Block, blank, join

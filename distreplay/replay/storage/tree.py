@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distreplay.jit import kernel
+from distreplay.core.jit import kernel
 from distreplay.replay.storage.intrinsics import prefetch
 
 FAN = 16

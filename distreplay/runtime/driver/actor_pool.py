@@ -15,15 +15,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, Generic
 
-from distreplay.errors import ActorLost, NodeLost
+from distreplay.core.errors import ActorLost, NodeLost
+from distreplay.core.rpc import Answered, P, Reply, T
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import Answered, P, Reply, T
 from distreplay.runtime.backends import Backend
-from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.driver.actor_state import Actor, ActorState
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.supervisor import Supervisor
 from distreplay.runtime.host import Hosted, HostHandle, Place
+from distreplay.runtime.needs import Needs
 from distreplay.runtime.roles import EvaluatorRole, LearnerRole, Role, WorkerRole
 
 log = logging.getLogger(__name__)

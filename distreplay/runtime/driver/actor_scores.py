@@ -8,8 +8,10 @@ from collections import deque
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
+from distreplay.collecting.messages import Score
 from distreplay.config.schema import Config
-from distreplay.loops.messages import Outcome, Score, Weights
+from distreplay.core.scorer import Outcome
+from distreplay.core.snapshot import Weights
 
 PATIENCE = 3  # episodes of each actor, that may pass without one that counts before a hold is given up
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.errors import CorruptError
-from distreplay.files import exists, make_synced_folder, move_aside, read_bytes, replace_file
-from distreplay.weights import read_weights
+from distreplay.core.errors import CorruptError
+from distreplay.core.files import exists, make_synced_folder, move_aside, read_bytes, replace_file
+from distreplay.core.weights import read_weights
 
 Row = dict[str, Any]  # of eval.csv
 

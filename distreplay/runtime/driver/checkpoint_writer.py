@@ -7,11 +7,11 @@ from typing import Any
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoints
-from distreplay.errors import CorruptError, Unreadable
-from distreplay.loops.messages import LearnerState
+from distreplay.checks.preflight import Setup
+from distreplay.core.errors import CorruptError, Unreadable
+from distreplay.core.rpc import ActorHandle, LocalHandle
+from distreplay.learning.messages import LearnerState
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import ActorHandle, LocalHandle
-from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.driver.counters import STEP_COUNTS, Counters
 from distreplay.runtime.driver.restore import Restorer
 from distreplay.runtime.resuming.record import record_of

@@ -7,14 +7,14 @@ from enum import Enum, auto
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
-from distreplay.errors import ActorLost
-from distreplay.loops.messages import LearnerState
+from distreplay.checks.preflight import Setup
+from distreplay.core.errors import ActorLost
+from distreplay.core.rpc import ActorHandle
+from distreplay.learning.messages import LearnerState
 from distreplay.replay.journal.folder import names_of
 from distreplay.replay.journal.segment import Entry
 from distreplay.replay.journal.writer import FLUSH_SECONDS, Journal
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import ActorHandle
-from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.driver.actor_pool import ActorPool, Call, ManagedActor
 from distreplay.runtime.driver.actor_state import ActorState
 from distreplay.runtime.driver.checkpoint_writer import FAILED_SAVE, CheckpointWriter

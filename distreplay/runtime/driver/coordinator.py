@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from distreplay.errors import ActorLost, Diverged, InputError, RunError
-from distreplay.runtime.checks.needs import Needs
+from distreplay.core.errors import ActorLost, Diverged, InputError, RunError
 from distreplay.runtime.driver.actor_pool import ActorPool, ManagedActor
 from distreplay.runtime.driver.checkpointer import Checkpointer, SaveState
 from distreplay.runtime.driver.counters import Counters
@@ -19,6 +18,7 @@ from distreplay.runtime.driver.reporting import Reporter
 from distreplay.runtime.driver.supervisor import START_SECONDS, Action
 from distreplay.runtime.driver.training import Training
 from distreplay.runtime.driver.waits import journal_wait, note, waits
+from distreplay.runtime.needs import Needs
 from distreplay.runtime.roles import LearnerRole, Role
 
 if TYPE_CHECKING:

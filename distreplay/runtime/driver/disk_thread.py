@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from distreplay.rpc import T
+from distreplay.core.rpc import T
 
 
 class DiskThread:

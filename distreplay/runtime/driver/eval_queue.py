@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from distreplay.loops.messages import Score, Snapshot
-from distreplay.runtime.checks.preflight import Setup
-from distreplay.runtime.checks.trial_steps import no_success
+from distreplay.checks.preflight import Setup
+from distreplay.checks.trial_steps import no_success
+from distreplay.collecting.messages import Score
+from distreplay.core.snapshot import Snapshot
 from distreplay.runtime.driver.actor_pool import ManagedActor
 from distreplay.runtime.driver.actor_scores import ActorScores
 from distreplay.runtime.driver.counters import Counters

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from dataclasses import replace
 
-from distreplay.loops.messages import LearnerState
+from distreplay.learning.messages import LearnerState
 from distreplay.runtime.driver.actor_pool import Call, ManagedActor
 from distreplay.runtime.roles import LearnerRole
 

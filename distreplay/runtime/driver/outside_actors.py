@@ -2,8 +2,8 @@
 
 import logging
 
-from distreplay.runtime.checks.goals import ArrivalAudit
-from distreplay.runtime.checks.preflight import Setup
+from distreplay.checks.goals import ArrivalAudit
+from distreplay.checks.preflight import Setup
 from distreplay.runtime.driver.actor_scores import ActorScores
 from distreplay.runtime.driver.checkpointer import Checkpointer
 from distreplay.runtime.driver.counters import Counters

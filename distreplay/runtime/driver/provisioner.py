@@ -7,11 +7,10 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
-from distreplay.errors import ActorLost
+from distreplay.core.errors import ActorLost
+from distreplay.core.rpc import Reply
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import Reply
 from distreplay.runtime import roles
-from distreplay.runtime.checks.needs import Needs
 from distreplay.runtime.driver.actor_pool import ActorPool, ManagedActor
 from distreplay.runtime.driver.actor_state import ActorState
 from distreplay.runtime.driver.checkpointer import Checkpointer
@@ -19,6 +18,7 @@ from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.restore import Loaded
 from distreplay.runtime.driver.supervisor import Action
 from distreplay.runtime.host import Place
+from distreplay.runtime.needs import Needs
 from distreplay.runtime.roles import LearnerRole, Role, WorkerRole
 
 log = logging.getLogger(__name__)

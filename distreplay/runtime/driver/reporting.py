@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.collecting.messages import RolloutResult, Score
 from distreplay.config.schema import Config
-from distreplay.loops.messages import LearnResult, RolloutResult, Score
-from distreplay.media import encode_gif, encode_png, grid
+from distreplay.core.media import encode_gif, encode_png, grid
+from distreplay.learning.messages import LearnResult
 from distreplay.metrics.events import Events
 from distreplay.metrics.progress import Progress, duration
 from distreplay.replay.storage.shard import Shard

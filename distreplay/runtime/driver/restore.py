@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from distreplay.checkpoint.store import Checkpoint
+from distreplay.checks.preflight import Setup
+from distreplay.core.rpc import ActorHandle
 from distreplay.envs.build import EnvFunction
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
@@ -15,8 +17,6 @@ from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.journal.recovery import recover
 from distreplay.replay.plan import new_incarnation
 from distreplay.replay.storage.shard import Shard, ShardPlan
-from distreplay.rpc import ActorHandle
-from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.demos import add_demos, lacks_demos
 from distreplay.runtime.driver.counters import Counters
 

@@ -4,8 +4,9 @@ import math
 from collections import deque
 from dataclasses import asdict, dataclass, field
 
+from distreplay.collecting.messages import Lease, RolloutResult
 from distreplay.config.schema import Config
-from distreplay.loops.messages import LearnResult, Lease, RolloutResult
+from distreplay.learning.messages import LearnResult
 from distreplay.replay.client.prefetch import Starved
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.rate_limit import RateLimit

@@ -5,13 +5,13 @@ import tempfile
 from pathlib import Path
 
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.files import exists, move_aside, read_bytes, replace_file
-from distreplay.loops.messages import Score
+from distreplay.checks.preflight import Setup
+from distreplay.collecting.messages import Score
+from distreplay.core.files import exists, move_aside, read_bytes, replace_file
+from distreplay.core.weights import pack_weights
 from distreplay.metrics.table import append_row, as_table, sound_rows
-from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.driver.best_policy import BestPolicy
 from distreplay.runtime.driver.counters import Counters
-from distreplay.weights import pack_weights
 
 log = logging.getLogger(__name__)
 

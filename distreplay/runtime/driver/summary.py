@@ -7,7 +7,7 @@ from typing import Any
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.schema import Config
-from distreplay.files import replace_file
+from distreplay.core.files import replace_file
 from distreplay.replay.journal.segment import Entry
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.jobs.status import RunStatus

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Generic, TypeVar
 
 from distreplay.config.schema import Config
-from distreplay.errors import RunError
+from distreplay.core.errors import RunError
 from distreplay.runtime.driver.actor_state import Actor, ActorState, Transition
 from distreplay.runtime.roles import Role
 

@@ -6,13 +6,15 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from distreplay.checks.preflight import Setup
+from distreplay.collecting.epsilons import epsilons, linear
+from distreplay.collecting.messages import RolloutResult
 from distreplay.config.sections import PrioritySettings
-from distreplay.errors import InputError, RunError
-from distreplay.loops.messages import Arrays, LearnerState, LearnResult, RolloutResult, Snapshot
-from distreplay.loops.schedules import epsilons, linear
+from distreplay.core.errors import InputError, RunError
+from distreplay.core.rpc import Reply
+from distreplay.core.snapshot import Arrays, Snapshot
+from distreplay.learning.messages import LearnerState, LearnResult
 from distreplay.replay.client.prefetch import Starved
-from distreplay.rpc import Reply
-from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.driver.actor_pool import ActorPool, Call, ManagedActor
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.eval_queue import EvalQueue

@@ -11,12 +11,12 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from distreplay.errors import ActorLost, RunError
+from distreplay.core.errors import ActorLost, RunError
+from distreplay.core.rpc import ActorHandle
 from distreplay.replay.encode import first_priority
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.block import Block, join
 from distreplay.replay.storage.shard import Shard, StepRange
-from distreplay.rpc import ActorHandle
 from distreplay.runtime.ingest.messages import Arrival
 
 JOURNAL_SECONDS, POLL_SECONDS = 10.0, 0.03

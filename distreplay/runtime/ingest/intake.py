@@ -9,15 +9,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from distreplay.errors import ActorLost
-from distreplay.loops.messages import OUTCOME, RolloutResult
-from distreplay.loops.tracked import Tracked
+from distreplay.collecting.messages import RolloutResult
+from distreplay.core.errors import ActorLost
+from distreplay.core.rpc import ActorHandle
+from distreplay.core.scorer import OUTCOME
+from distreplay.core.tracked import Tracked
 from distreplay.replay.journal.writer import Journal
 from distreplay.replay.outside_ids import outside_id
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import Shard
-from distreplay.rpc import ActorHandle
 from distreplay.runtime.ingest.delivery import Delivery
 from distreplay.runtime.ingest.messages import Arrival
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from distreplay.runtime.checks.preflight import Setup
+from distreplay.checks.preflight import Setup
 
 MAX_CONNECTIONS = 256
 CONNECTION_BYTES = 1_000_000  # of one connection's buffers, with TLS

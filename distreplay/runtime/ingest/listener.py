@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from distreplay.client.trust import is_loopback
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.runtime.ingest.limits import MAX_CONNECTIONS
 
 SILENT_SECONDS = 30.0  # after which a connection counts as cut

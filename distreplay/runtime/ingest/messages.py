@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from distreplay.client.protocol import RunDescription, tensor_name
-from distreplay.errors import InputError
-from distreplay.loops.messages import MEMORY_FIELD, Outcome
-from distreplay.readings import LIMIT
+from distreplay.core.actor import MEMORY_FIELD
+from distreplay.core.errors import InputError
+from distreplay.core.readings import LIMIT
+from distreplay.core.scorer import Outcome
+from distreplay.core.spaces import Space
+from distreplay.core.values import as_dtype, as_flag, as_number, as_shape
 from distreplay.replay.encode import encode
 from distreplay.replay.episode import INTERVENTION, Episode
 from distreplay.replay.limits import INFO_LIMIT, Absurd, StepLimits
@@ -19,8 +22,6 @@ from distreplay.replay.storage.block import Block, join
 from distreplay.replay.storage.layout import PIECE
 from distreplay.runtime.ingest.salvage import part, salvage
 from distreplay.runtime.ingest.tensors import Buffer, NotAMessage, Tensors, episodes_in
-from distreplay.spaces import Space
-from distreplay.values import as_dtype, as_flag, as_number, as_shape
 
 __all__ = ["Arrival", "MessageReader", "NotAMessage"]
 

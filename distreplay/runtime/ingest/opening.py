@@ -1,8 +1,8 @@
 """Making a run's ingest server from its setup."""
 
 from distreplay.checkpoint.folder import RunFolder
+from distreplay.checks.preflight import Setup
 from distreplay.client.protocol import RunDescription, tensor_name
-from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.ingest.limits import IngestLimits
 from distreplay.runtime.ingest.messages import MessageReader
 from distreplay.runtime.ingest.served_policy import ServedPolicy

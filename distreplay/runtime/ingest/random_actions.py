@@ -3,10 +3,10 @@
 import threading
 
 from distreplay.client.allowance import Allowance
+from distreplay.collecting.epsilons import linear
+from distreplay.collecting.settings import WorkerSettings
 from distreplay.config.schema import Config
-from distreplay.loops.schedules import linear
-from distreplay.loops.settings import WorkerSettings
-from distreplay.schedule import Schedule
+from distreplay.core.schedule import Schedule
 
 STRETCHES = 32  # of equal length, into which the rest of a changing rate is cut
 

@@ -11,7 +11,7 @@ from http import HTTPStatus
 from aiohttp import web
 
 from distreplay.client.protocol import CHECKSUM_HEADER, request_checksum
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.runtime.ingest.intake import Intake
 from distreplay.runtime.ingest.lanes import Lane
 from distreplay.runtime.ingest.limits import SMALL_BYTES, SMALL_TOGETHER_BYTES, IngestLimits

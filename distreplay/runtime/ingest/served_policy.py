@@ -6,11 +6,13 @@ import time
 from collections import deque
 from dataclasses import dataclass, replace
 
+from distreplay.acting.export.model import OnnxModel
+from distreplay.agents.build import make_agent
+from distreplay.agents.plan import AgentPlan
+from distreplay.agents.random_stream import TorchStream
 from distreplay.client.allowance import Allowance
-from distreplay.errors import ActorLost
-from distreplay.export.model import OnnxModel
-from distreplay.loops.messages import AgentPlan, Snapshot, Weights
-from distreplay.loops.tensors import TorchStream, make_agent
+from distreplay.core.errors import ActorLost
+from distreplay.core.snapshot import Snapshot, Weights
 from distreplay.runtime.ingest.random_actions import RandomActions
 
 WEIGHTS_SECONDS = 4.0

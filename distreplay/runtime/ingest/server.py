@@ -30,7 +30,7 @@ from distreplay.client.protocol import (
 )
 from distreplay.client.stamp import StampedPolicy
 from distreplay.config.sections import IngestSettings
-from distreplay.errors import InputError, RunError
+from distreplay.core.errors import InputError, RunError
 from distreplay.runtime.ingest.delivery import TooManyActors
 from distreplay.runtime.ingest.downloads import PolicyFile
 from distreplay.runtime.ingest.intake import Intake

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distreplay.client.protocol import MAX_EPISODES
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 Tensors = Mapping[str, np.ndarray]
 Buffer = Any  # bytes, or whatever else `memoryview` takes

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from distreplay.config.sections import IngestSettings
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 _EVER_SINCE = datetime(1970, 1, 1, tzinfo=UTC)
 _FOR_EVER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import MirroredFolder
 from distreplay.client.protocol import TOKEN_VARIABLE
-from distreplay.errors import InputError
-from distreplay.files import exists, move_aside, read_bytes
+from distreplay.core.errors import InputError
+from distreplay.core.files import exists, move_aside, read_bytes
 
 LEAST_LENGTH = 16
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from distreplay.errors import InputError, RunError
+from distreplay.core.errors import InputError, RunError
 from distreplay.runtime.jobs.status import JOB_ID_VARIABLE, RunStatus, job_file, may_have_lost_work
 from distreplay.runtime.ray import compat
 from distreplay.runtime.ray.joining import token_refused

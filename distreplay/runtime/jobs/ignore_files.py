@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 
 # pathspec also matches a path by the folders above it, which git decides on one by one. So patterns and paths are put
 # between these two parts, which leaves only a match of the whole path.

@@ -10,9 +10,9 @@ from typing import Any
 
 from distreplay.config.own_files import named_paths
 from distreplay.config.schema import Config
-from distreplay.errors import InputError
-from distreplay.left_out import LIST_FILE
-from distreplay.machine import format_bytes
+from distreplay.core.errors import InputError
+from distreplay.core.left_out import LIST_FILE
+from distreplay.core.machine import format_bytes
 from distreplay.runtime.jobs.code_files import CodeFiles
 from distreplay.runtime.ray.joining import in_job
 

@@ -15,8 +15,8 @@ from optuna.trial import FrozenTrial, TrialState
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config, load_config
-from distreplay.errors import InputError
-from distreplay.files import exists, move_aside, read_bytes, replace_file
+from distreplay.core.errors import InputError
+from distreplay.core.files import exists, move_aside, read_bytes, replace_file
 from distreplay.metrics.table import sound_rows
 from distreplay.replay.journal.folder import ASIDE
 from distreplay.runtime.jobs import sweep

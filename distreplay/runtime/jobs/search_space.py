@@ -12,7 +12,7 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoints, NoWholeCheckpoint
 from distreplay.config.scalars import read_scalar
 from distreplay.config.schema import Config, load_config
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.runtime.jobs import sweep
 
 Params = dict[str, Any]  # a value for each key. A choice is its text on the command line.

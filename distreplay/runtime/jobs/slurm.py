@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from distreplay.errors import InputError
-from distreplay.runtime.checks.needs import Needs
+from distreplay.core.errors import InputError
 from distreplay.runtime.jobs.sweep import Trial
+from distreplay.runtime.needs import Needs
 
 SPARE_MEGABYTES = 4000  # for each task's networks, envs and batches
 # Waits for the run that was just started, passes signals on, and requeues `$job`. slurm.sbatch ends the same way.

@@ -10,7 +10,7 @@ from typing import Any
 
 from optuna.storages.journal import BaseJournalBackend
 
-from distreplay.files import exists, read_bytes, replace_file
+from distreplay.core.files import exists, read_bytes, replace_file
 
 CHECKSUM = "checksum"  # a key that Optuna passes over
 

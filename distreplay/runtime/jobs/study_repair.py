@@ -24,8 +24,8 @@ from optuna.trial import TrialState
 
 from distreplay.config.reader import dump, read_config, validate
 from distreplay.config.schema import Config
-from distreplay.errors import InputError, Unreadable
-from distreplay.files import list_folder, make_synced_folder, move_aside, read_bytes, write_data
+from distreplay.core.errors import InputError, Unreadable
+from distreplay.core.files import list_folder, make_synced_folder, move_aside, read_bytes, write_data
 from distreplay.metrics.curves import flat_settings
 from distreplay.replay.journal.folder import ASIDE
 from distreplay.runtime.jobs import sweep

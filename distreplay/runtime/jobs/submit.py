@@ -14,8 +14,8 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.own_files import data_paths, named_paths, path_within, with_data_paths
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config
-from distreplay.errors import InputError
-from distreplay.files import is_uri
+from distreplay.core.errors import InputError
+from distreplay.core.files import is_uri
 from distreplay.runtime.jobs.client import OWN_FOLDER, RUN_DIR_KEY, Jobs
 from distreplay.runtime.jobs.code_files import data_files
 from distreplay.runtime.jobs.packaging import Package, report_ignored

@@ -8,7 +8,7 @@ import psutil
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import run_folder
-from distreplay.files import is_uri
+from distreplay.core.files import is_uri
 
 TRAIN = ["-m", "distreplay", "train", "--resume"]
 RUN_DIR = "run.dir="

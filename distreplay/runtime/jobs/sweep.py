@@ -21,8 +21,8 @@ from distreplay.checkpoint.mirrored import readable, run_folder
 from distreplay.config.own_files import data_paths
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config, load_config
-from distreplay.errors import InputError
-from distreplay.files import cache_folder, is_uri, make_folder
+from distreplay.core.errors import InputError
+from distreplay.core.files import cache_folder, is_uri, make_folder
 from distreplay.metrics.curves import experiment
 from distreplay.runtime.jobs.client import Jobs
 from distreplay.runtime.jobs.submit import HEAD_RUNS, submit

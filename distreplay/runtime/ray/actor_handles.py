@@ -9,9 +9,9 @@ from typing import Any, Concatenate, Generic
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from distreplay.errors import ActorLost, InputError, RunError
-from distreplay.imports import look_in
-from distreplay.rpc import P, Reply, T, Target
+from distreplay.core.errors import ActorLost, InputError, RunError
+from distreplay.core.imports import look_in
+from distreplay.core.rpc import P, Reply, T, Target
 from distreplay.runtime.host import THREAD_VARIABLES, Host, Place
 from distreplay.runtime.ray import compat
 from distreplay.runtime.ray.small_arrays import inline_small_arrays

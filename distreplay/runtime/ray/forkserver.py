@@ -81,7 +81,7 @@ def _warm_up() -> None:
     from gymnasium.spaces import Box
 
     from distreplay import Episode, Prioritized, ReplayBuffer
-    from distreplay.loops import evaluate, learn, rollout  # noqa: F401
+    from distreplay.collecting import worker as rollout  # noqa: F401
 
     compat.import_for_forks()
     rows = np.zeros((3, 1), np.float32)

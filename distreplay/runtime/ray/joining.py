@@ -8,7 +8,7 @@ import subprocess
 import sys
 from typing import Any
 
-from distreplay.errors import InputError
+from distreplay.core.errors import InputError
 from distreplay.runtime.ray import compat
 from distreplay.runtime.ray.local_cluster import keeping_sigterm_handler
 

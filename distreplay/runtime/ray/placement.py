@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distreplay.config.sections import RoleResources
-from distreplay.errors import InputError
-from distreplay.machine import format_bytes
-from distreplay.runtime.checks.needs import Needs
+from distreplay.core.errors import InputError
+from distreplay.core.machine import format_bytes
+from distreplay.runtime.needs import Needs
 
 MARKET, AUTOSCALING = "ray.io/market-type", "distreplay/autoscaling"  # node labels
 _WAYS_OUT = {

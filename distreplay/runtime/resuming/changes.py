@@ -8,10 +8,10 @@ from pathlib import Path
 from distreplay.agents.augment.spec import SizeArgs
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint
+from distreplay.checks.preflight import Setup
 from distreplay.config.schema import Config
-from distreplay.errors import InputError
-from distreplay.files import is_uri
-from distreplay.runtime.checks.preflight import Setup
+from distreplay.core.errors import InputError
+from distreplay.core.files import is_uri
 from distreplay.runtime.demos import check_demos, lacks_demos
 from distreplay.runtime.jobs.client import OWN_FOLDER
 from distreplay.runtime.resuming.differences import Difference, differences, override

@@ -11,8 +11,8 @@ import yaml
 
 from distreplay.config.fields import is_section, settings_of
 from distreplay.config.scalars import read_scalar
-from distreplay.imports import Plugin
-from distreplay.schedule import Schedule
+from distreplay.core.imports import Plugin
+from distreplay.core.schedule import Schedule
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,15 @@ from pathlib import Path
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import run_folder
 from distreplay.checkpoint.store import LEARNER
+from distreplay.checks.fine_tuning import first_weights
+from distreplay.checks.preflight import Setup
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.config.sections import DemoSettings
+from distreplay.core.errors import InputError
+from distreplay.core.files import is_uri
 from distreplay.envs.registry import FACTORIES
-from distreplay.errors import InputError
-from distreplay.files import is_uri
-from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.demos import check_demos
-from distreplay.runtime.fine_tuning import first_weights
 from distreplay.runtime.jobs.client import OWN_FOLDER
 from distreplay.runtime.ray.joining import in_job
 from distreplay.runtime.resuming.changes import SPACES, Change

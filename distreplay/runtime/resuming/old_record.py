@@ -7,7 +7,7 @@ import yaml
 from distreplay.checkpoint.store import Checkpoint
 from distreplay.config.reader import dump, validate
 from distreplay.config.schema import Config
-from distreplay.weights import read_weights
+from distreplay.core.weights import read_weights
 
 
 def old_config(last: Checkpoint, stored: Config) -> Config:

@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 
 from distreplay.checkpoint.store import Checkpoint
+from distreplay.checks.preflight import Setup
 from distreplay.config.reader import dump, validate
 from distreplay.config.schema import Config
-from distreplay.runtime.checks.preflight import Setup
 from distreplay.runtime.resuming.old_record import old_config
 from distreplay.runtime.resuming.sources import Source, fingerprint, paths_of
 

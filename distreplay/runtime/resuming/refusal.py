@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoints
+from distreplay.checks.preflight import Setup
 from distreplay.config.reader import read_config
 from distreplay.config.schema import Config
-from distreplay.errors import InputError
-from distreplay.runtime.checks.preflight import Setup
+from distreplay.core.errors import InputError
 from distreplay.runtime.resuming.changes import Change
 from distreplay.runtime.resuming.differences import differences
 from distreplay.runtime.resuming.new_run import new_run_advice

@@ -9,8 +9,8 @@ import safetensors.numpy
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.schema import Config
-from distreplay.files import is_uri, read_bytes
-from distreplay.weights import PARSE_ERRORS
+from distreplay.core.files import is_uri, read_bytes
+from distreplay.core.weights import PARSE_ERRORS
 
 HEAD_BYTES = 2**16  # of each of a dataset's files, which go into its fingerprint
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from distreplay.config.schema import load_config
-from distreplay.loops.messages import Outcome, Weights
+from distreplay.core.scorer import Outcome
+from distreplay.core.snapshot import Weights
 from distreplay.runtime.driver.actor_scores import ActorScores
 from tests.ingest.helpers import CONFIG
 

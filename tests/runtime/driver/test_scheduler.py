@@ -2,8 +2,9 @@
 
 import pytest
 
+from distreplay.collecting.messages import RolloutResult
 from distreplay.config.schema import load_config
-from distreplay.loops.messages import LearnResult, RolloutResult
+from distreplay.learning.messages import LearnResult
 from distreplay.replay.client.prefetch import Starved
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.scheduler import Scheduler

@@ -11,8 +11,9 @@ from collections import Counter, deque
 
 import pytest
 
+from distreplay.collecting.messages import RolloutResult
 from distreplay.config.schema import load_config
-from distreplay.loops.messages import LearnResult, RolloutResult
+from distreplay.learning.messages import LearnResult
 from distreplay.runtime.driver.actor_state import Actor
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.scheduler import Scheduler

@@ -3,7 +3,7 @@
 import pytest
 
 from distreplay.config.schema import load_config
-from distreplay.errors import RunError
+from distreplay.core.errors import RunError
 from distreplay.runtime.driver.actor_state import Actor, ActorState, Transition
 from distreplay.runtime.driver.supervisor import Action, Supervisor
 from distreplay.runtime.roles import Role

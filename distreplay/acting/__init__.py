@@ -1,0 +1,1 @@
+"""Choosing actions: the torch and ONNX actors, exploration and the export."""

@@ -1,0 +1,100 @@
+"""One step of a policy as a torch module with flat inputs and outputs, which is the form that ONNX needs."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distreplay.acting.export.names import free_name
+from distreplay.agents.base import Agent
+from distreplay.agents.plan import AgentPlan
+from distreplay.core.actions import ActionParts
+from distreplay.core.spaces import Leaf
+
+
+class PolicyStep(nn.Module):
+    """Its inputs are the observation's leaves, and `memory` if the agent has one. `inputs` and `outputs` name them.
+
+    For an outside actor it `explores`. A recurrent one is then also told which action was `executed`, in the rows
+    where that `overrides` the policy's own.
+
+    Where the observation has a key such as `memory` or `action`, the step's own name changes, as `renamed` records.
+    """
+
+    def __init__(self, agent: Agent, plan: AgentPlan, explores: bool) -> None:
+        super().__init__()
+        self.agent, self.explores, self._space, self._parts = agent, explores, plan.obs, ActionParts(plan.action)
+        self._recurrent = bool(plan.settings.recurrence)
+        further = ["memory", *["executed", "overrides"] * explores] * self._recurrent
+        self._leaves = plan.action.leaves if self._parts.nested and not explores else {}
+        outputs = ["action", *(f"action/{path}" for path in self._leaves), *["next_memory"] * self._recurrent]
+        self._further = further
+        self.renamed: dict[str, str] = {}
+        for name in ("", *further, *outputs):  # ONNX has no empty name, so such a key cannot stay
+            if name in plan.obs.leaves:
+                self.renamed[name] = free_name(name, [*plan.obs.leaves, *outputs, *self.renamed.values()])
+        self.inputs = [path or self.renamed[path] for path in plan.obs.leaves] + self._own_names(further)
+        self.outputs = self._own_names(outputs)
+
+    def _own_names(self, usual: list[str]) -> list[str]:
+        return [self.renamed.get(name, name) for name in usual]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        count = len(self._space.leaves)
+        obs = dict(zip(self._space.leaves, inputs[:count], strict=True))
+        given = dict(zip(self._further, inputs[count:], strict=True))
+        if not self._recurrent:
+            action = _as_actions(self.agent.act(obs, self.explores), self._parts.leaf)
+            return action, *self._split(action)
+        chosen, memory = self.agent.act_recurrent(obs, given["memory"], self.explores)
+        taken = action = _as_actions(chosen, self._parts.leaf)
+        if self.explores:
+            taken = given["executed"].where(given["overrides"].view(-1, *[1] * (action.ndim - 1)), action)
+        return action, *self._split(action), self.agent.remember_action(memory, taken)
+
+    def examples(self, rows: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Draw inputs, by name."""
+        obs = [_draw(leaf, rows, rng) for leaf in self._space.leaves.values()]
+        further = {
+            "memory": rng.uniform(-1, 1, (rows, self.agent.memory_size)).astype(np.float32),
+            "executed": self._parts.random(rows, rng),
+            "overrides": rng.random(rows) < 0.5,
+        }
+        return dict(zip(self.inputs, [*obs, *(further[name] for name in self._further)], strict=True))
+
+    def _split(self, joined: Tensor) -> list[Tensor]:
+        leaves = list(self._leaves.values())
+        parts = joined.split([leaf.low.size for leaf in leaves], 1) if leaves else ()
+        return [_as_actions(x.reshape(-1, *leaf.shape), leaf) for x, leaf in zip(parts, leaves, strict=True)]
+
+
+class SlicedMaxPool(nn.Module):
+    """Adaptive max pooling, which ONNX has only where the sizes divide."""
+
+    def __init__(self, size: tuple[int, int]) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, x: Tensor) -> Tensor:
+        for axis, count in zip((2, 3), self.size, strict=True):
+            side = x.shape[axis]
+            spans = [(i * side // count, -(-(i + 1) * side // count)) for i in range(count)]
+            x = torch.cat([x.narrow(axis, start, stop - start).amax(axis, True) for start, stop in spans], axis)
+        return x
+
+
+def _as_actions(chosen: Tensor, leaf: Leaf) -> Tensor:
+    """As `Leaf.as_actions`."""
+    dtype = torch.from_numpy(np.empty(0, leaf.dtype)).dtype
+    if not dtype.is_floating_point and chosen.dtype != dtype:
+        chosen = chosen.round() if chosen.is_floating_point() else chosen
+        if leaf.kind == "box":
+            chosen = chosen.double().clamp(torch.tensor(leaf.low), torch.tensor(leaf.high))
+    return chosen.to(dtype)
+
+
+def _draw(leaf: Leaf, rows: int, rng: np.random.Generator) -> np.ndarray:
+    """Values of a leaf. Where it has no bounds, they lie near 0."""
+    low, high = (leaf.low, leaf.high) if leaf.bounded else np.clip([[-3], [3]], leaf.low.ravel(), leaf.high.ravel())
+    low, high, shape = low.reshape(leaf.shape), high.reshape(leaf.shape), (rows, *leaf.shape)
+    values = rng.uniform(low, high, shape) if leaf.dtype.kind == "f" else np.floor(rng.uniform(low, high + 1, shape))
+    return values.astype(leaf.dtype)

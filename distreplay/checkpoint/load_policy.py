@@ -1,0 +1,34 @@
+"""Loading a run's policy. It needs torch, but no Ray."""
+
+import os
+
+from pydantic import BaseModel
+
+from distreplay.acting.policy import Policy
+from distreplay.agents.algorithms.registry import AnyAgentSettings
+from distreplay.agents.plan import AgentPlan
+from distreplay.checkpoint.mirrored import readable
+from distreplay.checkpoint.policies import read_policy
+from distreplay.config.reader import read_config, validate
+from distreplay.config.schema import Config
+from distreplay.core.imports import look_in
+from distreplay.core.snapshot import Weights
+from distreplay.core.spaces import ActionMask, Space
+from distreplay.core.validation import one_of
+
+
+class _Saved(BaseModel):
+    agent: AnyAgentSettings
+
+
+def load_policy(run_dir: str | os.PathLike[str], which: str = "best") -> Policy:
+    """Load a run's `best` policy by its evaluations, or the `last` that it saved. Before any, both are the last."""
+    one_of("which", which, "best", "last")
+    with readable(run_dir) as folder:
+        look_in(read_config(Config, folder.config).run.code)
+        name = os.fspath(run_dir)
+        arrays, about = read_policy(folder, which, name)
+    settings = validate(_Saved, {"agent": about["agent"]}, origin=name).agent
+    mask = ActionMask(**about["action_mask"]) if "action_mask" in about else None
+    plan = AgentPlan(settings, Space(about["obs"]), Space(about["action"], "action", mask))
+    return Policy(plan, Weights(about["updates"], arrays), about["env_steps"])

@@ -1,0 +1,134 @@
+"""Trying a user's agent, encoder or augmentation on a made-up batch, before anything is started."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from distreplay.acting.tensors import stack_obs
+from distreplay.agents.base import Agent, SequenceBatch, Transitions, Update
+from distreplay.agents.build import for_acting, make_agent
+from distreplay.agents.plan import AgentPlan
+from distreplay.agents.random_stream import TorchStream
+from distreplay.core.actions import ActionParts
+from distreplay.core.errors import InputError
+from distreplay.core.imports import described, shape_of
+from distreplay.replay.spec import Column
+
+STEPS = 3  # of each sequence that a recurrent agent is tried on
+ROWS = 7  # a size that no layer is likely to have
+RESERVED = {"optimizers": dict, "updates": Tensor, "metrics": dict}
+
+
+class AgentCheck:
+    """Tries acting, learning, saving and publishing on a batch of copies of `obs`, one real observation."""
+
+    def __init__(self, plan: AgentPlan, obs: Any, info: Mapping[str, Column]) -> None:
+        self._plan, self._obs, self._what = plan, obs, ", ".join(plan.settings.foreign_code())
+        rows, ones = stack_obs(plan.obs, [obs] * ROWS), torch.ones(ROWS)
+        actions = torch.from_numpy(ActionParts(plan.action).random(ROWS, np.random.default_rng(0)))
+        entries = {name: torch.from_numpy(np.zeros((ROWS, *shape), dtype)) for name, (shape, dtype) in info.items()}
+        extra = {"return_to_go": ones, "final_discount": ones * 0} if plan.settings.return_to_go else {}
+        self._batch = Transitions(rows, actions, ones * 0, rows, ones * 0.9, ones, extra, info=entries)
+
+    def run(self) -> int:
+        """Raise InputError if a part fails. Returns the number of parameters that the agent trains."""
+        plan = self._plan
+        learner, worker = (self._call("its constructor", make_agent, plan, TorchStream(seed)) for seed in (0, 1))
+        for name, kind in RESERVED.items():
+            if not isinstance(getattr(learner, name), kind):
+                self._refuse(f"self.{name} belongs to distreplay.Agent. Give yours another name")
+        if plan.settings.recurrence and (type(learner.memory_size) is not int or learner.memory_size < 1):
+            self._refuse("agent.sequences is set, so it must set self.memory_size to the floats in its memory")
+        self.memory_size = learner.memory_size
+        with TorchStream(0):
+            self._try_acting(for_acting(worker))
+            if plan.settings.aux_batch or plan.settings.masks or plan.prior:  # built in, and need more than this batch
+                self._call("an augmentation", learner.get_submodule("inputs").augmented, self._batch)
+                return _trained_parameters(learner)
+            self._try_learning(learner)
+        if loose := learner.unregistered_parameters():
+            self._refuse(
+                f"an optimiser trains a tensor of {shape_of(loose[0])} that is not among self.parameters(), so it "
+                "would be neither published nor saved. Use nn.Parameter, nn.ModuleList or nn.ModuleDict"
+            )
+        self._call("saving its state", lambda: learner.load_state(learner.state()))
+        worker.load_weights(learner.weights(), critics=False)
+        if not np.allclose(self._act(worker, ROWS, False), self._act(for_acting(learner), ROWS, False), atol=1e-5):
+            self._refuse(
+                "a copy with the published weights acts differently. All that act reads must be a parameter or a "
+                "buffer, and not in a submodule that learner_only or critic_parts lists"
+            )
+        return _trained_parameters(learner)
+
+    def _try_acting(self, agent: Agent) -> None:
+        leaf = ActionParts(self._plan.action).leaf
+        for rows, explore in ((ROWS, False), (1, False), (ROWS, True))[: 2 if self._plan.prior else 3]:
+            actions = self._act(agent, rows, explore)
+            if leaf.kind == "box":  # noise may carry an action past its bounds, and envs clip that
+                wrong = ~np.isfinite(actions) if explore else ~np.isclose(actions, actions.clip(leaf.low, leaf.high))
+            else:
+                wrong = actions != actions.clip(leaf.low, leaf.high).round()
+            if wrong.any():
+                self._refuse(f"act gave {actions[wrong][0]:g}, but the env takes {self._plan.action}")
+        if agent.gives_first_priorities and not self._plan.settings.recurrence:
+            with torch.no_grad():
+                self._require("the result of td_error", self._call("td_error", agent.td_error, self._batch), (ROWS,))
+
+    def _try_learning(self, agent: Agent) -> None:
+        batch = self._sequences() if self._plan.settings.recurrence else self._batch
+        update = self._call("update", agent.update, batch)
+        if not isinstance(update, Update):
+            self._refuse(f"update must return an Update(td_error, metrics), not {shape_of(update)}")
+        if not isinstance(update.metrics, dict):
+            self._refuse(f"the metrics of an update must be a dict, which may be empty, not {shape_of(update.metrics)}")
+        self._require("the td_error of an update", update.td_error, tuple(batch.reward.shape))
+        for name, value in update.metrics.items():
+            self._require(f"the metric {name}", value, ())
+
+    def _act(self, agent: Agent, rows: int, explore: bool) -> np.ndarray:
+        obs, shape = stack_obs(self._plan.obs, [self._obs] * rows), (rows, *self._batch.action.shape[1:])
+        with TorchStream(0), torch.no_grad():
+            if not self._plan.settings.recurrence:
+                self._require("the result of act", actions := self._call("act", agent.act, obs, explore), shape)
+                return actions.double().numpy()
+            blank = torch.zeros(rows, self.memory_size)
+            result = self._call("act_recurrent", agent.act_recurrent, obs, blank, explore)
+            if not isinstance(result, tuple) or len(result) != 2:
+                self._refuse(f"act_recurrent must return the actions and the memory, not {shape_of(result)}")
+            self._require("the actions of act_recurrent", result[0], shape)
+            self._require("the memory of act_recurrent", result[1], tuple(blank.shape))
+            memory = self._call("remember_action", agent.remember_action, result[1], self._batch.action[:rows])
+            self._require("the result of remember_action", memory, tuple(blank.shape))
+        return result[0].double().numpy()
+
+    def _sequences(self) -> SequenceBatch:
+        one = self._batch
+        info = {name: torch.stack([x] * STEPS, 1) for name, x in one.info.items()}
+        obs = {path: torch.stack([x] * (STEPS + 1), 1) for path, x in one.obs.items()}
+        action, reward, discount = (torch.stack([x] * STEPS, 1) for x in (one.action, one.reward, one.discount))
+        mask, memory = torch.ones(ROWS, STEPS, dtype=torch.bool), torch.zeros(ROWS, self.memory_size)
+        return SequenceBatch(obs, action, reward, discount, mask, mask, memory, one.weight, info=info)
+
+    def _call(self, doing: str, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"{self._what} failed in {doing}, on a trial batch: {described(error)}") from None
+
+    def _require(self, doing: str, value: Any, shape: tuple[int, ...]) -> None:
+        if not isinstance(value, Tensor) or value.shape != shape:
+            rows = f" for a batch of {shape[0]}" if shape else ""
+            self._refuse(f"{doing} must be a tensor of shape {shape}{rows}, not {shape_of(value)}")
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise InputError(f"{self._what}: {reason}.")
+
+
+def _trained_parameters(agent: Agent) -> int:
+    return sum(param.numel() for param in agent.parameters() if param.requires_grad and not is_lazy(param))

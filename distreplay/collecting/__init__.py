@@ -1,0 +1,1 @@
+"""The env loop, and its users: the worker, the evaluator and `collect`."""

@@ -1,0 +1,57 @@
+"""The `workers` and `eval` sections of a config."""
+
+from dataclasses import dataclass
+
+from distreplay.core.schedule import Schedule, check_rate
+from distreplay.core.validation import number, whole
+from distreplay.learning.settings import MAX_THREADS
+
+MAX_WORKERS = 4096
+MAX_EVAL_EPISODES = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    count: int = 1  # up to 4,096; 0: only outside actors collect, or with no `ingest` it trains offline from `demos`
+    envs: int = 1  # in each worker, up to 4,096, stepped with one forward pass
+    threads: int = 1  # of each worker, up to 4,096
+    # First steps with uniform actions. None: replay.min_size, or 0 with a prior or run.init_from.
+    random_steps: int | None = None
+    # The highest of the envs' rates of random actions, or one schedule for them all. None: the agent's default.
+    epsilon: float | Schedule | None = None
+    epsilon_start: float = 1.0  # where the run has only one env, its rate of random actions starts at this
+    epsilon_final: float = 0.05  # and falls to this
+    epsilon_steps: int | None = None  # over this many steps; None: a fifth of the first budget
+    first_priorities: bool = True  # send |δ| with new steps; False: they get the present maximum
+    piece_steps: int = 200  # an episode that may be cut is sent on after this many steps
+    hang_seconds: float = 120.0  # an actor that is silent this long is replaced
+
+    def __post_init__(self) -> None:
+        whole("count", self.count, least=0, most=MAX_WORKERS)
+        whole("envs", self.envs, most=MAX_WORKERS)
+        whole("threads", self.threads, most=MAX_THREADS)
+        whole("piece_steps", self.piece_steps)
+        for name in ("random_steps", "epsilon_steps"):
+            whole(name, getattr(self, name), least=0, optional=True)
+        check_rate("epsilon", self.epsilon, least=0, most=1, optional=True)
+        for name in ("epsilon_start", "epsilon_final"):
+            number(name, getattr(self, name) or 0, least=0, most=1)
+        number("hang_seconds", self.hang_seconds, least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings:
+    every_steps: int = 5000  # steps between evaluations
+    episodes: int = 10  # in each evaluation, up to 1,000,000
+    workers: int = 1  # evaluators, up to 4,096, which each score one snapshot at a time
+    envs: int = 5  # how many of the episodes run side by side, up to 4,096
+    max_steps: int = 30_000  # an episode is cut off here
+    video: bool | None = None  # a clip in TensorBoard; None: where the agent sees images
+    video_every: int = 5  # evaluations between clips
+
+    def __post_init__(self) -> None:
+        for name in ("every_steps", "max_steps", "video_every"):
+            whole(name, getattr(self, name))
+        whole("episodes", self.episodes, most=MAX_EVAL_EPISODES)
+        for name in ("workers", "envs"):
+            whole(name, getattr(self, name), most=MAX_WORKERS)

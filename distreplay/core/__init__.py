@@ -1,0 +1,1 @@
+"""What every layer uses. Nothing here loads torch or Ray."""

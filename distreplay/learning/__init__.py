@@ -1,0 +1,1 @@
+"""The learner, and what makes its update fast."""

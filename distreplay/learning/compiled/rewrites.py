@@ -1,0 +1,79 @@
+"""Operations that the compiler would call as they are, written out so that it fuses them with their neighbours."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor.inductor_prims import force_stride_order
+
+from distreplay.learning.compiled.product import product, suits
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """A matrix product. BLAS is slow where a side is 1, as in a critic's last layer."""
+    if a.shape[-1] == 1:
+        return a * b
+    if 1 in (a.shape[-2], b.shape[-1]) and a.dtype == torch.float32:
+        return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
+    if suits(a, b):
+        return product(a, b) if a.ndim == 3 else product(a[None], b[None])[0]
+    return a @ b
+
+
+def _affine(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _product(a, b) * alpha + bias * beta if beta else _product(a, b) * alpha
+
+
+def _adam(decoupled: bool) -> Callable[..., None]:
+    def step(*lists: list[Tensor], lr: Any, beta1: float, beta2: float, eps: float, **options: Any) -> None:
+        params, grads, firsts, seconds, _, counts = lists
+        decay = options.pop("weight_decay")
+        if unknown := [name for name, value in options.items() if value is not None and value is not False]:
+            raise NotImplementedError(f"Adam's option {unknown[0]} is not compiled")
+        corrections = {}
+        for count in {id(count): count for count in counts}.values():
+            size, root = lr / (1 - beta1 ** count.double()), (1 - beta2 ** count.double()).rsqrt()
+            corrections[id(count)] = _stored(torch.stack([size, root]).float())
+        for param, grad, first, second, count in zip(params, grads, firsts, seconds, counts, strict=True):
+            if decay and decoupled:
+                param.mul_(1 - lr * decay)
+            elif decay:
+                grad = grad + param * decay
+            first.add_((grad - first) * (1 - beta1))
+            second.mul_(beta2).add_(grad * grad * (1 - beta2))
+            size, root = corrections[id(count)]
+            param.sub_(size * first / (second.sqrt() * root + eps))
+
+    return step
+
+
+def _stored(x: Tensor) -> Tensor:
+    """Have `x` computed once, and not again for each element that reads it."""
+    return force_stride_order(x, x.stride())
+
+
+def _lerp(targets: list[Tensor], sources: list[Tensor], rate: float) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.lerp_(source, rate)
+
+
+def _norms(tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """A library cannot call this operation, so without it no update that clips its gradients would compile."""
+    return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
+
+
+REWRITES: dict[str, Callable[..., Any]] = {
+    "tensor": torch.tensor,
+    "mm.default": _product,
+    "bmm.default": _product,
+    "addmm.default": _affine,
+    "baddbmm.default": _affine,
+    "_fused_adam_.default": _adam(decoupled=False),
+    "_fused_adam_.tensor_lr": _adam(decoupled=False),
+    "_fused_adamw_.default": _adam(decoupled=True),
+    "_fused_adamw_.tensor_lr": _adam(decoupled=True),
+    "_foreach_lerp_.Scalar": _lerp,
+    "_foreach_norm.Scalar": _norms,
+    "_foreach_mul.Tensor": lambda tensors, factor: [x * factor for x in tensors],
+}

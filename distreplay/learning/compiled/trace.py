@@ -1,0 +1,204 @@
+"""Recording the tensor operations of one update, from the batch to the last step of the optimisers.
+
+A trace is plain JSON data. It is all that the compiler needs, so that process loads neither the agent nor a user's
+code, and it is the key of the cache, so a change to any code or setting that matters gives another entry.
+"""
+
+import json
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from distreplay.agents.base import Agent, Transitions, Update, Windows
+from distreplay.learning.batches import eager_update
+from distreplay.learning.transfer import tensors_in
+
+MAX_CONSTANT = 4096  # values in a tensor that the update makes from Python or NumPy data
+
+Batches = tuple[Transitions, Transitions | Windows | None]
+aten = torch.ops.aten
+# Random operations that read only the shape of their tensor.
+_FILLS = {
+    aten.randn_like,
+    aten.rand_like,
+    aten.randint_like,
+    aten.normal_,
+    aten.uniform_,
+    aten.bernoulli_,
+    aten.random_,
+}
+
+
+class Snapshot(NamedTuple):
+    values: list[Tensor]  # copies of a trace's `state`
+    random: Tensor  # the state of torch's generator
+
+
+@dataclass
+class Trace:
+    """The compiled function takes the batches' tensors, then `state`, then one result of each of `draws`."""
+
+    program: str  # JSON
+    state: list[Tensor]  # the weights, moments and buffers, which it reads and changes in place
+    draws: list[Callable[[], Tensor]]  # random numbers come from torch's generator, just as in the eager update
+    result: Update  # of the traced update, which shows how to read the function's outputs
+    obstacle: str | None  # why the program would not do what the update does
+    start: Snapshot  # from before the traced update
+
+    def same_as(self, other: "Trace") -> bool:
+        return self.program == other.program and list(map(id, self.state)) == list(map(id, other.state))
+
+    def run(self, function: Callable[[list[Tensor]], Sequence[Tensor]], batch: list[Tensor]) -> Update:
+        """Make an update with the program's compiled function."""
+        td_error, *rest = function([*batch, *self.state, *[draw() for draw in self.draws]])
+        aux_priority = None if self.result.aux_priority is None else rest.pop()
+        return Update(td_error, dict(zip(self.result.metrics, rest, strict=True)), aux_priority)
+
+    def take_start(self) -> Snapshot:
+        """Hand `start` over, so that a trace which is kept holds no copy of the weights."""
+        start, self.start = self.start, Snapshot([], self.start.random)
+        return start
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot([x.detach().clone() for x in self.state], torch.get_rng_state())
+
+    @torch.no_grad()
+    def restore(self, snapshot: Snapshot) -> None:
+        for x, value in zip(self.state, snapshot.values, strict=True):
+            if not torch.equal(x, value):  # a constant may be a view that cannot be written
+                x.copy_(value)
+        torch.set_rng_state(snapshot.random)
+
+
+def trace_update(agent: Agent, batches: Batches) -> Trace:
+    """Make a real update, and return its trace."""
+    agent.metrics.clear()  # those of an earlier update would be frozen into the program
+    with _Recorder(tensors_in(batches), agent.updates) as recorder:
+        result = eager_update(agent, *batches)
+    return recorder.finish(result)
+
+
+def layout_of(x: Tensor) -> tuple[Sequence[int], Sequence[int], torch.dtype]:
+    return x.shape, x.stride(), x.dtype
+
+
+class _Recorder(TorchDispatchMode):
+    """Sees each ATen operation, those of autograd too. Tensors are numbered in the order of their first use."""
+
+    def __init__(self, batch: list[Tensor], counter: Tensor) -> None:
+        super().__init__()
+        self._counter = counter
+        self._tensors: list[Tensor] = []  # kept alive, so that no id or address is used twice
+        self._numbers: dict[int, int] = {}
+        self._storages: set[int] = set()
+        self._obstacle: str | None = None
+        self._inputs = [self._input(x) for x in batch]
+        self._state: list[Tensor] = []
+        self._start = Snapshot([], torch.get_rng_state())
+        self._noise: list[tuple[Any, Callable[[], Tensor]]] = []
+        self._operations: list[Any] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation would import the compiler, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is aten.lift_fresh.default:
+            return self._constant(args[0])
+        if op.namespace == "profiler" or (op is aten._local_scalar_dense.default and args[0] is self._counter):
+            return op(*args, **kwargs)  # `Agent.phase` covers what depends on the count of updates
+        if op.namespace != "aten":
+            self._refuse(f"it calls {op}")
+        elif torch.Tag.data_dependent_output in op.tags or _has_dynamic_shape(op, args):
+            self._refuse("it reads the values of a tensor")
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            return self._random(op, args, kwargs)
+        given = self._encode(args), {name: self._encode(value) for name, value in kwargs.items()}
+        result = op(*args, **kwargs)
+        self._record(op, *given, result)
+        return result
+
+    def finish(self, result: Update) -> Trace:
+        outputs = self._encode(tensors_in((result.td_error, result.metrics, result.aux_priority)))
+        inputs = [*self._inputs, *(entry for entry, _ in self._noise)]
+        program = json.dumps({"inputs": inputs, "operations": self._operations, "outputs": outputs})
+        return Trace(program, self._state, [draw for _, draw in self._noise], result, self._obstacle, self._start)
+
+    def _record(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        results = result if isinstance(result, list | tuple) else [result]
+        numbers = [self._number(x) if isinstance(x, Tensor) else None for x in results]
+        self._operations.append([str(op).removeprefix("aten."), args, kwargs, numbers])
+
+    def _constant(self, x: Tensor) -> Tensor:
+        if x.numel() > MAX_CONSTANT:
+            self._refuse("it makes a large tensor outside torch")
+        else:
+            self._record("tensor", [x.tolist()], {"dtype": self._encode(x.dtype)}, x)
+        return x
+
+    def _random(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Make the draw an input of the program."""
+        like = args[0] if op.overloadpacket in _FILLS else None
+        rest = args if like is None else args[1:]
+        result = op(*args, **kwargs)
+        if tensors_in((rest, kwargs)):
+            self._refuse(f"it draws from a distribution whose parameters are tensors, with {op}")
+            return result
+        blank = [] if like is None else [torch.empty_like(like)]
+        noise = blank[0] if result is like else result
+        self._noise.append((self._input(noise), lambda: op(*blank, *rest, **kwargs)))
+        if result is like:
+            self._record(aten.copy_.default, self._encode([like, noise]), {}, like)
+        return result
+
+    def _number(self, x: Tensor) -> int:
+        self._numbers[id(x)] = len(self._tensors)
+        self._tensors.append(x)
+        if x.layout is not torch.strided:
+            self._refuse("it uses a sparse tensor")
+        elif x.numel():
+            self._storages.add(x.untyped_storage().data_ptr())
+        return len(self._tensors) - 1
+
+    def _input(self, x: Tensor) -> list[Any]:
+        return [self._number(x), *self._encode(layout_of(x))]
+
+    def _encode(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if id(value) not in self._numbers:
+                if value.numel() and value.untyped_storage().data_ptr() in self._storages:
+                    self._refuse("it reaches the same memory through two tensors, as `.data` does")
+                self._inputs.append(self._input(value))
+                self._state.append(value)
+                self._start.values.append(value.detach().clone())
+            return {"tensor": self._numbers[id(value)]}
+        if isinstance(value, list | tuple):
+            return [self._encode(part) for part in value]
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return {"torch": str(value).removeprefix("torch.")}
+        if isinstance(value, torch.device):
+            return {"device": str(value)}
+        if not isinstance(value, int | float | str | None):
+            self._refuse(f"it gives a {type(value).__name__} to an operation")
+            return None
+        return value
+
+    def _refuse(self, why: str) -> None:
+        """Note the first obstacle, with the line of the agent that met it. The update itself goes on."""
+        if self._obstacle is None:
+            ours = str(Path(torch.__file__).parent), __file__
+            line = next(line for line in traceback.extract_stack()[::-1] if not line.filename.startswith(ours))
+            self._obstacle = f"{why} at {line.filename}:{line.lineno}"
+
+
+def _has_dynamic_shape(op: Any, args: Any) -> bool:
+    if op is aten.index.Tensor:  # only with a mask
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return torch.Tag.dynamic_output_shape in op.tags

@@ -1,0 +1,154 @@
+"""Switching from an agent's eager update to the compiled one, and checking that the two agree."""
+
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from distreplay.agents.base import Agent, Transitions, Update, Windows
+from distreplay.core.imports import first_line
+from distreplay.learning.batches import eager_update
+from distreplay.learning.compiled.library import CannotCompile, Library
+from distreplay.learning.compiled.trace import Batches, Trace, layout_of, trace_update
+from distreplay.learning.transfer import tensors_in
+
+WARM_UP = 3  # an agent's first updates are eager, as they create the optimisers' state
+WORTH_SECONDS = 5.0  # of eager updates of one kind, before a build is started for them
+RETRACE_GROWTH, RETRACE_EVERY = 8, 16_384  # the uses between two checks grow by this factor, up to this many
+# A compiled update may differ from the eager one by this share of each tensor's change, plus this share of its size.
+# That passes the rounding of bfloat16, and the sign of a gradient that is all rounding.
+TOLERANCE = 0.2, 1e-4
+
+
+class StillCompiling(Exception):
+    """No update was made, because its library is not ready."""
+
+
+@dataclass
+class _Variant:
+    """One kind of update: a phase of the agent, on batches of one layout."""
+
+    trace: Trace
+    library: Library
+    function: Callable[[list[Tensor]], list[Tensor]] | None = None
+    eager_seconds: float = 0.0
+    uses: int = 0
+    retrace_at: int = 1
+    checked: set[int] = field(default_factory=set)  # the numbers of threads on which it equalled the eager update
+
+
+class CompiledUpdate:
+    """A drop-in for `agent.update` on a CPU, which runs each kind of update as one compiled function.
+
+    Without `wait`, updates are eager until the library is in the cache. With it, every update is compiled, so that
+    results do not depend on timing: a call waits for the compiler, and raises StillCompiling after `patience`.
+    If the update cannot be compiled it stays eager, and `fallback_reason` says why.
+    """
+
+    def __init__(self, agent: Agent, wait: bool, patience: float | None = None) -> None:
+        self._agent, self._wait, self._patience = agent, wait, patience
+        self._variants: dict[Hashable, _Variant] = {}
+        self._libraries: dict[str, Library] = {}  # phases may have equal programs
+        self.fallback_reason: str | None = None
+
+    @property
+    def building(self) -> bool:
+        return any(library.building for library in self._libraries.values())
+
+    @property
+    def in_use(self) -> bool:
+        return any(variant.function for variant in self._variants.values())
+
+    def __call__(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+        agent, batches = self._agent, (batch, aux)
+        if self.fallback_reason or int(agent.updates) < WARM_UP:
+            return self._eager(batches)
+        inputs = tensors_in(batches)
+        key = agent.phase(), agent.shapes(batch), *map(layout_of, inputs)
+        variant = self._variants.get(key)
+        if (
+            variant
+            and variant.function
+            and variant.uses < variant.retrace_at
+            and torch.get_num_threads() in variant.checked
+        ):
+            variant.uses += 1
+            return variant.trace.run(variant.function, inputs)
+        try:
+            if variant and not variant.function and not self._ready(variant):
+                start, update = time.monotonic(), self._eager(batches)
+                variant.eager_seconds += time.monotonic() - start
+                return update
+        except CannotCompile as error:
+            self._give_up(error)
+            return self._eager(batches)
+        trace = trace_update(agent, batches)
+        try:
+            return self._after_tracing(key, trace, inputs)
+        except CannotCompile as error:
+            self._give_up(error)
+            return trace.result
+
+    def _eager(self, batches: Batches) -> Update:
+        self._agent.metrics.clear()  # or it would report those of the last eager update, which may be long past
+        return eager_update(self._agent, *batches)
+
+    def _ready(self, variant: _Variant) -> bool:
+        if self._wait:
+            if not variant.library.ready():
+                variant.library.build()
+                if not variant.library.ready(self._patience):
+                    raise StillCompiling
+            return True
+        if variant.eager_seconds > WORTH_SECONDS and not self.building and not variant.library.ready():
+            variant.library.build()
+        return variant.library.ready()
+
+    def _after_tracing(self, key: Hashable, trace: Trace, inputs: list[Tensor]) -> Update:
+        """Check a new trace against the last, and repeat the traced update with the library if that is ready."""
+        if trace.obstacle:
+            raise CannotCompile(trace.obstacle)
+        if key not in self._variants:
+            library = self._libraries.get(trace.program) or Library(trace.program)
+            self._libraries[trace.program], self._variants[key] = library, _Variant(trace, library)
+        variant = self._variants[key]
+        if not trace.same_as(variant.trace):
+            raise CannotCompile("two updates of one phase ran different operations, or used different tensors")
+        before, eager = trace.take_start(), trace.snapshot()
+        try:
+            if not variant.function and not self._ready(variant):
+                return trace.result
+        except StillCompiling:
+            trace.restore(before)
+            raise
+        function = variant.function or variant.library.load()
+        trace.restore(before)
+        try:
+            update = trace.run(function, inputs)
+            if torch.get_num_threads() not in variant.checked:
+                _compare([*trace.state, update.td_error], [*eager.values, trace.result.td_error], before.values)
+        except (CannotCompile, RuntimeError) as error:
+            trace.restore(eager)
+            raise CannotCompile(f"its compiled form failed: {first_line(error)}") from error
+        variant.function, variant.uses = function, variant.uses + 1
+        variant.checked.add(torch.get_num_threads())
+        if variant.trace is not trace:  # so that a first trace is confirmed by the very next update
+            variant.retrace_at = min(variant.uses * RETRACE_GROWTH, variant.uses + RETRACE_EVERY)
+        return update
+
+    def _give_up(self, error: CannotCompile) -> None:
+        self.fallback_reason = str(error)
+        self._variants.clear()
+        self._libraries.clear()
+
+
+@torch.no_grad()
+def _compare(compiled: list[Tensor], eager: list[Tensor], before: list[Tensor]) -> None:
+    """Raise unless the two updates agree. The last tensor is the TD error, which counts as changed from 0."""
+    for ours, theirs, start in zip(compiled, eager, [*before, torch.zeros(())], strict=True):
+        ours, theirs, start = (x.double().nan_to_num(0, 0, 0) for x in (ours, theirs, start))
+        allowed = TOLERANCE[0] * (theirs - start).norm() + TOLERANCE[1] * theirs.norm() + 1e-6 * theirs.numel() ** 0.5
+        if (ours - theirs).norm() > allowed:
+            raise CannotCompile(f"a tensor of shape {tuple(ours.shape)} came out unlike the eager update's")

@@ -1,0 +1,56 @@
+"""Choosing the learner's device and precision, and setting its process up for speed."""
+
+import contextlib
+import ctypes
+import re
+from pathlib import Path
+
+import torch
+
+from distreplay.agents.networks.torsos import WIDE
+from distreplay.agents.settings import AgentSettings
+from distreplay.core.errors import InputError
+
+CPU_INFO = Path("/proc/cpuinfo")
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
+
+
+def pick_device(name: str, count: int = 1) -> torch.device:
+    """Resolve `learner.device`, and check that this machine has a GPU for each of `count` learners."""
+    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device = torch.device(("cuda" if found else "cpu") if name == "auto" else name)
+    if device.type == "cuda" and (device.index or 0) + count > found:
+        raise InputError(
+            f"learner.device={name} needs {(device.index or 0) + count} GPU, but torch {torch.__version__} finds "
+            f"{found}. Set learner.device=cpu, or install a CUDA build of torch on a machine with a GPU."
+        )
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def pick_precision(name: str, device: torch.device, agent: AgentSettings) -> str:
+    """Resolve `learner.precision`. `auto` is bfloat16 with hardware support, and on a CPU only for wide layers."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        pays = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        pays = cpu_has_bfloat16() and len(agent.hidden) > 1 and min(agent.hidden) >= WIDE
+    return "bfloat16" if pays else "float32"
+
+
+def cpu_features(info: Path = CPU_INFO) -> list[str]:
+    """The instruction sets that Linux lists for this CPU."""
+    found = info.exists() and re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text(), re.MULTILINE)
+    return found[1].split() if found else []
+
+
+def cpu_has_bfloat16(info: Path = CPU_INFO) -> bool:
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpu_features(info))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep freed memory. Otherwise each update pays hundreds of page faults to get it back."""
+    with contextlib.suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_TRIM_THRESHOLD, 256 << 20)

@@ -1,1 +1,0 @@
-"""Rollout, learning and evaluation: plain classes that know nothing of Ray."""

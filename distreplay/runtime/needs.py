@@ -1,0 +1,159 @@
+"""The CPUs, GPUs and memory that a run needs, and whether this machine has them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from distreplay.checks.preflight import Setup
+from distreplay.core.errors import InputError
+from distreplay.core.machine import format_bytes, free_memory, usable_cpus
+from distreplay.replay.frames.pages import memory_reserve
+from distreplay.replay.plan import BufferPlan
+from distreplay.runtime.ingest.limits import IngestLimits
+
+# Private memory of an idle process, rounded up. Networks, envs and batches come on top.
+TORCH_PROCESS_BYTES, SHARD_PROCESS_BYTES, RAY_BYTES = 300_000_000, 150_000_000, 500_000_000
+
+
+@dataclass(frozen=True)
+class Needs:
+    setup: Setup
+
+    @property
+    def learner_threads(self) -> int:
+        config = self.setup.config
+        if config.learner.threads or config.runtime.mode == "serial" or config.runtime.address:
+            return config.learner.threads or 1
+        return min(
+            max((usable_cpus() - config.workers.count * config.workers.threads - 1) // config.learner.count, 1), 8
+        )
+
+    @property
+    def most_learner_threads(self) -> int:
+        """The threads that a lone learner on this machine's own Ray may try, as the workers often wait for it."""
+        config = self.setup.config
+        free = not (config.learner.threads or config.runtime.mode == "serial" or config.runtime.address)
+        return min(usable_cpus(), 8) if free and config.learner.count == 1 else self.learner_threads
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many actors each role has, in the order in which they are placed on nodes."""
+        config = self.setup.config
+        return {
+            "learner": config.learner.count,
+            "shard": self.setup.replay.stores,
+            "labeller": config.reward.actors if config.reward else 0,
+            "evaluator": 0 if config.outside_only else config.eval.workers,
+            "worker": config.workers.count,
+        }
+
+    @property
+    def shard_bytes(self) -> int:
+        replay = self.setup.replay
+        return max((replay.bytes - replay.demo_bytes) // replay.shards, replay.demo_bytes) + SHARD_PROCESS_BYTES
+
+    @property
+    def memory_limit(self) -> int:
+        """A hard limit under which the run fits, even if its frames grow to twice their measured size."""
+        replay = self.setup.replay
+        total = replay.bytes + self.process_bytes
+        if replay.disk or not replay.layout.frames:
+            return total
+        growth = replay.capacity * min(replay.frame_bytes, replay.layout.frame_bytes - replay.frame_bytes)
+        return int(total + growth) + memory_reserve(int(1.2 * (total + growth)))
+
+    @property
+    def labels_on_gpu(self) -> bool:
+        return self.setup.config.reward is not None and self.setup.config.reward.device == "cuda"
+
+    def threads(self, role: str) -> int:
+        return {"worker": self.setup.config.workers.threads, "learner": self.learner_threads}.get(role, 1)
+
+    @property
+    def cpus(self) -> int:
+        config = self.setup.config
+        if config.runtime.mode == "serial":
+            return self.learner_threads
+        return sum(count * self.threads(role) for role, count in self.counts.items())
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self.setup.config.learner.device.startswith("cuda")
+
+    def gpu_shares(self, available: float, on_cluster: bool = True) -> dict[str, float]:
+        """Return how much of a GPU one actor of each role gets. Labellers share a lone learner's, if none is left."""
+        learner = self.setup.config.learner
+        each = float(self.needs_gpu or (learner.device == "auto" and available >= learner.count))
+        if ":" in learner.device and not on_cluster:  # `cuda:N` picks among all of this machine's
+            each = available
+        if not self.labels_on_gpu:
+            return {"learner": each}
+        shared = learner.count == 1 and each > 0 and available <= each
+        share = 1000 // (self.counts["labeller"] + shared) / 1000
+        return {"learner": share if shared else each, "labeller": share}
+
+    @property
+    def gpus(self) -> int:
+        """The fewest GPUs on which the run can start."""
+        return math.ceil(sum(share * self.counts[role] for role, share in self.gpu_shares(0).items()) - 1e-6)
+
+    @property
+    def process_bytes(self) -> int:
+        config = self.setup.config
+        if config.runtime.mode == "serial":
+            return TORCH_PROCESS_BYTES + self.ingest_bytes
+        shards = self.counts["shard"]
+        with_torch = sum(self.counts.values()) - shards
+        return with_torch * TORCH_PROCESS_BYTES + shards * SHARD_PROCESS_BYTES + RAY_BYTES + self.ingest_bytes
+
+    @property
+    def ingest_bytes(self) -> int:
+        """The export of the policy, and the most that outside actors can take up."""
+        if not self.setup.config.ingest:
+            return 0
+        return TORCH_PROCESS_BYTES + IngestLimits(self.setup).memory_bytes
+
+    def check_this_machine(self) -> None:
+        config, free = self.setup.config, free_memory()
+        if self.process_bytes > free:
+            raise InputError(
+                f"workers.count={config.workers.count} and replay.shards={config.replay.shards} need about "
+                f"{format_bytes(self.process_bytes)} of memory for their processes, but {format_bytes(free)} is "
+                "free. Lower them, or set runtime.mode=serial."
+            )
+        self.setup.replay.check_memory(free - self.process_bytes, "replay.")
+        self.setup.network.check_memory(free - self.process_bytes, self.needs_gpu)
+        values = sum(math.prod(leaf.shape) for leaf in self.setup.agent.obs.leaves.values())
+        batches = 2 * 4 * values * config.learner.batch_size * config.learner.count  # obs and next_obs, as float32
+        if batches > free and not self.needs_gpu:
+            raise InputError(
+                f"learner.batch_size={config.learner.batch_size:,} needs {format_bytes(batches)} for its observations "
+                f"alone, but {format_bytes(free)} is free. Lower it."
+            )
+        if self.needs_gpu:
+            from distreplay.learning.hardware import pick_device
+
+            pick_device(config.learner.device, config.learner.count)
+
+    def __str__(self) -> str:
+        config, replay = self.setup.config, self.setup.replay
+        gpus = str(self.gpus)
+        if gpus == "0" and config.learner.device == "auto":
+            gpus = f"0, or {config.learner.count} where there {'is one' if config.learner.count == 1 else 'are enough'}"
+        local = config.runtime.mode == "ray" and not config.runtime.address
+        shared = f" (logical; they share this machine's {usable_cpus()})" if local else ""
+        return (
+            f"CPUs: {self.cpus}{shared}\n"
+            f"GPUs: {gpus}\n"
+            f"Memory: {format_bytes(replay.bytes + self.process_bytes)} ({format_bytes(replay.bytes)} of replay "
+            f"when full, at {format_bytes(replay.step_bytes)} a step; about "
+            f"{format_bytes(self.process_bytes)} of processes)" + "".join(f"\n{line}" for line in _about_frames(replay))
+        )
+
+
+def _about_frames(replay: BufferPlan) -> Iterator[str]:
+    if replay.measured is not None:
+        whole = format_bytes(replay.layout.frame_bytes)
+        yield f"Frames: {whole} a step, compressed to {format_bytes(replay.measured)}"
+    if replay.disk_bytes:
+        yield f"Disk: {format_bytes(replay.disk_bytes)} of frames when full, in {replay.disk}"
