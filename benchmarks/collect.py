@@ -23,13 +23,13 @@ from distreplay.agents.build import make_agent
 from distreplay.agents.random_stream import TorchStream
 from distreplay.checks.preflight import prepare
 from distreplay.collecting.messages import Lease
-from distreplay.collecting.worker import RolloutWorker
 from distreplay.config.schema import load_config
 from distreplay.core.actions import ActionParts
 from distreplay.core.rpc import LocalHandle
 from distreplay.core.snapshot import Snapshot, Weights
 from distreplay.core.spaces import Space
 from distreplay.replay.storage.shard import Shard
+from distreplay.runtime.assembly import make_worker
 from distreplay.runtime.driver.scheduler import LEASE_SECONDS, largest_lease
 
 # The preset, Gymnasium's id and the number of envs.
@@ -48,7 +48,14 @@ def worker(stack, preset, overrides):
     setup = prepare(load_config(preset, ["workers.random_steps=0", *overrides]).resolved())
     shards = [LocalHandle(Shard(plan)) for plan in setup.replay.shard_plans(setup.seed("shard"))]
     settings = setup.config.workers
-    actor = RolloutWorker(setup.factory, setup.agent, settings, setup.replay, shards, 0, 0, setup.seed("worker"))
+    actor = make_worker(
+        env=setup.env,
+        agent=setup.agent,
+        settings=settings,
+        replay=setup.replay,
+        shards=shards,
+        seed=setup.seed("worker"),
+    )
     stack.callback(actor.close)
     snapshot = Snapshot.of(Weights(0, make_agent(setup.agent, TorchStream(0)).weights()))
     lease = Lease(largest_lease(settings.envs) if settings.envs > 1 else LIMITED_LEASE, 0, 1.5 * LEASE_SECONDS[0])

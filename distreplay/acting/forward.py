@@ -1,4 +1,4 @@
-"""A worker's forward passes: its actions, and the first priorities of its steps."""
+"""The forward passes of an agent with no state: its actions, and the first priorities of its steps."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,33 +7,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distreplay.acting.carry import as_tensors
 from distreplay.acting.numpy_graph import NotRecordable, NumpyGraph
-from distreplay.acting.tensors import obs_of
 from distreplay.agents.base import Agent, Transitions
 from distreplay.agents.plan import AgentPlan
 
 
 class ForwardPasses:
-    """Runs an agent's `act` and `td_error`: those of a built-in agent as a `NumpyGraph`, where they have that form."""
+    """Runs an agent's `act` and `td_error`, in torch or, after `use_graphs`, as a `NumpyGraph` where they have one."""
 
-    def __init__(self, agent: Agent, plan: AgentPlan, count: int, rng: np.random.Generator) -> None:
-        self._agent, self._space, self._all, self._rng = agent, plan.obs, np.arange(count), rng
+    def __init__(self, agent: Agent, plan: AgentPlan) -> None:
+        self._agent = agent
+        self._plan = plan
+        self._rows = 0
         # By method, and None where it runs in torch. One that is not here yet is recorded at its first call.
-        self.graphs: dict[str, NumpyGraph | None] = {}
-        if plan.settings.foreign_code() or plan.prior:
-            self.graphs = {"act": None, "td_error": None}
+        self.graphs: dict[str, NumpyGraph | None] = {"act": None, "td_error": None}
 
-    def act(self, obs: Mapping[str, np.ndarray], envs: np.ndarray, past: np.ndarray) -> Any:
-        """Return exploring actions for some `envs`, or all in order. `obs` and `past` have a row for every env."""
-        if len(envs) == len(self._all) and not past.size:
+    def use_graphs(self, rows: int, rng: np.random.Generator) -> None:
+        """Speed up a built-in agent's errors, and its exploring actions for `rows` envs, with noise from `rng`."""
+        if not self._plan.settings.foreign_code() and not self._plan.prior:
+            self._rows = rows
+            self._rng = rng
+            self.graphs = {}
+
+    def act(self, obs: Mapping[str, np.ndarray], explore: bool) -> Any:
+        space = self._plan.obs
+        leaves = [obs[path] for path in space.leaves]
+        if explore and len(leaves[0]) == self._rows:
             if "act" not in self.graphs:
-                first = obs_of(self._space, obs, self._all)
+                first = as_tensors(space, obs)
                 self._record("act", lambda: self._agent.act(first, True), list(first.values()))
             if graph := self.graphs["act"]:
-                return graph([obs[path] for path in self._space.leaves])
-        past_actions = [torch.from_numpy(past[envs])] if past.size else []
-        return self._agent.act(obs_of(self._space, obs, envs), True, *past_actions)
+                return graph(leaves)
+        with torch.no_grad():
+            return self._agent.act(as_tensors(space, obs), explore)
 
+    @torch.no_grad()
     def td_error(self, batch: Transitions, full: bool) -> np.ndarray:
         """Return |δ|, in an array that the next call may overwrite. All `full` batches must have one size."""
         if full:

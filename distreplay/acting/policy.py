@@ -1,6 +1,5 @@
 """A trained policy, outside any run. It needs torch, but no Ray."""
 
-import logging
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -8,40 +7,41 @@ from typing import Any
 import numpy as np
 import torch
 
-from distreplay.acting.memory import Memory
-from distreplay.agents.algorithms.dqn import DQN
-from distreplay.agents.base import Agent, Obs
-from distreplay.agents.build import for_acting, make_agent
+from distreplay.acting.carry import as_tensors
+from distreplay.acting.torch_actor import TorchActor
+from distreplay.agents.base import Agent
 from distreplay.agents.plan import AgentPlan
 from distreplay.agents.random_stream import TorchStream
-from distreplay.collecting.env_runner import env_actions
-from distreplay.core.actions import ActionParts, seen, with_info_mask
+from distreplay.core.actions import seen, with_info_mask
+from distreplay.core.actor import blank_state
 from distreplay.core.errors import InputError
 from distreplay.core.snapshot import Weights
+from distreplay.core.steps import Leaves
 from distreplay.core.values import as_numbers, reshape_scalars
 from distreplay.envs.action_mask import as_flags
-
-log = logging.getLogger(__name__)
 
 
 class Policy:
     """Maps an observation, as the run's env gives it, to the deterministic action; or a batch to a batch.
 
-    A recurrent policy keeps its memory from call to call, so `reset` it at each episode's start.
+    The caller is the env loop. A policy with a memory keeps it between calls, so `reset` it at each episode's start.
     """
 
     def __init__(self, plan: AgentPlan, weights: Weights, env_steps: int) -> None:
-        self.plan, self.weights, self.env_steps = plan, weights, env_steps
-        self._agent = for_acting(make_agent(plan, TorchStream(0)))
-        self._agent.load_weights(weights.arrays)
-        self._parts, self._seen = ActionParts(plan.action), seen(plan.obs, plan.action)
-        self._memory: Memory | None = None
-        self._warned, self._stream = False, TorchStream(secrets.randbits(63))
+        self.plan = plan
+        self.weights = weights
+        self.env_steps = env_steps
+        self.actor = TorchActor(plan, TorchStream(0))
+        self.actor.load(weights)
+        self._parts = self.actor.parts
+        self._seen = seen(plan.obs, plan.action)
+        self._state: np.ndarray | None = None
+        self._stream = TorchStream(secrets.randbits(63))
 
     @property
     def module(self) -> Agent:
         """The agent, as a torch module in `eval` mode."""
-        return self._agent
+        return self.actor.agent
 
     def __call__(self, obs: Any, info: Mapping[str, Any] | None = None) -> Any:
         """`info` is the one that came with the observation. It is needed where the env gives action masks in it."""
@@ -60,68 +60,60 @@ class Policy:
     def value(self, obs: Any, action: Any = None, info: Mapping[str, Any] | None = None) -> Any:
         """The critics' mean Q of an action, by default the policy's own. It leaves the memory as it is."""
         # `Agent` has no such method, as it would hide a user's layer of that name.
-        if not (action_value := getattr(type(self._agent), "action_value", None)):
-            raise InputError(f"{type(self._agent).__name__} gives no values. Add a method action_value to it.")
-        tensors, batch = self._tensors(obs, info)
-        rows = batch[0] if batch else 1
-        memory = self._memory_for(rows)
+        action_value = getattr(type(self.module), "action_value", None)
+        if action_value is None:
+            raise InputError(f"{type(self.module).__name__} gives no values. Add a method action_value to it.")
+        leaves, batch = self._with_masks(obs, info)
+        state = self._state_for(batch)
         if action is None:
-            actions = self._choose(tensors, memory, np.arange(rows), False)
+            actions = self.actor.step(leaves, state, False).action
         else:
             actions = np.asarray(self._parts.join(self.plan.action.convert(action, batch), batch))
-        taken = torch.tensor(actions.reshape(rows, *self._parts.leaf.shape))
-        values = action_value(self._agent, tensors, taken, torch.from_numpy(memory.rows) if memory else None).numpy()
+        taken = torch.tensor(actions.reshape(len(state), *self._parts.leaf.shape))
+        memory = torch.tensor(state) if self.actor.state_size else None
+        values = action_value(self.module, as_tensors(self.plan.obs, leaves), taken, memory).numpy()
         return values if batch else float(values[0])
 
     def reset(self, envs: Any = None) -> None:
         """Clear the memory: all of it, or in a batch that of some `envs`, given by index or as a flag for each."""
         if envs is None:
-            self._memory = None
-        elif self._memory and np.size(envs):
-            if (rows := np.asarray(envs)).dtype != bool and len(np.unique(rows)) < rows.size:
+            self._state = None
+        elif self._state is not None and np.size(envs):
+            rows = np.asarray(envs)
+            if rows.dtype != bool and len(np.unique(rows)) < rows.size:
                 raise InputError(f"reset takes each env's index once, or a bool for each env, not {rows.tolist()}.")
-            self._memory.clear(rows)
+            self._state[rows] = 0
 
-    @torch.no_grad()
     def _act(self, obs: Any, info: Mapping[str, Any] | None, explore: bool) -> Any:
-        tensors, batch = self._tensors(obs, info)
-        every = np.arange(batch[0] if batch else 1)
-        memory = self._memory_for(len(every))
-        actions = self._choose(tensors, memory, every, explore)
-        if memory:
-            memory.took(every, actions)
-        return self._parts.for_env(actions if batch else np.asarray(actions[0]))
+        leaves, batch = self._with_masks(obs, info)
+        decision = self.actor.step(leaves, self._state_for(batch), explore)
+        if self.actor.state_size:
+            self._state = decision.state
+        return self._parts.for_env(decision.action if batch else np.asarray(decision.action[0]))
 
-    def _choose(self, obs: Obs, memory: Memory | None, every: np.ndarray, explore: bool) -> np.ndarray:
-        chosen = memory.act(obs, every, explore) if memory else self._agent.act(obs, explore)
-        return env_actions(self._parts, chosen, self.weights.updates)
-
-    def _tensors(self, obs: Any, info: Mapping[str, Any] | None) -> tuple[Obs, tuple[int, ...]]:
-        """An observation or a batch with its masks, as the agent takes it, and any batch's size."""
+    def _with_masks(self, obs: Any, info: Mapping[str, Any] | None) -> tuple[Leaves, tuple[int, ...]]:
+        """An observation or a batch with its masks, as the actor takes it, and any batch's size."""
         leaves, batch = self._leaves(obs)
-        if (mask := self.plan.action.mask) and mask.from_info:
+        mask = self.plan.action.mask
+        if mask and mask.from_info:
             given = obs[mask.key] if isinstance(obs, Mapping) and mask.key in obs else (info or {}).get(mask.key)
-            leaves[mask.key] = self._guess(leaves) if given is None else self._flags(mask.key, given, batch)
+            if given is None:
+                raise InputError(
+                    "This policy was trained with action masks, and got none. Call it as policy(obs, info)."
+                )
+            leaves[mask.key] = self._flags(mask.key, given, batch)
         if not batch:
             self._parts.require_a_choice(leaves)
-        return {path: torch.from_numpy(x) for path, x in leaves.items()}, batch
+        return leaves, batch
 
-    def _memory_for(self, rows: int) -> Memory | None:
-        if self._memory is None and self.plan.settings.recurrence:
-            self._memory = Memory(self._agent, rows)
-        if self._memory and (held := len(self._memory.rows)) != rows:
+    def _state_for(self, batch: tuple[int, ...]) -> np.ndarray:
+        rows = batch[0] if batch else 1
+        if self._state is None:
+            return blank_state(self.actor, rows)
+        if len(self._state) != rows:
+            held = len(self._state)
             raise InputError(f"The policy has a memory of {held} envs, and was given {rows}. Call reset() first.")
-        return self._memory
-
-    def _guess(self, leaves: dict[str, np.ndarray]) -> np.ndarray:
-        if not isinstance(self._agent, DQN):
-            raise InputError("This policy was trained with action masks, and got none. Call it as policy(obs, info).")
-        if not self._warned:
-            log.warning(
-                "This policy got no action mask, so it guesses the legal actions. Call it as policy(obs, info)."
-            )
-        self._warned = True
-        return self._agent.guess_mask({path: torch.from_numpy(x) for path, x in leaves.items()}).numpy()
+        return self._state
 
     def _flags(self, key: str, given: Any, batch: tuple[int, ...]) -> np.ndarray:
         if batch and len(given) != batch[0]:
@@ -142,5 +134,5 @@ class Policy:
             label, array = space.label(path), reshape_scalars(flat[path], leaf.shape, batch)
             if array.shape != batch + leaf.shape:
                 raise InputError(f"{label} must have shape {leaf.shape}, or be a batch of those, not {array.shape}.")
-            leaves[path] = leaf.convert(label, array, batch).reshape(-1, *leaf.shape).copy()
+            leaves[path] = leaf.convert(label, array, batch).reshape(-1, *leaf.shape)
         return leaves, batch

@@ -99,7 +99,7 @@ class Agent(nn.Module):
     # Set it in an agent of your own to have `update` compiled on a CPU and captured on a GPU. It promises that updates
     # with equal `phase` and `shapes` run the same torch operations, and change nothing but tensors, in place.
     traceable: ClassVar[bool] = False
-    memory_size = 0  # of a recurrent agent: the floats that it carries from step to step
+    memory_size = 0  # the floats that `act_recurrent` carries from step to step
 
     def __init__(self) -> None:
         super().__init__()
@@ -116,9 +116,9 @@ class Agent(nn.Module):
         raise NotImplementedError
 
     def act_recurrent(self, obs: Obs, memory: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
-        """What a recurrent agent has in place of `act`: the actions, and the memory (N, memory_size) after `obs`.
+        """What an agent with a state has in place of `act`: the actions, and the memory (N, memory_size) after `obs`.
 
-        At an episode's start, the memory is zeros.
+        At an episode's start, the memory is zeros. It may hold anything: a recurrent network's state, or a plan.
         """
         raise NotImplementedError
 

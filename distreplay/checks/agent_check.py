@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from distreplay.acting.tensors import stack_obs
+from distreplay.acting.carry import has_memory
 from distreplay.agents.base import Agent, SequenceBatch, Transitions, Update
 from distreplay.agents.build import for_acting, make_agent
 from distreplay.agents.plan import AgentPlan
@@ -24,11 +24,11 @@ RESERVED = {"optimizers": dict, "updates": Tensor, "metrics": dict}
 
 
 class AgentCheck:
-    """Tries acting, learning, saving and publishing on a batch of copies of `obs`, one real observation."""
+    """Tries acting, learning, saving and publishing on a batch of copies of `obs`, one real observation by path."""
 
-    def __init__(self, plan: AgentPlan, obs: Any, info: Mapping[str, Column]) -> None:
+    def __init__(self, plan: AgentPlan, obs: Mapping[str, Any], info: Mapping[str, Column]) -> None:
         self._plan, self._obs, self._what = plan, obs, ", ".join(plan.settings.foreign_code())
-        rows, ones = stack_obs(plan.obs, [obs] * ROWS), torch.ones(ROWS)
+        rows, ones = self._copies(ROWS), torch.ones(ROWS)
         actions = torch.from_numpy(ActionParts(plan.action).random(ROWS, np.random.default_rng(0)))
         entries = {name: torch.from_numpy(np.zeros((ROWS, *shape), dtype)) for name, (shape, dtype) in info.items()}
         extra = {"return_to_go": ones, "final_discount": ones * 0} if plan.settings.return_to_go else {}
@@ -41,8 +41,10 @@ class AgentCheck:
         for name, kind in RESERVED.items():
             if not isinstance(getattr(learner, name), kind):
                 self._refuse(f"self.{name} belongs to distreplay.Agent. Give yours another name")
-        if plan.settings.recurrence and (type(learner.memory_size) is not int or learner.memory_size < 1):
-            self._refuse("agent.sequences is set, so it must set self.memory_size to the floats in its memory")
+        needs_memory = plan.settings.recurrence or has_memory(learner)
+        if needs_memory and (type(learner.memory_size) is not int or learner.memory_size < 1):
+            cause = "agent.sequences is set" if plan.settings.recurrence else "it has act_recurrent"
+            self._refuse(f"{cause}, so it must set self.memory_size to the floats in its memory")
         self.memory_size = learner.memory_size
         with TorchStream(0):
             self._try_acting(for_acting(worker))
@@ -90,9 +92,9 @@ class AgentCheck:
             self._require(f"the metric {name}", value, ())
 
     def _act(self, agent: Agent, rows: int, explore: bool) -> np.ndarray:
-        obs, shape = stack_obs(self._plan.obs, [self._obs] * rows), (rows, *self._batch.action.shape[1:])
+        obs, shape = self._copies(rows), (rows, *self._batch.action.shape[1:])
         with TorchStream(0), torch.no_grad():
-            if not self._plan.settings.recurrence:
+            if not self._plan.settings.recurrence and not has_memory(agent):
                 self._require("the result of act", actions := self._call("act", agent.act, obs, explore), shape)
                 return actions.double().numpy()
             blank = torch.zeros(rows, self.memory_size)
@@ -104,6 +106,10 @@ class AgentCheck:
             memory = self._call("remember_action", agent.remember_action, result[1], self._batch.action[:rows])
             self._require("the result of remember_action", memory, tuple(blank.shape))
         return result[0].double().numpy()
+
+    def _copies(self, rows: int) -> dict[str, Tensor]:
+        leaves = self._plan.obs.leaves.items()
+        return {path: torch.from_numpy(np.array([self._obs[path]] * rows, leaf.dtype)) for path, leaf in leaves}
 
     def _sequences(self) -> SequenceBatch:
         one = self._batch

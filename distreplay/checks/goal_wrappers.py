@@ -14,15 +14,19 @@ import numpy as np
 from gymnasium import wrappers
 
 from distreplay.checks.goal_audit import FIX_REWARD, FIX_TERMINATED, NOT_RESIDUAL, USE_RECOMPUTE
-from distreplay.collecting.env_runner import EnvRunner
+from distreplay.checks.trial import Trial
+from distreplay.core.actions import ActionParts
 from distreplay.core.errors import InputError
+from distreplay.core.scorer import SUCCESS_KEYS
 from distreplay.envs.checked import Checked, layers
+from distreplay.envs.rendering import ByteFrames
+from distreplay.envs.vector.info import of_env
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import Spec
 from distreplay.replay.storage.goal_functions import RowFunction, row_functions
 
 DISTANCES = (0.0, *np.geomspace(0.9, 0.003, 40))  # to the new goal, as shares of the distance to the real one
-HARMLESS = (Checked, wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
+HARMLESS = (Checked, ByteFrames, wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 
 log = logging.getLogger(__name__)
 
@@ -40,35 +44,33 @@ class Step(NamedTuple):
     info: dict[str, Any]
 
 
-def check_goal_wrappers(options: Hindsight, spec: Spec, runner: EnvRunner) -> None:
+def check_goal_wrappers(options: Hindsight, spec: Spec, trial: Trial) -> None:
     """Raise InputError if a wrapper around the owner of a goal function changes what that function stands for.
 
     Where the trial cannot be sure it warns, and the audit of real steps decides.
     """
-    outside_in = layers(runner.env)[::-1]
+    outside_in = layers(trial.envs.env.first)[::-1]
     unchecked = [function for function in row_functions(options) if function]
     for depth, layer in enumerate(outside_in):
         owned = [function for function in unchecked if hasattr(layer, function.name)]
         unchecked = [function for function in unchecked if function not in owned]
         names = [type(outer).__name__ for outer in outside_in[:depth] if type(outer) not in HARMLESS]
         space = layer.observation_space
-        if owned and names and isinstance(space, Mapping) and {options.achieved_key, options.desired_key} <= {*space}:
-            trial = _Trial(options, spec, runner, layer, owned)
-            if found := trial.disagreement():
-                text = f"replay.hindsight: {runner.name} has {', '.join(names)} around its goal functions. {found.text}"
-                if found.certain:
-                    raise InputError(text)
-                log.warning("%s If the wrapper judges by info or by a goal that it keeps, this may be no fault.", text)
+        has_goals = isinstance(space, Mapping) and {options.achieved_key, options.desired_key} <= {*space}
+        if owned and names and has_goals and (found := _MovedGoal(options, spec, trial, layer, owned).disagreement()):
+            text = f"replay.hindsight: {trial.name} has {', '.join(names)} around its goal functions. {found.text}"
+            if found.certain:
+                raise InputError(text)
+            log.warning("%s If the wrapper judges by info or by a goal that it keeps, this may be no fault.", text)
 
 
-class _Trial:
+class _MovedGoal:
     """Relabels the steps of one layer of an env, which owns `functions`, and compares what the whole env returns."""
 
-    def __init__(
-        self, options: Hindsight, spec: Spec, runner: EnvRunner, layer: Any, functions: list[RowFunction]
-    ) -> None:
-        self._options, self._runner, self._layer = options, runner, layer
-        self._random = runner.parts.random(1, np.random.default_rng(0))[0]
+    def __init__(self, options: Hindsight, spec: Spec, trial: Trial, layer: Any, functions: list[RowFunction]) -> None:
+        self._options = options
+        self._trial = trial
+        self._layer = layer
         self._stacked = spec.frame_stack if options.compute_reward else {}  # that function gets only the newest frame
         self._terminated = next((f for f in functions if f.name == "compute_terminated"), None)
         self._reward = next((f for f in functions if f is not self._terminated), None)
@@ -126,17 +128,21 @@ class _Trial:
 
     def _take(self, distance: float) -> Step:
         """Take the first step of an episode through the wrappers, with its goal at this share of its distance."""
-        self._runner.reset(self._seed)
-        self._action = self._runner.allowed(self._random)
-        self._random = self._runner.parts.join(self._action)  # so that each trial takes the same
+        trial = self._trial
+        loop = trial.loop(seed=self._seed)
         plain = self._layer.step
         self._layer.step = lambda action: tuple(self._relabelled(action, Step(*plain(action)), distance))
         try:
-            step = Step(*self._runner.step(deepcopy(self._action)))
+            steps = loop.step()
         finally:
             self._layer.step = plain
-        obs = {key: value[-1] if key in self._stacked else value for key, value in step.obs.items()}
-        return step._replace(obs=deepcopy(obs))  # the env may reuse its arrays
+        self._action = ActionParts(trial.description.action).for_env(steps.action[0])
+        leaves = {path: leaf[0].copy() for path, leaf in steps.next_obs.items()}
+        leaves |= {path: leaves[path][-1] for path in self._stacked if path in leaves}
+        obs = trial.description.obs.nest(leaves | trial.envs.env.non_arrays(0))
+        terminated = bool(steps.terminated[0])
+        truncated = bool(steps.ended[0]) and not terminated
+        return Step(obs, float(steps.reward[0]), terminated, truncated, of_env(trial.envs.info, 0))
 
     def _relabelled(self, action: Any, step: Step, distance: float) -> Step:
         new, at_goal = (step._replace(obs=self._moved(step.obs, share)) for share in (distance, 0.0))
@@ -147,7 +153,7 @@ class _Trial:
         if self._terminated:
             ended, ends = (bool(self._value(self._terminated, action, s)) for s in (step, new))
             new, reached = new._replace(terminated=ends or (step.terminated and not ended)), reached or ends
-        return new._replace(info=step.info | {key: True for key in {"is_success", "success"} & {*step.info} if reached})
+        return new._replace(info=step.info | {key: True for key in {*SUCCESS_KEYS} & {*step.info} if reached})
 
     def _moved(self, obs: Mapping[str, Any], distance: float) -> dict[str, Any]:
         moved = dict(obs)

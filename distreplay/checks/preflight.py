@@ -1,6 +1,5 @@
 """Checking a config against its env before a run starts, and deriving all that the actors are built from."""
 
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,7 @@ import yaml
 
 from distreplay.agents.plan import AgentPlan
 from distreplay.agents.preprocessing.images import image_paths, picture_paths
-from distreplay.agents.prior.file import read_prior
+from distreplay.agents.prior.file import Prior, read_prior
 from distreplay.agents.settings import OwnAgentSettings, SequenceSettings
 from distreplay.agents.summary import NetworkSummary, summarize
 from distreplay.checkpoint.folder import RunFolder
@@ -19,8 +18,8 @@ from distreplay.checks import without_steps
 from distreplay.checks.fine_tuning import FirstWeights, first_weights
 from distreplay.checks.goals import build_hindsight, check_steps
 from distreplay.checks.no_effect import warn_of_no_effect
+from distreplay.checks.trial import Trial, open_trial
 from distreplay.checks.trial_steps import check_success, check_tracked, frame_bytes, info_columns
-from distreplay.collecting.env_runner import EnvRunner, trial_runner
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.config.sections import PrioritySettings
@@ -28,12 +27,12 @@ from distreplay.core.actions import ActionParts
 from distreplay.core.actor import MEMORY_FIELD
 from distreplay.core.errors import InputError
 from distreplay.core.imports import look_in, require_extra
-from distreplay.core.spaces import ActionMask, Space
-from distreplay.envs.action_mask import DEFAULT_KEY, WAY_OUT, find_mask, mask_paths
+from distreplay.core.spaces import Space
+from distreplay.envs.action_mask import DEFAULT_KEY, WAY_OUT
 from distreplay.envs.build import EnvFactory
+from distreplay.envs.description import EnvDescription, may_have_masks
 from distreplay.envs.rendering import can_render
 from distreplay.envs.still import StillFactory
-from distreplay.envs.wrappers import stacked_keys
 from distreplay.replay.options import Derived, Hindsight, Masks, SequenceSpec
 from distreplay.replay.plan import BufferPlan, disk_folder
 from distreplay.replay.spec import Spec
@@ -45,12 +44,16 @@ from distreplay.rewards.plan import RewardPlan
 @dataclass(frozen=True)
 class Setup:
     config: Config
-    factory: EnvFactory
+    env: EnvDescription
     agent: AgentPlan
     replay: BufferPlan
     network: NetworkSummary
     reward: RewardPlan | None
     first_weights: FirstWeights | None = None
+
+    @property
+    def factory(self) -> EnvFactory:
+        return self.env.factory
 
     @property
     def records_video(self) -> bool:
@@ -62,7 +65,8 @@ class Setup:
     def may_lack_masks(self) -> bool:
         """Whether the env may give action masks in its info, where only its outside actors can find them."""
         config = self.config
-        return config.outside_only and not config.env.spaces and _looks_for_masks(config, self.agent.action)
+        unknown = config.outside_only and not config.env.spaces
+        return unknown and _takes_masks(config) and may_have_masks(self.factory, self.env.action)
 
     def seed(self, role: str, life: int = 0) -> np.random.SeedSequence:
         return role_seed(self.config.run.seed, role, life)
@@ -85,101 +89,129 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
     earlier = read_config(Config, resumed.config) if resumed else None
     if earlier and config.env.action_mask is None:
         config = config.with_settings(env={"action_mask": earlier.env.action_mask})
-    with suppress(_HasMask):
-        return _prepare(config, resumed, earlier)
-    return _prepare(config.with_settings(env={"action_mask": DEFAULT_KEY}), resumed, earlier)
-
-
-class _HasMask(Exception):
-    """The env turned out to give action masks, so it must be built anew with them."""
-
-
-def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) -> Setup:
-    """Only a run with workers takes trial steps. With outside actors alone, the env is not even reset."""
     factory, reward = env_and_reward(config, resumed.reward if resumed else None)
-    if config.outside_only:
+    if config.outside_only:  # its env may be hardware
         factory = StillFactory(config.env)
-    takes_steps = config.workers.count > 0
-    films = bool(config.eval.video) and not config.outside_only
     if reward:
         _check_reward(config, reward)
-    prior_copy = resumed.prior if resumed and resumed.prior.exists() else None
-    with trial_runner(factory, films, takes_steps) as runner:
-        env = runner.env
-        obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
-        if reward and factory.is_team:
-            raise InputError(f"A learned reward judges one agent, but {config.env.id} has several. Remove reward.")
-        if not earlier and _has_mask(config, runner):
-            raise _HasMask
-        prior = read_prior(prior_copy or config.prior.path) if config.prior else None
-        if prior:
-            prior.check(action)
-        hindsight = build_hindsight(config.replay.hindsight, factory, env, config.run.seed)
-        aux, masks, replay = config.agent.aux_batch, config.agent.masks, config.replay
-        priority = (replay.priority or PrioritySettings()).options()
-        options: dict[str, Any] = {
-            "priority": priority if replay.priority else None,
-            "further_priorities": {aux.priority: priority} if aux and aux.priority else None,
-            "n_step": replay.n_step,
-            "gamma": replay.gamma,
-            "reward_clip": replay.reward_clip,
-            "storage": replay.storage,
-            "compress": replay.compress,
-            "frame_stack": stacked_keys(config.env, env),
-            "extra": {"env_reward": np.float32} if reward else None,
-            "masks": masks and Masks(*masks),
-            "derived": Derived(config.agent.return_to_go, prior.history if prior else 0),
-            "window": max(aux.window, 1) if aux else 1,
-            "demo_share": config.demo_share,
-        }
-        plan = _plan(config, Spec.of(obs, action, **options), hindsight)
-        visible = plan.spec.visible(hindsight)
-        config = _with_images(config, visible, earlier)
-        agent = AgentPlan(config.agent, visible, replace(action, mask=_action_mask(config, runner, visible)), prior)
-        config.agent.check(agent.obs, agent.action)
-        network = summarize(config.agent, agent.obs, agent.action, config.learner.batch_size)
-        network.check_limits()
-        if config.run.track and takes_steps:
-            check_tracked(config, runner)
-        if replay.info:
-            options["info"] = (
-                info_columns(config, runner) if takes_steps else without_steps.info_columns(config, resumed)
-            )
-            plan = _plan(config, Spec.of(obs, action, **options), hindsight)
-        _check_lengths(config, plan, config.env.max_episode_steps or _step_limit(factory))
-        memory_size = config.agent.memory_size(runner.parts)
-        if config.agent.foreign_code():
-            from distreplay.checks.agent_check import AgentCheck
-
-            example = runner.reset(0) if takes_steps else without_steps.example_of(env.observation_space)
-            check = AgentCheck(agent, example, plan.spec.info)
-            network, memory_size = replace(network, parameters=check.run()), check.memory_size
-        if config.agent.recurrence:
-            plan = _with_sequences(config, plan, config.agent.recurrence, memory_size)
-        for name in config.run.loggers:
-            require_extra(name, name, f"run.loggers: {name}")
-        if config.ingest:
-            for module in ("aiohttp", "cryptography", "onnxscript", "onnxruntime"):
-                require_extra(module, "ingest", "ingest.port")
-        if takes_steps and (hindsight or replay.info or config.env.reward):
-            check_steps(plan, runner)
-        if hindsight and hindsight.shares.env:
-            runner.call("in sample_goals", Relabeller(plan.layout, hindsight).env_goals, 2)
-        if takes_steps and config.run.stop_metric == "success":
-            check_success(runner)
-        if films and not can_render(env):
-            raise InputError(
-                f"eval.video is on, but {factory.spec.id} cannot draw rgb_array frames here. Turn it off, or "
-                "install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
-            )
-        if plan.layout.frames and replay.compress != "none":
-            measured = frame_bytes(plan, runner) if takes_steps else without_steps.frame_bytes(config, plan)
-            plan = replace(plan, measured=measured)
-    source = None if resumed else config.run.init_from
-    first = first_weights(source, agent, config.run.init_except) if source else None
-    setup = Setup(config, factory, agent, plan, network, reward, first)
-    warn_of_no_effect(config, plan, network.images, setup.records_video, earlier)
+    _require_extras(config)
+    films = bool(config.eval.video) and not config.outside_only
+    with open_trial(
+        factory,
+        render=films,
+        steps=config.workers.count > 0,
+        resets=not config.outside_only,
+        find_masks=not earlier and _takes_masks(config),
+    ) as trial:
+        setup = _derive(config, trial, reward, resumed, earlier)
+        setup = _try(setup, trial, films)
+    if not resumed and config.run.init_from:
+        setup = replace(setup, first_weights=first_weights(config.run.init_from, setup.agent, config.run.init_except))
+    warn_of_no_effect(setup.config, setup.replay, setup.network.images, setup.records_video, earlier)
     return setup
+
+
+def _derive(
+    config: Config, trial: Trial, reward: RewardPlan | None, resumed: RunFolder | None, earlier: Config | None
+) -> Setup:
+    """Build the plans of the replay and the agent from the config and the env's description."""
+    env = trial.description
+    takes_steps = config.workers.count > 0
+    if reward and env.team_size > 1:
+        raise InputError(f"A learned reward judges one agent, but {config.env.id} has several. Remove reward.")
+    prior = _read_prior(config, env, resumed)
+    hindsight = build_hindsight(config.replay.hindsight, env, config.run.seed)
+    options = _replay_options(config, env, prior)
+    stored_action = replace(env.action, mask=None)
+    plan = _plan(config, Spec.of(env.obs, stored_action, **options), hindsight)
+    visible = plan.spec.visible(hindsight)
+    _require_visible_mask(env, visible)
+    if env.action.mask and takes_steps:
+        trial.first_obs()  # which fails if the mask is missing
+    config = config.with_settings(env={"action_mask": env.factory.settings.action_mask})
+    config = _with_images(config, visible, earlier)
+
+    agent = AgentPlan(config.agent, visible, env.action, prior)
+    config.agent.check(agent.obs, agent.action)
+    network = summarize(config.agent, agent.obs, agent.action, config.learner.batch_size)
+    network.check_limits()
+    if config.replay.info:
+        info = info_columns(config, trial) if takes_steps else without_steps.info_columns(config, resumed)
+        plan = _plan(config, Spec.of(env.obs, stored_action, info=info, **options), hindsight)
+    _check_lengths(config, plan, env.step_limit)
+
+    memory_size = config.agent.memory_size(ActionParts(env.action))
+    if config.agent.foreign_code():
+        from distreplay.checks.agent_check import AgentCheck
+
+        example = trial.first_obs() if takes_steps else without_steps.example_of(plan.spec.stored)
+        check = AgentCheck(agent, example, plan.spec.info)
+        network = replace(network, parameters=check.run())
+        memory_size = check.memory_size
+    if config.agent.recurrence:
+        plan = _with_sequences(config, plan, config.agent.recurrence, memory_size)
+    return Setup(config, env, agent, plan, network, reward)
+
+
+def _try(setup: Setup, trial: Trial, films: bool) -> Setup:
+    """Check the plans against real steps, if the run has workers. Returns the setup with the size of frames."""
+    config = setup.config
+    plan = setup.replay
+    takes_steps = config.workers.count > 0
+    if takes_steps and config.run.track:
+        check_tracked(config, trial)
+    if takes_steps and (plan.hindsight or config.replay.info or config.env.reward):
+        check_steps(plan, trial)
+    if plan.hindsight and plan.hindsight.shares.env:
+        trial.envs.call("in sample_goals", Relabeller(plan.layout, plan.hindsight).env_goals, 2)
+    if takes_steps and config.run.stop_metric == "success":
+        check_success(trial)
+    if films and not can_render(trial.envs.env.first):
+        raise InputError(
+            f"eval.video is on, but {setup.env.id} cannot draw rgb_array frames here. Turn it off, or "
+            "install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
+        )
+    if not plan.layout.frames or config.replay.compress == "none":
+        return setup
+    measured = frame_bytes(plan, trial) if takes_steps else without_steps.frame_bytes(config, plan)
+    return replace(setup, replay=replace(plan, measured=measured))
+
+
+def _require_extras(config: Config) -> None:
+    for name in config.run.loggers:
+        require_extra(name, name, f"run.loggers: {name}")
+    if config.ingest:
+        for module in ("aiohttp", "cryptography", "onnxscript", "onnxruntime"):
+            require_extra(module, "ingest", "ingest.port")
+
+
+def _read_prior(config: Config, env: EnvDescription, resumed: RunFolder | None) -> Prior | None:
+    if config.prior is None:
+        return None
+    prior = read_prior(resumed.prior if resumed and resumed.prior.exists() else config.prior.path)
+    prior.check(env.action)
+    return prior
+
+
+def _replay_options(config: Config, env: EnvDescription, prior: Prior | None) -> dict[str, Any]:
+    aux = config.agent.aux_batch
+    replay = config.replay
+    priority = (replay.priority or PrioritySettings()).options()
+    return {
+        "priority": priority if replay.priority else None,
+        "further_priorities": {aux.priority: priority} if aux and aux.priority else None,
+        "n_step": replay.n_step,
+        "gamma": replay.gamma,
+        "reward_clip": replay.reward_clip,
+        "storage": replay.storage,
+        "compress": replay.compress,
+        "frame_stack": env.stacks,
+        "extra": {"env_reward": np.float32} if config.reward else None,
+        "masks": Masks(*config.agent.masks) if config.agent.masks else None,
+        "derived": Derived(config.agent.return_to_go, prior.history if prior else 0),
+        "window": max(aux.window, 1) if aux else 1,
+        "demo_share": config.demo_share,
+    }
 
 
 def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFactory, RewardPlan | None]:
@@ -201,33 +233,17 @@ def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFac
     return factory, plan
 
 
-def _looks_for_masks(config: Config, action: Space) -> bool:
-    """Whether `env.action_mask` is unset, and may come to mean the usual key. A user's own agent may know no masks."""
-    unset = config.env.action_mask is None and config.replay.storage.get(DEFAULT_KEY) != "drop"
-    own = isinstance(config.agent, OwnAgentSettings)
-    return unset and not own and config.env.action_repeat == 1 and ActionParts(action).choices > 0
+def _takes_masks(config: Config) -> bool:
+    """Whether masks that the config does not name would be followed. A user's own agent may know none."""
+    return config.replay.storage.get(DEFAULT_KEY) != "drop" and not isinstance(config.agent, OwnAgentSettings)
 
 
-def _has_mask(config: Config, runner: EnvRunner) -> bool:
-    if not _looks_for_masks(config, runner.parts.space):
-        return False
-    if mask_paths(Space.of(runner.env.observation_space), DEFAULT_KEY):
-        return True
-    if config.outside_only:
-        return False
-    runner.reset(0)
-    return runner.mask is not None
-
-
-def _action_mask(config: Config, runner: EnvRunner, visible: Space) -> ActionMask | None:
-    if not (key := config.env.action_mask):
-        return None
-    mask = find_mask(runner.env, key, stacked_keys(config.env, runner.env))
-    if config.workers.count:
-        runner.reset(0)  # which fails if the mask is missing
-    if not mask.widths.keys() <= visible.leaves.keys():
-        raise InputError(f"The action mask {key!r} is dropped or internal, but targets need it. Keep it. {WAY_OUT}")
-    return mask
+def _require_visible_mask(env: EnvDescription, visible: Space) -> None:
+    mask = env.action.mask
+    if mask and not mask.widths.keys() <= visible.leaves.keys():
+        raise InputError(
+            f"The action mask {mask.key!r} is dropped or internal, but targets need it. Keep it. {WAY_OUT}"
+        )
 
 
 def _with_sequences(config: Config, plan: BufferPlan, settings: SequenceSettings, memory_size: int) -> BufferPlan:
@@ -278,11 +294,6 @@ def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan
         )
     except InputError as error:
         raise InputError(f"replay: {error}") from None
-
-
-def _step_limit(factory: EnvFactory) -> int | None:
-    limit = factory.spec.max_episode_steps
-    return None if limit is None or factory.settings.atari else -(-limit // factory.settings.action_repeat)
 
 
 def _check_lengths(config: Config, plan: BufferPlan, limit: int | None) -> None:

@@ -9,23 +9,26 @@ from typing import Any
 import numpy as np
 
 from distreplay.agents.plan import AgentPlan
-from distreplay.collecting.env_runner import EnvRunner
+from distreplay.checks.trial import Trial
 from distreplay.config.schema import Config
 from distreplay.core.errors import InputError, RunError
-from distreplay.core.spaces import Leaf, Space
+from distreplay.core.spaces import Leaf
 from distreplay.core.values import BadValue, as_shape, from_torch
-from distreplay.envs.build import EnvFactory
+from distreplay.envs.description import EnvDescription
+from distreplay.recording.rows import as_stored
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.block import Block
-from distreplay.replay.vector_recorder import as_stored
 
 PROBE_STEPS = 100
-SIZE_STEPS, SIZE_SECONDS, SIZE_BYTES = 1000, 0.5, 2**25  # the trial of frames' size ends at the first of these
+# The trial of frames' size ends at the first of these.
+SIZE_STEPS = 1000
+SIZE_SECONDS = 0.5
+SIZE_BYTES = 2**25
 
 
-def info_columns(config: Config, runner: EnvRunner) -> dict[str, Any]:
+def info_columns(config: Config, trial: Trial) -> dict[str, Any]:
     """Take a step, and return the shape and dtype of each entry of its info that `replay.info` names."""
-    info = _first_info(runner)
+    info = trial.first_info()
     columns = {}
     for name in config.replay.info:
         if name not in info:
@@ -38,9 +41,9 @@ def info_columns(config: Config, runner: EnvRunner) -> dict[str, Any]:
     return columns
 
 
-def check_tracked(config: Config, runner: EnvRunner) -> None:
+def check_tracked(config: Config, trial: Trial) -> None:
     """Refuse an entry of `run.track` that is no single number. One that a first step lacks may come later."""
-    info = _first_info(runner)
+    info = trial.first_info()
     for name in filter(info.__contains__, config.run.track):
         try:
             as_shape(name, info[name], ())
@@ -48,9 +51,9 @@ def check_tracked(config: Config, runner: EnvRunner) -> None:
             raise InputError(f"run.track names {name!r}, which is {info[name]!r}. A curve needs one number.") from None
 
 
-def frame_bytes(plan: BufferPlan, runner: EnvRunner) -> float:
+def frame_bytes(plan: BufferPlan, trial: Trial) -> float:
     """Take random steps, and return the bytes that one observation's frames take once they are compressed."""
-    return compressed_bytes(plan, _random_observations(plan, runner))
+    return compressed_bytes(plan, _random_observations(plan, trial))
 
 
 def _trial_rows(plan: BufferPlan) -> int:
@@ -73,35 +76,31 @@ def compressed_bytes(plan: BufferPlan, observations: Iterable[Mapping[str, Any]]
     return layout.pack(Block(rows[:count], {})).frames.size / count if count else 0.0
 
 
-def _random_observations(plan: BufferPlan, runner: EnvRunner) -> Iterator[dict[str, Any]]:
+def _random_observations(plan: BufferPlan, trial: Trial) -> Iterator[dict[str, Any]]:
     deadline = time.monotonic() + SIZE_SECONDS
-    ended = True
-    for count, action in enumerate(runner.parts.random(_trial_rows(plan), np.random.default_rng(0))):
-        if ended:
-            runner.reset(count)
-            ended = False
-        else:
-            ended = any(runner.step(runner.allowed(action))[2:4])
-        yield plan.spec.stored.flatten(runner.obs)
+    loop = trial.loop()
+    while True:
+        yield {path: loop.obs[path][0] for path in plan.spec.stored.leaves}
         if time.monotonic() >= deadline:
             return
+        loop.step()
 
 
-def check_success(runner: EnvRunner) -> None:
+def check_success(trial: Trial) -> None:
     """Raise InputError if a random episode reports no success flag. A very long one is left to the evaluator."""
-    runner.reset(0)
-    for random in runner.parts.random(10 * PROBE_STEPS, np.random.default_rng(0)):
-        _, _, terminated, truncated, _ = runner.step(runner.allowed(random))
-        if runner.outcome().success is not None:
+    loop = trial.loop()
+    for _ in range(10 * PROBE_STEPS):
+        loop.step()
+        if not np.isnan(loop.scorer.outcomes(trial.envs.games)["success"][0]):
             return
-        if terminated or truncated:
-            raise no_success(runner.name)
+        if len(loop.take_finished()[0]):
+            raise no_success(trial.name)
 
 
-def check_env_fits(factory: EnvFactory, agent: AgentPlan) -> None:
+def check_env_fits(env: EnvDescription, agent: AgentPlan) -> None:
     """Refuse an env that lacks what a saved policy reads, or takes other actions. Observations' bounds may differ."""
-    with factory() as env:
-        obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
+    obs = env.obs
+    action = env.action
 
     def form(leaf: Leaf | None) -> Any:
         return leaf and (leaf.shape, leaf.dtype.kind == "f" or leaf.dtype, leaf.kind == "box" or str(leaf))
@@ -119,9 +118,3 @@ def no_success(env: str) -> InputError:
         f"run.stop_metric is success, but {env} gives neither info['is_success'] nor info['success']. "
         "Set run.stop_metric=return."
     )
-
-
-def _first_info(runner: EnvRunner) -> dict[str, Any]:
-    """The info of an episode's first step, under a random action."""
-    runner.reset(0)
-    return runner.step(runner.allowed(runner.parts.random(1, np.random.default_rng(0))[0]))[-1]

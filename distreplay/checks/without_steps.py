@@ -1,9 +1,7 @@
 """What trial steps would show, for a run that has no workers and so takes none: its env may be hardware."""
 
-import copy
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from distreplay.checkpoint.folder import RunFolder
@@ -11,6 +9,7 @@ from distreplay.checks.trial_steps import compressed_bytes
 from distreplay.config.schema import Config
 from distreplay.config.sections import InfoEntry
 from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
 from distreplay.datasets import read_dataset
 from distreplay.replay.plan import BufferPlan
 
@@ -54,11 +53,11 @@ def frame_bytes(config: Config, plan: BufferPlan) -> float | None:
     return compressed_bytes(plan, observations)
 
 
-def example_of(space: gymnasium.Space) -> Any:
-    """An observation to try an agent on."""
-    space = copy.deepcopy(space)
+def example_of(obs: Space) -> dict[str, Any]:
+    """An observation to try an agent on, by path."""
+    space = obs.to_gymnasium()
     space.seed(0)
-    return space.sample()
+    return obs.flatten(space.sample())
 
 
 def _demonstrated_column(config: Config, name: str) -> tuple[tuple[int, ...], np.dtype]:

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -37,10 +38,11 @@ def collect(
     ] = None,
 ) -> None:
     """Record episodes of a saved or scripted policy as a Minari dataset, or as videos."""
+    import numpy as np
+
     from distreplay.checkpoint.folder import RunFolder
     from distreplay.checks.preflight import env_and_reward
-    from distreplay.collecting.collect import record
-    from distreplay.collecting.env_runner import EnvRunner
+    from distreplay.collecting.collect import Collector
     from distreplay.collecting.messages import Score
     from distreplay.config.schema import load_config
     from distreplay.datasets import write_dataset
@@ -55,47 +57,39 @@ def collect(
     config = load_config(folder.config if is_run else source, overrides or ())
     factory = EnvFactory(config.env) if policy else env_and_reward(config, folder.reward)[0]
     score = Score([], [], 0)
-    with GlobalRandom(seed), progress_line() as show:
-        runner = EnvRunner(factory, "collect", render=bool(videos))
-        with runner.env as env:
-            if videos and not can_render(env):
-                raise InputError(f"--videos needs rgb_array frames, and {config.env.id} cannot draw them here.")
-            if factory.is_team:
-                raise InputError(f"collect records one agent, but {config.env.id} has several. Export a run's steps.")
-            act = _scripted(policy)(env) if policy else _saved(source, which, runner)
-            if policy == "random":
-                sample = act
-                act = lambda obs: runner.allowed(runner.parts.join(sample(obs)))  # noqa: E731
+    with GlobalRandom(seed), progress_line() as show, closing(Collector(factory, film=bool(videos))) as collector:
+        env = collector.envs.env.first
+        if videos and not can_render(env):
+            raise InputError(f"--videos needs rgb_array frames, and {config.env.id} cannot draw them here.")
+        if policy:
+            legalize = np.random.default_rng(seed) if policy.lower() == "random" else None
+            actor = collector.actor_of(_scripted(policy)(env), legalize)
+        else:
+            actor = _saved_actor(source, which, collector)
 
-            def on_step() -> None:
-                show(f"Episode {len(score.outcomes) + 1:,} of {episodes:,}, step {runner.length:,}")
+        def on_step(length: int) -> None:
+            show(f"Episode {len(score.outcomes) + 1:,} of {episodes:,}, step {length:,}")
 
-            def recorded() -> Iterator[Any]:
-                limit = config.eval.max_steps
-                for episode, outcome in record(runner, act, episodes, seed, noise, limit, bool(videos), on_step):
-                    score.outcomes.append(outcome)
-                    yield episode
+        def recorded() -> Iterator[Any]:
+            for played, outcome in collector.play(actor, episodes, seed, noise, config.eval.max_steps, on_step):
+                score.outcomes.append(outcome)
+                yield from played[:1] if videos else played
 
-            if videos:
-                steps = _write_videos(out, recorded(), videos, frame_rate(env), show)
-            else:
-                steps = write_dataset(out, recorded(), env.observation_space, env.action_space)
+        if videos:
+            steps = _write_videos(out, recorded(), videos, frame_rate(env), show)
+        else:
+            steps = write_dataset(out, recorded(), collector.shown, collector.description.action)
     success = "" if score.success is None else f", success {score.success:.0%}"
     print(f"Wrote {episodes:,} episodes ({steps:,} steps) to {out}: return {score.mean_return:.1f}{success}.")
 
 
-def _saved(run: str, which: str, runner: Any) -> Callable[[Any], Any]:
-    """A run's policy, which forgets at the start of each of the runner's episodes."""
+def _saved_actor(run: str, which: str, collector: Any) -> Any:
     from distreplay.checkpoint.load_policy import load_policy
+    from distreplay.checks.trial_steps import check_env_fits
 
     policy = load_policy(run, which)
-
-    def act(obs: Any) -> Any:
-        if not runner.length:
-            policy.reset()
-        return policy(obs)
-
-    return act
+    check_env_fits(collector.description, policy.plan)
+    return policy.actor
 
 
 def fit_prior(

@@ -98,6 +98,7 @@ def eval(
     from distreplay.config.schema import load_config
     from distreplay.core.media import check_video_path, write_video
     from distreplay.core.snapshot import Snapshot
+    from distreplay.envs.description import describe
     from distreplay.runtime.resuming.refusal import require_trained_env
 
     if video:
@@ -115,13 +116,14 @@ def eval(
         factory = env_and_reward(config, folder.reward)[0]
     if config.env.spaces:
         raise InputError(f"{run_dir} was trained with no env. Name one, as in: env.spaces=null env.id=Pendulum-v1")
+    env = describe(factory, "evaluator")
     if overrides:
-        check_env_fits(factory, policy.plan)
+        check_env_fits(env, policy.plan)
     if sample:
         policy.plan.settings.check_sampling()
     settings = replace(config.eval, episodes=episodes or config.eval.episodes, video=bool(video))
     seeds = role_seed(config.run.seed if seed is None else seed, "evaluator")
-    evaluator = Evaluator(factory, policy.plan, settings, seeds, sample)
+    evaluator = Evaluator(env, policy.plan, settings, seeds, sample)
     try:
         if video and not evaluator.can_film:
             raise InputError(

@@ -1,39 +1,24 @@
 """Acting on the run's newest policy, in this process."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnxruntime
 
+from distreplay.acting.exploration import random_override
+from distreplay.acting.onnx_actor import OnnxActor
 from distreplay.client.allowance import Exploration
 from distreplay.client.protocol import RunDescription
 from distreplay.client.stamp import UNKNOWN, StampedPolicy
 from distreplay.core.actions import ActionParts
-from distreplay.core.errors import RunError
-
-
-def open_session(model: bytes) -> onnxruntime.InferenceSession:
-    """Load an ONNX model, to run on one thread of the CPU."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-
-
-def about_model(session: onnxruntime.InferenceSession) -> Any:
-    """What the export wrote into the model's metadata."""
-    return json.loads(session.get_modelmeta().custom_metadata_map["distreplay"])
+from distreplay.core.actor import Decision, Override
 
 
 @dataclass(frozen=True)
 class _Loaded:
     stamped: StampedPolicy
-    session: onnxruntime.InferenceSession
-    inputs: list[str]
-    renamed: dict[str, str]  # the model's names for inputs whose usual one is empty, or is a key of the observation
+    actor: OnnxActor
 
 
 class LocalPolicy:
@@ -45,7 +30,7 @@ class LocalPolicy:
         self.memory = np.zeros((1, run.memory_size), np.float32)
         self._rng, self._seeds = rng.spawn(2)
         self._loaded: _Loaded | None = None
-        self._proposal: tuple[np.ndarray, np.ndarray] | None = None  # the model's action, and the memory after it
+        self._proposal: Decision | None = None  # for the newest observation
         self._players: set[tuple[int, int]] = set()  # the id and updates of each policy that acted in this episode
         self._actions_before = 0  # this episode
 
@@ -64,9 +49,7 @@ class LocalPolicy:
 
     def load(self, policy: StampedPolicy) -> None:
         onnxruntime.set_seed(int(self._seeds.integers(2**31)))  # or each new session would draw the same noise
-        session = open_session(policy.model)
-        inputs = [given.name for given in session.get_inputs()]
-        self._loaded = _Loaded(policy, session, inputs, about_model(session).get("renamed", {}))
+        self._loaded = _Loaded(policy, OnnxActor(policy.model))
 
     def reset(self) -> None:
         self.memory = np.zeros_like(self.memory)
@@ -81,35 +64,18 @@ class LocalPolicy:
         assert loaded
         rows = {path: x[None] for path, x in obs.items()}
         parts.require_a_choice(rows)
-        action, *memory = self._run(loaded, rows, None)
-        if not np.isfinite(action).all():
-            raise RunError("The policy gave a NaN action.")
-        self._proposal = (action, memory[0]) if memory else None
         self._players.add((loaded.stamped.id, loaded.stamped.updates))
-        if rate := self.exploration.next_rate():  # branches explore apart, as a worker's do
-            random = self._rng.random(() if parts.continuous else action.shape) < rate
-            if random.any():
-                action = np.where(random, parts.random(1, self._rng, parts.legal(rows)), action)
-        return np.array(action[0])
+        rate = self.exploration.next_rate()
+        override = random_override(parts, rows, np.array([rate]), self._rng) if rate else None
+        self._proposal = loaded.actor.step(rows, self.memory, True, override)
+        return np.array(self._proposal.action[0])
 
     def took(self, obs: Mapping[str, np.ndarray], action: np.ndarray) -> None:
-        """Move a recurrent agent's memory past an observation and the joined action that was executed."""
-        proposal, self._proposal = self._proposal, None
+        """Move the memory past an observation and the joined action that was executed."""
+        decision, self._proposal = self._proposal, None
         executed = np.array([action], self.parts.leaf.dtype)
-        if proposal and np.array_equal(proposal[0], executed):
-            self.memory = proposal[1]
-        else:
+        if decision is None or not np.array_equal(decision.action, executed):
             assert self._loaded
-            self.memory = self._run(self._loaded, {path: x[None] for path, x in obs.items()}, executed)[1]
-
-    def _run(self, loaded: _Loaded, obs: Mapping[str, np.ndarray], executed: np.ndarray | None) -> list[np.ndarray]:
-        given = {path or loaded.renamed.get(path, path): rows for path, rows in obs.items()}
-        if self.memory.size:
-            leaf = self.parts.leaf
-            own = {
-                "memory": self.memory,
-                "overrides": np.array([executed is not None]),
-                "executed": leaf.low.astype(leaf.dtype)[None] if executed is None else executed,
-            }
-            given |= {loaded.renamed.get(name, name): value for name, value in own.items()}
-        return list(loaded.session.run(None, {name: given[name] for name in loaded.inputs}))
+            rows = {path: x[None] for path, x in obs.items()}
+            decision = self._loaded.actor.step(rows, self.memory, True, Override(executed, np.array(True)))
+        self.memory = decision.state

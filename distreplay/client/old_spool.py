@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distreplay.client.acting import about_model, open_session
+from distreplay.acting.onnx_actor import about_model, open_session
 from distreplay.client.pieces import Piece, episode_salt
 from distreplay.client.protocol import NO_ID, RunDescription
 from distreplay.client.records import Records, seal, value_columns

@@ -5,14 +5,14 @@ import numpy as np
 from distreplay.core.errors import RunError
 from distreplay.core.readings import AbsurdReading, ReadingLimits, find_absurd_rewards
 from distreplay.core.spaces import Space
-from distreplay.envs.vector.base import Leaves
+from distreplay.core.steps import Leaves, Steps
 
 TOLERATED_SHARE = 0.25  # of an env's steps, that may be absurd for good
 TOLERATED_BURST = 20  # absurd steps in a row, beyond those that one reading spoils in a frame stack
 
 
 class ReadingGuard:
-    """Call `observed` with each new observation of the envs, and `spoiled` and `count` after each step.
+    """Call `observed` with each new observation of the envs, and `spoiled` after each step.
 
     `absurd` holds the rows whose newest observation is absurd, and `last` names the newest such reading.
     """
@@ -43,14 +43,16 @@ class ReadingGuard:
             sound[...] = obs[path]
         return obs
 
-    def spoiled(self, envs: np.ndarray, reward: np.ndarray) -> np.ndarray:
-        """Return those of `envs` whose step was absurd. `reward` has a value for every row; absurd ones become 0."""
-        spoiled = self.absurd
-        if errors := find_absurd_rewards(reward):
+    def spoiled(self, steps: Steps) -> np.ndarray:
+        """Return the envs whose step was absurd, and count them. Absurd rewards become 0."""
+        spoiled = np.intersect1d(self.absurd, steps.envs) if len(self.absurd) else self.absurd
+        if errors := find_absurd_rewards(steps.reward):
             unpaid = self._rows_of(errors)
-            reward[unpaid] = 0
-            spoiled = np.union1d(spoiled, unpaid)
-        return np.intersect1d(spoiled, envs) if len(spoiled) else spoiled
+            steps.reward[unpaid] = 0
+            spoiled = np.union1d(spoiled, steps.envs[unpaid])
+        if len(spoiled) or (self._level and len(steps.envs)):
+            self.count(len(spoiled) / len(steps.envs))
+        return spoiled
 
     def count(self, share: float) -> None:
         """Note a step or reset in which this share of the envs was absurd. Raises RunError if that goes on."""

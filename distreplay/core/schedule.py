@@ -45,6 +45,10 @@ class Schedule:
         return replace(self, start=self.start * peak / self.peak, end=self.end * peak / self.peak)
 
 
+def linear(start: float, final: float, steps: int, now: int) -> float:
+    return final if now >= steps else start + (final - start) * now / steps
+
+
 def check_rate(name: str, value: float | Schedule | None, **bounds: Any) -> None:
     """Check a rate as `checks.number` does. The bounds apply to a schedule's highest value, so it may reach 0."""
     number(name, value.peak if isinstance(value, Schedule) else value, **bounds)

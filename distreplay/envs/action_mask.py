@@ -56,9 +56,9 @@ def legal_sample(space: gymnasium.Space, mask: Any) -> Any:
     return parts.for_env(parts.made_legal(np.array([parts.join(action)]), legal, space.np_random)[0])
 
 
-def find_mask(env: gymnasium.Env, key: str, stacked: Mapping[str, int]) -> ActionMask:
+def find_mask(obs: Space, action: Space, key: str, stacked: Mapping[str, int], from_info: bool) -> ActionMask:
     """Describe the mask in the observation of an env that was built with `env.action_mask` set to `key`."""
-    obs, parts = Space.of(env.observation_space), ActionParts(Space.of(env.action_space, "action"))
+    parts = ActionParts(action)
     widths = {path: obs.leaves[path].low.size // stacked.get(path, 1) for path in mask_paths(obs, key)}
     if parts.nested and key not in widths:  # a mask for each part, which may be in another order
         discrete = {f"{key}/{path}": leaf for path, leaf in parts.space.leaves.items() if leaf.kind != "box"}
@@ -68,7 +68,7 @@ def find_mask(env: gymnasium.Env, key: str, stacked: Mapping[str, int]) -> Actio
         widths = needed
     if (found := sum(widths.values())) != parts.choices:
         raise InputError(f"The action mask {obs.label(key)} has {found} values, but {_needed(parts)}")
-    return ActionMask(key, widths, env.has_wrapper_attr("adds_action_mask"))
+    return ActionMask(key, widths, from_info)
 
 
 def mask_paths(obs: Space, key: str) -> list[str]:

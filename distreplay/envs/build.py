@@ -1,11 +1,12 @@
 """Building an env from its settings, in this process or in another."""
 
+import copy
 import dis
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
@@ -70,12 +71,23 @@ class EnvFactory:
                 env.close()
                 raise
 
-    def vector(self, count: int, rendered: int = 0, info: Collection[str] = (), threads: int = 1) -> CheckedVectorEnv:
-        """Build `count` envs, of which the first `rendered` draw frames. Steps give at least the named `info`."""
+    def with_action_mask(self, key: str) -> Self:
+        """Return a factory whose envs give their masks under that key of the observation."""
+        masked = copy.copy(self)
+        masked.settings = replace(self.settings, action_mask=key)
+        return masked
+
+    def vector(
+        self, count: int, rendered: int = 0, info: Collection[str] | None = (), threads: int = 1
+    ) -> CheckedVectorEnv:
+        """Build `count` envs, of which the first `rendered` draw frames. Steps give the named `info`; None: all."""
+        if not self.is_native and not self.is_team:
+            copies = Copies(lambda index: self(index < rendered, bare=index >= rendered), count, info)
+            if not self.is_team:  # which only building one tells
+                return copies
+            copies.close()
         if self.is_team:
             return Teams(lambda index: self._game(index < rendered), self._member, count, info)
-        if not self.is_native:
-            return Copies(lambda index: self(index < rendered, bare=index >= rendered), count, info)
         with self._missing_packages():
             native = self._native(count, bool(rendered), threads)
         env = StackedFrames(native, self.settings.frame_stack) if self.settings.frame_stack > 1 else native

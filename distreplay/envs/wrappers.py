@@ -17,7 +17,7 @@ from distreplay.core.imports import Plugin, as_arguments, call_path, import_path
 from distreplay.core.spaces import Space
 from distreplay.core.values import BadValue, as_number, check_result
 from distreplay.envs.action_mask import MaskFromInfo, mask_paths
-from distreplay.envs.checked import with_checks
+from distreplay.envs.checked import layers, with_checks
 from distreplay.envs.rendering import check_renderer
 from distreplay.envs.settings import EnvSettings, as_plugin
 
@@ -45,11 +45,10 @@ def wrap(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
     return env
 
 
-def stacked_keys(settings: EnvSettings, env: gymnasium.Env) -> dict[str, int]:
-    """The number of frames in each stacked leaf of an env built from `settings`, by path."""
-    if settings.frame_stack == 1:
-        return {}
-    return dict.fromkeys(env.get_wrapper_attr("stacked_frames"), settings.frame_stack)
+def stacked_keys(env: gymnasium.Env) -> dict[str, int]:
+    """The number of frames in each leaf that `env.frame_stack` has stacked, by path."""
+    stacking = (layer for layer in layers(env) if isinstance(layer, StackFrames))
+    return {path: layer.size for layer in stacking for path in layer.stacked_frames}
 
 
 def with_plugins(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
@@ -98,13 +97,14 @@ class StackFrames(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, size: int) -> None:
         super().__init__(env)
-        self._layout, self._size = Space.of(env.observation_space), size
+        self._layout = Space.of(env.observation_space)
+        self.size = size
         self.observation_space, paths = stacked_space(env.observation_space, size)
         self.stacked_frames: dict[str, deque[np.ndarray]] = {path: deque(maxlen=size) for path in paths}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         obs, info = self.env.reset(seed=seed, options=options)
-        return self._push(obs, self._size), info
+        return self._push(obs, self.size), info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict]:
         obs, reward, terminated, truncated, info = self.env.step(action)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,9 +15,8 @@ from distreplay.core.errors import ActorLost, InputError
 from distreplay.core.rpc import ActorHandle, LocalHandle, Reply
 from distreplay.core.steps import Steps
 from distreplay.core.values import as_dtype
-from distreplay.envs.vector.copies import Copies
+from distreplay.recording.rows import Rows
 from distreplay.replay.spec import Column
-from distreplay.replay.vector_recorder import Recorded
 from distreplay.rewards.labeller import ENV_REWARD, SUBGOAL, Labeller
 from distreplay.rewards.plan import RewardPlan
 from distreplay.rewards.videos import resized
@@ -89,29 +88,45 @@ class _Waiting:
         return self.rows
 
 
-class LabelQueue:
-    """Holds a worker's episodes until they have learned rewards, from its own labeller or the pool's in turn."""
+def labelling_info(plan: RewardPlan | None) -> dict[str, Column]:
+    """The entries of each step's info that a `LabelQueue` reads."""
+    return {LEARNED: ((), "float64")} if plan and plan.settings.kind == "subgoal" else {}
 
-    def __init__(self, plan: RewardPlan, pool: Sequence[ActorHandle], turn: int) -> None:
-        self._size, self._by_env = plan.settings.size or plan.model.size, plan.settings.kind == "subgoal"
-        self.handles, self._turn = list(pool), turn
+
+class LabelQueue:
+    """Holds a worker's episodes until they have learned rewards, from its own labeller or the pool's in turn.
+
+    `render` gives the present frame of each of some envs.
+    """
+
+    def __init__(
+        self,
+        plan: RewardPlan,
+        pool: Sequence[ActorHandle],
+        turn: int,
+        render: Callable[[np.ndarray], list[np.ndarray]],
+    ) -> None:
+        self._size = plan.settings.size or plan.model.size
+        self._by_env = bool(labelling_info(plan))
+        self._turn = turn
+        self._render = render
+        self._waiting: deque[_Waiting] = deque()
+        self.handles = list(pool)
         if not pool and not self._by_env:
             self.handles = [LocalHandle(Labeller(replace(plan.settings, device="cpu"), plan.model))]
-        self.info: dict[str, Column] = {LEARNED: ((), "float64")} if self._by_env else {}  # that `notes` reads
-        self._waiting: deque[_Waiting] = deque()
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def notes(self, env: Copies, steps: Steps) -> np.ndarray:
+    def notes(self, steps: Steps) -> np.ndarray:
         """What the steps just taken must carry until they are labelled: their frames, or their rewards themselves."""
         if self._by_env:
             return steps.info[LEARNED]
-        return np.array([resized(np.asarray(env.envs[i].render()), self._size) for i in steps.envs])
+        return np.array([resized(frame, self._size) for frame in self._render(steps.envs)])
 
-    def put(self, recorded: Recorded) -> None:
-        assert recorded.notes is not None
-        self._waiting.append(_Waiting(recorded.rows, recorded.notes[recorded.rows["ahead"] > 0]))
+    def put(self, complete: Rows) -> None:
+        assert complete.notes is not None
+        self._waiting.append(_Waiting(complete.rows, complete.notes[complete.rows["ahead"] > 0]))
 
     def take(self, timeout: float = 0.0) -> list[np.ndarray]:
         """Return the blocks of rows that are labelled, in order. One sent to a labeller that died goes to the next."""

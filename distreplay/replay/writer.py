@@ -1,12 +1,13 @@
 """Collecting single steps into episodes for a buffer. A long episode is cut into pieces."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from distreplay.core.errors import InputError
+from distreplay.core.pieces import PieceCutter, Segments
+from distreplay.core.recorder import Recorder
 from distreplay.core.spaces import Space
 from distreplay.core.validation import one_of, whole
 from distreplay.core.values import BadValue, as_dtype, as_flag, as_number, as_numbers, from_torch, reshape_scalars
@@ -15,6 +16,8 @@ from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.goal_functions import take
 
 PIECE_STEPS = 1000
+
+Values = dict[str, np.ndarray]
 
 
 class EpisodeSink(Protocol):
@@ -27,96 +30,14 @@ class EpisodeSink(Protocol):
     def add(self, episode: Episode) -> None: ...
 
 
-class Recorder:
-    """Collects the steps of one env into episodes or pieces. It copies what it is given, as envs reuse their arrays."""
+class _Step(NamedTuple):
+    """Copies of one env's values, as envs reuse their arrays. The buffer checks them, an episode at a time."""
 
-    def __init__(self, plan: BufferPlan, new_id: Callable[[], int], piece_steps: int | None = None) -> None:
-        self._plan, self._spec, self._new_id = plan, plan.spec, new_id
-        piece_steps = PIECE_STEPS if piece_steps is None else piece_steps
-        whole("piece_steps", piece_steps)
-        self._piece = plan.piece_steps(piece_steps)
-        self._obs: list[dict[str, np.ndarray]] = []
-        self._steps: list[dict[str, Any]] = []
-        self._id = self._start = self._before = 0
-
-    @property
-    def is_open(self) -> bool:
-        return bool(self._obs)
-
-    def begin(self, obs: Any) -> None:
-        self._obs, self._steps = [_copies(self._spec.stored, obs)], []
-        self._id, self._start, self._before = self._new_id(), 0, 0
-
-    def step(
-        self,
-        action: Any,
-        next_obs: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Mapping[str, Any],
-        extra: Mapping[str, Any],
-    ) -> Episode | None:
-        """Record a step. Returns the episode when this step ends it, or a piece when it has run long."""
-        spec = self._spec
-        if not self._obs:
-            raise InputError("No episode is open. Call reset(obs) first, and again after each episode's end.")
-        terminated, truncated = as_flag("terminated", terminated), as_flag("truncated", truncated)
-        if self._piece is None:
-            self._plan.check_length(len(self._steps) + 1, at_least=True)
-        obs = _copies(spec.stored, next_obs)
-        step = {
-            "action": _copies(spec.action, action),
-            "reward": {"reward": as_number("reward", reward)},
-            "extra": {name: np.array(from_torch(value)) for name, value in extra.items()},
-            "info": self._stored_info(info),
-        }
-        self._obs.append(obs)
-        self._steps.append(step)
-        if terminated or truncated:
-            return self.end(terminated)
-        if self._piece is None or len(self._steps) - self._before - spec.lookahead < self._piece:
-            return None
-        piece = self._episode(terminated=False, after=spec.lookahead, continues=True)
-        done = len(self._steps) - spec.lookahead
-        self._before = min(spec.history, done)
-        del self._obs[: done - self._before], self._steps[: done - self._before]
-        self._start += done - self._before
-        return piece
-
-    def end(self, terminated: bool = False) -> Episode | None:
-        """Close the episode, and return the steps that have not been returned yet."""
-        try:
-            return self._episode(terminated=terminated) if len(self._steps) > self._before else None
-        finally:
-            self._obs, self._steps = [], []
-
-    def _stored_info(self, info: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        stored, at = {}, self._start + len(self._steps)
-        for name, (shape, dtype) in self._spec.info.items():
-            label = f"info[{name!r}]"
-            value = reshape_scalars(as_numbers(label, info[name]), shape) if name in info else None
-            if value is None or value.shape != shape:
-                found = f"only {list(info)}" if value is None else f"shape {value.shape}"
-                raise BadValue(f"The buffer stores {label} with shape {shape}, but step {at} has {found}.")
-            stored[name] = np.array(as_dtype(label, value, np.dtype(dtype)))
-        return stored
-
-    def _episode(self, **ending: Any) -> Episode:
-        action, reward, extra, info = (
-            _stack(part, [step[part] for step in self._steps]) for part in ("action", "reward", "extra", "info")
-        )
-        return Episode(
-            obs=self._spec.stored.nest(_stack("obs", self._obs)),
-            action=self._spec.action.nest(action),
-            reward=reward["reward"],
-            extra=extra,
-            info=info,
-            id=self._id,
-            start=self._start,
-            before=self._before,
-            **ending,
-        )
+    env: int
+    values: dict[str, Values]  # the action, the reward, and the extra and info fields
+    next_obs: Values
+    terminated: bool
+    ended: bool
 
 
 class Writer:
@@ -136,21 +57,26 @@ class Writer:
         piece_steps: int | None = None,
         prepare: Callable[[Episode], Episode] | None = None,
     ) -> None:
-        self._prepare = prepare
         one_of("autoreset", autoreset, "NextStep", "SameStep", "Disabled")
-        self._replay, self._vector, self._autoreset = replay, num_envs is not None, autoreset
-        self._recorders = [Recorder(replay.plan, replay.new_episode_id, piece_steps) for _ in range(num_envs or 1)]
-        self._resets_next = [False] * len(self._recorders)
+        piece_steps = PIECE_STEPS if piece_steps is None else piece_steps
+        whole("piece_steps", piece_steps)
+        self._replay = replay
+        self._spec = replay.plan.spec
+        self._prepare = prepare
+        self._is_vector = num_envs is not None
+        self._autoreset = autoreset
+        self._envs = range(num_envs or 1)
+        self._cutter = PieceCutter(
+            len(self._envs), replay.plan.piece_steps(piece_steps), self._spec.history, self._spec.lookahead
+        )
+        self._recorder = Recorder(self._cutter)
+        self._resets_next = [False] * len(self._envs)  # whether an env's next step only gives a first observation
 
     def reset(self, obs: Any, mask: Any = None) -> None:
         """Begin episodes, in all envs or those in `mask`. One that is under way is stored as truncated."""
-        ended = []
-        for i, recorder in enumerate(self._recorders):
-            if mask is None or mask[i]:
-                ended.append(recorder.end())
-                recorder.begin(self._obs_of(obs, i))
-                self._resets_next[i] = False
-        self._add(ended)
+        errors: list[InputError] = []
+        self._begin([env for env in self._envs if mask is None or mask[env]], obs, errors)
+        self._add_complete(errors)
 
     def step(
         self,
@@ -164,70 +90,133 @@ class Writer:
         extra: Mapping[str, Any] | None = None,
     ) -> None:
         """Record `action` and what the env returned for it. A rejected step ends its episode as truncated."""
-        ready: list[Episode | None] = []
-        errors = []
-        for i, recorder in enumerate(self._recorders):
-            was_open = recorder.is_open
+        steps = []
+        beginning = []
+        errors: list[InputError] = []
+        for env in self._envs:
+            if self._resets_next[env]:
+                beginning.append(env)
+                continue
             try:
-                ready.append(self._step_one(i, action, obs, reward, terminated, truncated, info or {}, extra or {}))
+                steps.append(self._step_of(env, action, obs, reward, (terminated, truncated), info or {}, extra or {}))
             except InputError as error:
                 # A rejected step leaves a gap, so the episode ends here and the next observation begins a new one.
                 errors.append(error)
-                self._resets_next[i] |= was_open
-                with contextlib.suppress(InputError):
-                    ready.append(recorder.end())
-        self._add(ready, errors)
+                self._resets_next[env] = bool(self._cutter.is_open[env])
+                self._cutter.cut(np.array([env]))
+        self._record(steps)
+        for env in (step.env for step in steps if step.ended):
+            self._resets_next[env] = self._autoreset == "NextStep"
+            if self._autoreset == "SameStep":
+                beginning.append(env)
+        self._begin(sorted(beginning), obs, errors)
+        self._add_complete(errors)
 
     def flush(self) -> None:
         """Store the episodes that are under way as truncated. Call `reset` before the next step."""
-        self._add([recorder.end() for recorder in self._recorders])
+        self._cutter.cut(np.array(self._envs))
+        self._add_complete([])
 
-    def _step_one(
-        self, i: int, action: Any, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any, extra: Any
-    ) -> Episode | None:
-        recorder, mine, episode = self._recorders[i], self._obs_of(obs, i), None
-        ends = as_flag("terminated", self._of(terminated, i)), as_flag("truncated", self._of(truncated, i))
-        was_reset = any(ends) and self._autoreset == "SameStep"
-        if not self._resets_next[i]:
-            last = self._of(info["final_obs"], i) if was_reset else mine
-            about = self._info_of(info["final_info"] if was_reset else info, i)
-            episode = recorder.step(self._of(action, i), last, self._of(reward, i), *ends, about, self._of(extra, i))
-        if was_reset or self._resets_next[i]:
-            recorder.begin(mine)
-        self._resets_next[i] = any(ends) and self._autoreset == "NextStep"
-        return episode
-
-    def _of(self, value: Any, i: int) -> Any:
-        return take(value, i) if self._vector else value
-
-    def _obs_of(self, obs: Any, i: int) -> Any:
-        """Return env i's observation, without the dropped leaves, which need not be arrays."""
-        stored = self._replay.plan.spec.stored
-        return stored.nest({path: rows[i] for path, rows in stored.flatten(obs).items()}) if self._vector else obs
-
-    def _info_of(self, info: Mapping[str, Any], i: int) -> Mapping[str, Any]:
-        """Return env i's info. A vector env says under `_name` which of its envs gave `name`."""
-        if not self._vector:
-            return info
-        given = [name for name in info if not name.startswith("_") and (f"_{name}" not in info or info[f"_{name}"][i])]
-        stored = self._replay.plan.spec.info
-        return {name: info[name][i] if name in stored else None for name in given}
-
-    def _add(self, episodes: list[Episode | None], earlier: Sequence[InputError] = ()) -> None:
-        """Add each valid episode, then raise the first error, so that one env's fault loses no other's steps."""
-        errors = list(earlier)
-        for episode in episodes:
+    def _begin(self, envs: list[int], obs: Any, errors: list[InputError]) -> None:
+        for env in envs:
+            one = np.array([env])
+            self._cutter.cut(one)
             try:
-                if episode is not None:
-                    self._replay.add(self._prepare(episode) if self._prepare else episode)
+                first = self._obs_of(obs, env)
+            except InputError as error:
+                errors.append(error)
+                continue
+            self._recorder.begin(one, np.array([self._replay.new_episode_id()]), {"values": np.array([first])})
+            self._resets_next[env] = False
+
+    def _step_of(
+        self, env: int, action: Any, obs: Any, reward: Any, flags: tuple[Any, Any], info: Any, extra: Any
+    ) -> _Step:
+        cutter = self._cutter
+        terminated = as_flag("terminated", self._of(flags[0], env))
+        ended = as_flag("truncated", self._of(flags[1], env)) or terminated
+        if not cutter.is_open[env]:
+            raise InputError("No episode is open. Call reset(obs) first, and again after each episode's end.")
+        taken = int(cutter.start[env] + cutter.head[env] - cutter.first[env])
+        self._replay.plan.check_length(taken + 1, at_least=True)
+        if ended and self._autoreset == "SameStep":
+            next_obs = _copies(self._spec.stored, self._of(info["final_obs"], env))
+            info = info["final_info"]
+        else:
+            next_obs = self._obs_of(obs, env)
+        values = {
+            "action": _copies(self._spec.action, self._of(action, env)),
+            "reward": {"reward": np.array(as_number("reward", self._of(reward, env)))},
+            "extra": {name: np.array(from_torch(value)) for name, value in self._of(extra, env).items()},
+            "info": self._stored_info(self._info_of(info, env), taken),
+        }
+        return _Step(env, values, next_obs, terminated, ended)
+
+    def _record(self, steps: list[_Step]) -> None:
+        if steps:
+            envs, values, next_obs, terminated, ended = map(np.array, zip(*steps, strict=True))
+            self._recorder.add(envs, {"values": values}, {"values": next_obs}, terminated, ended)
+
+    def _of(self, value: Any, env: int) -> Any:
+        return take(value, env) if self._is_vector else value
+
+    def _obs_of(self, obs: Any, env: int) -> Values:
+        """Copy an env's observation, without the dropped leaves, which need not be arrays."""
+        stored = self._spec.stored
+        if self._is_vector:
+            obs = stored.nest({path: rows[env] for path, rows in stored.flatten(obs).items()})
+        return _copies(stored, obs)
+
+    def _info_of(self, info: Mapping[str, Any], env: int) -> Mapping[str, Any]:
+        """Return an env's info. A vector env says under `_name` which of its envs gave `name`."""
+        if not self._is_vector:
+            return info
+        names = (name for name in info if not name.startswith("_"))
+        given = (name for name in names if f"_{name}" not in info or info[f"_{name}"][env])
+        return {name: info[name][env] if name in self._spec.info else None for name in given}
+
+    def _stored_info(self, info: Mapping[str, Any], step: int) -> Values:
+        stored = {}
+        for name, (shape, dtype) in self._spec.info.items():
+            label = f"info[{name!r}]"
+            value = reshape_scalars(as_numbers(label, info[name]), shape) if name in info else None
+            if value is None or value.shape != shape:
+                found = f"only {list(info)}" if value is None else f"shape {value.shape}"
+                raise BadValue(f"The buffer stores {label} with shape {shape}, but step {step} has {found}.")
+            stored[name] = np.array(as_dtype(label, value, np.dtype(dtype)))
+        return stored
+
+    def _add_complete(self, errors: list[InputError]) -> None:
+        """Add each valid episode, then raise the first error, so that one env's fault loses no other's steps."""
+        recorded = self._recorder.take()
+        for segment, obs, steps in recorded.each() if recorded else ():
+            try:
+                episode = self._episode(segment, obs["values"], steps["values"])
+                self._replay.add(self._prepare(episode) if self._prepare else episode)
             except InputError as error:
                 errors.append(error)
         if errors:
             raise errors[0]
 
+    def _episode(self, segment: Segments, obs: np.ndarray, steps: np.ndarray) -> Episode:
+        stacked = {part: _stack(part, [step[part] for step in steps]) for part in steps[0]}
+        return Episode(
+            obs=self._spec.stored.nest(_stack("obs", list(obs))),
+            action=self._spec.action.nest(stacked["action"]),
+            reward=stacked["reward"]["reward"],
+            extra=stacked["extra"],
+            info=stacked["info"],
+            terminated=bool(segment.terminated),
+            id=int(segment.episode),
+            start=int(segment.start),
+            before=int(segment.before),
+            after=int(segment.after),
+            continues=bool(segment.continues),
+        )
 
-def _copies(space: Space, value: Any) -> dict[str, np.ndarray]:
-    """Copy the leaves of one step's value. The buffer checks their shapes and numbers, an episode at a time."""
+
+def _copies(space: Space, value: Any) -> Values:
+    """Copy the leaves of one step's value."""
     flat = space.flatten(value)
     for path, leaf in space.leaves.items():
         array = as_numbers(space.label(path), flat[path])
@@ -235,7 +224,7 @@ def _copies(space: Space, value: Any) -> dict[str, np.ndarray]:
     return flat
 
 
-def _stack(what: str, steps: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+def _stack(what: str, steps: Sequence[Values]) -> Values:
     try:
         return {name: np.array([step[name] for step in steps]) for name in steps[0]}
     except (ValueError, KeyError):

@@ -65,14 +65,16 @@ CLASSES = {
     Role.SHARD: f"{Shard.__module__}:Shard",
     Role.LABELLER: "distreplay.recording.labelling:PoolLabeller",
     Role.EVALUATOR: "distreplay.collecting.evaluator:Evaluator",
-    Role.WORKER: "distreplay.collecting.worker:RolloutWorker",
+    Role.WORKER: "distreplay.runtime.assembly:make_worker",
 }
 
 if TYPE_CHECKING:
     from distreplay.collecting.evaluator import Evaluator
-    from distreplay.collecting.worker import RolloutWorker
     from distreplay.learning.learner import Learner
     from distreplay.recording.labelling import PoolLabeller
+    from distreplay.runtime.assembly import make_worker
 else:
-    Learner, PoolLabeller = _Lazy(CLASSES[Role.LEARNER]), _Lazy(CLASSES[Role.LABELLER])
-    Evaluator, RolloutWorker = _Lazy(CLASSES[Role.EVALUATOR]), _Lazy(CLASSES[Role.WORKER])
+    Evaluator = _Lazy(CLASSES[Role.EVALUATOR])
+    Learner = _Lazy(CLASSES[Role.LEARNER])
+    PoolLabeller = _Lazy(CLASSES[Role.LABELLER])
+    make_worker = _Lazy(CLASSES[Role.WORKER])

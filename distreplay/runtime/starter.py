@@ -8,11 +8,13 @@ import yaml
 from distreplay.agents.preprocessing.images import find_images, image_paths
 from distreplay.checks.goals import check_steps
 from distreplay.checks.preflight import prepare
-from distreplay.collecting.env_runner import trial_runner
+from distreplay.checks.trial import open_trial
 from distreplay.config.schema import load_config
+from distreplay.core.actions import ActionParts
 from distreplay.core.errors import InputError
-from distreplay.core.spaces import Space
-from distreplay.envs.build import EnvFactory, GivesVectorEnv, has_method
+from distreplay.core.scorer import SUCCESS_KEYS
+from distreplay.envs.build import EnvFactory, GivesVectorEnv
+from distreplay.envs.description import describe
 from distreplay.envs.registry import is_vector_only
 from distreplay.envs.settings import EnvSettings
 
@@ -50,8 +52,8 @@ def _checked_text(env_id: str, vector: bool) -> str:
         try:
             setup = prepare(config)
             if config.replay.hindsight and not reward_option:
-                with trial_runner(setup.factory) as runner:
-                    check_steps(setup.replay, runner, TRIAL_STEPS)
+                with open_trial(setup.factory) as trial:
+                    check_steps(setup.replay, trial, TRIAL_STEPS)
             return text
         except InputError as error:
             errors.append(error)
@@ -83,14 +85,15 @@ def _agent_lines(agent: str, small: bool, cameras: bool) -> list[tuple[str, str]
 def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
     factory = EnvFactory(EnvSettings(id=env_id, vector=vector))
     atari = "ale_py" in str(factory.spec.entry_point)
-    with trial_runner(factory) as runner:
-        env = runner.env
-        obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
-        goals = has_method(env, "compute_reward") and {"achieved_goal", "desired_goal"} <= obs.leaves.keys()
-        runner.reset(0)
-        info = runner.step(runner.allowed(runner.parts.join(env.action_space.sample())))[-1]
-        success = bool({"is_success", "success"} & info.keys())
-    kind = runner.parts.kind
+    with open_trial(factory) as trial:
+        env = trial.description
+        success = not trial.first_info().keys().isdisjoint(SUCCESS_KEYS)
+    obs = env.obs
+    action = env.action
+    if action.mask and action.mask.from_info:
+        obs = describe(factory, "start-up check").obs
+    goals = "compute_reward" in env.goal_functions and {"achieved_goal", "desired_goal"} <= obs.leaves.keys()
+    kind = ActionParts(action).kind
     stored = obs.without(obs.non_arrays)
     images = find_images(stored, "auto", image_paths(stored))
     grids = any(image.is_grid for image in images.values())  # a random shift would change their meaning

@@ -186,15 +186,6 @@ def test_xqcs_encoder_gets_no_gradient_for_a_shift_that_batch_norm_undoes():
     assert gradient.sum(0).abs().max() < 1e-3 * gradient.abs().max()
 
 
-def test_held_noise_lasts_k_steps_with_a_chance_of_1_over_k_squared():
-    agent = Case("xqc", noise_repeat=16).agent
-    noise = torch.stack([agent.exploration_noise(torch.empty(2, 1))[:, 0] for _ in range(8000)])
-    first, second = (column.unique_consecutive(return_counts=True)[1] for column in noise.T)
-    chances = torch.arange(1.0, 17) ** -2
-    assert torch.equal(first, second) and not torch.equal(*noise.T) and first.max() <= 16
-    assert_close(first.bincount(minlength=17)[1:] / len(first), chances / chances.sum(), atol=0.025, rtol=0)
-
-
 def test_one_update_of_tqc():
     case = Case("tqc", quantiles=5, drop=2, temperature=0.2)
     agent, batch = case.agent, case.batch(ROWS)

@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from distreplay.agents.optimizers import Adam
-from distreplay.collecting.epsilons import epsilons
+from distreplay.collecting.random_actions import epsilons
 from distreplay.config.schema import load_config
 from distreplay.core.errors import InputError
 from distreplay.core.schedule import Schedule

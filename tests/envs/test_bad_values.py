@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from distreplay import load_policy
-from distreplay.collecting.env_runner import EnvRunner
+from distreplay.collecting.collect import Collector
 from distreplay.core.errors import RunError
 from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
@@ -17,17 +17,14 @@ OF_THE_REPLAY = ("cost-missing", "cost-nan", "obs-negative")
 
 def play(fault, in_reset, **options):
     kwargs = {"fault": fault, "in_reset": in_reset, "episode": 2}
-    runner = EnvRunner(EnvFactory(EnvSettings(id=FAULTY, kwargs=kwargs, **options)), "test")
-    for _ in range(2):
-        runner.reset()
-        while not runner.step(np.zeros(1))[2]:
-            pass
+    collector = Collector(EnvFactory(EnvSettings(id=FAULTY, kwargs=kwargs, **options)))
+    list(collector.play(collector.actor_of(lambda obs: np.zeros(1)), 2, 0, 0.0, 100))
 
 
 @pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault not in OF_THE_REPLAY])
 def test_a_bad_value_is_named_with_its_env_and_step(fault):
     for options, step in (({}, 3), ({"action_repeat": 3, "frame_stack": 2}, 1)):
-        with pytest.raises(RunError, match=rf"Faulty-v0 \(test\) returned .*at step {step} of") as caught:
+        with pytest.raises(RunError, match=rf"Faulty-v0 \(collect\) returned .*at step {step} of") as caught:
             play(fault, False, **options)
         assert fault.partition("-")[0] in str(caught.value) and "Traceback" not in str(caught.value)
 

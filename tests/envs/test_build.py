@@ -6,8 +6,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
-from distreplay.collecting.collect import record
-from distreplay.collecting.env_runner import EnvRunner
+from distreplay.collecting.collect import Collector
 from distreplay.core.errors import InputError
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.registry import register_factory
@@ -92,15 +91,24 @@ def test_a_missing_extra_is_named(monkeypatch):
     ("name", "policy", "least"), [("Pendulum-v1", "pendulum", -250), ("distreplay/Maze-v0", "maze", 1)]
 )
 def test_scripted_policies_solve_their_tasks(name, policy, least):
-    runner = EnvRunner(EnvFactory(EnvSettings(id=name)), "test")
-    played = record(runner, getattr(scripted, policy)(runner.env), 8, 0, 0.0, 1000)
+    collector = Collector(EnvFactory(EnvSettings(id=name)))
+    played = collector.play(collector.actor_of(getattr(scripted, policy)(collector.envs.env.first)), 8, 0, 0.0, 1000)
     assert np.mean([outcome.score for _, outcome in played]) >= least
+
+
+class SucceedsOnce(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.infos = iter([{"is_success": False}, {"is_success": True}, {}])
+        return 0, {}
+
+    def step(self, action):
+        return 0, 0.0, False, False, next(self.infos)
 
 
 @pytest.mark.parametrize(("when", "success"), [("last", False), ("any", True)])
 def test_success_is_read_at_the_last_step_or_at_any(when, success):
-    runner = EnvRunner(EnvFactory(EnvSettings(id="distreplay/BitFlip-v0", kwargs={"bits": 1}, success=when)), "test")
-    runner.reset(0)
-    runner.step(0)
-    runner.step(0)
-    assert runner.outcome().success is success
+    collector = Collector(EnvFactory(EnvSettings(id=f"{__name__}:SucceedsOnce", success=when)))
+    ((_, outcome),) = collector.play(collector.actor_of(lambda obs: 0), 1, 0, 0.0, 3)
+    assert outcome.success is success

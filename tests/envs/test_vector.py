@@ -12,7 +12,6 @@ from distreplay.agents.random_stream import TorchStream
 from distreplay.checks.preflight import prepare
 from distreplay.collecting.evaluator import Evaluator
 from distreplay.collecting.messages import Lease
-from distreplay.collecting.worker import RolloutWorker
 from distreplay.config.schema import load_config
 from distreplay.core.errors import InputError, RunError
 from distreplay.core.rpc import LocalHandle
@@ -22,6 +21,7 @@ from distreplay.learning.batches import transitions
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.storage.shard import Shard
+from distreplay.runtime.assembly import make_worker
 from distreplay.runtime.starter import starter_config
 from tests.cli import run_cli
 from tests.envs.vector_envs import Counter, length_of, terminates
@@ -43,7 +43,14 @@ def collected(overrides, leases):
     setup, snapshot = prepared(overrides)
     plan = setup.replay
     shards = [LocalHandle(Shard(shard)) for shard in plan.shard_plans(setup.seed("shard"))]
-    worker = RolloutWorker(setup.factory, setup.agent, setup.config.workers, plan, shards, 0, 0, setup.seed("worker"))
+    worker = make_worker(
+        env=setup.env,
+        agent=setup.agent,
+        settings=setup.config.workers,
+        replay=setup.replay,
+        shards=shards,
+        seed=setup.seed("worker"),
+    )
     results = [worker.collect(Lease(size, sum(leases[:i]), 60), snapshot) for i, size in enumerate(leases)]
     results.append(worker.finish())
     worker.close()
@@ -113,7 +120,7 @@ def test_an_evaluation_scores_the_first_episode_of_each_env(mode):
     setup, snapshot = prepared(
         f"{COUNTER} env.kwargs.mode={mode} eval.episodes=6 eval.envs=4 eval.max_steps=5 eval.video=true"
     )
-    evaluator = Evaluator(setup.factory, setup.agent, setup.config.eval, setup.seed("evaluator"))
+    evaluator = Evaluator(setup.env, setup.agent, setup.config.eval, setup.seed("evaluator"))
     for _ in range(2):
         evaluator.begin(snapshot, frames=10)
         score = evaluator.advance()

@@ -17,7 +17,7 @@ import safetensors.numpy
 from gymnasium import spaces
 
 import distreplay
-from distreplay.client.acting import open_session
+from distreplay.acting.onnx_actor import open_session
 from distreplay.client.http import Endpoint
 from distreplay.runtime.ingest.listener import _warn_of_distrust
 from tests.cli import run_cli

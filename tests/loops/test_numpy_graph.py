@@ -43,12 +43,13 @@ def passes_for(settings, obs, action, rows, rng=None):
     obs.seed(0)
     plan = AgentPlan(settings, Space.of(obs), Space.of(action, "action"))
     agent = make_agent(plan, TorchStream(0))
-    return agent, ForwardPasses(agent, plan, rows, rng or SameNoise())
+    passes = ForwardPasses(agent, plan)
+    passes.use_graphs(rows, rng or SameNoise())
+    return agent, passes
 
 
 def act(passes, obs):
-    rows = len(next(iter(obs.values())))
-    return np.asarray(passes.act(obs, np.arange(rows), np.empty((rows, 0)))).copy()
+    return np.asarray(passes.act(obs, True)).copy()
 
 
 def load_random_weights(agent, rng):
@@ -111,12 +112,6 @@ def test_the_noise_is_new_at_each_call_and_normal():
     given = batch(PLAIN, 10)
     actions = np.array([act(passes, given) for _ in range(400)]).reshape(400, -1)
     assert len(np.unique(actions, axis=0)) == 400 and stats.kstest(actions.ravel() / 0.1, "norm").pvalue > 0.01
-
-
-def test_held_noise_is_not_frozen_into_a_graph():
-    _, passes = passes_for(XQCSettings(hidden=(4,), noise_repeat=16), PLAIN, BOX, 2)
-    given = batch(PLAIN, 2)
-    assert 10 < len({act(passes, given).tobytes() for _ in range(200)}) < 150
 
 
 def test_a_nan_weight_reaches_the_action():

@@ -1,4 +1,4 @@
-"""The vector recorder against its twin: one `Recorder` for each env, whose episodes are packed one by one."""
+"""The adder of rows against its twin: one `ListRecorder` for each env, whose episodes are packed one by one."""
 
 import itertools
 
@@ -8,9 +8,9 @@ from gymnasium import spaces
 
 from distreplay import Derived, ReplayBuffer
 from distreplay.core.steps import Steps
+from distreplay.recording.rows import RowAdder, split_rows
 from distreplay.replay.options import Masks
-from distreplay.replay.vector_recorder import VectorRecorder, split_rows
-from distreplay.replay.writer import Recorder
+from tests.replay.list_recorder import ListRecorder
 
 ENVS, STACK = 5, 3
 OBS = spaces.Dict({"frames": spaces.Box(0, 1, (STACK, 3)), "state": spaces.Box(-9, 9, (2,), np.float64)})
@@ -31,8 +31,8 @@ def by_segment(rows):
 def test_it_packs_the_same_bytes_as_its_twin(options, piece_steps, end_rate):
     rng, ids = np.random.default_rng(piece_steps), itertools.count(70)
     replay = ReplayBuffer(OBS, spaces.Discrete(4), 5000, info={"cost": np.int16}, **options)
-    recorder = VectorRecorder(replay.plan, ENVS, piece_steps, rng, first_id=70)
-    twins = [Recorder(replay.plan, ids.__next__, piece_steps) for _ in range(ENVS)]
+    recorder = RowAdder(replay.plan, ENVS, piece_steps, rng, first_id=70)
+    twins = [ListRecorder(replay.plan, ids.__next__, piece_steps) for _ in range(ENVS)]
     obs = {"frames": np.zeros((ENVS, STACK, 3), np.float32), "state": np.zeros((ENVS, 2))}
     episodes, taken, closed = [], [], np.arange(ENVS)
     for _ in range(250):
@@ -48,11 +48,11 @@ def test_it_packs_the_same_bytes_as_its_twin(options, piece_steps, end_rate):
         recorder.add(Steps(envs, action, next_obs, reward, terminated, ended, {"cost": cost}), notes=reward)
         for row, i in enumerate(envs):
             step = action[row], {key: rows[i] for key, rows in obs.items()}, reward[row], terminated[row], ended[row]
-            episodes.append(twins[i].step(*step, {"cost": cost[row]}, {}))
+            episodes.append(twins[i].step(*step, {"cost": cost[row]}))
         closed = envs[ended]
         if rng.random() < 0.05:
             taken.append(recorder.take())
-    recorder.end_all()
+    recorder.cut(np.arange(ENVS))
     rows, notes = map(np.concatenate, zip(*filter(None, [*taken, recorder.take()]), strict=True))
     episodes += [twin.end() for twin in twins]
     assert by_segment(rows) == sorted(replay.encode(episode).tobytes() for episode in episodes if episode)
@@ -66,14 +66,14 @@ def test_it_packs_the_same_bytes_as_its_twin(options, piece_steps, end_rate):
 def one_env(steps, **options):
     replay = ReplayBuffer(spaces.Discrete(2), spaces.Discrete(2), **options)
     recorder, env, no = (
-        VectorRecorder(replay.plan, 1, 10_000, np.random.default_rng(0)),
+        RowAdder(replay.plan, 1, 10_000, np.random.default_rng(0)),
         np.arange(1),
         np.zeros(1, bool),
     )
     recorder.begin(env, {"obs": env})
     for _ in range(steps):
         recorder.add(Steps(env, env, {"obs": env}, np.ones(1), no, no, {}))
-    recorder.end_all()
+    recorder.cut(env)
     return recorder.take().rows
 
 

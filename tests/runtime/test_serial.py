@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from distreplay import Agent, ReplayBuffer, load_policy
-from distreplay.collecting.epsilons import epsilons
+from distreplay.collecting.random_actions import epsilons
 from distreplay.collecting.settings import WorkerSettings
 from distreplay.config.presets import presets
 from distreplay.config.schema import load_config

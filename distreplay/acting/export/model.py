@@ -13,10 +13,10 @@ from torch import nn
 
 from distreplay.acting.export.names import rename_values
 from distreplay.acting.export.step import PolicyStep, SlicedMaxPool
+from distreplay.acting.onnx_actor import open_session
 from distreplay.agents.build import for_acting, make_agent
 from distreplay.agents.plan import AgentPlan
 from distreplay.agents.random_stream import TorchStream
-from distreplay.client.acting import open_session
 from distreplay.core.errors import InputError, RunError
 from distreplay.core.snapshot import Arrays
 
@@ -32,7 +32,7 @@ class OnnxModel:
     def __init__(self, plan: AgentPlan, explores: bool = False) -> None:
         self._plan, self._explores = plan, explores
         traced = self._new_step()
-        self.inputs, self.outputs, self.memory_size = traced.inputs, traced.outputs, traced.agent.memory_size
+        self.inputs, self.outputs, self.memory_size = traced.inputs, traced.outputs, traced.carry.size
         self._renamed = traced.renamed
         # The exporter renames weights that a module also holds in a list, so each is found by values of its own.
         rng, marked = np.random.default_rng(0), traced.agent.weights()

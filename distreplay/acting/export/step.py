@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from distreplay.acting.carry import carry_of
 from distreplay.acting.export.names import free_name
 from distreplay.agents.base import Agent
 from distreplay.agents.plan import AgentPlan
@@ -14,7 +15,7 @@ from distreplay.core.spaces import Leaf
 class PolicyStep(nn.Module):
     """Its inputs are the observation's leaves, and `memory` if the agent has one. `inputs` and `outputs` name them.
 
-    For an outside actor it `explores`. A recurrent one is then also told which action was `executed`, in the rows
+    For an outside actor it `explores`. One with a memory is then also told which action was `executed`, in the rows
     where that `overrides` the policy's own.
 
     Where the observation has a key such as `memory` or `action`, the step's own name changes, as `renamed` records.
@@ -22,11 +23,17 @@ class PolicyStep(nn.Module):
 
     def __init__(self, agent: Agent, plan: AgentPlan, explores: bool) -> None:
         super().__init__()
-        self.agent, self.explores, self._space, self._parts = agent, explores, plan.obs, ActionParts(plan.action)
-        self._recurrent = bool(plan.settings.recurrence)
-        further = ["memory", *["executed", "overrides"] * explores] * self._recurrent
+        self.agent = agent
+        self.explores = explores
+        self.carry = carry_of(agent, plan, explores=False)  # an outside actor holds no noise, and has no prior
+        self._space = plan.obs
+        self._parts = ActionParts(plan.action)
         self._leaves = plan.action.leaves if self._parts.nested and not explores else {}
-        outputs = ["action", *(f"action/{path}" for path in self._leaves), *["next_memory"] * self._recurrent]
+        further = []
+        outputs = ["action", *(f"action/{path}" for path in self._leaves)]
+        if self.carry.size:
+            further = ["memory", "executed", "overrides"] if explores else ["memory"]
+            outputs.append("next_memory")
         self._further = further
         self.renamed: dict[str, str] = {}
         for name in ("", *further, *outputs):  # ONNX has no empty name, so such a key cannot stay
@@ -42,20 +49,20 @@ class PolicyStep(nn.Module):
         count = len(self._space.leaves)
         obs = dict(zip(self._space.leaves, inputs[:count], strict=True))
         given = dict(zip(self._further, inputs[count:], strict=True))
-        if not self._recurrent:
-            action = _as_actions(self.agent.act(obs, self.explores), self._parts.leaf)
+        chosen, carried = self.carry.choose(obs, given.get("memory", torch.empty(0)), self.explores)
+        action = _as_actions(chosen, self._parts.leaf)
+        if not self.carry.size:
             return action, *self._split(action)
-        chosen, memory = self.agent.act_recurrent(obs, given["memory"], self.explores)
-        taken = action = _as_actions(chosen, self._parts.leaf)
+        taken = action
         if self.explores:
             taken = given["executed"].where(given["overrides"].view(-1, *[1] * (action.ndim - 1)), action)
-        return action, *self._split(action), self.agent.remember_action(memory, taken)
+        return action, *self._split(action), self.carry.after(carried, taken)
 
     def examples(self, rows: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Draw inputs, by name."""
         obs = [_draw(leaf, rows, rng) for leaf in self._space.leaves.values()]
         further = {
-            "memory": rng.uniform(-1, 1, (rows, self.agent.memory_size)).astype(np.float32),
+            "memory": rng.uniform(-1, 1, (rows, self.carry.size)).astype(np.float32),
             "executed": self._parts.random(rows, rng),
             "overrides": rng.random(rows) < 0.5,
         }

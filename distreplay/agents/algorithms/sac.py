@@ -34,15 +34,12 @@ class SAC(ActorCritic):
         """Actions in -1..1 to act with: a draw from the policy, or its squashed mean."""
         u, log_std = self.policy(self.actor(features))
         if explore:
-            u = torch.addcmul(u, log_std.exp_(), self.exploration_noise(log_std))
+            u = torch.addcmul(u, log_std.exp_(), torch.randn_like(log_std))
         return u.tanh()
 
     def policy(self, out: Tensor) -> tuple[Tensor, Tensor]:
         """The actor's output as a mean and a log deviation."""
         return gaussian(out)
-
-    def exploration_noise(self, like: Tensor) -> Tensor:
-        return torch.randn_like(like)
 
     def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
         obs, next_obs = self.inputs.augmented(batch)

@@ -30,7 +30,6 @@ class XQC(SAC):
         super().__init__(settings, obs, action)
         self.head = Categorical(settings.atoms, -settings.value_limit, settings.value_limit)
         self.returns = ReturnScale(settings.value_limit if settings.reward_scale == "bounded" else None)
-        self._noise, self._repeats_left = torch.zeros(0), 0
         if settings.weight_norm:
             for torso in (self.actor, self.critic, self.target_critic):
                 torso.normalize_weights()
@@ -103,12 +102,8 @@ class XQC(SAC):
         """The loss is temperature · (entropy - target), where SAC's has the temperature's logarithm."""
         return excess * self.log_temperature.exp()
 
-    def exploration_noise(self, like: Tensor) -> Tensor:
-        """Each env has its own noise. They hold it for the same number of steps, also across an episode's end."""
-        if self.settings.noise_repeat == 1 or torch.compiler.is_exporting():
-            return torch.randn_like(like)
-        if not self._repeats_left or self._noise.shape != like.shape:
-            self._repeats_left = 1 + int(torch.multinomial(torch.arange(1.0, self.settings.noise_repeat + 1) ** -2, 1))
-            self._noise = torch.randn_like(like)
-        self._repeats_left -= 1
-        return self._noise
+    @torch.no_grad()
+    def act_with_noise(self, obs: Obs, noise: Tensor) -> Tensor:
+        """Explore with this standard normal noise (N, width), which an actor holds for several steps."""
+        mean, log_std = self.policy(self.actor(self.encoder(self.inputs.clean(obs))))
+        return self.actions.to_env(torch.addcmul(mean, log_std.exp_(), noise).tanh_())

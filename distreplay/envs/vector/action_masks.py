@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue, from_torch
 from distreplay.envs.action_mask import WAY_OUT, as_flags, missing_mask, space_with_mask
-from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed, Leaves, StepResult, arrays_of
+from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed, StepResult, arrays_of
 from distreplay.envs.vector.info import given_by
 from distreplay.envs.vector.native import Native
 
@@ -16,11 +17,13 @@ class MasksFromInfo(CheckedVectorEnv):
     """Adds `info[key]` to the observations, as `MaskFromInfo` does. `native` is the env beneath any frame stack."""
 
     steps_together = True
+    adds_mask = True
 
     def __init__(self, env: CheckedVectorEnv, native: Native, key: str) -> None:
         self.env, self.num_envs, self.metadata, self.first = env, env.num_envs, env.metadata, env.first
         self.single_action_space, self._native, self._key, parts = env.single_action_space, native, key, native.parts
         self.single_observation_space = space_with_mask(env.single_observation_space, key, parts)
+        self.stacks = env.stacks
         self.space = arrays_of(self.single_observation_space)
         self._masks, self._every = np.ones((env.num_envs, parts.choices), np.int8), np.ones(env.num_envs, bool)
 

@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from distreplay.core.spaces import Space
+from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue
 
-Leaves = dict[str, np.ndarray]  # the arrays of an observation by path, each with the envs on its first axis
 StepResult = tuple[Leaves, np.ndarray, np.ndarray, np.ndarray, Mapping[str, Any]]
 
 
@@ -33,6 +33,9 @@ class CheckedVectorEnv(VectorEnv):
     space: Space  # of one env, without the leaves that are not arrays
     steps_together: bool  # False: `step` can leave some envs out
     first: gymnasium.Env  # env 0, to render
+    team_size = 1  # the rows of each game
+    stacks: Mapping[str, int] = {}  # the frames in each stacked leaf, by path
+    adds_mask = False  # whether it moves an action mask from the info into the observation
 
     @property
     def resets_next_step(self) -> bool:
@@ -45,6 +48,14 @@ class CheckedVectorEnv(VectorEnv):
     def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
         """Step all envs, or only `envs`, with one action each. The results have a row for every env all the same."""
         raise NotImplementedError
+
+    def frames(self, envs: np.ndarray) -> list[np.ndarray]:
+        """Render the present state of each of some envs."""
+        raise NotImplementedError
+
+    def non_arrays(self, env: int) -> dict[str, Any]:
+        """The leaves of an env's newest observation that are not arrays, such as text, where it keeps them."""
+        return {}
 
 
 def arrays_of(space: gymnasium.Space) -> Space:

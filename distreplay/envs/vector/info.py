@@ -84,7 +84,7 @@ def of_env(info: Mapping[str, Any], i: int) -> dict[str, Any]:
             entries[name] = of_env(values, i)
         elif isinstance(values, list | tuple) or np.shape(values):
             entries[name] = from_torch(values)[i]
-    return entries
+    return {name: value for name, value in entries.items() if value is not None}
 
 
 def _is_mask(info: Mapping[str, Any], name: Any) -> bool:

@@ -12,13 +12,13 @@ from gymnasium.wrappers import TransformObservation
 from distreplay.core.actions import ActionParts
 from distreplay.core.errors import InputError
 from distreplay.core.spaces import Space
+from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue, as_dtype, as_shape, check_result, from_torch, require
 from distreplay.envs.info_keys import with_text_keys
 from distreplay.envs.rendering import ByteFrames
 from distreplay.envs.vector.base import (
     CheckedVectorEnv,
     EnvFailed,
-    Leaves,
     StepResult,
     arrays_of,
     convert_leaves,

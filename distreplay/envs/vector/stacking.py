@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.envs.vector.base import CheckedVectorEnv, Leaves, StepResult, arrays_of
+from distreplay.core.steps import Leaves
+from distreplay.envs.vector.base import CheckedVectorEnv, StepResult, arrays_of
 from distreplay.envs.wrappers import stacked_space
 
 
@@ -18,6 +19,7 @@ class StackedFrames(CheckedVectorEnv):
         self.single_action_space = env.single_action_space
         self.single_observation_space, paths = stacked_space(env.single_observation_space, size)
         self.space = arrays_of(self.single_observation_space)
+        self.stacks = dict.fromkeys(paths, size)
         leaves = self.space.leaves
         self._stacks = {path: np.zeros((env.num_envs, *leaves[path].shape), leaves[path].dtype) for path in paths}
         self._ended = np.zeros(env.num_envs, bool)

@@ -9,11 +9,12 @@ import numpy as np
 
 from distreplay.core.errors import InputError
 from distreplay.core.imports import call_path, shape_of
+from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue, as_flag, check_result
 from distreplay.envs.action_mask import legal_sample, mask_in
 from distreplay.envs.rendering import ByteFrames
 from distreplay.envs.settings import EnvSettings, as_plugin
-from distreplay.envs.vector.base import EnvFailed, Leaves, StepResult
+from distreplay.envs.vector.base import EnvFailed, StepResult
 from distreplay.envs.vector.copies import Copies
 
 ONE_AGENT_ONLY = {"pixels": False, "action_repeat": 1, "atari": False}  # with the values at which they are off
@@ -140,7 +141,7 @@ class FirstMember(Member):
 
 
 class Teams(Copies):
-    """Steps `count` games in turn. Agent a of game g has row g·size + a, and only rows that are `live` are stepped."""
+    """Steps `count` games in turn. Agent a of game g has row g·team_size + a. Only `live` rows are stepped."""
 
     steps_together = True
 
@@ -149,38 +150,38 @@ class Teams(Copies):
         make: Callable[[int], Game],
         wrap: Callable[[Member], gymnasium.Env],
         count: int,
-        info_keys: Collection[str],
+        info_keys: Collection[str] | None,
     ) -> None:
         self.games = [make(index) for index in range(count)]
-        self.size = len(self.games[0].agents)
+        self.team_size = len(self.games[0].agents)
         self._members = [Member(game, agent) for game in self.games for agent in game.agents]
-        super().__init__(lambda row: wrap(self._members[row]), count * self.size, info_keys)
+        super().__init__(lambda row: wrap(self._members[row]), count * self.team_size, info_keys)
         self.live, self.first = np.zeros(self.num_envs, bool), ByteFrames(FirstMember(self.games[0]))
 
     def begin(self, index: int, seed: int | None) -> None:
         """Reset a game. Its agents begin with the next `admit`."""
-        self.live[index * self.size :][: self.size] = False
+        self.live[index * self.team_size :][: self.team_size] = False
         try:
             self.games[index].reset(seed)
         except Exception as error:
-            raise EnvFailed(index * self.size) from error
+            raise EnvFailed(index * self.team_size) from error
 
-    def admit(self) -> tuple[np.ndarray, Leaves]:
-        """Begin the episodes of the agents that have come into play. Returns their rows, and all observations."""
+    def admit(self) -> tuple[np.ndarray, Leaves, dict[str, Any]]:
+        """Begin the episodes of the agents that have come into play. Returns their rows, and as `reset` does."""
         new = np.array([member.agent in member.game.playing for member in self._members]) & ~self.live
         self.live |= new
-        return new.nonzero()[0], self.reset(options={"reset_mask": new})[0]
+        return new.nonzero()[0], *self.reset(options={"reset_mask": new})
 
     def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
         assert envs is not None
         chosen: dict[int, dict[Any, Any]] = {}
         for row, action in zip(envs.tolist(), actions.copy(), strict=True):
-            chosen.setdefault(row // self.size, {})[self._members[row].agent] = self.parts.for_env(action)
+            chosen.setdefault(row // self.team_size, {})[self._members[row].agent] = self.parts.for_env(action)
         for index, of_game in chosen.items():
             try:
                 self.games[index].step(of_game)
             except Exception as error:
-                raise EnvFailed(index * self.size) from error
+                raise EnvFailed(index * self.team_size) from error
         result = super().step(actions, envs)
         self.live &= ~(result[2] | result[3])
         return result

@@ -70,21 +70,24 @@ class Provisioner:
             case Role.EVALUATOR:
                 scoring = replace(config.eval, video=setup.records_video)
                 return pool.evaluators[index].handle.create(
-                    roles.Evaluator, setup.factory, replace(setup.agent, prior=None), scoring, setup.seed("evaluator")
+                    roles.Evaluator, setup.env, replace(setup.agent, prior=None), scoring, setup.seed("evaluator")
                 )
             case Role.WORKER:
-                life, self._counters.lives = self._counters.lives, self._counters.lives + 1
-                parts = setup.factory, setup.agent, config.workers, setup.replay, shards
-                labellers = [labeller.handle for labeller in pool.labellers]
+                life = self._counters.lives
+                self._counters.lives += 1
                 return pool.workers[index].handle.create(
-                    roles.RolloutWorker,
-                    *parts,
-                    index,
-                    life,
-                    setup.seed("worker", life),
-                    setup.reward,
-                    labellers,
-                    config.run.track,
+                    roles.make_worker,
+                    env=setup.env,
+                    agent=setup.agent,
+                    settings=config.workers,
+                    replay=setup.replay,
+                    shards=shards,
+                    seed=setup.seed("worker", life),
+                    index=index,
+                    life=life,
+                    reward=setup.reward,
+                    labellers=[labeller.handle for labeller in pool.labellers],
+                    track=config.run.track,
                 )
             case Role.LEARNER:
                 learning = replace(

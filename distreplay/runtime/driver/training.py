@@ -7,11 +7,12 @@ from collections.abc import Callable
 from functools import partial
 
 from distreplay.checks.preflight import Setup
-from distreplay.collecting.epsilons import epsilons, linear
 from distreplay.collecting.messages import RolloutResult
+from distreplay.collecting.random_actions import epsilons
 from distreplay.config.sections import PrioritySettings
 from distreplay.core.errors import InputError, RunError
 from distreplay.core.rpc import Reply
+from distreplay.core.schedule import linear
 from distreplay.core.snapshot import Arrays, Snapshot
 from distreplay.learning.messages import LearnerState, LearnResult
 from distreplay.replay.client.prefetch import Starved

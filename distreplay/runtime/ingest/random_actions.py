@@ -3,7 +3,7 @@
 import threading
 
 from distreplay.client.allowance import Allowance
-from distreplay.collecting.epsilons import linear
+from distreplay.collecting.random_actions import linear
 from distreplay.collecting.settings import WorkerSettings
 from distreplay.config.schema import Config
 from distreplay.core.schedule import Schedule

@@ -1,0 +1,217 @@
+"""The one env loop. Workers, evaluators, `collect` and the start-up checks all step their envs through it.
+
+Actor ── actions ─▶ envs ── Steps ─▶ Adder
+                             └─────▶ Scorer
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from distreplay.collecting.reading_guard import ReadingGuard
+from distreplay.core.actions import ActionParts
+from distreplay.core.actor import Actor, Override, blank_state
+from distreplay.core.adder import Adder
+from distreplay.core.errors import RunError
+from distreplay.core.scorer import OUTCOME
+from distreplay.core.spaces import Space
+from distreplay.core.steps import Leaves, Steps
+from distreplay.core.tracked import Tracked
+from distreplay.core.values import BadValue
+from distreplay.envs.action_mask import WAY_OUT
+from distreplay.envs.description import EnvDescription
+from distreplay.envs.scoring import stored_entry, success_of
+from distreplay.envs.stepper import BeforeReset, Begun, Stepper
+from distreplay.envs.vector.base import EnvFailed
+from distreplay.envs.vector.info import given_by, numbers
+from distreplay.replay.spec import Column
+
+Exploration = Callable[[Leaves, np.ndarray], Override | None]  # from some rows' observations, and those rows
+
+
+class EnvLoop:
+    """Call `reset`, and then `step`. An episode that has ended stays as it is until its env's next step.
+
+    Each step must give the entries of `info`, with those shapes and dtypes. `tracked` sums the entries in `track`.
+
+    An absurd reading in the leaves of `watched` never reaches the actor, which gets that env's last sound observation,
+    and an absurd reward counts as 0. The adder's episode is cut before such a step, which counts in `set_aside`.
+    """
+
+    def __init__(
+        self,
+        *,
+        description: EnvDescription,
+        envs: Stepper,
+        actor: Actor,
+        explore: bool,
+        adder: Adder | None = None,
+        watched: Space | None = None,
+        info: Mapping[str, Column] | None = None,
+        track: Sequence[str] = (),
+    ) -> None:
+        self.envs = envs
+        self.scorer = description.scorer(len(envs.games))
+        self.guard = ReadingGuard(
+            watched or envs.env.space, len(envs.all), envs.name, description.factory.settings.frame_stack
+        )
+        self.tracked = Tracked()
+        self.set_aside = 0
+        self.obs: Leaves = {}  # each row's newest
+        self._actor = actor
+        self._explore = explore
+        self._adder = adder
+        self._info = info or {}
+        self._track = track
+        self._masks = ActionParts(description.action) if description.action.mask else None
+        self._state = blank_state(actor, len(envs.all))
+        self._surplus: Steps | None = None  # what the last step brought beyond the most that was asked for
+        self._unrecorded = envs.all[:0]  # rows that go on after an absurd reading, as they cannot be reset alone
+        self._finished: list[tuple[np.ndarray, np.ndarray]] = []  # games, and their outcomes
+
+    def reset(self, seeds: Sequence[int], before: BeforeReset = lambda seed: None) -> None:
+        """Begin games as `Stepper.reset` does. Episodes that are under way are cut off."""
+        self.cut()
+        self._surplus = None
+        self._unrecorded = self.envs.all[:0]
+        self._begin(self.envs.reset(seeds, before))
+
+    def step(
+        self, rows: np.ndarray | None = None, *, most: int | None = None, exploration: Exploration | None = None
+    ) -> Steps:
+        """Step all envs, or only `rows` if they do not step together. Returns the steps, which the adder now has.
+
+        Any beyond the `most` are held back, and the next call gives those in the place of a new step.
+        """
+        steps = self._surplus or self._play(self.envs.all if rows is None else rows, exploration)
+        self._surplus = None
+        if most is not None and len(steps.envs) > most:
+            self._surplus = steps.part(slice(most, None))
+            steps = steps.part(slice(most))
+        if self._adder and len(steps.envs):
+            self._store(self._adder.add, steps)
+        if np.count_nonzero(steps.ended):
+            games = self.envs.finished(steps)
+            self._finished.append((games, self.scorer.outcomes(games)))
+        return steps
+
+    def cut(self) -> None:
+        """Have the adder end the episodes that are under way, as truncated."""
+        if self._adder:
+            self._adder.cut(self.envs.all)
+
+    def take_finished(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the games that have ended since the last call, and an `OUTCOME` for each."""
+        finished, self._finished = self._finished, []
+        if not finished:
+            return self.envs.games[:0], np.empty(0, OUTCOME)
+        games, outcomes = zip(*finished, strict=True)
+        return np.concatenate(games), np.concatenate(outcomes)
+
+    def _play(self, rows: np.ndarray, exploration: Exploration | None) -> Steps:
+        envs = self.envs
+        begun = envs.restart(rows)
+        if begun or len(self._unrecorded):
+            self._begin(begun or Begun(envs.all[:0], envs.games[:0]))
+        acting = envs.acting(rows)
+        if self._masks:
+            envs.call("in step", _check_masks, self._masks, self.obs, acting)
+        actions, extra = self._act(rows, exploration)
+        steps = envs.step(actions, rows, acting)
+        if extra:
+            steps = steps._replace(extra=extra if acting is rows else {name: x[acting] for name, x in extra.items()})
+
+        self.obs = self.guard.observed(envs.obs)
+        spoiled = self.guard.spoiled(steps)
+        success = None
+        if envs.info or self._info:
+            steps, success = envs.call("in step", self._read_info, steps)
+        self.scorer.add(slice(None) if acting is envs.all else acting, steps.reward, success)
+        if self._adder and (len(spoiled) or len(self._unrecorded)):
+            return self._without(steps, spoiled)
+        return steps
+
+    def _act(self, rows: np.ndarray, exploration: Exploration | None) -> tuple[np.ndarray, Mapping[str, np.ndarray]]:
+        is_all = rows is self.envs.all
+        obs = self.obs if is_all else {path: leaf.take(rows, 0) for path, leaf in self.obs.items()}
+        state = self._state if is_all else self._state[rows]
+        decision = self._actor.step(obs, state, self._explore, exploration(obs, rows) if exploration else None)
+        if is_all:
+            self._state = decision.state
+        else:
+            self._state[rows] = decision.state
+        return decision.action, decision.extra
+
+    def _read_info(self, steps: Steps) -> tuple[Steps, np.ndarray | None]:
+        """Return the steps with the entries that are stored, and what they say of success."""
+        info: Mapping[str, Any] = self.envs.info
+        rows = steps.envs
+        count = len(self.envs.all)
+        success = success_of(info, rows, count)
+        if self._info:
+            stored = {name: stored_entry(info, name, rows, count, *form) for name, form in self._info.items()}
+            steps = steps._replace(info=stored)
+        for name in self._track:
+            given = given_by(info, name, count)[rows]
+            if given.any():
+                self.tracked.add(name, numbers(info, name, rows[given]), steps.ended[given])
+        return steps, success
+
+    def _begin(self, begun: Begun) -> None:
+        self.obs = self.guard.observed(self.envs.obs)
+        self.scorer.begin(begun.games)
+        rows = begun.rows
+        if self._adder and (len(self.guard.absurd) or len(self._unrecorded)):
+            rows = self._sound_starts(rows)
+        self._state[rows] = 0
+        if self._adder and len(rows):
+            self._store(self._adder.begin, rows, self.obs)
+
+    def _without(self, steps: Steps, spoiled: np.ndarray) -> Steps:
+        """Cut the episodes of the `spoiled` rows before that step, and return the other rows' steps.
+
+        Such an env is reset. One that cannot be reset alone is recorded again from its next sound observation.
+        """
+        assert self._adder
+        dropped = np.isin(steps.envs, np.union1d(spoiled, self._unrecorded))
+        self.set_aside += int(np.count_nonzero(dropped))
+        self._adder.cut(steps.envs[dropped])
+        going_on = steps.envs[dropped & ~steps.ended]
+        if self.envs.env.steps_together:
+            self._unrecorded = going_on
+        else:
+            self.envs.abandon(going_on)
+        return steps.part(~dropped)
+
+    def _sound_starts(self, rows: np.ndarray) -> np.ndarray:
+        """Return those of `rows` and the unrecorded rows where an episode can begin. It resets others if it can."""
+        rows = np.union1d(rows, self._unrecorded)
+        absurd = np.intersect1d(rows, self.guard.absurd)
+        if self.envs.env.steps_together:
+            self._unrecorded = absurd
+            return np.setdiff1d(rows, absurd)
+        while len(absurd):
+            self.set_aside += len(absurd)
+            self.guard.count(1.0)
+            self.envs.abandon(absurd)
+            self.envs.restart(absurd)
+            self.obs = self.guard.observed(self.envs.obs)
+            absurd = np.intersect1d(absurd, self.guard.absurd)
+        return rows
+
+    def _store(self, method: Callable[..., None], *args: Any) -> None:
+        try:
+            method(*args)
+        except BadValue as error:  # which fits its space, but not `replay.storage`
+            raise RunError(f"{self.envs.name} returned a value that cannot be stored: {error}") from None
+
+
+def _check_masks(parts: ActionParts, obs: Leaves, rows: np.ndarray) -> None:
+    flags = parts.flags(obs)[rows]
+    for bad, why in (
+        (((flags != 0) & (flags != 1)).any(1), "must be 1 for a legal action and 0 for any other"),
+        (parts.stuck(flags != 0), "allows no action, yet the episode goes on. End it, or allow one"),
+    ):
+        if bad.any():
+            raise EnvFailed(int(rows[bad.argmax()])) from BadValue(f"its action mask {why}. {WAY_OUT}")

@@ -1,0 +1,118 @@
+"""Holding the steps of many envs until their episodes or pieces are complete, with no Python work for each env."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from distreplay.core.pieces import PieceCutter, Segments
+
+Columns = dict[str, np.ndarray]
+
+FIRST_DEPTH = 16  # rows of each env's ring, which grows as it must
+
+
+class Recorded(NamedTuple):
+    """Complete segments, one after another. Each column has all their rows."""
+
+    segments: Segments
+    obs: Columns
+    steps: Columns  # a segment's last row has no step, and holds zeros
+
+    def each(self) -> Iterator[tuple[Segments, Columns, Columns]]:
+        """Yield each segment with Python's own numbers, and its T+1 observations and T steps."""
+        stop = 0
+        for values in zip(*(column.tolist() for column in self.segments), strict=True):
+            segment = Segments(*values)
+            start = stop
+            stop += segment.sizes
+            obs = {name: column[start:stop] for name, column in self.obs.items()}
+            yield segment, obs, {name: column[start : stop - 1] for name, column in self.steps.items()}
+
+
+class Recorder:
+    """Copies values into a (depth, envs) array for each name, kept flat, in which each env has a ring of rows.
+
+    A column takes the shape and dtype of the first values that it is given.
+    """
+
+    def __init__(self, cutter: PieceCutter) -> None:
+        self.cutter = cutter
+        self._count = len(cutter.head)
+        self._size = FIRST_DEPTH * self._count  # of each column
+        self._obs: Columns = {}
+        self._steps: Columns = {}
+        self._tail = np.zeros(self._count, int)  # the position of each env's oldest row that is yet to be taken
+        self._slots = self._slots_of(cutter.head, np.arange(self._count))  # of each env's newest row
+        self._surely_fitting = 0  # rows that any ring has room for
+
+    def begin(self, envs: np.ndarray, ids: np.ndarray, obs: Mapping[str, np.ndarray]) -> None:
+        """Begin an episode in each of `envs`. Each array has a row for each of those."""
+        self._make_room()
+        self._write(self._obs, self._advance(envs)[1], obs)
+        self.cutter.begin(envs, ids)
+
+    def add(
+        self,
+        envs: np.ndarray,
+        step: Mapping[str, np.ndarray],
+        next_obs: Mapping[str, np.ndarray],
+        terminated: np.ndarray,
+        ended: np.ndarray,
+    ) -> None:
+        """Record one step of each of `envs`. Each array has a row for each of those."""
+        self._make_room()
+        slots, following = self._advance(envs)
+        self._write(self._steps, slots, step)
+        self._write(self._obs, following, next_obs)
+        self.cutter.step(envs, terminated, ended)
+
+    def take(self) -> Recorded | None:
+        """Remove and return the segments that are complete."""
+        cutter = self.cutter
+        segments = cutter.take()
+        if segments is None:
+            return None
+        sizes = segments.sizes
+        stops = sizes.cumsum()
+        positions = np.arange(stops[-1]) + (segments.last + 1 - stops).repeat(sizes)
+        slots = self._slots_of(positions, segments.env.repeat(sizes))
+        obs = {name: column.take(slots, 0) for name, column in self._obs.items()}
+        steps = {name: column.take(slots, 0) for name, column in self._steps.items()}
+        for column in steps.values():
+            column[stops - 1] = 0
+        self._tail = np.where(cutter.is_open, cutter.first, cutter.head + 1)
+        return Recorded(segments, obs, steps)
+
+    def _slots_of(self, positions: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        return (positions * self._count + envs) % self._size
+
+    def _advance(self, envs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Move `envs` on by one row. Returns their slots before and after."""
+        slots = self._slots[envs]
+        following = (slots + self._count) % self._size
+        self._slots[envs] = following
+        return slots, following
+
+    def _write(self, columns: Columns, slots: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
+        for name, rows in values.items():
+            if name not in columns:
+                columns[name] = np.zeros((self._size, *rows.shape[1:]), rows.dtype)
+            columns[name][slots] = rows
+
+    def _make_room(self) -> None:
+        """See to it that each ring has room for one more row."""
+        if self._surely_fitting <= 0:
+            held = int((self.cutter.head - self._tail).max()) + 1
+            if held >= self._size // self._count:
+                self._double()
+            self._surely_fitting = self._size // self._count - held
+        self._surely_fitting -= 1
+
+    def _double(self) -> None:
+        # Position p moves from row p % depth to row p % (2 * depth), which is one of the two copies of it.
+        for columns in (self._obs, self._steps):
+            for name, column in columns.items():
+                columns[name] = np.concatenate((column, column))
+        self._size *= 2
+        self._slots = self._slots_of(self.cutter.head, np.arange(self._count))

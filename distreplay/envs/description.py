@@ -1,0 +1,92 @@
+"""What an env is like. It is found once, by looking at the env, and all else is built from it and the config."""
+
+from collections.abc import Collection, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from gymnasium.vector import AutoresetMode
+
+from distreplay.core.actions import ActionParts
+from distreplay.core.scorer import SUCCESS_KEYS, Scorer
+from distreplay.core.spaces import Space
+from distreplay.envs.action_mask import DEFAULT_KEY, find_mask, mask_paths
+from distreplay.envs.build import EnvFactory, has_method
+from distreplay.envs.stepper import Stepper, open_envs
+
+GOAL_FUNCTIONS = ("compute_reward", "compute_rewards", "compute_terminated", "sample_goals")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvDescription:
+    factory: EnvFactory  # builds it, with any masks in its observations
+    obs: Space  # with the leaves that are not arrays
+    action: Space  # with its mask
+    stacks: Mapping[str, int]  # the frames in each stacked leaf, by path
+    goal_functions: frozenset[str]  # those of `GOAL_FUNCTIONS` that it has
+    team_size: int  # the agents in a game
+    autoreset: AutoresetMode  # as the env loop sees it
+    step_limit: int | None  # the most steps of the agent in an episode, where that is known
+
+    @classmethod
+    def of(cls, factory: EnvFactory, envs: Stepper) -> "EnvDescription":
+        """Describe envs that `factory` has built. It neither resets nor steps them."""
+        env = envs.env
+        obs = Space.of(env.single_observation_space)
+        action = Space.of(env.single_action_space, "action")
+        if key := factory.settings.action_mask:
+            action = replace(action, mask=find_mask(obs, action, key, env.stacks, env.adds_mask))
+        return cls(
+            factory=factory,
+            obs=obs,
+            action=action,
+            stacks=dict(env.stacks),
+            goal_functions=frozenset(name for name in GOAL_FUNCTIONS if has_method(env.first, name)),
+            team_size=env.team_size,
+            autoreset=env.metadata["autoreset_mode"],
+            step_limit=_step_limit(factory),
+        )
+
+    @property
+    def id(self) -> str:
+        return self.factory.spec.id
+
+    def open(
+        self, where: str, count: int, *, rendered: int = 0, info: Collection[str] | None = (), threads: int = 1
+    ) -> Stepper:
+        """Build `count` envs or games. Their steps give what a score needs, and the named `info`, or with None all."""
+        keys = None if info is None else dict.fromkeys([*SUCCESS_KEYS, *info])
+        return open_envs(self.factory, where, count, rendered=rendered, info=keys, threads=threads)
+
+    def scorer(self, games: int) -> Scorer:
+        return Scorer(games, self.team_size, any_step=self.factory.settings.success == "any")
+
+
+def describe(factory: EnvFactory, where: str) -> EnvDescription:
+    """Build one env to look at, and close it."""
+    with closing(open_envs(factory, where, 1)) as envs:
+        return EnvDescription.of(factory, envs)
+
+
+def may_have_masks(factory: EnvFactory, action: Space) -> bool:
+    """Whether `env.action_mask` is unset, and may come to mean the usual key."""
+    settings = factory.settings
+    return settings.action_mask is None and settings.action_repeat == 1 and ActionParts(action).choices > 0
+
+
+def gives_masks(envs: Stepper, may_reset: bool = True) -> bool:
+    """Whether envs have the usual key for masks in their observation, or in the info of a reset."""
+    if mask_paths(envs.env.space, DEFAULT_KEY):
+        return True
+    if not may_reset:
+        return False
+    first = envs.reset([0]).rows[0]
+    masks = envs.info.get(DEFAULT_KEY)
+    return masks is not None and masks[first] is not None
+
+
+def _step_limit(factory: EnvFactory) -> int | None:
+    settings = factory.settings
+    registered = factory.spec.max_episode_steps
+    if settings.max_episode_steps or registered is None or settings.atari:
+        return settings.max_episode_steps
+    return -(-registered // settings.action_repeat)

@@ -1,0 +1,204 @@
+"""Resetting and stepping a vector env in one way, whatever its autoreset mode. Only true transitions come out."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from distreplay.core.steps import Leaves, Steps
+from distreplay.core.values import saturating
+from distreplay.envs.build import EnvFactory
+from distreplay.envs.failures import env_error
+from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed
+from distreplay.envs.vector.teams import Teams
+
+T = TypeVar("T")
+BeforeReset = Callable[[int], None]  # called with each seed, before the reset that uses it
+
+
+class Begun(NamedTuple):
+    rows: np.ndarray  # whose episodes have begun
+    games: np.ndarray
+
+
+class Stepper:
+    """Call `reset`, and then `step` and `restart` in turn.
+
+    `all` are the rows that act, and `games` what is scored: here, the same. `obs` has each row's newest observation,
+    and `info` is that of the last call, in the form of a vector env's.
+    """
+
+    def __init__(self, env: CheckedVectorEnv, env_id: str, where: str) -> None:
+        self.env = env
+        self.name = f"{env_id} ({where})"
+        self.all = np.arange(env.num_envs)
+        self.games = np.arange(env.num_envs // env.team_size)
+        self.obs: Leaves = {}
+        self.info: Mapping[str, Any] = {}
+        self._id = env_id
+        self._where = where
+        self._none = self.all[:0]
+        self._lengths = np.zeros(env.num_envs, np.int64)  # of each row's episode so far
+        self._resets_next_step = env.resets_next_step
+        self._ended = self._none  # the rows that need a reset
+        self._restarted = self._none  # those that the env has reset by itself, in the last step
+
+    def reset(self, seeds: Sequence[int], before: BeforeReset = lambda seed: None) -> Begun:
+        """Begin an episode in one env for each seed. Envs that step together all begin, from the first seed."""
+        self._lengths[:] = 0
+        self._ended = self._none
+        self._restarted = self._none
+        if self.env.steps_together:
+            before(seeds[0])
+            self.obs, self.info = self.call("in reset", lambda: self.env.reset(seed=seeds[0]))
+            return Begun(self.all, self.all)
+        for row, seed in enumerate(seeds):
+            before(seed)
+            self._reset_some(self.all[row : row + 1], seeds)
+        return Begun(self.all[: len(seeds)], self.all[: len(seeds)])
+
+    def acting(self, rows: np.ndarray) -> np.ndarray:
+        """Return those of `rows` whose next action counts. The others only reset, or are out of play."""
+        if not self._resets_next_step or not len(self._ended):
+            return rows
+        acts = np.ones(len(rows), bool)
+        acts[self._ended] = False
+        return acts.nonzero()[0]
+
+    def step(self, actions: np.ndarray, rows: np.ndarray, acting: np.ndarray) -> Steps:
+        """Step `rows`, which is `all` if they step together. The result has only those that are `acting`."""
+        self._lengths[slice(None) if acting is self.all else acting] += 1
+        if self._resets_next_step:
+            self._restarted = self._ended
+        self.obs, reward, terminated, truncated, self.info = self.call("in step", self._step, actions, rows, acting)
+        steps = Steps(acting, actions, self.obs, reward, terminated, terminated | truncated)
+        if acting is not self.all:
+            steps = Steps(
+                envs=acting,
+                action=actions if acting is rows else actions.take(acting, 0),
+                next_obs={path: leaf.take(acting, 0) for path, leaf in self.obs.items()},
+                reward=reward[acting],
+                terminated=terminated[acting],
+                ended=steps.ended[acting],
+            )
+        self._note_ends(acting[steps.ended] if np.count_nonzero(steps.ended) else self._none)
+        return steps
+
+    def finished(self, steps: Steps) -> np.ndarray:
+        """Return the games that have ended with these steps."""
+        return steps.envs[steps.ended]
+
+    def abandon(self, rows: np.ndarray) -> None:
+        """Have `restart` reset `rows`, though their episodes have not ended. They must not step together."""
+        self._ended = np.union1d(self._ended, rows)
+
+    def restart(self, rows: np.ndarray) -> Begun | None:
+        """Reset those of `rows` whose episodes have ended, unless the env has. Returns any that begin anew."""
+        begun = self._restarted if self._resets_next_step else self._ended
+        if rows is not self.all and len(begun):
+            begun = np.intersect1d(begun, rows)
+        if not len(begun):
+            return None
+        self._lengths[begun] = 0
+        if self._resets_next_step:
+            self._restarted = self._none
+        else:
+            self._ended = self._none if rows is self.all else np.setdiff1d(self._ended, begun)
+            self._reset_some(begun)
+        return Begun(begun, begun)
+
+    def call(self, when: str, function: Callable[..., T], *args: Any) -> T:
+        """Call `function`. A bad value, or any error but an InputError, becomes a RunError naming the env and step."""
+        before = saturating.set(True)
+        try:
+            return function(*args)
+        except EnvFailed as failed:
+            name = self.name if len(self.all) == 1 else f"{self._id} ({self._where}, env {failed.index})"
+            raise env_error(name, when, int(self._lengths[failed.index]), failed.__cause__ or failed) from None
+        except Exception as error:
+            raise env_error(self.name, when, None, error) from None
+        finally:
+            saturating.reset(before)
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _step(self, actions: np.ndarray, rows: np.ndarray, acting: np.ndarray) -> Any:
+        return self.env.step(actions, None if rows is self.all else rows)
+
+    def _note_ends(self, ended: np.ndarray) -> None:
+        if self._resets_next_step or not len(self._ended):
+            self._ended = ended
+        else:  # some that were left out of this step still wait for their reset
+            self._ended = np.union1d(self._ended, ended)
+
+    def _reset_some(self, rows: np.ndarray, seeds: Sequence[int] | None = None) -> None:
+        mask = np.zeros(len(self.all), bool)
+        mask[rows] = True
+        self.obs, self.info = self.call("in reset", lambda: self.env.reset(seed=seeds, options={"reset_mask": mask}))
+
+
+class TeamStepper(Stepper):
+    """Steps games of several agents. Each agent's steps are its own episode, which may begin and end within a game."""
+
+    env: Teams
+
+    def reset(self, seeds: Sequence[int], before: BeforeReset = lambda seed: None) -> Begun:
+        self._over = self._none
+        for game in self.games.tolist():
+            seed = seeds[game % len(seeds)]
+            before(seed)
+            self._begin(game, seed)
+        return Begun(self._admit(), self.games)
+
+    def acting(self, rows: np.ndarray) -> np.ndarray:
+        return self.env.live.nonzero()[0]
+
+    def finished(self, steps: Steps) -> np.ndarray:
+        over, self._over = self._over, self._none
+        return over
+
+    def restart(self, rows: np.ndarray) -> Begun | None:
+        games = self._games_over()
+        for game in games.tolist():
+            self._begin(game, None)
+        admitted = self._admit()
+        return Begun(admitted, games) if len(admitted) else None
+
+    def _step(self, actions: np.ndarray, rows: np.ndarray, acting: np.ndarray) -> Any:
+        return self.env.step(actions[acting], acting)
+
+    def _note_ends(self, ended: np.ndarray) -> None:
+        self._over = self._games_over()
+
+    def _games_over(self) -> np.ndarray:
+        return np.flatnonzero([not game.playing for game in self.env.games])
+
+    def _begin(self, game: int, seed: int | None) -> None:
+        self._lengths.reshape(len(self.games), -1)[game] = 0
+        self.call("in reset", self.env.begin, game, seed)
+
+    def _admit(self) -> np.ndarray:
+        rows, self.obs, self.info = self.call("in reset", self.env.admit)
+        self._lengths[rows] = 0
+        return rows
+
+
+def open_envs(
+    factory: EnvFactory,
+    where: str,
+    count: int,
+    *,
+    rendered: int = 0,
+    info: Collection[str] | None = (),
+    threads: int = 1,
+) -> Stepper:
+    """Build `count` envs or games, as `EnvFactory.vector` does. `where` names their user in errors."""
+    env_id = factory.spec.id
+    try:
+        env = factory.vector(count, rendered, info, threads)
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, EnvFailed) else error
+        raise env_error(f"{env_id} ({where})", "while it was built", None, cause or error) from None
+    kind = TeamStepper if isinstance(env, Teams) else Stepper
+    return kind(env, env_id, where)

@@ -1,0 +1,103 @@
+"""Putting a rollout worker together from its parts, in the process that hosts it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from distreplay.acting.torch_actor import TorchActor
+from distreplay.agents.plan import AgentPlan
+from distreplay.agents.random_stream import TorchStream
+from distreplay.checks.goal_audit import GoalAudit
+from distreplay.collecting.env_loop import EnvLoop
+from distreplay.collecting.random_actions import RandomActions
+from distreplay.collecting.settings import WorkerSettings
+from distreplay.collecting.streams import Streams, seed_all
+from distreplay.collecting.worker import RolloutWorker
+from distreplay.core.rpc import ActorHandle
+from distreplay.envs.description import EnvDescription
+from distreplay.recording.first_priorities import FirstPriorities
+from distreplay.recording.labelling import LabelQueue, labelling_info
+from distreplay.recording.rows import RowAdder
+from distreplay.recording.shard_adder import ShardAdder
+from distreplay.replay.buffer import ReplayBuffer
+from distreplay.replay.client.shard_client import ShardClient
+from distreplay.replay.plan import BufferPlan
+from distreplay.replay.spec import MAIN
+from distreplay.replay.storage.shard import Shard
+from distreplay.rewards.plan import RewardPlan
+
+ID_BITS = 40  # of an episode's id, that count the episodes of one worker
+
+
+def make_worker(
+    *,
+    env: EnvDescription,
+    agent: AgentPlan,
+    settings: WorkerSettings,
+    replay: BufferPlan,
+    shards: Sequence[ActorHandle[Shard] | None],
+    seed: np.random.SeedSequence,
+    index: int = 0,
+    life: int = 0,
+    reward: RewardPlan | None = None,
+    labellers: Sequence[ActorHandle] = (),
+    track: Sequence[str] = (),
+) -> RolloutWorker:
+    """`life` is this worker's number among all that the run has started, replacements too. It sets episode ids."""
+    torch.set_num_threads(settings.threads)
+    action_seed, bootstrap_seed, network_seed, *env_seeds, global_seed = seed.generate_state(4 + settings.envs).tolist()
+    rng = np.random.default_rng(action_seed)
+    network_stream = TorchStream(network_seed)
+    actor = TorchActor(agent, network_stream, explores=True)
+    info = replay.spec.info | labelling_info(reward)
+    streams = Streams(global_seed, network_stream)
+    with streams:
+        envs = env.open(
+            f"worker {index}",
+            settings.envs,
+            rendered=settings.envs if reward else 0,
+            info=[*info, *track],
+            threads=settings.threads,
+        )
+    actor.passes.use_graphs(len(envs.all), rng)
+
+    client = ShardClient(shards, replay.shards, supervised=True)
+    client.turn = life % replay.shards
+    first_id = (life + 1) << ID_BITS
+    render = partial(envs.call, "in render", envs.env.frames)
+    adder = ShardAdder(
+        rows=RowAdder(replay, len(envs.all), settings.piece_steps, np.random.default_rng(bootstrap_seed), first_id),
+        replay=ReplayBuffer.attach(replay, client),
+        labels=LabelQueue(reward, labellers, life, render) if reward else None,
+        priorities=FirstPriorities(actor, replay) if _sends_priorities(actor, settings, replay) else None,
+        audit=GoalAudit(replay, envs.name),
+    )
+    loop = EnvLoop(
+        description=env,
+        envs=envs,
+        actor=actor,
+        explore=True,
+        adder=adder,
+        watched=replay.spec.stored,
+        info=info,
+        track=track,
+    )
+    with streams:
+        seed_all(global_seed + 1)  # again, as an env's constructor may have set one seed in every worker
+        loop.reset(env_seeds)
+    return RolloutWorker(
+        index=index,
+        loop=loop,
+        actor=actor,
+        adder=adder,
+        random_actions=RandomActions(settings, index, env, rng),
+        streams=streams,
+        threads=settings.threads,
+    )
+
+
+def _sends_priorities(actor: TorchActor, settings: WorkerSettings, replay: BufferPlan) -> bool:
+    can = actor.agent.gives_first_priorities and not actor.plan.settings.recurrence
+    return can and settings.first_priorities and MAIN in replay.spec.priorities
