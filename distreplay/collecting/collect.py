@@ -1,5 +1,6 @@
 """Recording a policy's episodes, for a dataset or for videos."""
 
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ from distreplay.envs.stepper import open_envs
 from distreplay.envs.vector.info import of_env
 from distreplay.recording.episode_adder import EpisodeAdder
 from distreplay.replay.episode import Episode
+
+log = logging.getLogger(__name__)
 
 
 class Collector:
@@ -53,7 +56,7 @@ class Collector:
     ) -> Iterator[tuple[list[Episode], Outcome]]:
         """Yield each game's episodes and its outcome. A team has an episode for each agent.
 
-        `noise` is as in `NoisyActor`. An absurd reading cuts an episode, and its game goes on in another.
+        `noise` is as in `NoisyActor`. An episode is cut off before an absurd reading, and is played again.
         """
         envs = self.envs
         rng = np.random.default_rng(seed)
@@ -70,6 +73,8 @@ class Collector:
                 on_step(int(loop.scorer.lengths[0]))
             loop.cut()
             yield adder.take(), Outcome.of(loop.scorer.outcomes(envs.games)[0])
+        if loop.set_aside:
+            log.warning("%s %d steps are left out.", loop.guard.last, loop.set_aside)
 
     def close(self) -> None:
         self.envs.close()

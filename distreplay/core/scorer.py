@@ -1,7 +1,7 @@
 """Returns, lengths and success: one rule for workers, evaluators, `collect` and outside actors."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,22 +29,30 @@ class Outcome:
         return cls(score, length, None if math.isnan(success) else bool(success))
 
 
-def said_success(values: Iterable[np.ndarray]) -> np.ndarray | None:
-    """Join what the `SUCCESS_KEYS` of some steps say, each with NaN where a step lacks that key.
+def said_success(keys: Container[str], read: Callable[[str], np.ndarray]) -> np.ndarray | None:
+    """Return what some steps say of success: 1, 0, or NaN for a step that says nothing. None: no step does.
 
-    A step is a success (1) if any key is not 0, and a failure (0) if all that it has are. With no key it is NaN.
+    `keys` are those of their info. `read` gives each step's number under a key, with NaN where it has none. A step is
+    a success if any of the `SUCCESS_KEYS` is not 0. Beside an earlier key, one that holds no number is passed over.
     """
     said = None
-    for value in values:
-        flags = np.abs(np.sign(value))
+    for key in SUCCESS_KEYS:
+        if key not in keys:
+            continue
+        try:
+            flags = np.abs(np.sign(read(key)))
+        except Exception:
+            if said is None or np.isnan(said).any():
+                raise
+            continue
         said = flags if said is None else np.fmax(said, flags)
     return said
 
 
 def success_in(info: Mapping[str, Any]) -> np.ndarray | None:
     """`said_success` of one step's info. A key whose value is None counts as missing."""
-    given = (key for key in SUCCESS_KEYS if info.get(key) is not None)
-    return said_success(np.array([as_number(f"info[{key!r}]", info[key])]) for key in given)
+    keys = [key for key in SUCCESS_KEYS if info.get(key) is not None]
+    return said_success(keys, lambda key: np.array([as_number(f"info[{key!r}]", info[key])]))
 
 
 class Scorer:

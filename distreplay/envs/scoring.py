@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.core.scorer import SUCCESS_KEYS, said_success
+from distreplay.core.scorer import said_success
 from distreplay.core.values import BadValue
 from distreplay.envs.vector.base import EnvFailed
 from distreplay.envs.vector.info import column, given_by
@@ -13,7 +13,7 @@ from distreplay.envs.vector.info import column, given_by
 
 def success_of(info: Mapping[str, Any], rows: np.ndarray, count: int) -> np.ndarray | None:
     """`said_success` of some `rows` of `count` envs."""
-    return said_success(_numbers(info, key, rows, count) for key in SUCCESS_KEYS if key in info)
+    return said_success(info, lambda key: _numbers(info, key, rows, count))
 
 
 def stored_entry(

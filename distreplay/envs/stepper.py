@@ -113,7 +113,7 @@ class Stepper:
         try:
             return function(*args)
         except EnvFailed as failed:
-            name = self.name if len(self.all) == 1 else f"{self._id} ({self._where}, env {failed.index})"
+            name = f"{self._id} ({self._where}, env {failed.index})"
             raise env_error(name, when, int(self._lengths[failed.index]), failed.__cause__ or failed) from None
         except Exception as error:
             raise env_error(self.name, when, None, error) from None

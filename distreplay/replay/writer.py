@@ -92,24 +92,28 @@ class Writer:
         """Record `action` and what the env returned for it. A rejected step ends its episode as truncated."""
         steps = []
         beginning = []
+        ending = []
         errors: list[InputError] = []
         for env in self._envs:
-            if self._resets_next[env]:
-                beginning.append(env)
-                continue
             try:
-                steps.append(self._step_of(env, action, obs, reward, (terminated, truncated), info or {}, extra or {}))
+                terminates = as_flag("terminated", self._of(terminated, env))
+                ends = as_flag("truncated", self._of(truncated, env)) or terminates
+                if not self._resets_next[env]:
+                    steps.append(self._step_of(env, action, obs, reward, terminates, ends, info or {}, extra or {}))
             except InputError as error:
                 # A rejected step leaves a gap, so the episode ends here and the next observation begins a new one.
                 errors.append(error)
-                self._resets_next[env] = bool(self._cutter.is_open[env])
+                self._resets_next[env] |= bool(self._cutter.is_open[env])
                 self._cutter.cut(np.array([env]))
-        self._record(steps)
-        for env in (step.env for step in steps if step.ended):
-            self._resets_next[env] = self._autoreset == "NextStep"
-            if self._autoreset == "SameStep":
+                continue
+            if self._resets_next[env] or (ends and self._autoreset == "SameStep"):
                 beginning.append(env)
-        self._begin(sorted(beginning), obs, errors)
+            if ends:
+                ending.append(env)
+        self._record(steps)
+        self._begin(beginning, obs, errors)
+        for env in ending:
+            self._resets_next[env] = self._autoreset == "NextStep"
         self._add_complete(errors)
 
     def flush(self) -> None:
@@ -130,11 +134,9 @@ class Writer:
             self._resets_next[env] = False
 
     def _step_of(
-        self, env: int, action: Any, obs: Any, reward: Any, flags: tuple[Any, Any], info: Any, extra: Any
+        self, env: int, action: Any, obs: Any, reward: Any, terminated: bool, ended: bool, info: Any, extra: Any
     ) -> _Step:
         cutter = self._cutter
-        terminated = as_flag("terminated", self._of(flags[0], env))
-        ended = as_flag("truncated", self._of(flags[1], env)) or terminated
         if not cutter.is_open[env]:
             raise InputError("No episode is open. Call reset(obs) first, and again after each episode's end.")
         taken = int(cutter.start[env] + cutter.head[env] - cutter.first[env])

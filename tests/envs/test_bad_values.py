@@ -12,21 +12,28 @@ from tests.envs.loose_envs import FAULTS
 from tests.runtime.helpers import settings, summary, train
 
 FAULTY = "tests.envs.loose_envs:Faulty-v0"
+ABSURD = ("reward-huge", "obs-huge")
 OF_THE_REPLAY = ("cost-missing", "cost-nan", "obs-negative")
 
 
 def play(fault, in_reset, **options):
     kwargs = {"fault": fault, "in_reset": in_reset, "episode": 2}
     collector = Collector(EnvFactory(EnvSettings(id=FAULTY, kwargs=kwargs, **options)))
-    list(collector.play(collector.actor_of(lambda obs: np.zeros(1)), 2, 0, 0.0, 100))
+    return list(collector.play(collector.actor_of(lambda obs: np.zeros(1)), 2, 0, 0.0, 100))
 
 
-@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault not in OF_THE_REPLAY])
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault not in (*OF_THE_REPLAY, *ABSURD)])
 def test_a_bad_value_is_named_with_its_env_and_step(fault):
     for options, step in (({}, 3), ({"action_repeat": 3, "frame_stack": 2}, 1)):
-        with pytest.raises(RunError, match=rf"Faulty-v0 \(collect\) returned .*at step {step} of") as caught:
+        with pytest.raises(RunError, match=rf"Faulty-v0 \(collect, env 0\) returned .*at step {step} of") as caught:
             play(fault, False, **options)
         assert fault.partition("-")[0] in str(caught.value) and "Traceback" not in str(caught.value)
+
+
+@pytest.mark.parametrize("fault", ABSURD)
+def test_collect_cuts_an_episode_before_an_absurd_reading_and_names_it(fault, caplog):
+    episodes = play(fault, False)[1][0]
+    assert len(episodes[0]) == 2 and not episodes[0].terminated and "1 steps are left out" in caplog.text
 
 
 @pytest.mark.parametrize(("fault", "message"), [("reward-none", "reward must"), ("info-none", "info from step must")])

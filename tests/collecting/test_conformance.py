@@ -1,0 +1,212 @@
+"""One scripted task through every path, under every pair of features. Rows, actions and scores are known."""
+
+import itertools
+import json
+from collections import defaultdict
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import distreplay
+from distreplay.agents.build import make_agent
+from distreplay.agents.random_stream import TorchStream
+from distreplay.checks.preflight import prepare
+from distreplay.collecting.evaluator import Evaluator
+from distreplay.collecting.messages import Lease
+from distreplay.config.schema import load_config
+from distreplay.core.rpc import LocalHandle
+from distreplay.core.scorer import Outcome
+from distreplay.core.snapshot import Snapshot, Weights
+from distreplay.datasets import read_dataset
+from distreplay.replay.storage.shard import Shard
+from distreplay.runtime.assembly import make_worker
+from tests.cli import run_cli
+from tests.ingest.helpers import free_port, running
+from tests.runtime.helpers import newest, summary
+from tests.support.scripted_task import GAMMA, LENGTHS, N_STEP, STACK, Row, Scripted, twin
+
+TASK = "tests.support.scripted_task"
+FEATURES = "masks", "stack", "memory", "hindsight", "n_step", "mixed", "images"
+PAIRS = list(itertools.combinations(FEATURES, 2))
+# Every pair lies in one of these seven. A whole run takes seconds, so those of the pairs alone are slow tests.
+TRIPLES = [tuple(FEATURES[(first + step) % 7] for step in (0, 1, 3)) for first in range(7)]
+ENVS = {
+    "copies": ("Scripted", {}),
+    "next step": ("vector", {"mode": "NextStep"}),
+    "same step": ("vector", {"mode": "SameStep"}),
+    "disabled": ("vector", {"mode": "Disabled"}),
+    "tensors": ("vector", {"mode": "SameStep", "tensors": True}),
+    "team": ("Pair", {}),
+}
+
+
+def config_of(features, kind="copies"):
+    name, kwargs = ENVS[kind]
+    return {
+        "env": {
+            "id": f"{TASK}:{name}",
+            "vector": name == "vector",
+            "kwargs": {"features": list(features), **kwargs},
+            "frame_stack": STACK if "stack" in features else 1,
+            "action_mask": "action_mask" if "masks" in features else False,
+        },
+        "agent": {
+            "name": f"{TASK}:ScriptedAgent",
+            "sequences": {"length": 2, "burn_in": 1, "stride": 1} if "memory" in features else None,
+        },
+        "replay": {
+            "capacity": 2000,
+            "gamma": GAMMA,
+            "n_step": N_STEP if "n_step" in features else 1,
+            "hindsight": {} if "hindsight" in features else None,
+        },
+        "workers": {"envs": 3, "random_steps": 0, "piece_steps": 2},
+        "eval": {"episodes": 8, "envs": 3},
+    }
+
+
+def outcome_of(features, variant):
+    return Outcome(sum(twin(features, variant).rewards), LENGTHS[variant], variant == 0)
+
+
+def right_outcomes(features, kind="copies"):
+    long, short = (outcome_of(features, variant) for variant in (0, 1))
+    return {Outcome(long.score + short.score, long.length, False)} if kind == "team" else {long, short}
+
+
+def as_tuples(action):
+    """A batch of actions as the twin has them."""
+    columns = [action["move"], action["push"][:, 0]] if isinstance(action, dict) else [action]
+    return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+def assert_right_rows(replay, features, episodes):
+    """The buffer has that many complete episodes, with both variants among them, and each is the twin's."""
+    batch = replay.get(replay.keys())
+    count = len(batch)
+
+    def frames(obs):
+        if "camera" not in obs:
+            return obs["state"].reshape(count, -1, 2)[..., 1].tolist()
+        pixels = obs["camera"].reshape(count, -1, 32 * 32 * 3)
+        assert (pixels == pixels[..., :1]).all()
+        return pixels[..., 0].tolist()
+
+    columns = (
+        batch.obs["state"].reshape(count, -1)[:, 0].astype(int).tolist(),
+        batch.step.tolist(),
+        map(tuple, frames(batch.obs)),
+        map(tuple, batch.obs["action_mask"].tolist()) if "masks" in features else [None] * count,
+        batch.extra["memory"][:, 0].tolist() if "memory" in features else [None] * count,
+        as_tuples(batch.action),
+        batch.reward.tolist(),
+        batch.discount.tolist(),
+        map(tuple, frames(batch.next_obs)),
+    )
+    by_episode = defaultdict(list)
+    for episode, *row in zip(batch.episode.tolist(), *columns, strict=True):
+        by_episode[episode].append(Row(*row))
+    complete = [sorted(rows) for rows in by_episode.values() if len(rows) == LENGTHS[rows[0].variant]]
+    assert len(complete) >= episodes and {rows[0].variant for rows in complete} == {0, 1}
+    for rows in complete:
+        assert rows == twin(features, rows[0].variant).rows
+
+
+def play(env, variant, act, begin=lambda obs, info: None, took=lambda *step: None):
+    """Be the env loop for one episode, as a user is. Returns the actions."""
+    obs, info = env.reset(seed=variant)
+    begin(obs, info)
+    actions = []
+    for _ in range(LENGTHS[variant]):
+        action = act(obs, info)
+        obs, *result, info = env.step(action)
+        took(action, obs, *result, info)
+        actions.append((int(action["move"]), float(action["push"][0])) if isinstance(action, dict) else (int(action),))
+    return actions
+
+
+class OnnxUser:
+    """Runs an exported file as the manual shows."""
+
+    def __init__(self, path):
+        self.session = onnxruntime.InferenceSession(path)
+
+    def begin(self, obs, info):
+        self.memory = np.zeros((1, 1), np.float32)
+
+    def act(self, obs, info):
+        given = {key: np.asarray(leaf)[None] for key, leaf in obs.items()} | {"memory": self.memory}
+        results = self.session.run(None, {one.name: given[one.name] for one in self.session.get_inputs()})
+        named = {one.name: rows for one, rows in zip(self.session.get_outputs(), results, strict=True)}
+        self.memory = named.get("next_memory")
+        if "action/move" in named:
+            return {"move": named["action/move"][0], "push": named["action/push"][0]}
+        return named["action"][0]
+
+
+def test_the_triples_hold_every_pair():
+    assert all(any({*pair} <= {*triple} for triple in TRIPLES) for pair in PAIRS)
+
+
+@pytest.mark.parametrize("kind", ENVS)
+@pytest.mark.parametrize("features", [*PAIRS, FEATURES], ids="+".join)
+def test_workers_and_evaluators(features, kind):
+    setup = prepare(load_config(config_of(features, kind)).resolved())
+    snapshot = Snapshot.of(Weights(0, make_agent(setup.agent, TorchStream(0)).weights()))
+    shards = [LocalHandle(Shard(plan)) for plan in setup.replay.shard_plans(setup.seed("shard"))]
+    worker = make_worker(
+        env=setup.env,
+        agent=setup.agent,
+        settings=setup.config.workers,
+        replay=setup.replay,
+        shards=shards,
+        seed=setup.seed("worker"),
+    )
+    results = [worker.collect(Lease(steps, 0, 60), snapshot) for steps in (1, 20, 2, 47)]
+    assert not any(result.error for result in results)
+    assert sum(result.pushed for result in (*results, worker.finish())) == 70
+    outcomes = [Outcome.of(row) for result in results for row in result.outcomes]
+    assert {*outcomes} == right_outcomes(features, kind)
+    assert_right_rows(worker._adder._replay, features, len(outcomes))
+
+    evaluator = Evaluator(setup.env, setup.agent, setup.config.eval, setup.seed("evaluator"))
+    evaluator.begin(snapshot)
+    assert {*evaluator.advance().outcomes} == right_outcomes(features, kind)
+
+
+@pytest.mark.parametrize(
+    "features", [*TRIPLES, *(pytest.param(pair, marks=pytest.mark.slow) for pair in PAIRS)], ids="+".join
+)
+def test_an_outside_actor_and_each_use_of_a_saved_policy(features, tmp_path):
+    run, port = tmp_path / "run", free_port()
+    setup = prepare(load_config(config_of(features)).resolved())
+    env = setup.factory()
+    right_actions = [twin(features, variant).actions for variant in (0, 1)]
+
+    options = f"runtime.mode=serial workers.count=0 run.env_steps={sum(LENGTHS)} eval.every_steps={sum(LENGTHS)}"
+    with running(run, port, options, config_of(features)) as ended:
+        client = distreplay.connect(f"http://127.0.0.1:{port}", spool=tmp_path / "spool", timeout=120)
+        acted = [play(env, variant, lambda obs, _: client.act(obs), client.reset, client.step) for variant in (0, 1)]
+        assert client.flush(120) and ended.result(120)
+        client.close(timeout=0)
+    assert acted == right_actions
+    assert_right_rows(distreplay.ReplayBuffer.load(newest(run).folder, hindsight=setup.replay.hindsight), features, 2)
+    assert summary(run)["eval_return"] == np.mean([outcome.score for outcome in right_outcomes(features)])
+    assert summary(run)["eval_success"] == 0.5
+
+    scored = json.loads(run_cli("eval", run, "--episodes", 8).stdout)
+    assert {*map(Outcome, scored["returns"], scored["lengths"], scored["successes"])} == right_outcomes(features)
+
+    assert run_cli("collect", run, "--episodes", 8, "--out", tmp_path / "data").returncode == 0
+    collected = {(*as_tuples(one.action), *one.reward, one.terminated) for one in read_dataset(tmp_path / "data")}
+    assert collected == {(*right_actions[v], *twin(features, v).rewards, v == 0) for v in (0, 1)}
+
+    policy = distreplay.load_policy(run)
+    assert [play(env, variant, policy, lambda *_: policy.reset()) for variant in (0, 1)] == right_actions
+    if "stack" not in features:  # which is all that the run adds to the plain env
+        assert play(Scripted(features), 0, policy, lambda *_: policy.reset()) == right_actions[0]
+
+    assert run_cli("export-policy", run, "--out", tmp_path / "policy.onnx").returncode == 0
+    exported = OnnxUser(tmp_path / "policy.onnx")
+    assert [play(env, variant, exported.act, exported.begin) for variant in (0, 1)] == right_actions
