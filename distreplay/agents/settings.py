@@ -1,7 +1,7 @@
 """The settings that algorithms share, and the checks that they fit an env's spaces. Loads no torch."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self, get_args
+from typing import Annotated, Any, ClassVar, Self, get_args
 
 from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, Step, plan
 from distreplay.agents.networks.settings import (
@@ -14,6 +14,7 @@ from distreplay.agents.networks.settings import (
 )
 from distreplay.agents.preprocessing.images import ImageLayout, find_images
 from distreplay.core.actions import ActionParts, seen
+from distreplay.core.applies import Needs
 from distreplay.core.errors import InputError
 from distreplay.core.imports import is_import_path
 from distreplay.core.schedule import Schedule, check_rate
@@ -63,9 +64,10 @@ class AgentSettings:
     tau: float | Schedule = 0.005  # how far a target network moves toward its own; 1 copies it
     target_every: int = 1  # updates between those moves
     grad_clip: float | None = None  # the largest norm of each loss's gradient
-    normalize: bool = False  # scale Box vectors by their running mean and deviation
+    normalize: Annotated[bool, Needs.VECTORS] = False  # scale Box vectors by their running mean and deviation
     images: tuple[str, ...] | None = None  # the leaves that get an encoder; None: all images and grids
-    image_layout: ImageLayout = "auto"  # where an image's channels are; auto: as its shape suggests
+    # where an image's channels are; auto: as its shape suggests
+    image_layout: Annotated[ImageLayout, Needs.CHANNELS] = "auto"
     encoder: EncoderSettings = field(default_factory=EncoderSettings)  # used only where there are images
     augment: tuple[AugmentSettings, ...] = ()  # run in order on each training batch
 

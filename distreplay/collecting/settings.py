@@ -1,7 +1,9 @@
 """The `workers` and `eval` sections of a config."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
+from distreplay.core.applies import Needs, Unless
 from distreplay.core.schedule import Schedule, check_rate
 from distreplay.core.validation import number, whole
 from distreplay.learning.settings import MAX_THREADS
@@ -13,18 +15,22 @@ MAX_EVAL_EPISODES = 1_000_000
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
     count: int = 1  # up to 4,096; 0: only outside actors collect, or with no `ingest` it trains offline from `demos`
-    envs: int = 1  # in each worker, up to 4,096, stepped with one forward pass
-    threads: int = 1  # of each worker, up to 4,096
+    envs: Annotated[int, Needs.WORKERS] = 1  # in each worker, up to 4,096, stepped with one forward pass
+    threads: Annotated[int, Needs.WORKERS] = 1  # of each worker, up to 4,096
     # First steps with uniform actions. None: replay.min_size, or 0 with a prior or run.init_from.
-    random_steps: int | None = None
+    random_steps: Annotated[int | None, Needs.NEW_STEPS] = None
     # The highest of the envs' rates of random actions, or one schedule for them all. None: the agent's default.
-    epsilon: float | Schedule | None = None
-    epsilon_start: float = 1.0  # where the run has only one env, its rate of random actions starts at this
-    epsilon_final: float = 0.05  # and falls to this
-    epsilon_steps: int | None = None  # over this many steps; None: a fifth of the first budget
-    first_priorities: bool = True  # send |δ| with new steps; False: they get the present maximum
-    piece_steps: int = 200  # an episode that may be cut is sent on after this many steps
-    hang_seconds: float = 120.0  # an actor that is silent this long is replaced
+    epsilon: Annotated[float | Schedule | None, Needs.NEW_STEPS, Needs.CHOSEN_EPSILON] = None
+    # where the run has only one env, its rate of random actions starts at this
+    epsilon_start: Annotated[float, Needs.NEW_STEPS, Needs.FALLING_EPSILON, Unless("epsilon_steps", 0)] = 1.0
+    epsilon_final: Annotated[float, Needs.NEW_STEPS, Needs.FALLING_EPSILON] = 0.05  # and falls to this
+    # over this many steps; None: a fifth of the first budget
+    epsilon_steps: Annotated[int | None, Needs.NEW_STEPS, Needs.FALLING_EPSILON] = None
+    # send |δ| with new steps; False: they get the present maximum
+    first_priorities: Annotated[bool, Needs.WORKERS, Unless("replay.priority", None), Needs.NO_MEMORY] = True
+    # an episode that may be cut is sent on after this many steps
+    piece_steps: Annotated[int, Needs.NEW_STEPS, Needs.PIECES] = 200
+    hang_seconds: Annotated[float, Needs.RAY] = 120.0  # an actor that is silent this long is replaced
 
     def __post_init__(self) -> None:
         whole("count", self.count, least=0, most=MAX_WORKERS)
@@ -43,11 +49,13 @@ class WorkerSettings:
 class EvalSettings:
     every_steps: int = 5000  # steps between evaluations
     episodes: int = 10  # in each evaluation, up to 1,000,000
-    workers: int = 1  # evaluators, up to 4,096, which each score one snapshot at a time
-    envs: int = 5  # how many of the episodes run side by side, up to 4,096
-    max_steps: int = 30_000  # an episode is cut off here
-    video: bool | None = None  # a clip in TensorBoard; None: where the agent sees images
-    video_every: int = 5  # evaluations between clips
+    # evaluators, up to 4,096, which each score one snapshot at a time
+    workers: Annotated[int, Needs.ENV_LOOP, Needs.RAY] = 1
+    # how many of the episodes run side by side, up to 4,096
+    envs: Annotated[int, Needs.ENV_LOOP, Needs.SPARE_EPISODES] = 5
+    max_steps: Annotated[int, Needs.ENV_LOOP] = 30_000  # an episode is cut off here
+    video: Annotated[bool | None, Needs.ENV_LOOP] = None  # a clip in TensorBoard; None: where the agent sees images
+    video_every: Annotated[int, Needs.ENV_LOOP, Needs.VIDEO] = 5  # evaluations between clips
 
     def __post_init__(self) -> None:
         for name in ("every_steps", "max_steps", "video_every"):

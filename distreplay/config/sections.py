@@ -3,8 +3,9 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
+from distreplay.core.applies import Needs, Only, Unless
 from distreplay.core.errors import InputError
 from distreplay.core.validation import number, whole
 from distreplay.replay.options import GoalMix, Prioritized, RewardClip, check_reward_source
@@ -12,6 +13,8 @@ from distreplay.replay.spec import MAX_STEPS
 
 MAX_COUNT = 10**20  # of steps, batches or checkpoints: a number that is meant as "never" fits
 MAX_RESOURCE = 10**14  # Ray's own limit
+
+Strategy = Literal["future", "final", "episode", "random"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +27,13 @@ class RunSettings:
     stop_at: float | None = None  # stop once an evaluation reaches this
     stop_metric: Literal["return", "success"] = "return"  # also what picks the best policy
     max_seconds: float | None = None  # after running this long, a start or a resume saves and exits with status 75
-    max_restarts: int = 5  # of one actor in quick succession, up to 10^20; one more death ends the run
+    # of one actor in quick succession, up to 10^20; one more death ends the run
+    max_restarts: Annotated[int, Needs.RAY] = 5
     log_seconds: float = 2.0  # between points in TensorBoard
     init_from: str | None = None  # a run's folder or URI, or a policy's file, whose weights start this run
-    init_except: tuple[str, ...] = ()  # parts of the agent, such as actor or critic, that start anew all the same
-    track: tuple[str, ...] = ()  # entries of each step's info to log as curves
+    # parts of the agent, such as actor or critic, that start anew all the same
+    init_except: Annotated[tuple[str, ...], Unless("init_from", None)] = ()
+    track: Annotated[tuple[str, ...], Needs.NEW_STEPS] = ()  # entries of each step's info to log as curves
     loggers: tuple[Literal["wandb", "mlflow"], ...] = ()  # that get the curves and the config, beside TensorBoard
 
     def __post_init__(self) -> None:
@@ -45,11 +50,13 @@ class RunSettings:
 @dataclass(frozen=True, kw_only=True)
 class PrioritySettings:
     alpha: float = 0.6  # steps are drawn by p^α
-    eps: float = 1e-5  # p = |δ| + eps
-    normalize: Literal["batch", "buffer"] = "batch"  # whose largest weight the weights are divided by
-    beta: float = 0.4  # β in the weight (N·P)^-β, at the start
-    beta_final: float = 1.0  # β at the end
-    beta_steps: int | None = None  # steps from beta to beta_final, up to 10^20; None: the first budget
+    eps: Annotated[float, Unless("alpha", 0)] = 1e-5  # p = |δ| + eps
+    # whose largest weight the weights are divided by
+    normalize: Annotated[Literal["batch", "buffer"], Unless("alpha", 0), Needs.WEIGHTS] = "batch"
+    beta: Annotated[float, Unless("alpha", 0), Unless("beta_steps", 0)] = 0.4  # β in the weight (N·P)^-β, at the start
+    beta_final: Annotated[float, Unless("alpha", 0)] = 1.0  # β at the end
+    # steps from beta to beta_final, up to 10^20; None: the first budget
+    beta_steps: Annotated[int | None, Unless("alpha", 0), Needs.CHANGING_BETA] = None
 
     def __post_init__(self) -> None:
         self.options()
@@ -63,7 +70,8 @@ class PrioritySettings:
 
 @dataclass(frozen=True, kw_only=True)
 class HindsightSettings:
-    strategy: Literal["future", "final", "episode", "random"] = "future"  # which achieved goals a step can get
+    # which achieved goals a step can get
+    strategy: Annotated[Strategy, Unless("fraction", 0), Unless("mix.achieved", 0)] = "future"
     fraction: float = 0.8  # of rows that get an achieved goal
     mix: GoalMix | None = None  # in place of fraction: the shares of rollout, env and achieved goals
     achieved_key: str = "achieved_goal"  # the observation's key for what was reached
@@ -86,18 +94,20 @@ class ReplaySettings:
     shards: int = 1  # actors that hold the replay, up to 255
     n_step: int = 1  # the most steps in a transition's return, below 2^31
     gamma: float = 0.99  # the discount
-    min_size: int = 1000  # steps before learning starts, up to 10^20
+    min_size: Annotated[int, Needs.NEW_STEPS] = 1000  # steps before learning starts, up to 10^20
     priority: PrioritySettings | None = None  # None: uniform
     hindsight: HindsightSettings | None = None  # None: goals are not replaced
     reward_clip: RewardClip | None = None  # None: rewards are not clipped
     # By observation key: float32, float16, uint8 (for floats in 0..1) or drop.
     storage: dict[str, Literal["float32", "float16", "uint8", "drop"]] = field(default_factory=dict)
     # Lossless. auto: images, with LZ4. A codec's name: every observation of 128 values or more.
-    compress: Literal["auto", "none", "lz4", "zstd"] = "auto"
-    disk: str | None = None  # a folder on each shard's node that holds the frames; None: they are in memory
+    compress: Annotated[Literal["auto", "none", "lz4", "zstd"], Needs.FRAMES] = "auto"
+    # a folder on each shard's node that holds the frames; None: they are in memory
+    disk: Annotated[str | None, Needs.FRAMES] = None
     info: tuple[str, ...] = ()  # entries of each step's info to store
     journal: bool = True  # write steps to run.dir within about a second; with false, only checkpoints do
-    max_staleness: int = 256  # batches, at most, until an add or update shows in the learner's draws; up to 10^20
+    # batches, at most, until an add or update shows in the learner's draws; up to 10^20
+    max_staleness: Annotated[int, Needs.RAY] = 256
 
     def __post_init__(self) -> None:
         for name in ("capacity", "shards", "min_size"):  # the replay's plan has the tighter limits of the first two
@@ -137,13 +147,14 @@ class IngestSettings:
     tls: bool | Literal["auto"] = "auto"  # auto: on beyond loopback, or with a certificate
     certificate: Path | None = None  # a PEM file; None: the run makes one, which actors verify by the token
     key: Path | None = None  # its private key; None: the certificate's file has it
-    demo_share: float = 0.5  # of each batch, from steps where a person took over; with `demos`, its share holds
+    # of each batch, from steps where a person took over; with `demos`, its share holds
+    demo_share: Annotated[float, Only("demos.share", None, 0)] = 0.5
     # First steps of the run in which an actor takes uniform actions. workers: as workers.random_steps says.
     random_steps: int | Literal["workers"] | None = None  # None: workers if you set that, and otherwise 0
     # An actor's rate of uniform actions. workers: as workers.epsilon and its schedule say.
     epsilon: float | Literal["workers"] | None = None  # None: workers if you set that, and otherwise 0
     # With no workers, the entries of replay.info that are not one float each, such as {contacts: {shape: [4]}}.
-    info: dict[str, InfoEntry] = field(default_factory=dict)
+    info: Annotated[dict[str, InfoEntry], Only("workers.count", 0)] = field(default_factory=dict)
     max_message_bytes: int = 64_000_000  # in one request, from 10,000 to 2,000,000,000; a larger message goes in parts
     max_requests_per_second: float = 200.0  # from all actors together, who share it fairly
 
@@ -202,18 +213,20 @@ class RoleResources:
 class Resources:
     learner: RoleResources = RoleResources()
     shard: RoleResources = RoleResources()
-    worker: RoleResources = RoleResources()
+    worker: Annotated[RoleResources, Needs.WORKERS] = RoleResources()
     evaluator: RoleResources = RoleResources()
-    labeller: RoleResources = RoleResources()
+    labeller: Annotated[RoleResources, Unless("reward.actors", None, 0)] = RoleResources()
 
 
 @dataclass(frozen=True, kw_only=True)
 class RuntimeSettings:
     mode: Literal["ray", "serial"] = "ray"  # serial runs the same loops in one process
     address: str | None = None  # of a Ray cluster, as host:port or auto; None: a private Ray
-    wait_for_nodes: bool = False  # wait for what the cluster lacks; implied where its head is labelled as autoscaling
-    node_seconds: float = 10.0  # a node that is silent this long and cannot be reached is given up
-    resources: Resources = Resources()  # by role
+    # wait for what the cluster lacks; implied where its head is labelled as autoscaling
+    wait_for_nodes: Annotated[bool, Needs.RAY] = False
+    # a node that is silent this long and cannot be reached is given up
+    node_seconds: Annotated[float, Needs.RAY] = 10.0
+    resources: Annotated[Resources, Needs.RAY] = Resources()  # by role
 
     def __post_init__(self) -> None:
         number("node_seconds", self.node_seconds, least=1)

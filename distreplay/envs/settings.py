@@ -1,8 +1,9 @@
 """The `env` section of a config."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from distreplay.core.applies import Needs, Unless
 from distreplay.core.errors import InputError
 from distreplay.core.imports import Plugin
 from distreplay.core.validation import one_of, whole
@@ -24,7 +25,7 @@ class EnvSettings:
     # Each `module:name`, or a `name` with `args`. It takes the env and returns one, before the options below.
     wrappers: tuple[str | Plugin, ...] = ()
     # In place of the env's: `module:name` of a function of (obs, action, next_obs, reward, info), or `name` and `args`.
-    reward: str | Plugin | None = None
+    reward: Annotated[str | Plugin | None, Needs.ENV_LOOP] = None
     # Truncate after this many of the agent's steps, up to 1e18, in place of the registered limit.
     max_episode_steps: int | None = None
     # Whether success is read at an episode's last step or at any.
@@ -34,7 +35,7 @@ class EnvSettings:
     # The height and width to which each image is resized, each up to 16,384.
     resize: tuple[int, int] | None = None
     # Turn each colour image into a grey one with no channel axis.
-    grayscale: bool = False
+    grayscale: Annotated[bool, Unless("atari", True)] = False
     # Take each action this many times, up to 1,000,000, and sum the rewards.
     action_repeat: int = 1
     # Observe this many frames, up to 10,000, along a new first axis, oldest first. With no image, it stacks each array.

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
+from distreplay.core.applies import Needs
 from distreplay.core.errors import InputError
 from distreplay.core.validation import number, one_of, whole
 
@@ -123,7 +124,7 @@ class RewardClip:
 
     low: float = -1.0  # the least reward
     high: float = 1.0  # the largest
-    on: str = "step"  # step, or sum
+    on: Annotated[str, Needs.SEVERAL_STEPS] = "step"  # step, or sum
 
     def __post_init__(self) -> None:
         number("low", self.low)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from distreplay.core.applies import Unless
 from distreplay.core.errors import InputError
 from distreplay.core.validation import number, one_of, whole
 
@@ -17,11 +18,12 @@ class RewardSettings:
     encoder: str | None = None  # module:function of a frozen encoder; None: the one in the file
     encoder_args: dict[str, Any] = field(default_factory=dict)  # its keyword arguments, such as a task's name
     size: tuple[int, int] | None = None  # the height and width that the encoder gets, 8 to 1,024; None: as fitted
-    frames_per_pass: int = 64  # that the encoder gets at once, up to 1,048,576
+    frames_per_pass: Annotated[int, Unless("kind", "subgoal")] = 64  # that the encoder gets at once, up to 1,048,576
     scale: float | None = None  # c in −c·‖φ − g‖; None: as fitted
     subgoal_radius: float | None = None  # within which a subgoal is reached; None: as fitted
     actors: int = 0  # labelling actors, up to 256; 0: each worker labels its own steps
-    device: Literal["cpu", "cuda"] = "cpu"  # of the labelling actors, or of a Labeller used alone
+    # of the labelling actors, or of a Labeller used alone
+    device: Annotated[Literal["cpu", "cuda"], Unless("kind", "subgoal")] = "cpu"
 
     def __post_init__(self) -> None:
         one_of("kind", self.kind, "goal", "subgoal", "classifier")

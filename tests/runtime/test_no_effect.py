@@ -2,9 +2,12 @@
 
 import pytest
 
+from distreplay.checks.no_effect import marks_of
 from distreplay.checks.preflight import prepare
+from distreplay.config.fields import child_types, is_section, settings_of
 from distreplay.config.presets import PRESETS
-from distreplay.config.schema import load_config
+from distreplay.config.schema import Config, load_config
+from distreplay.core.applies import Unless
 from distreplay.runtime import launch
 from tests.cli import run_cli
 from tests.runtime.helpers import train
@@ -59,6 +62,38 @@ def test_a_setting_is_warned_of_only_where_it_does_nothing(setting, idle, used, 
     (warning,) = warnings_of(caplog, f"{idle} {setting}")
     assert warning.startswith(f"{setting.partition('=')[0].removesuffix('.0')} has no effect, as ")
     assert not warnings_of(caplog, f"{used} {setting}")
+
+
+def test_a_warning_names_its_cause_once_for_all_its_settings(caplog):
+    assert warnings_of(caplog, "pendulum_sunrise agent.members=1 agent.ucb=2 agent.mask_rate=0.9") == [
+        "agent.mask_rate, agent.ucb have no effect, as agent.members is 1."
+    ]
+    assert warnings_of(caplog, "pendulum_sac run.init_except=[actor]") == [
+        "run.init_except has no effect, as run.init_from is not set."
+    ]
+
+
+def sections_in(section):
+    yield section
+    for name in settings_of(section):
+        for inner in filter(is_section, child_types([section], name)):
+            yield from sections_in(inner)
+
+
+def has_setting(section, key):
+    name, _, rest = key.partition(".")
+    if not is_section(section) or name not in settings_of(section):
+        return False
+    return not rest or any(has_setting(inner, rest) for inner in child_types([section], name))
+
+
+def test_each_mark_names_a_setting():
+    marks = [
+        (kind, mark) for kind in sections_in(Config) for name in settings_of(kind) for mark in marks_of(kind, name)
+    ]
+    keys = {(kind, mark.key) for kind, mark in marks if isinstance(mark, Unless)}
+    assert len(keys) > 20
+    assert [key for kind, key in keys if not has_setting(kind, key) and not has_setting(Config, key)] == []
 
 
 @pytest.mark.parametrize("preset", sorted(path.name for path in PRESETS.glob("p[ei]*.yaml")))

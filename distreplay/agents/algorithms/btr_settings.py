@@ -1,11 +1,12 @@
 """The settings of Beyond The Rainbow."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from distreplay.agents.networks.settings import COSINES, MAX_QUANTILES, MLPShape, ResidualEncoderSettings
+from distreplay.agents.networks.settings import COSINES, MAX_QUANTILES, MLPShape, ResidualEncoderSettings, TorsoName
 from distreplay.agents.settings import AgentSettings
 from distreplay.core.actions import ActionParts
+from distreplay.core.applies import Needs
 from distreplay.core.errors import InputError
 from distreplay.core.schedule import Schedule
 from distreplay.core.validation import number, whole
@@ -20,6 +21,7 @@ class BTRSettings(AgentSettings):
     name: Literal["btr"] = "btr"
     lr: float | Schedule = 1e-4
     adam_eps: float = 2e-5
+    torso: Annotated[TorsoName, Needs.BTR_TORSO] = "mlp"
     hidden: tuple[int, ...] = (512,)
     tau: float | Schedule = 1.0
     target_every: int = 500

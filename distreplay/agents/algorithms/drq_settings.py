@@ -1,12 +1,13 @@
 """The settings of DrQ."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.augment.spec import AugmentSettings, Step
 from distreplay.agents.networks.settings import MAX_COPIES
 from distreplay.agents.preprocessing.images import IMAGE_RULE, find_images
+from distreplay.core.applies import Unless
 from distreplay.core.errors import InputError
 from distreplay.core.schedule import Schedule
 from distreplay.core.spaces import Space
@@ -24,7 +25,7 @@ class ViewSettings(SoftSettings):
     temperature: float = 0.1
     augment: tuple[AugmentSettings, ...] = (AugmentSettings(name="shift"),)
     target_views: int = 2  # K: views of next_obs that the target averages, up to 4,096
-    loss_views: int = 2  # M: views of obs that the loss averages, up to 4,096
+    loss_views: Annotated[int, Unless("augment", ())] = 2  # M: views of obs that the loss averages, up to 4,096
 
     def __post_init__(self) -> None:
         super().__post_init__()

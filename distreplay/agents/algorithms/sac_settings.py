@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from distreplay.agents.networks.settings import MLPShape, check_widths
 from distreplay.agents.settings import ActorCriticSettings, AuxBatchSpec
 from distreplay.core.actions import ActionParts
+from distreplay.core.applies import Needs, Unless
 from distreplay.core.errors import InputError
 from distreplay.core.schedule import Schedule, check_rate
 from distreplay.core.spaces import Space
@@ -22,7 +23,8 @@ class SoftSettings(ActorCriticSettings):
 
     temperature: float = 1.0  # the weight of entropy at the start
     temperature_lr: float | Schedule | None = None  # None: lr; 0 holds the temperature fixed
-    target_entropy: float | None = None  # None: minus the number of action dimensions, and in xqc half of that
+    # None: minus the number of action dimensions, and in xqc half of that
+    target_entropy: Annotated[float | None, Unless("temperature_lr", 0), Needs.CONTINUOUS] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,7 +39,8 @@ class MixedSettings(SoftSettings):
 
     action_kind: ClassVar[str] = "any"
 
-    choice_entropy: float = 0.3  # the entropy to keep in discrete choices, as a share of the most that they could have
+    # the entropy to keep in discrete choices, as a share of the most that they could have
+    choice_entropy: Annotated[float, Needs.CHOICES] = 0.3
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,7 +66,8 @@ class PriorSettings:
     path: Path  # the file that `distreplay fit-prior` wrote
     mixing: float = 0.95  # λ at the start: the chance that an exploring action is the prior's
     lr: float | Schedule = 3e-5  # of the network that gives λ(s); 0 holds λ fixed
-    hidden: tuple[int, ...] = (64, 64)  # that network's hidden layers, with the limits of agent.hidden
+    # that network's hidden layers, with the limits of agent.hidden
+    hidden: Annotated[tuple[int, ...], Unless("lr", 0)] = (64, 64)
 
     def __post_init__(self) -> None:
         number("mixing", self.mixing, above=0, below=1)
@@ -75,7 +79,7 @@ class PriorSettings:
 class SACSettings(MixedSettings):
     name: Literal["sac"] = "sac"
     self_imitation: SelfImitationSettings | None = None  # None: off
-    prior: PriorSettings | None = None  # None: explore with the policy alone
+    prior: Annotated[PriorSettings | None, Needs.WORKERS] = None  # None: explore with the policy alone
 
     @property
     def aux_batch(self) -> AuxBatchSpec | None:

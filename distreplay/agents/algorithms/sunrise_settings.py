@@ -1,11 +1,12 @@
 """The settings of SUNRISE."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Literal
 
 from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.networks.settings import MAX_COPIES, MLPShape
 from distreplay.core.actions import ActionParts
+from distreplay.core.applies import Needs, Unless
 from distreplay.core.validation import number, whole
 
 
@@ -13,9 +14,11 @@ from distreplay.core.validation import number, whole
 class SunriseSettings(SoftSettings):
     name: Literal["sunrise"] = "sunrise"
     members: int = 5  # SAC agents, up to 4,096, each with its own actor, critics and temperature
-    mask_rate: float = 0.5  # the chance that a member learns from a step
-    backup_temperature: float = 20.0  # T in the weight sigmoid(-T·σ) + 0.5; 0 weighs all errors alike
-    ucb: float = 1.0  # λ in mean(Q) + λ·std(Q), by which an exploring action is chosen
+    mask_rate: Annotated[float, Unless("members", 1)] = 0.5  # the chance that a member learns from a step
+    # T in the weight sigmoid(-T·σ) + 0.5; 0 weighs all errors alike
+    backup_temperature: Annotated[float, Unless("members", 1)] = 20.0
+    # λ in mean(Q) + λ·std(Q), by which an exploring action is chosen
+    ucb: Annotated[float, Unless("members", 1), Needs.NEW_STEPS] = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

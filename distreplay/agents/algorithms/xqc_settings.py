@@ -1,10 +1,11 @@
 """The settings of XQC."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.networks.settings import MAX_COPIES, TorsoName
+from distreplay.core.applies import Needs, Unless
 from distreplay.core.validation import number, one_of, whole
 
 
@@ -22,8 +23,10 @@ class XQCSettings(SoftSettings):
     reward_scale: Literal["deviation", "bounded"] | float = "bounded"
     weight_norm: bool = True  # after each step, scale the weights into each unit back to length 1
     log_std: Literal["clip", "tanh"] = "clip"  # how the policy's log deviation is kept within -10..2
-    joint_actor_batch: bool = False  # the actor's batch statistics are of obs and next_obs together
-    noise_repeat: int = 1  # exploration holds its noise for k steps, with P(k) ∝ 1/k² up to this; at most 4,096
+    # the actor's batch statistics are of obs and next_obs together
+    joint_actor_batch: Annotated[bool, Unless("torso", "mlp", "layer_norm")] = False
+    # exploration holds its noise for k steps, with P(k) ∝ 1/k² up to this; at most 4,096
+    noise_repeat: Annotated[int, Needs.WORKERS] = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
+from distreplay.core.applies import Needs, Only
 from distreplay.core.errors import InputError
 from distreplay.core.validation import one_of, whole
 
@@ -101,13 +102,18 @@ class EncoderSettings:
 
     name: str | None = None  # module:Class of your own encoder of the whole observation, in place of this one
     args: dict[str, Any] = field(default_factory=dict)  # its keyword arguments
-    kind: Literal["plain", "residual"] = "plain"  # convolutions, or IMPALA's stages with spectral norm
-    channels: tuple[int, ...] = (32, 32, 32, 32)  # of each convolution or stage; at most 1,024 values of up to 2^24
+    # convolutions, or IMPALA's stages with spectral norm
+    kind: Annotated[Literal["plain", "residual"], Needs.CONVOLUTIONS, Needs.LARGE_IMAGES] = "plain"
+    # of each convolution or stage; at most 1,024 values of up to 2^24
+    channels: Annotated[tuple[int, ...], Needs.CONVOLUTIONS] = (32, 32, 32, 32)
     # The side of each one's kernel, up to 16,384. Default kernels and strides that do not fit become 3 × 3.
-    kernels: tuple[int, ...] = (3, 3, 3, 3)
-    strides: tuple[int, ...] = (2, 1, 1, 1)  # each one's stride, up to 16,384; there is no padding
-    latent: int | None = 50  # the width of the linear layer after them, up to 2^24; None: there is none
-    layer_norm: bool = True  # end with LayerNorm and tanh; False: with ReLU
+    kernels: Annotated[tuple[int, ...], Needs.CONVOLUTIONS, Only("kind", "plain")] = (3, 3, 3, 3)
+    # each one's stride, up to 16,384; there is no padding
+    strides: Annotated[tuple[int, ...], Needs.CONVOLUTIONS, Only("kind", "plain")] = (2, 1, 1, 1)
+    # the width of the linear layer after them, up to 2^24; None: there is none
+    latent: Annotated[int | None, Needs.CONVOLUTIONS] = 50
+    # end with LayerNorm and tanh; False: with ReLU
+    layer_norm: Annotated[bool, Needs.CONVOLUTIONS, Needs.LATENT] = True
 
     def __post_init__(self) -> None:
         one_of("kind", self.kind, "plain", "residual")
