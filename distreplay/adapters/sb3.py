@@ -10,7 +10,7 @@ from stable_baselines3.common.utils import get_device
 from distreplay.core.errors import InputError
 from distreplay.learning.transfer import each_tensor
 from distreplay.replay import buffer
-from distreplay.replay.storage.shard import DrawRequest
+from distreplay.replay.storage.drawing import DrawRequest
 from distreplay.replay.writer import Writer
 
 PIECE_STEPS = 16

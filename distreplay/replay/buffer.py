@@ -26,9 +26,10 @@ from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.options import Hindsight, Prioritized
 from distreplay.replay.plan import MAX_BATCH, BufferPlan, disk_folder
 from distreplay.replay.spec import MAX_STEPS, Spec
+from distreplay.replay.storage.drawing import DrawRequest
 from distreplay.replay.storage.layout import PIECE
 from distreplay.replay.storage.rows import Columns
-from distreplay.replay.storage.shard import DrawRequest, Shard, ShardPlan
+from distreplay.replay.storage.shard import Shard, ShardPlan
 from distreplay.replay.writer import Writer
 
 log = logging.getLogger(__name__)

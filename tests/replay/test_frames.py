@@ -20,7 +20,8 @@ from distreplay.replay.frames import decoding, pages
 from distreplay.replay.frames.codecs import CODECS
 from distreplay.replay.frames.decoding import decode
 from distreplay.replay.frames.packing import BlobWriter
-from distreplay.replay.storage.shard import DrawRequest, Shard
+from distreplay.replay.storage.drawing import DrawRequest
+from distreplay.replay.storage.shard import Shard
 from tests.replay.helpers import buffer
 from tests.replay.twin import film
 from tests.runtime.helpers import wait_for

@@ -9,8 +9,9 @@ import pytest
 
 from distreplay import Hindsight, Masks, Prioritized, ReplayBuffer, SequenceSpec, ShardedReplay
 from distreplay.replay.io.unpack_episodes import stream
+from distreplay.replay.storage.drawing import DrawRequest
 from distreplay.replay.storage.priority import MAX_PENDING
-from distreplay.replay.storage.shard import DrawRequest, Shard
+from distreplay.replay.storage.shard import Shard
 from tests.replay.helpers import GOALS, PLAIN, buffer, episode, goal_episode
 
 OPTIONS = {

@@ -17,7 +17,8 @@ from distreplay.replay.journal import log
 from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.journal.segment import SegmentName
 from distreplay.replay.storage.block import Block
-from distreplay.replay.storage.shard import PushId, Shard
+from distreplay.replay.storage.repeats import PushId
+from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.unsaved import SaveRequest
 from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
 

@@ -21,7 +21,8 @@ from distreplay.replay.client.outbox import MAX_PUSHES
 from distreplay.replay.client.prefetch import Starved
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.storage.block import Block
-from distreplay.replay.storage.shard import PushId, Shard
+from distreplay.replay.storage.repeats import PushId
+from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.ray.small_arrays import inline_small_arrays
 from tests.replay.exercise import Exercise
 from tests.replay.helpers import GOALS, PLAIN, assert_follows, buffer, content, episode, fill_unevenly, goal_episode

@@ -7,7 +7,9 @@ from typing import Generic
 
 from distreplay.core.rpc import ActorHandle, Reply, T
 from distreplay.replay.storage.block import Block
-from distreplay.replay.storage.shard import PushId, Receipt, Shard
+from distreplay.replay.storage.repeats import PushId
+from distreplay.replay.storage.shard import Shard
+from distreplay.replay.storage.storing import Receipt
 
 MAX_PUSHES, MAX_PUSH_BYTES = 16, 16_000_000  # in flight; Ray's object store holds them meanwhile
 OVERHEAD_BYTES = 1000  # about what a kept push takes beside its rows

@@ -9,8 +9,9 @@ from typing import Any, Self
 
 from distreplay.replay.client.outbox import Call
 from distreplay.replay.client.sampler import Bundle, Sampler
+from distreplay.replay.storage.drawing import DrawRequest, Totals
 from distreplay.replay.storage.rows import Columns, slice_rows
-from distreplay.replay.storage.shard import DrawRequest, Shard, Totals
+from distreplay.replay.storage.shard import Shard
 
 IN_FLIGHT = 2  # bundles
 MAX_BUNDLE_BYTES = 8_000_000

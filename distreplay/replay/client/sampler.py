@@ -11,9 +11,10 @@ import numpy as np
 from distreplay.core.errors import InputError, RunError
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.plan import BufferPlan
+from distreplay.replay.storage.drawing import DrawRequest, Totals
 from distreplay.replay.storage.pool import PoolTotals
 from distreplay.replay.storage.rows import FRAMES, MIN_RELATIVE_PROB, RELATIVE_PROB, Columns, pool_frames
-from distreplay.replay.storage.shard import DrawRequest, Shard, Totals
+from distreplay.replay.storage.shard import Shard
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

@@ -14,8 +14,9 @@ from distreplay.core.errors import ActorLost, DiskFull, RunError
 from distreplay.core.rpc import ActorHandle, P, T
 from distreplay.replay.client.outbox import MAX_PUSH_BYTES, MAX_PUSHES, Call, Outbox
 from distreplay.replay.storage.block import Block
-from distreplay.replay.storage.shard import Receipt, Shard, Update
+from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.store import shard_of
+from distreplay.replay.storage.storing import PriorityUpdate, Receipt
 
 MAX_HELD_PUSHES, MAX_HELD_BYTES = 1024, 64_000_000  # in this process, while no shard is up
 MAX_KEPT_BYTES = 64_000_000  # that shards have stored, and their journal has yet to write
@@ -59,7 +60,7 @@ class ShardClient:
         self.prefetchers = 0  # while there are any, updates wait to travel with their next request
         self._sender = secrets.randbits(62)
         self._outboxes = [Outbox() for _ in handles]
-        self._updates: list[Update] = []
+        self._updates: list[PriorityUpdate] = []
         self._retry_at = {shard: math.inf for shard, handle in enumerate(handles) if handle is None}
         self._maxima: list[dict[str, float]] = [{} for _ in handles]  # the last that each shard gave
         self._late_maxima: list[Call[dict[str, float]] | None] = []
@@ -285,12 +286,12 @@ class ShardClient:
                 if updates:
                     self.send(shard, Shard.update, updates)
 
-    def take_updates(self) -> list[list[Update]]:
+    def take_updates(self) -> list[list[PriorityUpdate]]:
         """Remove the waiting updates and return them by shard."""
         waiting, self._updates = self._updates, []
         if len(self.handles) == 1 and len(waiting) <= 1:
             return [waiting]
-        routed: list[list[Update]] = [[] for _ in self.handles]
+        routed: list[list[PriorityUpdate]] = [[] for _ in self.handles]
         for name in dict.fromkeys(update[0] for update in waiting):
             keys = np.concatenate([update[1] for update in waiting if update[0] == name])
             values = np.concatenate([update[2] for update in waiting if update[0] == name])

@@ -115,3 +115,27 @@ class Save:
     def next_priorities(self, name: str) -> np.ndarray:
         self._read_at = time.monotonic()
         return self._priorities[name].take(self._store)
+
+
+class OpenSaves:
+    """The saves of one store that are under way. Each must hear of a change before it is made."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, Save] = {}
+
+    def add(self, save_id: int, save: Save) -> None:
+        self._forget_ended()
+        self.by_id[save_id] = save
+
+    def before_eviction(self, tail: int) -> None:
+        self._forget_ended()
+        for save in self.by_id.values():
+            save.before_eviction(tail)
+
+    def before_update(self, name: str, slots: np.ndarray) -> None:
+        self._forget_ended()
+        for save in self.by_id.values():
+            save.before_update(name, slots)
+
+    def _forget_ended(self) -> None:
+        self.by_id = {save_id: save for save_id, save in self.by_id.items() if not save.over}

@@ -16,7 +16,8 @@ from distreplay.core.rpc import ActorHandle
 from distreplay.replay.encode import first_priority
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.block import Block, join
-from distreplay.replay.storage.shard import Shard, StepRange
+from distreplay.replay.storage.repeats import StepRange
+from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.ingest.messages import Arrival
 
 JOURNAL_SECONDS, POLL_SECONDS = 10.0, 0.03
