@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import closing
 from pathlib import Path
 
@@ -22,6 +23,14 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def hears_hangups():
+    """Undo `nohup` for the processes that a test starts. They would inherit an ignored SIGHUP, but not a handler."""
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, before)
 
 
 @pytest.fixture(scope="module")

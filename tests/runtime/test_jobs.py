@@ -69,6 +69,7 @@ def test_an_archive_is_removed_if_nobody_comes_for_it_or_it_is_too_large(tmp_pat
 
 
 @pytest.mark.parametrize("sent", STOP_SIGNALS)
+@pytest.mark.usefixtures("hears_hangups")
 def test_a_sweep_goes_on_after_a_failure_and_has_its_runs_save_on_a_stop_signal(sent, tmp_path, monkeypatch):
     """A script stands in for each run. The second one signals the sweep."""
     (python := tmp_path / "python").write_text('#!/bin/sh\neval "$3"\n')

@@ -88,10 +88,8 @@ def has_setting(section, key):
 
 
 def test_each_mark_names_a_setting():
-    marks = [
-        (kind, mark) for kind in sections_in(Config) for name in settings_of(kind) for mark in marks_of(kind, name)
-    ]
-    keys = {(kind, mark.key) for kind, mark in marks if isinstance(mark, Unless)}
+    settings = [(kind, name) for kind in sections_in(Config) for name in settings_of(kind)]
+    keys = {(kind, mark.key) for kind, name in settings for mark in marks_of(kind, name) if isinstance(mark, Unless)}
     assert len(keys) > 20
     assert [key for kind, key in keys if not has_setting(kind, key) and not has_setting(Config, key)] == []
 
@@ -108,4 +106,5 @@ def test_a_resume_warns_only_of_what_it_changes(tmp_path, caplog):
     caplog.clear()
     assert launch.resume(tmp_path, ["run.env_steps=310"]) == 0 and "no effect" not in caplog.text
     resumed = run_cli("resume", tmp_path, "run.env_steps=320", "run.max_restarts=1", "eval.workers=2")
-    assert resumed.stderr.count("has no effect, as runtime.mode is serial") == 2 == resumed.stderr.count("no effect")
+    assert "run.max_restarts, eval.workers have no effect, as runtime.mode is serial" in resumed.stderr
+    assert resumed.stderr.count("no effect") == 1

@@ -40,6 +40,7 @@ open(os.environ["WATCH_LOG"], "a").close()
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 75), (signal.SIGUSR1, 75), (signal.SIGHUP, 75)]
 )
+@pytest.mark.usefixtures("hears_hangups")
 def test_a_signal_to_the_whole_group_saves_and_leaves_nothing_behind(number, status, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WATCHER)
     scratch = tmp_path / ("long" * 30)
