@@ -9,7 +9,7 @@ import time
 import numpy as np
 import torch
 
-from distreplay import Derived, Episode, Masks, Prioritized, ReplayBuffer, SequenceSpec
+from distreplay import Episode, Masks, Prioritized, ReplayBuffer, SequenceSpec
 from distreplay.agents.algorithms.btr_settings import BTRSettings
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.drq_settings import DrQSettings
@@ -52,7 +52,7 @@ def plans(settings, shape, steps):
     )
     aux, cut = settings.aux_batch, settings.recurrence
     options = {
-        "derived": Derived(return_to_go=settings.return_to_go),
+        "running_return": settings.measures_returns,
         "masks": settings.masks and Masks(*settings.masks),
         "sequences": cut and SequenceSpec(cut.length, cut.burn_in, cut.stride),
         "window": max(aux.window, 1) if aux else 1,

@@ -35,10 +35,11 @@ COMMON = (
     "workers.count=0 env.id='' run.env_steps=1e9 run.stop_at=null agent.hidden=[8] learner.batch_size=2 "
     "learner.updates_per_step=1e-9 replay.min_size=2"
 )
+WHOLE = "agent.name=sac agent.self_imitation={}"  # which needs whole episodes
 # The overrides, the observation's shape and dtype, the steps of a message, and how many are sent at once.
 FLOODS = {
     "32 of 30 MB": ("replay.capacity=10000", (7500,), "float32", 1000, 32),
-    "4 whole episodes of 490 MB": ("replay.capacity=600 agent.name=xqc", (480, 640, 3), "uint8", 530, 4),
+    "4 whole episodes of 490 MB": (f"replay.capacity=600 {WHOLE}", (480, 640, 3), "uint8", 530, 4),
 }
 
 

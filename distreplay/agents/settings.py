@@ -103,6 +103,11 @@ class AgentSettings:
         return bool(self.aux_batch and self.aux_batch.return_to_go)
 
     @property
+    def measures_returns(self) -> bool:
+        """Whether the main batch needs the extra field running_return, or under hindsight the return-to-go."""
+        return False
+
+    @property
     def masks(self) -> tuple[int, float] | None:
         """The members and the Bernoulli rate of the bootstrap mask that each step needs, if any."""
         return None

@@ -32,6 +32,8 @@ class AgentCheck:
         actions = torch.from_numpy(ActionParts(plan.action).random(ROWS, np.random.default_rng(0)))
         entries = {name: torch.from_numpy(np.zeros((ROWS, *shape), dtype)) for name, (shape, dtype) in info.items()}
         extra = {"return_to_go": ones, "final_discount": ones * 0} if plan.settings.return_to_go else {}
+        if plan.settings.measures_returns:
+            extra["running_return"] = ones
         self._batch = Transitions(rows, actions, ones * 0, rows, ones * 0.9, ones, extra, info=entries)
 
     def run(self) -> int:

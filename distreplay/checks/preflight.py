@@ -197,6 +197,8 @@ def _replay_options(config: Config, env: EnvDescription, prior: Prior | None) ->
     aux = config.agent.aux_batch
     replay = config.replay
     priority = (replay.priority or PrioritySettings()).options()
+    # A running return knows only the rewards that were stored, and not those of relabelled goals.
+    to_go = config.agent.return_to_go or (config.agent.measures_returns and replay.hindsight is not None)
     return {
         "priority": priority if replay.priority else None,
         "further_priorities": {aux.priority: priority} if aux and aux.priority else None,
@@ -208,7 +210,8 @@ def _replay_options(config: Config, env: EnvDescription, prior: Prior | None) ->
         "frame_stack": env.stacks,
         "extra": {"env_reward": np.float32} if config.reward else None,
         "masks": Masks(*config.agent.masks) if config.agent.masks else None,
-        "derived": Derived(config.agent.return_to_go, prior.history if prior else 0),
+        "derived": Derived(to_go, prior.history if prior else 0),
+        "running_return": config.agent.measures_returns and not to_go,
         "window": max(aux.window, 1) if aux else 1,
         "demo_share": config.demo_share,
     }

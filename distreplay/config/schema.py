@@ -109,7 +109,7 @@ class Config(BaseModel):
         if self.reward and self.reward.device == "cuda" and not self.reward.actors:
             raise InputError("reward.device is cuda, but workers label on the CPU. Set reward.actors to 1 or more.")
         clip = self.replay.reward_clip
-        if self.agent.name == "xqc" and self.agent.return_to_go and clip and clip.on == "sum":
+        if self.agent.measures_returns and clip and clip.on == "sum":
             raise InputError(
                 "replay.reward_clip.on is sum, so xqc would scale clipped rewards by returns that are not clipped. "
                 "Set it to step, or agent.reward_scale to a number."

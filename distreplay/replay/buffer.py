@@ -25,6 +25,7 @@ from distreplay.replay.io.unpack_episodes import episodes_of, stream
 from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.options import Hindsight, Prioritized
 from distreplay.replay.plan import MAX_BATCH, BufferPlan, disk_folder
+from distreplay.replay.running_return import RunningReturns
 from distreplay.replay.spec import MAX_STEPS, Spec
 from distreplay.replay.storage.drawing import DrawRequest
 from distreplay.replay.storage.layout import PIECE
@@ -104,6 +105,7 @@ class ReplayBuffer:
         given = [None] * len(packed) if priorities is None else priorities
         with self._lock:
             block = self.plan.layout.pack(with_priorities(self.spec, packed, given, self.client.max_priorities))
+            self._running_returns.carry_into(block.rows)
             self.client.push(self.client.shards if demo else self.client.next_shard(), block)
 
     def writer(
@@ -389,6 +391,7 @@ class ReplayBuffer:
         self.capacity, self.shard_capacity = plan.capacity, plan.shard_capacity
         self._rng = np.random.default_rng(seed)
         self._unpack = Unpacker(plan.layout, plan.hindsight)
+        self._running_returns = RunningReturns(plan.spec)
         self._sampler, self._lock = Sampler(client, plan, self._rng), client.lock
         self._next_id = secrets.randbits(62)  # other clients, or a saved buffer, hold ids of their own
 

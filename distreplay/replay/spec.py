@@ -42,6 +42,7 @@ class Spec:
     demo_share: float = 0.0
     compress: str | None = "auto"  # None: images lie within their rows, as in version 1 of the format
     sequences: SequenceSpec | None = None
+    running_return: bool = False  # a drawn transition has that entry of `extra`
 
     def __post_init__(self) -> None:
         whole("n_step", self.n_step, most=MAX_STEPS)

@@ -48,6 +48,8 @@ class Case:
         extra = (
             {"return_to_go": 3 * reward - discount, "final_discount": 0 * reward} if self.settings.return_to_go else {}
         )
+        if self.settings.measures_returns:
+            extra["running_return"] = 3 * reward - discount
         return Transitions(obs, self.actions(rows), reward, next_obs, discount, weight, extra)
 
     def actions(self, *lead):

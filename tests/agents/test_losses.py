@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import distributions
 from torch.testing import assert_close
 
+from distreplay.agents.base import Transitions
 from distreplay.agents.networks.distributions import Categorical
 from distreplay.agents.returns import ReturnScale
 from tests.agents.helpers import Case, changed, image
@@ -69,7 +70,7 @@ FLASH_SAC = {"torso": "residual", "log_std": "tanh", "joint_actor_batch": True}
 def test_one_update_of_xqc(options):
     case = Case("xqc", temperature=0.2, tau=0.1, **options)
     agent, batch, flash = case.agent, case.batch(ROWS), options is FLASH_SAC
-    batch.discount[0], batch.extra["return_to_go"] = 0, 20 + torch.randn(ROWS)
+    batch.discount[0], batch.extra["running_return"] = 0, 20 + torch.randn(ROWS)
     drift(agent.target_critic)
     for name, statistic in agent.named_buffers():
         if name.endswith((".mean", ".variance")) and not name.startswith("returns"):
@@ -79,7 +80,7 @@ def test_one_update_of_xqc(options):
     update = agent.update(batch)
 
     torch.manual_seed(1)
-    returns, atoms = batch.extra["return_to_go"], torch.linspace(-5, 5, 101)
+    returns, atoms = batch.extra["running_return"], torch.linspace(-5, 5, 101)
     divisor = returns.max() / 5 if flash else returns.std(correction=0)
     with torch.no_grad():
         next_action, log_prob = draw_action(plain_torso(before.actor, next_obs, by_batch=False), flash)
@@ -144,30 +145,49 @@ def test_xqcs_first_priorities_are_each_rows_own_error_in_scaled_rewards():
     q = plain_torso(agent.critic, torch.cat([batch.obs["obs"], batch.action], 1), False).softmax(2) @ agent.head.atoms
     before = agent.state()
     assert_close(agent.td_error(batch), (q - batch.reward / 4).abs().mean(0), **CLOSE)
-    assert not changed(before, agent.state()) and not case.settings.return_to_go
+    assert not changed(before, agent.state()) and not case.settings.measures_returns
+
+
+def observed(reward, discount, **extra):
+    return Transitions({}, None, reward, {}, discount, None, extra)
+
+
+def with_returns(returns):
+    return observed(0 * returns, 0 * returns, running_return=returns)
 
 
 def test_rewards_are_divided_by_the_deviation_of_all_returns_or_enough_to_fit_the_largest():
     returns, plain, bounded = torch.randn(20, 50) + torch.arange(20)[:, None] / 10, ReturnScale(None), ReturnScale(5)
     for batch in returns:
-        plain.observe(batch, 0 * batch)
-        bounded.observe(batch, 0 * batch)
+        plain.observe(with_returns(batch))
+        bounded.observe(with_returns(batch))
     assert plain.divisor == bounded.divisor == pytest.approx(returns.std(correction=0).item())
     for batch in (torch.tensor([-100.0, *[0] * 49]), returns[0]):
-        bounded.observe(batch, 0 * batch)
+        bounded.observe(with_returns(batch))
         assert bounded.divisor == 20
 
 
-def test_the_scale_fits_the_values_past_a_time_limit():
+@pytest.mark.parametrize("relabelled", [False, True])
+def test_the_scale_fits_the_values_past_a_time_limit(relabelled):
     """A reward of 1 a step is worth 1 / (1 - γ) in every state, though an episode of 20 steps returns under 20."""
-    final_discounts, scale = 0.99 ** torch.arange(1.0, 21), ReturnScale(5)
-    scale.observe((1 - final_discounts) / 0.01, final_discounts)
+    discounts = 0.99 ** torch.arange(1.0, 21)
+    returns = (1 - discounts) / 0.01
+    extra = {"return_to_go": returns, "final_discount": discounts} if relabelled else {"running_return": returns}
+    scale = ReturnScale(5)
+    scale.observe(observed(torch.ones(20), torch.full((20,), 0.99), **extra))
     assert scale.divisor == pytest.approx(100 / 5, rel=1e-4)
+
+
+def test_a_few_rare_rewards_in_one_batch_are_not_taken_for_the_average():
+    reward = 10.0 * (torch.arange(32) < 3)
+    scale = ReturnScale(2)
+    scale.observe(observed(reward, torch.full((32,), 0.99), running_return=reward))
+    assert scale.divisor == 10 / 2
 
 
 def test_fine_tuning_measures_the_reward_scale_anew():
     earlier, case = Case("xqc").agent, Case("xqc")
-    earlier.returns.observe(torch.tensor([0.0, 1e6]), torch.zeros(2))
+    earlier.returns.observe(with_returns(torch.tensor([0.0, 1e6])))
     case.agent.start_from(earlier.weights())
     case.update()
     assert case.agent.returns.divisor < 3

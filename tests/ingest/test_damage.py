@@ -43,7 +43,7 @@ def test_a_flipped_bit_costs_the_two_steps_of_its_record_and_the_score(tmp_path,
     assert (tmp_path / "spool/damaged" / files[0].name).read_bytes() == damaged
 
 
-@pytest.mark.parametrize("overrides", ["workers.piece_steps=200", "agent.name=xqc"])
+@pytest.mark.parametrize("overrides", ["workers.piece_steps=200", "agent.name=sac agent.self_imitation={}"])
 def test_a_blank_sector_costs_the_records_in_it(tmp_path, overrides):
     with station(tmp_path / "run", overrides, run_id="a") as run:
         (file,), dtype = spooled(run, tmp_path / "spool", 150, 150)

@@ -24,7 +24,7 @@ from tests.ingest.station import proxy, setup_of, station
 pytestmark = pytest.mark.usefixtures("hurried")
 
 CAMERA = "env.spaces.obs={shape: [480, 640, 3], dtype: uint8} replay.capacity=300"
-WHOLE = "agent.name=xqc"
+WHOLE = "agent.name=sac agent.self_imitation={}"
 
 
 def film(client, steps):

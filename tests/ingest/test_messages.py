@@ -38,6 +38,16 @@ def rewards(replay):
     return sorted(episode.reward.astype(int).tolist() for episode in replay.episodes())
 
 
+def test_the_running_return_goes_on_from_message_to_message_also_if_one_is_sent_twice():
+    replay = make_buffer({"arm": UNIT}, shards=2, gamma=0.5, running_return=True)
+    reader = reader_of(replay)
+    for first in (0, 3, 3, 6):
+        delivery(replay).store(reader.read("arm", first, pack(steps(first, 3, start=first, continues=True))))
+    batch = replay.sample(200)
+    right = [sum(0.5 ** (step - earlier) * earlier for earlier in range(step + 1)) for step in batch.step]
+    assert len(replay) == 9 and np.allclose(batch.extra["running_return"], right)
+
+
 def test_an_episode_to_be_recorded_again_is_set_aside_with_its_pieces_in_every_shard(tmp_path):
     replay = make_buffer({"arm": UNIT}, shards=3)
     send(replay, 0, steps(0, 2, intervened=[False, True]))

@@ -41,10 +41,11 @@ class XQC(SAC):
         super().start_from({name: x for name, x in weights.items() if not name.startswith("returns.")})
 
     def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
-        if self.settings.return_to_go:
-            self.returns.observe(*(batch.needed(name, "xqc") for name in ("return_to_go", "final_discount")))
+        if self.settings.measures_returns:
+            self.returns.observe(batch)
             self.metrics["agent/reward_scale"] = self.returns.divisor.clone()
-        rows, (obs, next_obs) = len(batch.reward), self.inputs.augmented(batch)
+        rows = len(batch.reward)
+        obs, next_obs = self.inputs.augmented(batch)
         # Critics get (s, a) and (s′, a′) as one batch, so that both halves are normalised alike.
         joint = [torch.cat(pair) for pair in zip(obs, next_obs, strict=True)]
         with torch.no_grad():

@@ -40,7 +40,7 @@ class XQCSettings(SoftSettings):
         whole("noise_repeat", self.noise_repeat, most=MAX_COPIES)
 
     @property
-    def return_to_go(self) -> bool:
+    def measures_returns(self) -> bool:
         return isinstance(self.reward_scale, str)
 
     @property

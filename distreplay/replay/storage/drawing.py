@@ -91,6 +91,8 @@ class Drawer:
             relabelled = self._relabel(slots, self._spec.n_step)
             columns = self._reader.steps(store.words, slots, relabelled, request.max_reward, store.to_go)
             columns["key"] = self._drawn_keys(slots)
+            if store.running is not None:
+                columns["extra/running_return"] = store.running[slots]
             store.add_frames(columns)
         columns["probability"] = probability
         return columns, totals

@@ -1,7 +1,8 @@
 """Where each value sits in a stored row.
 
 Row t of an episode holds observation t, and the action, reward and fields of the step taken from it. The last
-row holds the last observation alone. The rows of an episode, or of one piece of it, are a *segment*.
+row holds the last observation alone, and any running return that a piece starts from. The rows of an episode, or of
+one piece of it, are a *segment*.
 
 Rows are made with their images in them. On the way to a shard the images become *frames*, which are compressed and
 kept apart, and the rows get references in their place.
@@ -144,9 +145,10 @@ class Layout:
         return [field for field in self.fields.values() if field.name.startswith(name + "/")]
 
     def bytes_per_row(self) -> float:
-        """Return the memory of a row, with its drawable flag, return-to-go, priorities and share of their trees."""
+        """Return the memory of a row, with its drawable flag, returns, priorities and share of their trees."""
         spec = self.spec
-        return self.dtype.itemsize + 1 + 4 * spec.derived.return_to_go + len(spec.priorities) * (8 + TREE_BYTES)
+        returns = spec.derived.return_to_go + spec.running_return
+        return self.dtype.itemsize + 1 + 4 * returns + len(spec.priorities) * (8 + TREE_BYTES)
 
     def drawn_bytes(self, length: int = 0, ends_only: bool = False, decode: bool = True) -> int:
         """Return about how much memory one drawn transition takes, or with a `length` one window."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from distreplay.replay.frames.refs import REF, collect
 from distreplay.replay.frames.store import FrameStore
+from distreplay.replay.running_return import fill_running_returns
 from distreplay.replay.spec import MAX_STEPS
 from distreplay.replay.storage import kernels
 from distreplay.replay.storage.aside import SetAside
@@ -233,9 +234,11 @@ class Store:
             self.max_window = kernels.max_window(new, self.max_window)
         for name, priority in self.priorities.items():
             priority.rows_written(slot, len(new) - skip, None if name is None else priorities[name][skip:])
+        spec = self.layout.spec
         if self.to_go is not None:
-            spec = self.layout.spec
             kernels.fill_to_go(self.words, self.to_go, tail, start, head, float(spec.gamma), *spec.step_bounds)
+        if self.running is not None:
+            fill_running_returns(self.words, self.running, tail, start, head, float(spec.gamma), *spec.step_bounds)
         self.tail = tail
         self.head = head
         if flags & INTERVENED or self.aside.episodes:
@@ -296,6 +299,7 @@ class Store:
         self.words = as_words(self.rows)
         # Each row's return-to-go under its stored rewards. It is not saved, as a load may change gamma or the clipping.
         self.to_go = np.zeros(size, np.float32) if self.layout.spec.derived.return_to_go else None
+        self.running = np.zeros(size, np.float32) if self.layout.spec.running_return else None  # its running return
         self.main = Pool(self.words, self.layout.spec)
         self.priorities = self.main.priorities  # their values are those of all rows
         self.aside = SetAside(size)
@@ -304,6 +308,7 @@ class Store:
         """Move to larger arrays. Only a store that never evicts grows: its slots are its positions, in one pool."""
         words = self.words
         to_go = self.to_go
+        running = self.running
         main = self.main
         aside = self.aside
         self._allocate(size)
@@ -314,5 +319,7 @@ class Store:
         self.aside.episodes = aside.episodes
         if self.to_go is not None:
             self.to_go[: len(words)] = to_go
+        if self.running is not None:
+            self.running[: len(words)] = running
         for name, priority in self.priorities.items():
             priority.rows_written(0, self.head, None if name is None else main.priorities[name].values[: self.head])

@@ -18,6 +18,7 @@ from distreplay.replay.episode import INTERVENTION, Episode
 from distreplay.replay.limits import INFO_LIMIT, Absurd, StepLimits
 from distreplay.replay.outside_ids import outside_id
 from distreplay.replay.plan import BufferPlan
+from distreplay.replay.running_return import RunningReturns
 from distreplay.replay.storage.block import Block, join
 from distreplay.replay.storage.layout import PIECE
 from distreplay.runtime.ingest.salvage import part, salvage
@@ -64,6 +65,7 @@ class MessageReader:
         self._run = run
         self._whole = plan.spec.needs_whole(plan.hindsight)
         self._limits = StepLimits(plan.spec)
+        self._running_returns = RunningReturns(plan.spec)
 
     def read(self, actor: str, first: int, body: Buffer) -> list[Arrival]:
         """Return a message's episodes up to the first bad one. If that is its first, raise InputError.
@@ -102,6 +104,7 @@ class MessageReader:
 
         episode = replace(episode, id=outside_id(actor, first - episode.start - episode.before))
         block, spoiled = self._pack(actor, first, episode)
+        self._running_returns.carry_into(block.rows)
         if rerecord or spoiled:
             outcome = None
         taken_back = episode.id if rerecord else None
