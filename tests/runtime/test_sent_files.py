@@ -10,11 +10,13 @@ from pathlib import Path
 import pytest
 
 from distreplay.config.schema import load_config
+from distreplay.datasets import read_dataset
 from distreplay.errors import InputError
 from distreplay.runtime.jobs import packaging
-from distreplay.runtime.jobs.code_files import CodeFiles
+from distreplay.runtime.jobs.code_files import CodeFiles, data_files
 from distreplay.runtime.jobs.submit import submit
 
+STORED = Path(__file__).parents[1] / "checkpoint/stored"
 CONFIG = "env: {id: 'arm:Arm'}\nagent: {name: sac}\n"
 
 
@@ -147,16 +149,25 @@ def test_hidden_files_environments_and_the_secrets_of_runs_stay(tmp_path):
     code = project(tmp_path, f"meshes/arm.stl .env env/pyvenv.cfg __pycache__/env.pyc {runs}")
     assert submitted(code) == {"meshes/arm.stl"}
     as_demos = submitted(code, f"demos.path={code}/copy")
-    assert as_demos == {"meshes/arm.stl", "copy/config.yaml", "copy/checkpoints/1/manifest.json"}
+    assert as_demos == {"meshes/arm.stl", "copy/checkpoints/1/manifest.json"}
     write(code, ".lock token")  # as with run.dir=.
     assert joined(code) == {"meshes/arm.stl"}
 
 
 def test_a_dataset_goes_whole_and_a_private_key_only_where_the_driver_is_away(tmp_path):
-    code = project(tmp_path, "demos/metadata.json demos/main.hdf5 tls.pem", "*.hdf5")
+    code = project(tmp_path, "demos/metadata.json demos/main.hdf5 demos/login.json tls.pem", "*.hdf5\nlogin.json")
     overrides = f"demos.path={code}/demos", "ingest.port=0", f"ingest.certificate={code}/tls.pem"
     assert submitted(code, *overrides) == {"demos/metadata.json", "demos/main.hdf5", "tls.pem"}
     assert joined(code, *overrides) == {"demos/metadata.json"}
+
+
+@pytest.mark.parametrize("kind", ["datasets", "buffers", "runs"])
+def test_what_is_sent_of_a_dataset_has_all_its_steps(kind, tmp_path):
+    for source in sorted(STORED.glob(f"*/{kind}/*"))[::4]:
+        place = source.relative_to(STORED)
+        packaging.Package(tmp_path).add(data_files(source), source, place)
+        rewards = [[list(episode.reward) for episode in read_dataset(path)] for path in (source, tmp_path / place)]
+        assert rewards[0] and rewards[0] == rewards[1]
 
 
 @pytest.mark.parametrize("sent", [submitted, joined])

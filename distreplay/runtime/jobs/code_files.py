@@ -9,6 +9,9 @@ from distreplay.runtime.jobs.ignore_files import IgnoreFiles
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _RUN_MARKS = ((".lock",), ("best.safetensors",), ("config.yaml", "token"), ("config.yaml", "summary.json", "eval.csv"))
 _RUN_SECRETS = ("token", "*.pem", "*.key", "wandb")
+# Of Minari's formats, a saved buffer and a checkpoint.
+_ARRAY_FILES = ("*.hdf5", "*.arrow", "*.parquet", "*.np[yz]", "*.safetensors")
+_DATASET_FILES = (*_ARRAY_FILES, "metadata.json", "*replay.json", "manifest.json", "diverged")
 
 
 class CodeFiles:
@@ -70,12 +73,12 @@ class CodeFiles:
 
 
 def data_files(path: Path, entered: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yield a data file, or all files of a dataset's folder but hidden ones and a run's token and keys."""
+    """Yield a data file, or the files of a folder that make up a dataset, ignored or not. A key beside them stays."""
     if path.is_file():
         yield path
     elif path.is_dir() and not any(above.is_relative_to(path.resolve()) for above in entered):
         for child in sorted(path.iterdir()):
-            if not child.name.startswith(".") and not _is_secret_of_run(child):
+            if not child.name.startswith(".") and (child.is_dir() or any(map(child.match, _DATASET_FILES))):
                 yield from data_files(child, (*entered, path.resolve()))
 
 
