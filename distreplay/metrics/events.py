@@ -66,24 +66,31 @@ class Events:
         self._add(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
 
     def flush(self) -> None:
-        """Append the buffered events to the file. If that fails, as on a full disk, it warns and drops them."""
-        data = self._buffer.getvalue()
-        self._buffer.seek(0)
-        self._buffer.truncate()
+        """Append the buffered events to the file. If that fails, as on a full disk, they wait for the next call."""
         try:
-            with self._path.open("ab") as file:
-                file.write(data)
-                full = file.tell() > FILE_BYTES
-            self._failing = False
-            if full:
-                self._new_file()
+            size = self._append(self._buffer.getvalue())
         except OSError as error:
             if not self._failing:
-                log.warning("Cannot write TensorBoard events to %s: %s.", self._folder, error.strerror)
+                log.warning("Cannot write TensorBoard events to %s: %s. They are kept.", self._folder, error.strerror)
             self._failing = True
-            if self._path.exists() and not self._path.stat().st_size:
-                self._path.unlink()
-            self._new_file()  # nothing after a torn record can be read
+            return
+        self._failing = False
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        if size > FILE_BYTES:
+            self._new_file()
+
+    def _append(self, data: bytes) -> int:
+        """Write all of `data` or none, as nothing after a torn record can be read. Returns the file's size."""
+        with self._path.open("ab", buffering=0) as file:
+            size = file.tell()
+            try:
+                while data:
+                    data = data[file.write(data) :]
+            except OSError:
+                file.truncate(size)
+                raise
+            return file.tell()
 
     def _new_file(self) -> None:
         # TensorBoard reads the files in the order of their names, and clocks differ between hosts.
