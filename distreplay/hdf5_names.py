@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
-from distreplay.spaces import Space
+from distreplay.spaces import Space, key_name
 
 EMPTY = "%FF"  # stands for the empty key, as no text has that byte
 _UNSAFE = r"[/\0\ud800-\udfff]"
@@ -17,7 +17,7 @@ Rename = Callable[[Any], str]
 
 
 def escape(key: Any) -> str:
-    name = str(key)
+    name = key_name(key)
     if name in ("", "."):
         return "%2E" if name else EMPTY
     if not re.search(f"{_UNSAFE}|%[0-9A-Fa-f]{{2}}", name):

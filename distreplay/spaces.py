@@ -3,6 +3,8 @@
 A plain space has one leaf, named by the root (`obs` or `action`). The leaves of a Dict or Tuple are named
 by their keys or positions, joined with `/`: `achieved_goal`, `arm/0`. An observation may also have leaves that
 are not arrays, such as text. They can only be dropped.
+
+A key that is an Enum is named by its value, and any other as `str` prints it.
 """
 
 from __future__ import annotations
@@ -10,7 +12,8 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +21,9 @@ import numpy as np
 
 from distreplay.errors import InputError
 from distreplay.values import BadValue, as_dtype, as_shape, require
+
+_JSON_KEYS = (str, int, float, type(None))
+_NAMED_KEYS = (Enum, tuple, bytes)  # whose names are the same in every process
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +132,11 @@ class Space:
                 try:
                     item = item[key]
                 except (KeyError, IndexError, TypeError):
-                    raise BadValue(f"{self.root} has no {path!r}; its space is {self}.") from None
+                    # A stored space has only the name of a key such as an Enum.
+                    given = _keys_named(item, key_name(key))
+                    if not given:
+                        raise BadValue(f"{self.root} has no {path!r}; its space is {self}.") from None
+                    item = item[given[0]]
             flat[path] = item
         return flat
 
@@ -151,15 +161,20 @@ class Space:
             )
         return kept
 
-    def require_plain_keys(self) -> None:
-        """Raise InputError for a Dict's key that JSON, and so a saved policy, cannot hold."""
+    def storable(self) -> Space:
+        """Return the space with its name in the place of each key that JSON cannot hold. The paths stay the same.
+
+        Raises InputError for a key that has no lasting name. An action cannot do with names, as an env must take it.
+        """
+        allowed = _JSON_KEYS if self.root == "action" else _JSON_KEYS + _NAMED_KEYS
         for route, _ in self._routes.values():
             for key in route:
-                if not isinstance(key, str | int):
+                if not isinstance(key, allowed):
                     raise InputError(
-                        f"The {self.root} space has the key {key!r}, which a saved policy cannot hold. Use text or "
+                        f"The {self.root} space has the key {key!r}, which a file cannot hold. Use text or "
                         "whole numbers, or a StrEnum or an IntEnum."
                     )
+        return replace(self, tree=_with_names(self.tree))
 
     def matches(self, other: Space) -> bool:
         """Whether the spaces are equal, ignoring the order of a Dict's keys and rounding in the bounds."""
@@ -187,13 +202,34 @@ class Space:
                     if child is not None:
                         visit(child, (*route, key))
                 return
-            path = "/".join(map(str, route)) if route else self.root
+            path = "/".join(map(key_name, route)) if route else self.root
             if path in routes:
                 raise InputError(f"Two parts of the {self.root} space are both named {path!r}. Rename one.")
             routes[path] = route, node
 
         visit(self.tree, ())
         return routes
+
+
+def key_name(key: Any) -> str:
+    """Return the text that stands for a key of an observation or an info in configs, curves and files."""
+    return str(key.value if isinstance(key, Enum) else key)
+
+
+def _keys_named(value: Any, name: str) -> list[Any]:
+    """List the keys of a mapping that go by this name in a stored space."""
+    keys = value if isinstance(value, Mapping) else ()
+    return [key for key in keys if isinstance(key, _NAMED_KEYS) and key_name(key) == name]
+
+
+def _with_names(node: dict[str, Any]) -> dict[str, Any]:
+    if "items" not in node:
+        return node
+    items = [
+        [key if isinstance(key, _JSON_KEYS) else key_name(key), child and _with_names(child)]
+        for key, child in node["items"]
+    ]
+    return {**node, "items": items}
 
 
 def _describe(space: Any, name: str, is_obs: bool, nested: bool = False) -> dict[str, Any]:
@@ -270,7 +306,7 @@ def _nest(node: dict[str, Any], flat: Mapping[str, Any], prefix: str) -> Any:
     parts = {}
     for key, child in node["items"]:
         if child is not None:
-            name = f"{prefix}{key}"
+            name = prefix + key_name(key)
             parts[key] = _nest(child, flat, name + "/") if "items" in child else flat[name]
     return parts if node["kind"] == "dict" else tuple(parts.get(key) for key, _ in node["items"])
 
@@ -278,8 +314,8 @@ def _nest(node: dict[str, Any], flat: Mapping[str, Any], prefix: str) -> Any:
 def _prune(node: dict[str, Any], paths: set[str], prefix: str) -> dict[str, Any]:
     if "items" not in node:
         return node
-    items = [
-        [key, None if child is None or f"{prefix}{key}" in paths else _prune(child, paths, f"{prefix}{key}/")]
-        for key, child in node["items"]
-    ]
+    items = []
+    for key, child in node["items"]:
+        path = prefix + key_name(key)
+        items.append([key, None if child is None or path in paths else _prune(child, paths, f"{path}/")])
     return {**node, "items": items}

@@ -15,7 +15,7 @@ HARD += ["速度 é", "long" * 80, "long" * 80 + "er", "Case", "case", "a: b, #c
 INFO_KEYS = [*HARD, "step", "_step", "env_steps", Event.GRASPED]
 OURS = ["action", "action_", "memory", "next_memory", "overrides", "executed", "obs", "training", "keys", "forward"]
 OF_THE_GRAPH = ["cat", "view", "val_0", "batch", "inputs_0", "distreplay input 0", "agent.actor.weight0"]
-OBS_KEYS = [*HARD, *OURS, *OF_THE_GRAPH, np.int64(4), Camera.WRIST]
+OBS_KEYS = [*HARD, *OURS, *OF_THE_GRAPH, np.int64(4), Camera.WRIST, Event.GRASPED, ("arm", 0), b"raw"]
 
 
 def track(keys):

@@ -8,12 +8,12 @@ import onnxruntime
 import pytest
 from gymnasium import spaces
 
-from distreplay import connect, load_policy
+from distreplay import Episode, ReplayBuffer, connect, load_policy
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config, load_config
-from distreplay.envs.settings import EnvSettings
-from distreplay.envs.wrappers import wrap
+from distreplay.datasets import read_dataset
 from distreplay.errors import InputError
+from distreplay.spaces import Space
 from tests.cli import run_cli
 from tests.ingest.helpers import TOKEN, free_port, running
 from tests.odd_names import HARD, INFO_KEYS, OBS_KEYS, Event, OddObs, track
@@ -35,7 +35,7 @@ def test_the_keys_of_an_observation_name_the_inputs_of_the_exported_policy(tmp_p
     memory = np.zeros((1, session.get_inputs()[-1].shape[1]), np.float32)
     for seed in range(3):
         obs = env.reset(seed=seed)[0]
-        given = {str(key) or "_": obs[key][None] for key in OBS_KEYS}
+        given = {str(getattr(key, "value", key)) or "_": obs[key][None] for key in OBS_KEYS}
         action, memory = session.run(["action__", "next_memory_"], given | {"memory_": memory})
         assert action[0] == pytest.approx(policy(obs), abs=1e-5)
 
@@ -91,8 +91,31 @@ def test_an_override_takes_a_key_with_dots():
     assert config.replay.storage == {"observation.images.top": "uint8"} and config.env.kwargs == {"a": {"b": 1}}
 
 
-def test_a_key_that_no_file_can_hold_is_refused():
-    env = OddObs()
-    env.observation_space = spaces.Dict({Event.GRASPED: spaces.Discrete(2)})
+def test_any_key_is_stacked_stored_resumed_and_exported_as_a_dataset(tmp_path):
+    run = tmp_path / "run"
+    assert train(run, f"{SHORT} env.id=tests.odd_names:OddObs env.frame_stack=2 replay.storage.grasped=float16") == 0
+    for command in ("resume", run, "run.env_steps=120"), ("export", run, "--out", tmp_path / "data"):
+        result = run_cli(*command)
+        assert result.returncode == 0, result.stderr
+    data = read_dataset(tmp_path / "data")
+    assert sum(map(len, data)) == 120
+    assert [leaf.shape for leaf in data.obs.leaves.values()] == [(2, 1)] * len(OBS_KEYS)
+    assert {"grasped", "('arm', 0)", "", "/odom/speed"} < data.obs.leaves.keys()
+
+
+def test_a_buffer_gives_its_keys_back_and_a_loaded_one_their_names(tmp_path):
+    keys = [Event.GRASPED, ("arm", 0)]
+    replay = ReplayBuffer(spaces.Dict([(key, spaces.Discrete(3)) for key in keys]), spaces.Discrete(2), 10)
+    episode = Episode(obs={keys[0]: [1, 0], keys[1]: [2, 0]}, action=[0], reward=[0.0], terminated=True)
+    replay.add(episode)
+    assert replay.sample(1).obs == {keys[0]: [1], keys[1]: [2]}
+    replay.save(tmp_path)
+    loaded = ReplayBuffer.load(tmp_path)
+    loaded.add(episode)
+    assert len(loaded) == 2 and loaded.sample(1).obs == {"grasped": [1], "('arm', 0)": [2]}
+
+
+@pytest.mark.parametrize(("root", "key"), [("obs", object()), ("action", Event.GRASPED)], ids=["obs", "action"])
+def test_a_key_that_no_file_can_hold_is_refused(root, key):
     with pytest.raises(InputError, match="Use text or whole numbers"):
-        wrap(env, EnvSettings(id="a"))
+        Space.of(spaces.Dict({key: spaces.Discrete(2)}), root).storable()

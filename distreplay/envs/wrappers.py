@@ -18,7 +18,7 @@ from distreplay.envs.rendering import check_renderer
 from distreplay.envs.settings import EnvSettings, as_plugin
 from distreplay.errors import InputError
 from distreplay.imports import Plugin, as_arguments, call_path, import_path, require_signature, shape_of
-from distreplay.spaces import Space
+from distreplay.spaces import Space, key_name
 from distreplay.values import BadValue, as_number, check_result
 
 
@@ -41,7 +41,6 @@ def wrap(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
         env = StackFrames(env, settings.frame_stack)
     if settings.action_mask and not mask_paths(Space.of(env.observation_space), settings.action_mask):
         env = MaskFromInfo(env, settings.action_mask)
-    Space.of(env.observation_space).require_plain_keys()
     return env
 
 
@@ -206,14 +205,15 @@ def _images(leaves: Mapping[str, spaces.Space]) -> dict[str, spaces.Box]:
     }
 
 
-def _is_goal(path: str) -> bool:
-    return any(part.startswith(("achieved_", "desired_")) for part in path.split("/"))
+def _is_goal(key: Any) -> bool:
+    return any(part.startswith(("achieved_", "desired_")) for part in key_name(key).split("/"))
 
 
-def _with_leaves(space: spaces.Space, new: Mapping[str, spaces.Space], path: str = "") -> spaces.Space:
+def _with_leaves(space: spaces.Space, new: Mapping[str, spaces.Space], path: str | None = None) -> spaces.Space:
     """Return `space` with the leaves at the paths in `new` replaced."""
     if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return new.get(path or "obs", space)
+        return new.get("obs" if path is None else path, space)
     items: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-    parts = [(key, _with_leaves(part, new, f"{path}/{key}" if path else str(key))) for key, part in items]
+    prefix = "" if path is None else f"{path}/"
+    parts = [(key, _with_leaves(part, new, prefix + key_name(key))) for key, part in items]
     return spaces.Dict(parts) if isinstance(space, spaces.Dict) else spaces.Tuple(part for _, part in parts)

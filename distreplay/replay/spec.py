@@ -108,7 +108,7 @@ class Spec:
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "obs": self.obs.tree, "action": self.action.tree}
+        return {**asdict(self), "obs": self.obs.storable().tree, "action": self.action.storable().tree}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Spec:

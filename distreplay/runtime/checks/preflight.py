@@ -104,7 +104,8 @@ def _prepare(config: Config, resumed: RunFolder | None, earlier: Config | None) 
     prior_copy = resumed.prior if resumed and resumed.prior.exists() else None
     with trial_runner(factory, films, takes_steps) as runner:
         env = runner.env
-        obs, action = Space.of(env.observation_space), Space.of(env.action_space, "action")
+        obs = Space.of(env.observation_space).storable()
+        action = Space.of(env.action_space, "action").storable()
         if reward and factory.is_team:
             raise InputError(f"A learned reward judges one agent, but {config.env.id} has several. Remove reward.")
         if not earlier and _has_mask(config, runner):
