@@ -13,8 +13,8 @@ import safetensors.numpy
 
 from distreplay import SpoolFull, connect
 from distreplay.datasets import read_dataset
+from distreplay.runtime.checks.ingest_limits import COPIES, MAX_CONNECTIONS, IngestLimits
 from distreplay.runtime.checks.needs import Needs
-from distreplay.runtime.ingest.limits import COPIES, MAX_CONNECTIONS, IngestLimits
 from distreplay.runtime.ingest.rate import LONG_WAIT_SECONDS, FairRate
 from distreplay.runtime.ingest.refusal import Refusal
 from distreplay.runtime.ingest.uploads import Uploads

@@ -8,8 +8,8 @@ from distreplay.errors import InputError
 from distreplay.machine import format_bytes, free_memory, usable_cpus
 from distreplay.replay.frames.pages import memory_reserve
 from distreplay.replay.plan import BufferPlan
+from distreplay.runtime.checks.ingest_limits import IngestLimits
 from distreplay.runtime.checks.preflight import Setup
-from distreplay.runtime.ingest.limits import IngestLimits
 
 # Private memory of an idle process, rounded up. Networks, envs and batches come on top.
 TORCH_PROCESS_BYTES, SHARD_PROCESS_BYTES, RAY_BYTES = 300_000_000, 150_000_000, 500_000_000

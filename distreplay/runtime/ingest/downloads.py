@@ -10,7 +10,7 @@ from aiohttp import web
 
 from distreplay.client.protocol import CHECKSUM_HEADER, answer_checksum
 from distreplay.client.stamp import StampedPolicy
-from distreplay.runtime.ingest.limits import IN_MEMORY_BYTES
+from distreplay.runtime.checks.ingest_limits import IN_MEMORY_BYTES
 from distreplay.runtime.ingest.listener import SILENT_SECONDS
 
 

@@ -17,7 +17,7 @@ import psutil
 
 from distreplay.client.trust import is_loopback
 from distreplay.errors import InputError
-from distreplay.runtime.ingest.limits import MAX_CONNECTIONS
+from distreplay.runtime.checks.ingest_limits import MAX_CONNECTIONS
 
 SILENT_SECONDS = 30.0  # after which a connection counts as cut
 CREDIT_BYTES = 2**16  # with which a connection starts, so that a new one is not the slowest

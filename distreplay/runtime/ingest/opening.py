@@ -2,8 +2,8 @@
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.client.protocol import RunDescription, tensor_name
+from distreplay.runtime.checks.ingest_limits import IngestLimits
 from distreplay.runtime.checks.preflight import Setup
-from distreplay.runtime.ingest.limits import IngestLimits
 from distreplay.runtime.ingest.messages import MessageReader
 from distreplay.runtime.ingest.served_policy import ServedPolicy
 from distreplay.runtime.ingest.server import IngestServer

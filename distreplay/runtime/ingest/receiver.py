@@ -12,9 +12,9 @@ from aiohttp import web
 
 from distreplay.client.protocol import CHECKSUM_HEADER, request_checksum
 from distreplay.errors import InputError
+from distreplay.runtime.checks.ingest_limits import SMALL_BYTES, SMALL_TOGETHER_BYTES, IngestLimits
 from distreplay.runtime.ingest.intake import Intake
 from distreplay.runtime.ingest.lanes import Lane
-from distreplay.runtime.ingest.limits import SMALL_BYTES, SMALL_TOGETHER_BYTES, IngestLimits
 from distreplay.runtime.ingest.listener import SILENT_SECONDS
 from distreplay.runtime.ingest.messages import MessageReader, NotAMessage
 from distreplay.runtime.ingest.refusal import Refusal

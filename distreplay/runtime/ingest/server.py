@@ -31,10 +31,10 @@ from distreplay.client.protocol import (
 from distreplay.client.stamp import StampedPolicy
 from distreplay.config.sections import IngestSettings
 from distreplay.errors import InputError, RunError
+from distreplay.runtime.checks.ingest_limits import IngestLimits
 from distreplay.runtime.ingest.delivery import TooManyActors
 from distreplay.runtime.ingest.downloads import PolicyFile
 from distreplay.runtime.ingest.intake import Intake
-from distreplay.runtime.ingest.limits import IngestLimits
 from distreplay.runtime.ingest.listener import SILENT_SECONDS, Listener
 from distreplay.runtime.ingest.messages import MessageReader, NotAMessage
 from distreplay.runtime.ingest.rate import FairRate

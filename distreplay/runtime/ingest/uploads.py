@@ -6,7 +6,7 @@ import tempfile
 import time
 from http import HTTPStatus
 
-from distreplay.runtime.ingest.limits import HEADER_BYTES, IN_MEMORY_BYTES, MAX_UPLOADS
+from distreplay.runtime.checks.ingest_limits import HEADER_BYTES, IN_MEMORY_BYTES, MAX_UPLOADS
 from distreplay.runtime.ingest.messages import NotAMessage
 from distreplay.runtime.ingest.refusal import Refusal
 
