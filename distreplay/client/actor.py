@@ -44,8 +44,8 @@ def connect(
 ) -> "Client":
     """Join a run that has `ingest.port` as an outside actor. The token defaults to `DISTREPLAY_TOKEN`.
 
-    It waits up to `timeout` seconds for the run. If that is away, and the spool has its last policy, it starts with
-    that. Spaces that are given are checked against the run's.
+    It waits up to `timeout` seconds for the run. If that is away, and the spool has a policy that came with the
+    same token, it starts with that. Spaces that are given are checked against the run's.
     """
     token = (token or os.environ.get(TOKEN_VARIABLE, "")).strip()
     if not token or not (token.isascii() and token.isprintable()):
@@ -55,10 +55,12 @@ def connect(
     endpoint = Endpoint(url, token, None if certificate is None else os.path.expanduser(certificate))
     deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as undo:
-        kept = undo.enter_context(contextlib.closing(Spool(Path(spool).expanduser().absolute(), spool_bytes)))
+        kept = undo.enter_context(contextlib.closing(Spool(Path(spool).expanduser().absolute(), spool_bytes, token)))
         saved = kept.files.saved_run()
         endpoint.headers[CLIENT_HEADER] = kept.files.name
-        found = _patiently(lambda: describe(endpoint), deadline, bool(saved and kept.policy_of(saved)))
+        # Another token means another run, which may still be starting.
+        may_start_alone = bool(saved and kept.files.has_token_of(saved) and kept.policy_of(saved))
+        found = _patiently(lambda: describe(endpoint), deadline, may_start_alone)
         run = found or saved
         assert run
         _check_spaces(run, observation_space, action_space)

@@ -34,8 +34,8 @@ class _Episode:
 class Spool:
     """The caller's thread writes, and the sender's thread takes the pieces that are `ready`, oldest first."""
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
-        self.files = SpoolFolder(folder)
+    def __init__(self, folder: Path, max_bytes: int, token: str = "") -> None:
+        self.files = SpoolFolder(folder, token)
         self.folder = folder
         self.ready: deque[Piece] = deque()
         self.damaged_steps = 0
@@ -288,6 +288,8 @@ class Spool:
             cause = f"The spool {self.folder} is at its limit of {self._max_bytes:,} bytes."
             if kept > 0:
                 cause += f" {kept:,} are in refused/, damaged/ or other-runs/, until you move or delete them."
+            elif self._open and not self.ready:
+                cause += f" This episode fills it with {self._open.steps:,} steps. For longer ones, raise spool_bytes."
             raise _full(cause)
 
     def _note_damage(self, piece: Piece, lost: list[range]) -> None:

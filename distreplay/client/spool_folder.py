@@ -21,6 +21,7 @@ import numpy as np
 
 from distreplay.client import old_spool
 from distreplay.client.pieces import STEPS, TAKE_BACK, Piece, parse
+from distreplay.client.proof import prove
 from distreplay.client.protocol import NO_ID, RunDescription
 from distreplay.client.records import Records
 from distreplay.client.stamp import StampedPolicy
@@ -50,7 +51,7 @@ log = logging.getLogger(__name__)
 class SpoolFolder:
     """It is locked from when it is made until `close`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, token: str) -> None:
         self.path = make_folder(path)
         self.refused = path / "refused"
         self.damaged = path / "damaged"
@@ -58,6 +59,8 @@ class SpoolFolder:
         self._layouts = path / "layouts"
         self.name = secrets.token_hex(8)  # by which the run knows the spool over all its clients
         self.dtypes: dict[str, np.dtype] = {}  # by the name of their layout
+        self._token = token
+        self._saved_fingerprint: str | None = None  # of the token with which the saved run was joined
         try:
             self._lock = (path / ".lock").open("w")
         except OSError as error:
@@ -74,6 +77,10 @@ class SpoolFolder:
     def saved_run(self) -> RunDescription | None:
         """The run that the spool was last used for."""
         return self._description(self.path)
+
+    def has_token_of(self, saved: RunDescription) -> bool:
+        """False if the spool's saved run was joined with another token than this client's."""
+        return self._saved_fingerprint in (None, self._fingerprint(saved))
 
     def policy_of(self, run: RunDescription) -> StampedPolicy | None:
         """The newest policy of that run which the spool has."""
@@ -98,7 +105,8 @@ class SpoolFolder:
         if policy:
             self.save_policy(policy)
         self.add_layout(Records(run).dtype)
-        write_manifest(self.path / DESCRIPTION, FORMAT, VERSION, {"name": self.name, "run": run.to_json()})
+        description = {"name": self.name, "token_fingerprint": self._fingerprint(run), "run": run.to_json()}
+        write_manifest(self.path / DESCRIPTION, FORMAT, VERSION, description)
         for folder in sources:
             _remove_emptied(folder)
         for scratch in list_folder(self.path, ".*.part"):  # of a client that was killed while it wrote one
@@ -126,6 +134,10 @@ class SpoolFolder:
                 with contextlib.suppress(CorruptError):
                     total += retried(path, path.stat).st_size
         return total
+
+    def _fingerprint(self, run: RunDescription) -> str:
+        """It tells tokens apart, and gives away no more than a proof does."""
+        return prove(self._token, run.id, "", b"spool")
 
     def _folders_of(self, run: RunDescription) -> list[Path]:
         """The folders in other-runs/ that are this run's."""
@@ -218,6 +230,7 @@ class SpoolFolder:
             return None
         if folder == self.path:
             self.name = manifest["name"]
+            self._saved_fingerprint = manifest.get("token_fingerprint")
         return RunDescription.from_json(manifest["run"])
 
     def _policy(self, folder: Path) -> StampedPolicy | None:

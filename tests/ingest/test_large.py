@@ -123,6 +123,14 @@ def test_an_episode_longer_than_the_spool_goes_in_pieces_that_fit(tmp_path):
     assert run.numbers == list(range(150)) and run.returns == [sum(range(150))]
 
 
+def test_a_whole_episode_that_fills_the_spool_says_what_to_raise_and_arrives_so_far(tmp_path):
+    with station(tmp_path / "run", WHOLE) as run, run.connect(tmp_path / "spool", spool_bytes=5000) as client:
+        with pytest.raises(SpoolFull, match=r"This episode fills it .* raise spool_bytes"):
+            walk(client, 0, 150, length=150)
+        recorded = client.waiting
+    assert recorded > 50 and run.numbers == list(range(recorded))
+
+
 @pytest.mark.parametrize(
     ("overrides", "obs", "words"),
     [

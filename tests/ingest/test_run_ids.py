@@ -12,7 +12,7 @@ import pytest
 from distreplay import SpoolFull
 from distreplay.client.allowance import Allowance
 from distreplay.client.spool import Spool
-from tests.ingest.helpers import free_port, walk
+from tests.ingest.helpers import TOKEN, free_port, walk
 from tests.ingest.station import OLD_SPOOL, action_of, flipped, station
 from tests.runtime.helpers import wait_for
 
@@ -77,6 +77,16 @@ def test_a_client_that_starts_while_its_run_is_away_joins_the_next_run_between_e
         client.close(20)
     assert new.numbers == list(range(100, 107))
     assert sorted(old.numbers) == [*range(18), *range(200, 207)]
+
+
+def test_a_client_with_a_new_token_waits_for_its_run_and_does_not_act_on_the_spools_policy(tmp_path):
+    gone = leave_steps(tmp_path)
+    with pytest.raises(ConnectionError, match="cannot be reached"):
+        gone.connect(tmp_path / "spool", token="the token of a run that is starting", timeout=0.1)
+    client = gone.connect(tmp_path / "spool")
+    assert (client.run_id, client.waiting, action_of(client)) == (A, 14, 1)
+    client.close(0)
+    assert TOKEN not in (tmp_path / "spool/run.json").read_text()
 
 
 def test_a_run_that_takes_the_address_between_two_requests_gets_no_step(tmp_path):
