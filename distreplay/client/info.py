@@ -14,11 +14,12 @@ _FLAG_KEYS = ("is_intervention", "rerecord_episode", *SUCCESS_KEYS)
 def by_name(info: Mapping[Any, Any] | None) -> Mapping[str, Any]:
     """An info whose keys are all text. A key that is an Enum, as LeRobot's are, counts by its value.
 
+    One whose value is no text counts by its name, in lower case.
     A flag that is there in both forms, the env's and the teleoperator's, is true if either is.
     """
     named: dict[str, Any] = {}
     for key, value in (info or {}).items():
-        name = str(key.value if isinstance(key, Enum) else key)
+        name = _name(key)
         if name in named and name in _FLAG_KEYS:
             label = f"info[{name!r}]"
             value = as_flag(label, value) or as_flag(label, named[name])
@@ -27,12 +28,14 @@ def by_name(info: Mapping[Any, Any] | None) -> Mapping[str, Any]:
 
 
 def is_intervention(info: Mapping[str, Any]) -> bool:
-    return as_flag("info['is_intervention']", info.get("is_intervention", "intervene_action" in info))
+    return as_flag("info['is_intervention']", info.get("is_intervention", info.get("intervene_action") is not None))
 
 
 def executed(action: Any, info: Mapping[str, Any]) -> Any:
     """The action that the env carried out: the operator's, where one took over and the info has it."""
-    return next((info[key] for key in EXECUTED_KEYS if key in info), action) if is_intervention(info) else action
+    if not is_intervention(info):
+        return action
+    return next((info[key] for key in EXECUTED_KEYS if info.get(key) is not None), action)
 
 
 def is_rerecord(info: Mapping[str, Any]) -> bool:
@@ -43,3 +46,9 @@ def success(info: Mapping[str, Any]) -> bool | None:
     """Whether any key for success is true, or None if there is none."""
     said = [as_number(f"info[{key!r}]", info[key]) != 0 for key in SUCCESS_KEYS if key in info]
     return any(said) if said else None
+
+
+def _name(key: Any) -> str:
+    if not isinstance(key, Enum):
+        return str(key)
+    return key.value if isinstance(key.value, str) else key.name.lower()

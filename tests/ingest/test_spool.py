@@ -1,12 +1,14 @@
 """Steps that go through a spool and a message are those that a buffer's own writer stores."""
 
+import enum
+
 import numpy as np
 import pytest
 import safetensors.numpy
 from gymnasium import spaces
 
 from distreplay import ReplayBuffer, SpoolFull
-from distreplay.client.info import executed, is_intervention
+from distreplay.client.info import by_name, executed, is_intervention
 from distreplay.client.protocol import RunDescription
 from distreplay.client.spool import Spool
 from distreplay.runtime.ingest.messages import MessageReader
@@ -138,6 +140,9 @@ def test_a_spool_is_for_one_client_and_for_one_kind_of_step(tmp_path):
         ({"is_intervention": True, "action_intervention": 2}, 2, True),
         ({"intervene_action": 2, "grasp_penalty": -0.02}, 2, True),
         ({"is_intervention": True}, 1, True),
+        ({"is_intervention": True, "teleop_action": None}, 1, True),
+        ({"intervene_action": None}, 1, False),
+        (by_name({enum.Enum("Events", ["IS_INTERVENTION"]).IS_INTERVENTION: True}), 1, True),
     ],
 )
 def test_the_keys_of_gym_hil_and_hil_serl_say_who_acted(info, action, intervened):
