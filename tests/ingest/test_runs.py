@@ -138,9 +138,8 @@ def test_help_is_no_score_and_a_run_that_diverges_keeps_its_confirmed_steps(tmp_
         walk(client, 49, 7)
         ended.exception(120)
     client.close(timeout=0)
-    assert [int(row["env_steps"]) for row in scores(run)][:1] == [28] and "42" not in {
-        row["env_steps"] for row in scores(run)
-    }
+    scored = [(int(row["env_steps"]), float(row["eval_return"])) for row in scores(run)]
+    assert scored[:2] == [(21, sum(range(7, 21)) / 2), (49, sum(range(35, 49)) / 2)]
     assert newest(run).replay.stores[0]["size"] >= 50
 
 
