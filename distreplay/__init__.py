@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from distreplay.runtime.api import train
     from distreplay.runtime.sharded import ShardedReplay
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _HOMES = {
     "Agent": "agents.base",

@@ -47,7 +47,7 @@ def test_the_settings_page_is_generated_and_explains_every_setting():
 
 def test_every_preset_is_named_and_every_link_leads_somewhere():
     assert all(f"`{preset}`" in (ROOT / "docs/training.md").read_text() for preset in presets())
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")):
         for file, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), f"{page} → {file}"

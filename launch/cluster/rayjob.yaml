@@ -16,7 +16,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: submitter
-          image: &image distreplay:0.3.0
+          image: &image distreplay:0.4.0
   rayClusterSpec:
     rayVersion: "2.61.0"
     enableInTreeAutoscaling: true

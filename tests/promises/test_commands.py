@@ -17,9 +17,9 @@ ROOT = Path(distreplay.__file__).parent.parent
 
 # For each command: a line that gives all that it requires, and its other flags with their defaults.
 COMMANDS = {
-    "train": ("CONFIG a=1 b=2", {"--resume": False}),
+    "train": ("CONFIG a=1 b=2", {"--resume": False, "--same-task": False}),
     "check": ("CONFIG a=1 b=2", {"--address": None}),
-    "resume": ("RUN_DIR a=1 b=2", {}),
+    "resume": ("RUN_DIR a=1 b=2", {"--same-task": False}),
     "eval": (
         "RUN_DIR a=1 b=2",
         {"--episodes": None, "--seed": None, "--which": "best", "--video": None, "--sample": False},
@@ -35,7 +35,10 @@ COMMANDS = {
     "presets": ("", {}),
     "init": ("ENV", {"--out": Path("config.yaml")}),
     "schema": ("", {}),
-    "submit": ("CONFIG a=1 b=2 --address URL", {"--resume": False, "--follow": True, "--any-version": False}),
+    "submit": (
+        "CONFIG a=1 b=2 --address URL",
+        {"--resume": False, "--follow": True, "--any-version": False, "--same-task": False},
+    ),
     "status": ("--address URL", {"--follow": False}),
     "stop": ("JOB --address URL", {}),
     "fetch": ("JOB", {"--address": None, "--out": None}),

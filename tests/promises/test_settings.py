@@ -134,12 +134,13 @@ DEFAULTS = {
     "tracking": (
         PENDULUM,
         "run.init_from=null run.init_except=[] "
-        "run.track=[] run.loggers=[] env.spaces=null env.action_mask=null ingest=null",
+        "run.track=[] run.loggers=[] run.include=[] env.spaces=null env.action_mask=null ingest=null",
     ),
     "ingest": (
         f"{PENDULUM} ingest.port=7100",
         under("ingest", "host=127.0.0.1 certificate=null key=null demo_share=0.5 max_message_bytes=64_000_000")
-        + " ingest.max_requests_per_second=200",
+        + " ingest.max_requests_per_second=200 ingest.tls=auto ingest.random_steps=null ingest.epsilon=null"
+        + " ingest.info={}",
     ),
     "demos": (f"{PENDULUM} demos.path=demos", "demos.share=0.5"),
     "reward": (
