@@ -1,6 +1,6 @@
 """What earlier versions stored must open whole. Add files for each new format, and never change these.
 
-`stored/VERSION` holds what samples.py made with that release, and `stored/format-2` what it made when that format was
+`stored/VERSION` holds what samples.py made with that release, and `stored/format-N` what it made when that format was
 new. The `v1` files are of an earlier build of format 1, whose configs and manifests have fewer keys.
 """
 
@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 from distreplay import Hindsight, Labeller, ReplayBuffer, connect, load_policy
 from distreplay.agents.prior.file import read_prior
 from distreplay.agents.prior.flow import Flow
+from distreplay.checkpoint.store import VERSION
 from distreplay.datasets import read_dataset
 from tests.checkpoint.samples import READERS, ROBOT_RUN, SEARCH, command, leaves, newest_checkpoint, robot_is_helped
 from tests.cli import run_cli
@@ -30,6 +31,12 @@ def samples(*kinds):
     """Taken from the records of expected values, so that a sample that has gone missing fails."""
     records = sorted(path for kind in kinds for path in STORED.glob(f"*/{kind}.json"))
     return [f"{path.parent.name}/{path.stem}/{name}" for path in records for name in json.loads(path.read_text())]
+
+
+def slow_if_current(names):
+    """Other tests store and read the current format, so only older ones need be in each run of the suite."""
+    current = f"format-{VERSION}/"
+    return [pytest.param(name, marks=pytest.mark.slow) if name.startswith(current) else name for name in names]
 
 
 def summary(run):
@@ -86,7 +93,7 @@ def test_a_run_that_was_killed_resumes_with_its_journal(name, tmp_path):
     assert len(stored) >= 36 and stored < steps_of(run) and summary(run)["replay_size"] == len(stored) + 12
 
 
-@pytest.mark.parametrize("name", samples("robots"))
+@pytest.mark.parametrize("name", slow_if_current(samples("robots")))
 def test_a_stored_spool_acts_on_its_policy_and_completes_its_stored_run(name, tmp_path):
     folder, port = shutil.copytree(STORED / name, tmp_path / "robot"), free_port()
     before = stored_steps(folder / "run")
@@ -100,7 +107,7 @@ def test_a_stored_spool_acts_on_its_policy_and_completes_its_stored_run(name, tm
     assert {*before, *taken.items(), *((number, 1.5) for number in helped)} <= set(after)
 
 
-@pytest.mark.parametrize("name", samples("searches"))
+@pytest.mark.parametrize("name", slow_if_current(samples("searches")))
 def test_a_stored_search_goes_on_from_its_trials(name, tmp_path):
     out = shutil.copytree(STORED / name, tmp_path / "search")
     printed = command(*SEARCH.split(), "--trials=3", "--out", out)

@@ -229,8 +229,8 @@ def test_what_would_lose_or_misread_steps_is_refused(tmp_path):
     with pytest.raises(ValueError, match="400 observations, and capacity=300"):
         ReplayBuffer.load(tmp_path, capacity=300)
     manifest = tmp_path / "replay.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 4}))
-    with pytest.raises(ValueError, match="version 4"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": saving.VERSION + 1}))
+    with pytest.raises(ValueError, match=f"version {saving.VERSION + 1}"):
         ReplayBuffer.load(tmp_path)
 
 
