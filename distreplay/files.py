@@ -144,6 +144,13 @@ def move_aside(path: Path, folder: Path) -> Path:
     return target
 
 
+def copy_aside(path: Path, data: bytes, folder: Path) -> Path:
+    """Keep a file's content under its name in `folder`, as `move_aside` would, while the file itself stays."""
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+        replace_file(Path(scratch, path.name), data)
+        return move_aside(Path(scratch, path.name), folder)
+
+
 def make_synced_folder(folder: Path) -> None:
     """Make a folder and its parents, so that they outlast a power cut."""
     if not folder.is_dir():
@@ -165,6 +172,11 @@ def unsealed(data: bytes, label: str) -> bytes | None:
 
 def is_uri(location: str | os.PathLike[str]) -> bool:
     return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", os.fspath(location)))
+
+
+def has_password(uri: str) -> bool:
+    """Whether a URI starts with `user:password@`. Unlike `urlsplit`, this allows for a slash in it, as AWS's have."""
+    return bool(re.match(r"[^/]*//[^/:]*:(?![0-9]+/).*@", uri))
 
 
 def make_folder(folder: Path) -> Path:

@@ -181,10 +181,10 @@ def _field(lease: bytes | None, name: str) -> str | None:
 
 def _open(uri: str) -> tuple[Any, str]:
     parts = urlsplit(uri)
-    if parts.password or parse_qsl(parts.query):
+    if files.has_password(uri) or parse_qsl(parts.query):
         raise InputError(
-            f"A bucket's URI is written to logs and configs, so it takes no credentials or options: write "
-            f"{parts.scheme}://{parts.hostname}{parts.path}, and set the store's own environment variables."
+            "A bucket's URI is written to logs and configs, so it takes no credentials or options: write "
+            f"{parts.scheme}://BUCKET/PATH, and set the store's own environment variables."
         )
     try:
         from pyarrow import ArrowException, fs

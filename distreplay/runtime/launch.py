@@ -33,6 +33,7 @@ from distreplay.runtime.resuming.overrides import read_with_overrides
 from distreplay.runtime.resuming.record import read_record
 from distreplay.runtime.resuming.refusal import refuse_any
 from distreplay.runtime.resuming.sources import paths_of
+from distreplay.runtime.resuming.torn_config import restore_if_cut
 from distreplay.runtime.running import Start, run
 from distreplay.runtime.signals import DONE, StopSignals
 
@@ -68,6 +69,7 @@ def train(
         if resume and folder.holds_run():
             folder.require_run()
             with folder:
+                restore_if_cut(folder)
                 return _resume(config, folder, start, paths_of(config), same_task)
         if config.run.dir:
             folder.refuse_if_taken()
@@ -87,6 +89,7 @@ def resume(
     folder = run_folder(run_dir)
     folder.require_run()
     with StopSignals() as signals, GlobalRandom(None), folder:
+        restore_if_cut(folder)
         stored = read_config(Config, folder.config)
         config = read_with_overrides(folder.config, overrides)
         if config.run.dir != stored.run.dir and run_folder(config.run.dir or folder.name).name != folder.name:

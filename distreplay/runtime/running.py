@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from distreplay.agents.prior.file import write_prior
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
-from distreplay.config.reader import dump
+from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.envs.randomness import seed_globals
 from distreplay.errors import Diverged
@@ -36,6 +36,7 @@ from distreplay.runtime.driver.summary import write_summary
 from distreplay.runtime.jobs.status import RunStatus, record_status
 from distreplay.runtime.ray.joining import in_job
 from distreplay.runtime.recovery import step_back, take_over
+from distreplay.runtime.resuming.record import is_outdated, read_record
 from distreplay.runtime.signals import CTRL_C, DONE, STOPPED_EARLY, StopSignals
 
 if TYPE_CHECKING:
@@ -111,6 +112,8 @@ def _run_with(
     config = setup.config
     saved_at = counters.progress(config.offline)
     in_doubt = take_over(folder, checkpoints, last, counters)
+    # A NaN leads back to the last full checkpoint, whose record must then allow these settings.
+    outdated = last is not None and is_outdated(read_record(last, read_config(Config, folder.config)), config)
     book = ScoreBook(setup, folder, counters)
     if config.runtime.mode == "serial":  # for goal functions and agents; Ray may pick its ports with `random`
         seed_globals(config.run.seed + counters.env_steps)
@@ -136,7 +139,7 @@ def _run_with(
     if backend.lack:
         progress.say(f"{backend.lack} It waits for what is missing, and trains with the workers that there are.")
     pool = ActorPool(needs, backend, counters, folder.within("actors.json"))
-    checkpointer = Checkpointer(setup, pool, counters, folder, checkpoints, last, save_at_once=in_doubt)
+    checkpointer = Checkpointer(setup, pool, counters, folder, checkpoints, last, save_at_once=in_doubt or outdated)
     status, diverged, outside = RunStatus.FAILED, False, None
     try:
         if server:

@@ -331,7 +331,12 @@ def test_a_run_that_was_resumed_elsewhere_stops_and_keeps_its_files(tmp_path):
 
 @pytest.mark.parametrize(
     ("uri", "message"),
-    [("s3://key:hunter2@runs/a", "takes no credentials"), ("nothing://runs/a", "Cannot open nothing://runs/a")],
+    [
+        ("s3://key:hunter2@runs/a", "takes no credentials"),
+        ("nothing://key:a/hunter2@runs/a", "takes no credentials"),
+        ("nothing://runs/a?secret=hunter2", "takes no credentials"),
+        ("nothing://runs:8020/me@home", "Cannot open nothing://runs:8020/me@home"),
+    ],
 )
 def test_bad_uris_are_refused(uri, message):
     with pytest.raises(InputError, match=message) as refusal:

@@ -1,6 +1,8 @@
 """A run's life: NaNs, dead learners, failed reads, torn files, and folders that are moved or removed."""
 
 import errno
+import itertools
+import math
 import os
 import re
 import shlex
@@ -12,7 +14,9 @@ import pytest
 
 from distreplay import ReplayBuffer, load_policy
 from distreplay.checkpoint.names import CheckpointName
-from distreplay.errors import ActorLost, Diverged, InputError, Unreadable
+from distreplay.config.reader import read_config
+from distreplay.config.schema import Config
+from distreplay.errors import ActorLost, Diverged, InputError, RunError, Unreadable
 from distreplay.loops.learn import Learner
 from distreplay.runtime import launch
 from distreplay.runtime.driver import checkpointer, learner_copies
@@ -170,6 +174,54 @@ def test_a_torn_row_of_the_scores_costs_only_itself(run):
     torn = path.read_bytes()
     launch.resume(run, ["run.env_steps=400"])
     assert scores(run)[:-1] == [rows[0], rows[2]] and (run / "aside/eval.csv").read_bytes() == torn
+
+
+@pytest.mark.parametrize("failures", [3, math.inf])
+@pytest.mark.parametrize("name", ["eval.csv", "best.safetensors"])
+def test_a_disk_that_is_full_for_a_while_costs_no_score_and_no_best_policy(name, failures, tmp_path, monkeypatch):
+    sync, tries = os.fsync, itertools.count()
+
+    def failing(handle):
+        paths = tmp_path.glob(f"*{name}*")
+        if any(os.path.samestat(os.fstat(handle), path.stat()) for path in paths) and next(tries) < failures:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync(handle)
+
+    monkeypatch.setattr(os, "fsync", failing)
+    options = f"{NUMBERED} run.env_steps=60 eval.every_steps=20"
+    if failures == math.inf:
+        with pytest.raises(RunError, match=r"evaluations were not saved.*No space"):
+            train(tmp_path, options)
+        return
+    assert train(tmp_path, options) == 0
+    assert [int(row["env_steps"]) for row in scores(tmp_path)] == [20, 40, 60]
+    assert best_return(tmp_path) == max(float(row["eval_return"]) for row in scores(tmp_path))
+
+
+@pytest.mark.parametrize("end", [b"", b"  dir: /", b"  capacity: 50", b"  hang_seconds: 120.0\n", b"\nruntime:\n"])
+def test_no_default_stands_in_for_the_end_of_a_config_that_was_cut(run, end, caplog):
+    path = run / "config.yaml"
+    whole, before = path.read_bytes(), read_config(Config, path)
+    cut = whole[: whole.index(end) + len(end)]
+    path.write_bytes(cut.ljust(len(whole), b"\0") if b"capacity" in end else cut)
+    assert launch.resume(run, ["run.env_steps=305"]) == 0
+    assert read_config(Config, path) == before.with_settings(run={"env_steps": 305, "dir": str(run)})
+    assert (run / "aside/config.yaml").read_bytes().rstrip(b"\0") == cut and "config.yaml was cut short" in caplog.text
+
+
+def test_a_config_that_was_edited_is_not_taken_for_a_cut_one(run):
+    path = run / "config.yaml"
+    path.write_text(path.read_text().replace("  batch_size: 8\n", "").rstrip())
+    assert launch.resume(run, ["run.env_steps=305"]) == 0
+    assert read_config(Config, path).learner.batch_size != 8 and not (run / "aside").exists()
+
+
+def test_the_printed_command_works_after_a_nan_in_a_resume_with_same_task(run, capsys):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Diverged):
+        turn_nan_when(patch, lambda updates: updates >= 80)
+        launch.resume(run, ["run.env_steps=400", "env.kwargs.pause=0.0001"], same_task=True)
+    result = run_cli(*printed_command(capsys.readouterr().out))
+    assert result.returncode == 0 and summary(run)["env_steps"] == 400, result.stderr
 
 
 def test_a_new_run_is_refused_where_it_would_replace_a_policy(run, tmp_path):

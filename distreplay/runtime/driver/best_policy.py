@@ -21,6 +21,7 @@ class BestPolicy:
     def __init__(self, folder: RunFolder, metric: str) -> None:
         self._folder = folder
         self._metric = metric
+        self._unsaved: bytes | None = None
         self._row = self._row_in(folder.best)
         spare = self._row_in(folder.spare_best)
         if spare and (self._row is None or self._rank(spare) > self._rank(self._row)):
@@ -37,11 +38,17 @@ class BestPolicy:
         """Whether a policy with this row is at least as good."""
         return self._row is None or self._rank(row) >= self._rank(self._row)
 
-    def replace(self, row: Row, file: bytes) -> None:
-        replace_file(self._folder.best, file)
+    def take(self, row: Row, file: bytes) -> None:
+        """Make this the best policy. It is held until a `save` succeeds."""
         self._row = row
-        self._folder.hold_files()
-        self._write_spare(file)
+        self._unsaved = file
+
+    def save(self) -> None:
+        if self._unsaved:
+            replace_file(self._folder.best, self._unsaved)
+            self._folder.hold_files()
+            self._write_spare(self._unsaved)
+            self._unsaved = None
 
     def _write_spare(self, file: bytes) -> None:
         make_synced_folder(self._folder.checkpoints)

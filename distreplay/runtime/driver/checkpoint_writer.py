@@ -46,15 +46,7 @@ class CheckpointWriter:
         fixed = self._counts_of(learner) | {"finished": finished}
 
         def save() -> None:
-            while True:  # once, unless the run's folder is moved or removed meanwhile
-                place = self._folder.path
-                try:
-                    self._save(learner, shards, fixed, opening=opening)
-                except FAILED_SAVE:
-                    if self._folder.path == place:
-                        raise
-                if self._folder.path == place:
-                    break
+            self._in_one_place(lambda: self._save(learner, shards, fixed, opening=opening))
             self._newest_full = self._checkpoints.newest_full()
             self._folder.upload()
 
@@ -71,11 +63,23 @@ class CheckpointWriter:
 
         def save() -> float:
             start = time.thread_time()
-            self._save(learner, [None] * self._setup.replay.stores, fixed, recent=True)
+            self._in_one_place(lambda: self._save(learner, [None] * self._setup.replay.stores, fixed, recent=True))
             self._folder.upload_soon()
             return time.thread_time() - start
 
         return save
+
+    def _in_one_place(self, save: Callable[[], None]) -> None:
+        """Save, and save again if the run's folder was moved or removed meanwhile."""
+        while True:
+            place = self._folder.path
+            try:
+                save()
+            except FAILED_SAVE:
+                if self._folder.path == place:
+                    raise
+            if self._folder.path == place:
+                return
 
     def _counts_of(self, learner: LearnerState) -> dict[str, Any]:
         """The counters that go with the learner's state. The others are read later, so that they cover the steps."""

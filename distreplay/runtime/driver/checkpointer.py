@@ -136,6 +136,9 @@ class Checkpointer:
     def watch_folder(self) -> None:
         """Notice a folder that was moved or removed, and keep hold of the files that a new one would need."""
         self._folder.hold_files()
+        self._notice_lost_checkpoint()
+
+    def _notice_lost_checkpoint(self) -> None:
         if self.state is SaveState.IDLE and self._writer.lost_last_full:
             self._save_at_once = True
 
@@ -155,7 +158,9 @@ class Checkpointer:
             self.copies.ask_if_due(now, self._counters.updates)
             unsaved = self.learner is not None and self.learner.updates > self._saved_updates
             if unsaved and self.state is SaveState.IDLE and not (self._writing_recent or self._needs_full):
-                self._write_recent()
+                self._notice_lost_checkpoint()  # as a recent one would then list segments that are gone
+                if not self._needs_full:
+                    self._write_recent()
 
     def watched(self, shard: ManagedActor[Shard]) -> ActorHandle[Shard]:
         """The shard's handle for the disk thread, which gives a call up once there is no point in waiting."""

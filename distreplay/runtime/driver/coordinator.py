@@ -67,6 +67,8 @@ class Coordinator:
                 self._save_last()
             if counters.finished or self._stopping():
                 break
+        if error := self._evals.book.save():
+            self._fail(RunError(f"The newest evaluations were not saved: {error}"))
         if failure := self._failure or self._reporter.failure:
             raise failure
         return counters.finished or self._solved()
@@ -139,6 +141,7 @@ class Coordinator:
         if (journal := self._checkpointer.journal) and (error := journal.error) and not isinstance(error, OSError):
             self._fail(error)
         self._checkpointer.watch_folder()
+        self._evals.book.save()
         pool.write_roster()
         if pool.backend.remote:
             for actor, error in pool.unreachable(now):

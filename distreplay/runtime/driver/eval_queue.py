@@ -39,7 +39,7 @@ class EvalQueue:
     def __init__(
         self, setup: Setup, book: ScoreBook, counters: Counters, on_score: Callable[[int, Score], None]
     ) -> None:
-        self._book = book
+        self.book = book
         self._counters = counters
         self._on_score = on_score
         self._config = config = setup.config
@@ -128,4 +128,4 @@ class EvalQueue:
             raise no_success(self._config.env.id)
         if score.absurd:
             log.warning("%s The evaluation at step %d went on without that reading.", score.absurd, step)
-        self._book.record(step, score)
+        self.book.record(step, score)

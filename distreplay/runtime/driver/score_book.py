@@ -1,15 +1,16 @@
 """What a run keeps of its evaluations: the rows of eval.csv, and the best policy."""
 
+import contextlib
 import logging
-import tempfile
+import os
 from pathlib import Path
 
 from distreplay.checkpoint.folder import RunFolder
-from distreplay.files import exists, move_aside, read_bytes, replace_file
+from distreplay.files import copy_aside, exists, read_bytes, replace_file
 from distreplay.loops.messages import Score
 from distreplay.metrics.table import append_row, as_table, sound_rows
 from distreplay.runtime.checks.preflight import Setup
-from distreplay.runtime.driver.best_policy import BestPolicy
+from distreplay.runtime.driver.best_policy import BestPolicy, Row
 from distreplay.runtime.driver.counters import Counters
 from distreplay.weights import pack_weights
 
@@ -24,6 +25,7 @@ class ScoreBook:
         self._config = setup.config
         self._folder = folder
         self._counters = counters
+        self._unsaved_rows: list[Row] = []
         self.scored_at = self._take_over_rows()
         self._best = BestPolicy(folder, self._config.run.stop_metric)
 
@@ -42,14 +44,24 @@ class ScoreBook:
             **score.per_agent,
         }
         counters.last_score = row
+        counters.evaluations += 1
+        self._unsaved_rows.append(row)
+        if self._best.yields_to(row):
+            about = {"score": row, "updates": weights.updates, "env_steps": row["env_steps"]}
+            self._best.take(row, pack_weights(weights.arrays, {**self._setup.about_agent, **about}))
+        if error := self.save():
+            log.error("The evaluation at step %d was NOT saved: %s. The run keeps trying.", step, error)
+
+    def save(self) -> OSError | None:
+        """Write what the folder still lacks, as after a full disk. Returns the error if that fails."""
         try:
-            append_row(self._folder.scores, row)
-            counters.evaluations += 1
-            if self._best.yields_to(row):
-                about = {"score": row, "updates": weights.updates, "env_steps": row["env_steps"]}
-                self._best.replace(row, pack_weights(weights.arrays, {**self._setup.about_agent, **about}))
+            while self._unsaved_rows:
+                _append_whole(self._folder.scores, self._unsaved_rows[0])
+                del self._unsaved_rows[0]
+            self._best.save()
         except OSError as error:
-            log.error("The evaluation at step %d was NOT saved: %s.", step, error)
+            return error
+        return None
 
     def _take_over_rows(self) -> int:
         """Keep the rows up to where the run goes on. If there are others, or torn ones, the file is set aside."""
@@ -63,15 +75,19 @@ class ScoreBook:
         data = read_bytes(path)
         rows = [row for row in sound_rows(data) if int(row[axis]) <= saved or int(row[axis]) < progress]
         if (table := as_table(rows)) != data:
-            copy = _copy_aside(path, data, self._folder.aside)
+            copy = copy_aside(path, data, self._folder.aside)
             replace_file(path, table)
             log.warning("%s keeps %d rows, up to where the run goes on. It was as in %s.", path, len(rows), copy)
         counters.evaluations = max(counters.evaluations, len(rows))
         return max([saved, *(int(row[axis]) for row in rows)])
 
 
-def _copy_aside(path: Path, data: bytes, aside: Path) -> Path:
-    """Keep a file's content under its name in `aside`, while the file itself stays in place."""
-    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
-        replace_file(Path(scratch, path.name), data)
-        return move_aside(Path(scratch, path.name), aside)
+def _append_whole(path: Path, row: Row) -> None:
+    """A part of a row would spoil the next one, so a write that fails is undone."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        append_row(path, row)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)
+        raise

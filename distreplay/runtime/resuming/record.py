@@ -10,8 +10,10 @@ from distreplay.checkpoint.store import Checkpoint
 from distreplay.config.reader import dump, validate
 from distreplay.config.schema import Config
 from distreplay.runtime.checks.preflight import Setup
+from distreplay.runtime.resuming.differences import differences
 from distreplay.runtime.resuming.old_record import old_config
 from distreplay.runtime.resuming.sources import Source, fingerprint, paths_of
+from distreplay.runtime.resuming.table import Kind, kind_of
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,12 @@ def read_record(last: Checkpoint, stored: Config) -> Record:
     config = validate(Config, yaml.safe_load(identity["config"]), origin=f"checkpoint {last.folder.name}")
     sources = {key: Source(**entry) for key, entry in identity["sources"].items()}
     return Record(config, identity["env.id"], identity["step_limit"] or math.inf, sources)
+
+
+def is_outdated(record: Record, config: Config) -> bool:
+    """Whether `config` has a change that a resume allows only at times, such as with `--same-task`."""
+    keys = (difference.key for difference in differences(record.config, config))
+    return any(kind_of(key, config.agent.name) is not Kind.FREE for key in keys)
 
 
 def step_limit(setup: Setup) -> float:
