@@ -168,6 +168,19 @@ def test_nothing_stands_in_for_a_torn_best_policy_and_a_resume_restores_it(run, 
     assert best_return(run) >= best and (run / "aside/best.safetensors").exists() == (fault != "removed")
 
 
+@pytest.mark.parametrize("name", ["best.safetensors", "checkpoints/spare-best.safetensors"])
+def test_a_live_run_writes_a_removed_copy_of_its_best_policy_again(run, name):
+    def remove(event):
+        if event["event"] == "eval":
+            removed.append((run / name).read_bytes())
+            (run / name).unlink()
+
+    removed = []
+    train(run, f"{NUMBERED} replay.priority.alpha=0.6 run.env_steps=301", resume=True, callbacks=[remove])
+    assert removed and best_return(run) == max(float(row["eval_return"]) for row in scores(run))
+    assert (run / "best.safetensors").read_bytes() == (run / "checkpoints/spare-best.safetensors").read_bytes()
+
+
 def test_a_torn_row_of_the_scores_costs_only_itself(run):
     rows, path = scores(run), run / "eval.csv"
     path.write_bytes(path.read_bytes().replace(b"\n200,", b"\n2\x000,") + b"40")

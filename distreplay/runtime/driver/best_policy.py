@@ -21,7 +21,6 @@ class BestPolicy:
     def __init__(self, folder: RunFolder, metric: str) -> None:
         self._folder = folder
         self._metric = metric
-        self._unsaved: bytes | None = None
         self._row = self._row_in(folder.best)
         spare = self._row_in(folder.spare_best)
         if spare and (self._row is None or self._rank(spare) > self._rank(self._row)):
@@ -33,22 +32,29 @@ class BestPolicy:
         elif self._row != spare:
             with contextlib.suppress(OSError):
                 self._write_spare(read_bytes(folder.best))
+        self._file = read_bytes(folder.best) if self._row else None
+        self._saved = True
 
     def yields_to(self, row: Row) -> bool:
         """Whether a policy with this row is at least as good."""
         return self._row is None or self._rank(row) >= self._rank(self._row)
 
     def take(self, row: Row, file: bytes) -> None:
-        """Make this the best policy. It is held until a `save` succeeds."""
+        """Make this the best policy, for the next `save` to write."""
         self._row = row
-        self._unsaved = file
+        self._file = file
+        self._saved = False
 
     def save(self) -> None:
-        if self._unsaved:
-            replace_file(self._folder.best, self._unsaved)
+        """Write a new best policy, and a copy that has been removed, alone or with the run's folder."""
+        if self._file is None:
+            return
+        if not self._saved or not self._folder.best.exists():
+            replace_file(self._folder.best, self._file)
             self._folder.hold_files()
-            self._write_spare(self._unsaved)
-            self._unsaved = None
+        if not self._saved or not self._folder.spare_best.exists():
+            self._write_spare(self._file)
+        self._saved = True
 
     def _write_spare(self, file: bytes) -> None:
         make_synced_folder(self._folder.checkpoints)
