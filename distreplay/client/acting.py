@@ -17,6 +17,7 @@ from distreplay.errors import RunError
 
 def open_session(model: bytes) -> onnxruntime.InferenceSession:
     """Load an ONNX model, to run on one thread of the CPU."""
+    onnxruntime.disable_telemetry_events()  # the program may have imported it before the variable was set
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = 1

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
+from distreplay.spaces import key_name
 from distreplay.values import as_flag, as_number
 
 SUCCESS_KEYS = ("is_success", "success", "next.success", "succeed")  # the last two are gym-hil's
@@ -14,8 +15,8 @@ _FLAG_KEYS = ("is_intervention", "rerecord_episode", *SUCCESS_KEYS)
 def by_name(info: Mapping[Any, Any] | None) -> Mapping[str, Any]:
     """An info whose keys are all text. A key that is an Enum, as LeRobot's are, counts by its value.
 
-    One whose value is no text counts by its name, in lower case.
-    A flag that is there in both forms, the env's and the teleoperator's, is true if either is.
+    The keys that this module reads also count by their names, as in `IS_INTERVENTION = auto()`. A flag that is there
+    in two forms, the env's and the teleoperator's, is true if either is.
     """
     named: dict[str, Any] = {}
     for key, value in (info or {}).items():
@@ -49,6 +50,6 @@ def success(info: Mapping[str, Any]) -> bool | None:
 
 
 def _name(key: Any) -> str:
-    if not isinstance(key, Enum):
-        return str(key)
-    return key.value if isinstance(key.value, str) else key.name.lower()
+    if isinstance(key, Enum) and not isinstance(key.value, str) and key.name.lower() in _FLAG_KEYS + EXECUTED_KEYS:
+        return key.name.lower()
+    return key_name(key)
