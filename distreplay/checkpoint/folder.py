@@ -15,7 +15,7 @@ from typing import BinaryIO, Self
 from distreplay.checkpoint.lock import FolderLock, is_locked
 from distreplay.checkpoint.store import Checkpoints
 from distreplay.errors import InputError
-from distreplay.files import replace_file, sync_folder
+from distreplay.files import exists, read_bytes, replace_file, sync_folder
 from distreplay.replay.journal.folder import ASIDE, Below
 
 EVENTS = "events.out.tfevents."
@@ -106,6 +106,10 @@ class RunFolder(os.PathLike[str]):
     def token(self) -> Path:
         return self.path / "token"
 
+    def name_of(self, path: Path) -> str:
+        """Return a path in the folder as the user knows it, which for a bucket is not that of the local copy."""
+        return f"{self.name}/{path.relative_to(self.path)}"
+
     def within(self, name: str) -> os.PathLike[str]:
         """Return a path in the folder that stays right when the folder moves."""
         return Below(self, name)
@@ -186,7 +190,7 @@ class RunFolder(os.PathLike[str]):
 
     def stored_id(self) -> str | None:
         """Return the id that the folder holds, or None if that file is missing or torn."""
-        return _read_id(self.path)
+        return _stored_id(self.path)
 
     def begin(self, run_id: str, began_without_id: bool = False) -> None:
         """Mark the locked folder as this run's. From now on the run writes to no folder that lacks the mark."""
@@ -209,14 +213,17 @@ class RunFolder(os.PathLike[str]):
                     held.close()
 
     def _mark(self) -> None:
+        marked = _stored_id(self._path) == self.id
         self.record_holder()
-        if _read_id(self._path) != self.id:
+        if not marked:
             replace_file(self._path / ID, f"{self.id}\n".encode())
 
     def _is_ours(self, path: Path) -> bool:
         assert self._lock
         try:
-            return self._lock.is_in(path) and (path / ID).exists() and _read_id(path) in (self.id, None)
+            return self._lock.is_in(path) and _id_in((path / ID).read_bytes()) in (self.id, None)
+        except FileNotFoundError:
+            return False
         except OSError as error:  # a store that does not answer has not lost the folder
             return error.errno != errno.ESTALE
 
@@ -263,11 +270,12 @@ def _make_numbered(wanted: Path) -> Path:
     return path
 
 
-def _read_id(folder: Path) -> str | None:
-    try:
-        text = (folder / ID).read_text(errors="replace").strip()
-    except FileNotFoundError:
-        return None
+def _stored_id(folder: Path) -> str | None:
+    return _id_in(read_bytes(folder / ID)) if exists(folder / ID) else None
+
+
+def _id_in(data: bytes) -> str | None:
+    text = data.decode(errors="replace").strip()
     return text if re.fullmatch("[0-9a-f]{16}", text) else None
 
 

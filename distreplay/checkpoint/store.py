@@ -122,8 +122,8 @@ class Checkpoints:
                 continue
             for problem in problems:
                 log.warning("%s Using checkpoint %s.", problem, folder)
-            if with_replay and name.is_opening and not any(entry["head"] for entry in checkpoint.replay.stores):
-                return None  # the run has stored nothing, so it may as well start again
+            if with_replay and name.is_opening and _has_stored_nothing(checkpoint):
+                return None  # so it may as well start again
             return checkpoint
         if any(name.number > 1 or exists(self.folder / folder / MANIFEST) for name, folder in names.items()):
             raise NoWholeCheckpoint(f"{self.folder} has no whole checkpoint.\n" + "\n".join(problems))
@@ -248,3 +248,9 @@ class Checkpoints:
 
 def _is_marked(folder: Path, name: CheckpointName) -> bool:
     return exists(folder / str(CheckpointName(name.number)) / DIVERGED)
+
+
+def _has_stored_nothing(checkpoint: Checkpoint) -> bool:
+    """Steps that are in doubt or damaged count too, as a new start would delete their files."""
+    replay = checkpoint.replay
+    return not (checkpoint.diverged or replay.damaged or any(entry["head"] for entry in replay.stores))

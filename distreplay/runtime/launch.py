@@ -15,7 +15,8 @@ from distreplay.checkpoint.store import Checkpoint, NoWholeCheckpoint
 from distreplay.config.reader import read_config
 from distreplay.config.schema import Config
 from distreplay.envs.randomness import GlobalRandom
-from distreplay.errors import InputError
+from distreplay.errors import CorruptError, InputError
+from distreplay.files import read_bytes
 from distreplay.metrics.loggers import LoggedRun, send_unsent
 from distreplay.runtime.backends import opener
 from distreplay.runtime.checks.needs import Needs
@@ -33,7 +34,7 @@ from distreplay.runtime.resuming.overrides import read_with_overrides
 from distreplay.runtime.resuming.record import read_record
 from distreplay.runtime.resuming.refusal import refuse_any
 from distreplay.runtime.resuming.sources import paths_of
-from distreplay.runtime.resuming.torn_config import restore_if_cut
+from distreplay.runtime.resuming.torn_config import restore_config
 from distreplay.runtime.running import Start, run
 from distreplay.runtime.signals import DONE, StopSignals
 
@@ -67,9 +68,8 @@ def train(
     with StopSignals() as signals, GlobalRandom(None):
         start = Start(began or time.monotonic(), signals, callbacks)
         if resume and folder.holds_run():
-            folder.require_run()
             with folder:
-                restore_if_cut(folder)
+                restore_config(folder)
                 return _resume(config, folder, start, paths_of(config), same_task)
         if config.run.dir:
             folder.refuse_if_taken()
@@ -87,9 +87,10 @@ def resume(
 ) -> int:
     """Go on with a run under its stored config and these overrides, and return the exit status."""
     folder = run_folder(run_dir)
-    folder.require_run()
+    if not folder.holds(folder.checkpoints):
+        folder.require_run()
     with StopSignals() as signals, GlobalRandom(None), folder:
-        restore_if_cut(folder)
+        restore_config(folder)
         stored = read_config(Config, folder.config)
         config = read_with_overrides(folder.config, overrides)
         if config.run.dir != stored.run.dir and run_folder(config.run.dir or folder.name).name != folder.name:
@@ -184,7 +185,7 @@ def _warn_if_too_short(config: Config) -> None:
 def _progress_in_summary(folder: RunFolder) -> int:
     """Return the steps or updates with which the run last ended, unless it failed."""
     try:
-        summary = json.loads(folder.summary.read_bytes())
+        summary = json.loads(read_bytes(folder.summary))
         return 0 if summary["status"] == RunStatus.FAILED else max(summary["env_steps"], summary["updates"])
-    except (OSError, ValueError, KeyError, TypeError):
+    except (CorruptError, ValueError, KeyError, TypeError):
         return 0

@@ -76,7 +76,7 @@ def step_back(folder: RunFolder, checkpoints: Checkpoints, config: Config) -> No
             log.warning(
                 "A resume goes back to checkpoint %s, and sets later steps aside. To keep them, delete %s.",
                 full,
-                marker,
+                folder.name_of(marker),
             )
             return
         recent = [name for name in names if name.recent and (full is None or name > full)]
@@ -87,5 +87,5 @@ def step_back(folder: RunFolder, checkpoints: Checkpoints, config: Config) -> No
             log.warning(
                 "A resume keeps all steps. To go back to checkpoint %s and set later ones aside, create the file %s.",
                 full,
-                checkpoints.marker(full),
+                folder.name_of(checkpoints.marker(full)),
             )

@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,6 +78,37 @@ def test_a_nan_before_the_first_checkpoint_costs_no_policy_step_or_score(journal
     assert summary(tmp_path)["replay_size"] + summary(tmp_path)["lost_steps"] == 400
 
 
+def test_going_back_to_a_runs_beginning_after_a_nan_sets_its_steps_aside(tmp_path, quick_saves, caplog):
+    """Release 0.3.0 left this marker itself."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Diverged):
+        turn_nan_when(patch, lambda updates: updates >= 30)
+        train(tmp_path, f"{NUMBERED} env.kwargs.pause=0.001")
+    steps, rows = steps_of(tmp_path), scores(tmp_path)
+    Path(re.search(r"create the file (.*)\.", caplog.text)[1]).touch()
+    assert launch.resume(tmp_path) == 0
+    (buffer,) = tmp_path.glob("aside/steps-*")
+    assert steps == steps_of(buffer) and len(steps) == summary(tmp_path)["set_aside_steps"] > 100
+    assert scores(tmp_path)[: len(rows)] == rows and summary(tmp_path)["lost_steps"] >= len(steps)
+
+
+def test_the_only_segments_of_a_run_are_kept_and_counted_when_they_are_torn(tmp_path):
+    _, stored = train_until_killed(tmp_path, 20)
+    paths = segments_in(tmp_path / "checkpoints")
+    for path in paths:
+        tear(path, "flip")
+    assert launch.resume(tmp_path, ["run.env_steps=60"]) == 0
+    assert {path.name for path in tmp_path.glob("aside/chunks/*")} == {path.name for path in paths}
+    assert summary(tmp_path)["lost_steps"] >= stored > 0
+
+
+def test_after_a_nan_a_bucket_has_the_marker_where_the_run_says(run, caplog, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(run.parent / "cache"))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Diverged):
+        turn_nan_when(patch, lambda updates: updates >= 70)
+        launch.resume(f"file://{run}", ["run.env_steps=400"])
+    assert Path(re.search(r"delete file://(.*)\.", caplog.text)[1]).exists()
+
+
 def diverge(run, budget=900):
     """Resume until a NaN, and return the steps that the journal has by then."""
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Diverged):
@@ -112,10 +144,11 @@ def test_deleting_the_marker_keeps_all_that_came_before_a_nan(run, quick_saves):
 
 
 @pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO])
-@pytest.mark.parametrize("name", ["segment", "manifest.json", "replay.json", "learner.safetensors"])
+@pytest.mark.parametrize("name", ["segment", "manifest.json", "replay.json", "learner.safetensors", "../../id"])
 def test_a_read_that_fails_is_tried_again_and_deletes_nothing(run, name, code, monkeypatch, caplog):
     monkeypatch.setattr("distreplay.files.RETRY_SECONDS", (0, 0))
     path = segments_in(run / "checkpoints")[0] if name == "segment" else run / "checkpoints/000001" / name
+    path = path.resolve()
     before, steps = files(run), steps_of(run)
     with monkeypatch.context() as patch, pytest.raises(Unreadable, match=re.escape(str(path))):
         fail_reads(patch, path, code, 1000)
@@ -220,6 +253,12 @@ def test_no_default_stands_in_for_the_end_of_a_config_that_was_cut(run, end, cap
     assert launch.resume(run, ["run.env_steps=305"]) == 0
     assert read_config(Config, path) == before.with_settings(run={"env_steps": 305, "dir": str(run)})
     assert (run / "aside/config.yaml").read_bytes().rstrip(b"\0") == cut and "config.yaml was cut short" in caplog.text
+
+
+def test_a_missing_config_is_restored(run):
+    before = read_config(Config, run / "config.yaml")
+    (run / "config.yaml").unlink()
+    assert launch.resume(run) == 0 and read_config(Config, run / "config.yaml") == before
 
 
 def test_a_config_that_was_edited_is_not_taken_for_a_cut_one(run):

@@ -1,4 +1,4 @@
-"""Restoring a run's config.yaml that was cut short. What is left may be valid, with defaults in place of the rest."""
+"""Restoring a run's config.yaml that is missing or cut short. What is left may be valid, with defaults for the rest."""
 
 import contextlib
 import logging
@@ -6,18 +6,23 @@ import re
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import FORMAT, MANIFEST, VERSION
-from distreplay.errors import CorruptError
-from distreplay.files import copy_aside, read_bytes, read_manifest, replace_file
+from distreplay.errors import CorruptError, InputError
+from distreplay.files import copy_aside, exists, read_bytes, read_manifest, replace_file
 
 RUN_DIR = re.compile(rb"(?m)(?<=^run:\n)  dir:.*\n?")  # the one line in which the file and a checkpoint differ
 
 log = logging.getLogger(__name__)
 
 
-def restore_if_cut(folder: RunFolder) -> None:
+def restore_config(folder: RunFolder) -> None:
     """The user may edit the file, so it has no checksum. It counts as cut if it is just the start of a checkpoint's."""
-    data = read_bytes(folder.config)
     whole = _recorded_text(folder)
+    if not exists(folder.config):
+        if not whole:
+            raise InputError(f"{folder.name} is not a run's folder: it has no {folder.config.name}.")
+        replace_file(folder.config, whole)
+        log.warning("%s is missing, and is restored from a checkpoint.", folder.config)
+    data = read_bytes(folder.config)
     start = RUN_DIR.sub(b"", data.rstrip(b"\0"))  # a power cut may leave zeros
     rest = RUN_DIR.sub(b"", whole)
     if rest.startswith(start) and rest.removeprefix(start).strip():
