@@ -34,6 +34,8 @@ class _Episode:
 class Spool:
     """The caller's thread writes, and the sender's thread takes the pieces that are `ready`, oldest first."""
 
+    run: RunDescription  # from `use_for` on
+
     def __init__(self, folder: Path, max_bytes: int, token: str = "") -> None:
         self.files = SpoolFolder(folder, token)
         self.folder = folder
@@ -71,7 +73,7 @@ class Spool:
             self._actor = new_actor()
             self._count = 0
             self._recent: deque[np.ndarray] = deque(maxlen=run.history + run.lookahead + 1)
-            self._unscored = {piece.salt for path in list_folder(self.files.damaged) if (piece := parse(path))}
+            self._unscored = {kept.salt for path in list_folder(self.files.damaged) if (kept := parse(path))}
             self._taken_back = {piece.salt for piece in pieces if piece.kind == TAKE_BACK}
             self._bytes = self.files.size()
             self.ready.extend(pieces)

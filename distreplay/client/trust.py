@@ -166,4 +166,5 @@ def is_loopback(address: str) -> bool:
 
 
 def _certificate_of(connection: HTTPConnection) -> bytes:
-    return bytes(connection.sock.getpeercert(binary_form=True))
+    assert isinstance(connection.sock, ssl.SSLSocket)
+    return connection.sock.getpeercert(binary_form=True) or b""

@@ -11,6 +11,7 @@ from distreplay.errors import InputError
 from distreplay.replay.episode import Episode
 from distreplay.runtime import launch
 from tests.glitching_envs import MOVES, Robot
+from tests.runtime.helpers import train
 
 ROBOT = {
     "env": {"id": "tests.glitching_envs:Robot", "wrappers": ["tests.glitching_envs:Gripper"]},
@@ -79,3 +80,14 @@ def test_an_offline_run_reads_the_demonstrations_and_not_the_env(tmp_path):
     setup = check(f"demos.path={tmp_path}/data replay.hindsight={{}} replay.info=[touch] run.stop_metric=success")
     assert setup.replay.spec.info == {"touch": ((4,), "bool")}
     assert MOVES == []
+
+
+def test_an_offline_run_measures_the_frames_of_demonstrations_in_a_bucket(tmp_path):
+    dot = {"env": {"id": "distreplay.envs.dot:Dot"}, "agent": {"name": "drq"}}
+    uri = f"file://{tmp_path}/bucket/run"
+    assert train(uri, "runtime.mode=serial run.env_steps=20 replay.min_size=100 eval.max_steps=2", dot) == 0
+    in_bucket, in_folder = (
+        launch.check(load_config(dot, ["workers.count=0", f"demos.path={path}"]).resolved()).setup.replay
+        for path in (uri, tmp_path / "bucket/run")
+    )
+    assert in_bucket.measured == in_folder.measured < in_bucket.layout.frame_bytes

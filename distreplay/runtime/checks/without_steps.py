@@ -41,9 +41,10 @@ def frame_bytes(config: Config, plan: BufferPlan) -> float | None:
     if config.ingest:
         return plan.layout.frame_bytes
     assert config.demos
-    if not config.demos.path.expanduser().is_dir():
+    try:
+        dataset = read_dataset(config.demos.path)
+    except InputError:
         return None
-    dataset = read_dataset(config.demos.path)
     framed = {path: leaf for path, leaf in plan.spec.stored.leaves.items() if f"obs/{path}" in plan.layout.frames}
     for path, leaf in framed.items():
         theirs = dataset.obs.leaves.get(path)
