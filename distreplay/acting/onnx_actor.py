@@ -15,6 +15,7 @@ from distreplay.core.spaces import Space
 
 def open_session(model: bytes) -> onnxruntime.InferenceSession:
     """Load an ONNX model, to run on one thread of the CPU."""
+    onnxruntime.disable_telemetry_events()  # the program may have imported it before the variable was set
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = 1
@@ -29,11 +30,12 @@ def about_model(session: onnxruntime.InferenceSession) -> Any:
 class OnnxActor:
     """Whether it explores was settled at the export. Only a model that explores can follow an override in its state."""
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, action: Space, seed: int = 0) -> None:
+        onnxruntime.set_seed(seed)  # or each new session would draw the same noise
         self._session = open_session(model)
-        about = about_model(self._session)
-        self._renamed: dict[str, str] = about.get("renamed", {})  # for usual names that are empty, or are taken
-        self._leaf = ActionParts(Space(about["action"], "action")).leaf
+        # The names in the place of usual ones that are empty, or are keys of the observation.
+        self._renamed: dict[str, str] = about_model(self._session).get("renamed", {})
+        self._leaf = ActionParts(action).leaf
         self._shapes = {given.name: given.shape for given in self._session.get_inputs()}
         self._outputs = [self._name("action")]
         self.state_size = 0

@@ -122,8 +122,9 @@ def _derive(
     prior = _read_prior(config, env, resumed)
     hindsight = build_hindsight(config.replay.hindsight, env, config.run.seed)
     options = _replay_options(config, env, prior)
-    stored_action = replace(env.action, mask=None)
-    plan = _plan(config, Spec.of(env.obs, stored_action, **options), hindsight)
+    obs = env.obs.storable()
+    action = replace(env.action, mask=None).storable()
+    plan = _plan(config, Spec.of(obs, action, **options), hindsight)
     visible = plan.spec.visible(hindsight)
     _require_visible_mask(env, visible)
     if env.action.mask and takes_steps:
@@ -137,7 +138,7 @@ def _derive(
     network.check_limits()
     if config.replay.info:
         info = info_columns(config, trial) if takes_steps else without_steps.info_columns(config, resumed)
-        plan = _plan(config, Spec.of(env.obs, stored_action, info=info, **options), hindsight)
+        plan = _plan(config, Spec.of(obs, action, info=info, **options), hindsight)
     _check_lengths(config, plan, env.step_limit)
 
     memory_size = config.agent.memory_size(ActionParts(env.action))

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import onnxruntime
 
 from distreplay.acting.exploration import random_override
 from distreplay.acting.onnx_actor import OnnxActor
@@ -48,8 +47,8 @@ class LocalPolicy:
         return None if player[0] == UNKNOWN else player
 
     def load(self, policy: StampedPolicy) -> None:
-        onnxruntime.set_seed(int(self._seeds.integers(2**31)))  # or each new session would draw the same noise
-        self._loaded = _Loaded(policy, OnnxActor(policy.model))
+        actor = OnnxActor(policy.model, self.parts.space, seed=int(self._seeds.integers(2**31)))
+        self._loaded = _Loaded(policy, actor)
 
     def reset(self) -> None:
         self.memory = np.zeros_like(self.memory)

@@ -34,8 +34,10 @@ class _Episode:
 class Spool:
     """The caller's thread writes, and the sender's thread takes the pieces that are `ready`, oldest first."""
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
-        self.files = SpoolFolder(folder)
+    run: RunDescription  # from `use_for` on
+
+    def __init__(self, folder: Path, max_bytes: int, token: str = "") -> None:
+        self.files = SpoolFolder(folder, token)
         self.folder = folder
         self.ready: deque[Piece] = deque()
         self.damaged_steps = 0
@@ -71,7 +73,7 @@ class Spool:
             self._actor = new_actor()
             self._count = 0
             self._recent: deque[np.ndarray] = deque(maxlen=run.history + run.lookahead + 1)
-            self._unscored = {piece.salt for path in list_folder(self.files.damaged) if (piece := parse(path))}
+            self._unscored = {kept.salt for path in list_folder(self.files.damaged) if (kept := parse(path))}
             self._taken_back = {piece.salt for piece in pieces if piece.kind == TAKE_BACK}
             self._bytes = self.files.size()
             self.ready.extend(pieces)
@@ -288,6 +290,8 @@ class Spool:
             cause = f"The spool {self.folder} is at its limit of {self._max_bytes:,} bytes."
             if kept > 0:
                 cause += f" {kept:,} are in refused/, damaged/ or other-runs/, until you move or delete them."
+            elif self._open and not self.ready:
+                cause += f" This episode fills it with {self._open.steps:,} steps. For longer ones, raise spool_bytes."
             raise _full(cause)
 
     def _note_damage(self, piece: Piece, lost: list[range]) -> None:

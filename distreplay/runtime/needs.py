@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from distreplay.checks.ingest_limits import IngestLimits
 from distreplay.checks.preflight import Setup
 from distreplay.core.errors import InputError
 from distreplay.core.machine import format_bytes, free_memory, usable_cpus

@@ -1,18 +1,23 @@
 """A run's life: NaNs, dead learners, failed reads, torn files, and folders that are moved or removed."""
 
 import errno
+import itertools
+import math
 import os
 import re
 import shlex
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from distreplay import ReplayBuffer, load_policy
 from distreplay.checkpoint.names import CheckpointName
-from distreplay.core.errors import ActorLost, Diverged, InputError, Unreadable
+from distreplay.config.reader import read_config
+from distreplay.config.schema import Config
+from distreplay.core.errors import ActorLost, Diverged, InputError, RunError, Unreadable
 from distreplay.core.weights import read_weights
 from distreplay.learning.learner import Learner
 from distreplay.runtime import launch
@@ -73,6 +78,37 @@ def test_a_nan_before_the_first_checkpoint_costs_no_policy_step_or_score(journal
     assert summary(tmp_path)["replay_size"] + summary(tmp_path)["lost_steps"] == 400
 
 
+def test_going_back_to_a_runs_beginning_after_a_nan_sets_its_steps_aside(tmp_path, quick_saves, caplog):
+    """Release 0.3.0 left this marker itself."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Diverged):
+        turn_nan_when(patch, lambda updates: updates >= 30)
+        train(tmp_path, f"{NUMBERED} env.kwargs.pause=0.001")
+    steps, rows = steps_of(tmp_path), scores(tmp_path)
+    Path(re.search(r"create the file (.*)\.", caplog.text)[1]).touch()
+    assert launch.resume(tmp_path) == 0
+    (buffer,) = tmp_path.glob("aside/steps-*")
+    assert steps == steps_of(buffer) and len(steps) == summary(tmp_path)["set_aside_steps"] > 100
+    assert scores(tmp_path)[: len(rows)] == rows and summary(tmp_path)["lost_steps"] >= len(steps)
+
+
+def test_the_only_segments_of_a_run_are_kept_and_counted_when_they_are_torn(tmp_path):
+    _, stored = train_until_killed(tmp_path, 20)
+    paths = segments_in(tmp_path / "checkpoints")
+    for path in paths:
+        tear(path, "flip")
+    assert launch.resume(tmp_path, ["run.env_steps=60"]) == 0
+    assert {path.name for path in tmp_path.glob("aside/chunks/*")} == {path.name for path in paths}
+    assert summary(tmp_path)["lost_steps"] >= stored > 0
+
+
+def test_after_a_nan_a_bucket_has_the_marker_where_the_run_says(run, caplog, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(run.parent / "cache"))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Diverged):
+        turn_nan_when(patch, lambda updates: updates >= 70)
+        launch.resume(f"file://{run}", ["run.env_steps=400"])
+    assert Path(re.search(r"delete file://(.*)\.", caplog.text)[1]).exists()
+
+
 def diverge(run, budget=900):
     """Resume until a NaN, and return the steps that the journal has by then."""
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Diverged):
@@ -108,10 +144,11 @@ def test_deleting_the_marker_keeps_all_that_came_before_a_nan(run, quick_saves):
 
 
 @pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO])
-@pytest.mark.parametrize("name", ["segment", "manifest.json", "replay.json", "learner.safetensors"])
+@pytest.mark.parametrize("name", ["segment", "manifest.json", "replay.json", "learner.safetensors", "../../id"])
 def test_a_read_that_fails_is_tried_again_and_deletes_nothing(run, name, code, monkeypatch, caplog):
     monkeypatch.setattr("distreplay.core.files.RETRY_SECONDS", (0, 0))
     path = segments_in(run / "checkpoints")[0] if name == "segment" else run / "checkpoints/000001" / name
+    path = path.resolve()
     before, steps = files(run), steps_of(run)
     with monkeypatch.context() as patch, pytest.raises(Unreadable, match=re.escape(str(path))):
         fail_reads(patch, path, code, 1000)
@@ -164,12 +201,79 @@ def test_nothing_stands_in_for_a_torn_best_policy_and_a_resume_restores_it(run, 
     assert best_return(run) >= best and (run / "aside/best.safetensors").exists() == (fault != "removed")
 
 
+@pytest.mark.parametrize("name", ["best.safetensors", "checkpoints/spare-best.safetensors"])
+def test_a_live_run_writes_a_removed_copy_of_its_best_policy_again(run, name):
+    def remove(event):
+        if event["event"] == "eval":
+            removed.append((run / name).read_bytes())
+            (run / name).unlink()
+
+    removed = []
+    train(run, f"{NUMBERED} replay.priority.alpha=0.6 run.env_steps=301", resume=True, callbacks=[remove])
+    assert removed and best_return(run) == max(float(row["eval_return"]) for row in scores(run))
+    assert (run / "best.safetensors").read_bytes() == (run / "checkpoints/spare-best.safetensors").read_bytes()
+
+
 def test_a_torn_row_of_the_scores_costs_only_itself(run):
     rows, path = scores(run), run / "eval.csv"
     path.write_bytes(path.read_bytes().replace(b"\n200,", b"\n2\x000,") + b"40")
     torn = path.read_bytes()
     launch.resume(run, ["run.env_steps=400"])
     assert scores(run)[:-1] == [rows[0], rows[2]] and (run / "aside/eval.csv").read_bytes() == torn
+
+
+@pytest.mark.parametrize("failures", [3, math.inf])
+@pytest.mark.parametrize("name", ["eval.csv", "best.safetensors"])
+def test_a_disk_that_is_full_for_a_while_costs_no_score_and_no_best_policy(name, failures, tmp_path, monkeypatch):
+    sync, tries = os.fsync, itertools.count()
+
+    def failing(handle):
+        paths = tmp_path.glob(f"*{name}*")
+        if any(os.path.samestat(os.fstat(handle), path.stat()) for path in paths) and next(tries) < failures:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync(handle)
+
+    monkeypatch.setattr(os, "fsync", failing)
+    options = f"{NUMBERED} run.env_steps=60 eval.every_steps=20"
+    if failures == math.inf:
+        with pytest.raises(RunError, match=r"evaluations were not saved.*No space"):
+            train(tmp_path, options)
+        return
+    assert train(tmp_path, options) == 0
+    assert [int(row["env_steps"]) for row in scores(tmp_path)] == [20, 40, 60]
+    assert best_return(tmp_path) == max(float(row["eval_return"]) for row in scores(tmp_path))
+
+
+@pytest.mark.parametrize("end", [b"", b"  dir: /", b"  capacity: 50", b"  hang_seconds: 120.0\n", b"\nruntime:\n"])
+def test_no_default_stands_in_for_the_end_of_a_config_that_was_cut(run, end, caplog):
+    path = run / "config.yaml"
+    whole, before = path.read_bytes(), read_config(Config, path)
+    cut = whole[: whole.index(end) + len(end)]
+    path.write_bytes(cut.ljust(len(whole), b"\0") if b"capacity" in end else cut)
+    assert launch.resume(run, ["run.env_steps=305"]) == 0
+    assert read_config(Config, path) == before.with_settings(run={"env_steps": 305, "dir": str(run)})
+    assert (run / "aside/config.yaml").read_bytes().rstrip(b"\0") == cut and "config.yaml was cut short" in caplog.text
+
+
+def test_a_missing_config_is_restored(run):
+    before = read_config(Config, run / "config.yaml")
+    (run / "config.yaml").unlink()
+    assert launch.resume(run) == 0 and read_config(Config, run / "config.yaml") == before
+
+
+def test_a_config_that_was_edited_is_not_taken_for_a_cut_one(run):
+    path = run / "config.yaml"
+    path.write_text(path.read_text().replace("  batch_size: 8\n", "").rstrip())
+    assert launch.resume(run, ["run.env_steps=305"]) == 0
+    assert read_config(Config, path).learner.batch_size != 8 and not (run / "aside").exists()
+
+
+def test_the_printed_command_works_after_a_nan_in_a_resume_with_same_task(run, capsys):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Diverged):
+        turn_nan_when(patch, lambda updates: updates >= 80)
+        launch.resume(run, ["run.env_steps=400", "env.kwargs.pause=0.0001"], same_task=True)
+    result = run_cli(*printed_command(capsys.readouterr().out))
+    assert result.returncode == 0 and summary(run)["env_steps"] == 400, result.stderr
 
 
 def test_a_new_run_is_refused_where_it_would_replace_a_policy(run, tmp_path):

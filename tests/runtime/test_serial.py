@@ -6,7 +6,8 @@ import time
 import numpy as np
 import pytest
 
-from distreplay import Agent, ReplayBuffer, load_policy
+from distreplay import ReplayBuffer, load_policy
+from distreplay.acting.torch_actor import TorchActor
 from distreplay.collecting.random_actions import epsilons
 from distreplay.collecting.settings import WorkerSettings
 from distreplay.config.presets import presets
@@ -205,13 +206,14 @@ def test_a_run_under_nohup_outlives_its_terminal(tmp_path):
 
 @pytest.mark.parametrize("priorities", [False, True])
 def test_a_worker_reads_the_critics_only_for_first_priorities(priorities, tmp_path, monkeypatch):
-    loaded, load = [], Agent.load_weights
+    loaded, load = [], TorchActor.load
 
-    def noting(self, weights, **options):
-        loaded.extend([any(name.startswith("critic.") for name in weights)] if options else [])
-        load(self, weights, **options)
+    def noting(self, weights, *critics):
+        if critics:  # which only a worker says
+            loaded.append(any(name.startswith("critic.") for name in weights.arrays))
+        load(self, weights, *critics)
 
-    monkeypatch.setattr(Agent, "load_weights", noting)
+    monkeypatch.setattr(TorchActor, "load", noting)
     train(tmp_path, f"{ODD} learner.slack=4" + " replay.priority.alpha=0.6" * priorities)
     assert len(loaded) > 1 and set(loaded) == {priorities}
     assert any(name.startswith("critic.") for name in load_policy(tmp_path).weights.arrays)

@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from distreplay.checks.ingest_limits import MAX_CONNECTIONS
 from distreplay.client.trust import is_loopback
 from distreplay.core.errors import InputError
 from distreplay.runtime.ingest.limits import MAX_CONNECTIONS

@@ -1,6 +1,7 @@
 """Making a run's ingest server from its setup."""
 
 from distreplay.checkpoint.folder import RunFolder
+from distreplay.checks.ingest_limits import IngestLimits
 from distreplay.checks.preflight import Setup
 from distreplay.client.protocol import RunDescription, tensor_name
 from distreplay.runtime.ingest.limits import IngestLimits

@@ -18,6 +18,7 @@ from typing import Any
 from aiohttp import web
 
 from distreplay.checkpoint.folder import RunFolder
+from distreplay.checks.ingest_limits import IngestLimits
 from distreplay.client.allowance import Allowance
 from distreplay.client.proof import PLAIN, prove
 from distreplay.client.protocol import (
@@ -34,7 +35,6 @@ from distreplay.core.errors import InputError, RunError
 from distreplay.runtime.ingest.delivery import TooManyActors
 from distreplay.runtime.ingest.downloads import PolicyFile
 from distreplay.runtime.ingest.intake import Intake
-from distreplay.runtime.ingest.limits import IngestLimits
 from distreplay.runtime.ingest.listener import SILENT_SECONDS, Listener
 from distreplay.runtime.ingest.messages import MessageReader, NotAMessage
 from distreplay.runtime.ingest.rate import FairRate
