@@ -10,7 +10,6 @@ from distreplay.core.errors import InputError
 from distreplay.core.machine import format_bytes, free_memory, usable_cpus
 from distreplay.replay.frames.pages import memory_reserve
 from distreplay.replay.plan import BufferPlan
-from distreplay.runtime.ingest.limits import IngestLimits
 
 # Private memory of an idle process, rounded up. Networks, envs and batches come on top.
 TORCH_PROCESS_BYTES, SHARD_PROCESS_BYTES, RAY_BYTES = 300_000_000, 150_000_000, 500_000_000

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import safetensors.numpy
-from distreplay.runtime.ingest.limits import COPIES, MAX_CONNECTIONS, IngestLimits
 
 from distreplay import SpoolFull, connect
 from distreplay.checks.ingest_limits import COPIES, MAX_CONNECTIONS, IngestLimits

@@ -18,7 +18,6 @@ import psutil
 from distreplay.checks.ingest_limits import MAX_CONNECTIONS
 from distreplay.client.trust import is_loopback
 from distreplay.core.errors import InputError
-from distreplay.runtime.ingest.limits import MAX_CONNECTIONS
 
 SILENT_SECONDS = 30.0  # after which a connection counts as cut
 CREDIT_BYTES = 2**16  # with which a connection starts, so that a new one is not the slowest

@@ -4,7 +4,6 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.checks.ingest_limits import IngestLimits
 from distreplay.checks.preflight import Setup
 from distreplay.client.protocol import RunDescription, tensor_name
-from distreplay.runtime.ingest.limits import IngestLimits
 from distreplay.runtime.ingest.messages import MessageReader
 from distreplay.runtime.ingest.served_policy import ServedPolicy
 from distreplay.runtime.ingest.server import IngestServer
