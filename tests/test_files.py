@@ -12,7 +12,8 @@ from distreplay.agents.prior.file import Prior, read_prior, write_prior
 from distreplay.core import files
 from distreplay.core.errors import CorruptError, InputError, Unreadable
 from distreplay.core.weights import pack_weights, read_weights
-from distreplay.replay.journal.segment import SegmentName, check_segment, open_array, read_segment, write_segment
+from distreplay.replay.journal.npy import open_array
+from distreplay.replay.journal.segment import SegmentName, check_segment, read_segment, write_segment
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.layout import HEADER
 from distreplay.rewards.model import RewardModel, read_model, write_model

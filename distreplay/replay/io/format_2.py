@@ -41,6 +41,15 @@ class Edit(NamedTuple):
             yield block
 
 
+def upgraded(entry: Entry) -> Entry:
+    """Return a store's entry with all that format 3 added."""
+    return {"aside": [], "set_aside": 0, "interventions": 0, **entry}
+
+
+def has_copies(version: int, stores: Sequence[Entry]) -> bool:
+    return version == 2 and bool(stores[-1]["copies"])
+
+
 def without_copies(stores: Sequence[Entry], blocks: Blocks, history: int) -> list[Edit]:
     """Return the edit for each store. The last is the demonstrations'."""
     *shards, demos = stores

@@ -12,8 +12,9 @@ import numpy as np
 from distreplay.core.errors import CorruptError, InputError
 from distreplay.core.files import exists, read_manifest
 from distreplay.core.rpc import ActorHandle
-from distreplay.replay.io.format_2 import Edit, without_copies
+from distreplay.replay.io import format_2
 from distreplay.replay.io.saving import DATA_FOLDERS, FORMAT, MANIFEST, VERSION
+from distreplay.replay.journal import format_1
 from distreplay.replay.journal.folder import files_of
 from distreplay.replay.journal.log import SEGMENT_BYTES
 from distreplay.replay.journal.recovery import read_blocks, recover
@@ -47,14 +48,15 @@ class SavedReplay:
         self.spec = Spec.from_json(self.manifest["spec"])
         self.capacity: int = self.manifest["capacity"]
         self.shards: int = self.manifest["shards"]
-        self.stores = [_as_newest(entry) for entry in self.manifest["stores"]]  # the shards, then demonstrations
+        # The shards, then demonstrations.
+        self.stores = [format_2.upgraded(format_1.upgraded(entry)) for entry in self.manifest["stores"]]
         self.layout = Layout(self.spec)
         self.has_journal: bool = self.manifest.get("journal", False)  # a buffer's own; a run follows its logs itself
         self.notes: list[Mapping[str, Any]] = []  # of each log's newest flush after the manifest
         self.lost_past_head = 0  # steps in damaged segments that are newer than `stores`
         self.damaged: list[str] = []  # the files that a recovery left out
         self._as_written = self.stores  # which differ from `stores` where format 2 has a person's steps twice
-        self._edits: dict[str, Edit] = {}  # by log: what makes up that difference
+        self._edits: dict[str, format_2.Edit] = {}  # by log: what makes up that difference
 
     @property
     def added(self) -> int:
@@ -205,12 +207,12 @@ class SavedReplay:
         self.lost_past_head = sum(one.lost_past_head for one in found)
         self.stores = self._as_written
         self._edits = {}
-        if self.manifest["version"] == 2 and self.stores[-1]["copies"]:
+        if format_2.has_copies(self.manifest["version"], self.stores):
             self._leave_out_copies()
         return [message for one in found for message in one.damage]
 
     def _leave_out_copies(self) -> None:
-        edits = without_copies(self.stores, self.blocks, self.spec.history)
+        edits = format_2.without_copies(self.stores, self.blocks, self.spec.history)
         self._edits = {entry["log"]: edit for entry, edit in zip(self.stores, edits, strict=True)}
         self.stores = [edit.to_entry(entry) for entry, edit in zip(self.stores, edits, strict=True)]
 
@@ -294,15 +296,6 @@ def segments(blocks: Iterator[Block], history: int) -> Iterator[Block]:
                 if (segment.rows["flags"] & IS_STEP).any():
                     yield segment
             start = stop
-
-
-def _as_newest(entry: Entry) -> Entry:
-    """Add what earlier entries lack. One of version 1 names no log, and its priorities are those of its rows."""
-    held = {"start": entry["tail"], "rows": entry["head"] - entry["tail"]}
-    priorities = {name: held | file for name, file in entry["priorities"].items()}
-    since_2 = {"log": None, "flush": 0, "outside": {}, "copies": 0}
-    since_3 = {"aside": [], "set_aside": 0, "interventions": 0}
-    return {**since_2, **since_3, **entry, "priorities": priorities}
 
 
 def _fields(layout: Layout) -> list[str]:

@@ -15,7 +15,8 @@ import numpy as np
 from distreplay.core.errors import RunError
 from distreplay.core.files import sync_folder, write_data
 from distreplay.core.rpc import ActorHandle
-from distreplay.replay.journal.segment import Entry, SegmentName, npy_header, overlay, steps_in, stop_of, write_segment
+from distreplay.replay.journal.npy import npy_header
+from distreplay.replay.journal.segment import Entry, SegmentName, overlay, steps_in, stop_of, write_segment
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.unsaved import SaveRequest

@@ -10,11 +10,11 @@ import numpy as np
 from distreplay.core.errors import CorruptError
 from distreplay.core.files import list_folder, retried, verify
 from distreplay.replay.journal.folder import content_of
+from distreplay.replay.journal.npy import open_array
 from distreplay.replay.journal.segment import (
     Entry,
     SegmentName,
     check_segment,
-    open_array,
     overlay,
     read_segment,
     stop_of,

@@ -4,24 +4,22 @@ The format is in docs/checkpoints.md. A manifest lists a segment by its *entry*:
 and `bytes`.
 """
 
-import contextlib
 import io
 import json
-import math
 import os
 import re
-import struct
-import tokenize
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from distreplay.core.errors import CorruptError
-from distreplay.core.files import read_bytes, read_verified, verify
+from distreplay.core.files import read_bytes, verify
 from distreplay.replay.frames.refs import ref_fields
+from distreplay.replay.journal import format_1
+from distreplay.replay.journal.npy import npy_header, parse_array, parsing
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.layout import IS_STEP
 
@@ -30,8 +28,6 @@ Entry = dict[str, Any]
 ABOUT = "about.json"
 _NAME = re.compile(r"rows-([0-9a-f]+)-(\d+)-(\d+)-(\d+)-(\d+)(-part)?\.npz")
 _COUNTERS = "tail", "head", "size", "evicted", "incarnation", "reach"
-_NPY_ERRORS = (SyntaxError, TypeError, ValueError, tokenize.TokenError)
-_ZIP_ERRORS = (zipfile.BadZipFile, struct.error, EOFError, KeyError, OverflowError, RuntimeError, *_NPY_ERRORS)
 
 
 class SegmentName(NamedTuple):
@@ -106,7 +102,7 @@ def check_segment(folder: Path, entry: Mapping[str, Any]) -> dict[str, Any]:
 
     Raises CorruptError if the segment is missing or has changed, and Unreadable if the system fails to read it.
     """
-    if "sha256" in entry:  # a chunk of format 1
+    if format_1.is_chunk(entry):
         verify(folder, entry)
         return {}
     about, _ = _read_members(folder, entry)
@@ -125,36 +121,20 @@ def is_damaged(path: Path) -> bool:
 
 def read_segment(folder: Path, entry: Mapping[str, Any], dtype: np.dtype) -> Block:
     """Return a segment's rows, which have this dtype. Raises what `check_segment` does."""
+    if format_1.is_chunk(entry):
+        return format_1.read_chunk(folder, entry, dtype)
     path = folder / entry["file"]
     shape = entry["rows"], dtype.itemsize
-    if "sha256" in entry:
-        data = read_verified(folder, entry)
-        with _parsing(path):
-            return Block(_parse_array(data, "u1", shape).view(dtype).ravel(), {})
     _, members = _read_members(folder, entry)
-    with _parsing(path):
-        rows = _parse_array(members.pop("rows.npy"), "u1", shape).view(dtype).ravel()
-        frames = _parse_array(members.pop("frames.npy"), "u1")
+    with parsing(path):
+        rows = parse_array(members.pop("rows.npy"), "u1", shape).view(dtype).ravel()
+        frames = parse_array(members.pop("frames.npy"), "u1")
         priorities = {
-            name.removeprefix("priorities/").removesuffix(".npy"): _parse_array(data, "f8", shape[:1])
+            name.removeprefix("priorities/").removesuffix(".npy"): parse_array(data, "f8", shape[:1])
             for name, data in members.items()
         }
         _check_references(rows, len(frames))
     return Block(rows, priorities, frames)
-
-
-def open_array(path: Path, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Read a .npy file. It is not mapped into memory, where a read that fails would kill the process."""
-    data = read_bytes(path)
-    with _parsing(path):
-        return _parse_array(data, dtype, shape)
-
-
-def npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
-    """Return the start of a .npy file, which the array's bytes follow."""
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": dtype, "fortran_order": False, "shape": shape})
-    return header.getvalue()
 
 
 def _read_members(folder: Path, entry: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -164,7 +144,7 @@ def _read_members(folder: Path, entry: Mapping[str, Any]) -> tuple[dict[str, Any
         raise CorruptError(f"A manifest names {entry['file']!r}, which is no segment in {folder}.")
     path = folder / entry["file"]
     data = read_bytes(path)  # all at once, as zipfile would report a failed read as a bad file
-    with _parsing(path), zipfile.ZipFile(io.BytesIO(data)) as archive:
+    with parsing(path), zipfile.ZipFile(io.BytesIO(data)) as archive:
         listed = archive.infolist()
         if any(member.compress_type != zipfile.ZIP_STORED for member in listed):
             raise ValueError
@@ -178,7 +158,7 @@ def _read_members(folder: Path, entry: Mapping[str, Any]) -> tuple[dict[str, Any
 
 
 def _check_state(state: Any, notes: Any, name: SegmentName) -> None:
-    """Raise one of _ZIP_ERRORS unless a recovery can take this for the state of the segment's shard."""
+    """Raise one of PARSE_ERRORS unless a recovery can take this for the state of the segment's shard."""
     if not all(isinstance(part, dict) for part in (state, notes, state["counts"], state["rng"])):
         raise ValueError
     if not all(type(number) is int for number in (*(state[key] for key in _COUNTERS), *state["counts"].values())):
@@ -205,24 +185,3 @@ def _check_references(rows: np.ndarray, frame_bytes: int) -> None:
         has_base = refs["base_size"] > 0
         if (has_base != (refs["base"] > 0)).any() or (has_base & (refs["size"] == 0)).any():
             raise ValueError
-
-
-def _parse_array(data: bytes, dtype: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """Return the array in a .npy file, which must have this dtype and shape. With no shape, it may be any vector."""
-    file = io.BytesIO(data)
-    np.lib.format.read_magic(file)
-    header = np.lib.format.read_array_header_1_0(file)
-    values = np.frombuffer(data, dtype, offset=file.tell())
-    shape = shape or values.shape
-    if header != (shape, False, dtype) or len(values) != math.prod(shape):
-        raise ValueError
-    return values.reshape(shape).copy()
-
-
-@contextlib.contextmanager
-def _parsing(path: Path) -> Iterator[None]:
-    """Turn whatever goes wrong in parsing a file's content into CorruptError."""
-    try:
-        yield
-    except _ZIP_ERRORS:
-        raise CorruptError(f"{path} is cut short or corrupt.") from None
