@@ -9,7 +9,7 @@ import time
 import numpy as np
 import torch
 
-from distreplay import Episode, Masks, Prioritized, ReplayBuffer, SequenceSpec
+from distreplay import Episode, Prioritized, ReplayBuffer, SequenceSpec
 from distreplay.agents.algorithms.btr_settings import BTRSettings
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.drq_settings import DrQSettings
@@ -20,11 +20,12 @@ from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
 from distreplay.agents.algorithms.td3_settings import TD3Settings
 from distreplay.agents.algorithms.tqc_settings import TQCSettings
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
+from distreplay.agents.batch_specs import SequenceSettings
 from distreplay.agents.plan import AgentPlan
-from distreplay.agents.settings import SequenceSettings
 from distreplay.core.spaces import Space
-from distreplay.learning.learner import Learner
+from distreplay.learning.buffer_options import buffer_options
 from distreplay.learning.settings import LearnerSettings
+from distreplay.runtime.learner_assembly import make_learner
 
 ATARI_SEQUENCES = SequenceSettings(length=80, burn_in=40, stride=40, stored_state=False)
 LOADS = {  # the agent, its observation and its batch
@@ -50,14 +51,9 @@ def plans(settings, shape, steps):
     action = Space(
         {**box((), "int64", 0, 5), "kind": "discrete"} if discrete else box((6,), "float32", -1, 1), "action"
     )
-    aux, cut = settings.aux_batch, settings.recurrence
-    options = {
-        "running_return": settings.measures_returns,
-        "masks": settings.masks and Masks(*settings.masks),
-        "sequences": cut and SequenceSpec(cut.length, cut.burn_in, cut.stride),
-        "window": max(aux.window, 1) if aux else 1,
-        "further_priorities": {aux.priority: Prioritized()} if aux and aux.priority else None,
-    }
+    options = buffer_options(settings.batch_specs, Prioritized())
+    if cut := settings.recurrence:
+        options["sequences"] = SequenceSpec(cut.length, cut.burn_in, cut.stride)
     replay = ReplayBuffer(obs, action, 2 * steps, priority=Prioritized(), n_step=3, seed=0, **options)
     for _ in range(steps // 100):
         seen = rng.integers(256, size=(101, *shape), dtype=np.uint8) if image else rng.random((101, *shape))
@@ -70,11 +66,19 @@ def box(shape, dtype, low, high):
     return {"kind": "box", "shape": list(shape), "dtype": dtype, "low": low, "high": high}
 
 
+def learner_on(replay, plan, settings, **options):
+    """A learner that draws from the shards of a buffer."""
+    seed = np.random.SeedSequence(0)
+    return make_learner(
+        agent=plan, settings=settings, replay=replay.plan, shards=replay.client.handles, seed=seed, **options
+    )
+
+
 def learner(load, device, state=None, **options):
     settings, shape, size = LOADS[load]
     plan, replay = plans(settings, shape, 1000)
     options = LearnerSettings(**{"device": device, "batch_size": size, "threads": 1, **options})
-    return Learner(plan, options, replay.plan, replay.client.handles, 256, np.random.SeedSequence(0), state), replay
+    return learner_on(replay, plan, options, state=state), replay
 
 
 def main():

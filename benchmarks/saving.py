@@ -28,10 +28,10 @@ from distreplay import Episode, Prioritized, ReplayBuffer, ShardedReplay
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.plan import AgentPlan
 from distreplay.checkpoint.store import Checkpoints
-from distreplay.learning.learner import Learner
 from distreplay.learning.settings import LearnerSettings
 from distreplay.replay.journal.writer import Journal
 from distreplay.replay.storage.shard import Shard
+from distreplay.runtime.learner_assembly import make_learner
 from distreplay.runtime.ray.forkserver import ForkServer
 from distreplay.runtime.ray.local_cluster import LocalCluster
 
@@ -107,7 +107,14 @@ def checkpoint_one(name, replay, add, checkpoints):
     """As in a run: the learner copies its state, and goes on while another thread writes the checkpoint."""
     with replay:
         plan, handles = AgentPlan(DQNSettings(), replay.spec.obs, replay.spec.action), replay.client.handles
-        learner = Learner(plan, LearnerSettings(batch_size=32), replay.plan, handles, 256, np.random.SeedSequence(0))
+        learner = make_learner(
+            agent=plan,
+            settings=LearnerSettings(batch_size=32),
+            replay=replay.plan,
+            shards=handles,
+            seed=np.random.SeedSequence(0),
+            max_staleness=256,
+        )
         checkpoints.save(learner.state(), {}, dict, replay.plan, handles, 1, opening=True)
         for handle in handles:
             handle.call(Shard.acknowledge, 0)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from distreplay.adapters.tensors import to_torch
-    from distreplay.agents.base import Agent, SequenceBatch, Transitions, Update
+    from distreplay.agents.base import Agent, SequenceBatch, Transitions, Update, Windows
     from distreplay.checkpoint.load_policy import load_policy
     from distreplay.client.actor import connect
     from distreplay.core.errors import SpoolFull
@@ -45,6 +45,7 @@ _HOMES = {
     "SpoolFull": "core.errors",
     "Transitions": "agents.base",
     "Update": "agents.base",
+    "Windows": "agents.base",
     "Writer": "replay.writer",
     "connect": "client.actor",
     "load_policy": "checkpoint.load_policy",

@@ -49,12 +49,15 @@ class Transitions:
 
 @dataclass
 class Windows:
-    """B windows of k steps on the agent's device."""
+    """B windows of k consecutive steps on the agent's device. Steps after a relabelled goal's success are zeros."""
 
     obs: Obs  # (B, k+1, *obs)
     action: Tensor  # (B, k, *action)
-    mask: Tensor  # (B, k) bool: False after a relabelled goal has ended the episode
+    reward: Tensor  # (B, k), as are the next two
+    discount: Tensor  # γ, or 0 at a termination
+    mask: Tensor  # bool: the steps that are no padding
     weight: Tensor  # (B,)
+    info: dict[str, Tensor] = field(default_factory=dict)  # the entries of `replay.info`, each (B, k, ...)
 
 
 @dataclass
@@ -81,13 +84,17 @@ class SequenceBatch:
         return target
 
 
+AnyBatch = Transitions | Windows | SequenceBatch
+
+
 @dataclass
 class Update:
     """The result of one update. Its tensors are detached and stay on the device, so that nothing waits for it."""
 
     td_error: Tensor  # (B,) |δ| of the main batch, or (B, T) of sequences
     metrics: dict[str, Tensor]  # scalars, by their TensorBoard name
-    aux_priority: Tensor | None = None  # (B,) new priorities for the auxiliary batch
+    # By name, the new priorities of each further batch that has its own: (B,), or (B, k) of windows.
+    priorities: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Agent(nn.Module):
@@ -135,8 +142,8 @@ class Agent(nn.Module):
         """Whether the agent implements `td_error`. If not, new steps get the current maximum priority."""
         return type(self).td_error is not Agent.td_error
 
-    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
-        """Take one gradient step. `aux` is the auxiliary batch, for agents whose settings ask for one."""
+    def update(self, batch: Transitions) -> Update:
+        """Take one gradient step. Any further batches that the settings declare come by keyword."""
         raise NotImplementedError
 
     def preview(self, batch: Transitions) -> np.ndarray | None:
@@ -148,7 +155,7 @@ class Agent(nn.Module):
         return None
 
     def shapes(self, batch: Transitions) -> Hashable:
-        """A key for the sizes in an update on a CPU that depend on the batch's values."""
+        """If tensor shapes depend on the data (SUNRISE drops rows), return a key for them. Each is compiled apart."""
         return None
 
     def use_precision(self, dtype: torch.dtype) -> None:

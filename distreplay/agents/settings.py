@@ -1,9 +1,11 @@
 """The settings that algorithms share, and the checks that they fit an env's spaces. Loads no torch."""
 
+import keyword
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Self, get_args
 
 from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, Step, plan
+from distreplay.agents.batch_specs import BatchSettings, BatchSpec, OfSequences, OfSteps, SequenceSettings
 from distreplay.agents.networks.settings import (
     MAX_COPIES,
     ActivationName,
@@ -20,30 +22,7 @@ from distreplay.core.imports import is_import_path
 from distreplay.core.schedule import Schedule, check_rate
 from distreplay.core.spaces import Space
 from distreplay.core.validation import number, one_of, whole
-
-
-@dataclass(frozen=True, kw_only=True)
-class SequenceSettings:
-    """The sequences that a recurrent agent learns from."""
-
-    length: int = 32  # steps that each trains on
-    burn_in: int = 8  # steps before those, which only bring the memory up to date
-    stride: int | None = None  # steps between the starts of two, up to length; None: length
-    stored_state: bool = True  # start from the memory that the worker had there; False: from none
-
-    def __post_init__(self) -> None:
-        whole("length", self.length, most=MAX_COPIES)
-        whole("burn_in", self.burn_in, least=0, most=MAX_COPIES)
-        whole("stride", self.stride, most=self.length, optional=True)
-
-
-@dataclass(frozen=True)
-class AuxBatchSpec:
-    """Describes the auxiliary batch: a second batch that the learner draws and passes to `update`."""
-
-    window: int = 0  # k above 0: `Windows` of k steps; 0: `Transitions`
-    priority: str | None = None  # the named priority that it is drawn by; None: uniform
-    return_to_go: bool = False  # it has the extra fields return_to_go and final_discount, and final_obs
+from distreplay.replay.spec import MAIN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,33 +63,19 @@ class AgentSettings:
         one_of("image_layout", self.image_layout, "auto", "channels_first", "channels_last")
 
     @property
-    def aux_batch(self) -> AuxBatchSpec | None:
-        """The auxiliary batch that `update` needs, if any."""
-        return None
+    def batch_specs(self) -> dict[str, BatchSpec]:
+        """The batches that `update` needs, by name. It gets `MAIN` as its first argument, and the others by keyword."""
+        return {MAIN: OfSteps()}
 
     @property
     def recurrence(self) -> SequenceSettings | None:
-        """The `sequences` of a recurrent agent, and None for any other."""
-        return getattr(self, "sequences", None)
+        """The sequences that a recurrent agent learns from, and None for any other agent."""
+        main = self.batch_specs[MAIN]
+        return main.sequences if isinstance(main, OfSequences) else None
 
     def memory_size(self, action: ActionParts) -> int:
         """The numbers in a built-in recurrent agent's memory."""
         return 0
-
-    @property
-    def return_to_go(self) -> bool:
-        """Whether a batch needs that extra field, for which episodes are stored whole."""
-        return bool(self.aux_batch and self.aux_batch.return_to_go)
-
-    @property
-    def measures_returns(self) -> bool:
-        """Whether the main batch needs the extra field running_return, or under hindsight the return-to-go."""
-        return False
-
-    @property
-    def masks(self) -> tuple[int, float] | None:
-        """The members and the Bernoulli rate of the bootstrap mask that each step needs, if any."""
-        return None
 
     @property
     def views(self) -> int:
@@ -230,6 +195,7 @@ class OwnAgentSettings(AgentSettings):
     name: str  # module:Class
     args: dict[str, Any] = field(default_factory=dict)  # keyword arguments for its constructor
     sequences: SequenceSettings | None = None  # set it for a recurrent agent
+    batches: dict[str, BatchSettings] = field(default_factory=dict)  # further batches, which update gets by these names
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -237,6 +203,16 @@ class OwnAgentSettings(AgentSettings):
             raise InputError(f"name must be an agent's name, or module:Class, not {self.name!r}.")
         if isinstance(self.tau, Schedule):
             raise InputError("tau must be a number for an agent of your own, which reads it once.")
+        for name in self.batches:
+            if name in (MAIN, "self") or not name.isidentifier() or keyword.iskeyword(name):
+                raise InputError(
+                    f"batches has the name {name!r}, but each must be a name for an argument of update, and not {MAIN}."
+                )
+
+    @property
+    def batch_specs(self) -> dict[str, BatchSpec]:
+        main = OfSequences(sequences=self.sequences) if self.sequences else OfSteps()
+        return {MAIN: main, **{name: batch.spec() for name, batch in self.batches.items()}}
 
     def for_constructor(self) -> Self:
         """These settings with `lr` as a number. The learner applies any schedule to the agent's optimisers."""

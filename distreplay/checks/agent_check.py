@@ -1,6 +1,7 @@
 """Trying a user's agent, encoder or augmentation on a made-up batch, before anything is started."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,17 +10,16 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from distreplay.acting.carry import has_memory
-from distreplay.agents.base import Agent, SequenceBatch, Transitions, Update
+from distreplay.agents.base import Agent, AnyBatch, Update
 from distreplay.agents.build import for_acting, make_agent
 from distreplay.agents.plan import AgentPlan
 from distreplay.agents.random_stream import TorchStream
+from distreplay.checks.trial_batches import ROWS, TrialBatches
 from distreplay.core.actions import ActionParts
 from distreplay.core.errors import InputError
 from distreplay.core.imports import described, shape_of
-from distreplay.replay.spec import Column
+from distreplay.replay.spec import MAIN, Column
 
-STEPS = 3  # of each sequence that a recurrent agent is tried on
-ROWS = 7  # a size that no layer is likely to have
 RESERVED = {"optimizers": dict, "updates": Tensor, "metrics": dict}
 
 
@@ -27,14 +27,10 @@ class AgentCheck:
     """Tries acting, learning, saving and publishing on a batch of copies of `obs`, one real observation by path."""
 
     def __init__(self, plan: AgentPlan, obs: Mapping[str, Any], info: Mapping[str, Column]) -> None:
-        self._plan, self._obs, self._what = plan, obs, ", ".join(plan.settings.foreign_code())
-        rows, ones = self._copies(ROWS), torch.ones(ROWS)
-        actions = torch.from_numpy(ActionParts(plan.action).random(ROWS, np.random.default_rng(0)))
-        entries = {name: torch.from_numpy(np.zeros((ROWS, *shape), dtype)) for name, (shape, dtype) in info.items()}
-        extra = {"return_to_go": ones, "final_discount": ones * 0} if plan.settings.return_to_go else {}
-        if plan.settings.measures_returns:
-            extra["running_return"] = ones
-        self._batch = Transitions(rows, actions, ones * 0, rows, ones * 0.9, ones, extra, info=entries)
+        self._plan = plan
+        self._what = ", ".join(plan.settings.foreign_code())
+        self._made_up = TrialBatches(plan, obs, info)
+        self.memory_size = 0
 
     def run(self) -> int:
         """Raise InputError if a part fails. Returns the number of parameters that the agent trains."""
@@ -50,9 +46,6 @@ class AgentCheck:
         self.memory_size = learner.memory_size
         with TorchStream(0):
             self._try_acting(for_acting(worker))
-            if plan.settings.aux_batch or plan.settings.masks or plan.prior:  # built in, and need more than this batch
-                self._call("an augmentation", learner.get_submodule("inputs").augmented, self._batch)
-                return _trained_parameters(learner)
             self._try_learning(learner)
         if loose := learner.unregistered_parameters():
             self._refuse(
@@ -80,11 +73,17 @@ class AgentCheck:
                 self._refuse(f"act gave {actions[wrong][0]:g}, but the env takes {self._plan.action}")
         if agent.gives_first_priorities and not self._plan.settings.recurrence:
             with torch.no_grad():
-                self._require("the result of td_error", self._call("td_error", agent.td_error, self._batch), (ROWS,))
+                errors = self._call("td_error", agent.td_error, self._batches()[MAIN])
+            self._require("the result of td_error", errors, (ROWS,))
+
+    def _batches(self) -> dict[str, AnyBatch]:
+        specs = self._plan.settings.batch_specs
+        return {name: self._made_up.batch(spec, self.memory_size) for name, spec in specs.items()}
 
     def _try_learning(self, agent: Agent) -> None:
-        batch = self._sequences() if self._plan.settings.recurrence else self._batch
-        update = self._call("update", agent.update, batch)
+        further = self._batches()
+        batch = further.pop(MAIN)
+        update = self._call("update", partial(agent.update, **further), batch)
         if not isinstance(update, Update):
             self._refuse(f"update must return an Update(td_error, metrics), not {shape_of(update)}")
         if not isinstance(update.metrics, dict):
@@ -92,12 +91,20 @@ class AgentCheck:
         self._require("the td_error of an update", update.td_error, tuple(batch.reward.shape))
         for name, value in update.metrics.items():
             self._require(f"the metric {name}", value, ())
+        wanted = [name for name, spec in self._plan.settings.batch_specs.items() if spec.own_priority]
+        if not isinstance(update.priorities, dict) or set(update.priorities) != set(wanted):
+            self._refuse(f"the priorities of an update must be a dict of the batches with own_priority: {wanted}")
+        for name in wanted:
+            self._require(f"the priorities of {name}", update.priorities[name], tuple(further[name].reward.shape))
 
     def _act(self, agent: Agent, rows: int, explore: bool) -> np.ndarray:
-        obs, shape = self._copies(rows), (rows, *self._batch.action.shape[1:])
+        obs = self._made_up.obs(rows)
+        taken = self._made_up.actions[:rows]
+        shape = tuple(taken.shape)
         with TorchStream(0), torch.no_grad():
             if not self._plan.settings.recurrence and not has_memory(agent):
-                self._require("the result of act", actions := self._call("act", agent.act, obs, explore), shape)
+                actions = self._call("act", agent.act, obs, explore)
+                self._require("the result of act", actions, shape)
                 return actions.double().numpy()
             blank = torch.zeros(rows, self.memory_size)
             result = self._call("act_recurrent", agent.act_recurrent, obs, blank, explore)
@@ -105,21 +112,9 @@ class AgentCheck:
                 self._refuse(f"act_recurrent must return the actions and the memory, not {shape_of(result)}")
             self._require("the actions of act_recurrent", result[0], shape)
             self._require("the memory of act_recurrent", result[1], tuple(blank.shape))
-            memory = self._call("remember_action", agent.remember_action, result[1], self._batch.action[:rows])
+            memory = self._call("remember_action", agent.remember_action, result[1], taken)
             self._require("the result of remember_action", memory, tuple(blank.shape))
         return result[0].double().numpy()
-
-    def _copies(self, rows: int) -> dict[str, Tensor]:
-        leaves = self._plan.obs.leaves.items()
-        return {path: torch.from_numpy(np.array([self._obs[path]] * rows, leaf.dtype)) for path, leaf in leaves}
-
-    def _sequences(self) -> SequenceBatch:
-        one = self._batch
-        info = {name: torch.stack([x] * STEPS, 1) for name, x in one.info.items()}
-        obs = {path: torch.stack([x] * (STEPS + 1), 1) for path, x in one.obs.items()}
-        action, reward, discount = (torch.stack([x] * STEPS, 1) for x in (one.action, one.reward, one.discount))
-        mask, memory = torch.ones(ROWS, STEPS, dtype=torch.bool), torch.zeros(ROWS, self.memory_size)
-        return SequenceBatch(obs, action, reward, discount, mask, mask, memory, one.weight, info=info)
 
     def _call(self, doing: str, function: Callable[..., Any], *args: Any) -> Any:
         try:

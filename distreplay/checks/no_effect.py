@@ -75,7 +75,7 @@ def _what_the_run_has(config: Config, replay: BufferPlan, video: bool) -> dict[N
         Needs.CHOSEN_EPSILON: config.ingest or not (falls and config.agent.default_epsilon),
         Needs.PIECES: not replay.spec.needs_whole(replay.hindsight),
         Needs.FRAMES: replay.layout.frames,
-        Needs.SEVERAL_STEPS: config.replay.n_step > 1 or config.agent.aux_batch,
+        Needs.SEVERAL_STEPS: config.replay.n_step > 1 or len(config.agent.batch_specs) > 1,
         Needs.CHANGING_BETA: priority and priority.beta != priority.beta_final,
         Needs.WEIGHTS: priority and (priority.beta or priority.beta_final),
         Needs.VIDEO: video,

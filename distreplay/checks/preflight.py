@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import yaml
 
+from distreplay.agents.batch_specs import SequenceSettings
 from distreplay.agents.plan import AgentPlan
 from distreplay.agents.preprocessing.images import image_paths, picture_paths
 from distreplay.agents.prior.file import Prior, read_prior
-from distreplay.agents.settings import OwnAgentSettings, SequenceSettings
+from distreplay.agents.settings import OwnAgentSettings
 from distreplay.agents.summary import NetworkSummary, summarize
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checks import without_steps
@@ -33,7 +34,8 @@ from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription, may_have_masks
 from distreplay.envs.rendering import can_render
 from distreplay.envs.still import StillFactory
-from distreplay.replay.options import Derived, Hindsight, Masks, SequenceSpec
+from distreplay.learning.buffer_options import buffer_options
+from distreplay.replay.options import Hindsight, SequenceSpec
 from distreplay.replay.plan import BufferPlan, disk_folder
 from distreplay.replay.spec import Spec
 from distreplay.replay.storage.relabel import Relabeller
@@ -195,14 +197,17 @@ def _read_prior(config: Config, env: EnvDescription, resumed: RunFolder | None) 
 
 
 def _replay_options(config: Config, env: EnvDescription, prior: Prior | None) -> dict[str, Any]:
-    aux = config.agent.aux_batch
     replay = config.replay
     priority = (replay.priority or PrioritySettings()).options()
-    # A running return knows only the rewards that were stored, and not those of relabelled goals.
-    to_go = config.agent.return_to_go or (config.agent.measures_returns and replay.hindsight is not None)
+    for_batches = buffer_options(
+        config.agent.batch_specs,
+        priority,
+        hindsight=replay.hindsight is not None,
+        past_actions=prior.history if prior else 0,
+    )
     return {
+        **for_batches,
         "priority": priority if replay.priority else None,
-        "further_priorities": {aux.priority: priority} if aux and aux.priority else None,
         "n_step": replay.n_step,
         "gamma": replay.gamma,
         "reward_clip": replay.reward_clip,
@@ -210,10 +215,6 @@ def _replay_options(config: Config, env: EnvDescription, prior: Prior | None) ->
         "compress": replay.compress,
         "frame_stack": env.stacks,
         "extra": {"env_reward": np.float32} if config.reward else None,
-        "masks": Masks(*config.agent.masks) if config.agent.masks else None,
-        "derived": Derived(to_go, prior.history if prior else 0),
-        "running_return": config.agent.measures_returns and not to_go,
-        "window": max(aux.window, 1) if aux else 1,
         "demo_share": config.demo_share,
     }
 
@@ -301,14 +302,16 @@ def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan
 
 
 def _check_lengths(config: Config, plan: BufferPlan, limit: int | None) -> None:
-    window, option = plan.spec.window, plan.spec.needs_whole(plan.hindsight)
+    window = plan.spec.window
+    option = plan.spec.needs_whole(plan.hindsight)
+    setting = "A window of agent.batches" if isinstance(config.agent, OwnAgentSettings) else "agent.window"
     if limit is not None and window > limit:
         raise InputError(
-            f"agent.window is {window}, but an episode of {config.env.id} has at most {limit} steps. Lower it."
+            f"{setting} is {window}, but an episode of {config.env.id} has at most {limit} steps. Lower it."
         )
     if window + plan.spec.history >= plan.shard_capacity:
         raise InputError(
-            f"agent.window is {window}, but a shard holds {plan.shard_capacity} observations. Raise replay.capacity."
+            f"{setting} is {window}, but a shard holds {plan.shard_capacity} observations. Raise replay.capacity."
         )
     if option and limit is not None and limit >= plan.shard_capacity and not config.offline:
         raise InputError(

@@ -100,6 +100,8 @@ def _rows(section: Any, prefix: str) -> Iterator[tuple[str, str, str]]:
                 yield from _rows(inner, f"{prefix}{name}.")
         elif get_origin(setting.annotation) is tuple and is_section(item := get_args(setting.annotation)[0]):
             yield from _rows(item, f"{prefix}{name}.N.")
+        elif get_origin(setting.annotation) is dict and is_section(item := get_args(setting.annotation)[1]):
+            yield from _rows(item, f"{prefix}{name}.NAME.")
 
 
 def _format_default(value: Any) -> str:

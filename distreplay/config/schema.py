@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, model_validator
 
+from distreplay.agents.algorithms.xqc_settings import XQCSettings
 from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.agents.algorithms.sac_settings import PriorSettings
 from distreplay.agents.settings import OwnAgentSettings
@@ -109,7 +110,7 @@ class Config(BaseModel):
         if self.reward and self.reward.device == "cuda" and not self.reward.actors:
             raise InputError("reward.device is cuda, but workers label on the CPU. Set reward.actors to 1 or more.")
         clip = self.replay.reward_clip
-        if self.agent.measures_returns and clip and clip.on == "sum":
+        if isinstance(self.agent, XQCSettings) and self.agent.measures_returns and clip and clip.on == "sum":
             raise InputError(
                 "replay.reward_clip.on is sum, so xqc would scale clipped rewards by returns that are not clipped. "
                 "Set it to step, or agent.reward_scale to a number."

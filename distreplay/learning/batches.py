@@ -1,24 +1,18 @@
-"""Converting NumPy batches to an agent's tensors."""
+"""Wrapping a buffer's NumPy batches as an agent's tensors, without copying them."""
 
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 
-from distreplay.agents.base import Agent, SequenceBatch, Transitions, Update, Windows
-from distreplay.agents.plan import AgentPlan
+from distreplay.agents.base import SequenceBatch, Transitions, Windows
 from distreplay.core.actions import ActionParts
 from distreplay.core.spaces import Space
 from distreplay.replay.batch import Batch, Sequences
 
 
-def eager_update(agent: Agent, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
-    """Call `agent.update`, which in a user's agent may take one batch alone."""
-    return agent.update(batch, aux) if aux else agent.update(batch)
-
-
 def transitions(batch: Batch, space: Space, parts: ActionParts | None = None) -> Transitions:
-    """Wrap a batch's arrays as tensors, without copying them. A Dict or Tuple of actions needs its `parts`."""
+    """`space` is the observation's. A Dict or Tuple of actions needs its `parts`."""
     return Transitions(
         obs=_all(space.flatten(batch.obs)),
         action=torch.from_numpy(parts.join(batch.action, batch.key.shape) if parts else batch.action),
@@ -32,15 +26,32 @@ def transitions(batch: Batch, space: Space, parts: ActionParts | None = None) ->
     )
 
 
-def windows(batch: Sequences, space: Space) -> Windows:
-    return Windows(_all(space.flatten(batch.obs)), *map(torch.from_numpy, (batch.action, batch.mask, batch.weight)))
+def windows(batch: Sequences, space: Space, parts: ActionParts) -> Windows:
+    return Windows(
+        obs=_all(space.flatten(batch.obs)),
+        action=torch.from_numpy(parts.join(batch.action, batch.key.shape)),
+        reward=torch.from_numpy(batch.reward),
+        discount=torch.from_numpy(batch.discount),
+        mask=torch.from_numpy(batch.mask),
+        weight=torch.from_numpy(batch.weight),
+        info=_all(batch.info),
+    )
 
 
-def sequences(batch: Sequences, plan: AgentPlan, parts: ActionParts, memory_size: int, n_step: int) -> SequenceBatch:
+def sequences(batch: Sequences, space: Space, parts: ActionParts, memory_size: int, n_step: int) -> SequenceBatch:
     memory = np.zeros((len(batch), memory_size), np.float32) if batch.state is None else batch.state
-    arrays = {name: getattr(batch, name) for name in ("reward", "discount", "mask", "trained", "weight")}
-    tensors = _all(arrays | {"action": parts.join(batch.action, batch.key.shape), "memory": memory})
-    return SequenceBatch(_all(plan.obs.flatten(batch.obs)), n_step=n_step, info=_all(batch.info), **tensors)
+    return SequenceBatch(
+        obs=_all(space.flatten(batch.obs)),
+        action=torch.from_numpy(parts.join(batch.action, batch.key.shape)),
+        reward=torch.from_numpy(batch.reward),
+        discount=torch.from_numpy(batch.discount),
+        mask=torch.from_numpy(batch.mask),
+        trained=torch.from_numpy(batch.trained),
+        memory=torch.from_numpy(memory),
+        weight=torch.from_numpy(batch.weight),
+        n_step=n_step,
+        info=_all(batch.info),
+    )
 
 
 def _all(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:

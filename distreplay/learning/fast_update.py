@@ -56,7 +56,7 @@ class FastUpdate:
 
 
 def _obstacle(agent: Agent, settings: AgentSettings, learner: LearnerSettings) -> str | None:
-    """Why a record of one update's operations cannot stand for later updates, where that is known beforehand."""
+    """The reason that this update can be neither compiled nor captured, or None."""
     if learner.count > 1:
         return "several learners exchange gradients within the update"
     if foreign := settings.foreign_augmentations():

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,6 +14,22 @@ from distreplay.core.errors import InputError
 
 CPU_INFO = Path("/proc/cpuinfo")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Where a learner computes, and in which precision."""
+
+    device: torch.device
+    precision: str
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def __str__(self) -> str:
+        name = f" ({torch.cuda.get_device_name(self.device)})" if self.is_gpu else ""
+        return f"{self.device}{name}, in {self.precision}"
 
 
 def pick_device(name: str, count: int = 1) -> torch.device:

@@ -61,7 +61,7 @@ class _Lazy:
 
 
 CLASSES = {
-    Role.LEARNER: "distreplay.learning.learner:Learner",
+    Role.LEARNER: "distreplay.runtime.learner_assembly:make_learner",
     Role.SHARD: f"{Shard.__module__}:Shard",
     Role.LABELLER: "distreplay.recording.labelling:PoolLabeller",
     Role.EVALUATOR: "distreplay.collecting.evaluator:Evaluator",
@@ -70,11 +70,11 @@ CLASSES = {
 
 if TYPE_CHECKING:
     from distreplay.collecting.evaluator import Evaluator
-    from distreplay.learning.learner import Learner
     from distreplay.recording.labelling import PoolLabeller
     from distreplay.runtime.assembly import make_worker
+    from distreplay.runtime.learner_assembly import make_learner
 else:
     Evaluator = _Lazy(CLASSES[Role.EVALUATOR])
-    Learner = _Lazy(CLASSES[Role.LEARNER])
+    make_learner = _Lazy(CLASSES[Role.LEARNER])
     PoolLabeller = _Lazy(CLASSES[Role.LABELLER])
     make_worker = _Lazy(CLASSES[Role.WORKER])

@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 from distreplay.agents.algorithms.registry import ALGORITHMS
 from distreplay.agents.base import Transitions, Windows
+from distreplay.agents.batch_specs import OfWindows
 from distreplay.agents.build import build_agent
 from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.core.actions import ActionParts
@@ -45,26 +46,31 @@ class Case:
     def batch(self, rows=8):
         reward, discount, weight = torch.from_numpy(self.rng.random((3, rows), np.float32))
         obs, next_obs = self.draw(self.obs, rows), self.draw(self.obs, rows)
-        extra = (
-            {"return_to_go": 3 * reward - discount, "final_discount": 0 * reward} if self.settings.return_to_go else {}
-        )
-        if self.settings.measures_returns:
-            extra["running_return"] = 3 * reward - discount
+        extra = {"running_return": 3 * reward - discount} if self.settings.batch_specs["main"].running_return else {}
         return Transitions(obs, self.actions(rows), reward, next_obs, discount, weight, extra)
 
     def actions(self, *lead):
         drawn = {path: x.numpy() for path, x in self.draw(self.action, *lead).items()}
         return torch.from_numpy(ActionParts(self.action).join(self.action.nest(drawn), lead))
 
-    def aux(self, rows=8):
-        if self.settings.aux_batch is None:
-            return None
-        k = self.settings.aux_batch.window
-        obs, action = self.draw(self.obs, rows, k + 1), self.draw(self.action, rows, k)["action"]
-        return Windows(obs, action, torch.ones(rows, k, dtype=torch.bool), torch.ones(rows))
+    def further(self, rows=8):
+        """The batches that the agent declares beside its main one, by name."""
+        specs = self.settings.batch_specs
+        return {name: self._further(spec, rows) for name, spec in specs.items() if name != "main"}
 
     def update(self):
-        return self.agent.update(self.batch(), self.aux())
+        return self.agent.update(self.batch(), **self.further())
+
+    def _further(self, spec, rows):
+        if isinstance(spec, OfWindows):
+            obs = self.draw(self.obs, rows, spec.length + 1)
+            action = self.actions(rows, spec.length)
+            ones = torch.ones(rows, spec.length)
+            return Windows(obs, action, reward=0 * ones, discount=ones, mask=ones.bool(), weight=torch.ones(rows))
+        steps = self.batch(rows)
+        steps.extra = {"return_to_go": steps.reward * 3, "final_discount": steps.discount}
+        steps.final_obs = steps.next_obs
+        return steps
 
     def _values(self, leaf, lead):
         shape = (*lead, *leaf.shape)

@@ -77,7 +77,7 @@ def test_every_agent_takes_every_torso(name, torso, activation):
     built = sum(param.numel() for param in agent.parameters() if param.requires_grad)
     assert summarize(case.settings, case.obs, case.action, 8).parameters == built
     agent.use_precision(torch.bfloat16)
-    assert agent.update(masked(case, case.batch()), case.aux()).td_error.isfinite().all()
+    assert agent.update(masked(case, case.batch()), **case.further()).td_error.isfinite().all()
     moved = changed(before, agent.weights())
     assert {f"critic.{key}" for key, _ in agent.critic.named_parameters() if "weight" in key} <= moved
 

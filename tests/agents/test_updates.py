@@ -14,11 +14,12 @@ from torch.testing import assert_close
 from distreplay.agents.algorithms.sac_settings import SelfImitationSettings
 from distreplay.agents.networks import heads
 from distreplay.agents.optimizers import Adam
+from distreplay.learning.transfer import each_tensor
 from tests.agents.helpers import SETTINGS, Case, changed, image, vector
 
 
 def masked(case, batch):
-    if case.settings.masks:
+    if case.settings.batch_specs["main"].bootstrap_mask:
         mask = torch.from_numpy(case.rng.random((len(batch.reward), case.settings.members)) < 0.5)
         batch.extra["mask"] = mask | ~mask.any(1, keepdim=True)
     return batch
@@ -119,9 +120,10 @@ def test_td3_delays_its_actor_and_clones_behaviour():
 @pytest.mark.parametrize("name", SETTINGS)
 def test_rows_of_weight_zero_teach_nothing(name):
     case = Case(name)
-    batch, aux = masked(case, case.batch()), case.aux()
+    batch = replace(masked(case, case.batch()), weight=torch.zeros(8))
+    further = {name: replace(other, weight=torch.zeros(8)) for name, other in case.further().items()}
     before = [parameter.clone() for parameter in case.agent.parameters()]
-    case.agent.update(replace(batch, weight=torch.zeros(8)), aux and replace(aux, weight=torch.zeros(8)))
+    case.agent.update(batch, **further)
     rounding = 1e-6 if name == "xqc" else 0  # of normalising its weights again
     assert_close(list(case.agent.parameters()), before, atol=rounding, rtol=0)
 
@@ -131,12 +133,12 @@ def test_a_loaded_state_goes_on_exactly(name):
     obs = spaces.Dict(camera=image(16, 20, 3), joints=vector(3, dtype=np.float64), gear=spaces.Discrete(4))
     first, second = (Case(name, obs, seed=seed, normalize=True) for seed in (0, 1))
     for _ in range(3):
-        first.agent.update(masked(first, first.batch()), first.aux())
+        first.agent.update(masked(first, first.batch()), **first.further())
     second.agent.load_state(first.agent.state())
-    batch, aux = masked(first, first.batch()), first.aux()
+    batch, further = masked(first, first.batch()), first.further()
     for case in (first, second):
         torch.manual_seed(2)
-        case.agent.update(batch, aux)
+        case.agent.update(batch, **further)
     assert not changed(first.agent.state(), second.agent.state())
 
 
@@ -196,7 +198,7 @@ def test_self_imitation_bootstraps_and_learns_only_from_better_returns():
         distributions.Normal(mean, log_std.exp()), distributions.TanhTransform()
     )
     update = agent.update(case.batch(), aux)
-    assert_close(update.aux_priority, torch.tensor([3.0, 0, 0]))
+    assert_close(update.priorities["self_imitation"], torch.tensor([3.0, 0, 0]))
     assert_close(update.metrics["loss/imitation_critic"], 0.1 * 0.5 * 9 * aux.weight[0] / 3)
     assert_close(update.metrics["loss/imitation_actor"], -policy.log_prob(aux.action)[0].sum() * aux.weight[0])
 
@@ -209,7 +211,7 @@ def test_self_imitation_compares_returns_with_values_that_hold_no_entropy():
     aux.extra, aux.final_obs = {"return_to_go": torch.ones(8), "final_discount": torch.full((8,), 0.5)}, aux.next_obs
     batch = case.batch()
     update = agent.update(batch, aux)
-    assert_close(update.aux_priority, torch.zeros(8))
+    assert_close(update.priorities["self_imitation"], torch.zeros(8))
     assert_close(update.td_error, (batch.reward + 2 * batch.discount - 2).abs())
 
 
@@ -226,7 +228,7 @@ def test_drq_averages_its_target_over_views():
 
 def test_ksl_sums_its_latent_loss_over_the_steps_in_the_mask():
     case = Case("ksl", augment=())
-    agent, aux = case.agent, case.aux(1)
+    agent, aux = case.agent, case.further(1)["windows"]
     drift(agent.momentum_encoder)
     aux.mask[0, 2] = False
     frames = [agent.inputs.clean({"obs": aux.obs["obs"][:, t]}) for t in range(4)]
@@ -251,12 +253,7 @@ def test_an_image_reaches_the_network_the_same_in_either_layout():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("name", SETTINGS)
 def test_an_update_runs_on_the_gpu(name):
-    def move(value):
-        if isinstance(value, dict):
-            return {key: move(item) for key, item in value.items()}
-        return None if value is None else value.cuda()
-
     case = Case(name)
-    parts = [part and type(part)(**move(vars(part))) for part in (masked(case, case.batch()), case.aux())]
-    errors = case.agent.cuda().update(*parts).td_error
+    batch, further = each_tensor(torch.Tensor.cuda, (masked(case, case.batch()), case.further()))
+    errors = case.agent.cuda().update(batch, **further).td_error
     assert errors.is_cuda and errors.isfinite().all()

@@ -28,8 +28,8 @@ from distreplay.learning.compiled.product import MAX_DEPTH, build_product
 from distreplay.learning.compiled.trace import trace_update
 from distreplay.learning.compiled.update import CompiledUpdate, StillCompiling
 from distreplay.learning.fast_update import FastUpdate
-from distreplay.learning.learner import Learner
 from distreplay.learning.settings import LearnerSettings
+from distreplay.runtime.learner_assembly import make_learner
 from distreplay.runtime.ray.local_cluster import kill, with_descendants
 from tests.agents.helpers import Case, changed
 from tests.loops.updates import OPTIONS, assert_same_update, batches, make_case
@@ -205,7 +205,9 @@ def test_without_a_compiler_the_learner_says_so_and_goes_on(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     plan, buffer = plans(DQNSettings(hidden=(4,)), (3,), 100)
     settings = LearnerSettings(batch_size=8, device="cpu", compile=True)
-    learner = Learner(plan, settings, buffer.plan, buffer.client.handles, 0, np.random.SeedSequence(0))
+    learner = make_learner(
+        agent=plan, settings=settings, replay=buffer.plan, shards=buffer.client.handles, seed=np.random.SeedSequence(0)
+    )
     report = learner.learn(10, 0.4, np.inf)
     assert report.updates == 10 and report.note.startswith("The update stays eager") and "C++ compiler" in report.note
 
@@ -214,11 +216,11 @@ def test_waiting_makes_no_update_and_the_compiler_ends_with_its_learner():
     case = make_case("dqn", hidden=(5,))
     step, others = CompiledUpdate(case.agent, wait=True, patience=0.01), psutil.Process().children()
     for _ in range(switching.WARM_UP):
-        step(*batches(case))
+        step(batches(case)[0])
     before = case.agent.state()
     for _ in range(2):
         with pytest.raises(StillCompiling):
-            step(*batches(case))
+            step(batches(case)[0])
     assert not changed(before, case.agent.state())
     (compiler,) = set(psutil.Process().children()) - set(others)
     del step

@@ -16,10 +16,10 @@ from distreplay.agents.networks.torsos import MLP
 from distreplay.core.schedule import Schedule
 from distreplay.learning.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.learning.hardware import cpu_has_bfloat16
-from distreplay.learning.learner import Learner
 from distreplay.learning.rates import ScheduledRates
 from distreplay.learning.settings import LearnerSettings
 from distreplay.learning.transfer import Transfer, each_tensor
+from distreplay.runtime.learner_assembly import make_learner
 from tests.agents.helpers import SETTINGS, Case, changed
 from tests.agents.test_updates import masked
 
@@ -70,13 +70,13 @@ def test_updates_of_one_phase_are_the_same_work_and_read_nothing_back(name):
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
     assert all(parameter.is_meta for parameter in before)
-    batches = each_tensor(lambda x: x.to("meta"), (masked(case, case.batch()), case.aux()))
+    batch, further = each_tensor(lambda x: x.to("meta"), (masked(case, case.batch()), case.further()))
     work, random, rates = {}, torch.get_rng_state(), ScheduledRates(agent, case.settings, torch.device("meta"))
     for update in range(10):
         rates.seek(update)
         phase = agent.phase()
         with DeviceWork() as recorded:
-            agent.update(*batches)
+            agent.update(batch, **further)
         if update >= 2:
             assert work.setdefault(phase, recorded.calls) == recorded.calls
     assert 1 < len(work) < 8 and torch.equal(random, torch.get_rng_state())
@@ -178,11 +178,14 @@ def two_learners(settings):
         plan, replay = plans(settings, (17,), 200)
         replay.update_priorities(replay.keys(), np.arange(1, 201.0))
         options = LearnerSettings(count=2, device="cpu", batch_size=4)
-        learners.append(
-            Learner(plan, options, replay.plan, replay.client.handles, 0, np.random.SeedSequence(0), None, rank)
+        seed = np.random.SeedSequence(0)
+        learner = make_learner(
+            agent=plan, settings=options, replay=replay.plan, shards=replay.client.handles, seed=seed, rank=rank
         )
-        update = learners[rank]._update
-        learners[rank]._update = lambda batch, update=update, rank=rank: (seen[rank].append(batch), update(batch))[1]
+        batches = learner._source._streams["main"].batches
+        get = batches.get
+        batches.get = lambda timeout, get=get, rank=rank: (seen[rank].append(get(timeout)), seen[rank][-1])[1]
+        learners.append(learner)
     rendezvous = learners[0].start_rendezvous(HERE)
     together(lambda learner: learner.join(rendezvous, HERE), learners)
     return learners, seen

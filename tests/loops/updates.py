@@ -41,16 +41,13 @@ def make_case(label, **more):
 
 
 def batches(case):
-    batch, aux = case.batch(ROWS), None
-    if case.settings.masks:  # each member has half of the rows
+    batch = case.batch(ROWS)
+    if case.settings.batch_specs["main"].bootstrap_mask:  # each member has half of the rows
         halves = np.tile(np.arange(ROWS)[:, None] % 2 == 0, case.settings.members)
         batch.extra["mask"] = torch.from_numpy(case.rng.permuted(halves, axis=0)).contiguous()
     if getattr(case.settings, "prior", None):
         batch.extra["past_actions"] = case.draw(case.action, ROWS, 1)["action"]
-    if case.settings.aux_batch and case.settings.aux_batch.return_to_go:
-        aux = case.batch(ROWS)
-        aux.extra, aux.final_obs = {"return_to_go": aux.reward * 3, "final_discount": aux.discount}, aux.next_obs
-    return batch, aux or case.aux(ROWS)
+    return batch, case.further(ROWS)
 
 
 def assert_same_update(case, other, step):
@@ -59,14 +56,15 @@ def assert_same_update(case, other, step):
     case.agent.metrics.clear()
     for each in (case, other):
         ScheduledRates(each.agent, each.settings, torch.device("cpu")).seek(int(case.agent.updates))
-    given, random = batches(case), torch.get_rng_state()
-    expected, after = case.agent.update(*given), torch.get_rng_state()
+    batch, further = batches(case)
+    random = torch.get_rng_state()
+    expected, after = case.agent.update(batch, **further), torch.get_rng_state()
     torch.set_rng_state(random)
-    found = step(*given)
+    found = step(batch, **further)
     assert torch.equal(torch.get_rng_state(), after)
     torch.testing.assert_close(found.td_error, expected.td_error, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(found.metrics, expected.metrics, rtol=1e-4, atol=1e-5)
-    torch.testing.assert_close(found.aux_priority, expected.aux_priority, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(found.priorities, expected.priorities, rtol=1e-4, atol=1e-5)
     ours, theirs = other.agent.state(), case.agent.state()
     for name, value in theirs.items():
         scale = np.abs(value).max(initial=0) if "adam" in name else 0.1  # a weight's step is 3e-4

@@ -16,9 +16,9 @@ from distreplay.core.actions import ActionParts
 from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
 from distreplay.learning.batches import sequences
-from distreplay.learning.learner import Learner
 from distreplay.learning.settings import LearnerSettings
 from distreplay.runtime import launch
+from distreplay.runtime.learner_assembly import make_learner
 from tests.agents.helpers import changed
 from tests.cli import run_cli
 from tests.loops.test_learner import together
@@ -41,7 +41,7 @@ def assert_stored_memories_are_those_of_whole_unrolls(run):
             memory = agent.act_recurrent({"obs": torch.tensor(episode.obs[t : t + 1])}, memory, False)[1]
             memory = agent.remember_action(memory, torch.tensor(episode.action[t : t + 1]))
     drawn = ReplayBuffer.load(newest(run).replay.folder, seed=0).sample_sequences(300)
-    batch = sequences(drawn, policy.plan, ActionParts(policy.plan.action), agent.memory_size, 1)
+    batch = sequences(drawn, policy.plan.obs, ActionParts(policy.plan.action), agent.memory_size, 1)
     previous, size = agent.prepare(batch).previous, agent.critic.core.state_size
     of_critic = slice(-size - previous.shape[2], -previous.shape[2])
     for i, (episode, step, steps) in enumerate(zip(drawn.episode, drawn.step, drawn.burn_in, strict=True)):
@@ -134,7 +134,12 @@ def test_two_recurrent_learners_stay_equal(preset, tmp_path):
     train(tmp_path, f"{CUT} run.env_steps=50 env.max_episode_steps=9 run.stop_metric=return", preset)
     plan, replay = load_policy(tmp_path).plan, ReplayBuffer.load(newest(tmp_path).replay.folder, seed=0)
     options, seed = LearnerSettings(count=2, device="cpu", batch_size=4), np.random.SeedSequence(0)
-    two = [Learner(plan, options, replay.plan, replay.client.handles, 0, seed, None, rank) for rank in range(2)]
+    two = [
+        make_learner(
+            agent=plan, settings=options, replay=replay.plan, shards=replay.client.handles, seed=seed, rank=rank
+        )
+        for rank in range(2)
+    ]
     before, rendezvous = two[0].agent.state(), two[0].start_rendezvous("127.0.0.1")
     together(lambda learner: learner.join(rendezvous, "127.0.0.1"), two)
     together(lambda learner: learner.learn(6, 0.4, np.inf), two)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from distreplay.agents.algorithms.btr_settings import BTRSettings
 from distreplay.agents.algorithms.q_agent import QAgent
-from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.base import Obs, Transitions, Update
 from distreplay.agents.choices import Choices, only_legal
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.distributions import ImplicitQuantiles, Quantiles, quantile_loss
@@ -54,7 +54,7 @@ class BTR(QAgent[Critic]):
         quantiles = head(features, self.fixed.levels.expand(len(features), -1), head.draw(False))
         return self.choices.picked(self.choices.rows(quantiles.mean(2)), action)
 
-    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions) -> Update:
         quantiles, levels, targets = self.compare(batch, *self.inputs.augmented(batch))
         loss = (quantile_loss(quantiles, levels, targets).sum(2) * batch.weight).mean()
         self.optimizers["critic"].minimize(loss)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distreplay.agents.algorithms.dqn_settings import MASK_HIDDEN, DQNSettings
 from distreplay.agents.algorithms.q_agent import QAgent
-from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.base import Obs, Transitions, Update
 from distreplay.agents.choices import Choices, only_legal
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.torsos import MLP, Torso, make_torso
@@ -33,7 +33,7 @@ class DQN(QAgent[Torso]):
         q = self.all_q(self.critic, self.encoder(self.inputs.clean(obs)))
         return self.choices.to_env(only_legal(q, self.choices.legal(obs)).argmax(1))
 
-    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
         target = self.target(batch, next_obs)
         q = self.q(features := self.encoder(obs), batch.action)

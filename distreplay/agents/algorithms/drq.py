@@ -4,13 +4,13 @@ import torch
 
 from distreplay.agents.algorithms.drq_settings import ViewSettings
 from distreplay.agents.algorithms.sac import SAC
-from distreplay.agents.base import Transitions, Update, Windows
+from distreplay.agents.base import Transitions, Update
 
 
 class DrQ(SAC):
     settings: ViewSettings
 
-    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions) -> Update:
         rows, views = len(batch.reward), self.settings.loss_views
         obs, next_obs = self.inputs.augmented(batch, views, self.settings.target_views)
         with torch.no_grad():

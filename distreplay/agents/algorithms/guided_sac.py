@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from distreplay.agents.actions import BoxActions
 from distreplay.agents.algorithms.sac import SAC
 from distreplay.agents.algorithms.sac_settings import PriorSettings, SACSettings, SelfImitationSettings
-from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.base import Obs, Transitions, Update
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.heads import gaussian, q_values, squashed_log_prob
 from distreplay.agents.networks.torsos import MLP
@@ -80,11 +80,12 @@ class GuidedSAC(SAC):
             action = action.where(from_prior[:, None], self.propose(features, explore))
         return self.actions.to_env(action)
 
-    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
-        mixture, imitation = self.mixture, self.settings.self_imitation
+    def update(self, batch: Transitions, self_imitation: Transitions | None = None) -> Update:
+        mixture = self.mixture
+        imitation = self.settings.self_imitation
         rows = len(batch.reward)
         drawn = mixture.draw(batch.needed("past_actions", "agent.prior"), rows) if mixture else None
-        advantage, critic_loss, actor_loss = self.imitate(imitation, aux) if imitation else (None,) * 3
+        advantage, critic_loss, actor_loss = self.imitate(imitation, self_imitation) if imitation else (None,) * 3
 
         obs, next_obs = self.inputs.augmented(batch)
         target = self.target(batch, next_obs)
@@ -101,7 +102,8 @@ class GuidedSAC(SAC):
                     gain = q_values(self.critic, features, drawn).amin(0) - value
                 self.fit_mixing(mixture, features, gain * batch.weight)
         update = self.finish(q, target, loss)
-        update.aux_priority = advantage
+        if advantage is not None:
+            update.priorities["self_imitation"] = advantage
         return update
 
     def next_value(self, next_obs: Packed) -> Tensor:
@@ -111,23 +113,21 @@ class GuidedSAC(SAC):
         action, _ = self.sample(self.encoder(next_obs))
         return q_values(self.target_critic, self.target_encoder(next_obs), action).amin(0)
 
-    def imitate(
-        self, settings: SelfImitationSettings, aux: Transitions | Windows | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The advantage (B,) of each step of the auxiliary batch, and the losses of the critics and the actor."""
+    def imitate(self, settings: SelfImitationSettings, steps: Transitions | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The advantage (B,) of each of these steps, and the losses of the critics and the actor."""
         user = "agent.self_imitation"
-        if not isinstance(aux, Transitions) or aux.final_obs is None:
-            raise InputError(f"{user} needs Transitions with final_obs as its auxiliary batch.")
+        if steps is None or steps.final_obs is None:
+            raise InputError(f"{user} needs a second batch, of Transitions with final_obs.")
         with torch.no_grad():
-            beyond = aux.needed("final_discount", user) * self.next_value(self.inputs.clean(aux.final_obs))
-            achieved = (aux.needed("return_to_go", user) + beyond).float()
-        features = self.encoder(self.inputs.pack([self.inputs.augment(aux.obs)]))
-        action = self.actions.from_env(aux.action)
+            beyond = steps.needed("final_discount", user) * self.next_value(self.inputs.clean(steps.final_obs))
+            achieved = (steps.needed("return_to_go", user) + beyond).float()
+        features = self.encoder(self.inputs.pack([self.inputs.augment(steps.obs)]))
+        action = self.actions.from_env(steps.action)
         shortfall = (achieved - q_values(self.critic, features, action)).relu()  # (critics, B)
         advantage = shortfall.detach().mean(0)
         log_prob = squashed_log_prob(*gaussian(self.actor(features.detach())), action)
-        critic_loss = (shortfall.square() * aux.weight).mean() * (settings.critic_weight / 2)
-        actor_loss = (log_prob * (advantage * aux.weight)).mean() * -settings.actor_weight
+        critic_loss = (shortfall.square() * steps.weight).mean() * (settings.critic_weight / 2)
+        actor_loss = (log_prob * (advantage * steps.weight)).mean() * -settings.actor_weight
         self.metrics["loss/imitation_critic"] = critic_loss.detach()
         self.metrics["loss/imitation_actor"] = actor_loss.detach()
         self.metrics["agent/advantage"] = advantage.mean()

@@ -31,10 +31,10 @@ class KSL(DrQ):
             self.encoder, self.transition, self.projection, self.prediction, lr=settings.model_lr
         )
 
-    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
-        if not isinstance(aux, Windows):
-            raise InputError(f"ksl needs Windows of {self.settings.window} steps as its auxiliary batch.")
-        loss = self.latent_loss(aux)
+    def update(self, batch: Transitions, windows: Windows | None = None) -> Update:
+        if windows is None:
+            raise InputError(f"ksl needs a second batch, of Windows of {self.settings.window} steps.")
+        loss = self.latent_loss(windows)
         self.optimizers["latent"].minimize(loss)
         self.momentum_networks.move(self.momentum.value)
         self.metrics["loss/latent"] = loss.detach()

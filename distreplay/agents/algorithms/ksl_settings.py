@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from distreplay.agents.algorithms.drq_settings import ViewSettings
+from distreplay.agents.batch_specs import BatchSpec, OfWindows
 from distreplay.agents.networks.settings import MAX_COPIES, MLPShape, check_widths
-from distreplay.agents.settings import AuxBatchSpec
 from distreplay.core.actions import ActionParts
 from distreplay.core.schedule import Schedule, check_rate
 from distreplay.core.validation import whole
@@ -27,8 +27,8 @@ class KSLSettings(ViewSettings):
         check_rate("model_lr", self.model_lr, above=0, optional=True)
 
     @property
-    def aux_batch(self) -> AuxBatchSpec:
-        return AuxBatchSpec(window=self.window)
+    def batch_specs(self) -> dict[str, BatchSpec]:
+        return {**super().batch_specs, "windows": OfWindows(length=self.window)}
 
     @property
     def views(self) -> int:

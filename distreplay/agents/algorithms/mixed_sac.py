@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from distreplay.agents.algorithms.q_agent import Critic, QAgent
 from distreplay.agents.algorithms.sac_settings import MixedSettings
-from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.base import Obs, Transitions, Update
 from distreplay.agents.inputs import Packed
 from distreplay.agents.mixed_actions import Draw, MixedActions
 from distreplay.agents.networks.torsos import Torso, make_torso
@@ -76,7 +76,7 @@ class MixedSAC(SoftAgent[Torso]):
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
         return self.actions.act(self.actor(self.encoder(self.inputs.clean(obs))), self.actions.legal(obs), explore)
 
-    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
         target, features = self.target(batch, next_obs), self.encoder(obs)
         q = self.q(features, batch.action)

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal, get_args
 
 from distreplay.agents.algorithms.sac_settings import MixedSettings
+from distreplay.agents.batch_specs import BatchSpec, OfSequences, SequenceSettings
 from distreplay.agents.networks.settings import MAX_WIDTH, CellName, MLPShape, NatureEncoderSettings
-from distreplay.agents.settings import AgentSettings, SequenceSettings
+from distreplay.agents.settings import AgentSettings
 from distreplay.core.actions import ActionParts
 from distreplay.core.schedule import Schedule
 from distreplay.core.validation import one_of, whole
+from distreplay.replay.spec import MAIN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,10 @@ class CoreSettings(AgentSettings):
         super().__post_init__()
         one_of("cell", self.cell, *get_args(CellName))
         whole("cell_width", self.cell_width, most=MAX_WIDTH)
+
+    @property
+    def batch_specs(self) -> dict[str, BatchSpec]:
+        return {MAIN: OfSequences(sequences=self.sequences)}
 
     @property
     def views(self) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from distreplay.agents.algorithms.q_agent import ActorCritic
 from distreplay.agents.algorithms.sac_settings import SoftSettings
-from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.base import Obs, Transitions, Update
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.heads import gaussian, q_values, squashed_sample
 from distreplay.agents.optimizers import Adam
@@ -41,7 +41,7 @@ class SAC(ActorCritic):
         """The actor's output as a mean and a log deviation."""
         return gaussian(out)
 
-    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
         target = self.target(batch, next_obs)
         features = self.encoder(obs)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
+from distreplay.agents.batch_specs import BatchSpec, OfSteps
 from distreplay.agents.networks.settings import MLPShape, check_widths
-from distreplay.agents.settings import ActorCriticSettings, AuxBatchSpec
+from distreplay.agents.settings import ActorCriticSettings
 from distreplay.core.actions import ActionParts
 from distreplay.core.applies import Needs, Unless
 from distreplay.core.errors import InputError
@@ -82,8 +83,10 @@ class SACSettings(MixedSettings):
     prior: Annotated[PriorSettings | None, Needs.WORKERS] = None  # None: explore with the policy alone
 
     @property
-    def aux_batch(self) -> AuxBatchSpec | None:
-        return AuxBatchSpec(priority="self_imitation", return_to_go=True) if self.self_imitation else None
+    def batch_specs(self) -> dict[str, BatchSpec]:
+        if self.self_imitation is None:
+            return super().batch_specs
+        return {**super().batch_specs, "self_imitation": OfSteps(own_priority=True, return_to_go=True)}
 
     def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
         mixing = [MLPShape((features, *self.prior.hidden, 1))] if self.prior else []

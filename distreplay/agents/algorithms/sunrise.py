@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distreplay.agents.algorithms.sac import SAC
 from distreplay.agents.algorithms.sunrise_settings import SunriseSettings
-from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.base import Obs, Transitions, Update
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.heads import q_values
 from distreplay.agents.networks.layers import Statistics
@@ -44,7 +44,7 @@ class Sunrise(SAC):
         q = self.q(self.encoder(self.inputs.clean(batch.obs)), batch.action)
         return (q.view(-1, *target.shape) - target).abs_().mean((0, 1))
 
-    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions) -> Update:
         mask = self._mask(batch)
         obs, next_obs = self.inputs.augmented(batch)
         target, confidence = self.backups(batch, next_obs)

@@ -4,10 +4,13 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from distreplay.agents.algorithms.sac_settings import SoftSettings
+from distreplay.agents.batch_specs import BatchSpec, OfSteps
 from distreplay.agents.networks.settings import MAX_COPIES, MLPShape
 from distreplay.core.actions import ActionParts
 from distreplay.core.applies import Needs, Unless
 from distreplay.core.validation import number, whole
+from distreplay.replay.options import Masks
+from distreplay.replay.spec import MAIN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +31,8 @@ class SunriseSettings(SoftSettings):
         number("ucb", self.ucb, least=0)
 
     @property
-    def masks(self) -> tuple[int, float]:
-        return self.members, self.mask_rate
+    def batch_specs(self) -> dict[str, BatchSpec]:
+        return {MAIN: OfSteps(bootstrap_mask=Masks(self.members, self.mask_rate))}
 
     def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
         return [replace(mlp, copies=mlp.copies * self.members) for mlp in super().mlp_shapes(features, action)]

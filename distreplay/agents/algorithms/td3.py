@@ -5,7 +5,7 @@ from torch import Tensor
 
 from distreplay.agents.algorithms.q_agent import ActorCritic
 from distreplay.agents.algorithms.td3_settings import TD3Settings
-from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.base import Obs, Transitions, Update
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.heads import q_values
 from distreplay.core.spaces import Space
@@ -26,7 +26,7 @@ class TD3(ActorCritic):
             action.add_(torch.randn_like(action), alpha=self.settings.explore_noise)
         return self.actions.to_env(action)
 
-    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
         target = self.target(batch, next_obs)
         features = self.encoder(obs)

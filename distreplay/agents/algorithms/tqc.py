@@ -5,7 +5,7 @@ from torch import Tensor
 
 from distreplay.agents.algorithms.sac import SAC
 from distreplay.agents.algorithms.tqc_settings import TQCSettings
-from distreplay.agents.base import Transitions, Update, Windows
+from distreplay.agents.base import Transitions, Update
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.distributions import Quantiles
 from distreplay.core.spaces import Space
@@ -18,7 +18,7 @@ class TQC(SAC):
         super().__init__(settings, obs, action)
         self.head = Quantiles(settings.quantiles)
 
-    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
         targets = torch.addcmul(batch.reward[:, None], batch.discount[:, None], self.next_quantiles(next_obs))
         features = self.encoder(obs)

@@ -40,7 +40,7 @@ class XQC(SAC):
         """The reward scale is measured anew, as it never falls below what the largest return has made it."""
         super().start_from({name: x for name, x in weights.items() if not name.startswith("returns.")})
 
-    def update(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
+    def update(self, batch: Transitions) -> Update:
         if self.settings.measures_returns:
             self.returns.observe(batch)
             self.metrics["agent/reward_scale"] = self.returns.divisor.clone()

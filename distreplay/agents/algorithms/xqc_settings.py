@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
 from distreplay.agents.algorithms.sac_settings import SoftSettings
+from distreplay.agents.batch_specs import BatchSpec, OfSteps
+from distreplay.replay.spec import MAIN
 from distreplay.agents.networks.settings import MAX_COPIES, TorsoName
 from distreplay.core.applies import Needs, Unless
 from distreplay.core.validation import number, one_of, whole
@@ -42,6 +44,10 @@ class XQCSettings(SoftSettings):
     @property
     def measures_returns(self) -> bool:
         return isinstance(self.reward_scale, str)
+
+    @property
+    def batch_specs(self) -> dict[str, BatchSpec]:
+        return {MAIN: OfSteps(running_return=self.measures_returns)}
 
     @property
     def critic_outputs(self) -> int:

@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from distreplay.agents.base import Agent, Transitions, Update, Windows
-from distreplay.learning.batches import eager_update
+from distreplay.agents.base import Agent, Update
 from distreplay.learning.transfer import tensors_in
+from distreplay.learning.update_inputs import Batches, eager_update
 
 MAX_CONSTANT = 4096  # values in a tensor that the update makes from Python or NumPy data
 
-Batches = tuple[Transitions, Transitions | Windows | None]
 aten = torch.ops.aten
 # Random operations that read only the shape of their tensor.
 _FILLS = {
@@ -57,8 +56,9 @@ class Trace:
     def run(self, function: Callable[[list[Tensor]], Sequence[Tensor]], batch: list[Tensor]) -> Update:
         """Make an update with the program's compiled function."""
         td_error, *rest = function([*batch, *self.state, *[draw() for draw in self.draws]])
-        aux_priority = None if self.result.aux_priority is None else rest.pop()
-        return Update(td_error, dict(zip(self.result.metrics, rest, strict=True)), aux_priority)
+        metrics = dict(zip(self.result.metrics, rest, strict=False))
+        priorities = dict(zip(self.result.priorities, rest[len(metrics) :], strict=True))
+        return Update(td_error, metrics, priorities)
 
     def take_start(self) -> Snapshot:
         """Hand `start` over, so that a trace which is kept holds no copy of the weights."""
@@ -80,7 +80,7 @@ def trace_update(agent: Agent, batches: Batches) -> Trace:
     """Make a real update, and return its trace."""
     agent.metrics.clear()  # those of an earlier update would be frozen into the program
     with _Recorder(tensors_in(batches), agent.updates) as recorder:
-        result = eager_update(agent, *batches)
+        result = eager_update(agent, batches)
     return recorder.finish(result)
 
 
@@ -126,7 +126,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def finish(self, result: Update) -> Trace:
-        outputs = self._encode(tensors_in((result.td_error, result.metrics, result.aux_priority)))
+        outputs = self._encode(tensors_in((result.td_error, result.metrics, result.priorities)))
         inputs = [*self._inputs, *(entry for entry, _ in self._noise)]
         program = json.dumps({"inputs": inputs, "operations": self._operations, "outputs": outputs})
         return Trace(program, self._state, [draw for _, draw in self._noise], result, self._obstacle, self._start)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from distreplay.agents.base import Agent, Transitions, Update, Windows
+from distreplay.agents.base import Agent, AnyBatch, Transitions, Update
 from distreplay.core.imports import first_line
-from distreplay.learning.batches import eager_update
 from distreplay.learning.compiled.library import CannotCompile, Library
-from distreplay.learning.compiled.trace import Batches, Trace, layout_of, trace_update
+from distreplay.learning.compiled.trace import Trace, layout_of, trace_update
 from distreplay.learning.transfer import tensors_in
+from distreplay.learning.update_inputs import Batches, eager_update
 
 WARM_UP = 3  # an agent's first updates are eager, as they create the optimisers' state
 WORTH_SECONDS = 5.0  # of eager updates of one kind, before a build is started for them
@@ -61,8 +61,9 @@ class CompiledUpdate:
     def in_use(self) -> bool:
         return any(variant.function for variant in self._variants.values())
 
-    def __call__(self, batch: Transitions, aux: Transitions | Windows | None = None) -> Update:
-        agent, batches = self._agent, (batch, aux)
+    def __call__(self, batch: Transitions, /, **further: AnyBatch) -> Update:
+        agent = self._agent
+        batches = batch, further
         if self.fallback_reason or int(agent.updates) < WARM_UP:
             return self._eager(batches)
         inputs = tensors_in(batches)
@@ -93,7 +94,7 @@ class CompiledUpdate:
 
     def _eager(self, batches: Batches) -> Update:
         self._agent.metrics.clear()  # or it would report those of the last eager update, which may be long past
-        return eager_update(self._agent, *batches)
+        return eager_update(self._agent, batches)
 
     def _ready(self, variant: _Variant) -> bool:
         if self._wait:

@@ -93,17 +93,18 @@ class Provisioner:
                 learning = replace(
                     config.learner, device=pool.backend.learner_device, threads=self._needs.learner_threads
                 )
-                drawing = setup.replay, shards, config.replay.max_staleness
                 return pool.learners[index].handle.create(
-                    roles.Learner,
-                    setup.agent,
-                    learning,
-                    *drawing,
-                    setup.seed("learner"),
-                    self._checkpointer.learner,
-                    index,
-                    self._needs.most_learner_threads,
-                    setup.first_weights.arrays if setup.first_weights else None,
+                    roles.make_learner,
+                    agent=setup.agent,
+                    settings=learning,
+                    replay=setup.replay,
+                    shards=shards,
+                    seed=setup.seed("learner"),
+                    max_staleness=config.replay.max_staleness,
+                    state=self._checkpointer.learner,
+                    rank=index,
+                    most_threads=self._needs.most_learner_threads,
+                    first_weights=setup.first_weights.arrays if setup.first_weights else None,
                 )
 
     def _when_loaded(

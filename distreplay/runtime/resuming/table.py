@@ -73,7 +73,7 @@ TABLE = {
         """,
     },
     Kind.STEPS: {
-        "agent": "sequences.burn_in sequences.stored_state",
+        "agent": "sequences.burn_in sequences.stored_state batches",
         "replay": "storage info",
         "demos": "path",
         "ingest": "info",

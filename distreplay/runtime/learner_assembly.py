@@ -1,0 +1,88 @@
+"""Putting a learner together from its parts, in the process that hosts it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from distreplay.agents.build import make_agent
+from distreplay.agents.plan import AgentPlan
+from distreplay.agents.random_stream import TorchStream
+from distreplay.core.rpc import ActorHandle
+from distreplay.core.snapshot import Arrays
+from distreplay.learning.fast_update import FastUpdate
+from distreplay.learning.hardware import Hardware, keep_freed_memory, pick_device, pick_precision
+from distreplay.learning.learner import Learner
+from distreplay.learning.messages import LearnerState
+from distreplay.learning.rates import ScheduledRates
+from distreplay.learning.settings import LearnerSettings
+from distreplay.learning.source import ReplaySource
+from distreplay.learning.threads import ThreadChoice
+from distreplay.learning.transfer import PinnedTransfer, Transfer
+from distreplay.replay.buffer import ReplayBuffer
+from distreplay.replay.client.shard_client import ShardClient
+from distreplay.replay.plan import BufferPlan
+from distreplay.replay.storage.shard import Shard
+
+
+def make_learner(
+    *,
+    agent: AgentPlan,
+    settings: LearnerSettings,
+    replay: BufferPlan,
+    shards: Sequence[ActorHandle[Shard] | None],
+    seed: np.random.SeedSequence,
+    max_staleness: int = 0,
+    state: LearnerState | None = None,
+    rank: int = 0,
+    most_threads: int = 0,
+    first_weights: Arrays | None = None,
+) -> Learner:
+    """On a CPU, it tries whether `most_threads` are faster than `settings.threads`."""
+    threads = settings.threads or 1
+    torch.set_num_threads(threads)
+    keep_freed_memory()
+    device = pick_device(settings.device)
+    hardware = Hardware(device, pick_precision(settings.precision, device, agent.settings))
+    if hardware.is_gpu:
+        torch.cuda.set_device(device)
+
+    network_seed, sampling_seed, gpu_seed = seed.generate_state(3).tolist()
+    stream = TorchStream(network_seed)
+    network = make_agent(agent, stream, device)
+    if first_weights:
+        network.start_from(first_weights)
+    network.use_precision(getattr(torch, hardware.precision))
+    if rank:  # the same weights as the first, and random streams of its own, also after a resume
+        own_seeds = np.random.default_rng([network_seed, rank, state.updates if state else 0])
+        network_seed, sampling_seed, gpu_seed = own_seeds.integers(2**32, size=3).tolist()
+        stream = TorchStream(network_seed)
+
+    client = ShardClient(shards, replay.shards, supervised=True)
+    source = ReplaySource(
+        replay=ReplayBuffer.attach(replay, client, sampling_seed),
+        agent=agent,
+        memory_size=network.memory_size,
+        batch_size=settings.batch_size,
+        max_staleness=max_staleness,
+    )
+    if hardware.is_gpu:
+        torch.cuda.manual_seed(gpu_seed)
+        if not client.remote:
+            torch.backends.cudnn.deterministic = True  # so that a serial run follows from its seed
+
+    learner = Learner(
+        agent=network,
+        source=source,
+        transfer=PinnedTransfer(device) if hardware.is_gpu else Transfer(),
+        step=FastUpdate(network, agent.settings, settings, device, client.remote),
+        rates=ScheduledRates(network, agent.settings, device),
+        threads=ThreadChoice(threads, threads if hardware.is_gpu else max(threads, most_threads)),
+        stream=stream,
+        hardware=hardware,
+        rank=rank,
+        count=settings.count,
+    )
+    if state is not None:
+        learner.load_state(state)
+    return learner
