@@ -53,6 +53,7 @@ def worker(stack, preset, overrides):
         agent=setup.agent,
         settings=settings,
         replay=setup.replay,
+        piece_steps=setup.piece_steps,
         shards=shards,
         seed=setup.seed("worker"),
     )

@@ -6,5 +6,5 @@ agent:
   hidden: [128, 128]
 run: {env_steps: 100_000, stop_at: 5000}
 replay: {min_size: 2000, n_step: 2}  # Hopper learns far sooner with more than 1, and HalfCheetah a little later
-learner: {batch_size: 128, updates_per_step: 2, slack: 400}  # episodes arrive whole, and the learner goes on meanwhile
+learner: {batch_size: 128, updates_per_step: 2, slack: 400}  # the learner goes on while the worker collects
 eval: {every_steps: 2500, episodes: 5}

@@ -21,6 +21,7 @@ from distreplay.checks.goals import build_hindsight, check_steps
 from distreplay.checks.no_effect import warn_of_no_effect
 from distreplay.checks.trial import Trial, open_trial
 from distreplay.checks.trial_steps import check_success, check_tracked, frame_bytes, info_columns
+from distreplay.config.lag import all_envs, lag
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.config.sections import PrioritySettings
@@ -35,6 +36,7 @@ from distreplay.envs.description import EnvDescription, may_have_masks
 from distreplay.envs.rendering import can_render
 from distreplay.envs.still import StillFactory
 from distreplay.learning.buffer_options import buffer_options
+from distreplay.recording.piece_length import check_capacity, piece_length
 from distreplay.replay.options import Hindsight, SequenceSpec
 from distreplay.replay.plan import BufferPlan, disk_folder
 from distreplay.replay.spec import Spec
@@ -69,6 +71,18 @@ class Setup:
         config = self.config
         unknown = config.outside_only and not config.env.spaces
         return unknown and _takes_masks(config) and may_have_masks(self.factory, self.env.action)
+
+    @cached_property
+    def piece_steps(self) -> int | None:
+        """The steps after which a worker cuts an episode. None: episodes stay whole."""
+        config = self.config
+        return piece_length(
+            self.replay,
+            envs=all_envs(config, self.env.team_size),
+            lag=lag(config, self.env.team_size),
+            min_size=config.replay.min_size,
+            most=config.workers.piece_steps,
+        )
 
     def seed(self, role: str, life: int = 0) -> np.random.SeedSequence:
         return role_seed(self.config.run.seed, role, life)
@@ -106,6 +120,9 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
         find_masks=not earlier and _takes_masks(config),
     ) as trial:
         setup = _derive(config, trial, reward, resumed, earlier)
+        if config.workers.count:
+            env = setup.env
+            check_capacity(setup.replay, all_envs(config, env.team_size), setup.piece_steps, env.step_limit)
         setup = _try(setup, trial, films)
     if not resumed and config.run.init_from:
         setup = replace(setup, first_weights=first_weights(config.run.init_from, setup.agent, config.run.init_except))

@@ -28,7 +28,7 @@ class WorkerSettings:
     epsilon_steps: Annotated[int | None, Needs.NEW_STEPS, Needs.FALLING_EPSILON] = None
     # send |δ| with new steps; False: they get the present maximum
     first_priorities: Annotated[bool, Needs.WORKERS, Unless("replay.priority", None), Needs.NO_MEMORY] = True
-    # an episode that may be cut is sent on after this many steps
+    # the most steps in a piece of an episode; workers cut shorter ones where the lag asks for it
     piece_steps: Annotated[int, Needs.NEW_STEPS, Needs.PIECES] = 200
     hang_seconds: Annotated[float, Needs.RAY] = 120.0  # an actor that is silent this long is replaced
 

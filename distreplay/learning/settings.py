@@ -29,7 +29,7 @@ class LearnerSettings:
     cuda_graph: Annotated[bool, Unless("device", "cpu"), Needs.PLAIN_UPDATE] = True
     batch_size: int = 256  # of each learner, up to 1,048,576
     updates_per_step: Annotated[float | None, Needs.NEW_STEPS] = 1.0  # up to 1,000,000; None: no rate limit
-    # updates that the workers may get ahead of that rate; None: 100, more with many workers
+    # updates that the workers may get ahead of that rate; None: 100, more with many workers or envs
     slack: Annotated[int | None, Needs.NEW_STEPS, Unless("updates_per_step", None)] = None
     publish_every: Annotated[int, Needs.NEW_STEPS] = 25  # updates, at least, between the weights that workers get
 

@@ -27,7 +27,7 @@ class RowAdder:
     """Episodes get ids from `first_id` on. `rng` draws the bootstrap masks. Extra fields that steps lack stay zero."""
 
     def __init__(
-        self, plan: BufferPlan, count: int, piece_steps: int, rng: np.random.Generator, first_id: int = 0
+        self, plan: BufferPlan, count: int, piece_steps: int | None, rng: np.random.Generator, first_id: int = 0
     ) -> None:
         spec = plan.spec
         fields = plan.layout.fields
@@ -38,7 +38,7 @@ class RowAdder:
         self._action_fields = {path: fields[f"action/{path}"] for path in spec.action.leaves}
         self._parts = ActionParts(spec.action)
         self._stay_whole = spec.needs_whole(plan.hindsight) is not None
-        self._cutter = PieceCutter(count, plan.piece_steps(piece_steps), spec.history, spec.lookahead)
+        self._cutter = PieceCutter(count, piece_steps and plan.piece_steps(piece_steps), spec.history, spec.lookahead)
         self._recorder = Recorder(self._cutter)
         self._surely_fitting = 0  # calls of `add` after which each whole episode still fits in a shard
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from distreplay.core.errors import InputError
 from distreplay.core.steps import Steps
 from distreplay.recording.labelling import MAX_WAITING, LabelQueue
+from distreplay.recording.piece_length import PUSHES_IN_SHARD
 from distreplay.recording.rows import RowAdder, split_rows, steps_in
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.rewards.labeller import ENV_REWARD
@@ -70,6 +72,7 @@ class ShardAdder:
             self._pushed.steps += steps_in(self._unpushed.popleft())
         if audit and self._audit:  # after the push, so that an error loses no step
             for rows in blocks:
+                self._require_capacity(rows)
                 self._audit(rows)
 
     def has_room(self) -> bool:
@@ -102,10 +105,19 @@ class ShardAdder:
     def _at_labellers(self) -> int:
         return 0 if self.labels is None else len(self.labels)
 
+    def _require_capacity(self, rows: np.ndarray) -> None:
+        """Refuse whole episodes that evicted each other. With no known time limit, the start could not foresee it."""
+        plan = self._replay.plan
+        if len(rows) > plan.capacity and (option := plan.spec.needs_whole(plan.hindsight)):
+            raise InputError(
+                f"Episodes of {len(rows):,} observations in all ended at once, and {option} needs them whole, but "
+                f"replay.capacity is {plan.capacity:,}. Raise it, or lower workers.envs."
+            )
+
     def _push_rows(self, rows: np.ndarray) -> int:
         """The rows in one push: a shard's share of these, within the limits."""
         share = min(-(-len(rows) // self._replay.plan.shards), PUSH_BYTES // rows.itemsize)
-        return min(max(PUSH_ROWS, share), self._replay.shard_capacity // 8)
+        return min(max(PUSH_ROWS, share), self._replay.shard_capacity // PUSHES_IN_SHARD)
 
     def _labelled(self, timeout: float) -> list[np.ndarray]:
         """Take the complete rows. With a learned reward, they are those whose labels come within the timeout."""

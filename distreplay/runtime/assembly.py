@@ -37,6 +37,7 @@ def make_worker(
     agent: AgentPlan,
     settings: WorkerSettings,
     replay: BufferPlan,
+    piece_steps: int | None,
     shards: Sequence[ActorHandle[Shard] | None],
     seed: np.random.SeedSequence,
     index: int = 0,
@@ -68,7 +69,7 @@ def make_worker(
     first_id = (life + 1) << ID_BITS
     render = partial(envs.call, "in render", envs.env.frames)
     adder = ShardAdder(
-        rows=RowAdder(replay, len(envs.all), settings.piece_steps, np.random.default_rng(bootstrap_seed), first_id),
+        rows=RowAdder(replay, len(envs.all), piece_steps, np.random.default_rng(bootstrap_seed), first_id),
         replay=ReplayBuffer.attach(replay, client),
         labels=LabelQueue(reward, labellers, life, render) if reward else None,
         priorities=FirstPriorities(actor, replay) if _sends_priorities(actor, settings, replay) else None,

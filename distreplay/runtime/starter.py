@@ -155,7 +155,7 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
         ("learner:", ""),
         (f"  batch_size: {64 if images else 128 if small or agent == 'xqc' else 256}", ""),
         (f"  updates_per_step: {updates}", "null for no limit"),
-        agent == "xqc" and ("  slack: 400", "episodes arrive whole, and the learner goes on meanwhile"),
+        agent == "xqc" and ("  slack: 400", "the learner goes on while the worker collects"),
         ("eval:", ""),
         (f"  every_steps: {2000 if small else 20_000:_}", ""),
         (f"  episodes: {40 if success else 10}", ""),

@@ -160,6 +160,7 @@ def test_workers_and_evaluators(features, kind):
         agent=setup.agent,
         settings=setup.config.workers,
         replay=setup.replay,
+        piece_steps=setup.piece_steps,
         shards=shards,
         seed=setup.seed("worker"),
     )

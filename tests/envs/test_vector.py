@@ -48,6 +48,7 @@ def collected(overrides, leases):
         agent=setup.agent,
         settings=setup.config.workers,
         replay=setup.replay,
+        piece_steps=setup.piece_steps,
         shards=shards,
         seed=setup.seed("worker"),
     )

@@ -4,6 +4,9 @@ Consecutive frames share most of their pixels, so each group of them gets a base
 the time, which is the background. A frame is stored as its difference from the base, and needs no other frame.
 """
 
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
 import numpy as np
 
 from distreplay.core.jit import kernel
@@ -15,15 +18,20 @@ GROUP = 32  # frames that share a base. With more, the differences grow by more 
 MAX_GROUP_BYTES = 2**30  # since a reference holds the distance to its base in 32 bits
 
 
-def pack(rows: np.ndarray, dtype: np.dtype, codec: Codec | None) -> tuple[np.ndarray, np.ndarray]:
-    """Turn rows that hold their images into rows of `dtype`, which refer to them, and the frames' bytes."""
-    packed, names = _without_frames(rows, dtype), ref_fields(dtype)
-    images = {name: _bytes_of(rows, name) for name in names}
-    size = max(min(GROUP, MAX_GROUP_BYTES // rows.itemsize), 1)
+def pack(
+    rows: np.ndarray, dtype: np.dtype, codec: Codec | None, scenes: Sequence[int] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """Turn rows that hold their images into rows of `dtype`, which refer to them, and the frames' bytes.
+
+    `scenes` are the rows at which another background may begin. No group reaches across one.
+    """
+    packed = _without_frames(rows, dtype)
+    images = {name: _bytes_of(rows, name) for name in ref_fields(dtype)}
+    size = max(min(GROUP, MAX_GROUP_BYTES // (2 * rows.itemsize)), 1)
     writer = BlobWriter(codec, len(rows) * sum(frames.shape[1] for frames in images.values()))
-    for start in range(0, len(rows), size):  # in the rows' order, so that the oldest rows hold the oldest bytes
+    for group in _groups(len(rows), size, scenes):  # in the rows' order, so that the oldest rows hold the oldest bytes
         for name, frames in images.items():
-            packed[name][start : start + size] = writer.add_group(frames[start : start + size])
+            packed[name][group] = writer.add_group(frames[group])
     return packed, writer.finish()
 
 
@@ -76,6 +84,14 @@ class BlobWriter:
         start, self._size = self._size, self._size + len(blob)
         self._out.data[start : self._size] = blob
         return start, len(blob)
+
+
+def _groups(count: int, size: int, scenes: Sequence[int]) -> Iterator[slice]:
+    """Cut each scene into groups of `size` rows. Its last group also takes the rows that are left."""
+    for start, stop in pairwise(sorted({0, *scenes, count})):
+        starts = [start, *range(start + size, stop - size + 1, size)]
+        for first, last in pairwise([*starts, stop]):
+            yield slice(first, last)
 
 
 def _without_frames(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:

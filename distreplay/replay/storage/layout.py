@@ -125,7 +125,11 @@ class Layout:
         if not self.frames:
             return block
         codec = LZ4 if self.spec.compress == "auto" else CODECS.get(str(self.spec.compress))
-        rows, frames = pack(block.rows.view(self.inline.dtype), self.stored.dtype, codec)
+        inline = block.rows.view(self.inline.dtype)
+        # Pieces that lie side by side are of different envs.
+        in_piece = inline["flags"] & PIECE != 0
+        scenes = np.flatnonzero((inline["behind"] == 0) & (in_piece | np.roll(in_piece, 1)))
+        rows, frames = pack(inline, self.stored.dtype, codec, scenes.tolist())
         return Block(rows, block.priorities, frames)
 
     def unpack(self, block: Block) -> np.ndarray:

@@ -10,7 +10,7 @@ STEP_COUNTS = ("env_steps", "stored", "unstored", "episodes", "lost_steps", "los
 @dataclass
 class Counters:
     env_steps: int = 0
-    stored: int = 0  # of those, the steps sent to the replay: what the rate limit counts
+    stored: int = 0  # of those, the steps sent to the replay
     unstored: int = 0  # of those, the steps lost with a worker before it sent them
     updates: int = 0
     episodes: int = 0

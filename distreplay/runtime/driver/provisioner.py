@@ -81,6 +81,7 @@ class Provisioner:
                     agent=setup.agent,
                     settings=config.workers,
                     replay=setup.replay,
+                    piece_steps=setup.piece_steps,
                     shards=shards,
                     seed=setup.seed("worker", life),
                     index=index,

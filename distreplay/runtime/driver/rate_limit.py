@@ -19,6 +19,11 @@ class RateLimit:
     slack: float = 1.0  # updates
     offset: float = 0.0  # carries the balance over from an earlier limit
 
+    @property
+    def first_update(self) -> float:
+        """The steps at which a run's first update is due."""
+        return self.min_size + (1 / self.ratio if self.ratio else 0)
+
     def balance(self, steps: int, updates: int) -> float:
         return (steps - self.min_size) * (self.ratio or 0.0) - updates + self.offset
 

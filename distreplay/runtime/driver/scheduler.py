@@ -5,16 +5,19 @@ from collections import deque
 from dataclasses import asdict, dataclass, field
 
 from distreplay.collecting.messages import Lease, RolloutResult
+from distreplay.config.lag import lag, slack
 from distreplay.config.schema import Config
 from distreplay.learning.messages import LearnResult
 from distreplay.replay.client.prefetch import Starved
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.rate_limit import RateLimit
 
-SLACK, SLACK_STEPS = 100, 256  # the default slack in updates, or in steps for each worker past the second
 LEASE_SECONDS = 0.25, 2.0  # the least and the most; between them, all workers together report 8 times a second
-SERIAL_LEASE, MAX_LEASE = 16, 4096  # in steps or updates
+SERIAL_LEASE = 16  # steps or updates
+MAX_LEASE = 4096  # steps
 MAX_LEASE_EACH = 256  # steps of each env, where that makes a larger lease
+LEASES_IN_REPLAY = 4  # of each worker, at least, so that no push evicts steps that have just come
+LEASES_IN_LAG = 8  # of each worker, just before the first update
 SMALL_LEASE_SECONDS = 0.3  # between small leases of updates, while the workers are busy bringing more
 REVOKE_SECONDS = 10.0  # at least, before the budget's last steps are taken from a stuck worker
 
@@ -41,11 +44,14 @@ class Scheduler:
     In one process (not `remote`) nothing depends on the time, so a run follows from its seed.
     """
 
-    def __init__(self, config: Config, counters: Counters, remote: bool = True) -> None:
-        self._config, self._counters, self._remote = config, counters, remote
-        workers, ratio = config.workers, config.learner.updates_per_step
-        steps = max((workers.count - 2) * SLACK_STEPS, 2 * workers.count * workers.envs)
-        self.rate = RateLimit(ratio, config.replay.min_size, config.learner.slack or max(SLACK, steps * (ratio or 0)))
+    def __init__(self, config: Config, counters: Counters, remote: bool = True, team_size: int = 1) -> None:
+        self._config = config
+        self._counters = counters
+        self._remote = remote
+        workers = config.workers
+        self._envs = workers.envs * team_size  # of each worker
+        self._lag = lag(config, team_size)
+        self.rate = RateLimit(config.learner.updates_per_step, config.replay.min_size, slack(config, team_size))
         if counters.rate:
             self.rate = self.rate.after(RateLimit(**counters.rate), counters.stored, counters.updates)
         counters.rate = asdict(self.rate)
@@ -55,7 +61,9 @@ class Scheduler:
         # The workers that can take a lease, by how many they hold, and the longest waiting first.
         self._open: list[dict[int, None]] = [{} for _ in range(2 if remote else 1)]
         self._slowest = 0.0  # seconds that any lease has taken
-        self.leased = self.active = 0  # steps in all leases, and in those that have not expired
+        self.leased = 0  # steps in all leases
+        self.active = 0  # in those that have not expired
+        self._unsent = 0  # steps that the workers have taken and not pushed
         self._updates_leased = -math.inf
         self.update_leases: deque[int] = deque()
         self.starved: Starved | None = None  # why the learner's last lease brought no update
@@ -74,6 +82,7 @@ class Scheduler:
             self._close(index)
             self.leased -= sum(worker.leases)
             self.active -= 0 if worker.expired else sum(worker.leases)
+            self._unsent -= worker.unsent
             self._counters.lose_unsent(worker.unsent)
             self._counters.lost_steps += worker.held
 
@@ -81,10 +90,13 @@ class Scheduler:
         """Close a worker's oldest lease, and free any steps that it left unused."""
         worker = self._workers[index]
         if worker.expired:
-            worker.expired, self.active = False, self.active + sum(worker.leases)
+            worker.expired = False
+            self.active += sum(worker.leases)
         steps = worker.leases.popleft()
-        self.leased, self.active = self.leased - steps, self.active - steps
-        self._slowest, worker.since = max(self._slowest, now - worker.since), now
+        self.leased -= steps
+        self.active -= steps
+        self._slowest = max(self._slowest, now - worker.since)
+        worker.since = now
         if result.steps:
             worker.speed = result.steps / max(result.seconds, 1e-6)
         self._close(index)
@@ -98,6 +110,7 @@ class Scheduler:
         self._counters.set_aside += result.set_aside
         self._counters.episodes += len(result.outcomes)
         if index is not None:
+            self._unsent += result.steps - result.pushed
             self._workers[index].unsent += result.steps - result.pushed
             self._workers[index].held = result.held
 
@@ -106,12 +119,14 @@ class Scheduler:
         leases = []
         for held, waiting in enumerate(self._open):
             while waiting and self.collecting and self._unleased > 0 and self.may_collect:
-                worker = self._workers[index := next(iter(waiting))]
+                index = next(iter(waiting))
+                worker = self._workers[index]
                 del waiting[index]
                 lease = Lease(self._size(worker), self._counters.env_steps + self.leased, 1.5 * self.lease_seconds)
                 worker.since = worker.since if held else now
                 worker.leases.append(lease.steps)
-                self.leased, self.active = self.leased + lease.steps, self.active + lease.steps
+                self.leased += lease.steps
+                self.active += lease.steps
                 if held + 1 < len(self._open):
                     self._open[held + 1][index] = None
                 leases.append((index, lease))
@@ -125,7 +140,8 @@ class Scheduler:
         """
         for index, worker in self._workers.items():
             if worker.leases and not worker.expired and now - worker.since > 3 * self.lease_seconds + 1:
-                worker.expired, self.active = True, self.active - sum(worker.leases)
+                worker.expired = True
+                self.active -= sum(worker.leases)
                 self._close(index)
         if self._unleased > 0 or not self._open[0] or not self.collecting:
             return []
@@ -139,11 +155,25 @@ class Scheduler:
 
     @property
     def may_collect(self) -> bool:
-        """Whether the rate limit allows another lease. It yields to a learner that has nothing to draw."""
-        steps = self._counters.stored + self.active
-        return self.starved in (Starved.EMPTY, Starved.NO_WINDOW) or self.rate.may_collect(
-            steps, self._counters.updates
-        )
+        """Whether the rate limit allows another lease. It yields to a learner that has nothing to draw.
+
+        With or without a limit, the workers wait for the run's first update once that is due.
+        """
+        if self.starved in (Starved.EMPTY, Starved.NO_WINDOW):
+            return True
+        if not self._has_learned and self.updates_allowed() > 0:
+            return False
+        return self.rate.may_collect(self.counted_steps + self.active, self._counters.updates)
+
+    @property
+    def counted_steps(self) -> int:
+        """The steps in the rate limit: those in the replay, and from `min_size` on those that workers have yet to push.
+
+        No more of the latter count than of the former. Or the first few episodes to end would be trained on for all
+        the steps of thousands that have not.
+        """
+        stored = self._counters.stored
+        return stored + min(self._unsent, stored) if self.filled else stored
 
     # The learner
 
@@ -156,9 +186,10 @@ class Scheduler:
         """How many more updates may be made, those that are leased included. Offline, they go up to `horizon`."""
         if self._config.offline:
             return min(self._config.run.env_steps, horizon) - self._counters.updates
+        to_make_again = max(self._updates_made - self._counters.updates, 0)
         if self.rate.ratio is None and not self.collecting:
-            return max(self._updates_made - self._counters.updates, 0)
-        return self.rate.updates_allowed(self._counters.stored, self._counters.updates)
+            return to_make_again
+        return max(self.rate.updates_allowed(self.counted_steps, self._counters.updates), to_make_again)
 
     def lease_updates(self, now: float, horizon: float = math.inf) -> int:
         """The updates in the learner's next lease, or 0. Half the slack at a time lets the workers overlap it."""
@@ -185,18 +216,27 @@ class Scheduler:
         self._counters.updates = updates
 
     @property
+    def _has_learned(self) -> bool:
+        return self._counters.updates > 0 or self._updates_made > 0
+
+    @property
     def _unleased(self) -> int:
         return self._config.run.env_steps - self._counters.env_steps - self.leased
 
     def _size(self, worker: _Worker) -> int:
-        """The steps in a worker's next lease: `lease_seconds` of work, cut to its slack and the next evaluation."""
-        config, envs = self._config, self._config.workers.envs
-        most = largest_lease(envs)
+        """The steps in a worker's next lease: `lease_seconds` of work, cut to its shares and the next evaluation."""
+        config = self._config
+        envs = self._envs
+        workers = config.workers.count
+        most = min(largest_lease(envs), config.replay.capacity / (LEASES_IN_REPLAY * workers))
         steps = min(worker.speed * self.lease_seconds, most) if self._remote else most
         if self.rate.ratio is not None:
-            steps = min(steps, self.rate.slack / self.rate.ratio / (2 * config.workers.count))
+            steps = min(steps, self.rate.slack / self.rate.ratio / (2 * workers))
         elif not self._remote:
-            steps = SERIAL_LEASE
+            steps = min(steps, SERIAL_LEASE)
+        if not self._has_learned:  # a worker pushes at a lease's end, so a long one would put off the first update
+            to_first_update = self.rate.first_update - (self._counters.stored + self._unsent + self.leased)
+            steps = min(steps, max(to_first_update, self._lag / LEASES_IN_LAG) / workers)
         to_evaluation = config.eval.every_steps - (self._counters.env_steps + self.leased) % config.eval.every_steps
         return min(max(int(steps) // envs, 1) * envs, to_evaluation, self._unleased)
 

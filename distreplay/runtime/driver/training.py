@@ -43,9 +43,14 @@ class Training:
         reporter: Reporter,
         fail: Callable[[Exception], None],
     ) -> None:
-        self._setup, self._config, self._pool, self._counters = setup, setup.config, pool, counters
-        self._evals, self._reporter, self._fail = evals, reporter, fail
-        self.scheduler = Scheduler(setup.config, counters, pool.backend.remote)
+        self._setup = setup
+        self._config = setup.config
+        self._pool = pool
+        self._counters = counters
+        self._evals = evals
+        self._reporter = reporter
+        self._fail = fail
+        self.scheduler = Scheduler(setup.config, counters, pool.backend.remote, setup.env.team_size)
         self.snapshot: Snapshot | None = None  # the newest
         self.undrained: dict[ManagedActor[WorkerRole], None] = {}  # the workers that may hold steps, in a fixed order
         self._given: dict[ManagedActor, Snapshot] = {}  # to each worker, last
@@ -112,19 +117,23 @@ class Training:
     @property
     def up_to_date(self) -> bool:
         """Whether every update that is owed has been made, and is in the snapshot."""
-        scheduler, learner = self.scheduler, self._pool.learner
+        scheduler = self.scheduler
+        learner = self._pool.learner
         idle = learner.running and not scheduler.update_leases and self._publishing not in learner.calls
         return idle and scheduler.updates_allowed() <= 0 and not self._unpublished and not self._of_lost_learner
 
     def schedules(self) -> dict[str, float]:
         """The present values of what changes over a run, by their TensorBoard names."""
-        counters, workers, rate, values = self._counters, self._config.workers, self.scheduler.rate, {}
+        counters = self._counters
+        workers = self._config.workers
+        rate = self.scheduler.rate
+        values = {}
         if self._config.replay.priority:
             values["replay/beta"] = self._beta()
         if workers.count and workers.epsilon:
             values["workers/epsilon"] = float(epsilons(workers, 0, counters.env_steps)[0])
         if not self._config.offline and rate.ratio:
-            values["rate/balance"] = rate.balance(counters.stored, counters.updates)
+            values["rate/balance"] = rate.balance(self.scheduler.counted_steps, counters.updates)
         return values
 
     def _beta(self) -> float:
@@ -138,7 +147,9 @@ class Training:
         return self._counters.updates - self.snapshot.updates if self.snapshot else 0
 
     def _lease_updates(self, now: float) -> None:
-        scheduler, config, horizon = self.scheduler, self._config, self._evals.next_step
+        scheduler = self.scheduler
+        config = self._config
+        horizon = self._evals.next_step
         if config.offline and len(self._evals.pending) > OFFLINE_BACKLOG + config.eval.workers:
             return
         at_rest = scheduler.updates_allowed(horizon) <= 0 and (not config.workers.count or not scheduler.collecting)
@@ -162,7 +173,8 @@ class Training:
 
     def _queue_evaluation(self) -> None:
         """Queue the newest snapshot for each evaluation step that the run has passed."""
-        config, snapshot = self._config, self.snapshot
+        config = self._config
+        snapshot = self.snapshot
         assert snapshot
         progress = snapshot.updates if config.offline else self._counters.env_steps
         while self._evals.next_step <= progress and self._evals.next_step < config.run.env_steps:
@@ -201,7 +213,8 @@ class Training:
             log.warning("%s %d steps are set aside so far.", result.absurd, count)
 
     def _learned(self, result: LearnResult) -> None:
-        now, scheduler = time.monotonic(), self.scheduler
+        now = time.monotonic()
+        scheduler = self.scheduler
         if result.updates > self._counters.updates:
             self._pool.supervisor.updated(now)
         self._reporter.learned(result)

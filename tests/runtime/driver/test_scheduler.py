@@ -29,7 +29,7 @@ def took(steps, seconds=0.01, pushed=None):
 
 
 def test_each_worker_holds_two_leases_and_idle_workers_come_first():
-    made, _ = scheduler("workers.envs=4")
+    made, _ = scheduler("workers.envs=4 replay.min_size=16 learner.slack=16")
     leases = made.lease_steps(0)
     assert sizes(leases) == [(0, 4), (1, 4), (0, 4), (1, 4)] and not made.lease_steps(0)
     assert [lease.first_step for _, lease in leases] == [0, 4, 8, 12]
@@ -39,7 +39,8 @@ def test_each_worker_holds_two_leases_and_idle_workers_come_first():
 
 
 def test_a_lease_is_sized_by_its_own_workers_speed():
-    made, _ = scheduler("learner.updates_per_step=null")
+    made, counters = scheduler("learner.updates_per_step=null")
+    counters.updates = 1
     made.lease_steps(0)
     made.collected(0, took(1, seconds=1 / 40), 0)
     made.collected(1, took(1, seconds=1 / 4000), 0)
@@ -56,7 +57,7 @@ def test_in_one_process_no_lease_depends_on_the_time():
 
 
 def test_leases_end_at_evaluations_and_at_the_budget_and_unused_steps_come_back():
-    made, counters = scheduler("workers.count=1 workers.envs=8 eval.every_steps=10 run.env_steps=15")
+    made, counters = scheduler("workers.count=1 workers.envs=8 eval.every_steps=10 run.env_steps=15 replay.min_size=15")
     assert sizes(made.lease_steps(0)) == [(0, 8), (0, 2)]
     made.collected(0, took(8), 0)
     made.collected(0, took(2), 0)
@@ -110,6 +111,70 @@ def test_a_lost_workers_unpushed_steps_are_counted():
     made.collected(0, took(8, pushed=3), 0)
     made.remove_worker(0)
     assert (counters.env_steps, counters.stored, counters.lost_steps, made.leased) == (8, 3, 5, 16)
+
+
+def test_unpushed_steps_earn_updates_and_hold_the_workers_back_but_no_more_than_are_stored():
+    made, counters = scheduler("workers.count=1 learner.slack=20")
+    made.count(0, took(30, pushed=9))
+    assert made.may_collect and made.updates_allowed() == 0
+    made.count(0, took(0, pushed=3))
+    assert made.updates_allowed() == 12 + 12 - 10
+    counters.updates = 1
+    made.count(0, took(10, pushed=8))
+    assert made.updates_allowed() == 40 - 10 - 1 and not made.may_collect
+    counters.updates = 10
+    assert made.may_collect
+
+
+def test_the_updates_for_a_lost_workers_steps_are_made_up_for_by_later_steps():
+    made, counters = scheduler()
+    made.count(0, took(50))
+    made.count(1, took(20, pushed=0))
+    counters.updates = made.updates_allowed()
+    made.remove_worker(1)
+    made.count(0, took(20))
+    assert (counters.updates, made.updates_allowed(), made.may_collect) == (60, 0, True)
+    made.count(0, took(5))
+    assert made.updates_allowed() == 5
+
+
+def test_a_new_learner_catches_up_though_the_steps_that_earned_its_updates_were_lost():
+    made, counters = scheduler()
+    made.count(0, took(70, pushed=50))
+    counters.updates = made.updates_allowed()
+    made.remove_worker(0)
+    made.reset_learner(15)
+    assert made.updates_allowed() == 60 - 15
+
+
+def test_a_resume_owes_no_update_for_the_steps_that_were_under_way():
+    made, counters = scheduler()
+    made.count(0, took(70, pushed=50))
+    counters.updates = made.updates_allowed()
+    counters.balance(added=50)
+    resumed = Scheduler(load_config("pendulum_sac", BASE.split()), counters)
+    resumed.add_worker(0)
+    resumed.count(0, took(21))
+    assert (counters.lost_steps, resumed.updates_allowed()) == (20, 1)
+
+
+@pytest.mark.parametrize("limit", ["null", "0.0005 learner.slack=10_000"])
+def test_fast_workers_stop_near_min_size_until_the_first_update_and_no_lease_floods_the_replay(limit):
+    options = "workers.count=1 workers.envs=4096 replay.min_size=100_000 replay.capacity=400_000 run.env_steps=1e9"
+    made, counters = scheduler(f"{options} learner.updates_per_step={limit}")
+    leases = made.lease_steps(0)
+    while leases:
+        made.collected(0, took(leases.pop(0)[1].steps, seconds=1e-6), 0)
+        leases += made.lease_steps(0)
+    assert 100_000 <= counters.env_steps <= 100_000 + 3 * 4096
+    counters.updates = 1
+    assert sizes(made.lease_steps(0)) == [(0, 24 * 4096)] * 2
+
+
+def test_each_agent_of_a_team_counts_as_an_env():
+    made = Scheduler(load_config("pendulum_sac", f"{BASE} workers.envs=20".split()), Counters(), team_size=3)
+    made.add_worker(0)
+    assert made.rate.slack == 2 * 2 * 20 * 3 and sizes(made.lease_steps(0))[0] == (0, 60)
 
 
 def test_a_new_learner_makes_the_lost_updates_again():

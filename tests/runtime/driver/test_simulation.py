@@ -78,14 +78,17 @@ class Simulation:
     def judge(self):
         books = self.books
         assert books["steps"] + books["leased"] <= BUDGET
-        owed = (books["stored"] - MIN_SIZE) * (self.ratio or 0) - books["updates"]
+        unpushed = books["steps"] - books["stored"] - books["lost"]
+        counted = books["stored"] + (min(unpushed, books["stored"]) if books["stored"] >= MIN_SIZE else 0)
+        owed = (counted - MIN_SIZE) * (self.ratio or 0) - books["updates"]
         if self.ratio:
-            assert owed >= -1e-6 or not books["updates"]
+            assert owed >= -1e-6 - books["lost"] * self.ratio or not books["updates"]
             assert owed < 1 or self.now - self.learner_free < 0.3 or not self.learner.running, (
                 "The learner waits in vain."
             )
             books["most owed"] = max(books["most owed"], owed)
-        if self.idle and books["steps"] + books["leased"] < BUDGET:
+        awaits_first_update = books["stored"] >= MIN_SIZE and not books["updates"]
+        if self.idle and not awaits_first_update and books["steps"] + books["leased"] < BUDGET:
             promised = books["leased"] - sum(lease.steps for one in self.overdue for lease in one.leases)
             assert self.ratio and owed + promised * self.ratio > self.scheduler.rate.slack, "A worker waits in vain."
             books["waits on the rate limit"] += 1
@@ -173,7 +176,8 @@ def test_no_live_worker_waits_but_on_the_limits_and_the_books_balance(seed, rati
     assert counters.env_steps == books["steps"] == BUDGET == books["stored"] + books["lost"]
     assert (counters.stored, counters.lost_steps, simulation.scheduler.leased) == (books["stored"], books["lost"], 0)
     if ratio:
-        assert counters.updates == books["updates"] == math.floor((books["stored"] - MIN_SIZE) * ratio + 1e-9)
-        assert books["most owed"] <= simulation.scheduler.rate.slack + ratio * WORKERS * PIECE
+        earned = math.floor((books["stored"] - MIN_SIZE) * ratio + 1e-9)
+        assert earned <= counters.updates == books["updates"] <= earned + books["lost"] * ratio
+        assert books["most owed"] <= simulation.scheduler.rate.slack * 1.1
     if learner_speed == 2000:  # it is the bottleneck
         assert books["waits on the rate limit"] > 1000
