@@ -13,6 +13,7 @@ from distreplay.acting.carry import has_memory
 from distreplay.agents.base import Agent, AnyBatch, Update
 from distreplay.agents.build import for_acting, make_agent
 from distreplay.agents.plan import AgentPlan
+from distreplay.agents.preprocessing.images import picture_paths
 from distreplay.agents.random_stream import TorchStream
 from distreplay.checks.trial_batches import ROWS, TrialBatches
 from distreplay.core.actions import ActionParts
@@ -35,7 +36,8 @@ class AgentCheck:
     def run(self) -> int:
         """Raise InputError if a part fails. Returns the number of parameters that the agent trains."""
         plan = self._plan
-        learner, worker = (self._call("its constructor", make_agent, plan, TorchStream(seed)) for seed in (0, 1))
+        learner = self._build(seed=0)
+        worker = self._build(seed=1)
         for name, kind in RESERVED.items():
             if not isinstance(getattr(learner, name), kind):
                 self._refuse(f"self.{name} belongs to distreplay.Agent. Give yours another name")
@@ -60,6 +62,19 @@ class AgentCheck:
                 "buffer, and not in a submodule that learner_only or critic_parts lists"
             )
         return _trained_parameters(learner)
+
+    def _build(self, seed: int) -> Agent:
+        try:
+            return self._call("its constructor", make_agent, self._plan, TorchStream(seed))
+        except InputError as error:
+            pictures = picture_paths(self._plan.obs)
+            grids = [path for path in self._plan.settings.images or () if path not in pictures]
+            if not grids:
+                raise
+            raise InputError(
+                f"{str(error).rstrip('.')}. An encoder gets {grids[0]!r} as an image. "
+                f"If it expects a vector, set agent.images=[{','.join(pictures)}]."
+            ) from None
 
     def _try_acting(self, agent: Agent) -> None:
         leaf = ActionParts(self._plan.action).leaf

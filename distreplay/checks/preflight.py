@@ -285,14 +285,14 @@ def _with_sequences(config: Config, plan: BufferPlan, settings: SequenceSettings
 def _with_images(config: Config, obs: Space, earlier: Config | None) -> Config:
     """Resolve an unset `agent.images`, so that saved weights say which leaves have an encoder.
 
-    A resumed run keeps the images of its `earlier` config, and with them its network. A user's encoder gets only
-    the standard images, and a stack of vectors is no grid.
+    A resumed run keeps the images of its `earlier` config, and with them its network.
     """
-    if config.agent.images is not None or isinstance(config.agent, OwnAgentSettings) or config.agent.encoder.name:
+    if config.agent.images is not None:
         return config
     if earlier:
         return config.with_settings(agent={"images": earlier.agent.images})
-    pictures, least_axes = picture_paths(obs), 2 + (config.env.frame_stack > 1)
+    pictures = picture_paths(obs)
+    least_axes = 3 if config.env.frame_stack > 1 else 2  # a stack of vectors is no grid
     paths = tuple(path for path in image_paths(obs) if path in pictures or len(obs.leaves[path].shape) >= least_axes)
     return config if paths == pictures else config.with_settings(agent={"images": paths})
 

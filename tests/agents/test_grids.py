@@ -25,7 +25,9 @@ from tests.cli import run_cli
 from tests.runtime.helpers import newest, settings, summary, train
 
 LAMP = "env.id=tests.agents.grid_envs:Lamp"
-# Runs of release 0.1.0 on `Lamp`, which read these observations with an MLP, and the actions of their policies.
+C51 = "agent.name=examples.from_parts.c51:C51"
+# Runs on `Lamp` that read its observations flat, and the actions of their policies. Those with a user's own encoder or
+# agent are of release 0.3.0, and the others of 0.1.0.
 STORED = Path(__file__).with_name("stored")
 
 
@@ -53,15 +55,29 @@ def test_a_cell_reaches_the_encoder_in_its_place_and_within_0_to_1(space, value,
     assert obs[0, 2, 3, 1] == value and case.update().td_error.isfinite().all()
 
 
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        "env.id=tests.agents.grid_envs:Switches env.frame_stack=8",
-        f"{LAMP} agent.encoder.name=tests.agents.grid_envs:flat_encoder",
-    ],
-)
-def test_a_stack_of_bits_and_a_grid_with_a_users_encoder_stay_vectors(overrides):
-    assert not launch.check(load_config("cartpole_dqn", overrides.split()).resolved()).setup.config.agent.images
+def test_a_stack_of_bits_stays_a_vector():
+    overrides = ["env.id=tests.agents.grid_envs:Switches", "env.frame_stack=8"]
+    assert not launch.check(load_config("cartpole_dqn", overrides).resolved()).setup.config.agent.images
+
+
+@pytest.mark.parametrize(("kind", "lit"), [("minatar", 1), ("minigrid", np.log(1 + 8) / np.log(256)), ("camera", 1)])
+@pytest.mark.parametrize("own", ["agent.encoder.name=tests.own_parts:Encoder", C51])
+def test_grids_and_cameras_reach_a_users_encoder_and_q_agent_as_images(own, kind, lit, tmp_path):
+    train(tmp_path, f"{LAMP} env.kwargs.kind={kind} {own} run.env_steps=60 eval.video=false", "cartpole_dqn")
+    agent = distreplay.load_policy(tmp_path, "last").actor.agent
+    height, width, channels = KINDS[kind][0].shape
+    wanted = torch.zeros(1, channels, height, width)
+    wanted[0, 0, 1] = lit
+    torch.testing.assert_close(agent.inputs.clean({"obs": torch.from_numpy(Lamp(kind).lit(1)[None])}), [wanted])
+
+
+def test_with_no_images_a_users_encoder_gets_a_grid_flat():
+    overrides = [LAMP, "agent.encoder.name=tests.agents.grid_envs:flat_encoder"]
+    with pytest.raises(InputError, match=r"flat_encoder.*'obs' as an image.*agent\.images=\[\]"):
+        launch.check(load_config("cartpole_dqn", overrides).resolved())
+    assert not launch.check(
+        load_config("cartpole_dqn", [*overrides, "agent.images=[]"]).resolved()
+    ).setup.network.images
 
 
 def test_tables_and_stacks_of_vectors_are_not_images():
@@ -98,6 +114,18 @@ def test_a_stored_run_keeps_its_mlp(kind, tmp_path):
         assert launch.resume(run, [f"run.env_steps={steps}"]) == 0
     assert newest(run).learner().arrays.keys() == before.keys() and summary(run)["updates"] > updates
     assert distreplay.load_policy(run, "last").weights.arrays["critic.weight0"].shape[0] == np.prod(space.shape)
+
+
+@pytest.mark.parametrize("name", ["own-encoder", "own-agent"])
+def test_a_stored_run_with_a_users_network_keeps_its_flat_input(name, tmp_path):
+    run = shutil.copytree(STORED / name, tmp_path / "run")
+    obs = 255 * np.random.default_rng(0).integers(2, size=(40, 7, 7, 3), dtype=np.uint8)
+    assert distreplay.load_policy(run)(obs).tolist() == json.loads((STORED / "actions.json").read_text())[name]
+    before = newest(run).learner()
+    assert launch.resume(run, ["run.env_steps=12"]) == 0
+    after = newest(run).learner()
+    assert after.updates > before.updates and after.arrays.keys() == before.arrays.keys()
+    assert not distreplay.load_policy(run, "last").actor.agent.inputs.images
 
 
 @pytest.mark.parametrize("encoder", [EncoderSettings(), NatureEncoderSettings(channels=(5,))])
