@@ -9,7 +9,7 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoints
 from distreplay.core.errors import CorruptError, InputError
 from distreplay.core.files import exists
-from distreplay.core.weights import read_weights
+from distreplay.core.weights import read_agent
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ def read_policy(folder: RunFolder, which: str, name: str) -> tuple[dict[str, np.
     """Return the arrays and their metadata. The best policy of a run that was never evaluated is its only one."""
     if which == "best" and exists(folder.best):
         try:
-            return read_weights(folder.best)
+            return read_agent(folder.best)
         except CorruptError as error:
             raise _no_best(folder, name, str(error)) from None
     checkpoint = Checkpoints(folder.checkpoints).newest(with_replay=False)
@@ -28,7 +28,7 @@ def read_policy(folder: RunFolder, which: str, name: str) -> tuple[dict[str, np.
         raise InputError(f"{name} has no checkpoint yet.")
     if which == "best":
         log.warning("%s has had no evaluation, so its best policy is its last.", name)
-    return read_weights(checkpoint.learner_file())
+    return read_agent(checkpoint.learner_file())
 
 
 def _no_best(folder: RunFolder, name: str, cause: str) -> CorruptError:

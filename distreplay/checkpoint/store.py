@@ -26,7 +26,7 @@ from distreplay.core.files import (
     write_manifest,
 )
 from distreplay.core.rpc import ActorHandle
-from distreplay.core.weights import pack_weights, read_weights
+from distreplay.core.weights import pack_weights, read_agent
 from distreplay.learning.messages import LearnerState
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.io.saving import write_replay_manifest
@@ -62,7 +62,7 @@ class Checkpoint:
         return verify(self.folder, self.manifest["learner"])
 
     def learner(self) -> LearnerState:
-        arrays, about = read_weights(self.learner_file())
+        arrays, about = read_agent(self.learner_file())
         return LearnerState(about["updates"], arrays, self.manifest["learner_replay"])
 
 

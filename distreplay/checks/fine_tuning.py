@@ -13,7 +13,7 @@ from distreplay.checkpoint.policies import read_policy
 from distreplay.core.errors import InputError
 from distreplay.core.snapshot import Arrays
 from distreplay.core.spaces import Space
-from distreplay.core.weights import read_weights
+from distreplay.core.weights import read_agent
 
 NAMES_SHOWN = 8
 
@@ -35,7 +35,7 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str]) -> FirstWei
 
     try:
         if os.path.isfile(source):
-            saved, about = read_weights(Path(source))
+            saved, about = read_agent(Path(source))
         else:
             with readable(source) as folder:
                 saved, about = read_policy(folder, "best", source)

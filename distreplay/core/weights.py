@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from distreplay.core.errors import CorruptError
 from distreplay.core.files import newer_format, read_bytes
+from distreplay.core.weights_0_3 import without_mask_guesser
 
 VERSION = 1
 META_KEY = "distreplay.agent"
@@ -36,6 +37,12 @@ def read_weights(path: Path, key: str = META_KEY) -> tuple[dict[str, np.ndarray]
         raise CorruptError(f"{path} is corrupt: its checksum is not the one saved.")
     about.pop("checksum", None)
     return arrays, about
+
+
+def read_agent(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Read an agent's file of any version, as today's agent loads it."""
+    arrays, about = read_weights(path)
+    return without_mask_guesser(arrays, about), about
 
 
 def pack_safetensors(arrays: Mapping[str, np.ndarray], about: Mapping[str, Any], key: str) -> bytes:

@@ -18,6 +18,7 @@ from distreplay import Hindsight, Labeller, ReplayBuffer, connect, load_policy
 from distreplay.agents.prior.file import read_prior
 from distreplay.agents.prior.flow import Flow
 from distreplay.checkpoint.store import VERSION
+from distreplay.core.weights import pack_weights, read_agent
 from distreplay.datasets import read_dataset
 from tests.checkpoint.samples import READERS, ROBOT_RUN, SEARCH, command, leaves, newest_checkpoint, robot_is_helped
 from tests.cli import run_cli
@@ -25,6 +26,7 @@ from tests.ingest.helpers import TOKEN, free_port, marked, running, walk
 from tests.ingest.helpers import stored as stored_steps
 
 V1, STORED = Path(__file__).with_name("v1"), Path(__file__).with_name("stored")
+MASK_GUESSER = ("mask_model.", "learner.adam.mask.")  # which nothing reads any more
 
 
 def samples(*kinds):
@@ -65,6 +67,7 @@ def test_a_sample_reads_as_it_did_when_it_was_stored(name):
 def test_a_stored_run_resumes_with_its_whole_learner_and_goes_on(name, tmp_path):
     stored, run = STORED / name, shutil.copytree(STORED / name, tmp_path / "run")
     before, state = summary(stored), load_file(newest_checkpoint(stored) / "learner.safetensors")
+    state = {key: array for key, array in state.items() if not key.startswith(MASK_GUESSER)}
     offline = before["env_steps"] == 0
     progress, capacity = before["updates" if offline else "env_steps"], "replay.capacity=400"
 
@@ -84,6 +87,26 @@ def test_a_stored_run_resumes_with_its_whole_learner_and_goes_on(name, tmp_path)
     assert steps_of(stored) <= steps_of(run)
     assert (run / "eval.csv").read_text().startswith((stored / "eval.csv").read_text())
     assert json.loads(command("inspect", run, "--verify"))["updates"] == after["updates"]
+
+
+def test_a_dqn_that_guessed_masks_loses_only_the_guesser_and_needs_the_mask():
+    run = STORED / "0.3.0/runs/dqn-masks"
+    for file, dropped in ((run / "best.safetensors", 4), (newest_checkpoint(run) / "learner.safetensors", 4 + 9)):
+        stored = load_file(file)
+        kept = {key: array for key, array in stored.items() if "mask" not in key}
+        assert len(stored) - len(kept) == dropped
+        np.testing.assert_equal(read_agent(file)[0], kept)
+    policy = load_policy(run)
+    for door, mask in enumerate(np.eye(3, dtype=np.int8)):
+        assert policy(0, {"action_mask": mask}) == door
+    with pytest.raises(ValueError, match=r"policy\(obs, info\)"):
+        policy(0)
+
+
+def test_an_own_agent_keeps_weights_with_the_name_of_that_guesser(tmp_path):
+    arrays = {"mask_model.weight": np.ones(2)}
+    (tmp_path / "own").write_bytes(pack_weights(arrays, {"agent": {"name": "mine:Agent"}}))
+    np.testing.assert_equal(read_agent(tmp_path / "own")[0], arrays)
 
 
 @pytest.mark.parametrize("name", samples("killed"))

@@ -75,14 +75,11 @@ def test_a_named_mask_works_with_stacked_frames_and_wrappers(place, tmp_path):
     assert train(tmp_path, f"{STRICT} {options} {wrapper} replay.storage={{}}", PRESET) == 0
 
 
-def test_a_policy_that_gets_no_mask_guesses_it_or_refuses(tmp_path, caplog):
-    train(tmp_path / "dqn", f"{STRICT} env.kwargs.kind=multi agent.lr=0.02 learner.updates_per_step=2", PRESET)
-    policy = load_policy(tmp_path / "dqn", "last")
-    play(type("", (), {"reset": policy.reset, "__call__": lambda _, obs, info: policy(obs)})(), kind="multi")
-    assert "guesses the legal actions" in caplog.text
-    train(tmp_path / "sac", f"{STRICT} agent.name=sac", PRESET)
+@pytest.mark.parametrize("agent", ["dqn", "sac"])
+def test_a_policy_that_gets_no_mask_refuses(agent, tmp_path):
+    train(tmp_path, f"{STRICT} agent.name={agent}", PRESET)
     with pytest.raises(ValueError, match="got none"):
-        load_policy(tmp_path / "sac")(np.zeros(6))
+        load_policy(tmp_path)(np.zeros(6))
 
 
 @pytest.mark.parametrize("place", ["obs", "info"])

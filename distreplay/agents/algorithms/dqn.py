@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distreplay.agents.algorithms.dqn_settings import MASK_HIDDEN, DQNSettings
+from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.q_agent import QAgent
 from distreplay.agents.base import Obs, Transitions, Update
 from distreplay.agents.choices import Choices, only_legal
 from distreplay.agents.inputs import Packed
-from distreplay.agents.networks.torsos import MLP, Torso, make_torso
+from distreplay.agents.networks.torsos import Torso, make_torso
 from distreplay.core.spaces import Space
 
 
@@ -22,10 +22,7 @@ class DQN(QAgent[Torso]):
     def __init__(self, settings: DQNSettings, obs: Space, action: Space) -> None:
         choices = Choices(action)
         super().__init__(settings, obs, lambda width: make_torso(settings, width, choices.total + settings.dueling))
-        self.choices, self.mask_model = choices, None
-        if action.mask and action.mask.from_info:
-            self.mask_model = MLP(self.encoder.width, MASK_HIDDEN, choices.total)
-            self.optimizers["mask"] = self.adam(self.mask_model)
+        self.choices = choices
 
     @torch.no_grad()
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
@@ -36,22 +33,11 @@ class DQN(QAgent[Torso]):
     def update(self, batch: Transitions) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
         target = self.target(batch, next_obs)
-        q = self.q(features := self.encoder(obs), batch.action)
+        q = self.q(self.encoder(obs), batch.action)
         distance = F.huber_loss if self.settings.huber else F.mse_loss
         loss = (distance(q, target.expand_as(q), reduction="none") * batch.weight).mean()
         self.optimizers["critic"].minimize(loss)
-        if self.mask_model and self.choices.mask:
-            logits, flags = self.mask_model(features.detach()), batch.obs[self.choices.mask.key].float()
-            self.optimizers["mask"].minimize(F.binary_cross_entropy_with_logits(logits, flags, batch.weight[:, None]))
         return self.finish(q, target, loss)
-
-    @torch.no_grad()
-    def guess_mask(self, obs: Obs) -> Tensor:
-        """The likely masks (N, choices), for a caller that has no info. An illegal action's value is never trained."""
-        assert self.mask_model
-        logits = self.choices.rows(self.mask_model(self.encoder(self.inputs.clean(obs))))
-        likely = (logits > 0) | (logits == logits.amax(1, keepdim=True))
-        return likely.view(-1, self.choices.exists.numel())[:, self.choices.exists.flatten()]
 
     def all_q(self, critic: Torso, features: Tensor) -> Tensor:
         """The value of every choice, as rows of `Choices`."""

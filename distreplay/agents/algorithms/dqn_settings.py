@@ -7,8 +7,6 @@ from distreplay.agents.networks.settings import MLPShape, NatureEncoderSettings
 from distreplay.agents.settings import AgentSettings
 from distreplay.core.actions import ActionParts
 
-MASK_HIDDEN = (64,)  # of the network that guesses a mask of the info
-
 
 @dataclass(frozen=True, kw_only=True)
 class DQNSettings(AgentSettings):
@@ -22,6 +20,4 @@ class DQNSettings(AgentSettings):
     huber: bool = True  # the loss is linear beyond an error of 1; False: squared
 
     def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
-        mask = action.space.mask
-        guess = [MLPShape((features, *MASK_HIDDEN, action.choices))] if mask and mask.from_info else []
-        return [MLPShape((features, *self.hidden, action.choices + self.dueling), torso=self.torso), *guess]
+        return [MLPShape((features, *self.hidden, action.choices + self.dueling), torso=self.torso)]
