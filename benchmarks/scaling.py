@@ -105,12 +105,12 @@ def replay_costs(load, workers):
     daemons = [child for child in psutil.Process().children(recursive=True) if child.name() in ("raylet", "gcs_server")]
     for shards in (1, 2, 4, 8, 16):
         with buffer(load, shards) as replay:
-            team = workers[: 2 * shards]
-            pids = ray.get([worker.attach.remote(replay, episode(load), i) for i, worker in enumerate(team)])
+            pushers = workers[: 2 * shards]
+            pids = ray.get([worker.attach.remote(replay, episode(load), i) for i, worker in enumerate(pushers)])
             actors = [psutil.Process(shard.locate().result()["pid"]) for shard in replay.client.handles]
 
-            def insert(team=team):
-                ray.get([worker.push.remote(pushes // len(team)) for worker in team])
+            def insert(pushers=pushers):
+                ray.get([worker.push.remote(pushes // len(pushers)) for worker in pushers])
 
             insert()  # the first pass pays for fresh memory
             inserting = cpu_of([list(map(psutil.Process, pids)), actors], insert) / (pushes * steps) * 1e6
@@ -131,7 +131,8 @@ def replay_costs(load, workers):
             batches.close()
             cells = [*inserting, pushed[-1] / steps, *drawing, drawing.sum(), sum(drawn) / counted]
             print(
-                f"| {shards} | {len(team)} | " + " | ".join(f"{x:,.{int(x < 100)}f}" for x in cells) + " |", flush=True
+                f"| {shards} | {len(pushers)} | " + " | ".join(f"{x:,.{int(x < 100)}f}" for x in cells) + " |",
+                flush=True,
             )
 
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distreplay.agents.attached_state import attached, load_object, load_optimizer, object_tensors, optimizer_tensors
+from distreplay.agents.learner_group import SINGLE_LEARNER, LearnerGroup
 from distreplay.agents.networks.precision import MixedPrecision
 from distreplay.agents.optimizers import Adam, TargetNetworks, average_gradients
-from distreplay.agents.team import SINGLE_LEARNER, LearnerGroup
 from distreplay.core.errors import InputError
 
 # Observations by leaf path (see `distreplay.core.spaces`), each (B, *leaf.shape) in the dtype it was stored in.
@@ -113,7 +113,7 @@ class Agent(nn.Module):
         self.optimizers: dict[str, Adam] = {}
         self.updates = torch.zeros((), dtype=torch.int64)  # made so far; not a buffer, so it stays on the CPU
         self.metrics: dict[str, Tensor] = {}
-        self.team = SINGLE_LEARNER
+        self.team = SINGLE_LEARNER  # its learner group, under the name that the manual reserves
 
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
         """Actions (N, *action) as the env takes them: deterministic, or with the agent's own noise.
@@ -164,14 +164,15 @@ class Agent(nn.Module):
             if isinstance(part, MixedPrecision):
                 part.precision = dtype
 
-    def join(self, team: LearnerGroup) -> None:
+    def join(self, learner_group: LearnerGroup) -> None:
         """Average gradients and running statistics over this group of learners in every later update."""
+        self.team = learner_group
         parts: tuple[Any, ...] = (*self.modules(), *self.optimizers.values())
         for part in parts:
-            if isinstance(getattr(part, "team", None), LearnerGroup):
-                part.team = team
+            if isinstance(getattr(part, "learner_group", None), LearnerGroup):
+                part.learner_group = learner_group
         for optimizer in self.torch_optimizers().values():
-            average_gradients(optimizer, team)
+            average_gradients(optimizer, learner_group)
 
     def unregistered_parameters(self) -> list[Tensor]:
         """The tensors that an optimiser trains but that are no parameter or buffer, and so would not be saved."""

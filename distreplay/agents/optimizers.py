@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from distreplay.agents.learner_group import SINGLE_LEARNER, LearnerGroup
 from distreplay.agents.rates import Rate
-from distreplay.agents.team import SINGLE_LEARNER, LearnerGroup
 from distreplay.agents.tracing import tracing
 from distreplay.core.schedule import Schedule
 
@@ -41,7 +41,7 @@ class Adam:
         self.lr = Rate(lr)
         self.grad_clip, self.weight_decay, self.eps = grad_clip, float(weight_decay), eps
         self.after_step: Callable[[], None] | None = None  # for a projection of the weights
-        self.team = SINGLE_LEARNER
+        self.learner_group = SINGLE_LEARNER
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step that lowers `loss`. Gradients are computed only for this optimiser's parameters."""
@@ -52,7 +52,7 @@ class Adam:
         # The kernel walks raw memory, so each gradient must be laid out like its parameter.
         grads = [
             grad if grad.stride() == param.stride() else torch.empty_like(param).copy_(grad)
-            for grad, param in zip(self.team.means(grads), self.params, strict=True)
+            for grad, param in zip(self.learner_group.means(grads), self.params, strict=True)
         ]
         if self.grad_clip is not None:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
@@ -128,10 +128,10 @@ def trainable(*networks: nn.Module) -> Iterable[Tensor]:
     return (param for network in networks for param in network.parameters() if param.requires_grad)
 
 
-def average_gradients(optimizer: Optimizer, team: LearnerGroup) -> None:
+def average_gradients(optimizer: Optimizer, learner_group: LearnerGroup) -> None:
     def before_step(*_: object) -> None:
         grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        for grad, mean in zip(grads, team.means(grads) if grads else (), strict=True):
+        for grad, mean in zip(grads, learner_group.means(grads) if grads else (), strict=True):
             grad.copy_(mean)
 
     optimizer.register_step_pre_hook(before_step)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from distreplay.agents.base import Transitions
-from distreplay.agents.team import SINGLE_LEARNER
+from distreplay.agents.learner_group import SINGLE_LEARNER
 
 MEMORY = 1000  # batches, about, that the mean and the variance look back over
 LEAST_ENDING = 0.01  # keeps the average value finite where γ is 1 and no episode terminates
@@ -23,7 +23,7 @@ class ReturnScale(nn.Module):
     def __init__(self, limit: float | None) -> None:
         super().__init__()
         self.limit = limit
-        self.team = SINGLE_LEARNER
+        self.learner_group = SINGLE_LEARNER
         self.batches = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.variance = nn.Buffer(torch.zeros((), dtype=torch.float64))
@@ -40,14 +40,14 @@ class ReturnScale(nn.Module):
                 largest = _continued(returns, batch.needed("final_discount", "xqc")).abs().max()
             else:
                 largest = returns.abs().max().maximum(self._average_value(batch))
-            self.largest.copy_(self.largest.maximum(self.team.largest(largest.double())))
+            self.largest.copy_(self.largest.maximum(self.learner_group.largest(largest.double())))
             divisor = divisor.maximum(self.largest / self.limit)
         self.divisor.copy_(divisor)
 
     def _update_moments(self, returns: Tensor) -> None:
         share = self.batches.add_(1).clamp(max=MEMORY).reciprocal_()
         apart = returns - self.mean
-        offset, spread = self.team.means([apart.mean(), apart.square().mean()])
+        offset, spread = self.learner_group.means([apart.mean(), apart.square().mean()])
         move = offset * share
         self.mean.add_(move)
         self.variance.lerp_(spread, share).sub_(move * move)
@@ -55,8 +55,8 @@ class ReturnScale(nn.Module):
     def _average_value(self, batch: Transitions) -> Tensor:
         """A low estimate of |v|, where v = mean(reward + discount · v). It needs no more than each env's first step."""
         means = [batch.reward.mean(), batch.reward.square().mean(), batch.discount.mean()]
-        reward, square, discount = self.team.means(means)
-        error = ((square - reward.square()).clamp(min=0) / (len(batch.reward) * self.team.size)).sqrt()
+        reward, square, discount = self.learner_group.means(means)
+        error = ((square - reward.square()).clamp(min=0) / (len(batch.reward) * self.learner_group.size)).sqrt()
         return (reward.abs() - STANDARD_ERRORS * error) / (1 - discount).clamp(min=LEAST_ENDING)
 
 

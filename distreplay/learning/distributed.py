@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from distreplay.agents.team import LearnerGroup
+from distreplay.agents.learner_group import LearnerGroup
 from distreplay.core.errors import ActorLost
 from distreplay.core.imports import first_line
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from distreplay.agents.base import Agent, Transitions
+from distreplay.agents.learner_group import SINGLE_LEARNER
 from distreplay.agents.random_stream import TorchStream
-from distreplay.agents.team import SINGLE_LEARNER
 from distreplay.core.errors import Diverged
 from distreplay.core.rpc import ActorHandle
 from distreplay.core.snapshot import Arrays

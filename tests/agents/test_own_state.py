@@ -15,9 +15,9 @@ import distreplay
 from distreplay.agents.augment.pipeline import Augment
 from distreplay.agents.augment.spec import AugmentSettings
 from distreplay.agents.build import build_agent, for_acting
+from distreplay.agents.learner_group import LearnerGroup
 from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.agents.settings import OwnAgentSettings
-from distreplay.agents.team import LearnerGroup
 from distreplay.core.spaces import Space
 from distreplay.learning.divergence import DivergenceCheck
 from distreplay.runtime import launch
@@ -47,7 +47,7 @@ class Normed(nn.Module):
             nn.BatchNorm1d(shape[0]).eval(),
         )
         self.backbone = nn.BatchNorm1d(shape[0]).requires_grad_(False)
-        self.precision, self.team = 0.25, "red"
+        self.precision, self.learner_group = 0.25, "red"
         self.mask = nn.Buffer(torch.tensor([0, -torch.inf]))
 
     def forward(self, x):
@@ -138,11 +138,11 @@ def test_batch_norm_and_dropout_work_in_an_update_and_nowhere_else(name):
 
 
 def test_a_users_attributes_are_left_alone():
-    agent, team = normed("sac").agent, LearnerGroup()
+    agent, group = normed("sac").agent, LearnerGroup()
     agent.use_precision(torch.bfloat16)
-    agent.join(team)
-    assert (agent.encoder.module.precision, agent.encoder.module.team) == (0.25, "red")
-    assert agent.critic.precision == torch.bfloat16 and agent.team is agent.optimizers["critic"].team is team
+    agent.join(group)
+    assert (agent.encoder.module.precision, agent.encoder.module.learner_group) == (0.25, "red")
+    assert agent.critic.precision == torch.bfloat16 and agent.team is agent.optimizers["critic"].learner_group is group
 
 
 def test_an_encoder_with_statistics_and_a_mask_trains_resumes_and_loads(tmp_path):

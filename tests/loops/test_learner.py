@@ -33,11 +33,11 @@ def together(function, *arguments):
 
 def join(cases):
     rendezvous = start_rendezvous(HERE)
-    teams = together(
+    groups = together(
         lambda rank: TorchLearnerGroup((HERE, rendezvous.port), HERE, rank, 2, torch.device("cpu")), range(2)
     )
-    for case, team in zip(cases, teams, strict=True):
-        case.agent.join(team)
+    for case, learner_group in zip(cases, groups, strict=True):
+        case.agent.join(learner_group)
 
 
 class DeviceWork(TorchDispatchMode):

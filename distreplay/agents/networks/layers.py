@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distreplay.agents.learner_group import SINGLE_LEARNER
 from distreplay.agents.networks.precision import MixedPrecision
-from distreplay.agents.team import SINGLE_LEARNER
 
 # What batch norm normalises by. `train` is the batch's statistics too, and moves the running ones toward them.
 Statistics = Literal["train", "batch", "running"]
@@ -78,7 +78,7 @@ class BatchNorm(Norm):
 
     def __init__(self, width: int, members: int | None, eps: float, bias: bool = True) -> None:
         super().__init__(width, members, eps, bias)
-        self.team = SINGLE_LEARNER
+        self.learner_group = SINGLE_LEARNER
         self.mean = nn.Buffer(torch.zeros_like(self.scale))
         self.variance = nn.Buffer(torch.ones_like(self.scale))
 
@@ -87,7 +87,9 @@ class BatchNorm(Norm):
             return torch.addcmul(self.bias, x - self.mean, self.scale * (self.variance + self.eps).rsqrt_())
         out, mean, variance = _ByBatch.apply(x, self.scale, self.bias, self.eps)
         if statistics == "train":
-            for running, now in zip((self.mean, self.variance), self.team.means([mean, variance]), strict=True):
+            for running, now in zip(
+                (self.mean, self.variance), self.learner_group.means([mean, variance]), strict=True
+            ):
                 running.lerp_(now, MOMENTUM)
         return out
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from distreplay.agents.base import Obs
+from distreplay.agents.learner_group import SINGLE_LEARNER
 from distreplay.agents.preprocessing.images import holds_pixels
 from distreplay.agents.preprocessing.pixels import as_float
-from distreplay.agents.team import SINGLE_LEARNER
 from distreplay.core.spaces import Leaf
 
 CLIP = 5.0  # deviations
@@ -49,7 +49,7 @@ class Normalizer(nn.Module):
 
     def __init__(self, chosen: Tensor) -> None:
         super().__init__()
-        self.team = SINGLE_LEARNER
+        self.learner_group = SINGLE_LEARNER
         self.chosen = nn.Buffer(chosen, persistent=False)
         # Float64, since one batch soon moves the statistics by less than float32 can tell.
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
@@ -60,9 +60,9 @@ class Normalizer(nn.Module):
 
     def observe(self, x: Tensor) -> None:
         mean, variance, chosen = self.mean, self.variance, self.chosen
-        rows, apart = len(x) * self.team.size, x.double() - mean
+        rows, apart = len(x) * self.learner_group.size, x.double() - mean
         share = rows / self.count.add_(rows)
-        offset, spread = self.team.means([apart.mean(0), apart.square_().mean(0)])
+        offset, spread = self.learner_group.means([apart.mean(0), apart.square_().mean(0)])
         move = offset * share
         mean.add_(move)
         variance.lerp_(spread, share).addcmul_(move, move, value=-1)
