@@ -18,6 +18,7 @@ from distreplay.checks.trial import Trial
 from distreplay.core.actions import ActionParts
 from distreplay.core.errors import InputError
 from distreplay.core.scorer import SUCCESS_KEYS
+from distreplay.envs.build import EnvFunction
 from distreplay.envs.checked import Checked, layers
 from distreplay.envs.rendering import ByteFrames
 from distreplay.envs.vector.info import of_env
@@ -50,7 +51,9 @@ def check_goal_wrappers(options: Hindsight, spec: Spec, trial: Trial) -> None:
     Where the trial cannot be sure it warns, and the audit of real steps decides.
     """
     outside_in = layers(trial.envs.env.first)[::-1]
-    unchecked = [function for function in row_functions(options) if function]
+    functions = filter(None, row_functions(options))
+    # One that the config names stands for the env with all of its wrappers.
+    unchecked = [function for function in functions if isinstance(getattr(options, function.name), EnvFunction)]
     for depth, layer in enumerate(outside_in):
         owned = [function for function in unchecked if hasattr(layer, function.name)]
         unchecked = [function for function in unchecked if function not in owned]

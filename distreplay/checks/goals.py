@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,10 @@ from distreplay.checks.trial import Trial
 from distreplay.checks.trial_steps import PROBE_STEPS
 from distreplay.config.sections import HindsightSettings
 from distreplay.core.errors import InputError, explained
-from distreplay.envs.build import EnvFunction
+from distreplay.core.imports import NamedFunction
+from distreplay.envs.build import EnvFunction, SpareEnv
 from distreplay.envs.description import EnvDescription
+from distreplay.envs.settings import as_plugin
 from distreplay.recording.rows import RowAdder, split_rows
 from distreplay.replay.options import Hindsight
 from distreplay.replay.plan import BufferPlan
@@ -21,6 +22,8 @@ from distreplay.replay.storage.block import Block
 
 log = logging.getLogger(__name__)
 
+GOAL_ARGUMENTS = ["achieved", "desired", "info"]
+STEP_ARGUMENTS = ["actions", "next_obs"]
 HOLD_STEPS = (1, 1, 1, 1, 5, 25)  # for how long a random action is held
 AUDITED_ROWS = 2000  # of outside actors, after each start
 
@@ -29,23 +32,47 @@ def build_hindsight(settings: HindsightSettings | None, env: EnvDescription, see
     if settings is None:
         return None
 
-    def method(name: str) -> EnvFunction | None:
-        return EnvFunction(env.factory, name, seed) if name in env.goal_functions else None
+    spare = SpareEnv(env.factory, seed)
 
-    reward = method("compute_reward")
+    def method(name: str) -> EnvFunction | None:
+        return EnvFunction(spare, name) if name in env.goal_functions else None
+
+    reward = _named(settings, "compute_reward", GOAL_ARGUMENTS) or method("compute_reward")
     rewards = None if reward else method("compute_rewards")
     if not reward and not rewards:
         raise InputError(
-            f"replay.hindsight is on, but {env.id} has no goals: it has neither compute_reward nor "
-            "compute_rewards. Use a goal env, or set replay.hindsight=null."
+            f"replay.hindsight is on, but {env.id} has no goals: it has neither compute_reward nor compute_rewards. "
+            "Use a goal env, name such a function in replay.hindsight.compute_reward, or set replay.hindsight=null."
+        )
+    terminated = _named(settings, "compute_terminated", GOAL_ARGUMENTS if reward else STEP_ARGUMENTS)
+    takes_steps = "compute_rewards" in env.goal_functions and "compute_reward" not in env.goal_functions
+    if reward and takes_steps and not terminated and method("compute_terminated"):
+        raise InputError(
+            f"replay.hindsight.compute_reward takes goals, but the compute_terminated of {env.id} takes steps, as its "
+            "compute_rewards does. Name one in replay.hindsight.compute_terminated too."
         )
     if settings.mix and settings.mix.env and not method("sample_goals"):
         raise InputError(
             f"replay.hindsight.mix.env is {settings.mix.env:g}, but {env.id} has no sample_goals(n). "
             "Add that method, or give the share to rollout or achieved."
         )
-    functions: dict[str, Any] = {name: method(name) for name in ("compute_terminated", "sample_goals")}
-    return Hindsight(reward, compute_rewards=rewards, **functions, **vars(settings))
+    functions = {
+        "compute_reward": reward,
+        "compute_rewards": rewards,
+        "compute_terminated": terminated or method("compute_terminated"),
+        "sample_goals": method("sample_goals"),
+    }
+    return Hindsight(**vars(settings) | functions)
+
+
+def _named(settings: HindsightSettings, name: str, arguments: list[str]) -> NamedFunction | None:
+    """Return the function that a setting names, once it is known to import and to take those arguments."""
+    entry = getattr(settings, name)
+    if entry is None:
+        return None
+    function = NamedFunction(as_plugin(entry), f"replay.hindsight.{name}", arguments)
+    function.load()
+    return function
 
 
 def check_steps(plan: BufferPlan, trial: Trial, steps: int = PROBE_STEPS) -> None:

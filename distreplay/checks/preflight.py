@@ -18,6 +18,7 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.checks import without_steps
 from distreplay.checks.fine_tuning import FirstWeights, first_weights
 from distreplay.checks.goals import build_hindsight, check_steps
+from distreplay.checks.learned_reward import check_encoder, with_frames, with_reward_image
 from distreplay.checks.no_effect import warn_of_no_effect
 from distreplay.checks.trial import Trial, open_trial
 from distreplay.checks.trial_steps import check_success, check_tracked, frame_bytes, info_columns
@@ -38,6 +39,7 @@ from distreplay.envs.still import StillFactory
 from distreplay.learning.buffer_options import buffer_options
 from distreplay.recording.piece_length import check_capacity, piece_length
 from distreplay.replay.options import Hindsight, SequenceSpec
+from distreplay.recording.subgoals import WithSubgoals
 from distreplay.replay.plan import BufferPlan, disk_folder
 from distreplay.replay.spec import Spec
 from distreplay.replay.storage.relabel import Relabeller
@@ -105,11 +107,14 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
     earlier = read_config(Config, resumed.config) if resumed else None
     if earlier and config.env.action_mask is None:
         config = config.with_settings(env={"action_mask": earlier.env.action_mask})
-    factory, reward = env_and_reward(config, resumed.reward if resumed else None)
-    if config.outside_only:  # its env may be hardware
-        factory = StillFactory(config.env)
+    look_in(config.run.code)
+    kind = StillFactory if config.outside_only else EnvFactory  # the env of outside actors may be hardware
+    reward = _read_reward(config, resumed.reward if resumed else None)
     if reward:
-        _check_reward(config, reward)
+        check_encoder(config, reward)
+        config = with_reward_image(config, kind(config.env), earlier)
+        reward = replace(reward, settings=config.reward or reward.settings)
+    factory = kind(config.env, _subgoals(reward))
     _require_extras(config)
     films = bool(config.eval.video) and not config.outside_only
     with open_trial(
@@ -136,8 +141,8 @@ def _derive(
     """Build the plans of the replay and the agent from the config and the env's description."""
     env = trial.description
     takes_steps = config.workers.count > 0
-    if reward and env.team_size > 1:
-        raise InputError(f"A learned reward judges one agent, but {config.env.id} has several. Remove reward.")
+    if reward:
+        reward = with_frames(reward, env)
     prior = _read_prior(config, env, resumed)
     hindsight = build_hindsight(config.replay.hindsight, env, config.run.seed)
     options = _replay_options(config, env, prior)
@@ -239,20 +244,18 @@ def _replay_options(config: Config, env: EnvDescription, prior: Prior | None) ->
 def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFactory, RewardPlan | None]:
     """Return the env factory and any learned reward. The run's `own_copy` of the model is used if it exists."""
     look_in(config.run.code)
-    factory = EnvFactory(config.env)
-    if config.reward is None:
-        return factory, None
-    if factory.is_native:
-        raise InputError(
-            f"A learned reward renders each env after each step, but {config.env.id} is built as one vector env. "
-            "Remove reward, or use a plain env."
-        )
-    plan = RewardPlan(config.reward, read_model(own_copy if own_copy and own_copy.exists() else config.reward.path))
-    if config.reward.kind == "subgoal":
-        from distreplay.recording.labelling import SubgoalWrapping
+    reward = _read_reward(config, own_copy)
+    return EnvFactory(config.env, _subgoals(reward)), reward
 
-        factory.rendered_wrapper = SubgoalWrapping(plan)
-    return factory, plan
+
+def _read_reward(config: Config, own_copy: Path | None) -> RewardPlan | None:
+    if config.reward is None:
+        return None
+    return RewardPlan(config.reward, read_model(own_copy if own_copy and own_copy.exists() else config.reward.path))
+
+
+def _subgoals(reward: RewardPlan | None) -> WithSubgoals | None:
+    return WithSubgoals(reward) if reward and reward.settings.kind == "subgoal" else None
 
 
 def _takes_masks(config: Config) -> bool:
@@ -295,18 +298,6 @@ def _with_images(config: Config, obs: Space, earlier: Config | None) -> Config:
     least_axes = 3 if config.env.frame_stack > 1 else 2  # a stack of vectors is no grid
     paths = tuple(path for path in image_paths(obs) if path in pictures or len(obs.leaves[path].shape) >= least_axes)
     return config if paths == pictures else config.with_settings(agent={"images": paths})
-
-
-def _check_reward(config: Config, plan: RewardPlan) -> None:
-    from distreplay.rewards.labeller import Labeller
-
-    with EnvFactory(config.env)(render=True) as env:
-        if not can_render(env):
-            raise InputError(
-                f"The learned reward needs frames, but {config.env.id} cannot render rgb_array here. Give the env that "
-                "render mode, or install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
-            )
-    Labeller(replace(plan.settings, device="cpu") if config.runtime.address else plan.settings, plan.model)
 
 
 def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan:

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from distreplay.acting.exploration import UniformActor
+from distreplay.checks.interface import name_the_fault
+from distreplay.checks.wrappers import wrapper_warnings
 from distreplay.collecting.env_loop import EnvLoop
 from distreplay.core.actions import ActionParts
 from distreplay.core.adder import Adder
+from distreplay.core.errors import RunError
 from distreplay.core.spaces import Space
 from distreplay.envs.action_mask import DEFAULT_KEY
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription, gives_masks, may_have_masks
-from distreplay.envs.probe import probe
 from distreplay.envs.stepper import Stepper, open_envs
 from distreplay.envs.vector.info import of_env
 from distreplay.replay.spec import Column
@@ -72,18 +74,42 @@ def open_trial(
 ) -> Iterator[Trial]:
     """Build one env and describe it. With `find_masks`, the description has any that are under the usual key.
 
-    If it may take `steps`, it first checks that the env keeps to Gymnasium's interface, and warns of wrappers that
-    would mislead.
+    If it may take `steps`, it takes a first one in a user's code, and warns of wrappers that would mislead.
     """
     with closing(open_envs(factory, WHERE, 1, rendered=int(render), info=None)) as envs:
-        if steps:
-            envs.call("in its first step", probe, envs.env.first, factory.settings)
-            for warning in envs.call("in a trial of its wrappers", factory.warnings):
-                log.warning("%s", warning)
         description = EnvDescription.of(factory, envs)
-        if not (find_masks and may_have_masks(factory, description.action) and gives_masks(envs, resets)):
-            yield Trial(description, envs)
+        with _naming_the_fault(description, envs, steps):
+            has_masks = may_have_masks(factory, description.action) and gives_masks(envs, resets)
+        if not (has_masks and find_masks):
+            trial = Trial(description, envs)
+            if steps:
+                _try_users_code(trial, step=not has_masks)  # an action that ignores the masks may be illegal
+            yield trial
             return
-    masked = factory.with_action_mask(DEFAULT_KEY)
-    with closing(open_envs(masked, WHERE, 1, rendered=int(render), info=None)) as envs:
-        yield Trial(EnvDescription.of(masked, envs), envs)
+    masked = factory.with_options(action_mask=DEFAULT_KEY)
+    with closing(open_envs(masked, WHERE, 1, rendered=int(render), info=None, is_team=description.is_team)) as envs:
+        trial = Trial(EnvDescription.of(masked, envs), envs)
+        if steps:
+            _try_users_code(trial, step=True)
+        yield trial
+
+
+def _try_users_code(trial: Trial, step: bool) -> None:
+    settings = trial.description.factory.settings
+    is_own = ":" in settings.id or settings.id.startswith("python/") or settings.wrappers or settings.reward
+    if step and is_own:
+        with _naming_the_fault(trial.description, trial.envs, may_step=True):
+            trial.loop().step()
+    for warning in wrapper_warnings(trial.description, trial.envs):
+        log.warning("%s", warning)
+
+
+@contextmanager
+def _naming_the_fault(env: EnvDescription, envs: Stepper, may_step: bool) -> Iterator[None]:
+    """If a plain env fails inside, look for the wrapper or env that breaks Gymnasium's interface."""
+    try:
+        yield
+    except RunError:
+        if may_step and not env.factory.is_native and not env.is_team:
+            envs.call("in its first step", name_the_fault, envs.env.first, env.factory.settings)
+        raise

@@ -36,6 +36,7 @@ def collect(
         Literal["gif", "mp4"] | None,
         Option(case_sensitive=False, help="Write a video of each episode, and no dataset."),
     ] = None,
+    frames: Annotated[bool, Option("--frames", help="Keep each step's rendered frame, for a learned reward.")] = False,
 ) -> None:
     """Record episodes of a saved or scripted policy as a Minari dataset, or as videos."""
     import numpy as np
@@ -57,10 +58,14 @@ def collect(
     config = load_config(folder.config if is_run else source, overrides or ())
     factory = EnvFactory(config.env) if policy else env_and_reward(config, folder.reward)[0]
     score = Score([], [], 0)
-    with GlobalRandom(seed), progress_line() as show, closing(Collector(factory, film=bool(videos))) as collector:
+    film = bool(videos) or frames
+    with GlobalRandom(seed), progress_line() as show, closing(Collector(factory, film=film)) as collector:
         env = collector.envs.env.first
-        if videos and not can_render(env):
-            raise InputError(f"--videos needs rgb_array frames, and {config.env.id} cannot draw them here.")
+        if film and not can_render(env):
+            option = "--videos" if videos else "--frames"
+            raise InputError(f"{option} needs rgb_array frames, and {config.env.id} cannot draw them here.")
+        if frames and not collector.description.shows_last_frames:
+            raise InputError(f"--frames needs each episode's last state, and {config.env.id} resets itself from it.")
         if policy:
             legalize = np.random.default_rng(seed) if policy.lower() == "random" else None
             actor = collector.actor_of(_scripted(policy)(env), legalize)
@@ -78,9 +83,20 @@ def collect(
         if videos:
             steps = _write_videos(out, recorded(), videos, frame_rate(env), show)
         else:
-            steps = write_dataset(out, recorded(), collector.shown, collector.description.action)
+            kept = map(_with_frames, recorded()) if frames else recorded()
+            steps = write_dataset(out, kept, collector.shown, collector.description.action)
     success = "" if score.success is None else f", success {score.success:.0%}"
     print(f"Wrote {episodes:,} episodes ({steps:,} steps) to {out}: return {score.mean_return:.1f}{success}.")
+
+
+def _with_frames(episode: Any) -> Any:
+    """Turn an episode's film into the field that a learned reward reads: the frame after each action."""
+    import numpy as np
+
+    from distreplay.rewards.plan import FRAME
+
+    episode.extra = {FRAME: np.array(episode.extra["frames"][1:])}
+    return episode
 
 
 def _saved_actor(run: str, which: str, collector: Any) -> Any:

@@ -36,7 +36,7 @@ class Collector:
         self._kept = self.shown.without(self.shown.non_arrays)
         if may_have_masks(factory, self.description.action) and gives_masks(self.envs):
             self.envs.close()
-            factory = factory.with_action_mask(DEFAULT_KEY)
+            factory = factory.with_options(action_mask=DEFAULT_KEY)
             self.envs = open_envs(factory, "collect", 1, rendered=int(film), info=None)
             self.description = EnvDescription.of(factory, self.envs)
         self._parts = ActionParts(self.description.action)

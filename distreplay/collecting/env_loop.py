@@ -114,20 +114,19 @@ class EnvLoop:
         begun = envs.restart(rows)
         if begun or len(self._unrecorded):
             self._begin(begun or Begun(envs.all[:0], envs.games[:0]))
+        rows = envs.choosing(rows)
         acting = envs.acting(rows)
         if self._masks:
             envs.call("in step", _check_masks, self._masks, self.obs, acting)
         actions, extra = self._act(rows, exploration)
-        steps = envs.step(actions, rows, acting)
-        if extra:
-            steps = steps._replace(extra=extra if acting is rows else {name: x[acting] for name, x in extra.items()})
+        steps = envs.step(actions, rows, acting, extra)
 
         self.obs = self.guard.observed(envs.obs)
         spoiled = self.guard.spoiled(steps)
         success = None
         if envs.info or self._info:
             steps, success = envs.call("in step", self._read_info, steps)
-        self.scorer.add(slice(None) if acting is envs.all else acting, steps.reward, success)
+        self.scorer.add(slice(None) if steps.envs is envs.all else steps.envs, steps.reward, success)
         if self._adder and (len(spoiled) or len(self._unrecorded)):
             return self._without(steps, spoiled)
         return steps
@@ -179,7 +178,7 @@ class EnvLoop:
         self._adder.cut(steps.envs[dropped])
         going_on = steps.envs[dropped & ~steps.ended]
         if self.envs.env.steps_together:
-            self._unrecorded = going_on
+            self._unrecorded = np.union1d(np.setdiff1d(self._unrecorded, steps.envs), going_on)
         else:
             self.envs.abandon(going_on)
         return steps.part(~dropped)

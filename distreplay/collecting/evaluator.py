@@ -93,8 +93,10 @@ class Evaluator:
     def _step(self) -> None:
         loop = self._loop
         playing = self._playing
-        loop.step(None if self._envs.env.steps_together else playing)  # those that have had their episode must go on
-        self._film()
+        env = self._envs.env
+        steps = loop.step(None if env.steps_together else playing)  # those that have had their episode must go on
+        if not env.holds_actions or 0 in steps.envs:
+            self._film()
         over = loop.scorer.lengths >= self._max_steps
         over[loop.take_finished()[0]] = True
         ended = playing[over[playing]]
@@ -129,4 +131,4 @@ class Evaluator:
 def _may_see_frames(env: EnvDescription, agent: AgentPlan) -> bool:
     """Whether the quality of rendering could change what the agent observes, or is paid."""
     has_images = any(len(leaf.shape) > 1 for leaf in agent.obs.leaves.values())
-    return has_images or env.factory.has_wrappers or env.factory.rendered_wrapper is not None
+    return has_images or env.has_wrappers or env.factory.outer_layer is not None

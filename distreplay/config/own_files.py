@@ -37,6 +37,13 @@ def find_data(path: Path, folders: Sequence[Path]) -> Path:
     return next(filter(os.path.exists, (path, *(folder / path for folder in folders))), path)
 
 
+def code_sections(config: Any) -> list[Any]:
+    """Return the settings that may name the user's code."""
+    hindsight = config.replay.hindsight
+    goal_functions = [hindsight.compute_reward, hindsight.compute_terminated] if hindsight else []
+    return [config.env, config.agent, config.reward, *goal_functions]
+
+
 def find_code(sections: Sequence[Any], folders: Sequence[Path]) -> Path | None:
     """Return the first of `folders` that holds a module or a file which the sections name."""
     texts = list(_texts(sections))
@@ -53,7 +60,7 @@ def named_paths(config: Any, code: Path) -> set[Path]:
     Those are its modules, its arguments at any depth, and all that `run.include` matches. A choice such as
     `agent.name: sac` names no folder.
     """
-    sections = (config.env, config.agent, config.reward)
+    sections = code_sections(config)
     texts = list(_texts(sections, arguments_only=True))
     for text in _texts(sections):
         texts += _module_files(text, code)

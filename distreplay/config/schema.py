@@ -13,7 +13,7 @@ from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.agents.algorithms.sac_settings import PriorSettings
 from distreplay.agents.settings import OwnAgentSettings
 from distreplay.collecting.settings import EvalSettings, WorkerSettings
-from distreplay.config.own_files import data_paths, find_code, find_data, with_data_paths
+from distreplay.config.own_files import code_sections, data_paths, find_code, find_data, with_data_paths
 from distreplay.config.presets import find_config
 from distreplay.config.reader import given_keys, read_with_folders
 from distreplay.config.sections import (
@@ -98,15 +98,24 @@ class Config(BaseModel):
             )
         if self.env.spaces and not self.outside_only:
             raise InputError("env.spaces builds no env for workers to step. Set workers.count to 0, and ingest.port.")
-        if self.env.spaces and self.replay.hindsight:
+        if self.env.spaces and self.replay.hindsight and not self.replay.hindsight.compute_reward:
             raise InputError(
-                "env.spaces has no env to ask, and replay.hindsight needs one. Give an env.id in its place."
+                "replay.hindsight needs a goal function, and env.spaces has no env to ask for one. Name it in "
+                "replay.hindsight.compute_reward, as module:name."
             )
         if self.ingest and (unstored := sorted(self.ingest.info.keys() - set(self.replay.info))):
             raise InputError(f"ingest.info describes {unstored[0]!r}, which is not in replay.info. Add it there.")
-        if self.reward and (self.demos or self.replay.hindsight or self.ingest):
-            other = "demos" if self.demos else "ingest" if self.ingest else "replay.hindsight"
-            raise InputError(f"reward cannot be combined with {other}, whose rewards are the env's. Remove one.")
+        if self.reward and self.replay.hindsight:
+            raise InputError(
+                "reward cannot be combined with replay.hindsight: it has one goal, that of its videos. Remove one."
+            )
+        if self.reward and self.ingest and self.reward.kind == "subgoal":
+            raise InputError(
+                "reward.kind is subgoal, but an outside actor has no encoder to find its subgoal as it acts. Use "
+                "another kind."
+            )
+        if self.reward and self.ingest:
+            raise InputError("reward cannot be combined with ingest, whose rewards are the env's. Remove one.")
         if self.reward and self.reward.device == "cuda" and not self.reward.actors:
             raise InputError("reward.device is cuda, but workers label on the CPU. Set reward.actors to 1 or more.")
         clip = self.replay.reward_clip
@@ -203,7 +212,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     if config.ingest:
         config = _with_robot_defaults(config, "agent.torso" in given_keys(Config, found, overrides))
     config = with_data_paths(config, {key: find_data(path, folders) for key, path in data_paths(config).items()})
-    code = config.run.code or find_code((config.env, config.agent, config.reward), (*folders, Path()))
+    code = config.run.code or find_code(code_sections(config), (*folders, Path()))
     return config.with_settings(run={"code": code})
 
 

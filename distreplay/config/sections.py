@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from distreplay.core.applies import Needs, Only, Unless
 from distreplay.core.errors import InputError
+from distreplay.core.imports import Plugin
 from distreplay.core.validation import number, whole
 from distreplay.replay.options import GoalMix, Prioritized, RewardClip, check_reward_source
 from distreplay.replay.spec import MAX_STEPS
@@ -74,6 +75,9 @@ class HindsightSettings:
     strategy: Annotated[Strategy, Unless("fraction", 0), Unless("mix.achieved", 0)] = "future"
     fraction: float = 0.8  # of rows that get an achieved goal
     mix: GoalMix | None = None  # in place of fraction: the shares of rollout, env and achieved goals
+    # `module:name` of a function of (achieved, desired, info), or `name` and `args`. None: the env's method.
+    compute_reward: str | Plugin | None = None
+    compute_terminated: str | Plugin | None = None  # likewise; None: the env's method, if it has one
     achieved_key: str = "achieved_goal"  # the observation's key for what was reached
     desired_key: str = "desired_goal"  # the observation's key for the goal
     further_keys: dict[str, str] = field(default_factory=dict)  # more desired keys, each with its achieved key

@@ -80,6 +80,11 @@ class ActionParts:
         places, exists = self.grid
         return ~(legal[:, places] & exists).any(2).all(1)
 
+    def allowed(self, actions: np.ndarray, legal: np.ndarray) -> np.ndarray:
+        """Return for each of N actions whether its row of `legal` allows all of its choices."""
+        chosen = actions.reshape(len(actions), -1)[:, self.choice_columns].astype(np.int64) - self.firsts
+        return np.take_along_axis(legal, self.sizes.cumsum() - self.sizes + chosen, 1).all(1)
+
     def require_a_choice(self, obs: Mapping[str, np.ndarray]) -> None:
         """Raise InputError if a batch of one observation has a mask that leaves a policy nothing to do."""
         if (legal := self.legal(obs)) is not None and self.stuck(legal)[0]:

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -24,6 +25,29 @@ _earlier: set[Path] = set()  # the code folders of all this process's runs
 class Plugin:
     name: str  # module:name
     args: dict[str, Any] = field(default_factory=dict)  # its keyword arguments
+
+
+@dataclass(eq=False)
+class NamedFunction:
+    """The function that a `setting` names, with its `args`. It is pickled by name, and imported at its first call."""
+
+    plugin: Plugin
+    setting: str
+    arguments: list[str]  # that it must take by position
+    _function: Callable[..., Any] | None = None
+
+    def load(self) -> Callable[..., Any]:
+        if self._function is None:
+            function = import_path(self.plugin.name, self.setting)
+            require_signature(function, f"{self.setting} {self.plugin.name}", self.arguments, self.plugin.args)
+            self._function = partial(function, **as_arguments(self.plugin.args, f"{self.setting}.args"))
+        return self._function
+
+    def __call__(self, *values: Any) -> Any:
+        return self.load()(*values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_function": None}
 
 
 def look_in(folder: Path | None) -> None:

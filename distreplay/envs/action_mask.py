@@ -24,6 +24,8 @@ def mask_in(key: MaskKey, obs: Any, info: Mapping[str, Any]) -> Any:
         return None
     name = key if isinstance(key, str) else DEFAULT_KEY
     for part in name.split("/"):
+        if isinstance(obs, tuple):
+            obs = {str(index): value for index, value in enumerate(obs)}
         obs = obs.get(part) if isinstance(obs, Mapping) else None
     return info.get(name) if obs is None else obs
 
@@ -54,6 +56,15 @@ def legal_sample(space: gymnasium.Space, mask: Any) -> Any:
     parts = ActionParts(Space.of(space, "action"))
     legal = as_flags("The mask", mask, parts)[None] != 0
     return parts.for_env(parts.made_legal(np.array([parts.join(action)]), legal, space.np_random)[0])
+
+
+def stays_legal(parts: ActionParts, action: Any, key: str, obs: Any, info: Mapping[str, Any]) -> bool:
+    """Whether the mask that came with an observation allows an action. A missing mask allows none."""
+    mask = mask_in(key, obs, info)
+    if mask is None:
+        return False
+    legal = as_flags(f"The action mask {key!r}", mask, parts) != 0
+    return bool(parts.allowed(np.array([parts.join(action)]), legal[None])[0])
 
 
 def find_mask(obs: Space, action: Space, key: str, stacked: Mapping[str, int], from_info: bool) -> ActionMask:
@@ -96,7 +107,8 @@ class MaskFromInfo(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, key: str) -> None:
         super().__init__(env)
-        self._key, self._parts = key, ActionParts(Space.of(env.action_space, "action"))
+        self._key = key
+        self._parts = ActionParts(Space.of(env.action_space, "action"))
         self._is_tuple = isinstance(env.observation_space, spaces.Tuple)
         self._is_plain = not isinstance(env.observation_space, spaces.Dict | spaces.Tuple)
         self.observation_space = space_with_mask(env.observation_space, key, self._parts)

@@ -4,9 +4,9 @@ import copy
 import dis
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
@@ -14,21 +14,16 @@ from gymnasium.envs.registration import load_env_creator
 from distreplay.core.errors import InputError
 from distreplay.core.imports import as_arguments, described, shape_of
 from distreplay.core.validation import suggestion
-from distreplay.envs.action_mask import mask_paths
-from distreplay.envs.checked import own_wrappers
 from distreplay.envs.described import stand_in
 from distreplay.envs.registry import find_env, find_vector_env, install_advice, load_module
 from distreplay.envs.rendering import ByteFrames, use_headless_defaults
 from distreplay.envs.settings import EnvSettings
-from distreplay.envs.vector.action_masks import MasksFromInfo
-from distreplay.envs.vector.base import CheckedVectorEnv
-from distreplay.envs.vector.build import check_options, make_native, takes
+from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed
+from distreplay.envs.vector.build import check_options, make_native, takes, with_options
 from distreplay.envs.vector.copies import Copies
 from distreplay.envs.vector.native import FirstEnv, Native
-from distreplay.envs.vector.stacking import StackedFrames
 from distreplay.envs.vector.teams import FirstMember, Game, Member, Teams, is_parallel_env
-from distreplay.envs.wrapper_check import vector_wrapper_warnings, wrapper_warnings
-from distreplay.envs.wrappers import OwnReward, with_own_reward, with_plugins, wrap
+from distreplay.envs.wrappers import with_plugins, wrap
 
 
 class GivesVectorEnv(InputError):
@@ -39,102 +34,116 @@ class _GivesParallelEnv(Exception):
     """What was built as a plain env turned out to be PettingZoo's."""
 
 
-class EnvFactory:
-    """Builds an env from its settings. It can be cloudpickled, even for an env that only this process registered."""
+class OuterLayer(Protocol):
+    """Goes around the envs of a factory, outside all of the `env` options."""
 
-    def __init__(self, settings: EnvSettings) -> None:
+    @property
+    def renders(self) -> bool:
+        """Whether it needs every env to draw frames."""
+
+    def __call__(self, env: CheckedVectorEnv) -> CheckedVectorEnv: ...
+
+
+class EnvFactory:
+    """Builds envs from their settings. It can be cloudpickled, even for an env that only this process registered.
+
+    It never changes. What only a built env can tell is in `EnvDescription`.
+    """
+
+    def __init__(self, settings: EnvSettings, outer_layer: OuterLayer | None = None) -> None:
         use_headless_defaults()
         self.settings = settings
+        self.outer_layer = outer_layer
         vector = settings.vector or settings.is_envpool
         find = find_vector_env if vector else find_env
         self.spec, self._modules = (stand_in(settings.spaces), []) if settings.spaces else find(settings.id)
         self.is_native = vector and self.spec.vector_entry_point is not None  # or else it runs as copies
         if self.is_native:
             check_options(settings)
-        self._private: dict[int, gymnasium.Env] = {}
-        self.rendered_wrapper: Callable[[gymnasium.Env], gymnasium.Env] | None = None  # outermost; it needs frames
-        self.has_wrappers = False  # of the user's, in `env.wrappers` or in a factory; known once an env is built
-        self.is_team = False  # whether it has several agents; likewise
 
     def __call__(self, render: bool = False, bare: bool = False) -> gymnasium.Env:
-        """Build one plain env. Of a native vector env, that is a vector of one.
+        """Build a plain env under the `env` options. A native vector env or a team comes only from `vector`.
 
         With `bare`, it lacks the two wrappers by which Gymnasium checks an env's first calls, which slow every step.
         """
         with self._missing_packages():
-            env = self._base(render or self.settings.pixels or self.rendered_wrapper is not None, bare)
-            self.has_wrappers = any(not isinstance(wrapper, OwnReward) for wrapper in own_wrappers(env))
+            env = self._plain(render or self.settings.pixels, bare)
             try:
-                env = self._with_options(env)
-                return self.rendered_wrapper(env) if self.rendered_wrapper else env
+                return self._with_options(env, self.settings)
             except BaseException:
                 env.close()
                 raise
 
-    def with_action_mask(self, key: str) -> Self:
-        """Return a factory whose envs give their masks under that key of the observation."""
-        masked = copy.copy(self)
-        masked.settings = replace(self.settings, action_mask=key)
-        return masked
+    def with_options(self, **options: Any) -> Self:
+        """Return a factory of the same env with other `env` options, such as `action_mask`."""
+        changed = copy.copy(self)
+        changed.settings = replace(self.settings, **options)
+        return changed
 
     def vector(
-        self, count: int, rendered: int = 0, info: Collection[str] | None = (), threads: int = 1
+        self, count: int, rendered: int = 0, info: Collection[str] | None = (), threads: int = 1, is_team: bool = False
     ) -> CheckedVectorEnv:
-        """Build `count` envs, of which the first `rendered` draw frames. Steps give the named `info`; None: all."""
-        if not self.is_native and not self.is_team:
-            copies = Copies(lambda index: self(index < rendered, bare=index >= rendered), count, info)
-            if not self.is_team:  # which only building one tells
-                return copies
-            copies.close()
-        if self.is_team:
-            return Teams(lambda index: self._game(index < rendered), self._member, count, info)
-        with self._missing_packages():
-            native = self._native(count, bool(rendered), threads)
-        env = StackedFrames(native, self.settings.frame_stack) if self.settings.frame_stack > 1 else native
-        key = self.settings.action_mask
-        return MasksFromInfo(env, native, key) if key and not mask_paths(env.space, key) else env
+        """Build `count` envs, of which the first `rendered` draw frames. Steps give the named `info`; None: all.
 
-    def warnings(self) -> list[str]:
-        """Try the user's wrappers on spare envs, and describe each that would make scores or the policy mislead."""
+        A team is found by building it as a plain env first, unless `is_team` says so already.
+        """
+        if self.settings.pixels or (self.outer_layer and self.outer_layer.renders):
+            rendered = count
+        env: CheckedVectorEnv
         if self.is_native:
-            with closing(self._native(1, render=False)) as native:
-                return vector_wrapper_warnings(native.env)
-        return (
-            wrapper_warnings(lambda: self._base(render=False), self.settings.action_mask) if self.has_wrappers else []
-        )
-
-    def private_env(self, seed: int) -> gymnasium.Env:
-        """Return the env whose methods `EnvFunction` calls. It is built once a seed, with no pixel options."""
-        if seed not in self._private:
+            env = self._native(count, rendered, threads)
+        elif is_team:
+            env = self._teams(count, rendered, info)
+        else:
+            env = self._copies(count, rendered, info)
+        try:
             with self._missing_packages():
-                env = self._base(render=False)
-            env.reset(seed=seed)
-            self._private[seed] = env
-        return self._private[seed]
+                if isinstance(env, Native):
+                    env = self._native_with_options(env)
+                return self.outer_layer(env) if self.outer_layer else env
+        except BaseException:
+            env.close()
+            raise
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_private": {}}
+    def spare(self, seed: int) -> gymnasium.Env:
+        """Build an env whose methods can be called, with none of the `env` options, and reset it."""
+        env = self._without_options()
+        env.reset(seed=seed)
+        return env
 
-    def _native(self, count: int, render: bool, threads: int = 1) -> Native:
-        self._import_modules()
-        if isinstance(entry := self.spec.vector_entry_point, str):
-            load_module(entry.partition(":")[0], self.settings.id)
-        return make_native(self.spec, self.settings, count, render, threads)
-
-    def _base(self, render: bool, bare: bool = False) -> gymnasium.Env:
+    def _without_options(self) -> gymnasium.Env:
         if self.is_native:
-            return FirstEnv(self._native(1, render))
-        if not self.is_team:
+            return FirstEnv(self._native(1, 0, 1))
+        with self._missing_packages():
             try:
-                return self._plain(render, bare)
+                return self._plain(render=False, bare=False)
             except _GivesParallelEnv:
-                self.is_team = True
-        return with_own_reward(FirstMember(self._game(render)), self.settings)
+                return FirstMember(self._game(render=False))
 
-    def _with_options(self, env: gymnasium.Env) -> gymnasium.Env:
-        has_own_limit = self.is_native or self.is_team
-        settings = replace(self.settings, max_episode_steps=None) if has_own_limit else self.settings
+    def _native(self, count: int, rendered: int, threads: int) -> Native:
+        with self._missing_packages():
+            self._import_modules()
+            entry = self.spec.vector_entry_point
+            if isinstance(entry, str):
+                load_module(entry.partition(":")[0], self.settings.id)
+            return make_native(self.spec, self.settings, count, rendered, threads)
+
+    def _copies(self, count: int, rendered: int, info: Collection[str] | None) -> Copies:
+        try:
+            return Copies(lambda index: self(index < rendered, bare=index >= rendered), count, info)
+        except EnvFailed as failed:
+            if not isinstance(failed.__cause__, _GivesParallelEnv):
+                raise
+        return self._teams(count, rendered, info)
+
+    def _teams(self, count: int, rendered: int, info: Collection[str] | None) -> Teams:
+        return Teams(lambda index: self._game(index < rendered), self._member, count, info)
+
+    def _with_options(self, env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
         return wrap(ByteFrames(env) if env.render_mode == "rgb_array" else env, settings)
+
+    def _native_with_options(self, env: Native) -> CheckedVectorEnv:
+        return with_options(env, self.settings)
 
     def _game(self, render: bool) -> Game:
         creator = self._creator()
@@ -143,7 +152,8 @@ class EnvFactory:
         return Game(creator(**drawn | kwargs), self.settings)
 
     def _member(self, member: Member) -> gymnasium.Env:
-        return self._with_options(with_own_reward(member, self.settings))
+        left_by_the_game = replace(self.settings, max_episode_steps=None, action_repeat=1)
+        return self._with_options(member, left_by_the_game)
 
     def _plain(self, render: bool, bare: bool) -> gymnasium.Env:
         creator = self._creator()
@@ -228,24 +238,35 @@ class EnvFactory:
 
 
 @dataclass(eq=False)
-class EnvFunction:
-    """A picklable method of an env, such as `compute_reward`. It runs on a separate env that collects no data.
-
-    The env is built at the first call, and reset once with `seed`. Functions of one factory and seed share
-    it, also after being pickled together.
-    """
+class SpareEnv:
+    """An env that collects no data. Each process builds its own when it first needs it, and resets it with `seed`."""
 
     factory: EnvFactory
+    seed: int
+    _env: gymnasium.Env | None = None
+
+    def method(self, name: str) -> Callable[..., Any]:
+        if self._env is None:
+            self._env = self.factory.spare(self.seed)
+        if not has_method(self._env, name):
+            raise InputError(f"{self.factory.spec.id} has no method {name}. Add it to the env.")
+        return self._env.get_wrapper_attr(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_env": None}
+
+
+@dataclass(eq=False)
+class EnvFunction:
+    """A picklable method of a spare env, such as `compute_reward`. Functions that are pickled together share theirs."""
+
+    env: SpareEnv
     name: str
-    seed: int = 0
     _method: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._method is None:
-            env = self.factory.private_env(self.seed)
-            if not has_method(env, self.name):
-                raise InputError(f"{self.factory.spec.id} has no method {self.name}. Add it to the env.")
-            self._method = env.get_wrapper_attr(self.name)
+            self._method = self.env.method(self.name)
         return self._method(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

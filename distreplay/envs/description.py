@@ -12,6 +12,7 @@ from distreplay.core.spaces import Space
 from distreplay.envs.action_mask import DEFAULT_KEY, find_mask, mask_paths
 from distreplay.envs.build import EnvFactory, has_method
 from distreplay.envs.stepper import Stepper, open_envs
+from distreplay.envs.vector.teams import Teams
 
 GOAL_FUNCTIONS = ("compute_reward", "compute_rewards", "compute_terminated", "sample_goals")
 
@@ -23,7 +24,10 @@ class EnvDescription:
     action: Space  # with its mask
     stacks: Mapping[str, int]  # the frames in each stacked leaf, by path
     goal_functions: frozenset[str]  # those of `GOAL_FUNCTIONS` that it has
+    is_team: bool  # whether it is one of PettingZoo's games
     team_size: int  # the agents in a game
+    has_wrappers: bool  # whether it is a plain env with wrappers of the user's, from `env.wrappers` or a factory
+    shows_last_frames: bool  # False under same-step autoreset: an episode's last state is gone before it can be drawn
     autoreset: AutoresetMode  # as the env loop sees it
     step_limit: int | None  # the most steps of the agent in an episode, where that is known
 
@@ -41,7 +45,10 @@ class EnvDescription:
             action=action,
             stacks=dict(env.stacks),
             goal_functions=frozenset(name for name in GOAL_FUNCTIONS if has_method(env.first, name)),
+            is_team=isinstance(env, Teams),
             team_size=env.team_size,
+            has_wrappers=env.has_wrappers,
+            shows_last_frames=env.shows_last_frames,
             autoreset=env.metadata["autoreset_mode"],
             step_limit=_step_limit(factory),
         )
@@ -55,7 +62,7 @@ class EnvDescription:
     ) -> Stepper:
         """Build `count` envs or games. Their steps give what a score needs, and the named `info`, or with None all."""
         keys = None if info is None else dict.fromkeys([*SUCCESS_KEYS, *info])
-        return open_envs(self.factory, where, count, rendered=rendered, info=keys, threads=threads)
+        return open_envs(self.factory, where, count, rendered=rendered, info=keys, threads=threads, is_team=self.is_team)
 
     def scorer(self, games: int) -> Scorer:
         return Scorer(games, self.team_size, any_step=self.factory.settings.success == "any")
@@ -69,8 +76,7 @@ def describe(factory: EnvFactory, where: str) -> EnvDescription:
 
 def may_have_masks(factory: EnvFactory, action: Space) -> bool:
     """Whether `env.action_mask` is unset, and may come to mean the usual key."""
-    settings = factory.settings
-    return settings.action_mask is None and settings.action_repeat == 1 and ActionParts(action).choices > 0
+    return factory.settings.action_mask is None and ActionParts(action).choices > 0
 
 
 def gives_masks(envs: Stepper, may_reset: bool = True) -> bool:
@@ -86,7 +92,7 @@ def gives_masks(envs: Stepper, may_reset: bool = True) -> bool:
 
 def _step_limit(factory: EnvFactory) -> int | None:
     settings = factory.settings
-    registered = factory.spec.max_episode_steps
-    if settings.max_episode_steps or registered is None or settings.atari:
-        return settings.max_episode_steps
-    return -(-registered // settings.action_repeat)
+    limit = settings.own_step_limit or (None if settings.atari else factory.spec.max_episode_steps)
+    if limit is None or settings.action_mask:  # a mask may cut every repeat down to one step
+        return limit
+    return -(-limit // settings.action_repeat)

@@ -38,15 +38,15 @@ class ByteFrames(gymnasium.Wrapper):
     """Turns frames of floats in 0..1, such as MinAtar's, into the bytes that `rgb_array` stands for."""
 
     def render(self) -> Any:
-        frame = self.env.render()
-        if (
-            isinstance(frame, np.ndarray)
-            and frame.dtype.kind == "f"
-            and frame.size
-            and 0 <= frame.min() <= frame.max() <= 1
-        ):
-            return np.rint(frame * 255).astype(np.uint8)
-        return frame
+        return as_bytes(self.env.render())
+
+
+def as_bytes(frame: Any) -> Any:
+    """Turn a frame of floats in 0..1 into bytes. Anything else is returned as it is."""
+    is_floats = isinstance(frame, np.ndarray) and frame.dtype.kind == "f" and frame.size > 0
+    if is_floats and 0 <= frame.min() <= frame.max() <= 1:
+        return np.rint(frame * 255).astype(np.uint8)
+    return frame
 
 
 def can_render(env: gymnasium.Env) -> bool:

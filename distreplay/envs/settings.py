@@ -36,7 +36,7 @@ class EnvSettings:
     resize: tuple[int, int] | None = None
     # Turn each colour image into a grey one with no channel axis.
     grayscale: Annotated[bool, Unless("atari", True)] = False
-    # Take each action this many times, up to 1,000,000, and sum the rewards.
+    # Take each action this many times, up to 1,000,000, and sum the rewards. A mask that forbids it ends that early.
     action_repeat: int = 1
     # Observe this many frames, up to 10,000, along a new first axis, oldest first. With no image, it stacks each array.
     frame_stack: int = 1
@@ -61,16 +61,17 @@ class EnvSettings:
             raise InputError(f"kwargs.render_mode is {mode!r}, but pixels needs rgb_array. Remove it.")
         if str(self.action_mask).lower() in ("", "true"):
             raise InputError(f"action_mask is {self.action_mask!r}. Name a key, such as action_mask, or write false.")
-        if self.action_mask and self.action_repeat > 1:
-            raise InputError(
-                "action_mask is set, but action_repeat may repeat a move that is then illegal. Remove one."
-            )
         if self.atari:
             self._check_atari()
 
     @property
     def is_envpool(self) -> bool:
         return self.id.strip().startswith(ENVPOOL)
+
+    @property
+    def own_step_limit(self) -> int | None:
+        """`max_episode_steps` in the env's own steps, of which `action_repeat` make one of the agent's."""
+        return self.max_episode_steps and self.max_episode_steps * self.action_repeat
 
     def _check_spaces(self, spaces: dict[str, Any]) -> None:
         if spaces.keys() != {"obs", "action"}:

@@ -57,6 +57,10 @@ class Stepper:
             self._reset_some(self.all[row : row + 1], seeds)
         return Begun(self.all[: len(seeds)], self.all[: len(seeds)])
 
+    def choosing(self, rows: np.ndarray) -> np.ndarray:
+        """Return those of `rows` that need a new action. The others are inside a repeat."""
+        return rows
+
     def acting(self, rows: np.ndarray) -> np.ndarray:
         """Return those of `rows` whose next action counts. The others only reset, or are out of play."""
         if not self._resets_next_step or not len(self._ended):
@@ -65,13 +69,16 @@ class Stepper:
         acts[self._ended] = False
         return acts.nonzero()[0]
 
-    def step(self, actions: np.ndarray, rows: np.ndarray, acting: np.ndarray) -> Steps:
-        """Step `rows`, which is `all` if they step together. The result has only those that are `acting`."""
+    def step(self, actions: np.ndarray, rows: np.ndarray, acting: np.ndarray, extra: Mapping[str, np.ndarray]) -> Steps:
+        """Step `rows`, which is `all` if they step together. The result has only those that are `acting`.
+
+        `extra` is what the actor gave beside its `actions`.
+        """
         self._lengths[slice(None) if acting is self.all else acting] += 1
         if self._resets_next_step:
             self._restarted = self._ended
         self.obs, reward, terminated, truncated, self.info = self.call("in step", self._step, actions, rows, acting)
-        steps = Steps(acting, actions, self.obs, reward, terminated, terminated | truncated)
+        steps = Steps(acting, actions, self.obs, reward, terminated, terminated | truncated, {}, extra)
         if acting is not self.all:
             steps = Steps(
                 envs=acting,
@@ -80,6 +87,7 @@ class Stepper:
                 reward=reward[acting],
                 terminated=terminated[acting],
                 ended=steps.ended[acting],
+                extra=extra if acting is rows else {name: values[acting] for name, values in extra.items()},
             )
         self._note_ends(acting[steps.ended] if np.count_nonzero(steps.ended) else self._none)
         return steps
@@ -138,6 +146,45 @@ class Stepper:
         self.obs, self.info = self.call("in reset", lambda: self.env.reset(seed=seeds, options={"reset_mask": mask}))
 
 
+class RepeatStepper(Stepper):
+    """Steps a vector env whose envs are each at their own point of `env.action_repeat`.
+
+    Only the rows that are `choosing` get new actions. A step comes out when its repeat is over, which may be some
+    calls later, with the action and the extras that began it.
+    """
+
+    def reset(self, seeds: Sequence[int], before: BeforeReset = lambda seed: None) -> Begun:
+        self._choosing = self.all
+        return super().reset(seeds, before)
+
+    def choosing(self, rows: np.ndarray) -> np.ndarray:
+        return self._choosing
+
+    def acting(self, rows: np.ndarray) -> np.ndarray:
+        return np.setdiff1d(rows, self._ended, assume_unique=True) if len(self._ended) else rows
+
+    def step(self, actions: np.ndarray, rows: np.ndarray, acting: np.ndarray, extra: Mapping[str, np.ndarray]) -> Steps:
+        self._lengths[acting] += 1
+        self._hold(actions, rows, extra)
+        self.obs, reward, terminated, truncated, self.info = self.call("in step", self.env.step, self._actions)
+        every = Steps(self.all, self._actions, self.obs, reward, terminated, terminated | truncated, {}, self._extra)
+        steps = every.part(self.env.moved)
+        self._restarted = self.env.restarted
+        self._ended = steps.envs[steps.ended]
+        free = np.sort(np.concatenate((steps.envs, self._restarted)))
+        self._choosing = self.all if len(free) == len(self.all) else free
+        return steps
+
+    def _hold(self, actions: np.ndarray, rows: np.ndarray, extra: Mapping[str, np.ndarray]) -> None:
+        if rows is self.all:
+            self._actions = actions.copy()
+            self._extra = {name: values.copy() for name, values in extra.items()}
+            return
+        self._actions[rows] = actions
+        for name, values in extra.items():
+            self._extra[name][rows] = values
+
+
 class TeamStepper(Stepper):
     """Steps games of several agents. Each agent's steps are its own episode, which may begin and end within a game."""
 
@@ -192,13 +239,15 @@ def open_envs(
     rendered: int = 0,
     info: Collection[str] | None = (),
     threads: int = 1,
+    is_team: bool = False,
 ) -> Stepper:
     """Build `count` envs or games, as `EnvFactory.vector` does. `where` names their user in errors."""
     env_id = factory.spec.id
     try:
-        env = factory.vector(count, rendered, info, threads)
+        env = factory.vector(count, rendered, info, threads, is_team)
     except Exception as error:
         cause = error.__cause__ if isinstance(error, EnvFailed) else error
         raise env_error(f"{env_id} ({where})", "while it was built", None, cause or error) from None
-    kind = TeamStepper if isinstance(env, Teams) else Stepper
-    return kind(env, env_id, where)
+    if isinstance(env, Teams):
+        return TeamStepper(env, env_id, where)
+    return RepeatStepper(env, env_id, where) if env.holds_actions else Stepper(env, env_id, where)

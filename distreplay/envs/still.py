@@ -9,6 +9,9 @@ import numpy as np
 from distreplay.core.errors import InputError
 from distreplay.core.imports import first_line
 from distreplay.envs.build import EnvFactory
+from distreplay.envs.settings import EnvSettings
+from distreplay.envs.vector.base import CheckedVectorEnv
+from distreplay.envs.vector.native import Native
 
 DESCRIBE = "describe what the actors send in env.spaces, in the place of env.id"
 
@@ -16,20 +19,25 @@ DESCRIBE = "describe what the actors send in env.spaces, in the place of env.id"
 class StillFactory(EnvFactory):
     """Neither the env that it builds nor the user's wrappers are ever reset or stepped."""
 
-    def private_env(self, seed: int) -> gymnasium.Env:
+    def spare(self, seed: int) -> gymnasium.Env:
         """The env for the goal functions. It is not reset, so its generator is seeded here."""
-        if seed not in self._private:
-            with self._missing_packages():
-                env = self._base(render=False)
-            env.unwrapped.np_random = np.random.default_rng(seed)
-            self._private[seed] = env
-        return self._private[seed]
+        env = self._without_options()
+        env.unwrapped.np_random = np.random.default_rng(seed)
+        return env
 
     def _make(self, creator: Callable[..., Any], kwargs: dict[str, Any], bare: bool = False) -> gymnasium.Env:
         return _Locked(super()._make(creator, kwargs, bare=True), self.spec.id)
 
-    def _with_options(self, env: gymnasium.Env) -> gymnasium.Env:
-        return super()._with_options(_StandIn(env, self.spec.id, self.settings.resize))
+    def _with_options(self, env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
+        return super()._with_options(_StandIn(env, self.spec.id, settings.resize), settings)
+
+    def _native_with_options(self, env: Native) -> CheckedVectorEnv:
+        if self.settings.pixels:
+            raise InputError(
+                f"env.pixels must reset {self.spec.id} to find the size of its frames, but only outside actors may "
+                f"move it. Remove env.vector, or {DESCRIBE}."
+            )
+        return super()._native_with_options(env)
 
 
 class _Locked(gymnasium.Wrapper):

@@ -1,24 +1,23 @@
 """The wrappers behind the `env` options: a user's own, and Gymnasium's, applied to the parts of a Dict too."""
 
 import copy
-import math
 from collections import deque
-from collections.abc import Mapping
-from functools import partial
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces, wrappers
-from gymnasium.vector.utils import batch_space
 
+from distreplay.core.actions import ActionParts
 from distreplay.core.errors import InputError
-from distreplay.core.imports import Plugin, as_arguments, call_path, import_path, require_signature, shape_of
-from distreplay.core.spaces import Space, key_name
-from distreplay.core.values import BadValue, as_number, check_result
-from distreplay.envs.action_mask import MaskFromInfo, mask_paths
-from distreplay.envs.checked import layers, with_checks
-from distreplay.envs.rendering import check_renderer
+from distreplay.core.imports import call_path, shape_of
+from distreplay.core.spaces import Space
+from distreplay.core.values import check_result
+from distreplay.envs.action_mask import MaskFromInfo, mask_paths, stays_legal
+from distreplay.envs.checked import Checked, layers, own_wrappers, with_checks
+from distreplay.envs.images import ImageOptions, is_goal, stacked_space
+from distreplay.envs.rendering import ByteFrames, check_renderer
+from distreplay.envs.reward_function import RewardFunction
 from distreplay.envs.settings import EnvSettings, as_plugin
 
 
@@ -28,11 +27,11 @@ def wrap(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
     env = with_checks(env, obs=changes_obs and not settings.pixels)
     if settings.atari:
         env = _atari(env, settings)
+    if settings.own_step_limit is not None:
+        env = wrappers.TimeLimit(env, settings.own_step_limit)
     # Repeats come before rendering, so that no frame is drawn only to be skipped.
     if settings.action_repeat > 1:
-        env = wrappers.RepeatAction(env, settings.action_repeat)
-    if settings.max_episode_steps is not None:
-        env = wrappers.TimeLimit(env, settings.max_episode_steps)
+        env = RepeatAction(env, settings.action_repeat, settings.action_mask or None)
     if settings.pixels:
         env = _observe_pixels(env)
     if (settings.resize or settings.grayscale) and not settings.atari:
@@ -50,6 +49,17 @@ def stacked_keys(env: gymnasium.Env) -> dict[str, int]:
     return {path: layer.size for layer in stacking for path in layer.stacked_frames}
 
 
+def before_options(env: gymnasium.Env) -> list[gymnasium.Env]:
+    """List the layers of a result of `wrap` that the user made: the env itself, and then any wrappers and `env.reward`."""
+    checked = next(layer for layer in layers(env) if isinstance(layer, Checked))
+    return [layer for layer in layers(checked.env) if not isinstance(layer, ByteFrames)]
+
+
+def has_own_wrappers(env: gymnasium.Env) -> bool:
+    """Whether a result of `wrap` has wrappers of the user's, from `env.wrappers` or from a factory."""
+    return any(not isinstance(wrapper, OwnReward) for wrapper in own_wrappers(before_options(env)[-1]))
+
+
 def with_plugins(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
     """Apply `env.wrappers`, and then `env.reward`."""
     for name in ("observation_space", "action_space"):
@@ -60,35 +70,51 @@ def with_plugins(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
         env = call_path(wrapper.name, what, {"env": env}, wrapper.args)
         if not isinstance(env, gymnasium.Env):
             raise InputError(f"{what} {wrapper.name} must return a gymnasium.Env, not {shape_of(env)}.")
-    return with_own_reward(env, settings)
-
-
-def with_own_reward(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
-    return OwnReward(env, as_plugin(settings.reward)) if settings.reward else env
+    return OwnReward(env, RewardFunction(settings.reward)) if settings.reward else env
 
 
 class OwnReward(gymnasium.Wrapper):
     """Replaces the env's reward with that of `env.reward`."""
 
-    def __init__(self, env: gymnasium.Env, plugin: Plugin) -> None:
+    def __init__(self, env: gymnasium.Env, function: RewardFunction) -> None:
         super().__init__(env)
-        self._what, function = f"env.reward {plugin.name}", import_path(plugin.name, "env.reward")
-        require_signature(function, self._what, ["obs", "action", "next_obs", "reward", "info"], plugin.args)
-        self._function = partial(function, **as_arguments(plugin.args, "env.reward.args"))
+        self._function = function
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        check_result("reset", result := self.env.reset(seed=seed, options=options))
+        result = self.env.reset(seed=seed, options=options)
+        check_result("reset", result)
         obs, info = result
         self._obs = copy.deepcopy(obs)  # the env may reuse its array
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        check_result("step", result := self.env.step(action))
+        result = self.env.step(action)
+        check_result("step", result)
         obs, reward, terminated, truncated, info = result
-        reward, self._obs = self._function(self._obs, action, obs, reward, info), copy.deepcopy(obs)
-        if reward is None or math.prod(np.shape(reward)) != 1:
-            raise BadValue(f"{self._what} must return one number, not {shape_of(reward)}.")
-        return obs, as_number(self._what, reward), terminated, truncated, info
+        paid = self._function(self._obs, action, obs, reward, info)
+        self._obs = copy.deepcopy(obs)
+        return obs, paid, terminated, truncated, info
+
+
+class RepeatAction(gymnasium.Wrapper):
+    """Takes an action `times` times and sums the rewards. An episode's end stops it, as does a mask that forbids it."""
+
+    def __init__(self, env: gymnasium.Env, times: int, mask_key: str | None) -> None:
+        super().__init__(env)
+        self._times = times
+        self._mask_key = mask_key
+        self._parts = ActionParts(Space.of(env.action_space, "action"))
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        total = 0.0
+        for _ in range(self._times):
+            obs, reward, terminated, truncated, info = self.env.step(copy.deepcopy(action))  # it may write to it
+            total += float(reward)
+            if terminated or truncated:
+                break
+            if self._mask_key and not stays_legal(self._parts, action, self._mask_key, obs, info):
+                break
+        return obs, total, terminated, truncated, info
 
 
 class StackFrames(gymnasium.Wrapper):
@@ -117,24 +143,6 @@ class StackFrames(gymnasium.Wrapper):
         return self._layout.nest(flat)
 
 
-def stacked_space(space: spaces.Space, size: int) -> tuple[spaces.Space, list[str]]:
-    """Return the space under `env.frame_stack`, and the paths of the leaves that are stacked."""
-    layout = Space.of(space)
-    arrays = {p: leaf for p, leaf in layout.flatten(space).items() if layout.leaves[p].is_array and not _is_goal(p)}
-    if not (leaves := _images(arrays) or arrays):
-        raise InputError(
-            f"env.frame_stack needs an array that is not a goal, but the observation is {layout}. Remove it."
-        )
-    return _with_leaves(space, {path: _stacked_leaf(leaf, size) for path, leaf in leaves.items()}), list(leaves)
-
-
-class _Leaf(gymnasium.Env):
-    """Stands in for an env, so that Gymnasium's wrappers can be built for one leaf of its observation."""
-
-    def __init__(self, space: spaces.Space) -> None:
-        self.observation_space = space
-
-
 def _atari(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
     if len(env.observation_space.shape or ()) < 2:
         raise InputError("env.atari is on, but the env does not observe the screen. Remove env.kwargs.obs_type.")
@@ -146,7 +154,7 @@ def _observe_pixels(env: gymnasium.Env) -> gymnasium.Env:
     check_renderer(env)
     space = env.observation_space
     rendered: gymnasium.Env = wrappers.AddRenderObservation(env)
-    goals = {key: part for key, part in space.items() if _is_goal(key)} if isinstance(space, spaces.Dict) else {}
+    goals = {key: part for key, part in space.items() if is_goal(key)} if isinstance(space, spaces.Dict) else {}
     if not goals:
         return rendered
     return wrappers.TransformObservation(
@@ -157,63 +165,13 @@ def _observe_pixels(env: gymnasium.Env) -> gymnasium.Env:
 
 
 def _transform_images(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
-    option = "resize" if settings.resize else "grayscale"
     layout = Space.of(env.observation_space)
-    if not (images := _images(layout.flatten(env.observation_space))):
-        raise InputError(
-            f"env.{option} needs an image, but the observation is {layout}. Set env.pixels, or remove the option."
-        )
-    steps: list[tuple[str, gymnasium.ObservationWrapper]] = []
-    for path, image in images.items():
-        channels = image.shape[2] if len(image.shape) == 3 else 1
-        is_bytes = image.dtype == np.uint8 and image.low.max() == 0 and image.high.min() == 255
-        if not is_bytes or channels not in ((1, 3) if settings.grayscale else (1, 2, 3, 4)):
-            raise InputError(
-                f"env.{option} needs uint8 images in 0..255 with their channels last, but {path} is "
-                f"{layout.leaves[path]}. Convert it in the env, or remove the option."
-            )
-        leaf: Any = _Leaf(image)
-        if settings.resize:
-            leaf = wrappers.ResizeObservation(leaf, (settings.resize[0], settings.resize[1]))
-            steps.append((path, leaf))
-        if settings.grayscale and channels == 3:
-            steps.append((path, wrappers.GrayscaleObservation(leaf)))
+    options = ImageOptions(env.observation_space, settings)
 
     def transform(obs: Any) -> Any:
         flat = layout.flatten(obs)
-        for path, step in steps:
-            flat[path] = step.observation(flat[path])
+        for path in options.paths:
+            flat[path] = options.apply(path, flat[path])
         return layout.nest(flat)
 
-    space = _with_leaves(env.observation_space, {path: step.observation_space for path, step in steps})
-    return wrappers.TransformObservation(env, transform, space)
-
-
-def _stacked_leaf(leaf: spaces.Space, size: int) -> spaces.Space:
-    if isinstance(leaf, spaces.MultiDiscrete):  # `batch_space` would make a Box, which agents do not read one-hot
-        return spaces.MultiDiscrete(np.stack([leaf.nvec] * size), leaf.dtype, start=np.stack([leaf.start] * size))
-    if isinstance(leaf, spaces.MultiBinary):
-        return spaces.MultiBinary((size, *leaf.shape))
-    return batch_space(leaf, size)
-
-
-def _images(leaves: Mapping[str, spaces.Space]) -> dict[str, spaces.Box]:
-    return {
-        path: leaf
-        for path, leaf in leaves.items()
-        if isinstance(leaf, spaces.Box) and (len(leaf.shape) == 3 or (len(leaf.shape) == 2 and leaf.dtype == np.uint8))
-    }
-
-
-def _is_goal(key: Any) -> bool:
-    return any(part.startswith(("achieved_", "desired_")) for part in key_name(key).split("/"))
-
-
-def _with_leaves(space: spaces.Space, new: Mapping[str, spaces.Space], path: str | None = None) -> spaces.Space:
-    """Return `space` with the leaves at the paths in `new` replaced."""
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return new.get("obs" if path is None else path, space)
-    items: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-    prefix = "" if path is None else f"{path}/"
-    parts = [(key, _with_leaves(part, new, prefix + key_name(key))) for key, part in items]
-    return spaces.Dict(parts) if isinstance(space, spaces.Dict) else spaces.Tuple(part for _, part in parts)
+    return wrappers.TransformObservation(env, transform, options.space)

@@ -1,27 +1,24 @@
-"""Learned rewards in a run: where a worker's frames are labelled, and the subgoal that its agent sees."""
+"""Learned rewards in a run: where a worker's frames are labelled."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
-from gymnasium import spaces
 
-from distreplay.core.errors import ActorLost, InputError
+from distreplay.core.errors import ActorLost
 from distreplay.core.rpc import ActorHandle, LocalHandle, Reply
 from distreplay.core.steps import Steps
 from distreplay.core.values import as_dtype
 from distreplay.recording.rows import Rows
+from distreplay.recording.subgoals import LEARNED
 from distreplay.replay.spec import Column
-from distreplay.rewards.labeller import ENV_REWARD, SUBGOAL, Labeller
-from distreplay.rewards.plan import RewardPlan
+from distreplay.rewards.labeller import Labeller
+from distreplay.rewards.plan import ENV_REWARD, RewardPlan
 from distreplay.rewards.videos import resized
 
-LEARNED = "learned_reward"  # where `Subgoals` puts it in info
 MAX_WAITING = 2  # batches that one worker has at the labellers; with that many it takes no more steps
 
 
@@ -31,48 +28,6 @@ class PoolLabeller(Labeller):
     def __init__(self, plan: RewardPlan) -> None:
         torch.set_num_threads(1)
         super().__init__(plan.settings, plan.model)
-
-
-class Subgoals(gymnasium.Wrapper):
-    """Adds the present subgoal to the observation, and its reward to the info. The env's reward passes through."""
-
-    def __init__(self, env: gymnasium.Env, labeller: Labeller) -> None:
-        super().__init__(env)
-        self._labeller, inner = labeller, env.observation_space
-        parts = dict(inner.spaces) if isinstance(inner, spaces.Dict) else {"obs": inner}
-        if SUBGOAL in parts or isinstance(inner, spaces.Tuple):
-            raise InputError(f"The subgoal reward adds the key {SUBGOAL!r}, which cannot be added to {inner}.")
-        self.observation_space = spaces.Dict({**parts, SUBGOAL: spaces.Box(-1, 1, labeller.model.goal.shape)})
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        obs, info = self.env.reset(seed=seed, options=options)
-        self._index = 0
-        return self._with_subgoal(obs), info
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        labeller = self._labeller
-        embedding = labeller.embed([np.asarray(self.env.render())])[0]
-        learned, self._index = labeller.model.subgoal_step(embedding, self._index, labeller.settings.subgoal_radius)
-        return self._with_subgoal(obs), reward, terminated, truncated, {**info, LEARNED: learned}
-
-    def _with_subgoal(self, obs: Any) -> dict[str, Any]:
-        return {**(obs if isinstance(obs, dict) else {"obs": obs}), SUBGOAL: self._labeller.model.subgoals[self._index]}
-
-
-class SubgoalWrapping:
-    """Wraps each env of an `EnvFactory` in `Subgoals`. The envs of one process share an encoder."""
-
-    def __init__(self, plan: RewardPlan) -> None:
-        self._plan = plan
-        self._labeller: Labeller | None = None
-
-    def __call__(self, env: gymnasium.Env) -> gymnasium.Env:
-        self._labeller = self._labeller or Labeller(self._plan.settings, self._plan.model)
-        return Subgoals(env, self._labeller)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SubgoalWrapping, (self._plan,)
 
 
 @dataclass
@@ -96,7 +51,7 @@ def labelling_info(plan: RewardPlan | None) -> dict[str, Column]:
 class LabelQueue:
     """Holds a worker's episodes until they have learned rewards, from its own labeller or the pool's in turn.
 
-    `render` gives the present frame of each of some envs.
+    `render` gives the present frame of each of some envs. It is not called if the frames are in the observation.
     """
 
     def __init__(
@@ -108,6 +63,7 @@ class LabelQueue:
     ) -> None:
         self._size = plan.settings.size or plan.model.size
         self._by_env = bool(labelling_info(plan))
+        self._image = plan.image
         self._turn = turn
         self._render = render
         self._waiting: deque[_Waiting] = deque()
@@ -122,7 +78,8 @@ class LabelQueue:
         """What the steps just taken must carry until they are labelled: their frames, or their rewards themselves."""
         if self._by_env:
             return steps.info[LEARNED]
-        return np.array([resized(frame, self._size) for frame in self._render(steps.envs)])
+        frames = self._image.frames(steps.next_obs[self._image.path]) if self._image else self._render(steps.envs)
+        return np.array([resized(frame, self._size) for frame in frames])
 
     def put(self, complete: Rows) -> None:
         assert complete.notes is not None
@@ -130,7 +87,8 @@ class LabelQueue:
 
     def take(self, timeout: float = 0.0) -> list[np.ndarray]:
         """Return the blocks of rows that are labelled, in order. One sent to a labeller that died goes to the next."""
-        deadline, done = time.monotonic() + timeout, []
+        deadline = time.monotonic() + timeout
+        done = []
         while self._by_env and self._waiting:
             waiting = self._waiting.popleft()
             done.append(waiting.labelled(waiting.notes))

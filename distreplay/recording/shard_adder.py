@@ -13,7 +13,7 @@ from distreplay.recording.labelling import MAX_WAITING, LabelQueue
 from distreplay.recording.piece_length import PUSHES_IN_SHARD
 from distreplay.recording.rows import RowAdder, split_rows, steps_in
 from distreplay.replay.buffer import ReplayBuffer
-from distreplay.rewards.labeller import ENV_REWARD
+from distreplay.rewards.plan import ENV_REWARD
 
 # Short episodes share a push of that many rows, or of more up to that many bytes.
 PUSH_ROWS = 256

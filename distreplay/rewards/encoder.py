@@ -47,7 +47,9 @@ class Embedder:
         if device == "cuda" and not torch.cuda.is_available():
             raise InputError("The reward's device is cuda, but torch finds no GPU. Use cpu.")
         self._encoder = encoder.to(device).eval() if isinstance(encoder, nn.Module) else encoder
-        self.size, self._count, self._device = size, frames_per_pass, device
+        self.size = size
+        self._count = frames_per_pass
+        self._device = device
 
     @torch.no_grad()
     def __call__(self, frames: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:

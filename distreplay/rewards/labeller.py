@@ -13,10 +13,9 @@ import torch
 
 from distreplay.core.errors import InputError
 from distreplay.rewards.encoder import Embedder, frozen_encoder, network
-from distreplay.rewards.model import RewardModel, classifier_reward, read_model
+from distreplay.rewards.model import RewardModel, read_model
+from distreplay.rewards.plan import ENV_REWARD, FRAME, SUBGOAL, RewardPlan
 from distreplay.rewards.settings import RewardSettings
-
-FRAME, ENV_REWARD, SUBGOAL = "frame", "env_reward", "subgoal"  # names of extra fields
 
 
 class Labeller:
@@ -27,7 +26,9 @@ class Labeller:
     """
 
     def __init__(self, settings: RewardSettings, model: RewardModel) -> None:
-        self.settings, self.model = settings, model
+        self.settings = settings
+        self.model = model
+        self._plan = RewardPlan(settings, model)
         size = settings.size or model.size
         if (model.objective == "frozen") != (settings.encoder is not None):
             fitted = "a frozen encoder: name it again in" if settings.encoder is None else "its own encoder: remove"
@@ -40,7 +41,7 @@ class Labeller:
         if settings.encoder is None and size != model.size:
             raise InputError(f"reward.size is {list(size)}, but {settings.path} was trained at {list(model.size)}.")
         with torch.random.fork_rng(devices=[]):
-            encoder = frozen_encoder(path, settings.encoder_args) if (path := settings.encoder) else _saved_net(model)
+            encoder = frozen_encoder(settings.encoder, settings.encoder_args) if settings.encoder else _saved_net(model)
         self.embed = Embedder(encoder, size, settings.frames_per_pass, settings.device)
         width = self.embed(np.zeros((1, *size, 3), np.uint8)).shape[1]
         if width != len(model.goal):
@@ -80,19 +81,18 @@ class Labeller:
 
     def rewards(self, frames: np.ndarray) -> np.ndarray:
         """Compute the goal or classifier rewards of frames, which may come from any episodes."""
-        return self._rewards(self.embed(frames))[0]
+        return self._plan.rewards(self.embed(frames))
 
     def _rewards(self, embeddings: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        if self.settings.kind == "classifier":
-            return classifier_reward(embeddings), {}
-        if self.settings.kind == "goal":
-            return self.model.distance_reward(embeddings, self.settings.scale), {}
-        rewards, indices = [], [0]
-        for embedding in embeddings:
-            reward, index = self.model.subgoal_step(embedding, indices[-1], self.settings.subgoal_radius)
-            rewards.append(reward)
-            indices.append(index)
-        return np.array(rewards), {SUBGOAL: self.model.subgoals[indices[:-1]]}
+        if self.settings.kind != "subgoal":
+            return self._plan.rewards(embeddings), {}
+        rewards, subgoals = self._plan.follow_subgoals(embeddings)
+        return rewards, {SUBGOAL: subgoals[:-1]}
+
+
+def embedder(plan: RewardPlan) -> Embedder:
+    """Build the plan's encoder on the CPU. `reward.device` is for the labelling actors."""
+    return Labeller(replace(plan.settings, device="cpu"), plan.model).embed
 
 
 def relabelled(episode: Any, rewards: np.ndarray, more: dict[str, np.ndarray]) -> Any:

@@ -58,7 +58,7 @@ def make_worker(
         envs = env.open(
             f"worker {index}",
             settings.envs,
-            rendered=settings.envs if reward else 0,
+            rendered=settings.envs if reward and not reward.image else 0,
             info=[*info, *track],
             threads=settings.threads,
         )

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from distreplay.config.sections import DemoSettings
 from distreplay.core.actions import with_mask
 from distreplay.core.errors import InputError
 from distreplay.core.spaces import ActionMask
-from distreplay.datasets import read_dataset
+from distreplay.datasets import Dataset, read_dataset
 from distreplay.envs.action_mask import WAY_OUT
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
@@ -21,7 +22,10 @@ from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.limits import StepLimits
 from distreplay.replay.plan import BufferPlan
+from distreplay.replay.spec import Spec
 from distreplay.replay.storage.block import Block
+from distreplay.rewards.episodes import Embed, label_episode
+from distreplay.rewards.plan import ENV_REWARD, SUBGOAL, RewardPlan
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +36,11 @@ def lacks_demos(config: Config, last: Checkpoint | None) -> bool:
 
 
 def check_demos(
-    demos: DemoSettings, plan: BufferPlan, saved: SavedReplay | None = None, mask: ActionMask | None = None
+    demos: DemoSettings,
+    plan: BufferPlan,
+    saved: SavedReplay | None = None,
+    mask: ActionMask | None = None,
+    reward: RewardPlan | None = None,
 ) -> BufferPlan:
     """Refuse demonstrations that cannot be stored, or that would evict each other or a step that was `saved`.
 
@@ -40,7 +48,8 @@ def check_demos(
     """
     held = [0] * plan.shards
     frame_bytes = 0
-    for rows in _packed(demos, ReplayBuffer.attach(plan, ShardClient([], plan.shards)), mask):
+    replay = ReplayBuffer.attach(plan, ShardClient([], plan.shards))
+    for rows in _packed(demos, replay, mask, reward, partial(_without_encoder, reward)):
         held[held.index(min(held))] += len(rows)
         if demos.share:
             frame_bytes += len(plan.layout.pack(Block(rows, {})).frames)
@@ -56,9 +65,17 @@ def check_demos(
     return plan.with_demos(sum(held), frame_bytes) if demos.share else plan
 
 
-def add_demos(demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None = None) -> None:
+def add_demos(
+    demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None = None, reward: RewardPlan | None = None
+) -> None:
+    """Store the demonstrations. With a learned `reward`, they get that in the place of their own."""
+    embed = None
+    if reward:
+        from distreplay.rewards.labeller import embedder
+
+        embed = embedder(reward)
     held = [0] * replay.plan.shards
-    for rows in _packed(demos, replay, mask, tell=True):
+    for rows in _packed(demos, replay, mask, reward, embed, tell=True):
         replay.client.turn = held.index(min(held))
         held[replay.client.turn] += len(rows)
         replay.add_rows([rows], demo=demos.share > 0)
@@ -66,32 +83,41 @@ def add_demos(demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None
 
 
 def _packed(
-    demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None, tell: bool = False
+    demos: DemoSettings,
+    replay: ReplayBuffer,
+    mask: ActionMask | None,
+    reward: RewardPlan | None,
+    embed: Embed | None,
+    tell: bool = False,
 ) -> Iterator[np.ndarray]:
-    """Check and pack each episode. With `tell`, say how many steps cannot be drawn."""
-    dataset, spec = read_dataset(demos.path), replay.spec
-    dropped = set(spec.obs.leaves) - set(spec.stored.leaves)
+    """Check, label and pack each episode. With `tell`, say how many steps cannot be drawn."""
+    dataset = read_dataset(demos.path)
+    spec = replay.spec
     from_info = mask if mask and mask.from_info and mask.key not in dataset.obs.leaves else None
-    for what, theirs, ours in (
-        ("observations", dataset.obs.without(dropped), spec.stored.without([from_info.key] if from_info else [])),
-        ("actions", dataset.action, spec.action),
-    ):
-        if not theirs.matches(ours):
-            raise InputError(f"demos.path: the {what} of {demos.path} are {theirs}, but the env's are {ours}.")
+    has_subgoals = reward is not None and reward.settings.kind == "subgoal"
+    added = [SUBGOAL] * has_subgoals
+    _check_spaces(demos, dataset, spec, added + ([from_info.key] if from_info else []), added)
     limits = StepLimits(spec)
     only_context = 0
     for number, episode in enumerate(dataset):
         # An episode whose start was evicted: its first steps can only be context for stacks and past actions.
         before = spec.history if episode.start else 0
+        if has_subgoals and episode.start:  # and nothing tells which subgoal it had reached
+            before = len(episode)
         only_context += min(before, len(episode))
         if before and before >= len(episode):
             continue
-        start = episode.start if before else 0
-        state = spec.sequences and spec.sequences.state  # no memory of this agent's goes with them
-        extra = {state: np.zeros((len(episode), *spec.extra[state][0]), np.float32)} if state else {}
         try:
-            obs = _with_masks(episode, from_info) if from_info else episode.obs
-            episode = replace(episode, id=number, obs=obs, extra=extra, start=start, before=before, continues=False)
+            if from_info:
+                episode = replace(episode, obs=_with_masks(episode, from_info))
+            extra = {}
+            if reward and embed:
+                episode = label_episode(episode, reward, embed)
+                extra[ENV_REWARD] = episode.extra[ENV_REWARD]
+            if spec.sequences and (state := spec.sequences.state):  # no memory of this agent's goes with them
+                extra[state] = np.zeros((len(episode), *spec.extra[state][0]), np.float32)
+            start = episode.start if before else 0
+            episode = replace(episode, id=number, extra=extra, start=start, before=before, continues=False)
             rows = replay.encode(episode, demos.share > 0, alone=True)
             limits.check(episode)
         except InputError as error:
@@ -99,10 +125,30 @@ def _packed(
         yield rows
     if only_context and tell:
         log.warning(
-            "%s steps of %s are not trained on: their stacks or burn-in reach into earlier steps that it lacks.",
+            "%s steps of %s are not trained on: their stacks, burn-in or subgoals need earlier steps that it lacks.",
             f"{only_context:,}",
             demos.path,
         )
+
+
+def _check_spaces(demos: DemoSettings, dataset: Dataset, spec: Spec, added: list[str], replaced: list[str]) -> None:
+    """Refuse a dataset of other spaces. The run has `added` some leaves itself, and `replaced` some."""
+    dropped = spec.obs.leaves.keys() - spec.stored.leaves.keys()
+    for what, theirs, ours in (
+        ("observations", dataset.obs.without([*dropped, *replaced]), spec.stored.without(added)),
+        ("actions", dataset.action, spec.action),
+    ):
+        if not theirs.matches(ours):
+            raise InputError(f"demos.path: the {what} of {demos.path} are {theirs}, but the env's are {ours}.")
+
+
+def _without_encoder(reward: RewardPlan | None, frames: np.ndarray) -> np.ndarray:
+    """Check frames and put them all at the goal. A check of demonstrations keeps no reward, so it runs no encoder."""
+    from distreplay.rewards.videos import resized
+
+    assert reward
+    resized(np.asarray(frames[0]), reward.model.size)
+    return np.tile(reward.model.goal, (len(frames), 1))
 
 
 def _with_masks(episode: Episode, mask: ActionMask) -> dict[str, Any]:

@@ -1,13 +1,18 @@
+from contextlib import closing
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 
+from distreplay.checks.wrappers import wrapper_warnings
 from distreplay.core.errors import InputError
 from distreplay.core.imports import Plugin
 from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
+from distreplay.envs.description import EnvDescription
 from distreplay.envs.registry import register_factory
 from distreplay.envs.settings import EnvSettings
+from distreplay.envs.stepper import open_envs
 from tests.cli import run_cli
 from tests.envs.loose_envs import Boxed, Counter
 from tests.runtime.helpers import scores, settings, train
@@ -35,8 +40,8 @@ STATISTICS, REWARDS, LIVES = "agent.normalize", "changes rewards", "ends episode
 )
 def test_wrappers_that_mislead_are_found_by_what_they_do(env, wrappers, expected):
     factory = EnvFactory(EnvSettings(**{"id": "Pendulum-v1", **env}, wrappers=tuple(wrappers)))
-    factory().close()
-    warnings = factory.warnings()
+    with closing(open_envs(factory, "test", 1)) as envs:
+        warnings = wrapper_warnings(EnvDescription.of(factory, envs), envs)
     assert len(warnings) == len(expected), warnings
     for warning, (name, advice) in zip(warnings, expected, strict=True):
         assert f"wrapper {name} " in warning and advice in warning

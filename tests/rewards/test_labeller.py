@@ -6,9 +6,12 @@ from scipy import special, stats
 
 from distreplay import Labeller
 from distreplay.core.errors import InputError
-from distreplay.recording.labelling import Subgoals
+from distreplay.envs.build import EnvFactory
+from distreplay.envs.settings import EnvSettings
+from distreplay.recording.subgoals import WithSubgoals
 from distreplay.rewards import fit
 from distreplay.rewards.model import RewardModel, write_model
+from distreplay.rewards.plan import RewardPlan
 from distreplay.rewards.videos import Video
 from tests.replay.helpers import buffer, episode
 from tests.rewards.encoders import mean_colour
@@ -75,13 +78,15 @@ def test_subgoals_advance_when_reached_and_the_agent_sees_them(tmp_path):
     label = labeller(tmp_path, kind="subgoal")
     for labelled in label.label([filmed(colours)] * 2):
         assert np.allclose(labelled.reward, expected, atol=1e-6) and (labelled.extra["subgoal"] == aims).all()
-    env = Subgoals(Slides(colours), label)
+    plan = RewardPlan(label.settings, label.model)
+    factory = EnvFactory(EnvSettings(id=f"{__name__}:Slides", kwargs={"colours": colours}), WithSubgoals(plan))
+    env = factory.vector(2)
     for _ in range(2):
         obs, _ = env.reset()
         for aim, reward in zip(aims, expected, strict=True):
             assert (obs["subgoal"] == aim).all()
-            obs, own, _, _, info = env.step(0)
-            assert own == 7 and info["learned_reward"] == pytest.approx(reward, abs=1e-6)
+            obs, own, _, _, info = env.step(np.zeros(2, int))
+            assert (own == 7).all() and info["learned_reward"] == pytest.approx([reward] * 2, abs=1e-6)
 
 
 def test_a_writer_labels_an_episode_that_comes_in_pieces(tmp_path):

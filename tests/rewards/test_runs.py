@@ -68,7 +68,6 @@ def test_a_pool_on_ray_labels_every_step_though_a_labeller_is_killed(fitted, tmp
     ("preset", "overrides", "message"),
     [
         ("pendulum_sac", ODD, "Odd-v0 cannot render"),
-        ("pixels_her", "", "cannot be combined with replay.hindsight"),
         ("video_reward", "reward.kind=classifier", "--objective tcc"),
         ("video_reward", "reward.kind=subgoal reward.actors=1", "cannot label subgoals"),
     ],

@@ -103,6 +103,12 @@ def test_a_dataset_with_masks_in_its_info_serves_as_demonstrations(form, tmp_pat
         assert np.array_equal(episode.obs["action_mask"][1:-1], episode.obs["obs"][1:-1, 1:])
 
 
+def test_masks_are_found_and_followed_under_action_repeat(tmp_path):
+    assert train(tmp_path, f"{STRICT} env.action_repeat=3", PRESET) == 0  # the env raises on an illegal action
+    taken = np.concatenate([np.diff(episode.obs["obs"][:, 0]) for episode in read_dataset(tmp_path)])
+    assert set(taken) == {1, 2, 3}
+
+
 def test_a_run_that_began_without_masks_goes_on_without(tmp_path):
     train(tmp_path, "env.id=Taxi-v4 env.action_mask=false", PRESET)
     config = tmp_path / "config.yaml"
@@ -130,7 +136,6 @@ def test_a_policy_takes_a_batch_of_masks_and_names_a_bad_one(tmp_path):
         ("env.kwargs.fault=stuck", "allows no action, yet the episode goes on"),
         ("env.kwargs.fault=missing", "nor its info has the action mask 'action_mask'"),
         ("env.action_mask=legal", "nor its info has the action mask 'legal'"),
-        ("env.action_mask=action_mask env.action_repeat=2", "may repeat a move that is then illegal"),
         ("env.id=Pendulum-v1 agent.name=sac env.action_mask=legal", "has no discrete part"),
     ],
 )

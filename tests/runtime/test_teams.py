@@ -61,7 +61,6 @@ def test_the_example_trains_and_films(tmp_path):
     [
         ("env.kwargs.odd=true", "the action_space of 0 is Discrete(3), and that of 1 is Discrete(4). Pad them"),
         ("env.id=tests.strict_envs:relay_in_turns", "turn-based (AEC) PettingZoo env"),
-        ("env.action_repeat=2", "env.action_repeat works on one agent"),
     ],
 )
 def test_a_team_that_cannot_share_a_policy_is_refused(overrides, words, tmp_path):

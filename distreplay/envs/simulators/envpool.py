@@ -12,15 +12,20 @@ SEEDS = 2**30  # EnvPool adds each env's index to the seed, in an int32
 class Pool(VectorEnv):
     """An EnvPool that takes a seed in `reset`. EnvPool takes one only as it is built, so a seed builds it anew."""
 
-    def __init__(self, task: str, num_envs: int, render_mode: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, task: str, num_envs: int, render_mode: str | None = None, rendered: int = 1, **kwargs: Any
+    ) -> None:
+        """`render` draws only the first `rendered` envs."""
         self._options = {"task_id": task, "env_type": "gymnasium", "num_envs": num_envs, **kwargs}
-        self._options |= {"render_mode": render_mode} if render_mode else {}
-        self._pool = pool = self._build()
-        self.num_envs, self.metadata, self.render_mode = num_envs, pool.metadata, render_mode
-        self.single_observation_space, self.single_action_space = (
-            pool.single_observation_space,
-            pool.single_action_space,
-        )
+        if render_mode:
+            self._options["render_mode"] = render_mode
+        self._rendered = max(rendered, 1)
+        self._pool = self._build()
+        self.num_envs = num_envs
+        self.metadata = self._pool.metadata
+        self.render_mode = render_mode
+        self.single_observation_space = self._pool.single_observation_space
+        self.single_action_space = self._pool.single_action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
@@ -34,7 +39,7 @@ class Pool(VectorEnv):
         return self._pool.step(actions)
 
     def render(self) -> Any:
-        return self._pool.render()
+        return self._pool.render(list(range(self._rendered)))
 
     def close_extras(self, **kwargs: Any) -> None:
         self._pool.close()

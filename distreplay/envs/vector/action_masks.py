@@ -8,42 +8,36 @@ import numpy as np
 from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue, from_torch
 from distreplay.envs.action_mask import WAY_OUT, as_flags, missing_mask, space_with_mask
-from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed, StepResult, arrays_of
+from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed, Layer, StepResult
 from distreplay.envs.vector.info import given_by
 from distreplay.envs.vector.native import Native
 
 
-class MasksFromInfo(CheckedVectorEnv):
-    """Adds `info[key]` to the observations, as `MaskFromInfo` does. `native` is the env beneath any frame stack."""
-
-    steps_together = True
-    adds_mask = True
+class MasksFromInfo(Layer):
+    """Adds `info[key]` to the observations, as `MaskFromInfo` does. `native` is the env beneath any other layers."""
 
     def __init__(self, env: CheckedVectorEnv, native: Native, key: str) -> None:
-        self.env, self.num_envs, self.metadata, self.first = env, env.num_envs, env.metadata, env.first
-        self.single_action_space, self._native, self._key, parts = env.single_action_space, native, key, native.parts
-        self.single_observation_space = space_with_mask(env.single_observation_space, key, parts)
-        self.stacks = env.stacks
-        self.space = arrays_of(self.single_observation_space)
-        self._masks, self._every = np.ones((env.num_envs, parts.choices), np.int8), np.ones(env.num_envs, bool)
+        super().__init__(env, space_with_mask(env.single_observation_space, key, native.parts))
+        self.adds_mask = True
+        self._native = native
+        self._key = key
+        self._masks = np.ones((env.num_envs, native.parts.choices), np.int8)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Leaves, dict[str, Any]]:
-        obs, info = self.env.reset(seed=seed, options=options)
-        return obs | self._read(info, options["reset_mask"] if options else self._every), info
+    def after_reset(self, envs: np.ndarray, obs: Leaves, info: Mapping[str, Any]) -> Leaves:
+        needed = np.zeros(self.num_envs, bool)
+        needed[envs] = True
+        return obs | self._read(info, needed)
 
-    def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
-        obs, reward, terminated, truncated, info = self.env.step(actions, envs)
-        given = given_by(info, self._key, self.num_envs) & ~self._native.lacks_final_info
-        for env in np.flatnonzero(self._native.lacks_final_info & ~terminated):
+    def after_step(self, actions: np.ndarray, result: StepResult) -> StepResult:
+        lacks_info = self._native.lacks_final_info
+        for env in np.flatnonzero(lacks_info & ~result.terminated):
             raise EnvFailed(int(env)) from BadValue(
                 f"it cut an episode off and reset itself, and gave no final_info with its last {self._key!r}. {WAY_OUT}"
             )
-        needed = ~terminated | given
-        self._masks = self._masks | ~needed[:, None]
-        return obs | self._read(info, needed), reward, terminated, truncated, info
-
-    def close_extras(self, **kwargs: Any) -> None:
-        self.env.close()
+        given = given_by(result.info, self._key, self.num_envs) & ~lacks_info
+        needed = ~result.terminated | given
+        self._masks = self._masks | ~needed[:, None]  # after a termination with no mask, all is allowed
+        return result._replace(obs=result.obs | self._read(result.info, needed))
 
     def _read(self, info: Mapping[str, Any], needed: np.ndarray) -> Leaves:
         if (lacking := needed & ~given_by(info, self._key, self.num_envs)).any():

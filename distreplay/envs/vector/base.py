@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -12,7 +12,13 @@ from distreplay.core.spaces import Space
 from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue
 
-StepResult = tuple[Leaves, np.ndarray, np.ndarray, np.ndarray, Mapping[str, Any]]
+
+class StepResult(NamedTuple):
+    obs: Leaves
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    info: Mapping[str, Any]
 
 
 class EnvFailed(Exception):
@@ -32,10 +38,15 @@ class CheckedVectorEnv(VectorEnv):
 
     space: Space  # of one env, without the leaves that are not arrays
     steps_together: bool  # False: `step` can leave some envs out
-    first: gymnasium.Env  # env 0, to render
+    first: gymnasium.Env  # env 0, to render and to ask for its methods
+    moved: np.ndarray  # the envs for which the last `step` completed a transition
+    restarted = np.empty(0, np.int64)  # those that it only reset, under next-step autoreset
     team_size = 1  # the rows of each game
     stacks: Mapping[str, int] = {}  # the frames in each stacked leaf, by path
     adds_mask = False  # whether it moves an action mask from the info into the observation
+    holds_actions = False  # whether some envs may be inside a repeat after a `step`, and must keep their actions
+    has_wrappers = False  # whether the user has put any around a plain env
+    shows_last_frames = True  # whether `frames` can still draw the state in which an episode ended
 
     @property
     def resets_next_step(self) -> bool:
@@ -58,6 +69,58 @@ class CheckedVectorEnv(VectorEnv):
         return {}
 
 
+class Layer(CheckedVectorEnv):
+    """Changes what another checked vector env gives. It passes on all that a subclass leaves alone."""
+
+    def __init__(self, env: CheckedVectorEnv, observation_space: gymnasium.Space | None = None) -> None:
+        self.env = env
+        self.num_envs = env.num_envs
+        self.metadata = env.metadata
+        self.single_action_space = env.single_action_space
+        self.single_observation_space = env.single_observation_space if observation_space is None else observation_space
+        self.space = arrays_of(self.single_observation_space)
+        self.steps_together = env.steps_together
+        self.first = env.first
+        self.stacks = env.stacks
+        self.adds_mask = env.adds_mask
+        self.holds_actions = env.holds_actions
+        self.has_wrappers = env.has_wrappers
+        self.shows_last_frames = env.shows_last_frames
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Leaves, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        envs = options["reset_mask"].nonzero()[0] if options else np.arange(self.num_envs)
+        return self.after_reset(envs, obs, info), info
+
+    def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
+        result = self.env.step(actions, envs)
+        self.moved = self.env.moved
+        self.restarted = self.env.restarted
+        return self.after_step(actions, result)
+
+    def after_reset(self, envs: np.ndarray, obs: Leaves, info: Mapping[str, Any]) -> Leaves:
+        """Return every env's observation, now that `envs` have been reset."""
+        raise NotImplementedError
+
+    def after_step(self, actions: np.ndarray, result: StepResult) -> StepResult:
+        """Return the step's result. Only the rows in `moved` and `restarted` have new observations."""
+        raise NotImplementedError
+
+    def frames(self, envs: np.ndarray) -> list[np.ndarray]:
+        return self.env.frames(envs)
+
+    def non_arrays(self, env: int) -> dict[str, Any]:
+        return self.env.non_arrays(env)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.env.close()
+
+    def blank(self, path: str) -> np.ndarray:
+        """Make zeros for one leaf of every env's observation."""
+        leaf = self.space.leaves[path]
+        return np.zeros((self.num_envs, *leaf.shape), leaf.dtype)
+
+
 def arrays_of(space: gymnasium.Space) -> Space:
     """Describe an observation space, without its leaves that are not arrays."""
     described = Space.of(space)
@@ -75,6 +138,11 @@ def convert_leaves(space: Space, flat: Mapping[str, Any], count: int) -> Leaves:
                 raise
             raise EnvFailed(error.row) from error
     return leaves
+
+
+def row_of(space: Space, obs: Leaves, env: int) -> Any:
+    """Return a copy of one env's observation, nested as a plain env gives it. A leaf that is no array is None."""
+    return space.nest({path: obs[path][env].copy() if path in obs else None for path in space.leaves})
 
 
 @contextmanager

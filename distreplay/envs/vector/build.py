@@ -10,33 +10,39 @@ from gymnasium.vector import VectorEnv
 
 from distreplay.core.errors import InputError
 from distreplay.core.imports import as_arguments, call_path, described, import_path, shape_of
+from distreplay.envs.action_mask import mask_paths
+from distreplay.envs.images import ImageOptions
+from distreplay.envs.reward_function import RewardFunction
+from distreplay.envs.vector.action_masks import MasksFromInfo
+from distreplay.envs.vector.base import CheckedVectorEnv
+from distreplay.envs.vector.images import Pixels, StackedFrames, TransformedImages
+from distreplay.envs.vector.repeat import RepeatedActions
+from distreplay.envs.vector.rewards import OwnRewards
 from distreplay.envs.settings import EnvSettings, as_plugin
 from distreplay.envs.vector.native import Native
 from distreplay.envs.vector.teams import is_parallel_env
 
-# The options that work on one env at a time, with the values at which they are off.
-PLAIN_ONLY = {"reward": None, "pixels": False, "resize": None, "grayscale": False, "action_repeat": 1, "atari": False}
 SET_BY_THE_RUN = {"num_envs": "workers.envs", "batch_size": "workers.envs", "seed": "run.seed"}  # of EnvPool's options
 
 
 def check_options(settings: EnvSettings) -> None:
     """Refuse the settings that a native vector env cannot follow."""
-    for name, off in PLAIN_ONLY.items():
-        if getattr(settings, name) != off:
-            raise InputError(
-                f"env.{name} works on one env at a time, but {settings.id} is built as one vector env. Remove it, and "
-                "do the same through env.kwargs or a vector wrapper in env.wrappers; or use a plain env."
-            )
+    if settings.atari:
+        raise InputError(
+            f"env.atari drives one emulator at a time, but {settings.id} is built as one vector env. Remove it, as "
+            "ALE's and EnvPool's vector envs preprocess by themselves; or use a plain env."
+        )
     for name, setting in SET_BY_THE_RUN.items():
         if name in settings.kwargs and (name == "num_envs" or settings.is_envpool):
             raise InputError(f"env.kwargs.{name} is set by the run, from {setting}. Remove it.")
 
 
-def make_native(spec: EnvSpec, settings: EnvSettings, count: int, render: bool, threads: int) -> Native:
-    """Build `count` envs as one, inside `env.wrappers`. With `render`, it draws frames if it can."""
+def make_native(spec: EnvSpec, settings: EnvSettings, count: int, rendered: int, threads: int) -> Native:
+    """Build `count` envs as one, inside `env.wrappers`. If it can, it draws at least the first `rendered`."""
     kwargs = {**spec.kwargs, **as_arguments(settings.kwargs, "env.kwargs")}
     if settings.is_envpool:
         kwargs.setdefault("num_threads", threads)
+        kwargs["rendered"] = rendered
     entry: Any = spec.vector_entry_point
     creator = load_env_creator(entry) if isinstance(entry, str) else entry
     if not takes(creator, "num_envs"):
@@ -49,8 +55,8 @@ def make_native(spec: EnvSpec, settings: EnvSettings, count: int, render: bool, 
                 f"env.max_episode_steps is set, but a vector env ends its own episodes, and {settings.id} takes no "
                 "argument max_episode_steps. Add that argument, or remove the setting."
             )
-        kwargs["max_episode_steps"] = settings.max_episode_steps
-    if render and _renders(creator):
+        kwargs["max_episode_steps"] = settings.own_step_limit
+    if rendered and _renders(creator):
         kwargs.setdefault("render_mode", "rgb_array")
     if spec.max_episode_steps is not None:  # the registered limit, as `gymnasium.make_vec` passes it
         kwargs.setdefault("max_episode_steps", spec.max_episode_steps)
@@ -71,6 +77,26 @@ def make_native(spec: EnvSpec, settings: EnvSettings, count: int, render: bool, 
     except BaseException:
         env.close()
         raise
+
+
+def with_options(native: Native, settings: EnvSettings) -> CheckedVectorEnv:
+    """Apply the `env` options, so that each env gives what a plain one would under `wrappers.wrap`."""
+    key = settings.action_mask or None
+    env: CheckedVectorEnv = native
+    if settings.reward:
+        env = OwnRewards(env, RewardFunction(settings.reward))
+    if key and (settings.pixels or not mask_paths(env.space, key)):
+        env = MasksFromInfo(env, native, key)
+    added = [key] if key and env.adds_mask else []
+    if settings.action_repeat > 1:
+        env = RepeatedActions(env, settings.action_repeat, key)
+    if settings.pixels:
+        env = Pixels(env, added)
+    if settings.resize or settings.grayscale:
+        env = TransformedImages(env, ImageOptions(env.single_observation_space, settings))
+    if settings.frame_stack > 1:
+        env = StackedFrames(env, settings.frame_stack, added)
+    return env
 
 
 def _vector(made: Any, what: str, count: int) -> VectorEnv:

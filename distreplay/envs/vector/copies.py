@@ -11,7 +11,7 @@ from distreplay.core.actions import ActionParts
 from distreplay.core.spaces import Space
 from distreplay.core.steps import Leaves
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed, StepResult, arrays_of, convert_leaves
-from distreplay.envs.wrappers import stacked_keys
+from distreplay.envs.wrappers import has_own_wrappers, stacked_keys
 
 
 class Copies(CheckedVectorEnv):
@@ -40,6 +40,8 @@ class Copies(CheckedVectorEnv):
         self.parts = ActionParts(Space.of(self.single_action_space, "action"))
         self.stacks = stacked_keys(self.first)
         self.adds_mask = self.first.has_wrapper_attr("adds_action_mask")
+        self.has_wrappers = has_own_wrappers(self.first)
+        self._all = np.arange(count)
         self._info_keys = None if info_keys is None else tuple(info_keys)
         self._obs = {path: np.empty((count, *leaf.shape), leaf.dtype) for path, leaf in self.space.leaves.items()}
         for path, leaf in self.space.leaves.items():  # so that an env that is yet to be reset passes the checks
@@ -63,6 +65,7 @@ class Copies(CheckedVectorEnv):
 
     def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
         count = self.num_envs
+        self.moved = self._all if envs is None else envs
         reward: list[Any] = [0.0] * count
         terminated = np.zeros(count, bool)
         truncated = np.zeros(count, bool)
@@ -80,7 +83,7 @@ class Copies(CheckedVectorEnv):
                     self._gather(infos, i, info)
         except Exception as error:
             raise EnvFailed(i) from error
-        return convert_leaves(self.space, self._obs, count), np.array(reward), terminated, truncated, infos
+        return StepResult(convert_leaves(self.space, self._obs, count), np.array(reward), terminated, truncated, infos)
 
     def frames(self, envs: np.ndarray) -> list[np.ndarray]:
         return [np.asarray(self.envs[i].render()) for i in envs]

@@ -24,7 +24,8 @@ def given_by(info: Mapping[str, Any], name: str, count: int) -> np.ndarray:
 
 def column(info: Mapping[str, Any], name: str, envs: np.ndarray, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Return a new array of the values that `envs` gave for `name`, checked to fit that shape and dtype."""
-    label, values = f"info[{name!r}]", info[name]
+    label = f"info[{name!r}]"
+    values = info[name]
 
     def convert(value: Any, rows: tuple[int, ...]) -> np.ndarray:
         array = reshape_scalars(as_numbers(label, value), shape, rows)
@@ -58,33 +59,53 @@ def with_final(info: Mapping[str, Any], ended: np.ndarray) -> Mapping[str, Any]:
         return {name: values for name, values in info.items() if name not in ("final_obs", "_final_obs")}
     if not isinstance(final, Mapping):
         raise BadValue(f"info['final_info'] must be a dict with a value for each env, not a {type(final).__name__}.")
-    final = with_text_keys(final)
+    return _merged(info, with_text_keys(final), ended)
+
+
+def _merged(info: Mapping[str, Any], final: Mapping[str, Any], ended: np.ndarray) -> dict[str, Any]:
+    count = len(ended)
     merged: dict[str, Any] = {}
     for name in {**info, **final}:
         sources = [source for source in (info, final) if name in source]
         if any(_is_mask(source, name) for source in sources) or name in ("final_obs", "final_info"):
             continue
+        if all(isinstance(source[name], Mapping) for source in sources):
+            merged[name] = _merged(info.get(name, {}), final.get(name, {}), ended)
+            continue
         if not all(np.shape(source[name])[:1] == ended.shape for source in sources):
             continue
-        first, last = (np.asarray(from_torch(source[name])) for source in (sources[0], sources[-1]))
+        first = np.asarray(from_torch(sources[0][name]))
+        last = np.asarray(from_torch(sources[-1][name]))
         if first.shape == last.shape:
             merged[name] = np.where(ended.reshape(-1, *[1] * (last.ndim - 1)), last, first)
-            given = np.where(ended, given_by(final, name, len(ended)), given_by(info, name, len(ended)))
+            given = np.where(ended, given_by(final, name, count), given_by(info, name, count))
             merged.setdefault(f"_{name}", given)
     return merged
 
 
-def of_env(info: Mapping[str, Any], i: int) -> dict[str, Any]:
-    """Return the entries that env `i` gave, as a plain env's info."""
-    entries: dict[str, Any] = {}
+def of_env(info: Mapping[str, Any], env: int) -> dict[str, Any]:
+    """Return the entries that one env gave, as a plain env's info."""
+    return of_envs(info, [env])[0]
+
+
+def of_envs(info: Mapping[str, Any], envs: list[int]) -> list[dict[str, Any]]:
+    """`of_env` for each of some envs."""
+    infos: list[dict[str, Any]] = [{} for _ in envs]
     for name, values in info.items():
-        if _is_mask(info, name) or (_is_mask(info, f"_{name}") and not info[f"_{name}"][i]):
+        if _is_mask(info, name):
             continue
         if isinstance(values, Mapping):
-            entries[name] = of_env(values, i)
+            own = of_envs(values, envs)
         elif isinstance(values, list | tuple) or np.shape(values):
-            entries[name] = from_torch(values)[i]
-    return {name: value for name, value in entries.items() if value is not None}
+            values = from_torch(values)
+            own = [values[env] for env in envs]
+        else:
+            continue
+        given = from_torch(info[f"_{name}"]) if _is_mask(info, f"_{name}") else None
+        for entries, env, value in zip(infos, envs, own, strict=True):
+            if value is not None and (given is None or given[env]):
+                entries[name] = value
+    return infos
 
 
 def _is_mask(info: Mapping[str, Any], name: Any) -> bool:

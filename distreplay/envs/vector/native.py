@@ -1,6 +1,6 @@
 """Checking what a native vector env returns, and bringing its autoreset mode into the form that the loops step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -15,13 +15,14 @@ from distreplay.core.spaces import Space
 from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue, as_dtype, as_shape, check_result, from_torch, require
 from distreplay.envs.info_keys import with_text_keys
-from distreplay.envs.rendering import ByteFrames
+from distreplay.envs.rendering import ByteFrames, as_bytes
 from distreplay.envs.vector.base import (
     CheckedVectorEnv,
     EnvFailed,
     StepResult,
     arrays_of,
     convert_leaves,
+    row_of,
     rows_of,
 )
 from distreplay.envs.vector.info import of_env, with_final
@@ -39,18 +40,25 @@ class Native(CheckedVectorEnv):
     steps_together = True
 
     def __init__(self, env: VectorEnv, name: str) -> None:
-        self.env, self.num_envs, self._mode = env, env.num_envs, _autoreset_mode(env, name)
+        self.env = env
+        self.num_envs = env.num_envs
+        self._mode = _autoreset_mode(env, name)
+        self.shows_last_frames = self._mode is not AutoresetMode.SAME_STEP
         shown = AutoresetMode.DISABLED if self._mode is AutoresetMode.SAME_STEP else self._mode
-        self.metadata, self.render_mode = {**env.metadata, "autoreset_mode": shown}, env.render_mode
-        self.single_observation_space, self.single_action_space = env.single_observation_space, env.single_action_space
-        self.space, self._all = arrays_of(env.single_observation_space), np.arange(env.num_envs)
+        self.metadata = {**env.metadata, "autoreset_mode": shown}
+        self.render_mode = env.render_mode
+        self.single_observation_space = env.single_observation_space
+        self.single_action_space = env.single_action_space
+        self.space = arrays_of(env.single_observation_space)
+        self._all = np.arange(env.num_envs)
         self.device: Any = None  # of the env's tensors, if it returns any
         self._ended = np.zeros(env.num_envs, bool)  # in the last step, and not reset since
         self._obs: Leaves = {}  # the newest from the env
         self._info: dict[str, Any] = {}  # of the last step, which has the reset's for an env that reset itself in it
         self.parts = ActionParts(Space.of(env.single_action_space, "action"))
         self.first = ByteFrames(FirstEnv(self))
-        if self._mode is AutoresetMode.SAME_STEP and type(base := env.unwrapped) is SyncVectorEnv:
+        base = env.unwrapped
+        if self._mode is AutoresetMode.SAME_STEP and type(base) is SyncVectorEnv:
             # It keeps an env's final observation with no copy, so the reset would overwrite one that is reused.
             base.envs = [TransformObservation(one, deepcopy, one.observation_space) for one in base.envs]
 
@@ -59,7 +67,8 @@ class Native(CheckedVectorEnv):
         self._ended = np.zeros(self.num_envs, bool)
         if options and self._mode is AutoresetMode.SAME_STEP:
             return self._obs, self._info
-        before, mask = self._obs, options["reset_mask"] if options else None
+        before = self._obs
+        mask = options["reset_mask"] if options else None
         result = self.env.reset(seed=seed) if mask is None else self.env.reset(options={"reset_mask": mask.copy()})
         check_result("reset", result)
         tensors = [leaf for leaf in self.space.flatten(result[0]).values() if hasattr(leaf, "detach")]
@@ -74,27 +83,42 @@ class Native(CheckedVectorEnv):
 
     def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
         assert envs is None
-        check_result("step", result := self.env.step(self.for_env(self.parts.for_env(actions.copy()))))
-        obs, reward, terminated, truncated = result[:4]
-        info: Mapping[str, Any] = with_text_keys(result[4])
-        self._info = result[4]
+        result = self.env.step(self.for_env(self.parts.for_env(actions.copy())))
+        check_result("step", result)
+        obs, reward, terminated, truncated, self._info = result
+        info: Mapping[str, Any] = with_text_keys(self._info)
         with rows_of(self._all):
             reward = as_shape("reward", reward, (), self._all.shape)
             as_dtype("reward", reward, _FLOAT32)
-            terminated, truncated = self._flags("terminated", terminated), self._flags("truncated", truncated)
-        last = self._obs = self._copy(obs)
+            terminated = self._flags("terminated", terminated)
+            truncated = self._flags("truncated", truncated)
+        self._obs = self._copy(obs)
+        last = self._obs
         ended = terminated | truncated
+        self.moved = self._all
         if self._mode is AutoresetMode.NEXT_STEP:
             self._check_next_step(ended, info)
+            self.restarted = self._ended.nonzero()[0]
+            self.moved = (~self._ended).nonzero()[0]
         elif self._mode is AutoresetMode.SAME_STEP and ended.any():
-            last, info = self._final_obs(obs, info, ended.nonzero()[0]), with_final(info, ended)
+            last = self._final_obs(obs, info, ended.nonzero()[0])
+            info = with_final(info, ended)
         self._ended = ended
-        return last, reward.astype(np.float64), terminated, truncated, info
+        return StepResult(last, reward.astype(np.float64), terminated, truncated, info)
 
     @property
     def lacks_final_info(self) -> np.ndarray:
         """The envs whose last step ended an episode, and gave only the next one's info."""
         return self._ended & (self._mode is AutoresetMode.SAME_STEP and "final_info" not in self._info)
+
+    def frames(self, envs: np.ndarray) -> list[np.ndarray]:
+        if not len(envs):
+            return []
+        drawn: Any = self.env.render()
+        if drawn is None or len(drawn) <= envs.max():
+            found = "None" if drawn is None else len(drawn)
+            raise BadValue(f"render must return a frame for each of its {self.num_envs} envs, not {found}.")
+        return [as_bytes(from_torch(drawn[env])) for env in envs.tolist()]
 
     def first_frame(self) -> Any:
         """Render env 0. Returns None for an episode's last state, if the env has reset itself from it already."""
@@ -170,24 +194,25 @@ class Native(CheckedVectorEnv):
 
 
 class FirstEnv(gymnasium.Env):
-    """Env 0 of a native vector env as a plain env, for what works on one env: checks, `collect` and goal functions.
+    """Env 0 of a native vector env, for what asks one env: videos, scripted policies and goal functions.
 
-    It has the methods of the vector env and its wrappers, such as `compute_reward`. To step, it must be the only env.
+    It has the methods of the vector env and its wrappers, such as `compute_reward`. It takes no steps.
     """
 
     def __init__(self, vector: Native) -> None:
-        self._vector, self._space = vector, Space.of(vector.single_observation_space)
-        self.observation_space, self.action_space = vector.single_observation_space, vector.single_action_space
-        self.metadata, self.render_mode = vector.metadata, vector.render_mode
+        self._vector = vector
+        self.observation_space = vector.single_observation_space
+        self.action_space = vector.single_action_space
+        self.metadata = vector.metadata
+        self.render_mode = vector.render_mode
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        obs, info = self._call(self._vector.reset, seed=seed)
-        return self._first(obs), of_env(info, 0)
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        actions = np.array([self._vector.parts.join(action)])
-        obs, reward, terminated, truncated, info = self._call(self._vector.step, actions)
-        return self._first(obs), float(reward[0]), bool(terminated[0]), bool(truncated[0]), of_env(info, 0)
+        """Reset all of the vector's envs."""
+        try:
+            obs, info = self._vector.reset(seed=seed)
+        except EnvFailed as failed:
+            raise failed.__cause__ or failed from None
+        return row_of(Space.of(self.observation_space), obs, 0), of_env(info, 0)
 
     def render(self) -> Any:
         return self._vector.first_frame()
@@ -217,16 +242,6 @@ class FirstEnv(gymnasium.Env):
             else:
                 return None
         return layer
-
-    def _first(self, obs: Leaves) -> Any:
-        return self._space.nest({path: obs[path][0] if path in obs else None for path in self._space.leaves})
-
-    @staticmethod
-    def _call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(*args, **kwargs)
-        except EnvFailed as failed:
-            raise failed.__cause__ or failed from None
 
 
 def _refuse_overwritten(finals: list[Any], first: Any) -> None:

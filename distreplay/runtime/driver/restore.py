@@ -9,7 +9,7 @@ from typing import NamedTuple
 from distreplay.checkpoint.store import Checkpoint
 from distreplay.checks.preflight import Setup
 from distreplay.core.rpc import ActorHandle
-from distreplay.envs.build import EnvFunction
+from distreplay.envs.build import EnvFunction, SpareEnv
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.io.loading import load_shard, steps_added
@@ -65,7 +65,7 @@ class Restorer:
             plan = replace(plan, incarnation=new_incarnation(self._incarnations))
             self._incarnations.add(plan.incarnation)
         if plan.hindsight and plan.hindsight.shares.env:  # each shard draws goals of its own
-            goals = EnvFunction(self._setup.factory, "sample_goals", plan.seed % 2**32)
+            goals = EnvFunction(SpareEnv(self._setup.factory, plan.seed % 2**32), "sample_goals")
             plan = replace(plan, hindsight=replace(plan.hindsight, sample_goals=goals))
         return plan
 
@@ -78,7 +78,7 @@ class Restorer:
         added = _added(shards) if self.last else 0
         if demos and lacks_demos(self._setup.config, self.last):
             replay = ReplayBuffer.attach(plan, ShardClient(shards, plan.shards), self._setup.seed("shard"))
-            add_demos(demos, replay, self._setup.agent.action.mask)
+            add_demos(demos, replay, self._setup.agent.action.mask, self._setup.reward)
             saved, added = added, _added(shards)
             preloaded += added - saved
         for handle in shards:

@@ -144,7 +144,7 @@ def _carry_steps(new: _NewRun, setup: Setup, folder: RunFolder, changed: set[str
     demos = setup.config.demos
     if demos:
         try:
-            check_demos(demos, setup.replay, None, setup.agent.action.mask)
+            check_demos(demos, setup.replay, None, setup.agent.action.mask, setup.reward)
         except InputError as error:
             new.notes.append(f"The demonstrations are left out, as {error}")
             new.settings["demos"] = None
@@ -173,8 +173,8 @@ def _capacity_for_steps(setup: Setup, folder: RunFolder, changed: set[str]) -> i
     """Return a capacity with which the new run takes the old one's steps. Raises InputError if it cannot."""
     if SPACES in changed:
         raise InputError("they are of other spaces.")
-    if setup.config.reward:
-        raise InputError("a run with a learned reward takes no stored steps.")
+    if setup.reward and not setup.reward.image:
+        raise InputError("the learned reward judges rendered frames, which are not stored.")
     if changed.intersection(OTHER_REWARDS):
         raise InputError("their rewards are not those that the new task gives.")
     steps = DemoSettings(path=folder.path, share=0)  # of a bucket, the local copy
@@ -182,7 +182,7 @@ def _capacity_for_steps(setup: Setup, folder: RunFolder, changed: set[str]) -> i
     capacities = [plan.capacity] if "replay.capacity" in changed else [plan.capacity, plan.capacity * MORE_ROOM]
     for capacity in map(math.ceil, capacities):
         try:
-            check_demos(steps, replace(plan, capacity=capacity), None, setup.agent.action.mask)
+            check_demos(steps, replace(plan, capacity=capacity), None, setup.agent.action.mask, setup.reward)
         except InputError as error:
             problem = str(error).removeprefix("demos.path: ")
         else:

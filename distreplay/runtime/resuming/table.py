@@ -69,7 +69,8 @@ TABLE = {
         "agent": "reward_scale value_limit rescale munchausen softmax_temperature self_imitation",
         "replay": """
             gamma reward_clip reward_clip.low reward_clip.high reward_clip.on hindsight.recompute
-            hindsight.achieved_key hindsight.desired_key hindsight.further_keys
+            hindsight.achieved_key hindsight.desired_key hindsight.further_keys hindsight.compute_reward
+            hindsight.compute_terminated
         """,
     },
     Kind.STEPS: {
@@ -78,7 +79,7 @@ TABLE = {
         "demos": "path",
         "ingest": "info",
         "": "reward",
-        "reward": "path kind encoder encoder_args size scale subgoal_radius",
+        "reward": "path kind image encoder encoder_args size scale subgoal_radius",
     },
     Kind.SCORES: {
         "run": "stop_metric",

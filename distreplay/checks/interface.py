@@ -1,4 +1,4 @@
-"""Checking that a user's env and wrappers keep to Gymnasium's interface."""
+"""After an env has failed in its first step, finding which of its layers breaks Gymnasium's interface."""
 
 import inspect
 import math
@@ -11,23 +11,25 @@ from distreplay.core.errors import InputError
 from distreplay.core.imports import shape_of
 from distreplay.core.spaces import Space
 from distreplay.core.values import RESULTS, BadValue, check_result, from_torch, reshape_scalars
-from distreplay.envs.action_mask import MaskKey, fits, legal_sample, mask_in
+from distreplay.envs.action_mask import MaskFromInfo, MaskKey, fits, legal_sample, mask_in
 from distreplay.envs.checked import Checked
 from distreplay.envs.settings import EnvSettings
 
 
-def probe(env: gymnasium.Env, settings: EnvSettings) -> None:
-    """Reset a user's env and take a step. If that fails, the error names the innermost wrapper or env that fails."""
-    if ":" not in settings.id and not settings.id.startswith("python/") and not (settings.wrappers or settings.reward):
-        return
-    fault, blamed = None, env
+def name_the_fault(env: gymnasium.Env, settings: EnvSettings) -> None:
+    """Reset and step each layer, from the outside in. Raise an error that names the innermost one that fails."""
+    fault = None
+    blamed = env
     while found := _fault(env, settings.action_mask):
-        fault, blamed = found, env
+        fault = found
+        blamed = env
         if not isinstance(env, gymnasium.Wrapper):
             break
         env = env.env
     if isinstance(fault, Exception) and (not isinstance(fault, BadValue) or fault.summary):
-        raise fault
+        return  # no fault of the interface, so the error of the first step says it best
+    if isinstance(blamed, MaskFromInfo):
+        return
     if fault:
         if isinstance(blamed, Checked):
             blamed = blamed.env
@@ -41,9 +43,11 @@ def _fault(env: gymnasium.Env, mask_key: MaskKey) -> str | Exception | None:
     except TypeError:
         return "reset must take the arguments (*, seed=None, options=None)"
     try:
-        if fault := _check_result(env, "reset", first := env.reset(seed=0)):
+        first = env.reset(seed=0)
+        if fault := _check_result(env, "reset", first):
             return fault
-        if ((mask := mask_in(mask_key, *first)) is not None or mask_key) and not fits(env.action_space, mask):
+        mask = mask_in(mask_key, *first)
+        if (mask is not None or mask_key) and not fits(env.action_space, mask):
             return None  # no step is known to be legal, and the mask has a check of its own
         return _check_result(env, "step", env.step(legal_sample(env.action_space, mask)))
     except Exception as error:

@@ -13,21 +13,30 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import VectorEnv, VectorRewardWrapper, VectorWrapper
+from gymnasium.vector import VectorRewardWrapper, VectorWrapper
 
+from distreplay.acting.exploration import UniformActor
+from distreplay.collecting.env_loop import EnvLoop
+from distreplay.core.actions import ActionParts
+from distreplay.core.spaces import Space
 from distreplay.core.values import as_number
-from distreplay.envs.action_mask import MaskKey, legal_sample, mask_in
-from distreplay.envs.checked import layers
+from distreplay.envs.description import EnvDescription
 from distreplay.envs.randomness import GlobalRandom, seed_globals
-from distreplay.envs.wrappers import OwnReward
+from distreplay.envs.stepper import Stepper, open_envs
+from distreplay.envs.vector.base import CheckedVectorEnv
+from distreplay.envs.wrappers import OwnReward, before_options
 
-EPISODES, STEPS = 4, 10  # of each short trial
-LONG_STEPS, STEPS_WITH_LIVES = 100, 5000  # that a wrapper gets to end an episode; a life can last long
+# Of each short trial.
+EPISODES = 4
+STEPS = 10
+# The steps that a wrapper gets to end an episode. A life can last long.
+LONG_STEPS = 100
+STEPS_WITH_LIVES = 5000
 TRIAL_REWARDS = (5.0, -7.0, 0.25, 300.0)  # in place of the env's, which are often all 0 under random actions
-
-Build = Callable[[], gymnasium.Env]
+NO_OPTIONS = {"pixels": False, "resize": None, "grayscale": False, "action_repeat": 1, "frame_stack": 1}
 
 RUNNING_STATISTICS = (
     "changes observations by what it saw in earlier episodes, as running statistics do. "
@@ -37,8 +46,24 @@ RUNNING_STATISTICS = (
 LIMIT_REWARDS = "To limit rewards in training alone, remove it and set replay.reward_clip."
 
 
-def vector_wrapper_warnings(env: VectorEnv) -> list[str]:
-    """Return a warning for each of Gymnasium's vector wrappers of those kinds. They are known by their classes."""
+def wrapper_warnings(description: EnvDescription, envs: Stepper) -> list[str]:
+    """Return a warning for each wrapper of those kinds around `envs`, which are not stepped."""
+    if description.factory.is_native:
+        return _vector_warnings(envs.env)
+    if not description.has_wrappers:
+        return []
+    found = []
+    for trial in (_running_statistics, _changed_rewards, _early_ends):
+        # A wrapper may fail on made-up rewards, and a real fault is the run's to report.
+        with GlobalRandom(0), contextlib.suppress(Exception):
+            found += trial(description)
+    return found
+
+
+def _vector_warnings(env: Any) -> list[str]:
+    """Gymnasium's vector wrappers of those kinds are known by their classes."""
+    while isinstance(env, CheckedVectorEnv):
+        env = env.env  # type: ignore[attr-defined]
     found = []
     while isinstance(env, VectorWrapper):
         name = f"The wrapper {type(env).__name__}"
@@ -47,16 +72,6 @@ def vector_wrapper_warnings(env: VectorEnv) -> list[str]:
         if isinstance(env, wrappers.vector.NormalizeReward | VectorRewardWrapper):
             found.append(f"{name} changes rewards, so the run's scores are not the env's own. {LIMIT_REWARDS}")
         env = env.env
-    return found
-
-
-def wrapper_warnings(build: Build, mask_key: MaskKey = None) -> list[str]:
-    """Return a warning for each wrapper of those kinds. `build` makes the env with the user's wrappers around it."""
-    found = []
-    for trial in (_running_statistics, _changed_rewards, _early_ends):
-        # A wrapper may fail on made-up rewards, and a real fault is the run's to report.
-        with GlobalRandom(0), contextlib.suppress(Exception):
-            found += trial(build, mask_key)
     return found
 
 
@@ -85,47 +100,52 @@ class _Spy:
         return call
 
 
-@contextlib.contextmanager
-def _spied(build: Build) -> Iterator[tuple[gymnasium.Env, list[_Spy]]]:
-    """Build a spare env, with a spy on each layer from the inside out."""
-    seed_globals(0)
-    with build() as env:
-        yield env, [_Spy(layer) for layer in layers(env)]
+class _Spare:
+    """A spare env, with a spy on each of the user's layers from the inside out. Close it after use."""
 
+    def __init__(self, description: EnvDescription) -> None:
+        seed_globals(0)
+        factory = description.factory.with_options(max_episode_steps=None, **NO_OPTIONS)
+        self._envs = open_envs(factory, "a trial of its wrappers", 1)
+        self._description = EnvDescription.of(factory, self._envs)
+        self.spies = [_Spy(layer) for layer in before_options(self._envs.env.first)]
 
-def _play(
-    env: gymnasium.Env, spies: list[_Spy], mask_key: MaskKey, steps: int, episode_steps: float = math.inf
-) -> Iterator[None]:
-    """Take the same seeded steps at each call. It yields after each reset and step, with its results in the spies."""
-    seed_globals(0)
-    env.action_space.seed(0)
-    seeds, length, ended = itertools.count(), 0, True
-    for _ in range(steps):
-        for spy in spies:
-            spy.results = []
-        if ended:
-            obs, info = env.reset(seed=next(seeds))
-            length, ended = 0, False
-        else:
-            length += 1
-            obs, _, *ends, info = env.step(legal_sample(env.action_space, mask_in(mask_key, obs, info)))
-            ended = any(ends) or length >= episode_steps
-        yield
+    def play(self, steps: int, episode_steps: float = math.inf) -> Iterator[None]:
+        """Take the same seeded steps at each call. It yields after each reset and step that the spies saw."""
+        seed_globals(0)
+        actor = UniformActor(ActionParts(self._description.action), np.random.default_rng(0))
+        nothing = Space({"kind": "dict", "items": []})
+        loop = EnvLoop(description=self._description, envs=self._envs, actor=actor, explore=True, watched=nothing)
+        seeds = itertools.count()
+        ended = True
+        for _ in range(steps):
+            for spy in self.spies:
+                spy.results = []
+            if ended:
+                loop.reset([next(seeds)])
+                ended = False
+            else:
+                ended = bool(loop.step().ended[0]) or loop.scorer.lengths[0] >= episode_steps
+            yield
+
+    def close(self) -> None:
+        self._envs.close()
 
 
 def _steps(spy: _Spy) -> list[tuple]:
     return [result for result in spy.results if len(result) == 5]
 
 
-def _running_statistics(build: Build, mask_key: MaskKey) -> list[str]:
+def _running_statistics(description: EnvDescription) -> list[str]:
     """Show the wrappers the same observations twice. One that remembers earlier episodes gives other results."""
 
-    def observe(env: gymnasium.Env, spies: list[_Spy], tape: list[tuple] | None = None) -> list[list[tuple]]:
+    def observe(spare: _Spare, tape: list[tuple] | None = None) -> list[list[tuple]]:
+        spies = spare.spies
         if tape is not None:  # so that an env which does not repeat itself can be tested too
             results = iter(copy.deepcopy(tape))
             spies[0].replace = lambda real: (*next(results)[:-1], real[-1])
         seen: list[list[tuple]] = [[] for _ in spies]
-        for _ in _play(env, spies, mask_key, EPISODES * STEPS, STEPS):
+        for _ in spare.play(EPISODES * STEPS, STEPS):
             for kept, spy in zip(seen, spies, strict=True):
                 kept += [(*result[:-1], None) for result in spy.results]
         return seen
@@ -133,24 +153,26 @@ def _running_statistics(build: Build, mask_key: MaskKey) -> list[str]:
     def same(first: list[tuple], second: list[tuple]) -> bool:
         return data_equivalence([result[0] for result in first], [result[0] for result in second], exact=True)
 
-    with _spied(build) as (env, spies):
-        first = observe(env, spies)
-        second = observe(env, spies, first[0])
-    changed = [i for i in range(1, len(spies)) if not same(first[i], second[i])]
+    with contextlib.closing(_Spare(description)) as spare:
+        first = observe(spare)
+        second = observe(spare, first[0])
+    changed = [i for i in range(1, len(first)) if not same(first[i], second[i])]
     if not changed or not same(first[0], second[0]):
         return []
-    with _spied(build) as (env, others):
-        if not same(first[changed[0]], observe(env, others, first[0])[changed[0]]):
+    with contextlib.closing(_Spare(description)) as other:
+        if not same(first[changed[0]], observe(other, first[0])[changed[0]]):
             return []  # it differs in a new env too, so that is noise
-    return [f"{spies[changed[0]].name} {RUNNING_STATISTICS}"]
+    return [f"{spare.spies[changed[0]].name} {RUNNING_STATISTICS}"]
 
 
-def _changed_rewards(build: Build, mask_key: MaskKey) -> list[str]:
+def _changed_rewards(description: EnvDescription) -> list[str]:
     """Compare each wrapper's reward with the sum of those that it was given during the step."""
-    rewards, found = itertools.cycle(TRIAL_REWARDS), dict[str, str]()
-    with _spied(build) as (env, spies):
+    rewards = itertools.cycle(TRIAL_REWARDS)
+    found: dict[str, str] = {}
+    with contextlib.closing(_Spare(description)) as spare:
+        spies = spare.spies
         spies[0].replace = lambda real: (real[0], next(rewards), *real[2:]) if len(real) == 5 else real
-        for _ in _play(env, spies, mask_key, EPISODES * STEPS, STEPS):
+        for _ in spare.play(EPISODES * STEPS, STEPS):
             if not _steps(spies[-1]):
                 continue
             for inner, outer in itertools.pairwise(spies):
@@ -167,12 +189,13 @@ def _changed_rewards(build: Build, mask_key: MaskKey) -> list[str]:
     return list(found.values())
 
 
-def _early_ends(build: Build, mask_key: MaskKey) -> list[str]:
+def _early_ends(description: EnvDescription) -> list[str]:
     """Look for a wrapper that terminates an episode while the env inside it goes on."""
-    with _spied(build) as (env, spies):
-        has_lives = any(hasattr(layer, "lives") for layer in layers(env)) or "lives" in env.reset(seed=0)[1]
-        for count, _ in enumerate(_play(env, spies, mask_key, STEPS_WITH_LIVES)):
-            has_lives = has_lives or any("lives" in (step[4] or {}) for step in _steps(spies[0]))
+    with contextlib.closing(_Spare(description)) as spare:
+        spies = spare.spies
+        has_lives = any(hasattr(spy.layer, "lives") for spy in spies)
+        for count, _ in enumerate(spare.play(STEPS_WITH_LIVES)):
+            has_lives = has_lives or any("lives" in (result[-1] or {}) for spy in spies for result in spy.results)
             if count >= LONG_STEPS and not has_lives:
                 break
             ended = [any(any(step[2:4]) for step in _steps(spy)) for spy in spies]

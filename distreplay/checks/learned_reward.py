@@ -1,0 +1,89 @@
+"""Choosing where a learned reward's frames come from, and trying its encoder.
+
+A run has one source for all of its steps, so that the same state earns the same whoever made the step.
+"""
+
+from contextlib import closing
+from dataclasses import replace
+
+from distreplay.checks.trial import WHERE
+from distreplay.config.schema import Config
+from distreplay.core.errors import InputError
+from distreplay.core.validation import suggestion
+from distreplay.datasets import read_dataset
+from distreplay.envs.build import EnvFactory
+from distreplay.envs.description import EnvDescription
+from distreplay.envs.images import is_goal
+from distreplay.envs.rendering import can_render
+from distreplay.envs.stepper import Stepper, open_envs
+from distreplay.rewards.episodes import own_frames
+from distreplay.rewards.image import ObsImage, images_in
+from distreplay.rewards.plan import RewardPlan
+
+
+def with_reward_image(config: Config, factory: EnvFactory, earlier: Config | None) -> Config:
+    """Check `reward.image`, and set it if some steps have no rendered frames. A resumed run keeps its `earlier` one."""
+    assert config.reward
+    path = config.reward.image
+    if path is None and earlier and earlier.reward:
+        path = earlier.reward.image
+    renders = path is None and not config.ingest
+    with closing(open_envs(factory, WHERE, 1, rendered=int(renders))) as envs:
+        env = EnvDescription.of(factory, envs)
+        lack = None if path else _lack_of_frames(config, earlier, env, envs)
+    images = images_in(env.obs, env.stacks)
+    if lack:
+        path = _only_image(images, lack)
+    if path is not None and path not in images:
+        found = f"Its images are {list(images)}.{suggestion(path, images)}" if images else f"It is {env.obs}."
+        raise InputError(f"reward.image is {path!r}, which is no image of the observation. {found}")
+    if config.ingest and config.replay.storage.get(path or "") == "drop":
+        raise InputError(
+            f"The learned reward reads {path!r}, but outside actors send nothing that replay.storage drops. Keep it."
+        )
+    return config.with_settings(reward={"image": path})
+
+
+def with_frames(plan: RewardPlan, env: EnvDescription) -> RewardPlan:
+    """Return the plan with the leaf that `reward.image` names."""
+    path = plan.settings.image
+    return plan if path is None else replace(plan, image=images_in(env.obs, env.stacks)[path])
+
+
+def check_encoder(config: Config, plan: RewardPlan) -> None:
+    from distreplay.rewards.labeller import Labeller
+
+    Labeller(replace(plan.settings, device="cpu") if config.runtime.address else plan.settings, plan.model)
+
+
+def _lack_of_frames(config: Config, earlier: Config | None, env: EnvDescription, envs: Stepper) -> str | None:
+    """Say why not all steps have rendered frames, and how they could. None: they have."""
+    assert config.reward
+    if config.ingest:
+        return "outside actors send no rendered frames"
+    if config.demos and not (earlier and earlier.demos):
+        first = next(iter(read_dataset(config.demos.path)), None)
+        if first is not None and own_frames(first) is None:
+            return f"{config.demos.path} has no frames of its own, as `distreplay collect --frames` records them"
+    if config.offline and config.reward.kind != "subgoal":  # its env is only evaluated
+        return None
+    if not env.shows_last_frames:
+        return f"{env.id} has same-step autoreset, so an episode's last state is gone before it can be drawn"
+    if not can_render(envs.env.first):
+        return (
+            f"{env.id} cannot render rgb_array here (it needs that mode and its renderer: the video extra, and for "
+            "MuJoCo without a display libosmesa6)"
+        )
+    return None
+
+
+def _only_image(images: dict[str, ObsImage], lack: str) -> str:
+    paths = [path for path in images if not is_goal(path)]
+    if not paths:
+        raise InputError(f"The learned reward needs frames, but {lack}, and the observation has no image.")
+    if len(paths) > 1:
+        raise InputError(
+            f"The learned reward needs frames, but {lack}, and the observation has several images. Set reward.image "
+            f"to one of {', '.join(paths)}."
+        )
+    return paths[0]
