@@ -13,7 +13,8 @@ class BoxActions(nn.Module):
         self.shape = leaf.shape
         self.width = leaf.low.size
         self.dtype = torch.from_numpy(np.empty(0, leaf.dtype)).dtype
-        low, high = leaf.low.flatten(), leaf.high.flatten()
+        low = leaf.low.flatten()
+        high = leaf.high.flatten()
         half_range = (high - low) / 2
         inverse = np.divide(1, half_range, out=np.zeros_like(half_range), where=half_range > 0)
         self.low, self.high, self.centre, self.half_range, self.inverse = (

@@ -77,10 +77,12 @@ def object_tensors(part: Any) -> dict[str, Tensor]:
 
     def outline(value: Any) -> Any:
         if isinstance(value, Tensor):
-            tensors[name := str(len(tensors))] = value.detach()
+            name = str(len(tensors))
+            tensors[name] = value.detach()
             return {"tensor": name}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            tensors[name := str(len(tensors))] = torch.from_numpy(np.array(value))
+            name = str(len(tensors))
+            tensors[name] = torch.from_numpy(np.array(value))
             return {"array" if isinstance(value, np.ndarray) else "scalar": name}
         if value is None or isinstance(value, int | float | str):
             return value
@@ -114,7 +116,8 @@ def load_object(part: Any, arrays: Mapping[str, np.ndarray], name: str) -> None:
         if issubclass(CONTAINERS[kind], dict):
             # A copy keeps a defaultdict's factory, and the versions that a module's state carries.
             old: Any = built if isinstance(built, dict) else CONTAINERS[kind]()
-            (new := copy(old)).clear()
+            new = copy(old)
+            new.clear()
             for key, value in ((rebuild(key, None), value) for key, value in content):
                 new[key] = rebuild(value, old.get(key))
             return new

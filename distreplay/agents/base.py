@@ -20,7 +20,8 @@ Obs = dict[str, Tensor]
 
 # The names in `Agent.state()` that are not in `Agent.weights()` start with this.
 LEARNER = "learner."
-OPTIMIZERS, OBJECTS = f"{LEARNER}optim.", f"{LEARNER}object."
+OPTIMIZERS = f"{LEARNER}optim."
+OBJECTS = f"{LEARNER}object."
 
 
 @dataclass

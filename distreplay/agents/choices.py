@@ -20,8 +20,11 @@ class Choices(nn.Module):
         parts = ActionParts(action)
         places, exists = map(torch.from_numpy, parts.grid)
         self.branches, self.width = places.shape
-        self.total, self.shape, self.even = parts.choices, parts.leaf.shape, bool(exists.all())
-        self.mask, self.alone = action.mask, not parts.continuous
+        self.total = parts.choices
+        self.shape = parts.leaf.shape
+        self.even = bool(exists.all())
+        self.mask = action.mask
+        self.alone = not parts.continuous
         self.places, self.exists, self.firsts, self.columns = (
             nn.Buffer(torch.as_tensor(x), persistent=False)
             for x in (places.flatten(), exists, parts.firsts, parts.choice_columns)

@@ -23,7 +23,8 @@ class Inputs(nn.Module):
 
     def __init__(self, augment: Augment, normalize: bool) -> None:
         super().__init__()
-        self.augment, self.images = augment, augment.images
+        self.augment = augment
+        self.images = augment.images
         self.groups = by_size(self.images)
         self.depths = {size: sum(self.images[p].depth for p in paths) for size, paths in self.groups.items()}
         others = {path: leaf for path, leaf in augment.space.leaves.items() if path not in self.images}
@@ -42,7 +43,8 @@ class Inputs(nn.Module):
 
     def augmented(self, batch: Transitions, views: int = 1, next_views: int = 1) -> tuple[Packed, Packed]:
         """Augmented obs and next_obs, one view after another along the batch. Updates the normaliser."""
-        now, later = [], []
+        now = []
+        later = []
         for view in range(max(views, next_views)):
             moments = [batch.obs] * (view < views) + [batch.next_obs] * (view < next_views)
             results = self.augment.together(moments)

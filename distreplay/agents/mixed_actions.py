@@ -33,8 +33,11 @@ class MixedActions(nn.Module):
     def __init__(self, action: Space) -> None:
         super().__init__()
         parts = ActionParts(action)
-        self.nested, self.continuous, self.width = parts.nested, parts.continuous, parts.continuous + parts.choices
-        self.actor_outputs, self.critic_outputs = 2 * parts.continuous + parts.choices, max(parts.choices, 1)
+        self.nested = parts.nested
+        self.continuous = parts.continuous
+        self.width = parts.continuous + parts.choices
+        self.actor_outputs = 2 * parts.continuous + parts.choices
+        self.critic_outputs = max(parts.choices, 1)
         self.box = BoxActions(parts.box) if parts.continuous else None
         self.choices = Choices(action) if parts.choices else None
         order = np.argsort(np.concatenate([parts.box_columns, parts.choice_columns]))
@@ -69,7 +72,8 @@ class MixedActions(nn.Module):
         return parts[0] if len(parts) == 1 else torch.cat([parts[0], parts[1].double()], 1).index_select(1, self.order)
 
     def draw(self, out: Tensor, legal: Tensor | None) -> Draw:
-        unit, chances = out[:, :0], None
+        unit = out[:, :0]
+        chances = None
         of_box = of_choices = most = out.new_zeros(len(out))
         if self.box:
             unit, log_prob = squashed_sample(*gaussian(out[:, : 2 * self.continuous]))

@@ -39,7 +39,9 @@ class Adam:
     ) -> None:
         self.params = list(params)
         self.lr = Rate(lr)
-        self.grad_clip, self.weight_decay, self.eps = grad_clip, float(weight_decay), eps
+        self.grad_clip = grad_clip
+        self.weight_decay = float(weight_decay)
+        self.eps = eps
         self.after_step: Callable[[], None] | None = None  # for a projection of the weights
         self.learner_group = SINGLE_LEARNER
 

@@ -22,5 +22,6 @@ class Rate:
         assert self.schedule
         if not isinstance(self.value, Tensor):
             self.value = torch.zeros((), device=device)
-        self.value.fill_(now := self.schedule.at(updates))
+        now = self.schedule.at(updates)
+        self.value.fill_(now)
         return now

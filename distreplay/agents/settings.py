@@ -136,7 +136,8 @@ class AgentSettings:
         return steps
 
     def _check_action(self, action: Space) -> None:
-        parts, needed = ActionParts(action), self.action_kind
+        parts = ActionParts(action)
+        needed = self.action_kind
         if not parts.leaf.low.size:
             raise InputError(f"The env's action, {action}, holds no values.")
         if needed not in (parts.kind, "any"):
@@ -175,7 +176,8 @@ class ActorCriticSettings(AgentSettings):
         return 1
 
     def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
-        width, outputs = action.continuous, action.choices or self.critic_outputs
+        width = action.continuous
+        outputs = action.choices or self.critic_outputs
         actor = MLPShape((features, *self.actor_layers, self.actor_outputs * width + action.choices), torso=self.torso)
         return [actor, MLPShape((features + width, *self.hidden, outputs), self.critics, torso=self.torso)]
 

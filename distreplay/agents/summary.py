@@ -44,7 +44,8 @@ class NetworkSummary:
 
     def check_memory(self, free: int, on_gpu: bool) -> None:
         """Raise InputError if training cannot fit in `free` bytes. On a GPU, only the saved state takes any."""
-        weights, batch = self.parameters * BYTES_PER_PARAMETER, 0 if on_gpu else self.batch_bytes
+        weights = self.parameters * BYTES_PER_PARAMETER
+        batch = 0 if on_gpu else self.batch_bytes
         if weights + batch > free:
             raise InputError(
                 f"The agent needs at least {format_bytes(weights)} for its {self.parameters:,} parameters and "
@@ -62,10 +63,12 @@ def summarize(settings: AgentSettings, obs: Space, action: Space, batch_size: in
         lines = tuple(f"{_label(path, leaf)}: as it is stored" for path, leaf in obs.leaves.items())
         return NetworkSummary(settings.name, lines, images, 0, 2 * values * batch_size)
 
-    images, encoder = plan(settings.augment, obs, images)[1], settings.encoder
+    images = plan(settings.augment, obs, images)[1]
+    encoder = settings.encoder
     parts = {path: _describe_vector(leaf, settings) for path, leaf in obs.leaves.items() if path not in images}
     features = sum(_vector_width(obs.leaves[path]) for path in parts)
-    parameters, activations = 0, features
+    parameters = 0
+    activations = features
     for size, paths in by_size(images).items():
         depth = sum(images[path].depth for path in paths)
         activations += depth * math.prod(size)

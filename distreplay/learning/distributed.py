@@ -33,7 +33,8 @@ class TorchLearnerGroup(LearnerGroup):
         self.size = size
         gloo: Any = distributed.ProcessGroupGloo
         options = gloo._Options()
-        options._timeout, options._devices = TIMEOUT, [gloo.create_device(hostname=ip)]
+        options._timeout = TIMEOUT
+        options._devices = [gloo.create_device(hostname=ip)]
         with _peers_needed():
             store = distributed.TCPStore(*rendezvous, None, False, TIMEOUT)
             self._hosts = self._devices = gloo(distributed.PrefixStore("hosts", store), rank, size, options)

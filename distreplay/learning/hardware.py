@@ -13,7 +13,8 @@ from distreplay.agents.settings import AgentSettings
 from distreplay.core.errors import InputError
 
 CPU_INFO = Path("/proc/cpuinfo")
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's mallopt parameters
+_TRIM_THRESHOLD = -1  # these two are parameters of glibc's mallopt
+_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)

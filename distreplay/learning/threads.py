@@ -18,12 +18,14 @@ class ThreadChoice:
     """
 
     def __init__(self, few: int, many: int) -> None:
-        self._few, self._many = few, many
+        self._few = few
+        self._many = many
         self._hold = HOLD_SECONDS[0]
         self._trial_at = time.monotonic() + self._hold
         self._trying = False
         self._pace = 0.0  # seconds an update, of the chosen number at the last trial
-        self._seconds, self._updates = 0.0, 0
+        self._seconds = 0.0
+        self._updates = 0
 
     def timed(self, seconds: float) -> None:
         """Count one update."""
@@ -32,26 +34,34 @@ class ThreadChoice:
         lost = self._trying and self._updates > 2 and self._seconds > self._updates * self._pace + LOSS_SECONDS
         if (self._seconds < TRIAL_SECONDS and not lost) or self._few == self._many:
             return
-        pace, many, now = self._seconds / self._updates, torch.get_num_threads() == self._many, time.monotonic()
-        self._seconds, self._updates = 0.0, 0
+        pace = self._seconds / self._updates
+        many = torch.get_num_threads() == self._many
+        now = time.monotonic()
+        self._seconds = 0.0
+        self._updates = 0
         if not self._trying:
             if now >= self._trial_at or (many and pace > SLOWED * self._pace):
-                self._trying, self._pace = True, pace
+                self._trying = True
+                self._pace = pace
                 self._use(not many)
             return
         if pace * GAIN < self._pace if many else pace < self._pace * GAIN:
-            self._pace, self._hold = pace, HOLD_SECONDS[0]
+            self._pace = pace
+            self._hold = HOLD_SECONDS[0]
         else:
             self._hold = min(2 * self._hold, HOLD_SECONDS[1])
             self._use(not many)
-        self._trying, self._trial_at = False, now + self._hold
+        self._trying = False
+        self._trial_at = now + self._hold
 
     def make_room(self) -> None:
         """Use the few threads until the next trial, which is put off."""
-        self._trying, self._hold = False, HOLD_SECONDS[0]
+        self._trying = False
+        self._hold = HOLD_SECONDS[0]
         self._trial_at = time.monotonic() + self._hold
         self._use(False)
 
     def _use(self, many: bool) -> None:
         torch.set_num_threads(self._many if many else self._few)
-        self._seconds, self._updates = 0.0, -1  # the first update starts the threads, and is not counted
+        self._seconds = 0.0
+        self._updates = -1  # the first update starts the threads, and is not counted

@@ -72,7 +72,8 @@ class PinnedTransfer(Transfer):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device, self._copies = device, torch.cuda.Stream(device)
+        self._device = device
+        self._copies = torch.cuda.Stream(device)
 
     def send(self, batches: Any) -> Any:
         with torch.cuda.stream(self._copies):

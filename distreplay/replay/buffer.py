@@ -323,7 +323,8 @@ class ReplayBuffer:
         return {"rng": self._rng.bit_generator.state, "turn": self.client.turn}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        self._rng.bit_generator.state, self.client.turn = state["rng"], state["turn"] % self.client.shards
+        self._rng.bit_generator.state = state["rng"]
+        self.client.turn = state["turn"] % self.client.shards
 
     def close(self) -> None:
         """Release the shards. This does nothing for a local buffer, whose memory is freed with it."""
@@ -386,13 +387,17 @@ class ReplayBuffer:
         return {**self.plan.describe(), "client": self.state()}
 
     def _connect(self, plan: BufferPlan, client: ShardClient, seed: Any) -> None:
-        self.plan, self.client = plan, client
-        self.spec, self.hindsight = plan.spec, plan.hindsight
-        self.capacity, self.shard_capacity = plan.capacity, plan.shard_capacity
+        self.plan = plan
+        self.client = client
+        self.spec = plan.spec
+        self.hindsight = plan.hindsight
+        self.capacity = plan.capacity
+        self.shard_capacity = plan.shard_capacity
         self._rng = np.random.default_rng(seed)
         self._unpack = Unpacker(plan.layout, plan.hindsight)
         self._running_returns = RunningReturns(plan.spec)
-        self._sampler, self._lock = Sampler(client, plan, self._rng), client.lock
+        self._sampler = Sampler(client, plan, self._rng)
+        self._lock = client.lock
         self._next_id = secrets.randbits(62)  # other clients, or a saved buffer, hold ids of their own
 
     def _encode(self, episode: Episode, demo: bool, alone: bool = False) -> np.ndarray:
@@ -411,7 +416,9 @@ class _Rollback:
     """A context manager that restores a buffer's next episode id, turn and random state if an add is refused."""
 
     def __init__(self, replay: ReplayBuffer) -> None:
-        self._replay, self._next_id, self._turn = replay, replay._next_id, replay.client.turn
+        self._replay = replay
+        self._next_id = replay._next_id
+        self._turn = replay.client.turn
         self._random_state = replay._rng.bit_generator.state if replay.spec.masks else None
 
     def __enter__(self) -> None:
@@ -420,7 +427,8 @@ class _Rollback:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         # After an interrupt or a lost shard the episodes may have been sent, so their ids stay taken.
         if isinstance(error, DiskFull) or (isinstance(error, Exception) and not isinstance(error, RunError)):
-            self._replay._next_id, self._replay.client.turn = self._next_id, self._turn
+            self._replay._next_id = self._next_id
+            self._replay.client.turn = self._turn
             if self._random_state:
                 self._replay._rng.bit_generator.state = self._random_state
 

@@ -43,14 +43,16 @@ class BTR(QAgent[Critic]):
     @torch.no_grad()
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
         """Return the greedy action: when exploring, under new noise and levels."""
-        features, head = self.critic(self.encoder(self.inputs.clean(obs))), self.critic.head
+        features = self.critic(self.encoder(self.inputs.clean(obs)))
+        head = self.critic.head
         levels = self.levels(features) if explore else self.fixed.levels.expand(features.shape[0], -1)
         q = self.choices.rows(head(features, levels, head.draw(explore)).mean(2))
         return self.choices.to_env(only_legal(q, self.choices.legal(obs)).argmax(1))
 
     def q(self, features: Tensor, action: Tensor) -> Tensor:
         """Each branch's value (K, B) of its choice, with no noise."""
-        features, head = self.critic(features), self.critic.head
+        features = self.critic(features)
+        head = self.critic.head
         quantiles = head(features, self.fixed.levels.expand(len(features), -1), head.draw(False))
         return self.choices.picked(self.choices.rows(quantiles.mean(2)), action)
 
@@ -69,8 +71,10 @@ class BTR(QAgent[Critic]):
 
     def compare(self, batch: Transitions, obs: Packed, next_obs: Packed) -> tuple[Tensor, Tensor, Tensor]:
         """Each branch's quantiles (K, B, N) of its choice, their levels (B, N), and samples (B, N) of the target."""
-        choices, taken = self.choices, self.choices.index(batch.action)
-        features, weights = self.critic(self.encoder(obs)), self.critic.head.draw(True)
+        choices = self.choices
+        taken = self.choices.index(batch.action)
+        features = self.critic(self.encoder(obs))
+        weights = self.critic.head.draw(True)
         levels = self.levels(features)
         every = choices.rows(self.critic.head(features, levels, weights))
         quantiles = every.gather(1, taken[:, :, None].expand(-1, 1, levels.shape[1]))
@@ -90,7 +94,8 @@ class BTR(QAgent[Critic]):
 
     def next_quantiles(self, next_obs: Packed, legal: Tensor | None = None) -> Tensor:
         """Samples (B, N) of the soft value under the target network's own softmax policy, with no double-Q step."""
-        features, head = self.target_critic(self.target_encoder(next_obs)), self.target_critic.head
+        features = self.target_critic(self.target_encoder(next_obs))
+        head = self.target_critic.head
         quantiles = self.choices.rows(head(features, self.levels(features), head.draw(True)))
         scaled = self.scaled_log_policy(quantiles, legal)
         chances = (scaled / self.settings.softmax_temperature).exp_()

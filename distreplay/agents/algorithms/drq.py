@@ -11,7 +11,8 @@ class DrQ(SAC):
     settings: ViewSettings
 
     def update(self, batch: Transitions) -> Update:
-        rows, views = len(batch.reward), self.settings.loss_views
+        rows = len(batch.reward)
+        views = self.settings.loss_views
         obs, next_obs = self.inputs.augmented(batch, views, self.settings.target_views)
         with torch.no_grad():
             target = batch.reward + batch.discount * self.next_value(next_obs).view(-1, rows).mean(0)

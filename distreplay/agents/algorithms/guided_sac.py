@@ -44,7 +44,8 @@ class Mixture(nn.Module):
     @torch.no_grad()
     def draw(self, past_actions: Tensor | None, rows: int) -> Tensor:
         """Sample the prior's actions (rows, A) in -1..1, given past actions in the env's own scale."""
-        flow, actions = self.flow, self.actions
+        flow = self.flow
+        actions = self.actions
         if flow is None:
             raise InputError(
                 f"This agent was built without its prior, so it can only be evaluated. To explore or learn, "

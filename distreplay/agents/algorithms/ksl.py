@@ -20,11 +20,13 @@ class KSL(DrQ):
 
     def __init__(self, settings: KSLSettings, obs: Space, action: Space) -> None:
         super().__init__(settings, obs, action)
-        width, hidden = self.encoder.width, settings.model_hidden
+        width = self.encoder.width
+        hidden = settings.model_hidden
         self.transition = nn.Sequential(MLP(width + self.actions.width, hidden, width), nn.LayerNorm(width))
         self.projection = MLP(width, hidden, width)
         self.prediction = MLP(width, hidden, width)
-        self.momentum_networks, self.momentum = TargetNetworks(), Rate(settings.momentum)
+        self.momentum_networks = TargetNetworks()
+        self.momentum = Rate(settings.momentum)
         self.momentum_encoder = self.momentum_networks.add(self.encoder)
         self.momentum_projection = self.momentum_networks.add(self.projection)
         self.optimizers["latent"] = self.adam(
@@ -46,7 +48,8 @@ class KSL(DrQ):
         first, *later = self.inputs.augment.together(
             [{path: x[:, step] for path, x in windows.obs.items()} for step in range(steps + 1)]
         )
-        latent, rolled = self.encoder(self.inputs.pack([first])), []
+        latent = self.encoder(self.inputs.pack([first]))
+        rolled = []
         for action in windows.action.unbind(1):
             latent = self.transition(torch.cat([latent, self.actions.from_env(action)], 1))
             rolled.append(latent)

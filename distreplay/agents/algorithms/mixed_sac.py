@@ -29,7 +29,8 @@ class SoftAgent(QAgent[Critic]):
         super().__init__(settings, obs, make_critic)
         self.actions = actions
         self.log_temperature = nn.Parameter(torch.full((2,), math.log(settings.temperature)), requires_grad=False)
-        entropy, lr = settings.target_entropy, settings.temperature_lr
+        entropy = settings.target_entropy
+        lr = settings.temperature_lr
         self.target_entropy = -actions.continuous if entropy is None or not actions.continuous else entropy
         self.optimizers["temperature"] = Adam([self.log_temperature], settings.lr if lr is None else lr)
 
@@ -49,13 +50,16 @@ class SoftAgent(QAgent[Critic]):
         self, critics: Torso, features: Tensor, out: Tensor, legal: Tensor | None, share: Tensor
     ) -> None:
         """Take a step for the actor and one for the temperatures. `share` is each row's weight in the losses."""
-        draw, temperature = self.actions.draw(out, legal), self.log_temperature.exp()
+        draw = self.actions.draw(out, legal)
+        temperature = self.log_temperature.exp()
         loss = -(self.soft_value(critics, features, draw) * share).sum()
         self.optimizers["actor"].minimize(loss)
-        entropy, most = draw.entropy.detach(), draw.most_entropy
+        entropy = draw.entropy.detach()
+        most = draw.most_entropy
         wanted = torch.stack([torch.full_like(most, self.target_entropy), most * self.settings.choice_entropy], 1)
         self.optimizers["temperature"].step([share @ (entropy - wanted)])
-        self.metrics["loss/actor"], mean = loss.detach(), share @ entropy / share.sum().clamp(min=1e-8)
+        self.metrics["loss/actor"] = loss.detach()
+        mean = share @ entropy / share.sum().clamp(min=1e-8)
         for index, (name, part) in enumerate((("", self.actions.box), ("choice_", self.actions.choices))):
             if part:
                 self.metrics |= {f"agent/{name}temperature": temperature[index], f"agent/{name}entropy": mean[index]}
@@ -78,12 +82,14 @@ class MixedSAC(SoftAgent[Torso]):
 
     def update(self, batch: Transitions) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
-        target, features = self.target(batch, next_obs), self.encoder(obs)
+        target = self.target(batch, next_obs)
+        features = self.encoder(obs)
         q = self.q(features, batch.action)
         loss = ((q - target).square() * batch.weight).mean()
         self.optimizers["critic"].minimize(loss)
         if self.due(self.settings.actor_every):
-            features, legal = features.detach(), self.actions.legal(batch.obs)
+            features = features.detach()
+            legal = self.actions.legal(batch.obs)
             self.improve_policy(self.critic, features, self.actor(features), legal, batch.weight / len(target))
         return self.finish(q, target, loss)
 

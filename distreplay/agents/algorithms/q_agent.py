@@ -38,7 +38,8 @@ class QAgent(Agent, Generic[Critic]):
             else Encoder(settings.encoder, self.inputs.depths, self.inputs.width)
         )
         self.critic = make_critic(self.encoder.width)
-        self.targets, self.tau = TargetNetworks(), Rate(settings.tau)
+        self.targets = TargetNetworks()
+        self.tau = Rate(settings.tau)
         self.target_encoder = self.targets.add(self.encoder)
         self.target_critic = self.targets.add(self.critic)
         self.optimizers["critic"] = self.adam(self.encoder, self.critic)
@@ -110,7 +111,8 @@ class ActorCritic(QAgent[Torso]):
 
     def __init__(self, settings: ActorCriticSettings, obs: Space, action: Space, members: int | None = None) -> None:
         actions = BoxActions(action.leaves[action.root])
-        critics, outputs = settings.critics * (members or 1), settings.critic_outputs
+        critics = settings.critics * (members or 1)
+        outputs = settings.critic_outputs
         super().__init__(settings, obs, lambda width: make_torso(settings, width + actions.width, outputs, critics))
         self.actions = actions
         width = settings.actor_outputs * actions.width

@@ -28,7 +28,8 @@ class R2D2(RecurrentAgent[Recurrent]):
             return Recurrent(make_core(settings, features, actions), torso)
 
         super().__init__(settings, obs, make_critic)
-        self.actions, self.choices = actions, Choices(action)
+        self.actions = actions
+        self.choices = Choices(action)
         self.memory_size = self.critic.core.state_size + actions.width
 
     @torch.no_grad()
@@ -49,7 +50,9 @@ class R2D2(RecurrentAgent[Recurrent]):
         return self.choices.dueling(self.critic.torso(out[:, 0])), torch.cat([state, previous], 1)
 
     def update(self, batch: SequenceBatch) -> Update:  # type: ignore[override]
-        (rows, steps), unrolled, choices = batch.mask.shape, self.prepare(batch), self.choices
+        rows, steps = batch.mask.shape
+        unrolled = self.prepare(batch)
+        choices = self.choices
         every = self.unroll(self.critic, self.encoder(unrolled.packed), unrolled, batch.memory)
         with torch.no_grad():
             later = self.unroll(self.target_critic, self.target_encoder(unrolled.packed), unrolled, batch.memory)

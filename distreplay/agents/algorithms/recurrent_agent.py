@@ -41,7 +41,8 @@ class RecurrentAgent(QAgent[Critic]):
 
     def prepare(self, batch: SequenceBatch) -> Unrolled:
         """Padding is filled with the sequence's own steps, so that zeros reach no running statistics."""
-        (rows, steps), lengths = batch.mask.shape, batch.mask.sum(1, keepdim=True)
+        rows, steps = batch.mask.shape
+        lengths = batch.mask.sum(1, keepdim=True)
         row, time = (torch.arange(n, device=lengths.device) for n in (rows, steps + 1))
         obs = {path: x[row[:, None], time % (lengths + 1)].flatten(0, 1) for path, x in batch.obs.items()}
         action = batch.action[row[:, None], time[:-1] % lengths].flatten(0, 1)

@@ -19,7 +19,8 @@ class RecurrentSAC(RecurrentAgent[Recurrent], SoftAgent[Recurrent]):
     settings: RecurrentSACSettings
 
     def __init__(self, settings: RecurrentSACSettings, obs: Space, action: Space) -> None:
-        actions, width = MixedActions(action), 2 * settings.cell_width
+        actions = MixedActions(action)
+        width = 2 * settings.cell_width
 
         def make_critic(features: int) -> Recurrent:
             return Recurrent(make_core(settings, features, actions), self.make_critics(settings, width, actions))
@@ -46,9 +47,11 @@ class RecurrentSAC(RecurrentAgent[Recurrent], SoftAgent[Recurrent]):
         return self.taken_value(self.critic.torso, out[:, 0], action).mean(0)
 
     def update(self, batch: SequenceBatch) -> Update:  # type: ignore[override]
-        (rows, steps), (obs, packed, action, previous) = batch.mask.shape, self.prepare(batch)
+        rows, steps = batch.mask.shape
+        obs, packed, action, previous = self.prepare(batch)
         of_actor, of_critic, _ = batch.memory.split(self.sizes, 1)
-        features, legal = self.encoder(packed).view(rows, steps + 1, -1), self.actions.legal(obs)
+        features = self.encoder(packed).view(rows, steps + 1, -1)
+        legal = self.actions.legal(obs)
         due = self.due(self.settings.actor_every)
         with torch.set_grad_enabled(due):
             out = self.actor.torso(self.actor.core(features.detach(), previous, of_actor)[0].flatten(0, 1))

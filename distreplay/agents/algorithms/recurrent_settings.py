@@ -40,7 +40,8 @@ class CoreSettings(AgentSettings):
         return self.cores * self.cell_width * (1 + (self.cell == "lstm")) + action.continuous + action.choices
 
     def core_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
-        width, gates = self.cell_width, 4 if self.cell == "lstm" else 3
+        width = self.cell_width
+        gates = 4 if self.cell == "lstm" else 3
         embedding = MLPShape((features + action.continuous + action.choices, width), self.cores)
         return [embedding, MLPShape((width, gates * width), 2 * self.cores)]
 

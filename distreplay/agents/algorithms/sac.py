@@ -22,7 +22,8 @@ class SAC(ActorCritic):
         super().__init__(settings, obs, action, members)
         start = torch.full(() if members is None else (members, 1), math.log(settings.temperature))
         self.log_temperature = nn.Parameter(start, requires_grad=False)
-        entropy, lr = settings.target_entropy, settings.temperature_lr
+        entropy = settings.target_entropy
+        lr = settings.temperature_lr
         self.target_entropy = settings.entropy_per_dimension * self.actions.width if entropy is None else entropy
         self.optimizers["temperature"] = Adam([self.log_temperature], settings.lr if lr is None else lr)
 
@@ -59,7 +60,8 @@ class SAC(ActorCritic):
         return value.detach()
 
     def fit_policy(self, log_prob: Tensor, value: Tensor, weight: Tensor, plus: Tensor | None = None) -> None:
-        temperature, entropy = self.log_temperature.exp(), -log_prob.detach()
+        temperature = self.log_temperature.exp()
+        entropy = -log_prob.detach()
         self.fit_actor(temperature * log_prob - value, weight, plus)
         excess = ((entropy - self.target_entropy) * weight).mean(-1).view_as(temperature)
         self.optimizers["temperature"].step([self.temperature_gradient(excess)])

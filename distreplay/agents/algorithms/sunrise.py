@@ -53,7 +53,8 @@ class Sunrise(SAC):
         rows = _own_rows(mask)
         own = mask.gather(1, rows).float()
         weight = own * batch.weight[rows] * rows.shape[1] / self.team.mean(own.sum(1, keepdim=True)).clamp_(min=1e-8)
-        features, target = _pick(self.encoder(obs), rows), target.gather(1, rows)
+        features = _pick(self.encoder(obs), rows)
+        target = target.gather(1, rows)
         q = self.policy_values(self.critic, features, _pick(self.actions.from_env(batch.action), rows))
         loss = self.fit_critic(q, target, weight * confidence[rows])
         if self.due(self.settings.actor_every):
@@ -90,7 +91,8 @@ class Sunrise(SAC):
         return critic(inputs.expand(critics, -1, -1, -1).flatten(0, 1), statistics).view(critics, *inputs.shape[:2])
 
     def _mask(self, batch: Transitions) -> Tensor:
-        mask, shape = batch.needed("mask", "sunrise"), (len(batch.reward), self.settings.members)
+        mask = batch.needed("mask", "sunrise")
+        shape = (len(batch.reward), self.settings.members)
         if mask.shape != shape:
             raise InputError(
                 f"agent.members is {shape[1]}, so the batch's mask must have shape {shape}, not "

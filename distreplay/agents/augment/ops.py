@@ -71,7 +71,8 @@ class Crop(CropArgs, Op):
         return _windows(x, draw, *self.size_after(*x.shape[-2:]))
 
     def clean(self, x: Tensor) -> Tensor:
-        (down, right), (height, width) = _slack(self, x), self.sides
+        down, right = _slack(self, x)
+        height, width = self.sides
         return x.narrow(-2, down // 2, height).narrow(-1, right // 2, width)
 
 
@@ -115,7 +116,8 @@ class PluginOp(Op):
     """Runs a user's function. Its draw is a seed for torch, so tensors that share one get the same random numbers."""
 
     def __init__(self, entry: AugmentSettings, on_images: bool) -> None:
-        self._what, self._on_images = f"agent.augment {entry.name}", on_images
+        self._what = f"agent.augment {entry.name}"
+        self._on_images = on_images
         self._function = call_path(entry.name, "agent.augment", {}, entry.args)
         if not callable(self._function):
             raise InputError(f"{self._what} must return a function of a batch, not {shape_of(self._function)}.")
@@ -168,7 +170,8 @@ def _slide(x: np.ndarray, moves: list[list[int]], zeros: bool) -> np.ndarray:
     out = np.empty((len(x), *np.take(x.shape[1:], order)), x.dtype).transpose(0, *(np.argsort(order) + 1))
     height, width = x.shape[-2:]
     for source, target, (down, right) in zip(x, out, moves, strict=True):
-        flat_source, flat_target = source.transpose(order).reshape(-1), target.transpose(order).reshape(-1)
+        flat_source = source.transpose(order).reshape(-1)
+        flat_target = target.transpose(order).reshape(-1)
         move = (down * out.strides[-2] + right * out.strides[-1]) // x.itemsize
         size = len(flat_source) - abs(move)
         flat_target[max(-move, 0) :][:size] = flat_source[max(move, 0) :][:size]

@@ -15,7 +15,9 @@ class Categorical(nn.Module):
 
     def __init__(self, width: int, low: float, high: float) -> None:
         super().__init__()
-        self.width, self.low, self.high = width, low, high
+        self.width = width
+        self.low = low
+        self.high = high
         self.atoms = nn.Buffer(torch.linspace(low, high, width), persistent=False)
 
     def value(self, logits: Tensor) -> Tensor:
@@ -30,7 +32,8 @@ class Categorical(nn.Module):
         below = place.floor().clamp_(max=self.width - 2)  # so that an atom hit exactly keeps all of its mass
         upper = probabilities * (place - below).clamp_(max=1)
         # A NaN must come out as one, not as an index.
-        index, shares = below.nan_to_num(0).long(), torch.cat([probabilities - upper, upper], 1)
+        index = below.nan_to_num(0).long()
+        shares = torch.cat([probabilities - upper, upper], 1)
         return torch.zeros_like(probabilities).scatter_add_(1, torch.cat([index, index + 1], 1), shares)
 
     def loss(self, logits: Tensor, target: Tensor) -> Tensor:
@@ -75,7 +78,8 @@ class ImplicitQuantiles(MixedPrecision):
         """Features (B, F) and levels (B, N) in 0..1 to quantiles (B, actions, N)."""
         embedded = self.embedding((levels.reshape(-1, 1) * self.frequencies).cos_()).relu_()
         x = (embedded.view(*levels.shape, -1) * features[:, None]).flatten(0, 1)
-        value, advantage = self._stream(x, *weights[:2]), self._stream(x, *weights[2:])
+        value = self._stream(x, *weights[:2])
+        advantage = self._stream(x, *weights[2:])
         return (advantage + (value - advantage.mean(1, keepdim=True))).view(*levels.shape, -1).mT
 
     def _stream(self, x: Tensor, first: Affine, last: Affine) -> Tensor:
@@ -90,7 +94,8 @@ def quantile_loss(quantiles: Tensor, levels: Tensor, targets: Tensor) -> Tensor:
     """
     # The gradient is written out, so that autograd keeps no tensor of all the pairs.
     with torch.no_grad():
-        error, levels = targets[:, :, None] - quantiles.unsqueeze(-2), levels.unsqueeze(-2)
+        error = targets[:, :, None] - quantiles.unsqueeze(-2)
+        levels = levels.unsqueeze(-2)
         slope = error.clamp(-1, 1)
         pull = slope.clamp(max=0).mul_(1 - 2 * levels).addcmul_(slope, levels)
         loss = error.add_(slope, alpha=-0.5).mul_(pull).mean(-2)

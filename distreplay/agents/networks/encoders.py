@@ -30,7 +30,8 @@ class SpectralConv(nn.Conv2d):
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels, channels, 3, padding=1)
-        self.left, self.right = nn.Buffer(torch.randn(channels, 1)), nn.Buffer(torch.zeros(1, 9 * channels))
+        self.left = nn.Buffer(torch.randn(channels, 1))
+        self.right = nn.Buffer(torch.zeros(1, 9 * channels))
         for _ in range(15):
             self._iterate()
 
@@ -50,7 +51,8 @@ class SpectralConv(nn.Conv2d):
 class ResidualBlock(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.first, self.second = SpectralConv(channels), SpectralConv(channels)
+        self.first = SpectralConv(channels)
+        self.second = SpectralConv(channels)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.second(self.first(x.relu()).relu_())
@@ -82,7 +84,8 @@ class ConvEncoder(MixedPrecision):
         super().__init__()
         layers = residual_layers if settings.kind == "residual" else plain_layers
         self.convs = nn.Sequential(*layers(settings, depth, size))
-        flat, self.head = settings.flat_width(depth, size), nn.Sequential()
+        flat = settings.flat_width(depth, size)
+        self.head = nn.Sequential()
         self.width = settings.latent or flat
         if settings.latent:
             ending = [nn.LayerNorm(settings.latent), nn.Tanh()] if settings.layer_norm else [nn.ReLU()]

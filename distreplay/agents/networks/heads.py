@@ -26,7 +26,8 @@ def dueling(out: Tensor) -> Tensor:
 
 def gaussian(out: Tensor, smooth: bool = False) -> tuple[Tensor, Tensor]:
     """An actor's output (..., 2·A) as a mean and a log deviation, which is clipped or `smooth`ly squashed."""
-    (mean, log_std), (low, high) = out.chunk(2, -1), LOG_STD_RANGE
+    mean, log_std = out.chunk(2, -1)
+    low, high = LOG_STD_RANGE
     if smooth:
         return mean, log_std.tanh() * ((high - low) / 2) + (high + low) / 2
     return mean, F.hardtanh(log_std, low, high)

@@ -40,7 +40,8 @@ class Linear(MixedPrecision):
 
     def __init__(self, inputs: int, outputs: int, members: int | None, inner: bool = True) -> None:
         super().__init__()
-        self.weight, self.inner = orthogonal(inputs, outputs, members), inner
+        self.weight = orthogonal(inputs, outputs, members)
+        self.inner = inner
 
     def forward(self, x: Tensor) -> Tensor:
         if self.precision == torch.float32 or not self.inner:
@@ -112,7 +113,8 @@ class _ByBatch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, Tensor, Tensor, None]:
         centred, inverse, gain = ctx.saved_tensors
-        of_bias, of_scale = grad.sum(-2, keepdim=True), (grad * centred).sum(-2, keepdim=True) * inverse
+        of_bias = grad.sum(-2, keepdim=True)
+        of_scale = (grad * centred).sum(-2, keepdim=True) * inverse
         if not ctx.needs_input_grad[0]:
             return None, of_scale, of_bias, None
         rows = grad.shape[-2]

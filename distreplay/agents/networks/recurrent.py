@@ -48,4 +48,5 @@ class Recurrent(nn.Module):
 
     def __init__(self, core: Core, torso: Torso) -> None:
         super().__init__()
-        self.core, self.torso = core, torso
+        self.core = core
+        self.torso = torso

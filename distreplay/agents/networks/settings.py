@@ -9,12 +9,18 @@ from distreplay.core.applies import Needs, Only
 from distreplay.core.errors import InputError
 from distreplay.core.validation import one_of, whole
 
-MAX_WIDTH, MAX_LAYERS, MAX_SIDE, MAX_COPIES = 2**24, 1024, 2**14, 4096
-MAX_PARAMETERS, MAX_QUANTILES = 10**10, 1024
+MAX_WIDTH = 2**24
+MAX_LAYERS = 1024
+MAX_SIDE = 2**14
+MAX_COPIES = 4096
+MAX_PARAMETERS = 10**10
+MAX_QUANTILES = 1024
 SMALL_MAP = 16  # fitted convolutions halve a feature map until neither side is longer
-GRID_CHANNELS, GRID_LATENT = (16,), 128  # MinAtar's own network
+GRID_CHANNELS = (16,)  # these two are MinAtar's own network
+GRID_LATENT = 128
 EXPANSION = 4  # how much wider a block of the residual torso is inside
-BLOCKS, POOLED = 2, 6  # of the residual encoder: the blocks in each stage, and the longest side of its last map
+BLOCKS = 2  # in each stage of the residual encoder
+POOLED = 6  # the longest side of its last map
 COSINES = 64  # in the embedding of a quantile's level
 
 CellName = Literal["lstm", "gru"]
@@ -144,7 +150,8 @@ class EncoderSettings:
     def flat_width(self, depth: int, size: tuple[int, int]) -> int:
         """The number of values in the last feature map of an image."""
         for conv in self.convolutions(size):
-            depth, size = conv.channels, conv.size
+            depth = conv.channels
+            size = conv.size
         height, width = (min(side, POOLED) for side in size) if self.kind == "residual" else size
         return depth * height * width
 
@@ -164,9 +171,11 @@ class EncoderSettings:
         fitted = self._has_default_geometry and (min(size) < self._reach or len(self.channels) != len(self.kernels))
         for index, channels in enumerate(self.channels):
             if fitted:
-                kernel, stride = min(3, *size), 1 + (max(size) > SMALL_MAP)
+                kernel = min(3, *size)
+                stride = 1 + (max(size) > SMALL_MAP)
             else:
-                kernel, stride = self.kernels[index], self.strides[index]
+                kernel = self.kernels[index]
+                stride = self.strides[index]
             size = (size[0] - kernel) // stride + 1, (size[1] - kernel) // stride + 1
             layers.append(Conv(channels, kernel, stride, size))
         return layers

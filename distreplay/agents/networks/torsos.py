@@ -40,7 +40,8 @@ class Torso(MixedPrecision):
 
     def __init__(self, members: int | None, activation: str) -> None:
         super().__init__()
-        self.members, self.activation = members, activation
+        self.members = members
+        self.activation = activation
 
     def forward(self, x: Tensor, statistics: Statistics | None = None) -> Tensor:
         return self.output(self.features(x, statistics))
@@ -108,11 +109,15 @@ class MLP(Torso):
 
     def _run(self, layers: list[Affine], x: Tensor) -> Tensor:
         """The first layer stays in float32, as the last does: they are cheap, and states and values need its digits."""
-        affine, precision = torch.addmm if x.ndim == 2 else torch.baddbmm, self.precision
-        activate, mixed = ACTIVATIONS[self.activation], precision != torch.float32
+        affine = torch.addmm if x.ndim == 2 else torch.baddbmm
+        precision = self.precision
+        activate = ACTIVATIONS[self.activation]
+        mixed = precision != torch.float32
         for index, (weight, bias) in enumerate(layers):
             if mixed and index:
-                x, weight, bias = x.to(precision), weight.to(precision), bias.to(precision)
+                x = x.to(precision)
+                weight = weight.to(precision)
+                bias = bias.to(precision)
             x = activate(affine(bias, x, weight))
         return x.float() if mixed else x
 

@@ -27,7 +27,8 @@ def rescaled(x: Tensor, image: Image) -> Tensor:
     """Apply the image's `scaling`, if it has one. The result is bytes in 0..255 or floats in 0..1."""
     if (scaling := image.scaling) is None:
         return x
-    x, span = x.float() - scaling.low, scaling.high - scaling.low
+    x = x.float() - scaling.low
+    span = scaling.high - scaling.low
     # The sign is kept, as envs often use a code below their bounds, such as -1 for unseen.
     return x.abs().log1p_().copysign_(x).div_(math.log1p(span)) if scaling.logarithmic else x.div_(span)
 

@@ -59,8 +59,11 @@ class Normalizer(nn.Module):
         self.scale = nn.Buffer(torch.ones(len(chosen)))
 
     def observe(self, x: Tensor) -> None:
-        mean, variance, chosen = self.mean, self.variance, self.chosen
-        rows, apart = len(x) * self.learner_group.size, x.double() - mean
+        mean = self.mean
+        variance = self.variance
+        chosen = self.chosen
+        rows = len(x) * self.learner_group.size
+        apart = x.double() - mean
         share = rows / self.count.add_(rows)
         offset, spread = self.learner_group.means([apart.mean(0), apart.square_().mean(0)])
         move = offset * share

@@ -16,9 +16,12 @@ from distreplay.core.spaces import Leaf, Space
 from distreplay.core.validation import whole
 
 UPDATES = 1500
-MAX_HISTORY, MAX_UPDATES = 4096, 10**9
-LAYERS, HIDDEN = 5, (64,)
-BATCH, LR = 256, 3e-3
+MAX_HISTORY = 4096
+MAX_UPDATES = 10**9
+LAYERS = 5
+HIDDEN = (64,)
+BATCH = 256
+LR = 3e-3
 HELD_OUT = 0.1
 SCORED_ROWS = 20_000
 # Scripted actions repeat exactly, and a flow would chase their infinite density. Both are in -1..1 units.
@@ -91,7 +94,8 @@ def _split(episodes: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _log_likelihood(flow: Flow, rows: Tensor) -> Tensor:
-    action, past = rows[:, -1], rows[:, :-1].flatten(1)
+    action = rows[:, -1]
+    past = rows[:, :-1].flatten(1)
     outward = action.sign() * (action.abs() > 1 - 1e-4)
     blurred = action + BLUR * torch.randn_like(action) + OVERHANG * outward * torch.rand_like(action)
     return flow.log_prob(blurred, past).mean()

@@ -20,7 +20,9 @@ class Flow(nn.Module):
 
     def __init__(self, actions: int, history: int, layers: int, hidden: Sequence[int]) -> None:
         super().__init__()
-        self.actions, self.history, self.width = actions, history, flow_width(actions)
+        self.actions = actions
+        self.history = history
+        self.width = flow_width(actions)
         self.nets = [MLP(self.width + history * actions, hidden, 2 * self.width) for _ in range(layers)]
         for index, net in enumerate(self.nets):
             net.start_at(0.0)
@@ -40,10 +42,12 @@ class Flow(nn.Module):
     def log_prob(self, action: Tensor, past: Tensor) -> Tensor:
         """The log density (B,) of actions (B, A) given past ones (B, h·A). For A = 1 it is a noisy lower bound."""
         companion = action.new_empty(len(action), self.width - self.actions).normal_()
-        x, log_det = torch.cat([action, companion], 1), action.new_zeros(())
+        x = torch.cat([action, companion], 1)
+        log_det = action.new_zeros(())
         for net, moved in zip(self.nets, self.moved, strict=True):
             shift, log_scale = _affine(net, moved, x, past)
-            x, log_det = (x - shift) / log_scale.exp(), log_det - log_scale.sum(1)
+            x = (x - shift) / log_scale.exp()
+            log_det = log_det - log_scale.sum(1)
         squares = x.square().sum(1) - companion.square().sum(1)
         return log_det - squares / 2 - self.actions * math.log(2 * math.pi) / 2
 

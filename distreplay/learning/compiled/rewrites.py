@@ -33,7 +33,8 @@ def _adam(decoupled: bool) -> Callable[..., None]:
             raise NotImplementedError(f"Adam's option {unknown[0]} is not compiled")
         corrections = {}
         for count in {id(count): count for count in counts}.values():
-            size, root = lr / (1 - beta1 ** count.double()), (1 - beta2 ** count.double()).rsqrt()
+            size = lr / (1 - beta1 ** count.double())
+            root = (1 - beta2 ** count.double()).rsqrt()
             corrections[id(count)] = _stored(torch.stack([size, root]).float())
         for param, grad, first, second, count in zip(params, grads, firsts, seconds, counts, strict=True):
             if decay and decoupled:

@@ -62,7 +62,8 @@ class Trace:
 
     def take_start(self) -> Snapshot:
         """Hand `start` over, so that a trace which is kept holds no copy of the weights."""
-        start, self.start = self.start, Snapshot([], self.start.random)
+        start = self.start
+        self.start = Snapshot([], self.start.random)
         return start
 
     def snapshot(self) -> Snapshot:

@@ -16,7 +16,8 @@ from distreplay.learning.update_inputs import Batches, eager_update
 
 WARM_UP = 3  # an agent's first updates are eager, as they create the optimisers' state
 WORTH_SECONDS = 5.0  # of eager updates of one kind, before a build is started for them
-RETRACE_GROWTH, RETRACE_EVERY = 8, 16_384  # the uses between two checks grow by this factor, up to this many
+RETRACE_GROWTH = 8  # the factor by which the uses between two checks grow
+RETRACE_EVERY = 16_384  # the most uses between two checks
 # A compiled update may differ from the eager one by this share of each tensor's change, plus this share of its size.
 # That passes the rounding of bfloat16, and the sign of a gradient that is all rounding.
 TOLERANCE = 0.2, 1e-4
@@ -48,7 +49,9 @@ class CompiledUpdate:
     """
 
     def __init__(self, agent: Agent, wait: bool, patience: float | None = None) -> None:
-        self._agent, self._wait, self._patience = agent, wait, patience
+        self._agent = agent
+        self._wait = wait
+        self._patience = patience
         self._variants: dict[Hashable, _Variant] = {}
         self._libraries: dict[str, Library] = {}  # phases may have equal programs
         self.fallback_reason: str | None = None
@@ -79,7 +82,8 @@ class CompiledUpdate:
             return variant.trace.run(variant.function, inputs)
         try:
             if variant and not variant.function and not self._ready(variant):
-                start, update = time.monotonic(), self._eager(batches)
+                start = time.monotonic()
+                update = self._eager(batches)
                 variant.eager_seconds += time.monotonic() - start
                 return update
         except CannotCompile as error:
@@ -113,11 +117,13 @@ class CompiledUpdate:
             raise CannotCompile(trace.obstacle)
         if key not in self._variants:
             library = self._libraries.get(trace.program) or Library(trace.program)
-            self._libraries[trace.program], self._variants[key] = library, _Variant(trace, library)
+            self._libraries[trace.program] = library
+            self._variants[key] = _Variant(trace, library)
         variant = self._variants[key]
         if not trace.same_as(variant.trace):
             raise CannotCompile("two updates of one phase ran different operations, or used different tensors")
-        before, eager = trace.take_start(), trace.snapshot()
+        before = trace.take_start()
+        eager = trace.snapshot()
         try:
             if not variant.function and not self._ready(variant):
                 return trace.result
@@ -133,7 +139,8 @@ class CompiledUpdate:
         except (CannotCompile, RuntimeError) as error:
             trace.restore(eager)
             raise CannotCompile(f"its compiled form failed: {first_line(error)}") from error
-        variant.function, variant.uses = function, variant.uses + 1
+        variant.function = function
+        variant.uses = variant.uses + 1
         variant.checked.add(torch.get_num_threads())
         if variant.trace is not trace:  # so that a first trace is confirmed by the very next update
             variant.retrace_at = min(variant.uses * RETRACE_GROWTH, variant.uses + RETRACE_EVERY)

@@ -11,7 +11,8 @@ from distreplay.replay.storage.repeats import PushId
 from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.storing import Receipt
 
-MAX_PUSHES, MAX_PUSH_BYTES = 16, 16_000_000  # in flight; Ray's object store holds them meanwhile
+MAX_PUSHES = 16  # in flight; Ray's object store holds them meanwhile
+MAX_PUSH_BYTES = 16_000_000  # of those
 OVERHEAD_BYTES = 1000  # about what a kept push takes beside its rows
 REFUSED_SECONDS = 0.25  # after which a push that found the shard's disk full is sent again
 
@@ -45,14 +46,16 @@ class Outbox:
         self.problem: str | None = None  # why that cannot write
         self.lasting = False  # whether waiting will not mend that
         self.refusal: str | None = None  # why the shard's own disk does not take the oldest pending push
-        self._count, self._refused_at = 0, 0.0
+        self._count = 0
+        self._refused_at = 0.0
 
     def __len__(self) -> int:
         return len(self.pending) + len(self.kept)
 
     def add(self, block: Block) -> None:
         self.pending.append(Push(self._count, block))
-        self._count, self.pending_bytes = self._count + 1, self.pending_bytes + block.nbytes
+        self._count = self._count + 1
+        self.pending_bytes = self.pending_bytes + block.nbytes
 
     def next_to_send(self) -> Push | None:
         """Return the oldest push that is not in flight, if there is one and the shard has room for it."""
@@ -68,20 +71,25 @@ class Outbox:
 
     def stored(self, receipt: Receipt) -> None:
         """Take the answer to the oldest call."""
-        push, _ = self.pending.popleft(), self.calls.popleft()
-        push.head, self.refusal = receipt.head, None
+        push = self.pending.popleft()
+        _ = self.calls.popleft()
+        push.head = receipt.head
+        self.refusal = None
         self.kept.append(push)
         self.pending_bytes -= push.block.nbytes
         self.kept_bytes += push.block.nbytes + OVERHEAD_BYTES
 
     def refused(self, why: str) -> None:
         """Make the pending pushes due again, after a pause. The shard drops those of them that it has stored."""
-        self.refusal, self._refused_at = why, time.monotonic()
+        self.refusal = why
+        self._refused_at = time.monotonic()
         self.calls.clear()
 
     def release(self, receipt: Receipt) -> list[Push]:
         """Let go of the pushes that a receipt acknowledges, and return them."""
-        self.problem, self.lasting, done = receipt.problem, receipt.lasting, []
+        self.problem = receipt.problem
+        self.lasting = receipt.lasting
+        done = []
         while self.kept and self.kept[0].head <= receipt.durable:
             done.append(self.kept.popleft())
             self.kept_bytes -= done[-1].block.nbytes + OVERHEAD_BYTES
@@ -90,7 +98,9 @@ class Outbox:
     def start_over(self) -> None:
         """Make all pushes due again, as the shard may have lost any of them."""
         self.pending_bytes += sum(push.block.nbytes for push in self.kept)
-        self.pending, self.kept, self.kept_bytes = self.kept + self.pending, deque(), 0
+        self.pending = self.kept + self.pending
+        self.kept = deque()
+        self.kept_bytes = 0
         self.calls.clear()
         self.poll = self.problem = self.refusal = None
         self.lasting = False

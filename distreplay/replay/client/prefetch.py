@@ -39,8 +39,12 @@ class Batches:
     def __init__(
         self, sampler: Sampler, request: DrawRequest, size: int, max_staleness: int, finish: Callable[[Columns], Any]
     ) -> None:
-        self._sampler, self._client, self._lock = sampler, sampler.client, sampler.client.lock
-        self._request, self._size, self._finish = request, size, finish
+        self._sampler = sampler
+        self._client = sampler.client
+        self._lock = sampler.client.lock
+        self._request = request
+        self._size = size
+        self._finish = finish
         self._may_fail = sampler.may_fail_midway(request)
         batch_bytes = size * sampler.plan.layout.drawn_bytes(request.length, request.ends_only, decode=False)
         span = 2 * IN_FLIGHT + 2
@@ -115,7 +119,8 @@ class Batches:
             with self._lock:
                 columns, self._totals = self._in_flight.popleft().merge()
                 if columns is not None:
-                    self._columns, self._left = columns, self._bundle
+                    self._columns = columns
+                    self._left = self._bundle
                     if self._ahead:
                         self._request_bundles(attempt)
             if columns is None and not any(totals.mass for totals in self._totals):
@@ -130,7 +135,8 @@ class Batches:
             self._totals_calls = self._totals_calls or self._client.broadcast(Shard.totals, self._request, attempt)
         if not self._client.wait(self._totals_calls, deadline - time.monotonic()):
             return False
-        calls, self._totals_calls = self._totals_calls, []
+        calls = self._totals_calls
+        self._totals_calls = []
         self._totals = self._client.receive_all(calls, Totals())
         return True
 

@@ -46,7 +46,10 @@ class Sampler:
     """Makes exact draws over all shards. It waits for every shard that is up, however slow."""
 
     def __init__(self, client: ShardClient, plan: BufferPlan, rng: np.random.Generator) -> None:
-        self.client, self.plan, self.spec, self.rng = client, plan, plan.spec, rng
+        self.client = client
+        self.plan = plan
+        self.spec = plan.spec
+        self.rng = rng
         self._attempts = itertools.count(secrets.randbits(62) + 1)  # other clients of the shards count from elsewhere
         self._last: tuple[DrawRequest, list[Totals]] | None = None  # the last draw from remote shards
         self._hit_rate = 1.0  # of late: how often the last draw's totals gave the next one's split
@@ -57,7 +60,8 @@ class Sampler:
 
     def attempt(self, draw: Callable[[*Args, int], T], *args: *Args) -> T:
         """Return `draw(*args, attempt)`. If that raises, undo what its calls under that attempt's id have changed."""
-        attempt, random_state = next(self._attempts), self.rng.bit_generator.state
+        attempt = next(self._attempts)
+        random_state = self.rng.bit_generator.state
         try:
             return draw(*args, attempt)
         except Exception:
@@ -85,7 +89,8 @@ class Sampler:
         if keys.ndim != 1:
             raise InputError(f"keys must have shape (N,), not {keys.shape}.")
         self.plan.check_draw(len(keys))
-        client, spec = self.client, self.spec
+        client = self.client
+        spec = self.spec
         routes = client.route(keys) or {0: keys}
         with client.lock:
             calls = client.broadcast(Shard.totals, DrawRequest(spec.priority_name()))
@@ -122,7 +127,8 @@ class Sampler:
         return Share(rows, parts + [0.0] * others, counts + [0] * others)
 
     def _draw(self, request: DrawRequest, size: int, attempt: int) -> Columns:
-        client, columns = self.client, None
+        client = self.client
+        columns = None
         if len(client.handles) == 1:
             reply = client.handles[0].call(Shard.draw, request, size, client.take_updates()[0], attempt)
             columns, totals = reply.result()
@@ -143,8 +149,12 @@ class Sampler:
         To save a round of calls, it first asks for the split that the same random numbers give with the last draw's
         totals. The answers bring the present ones. If those give another split, the rows are dropped unseen.
         """
-        client, state = self.client, self.rng.bit_generator.state
-        last, self._last, guess, bundle = self._last, None, None, None
+        client = self.client
+        state = self.rng.bit_generator.state
+        last = self._last
+        self._last = None
+        guess = None
+        bundle = None
         if last and last[0] == request:
             guess = self.split(last[1], size)
             self.rng.bit_generator.state = state
@@ -187,7 +197,8 @@ class Bundle:
 
     def __init__(self, sampler: Sampler, request: DrawRequest, split: Split, attempt: int) -> None:
         client = self._client = sampler.client
-        self.split, self._rng = split, sampler.rng
+        self.split = split
+        self._rng = sampler.rng
         self._answers: list[tuple[Columns | None, Totals]] = []
         # A shard with nothing to give is asked too: its answer says when that changes.
         self.calls = [
@@ -283,17 +294,20 @@ def _try_episodes(client: ShardClient, plan: BufferPlan, by: str | None, count: 
     if own + demos < count:
         raise InputError(f"{count} different episodes were asked for, but only {own + demos} whole ones can be drawn.")
     from_demos = min(max(round(count * plan.spec.demo_share), count - own), demos)
-    winners, rarest = [], np.inf
+    winners = []
+    rarest = np.inf
     for store, wanted in zip(stores, (count - from_demos, from_demos), strict=True):
         if wanted:
             merged = {name: np.concatenate([entries[name] for entries, _ in store]) for name in store[0][0]}
             first = np.argsort(merged["sort_key"])[:wanted]
-            mass, size = sum(totals.mass for _, totals in store), sum(totals.size for _, totals in store)
+            mass = sum(totals.mass for _, totals in store)
+            size = sum(totals.size for _, totals in store)
             chance = merged["weight"][first] / mass
             rarest = min(rarest, min(totals.min_weight for _, totals in store) / mass * size)
             winners.append((merged["key"][first], merged["length"][first], chance, chance * size))
     keys, lengths, chance, relative = (np.concatenate(column) for column in zip(*winners, strict=True))
-    routes, longest = client.route(keys), int(lengths.max())
+    routes = client.route(keys)
+    longest = int(lengths.max())
     plan.check_draw(count, longest)
     calls = [client.send(shard, Shard.episodes, keys[mine], longest, attempt) for shard, mine in routes.items()]
     parts = [part for part in client.receive_all(calls, None) if part]

@@ -18,7 +18,8 @@ from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.store import shard_of
 from distreplay.replay.storage.storing import PriorityUpdate, Receipt
 
-MAX_HELD_PUSHES, MAX_HELD_BYTES = 1024, 64_000_000  # in this process, while no shard is up
+MAX_HELD_PUSHES = 1024  # in this process, while no shard is up
+MAX_HELD_BYTES = 64_000_000  # of those
 MAX_KEPT_BYTES = 64_000_000  # that shards have stored, and their journal has yet to write
 MAX_HELD_UPDATES = 512
 RETRY_SECONDS = 1.0  # a shard that failed a call is left alone for this long
@@ -52,7 +53,8 @@ class ShardClient:
 
     def __init__(self, handles: Sequence[ActorHandle[Shard] | None], shards: int, supervised: bool = False) -> None:
         self.handles: list[ActorHandle[Shard]] = [handle or _Away() for handle in handles]
-        self.shards, self.supervised = shards, supervised
+        self.shards = shards
+        self.supervised = supervised
         self.remote = any(handle.remote for handle in self.handles)
         self.demos = shards if len(handles) > shards else None
         self.lock = threading.RLock()  # held by whoever uses the client, so that threads may share a buffer
@@ -81,7 +83,8 @@ class ShardClient:
 
     def disconnect(self, closed: ActorHandle[Shard]) -> None:
         """Drop all that is unsent, and send every later call to `closed`."""
-        self.handles, self._updates = [closed] * len(self.handles), []
+        self.handles = [closed] * len(self.handles)
+        self._updates = []
         self._outboxes = [Outbox() for _ in self.handles]
 
     def send(
@@ -184,7 +187,8 @@ class ShardClient:
         It waits while the client is `backlogged`, or for `everything`, but never for a shard that is away. Without
         `durable`, it waits for the shards and not for their journal.
         """
-        began, complained = time.monotonic(), self.supervised  # a run's driver says why its workers wait
+        began = time.monotonic()
+        complained = self.supervised  # a run's driver says why its workers wait
 
         def left() -> float | None:
             return max(began + PATIENCE_SECONDS - time.monotonic(), 0) if self.supervised else None
@@ -203,7 +207,8 @@ class ShardClient:
                 if not self.supervised and (failed := [box for box in self._outboxes if box.kept and box.lasting]):
                     raise RunError(f"The journal cannot write the newest steps: {failed[0].problem}")
                 time.sleep(POLL_SECONDS)
-                if not complained and (complained := time.monotonic() - began > COMPLAIN_SECONDS):
+                if not complained and time.monotonic() - began > COMPLAIN_SECONDS:
+                    complained = True
                     problems = (box.problem for box in self._outboxes if box.problem)
                     log.warning("Waiting for the journal: %s.", next(problems, "its store is slow"))
             else:
@@ -223,10 +228,13 @@ class ShardClient:
                 receipt = handle.call(Shard.receipt).result()
 
     def _shards_lag(self) -> bool:
-        boxes, most, most_bytes = self._outboxes, MAX_HELD_PUSHES, MAX_HELD_BYTES
+        boxes = self._outboxes
+        most = MAX_HELD_PUSHES
+        most_bytes = MAX_HELD_BYTES
         if self.any_up():
             boxes = [box for shard, box in enumerate(boxes) if self.is_up(shard)]
-            most, most_bytes = MAX_PUSHES, MAX_PUSH_BYTES
+            most = MAX_PUSHES
+            most_bytes = MAX_PUSH_BYTES
         count = sum(len(box.pending) for box in boxes)
         return count > most or (count > 1 and sum(box.pending_bytes for box in boxes) > most_bytes)
 
@@ -254,7 +262,8 @@ class ShardClient:
                 box.stored(receipt)
             self._take_receipt(shard, receipt)
         if box.poll and box.poll.reply.wait(0):
-            poll, box.poll = box.poll, None
+            poll = box.poll
+            box.poll = None
             self._take_receipt(shard, self.receive(poll, None))
         while due := box.next_to_send():
             if (call := self.send(shard, Shard.push, due.block, box.identify(self._sender, due))) is None:
@@ -288,7 +297,8 @@ class ShardClient:
 
     def take_updates(self) -> list[list[PriorityUpdate]]:
         """Remove the waiting updates and return them by shard."""
-        waiting, self._updates = self._updates, []
+        waiting = self._updates
+        self._updates = []
         if len(self.handles) == 1 and len(waiting) <= 1:
             return [waiting]
         routed: list[list[PriorityUpdate]] = [[] for _ in self.handles]

@@ -40,7 +40,8 @@ def blank(count: int, dtype: np.dtype, priorities: Iterable[str]) -> Block:
 
 def cut(block: Block, start: int, stop: int) -> Block:
     """Return some rows of a block, with only the frames that they need. With no frames, the result is made of views."""
-    rows, priorities = block.rows[start:stop], {name: values[start:stop] for name, values in block.priorities.items()}
+    rows = block.rows[start:stop]
+    priorities = {name: values[start:stop] for name, values in block.priorities.items()}
     return with_frames(rows, priorities, ranges_of(block.frames)) if len(block.frames) else Block(rows, priorities)
 
 

@@ -26,7 +26,8 @@ class RowFunction:
     """
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self._function, self.name = function, name
+        self._function = function
+        self.name = name
         self.calls = 0
         self._takes_batches = True
         self._needs_batch_axis: bool | None = None
@@ -85,7 +86,8 @@ class RowFunction:
 
 def row_functions(options: Hindsight) -> tuple[RowFunction, RowFunction | None]:
     """Return the reward function, and the termination function if there is one."""
-    name, ends = "compute_reward" if options.compute_reward else "compute_rewards", options.compute_terminated
+    name = "compute_reward" if options.compute_reward else "compute_rewards"
+    ends = options.compute_terminated
     return RowFunction(getattr(options, name), name), RowFunction(ends, "compute_terminated") if ends else None
 
 
@@ -96,7 +98,9 @@ class GoalFunctions:
     """
 
     def __init__(self, layout: Layout, options: Hindsight, frames: FrameStore | None = None) -> None:
-        self._layout, self._frames, self._takes_goals = layout, frames, options.compute_reward is not None
+        self._layout = layout
+        self._frames = frames
+        self._takes_goals = options.compute_reward is not None
         self.reward, self.terminated = row_functions(options)
         self.pairs = _goal_fields(layout, options)
         self._info = {field.name.removeprefix("info/"): field for field in layout.group("info")}
@@ -134,7 +138,8 @@ class GoalFunctions:
         Where a step changes the goal, some envs judge it by the goal before and others by the goal after. The value
         that is nearer to the real one is returned.
         """
-        values, desired = self(function, words, at), self.pairs[0][0]
+        values = self(function, words, at)
+        desired = self.pairs[0][0]
         changes = read(words, desired, at) != read(words, desired, _following(words, at))
         if changes.any():
             moved = np.flatnonzero(changes.reshape(len(at), -1).any(1))

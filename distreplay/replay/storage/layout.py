@@ -35,7 +35,11 @@ HEADER = [
     ("reward", "<f4"),
 ]
 # The same, as indices of a row's 4-byte words.
-STEP, AHEAD, BEHIND, FLAGS, REWARD = 2, 3, 4, 5, 6
+STEP = 2
+AHEAD = 3
+BEHIND = 4
+FLAGS = 5
+REWARD = 6
 
 IS_STEP = 1  # a step that may be drawn: neither context nor a last observation
 TERMINATED = 2  # the segment ends in a termination
@@ -82,7 +86,8 @@ class Layout:
     """
 
     def __init__(self, spec: Spec, inline: Layout | None = None) -> None:
-        self.spec, self.inline = spec, inline or self
+        self.spec = spec
+        self.inline = inline or self
         self.fields: dict[str, Field] = {}
         self._end = np.dtype(HEADER).itemsize
         self._check_keys()
@@ -103,7 +108,8 @@ class Layout:
     @cached_property
     def frames(self) -> dict[str, Field]:
         """The fields that a shard keeps as frames: images, and where a codec is named, all large observations."""
-        compress, found = self.spec.compress, {}
+        compress = self.spec.compress
+        found = {}
         for field in self.inline.group("obs") if compress else ():
             values = math.prod(field.shape)
             if values >= LEAST_ARRAY if compress in CODECS else (values >= LEAST_IMAGE and len(field.shape) > 1):
@@ -156,7 +162,9 @@ class Layout:
 
     def drawn_bytes(self, length: int = 0, ends_only: bool = False, decode: bool = True) -> int:
         """Return about how much memory one drawn transition takes, or with a `length` one window."""
-        derived, obs, step = self.spec.derived, 0, DRAWN_HEADER_BYTES
+        derived = self.spec.derived
+        obs = 0
+        step = DRAWN_HEADER_BYTES
         for field in self.inline.fields.values():
             size = field.size * (field.leaf.dtype.itemsize if field.leaf and field.scaled and decode else 1)
             if field.name.startswith("obs/"):

@@ -14,7 +14,8 @@ class Reader:
     """Gathers columns from a store's rows, or from those of a few episodes. Values keep their stored dtype."""
 
     def __init__(self, layout: Layout, hindsight: Hindsight | None) -> None:
-        self._layout, self._spec = layout, layout.spec
+        self._layout = layout
+        self._spec = layout.spec
         self._obs = [layout.fields[f"obs/{path}"] for path in self._spec.visible(hindsight).leaves]
         self._per_step = [field for group in ("action", "extra", "info") for field in layout.group(group)]
         state = self._spec.sequences and self._spec.sequences.state
@@ -43,7 +44,9 @@ class Reader:
         Each step's reward is clipped to ±`max_reward`, after any clipping of steps that the spec asks for.
         `to_go` is a store's return-to-go of each row. Without it, that is computed from `words`.
         """
-        derived, n, bounds = self._spec.derived, self._spec.n_step, self._step_bounds
+        derived = self._spec.derived
+        n = self._spec.n_step
+        bounds = self._step_bounds
         if max_reward < np.inf:
             bounds = tuple(np.clip(bounds, -max_reward, max_reward).tolist())
         taken, following, reward, discount, terminated, truncated = self._returns(words, slots, n, bounds, new)
@@ -90,7 +93,8 @@ class Reader:
             to_go = None if to_go is None else to_go * mask
             fields = [field for field in fields if field is not self._state]
         columns: Columns = {} if to_go is None else {"extra/return_to_go": to_go}
-        taken, offsets = mask.sum(1), np.arange(length + 1)
+        taken = mask.sum(1)
+        offsets = np.arange(length + 1)
         last = (offsets[1:] == words[slots, AHEAD, None]) & (words[slots, FLAGS, None] & CONTINUES == 0)
         columns.update(
             reward=np.where(mask, reward.clip(*self._bounds), 0).astype(np.float32),
@@ -123,12 +127,14 @@ class Reader:
         to_go: np.ndarray | None,
     ) -> Columns:
         """Read the spec's sequence from each slot, of which the first `burn_in` steps are not trained on."""
-        spec, steps = self._spec, self._spec.sequence_steps
+        spec = self._spec
+        steps = self._spec.sequence_steps
         assert spec.sequences
         columns = self.sequences(words, slots, steps, False, new, to_go, steps - spec.sequences.burn_in + burn_in)
         since = np.arange(steps) - burn_in[:, None]
         columns["trained"] = columns["mask"] & (since >= 0) & (since < spec.sequences.length)
-        columns["burn_in"], columns["step"] = burn_in, columns["step"] + burn_in
+        columns["burn_in"] = burn_in
+        columns["step"] = columns["step"] + burn_in
         if self._state:  # a stored state knew the old goal
             columns["state"] = read(words, self._state, np.where(columns["relabelled"], -1, slots))
         return columns
@@ -160,18 +166,24 @@ class Reader:
         counts, _, at, _, ends = kernels.unroll(words, slots, length)
         offsets = np.arange(length)
         valid = offsets < counts[:, None]
-        reward, terminated, to_go = np.zeros(valid.shape), np.zeros(valid.shape, bool), None
-        reward[valid], terminated[valid] = words.view(np.float32)[at, REWARD], ends
+        reward = np.zeros(valid.shape)
+        terminated = np.zeros(valid.shape, bool)
+        to_go = None
+        reward[valid] = words.view(np.float32)[at, REWARD]
+        terminated[valid] = ends
         if stored_to_go is not None:
             to_go = np.zeros(valid.shape, np.float32)
             to_go[valid] = stored_to_go[at]
         if new is not None:
             row, column = np.nonzero(offsets < new.counts[:, None])
-            cells, steps = (new.which[row], column), (new.counts.cumsum() - new.counts)[row] + column
-            reward[cells], terminated[cells] = new.rewards[steps], new.ends[steps]
+            cells = (new.which[row], column)
+            steps = (new.counts.cumsum() - new.counts)[row] + column
+            reward[cells] = new.rewards[steps]
+            terminated[cells] = new.ends[steps]
             valid &= terminated.cumsum(1) - terminated == 0
             if to_go is not None:
-                gamma, bounds = float(self._spec.gamma), self._step_bounds
+                gamma = float(self._spec.gamma)
+                bounds = self._step_bounds
                 to_go[cells] = kernels.relabelled_to_go(new.counts, new.rewards, new.ends, gamma, *bounds)[steps]
                 to_go[~valid] = 0
         return reward, terminated & valid, valid, to_go

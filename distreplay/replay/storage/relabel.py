@@ -26,14 +26,17 @@ class Relabelled(NamedTuple):
 
 class Relabeller:
     def __init__(self, layout: Layout, options: Hindsight, frames: FrameStore | None = None) -> None:
-        self._options, self._shares = options, options.shares
+        self._options = options
+        self._shares = options.shares
         self._functions = GoalFunctions(layout, options, frames)
 
     def __call__(
         self, store: Store, slots: np.ndarray, limit: int, rng: np.random.Generator, trained: np.ndarray | None = None
     ) -> Relabelled:
         """Relabel a share of `slots`, for up to `limit` steps from each. Goals are picked for any `trained` slots."""
-        words, shares, functions = store.words, self._shares, self._functions
+        words = store.words
+        shares = self._shares
+        functions = self._functions
         if store.frames:
             store.frames.end_loans()  # of the last draw's goals
         source = rng.random(len(slots))
@@ -79,7 +82,8 @@ class Relabeller:
             key = desired.name.removeprefix("obs/")
             if key not in by_key:
                 raise InputError(f"sample_goals returned {list(by_key)}, but {key!r} is relabelled too.")
-            values, shape = np.asarray(by_key[key]), (count, *desired.inline.shape)
+            values = np.asarray(by_key[key])
+            shape = (count, *desired.inline.shape)
             if values.shape != shape or not np.isfinite(values).all():
                 raise InputError(
                     f"sample_goals({count}) must return finite values of shape {shape} for "

@@ -14,7 +14,8 @@ Columns = dict[str, np.ndarray]
 
 # Importance weights are made from two columns of a draw: N·P within the row's own store (so that demonstrations
 # keep their share of the loss), and the smallest N·P that any row could have had.
-RELATIVE_PROB, MIN_RELATIVE_PROB = "relative_prob", "min_relative_prob"
+RELATIVE_PROB = "relative_prob"
+MIN_RELATIVE_PROB = "min_relative_prob"
 
 # A shard's draw has references in place of its images, and under this name the bytes that they point into.
 FRAMES = "frames"
@@ -22,7 +23,8 @@ FRAMES = "frames"
 
 def pool_frames(parts: Sequence[Columns]) -> tuple[list[Columns], np.ndarray]:
     """Take the frames out of several draws and join them. The draws that are returned refer to the joined frames."""
-    moved, offset = [], 0
+    moved = []
+    offset = 0
     for part in parts:
         moved.append({name: column for name, column in part.items() if name != FRAMES})
         for name, column in part.items():
@@ -67,7 +69,10 @@ class ReadAll:
         return {name: np.ndarray(shape, dtype, out, start) for name, shape, dtype, start in self._views}
 
     def _prepare(self, count: int) -> None:
-        plan, self._views, self._bytes, self._count = [], [], 0, count
+        plan = []
+        self._views = []
+        self._bytes = 0
+        self._count = count
         for field, later in self._parts:
             plan.append((later, field.offset, field.size, self._bytes))
             self._views.append(("next_" * later + field.name, (count, *field.shape), field.dtype, self._bytes))

@@ -20,10 +20,15 @@ from distreplay.replay.storage.layout import FLAGS, INTERVENED, PIECE, STEP, Lay
 from distreplay.replay.storage.pool import Pool
 from distreplay.replay.storage.rows import FRAMES, Columns
 
-POSITION_BITS, SHARD_BITS, INCARNATION_BITS = 38, 8, 17  # of a key, lowest first
+# The bits of a key, lowest first.
+POSITION_BITS = 38
+SHARD_BITS = 8
+INCARNATION_BITS = 17
+
 MAX_SHARDS = 2**SHARD_BITS - 1  # one more holds demonstrations
 UNLIMITED = MAX_STEPS  # as a number of steps: the rest of any episode
-FIRST_ROWS, FIRST_BYTES = 1024, 2**26  # the most that a store with no capacity starts with
+FIRST_ROWS = 1024  # the most that a store with no capacity starts with
+FIRST_BYTES = 2**26  # of those
 SPARSE = 8  # rows held for each step of a pool, from which a tree finds its steps faster than trying slots does
 
 
@@ -50,7 +55,9 @@ class Store:
     """
 
     def __init__(self, layout: Layout, capacity: int | None, prefix: int = 0, disk: Path | None = None) -> None:
-        self.layout, self.capacity, self.prefix = layout.stored, capacity, prefix
+        self.layout = layout.stored
+        self.capacity = capacity
+        self.prefix = prefix
         self.frames = FrameStore(disk) if layout.frames else None
         self.tail = self.head = 0
         self.added = 0  # steps ever written; those that are neither in `size` nor `aside` were evicted
@@ -194,7 +201,8 @@ class Store:
 
     def spans(self, array: np.ndarray, start: int, stop: int) -> list[np.ndarray]:
         """Return views of a per-row array over a range of positions: one, or two across the wrap."""
-        first, count = start % len(array), stop - start
+        first = start % len(array)
+        count = stop - start
         wrapped = first + count - len(array)
         return [array[first : first + count], array[:wrapped]] if wrapped > 0 else [array[first : first + count]]
 

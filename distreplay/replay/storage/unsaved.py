@@ -26,7 +26,8 @@ class UnsavedRows:
     """The rows from position `start` up to `stop`, which are read in order."""
 
     def __init__(self, request: SaveRequest, start: int, stop: int) -> None:
-        self._request, self._stop = request, stop
+        self._request = request
+        self._stop = stop
         self._safe = start  # the rows before this position have been read or copied
         self._copies: deque[Block] = deque()
 
@@ -41,7 +42,8 @@ class UnsavedRows:
 
     def take(self, store: Store) -> Block:
         """Return the next rows: the copies first, and then those in the store."""
-        room, blocks = self._request.max_bytes, list[Block]()
+        room = self._request.max_bytes
+        blocks = list[Block]()
         while self._copies and room > 0:
             blocks.append(self._copies.popleft())
             room -= blocks[-1].nbytes
@@ -59,7 +61,10 @@ class UnsavedPriority:
     """One priority of the rows that a store holds now, which is read in order."""
 
     def __init__(self, request: SaveRequest, store: Store, name: str) -> None:
-        self._request, self._name, self._next, self._stop = request, name, store.tail, store.head
+        self._request = request
+        self._name = name
+        self._next = store.tail
+        self._stop = store.head
         self._old: list[tuple[np.ndarray, np.ndarray]] = []  # positions and their values before each change
 
     @property
@@ -72,7 +77,8 @@ class UnsavedPriority:
             self._old.append((positions, store.priorities[self._name].values[positions % len(store.rows)]))
 
     def take(self, store: Store) -> np.ndarray:
-        start, stop = self._next, min(self._next + max(self._request.max_bytes // 8, 1), self._stop)
+        start = self._next
+        stop = min(self._next + max(self._request.max_bytes // 8, 1), self._stop)
         values = store.spans(store.priorities[self._name].values, start, stop)[0]
         self._next += len(values)
         if self._old or self._request.copy:
@@ -87,7 +93,8 @@ class Save:
     """Some rows and `priorities` of a store, as they were when the save began."""
 
     def __init__(self, request: SaveRequest, store: Store, start: int, stop: int, priorities: Iterable[str]) -> None:
-        self._store, self._rows = store, UnsavedRows(request, start, stop)
+        self._store = store
+        self._rows = UnsavedRows(request, start, stop)
         self._priorities = {name: UnsavedPriority(request, store, name) for name in priorities}
         self._read_at = time.monotonic()
 
