@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +30,8 @@ CHANGES = ["replay.shards=1", "replay.shards=3", "checkpoint.keep=1", "checkpoin
 
 def steps_in(path):
     """Each step by its observation, which no other has."""
+    if not path.exists():
+        return set()
     try:
         steps = [obs.tobytes().hex() for episode in read_dataset(path) for obs in episode.obs[:-1]]
     except InputError as error:
@@ -69,8 +72,11 @@ class Life:
         self.removed_steps |= aside
         if fate != "kill":
             self.command = shlex.split(re.findall(r"Go on with: distreplay (.*)", output)[-1])
-            self.run = type(self.run)(self.command[-1])
+            self.run = Path(self.command[-1])
             self.best_is_torn = False
+        if (advice := re.search(r"create the file (.*)\.", output)) and self.rng.random() < 0.5:
+            self.history.append("goes back")
+            Path(advice[1]).touch()
 
     def tear_a_file(self):
         kinds = ["chunks/rows-*", "chunks/priorities-*", "*/manifest.json", "*/replay.json", "*/learner.safetensors"]

@@ -300,7 +300,7 @@ def _as_newest(entry: Entry) -> Entry:
     """Add what earlier entries lack. One of version 1 names no log, and its priorities are those of its rows."""
     held = {"start": entry["tail"], "rows": entry["head"] - entry["tail"]}
     priorities = {name: held | file for name, file in entry["priorities"].items()}
-    since_2 = {"log": None, "flush": 0, "outside": {}, "copies": 0}
+    since_2: Entry = {"log": None, "flush": 0, "outside": {}, "copies": 0}
     since_3 = {"aside": [], "set_aside": 0, "interventions": 0}
     return {**since_2, **since_3, **entry, "priorities": priorities}
 

@@ -179,7 +179,7 @@ class Store:
         slots = np.empty(count, np.int64)
         for pool, chosen in ((self.main, ~of_person), (self.person, of_person)):
             if chosen.any():
-                slots[chosen] = self.draw(pool, None, 1, np.count_nonzero(chosen), rng)[0]
+                slots[chosen] = self.draw(pool, None, 1, int(np.count_nonzero(chosen)), rng)[0]
         return slots
 
     def keys(self, slots: np.ndarray) -> tuple[np.ndarray, int]:
