@@ -14,7 +14,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from distreplay import Hindsight, Labeller, ReplayBuffer, connect, load_policy
+from distreplay import Hindsight, Labeller, ReplayBuffer, __version__, connect, load_policy
 from distreplay.agents.prior.file import read_prior
 from distreplay.agents.prior.flow import Flow
 from distreplay.checkpoint.store import VERSION
@@ -35,7 +35,7 @@ def samples(*kinds):
 
 def slow_if_current(names):
     """Other tests store and read the current format, so only older ones need be in each run of the suite."""
-    current = f"format-{VERSION}/"
+    current = f"format-{VERSION}/", f"{__version__}/"
     return [pytest.param(name, marks=pytest.mark.slow) if name.startswith(current) else name for name in names]
 
 
