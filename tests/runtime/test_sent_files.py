@@ -180,7 +180,7 @@ def test_too_much_is_refused_unless_it_is_ignored(sent, tmp_path):
 
 def test_a_password_in_the_runs_uri_does_not_reach_the_list_of_jobs(tmp_path):
     with pytest.raises(InputError, match="holds a password"):
-        submitted(project(tmp_path), "run.dir=s3://key:secret@bucket/run")
+        submitted(project(tmp_path), "run.dir=s3://key:sec/ret@bucket/run")
 
 
 def test_the_import_of_an_ignored_module_says_why_it_fails(tmp_path):

@@ -8,14 +8,13 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.own_files import data_paths, named_paths, path_within, with_data_paths
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config
 from distreplay.errors import InputError
-from distreplay.files import is_uri
+from distreplay.files import has_password, is_uri
 from distreplay.runtime.jobs.client import OWN_FOLDER, RUN_DIR_KEY, Jobs
 from distreplay.runtime.jobs.code_files import data_files
 from distreplay.runtime.jobs.packaging import Package, report_ignored
@@ -44,7 +43,7 @@ def submit(
     job = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     run_dir = config.run.dir or job
     run_dir = run_dir if is_uri(run_dir) or run_dir.startswith(("/", "~")) else f"{HEAD_RUNS}/{run_dir}"
-    if is_uri(run_dir) and urlsplit(run_dir).password:
+    if has_password(run_dir):
         raise InputError(
             "run.dir holds a password, which the cluster's list of jobs would show. Remove it, and put the "
             "credentials into the head's environment."
