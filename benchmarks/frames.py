@@ -75,7 +75,7 @@ def sizes(steps):
             size = replay.stats()["bytes"] / len(replay)
             for frames in episodes * (DRAWN_FROM // steps - 1):
                 add(replay, frames)
-            answer = replay.client.handles[0].call(Shard.draw, DrawRequest("main"), BATCH).result()
+            answer = replay.router.handles[0].call(Shard.draw, DrawRequest("main"), BATCH).result()
             draws = [seconds(replay.sample, BATCH) for _ in range(15)]
             print(
                 f"| {name} | {compress} | {size:,.0f} | "
@@ -117,8 +117,8 @@ def draw_over_link():
     """Runs on the head, which offers no CPUs. So the shards, which ask for one each, are on the other node."""
     import ray
 
-    from distreplay.replay.client.shard_client import ShardClient
     from distreplay.replay.plan import BufferPlan
+    from distreplay.replay.routing.shard_router import ShardRouter
     from distreplay.replay.spec import Spec
     from distreplay.runtime.ray.actor_handles import spawn
 
@@ -130,10 +130,10 @@ def draw_over_link():
         plan = BufferPlan(Spec.of(STACKS, ACTIONS, compress=compress, **OPTIONS), None, DRAWN_FROM, 2)
         for shard, shard_plan in zip(shards, plan.shard_plans(np.random.SeedSequence(0)), strict=True):
             shard.create(Shard, shard_plan).result()
-        replay = ReplayBuffer.attach(plan, ShardClient(shards, 2))
+        replay = ReplayBuffer.attach(plan, ShardRouter(shards, 2))
         for frames in episodes * (DRAWN_FROM // sum(map(len, episodes))):
             add(replay, frames)
-        replay.client.settle(everything=True)
+        replay.router.settle(everything=True)
         batches = replay.batches(BATCH)
         for _ in range(4):
             next(batches)
@@ -156,7 +156,7 @@ def disk(_):
         tempfile.TemporaryDirectory(dir=".") as folder,
         ShardedReplay(STACKS, ACTIONS, 1001 * episodes, shards=1, disk=folder, **OPTIONS) as replay,
     ):
-        pid, frames = replay.client.handles[0].locate().result()["pid"], noise(1000)
+        pid, frames = replay.router.handles[0].locate().result()["pid"], noise(1000)
         free, start = shutil.disk_usage(folder).free, time.monotonic()
         for number in range(episodes + 20):  # the last ones evict
             add(replay, frames + np.uint8(number % 256))

@@ -70,7 +70,7 @@ def learner_on(replay, plan, settings, **options):
     """A learner that draws from the shards of a buffer."""
     seed = np.random.SeedSequence(0)
     return make_learner(
-        agent=plan, settings=settings, replay=replay.plan, shards=replay.client.handles, seed=seed, **options
+        agent=plan, settings=settings, replay=replay.plan, shards=replay.router.handles, seed=seed, **options
     )
 
 

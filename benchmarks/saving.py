@@ -106,7 +106,7 @@ def checkpoint(folder, args):
 def checkpoint_one(name, replay, add, checkpoints):
     """As in a run: the learner copies its state, and goes on while another thread writes the checkpoint."""
     with replay:
-        plan, handles = AgentPlan(DQNSettings(), replay.spec.obs, replay.spec.action), replay.client.handles
+        plan, handles = AgentPlan(DQNSettings(), replay.spec.obs, replay.spec.action), replay.router.handles
         learner = make_learner(
             agent=plan,
             settings=LearnerSettings(batch_size=32),

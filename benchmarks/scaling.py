@@ -64,23 +64,23 @@ class Metered:
 
 @contextlib.contextmanager
 def metering(replay):
-    handles, sizes = replay.client.handles, []
-    replay.client.handles = [Metered(handle, sizes) for handle in handles]
+    handles, sizes = replay.router.handles, []
+    replay.router.handles = [Metered(handle, sizes) for handle in handles]
     yield sizes
-    replay.client.handles = handles
+    replay.router.handles = handles
 
 
 class LightWorker:
     def attach(self, replay, episode, turn):
         self.replay, self.episode = replay, episode
-        replay.client.turn = turn % replay.plan.shards
+        replay.router.turn = turn % replay.plan.shards
         self.push(replay.plan.shards)  # so that every connection is open
         return os.getpid()
 
     def push(self, count):
         for _ in range(count):
             self.replay.add(*self.episode)
-        self.replay.client.settle(everything=True)
+        self.replay.router.settle(everything=True)
 
 
 def cpu_of(groups, work):
@@ -107,7 +107,7 @@ def replay_costs(load, workers):
         with buffer(load, shards) as replay:
             pushers = workers[: 2 * shards]
             pids = ray.get([worker.attach.remote(replay, episode(load), i) for i, worker in enumerate(pushers)])
-            actors = [psutil.Process(shard.locate().result()["pid"]) for shard in replay.client.handles]
+            actors = [psutil.Process(shard.locate().result()["pid"]) for shard in replay.router.handles]
 
             def insert(pushers=pushers):
                 ray.get([worker.push.remote(pushes // len(pushers)) for worker in pushers])

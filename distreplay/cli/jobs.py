@@ -89,7 +89,7 @@ def fetch(
 
 
 def _jobs(address: str) -> Any:
-    from distreplay.runtime.jobs.client import Jobs
+    from distreplay.runtime.jobs.dashboard import Jobs
 
     return Jobs(address)
 

@@ -58,7 +58,7 @@ def sweep(
         sweeps.refuse_other_runs(runs)
     logs = Path(default if is_uri(out) else out).expanduser()
     if address:
-        from distreplay.runtime.jobs.client import Jobs
+        from distreplay.runtime.jobs.dashboard import Jobs
 
         with sweeps.alone_in(out if is_uri(out) else f"{address.rstrip('/')}/{out}", local=False):
             raise Exit(sweeps.run_on(Jobs(address), runs, parallel or 1))

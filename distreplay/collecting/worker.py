@@ -85,7 +85,7 @@ class RolloutWorker:
         return result
 
     def set_shard(self, shard: int, handle: ActorHandle[Shard] | None) -> None:
-        self._adder.client.set_shard(shard, handle)
+        self._adder.router.set_shard(shard, handle)
 
     def set_labeller(self, index: int, handle: ActorHandle) -> None:
         assert self._adder.labels is not None
@@ -130,7 +130,7 @@ class RolloutWorker:
         adder = self._adder
         result.unsettled = adder.settle(everything)
         result.held = adder.held_steps()
-        result.refusal = adder.client.refusal
+        result.refusal = adder.router.refusal
         pushed = adder.take_pushed()
         result.pushed = pushed.steps
         result.rewards = pushed.rewards

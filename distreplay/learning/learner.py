@@ -24,7 +24,7 @@ from distreplay.learning.rates import ScheduledRates
 from distreplay.learning.source import BatchSource, Drawn
 from distreplay.learning.threads import ThreadChoice
 from distreplay.learning.transfer import Transfer
-from distreplay.replay.client.prefetch import Starved
+from distreplay.replay.routing.prefetch import Starved
 from distreplay.replay.spec import MAIN
 from distreplay.replay.storage.shard import Shard
 

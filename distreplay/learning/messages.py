@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from distreplay.core.snapshot import Arrays
-from distreplay.replay.client.prefetch import Starved
+from distreplay.replay.routing.prefetch import Starved
 
 
 @dataclass(frozen=True)
 class LearnerState:
     updates: int
     arrays: Arrays  # the agent's state, and torch's random state
-    replay: dict[str, Any]  # of its client of the replay
+    replay: dict[str, Any]  # of its source of batches
 
 
 @dataclass(frozen=True)

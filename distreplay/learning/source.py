@@ -13,7 +13,7 @@ from distreplay.core.actions import ActionParts
 from distreplay.core.rpc import ActorHandle
 from distreplay.learning.batches import sequences, transitions, windows
 from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.client.prefetch import Batches, Starved
+from distreplay.replay.routing.prefetch import Batches, Starved
 from distreplay.replay.spec import MAIN
 from distreplay.replay.storage.shard import Shard
 
@@ -79,7 +79,7 @@ class ReplaySource:
 
     def draw(self, beta: float, seconds: float) -> dict[str, Drawn] | Starved:
         self._beta = beta
-        patience = min(seconds, PATIENCE_SECONDS) if self._replay.client.remote else 0.0
+        patience = min(seconds, PATIENCE_SECONDS) if self._replay.router.remote else 0.0
         drawn = {}
         for name, stream in self._streams.items():
             batch = stream.batches.get(patience)
@@ -96,7 +96,7 @@ class ReplaySource:
         len(self._replay)  # each shard answers this after the priorities that were sent before it
 
     def set_shard(self, shard: int, handle: ActorHandle[Shard] | None) -> None:
-        self._replay.client.set_shard(shard, handle)
+        self._replay.router.set_shard(shard, handle)
 
     def state(self) -> dict[str, Any]:
         return self._replay.state()

@@ -45,7 +45,7 @@ class ShardAdder:
     ) -> None:
         self._rows = rows
         self._replay = replay
-        self.client = replay.client
+        self.router = replay.router
         self.labels = labels
         self.priorities = priorities
         self._audit = audit
@@ -79,18 +79,18 @@ class ShardAdder:
         """Whether the labellers and the shards are keeping up. If not, it waits a moment for them."""
         if self._at_labellers >= MAX_WAITING:
             self.push(wait_for_labels=True)
-        if self.client.backlogged:
+        if self.router.backlogged:
             time.sleep(PAUSE_SECONDS)
-            self.client.settle()
-        return self._at_labellers < MAX_WAITING and not self.client.backlogged
+            self.router.settle()
+        return self._at_labellers < MAX_WAITING and not self.router.backlogged
 
     def settle(self, everything: bool = False) -> int:
         """Collect acknowledgements. Returns how many pushes have none yet, or are at the labellers."""
-        return self.client.settle(everything) + self._at_labellers
+        return self.router.settle(everything) + self._at_labellers
 
     def held_steps(self) -> int:
         """The steps that were pushed, and wait for a shard that is away or full."""
-        return sum(map(steps_in, self.client.held_rows()))
+        return sum(map(steps_in, self.router.held_rows()))
 
     def take_pushed(self) -> Pushed:
         pushed, self._pushed = self._pushed, Pushed()

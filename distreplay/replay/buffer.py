@@ -1,4 +1,4 @@
-"""The buffer that users call, with its shards in this process or on Ray. The work is in encode, client and io."""
+"""The buffer that users call, with its shards in this process or on Ray. The work is in encode, routing and io."""
 
 import logging
 import os
@@ -14,9 +14,6 @@ from distreplay.core.files import make_folder
 from distreplay.core.rpc import ActorHandle, LocalHandle
 from distreplay.core.validation import number, whole
 from distreplay.replay.batch import Batch, Sequences, Unpacker
-from distreplay.replay.client.prefetch import Batches
-from distreplay.replay.client.sampler import Sampler
-from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.encode import check_keys, check_priorities, encode, with_priorities
 from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import SavedReplay, holds_journal
@@ -25,6 +22,9 @@ from distreplay.replay.io.unpack_episodes import episodes_of, stream
 from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.options import Hindsight, Prioritized
 from distreplay.replay.plan import MAX_BATCH, BufferPlan, disk_folder
+from distreplay.replay.routing.prefetch import Batches
+from distreplay.replay.routing.sampler import Sampler
+from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.running_return import RunningReturns
 from distreplay.replay.spec import MAX_STEPS, Spec
 from distreplay.replay.storage.drawing import DrawRequest
@@ -66,10 +66,10 @@ class ReplayBuffer:
         self._create(BufferPlan(spec, hindsight, capacity, shards, disk_folder(disk)), seed)
 
     @classmethod
-    def attach(cls, plan: BufferPlan, client: ShardClient, seed: Any = None) -> Self:
-        """Make a buffer that uses existing shards through `client`."""
+    def attach(cls, plan: BufferPlan, router: ShardRouter, seed: Any = None) -> Self:
+        """Make a buffer that uses existing shards through `router`."""
         self = cls.__new__(cls)
-        self._connect(plan, client, seed)
+        self._connect(plan, router, seed)
         return self
 
     # Adding
@@ -96,7 +96,7 @@ class ReplayBuffer:
         self, packed: Sequence[np.ndarray], priorities: Sequence[Any] | None = None, *, demo: bool = False
     ) -> None:
         """Add episodes that `encode` has packed, as `add_all` does."""
-        if demo and self.client.demos is None:
+        if demo and self.router.demos is None:
             raise InputError("This buffer keeps no demonstrations. Make it with a demo_share, such as 0.5.")
         if not packed:
             return
@@ -104,9 +104,9 @@ class ReplayBuffer:
             self.plan.layout.check_rows(rows)
         given = [None] * len(packed) if priorities is None else priorities
         with self._lock:
-            block = self.plan.layout.pack(with_priorities(self.spec, packed, given, self.client.max_priorities))
+            block = self.plan.layout.pack(with_priorities(self.spec, packed, given, self.router.max_priorities))
             self._running_returns.carry_into(block.rows)
-            self.client.push(self.client.shards if demo else self.client.next_shard(), block)
+            self.router.push(self.router.shards if demo else self.router.next_shard(), block)
 
     def writer(
         self, env: Any = None, *, piece_steps: int | None = None, prepare: Callable[[Episode], Episode] | None = None
@@ -141,7 +141,7 @@ class ReplayBuffer:
     def episodes_aside(self) -> list[int]:
         """Return the ids of the episodes that are set aside, and of which steps are still held."""
         with self._lock:
-            return sorted({episode for of_shard in self.client.ask(Shard.episodes_aside) for episode in of_shard})
+            return sorted({episode for of_shard in self.router.ask(Shard.episodes_aside) for episode in of_shard})
 
     # Drawing. `by` names a further priority; `uniform` ignores priorities.
 
@@ -230,7 +230,7 @@ class ReplayBuffer:
         keys = check_keys(keys)
         values = check_priorities(priorities, keys.shape, self.spec.priorities[name])
         with self._lock:
-            self.client.update(name, keys.ravel(), values)
+            self.router.update(name, keys.ravel(), values)
 
     # Reading
 
@@ -247,7 +247,7 @@ class ReplayBuffer:
     def keys(self) -> np.ndarray:
         """Return the keys of all steps that can be drawn."""
         with self._lock:
-            return np.concatenate(self.client.ask(Shard.keys))
+            return np.concatenate(self.router.ask(Shard.keys))
 
     def episodes(self) -> Iterator[Episode]:
         """Yield every episode that is held and not set aside, demonstrations last.
@@ -255,18 +255,18 @@ class ReplayBuffer:
         One whose start was evicted has a `start` above 0. If a person took any step, all have `is_intervention`.
         """
         marks = self.stats()["interventions"] > 0
-        return episodes_of(map(stream, self.client.handles), self.plan.layout, marks)
+        return episodes_of(map(stream, self.router.handles), self.plan.layout, marks)
 
     def stats(self) -> dict[str, Any]:
         """Return sizes and counters over all shards, and under `shards` for each."""
         with self._lock:
-            each = self.client.ask(Shard.stats)
+            each = self.router.ask(Shard.stats)
         totals = {name: sum(shard[name] for shard in each) for name in each[0] if name != "age_sum"}
-        return {**totals, "capacity": self.capacity, "shards": each[: self.client.shards]}
+        return {**totals, "capacity": self.capacity, "shards": each[: self.router.shards]}
 
     def __len__(self) -> int:
         with self._lock:
-            return sum(totals.size for totals in self.client.ask(Shard.totals, DrawRequest()))
+            return sum(totals.size for totals in self.router.ask(Shard.totals, DrawRequest()))
 
     # Saving
 
@@ -285,7 +285,7 @@ class ReplayBuffer:
             elif self._damaged:
                 self._segments.copy_aside(self._damaged)
             self._damaged = ()
-            save_replay(self._segments, self.client.handles, self._description())
+            save_replay(self._segments, self.router.handles, self._description())
 
     @classmethod
     def load(
@@ -319,12 +319,12 @@ class ReplayBuffer:
         return self
 
     def state(self) -> dict[str, Any]:
-        """Return this client's random state and whose turn it is to get a push, as JSON values."""
-        return {"rng": self._rng.bit_generator.state, "turn": self.client.turn}
+        """Return this buffer's random state and whose turn it is to get a push, as JSON values."""
+        return {"rng": self._rng.bit_generator.state, "turn": self.router.turn}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._rng.bit_generator.state = state["rng"]
-        self.client.turn = state["turn"] % self.client.shards
+        self.router.turn = state["turn"] % self.router.shards
 
     def close(self) -> None:
         """Release the shards. This does nothing for a local buffer, whose memory is freed with it."""
@@ -336,11 +336,11 @@ class ReplayBuffer:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle a local buffer as an independent copy, and one on Ray as another client of the same shards."""
-        self.client.flush()
-        self.client.settle(everything=True, durable=False)
-        state = None if self.client.remote else self.state()
-        return _reattach, (type(self), self.plan, self.client.handles, state)
+        """Pickle a local buffer as an independent copy, and one on Ray as another user of the same shards."""
+        self.router.flush()
+        self.router.settle(everything=True, durable=False)
+        state = None if self.router.remote else self.state()
+        return _reattach, (type(self), self.plan, self.router.handles, state)
 
     # Inside
 
@@ -357,7 +357,7 @@ class ReplayBuffer:
         if plan.disk and not plan.layout.frames:
             log.warning("disk has no effect, as no part of the observation is stored as a frame. See compress.")
         mine, theirs = np.random.SeedSequence(seed).spawn(2)
-        self._connect(plan, ShardClient(self._start(plan, plan.shard_plans(theirs, past)), plan.shards), mine)
+        self._connect(plan, ShardRouter(self._start(plan, plan.shard_plans(theirs, past)), plan.shards), mine)
         if past is None:
             self._next_id = 0
 
@@ -368,27 +368,27 @@ class ReplayBuffer:
                 entry["rng"] = None
         elif "client" in saved.manifest:
             self.load_state(saved.manifest["client"])
-        for shard, entry in saved.restore(self.client.handles, plan).items():
+        for shard, entry in saved.restore(self.router.handles, plan).items():
             segments.adopt(shard, entry)
 
     def _tell_shards(self, method: Callable[[Shard, list[int]], int], episodes: Iterable[int]) -> int:
-        """Change some episodes in every shard, after this client's adds. It returns once any journal has that."""
+        """Change some episodes in every shard, after this buffer's adds. It returns once any journal has that."""
         if not isinstance(episodes, Iterable):
             raise InputError(f"Give a list of the episodes' ids, not {episodes!r}.")
         ids = list(episodes)
         whole("An episode's id", *ids, least=-(2**63), most=2**63 - 1)
         with self._lock:
-            self.client.settle(everything=True, durable=False)
-            steps = sum(self.client.ask(method, [int(episode) for episode in ids]))
-            self.client.await_journal()
+            self.router.settle(everything=True, durable=False)
+            steps = sum(self.router.ask(method, [int(episode) for episode in ids]))
+            self.router.await_journal()
         return steps
 
     def _description(self) -> dict[str, Any]:
         return {**self.plan.describe(), "client": self.state()}
 
-    def _connect(self, plan: BufferPlan, client: ShardClient, seed: Any) -> None:
+    def _connect(self, plan: BufferPlan, router: ShardRouter, seed: Any) -> None:
         self.plan = plan
-        self.client = client
+        self.router = router
         self.spec = plan.spec
         self.hindsight = plan.hindsight
         self.capacity = plan.capacity
@@ -396,9 +396,9 @@ class ReplayBuffer:
         self._rng = np.random.default_rng(seed)
         self._unpack = Unpacker(plan.layout, plan.hindsight)
         self._running_returns = RunningReturns(plan.spec)
-        self._sampler = Sampler(client, plan, self._rng)
-        self._lock = client.lock
-        self._next_id = secrets.randbits(62)  # other clients, or a saved buffer, hold ids of their own
+        self._sampler = Sampler(router, plan, self._rng)
+        self._lock = router.lock
+        self._next_id = secrets.randbits(62)  # other users of the shards, or a saved buffer, hold ids of their own
 
     def _encode(self, episode: Episode, demo: bool, alone: bool = False) -> np.ndarray:
         if not isinstance(episode, Episode):
@@ -418,7 +418,7 @@ class _Rollback:
     def __init__(self, replay: ReplayBuffer) -> None:
         self._replay = replay
         self._next_id = replay._next_id
-        self._turn = replay.client.turn
+        self._turn = replay.router.turn
         self._random_state = replay._rng.bit_generator.state if replay.spec.masks else None
 
     def __enter__(self) -> None:
@@ -428,13 +428,13 @@ class _Rollback:
         # After an interrupt or a lost shard the episodes may have been sent, so their ids stay taken.
         if isinstance(error, DiskFull) or (isinstance(error, Exception) and not isinstance(error, RunError)):
             self._replay._next_id = self._next_id
-            self._replay.client.turn = self._turn
+            self._replay.router.turn = self._turn
             if self._random_state:
                 self._replay._rng.bit_generator.state = self._random_state
 
 
 def _reattach(cls: type[ReplayBuffer], plan: BufferPlan, handles: list[ActorHandle[Shard]], state: Any) -> ReplayBuffer:
-    replay = cls.attach(plan, ShardClient(handles, plan.shards))
+    replay = cls.attach(plan, ShardRouter(handles, plan.shards))
     if state:
         replay.load_state(state)
     return replay

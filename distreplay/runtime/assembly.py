@@ -22,8 +22,8 @@ from distreplay.recording.labelling import LabelQueue, labelling_info
 from distreplay.recording.rows import RowAdder
 from distreplay.recording.shard_adder import ShardAdder
 from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.plan import BufferPlan
+from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.spec import MAIN
 from distreplay.replay.storage.shard import Shard
 from distreplay.rewards.plan import RewardPlan
@@ -64,13 +64,13 @@ def make_worker(
         )
     actor.passes.use_graphs(len(envs.all), rng)
 
-    client = ShardClient(shards, replay.shards, supervised=True)
-    client.turn = life % replay.shards
+    router = ShardRouter(shards, replay.shards, supervised=True)
+    router.turn = life % replay.shards
     first_id = (life + 1) << ID_BITS
     render = partial(envs.call, "in render", envs.env.frames)
     adder = ShardAdder(
         rows=RowAdder(replay, len(envs.all), piece_steps, np.random.default_rng(bootstrap_seed), first_id),
-        replay=ReplayBuffer.attach(replay, client),
+        replay=ReplayBuffer.attach(replay, router),
         labels=LabelQueue(reward, labellers, life, render) if reward else None,
         priorities=FirstPriorities(actor, replay) if _sends_priorities(actor, settings, replay) else None,
         audit=GoalAudit(replay, envs.name),

@@ -1,6 +1,6 @@
 """What `distreplay check` says about whether a run fits its cluster."""
 
-from distreplay.runtime.jobs.client import Jobs
+from distreplay.runtime.jobs.dashboard import Jobs
 from distreplay.runtime.needs import Needs
 from distreplay.runtime.ray.joining import join
 from distreplay.runtime.ray.placement import compare, demands, nodes_of

@@ -17,11 +17,11 @@ from distreplay.core.spaces import ActionMask
 from distreplay.datasets import Dataset, read_dataset
 from distreplay.envs.action_mask import WAY_OUT
 from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.limits import StepLimits
 from distreplay.replay.plan import BufferPlan
+from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.spec import Spec
 from distreplay.replay.storage.block import Block
 from distreplay.rewards.episodes import Embed, label_episode
@@ -48,7 +48,7 @@ def check_demos(
     """
     held = [0] * plan.shards
     frame_bytes = 0
-    replay = ReplayBuffer.attach(plan, ShardClient([], plan.shards))
+    replay = ReplayBuffer.attach(plan, ShardRouter([], plan.shards))
     for rows in _packed(demos, replay, mask, reward, partial(_without_encoder, reward)):
         held[held.index(min(held))] += len(rows)
         if demos.share:
@@ -76,10 +76,10 @@ def add_demos(
         embed = embedder(reward)
     held = [0] * replay.plan.shards
     for rows in _packed(demos, replay, mask, reward, embed, tell=True):
-        replay.client.turn = held.index(min(held))
-        held[replay.client.turn] += len(rows)
+        replay.router.turn = held.index(min(held))
+        held[replay.router.turn] += len(rows)
         replay.add_rows([rows], demo=demos.share > 0)
-    replay.client.settle(everything=True)
+    replay.router.settle(everything=True)
 
 
 def _packed(

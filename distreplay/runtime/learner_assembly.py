@@ -20,8 +20,8 @@ from distreplay.learning.source import ReplaySource
 from distreplay.learning.threads import ThreadChoice
 from distreplay.learning.transfer import PinnedTransfer, Transfer
 from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.plan import BufferPlan
+from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.shard import Shard
 
 
@@ -58,9 +58,9 @@ def make_learner(
         network_seed, sampling_seed, gpu_seed = own_seeds.integers(2**32, size=3).tolist()
         stream = TorchStream(network_seed)
 
-    client = ShardClient(shards, replay.shards, supervised=True)
+    router = ShardRouter(shards, replay.shards, supervised=True)
     source = ReplaySource(
-        replay=ReplayBuffer.attach(replay, client, sampling_seed),
+        replay=ReplayBuffer.attach(replay, router, sampling_seed),
         agent=agent,
         memory_size=network.memory_size,
         batch_size=settings.batch_size,
@@ -68,14 +68,14 @@ def make_learner(
     )
     if hardware.is_gpu:
         torch.cuda.manual_seed(gpu_seed)
-        if not client.remote:
+        if not router.remote:
             torch.backends.cudnn.deterministic = True  # so that a serial run follows from its seed
 
     learner = Learner(
         agent=network,
         source=source,
         transfer=PinnedTransfer(device) if hardware.is_gpu else Transfer(),
-        step=FastUpdate(network, agent.settings, settings, device, client.remote),
+        step=FastUpdate(network, agent.settings, settings, device, router.remote),
         rates=ScheduledRates(network, agent.settings, device),
         threads=ThreadChoice(threads, threads if hardware.is_gpu else max(threads, most_threads)),
         stream=stream,

@@ -62,7 +62,7 @@ class ShardedReplay(ReplayBuffer):
         try:
             super().__init__(observation_space, action_space, capacity, shards=shards, **options)
             if self._journal:
-                self._journal.start(self.client.handles, self._description())
+                self._journal.start(self.router.handles, self._description())
                 atexit.register(self.close)
         except BaseException:
             self._release()
@@ -76,11 +76,11 @@ class ShardedReplay(ReplayBuffer):
         super().add_rows(packed, priorities, demo=demo)
 
     def flush(self) -> None:
-        """Wait until the shards, and any journal, have all that this client sent. Call it before a task returns."""
+        """Wait until the shards, and any journal, have all that this copy sent. Call it before a task returns."""
         with self._lock:
             if self._journal:
                 self._journal.writer.hurry()
-            self.client.settle(everything=True)
+            self.router.settle(everything=True)
             len(self)
 
     def save(self, folder: str | os.PathLike[str] | None = None) -> None:
@@ -105,18 +105,18 @@ class ShardedReplay(ReplayBuffer):
         try:
             if self._journal and self._is_open and session():
                 with contextlib.suppress(ActorLost):  # the journal has what that shard acknowledged
-                    self.client.settle(everything=True, durable=False)
+                    self.router.settle(everything=True, durable=False)
                     self.save()
         finally:
             self._release()
 
     @property
     def _is_open(self) -> bool:
-        return hasattr(self, "client") and not isinstance(self.client.handles[0], _Closed)
+        return hasattr(self, "router") and not isinstance(self.router.handles[0], _Closed)
 
     def _release(self) -> None:
         if self._is_open:
-            self.client.disconnect(_Closed())
+            self.router.disconnect(_Closed())
         journal, self._journal = self._journal, None
         try:
             if journal:
@@ -177,7 +177,7 @@ class ShardedReplay(ReplayBuffer):
         Pickling an env's method may rebuild the env from its constructor's arguments, and lose later changes.
         """
         assert self.hindsight
-        theirs = self.client.handles[0].call(Shard.own_rewards, rows).result()
+        theirs = self.router.handles[0].call(Shard.own_rewards, rows).result()
         if not np.allclose(theirs, rows["reward"][:-1], rtol=1e-4, atol=1e-6):
             ours = Relabeller(self.plan.layout, self.hindsight).own_rewards(as_words(rows), np.arange(len(rows) - 1))
             if len(differ := np.flatnonzero(~np.isclose(ours, theirs, rtol=1e-4, atol=1e-6))):

@@ -16,7 +16,7 @@ from distreplay.core.errors import Diverged, InputError
 from distreplay.core.spaces import Space
 from distreplay.learning.buffer_options import buffer_options
 from distreplay.learning.settings import LearnerSettings
-from distreplay.replay.client.prefetch import Starved
+from distreplay.replay.routing.prefetch import Starved
 from distreplay.runtime import launch
 from distreplay.runtime.learner_assembly import make_learner
 from tests.runtime.helpers import newest, summary, train
@@ -78,7 +78,7 @@ def watching(episodes=4, **args):
         agent=AgentPlan(settings, Space.of(OBS), Space.of(ACTION, "action")),
         settings=LearnerSettings(device="cpu", batch_size=64),
         replay=replay.plan,
-        shards=replay.client.handles,
+        shards=replay.router.handles,
         seed=np.random.SeedSequence(0),
     )
     return learner, replay

@@ -19,7 +19,7 @@ from distreplay.core.snapshot import Snapshot, Weights
 from distreplay.datasets import read_dataset
 from distreplay.learning.batches import transitions
 from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.client.shard_client import ShardClient
+from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.assembly import make_worker
 from distreplay.runtime.starter import starter_config
@@ -55,7 +55,7 @@ def collected(overrides, leases):
     results = [worker.collect(Lease(size, sum(leases[:i]), 60), snapshot) for i, size in enumerate(leases)]
     results.append(worker.finish())
     worker.close()
-    return ReplayBuffer.attach(plan, ShardClient(shards, plan.shards)), results
+    return ReplayBuffer.attach(plan, ShardRouter(shards, plan.shards)), results
 
 
 @pytest.mark.parametrize("mode", MODES)

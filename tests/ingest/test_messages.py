@@ -25,7 +25,7 @@ def steps(first, count, **more):
 
 
 def delivery(replay):
-    return Delivery(replay.plan, replay.client.handles, "arm", lambda: None)
+    return Delivery(replay.plan, replay.router.handles, "arm", lambda: None)
 
 
 def send(replay, first, *episodes):

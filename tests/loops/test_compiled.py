@@ -206,7 +206,7 @@ def test_without_a_compiler_the_learner_says_so_and_goes_on(monkeypatch):
     plan, buffer = plans(DQNSettings(hidden=(4,)), (3,), 100)
     settings = LearnerSettings(batch_size=8, device="cpu", compile=True)
     learner = make_learner(
-        agent=plan, settings=settings, replay=buffer.plan, shards=buffer.client.handles, seed=np.random.SeedSequence(0)
+        agent=plan, settings=settings, replay=buffer.plan, shards=buffer.router.handles, seed=np.random.SeedSequence(0)
     )
     report = learner.learn(10, 0.4, np.inf)
     assert report.updates == 10 and report.note.startswith("The update stays eager") and "C++ compiler" in report.note

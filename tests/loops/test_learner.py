@@ -180,7 +180,7 @@ def two_learners(settings):
         options = LearnerSettings(count=2, device="cpu", batch_size=4)
         seed = np.random.SeedSequence(0)
         learner = make_learner(
-            agent=plan, settings=options, replay=replay.plan, shards=replay.client.handles, seed=seed, rank=rank
+            agent=plan, settings=options, replay=replay.plan, shards=replay.router.handles, seed=seed, rank=rank
         )
         batches = learner._source._streams["main"].batches
         get = batches.get

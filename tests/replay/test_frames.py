@@ -98,7 +98,7 @@ def test_vectors_are_frames_only_under_a_codecs_name():
 def test_a_draw_carries_each_distinct_frame_once(compress):
     replay = buffer(1000, obs=STACKS, frame_stack=4, n_step=3, compress=compress)
     add(replay, noise(900))
-    columns, _ = answer = replay.client.handles[0].call(Shard.draw, DrawRequest(), 64).result()
+    columns, _ = answer = replay.router.handles[0].call(Shard.draw, DrawRequest(), 64).result()
     distinct = {min(max(step + offset, 0), 899) for step in columns["step"] for offset in range(-3, 4)}
     assert len(distinct) * 84 * 84 < len(pickle.dumps(answer, 5)) < (len(distinct) + 3) * 84 * 84
 

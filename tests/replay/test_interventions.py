@@ -189,7 +189,7 @@ def test_the_journal_keeps_that_an_episode_is_set_aside_and_put_back(tmp_path):
     replay.add(played(5, 0))
     replay.add(played(5, 5))
     replay.save(tmp_path)
-    handle, segments = replay.client.handles[0], SegmentFolder(tmp_path / "chunks")
+    handle, segments = replay.router.handles[0], SegmentFolder(tmp_path / "chunks")
     segments.adopt(0, SavedReplay(tmp_path).stores[0], same_log=True)
     handle.call(Shard.acknowledge, handle.call(Shard.receipt).result().head)
     for change, expected in ((Shard.set_aside, (5, 5, 0)), (Shard.put_back, (10, 0, 3))):

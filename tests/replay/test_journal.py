@@ -13,14 +13,14 @@ from gymnasium import spaces
 from distreplay import Derived, Hindsight, ReplayBuffer
 from distreplay.core.errors import ActorLost
 from distreplay.core.rpc import Answered
-from distreplay.replay.client import shard_client
-from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.io.loading import SavedReplay, load_shard
 from distreplay.replay.io.saving import save_replay
 from distreplay.replay.journal import log, scrub
 from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.journal.segment import SegmentName
 from distreplay.replay.journal.writer import Journal
+from distreplay.replay.routing import shard_router
+from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.host import SerialHandle
 from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
@@ -51,8 +51,8 @@ class Lost(Answered):
 def journaled(replay, folder):
     """Save an empty buffer as a journal's folder. Returns its segments, and a function that flushes each shard."""
     segments = SegmentFolder(folder / "chunks")
-    save_replay(segments, replay.client.handles, {**replay.plan.describe(), "journal": True})
-    return segments, lambda: [segments.log(i).flush(handle) for i, handle in enumerate(replay.client.handles)]
+    save_replay(segments, replay.router.handles, {**replay.plan.describe(), "journal": True})
+    return segments, lambda: [segments.log(i).flush(handle) for i, handle in enumerate(replay.router.handles)]
 
 
 def segments_in(folder):
@@ -74,9 +74,9 @@ def test_shards_that_die_at_any_call_lose_no_step_and_store_none_twice(seed, tmp
     monkeypatch.setattr(log, "MERGE_COUNT", 5 if seed % 2 else 10**6)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     rng, twin = np.random.default_rng(seed), buffer(10_000, priority=PLAIN, n_step=2, shards=2)
-    plans = [handle.target.plan for handle in twin.client.handles]
+    plans = [handle.target.plan for handle in twin.router.handles]
     actors = [Actor(plan) for plan in plans]
-    senders = [ReplayBuffer.attach(twin.plan, ShardClient(actors, 2, supervised=True)) for _ in range(3)]
+    senders = [ReplayBuffer.attach(twin.plan, ShardRouter(actors, 2, supervised=True)) for _ in range(3)]
     segments, _ = journaled(senders[0], tmp_path)
 
     def replace(shard):
@@ -84,7 +84,7 @@ def test_shards_that_die_at_any_call_lose_no_step_and_store_none_twice(seed, tmp
         load_shard(segments.path, segments.log(shard).entry, actors[shard], twin.plan.layout)
         actors[shard].call(Shard.acknowledge, 0)
         for sender in senders:
-            sender.client.set_shard(shard, actors[shard])
+            sender.router.set_shard(shard, actors[shard])
 
     def flush(shard):
         try:
@@ -101,25 +101,25 @@ def test_shards_that_die_at_any_call_lose_no_step_and_store_none_twice(seed, tmp
             actors[rng.integers(2)].lives = rng.integers(1, 5)
         if rng.random() < 0.3:
             flush(int(rng.integers(2)))
-    while any(sender.client.settle() for sender in senders):
+    while any(sender.router.settle() for sender in senders):
         flush(0), flush(1)
         for sender in senders:
-            sender.client._poll()
+            sender.router._poll()
     assert content(ReplayBuffer.load(tmp_path)) == content(twin)
 
 
 def test_a_sender_keeps_a_push_until_the_journal_has_it_and_then_only_so_much(monkeypatch):
-    monkeypatch.setattr(shard_client, "MAX_KEPT_BYTES", 5000)
-    monkeypatch.setattr(shard_client, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(shard_router, "MAX_KEPT_BYTES", 5000)
+    monkeypatch.setattr(shard_router, "PATIENCE_SECONDS", 0.05)
     plain = buffer()
-    (actor := Actor(plain.client.handles[0].target.plan)).call(Shard.acknowledge, 0, "No space left")
-    sender = ReplayBuffer.attach(plain.plan, client := ShardClient([actor], 1, supervised=True))
-    while not client.backlogged:
+    (actor := Actor(plain.router.handles[0].target.plan)).call(Shard.acknowledge, 0, "No space left")
+    sender = ReplayBuffer.attach(plain.plan, router := ShardRouter([actor], 1, supervised=True))
+    while not router.backlogged:
         sender.add(episode(3))
-        client.settle()
-    assert client.settle(everything=True) == 5
+        router.settle()
+    assert router.settle(everything=True) == 5
     actor.call(Shard.acknowledge, 4 * 3 - 1)  # all of two pushes, and part of the third
-    assert client.settle() == 3 and not client.backlogged
+    assert router.settle() == 3 and not router.backlogged
 
 
 def test_steps_since_a_save_come_back_with_the_priorities_of_their_flush(tmp_path):
@@ -233,7 +233,7 @@ def test_no_merge_hides_a_hole_from_the_episode_that_runs_into_it(tmp_path, monk
     shard_log.entry["chunks"][0]["bytes"] = 10**9  # so that it is not merged
     for name, value in (("SEGMENT_BYTES", 10**6), ("MERGE_COUNT", 1)):
         monkeypatch.setattr(log, name, value)
-    shard_log.flush(loaded.client.handles[0])
+    shard_log.flush(loaded.router.handles[0])
     loaded.save(tmp_path)
     again = ReplayBuffer.load(tmp_path)
     assert [len(one) for one in again.episodes()] == [19, 9] and content(again) == content(loaded)
@@ -283,8 +283,8 @@ def test_two_buffers_that_save_to_one_folder_never_mix(tmp_path):
 def running(tmp_path):
     """A buffer of 60 rows whose journal is running, and a function that waits until that has caught up."""
     plain, handle = buffer(60, priority=PLAIN), SerialHandle("shard")
-    handle.create(Shard, plain.client.handles[0].target.plan)
-    replay = ReplayBuffer.attach(plain.plan, ShardClient([handle], 1))
+    handle.create(Shard, plain.router.handles[0].target.plan)
+    replay = ReplayBuffer.attach(plain.plan, ShardRouter([handle], 1))
     handle.call(Shard.acknowledge, 0)
     journal = Journal(journaled(replay, tmp_path)[0], 1, lambda _: handle, seconds=0.001)
     journal.start()
@@ -319,8 +319,8 @@ def test_a_full_disk_acknowledges_nothing_until_it_has_room(running, tmp_path, m
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
         replay.add(episode(5))
-        wait_for(lambda: replay.client.ask(Shard.receipt)[0].problem, 30)
-        (receipt,) = replay.client.ask(Shard.receipt)
+        wait_for(lambda: replay.router.ask(Shard.receipt)[0].problem, 30)
+        (receipt,) = replay.router.ask(Shard.receipt)
         assert receipt.durable == 0 and "No space left" in receipt.problem and not segments_in(tmp_path)
     catch_up()
     journal.close()
@@ -367,11 +367,11 @@ def test_sizes_that_are_numpy_integers_are_saved(tmp_path):
     assert content(ReplayBuffer.load(tmp_path)) == content(replay)
 
 
-def test_a_segment_does_not_grow_with_the_clients_that_have_ever_added(tmp_path):
+def test_a_segment_does_not_grow_with_the_senders_that_have_ever_added(tmp_path):
     plain = buffer(10_000)
-    actor = Actor(plain.client.handles[0].target.plan)
+    actor = Actor(plain.router.handles[0].target.plan)
     for number in range(300):
-        (sender := ReplayBuffer.attach(plain.plan, ShardClient([actor], 1))).add(episode(1, number))
+        (sender := ReplayBuffer.attach(plain.plan, ShardRouter([actor], 1))).add(episode(1, number))
     _, flush = journaled(sender, tmp_path)
     sender.add(episode(1))
     assert flush()[0]["chunks"][-1]["bytes"] < 2000 and len(ReplayBuffer.load(tmp_path)) == 301
@@ -388,5 +388,5 @@ def test_a_checkpoint_that_is_stuck_in_its_priorities_counts_as_the_journals_lag
         return write(*args)
 
     monkeypatch.setattr(log, "write_data", slow)
-    segments.save(replay.client.handles)
+    segments.save(replay.router.handles)
     assert lags[0] >= 60

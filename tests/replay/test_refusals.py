@@ -49,16 +49,16 @@ def window_lengths(shard):
 
 
 def whole_state(replay, folder):
-    client, shards = replay.client, []
-    for handle in client.handles:
+    router, shards = replay.router, []
+    for handle in router.handles:
         held = handle.call(Shard.snapshot).result()
-        held["pushes"] = [counts for _, *counts in held["pushes"]]  # each client has a random name
+        held["pushes"] = [counts for _, *counts in held["pushes"]]  # each router has a random name
         held["rows"] = handle.call(Shard.read, held["tail"], held["head"], 10**9).result(), list(stream(handle))
         shards.append({**held, "trees": None if handle.remote else window_lengths(handle.target)})
     files = {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
     saved = replay._segments and (replay._segments.path, replay._segments.log(0).entry)
     return (
-        plain([replay.state(), replay._next_id, client.prefetchers, client.settle(True), shards]),
+        plain([replay.state(), replay._next_id, router.prefetchers, router.settle(True), shards]),
         files,
         plain(saved),
     )
@@ -219,10 +219,10 @@ def test_a_batch_whose_beta_was_refused_comes_next():
     assert [plain(next(batches)) for _ in range(2)] == [plain(next(expected)) for _ in range(2)]
 
 
-def test_a_refusal_does_not_take_back_what_another_client_did_meanwhile():
+def test_a_refusal_does_not_take_back_what_another_router_did_meanwhile():
     replay = buffer(priority=PLAIN)
     replay.add(episode(50))
-    shard = replay.client.handles[0].target
+    shard = replay.router.handles[0].target
     for meanwhile in (lambda: replay.sample(3), lambda: replay.add(episode(5))):
         shard.draw(DrawRequest("main", 2), 4, attempt=1)
         meanwhile()
@@ -235,7 +235,7 @@ def test_a_refusal_does_not_take_back_what_another_client_did_meanwhile():
 def test_the_tree_of_a_length_is_kept_only_while_it_is_drawn(change):
     replay = buffer(10_000, priority=PLAIN)
     replay.add(episode(100))
-    shard, keys = replay.client.handles[0].target, replay.keys()[:10]
+    shard, keys = replay.router.handles[0].target, replay.keys()[:10]
     replay.sample_windows(1, 50)
     replay.sample_windows(1, 2)
     tree = shard.store.priorities["main"].tree(2)

@@ -91,7 +91,7 @@ class Busy:
     remote = True
 
     def __init__(self, replay, work):
-        self.shard, self.work, self.calls = replay.client.handles[0].target, work, 0
+        self.shard, self.work, self.calls = replay.router.handles[0].target, work, 0
 
     def call(self, method, *args, **kwargs):
         answer = copy.deepcopy(method(self.shard, *args, **kwargs))
@@ -119,7 +119,7 @@ def growth_during(work):
 def test_a_save_holds_the_state_at_its_start_however_fast_steps_come(steps, tmp_path, monkeypatch):
     replay, rng, pool = wrapped(1), np.random.default_rng(0), SegmentFolder(tmp_path / "chunks")
     monkeypatch.setattr(log, "SEGMENT_BYTES", 25 * replay.plan.layout.dtype.itemsize)
-    shard, pushes = replay.client.handles[0].target, []
+    shard, pushes = replay.router.handles[0].target, []
 
     def work():
         rows = replay.encode(episode(steps, reward=rng.random(steps)))
@@ -156,7 +156,7 @@ def test_an_abandoned_save_keeps_no_rows(dies, tmp_path, monkeypatch):
 
     def abandon():
         if dies:
-            replay.client.handles[0].call(Shard.begin_save, SaveRequest(1, 100), 0)
+            replay.router.handles[0].call(Shard.begin_save, SaveRequest(1, 100), 0)
             replay.add(lap)
             monkeypatch.setattr("distreplay.replay.storage.unsaved.ABANDONED_SECONDS", -1)
         else:
@@ -177,7 +177,7 @@ def test_a_save_whose_rows_were_dropped_fails(tmp_path, monkeypatch):
 
 def test_a_loaded_shard_drops_the_pushes_that_it_had_stored():
     replay = buffer(1000)
-    shard, rows, rng = replay.client.handles[0].target, replay.encode(episode(1)), np.random.default_rng(0)
+    shard, rows, rng = replay.router.handles[0].target, replay.encode(episode(1)), np.random.default_rng(0)
     shard.end_load({"pushes": [[7, 3, [4, 9]]]})
     stored = {0, 1, 2, 4, 9}
     for number in rng.integers(40, size=150).tolist():
@@ -190,7 +190,7 @@ def test_a_loaded_shard_drops_the_pushes_that_it_had_stored():
 
 def test_pushes_that_come_in_order_leave_no_record_but_their_count():
     replay = buffer()
-    shard, rows = replay.client.handles[0].target, replay.encode(episode(1))
+    shard, rows = replay.router.handles[0].target, replay.encode(episode(1))
     for number in range(500, 800):
         shard.push(Block(rows, {}), PushId(7, number, 500))
     assert shard.snapshot()["pushes"] == [[7, 800, []]]

@@ -111,7 +111,7 @@ def test_a_run_waits_for_room_on_its_disk_says_why_and_loses_nothing(mode, tmp_p
 def test_adds_wait_for_room_on_a_shards_disk_and_are_stored_once(tmp_path, ray_session, caplog):
     films = [noise(length, seed) for seed, length in enumerate([100, 400, 3, 100, 200, 3] * 5)]
     with buffer(10_000, ShardedReplay, SCREEN, shards=1, disk=tmp_path) as replay:
-        pid = replay.client.handles[0].locate().result()["pid"]
+        pid = replay.router.handles[0].locate().result()["pid"]
         limit_files(pid, 2 * pages.PAGE)
         adding = threading.Thread(target=lambda: [*(add(replay, frames) for frames in films), replay.flush()])
         adding.start()

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from distreplay.core.errors import InputError
-from distreplay.runtime.jobs import client, fetch, sweep
+from distreplay.runtime.jobs import dashboard, fetch, sweep
 from distreplay.runtime.jobs.status import JOB_ID_VARIABLE
 from distreplay.runtime.signals import STOP_SIGNALS
 
@@ -49,7 +49,7 @@ assert not {"ray", "numpy"} & set(sys.modules)
 def test_a_jobs_state_follows_from_rays_record_and_the_runs(status, code, recorded, expected):
     job = {"submission_id": "a", "driver_node_id": "n", "status": status, "driver_exit_code": code}
     files = {"distreplay-b.failed", *(f"distreplay-a.{name}" for name in recorded.split())}
-    state = client._state({**job, "metadata": None, "message": None}, lambda node: files)
+    state = dashboard._state({**job, "metadata": None, "message": None}, lambda node: files)
     assert (state.state, state.exit_status) == expected
 
 

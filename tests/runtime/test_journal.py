@@ -18,8 +18,8 @@ from distreplay import ReplayBuffer, ShardedReplay
 from distreplay.checkpoint import mirrored, store
 from distreplay.core.errors import InputError, RunError
 from distreplay.datasets import read_dataset
-from distreplay.replay.client import shard_client
 from distreplay.replay.journal import log
+from distreplay.replay.routing import shard_router
 from distreplay.runtime import launch
 from distreplay.runtime.driver import checkpointer
 from distreplay.runtime.driver.coordinator import Coordinator
@@ -227,15 +227,15 @@ def test_a_buffers_own_journal_outlives_its_process(tmp_path, ray_session):
     with pytest.raises(InputError, match="would drop some"):
         buffer(20, ShardedReplay, **options)
     with buffer(1000, ShardedReplay, shards=3, **options) as replay:
-        os.kill(replay.client.handles[0].locate().result()["pid"], signal.SIGKILL)
+        os.kill(replay.router.handles[0].locate().result()["pid"], signal.SIGKILL)
         with pytest.raises(RunError):
             replay.sample(1)
     assert content(ReplayBuffer.load(tmp_path)) == held
 
 
 def test_a_buffers_adds_wait_for_a_full_disk_and_say_so(tmp_path, ray_session, monkeypatch, caplog):
-    monkeypatch.setattr(shard_client, "MAX_KEPT_BYTES", 10_000)
-    monkeypatch.setattr(shard_client, "COMPLAIN_SECONDS", 1.5)
+    monkeypatch.setattr(shard_router, "MAX_KEPT_BYTES", 10_000)
+    monkeypatch.setattr(shard_router, "COMPLAIN_SECONDS", 1.5)
     with buffer(1000, ShardedReplay, shards=1, journal=tmp_path) as replay, monkeypatch.context() as patch:
         patch.setattr(log, "write_segment", full_disk)
         adding = threading.Thread(target=lambda: [replay.add(episode(3)) for _ in range(40)])

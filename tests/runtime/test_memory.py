@@ -136,7 +136,7 @@ def test_two_recurrent_learners_stay_equal(preset, tmp_path):
     options, seed = LearnerSettings(count=2, device="cpu", batch_size=4), np.random.SeedSequence(0)
     two = [
         make_learner(
-            agent=plan, settings=options, replay=replay.plan, shards=replay.client.handles, seed=seed, rank=rank
+            agent=plan, settings=options, replay=replay.plan, shards=replay.router.handles, seed=seed, rank=rank
         )
         for rank in range(2)
     ]

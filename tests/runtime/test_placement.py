@@ -18,7 +18,7 @@ from distreplay.config.schema import load_config
 from distreplay.core.errors import InputError
 from distreplay.runtime import launch
 from distreplay.runtime.jobs import slurm
-from distreplay.runtime.jobs.client import Jobs
+from distreplay.runtime.jobs.dashboard import Jobs
 from distreplay.runtime.ray.joining import join
 from distreplay.runtime.ray.local_cluster import object_store_size
 from distreplay.runtime.ray.node_health import NodeHealth

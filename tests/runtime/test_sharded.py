@@ -16,10 +16,10 @@ from ray._private.internal_api import memory_summary
 
 from distreplay import Hindsight, Prioritized, ReplayBuffer, ShardedReplay
 from distreplay.core.errors import RunError
-from distreplay.replay.client import shard_client
-from distreplay.replay.client.outbox import MAX_PUSHES
-from distreplay.replay.client.prefetch import Starved
-from distreplay.replay.client.shard_client import ShardClient
+from distreplay.replay.routing import shard_router
+from distreplay.replay.routing.outbox import MAX_PUSHES
+from distreplay.replay.routing.prefetch import Starved
+from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.repeats import PushId
 from distreplay.replay.storage.shard import Shard
@@ -57,7 +57,7 @@ def test_an_empty_shard_blocks_nothing_and_changes_show_within_the_bound():
 
         @ray.remote
         def add_elsewhere(replay):
-            replay.client.turn = 2
+            replay.router.turn = 2
             replay.add(episode(1, first=11), [100])
             replay.flush()
 
@@ -82,7 +82,7 @@ def test_draws_that_save_a_round_of_calls_equal_those_that_always_ask_for_the_ma
             ours, theirs = replay.sample(32), local.sample(32)
             for name in ("key", "obs", "probability", "weight"):
                 assert np.array_equal(getattr(ours, name), getattr(theirs, name))
-            # Small changes mostly keep the split, and a large one by another client does not.
+            # Small changes mostly keep the split, and a large one by another router does not.
             writer, values = (replay, rng.uniform(0.9, 1.1, 32)) if turn % 4 else (other, rng.uniform(0, 20, 32))
             for each in (writer, local):
                 each.update_priorities(ours.key, values)
@@ -142,7 +142,7 @@ def test_300_mb_pass_through_a_100_mb_object_store():
 
 def test_a_repeated_push_is_stored_once_and_a_dead_shard_is_an_error():
     with buffer(100, ShardedReplay, shards=1) as replay:
-        handle, rows = replay.client.handles[0], replay.encode(episode(3))
+        handle, rows = replay.router.handles[0], replay.encode(episode(3))
         for push in ((7, 1, 0), (7, 0, 0), (7, 1, 0), (7, 2, 2), (7, 0, 0), (8, 0, 0)):
             handle.call(Shard.push, Block(rows, {}), PushId(*push))
         assert len(replay) == 12 and replay.stats()["repeated_pushes"] == 2
@@ -167,11 +167,11 @@ def frozen(handle):
 
 
 def supervised(replay):
-    return ReplayBuffer.attach(replay.plan, ShardClient(replay.client.handles, replay.plan.shards, supervised=True), 0)
+    return ReplayBuffer.attach(replay.plan, ShardRouter(replay.router.handles, replay.plan.shards, supervised=True), 0)
 
 
-def settled(client):
-    while client.settle(everything=True):
+def settled(router):
+    while router.settle(everything=True):
         pass
 
 
@@ -180,35 +180,35 @@ def held(replay):
 
 
 @pytest.mark.timeout(120)
-def test_a_frozen_shard_blocks_no_supervised_client_and_misses_no_push(monkeypatch):
-    monkeypatch.setattr(shard_client, "PATIENCE_SECONDS", 0.1)
+def test_a_frozen_shard_blocks_no_supervised_router_and_misses_no_push(monkeypatch):
+    monkeypatch.setattr(shard_router, "PATIENCE_SECONDS", 0.1)
     with buffer(2000, ShardedReplay, priority=PLAIN) as replay:
         for first, priority in enumerate((3, 7)):
             replay.add(episode(1, first), [priority])
         replay.flush()
-        worker, handle = supervised(replay), replay.client.handles[1]
-        client, drawn = worker.client, [worker.batches(50, max_staleness=n) for n in (0, 12)]
-        while client.max_priorities() != [{"main": 3}, {"main": 7}]:
+        worker, handle = supervised(replay), replay.router.handles[1]
+        router, drawn = worker.router, [worker.batches(50, max_staleness=n) for n in (0, 12)]
+        while router.max_priorities() != [{"main": 3}, {"main": 7}]:
             pass
 
         with frozen(handle):
             for first in range(2, 42):
                 worker.add(episode(1, first))
-            while client.settle(everything=True) > 20:
+            while router.settle(everything=True) > 20:
                 pass
-            assert client.backlogged and client.settle() == 20 > MAX_PUSHES and len(worker) <= 21
+            assert router.backlogged and router.settle() == 20 > MAX_PUSHES and len(worker) <= 21
             assert all(batches.get(0.1) is None and batches.starved() is Starved.NO_ANSWER for batches in drawn)
 
-            client.set_shard(1, None)
-            assert not client.backlogged
+            router.set_shard(1, None)
+            assert not router.backlogged
             for first in range(42, 50):
                 worker.add(episode(1, first))
             assert all(set(next(batches).obs[:, 0]) <= {*range(0, 42, 2), *range(42, 50)} for batches in drawn)
-            while client.settle(everything=True) > 20:
+            while router.settle(everything=True) > 20:
                 pass
 
-        client.set_shard(1, handle)
-        settled(client)
+        router.set_shard(1, handle)
+        settled(router)
         assert held(replay) == list(range(50)) and replay.stats()["repeated_pushes"] == MAX_PUSHES
         assert sorted(replay.get_priorities(replay.keys())) == [3] + [7] * 49  # the silent shard's maximum counted
         for batches in drawn:
@@ -224,14 +224,14 @@ def test_a_slow_shard_keeps_its_share_of_every_draw():
         replay.flush()
         batches, drawn = supervised(replay).batches(400, max_staleness=0), []
         for _ in range(3):
-            with frozen(replay.client.handles[1]):
+            with frozen(replay.router.handles[1]):
                 assert batches.get(0.05) is None and batches.get(0.05) is None
             drawn.append(next(batches))
         assert_follows([batch.obs for batch in drawn], [1, 3])
 
         ahead = supervised(replay).batches(400, max_staleness=6)
         drawn.append(next(ahead))
-        with frozen(replay.client.handles[1]):
+        with frozen(replay.router.handles[1]):
             drawn += iter(lambda: ahead.get(0.2), None)
             assert ahead.get(1.2) is None and ahead.starved() is Starved.NO_ANSWER
         drawn += itertools.islice(ahead, 4)
@@ -241,21 +241,21 @@ def test_a_slow_shard_keeps_its_share_of_every_draw():
 
 @pytest.mark.timeout(120)
 def test_pushes_wait_for_the_replacement_of_the_only_shard(monkeypatch):
-    monkeypatch.setattr(shard_client, "MAX_HELD_PUSHES", 40)
+    monkeypatch.setattr(shard_router, "MAX_HELD_PUSHES", 40)
     with buffer(200, ShardedReplay, shards=1) as old, buffer(200, ShardedReplay, shards=1) as new:
         worker, count = supervised(old), 1
-        with frozen(old.client.handles[0]):
+        with frozen(old.router.handles[0]):
             worker.add(episode(1))
-            worker.client.set_shard(0, None)
-            while not worker.client.backlogged:
+            worker.router.set_shard(0, None)
+            while not worker.router.backlogged:
                 worker.add(episode(1, count))
                 count += 1
-            assert count == worker.client.settle(everything=True) == 41
+            assert count == worker.router.settle(everything=True) == 41
             batches = worker.batches(4)
             assert batches.get(0) is None and batches.starved() is Starved.NO_ANSWER
-            worker.client.set_shard(0, new.client.handles[0])
-            settled(worker.client)
-        assert held(new) == list(range(41)) and not worker.client.backlogged and len(next(batches)) == 4
+            worker.router.set_shard(0, new.router.handles[0])
+            settled(worker.router)
+        assert held(new) == list(range(41)) and not worker.router.backlogged and len(next(batches)) == 4
 
 
 class Rebuilt:

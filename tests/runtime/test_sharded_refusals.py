@@ -23,7 +23,7 @@ def test_a_refused_iterator_holds_back_no_updates_and_a_closed_buffer_writes_not
         with pytest.raises(ValueError, match="window=3"):
             for _ in range(7):
                 next(batches)
-        assert replay.client.prefetchers == 0
+        assert replay.router.prefetchers == 0
     with pytest.raises(ValueError, match="closed"):
         replay.save(tmp_path / "saved")
     assert not list(tmp_path.iterdir())

@@ -9,7 +9,7 @@ from distreplay.replay.storage.priority import Priority
 
 
 class PoolTotals(NamedTuple):
-    """What a client needs to know of a pool to split a draw and weight its rows."""
+    """What a router needs to know of a pool to split a draw and weight its rows."""
 
     mass: float = 0.0  # the sum of the weights
     size: int = 0  # steps or windows that can be drawn

@@ -11,11 +11,11 @@ from distreplay.checks.preflight import Setup
 from distreplay.core.rpc import ActorHandle
 from distreplay.envs.build import EnvFunction, SpareEnv
 from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.io.loading import load_shard, steps_added
 from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.journal.recovery import recover
 from distreplay.replay.plan import new_incarnation
+from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.shard import Shard, ShardPlan
 from distreplay.runtime.demos import add_demos, lacks_demos
 from distreplay.runtime.driver.counters import Counters
@@ -77,7 +77,7 @@ class Restorer:
             self._segments.adopt(shard, entries.get(shard), self.continues_logs)
         added = _added(shards) if self.last else 0
         if demos and lacks_demos(self._setup.config, self.last):
-            replay = ReplayBuffer.attach(plan, ShardClient(shards, plan.shards), self._setup.seed("shard"))
+            replay = ReplayBuffer.attach(plan, ShardRouter(shards, plan.shards), self._setup.seed("shard"))
             add_demos(demos, replay, self._setup.agent.action.mask, self._setup.reward)
             saved, added = added, _added(shards)
             preloaded += added - saved

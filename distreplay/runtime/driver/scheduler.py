@@ -8,7 +8,7 @@ from distreplay.collecting.messages import Lease, RolloutResult
 from distreplay.config.lag import lag, slack
 from distreplay.config.schema import Config
 from distreplay.learning.messages import LearnResult
-from distreplay.replay.client.prefetch import Starved
+from distreplay.replay.routing.prefetch import Starved
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.rate_limit import RateLimit
 

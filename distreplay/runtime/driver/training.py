@@ -15,7 +15,7 @@ from distreplay.core.rpc import Reply
 from distreplay.core.schedule import linear
 from distreplay.core.snapshot import Arrays, Snapshot
 from distreplay.learning.messages import LearnerState, LearnResult
-from distreplay.replay.client.prefetch import Starved
+from distreplay.replay.routing.prefetch import Starved
 from distreplay.runtime.driver.actor_pool import ActorPool, Call, ManagedActor
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.eval_queue import EvalQueue

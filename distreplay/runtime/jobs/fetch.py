@@ -14,7 +14,7 @@ from pathlib import Path
 
 from distreplay.checkpoint.mirrored import readable
 from distreplay.core.errors import InputError
-from distreplay.runtime.jobs.client import Jobs
+from distreplay.runtime.jobs.dashboard import Jobs
 from distreplay.runtime.jobs.status import job_file
 from distreplay.runtime.ray import compat
 

@@ -15,8 +15,8 @@ from distreplay.config.reader import dump
 from distreplay.config.schema import Config
 from distreplay.core.errors import InputError
 from distreplay.core.files import has_password, is_uri
-from distreplay.runtime.jobs.client import OWN_FOLDER, RUN_DIR_KEY, Jobs
 from distreplay.runtime.jobs.code_files import data_files
+from distreplay.runtime.jobs.dashboard import OWN_FOLDER, RUN_DIR_KEY, Jobs
 from distreplay.runtime.jobs.packaging import Package, report_ignored
 
 HEAD_RUNS = "~/distreplay-runs"  # where a relative run.dir starts, because a job's working folder does not last

@@ -24,7 +24,7 @@ from distreplay.config.schema import Config, load_config
 from distreplay.core.errors import InputError
 from distreplay.core.files import cache_folder, is_uri, make_folder
 from distreplay.metrics.curves import experiment
-from distreplay.runtime.jobs.client import Jobs
+from distreplay.runtime.jobs.dashboard import Jobs
 from distreplay.runtime.jobs.submit import HEAD_RUNS, submit
 from distreplay.runtime.jobs.survivors import Survivors
 from distreplay.runtime.signals import CTRL_C, STOPPED_EARLY, StopSignals

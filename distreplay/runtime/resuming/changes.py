@@ -13,7 +13,7 @@ from distreplay.config.schema import Config
 from distreplay.core.errors import InputError
 from distreplay.core.files import is_uri
 from distreplay.runtime.demos import check_demos, lacks_demos
-from distreplay.runtime.jobs.client import OWN_FOLDER
+from distreplay.runtime.jobs.dashboard import OWN_FOLDER
 from distreplay.runtime.resuming.differences import Difference, differences, override
 from distreplay.runtime.resuming.record import Record, step_limit
 from distreplay.runtime.resuming.sources import Source, fingerprint, own_copies, paths_of

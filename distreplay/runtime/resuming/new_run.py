@@ -21,7 +21,7 @@ from distreplay.core.errors import InputError
 from distreplay.core.files import is_uri
 from distreplay.envs.registry import FACTORIES
 from distreplay.runtime.demos import check_demos
-from distreplay.runtime.jobs.client import OWN_FOLDER
+from distreplay.runtime.jobs.dashboard import OWN_FOLDER
 from distreplay.runtime.ray.joining import in_job
 from distreplay.runtime.resuming.changes import SPACES, Change
 from distreplay.runtime.resuming.differences import differences, override

@@ -5,7 +5,7 @@ import pytest
 from distreplay.collecting.messages import RolloutResult
 from distreplay.config.schema import load_config
 from distreplay.learning.messages import LearnResult
-from distreplay.replay.client.prefetch import Starved
+from distreplay.replay.routing.prefetch import Starved
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.scheduler import Scheduler
 

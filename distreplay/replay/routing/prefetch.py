@@ -7,8 +7,8 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any, Self
 
-from distreplay.replay.client.outbox import Call
-from distreplay.replay.client.sampler import Bundle, Sampler
+from distreplay.replay.routing.outbox import Call
+from distreplay.replay.routing.sampler import Bundle, Sampler
 from distreplay.replay.storage.drawing import DrawRequest, Totals
 from distreplay.replay.storage.rows import Columns, slice_rows
 from distreplay.replay.storage.shard import Shard
@@ -40,15 +40,15 @@ class Batches:
         self, sampler: Sampler, request: DrawRequest, size: int, max_staleness: int, finish: Callable[[Columns], Any]
     ) -> None:
         self._sampler = sampler
-        self._client = sampler.client
-        self._lock = sampler.client.lock
+        self._router = sampler.router
+        self._lock = sampler.router.lock
         self._request = request
         self._size = size
         self._finish = finish
         self._may_fail = sampler.may_fail_midway(request)
         batch_bytes = size * sampler.plan.layout.drawn_bytes(request.length, request.ends_only, decode=False)
         span = 2 * IN_FLIGHT + 2
-        self._ahead = self._client.remote and max_staleness >= span
+        self._ahead = self._router.remote and max_staleness >= span
         self._bundle = max(min(max_staleness // span, MAX_BUNDLE_BYTES // batch_bytes), 1) if self._ahead else 1
         self.staleness = span * self._bundle if self._ahead else 0  # batches, at most, until a change shows
         self._in_flight: deque[Bundle] = deque()
@@ -56,7 +56,7 @@ class Batches:
         self._totals_calls: list[Call[Totals] | None] = []
         self._columns: Columns = {}
         self._left = 0
-        self._open = False  # whether it counts among the client's prefetchers
+        self._open = False  # whether it counts among the router's prefetchers
 
     def __iter__(self) -> Self:
         return self
@@ -86,7 +86,7 @@ class Batches:
 
     def starved(self) -> Starved:
         """Return why `get` last gave None."""
-        if not self._totals or not self._client.any_up() or any(totals.mass for totals in self._totals):
+        if not self._totals or not self._router.any_up() or any(totals.mass for totals in self._totals):
             return Starved.NO_ANSWER
         return Starved.NO_WINDOW if self._request.unit > 1 else Starved.EMPTY
 
@@ -99,13 +99,13 @@ class Batches:
         with self._lock:
             if self._open:
                 self._open = False
-                self._client.prefetchers -= 1
-                self._client.flush()
+                self._router.prefetchers -= 1
+                self._router.flush()
             self._in_flight.clear()
 
     def __del__(self) -> None:
         if self._open:
-            self._client.prefetchers -= 1
+            self._router.prefetchers -= 1
 
     def _fetch(self, deadline: float, attempt: int) -> bool:
         """Wait for the next bundle of batches, and return whether it came by the deadline."""
@@ -114,7 +114,7 @@ class Batches:
                 return False
             with self._lock:
                 self._request_bundles(attempt)
-            if not self._client.wait(self._in_flight[0].calls, deadline - time.monotonic()):
+            if not self._router.wait(self._in_flight[0].calls, deadline - time.monotonic()):
                 return False
             with self._lock:
                 columns, self._totals = self._in_flight.popleft().merge()
@@ -132,18 +132,18 @@ class Batches:
     def _refresh(self, deadline: float, attempt: int) -> bool:
         """Ask the shards for their masses, and return whether all have answered by the deadline."""
         with self._lock:
-            self._totals_calls = self._totals_calls or self._client.broadcast(Shard.totals, self._request, attempt)
-        if not self._client.wait(self._totals_calls, deadline - time.monotonic()):
+            self._totals_calls = self._totals_calls or self._router.broadcast(Shard.totals, self._request, attempt)
+        if not self._router.wait(self._totals_calls, deadline - time.monotonic()):
             return False
         calls = self._totals_calls
         self._totals_calls = []
-        self._totals = self._client.receive_all(calls, Totals())
+        self._totals = self._router.receive_all(calls, Totals())
         return True
 
     def _request_bundles(self, attempt: int) -> None:
         if self._ahead and not self._open:
             self._open = True
-            self._client.prefetchers += 1
+            self._router.prefetchers += 1
         while len(self._in_flight) < (IN_FLIGHT if self._ahead else 1):
             split = self._sampler.split(self._totals, self._size, self._bundle)
             self._in_flight.append(Bundle(self._sampler, self._request, split, attempt))

@@ -1,4 +1,4 @@
-"""One client's traffic with the shards: calls, pushes that are stored exactly once, and priority updates."""
+"""One process's traffic with the shards: calls, pushes that are stored exactly once, and priority updates."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ import numpy as np
 
 from distreplay.core.errors import ActorLost, DiskFull, RunError
 from distreplay.core.rpc import ActorHandle, P, T
-from distreplay.replay.client.outbox import MAX_PUSH_BYTES, MAX_PUSHES, Call, Outbox
+from distreplay.replay.routing.outbox import MAX_PUSH_BYTES, MAX_PUSHES, Call, Outbox
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.store import shard_of
@@ -23,9 +23,9 @@ MAX_HELD_BYTES = 64_000_000  # of those
 MAX_KEPT_BYTES = 64_000_000  # that shards have stored, and their journal has yet to write
 MAX_HELD_UPDATES = 512
 RETRY_SECONDS = 1.0  # a shard that failed a call is left alone for this long
-PATIENCE_SECONDS = 1.0  # the longest that a supervised client waits for a shard
+PATIENCE_SECONDS = 1.0  # the longest that a supervised router waits for a shard
 POLL_SECONDS = 0.02  # between questions to a shard whose journal is being waited for
-COMPLAIN_SECONDS = 5.0  # of waiting for the journal, after which an unsupervised client says why
+COMPLAIN_SECONDS = 5.0  # of waiting for the journal, after which an unsupervised router says why
 
 Default = TypeVar("Default")
 
@@ -43,10 +43,10 @@ class _Away:
         raise ActorLost("The shard is being replaced.")
 
 
-class ShardClient:
+class ShardRouter:
     """Talks to the shards of one buffer. The first `shards` handles share its capacity; one more holds demonstrations.
 
-    An unsupervised client waits for every answer, and raises if a shard is lost. A `supervised` one works around a
+    An unsupervised router waits for every answer, and raises if a shard is lost. A `supervised` one works around a
     shard that is lost or away (its handle is None), and stops waiting after `PATIENCE_SECONDS` so that its owner can
     take a call to `set_shard`. It never gives up on a silent shard by itself, as that may only be slow.
     """
@@ -57,7 +57,7 @@ class ShardClient:
         self.supervised = supervised
         self.remote = any(handle.remote for handle in self.handles)
         self.demos = shards if len(handles) > shards else None
-        self.lock = threading.RLock()  # held by whoever uses the client, so that threads may share a buffer
+        self.lock = threading.RLock()  # held by whoever uses the router, so that threads may share a buffer
         self.turn = 0  # the shard that gets the next push
         self.prefetchers = 0  # while there are any, updates wait to travel with their next request
         self._sender = secrets.randbits(62)
@@ -125,7 +125,7 @@ class ShardClient:
         return [self.receive(call, default) for call in calls]
 
     def ask(self, method: Callable[Concatenate[Shard, P], T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
-        """Call every shard and return the answers. A supervised client leaves out those that do not come in time."""
+        """Call every shard and return the answers. A supervised router leaves out those that do not come in time."""
         calls = self.broadcast(method, *args, **kwargs)
         if self.supervised and not self.wait(calls, PATIENCE_SECONDS):
             calls = [call for call in calls if self.wait([call], 0)]
@@ -151,7 +151,7 @@ class ShardClient:
         return shard
 
     def push(self, shard: int, block: Block) -> None:
-        """Send a block to a shard. A supervised client never waits here: its owner must watch `backlogged`."""
+        """Send a block to a shard. A supervised router never waits here: its owner must watch `backlogged`."""
         self.flush()
         if not self.remote and not self._outboxes[shard].pending:
             try:
@@ -184,7 +184,7 @@ class ShardClient:
     def settle(self, everything: bool = False, durable: bool = True) -> int:
         """Collect acknowledgements and send what is due. Returns how many pushes are still unacknowledged.
 
-        It waits while the client is `backlogged`, or for `everything`, but never for a shard that is away. Without
+        It waits while the router is `backlogged`, or for `everything`, but never for a shard that is away. Without
         `durable`, it waits for the shards and not for their journal.
         """
         began = time.monotonic()

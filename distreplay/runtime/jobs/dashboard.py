@@ -1,4 +1,4 @@
-"""A client of a Ray cluster's dashboard. It starts, watches and stops jobs, and reads the files that they offer."""
+"""Calls to a Ray cluster's dashboard, to start, watch and stop jobs, and to read the files that they offer."""
 
 import asyncio
 import contextlib
@@ -53,10 +53,10 @@ class Jobs:
         with self._explained():
             try:
                 try:
-                    self._client, self._headers = compat.job_client(self.address, _timeout)
+                    self._api, self._headers = compat.job_client(self.address, _timeout)
                 except AuthenticationError:  # with no token, Ray does not even ask; but the cluster may need none
                     headers = {"Authorization": "Bearer none"}
-                    self._client, self._headers = compat.job_client(self.address, _timeout, headers)
+                    self._api, self._headers = compat.job_client(self.address, _timeout, headers)
             except (KeyError, ValueError, RuntimeError) as error:
                 raise ConnectionError(error) from None
 
@@ -79,7 +79,7 @@ class Jobs:
         shutil.copy(Path(__file__).with_name("job_entry.py"), folder / OWN_FOLDER)
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), JOB_ID_VARIABLE: job}
         with self._explained():
-            self._client.submit_job(
+            self._api.submit_job(
                 entrypoint="exec " + shlex.join(["python", f"{OWN_FOLDER}/job_entry.py", python, *command]),
                 submission_id=job,
                 runtime_env={"working_dir": str(folder), "env_vars": variables},
@@ -111,7 +111,7 @@ class Jobs:
 
     def log(self, job: str) -> str:
         with self._explained():
-            return self._client.get_job_logs(job)
+            return self._api.get_job_logs(job)
 
     def follow(self, job: str, show: Callable[[str], None]) -> int:
         """Show the log until the job ends, and return its exit status."""
@@ -120,7 +120,7 @@ class Jobs:
         async def stream() -> None:
             nonlocal shown
             seen = 0  # each connection starts from the top
-            async for text in self._client.tail_job_logs(job):
+            async for text in self._api.tail_job_logs(job):
                 seen += len(text)
                 if seen > shown:
                     show(text[max(len(text) - (seen - shown), 0) :])
@@ -139,13 +139,13 @@ class Jobs:
         """Ask the job to stop, and wait until it has. A run saves first."""
         if self.state(job).exit_status is None:
             with self._explained():
-                self._client.stop_job(job)
+                self._api.stop_job(job)
         return self.wait(job)
 
     def delete(self, job: str) -> None:
         self.stop(job)
         with self._explained():
-            self._client.delete_job(job)
+            self._api.delete_job(job)
 
     def download(self, node: str | None, name: str) -> Iterator[bytes]:
         """Yield a file of a node's log folder, in pieces. Ray's `get_log` would need to reach more than this port."""

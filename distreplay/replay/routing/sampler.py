@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 import numpy as np
 
 from distreplay.core.errors import InputError, RunError
-from distreplay.replay.client.shard_client import ShardClient
 from distreplay.replay.plan import BufferPlan
+from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.drawing import DrawRequest, Totals
 from distreplay.replay.storage.pool import PoolTotals
 from distreplay.replay.storage.rows import FRAMES, MIN_RELATIVE_PROB, RELATIVE_PROB, Columns, pool_frames
@@ -45,12 +45,12 @@ class Split(NamedTuple):
 class Sampler:
     """Makes exact draws over all shards. It waits for every shard that is up, however slow."""
 
-    def __init__(self, client: ShardClient, plan: BufferPlan, rng: np.random.Generator) -> None:
-        self.client = client
+    def __init__(self, router: ShardRouter, plan: BufferPlan, rng: np.random.Generator) -> None:
+        self.router = router
         self.plan = plan
         self.spec = plan.spec
         self.rng = rng
-        self._attempts = itertools.count(secrets.randbits(62) + 1)  # other clients of the shards count from elsewhere
+        self._attempts = itertools.count(secrets.randbits(62) + 1)  # other routers of the shards count from elsewhere
         self._last: tuple[DrawRequest, list[Totals]] | None = None  # the last draw from remote shards
         self._hit_rate = 1.0  # of late: how often the last draw's totals gave the next one's split
 
@@ -65,22 +65,22 @@ class Sampler:
         try:
             return draw(*args, attempt)
         except Exception:
-            with self.client.lock, contextlib.suppress(InputError, RunError):  # the shards may be closed or lost
+            with self.router.lock, contextlib.suppress(InputError, RunError):  # the shards may be closed or lost
                 self.rng.bit_generator.state = random_state
-                self.client.broadcast(Shard.undo, attempt)
+                self.router.broadcast(Shard.undo, attempt)
             raise
 
     def draw(self, request: DrawRequest, size: int) -> Columns:
         """Draw `size` transitions or windows independently. Raises if there is nothing to draw."""
-        with self.client.lock:
+        with self.router.lock:
             if self.may_fail_midway(request) or self._last:
                 return self.attempt(self._draw, request, size)
             return self._draw(request, size, 0)
 
     def episodes(self, by: str | None, count: int) -> Columns:
         """Draw whole episodes without repeats. `probability` is the chance of being the first drawn from a store."""
-        with self.client.lock:
-            while (columns := self.attempt(_try_episodes, self.client, self.plan, by, count)) is None:
+        with self.router.lock:
+            while (columns := self.attempt(_try_episodes, self.router, self.plan, by, count)) is None:
                 pass
         return columns
 
@@ -89,14 +89,14 @@ class Sampler:
         if keys.ndim != 1:
             raise InputError(f"keys must have shape (N,), not {keys.shape}.")
         self.plan.check_draw(len(keys))
-        client = self.client
+        router = self.router
         spec = self.spec
-        routes = client.route(keys) or {0: keys}
-        with client.lock:
-            calls = client.broadcast(Shard.totals, DrawRequest(spec.priority_name()))
-            replies = [client.handles[shard].call(Shard.get, keys[mine]) for shard, mine in routes.items()]
+        routes = router.route(keys) or {0: keys}
+        with router.lock:
+            calls = router.broadcast(Shard.totals, DrawRequest(spec.priority_name()))
+            replies = [router.handles[shard].call(Shard.get, keys[mine]) for shard, mine in routes.items()]
             columns = scatter([reply.result() for reply in replies], list(routes.values()))
-            by_shard = client.receive_all(calls, Totals())
+            by_shard = router.receive_all(calls, Totals())
         own = sum(totals.own.mass for totals in by_shard)
         demos = sum(totals.demos.mass for totals in by_shard)
         share = spec.demo_share if own and demos else float(bool(demos))
@@ -107,8 +107,8 @@ class Sampler:
 
     def split(self, by_shard: list[Totals], size: int, batches: int = 1) -> Split:
         """Split the rows of some batches among the shards by a multinomial draw on their masses."""
-        up = [totals if self.client.is_up(shard) else Totals() for shard, totals in enumerate(by_shard)]
-        own = [totals.own.mass for totals in up[: self.client.shards]]
+        up = [totals if self.router.is_up(shard) else Totals() for shard, totals in enumerate(by_shard)]
+        own = [totals.own.mass for totals in up[: self.router.shards]]
         demos = [totals.demos.mass for totals in up]
         demo_rows = 0
         if any(demos):  # an empty pool leaves its share to the other
@@ -127,13 +127,13 @@ class Sampler:
         return Share(rows, parts + [0.0] * others, counts + [0] * others)
 
     def _draw(self, request: DrawRequest, size: int, attempt: int) -> Columns:
-        client = self.client
+        router = self.router
         columns = None
-        if len(client.handles) == 1:
-            reply = client.handles[0].call(Shard.draw, request, size, client.take_updates()[0], attempt)
+        if len(router.handles) == 1:
+            reply = router.handles[0].call(Shard.draw, request, size, router.take_updates()[0], attempt)
             columns, totals = reply.result()
             if columns is not None:
-                if client.remote:  # Ray's arrays are read-only, and pin its object store
+                if router.remote:  # Ray's arrays are read-only, and pin its object store
                     columns = {name: array.copy() for name, array in columns.items()}
                 columns[RELATIVE_PROB] = columns["probability"]
                 columns[MIN_RELATIVE_PROB] = np.array([totals.own.min_weight / totals.own.mass])
@@ -149,7 +149,7 @@ class Sampler:
         To save a round of calls, it first asks for the split that the same random numbers give with the last draw's
         totals. The answers bring the present ones. If those give another split, the rows are dropped unseen.
         """
-        client = self.client
+        router = self.router
         state = self.rng.bit_generator.state
         last = self._last
         self._last = None
@@ -162,7 +162,7 @@ class Sampler:
             bundle = Bundle(self, request, guess, attempt)
             by_shard = bundle.totals()
         else:
-            by_shard = client.receive_all(client.broadcast(Shard.totals, request, attempt), Totals())
+            by_shard = router.receive_all(router.broadcast(Shard.totals, request, attempt), Totals())
         if not any(totals.mass for totals in by_shard):
             return None, by_shard
         split = self.split(by_shard, size)
@@ -172,17 +172,17 @@ class Sampler:
             bundle.split = split
         else:
             if bundle:
-                client.broadcast(Shard.undo, attempt)
+                router.broadcast(Shard.undo, attempt)
             bundle = Bundle(self, request, split, attempt)
         columns, by_shard = bundle.merge()
-        if client.remote and request.unit == 1:  # an undone draw of windows would drop the trees that it built
+        if router.remote and request.unit == 1:  # an undone draw of windows would drop the trees that it built
             self._last = request, by_shard
         return columns, by_shard
 
     def _why_empty(self, request: DrawRequest, by_shard: list[Totals]) -> str:
         if any(totals.size for totals in by_shard):
             return "Every priority in the buffer is zero, so nothing can be drawn."
-        if not (longest := max(self.client.ask(Shard.longest), default=0)):
+        if not (longest := max(self.router.ask(Shard.longest), default=0)):
             return "The buffer is empty. Add an episode first."
         if request.sequences:
             return "The start of every sequence has been evicted. Raise the capacity."
@@ -196,19 +196,19 @@ class Bundle:
     """
 
     def __init__(self, sampler: Sampler, request: DrawRequest, split: Split, attempt: int) -> None:
-        client = self._client = sampler.client
+        router = self._router = sampler.router
         self.split = split
         self._rng = sampler.rng
         self._answers: list[tuple[Columns | None, Totals]] = []
         # A shard with nothing to give is asked too: its answer says when that changes.
         self.calls = [
-            client.send(shard, Shard.draw, request, own, updates, attempt, demos)
-            for shard, ((own, demos), updates) in enumerate(zip(split.counts, client.take_updates(), strict=True))
+            router.send(shard, Shard.draw, request, own, updates, attempt, demos)
+            for shard, ((own, demos), updates) in enumerate(zip(split.counts, router.take_updates(), strict=True))
         ]
 
     def totals(self) -> list[Totals]:
         """Wait for the answers, and return each shard's totals at the time that it drew."""
-        self._answers = self._answers or self._client.receive_all(self.calls, (None, Totals()))
+        self._answers = self._answers or self._router.receive_all(self.calls, (None, Totals()))
         return [totals for _, totals in self._answers]
 
     def merge(self) -> tuple[Columns | None, list[Totals]]:
@@ -286,9 +286,9 @@ def scatter(parts: Sequence[Columns], places: Sequence[np.ndarray]) -> Columns:
     return columns
 
 
-def _try_episodes(client: ShardClient, plan: BufferPlan, by: str | None, count: int, attempt: int) -> Columns | None:
+def _try_episodes(router: ShardRouter, plan: BufferPlan, by: str | None, count: int, attempt: int) -> Columns | None:
     """Pick episodes from every shard's candidates, and fetch them. Returns None if one was evicted in between."""
-    answers = client.receive_all(client.broadcast(Shard.sample_without_replacement, by, count, attempt), None)
+    answers = router.receive_all(router.broadcast(Shard.sample_without_replacement, by, count, attempt), None)
     stores = [[pool for answer in answers if answer and (pool := answer[share])] for share in (0, 1)]
     own, demos = (sum(len(entries["key"]) for entries, _ in store) for store in stores)
     if own + demos < count:
@@ -306,11 +306,11 @@ def _try_episodes(client: ShardClient, plan: BufferPlan, by: str | None, count: 
             rarest = min(rarest, min(totals.min_weight for _, totals in store) / mass * size)
             winners.append((merged["key"][first], merged["length"][first], chance, chance * size))
     keys, lengths, chance, relative = (np.concatenate(column) for column in zip(*winners, strict=True))
-    routes = client.route(keys)
+    routes = router.route(keys)
     longest = int(lengths.max())
     plan.check_draw(count, longest)
-    calls = [client.send(shard, Shard.episodes, keys[mine], longest, attempt) for shard, mine in routes.items()]
-    parts = [part for part in client.receive_all(calls, None) if part]
+    calls = [router.send(shard, Shard.episodes, keys[mine], longest, attempt) for shard, mine in routes.items()]
+    parts = [part for part in router.receive_all(calls, None) if part]
     if len(parts) < len(calls):
         return None
     columns = scatter(parts, list(routes.values()))
