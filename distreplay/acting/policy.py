@@ -94,14 +94,15 @@ class Policy:
     def _with_masks(self, obs: Any, info: Mapping[str, Any] | None) -> tuple[Leaves, tuple[int, ...]]:
         """An observation or a batch with its masks, as the actor takes it, and any batch's size."""
         leaves, batch = self._leaves(obs)
-        mask = self.plan.action.mask
-        if mask and mask.from_info:
-            given = obs[mask.key] if isinstance(obs, Mapping) and mask.key in obs else (info or {}).get(mask.key)
+        action_mask = self.plan.action.action_mask
+        if action_mask and action_mask.from_info:
+            key = action_mask.key
+            given = obs[key] if isinstance(obs, Mapping) and key in obs else (info or {}).get(key)
             if given is None:
                 raise InputError(
                     "This policy was trained with action masks, and got none. Call it as policy(obs, info)."
                 )
-            leaves[mask.key] = self._flags(mask.key, given, batch)
+            leaves[key] = self._flags(key, given, batch)
         if not batch:
             self._parts.require_a_choice(leaves)
         return leaves, batch
@@ -123,8 +124,8 @@ class Policy:
     def _leaves(self, obs: Any) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:
         """Check an observation or a batch. Returns its arrays with a row for each, and any batch's size."""
         space = self._seen
-        if (mask := self.plan.action.mask) and mask.from_info and not isinstance(obs, Mapping):
-            obs = with_info_mask(space, obs, mask.key, None)
+        if (action_mask := self.plan.action.action_mask) and action_mask.from_info and not isinstance(obs, Mapping):
+            obs = with_info_mask(space, obs, action_mask.key, None)
         flat = {path: as_numbers(space.label(path), value) for path, value in space.flatten(obs).items()}
         # One number may come with spare axes, so the largest leaf tells best whether this is a batch.
         largest = max(flat, key=lambda path: space.leaves[path].low.size)

@@ -23,7 +23,7 @@ class Choices(nn.Module):
         self.total = parts.choices
         self.shape = parts.leaf.shape
         self.even = bool(exists.all())
-        self.mask = action.mask
+        self.action_mask = action.action_mask
         self.alone = not parts.continuous
         self.places, self.exists, self.firsts, self.columns = (
             nn.Buffer(torch.as_tensor(x), persistent=False)
@@ -46,9 +46,9 @@ class Choices(nn.Module):
         """Rows that say which choices are legal, or None if all are. Where a mask allows none, as at an end, all do."""
         count = next(iter(obs.values())).shape[0]
         exists = None if self.even else self.exists.repeat(count, 1)
-        if self.mask is None:
+        if self.action_mask is None:
             return exists
-        flags = torch.cat([obs[path].reshape(count, -1)[:, -n:] != 0 for path, n in self.mask.widths.items()], 1)
+        flags = torch.cat([obs[path].reshape(count, -1)[:, -n:] != 0 for path, n in self.action_mask.widths.items()], 1)
         legal = self.rows(flags)  # a place that does not exist repeats its branch's first choice
         legal = legal | ~legal.any(1, keepdim=True)
         return legal if exists is None else legal & exists

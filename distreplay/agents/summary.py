@@ -92,8 +92,9 @@ def summarize(settings: AgentSettings, obs: Space, action: Space, batch_size: in
     torso = "" if settings.torso == "mlp" else f"{settings.torso} "
     core = f"{settings.cell} cells of {settings.cell_width}, and " if isinstance(settings, CoreSettings) else ""
     lines += (f"then {core}{torso}hidden layers of {list(settings.hidden)}",)
-    if action.mask:
-        lines += (f"with the action mask in {'info' if action.mask.from_info else 'obs'}[{action.mask.key!r}]",)
+    if action_mask := action.action_mask:
+        place = "info" if action_mask.from_info else "obs"
+        lines += (f"with the action mask in {place}[{action_mask.key!r}]",)
     return NetworkSummary(settings.name, lines, images, parameters, 4 * activations * settings.views * batch_size)
 
 

@@ -29,6 +29,6 @@ def load_policy(run_dir: str | os.PathLike[str], which: str = "best") -> Policy:
         name = os.fspath(run_dir)
         arrays, about = read_policy(folder, which, name)
     settings = validate(_Saved, {"agent": about["agent"]}, origin=name).agent
-    mask = ActionMask(**about["action_mask"]) if "action_mask" in about else None
-    plan = AgentPlan(settings, Space(about["obs"]), Space(about["action"], "action", mask))
+    action_mask = ActionMask(**about["action_mask"]) if "action_mask" in about else None
+    plan = AgentPlan(settings, Space(about["obs"]), Space(about["action"], "action", action_mask))
     return Policy(plan, Weights(about["updates"], arrays), about["env_steps"])

@@ -38,8 +38,8 @@ from distreplay.envs.rendering import can_render
 from distreplay.envs.still import StillFactory
 from distreplay.learning.buffer_options import buffer_options
 from distreplay.recording.piece_length import check_capacity, piece_length
-from distreplay.replay.options import Hindsight, SequenceSpec
 from distreplay.recording.subgoals import WithSubgoals
+from distreplay.replay.options import Hindsight, SequenceSpec
 from distreplay.replay.plan import BufferPlan, disk_folder
 from distreplay.replay.spec import Spec
 from distreplay.replay.storage.relabel import Relabeller
@@ -94,8 +94,8 @@ class Setup:
         """The metadata that a weights file needs to rebuild its agent: the settings and the spaces."""
         settings = yaml.safe_load(dump(self.config))["agent"]
         about = {"agent": settings, "obs": self.agent.obs.tree, "action": self.agent.action.tree}
-        mask = self.agent.action.mask
-        return about | ({"action_mask": asdict(mask)} if mask else {})
+        action_mask = self.agent.action.action_mask
+        return about | ({"action_mask": asdict(action_mask)} if action_mask else {})
 
 
 def role_seed(seed: int, role: str, life: int = 0) -> np.random.SeedSequence:
@@ -147,11 +147,11 @@ def _derive(
     hindsight = build_hindsight(config.replay.hindsight, env, config.run.seed)
     options = _replay_options(config, env, prior)
     obs = env.obs.storable()
-    action = replace(env.action, mask=None).storable()
+    action = replace(env.action, action_mask=None).storable()
     plan = _plan(config, Spec.of(obs, action, **options), hindsight)
     visible = plan.spec.visible(hindsight)
     _require_visible_mask(env, visible)
-    if env.action.mask and takes_steps:
+    if env.action.action_mask and takes_steps:
         trial.first_obs()  # which fails if the mask is missing
     config = config.with_settings(env={"action_mask": env.factory.settings.action_mask})
     config = _with_images(config, visible, earlier)
@@ -264,10 +264,10 @@ def _takes_masks(config: Config) -> bool:
 
 
 def _require_visible_mask(env: EnvDescription, visible: Space) -> None:
-    mask = env.action.mask
-    if mask and not mask.widths.keys() <= visible.leaves.keys():
+    action_mask = env.action.action_mask
+    if action_mask and not action_mask.widths.keys() <= visible.leaves.keys():
         raise InputError(
-            f"The action mask {mask.key!r} is dropped or internal, but targets need it. Keep it. {WAY_OUT}"
+            f"The action mask {action_mask.key!r} is dropped or internal, but targets need it. Keep it. {WAY_OUT}"
         )
 
 

@@ -123,7 +123,7 @@ class Client:
     def act(self, obs: Any) -> Any:
         """Return an exploring action for the newest observation."""
         self._require_open()
-        mask = self._spool.run.action.mask
+        mask = self._spool.run.action.action_mask
         info = {mask.key: self._obs[mask.key]} if mask and mask.key in self._obs else {}
         return self._policy.parts.for_env(self._policy.act(self._checks.obs(obs, info)))
 
@@ -240,7 +240,7 @@ def _check_spaces(run: RunDescription, obs: Any, action: Any) -> None:
     if action is not None and not (given := Space.of(action, "action")).matches(run.action):
         raise InputError(f"The action is {given}, but the run's is {run.action}.")
     if obs is not None:
-        mask, given = run.action.mask, Space.of(obs)
+        mask, given = run.action.action_mask, Space.of(obs)
         theirs = run.obs.without([mask.key] if mask and mask.from_info else [])
         if not given.without(given.leaves.keys() - theirs.leaves.keys()).matches(theirs):
             raise InputError(f"The observation is {given}, but the run's is {theirs}.")

@@ -189,4 +189,4 @@ class Link:
 
 def _fits(run: RunDescription, earlier: RunDescription) -> bool:
     """Whether a program that was checked against the `earlier` run's spaces can act for this one."""
-    return run.has_spaces_of(earlier) and run.action.mask == earlier.action.mask
+    return run.has_spaces_of(earlier) and run.action.action_mask == earlier.action.action_mask

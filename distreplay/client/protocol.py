@@ -40,7 +40,7 @@ class RunDescription:
     may_lack_masks: bool = False  # whether the run was not told if there is an action mask in the info
 
     def to_json(self) -> dict[str, Any]:
-        mask = asdict(self.action.mask) if self.action.mask else None
+        mask = asdict(self.action.action_mask) if self.action.action_mask else None
         return {**vars(self), "obs": self.obs.tree, "action": self.action.tree, "action_mask": mask}
 
     @classmethod

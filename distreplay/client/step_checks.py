@@ -20,7 +20,7 @@ class StepChecks:
 
     def __init__(self, run: RunDescription) -> None:
         self._run = run
-        self._choices = ActionParts(run.action).choices if run.action.mask else 0
+        self._choices = ActionParts(run.action).choices if run.action.action_mask else 0
         self._obs_limits = ReadingLimits(run.obs)
         self._action_limits = ReadingLimits(run.action)
         self._stacks = [path for path in run.obs.leaves if tensor_name(run.obs, path) in run.stacks]
@@ -28,7 +28,7 @@ class StepChecks:
     def obs(self, obs: Any, info: Mapping[str, Any], terminated: Any = False) -> Leaves:
         """Check an observation, with any mask from its info. The leaves may share its memory."""
         space = self._run.obs
-        mask = self._run.action.mask
+        mask = self._run.action.action_mask
         if mask and mask.from_info:
             flags = info.get(mask.key)
             if flags is None and not terminated:

@@ -86,7 +86,7 @@ class Collector:
     def _info_of(self, row: int) -> dict[str, Any]:
         """A row's info. A mask in it has one flag for each choice, also at a termination, where it may be missing."""
         info = of_env(self.envs.info, row)
-        mask = self.description.action.mask
-        if mask and mask.from_info:
-            info[mask.key] = self._loop.obs[mask.key][row]
+        action_mask = self.description.action.action_mask
+        if action_mask and action_mask.from_info:
+            info[action_mask.key] = self._loop.obs[action_mask.key][row]
         return info

@@ -64,7 +64,7 @@ class EnvLoop:
         self._adder = adder
         self._info = info or {}
         self._track = track
-        self._masks = ActionParts(description.action) if description.action.mask else None
+        self._masks = ActionParts(description.action) if description.action.action_mask else None
         self._state = blank_state(actor, len(envs.all))
         self._surplus: Steps | None = None  # what the last step brought beyond the most that was asked for
         self._unrecorded = envs.all[:0]  # rows that go on after an absurd reading, as they cannot be reset alone

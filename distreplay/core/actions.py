@@ -67,12 +67,12 @@ class ActionParts:
 
     def legal(self, obs: Mapping[str, np.ndarray]) -> np.ndarray | None:
         """Return the masks (N, choices) in N observations, which are given by path. None: there are no masks."""
-        return None if self.space.mask is None else self.flags(obs) != 0
+        return None if self.space.action_mask is None else self.flags(obs) != 0
 
     def flags(self, obs: Mapping[str, np.ndarray]) -> np.ndarray:
         """Return those masks with the values that the env gave."""
-        assert self.space.mask
-        widths = self.space.mask.widths.items()
+        assert self.space.action_mask
+        widths = self.space.action_mask.widths.items()
         return np.concatenate([obs[path].reshape(len(obs[path]), -1)[:, -width:] for path, width in widths], 1)
 
     def stuck(self, legal: np.ndarray) -> np.ndarray:
@@ -114,21 +114,21 @@ class ActionParts:
 
 def seen(obs: Space, action: Space) -> Space:
     """The part of an observation that a network reads: all but a mask that came from the info."""
-    return obs.without([action.mask.key]) if action.mask and action.mask.from_info else obs
+    return obs.without([action.action_mask.key]) if action.action_mask and action.action_mask.from_info else obs
 
 
-def with_mask(obs: Any, key: str, mask: Any) -> dict[Any, Any]:
+def with_mask(obs: Any, key: str, action_mask: Any) -> dict[Any, Any]:
     """Add a mask to an observation, or to the parts of its space, so that each leaf keeps its path."""
     if isinstance(obs, Mapping):
-        return {**obs, key: mask}
+        return {**obs, key: action_mask}
     parts = {str(index): part for index, part in enumerate(obs)} if isinstance(obs, tuple) else {"obs": obs}
-    return {**parts, key: mask}
+    return {**parts, key: action_mask}
 
 
-def with_info_mask(space: Space, obs: Any, key: str, mask: Any) -> dict[Any, Any]:
+def with_info_mask(space: Space, obs: Any, key: str, action_mask: Any) -> dict[Any, Any]:
     """`with_mask` for a caller's observation of `space`, where a list may stand for an array or for a Tuple."""
     return with_mask(
-        obs if isinstance(obs, Mapping) else {"obs": obs} if "obs" in space.leaves else tuple(obs), key, mask
+        obs if isinstance(obs, Mapping) else {"obs": obs} if "obs" in space.leaves else tuple(obs), key, action_mask
     )
 
 

@@ -84,7 +84,7 @@ class Space:
 
     tree: dict[str, Any]
     root: str = "obs"
-    mask: ActionMask | None = None  # of an action space
+    action_mask: ActionMask | None = None  # of an action space
 
     @classmethod
     def of(cls, space: Any, root: str = "obs") -> Space:

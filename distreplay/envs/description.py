@@ -38,7 +38,7 @@ class EnvDescription:
         obs = Space.of(env.single_observation_space)
         action = Space.of(env.single_action_space, "action")
         if key := factory.settings.action_mask:
-            action = replace(action, mask=find_mask(obs, action, key, env.stacks, env.adds_mask))
+            action = replace(action, action_mask=find_mask(obs, action, key, env.stacks, env.adds_mask))
         return cls(
             factory=factory,
             obs=obs,
@@ -62,7 +62,9 @@ class EnvDescription:
     ) -> Stepper:
         """Build `count` envs or games. Their steps give what a score needs, and the named `info`, or with None all."""
         keys = None if info is None else dict.fromkeys([*SUCCESS_KEYS, *info])
-        return open_envs(self.factory, where, count, rendered=rendered, info=keys, threads=threads, is_team=self.is_team)
+        return open_envs(
+            self.factory, where, count, rendered=rendered, info=keys, threads=threads, is_team=self.is_team
+        )
 
     def scorer(self, games: int) -> Scorer:
         return Scorer(games, self.team_size, any_step=self.factory.settings.success == "any")
@@ -86,8 +88,8 @@ def gives_masks(envs: Stepper, may_reset: bool = True) -> bool:
     if not may_reset:
         return False
     first = envs.reset([0]).rows[0]
-    masks = envs.info.get(DEFAULT_KEY)
-    return masks is not None and masks[first] is not None
+    action_masks = envs.info.get(DEFAULT_KEY)
+    return action_masks is not None and action_masks[first] is not None
 
 
 def _step_limit(factory: EnvFactory) -> int | None:

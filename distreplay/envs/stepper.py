@@ -141,9 +141,10 @@ class Stepper:
             self._ended = np.union1d(self._ended, ended)
 
     def _reset_some(self, rows: np.ndarray, seeds: Sequence[int] | None = None) -> None:
-        mask = np.zeros(len(self.all), bool)
-        mask[rows] = True
-        self.obs, self.info = self.call("in reset", lambda: self.env.reset(seed=seeds, options={"reset_mask": mask}))
+        reset_mask = np.zeros(len(self.all), bool)
+        reset_mask[rows] = True
+        options = {"reset_mask": reset_mask}
+        self.obs, self.info = self.call("in reset", lambda: self.env.reset(seed=seeds, options=options))
 
 
 class RepeatStepper(Stepper):

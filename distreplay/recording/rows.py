@@ -9,7 +9,7 @@ from distreplay.core.actions import ActionParts
 from distreplay.core.pieces import PieceCutter
 from distreplay.core.recorder import Recorded, Recorder
 from distreplay.core.steps import Steps
-from distreplay.replay.encode import draw_masks, stored_values
+from distreplay.replay.encode import draw_bootstrap_masks, stored_values
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.layout import CONTINUES, IS_STEP, PIECE, TERMINATED, Field
 
@@ -91,7 +91,7 @@ class RowAdder:
         for name, column in (recorded.obs | recorded.steps).items():
             rows[name] = column
         if masks := self._plan.spec.masks:
-            rows["extra/mask"] = draw_masks(masks, len(rows), self._rng)
+            rows["extra/mask"] = draw_bootstrap_masks(masks, len(rows), self._rng)
             rows["extra/mask"][stops - 1] = False
 
         behind = np.arange(len(rows)) - (stops - sizes).repeat(sizes)

@@ -100,8 +100,8 @@ class Unpacker:
         weight, scale = self._weights(columns, by, beta)
         values: list[Any] = [obs, action, *_BEFORE_WEIGHT(columns), weight, *_AFTER_WEIGHT(columns), *named.values()]
         next_obs = self._obs(columns, "next_obs/")
-        if "mask" in columns:
-            values += [columns["mask"], next_obs, scale, *map(columns.get, ("burn_in", "trained", "state"))]
+        if "unpadded" in columns:
+            values += [columns["unpadded"], next_obs, scale, *map(columns.get, ("burn_in", "trained", "state"))]
             return Sequences(*values)
         values += [next_obs, self._obs(columns, "final_obs/"), scale]
         return Batch(*values)

@@ -61,7 +61,7 @@ def encode(
         marks = as_shape(f"info[{INTERVENTION!r}]", episode.info[INTERVENTION], (), (steps,))
         rows["flags"][np.flatnonzero(marks)] |= INTERVENED
     if spec.masks and "extra/mask" not in values:
-        rows["extra/mask"][:steps] = draw_masks(spec.masks, steps, rng)
+        rows["extra/mask"][:steps] = draw_bootstrap_masks(spec.masks, steps, rng)
     return rows
 
 
@@ -75,7 +75,7 @@ def _put(words: np.ndarray, field: Field, value: Any, count: int, start: int) ->
         kernels.write_field(words, field.offset, field.size, stored.reshape(-1).view(np.uint8))
 
 
-def draw_masks(masks: Masks, steps: int, rng: np.random.Generator) -> np.ndarray:
+def draw_bootstrap_masks(masks: Masks, steps: int, rng: np.random.Generator) -> np.ndarray:
     """Draw (steps, members) Bernoulli bits, conditioned on at least one being set in each row."""
     members = np.arange(masks.members)
     chance = (1 - masks.rate) ** members  # of each member's bit being the first that is set

@@ -39,7 +39,7 @@ def check_demos(
     demos: DemoSettings,
     plan: BufferPlan,
     saved: SavedReplay | None = None,
-    mask: ActionMask | None = None,
+    action_mask: ActionMask | None = None,
     reward: RewardPlan | None = None,
 ) -> BufferPlan:
     """Refuse demonstrations that cannot be stored, or that would evict each other or a step that was `saved`.
@@ -49,7 +49,7 @@ def check_demos(
     held = [0] * plan.shards
     frame_bytes = 0
     replay = ReplayBuffer.attach(plan, ShardRouter([], plan.shards))
-    for rows in _packed(demos, replay, mask, reward, partial(_without_encoder, reward)):
+    for rows in _packed(demos, replay, action_mask, reward, partial(_without_encoder, reward)):
         held[held.index(min(held))] += len(rows)
         if demos.share:
             frame_bytes += len(plan.layout.pack(Block(rows, {})).frames)
@@ -66,7 +66,7 @@ def check_demos(
 
 
 def add_demos(
-    demos: DemoSettings, replay: ReplayBuffer, mask: ActionMask | None = None, reward: RewardPlan | None = None
+    demos: DemoSettings, replay: ReplayBuffer, action_mask: ActionMask | None = None, reward: RewardPlan | None = None
 ) -> None:
     """Store the demonstrations. With a learned `reward`, they get that in the place of their own."""
     embed = None
@@ -75,7 +75,7 @@ def add_demos(
 
         embed = embedder(reward)
     held = [0] * replay.plan.shards
-    for rows in _packed(demos, replay, mask, reward, embed, tell=True):
+    for rows in _packed(demos, replay, action_mask, reward, embed, tell=True):
         replay.router.turn = held.index(min(held))
         held[replay.router.turn] += len(rows)
         replay.add_rows([rows], demo=demos.share > 0)
@@ -85,7 +85,7 @@ def add_demos(
 def _packed(
     demos: DemoSettings,
     replay: ReplayBuffer,
-    mask: ActionMask | None,
+    action_mask: ActionMask | None,
     reward: RewardPlan | None,
     embed: Embed | None,
     tell: bool = False,
@@ -93,7 +93,9 @@ def _packed(
     """Check, label and pack each episode. With `tell`, say how many steps cannot be drawn."""
     dataset = read_dataset(demos.path)
     spec = replay.spec
-    from_info = mask if mask and mask.from_info and mask.key not in dataset.obs.leaves else None
+    from_info = (
+        action_mask if action_mask and action_mask.from_info and action_mask.key not in dataset.obs.leaves else None
+    )
     has_subgoals = reward is not None and reward.settings.kind == "subgoal"
     added = [SUBGOAL] * has_subgoals
     _check_spaces(demos, dataset, spec, added + ([from_info.key] if from_info else []), added)
@@ -151,9 +153,9 @@ def _without_encoder(reward: RewardPlan | None, frames: np.ndarray) -> np.ndarra
     return np.tile(reward.model.goal, (len(frames), 1))
 
 
-def _with_masks(episode: Episode, mask: ActionMask) -> dict[str, Any]:
+def _with_masks(episode: Episode, action_mask: ActionMask) -> dict[str, Any]:
     """Add the masks in an episode's info to its observations. An info has none for the first, which allows all."""
-    if mask.key not in episode.info:
-        raise InputError(f"its info has no {mask.key!r}, which its targets need. {WAY_OUT}")
-    flags = np.reshape(episode.info[mask.key], (len(episode), -1))
-    return with_mask(episode.obs, mask.key, np.concatenate([np.ones_like(flags[:1]), flags]))
+    if action_mask.key not in episode.info:
+        raise InputError(f"its info has no {action_mask.key!r}, which its targets need. {WAY_OUT}")
+    flags = np.reshape(episode.info[action_mask.key], (len(episode), -1))
+    return with_mask(episode.obs, action_mask.key, np.concatenate([np.ones_like(flags[:1]), flags]))

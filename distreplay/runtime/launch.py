@@ -51,7 +51,7 @@ def check(config: Config, here: bool = True) -> Needs:
     setup = _prepare(config)
     if config.demos:
         setup = replace(
-            setup, replay=check_demos(config.demos, setup.replay, None, setup.agent.action.mask, setup.reward)
+            setup, replay=check_demos(config.demos, setup.replay, None, setup.agent.action.action_mask, setup.reward)
         )
     _warn_if_too_short(config)
     return _needs(setup, here)
@@ -144,7 +144,8 @@ def _check_resume(
     refuse_any(refused_changes(setup, record, last, folder, named), setup, folder, record.config, same_task)
     if config.demos and lacks_demos(config, last):
         setup = replace(
-            setup, replay=check_demos(config.demos, setup.replay, last.replay, setup.agent.action.mask, setup.reward)
+            setup,
+            replay=check_demos(config.demos, setup.replay, last.replay, setup.agent.action.action_mask, setup.reward),
         )
     ledger = last.manifest["ledger"]
     if not ledger["updates"]:

@@ -90,7 +90,7 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
         success = not trial.first_info().keys().isdisjoint(SUCCESS_KEYS)
     obs = env.obs
     action = env.action
-    if action.mask and action.mask.from_info:
+    if action.action_mask and action.action_mask.from_info:
         obs = describe(factory, "start-up check").obs
     goals = "compute_reward" in env.goal_functions and {"achieved_goal", "desired_goal"} <= obs.leaves.keys()
     kind = ActionParts(action).kind

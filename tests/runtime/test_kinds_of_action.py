@@ -115,7 +115,7 @@ def test_a_run_that_began_without_masks_goes_on_without(tmp_path):
     config.write_text(config.read_text().replace("  action_mask: false\n", ""))
     assert "action_mask" not in config.read_text()
     assert launch.resume(tmp_path, ["run.env_steps=400"]) == 0 and summary(tmp_path)["env_steps"] == 400
-    assert load_policy(tmp_path).plan.action.mask is None and run_cli("eval", tmp_path).returncode == 0
+    assert load_policy(tmp_path).plan.action.action_mask is None and run_cli("eval", tmp_path).returncode == 0
 
 
 def test_a_policy_takes_a_batch_of_masks_and_names_a_bad_one(tmp_path):

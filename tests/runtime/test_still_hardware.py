@@ -53,7 +53,7 @@ def test_what_trial_steps_would_show_comes_from_the_spaces_and_the_config():
     assert setup.replay.frame_bytes == 48 * 64 * 3
     assert setup.replay.spec.info == {"force": ((), "float64"), "touch": ((4,), "bool")}
     masked = check("ingest.port=0 env.kwargs.choices=3 env.kwargs.masked=true")
-    assert masked.agent.action.mask and not masked.may_lack_masks
+    assert masked.agent.action.action_mask and not masked.may_lack_masks
     assert check("ingest.port=0 env.kwargs.choices=3").may_lack_masks
 
 

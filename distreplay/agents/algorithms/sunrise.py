@@ -45,13 +45,13 @@ class Sunrise(SAC):
         return (q.view(-1, *target.shape) - target).abs_().mean((0, 1))
 
     def update(self, batch: Transitions) -> Update:
-        mask = self._mask(batch)
+        bootstrap_mask = self._bootstrap_mask(batch)
         obs, next_obs = self.inputs.augmented(batch)
         target, confidence = self.backups(batch, next_obs)
 
         # From here on each member sees only its own R rows, which saves half the work.
-        rows = _own_rows(mask)
-        own = mask.gather(1, rows).float()
+        rows = _own_rows(bootstrap_mask)
+        own = bootstrap_mask.gather(1, rows).float()
         weight = own * batch.weight[rows] * rows.shape[1] / self.team.mean(own.sum(1, keepdim=True)).clamp_(min=1e-8)
         features = _pick(self.encoder(obs), rows)
         target = target.gather(1, rows)
@@ -62,12 +62,12 @@ class Sunrise(SAC):
 
         self.metrics["agent/backup_weight"] = confidence.mean()
         update = self.finish(q, target, loss)
-        errors = torch.zeros_like(mask, dtype=own.dtype).scatter_(1, rows, update.td_error * own)
-        update.td_error = errors.sum(0) / mask.sum(0).clamp_(min=1)
+        errors = torch.zeros_like(bootstrap_mask, dtype=own.dtype).scatter_(1, rows, update.td_error * own)
+        update.td_error = errors.sum(0) / bootstrap_mask.sum(0).clamp_(min=1)
         return update
 
     def shapes(self, batch: Transitions) -> Hashable:
-        return _most_rows(self._mask(batch))
+        return _most_rows(self._bootstrap_mask(batch))
 
     @torch.no_grad()
     def backups(self, batch: Transitions, next_obs: Packed) -> tuple[Tensor, Tensor]:
@@ -90,28 +90,29 @@ class Sunrise(SAC):
         inputs = torch.cat([features, unit_action], 2)
         return critic(inputs.expand(critics, -1, -1, -1).flatten(0, 1), statistics).view(critics, *inputs.shape[:2])
 
-    def _mask(self, batch: Transitions) -> Tensor:
-        mask = batch.needed("mask", "sunrise")
+    def _bootstrap_mask(self, batch: Transitions) -> Tensor:
+        bootstrap_mask = batch.needed("mask", "sunrise")
         shape = (len(batch.reward), self.settings.members)
-        if mask.shape != shape:
+        if bootstrap_mask.shape != shape:
             raise InputError(
                 f"agent.members is {shape[1]}, so the batch's mask must have shape {shape}, not "
-                f"{tuple(mask.shape)}. Use the number of members that the steps were stored with."
+                f"{tuple(bootstrap_mask.shape)}. Use the number of members that the steps were stored with."
             )
-        return mask.bool().T.contiguous()
+        return bootstrap_mask.bool().T.contiguous()
 
 
-def _own_rows(mask: Tensor) -> Tensor:
+def _own_rows(bootstrap_mask: Tensor) -> Tensor:
     """For a mask (N, B), indices (N, R): each member's rows, padded with rows that it does not have."""
-    rows = mask.byte().argsort(dim=1, descending=True, stable=True)  # some releases cannot sort booleans on CUDA
+    # Some releases of torch cannot sort booleans on CUDA.
+    rows = bootstrap_mask.byte().argsort(dim=1, descending=True, stable=True)
     # On a GPU, waiting for the count would cost more than the padding does.
-    return rows[:, : _most_rows(mask)] if mask.is_cpu else rows
+    return rows[:, : _most_rows(bootstrap_mask)] if bootstrap_mask.is_cpu else rows
 
 
-def _most_rows(mask: Tensor) -> int:
+def _most_rows(bootstrap_mask: Tensor) -> int:
     """The most rows of any member, rounded up to a sixteenth of the batch so that few sizes need compiling."""
-    grain = max(mask.shape[1] // 16, 1)
-    return max(math.ceil(mask.numpy().sum(1).max() / grain), 1) * grain
+    grain = max(bootstrap_mask.shape[1] // 16, 1)
+    return max(math.ceil(bootstrap_mask.numpy().sum(1).max() / grain), 1) * grain
 
 
 def _pick(x: Tensor, rows: Tensor) -> Tensor:

@@ -68,13 +68,18 @@ class Native(CheckedVectorEnv):
         if options and self._mode is AutoresetMode.SAME_STEP:
             return self._obs, self._info
         before = self._obs
-        mask = options["reset_mask"] if options else None
-        result = self.env.reset(seed=seed) if mask is None else self.env.reset(options={"reset_mask": mask.copy()})
+        reset_mask = options["reset_mask"] if options else None
+        if reset_mask is None:
+            result = self.env.reset(seed=seed)
+        else:
+            result = self.env.reset(options={"reset_mask": reset_mask.copy()})
         check_result("reset", result)
         tensors = [leaf for leaf in self.space.flatten(result[0]).values() if hasattr(leaf, "detach")]
         self.device = tensors[0].device if tensors else None
         self._obs = self._copy(result[0])
-        if mask is not None and not all(np.array_equal(before[p][~mask], self._obs[p][~mask]) for p in before):
+        if reset_mask is not None and not all(
+            np.array_equal(before[p][~reset_mask], self._obs[p][~reset_mask]) for p in before
+        ):
             raise BadValue(
                 "a reset with options['reset_mask'] changed the observations of envs outside the mask. With autoreset "
                 "disabled, it must reset only those in the mask, and return the others' observations as they were."

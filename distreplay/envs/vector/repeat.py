@@ -32,7 +32,7 @@ class RepeatedActions(Layer):
         self._times = times
         action = Space.of(env.single_action_space, "action")
         if mask_key:
-            action = replace(action, mask=find_mask(env.space, action, mask_key, {}, env.adds_mask))
+            action = replace(action, action_mask=find_mask(env.space, action, mask_key, {}, env.adds_mask))
         self._parts = ActionParts(action)
         self._taken = np.zeros(self.num_envs, np.int64)  # how often each env has taken its present action
         self._earned = np.zeros(self.num_envs)  # and the rewards for that

@@ -172,7 +172,7 @@ class Drawer:
         relabelled = self._relabel(slots, length)
         columns = self._reader.sequences(store.words, slots, length, ends_only, relabelled, store.to_go)
         keys = self._drawn_keys(slots)[:, None] + np.arange(length)
-        columns["key"] = np.where(columns["mask"], keys, -1)
+        columns["key"] = np.where(columns["unpadded"], keys, -1)
         return store.add_frames(columns)
 
     def _sequences(self, slots: np.ndarray) -> Columns:

@@ -85,23 +85,23 @@ class Reader:
 
         A sequence's rows also end at their `stops`, and leave out the stored states.
         """
-        reward, terminated, mask, to_go = self._grid(words, slots, length, new, to_go)
+        reward, terminated, unpadded, to_go = self._grid(words, slots, length, new, to_go)
         fields = self._per_step
         if stops is not None:
-            mask &= np.arange(length) < stops[:, None]
-            terminated &= mask
-            to_go = None if to_go is None else to_go * mask
+            unpadded &= np.arange(length) < stops[:, None]
+            terminated &= unpadded
+            to_go = None if to_go is None else to_go * unpadded
             fields = [field for field in fields if field is not self._state]
         columns: Columns = {} if to_go is None else {"extra/return_to_go": to_go}
-        taken = mask.sum(1)
+        taken = unpadded.sum(1)
         offsets = np.arange(length + 1)
         last = (offsets[1:] == words[slots, AHEAD, None]) & (words[slots, FLAGS, None] & CONTINUES == 0)
         columns.update(
-            reward=np.where(mask, reward.clip(*self._bounds), 0).astype(np.float32),
-            discount=(self._spec.gamma * (mask & ~terminated)).astype(np.float32),
+            reward=np.where(unpadded, reward.clip(*self._bounds), 0).astype(np.float32),
+            discount=(self._spec.gamma * (unpadded & ~terminated)).astype(np.float32),
             terminated=terminated,
-            truncated=last & mask & ~terminated,
-            mask=mask,
+            truncated=last & unpadded & ~terminated,
+            unpadded=unpadded,
         )
         grid = np.where(offsets <= taken[:, None], (slots[:, None] + offsets) % len(words), -1)
         if ends_only:
@@ -110,7 +110,7 @@ class Reader:
             self._add_obs(columns, "next_", words, (ends + 1) % len(words), new)
         else:
             self._add_obs(columns, "", words, grid, new)
-        grid = np.where(mask, grid[:, :-1], -1)
+        grid = np.where(unpadded, grid[:, :-1], -1)
         columns.update({field.name: read(words, field, grid) for field in fields})
         columns.update({field.name: read(words, field, slots) for field in IDENTITY})
         self._add_derived(columns, words, grid, new)
@@ -132,7 +132,7 @@ class Reader:
         assert spec.sequences
         columns = self.sequences(words, slots, steps, False, new, to_go, steps - spec.sequences.burn_in + burn_in)
         since = np.arange(steps) - burn_in[:, None]
-        columns["trained"] = columns["mask"] & (since >= 0) & (since < spec.sequences.length)
+        columns["trained"] = columns["unpadded"] & (since >= 0) & (since < spec.sequences.length)
         columns["burn_in"] = burn_in
         columns["step"] = columns["step"] + burn_in
         if self._state:  # a stored state knew the old goal

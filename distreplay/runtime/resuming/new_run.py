@@ -144,7 +144,7 @@ def _carry_steps(new: _NewRun, setup: Setup, folder: RunFolder, changed: set[str
     demos = setup.config.demos
     if demos:
         try:
-            check_demos(demos, setup.replay, None, setup.agent.action.mask, setup.reward)
+            check_demos(demos, setup.replay, None, setup.agent.action.action_mask, setup.reward)
         except InputError as error:
             new.notes.append(f"The demonstrations are left out, as {error}")
             new.settings["demos"] = None
@@ -182,7 +182,7 @@ def _capacity_for_steps(setup: Setup, folder: RunFolder, changed: set[str]) -> i
     capacities = [plan.capacity] if "replay.capacity" in changed else [plan.capacity, plan.capacity * MORE_ROOM]
     for capacity in map(math.ceil, capacities):
         try:
-            check_demos(steps, replace(plan, capacity=capacity), None, setup.agent.action.mask, setup.reward)
+            check_demos(steps, replace(plan, capacity=capacity), None, setup.agent.action.action_mask, setup.reward)
         except InputError as error:
             problem = str(error).removeprefix("demos.path: ")
         else:
