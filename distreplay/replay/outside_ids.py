@@ -11,6 +11,10 @@ def outside_id(actor: str, step: int) -> int:
     return -(int.from_bytes(digest) // 4 + 1)
 
 
+def outside_only(episodes: Iterable[int]) -> list[int]:
+    return [episode for episode in episodes if episode < 0]
+
+
 def outside_steps(entries: Iterable[Mapping[str, Any]]) -> dict[str, int]:
     """Return where each actor's steps end, by the entries of all shards."""
     ends: dict[str, int] = {}

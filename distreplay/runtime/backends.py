@@ -91,6 +91,7 @@ class OnRay:
             self._private = LocalCluster(needs.cpus, object_store_size(config.workers.count), python)
         import ray
 
+        self._driver_node = ray.get_runtime_context().get_node_id()
         nodes = nodes_of(ray.nodes())
         self.on_cluster = address is not None or len(nodes) > 1 or scales_up(nodes)
         self.nodes = NodeHealth(ray.nodes if self.on_cluster else None)
@@ -112,7 +113,9 @@ class OnRay:
         from distreplay.runtime.ray.actor_handles import spawn
 
         demand = self._demands[role]
-        if replacement and role is not Role.WORKER and self.on_cluster:
+        if role is Role.INGEST:  # `ingest.host`, the certificate and the run's folder are of the driver's machine
+            demand = replace(demand, labels={"ray.io/node-id": self._driver_node})
+        elif replacement and role is not Role.WORKER and self.on_cluster:
             # By now the workers may hold every CPU. And Ray hands an actor that asks for nothing to a random node,
             # though that be the lost one.
             demand = replace(demand, resources={"memory": TOKEN_BYTES, **demand.resources, "CPU": 0})

@@ -44,6 +44,7 @@ class Needs:
             "shard": self.setup.replay.stores,
             "labeller": config.reward.actors if config.reward else 0,
             "evaluator": 0 if config.outside_only else config.eval.workers,
+            "ingest": 1 if config.ingest else 0,
             "worker": config.workers.count,
         }
 
@@ -108,7 +109,7 @@ class Needs:
 
     @property
     def ingest_bytes(self) -> int:
-        """The export of the policy, and the most that outside actors can take up."""
+        """What ingest needs beside its process: the export of the policy, and the most that actors can take up."""
         if not self.setup.config.ingest:
             return 0
         return TORCH_PROCESS_BYTES + IngestLimits(self.setup).memory_bytes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,6 +15,7 @@ from distreplay.core.rpc import ActorHandle
 from distreplay.core.snapshot import Arrays, Snapshot
 from distreplay.learning.messages import LearnerState, LearnResult
 from distreplay.replay.storage.shard import Shard
+from distreplay.runtime.ingest.exchange import Orders, Report
 
 
 class Role(StrEnum):
@@ -21,6 +23,7 @@ class Role(StrEnum):
     SHARD = "shard"
     LABELLER = "labeller"
     EVALUATOR = "evaluator"
+    INGEST = "ingest"
     WORKER = "worker"
 
 
@@ -50,6 +53,14 @@ class EvaluatorRole(Protocol):
     def close(self) -> None: ...
 
 
+class IngestRole(Protocol):
+    def url(self) -> str: ...
+    def set_shard(self, shard: int, handle: ActorHandle[Shard]) -> None: ...
+    def lose_shard(self, shard: int, ends: Mapping[str, int]) -> None: ...
+    def exchange(self, orders: Orders) -> Report: ...
+    def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class _Lazy:
     """A class that is imported where it is called, so that the driver can name it without loading torch."""
@@ -65,6 +76,7 @@ CLASSES = {
     Role.SHARD: f"{Shard.__module__}:Shard",
     Role.LABELLER: "distreplay.recording.labelling:PoolLabeller",
     Role.EVALUATOR: "distreplay.collecting.evaluator:Evaluator",
+    Role.INGEST: "distreplay.runtime.ingest.actor:Ingest",
     Role.WORKER: "distreplay.runtime.assembly:make_worker",
 }
 
@@ -72,8 +84,10 @@ if TYPE_CHECKING:
     from distreplay.collecting.evaluator import Evaluator
     from distreplay.recording.labelling import PoolLabeller
     from distreplay.runtime.assembly import make_worker
+    from distreplay.runtime.ingest.actor import Ingest
     from distreplay.runtime.learner_assembly import make_learner
 else:
+    Ingest = _Lazy(CLASSES[Role.INGEST])
     Evaluator = _Lazy(CLASSES[Role.EVALUATOR])
     make_learner = _Lazy(CLASSES[Role.LEARNER])
     PoolLabeller = _Lazy(CLASSES[Role.LABELLER])

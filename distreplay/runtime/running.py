@@ -40,7 +40,7 @@ from distreplay.runtime.resuming.record import is_outdated, read_record
 from distreplay.runtime.signals import CTRL_C, DONE, STOPPED_EARLY, StopSignals
 
 if TYPE_CHECKING:
-    from distreplay.runtime.ingest.server import IngestServer
+    from distreplay.runtime.ingest.site import Site
 
 ENDINGS = {RunStatus.SOLVED: "Reached run.stop_at", RunStatus.FINISHED: "Finished", RunStatus.STOPPED: "Stopped"}
 
@@ -69,14 +69,12 @@ def run(
     """Train in the locked `folder`, from `last` if there is one. Returns the exit status."""
     counters = Counters(**last.manifest["ledger"]) if last else Counters()
     _identify(folder, counters, last)
-    if not needs.setup.config.ingest:
-        return _run_with(needs, backend, folder, checkpoints, last, counters, start, None)
-    from distreplay.runtime.ingest.opening import make_server
+    site = None
+    if settings := needs.setup.config.ingest:
+        from distreplay.runtime.ingest.site import find_site
 
-    with start.signals.interruptible():
-        server = make_server(needs.setup, folder)
-    with contextlib.closing(server):
-        return _run_with(needs, backend, folder, checkpoints, last, counters, start, server)
+        site = find_site(settings, folder)
+    return _run_with(needs, backend, folder, checkpoints, last, counters, start, site)
 
 
 def _identify(folder: RunFolder, counters: Counters, last: Checkpoint | None) -> None:
@@ -106,7 +104,7 @@ def _run_with(
     last: Checkpoint | None,
     counters: Counters,
     start: Start,
-    server: "IngestServer | None",
+    site: "Site | None",
 ) -> int:
     setup, progress, signals = needs.setup, Progress(), start.signals
     config = setup.config
@@ -140,15 +138,25 @@ def _run_with(
         progress.say(f"{backend.lack} It waits for what is missing, and trains with the workers that there are.")
     pool = ActorPool(needs, backend, counters, folder.within("actors.json"))
     checkpointer = Checkpointer(setup, pool, counters, folder, checkpoints, last, save_at_once=in_doubt or outdated)
-    status, diverged, outside = RunStatus.FAILED, False, None
+    status = RunStatus.FAILED
+    diverged = False
     try:
-        if server:
-            from distreplay.runtime.driver.outside_actors import OutsideActors
-
-            outside = OutsideActors(setup, server, checkpointer, counters)
-            progress.say(f"Outside actors connect to {server.url}, with the token in {server.token.place}.")
         reporter = Reporter(config, counters, events, progress, start.callbacks, start.began)
         evals = EvalQueue(setup, book, counters, reporter.scored)
+        outside = None
+        if site:
+            from distreplay.runtime.driver.outside_actors import OutsideActors
+
+            outside = OutsideActors(
+                setup,
+                site=site,
+                folder=folder,
+                pool=pool,
+                checkpointer=checkpointer,
+                counters=counters,
+                evals=evals,
+                say=progress.say,
+            )
         done = Coordinator(
             needs, pool, checkpointer, evals, reporter, counters, lambda: bool(signals.received), outside
         ).run()
@@ -163,8 +171,6 @@ def _run_with(
     finally:
         progress.close()
         checkpointer.close()
-        if outside:
-            outside.close()
         pool.close()
         checkpointer.disk.close()
         if diverged:

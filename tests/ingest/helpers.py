@@ -29,12 +29,12 @@ def free_port():
 
 
 @contextlib.contextmanager
-def running(folder, port, overrides="", config=CONFIG, resume=False):
+def running(folder, port, overrides="", config=CONFIG, resume=False, token=TOKEN):
     """A run on a thread of this process, which saves and stops when the block ends. Yields its future."""
     signals, words = StopSignals(), settings(folder, f"{OPEN_ENDED} ingest.port={port} {overrides}")
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as pool:
         patch.setattr(launch, "StopSignals", lambda: signals)
-        patch.setenv("DISTREPLAY_TOKEN", TOKEN)
+        patch.setenv("DISTREPLAY_TOKEN", token)
         future = pool.submit(distreplay.train, config, *words, resume=resume)
         try:
             yield future

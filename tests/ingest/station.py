@@ -28,6 +28,7 @@ from distreplay.core.errors import ActorLost
 from distreplay.runtime.ingest import opening
 from distreplay.runtime.ingest.messages import MessageReader
 from distreplay.runtime.ingest.served_policy import Offer
+from distreplay.runtime.ingest.site import find_site
 from tests.ingest.helpers import TOKEN
 from tests.runtime.helpers import settings
 
@@ -125,7 +126,8 @@ def station(folder, overrides="", port=0, run_id=None, began_without_id=False, u
         patch.setenv("DISTREPLAY_TOKEN", TOKEN)
         patch.setattr(opening, "ServedPolicy", lambda plan: found)
         patch.setattr(opening, "MessageReader", found.reading_for)
-        server = opening.make_server(setup_of(f"ingest.port={port} {overrides}"), run_folder)
+        setup = setup_of(f"ingest.port={port} {overrides}")
+        server = opening.make_server(setup, find_site(setup.config.ingest, run_folder), run_folder)
     with contextlib.closing(server):
         server.serve(found)
         found.url = server.url

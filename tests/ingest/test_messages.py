@@ -25,12 +25,15 @@ def steps(first, count, **more):
 
 
 def delivery(replay):
-    return Delivery(replay.plan, replay.router.handles, "arm", lambda: None)
+    found = Delivery(replay.plan)
+    for shard, handle in enumerate(replay.router.handles):
+        found.set_shard(shard, handle)
+    return found
 
 
 def send(replay, first, *episodes):
     arrivals = reader_of(replay).read("arm", first, pack(*episodes))
-    assert delivery(replay).store(arrivals) == arrivals[-1].stop
+    assert delivery(replay).store("arm", arrivals) == arrivals[-1].stop
     return arrivals
 
 
@@ -42,7 +45,7 @@ def test_the_running_return_goes_on_from_message_to_message_also_if_one_is_sent_
     replay = make_buffer({"arm": UNIT}, shards=2, gamma=0.5, running_return=True)
     reader = reader_of(replay)
     for first in (0, 3, 3, 6):
-        delivery(replay).store(reader.read("arm", first, pack(steps(first, 3, start=first, continues=True))))
+        delivery(replay).store("arm", reader.read("arm", first, pack(steps(first, 3, start=first, continues=True))))
     batch = replay.sample(200)
     right = [sum(0.5 ** (step - earlier) * earlier for earlier in range(step + 1)) for step in batch.step]
     assert len(replay) == 9 and np.allclose(batch.extra["running_return"], right)

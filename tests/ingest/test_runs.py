@@ -14,7 +14,7 @@ import distreplay
 from distreplay.client.http import Endpoint, RunAway
 from distreplay.core.errors import RunError
 from distreplay.datasets import read_dataset
-from tests.ingest.helpers import CONFIG, OPEN_ENDED, TOKEN, free_port, marked, running, stored, walk
+from tests.ingest.helpers import CONFIG, OPEN_ENDED, free_port, marked, running, stored, walk
 from tests.runtime.helpers import events, newest, pids, scores, settings, started, summary, train, wait_for
 
 
@@ -48,7 +48,8 @@ def test_each_step_is_stored_once_through_a_lost_shard_a_killed_run_and_other_sh
     with started("train", tmp_path / "config.yaml", *words) as process:
         wait_for(lambda: (run / "token").exists() and (run / "token").read_text())
         assert stat.S_IMODE((run / "token").stat().st_mode) == 0o600
-        client = distreplay.connect(url, (run / "token").read_text(), spool, timeout=240, refresh_seconds=0.1)
+        token = (run / "token").read_text()
+        client = distreplay.connect(url, token, spool, timeout=240, refresh_seconds=0.1)
         taken = walk(client, 0, 210, helped=helped)
         assert client.flush(120)
         client.take_back()
@@ -63,10 +64,10 @@ def test_each_step_is_stored_once_through_a_lost_shard_a_killed_run_and_other_sh
     taken |= walk(client, 280, 31, helped=helped)
     client.close(timeout=0)
 
-    client = distreplay.connect(url, TOKEN, spool, timeout=0)  # while the run is away
+    client = distreplay.connect(url, token, spool, timeout=0)  # while the run is away
     taken |= walk(client, 311, 35, helped=helped)
     assert client.waiting == 136 and client.policy_updates is None
-    with running(run, port, f"{options} replay.shards=3 run.env_steps=416", resume=True) as ended:
+    with running(run, port, f"{options} replay.shards=3 run.env_steps=416", resume=True, token=token) as ended:
         assert client.flush(240)
         client.take_back()
         assert client.flush(240)

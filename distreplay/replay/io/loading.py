@@ -20,7 +20,7 @@ from distreplay.replay.journal.log import SEGMENT_BYTES
 from distreplay.replay.journal.recovery import read_blocks, recover
 from distreplay.replay.journal.segment import Entry
 from distreplay.replay.options import Hindsight
-from distreplay.replay.outside_ids import outside_steps
+from distreplay.replay.outside_ids import outside_only, outside_steps
 from distreplay.replay.plan import BufferPlan, disk_folder, split_capacity
 from distreplay.replay.spec import MAIN, Spec
 from distreplay.replay.storage.block import Block, cut, join
@@ -209,7 +209,14 @@ class SavedReplay:
         self._edits = {}
         if format_2.has_copies(self.manifest["version"], self.stores):
             self._leave_out_copies()
+        self._share_take_backs()
         return [message for one in found for message in one.damage]
+
+    def _share_take_backs(self) -> None:
+        """Set aside in all stores what an outside actor took back while one of them was missing."""
+        taken_back = {episode for entry in self.stores for episode in outside_only(entry["aside"])}
+        for entry in self.stores:
+            entry["aside"] = sorted(taken_back.union(entry["aside"]))
 
     def _leave_out_copies(self) -> None:
         edits = format_2.without_copies(self.stores, self.blocks, self.spec.history)

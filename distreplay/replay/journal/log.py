@@ -50,6 +50,7 @@ class ShardLog:
         self.id = secrets.token_hex(6)
         self.flushes = 0  # those that failed too, so that no name is used twice
         self.writing_since: float | None = None  # set when a flush has something to write; the journal clears it
+        self.saving = False  # whether a shard is being read, so that `entry` may be about to change
         self._location = folder
         self._on_write = on_write
 
@@ -97,6 +98,7 @@ class ShardLog:
     def _saving(self, handle: ActorHandle[Shard], copy: bool) -> Iterator[_Save]:
         """Yield a save. If it fails, nothing is left of it in the folder or the shard."""
         save = _Save(handle, SaveRequest(secrets.randbits(62), SEGMENT_BYTES, copy))
+        self.saving = True
         try:
             yield save
         except BaseException:
@@ -106,6 +108,8 @@ class ShardLog:
             with contextlib.suppress(RunError):  # nor is the answer awaited, as the shard may be why the save failed
                 handle.call(Shard.end_save, save.request.id)
             raise
+        finally:
+            self.saving = False
 
     def _write_rows(
         self, save: _Save, block: Block | None, start: int, stop: int, about: Mapping[str, Any]

@@ -55,6 +55,13 @@ class Journal:
         """For how many seconds the store has kept rows waiting that were taken from a shard."""
         return max(now - (writer.log.writing_since or now) for writer in self._writers)
 
+    def final_entry(self, shard: int) -> Entry | None:
+        """What a lost shard will come back with. None: a write or an upload of its last rows has yet to end."""
+        writer = self._writers[shard]
+        if writer.log.saving or (entry := writer.log.entry) is None:
+            return None
+        return entry if not self._segments.mirror or writer.has_uploaded(entry) else None
+
     def hurry(self) -> None:
         """Flush without pause for a moment, as someone is waiting for acknowledgements."""
         for writer in self._writers:
@@ -98,6 +105,9 @@ class _Writer:
         assert self.log.entry
         self._confirmed = {**self.log.entry, "incarnation": None}  # the store has that much, but no shard was told
         self.thread.start()
+
+    def has_uploaded(self, entry: Entry) -> bool:
+        return entry["flush"] == self._confirmed["flush"]
 
     def _run(self) -> None:
         pause, began = QUICK_SECONDS, time.monotonic()

@@ -3,17 +3,18 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distreplay.replay.options import Hindsight
+from distreplay.replay.outside_ids import outside_only
 from distreplay.replay.spec import Spec
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.counts import Counts
 from distreplay.replay.storage.drawing import Candidates, Drawer, DrawRequest, Totals
 from distreplay.replay.storage.layout import AHEAD, Layout
-from distreplay.replay.storage.repeats import PushId, Repeats, StepRange
+from distreplay.replay.storage.repeats import PushId, Repeats
 from distreplay.replay.storage.rows import Columns
 from distreplay.replay.storage.saving import Saver
 from distreplay.replay.storage.store import Store, key_prefix
@@ -33,6 +34,11 @@ class ShardPlan:
     incarnation: int  # part of every key; it changes with each restart or load, so that older keys are stale
     seed: int
     disk: Path | None = None  # a folder for the frames
+
+
+class OutsideSteps(NamedTuple):
+    ends: dict[str, int]  # by outside actor: where the last of its steps that are in the shard ends
+    aside: list[int]  # the ids of such actors' episodes that are set aside
 
 
 class Shard:
@@ -56,40 +62,36 @@ class Shard:
 
     # Storing
 
-    def push(self, block: Block, push: PushId | None = None) -> Receipt:
-        """Store a block, unless this push was stored before."""
-        if push is None:
-            self._storer.write(block)
-        elif self._repeats.has(push):
-            self._counts.repeated_pushes += 1
-        else:
-            self._storer.write(block)
-            self._repeats.record(push)
-        return self._storer.receipt()
-
-    def push_outside(self, block: Block, steps: StepRange, aside: Collection[int] = ()) -> int:
-        """Store an outside actor's block, unless its first step is here. Returns where the actor's steps now end.
+    def push(self, block: Block, push: PushId | None = None, aside: Collection[int] = ()) -> Receipt:
+        """Store a block, unless this push was stored before.
 
         The episodes with the ids `aside` are set aside in the same call, so no draw and no flush comes between.
         """
-        ends = self._repeats.outside
-        if steps.first >= ends.get(steps.actor, 0):
-            self._storer.write(block)
+        if push is not None and self._repeats.has(push):
+            self._counts.repeated_pushes += 1
+            return self._storer.receipt()
+        self._storer.write(block)
+        if aside:
             self.store.set_aside(aside)
-            ends[steps.actor] = steps.stop
-        return ends[steps.actor]
+        if push is not None:
+            self._repeats.record(push)
+        return self._storer.receipt()
 
-    def outside_steps(self, actor: str) -> tuple[int, int]:
-        """Return where an outside actor's steps end, and how many actors the shard knows."""
-        return self._repeats.outside.get(actor, 0), len(self._repeats.outside)
+    def open_to_ingest(self, life: int) -> OutsideSteps:
+        """Say what it has of outside actors. From now on only the ingest actor of this `life` can add to that."""
+        self._repeats.hand_over(life)
+        return OutsideSteps(self._repeats.outside_ends(), outside_only(self.store.aside.episodes))
 
     def update(self, updates: Sequence[PriorityUpdate]) -> None:
         self._storer.update(updates)
 
-    def set_aside(self, episodes: Collection[int]) -> int:
-        """Stop drawing from the episodes with these ids. Returns how many of their steps are held aside."""
+    def set_aside(self, episodes: Collection[int], journal_anyway: bool = False) -> int:
+        """Stop drawing from the episodes with these ids. Returns how many of their steps are held aside.
+
+        With `journal_anyway`, a journal writes the ids even if the shard has none of their steps.
+        """
         self._undoer.forget()  # `undo` would bring back trees that have these steps
-        return self._storer.set_aside(episodes)
+        return self._storer.set_aside(episodes, journal_anyway)
 
     def put_back(self, episodes: Collection[int]) -> int:
         """Undo `set_aside`. Returns how many steps of these episodes can be drawn."""

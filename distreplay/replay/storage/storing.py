@@ -60,9 +60,9 @@ class Storer:
                 self._saves.before_update(name, slots)
             self._store.update(name, slots, values)
 
-    def set_aside(self, episodes: Collection[int]) -> int:
+    def set_aside(self, episodes: Collection[int], journal_anyway: bool = False) -> int:
         store = self._store
-        if store.set_aside(episodes):
+        if store.set_aside(episodes) or journal_anyway:
             self._make_journal_write()
         return int(store.aside.holds[store.slots_of(episodes)].sum())
 

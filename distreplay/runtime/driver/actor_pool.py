@@ -24,7 +24,7 @@ from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.supervisor import Supervisor
 from distreplay.runtime.host import Hosted, HostHandle, Place
 from distreplay.runtime.needs import Needs
-from distreplay.runtime.roles import EvaluatorRole, LearnerRole, Role, WorkerRole
+from distreplay.runtime.roles import EvaluatorRole, IngestRole, LearnerRole, Role, WorkerRole
 
 log = logging.getLogger(__name__)
 
@@ -92,16 +92,17 @@ class ActorPool:
         self.wake: queue.SimpleQueue[ManagedActor | None] = queue.SimpleQueue()
 
         def positions(role: Role) -> list[ManagedActor]:
-            alone = needs.counts[role] == 1 and role in (Role.LEARNER, Role.EVALUATOR)
+            alone = needs.counts[role] == 1 and role in (Role.LEARNER, Role.EVALUATOR, Role.INGEST)
             return [ManagedActor(role, index, alone, self) for index in range(needs.counts[role])]
 
         self.learners: list[ManagedActor[LearnerRole]] = positions(Role.LEARNER)
         self.shards: list[ManagedActor[Shard]] = positions(Role.SHARD)
         self.labellers: list[ManagedActor] = positions(Role.LABELLER)
         self.evaluators: list[ManagedActor[EvaluatorRole]] = positions(Role.EVALUATOR)
+        self.ingests: list[ManagedActor[IngestRole]] = positions(Role.INGEST)
         self.workers: list[ManagedActor[WorkerRole]] = positions(Role.WORKER)
         self.actors: list[ManagedActor] = [*self.learners, *self.shards, *self.labellers, *self.evaluators]
-        self.actors += self.workers
+        self.actors += [*self.ingests, *self.workers]
         self.learner = self.learners[0]
         self.supervisor = Supervisor(self._config, self.actors, backend.on_cluster)
         self.stats: list[dict[str, Any] | None] = [None] * len(self.shards)  # the latest from each shard
@@ -164,10 +165,11 @@ class ActorPool:
             self._written = places
 
     def close(self) -> None:
-        """Give envs a moment to close, then end every actor."""
+        """Give envs and the server a moment to close, then end every actor."""
         deadline = time.monotonic() + 2
         calls = [worker.send(None, WorkerRole.close) for worker in self.workers if self._can_close(worker)]
         calls += [other.send(None, EvaluatorRole.close) for other in self.evaluators if self._can_close(other)]
+        calls += [ingest.send(None, IngestRole.close) for ingest in self.ingests if self._can_close(ingest)]
         for call in calls:
             call.reply.wait(max(deadline - time.monotonic(), 0))
         for actor in self.actors:

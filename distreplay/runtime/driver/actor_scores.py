@@ -13,11 +13,12 @@ from distreplay.config.schema import Config
 from distreplay.core.scorer import Outcome
 from distreplay.core.snapshot import Weights
 
+KEPT_POLICIES = 4  # of those that were served last, so many can still be scored
 PATIENCE = 3  # episodes of each actor, that may pass without one that counts before a hold is given up
 
 
 class Served(Protocol):
-    """The side of a `ServedPolicy` that scores need."""
+    """The policy that actors fetch. Between `hold` and `release` it stays the same, however far the learner gets."""
 
     @property
     def actors(self) -> int: ...

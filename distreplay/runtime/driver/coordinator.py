@@ -43,7 +43,7 @@ class Coordinator:
         self._outside = outside
         self._config, self._pool, self._supervisor = needs.setup.config, pool, pool.supervisor
         self._checkpointer, self._evals, self._reporter, self._counters = checkpointer, evals, reporter, counters
-        self._provisioner = Provisioner(needs, pool, checkpointer, counters)
+        self._provisioner = Provisioner(needs, pool, checkpointer, counters, outside.create if outside else None)
         self._training = Training(needs.setup, pool, counters, evals, reporter, self._fail)
         self._interrupted, self._checked = interrupted, time.monotonic()
         self._setup = needs.setup
@@ -125,6 +125,8 @@ class Coordinator:
             actor.send(
                 self._checkpointer.copies.hold, LearnerRole.state
             )  # so that steps can be saved without a learner
+        if actor.role is Role.INGEST and self._outside:
+            self._outside.start()
         self._training.start(actor)
 
     def _check(self, now: float) -> None:
@@ -151,6 +153,9 @@ class Coordinator:
                 with self._handling():
                     error = ActorLost(f"It held the last steps of the budget, and gave no answer for {seconds:.0f} s.")
                     pool.replace(pool.workers[index], error, excused=True)
+            for shard, error in self._outside.overdue_shards(now) if self._outside else ():
+                with self._handling():
+                    pool.replace(shard, error, excused=True)
         pool.poll()
 
     def _give_work(self, now: float) -> None:
@@ -158,7 +163,7 @@ class Coordinator:
         checkpointer.step(now)  # first, so that in one process every step that a save holds has been counted
         if self._outside:
             taking = self._supervisor.started and self._training.scheduler.collecting and not stopping
-            self._outside.step(self._training, self._evals, taking)
+            self._outside.step(self._training, taking)
         if self._supervisor.started and not stopping:
             # In one process an evaluation goes first, or its duration would decide how far training gets meanwhile.
             self._training.stall = checkpointer.stall(now)
@@ -218,7 +223,7 @@ class Coordinator:
             self._training.drain()
             if self._checkpointer.journal and self._pool.backend.remote:
                 self._checkpointer.journal.hurry()
-            idle = not self._outside or self._outside.shut()
+            idle = not self._outside or self._outside.settled
             return (idle and not self._training.undrained) or (self._stopping() and time.monotonic() > deadline)
 
         self._until(drained)

@@ -25,9 +25,20 @@ log = logging.getLogger(__name__)
 
 
 class Provisioner:
-    def __init__(self, needs: Needs, pool: ActorPool, checkpointer: Checkpointer, counters: Counters) -> None:
-        self._needs, self._pool, self._supervisor = needs, pool, pool.supervisor
-        self._checkpointer, self._counters = checkpointer, counters
+    def __init__(
+        self,
+        needs: Needs,
+        pool: ActorPool,
+        checkpointer: Checkpointer,
+        counters: Counters,
+        create_ingest: Callable[[], Reply[None]] | None,
+    ) -> None:
+        self._needs = needs
+        self._pool = pool
+        self._supervisor = pool.supervisor
+        self._checkpointer = checkpointer
+        self._counters = counters
+        self._create_ingest = create_ingest
         self._restorer = checkpointer.restorer
 
     def carry_out(self, action: Action, actor: ManagedActor) -> None:
@@ -72,6 +83,9 @@ class Provisioner:
                 return pool.evaluators[index].handle.create(
                     roles.Evaluator, setup.env, replace(setup.agent, prior=None), scoring, setup.seed("evaluator")
                 )
+            case Role.INGEST:
+                assert self._create_ingest
+                return self._create_ingest()
             case Role.WORKER:
                 life = self._counters.lives
                 self._counters.lives += 1

@@ -13,6 +13,7 @@ from distreplay.runtime.roles import Role
 
 SILENT_SECONDS = 5.0  # at least, before training goes on without a shard
 START_SECONDS = 30.0  # on top of the hang limit, for building envs and networks and compiling kernels
+EXPORT_SECONDS = 300.0  # on top of that, for ingest to export the policy
 STEADY_SECONDS = 300.0  # a death after this much more than the hang limit starts a new count
 
 A = TypeVar("A", bound=Actor)
@@ -42,7 +43,7 @@ class Supervisor(Generic[A]):
         self._shards, self._learners = self._of[Role.SHARD], self._of[Role.LEARNER]
         self._own_shards = self._shards[: config.replay.shards]  # without that of the demonstrations
         # On a cluster each group waits until those before have places, or it could take the only ones that suit them.
-        others = [*self._shards, *self._of[Role.LABELLER], *self._of[Role.EVALUATOR]]
+        others = [*self._shards, *self._of[Role.LABELLER], *self._of[Role.EVALUATOR], *self._of[Role.INGEST]]
         first = [self._learners, others] if config.learner.device.startswith("cuda") else [[*self._learners, *others]]
         self._groups = deque([*first, self._of[Role.WORKER]])
         self._decisions: list[tuple[Action, A]] = []
@@ -61,6 +62,10 @@ class Supervisor(Generic[A]):
     def has_replay(self) -> bool:
         """Whether any shard takes new steps."""
         return any(shard.state is ActorState.READY for shard in self._own_shards)
+
+    def can_do_without(self, shard: A) -> bool:
+        """Whether a shard has fallen silent while another takes new steps."""
+        return shard.state is ActorState.SILENT and self.has_replay
 
     # Events
 
@@ -156,7 +161,12 @@ class Supervisor(Generic[A]):
             if actor.state is ActorState.READY and actor.silence(now) > max(usual, SILENT_SECONDS):
                 self._move(actor, Transition.FALL_SILENT)
             compiling = actor.role in (Role.SHARD, Role.LEARNER) and actor.started > self._last_update
-            if actor.silence(now) > (limit := self._hang_seconds + START_SECONDS * (compiling or not actor.running)):
+            limit = self._hang_seconds
+            if compiling or not actor.running:
+                limit += START_SECONDS
+            if actor.role is Role.INGEST and not actor.running:
+                limit += EXPORT_SECONDS
+            if actor.silence(now) > limit:
                 found.append((actor, limit))
         return found
 
@@ -183,7 +193,9 @@ class Supervisor(Generic[A]):
     def _create(self) -> None:
         """Learners and workers are given handles to the shards and labellers, which must be able to answer by then."""
         labelling = all(labeller.running for labeller in self._of[Role.LABELLER])
-        may = {Role.LEARNER: self.loaded, Role.WORKER: self.loaded and labelling}
+        # Nor do workers use up the budget before ingest has first listened.
+        listened = all(ingest.running or ingest.replaced for ingest in self._of[Role.INGEST])
+        may = {Role.LEARNER: self.loaded, Role.WORKER: self.loaded and labelling and listened}
         for actor in self._in(ActorState.PLACED, self._actors):
             if may.get(actor.role, True):
                 self._move(actor, Transition.CREATE, Action.CREATE)

@@ -1,148 +1,154 @@
-"""The driver's side of ingest. It stores the messages that the server has read, and counts their steps."""
+"""Between the server and the driver: it stores the messages that were read, and answers once they are counted.
 
-import logging
+If an actor were answered first, and ingest then died, the run would never count those steps.
+"""
+
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from distreplay.collecting.messages import RolloutResult
+from distreplay.checks.goals import ArrivalAudit
 from distreplay.core.errors import ActorLost
-from distreplay.core.rpc import ActorHandle
-from distreplay.core.scorer import OUTCOME
 from distreplay.core.tracked import Tracked
-from distreplay.replay.journal.writer import Journal
 from distreplay.replay.outside_ids import outside_id
-from distreplay.replay.plan import BufferPlan
-from distreplay.replay.storage.block import Block
-from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.ingest.delivery import Delivery
+from distreplay.runtime.ingest.exchange import Tally
 from distreplay.runtime.ingest.messages import Arrival
 
 THREADS = 32  # messages that wait for the journal at one time
-NO_ROWS = Block(np.empty(0), {})
-
-log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Job:
     actor: str
-    work: Callable[[Delivery], int]
-    answer: Future[int]
+    work: Callable[[], int] | None  # None once it is done, so that its rows are freed
+    arrivals: list[Arrival]
+    answer: Future[int] = field(default_factory=Future)
+    result: int = 0
+    tallies: list[Tally] = field(default_factory=list)
 
 
 class Intake:
-    """The server's thread calls `submit` and `take_back`, and the driver's loop the rest.
+    """The server's thread calls `submit` and `take_back`, and the driver's calls do the rest.
 
-    `handle_of` gives a shard's handle, or None while it cannot be called. Shards that are not `remote` are called
-    from the driver's loop alone, as the learner draws from them there.
+    Shards that are not `remote` are called from `take` alone, as the learner draws from them on that thread.
     """
 
-    def __init__(
-        self, plan: BufferPlan, handle_of: Callable[[int], ActorHandle[Shard] | None], journal: Journal, remote: bool
-    ) -> None:
-        self._plan, self._handle_of, self._journal = plan, handle_of, journal
+    def __init__(self, delivery: Delivery, audit: ArrivalAudit | None, remote: bool) -> None:
+        self._delivery = delivery
+        self._audit = audit
         self._threads = ThreadPoolExecutor(THREADS, "ingest") if remote else None
-        self.open = False  # whether the run takes steps now
-        self.keeps_rows = False  # whether the arrivals from `take` still have their blocks
-        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        self._stored: queue.SimpleQueue[list[Arrival]] = queue.SimpleQueue()
+        self.error: Exception | None = None  # that the audit has found
+        self._taking = False
+        self._waiting: queue.SimpleQueue[_Job] = queue.SimpleQueue()  # for `take`, where there are no threads
+        self._done: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._reported: list[_Job] = []
         self._busy: set[str] = set()  # the actors that have a message under way
+        self._catching_up: Future[None] | None = None
         self._lock = threading.Lock()
-        # Of each actor's steps, how many are in the run's counters. Those that it started with are there already.
-        self._counted: dict[str, int] = {}
+        self._auditing = threading.Lock()
 
     @property
     def idle(self) -> bool:
-        return not self._busy and self._stored.empty()
+        return not self._busy
 
     def submit(self, actor: str, arrivals: list[Arrival]) -> Future[int]:
         """The future gives how many of the actor's steps are safe, or raises `ActorLost` to have it try again."""
-        return self._enqueue(actor, lambda delivery: self._store(delivery, actor, arrivals))
+        return self._enqueue(_Job(actor, lambda: self._delivery.store(actor, arrivals), arrivals))
 
     def take_back(self, actor: str, first: int) -> Future[int]:
         """Set aside the episode that begins at the actor's step `first`. The future gives how many steps it has."""
-        return self._enqueue(actor, lambda delivery: delivery.set_aside([outside_id(actor, first)]))
+        return self._enqueue(_Job(actor, lambda: self._delivery.set_aside([outside_id(actor, first)]), []))
 
-    def shut(self) -> None:
+    def set_taking(self, taking: bool) -> None:
         with self._lock:
-            self.open = False
+            self._taking = taking
 
-    def take(self, wait: float = 0) -> list[Arrival]:
-        """Return what has been stored since the last call.
-
-        In one process, it waits for messages and stores them.
-        """
-        try:
-            if not self._threads:
-                self._deliver(self._jobs.get(timeout=wait))
-        except queue.Empty:
-            pass
-        return [arrival for _ in range(self._stored.qsize()) for arrival in self._stored.get()]
+    def take(self, wait: float) -> list[Tally]:
+        """Answer the messages that the last call returned. Then return new ones, after waiting `wait` s for any."""
+        for job in self._reported:
+            self._busy.discard(job.actor)
+            job.answer.set_result(job.result)
+        self._reported = []
+        self._catch_up()
+        with contextlib.suppress(queue.Empty):
+            if self._threads:
+                self._reported.append(self._done.get(timeout=wait))
+            else:
+                self._deliver(self._waiting.get(timeout=wait))
+        self._reported += [self._done.get() for _ in range(self._done.qsize())]
+        return [tally for job in self._reported for tally in job.tallies]
 
     def close(self) -> None:
-        self.shut()
+        self.set_taking(False)
+        self._delivery.close()
         if self._threads:
             self._threads.shutdown()
 
-    def _enqueue(self, actor: str, work: Callable[[Delivery], int]) -> Future[int]:
+    def _catch_up(self) -> None:
+        if not self._delivery.owes():
+            return
+        if not self._threads:
+            self._delivery.catch_up()
+        elif self._catching_up is None or self._catching_up.done():
+            self._catching_up = self._threads.submit(self._delivery.catch_up)
+
+    def _enqueue(self, job: _Job) -> Future[int]:
         with self._lock:
-            if not self.open or not self._journal.started:
+            if not self._taking:
                 raise ActorLost("The run is starting or ending, and takes no steps now.")
-            if actor in self._busy:
+            if job.actor in self._busy:
                 raise ActorLost("The actor's last message is still being stored.")
-            self._busy.add(actor)
-        job = _Job(actor, work, Future())
+            self._busy.add(job.actor)
         job.answer.set_running_or_notify_cancel()
         if self._threads:
             self._threads.submit(self._deliver, job)
         else:
-            self._jobs.put(job)
+            self._waiting.put(job)
         return job.answer
 
     def _deliver(self, job: _Job) -> None:
+        assert job.work
         try:
-            shards = [handle for shard in range(self._plan.stores) if (handle := self._handle_of(shard))]
-            if len(shards) < self._plan.stores:
-                raise ActorLost("A shard is being replaced.")
-            answer = job.work(Delivery(self._plan, shards, job.actor, self._hurry))
+            job.result = job.work()
+            stored = [arrival for arrival in job.arrivals if arrival.first < job.result]
+            job.tallies = [_tally(job.actor, arrival) for arrival in stored]
+            self._check_goals(stored)
         except Exception as error:
             self._busy.discard(job.actor)
             job.answer.set_exception(error)
         else:
-            self._busy.discard(job.actor)
-            job.answer.set_result(answer)
+            job.work = None
+            job.arrivals = []
+            self._done.put(job)
 
-    def _store(self, delivery: Delivery, actor: str, arrivals: list[Arrival]) -> int:
-        counted = self._counted.setdefault(actor, delivery.found)
-        stored = delivery.store(arrivals)
-        new = [arrival for arrival in arrivals if counted <= arrival.first < stored]
-        if not self.keeps_rows:
-            new = [replace(arrival, block=NO_ROWS) for arrival in new]
-        self._stored.put(new)
-        self._counted[actor] = max(counted, min(stored, arrivals[-1].stop))
-        if spoiled := [arrival.spoiled for arrival in new if arrival.spoiled]:
-            steps = sum(one.steps for one in spoiled)
-            log.warning("%d steps of the actor %s are set aside: %s", steps, actor, spoiled[0].cause)
-        return stored
-
-    def _hurry(self) -> None:
-        if not self._threads or not self.open:  # the driver's loop is waiting
-            self._journal.hurry()
+    def _check_goals(self, arrivals: list[Arrival]) -> None:
+        if self._audit and self._audit.wants_more:
+            sound = [arrival.block for arrival in arrivals if not arrival.spoiled and not arrival.taken_back]
+            with self._auditing:
+                self.error = self.error or self._audit.disagreement(sound)
 
 
-def as_result(arrivals: list[Arrival]) -> RolloutResult:
-    """Describe some arrivals as a worker does its steps."""
-    steps, tracked = sum(len(arrival.intervened) for arrival in arrivals), Tracked()
-    ended = [arrival.outcome for arrival in arrivals if arrival.outcome]
-    rows = [(one.score, one.length, np.nan if one.success is None else one.success) for one in ended]
-    for arrival in arrivals:
-        last = (np.arange(len(arrival.intervened)) == len(arrival.intervened) - 1) & (arrival.outcome is not None)
-        for name, values in arrival.tracked.items():
-            tracked.add(name, values, last)
-    sums = tracked.take() | {"actors/intervention_rate": (float(sum(one.intervened.sum() for one in arrivals)), steps)}
-    return RolloutResult(steps, pushed=steps, policy_updates=None, outcomes=np.array(rows, OUTCOME), tracked=sums)
+def _tally(actor: str, arrival: Arrival) -> Tally:
+    steps = len(arrival.intervened)
+    ends_episode = (np.arange(steps) == steps - 1) & (arrival.outcome is not None)
+    tracked = Tracked()
+    for name, values in arrival.tracked.items():
+        tracked.add(name, values, ends_episode)
+    spoiled = arrival.spoiled
+    return Tally(
+        actor=actor,
+        first=arrival.first,
+        steps=steps,
+        sums=tracked.take() | {"actors/intervention_rate": (float(arrival.intervened.sum()), steps)},
+        outcome=arrival.outcome,
+        assisted=arrival.assisted,
+        policy_id=arrival.policy_id,
+        spoiled_steps=spoiled.steps if spoiled else 0,
+        spoiled_by=spoiled.cause if spoiled else "",
+    )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import functools
 import ipaddress
 import logging
@@ -39,14 +40,9 @@ class _Connection:
 class Listener:
     """It takes its port when it is made. A new connection is never turned away: the slowest one makes room."""
 
-    def __init__(self, host: str, port: int) -> None:
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            self._socket = socket.create_server((host, port), family=family, backlog=2 * MAX_CONNECTIONS)
-        except (OSError, UnicodeError) as error:
-            raise InputError(
-                f"Cannot listen on ingest.host {host} and ingest.port {port}: {error}. Choose others."
-            ) from None
+    def __init__(self, host: str, port: int, patience: float = 0) -> None:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._socket = _bind(host, port, family, patience)
         self._socket.setblocking(False)
         address, port = self._socket.getsockname()[:2]
         self.is_loopback = is_loopback(address)
@@ -88,6 +84,20 @@ class Listener:
         peer = min(self._connections, key=lambda peer: (-counts[peer[0]], self._connections[peer].speed(now)))
         with contextlib.suppress(OSError):
             self._connections.pop(peer).socket.shutdown(socket.SHUT_RDWR)  # its reader sees the end, and closes it
+
+
+def _bind(host: str, port: int, family: socket.AddressFamily, patience: float) -> socket.socket:
+    """Wait up to `patience` seconds for a port that is in use."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            return socket.create_server((host, port), family=family, backlog=2 * MAX_CONNECTIONS)
+        except (OSError, UnicodeError) as error:
+            if getattr(error, "errno", None) != errno.EADDRINUSE or time.monotonic() >= deadline:
+                raise InputError(
+                    f"Cannot listen on ingest.host {host} and ingest.port {port}: {error}. Choose others."
+                ) from None
+        time.sleep(0.1)
 
 
 async def _start(accepted: socket.socket, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:

@@ -1,28 +1,28 @@
 """Making a run's ingest server from its setup."""
 
-from distreplay.checkpoint.folder import RunFolder
+import os
+
 from distreplay.checks.ingest_limits import IngestLimits
 from distreplay.checks.preflight import Setup
 from distreplay.client.protocol import RunDescription, tensor_name
 from distreplay.runtime.ingest.messages import MessageReader
 from distreplay.runtime.ingest.served_policy import ServedPolicy
 from distreplay.runtime.ingest.server import IngestServer
-from distreplay.runtime.ingest.token import find_token
+from distreplay.runtime.ingest.site import Site
 
 
-def make_server(setup: Setup, folder: RunFolder) -> IngestServer:
+def make_server(setup: Setup, site: Site, folder: os.PathLike[str]) -> IngestServer:
     assert setup.config.ingest
-    token = find_token(folder)
     policy = ServedPolicy(setup.agent)
     limits = IngestLimits(setup)
-    run = _describe(setup, folder, limits, policy.memory_size)
+    run = _describe(setup, site, limits, policy.memory_size)
     reader = MessageReader(setup.replay, run)
     return IngestServer(
-        setup.config.ingest, run=run, limits=limits, reader=reader, policy=policy, token=token, folder=folder
+        setup.config.ingest, site=site, run=run, limits=limits, reader=reader, policy=policy, folder=folder
     )
 
 
-def _describe(setup: Setup, folder: RunFolder, limits: IngestLimits, memory_size: int) -> RunDescription:
+def _describe(setup: Setup, site: Site, limits: IngestLimits, memory_size: int) -> RunDescription:
     spec = setup.replay.spec
     fields = {
         tensor_name(space, path): setup.replay.layout.fields[f"{space.root}/{path}"]
@@ -40,8 +40,8 @@ def _describe(setup: Setup, folder: RunFolder, limits: IngestLimits, memory_size
         lookahead=spec.lookahead,
         success=setup.config.env.success,
         max_message_bytes=limits.request_bytes,
-        id=folder.id,
-        began_without_id=folder.began_without_id,
+        id=site.run_id,
+        began_without_id=site.began_without_id,
         max_episode_steps=limits.max_episode_steps,
         storage={name: one.dtype.name for name, one in fields.items() if one.leaf and one.dtype != one.leaf.dtype},
         stacks=tuple(name for name, one in fields.items() if one.stack),

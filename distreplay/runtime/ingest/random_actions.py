@@ -12,12 +12,12 @@ STRETCHES = 32  # of equal length, into which the rest of a changing rate is cut
 
 
 class RandomActions:
-    """The driver keeps `env_steps` up to date. All the random steps go to the first actor that asks.
+    """Its owner keeps `env_steps` up to date. All the random steps go to the first actor that asks.
 
     If several shared them, each that lost its link would take those that the others have taken too.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, warming_up: str | None = None) -> None:
         assert config.ingest
         self._workers = config.workers
         self._default_epsilon = config.agent.default_epsilon
@@ -25,7 +25,7 @@ class RandomActions:
         asked = config.workers.random_steps if config.ingest.random_steps == "workers" else config.ingest.random_steps
         self._random_steps = asked or 0
         self.env_steps: int | None = None
-        self._warming_up: str | None = None  # the actor that takes the random steps
+        self.warming_up = warming_up  # the actor that takes the random steps
         self._lock = threading.Lock()
 
     def allowance(self, actor: str | None, waiting: int) -> Allowance:
@@ -38,8 +38,8 @@ class RandomActions:
             return Allowance(epsilon=min(self._rate(self.env_steps or 0), self._rate(end)))
         now = self.env_steps + waiting
         with self._lock:
-            self._warming_up = self._warming_up or actor
-        random_steps = max(self._random_steps - now, 0) if actor == self._warming_up else 0
+            self.warming_up = self.warming_up or actor
+        random_steps = max(self._random_steps - now, 0) if actor == self.warming_up else 0
         early = []
         if now < end:
             length = -(-(end - now) // STRETCHES)

@@ -1,9 +1,9 @@
 """The policy that outside actors fetch."""
 
 import hashlib
+import queue
 import threading
 import time
-from collections import deque
 from dataclasses import dataclass, replace
 
 from distreplay.acting.export.model import OnnxModel
@@ -16,7 +16,6 @@ from distreplay.core.snapshot import Snapshot, Weights
 from distreplay.runtime.ingest.random_actions import RandomActions
 
 WEIGHTS_SECONDS = 4.0
-KEPT = 4  # of the policies that were served last, so many can still be scored
 ABSENT_SECONDS = 60.0  # without a request, after which an actor counts as gone
 
 
@@ -31,9 +30,10 @@ class Offer:
 
 
 class ServedPolicy:
-    """The driver sets `snapshot` and `random_actions`. A snapshot becomes a file only when an actor asks for it.
+    """Its owner sets `snapshot`, `hold` and `random_actions`. A snapshot becomes a file only when an actor asks for it.
 
-    Between `hold` and `release`, one policy is served however far the learner gets, so that it can play whole episodes.
+    With a new `hold`, the next request gets the newest snapshot. That is then served for as long as the number stays,
+    so that it can play whole episodes.
     """
 
     def __init__(self, plan: AgentPlan) -> None:
@@ -49,17 +49,17 @@ class ServedPolicy:
         self.asked_without_name = False  # by a client that cannot say which policy played an episode
         self._lock = threading.Lock()
         self._offer: Offer | None = None
-        self._kept: deque[tuple[int, Weights]] = deque(maxlen=KEPT)
-        self._hold: object | None = None  # stands for the hold that is asked for
-        self._held: object | None = None  # the hold for which the offer was chosen
+        self._served: queue.SimpleQueue[tuple[int, Weights]] = queue.SimpleQueue()
+        self.hold: int | None = None
+        self._held: int | None = None  # the hold for which the offer was chosen
         self._asked: dict[str, float] = {}  # when each actor last asked
 
     def offer(self, actor: str | None = None, waiting: int = 0) -> Offer:
         """Answer the `actor`, which has `waiting` steps that the run has not confirmed. It may wait for the weights."""
         with self._lock:
             now = time.monotonic()
-            hold = self._hold
-            if hold is None or hold is not self._held or not self.actors:
+            hold = self.hold
+            if hold is None or hold != self._held or not self.actors:
                 self._take_newest()
                 self._held = hold
             if actor is None:
@@ -80,16 +80,9 @@ class ServedPolicy:
         now = time.monotonic()
         return sum(now - at < ABSENT_SECONDS for at in self._asked.values())
 
-    def hold(self) -> None:
-        """Serve the snapshot that is the newest at the next request, and then no other."""
-        self._hold = object()
-
-    def release(self) -> None:
-        self._hold = None
-
-    def kept(self) -> dict[int, Weights]:
-        """The weights of the policies that were served last, by id, with the newest last."""
-        return dict(self._kept.copy())
+    def take_served(self) -> list[tuple[int, Weights]]:
+        """Return the id and weights of each policy that was first served since the last call."""
+        return [self._served.get() for _ in range(self._served.qsize())]
 
     def _take_newest(self) -> None:
         snapshot = self.snapshot
@@ -98,7 +91,7 @@ class ServedPolicy:
         if weights := snapshot.fetch(True, WEIGHTS_SECONDS):
             file = self._model.with_weights(weights.arrays, {"updates": weights.updates})
             self._offer = Offer(weights.updates, _id_of(file), file, Allowance())
-            self._kept.append((self._offer.id, weights))
+            self._served.put((self._offer.id, weights))
 
 
 def _without_prior(plan: AgentPlan) -> AgentPlan:

@@ -1,4 +1,4 @@
-"""The HTTP server that outside actors talk to, on a thread of the driver."""
+"""The HTTP server that outside actors talk to, on a thread of the ingest actor."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import functools
 import hmac
 import json
 import logging
+import os
 import re
 import threading
 import time
@@ -17,7 +18,6 @@ from typing import Any
 
 from aiohttp import web
 
-from distreplay.checkpoint.folder import RunFolder
 from distreplay.checks.ingest_limits import IngestLimits
 from distreplay.client.allowance import Allowance
 from distreplay.client.proof import PLAIN, prove
@@ -41,10 +41,11 @@ from distreplay.runtime.ingest.rate import FairRate
 from distreplay.runtime.ingest.receiver import Receiver, actor_name, count_in, require_checksum
 from distreplay.runtime.ingest.refusal import Refusal
 from distreplay.runtime.ingest.served_policy import ServedPolicy
+from distreplay.runtime.ingest.site import Site
 from distreplay.runtime.ingest.tls import find_tls
-from distreplay.runtime.ingest.token import Token
 
 WARN_SECONDS = 10.0  # at least, between warnings of refused requests
+PORT_SECONDS = 25.0  # that a replacement waits for the process before it to let go of the port
 ROOT = f"/v{VERSION}"
 
 log = logging.getLogger(__name__)
@@ -59,14 +60,14 @@ class IngestServer:
         self,
         settings: IngestSettings,
         *,
+        site: Site,
         run: RunDescription,
         limits: IngestLimits,
         reader: MessageReader,
         policy: ServedPolicy,
-        token: Token,
-        folder: RunFolder,
+        folder: os.PathLike[str],
     ) -> None:
-        self.token = token
+        self.token = site.token
         self.policy = policy
         self.refused = 0
         self._settings = settings
@@ -74,7 +75,7 @@ class IngestServer:
         self._limits = limits
         self._reader = reader
         self._folder = folder
-        self._listener = Listener(settings.host, settings.port)
+        self._listener = Listener(settings.host, site.port, PORT_SECONDS if site.life else 0)
         with contextlib.ExitStack() as undo:
             undo.callback(self._listener.close)
             self._tls = find_tls(settings, self._listener.is_loopback)

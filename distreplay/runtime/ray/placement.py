@@ -64,6 +64,9 @@ def demands(needs: Needs, nodes: Sequence[Node], on_cluster: bool = True) -> dic
     config = needs.setup.config
     gpus, found = needs.gpu_shares(sum(node.resources.get("GPU", 0) for node in nodes), on_cluster), {}
     for role in needs.counts:
+        if role == "ingest":  # it must fit on the driver's node, which often offers Ray nothing
+            found[role] = Demand({}, {})
+            continue
         own: RoleResources = getattr(config.runtime.resources, role)
         resources, labels = {"GPU": gpus.get(role, 0) if own.gpus is None else own.gpus}, {}
         if on_cluster:
