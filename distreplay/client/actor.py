@@ -41,6 +41,7 @@ def connect(
     refresh_seconds: float = 1.0,
     timeout: float = 60.0,
     seed: int | None = None,
+    compress: bool = True,
 ) -> "Client":
     """Join a run that has `ingest.port` as an outside actor. The token defaults to `DISTREPLAY_TOKEN`.
 
@@ -65,7 +66,7 @@ def connect(
         assert run
         _check_spaces(run, observation_space, action_space)
         kept.use_for(run)
-        link = Link(endpoint, kept, seed, found)
+        link = Link(endpoint, kept, seed, found, compress)
         if found:
             _patiently(lambda: _first_policy(link), deadline, link.policy.stamped is not None)
         undo.pop_all()

@@ -47,11 +47,13 @@ class Link:
     acting thread changes over between two episodes, with `follow`.
     """
 
-    def __init__(self, endpoint: Endpoint, spool: Spool, seed: int | None, answering: RunDescription | None) -> None:
+    def __init__(
+        self, endpoint: Endpoint, spool: Spool, seed: int | None, answering: RunDescription | None, compress: bool
+    ) -> None:
         self._endpoint = endpoint
         self._spool = spool
         self._rng = np.random.default_rng(seed)
-        self.sender = Sender(endpoint, spool)
+        self.sender = Sender(endpoint, spool, compress)
         self.policy = self._cached_policy(spool.run)
         self.heard = False  # whether the run has answered a request for its policy
         self.failure: Exception | None = None  # of the last request, until one succeeds

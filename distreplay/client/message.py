@@ -5,13 +5,28 @@ The library's `save` would copy an episode of camera frames twice, and hold up t
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from distreplay.client.compression import BLOCK_HEAD, LEAST_LAG, compress
+
+LEAST_FRAME_BYTES = 1000  # from which an observation's leaf counts as a frame
+
+
+class _Stream(NamedTuple):
+    data: bytearray
+    lag: int
+
 
 class Message:
-    def __init__(self, episodes: Sequence[Mapping[str, np.ndarray]]) -> None:
+    """With `compressing`, frames are compressed where that makes them smaller. `stacks` names the stacks of frames."""
+
+    def __init__(
+        self, episodes: Sequence[Mapping[str, np.ndarray]], compressing: bool = False, stacks: Collection[str] = ()
+    ) -> None:
         self.id = secrets.token_hex(8)
         named = [(f"{index}/{name}", x) for index, tensors in enumerate(episodes) for name, x in tensors.items()]
         named.sort(key=lambda pair: -pair[1].itemsize)  # so that each is aligned
@@ -24,8 +39,17 @@ class Message:
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         head = np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)
-        self._arrays = [head, *(np.atleast_1d(values) for _, values in named if values.size)]
-        self.size = len(head) + offset
+        tensors = [(name.partition("/")[2], np.atleast_1d(values)) for name, values in named if values.size]
+        streams = [_stream(name, values, name in stacks) if compressing else None for name, values in tensors]
+        self.unpacked: int | None = None  # the size of the file, if this is its compressed form
+        self._arrays = [head]
+        if any(streams):
+            self.unpacked = len(head) + offset
+            for (_, values), stream in zip(tensors, streams, strict=True):
+                self._arrays += _block(values, stream)
+        else:
+            self._arrays += [values for _, values in tensors]
+        self.size = sum(array.nbytes for array in self._arrays)
 
     def part(self, start: int, size: int) -> bytes:
         """Return up to `size` bytes of the file, from `start` on."""
@@ -38,6 +62,25 @@ class Message:
                 chunks.append(_bytes_of(array, begin, end))
             offset += array.nbytes
         return b"".join(chunks)
+
+
+def _stream(name: str, values: np.ndarray, is_stack: bool) -> _Stream | None:
+    """Compress a tensor of frames."""
+    lag = values.nbytes // len(values)
+    if name.partition("/")[0] != "obs" or lag < LEAST_FRAME_BYTES:
+        return None
+    if is_stack and values.shape[1] > 1:  # each frame but the newest is a copy, from one frame less than a row before
+        lag -= lag // values.shape[1]
+    assert lag >= LEAST_LAG
+    data = compress(partial(_bytes_of, values), values.nbytes, lag)
+    return _Stream(data, lag) if data else None
+
+
+def _block(values: np.ndarray, stream: _Stream | None) -> list[np.ndarray]:
+    if stream is None:
+        return [np.frombuffer(BLOCK_HEAD.pack(values.nbytes, 0, 0), np.uint8), values]
+    head = BLOCK_HEAD.pack(values.nbytes, len(stream.data), stream.lag)
+    return [np.frombuffer(head, np.uint8), np.frombuffer(stream.data, np.uint8)]
 
 
 def _bytes_of(array: np.ndarray, begin: int, end: int) -> memoryview:

@@ -38,6 +38,7 @@ class RunDescription:
     storage: dict[str, str] = field(default_factory=dict)  # by tensor, the dtype of each leaf that is stored in another
     stacks: tuple[str, ...] = ()  # the tensors that are frame stacks
     may_lack_masks: bool = False  # whether the run was not told if there is an action mask in the info
+    takes_compressed: bool = False  # whether a message may be in the form of compression.py
 
     def to_json(self) -> dict[str, Any]:
         mask = asdict(self.action.action_mask) if self.action.action_mask else None

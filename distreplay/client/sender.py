@@ -37,7 +37,8 @@ class _Upload:
 
 
 class Sender:
-    def __init__(self, endpoint: Endpoint, spool: Spool) -> None:
+    def __init__(self, endpoint: Endpoint, spool: Spool, compress: bool) -> None:
+        self._compress = compress
         self._endpoint = endpoint
         self._spool = spool
         self.refusals: list[str] = []  # of the pieces that were set aside
@@ -60,13 +61,13 @@ class Sender:
         if self._upload is None or self._upload.pieces[0][0] is not piece:
             self._upload = None  # so that two episodes are not in memory at once
             self._spool.sync()
-            self._upload = self._gather(ready)
+            self._upload = self._gather(run, ready)
         if self._upload is None:
             self._spool.confirm(piece)
         else:
             self._send_part(run, self._upload)
 
-    def _gather(self, ready: tuple[Piece, ...]) -> _Upload | None:
+    def _gather(self, run: RunDescription, ready: tuple[Piece, ...]) -> _Upload | None:
         """The next stretch of the oldest piece, and the pieces that follow it without a gap, as far as they fit.
 
         Returns None if nothing of the oldest piece is left to send.
@@ -93,7 +94,7 @@ class Sender:
             stretches.append(found[0])
             pieces.append((piece, found[-1].first))
             episodes.append(self._spool.tensors(piece, found[0]))
-        return _Upload(stretches, pieces, Message(episodes))
+        return _Upload(stretches, pieces, Message(episodes, self._compress and run.takes_compressed, run.stacks))
 
     def _send_part(self, run: RunDescription, upload: _Upload) -> None:
         if time.monotonic() - self._shrunk_at > SMALL_PARTS_SECONDS:
@@ -102,6 +103,8 @@ class Sender:
         first = upload.stretches[0].first
         part = message.part(upload.received, min(self._part_bytes, run.max_message_bytes))
         path = f"actors/{upload.pieces[0][0].actor}/steps?first={first}"
+        if message.unpacked:
+            path += f"&unpacked={message.unpacked}"
         if len(part) < message.size:
             path += f"&message={message.id}&size={message.size}&offset={upload.received}"
         try:

@@ -1,5 +1,8 @@
 """Random messages, sound and damaged, and an independent check of what the reader makes of them."""
 
+import io
+import struct
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -7,6 +10,7 @@ import safetensors.numpy
 from gymnasium import spaces
 
 from distreplay import ReplayBuffer, SequenceSpec
+from distreplay.client.compression import decompress
 from distreplay.client.protocol import RunDescription
 from distreplay.core.errors import InputError
 from distreplay.runtime.ingest.messages import MessageReader
@@ -103,6 +107,63 @@ def damage_bytes(rng, body):
             return body[:at] + bytes([body[at] ^ 1 << int(rng.integers(8))]) + body[at + 1 :]
 
 
+def compressed(rng, body):
+    """Compress a message as the manual says, in blocks that begin anywhere. Some say wrong things of themselves."""
+    at = min(8 + int.from_bytes(body[:8], "little"), len(body))
+    parts = [body[:at]]
+    sound = at >= 8 and at == 8 + int.from_bytes(body[:8], "little")
+    while at < len(body):
+        block = np.frombuffer(body[at : at + int(rng.integers(1, 20_000))], np.uint8)
+        at += len(block)
+        lag = int(rng.choice([0, 256, 1024, 5000]))
+        differences = block.copy()
+        if lag:
+            differences[lag:] -= block[:-lag]
+        stream = zlib.compress(differences.tobytes(), 1) if rng.random() < 0.7 else b""
+        head = [len(block), len(stream), lag]
+        if rng.random() < 0.1:
+            sound = False
+            which = rng.integers(3)
+            head[which] = [0, 1, head[which] + 1, max(head[which] - 1, 0), 2**40, 2**64 - 1][rng.integers(6)]
+        parts += [struct.pack("<QQQ", *head), stream or block.tobytes()]
+    return b"".join(parts), sound
+
+
+def decompressed(body):
+    """The slow and trusting twin of `decompress`."""
+    at = 8 + int.from_bytes(body[:8], "little")
+    parts = [body[:at]]
+    while at < len(body):
+        size, stream_size, lag = struct.unpack_from("<QQQ", body, at)
+        data = body[at + 24 : at + 24 + (stream_size or size)]
+        at += 24 + len(data)
+        data = zlib.decompress(data) if stream_size else data
+        if stream_size and 0 < lag < size:
+            rows = np.frombuffer(data + bytes(-size % lag), np.uint8).reshape(-1, lag)
+            data = rows.cumsum(0, np.uint8).tobytes()[:size]
+        parts.append(data)
+    return b"".join(parts)
+
+
+def through_compression(rng, body):
+    """Return what a message is once it was compressed, perhaps damaged, and unpacked. None: it is refused."""
+    packed, sound = compressed(rng, body)
+    size = len(body)
+    if rng.random() < 0.2:
+        sound = False
+        packed = damage_bytes(rng, packed)
+    if rng.random() < 0.1:
+        sound = False
+        size = int(rng.choice([0, size - 1, size + 1, 10**6]))
+    try:
+        found = bytes(decompress(io.BytesIO(packed), size))
+    except ValueError as error:
+        assert not sound and 10 < len(str(error)) < 1000
+        return None
+    assert len(found) == size and found == decompressed(packed) and (found == body or not sound)
+    return found
+
+
 def check_arrival(replay, arrival, sent):
     """Each own step is stored once with the values that were sent, and no absurd number is near one that is drawn."""
     steps = len(sent["reward"])
@@ -143,6 +204,12 @@ class Fuzzer:
         body = pack(*episodes)
         for _ in range(to_bytes):
             body = damage_bytes(rng, body)
+        if rng.random() < 0.3:
+            unpacked = through_compression(rng, body)
+            if unpacked is None:
+                return "not unpacked"
+            to_bytes += unpacked != body
+            body = unpacked
         try:
             arrivals = self.readers[seed % len(BUFFERS)].read("fuzz", 1000, body)
         except InputError as error:

@@ -77,7 +77,7 @@ class Station:
 
     def read(self, actor, first, body):
         arrivals = self._reader.read(actor, first, body)
-        tensors = safetensors.numpy.load(body)
+        tensors = safetensors.numpy.load(bytes(body))
         return [
             (arrival, {name.partition("/")[2]: x for name, x in tensors.items() if name.startswith(f"{index}/")})
             for index, arrival in enumerate(arrivals)
@@ -179,6 +179,13 @@ def proxy(port, on_request=lambda body: body, on_answer=lambda body: body, tls=N
             yield server.server_port, seen
         finally:
             server.shutdown()
+
+
+def post(port, path, body):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", path, body, {"Authorization": f"Bearer {TOKEN}"})
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
 
 
 def flipped(data, at):

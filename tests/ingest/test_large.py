@@ -1,7 +1,6 @@
 """Episodes of any size arrive, and no client takes from the others."""
 
 import contextlib
-import http.client
 import json
 import socket
 import threading
@@ -19,7 +18,7 @@ from distreplay.runtime.ingest.refusal import Refusal
 from distreplay.runtime.ingest.uploads import Uploads
 from distreplay.runtime.needs import Needs
 from tests.ingest.helpers import TOKEN, free_port, running, walk
-from tests.ingest.station import proxy, setup_of, station
+from tests.ingest.station import post, proxy, setup_of, station
 
 pytestmark = pytest.mark.usefixtures("hurried")
 
@@ -35,13 +34,6 @@ def film(client, steps):
     for step in range(steps):
         client.step([0], frames[step + 1], step, step == steps - 1, False)
     return frames
-
-
-def post(port, path, body):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("POST", path, body, {"Authorization": f"Bearer {TOKEN}"})
-        response = connection.getresponse()
-        return response.status, json.loads(response.read())
 
 
 def test_a_whole_episode_from_a_real_camera_arrives(tmp_path):

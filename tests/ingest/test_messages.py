@@ -160,4 +160,4 @@ def test_a_small_message_cannot_ask_for_much_memory():
 
 def test_random_messages_are_refused_or_read_rightly():
     results = Counter(map(Fuzzer().case, range(400)))
-    assert min(results[name] for name in ("read", "cut", "refused", "no message")) >= 3
+    assert min(results[name] for name in ("read", "cut", "refused", "no message", "not unpacked")) >= 3

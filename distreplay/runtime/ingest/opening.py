@@ -46,4 +46,5 @@ def _describe(setup: Setup, site: Site, limits: IngestLimits, memory_size: int) 
         storage={name: one.dtype.name for name, one in fields.items() if one.leaf and one.dtype != one.leaf.dtype},
         stacks=tuple(name for name, one in fields.items() if one.stack),
         may_lack_masks=setup.may_lack_masks,
+        takes_compressed=True,
     )

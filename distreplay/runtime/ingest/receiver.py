@@ -48,6 +48,8 @@ class Receiver:
         if offset + length > size:
             raise NotAMessage(f"A part ends at byte {offset + length:,} of a message of {size:,}.")
         self._require_fit(size, "The message has")
+        unpacked = count_in(request, "unpacked") if "unpacked" in request.query else None
+        self._require_fit(unpacked or 0, "Unpacked, the message has")
         message = (first, request.query["message"][:64]) if in_parts else object()
         upload = self._uploads.open(actor, message, size)
         upload.writer = request
@@ -58,7 +60,7 @@ class Receiver:
                 await _discard_body(request)
             if upload.received < size or upload.writer is not request:
                 return {"received": upload.received}
-            stored = await self._store(actor, first, upload)
+            stored = await self._store(actor, first, upload, unpacked)
         except BaseException as error:
             may_come_again = in_parts and not isinstance(error, InputError)
             if upload.writer is request and not may_come_again:
@@ -100,17 +102,18 @@ class Receiver:
         require_checksum(request, crc)
         upload.received += length
 
-    async def _store(self, actor: str, first: int, upload: Upload) -> int:
+    async def _store(self, actor: str, first: int, upload: Upload, unpacked: int | None) -> int:
         loop = asyncio.get_running_loop()
         upload.storing = True
         try:
             rows = await loop.run_in_executor(self._small.thread, upload.rows)
-            size = max(upload.size, rows * self._limits.row_bytes)
+            size = max(upload.size, unpacked or 0, rows * self._limits.row_bytes)
             self._require_fit(size, "The message's steps take")
             lane = self._small if size <= SMALL_BYTES else self._large
             async with lane.turn(size):
                 stored = await loop.run_in_executor(
-                    lane.thread, lambda: self._intake.submit(actor, self._reader.read(actor, first, upload.read()))
+                    lane.thread,
+                    lambda: self._intake.submit(actor, self._reader.read(actor, first, upload.read(unpacked))),
                 )
                 return await asyncio.wrap_future(stored)
         finally:

@@ -7,6 +7,7 @@ import time
 from http import HTTPStatus
 
 from distreplay.checks.ingest_limits import HEADER_BYTES, IN_MEMORY_BYTES, MAX_UPLOADS
+from distreplay.client.compression import decompress
 from distreplay.runtime.ingest.messages import NotAMessage
 from distreplay.runtime.ingest.refusal import Refusal
 
@@ -39,9 +40,15 @@ class Upload:
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
             raise NotAMessage("The message is cut short, or is no safetensors file.") from None
 
-    def read(self) -> bytes:
+    def read(self, unpacked: int | None = None) -> bytes | bytearray:
+        """Return the safetensors file. `unpacked` is its size, if the message is its compressed form."""
         self.file.seek(0)
-        return self.file.read()
+        if unpacked is None:
+            return self.file.read()
+        try:
+            return decompress(self.file, unpacked)
+        except ValueError as error:
+            raise NotAMessage(f"The compressed message cannot be unpacked: {error}.") from None
 
 
 class Uploads:
