@@ -1,13 +1,13 @@
-"""What a step's `info` says: who acted, whether it succeeded, and whether the episode is taken back."""
+"""What a step's `info` says: who acted, and whether the episode is taken back."""
 
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
+from distreplay.core.scorer import SUCCESS_KEYS
 from distreplay.core.spaces import key_name
-from distreplay.core.values import as_flag, as_number
+from distreplay.core.values import as_flag
 
-SUCCESS_KEYS = ("is_success", "success", "next.success", "succeed")  # the last two are gym-hil's
 EXECUTED_KEYS = ("teleop_action", "action_intervention", "intervene_action")  # gym-hil's, its older one, HIL-SERL's
 _FLAG_KEYS = ("is_intervention", "rerecord_episode", *SUCCESS_KEYS)
 
@@ -41,12 +41,6 @@ def executed(action: Any, info: Mapping[str, Any]) -> Any:
 
 def is_rerecord(info: Mapping[str, Any]) -> bool:
     return as_flag("info['rerecord_episode']", info.get("rerecord_episode", False))
-
-
-def success(info: Mapping[str, Any]) -> bool | None:
-    """Whether any key for success is true, or None if there is none."""
-    said = [as_number(f"info[{key!r}]", info[key]) != 0 for key in SUCCESS_KEYS if key in info]
-    return any(said) if said else None
 
 
 def _name(key: Any) -> str:

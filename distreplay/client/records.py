@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.client.info import is_intervention, is_rerecord, success
+from distreplay.client.info import is_intervention, is_rerecord
 from distreplay.client.protocol import RunDescription, tensor_name
 from distreplay.client.stamp import UNKNOWN
 from distreplay.core.errors import InputError
 from distreplay.core.readings import check_reward
+from distreplay.core.scorer import Scorer, success_in
 from distreplay.core.spaces import Space
 from distreplay.core.values import BadValue, as_dtype, as_flag, as_number, as_numbers, as_shape, number_or_nan
 
 Column = tuple[str, Any, tuple[int, ...]]
 
+_ONLY_GAME = np.array([0])
 # An episode's first record has only its observation. Each other has a step, and the observation after it.
 _CHECK_BYTES = 4
 _OF_THE_STEP = [
@@ -37,13 +39,17 @@ _OF_THE_EPISODE_SO_FAR = [
 
 
 class Records:
+    """Makes the records of one episode after another: `first`, and then `after` for each step."""
+
     def __init__(self, run: RunDescription) -> None:
         self.run = run
         self.dtype = np.dtype([*_OF_THE_STEP, *_OF_THE_EPISODE_SO_FAR, *value_columns(run)])
+        self._scorer = Scorer(1, any_step=run.success == "any")
 
     def first(self, obs: Mapping[str, np.ndarray]) -> np.ndarray:
         record = np.zeros((), self.dtype)
-        record["success"] = np.nan
+        self._scorer.begin(_ONLY_GAME)
+        self._put_score(record)
         _put(record, self.run.obs, obs)
         return record
 
@@ -62,13 +68,12 @@ class Records:
         record = np.zeros((), self.dtype)
         _put(record, self.run.obs, obs)
         _put(record, self.run.action, action)
-        record["step"] = last["step"] + 1
         record["reward"] = reward
         record["terminated"] = as_flag("terminated", ends[0])
         record["truncated"] = as_flag("truncated", ends[1])
         record["intervened"] = is_intervention(info)
-        record["return"] = last["return"] + reward
-        record["success"] = self._success(float(last["success"]), success(info))
+        self._scorer.add(_ONLY_GAME, np.array([reward]), success_in(info))
+        self._put_score(record)
         record["assisted"] = last["assisted"] or record["intervened"]
         record["rerecord"] = is_rerecord(info) or last["rerecord"]
         record["policy_id"] = UNKNOWN
@@ -78,10 +83,8 @@ class Records:
             record[f"info/{name}"] = _stored_entry(info, name, shape)
         return record
 
-    def _success(self, so_far: float, now: bool | None) -> float:
-        if now is None and np.isnan(so_far):
-            return np.nan
-        return float(bool(now) or (self.run.success == "any" and so_far == 1))
+    def _put_score(self, record: np.ndarray) -> None:
+        record["return"], record["step"], record["success"] = self._scorer.outcomes(_ONLY_GAME)[0].tolist()
 
 
 def value_columns(run: RunDescription) -> list[Column]:

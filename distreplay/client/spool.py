@@ -19,6 +19,10 @@ from distreplay.client.stamp import StampedPolicy
 from distreplay.client.stretches import Stretch, read_piece
 from distreplay.core.errors import InputError, SpoolFull
 from distreplay.core.files import list_folder, make_synced_folder, sync_folder
+from distreplay.core.pieces import PieceCutter
+
+_ONLY_ENV = np.array([0])
+_NO = np.array([False])
 
 log = logging.getLogger(__name__)
 
@@ -98,13 +102,19 @@ class Spool:
         self.end()
         self._recent.clear()
         self._recent.append(record)
+        piece_steps = self._piece_steps if self.run.piece_steps else None
+        self._cutter = PieceCutter(1, piece_steps, self.run.history, self.run.lookahead)
+        self._cutter.begin(_ONLY_ENV, _ONLY_ENV)
+        self._cut_is_due = False
         self._open = self._new_piece(self._count, 0, episode_salt(self._actor, self._count), [record])
 
     def add(self, record: np.ndarray) -> None:
         """Write a step. It is on its way to the disk when this returns, so it outlives the process."""
         piece = self._open
         assert piece
-        if self.run.piece_steps is None and piece.steps >= self._piece_steps:
+        if self._cut_is_due:
+            piece = self._cut_piece(piece)
+        elif self.run.piece_steps is None and piece.steps >= self._piece_steps:
             piece = self._cut_whole_episode(piece)
         self._write(piece, [record])
         self._recent.append(record)
@@ -116,8 +126,11 @@ class Spool:
         self._played.stop = self._count
         if record["terminated"] or record["truncated"]:
             self.end()
-        elif self.run.piece_steps and piece.steps >= self._piece_steps + self.run.lookahead:
-            with contextlib.suppress(SpoolFull):  # the next step says so
+            return
+        self._cutter.step(_ONLY_ENV, _NO, _NO)
+        if self._cutter.take():
+            self._cut_is_due = True
+            with contextlib.suppress(SpoolFull):  # the next step tries again, and says so
                 self._cut_piece(piece)
 
     def end(self) -> None:
@@ -214,16 +227,19 @@ class Spool:
             return min(run.piece_steps, max(fitting // 4 - repeated, 1))
         return run.max_episode_steps or fitting
 
-    def _cut_piece(self, piece: Piece) -> None:
-        """Go on in a new piece. The newest steps are its own, and stay in the old one as its lookahead."""
-        lookahead = self.run.lookahead
-        before = len(self._recent) - 1 - lookahead
-        following = self._new_piece(self._count - lookahead, before, piece.salt, list(self._recent))
-        following.steps = lookahead
-        piece.steps -= lookahead
+    def _cut_piece(self, piece: Piece) -> Piece:
+        """Go on in the cutter's new piece. Its own steps so far stay in the old one too, as that one's lookahead."""
+        steps = int(self._cutter.own_steps()[0])
+        before = int(self._cutter.before[0])
+        records = list(self._recent)[-(before + steps + 1) :]
+        following = self._new_piece(self._count - steps, before, piece.salt, records)
+        following.steps = steps
+        piece.steps -= steps
         piece.continues = True
+        self._cut_is_due = False
         self._open = following
         self.ready.append(piece)
+        return following
 
     def _cut_whole_episode(self, piece: Piece) -> Piece:
         """Go on in a piece that the run will store as another episode."""
