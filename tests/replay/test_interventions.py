@@ -71,14 +71,30 @@ def test_without_a_demo_share_marks_are_kept_and_change_no_draw():
     assert marks_of(marked.episodes()) == [7, 8, 9, 17, 18, 19] and next(plain.episodes()).info == {}
 
 
-def test_windows_sequences_and_episodes_go_with_their_first_step():
-    replay = buffer(demo_share=0.5, shards=2, priority=PLAIN, sequences=SequenceSpec(2, burn_in=1, stride=1))
+@pytest.mark.parametrize("priority", [None, PLAIN])
+def test_a_sequence_with_any_step_of_a_person_is_on_that_side(priority):
+    rng = np.random.default_rng(0)
+    replay = buffer(60, demo_share=0.5, priority=priority, sequences=SequenceSpec(4, burn_in=1, stride=3))
+    helped = rng.random(400) < 0.1
+    helped[:20] = helped[200:330] = False
+    for first in range(0, 400, 10):
+        replay.add(episode(10, first, info={"is_intervention": helped[first : first + 10]}, id=first))
+        if first % 70 == 60:
+            replay.set_aside([first - 10])
+        starts = [number for number in held(replay) if number % 10 % 3 == 0]
+        of_person = {start for start in starts if helped[start : min(start + 4, start // 10 * 10 + 10)].any()}
+        others = set(starts) - of_person
+        batch = replay.sample_sequences(1200)
+        drawn = batch.episode + batch.step
+        assert set(drawn[:600]) == others and set(drawn[600:]) == (of_person or others)
+
+
+def test_windows_and_episodes_go_with_their_first_step():
+    replay = buffer(demo_share=0.5, shards=2, priority=PLAIN)
     replay.add(played(12, 0))
     replay.add(played(6, 17))
     windows = replay.sample_windows(200, 3).obs[:, 0, 0]
     assert set(windows[:100]) == {*range(7), 20} and set(windows[100:]) == {7, 8, 9, 17, 18, 19}
-    sequences = replay.sample_sequences(200)
-    assert is_helped(sequences.episode + sequences.step).tolist() == [False] * 100 + [True] * 100
     assert replay.sample_episodes(2).episode.tolist() == [0, 17]
 
 

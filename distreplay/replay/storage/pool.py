@@ -20,6 +20,7 @@ class Pool:
     """Says which slots of the ring `words` it draws from, and keeps their trees: one for each priority, and None.
 
     A row has one value of each priority, whichever pool it is in. So a further pool shares those of the `first`.
+    It is that of a person's steps, and also draws every sequence that trains on one.
     """
 
     def __init__(self, words: np.ndarray, spec: Spec, first: Self | None = None) -> None:
@@ -30,6 +31,10 @@ class Pool:
         for name, options in spec.priorities.items():
             values = first.priorities[name].values if first else None
             self.priorities[name] = Priority(words, self.drawable, float(options.alpha), spec.sequences, values)
+        self._other_side: list[Priority] = []  # the priorities of the pool that it divides the sequences with
+        if first and spec.sequences:
+            self._share_sequences(first, takes_helped=True)
+            first._share_sequences(self, takes_helped=False)
 
     def add(self, slots: np.ndarray) -> None:
         """Start drawing from slots that the pool does not have."""
@@ -54,7 +59,18 @@ class Pool:
         by_buffer = self._spec.priorities[by].normalize == "buffer"
         return PoolTotals(tree.total, count, tree.min_weight() if by_buffer else np.inf)
 
+    def tell_other_side(self, slots: np.ndarray) -> None:
+        """Note that it has gained or lost some slots, at which sequences of the other pool may start."""
+        for priority in self._other_side:
+            priority.other_side_changed(slots)
+
+    def _share_sequences(self, other: Self, takes_helped: bool) -> None:
+        self._other_side = list(other.priorities.values())
+        for priority in self.priorities.values():
+            priority.share_sequences(other.drawable, takes_helped)
+
     def _tell_priorities(self, slots: np.ndarray) -> None:
         if len(slots):
             for priority in self.priorities.values():
                 priority.drawable_changed(slots)
+            self.tell_other_side(slots)

@@ -7,7 +7,7 @@ import numpy as np
 from distreplay.core.jit import kernel
 from distreplay.replay.options import SequenceSpec
 from distreplay.replay.storage.intrinsics import prefetch
-from distreplay.replay.storage.layout import AHEAD, BEHIND, FLAGS, PIECE, STEP
+from distreplay.replay.storage.layout import AHEAD, BEHIND, FLAGS, INTERVENED, PIECE, STEP
 from distreplay.replay.storage.powers import raise_to
 from distreplay.replay.storage.tree import BLOCK, SumTree
 
@@ -50,6 +50,20 @@ class Priority:
         self._maxima = np.zeros(-(-size // BLOCK))  # of each block's drawable rows; NaN where out of date
         self._steps = SumTree(size) if alpha is not None else None
         self.windows: dict[int, WindowTree] = {}  # by length, oldest first
+        self._other_side = np.zeros(0, bool)
+        self._takes_helped = False
+
+    def share_sequences(self, other_side: np.ndarray, takes_helped: bool) -> None:
+        """Divide the sequences with another pool, whose `drawable` is `other_side`.
+
+        Those that train on any step of a person go to the one that `takes_helped`, whichever has their first step.
+        """
+        self._other_side = other_side
+        self._takes_helped = takes_helped
+
+    def other_side_changed(self, slots: np.ndarray) -> None:
+        if SEQUENCE in self.windows:
+            self._tell_windows(slots, updated=False)
 
     def tree(self, length: int) -> SumTree:
         """Return the tree of weights for windows of `length` steps, `WHOLE` or a `SEQUENCE`, each at its first slot."""
@@ -60,6 +74,8 @@ class Priority:
             for old in list(self.windows)[: 1 - MAX_WINDOW_TREES]:
                 del self.windows[old]
             slots = _episode_starts(self._words, self._drawable) if length == WHOLE else np.flatnonzero(self._drawable)
+            if length == SEQUENCE:
+                slots = np.concatenate((slots, np.flatnonzero(self._other_side)))
             window = self.windows[length] = WindowTree(SumTree(size), [(slots, False)])
         if window.pending:
             changed = [self._starts(slots, length) if updated else slots for slots, updated in window.pending]
@@ -128,7 +144,8 @@ class Priority:
     def _reweigh(self, tree: SumTree, length: int, slots: np.ndarray) -> None:
         rows = self.values, self._drawable, self._words, slots
         if length == SEQUENCE:
-            tree.set(slots, _sequence_weights(*rows, self._trained, self._stride, self.alpha))
+            sides = self._other_side, self._takes_helped
+            tree.set(slots, _sequence_weights(*rows, self._trained, self._stride, self.alpha, *sides))
         else:
             tree.set(slots, _weights(*rows, length, self.alpha))
 
@@ -145,6 +162,14 @@ def _window_priority(values: np.ndarray, slot: int, length: int) -> float:
             slot = slot + 1 if slot + 1 < len(values) else 0
         priority = 0.9 * largest + 0.1 * total / length
     return priority
+
+
+@kernel(inline="always")
+def _is_helped(words: np.ndarray, slot: int, length: int) -> bool:
+    flags = 0
+    for step in range(length):
+        flags |= words[(slot + step) % len(words), FLAGS]
+    return flags & INTERVENED != 0
 
 
 @kernel()
@@ -184,11 +209,17 @@ def _sequence_weights(
     length: int,
     stride: int,
     alpha: float,
+    other_side: np.ndarray,
+    takes_helped: bool,
 ) -> np.ndarray:
     weights = np.zeros(len(slots))
+    shared = len(other_side) > 0
     for i, slot in enumerate(slots):
-        if drawable[slot] and words[slot, STEP] % stride == 0:
-            weights[i] = _window_priority(values, slot, min(length, words[slot, AHEAD]))
+        if not (drawable[slot] or (shared and other_side[slot])) or words[slot, STEP] % stride:
+            continue
+        trained = min(length, words[slot, AHEAD])
+        if not shared or _is_helped(words, slot, trained) == takes_helped:
+            weights[i] = _window_priority(values, slot, trained)
     raise_to(weights, alpha)
     return weights
 

@@ -227,7 +227,7 @@ class Store:
             rows = self.frames.append(rows.view(self.rows.dtype), frames, self.head)  # first, as a disk may refuse
             self._evict(min(tail, self.head))
             self.frames.drop(tail)
-        elif len(self.rows) != self.capacity or self.interventions or self.aside.steps:
+        elif len(self.rows) != self.capacity or self.interventions or self.person or self.aside.steps:
             self._evict(min(tail, self.head))  # or else the rows that go are those of `main` that are overwritten
 
         new = as_words(np.ascontiguousarray(rows))
@@ -261,7 +261,11 @@ class Store:
         self.aside.add(self.main.remove(late))
         self.aside.remember(np.unique(self.rows["episode"][late]).tolist(), self.head)
         self.aside.forget_before(self.tail)
-        self._admit(self.main.remove(slots[self._is_intervention(slots)]))
+        marked = self._is_intervention(slots)
+        if marked.any() and self.capacity and self.layout.spec.demo_share:
+            self.person = self.person or Pool(self.words, self.layout.spec, self.main)
+            self.main.tell_other_side(slots)
+        self._admit(self.main.remove(slots[marked]))
 
     def _is_intervention(self, slots: np.ndarray) -> np.ndarray:
         return self.words[slots, FLAGS] & INTERVENED != 0
@@ -270,8 +274,7 @@ class Store:
         """Put steps that are in no pool into theirs."""
         marked = self._is_intervention(slots)
         self.interventions += int(marked.sum())
-        if marked.any() and self.capacity and self.layout.spec.demo_share:
-            self.person = self.person or Pool(self.words, self.layout.spec, self.main)
+        if self.person:
             self.person.add(slots[marked])
             slots = slots[~marked]
         self.main.add(slots)
