@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, model_validator
 
-from distreplay.agents.algorithms.xqc_settings import XQCSettings
 from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.agents.algorithms.sac_settings import PriorSettings
+from distreplay.agents.algorithms.xqc_settings import XQCSettings
 from distreplay.agents.settings import OwnAgentSettings
 from distreplay.collecting.settings import EvalSettings, WorkerSettings
 from distreplay.config.own_files import code_sections, data_paths, find_code, find_data, with_data_paths
@@ -114,8 +114,6 @@ class Config(BaseModel):
                 "reward.kind is subgoal, but an outside actor has no encoder to find its subgoal as it acts. Use "
                 "another kind."
             )
-        if self.reward and self.ingest:
-            raise InputError("reward cannot be combined with ingest, whose rewards are the env's. Remove one.")
         if self.reward and self.reward.device == "cuda" and not self.reward.actors:
             raise InputError("reward.device is cuda, but workers label on the CPU. Set reward.actors to 1 or more.")
         clip = self.replay.reward_clip

@@ -37,9 +37,9 @@ PLAIN = "env.spaces={obs: {shape: [2]}, action: {low: [-2], high: [2]}}"
 
 
 @functools.cache
-def setup_of(overrides):
-    words = settings("unused", f"env.id='' workers.count=0 runtime.mode=serial {PLAIN} {overrides}")
-    return prepare(load_config("pendulum_sac", words))
+def setup_of(overrides, preset="pendulum_sac"):
+    env = "" if "env.id=" in overrides else f"env.id='' {PLAIN}"
+    return prepare(load_config(preset, settings("unused", f"workers.count=0 runtime.mode=serial {env} {overrides}")))
 
 
 def constant_model(action, updates):
@@ -60,6 +60,7 @@ class Station:
         self.allowance = Allowance()
         self.taking = True
         self.episodes = []  # the tensors of each that was stored
+        self.arrivals = []  # and what the reader made of each
         self.taken_back = []  # the actor's number of each one's first step
         self._counts = {}
         self.publish(updates, action)
@@ -70,9 +71,9 @@ class Station:
     def offer(self, actor=None, waiting=0):
         return Offer(*self._policy, self.allowance)
 
-    def reading_for(self, plan, run):
+    def reading_for(self, plan, run, label):
         self.run = run
-        self._reader = MessageReader(plan, run)
+        self._reader = MessageReader(plan, run, label)
         return self
 
     def read(self, actor, first, body):
@@ -83,11 +84,15 @@ class Station:
             for index, arrival in enumerate(arrivals)
         ]
 
+    def counted(self, actor):
+        return 0
+
     def submit(self, actor, arrivals):
         if not self.taking:
             raise ActorLost("The run takes no steps now.")
         if arrivals[0][0].first >= self._counts.get(actor, 0):
             self.episodes += [tensors for _, tensors in arrivals]
+            self.arrivals += [arrival for arrival, _ in arrivals]
             self._counts[actor] = arrivals[-1][0].stop
         return done(self._counts[actor])
 
@@ -116,7 +121,9 @@ def done(value):
 
 
 @contextlib.contextmanager
-def station(folder, overrides="", port=0, run_id=None, began_without_id=False, updates=0, action=0.5):
+def station(
+    folder, overrides="", port=0, run_id=None, began_without_id=False, updates=0, action=0.5, preset="pendulum_sac"
+):
     found = Station(updates, action)
     run_folder = RunFolder(folder)
     run_folder.id = run_id or secrets.token_hex(8)
@@ -126,7 +133,7 @@ def station(folder, overrides="", port=0, run_id=None, began_without_id=False, u
         patch.setenv("DISTREPLAY_TOKEN", TOKEN)
         patch.setattr(opening, "ServedPolicy", lambda plan: found)
         patch.setattr(opening, "MessageReader", found.reading_for)
-        setup = setup_of(f"ingest.port={port} {overrides}")
+        setup = setup_of(f"ingest.port={port} {overrides}", preset)
         server = opening.make_server(setup, find_site(setup.config.ingest, run_folder), run_folder)
     with contextlib.closing(server):
         server.serve(found)

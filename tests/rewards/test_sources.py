@@ -22,6 +22,7 @@ from distreplay.rewards.model import RewardModel, write_model
 from distreplay.rewards.plan import RewardPlan
 from distreplay.rewards.settings import RewardSettings
 from distreplay.runtime import launch
+from tests.ingest.station import setup_of, station
 from tests.runtime.helpers import train
 
 MEAN = "tests.rewards.encoders:mean_colour"
@@ -154,6 +155,21 @@ def test_every_stored_step_has_the_reward_of_its_frame(overrides, kind, image, d
     assert load_config(tmp_path / "config.yaml").reward.image == image
     demonstrated = sum(map(len, read_dataset(data / "seen"))) if "demos" in overrides else 0
     assert_labelled(tmp_path, SEEN if image else DRAWN, kind, 60 + demonstrated)
+
+
+def test_an_outside_actors_pieces_get_the_rewards_of_their_frames_and_keep_their_scores(data, tmp_path):
+    options = f"{PLAIN} reward.path={data / 'reward'} reward.encoder={MEAN} workers.piece_steps=2 ingest.epsilon=0"
+    env = Colours()
+    with station(tmp_path / "run", options, preset="cartpole_dqn") as run:
+        with run.connect(tmp_path / "spool") as client:
+            client.reset(env.reset(seed=0)[0])
+            for _ in range(env.length):
+                client.step(0, *env.step(0))
+        layout = setup_of(f"ingest.port=0 {options}", "cartpole_dqn").replay.layout
+    rows = np.concatenate([layout.unpack(arrival.block)[:-1] for arrival in run.arrivals])
+    assert np.allclose(rows["reward"], right_labels(SEEN[1 : env.length + 1], "goal")[0], atol=1e-5)
+    assert (rows["extra/env_reward"] == 7).all() and len(run.arrivals) > 1
+    assert run.arrivals[-1].outcome.score == 7 * env.length
 
 
 def test_a_labelled_run_serves_offline_and_keeps_the_envs_rewards(data, tmp_path):

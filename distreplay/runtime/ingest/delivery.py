@@ -49,7 +49,6 @@ class Delivery:
         self._life = life
         self._hurry = hurry
         self._links = [ShardLink() for _ in range(plan.stores)]  # the shards, and any store of demonstrations
-        self._confirmed: dict[str, int] = {}  # what each actor was last told
         self._owed: list[set[int]] = [set() for _ in self._links]  # the episodes that each has yet to set aside
         self._owing = threading.Lock()
 
@@ -70,19 +69,16 @@ class Delivery:
     def store(self, actor: str, arrivals: list[Arrival]) -> int:
         """Store what is new, and wait for the journal. Returns how many of the actor's steps are then safe."""
         first = arrivals[0].first
-        if first < self._confirmed.get(actor, 0):  # a repeat, whose first answer was lost
-            return self._confirmed[actor]
         links = list(self._links)
         answering = self._answering(links)
         end, holder = self._find_end(actor, links[: self._plan.shards], answering)
-        if first < end:
+        if first < end:  # a repeat, whose first answer was lost
             holder.in_doubt.add(actor)  # as the journal may lack them
             holder.await_journal(self._hurry)
         else:
             end = arrivals[-1].stop
             holder = self._push(actor, arrivals, links, answering)
         holder.in_doubt.discard(actor)
-        self._confirmed[actor] = end
         return end
 
     def set_aside(self, episodes: Collection[int]) -> int:

@@ -49,6 +49,7 @@ class Intake:
         self._done: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._reported: list[_Job] = []
         self._busy: set[str] = set()  # the actors that have a message under way
+        self._counted: dict[str, int] = {}  # where each actor's steps end that the driver has counted
         self._catching_up: Future[None] | None = None
         self._lock = threading.Lock()
         self._auditing = threading.Lock()
@@ -56,6 +57,10 @@ class Intake:
     @property
     def idle(self) -> bool:
         return not self._busy
+
+    def counted(self, actor: str) -> int:
+        """How many of an actor's steps are known to be safe and counted."""
+        return self._counted.get(actor, 0)
 
     def submit(self, actor: str, arrivals: list[Arrival]) -> Future[int]:
         """The future gives how many of the actor's steps are safe, or raises `ActorLost` to have it try again."""
@@ -72,6 +77,8 @@ class Intake:
     def take(self, wait: float) -> list[Tally]:
         """Answer the messages that the last call returned. Then return new ones, after waiting `wait` s for any."""
         for job in self._reported:
+            for tally in job.tallies:
+                self._counted[job.actor] = max(tally.first + tally.steps, self.counted(job.actor))
             self._busy.discard(job.actor)
             job.answer.set_result(job.result)
         self._reported = []

@@ -1,5 +1,6 @@
 """Checking an outside actor's message, and packing its episodes as rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -59,7 +60,12 @@ class Arrival:
 
 
 class MessageReader:
-    def __init__(self, plan: BufferPlan, run: RunDescription) -> None:
+    """`label` gives an episode or a piece the run's learned rewards."""
+
+    def __init__(
+        self, plan: BufferPlan, run: RunDescription, label: Callable[[Episode], Episode] | None = None
+    ) -> None:
+        self._label = label
         self._plan = plan
         self._spec = plan.spec
         self._run = run
@@ -103,6 +109,8 @@ class MessageReader:
         policy_id = _whole_number(tensors, "policy_id")
 
         episode = replace(episode, id=outside_id(actor, first - episode.start - episode.before))
+        if self._label:
+            episode = self._label(episode)
         block, spoiled = self._pack(actor, first, episode)
         self._running_returns.carry_into(block.rows)
         if rerecord or spoiled:

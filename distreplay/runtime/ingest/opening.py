@@ -1,10 +1,13 @@
 """Making a run's ingest server from its setup."""
 
 import os
+from functools import partial
 
 from distreplay.checks.ingest_limits import IngestLimits
 from distreplay.checks.preflight import Setup
 from distreplay.client.protocol import RunDescription, tensor_name
+from distreplay.rewards.episodes import label_episode
+from distreplay.rewards.labeller import embedder
 from distreplay.runtime.ingest.messages import MessageReader
 from distreplay.runtime.ingest.served_policy import ServedPolicy
 from distreplay.runtime.ingest.server import IngestServer
@@ -15,14 +18,15 @@ def make_server(setup: Setup, site: Site, folder: os.PathLike[str]) -> IngestSer
     assert setup.config.ingest
     policy = ServedPolicy(setup.agent)
     limits = IngestLimits(setup)
-    run = _describe(setup, site, limits, policy.memory_size)
-    reader = MessageReader(setup.replay, run)
+    run = describe(setup, site, limits, policy.memory_size)
+    label = partial(label_episode, plan=setup.reward, embed=embedder(setup.reward)) if setup.reward else None
+    reader = MessageReader(setup.replay, run, label)
     return IngestServer(
         setup.config.ingest, site=site, run=run, limits=limits, reader=reader, policy=policy, folder=folder
     )
 
 
-def _describe(setup: Setup, site: Site, limits: IngestLimits, memory_size: int) -> RunDescription:
+def describe(setup: Setup, site: Site, limits: IngestLimits, memory_size: int) -> RunDescription:
     spec = setup.replay.spec
     fields = {
         tensor_name(space, path): setup.replay.layout.fields[f"{space.root}/{path}"]

@@ -103,6 +103,9 @@ class Receiver:
         upload.received += length
 
     async def _store(self, actor: str, first: int, upload: Upload, unpacked: int | None) -> int:
+        # A repeat is not read: if that took longer than the actor waits for an answer, it would do so each time.
+        if first < (counted := self._intake.counted(actor)):
+            return counted
         loop = asyncio.get_running_loop()
         upload.storing = True
         try:
