@@ -22,7 +22,7 @@ from distreplay.core.rpc import LocalHandle
 from distreplay.core.spaces import Space
 from distreplay.learning.source import ReplaySource
 from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.client.shard_client import ShardClient
+from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.ingest.delivery import Delivery
 from distreplay.runtime.ingest.messages import MessageReader
@@ -102,7 +102,7 @@ def test_a_persons_steps_fill_half_of_each_batch(case, tmp_path):
         delivery.store("arm", reader.read("arm", stretch.first, message.part(0, message.size)))
     spool.close()
 
-    replay = ReplayBuffer.attach(plan, ShardClient(shards, plan.shards), 0)
+    replay = ReplayBuffer.attach(plan, ShardRouter(shards, plan.shards), 0)
     assert (len(replay), replay.stats()["interventions"]) == (3 * STEPS, 3 * len(HELPED))
     source = ReplaySource(
         replay=replay, agent=setup.agent, memory_size=agent.memory_size, batch_size=ROWS, max_staleness=0

@@ -93,7 +93,7 @@ def rewards_in(shards):
 def test_each_step_is_stored_once_whatever_is_lost(seed, impatient):
     rng = np.random.default_rng(seed)
     replay = make_buffer({"arm": UNIT}, 3000, shards=3, demo_share=0)
-    handles = [Frozen(handle.target) for handle in replay.client.handles]
+    handles = [Frozen(handle.target) for handle in replay.router.handles]
     lost = set()
     life = 0
     delivery = connected(replay, handles)
@@ -148,7 +148,7 @@ def test_each_step_is_stored_once_whatever_is_lost(seed, impatient):
 
 def test_only_a_message_that_a_silent_shard_may_have_waits_for_it(impatient):
     replay = make_buffer({"arm": UNIT}, shards=2, demo_share=0)
-    handles = [Frozen(handle.target) for handle in replay.client.handles]
+    handles = [Frozen(handle.target) for handle in replay.router.handles]
     delivery = connected(replay, handles)
     handles[0].calls_left = 0
     handles[1].calls_left = 1  # it answers the ping, and not the push
@@ -165,8 +165,8 @@ def test_only_a_message_that_a_silent_shard_may_have_waits_for_it(impatient):
 
 def test_an_episode_is_taken_back_from_a_missing_shard_too(impatient, tmp_path):
     replay = make_buffer({"arm": UNIT}, shards=2, demo_share=0)
-    shards = [handle.target for handle in replay.client.handles]
-    delivery = connected(replay, replay.client.handles)
+    shards = [handle.target for handle in replay.router.handles]
+    delivery = connected(replay, replay.router.handles)
     delivery.lose_shard(0, {})
     delivery.store("arm", piece(replay, "arm", 0, continues=True))
     delivery.store("arm", piece(replay, "arm", 1, start=1))
