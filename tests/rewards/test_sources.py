@@ -15,6 +15,7 @@ from distreplay.core.errors import InputError
 from distreplay.core.spaces import Space
 from distreplay.datasets import read_dataset
 from distreplay.replay.episode import Episode
+from distreplay.replay.storage.layout import IS_STEP
 from distreplay.rewards.episodes import label_episode
 from distreplay.rewards.image import images_in
 from distreplay.rewards.labeller import embedder
@@ -166,9 +167,12 @@ def test_an_outside_actors_pieces_get_the_rewards_of_their_frames_and_keep_their
             for _ in range(env.length):
                 client.step(0, *env.step(0))
         layout = setup_of(f"ingest.port=0 {options}", "cartpole_dqn").replay.layout
-    rows = np.concatenate([layout.unpack(arrival.block)[:-1] for arrival in run.arrivals])
+    rows = np.concatenate([layout.unpack(arrival.block) for arrival in run.arrivals])
+    rows = rows[rows["flags"] & IS_STEP != 0]
     assert np.allclose(rows["reward"], right_labels(SEEN[1 : env.length + 1], "goal")[0], atol=1e-5)
     assert (rows["extra/env_reward"] == 7).all() and len(run.arrivals) > 1
+    for_curves = np.concatenate([arrival.rewards for arrival in run.arrivals], 1)
+    assert np.allclose(for_curves, [rows["reward"], rows["extra/env_reward"]])
     assert run.arrivals[-1].outcome.score == 7 * env.length
 
 

@@ -226,4 +226,7 @@ def _as_result(tallies: list[Tally]) -> RolloutResult:
         for name, (total, count) in tally.sums.items():
             earlier_total, earlier_count = sums.get(name, (0.0, 0))
             sums[name] = earlier_total + total, earlier_count + count
-    return RolloutResult(steps, pushed=steps, policy_updates=None, outcomes=np.array(outcomes, OUTCOME), tracked=sums)
+    rewards = [tally.rewards for tally in tallies if tally.rewards is not None]
+    return RolloutResult(
+        steps, pushed=steps, policy_updates=None, outcomes=np.array(outcomes, OUTCOME), rewards=rewards, tracked=sums
+    )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from logging import LogRecord
 
+import numpy as np
+
 from distreplay.core.scorer import Outcome
 from distreplay.core.snapshot import Snapshot, Weights
 from distreplay.core.tracked import Sums
@@ -31,6 +33,7 @@ class Tally:
     outcome: Outcome | None  # of the episode, if it ends here
     assisted: bool  # whether a person acted anywhere in that episode
     policy_id: int | None  # of the one policy that played all of that episode, if the actor says so
+    rewards: np.ndarray | None  # (2, steps), for the curves of a learned reward: that, and the one that was sent
     spoiled_steps: int = 0  # that an absurd reading has set aside
     spoiled_by: str = ""
 

@@ -156,6 +156,7 @@ def _tally(actor: str, arrival: Arrival) -> Tally:
         outcome=arrival.outcome,
         assisted=arrival.assisted,
         policy_id=arrival.policy_id,
+        rewards=arrival.rewards,
         spoiled_steps=spoiled.steps if spoiled else 0,
         spoiled_by=spoiled.cause if spoiled else "",
     )

@@ -22,6 +22,7 @@ from distreplay.replay.plan import BufferPlan
 from distreplay.replay.running_return import RunningReturns
 from distreplay.replay.storage.block import Block, join
 from distreplay.replay.storage.layout import PIECE
+from distreplay.rewards.plan import ENV_REWARD
 from distreplay.runtime.ingest.salvage import part, salvage
 from distreplay.runtime.ingest.tensors import Buffer, NotAMessage, Tensors, episodes_in
 
@@ -53,6 +54,7 @@ class Arrival:
     policy_id: int | None = None  # of the one policy that played all of that episode, if the actor says so
     taken_back: int | None = None  # the episode's id, if all of it is to be set aside
     spoiled: Spoiled | None = None
+    rewards: np.ndarray | None = None  # (2, own steps), with a learned reward: that, and the one that was sent
 
     @property
     def stop(self) -> int:
@@ -116,7 +118,10 @@ class MessageReader:
         if rerecord or spoiled:
             outcome = None
         taken_back = episode.id if rerecord else None
-        return Arrival(first, block, intervened, tracked, outcome, assisted, policy_id, taken_back, spoiled)
+        rewards = None
+        if self._label and not spoiled:
+            rewards = np.array([episode.reward[own], episode.extra[ENV_REWARD][own]], np.float32)
+        return Arrival(first, block, intervened, tracked, outcome, assisted, policy_id, taken_back, spoiled, rewards)
 
     def _pack(self, actor: str, first: int, episode: Episode) -> tuple[Block, Spoiled | None]:
         layout = self._plan.layout
