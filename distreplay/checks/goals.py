@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from distreplay.checks.goal_wrappers import check_goal_wrappers
 from distreplay.checks.trial import Trial
 from distreplay.checks.trial_steps import PROBE_STEPS
 from distreplay.config.sections import HindsightSettings
-from distreplay.core.errors import InputError, explained
+from distreplay.core.errors import CannotCombine, InputError, explained
 from distreplay.core.imports import NamedFunction
 from distreplay.envs.build import EnvFunction, SpareEnv
 from distreplay.envs.description import EnvDescription
@@ -52,11 +53,11 @@ def build_hindsight(settings: HindsightSettings | None, env: EnvDescription, see
             "compute_rewards does. Name one in replay.hindsight.compute_terminated too."
         )
     if settings.mix and settings.mix.env and not method("sample_goals"):
-        raise InputError(
+        raise CannotCombine(
             f"replay.hindsight.mix.env is {settings.mix.env:g}, but {env.id} has no sample_goals(n). "
             "Add that method, or give the share to rollout or achieved."
         )
-    functions = {
+    functions: dict[str, Any] = {
         "compute_reward": reward,
         "compute_rewards": rewards,
         "compute_terminated": terminated or method("compute_terminated"),

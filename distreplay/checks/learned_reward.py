@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from distreplay.checks.trial import WHERE
 from distreplay.config.schema import Config
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.validation import suggestion
 from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
@@ -38,7 +38,7 @@ def with_reward_image(config: Config, factory: EnvFactory, earlier: Config | Non
         found = f"Its images are {list(images)}.{suggestion(path, images)}" if images else f"It is {env.obs}."
         raise InputError(f"reward.image is {path!r}, which is no image of the observation. {found}")
     if config.ingest and config.replay.storage.get(path or "") == "drop":
-        raise InputError(
+        raise CannotCombine(
             f"The learned reward reads {path!r}, but outside actors send nothing that replay.storage drops. Keep it."
         )
     return config.with_settings(reward={"image": path})
@@ -80,7 +80,7 @@ def _lack_of_frames(config: Config, earlier: Config | None, env: EnvDescription,
 def _only_image(images: dict[str, ObsImage], lack: str) -> str:
     paths = [path for path in images if not is_goal(path)]
     if not paths:
-        raise InputError(f"The learned reward needs frames, but {lack}, and the observation has no image.")
+        raise CannotCombine(f"The learned reward needs frames, but {lack}, and the observation has no image.")
     if len(paths) > 1:
         raise InputError(
             f"The learned reward needs frames, but {lack}, and the observation has several images. Set reward.image "

@@ -28,7 +28,7 @@ from distreplay.config.schema import Config
 from distreplay.config.sections import PrioritySettings
 from distreplay.core.actions import ActionParts
 from distreplay.core.actor import MEMORY_FIELD
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.imports import look_in, require_extra
 from distreplay.core.spaces import Space
 from distreplay.envs.action_mask import DEFAULT_KEY, WAY_OUT
@@ -266,14 +266,14 @@ def _takes_masks(config: Config) -> bool:
 def _require_visible_mask(env: EnvDescription, visible: Space) -> None:
     action_mask = env.action.action_mask
     if action_mask and not action_mask.widths.keys() <= visible.leaves.keys():
-        raise InputError(
+        raise CannotCombine(
             f"The action mask {action_mask.key!r} is dropped or internal, but targets need it. Keep it. {WAY_OUT}"
         )
 
 
 def _with_sequences(config: Config, plan: BufferPlan, settings: SequenceSettings, memory_size: int) -> BufferPlan:
     if plan.spec.reward_clip and plan.spec.reward_clip.on == "sum" and plan.spec.n_step > 1:
-        raise InputError("replay.reward_clip.on is sum, but a recurrent agent draws single steps. Set it to step.")
+        raise CannotCombine("replay.reward_clip.on is sum, but a recurrent agent draws single steps. Set it to step.")
     stored = {MEMORY_FIELD: ((memory_size,), "float32")} if settings.stored_state else {}
     sequences = SequenceSpec(settings.length, settings.burn_in, settings.stride, MEMORY_FIELD if stored else None)
     spec = replace(plan.spec, extra=plan.spec.extra | stored, sequences=sequences)

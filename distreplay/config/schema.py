@@ -24,7 +24,7 @@ from distreplay.config.sections import (
     RunSettings,
     RuntimeSettings,
 )
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.files import is_uri
 from distreplay.core.schedule import with_steps
 from distreplay.envs.settings import EnvSettings
@@ -91,39 +91,41 @@ class Config(BaseModel):
                 "workers.count is 0, so there would be nothing to learn from. Set demos.path or ingest.port."
             )
         if self.offline and self.prior:
-            raise InputError("agent.prior is for exploring, and workers.count is 0. Remove one.")
+            raise CannotCombine("agent.prior is for exploring, and workers.count is 0. Remove one.")
         if self.ingest and not self.replay.journal:
-            raise InputError(
+            raise CannotCombine(
                 "ingest confirms steps once the journal has them, but replay.journal is false. Remove that."
             )
         if self.env.spaces and not self.outside_only:
-            raise InputError("env.spaces builds no env for workers to step. Set workers.count to 0, and ingest.port.")
+            raise CannotCombine(
+                "env.spaces builds no env for workers to step. Set workers.count to 0, and ingest.port."
+            )
         if self.env.spaces and self.replay.hindsight and not self.replay.hindsight.compute_reward:
-            raise InputError(
+            raise CannotCombine(
                 "replay.hindsight needs a goal function, and env.spaces has no env to ask for one. Name it in "
                 "replay.hindsight.compute_reward, as module:name."
             )
         if self.ingest and (unstored := sorted(self.ingest.info.keys() - set(self.replay.info))):
             raise InputError(f"ingest.info describes {unstored[0]!r}, which is not in replay.info. Add it there.")
         if self.reward and self.replay.hindsight:
-            raise InputError(
+            raise CannotCombine(
                 "reward cannot be combined with replay.hindsight: it has one goal, that of its videos. Remove one."
             )
         if self.reward and self.ingest and self.reward.kind == "subgoal":
-            raise InputError(
+            raise CannotCombine(
                 "reward.kind is subgoal, but an outside actor has no encoder to find its subgoal as it acts. Use "
                 "another kind."
             )
         if self.reward and self.reward.device == "cuda" and not self.reward.actors:
-            raise InputError("reward.device is cuda, but workers label on the CPU. Set reward.actors to 1 or more.")
+            raise CannotCombine("reward.device is cuda, but workers label on the CPU. Set reward.actors to 1 or more.")
         clip = self.replay.reward_clip
         if isinstance(self.agent, XQCSettings) and self.agent.measures_returns and clip and clip.on == "sum":
-            raise InputError(
+            raise CannotCombine(
                 "replay.reward_clip.on is sum, so xqc would scale clipped rewards by returns that are not clipped. "
                 "Set it to step, or agent.reward_scale to a number."
             )
         if self.learner.count > 1 and self.runtime.mode == "serial":
-            raise InputError(f"learner.count is {self.learner.count}, but runtime.mode is serial. Change one.")
+            raise CannotCombine(f"learner.count is {self.learner.count}, but runtime.mode is serial. Change one.")
         if self.run.stop_metric == "success" and not 0 <= (self.run.stop_at or 0) <= 1:
             raise InputError(f"run.stop_at is {self.run.stop_at:g}, but success is a share from 0 to 1.")
         return self
@@ -137,7 +139,9 @@ class Config(BaseModel):
 
         A schedule with no length takes the one that it has in `earlier`, the config of the run being resumed.
         """
-        workers, priority, budget = self.workers, self.replay.priority, self.run.env_steps
+        workers = self.workers
+        priority = self.replay.priority
+        budget = self.run.env_steps
         new: dict[str, dict[str, Any]] = {"workers": {}}
         if workers.epsilon is None:
             new["workers"]["epsilon"] = self.agent.default_epsilon
@@ -152,7 +156,8 @@ class Config(BaseModel):
             new["ingest"] = {name: self._for_actors(name, earlier) for name in ("random_steps", "epsilon")}
         if earlier and self._origin.torso_is_implied:
             new["agent"] = {"torso": earlier.agent.torso}
-        config, ratio = self.with_settings(**new), 1 if self.offline else self.learner.updates_per_step
+        config = self.with_settings(**new)
+        ratio = 1 if self.offline else self.learner.updates_per_step
         sections = {
             name: with_steps(getattr(config, name), getattr(earlier, name, None), steps, name)
             for name, steps in (("agent", ratio and ratio * budget), ("workers", budget))

@@ -83,7 +83,8 @@ class ActionParts:
     def allowed(self, actions: np.ndarray, legal: np.ndarray) -> np.ndarray:
         """Return for each of N actions whether its row of `legal` allows all of its choices."""
         chosen = actions.reshape(len(actions), -1)[:, self.choice_columns].astype(np.int64) - self.firsts
-        return np.take_along_axis(legal, self.sizes.cumsum() - self.sizes + chosen, 1).all(1)
+        places = self.sizes.cumsum() - self.sizes + chosen
+        return np.asarray(np.take_along_axis(legal, places, 1).all(1))
 
     def require_a_choice(self, obs: Mapping[str, np.ndarray]) -> None:
         """Raise InputError if a batch of one observation has a mask that leaves a policy nothing to do."""

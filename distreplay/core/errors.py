@@ -7,6 +7,10 @@ class InputError(ValueError):
     """A config, file or argument that cannot be used. The message names the cause and the way out."""
 
 
+class CannotCombine(InputError):
+    """Two features that each work alone. docs/combinations.md lists every such pair, and a test holds it to that."""
+
+
 class RunError(RuntimeError):
     """A run failed for a reason that a restart would not mend, such as an error in the env."""
 

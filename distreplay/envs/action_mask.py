@@ -132,7 +132,8 @@ class MaskFromInfo(gymnasium.Wrapper):
 def _pieces(label: str, mask: Any, action: Mapping[str, Any]) -> list[np.ndarray]:
     """The arrays of a mask, in the order of the tree of its `action`."""
     if isinstance(mask, Mapping) or (isinstance(mask, tuple) and action["kind"] == "tuple"):
-        given, pieces = mask if isinstance(mask, Mapping) else dict(enumerate(mask)), []
+        given = mask if isinstance(mask, Mapping) else dict(enumerate(mask))
+        pieces = []
         for key, node in action.get("items", ()):
             if needed := ActionParts(Space(node, "action")).choices:
                 own = [] if given.get(key) is None else _pieces(f"{label}[{key!r}]", given[key], node)

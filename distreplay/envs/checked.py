@@ -27,7 +27,8 @@ class Checked(gymnasium.Wrapper):
         return self.env.spec
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        check_result("reset", result := self.env.reset(seed=seed, options=options))
+        result = self.env.reset(seed=seed, options=options)
+        check_result("reset", result)
         obs, info = result
         return self._convert(obs) if self._convert else obs, info
 

@@ -18,7 +18,8 @@ class Described(gymnasium.Env):
     """Its observations are random, so no step of it is ever stored."""
 
     def __init__(self, obs: Any, action: Any) -> None:
-        self.observation_space, self.action_space = _space("env.spaces.obs", obs), _space("env.spaces.action", action)
+        self.observation_space = _space("env.spaces.obs", obs)
+        self.action_space = _space("env.spaces.action", action)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -53,7 +54,8 @@ def _space(key: str, given: Any) -> gymnasium.Space:
 def _box(shape: Any = None, low: Any = None, high: Any = None, dtype: str = "float32") -> spaces.Box:
     kind = np.dtype(dtype)
     least, most = (-np.inf, np.inf) if kind.kind == "f" else (np.iinfo(kind).min, np.iinfo(kind).max)
-    low, high = np.array(least if low is None else low, float), np.array(most if high is None else high, float)
+    low = np.array(least if low is None else low, float)
+    high = np.array(most if high is None else high, float)
     shape = np.broadcast_shapes(low.shape, high.shape) if shape is None else np.broadcast_shapes(shape)
     if not shape or not 0 < np.prod(shape, dtype=float) <= MAX_VALUES:
         raise ValueError(f"it needs a shape of 1 to {MAX_VALUES:,} values, or a list of bounds")

@@ -17,22 +17,27 @@ class Cue(gymnasium.Env):
     def __init__(self, cues: int = 4, delay: int = 30) -> None:
         whole("env.kwargs.cues", cues, least=2)
         whole("env.kwargs.delay", delay)
-        self.cues, self.delay = int(cues), delay
-        self.observation_space, self.action_space = spaces.MultiBinary(self.cues + 1), spaces.Discrete(self.cues)
+        self.cues = int(cues)
+        self.delay = delay
+        self.observation_space = spaces.MultiBinary(self.cues + 1)
+        self.action_space = spaces.Discrete(self.cues)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        self._cue, self._steps = int(self.np_random.integers(self.cues)), 0
+        self._cue = int(self.np_random.integers(self.cues))
+        self._steps = 0
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        asked, self._steps = self._steps == self.delay, self._steps + 1
+        asked = self._steps == self.delay
+        self._steps = self._steps + 1
         right = bool(asked and action == self._cue)
         return self._observe(), float(right), asked, False, {"is_success": right}
 
     def _observe(self) -> np.ndarray:
         obs = np.zeros(self.cues + 1, np.int8)
-        obs[self._cue], obs[-1] = self._steps == 0, self._steps == self.delay
+        obs[self._cue] = self._steps == 0
+        obs[-1] = self._steps == self.delay
         return obs
 
 
@@ -45,14 +50,16 @@ class BlindWalk(gymnasium.Env):
     def __init__(self, axes: int = 3, reach: int = 4) -> None:
         whole("env.kwargs.axes", axes)
         whole("env.kwargs.reach", reach)
-        self.axes, self.reach = int(axes), int(reach)
+        self.axes = int(axes)
+        self.reach = int(reach)
         place = spaces.Box(-self.reach, self.reach, (self.axes,))
         self.observation_space = spaces.Dict(achieved_goal=place, desired_goal=place)
         self.action_space = spaces.Discrete(2 * self.axes)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[dict, dict]:
         super().reset(seed=seed)
-        self._place, self._steps = np.zeros(self.axes, np.float32), 0
+        self._place = np.zeros(self.axes, np.float32)
+        self._steps = 0
         self._goal = self._place.copy()
         while not self._goal.any():
             self._goal[:] = self.np_random.integers(-self.reach, self.reach + 1, self.axes)
@@ -81,7 +88,8 @@ class KeepEntries(gymnasium.ObservationWrapper):
 
     def __init__(self, env: gymnasium.Env, entries: Sequence[int]) -> None:
         super().__init__(env)
-        space, self._entries = env.observation_space, list(entries)
+        space = env.observation_space
+        self._entries = list(entries)
         if not isinstance(space, spaces.Box) or len(space.shape) != 1:
             raise InputError(f"KeepEntries needs an observation that is one vector, not {space}.")
         whole("entries", *self._entries, least=0, most=space.shape[0] - 1)

@@ -15,10 +15,12 @@ class GlobalRandom:
     """
 
     def __init__(self, seed: int | None) -> None:
-        self._python, self._numpy = random.Random(seed).getstate(), np.random.MT19937(seed)
+        self._python = random.Random(seed).getstate()
+        self._numpy = np.random.MT19937(seed)
 
     def __enter__(self) -> None:
-        self._outer_python, self._outer_numpy = random.getstate(), get_bit_generator()
+        self._outer_python = random.getstate()
+        self._outer_numpy = get_bit_generator()
         self._outer_state: Any = np.random.get_state(legacy=False)
         random.setstate(self._python)
         set_bit_generator(self._numpy)  # far quicker than set_state

@@ -138,7 +138,8 @@ def install_advice(error: BaseException) -> str | None:
 
 
 def _envpool_spec(env_id: str) -> EnvSpec:
-    task, envpool = env_id.strip().removeprefix(ENVPOOL), load_module("envpool", env_id)
+    task = env_id.strip().removeprefix(ENVPOOL)
+    envpool = load_module("envpool", env_id)
     if task not in (tasks := envpool.list_all_envs()):
         advice = suggestion(task, tasks) or " envpool.list_all_envs() lists them."
         raise InputError(f"env.id {env_id!r} is not one of EnvPool's tasks.{advice}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from distreplay.core.applies import Needs, Unless
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.imports import Plugin
 from distreplay.core.validation import one_of, whole
 
@@ -79,13 +79,15 @@ class EnvSettings:
         for item in fields(self):
             value = getattr(self, item.name)
             if value and value != item.default and item.name not in ("spaces", "success", "action_mask"):
-                raise InputError(f"{item.name} needs an env, but env.spaces says that there is none. Remove one.")
+                raise CannotCombine(f"{item.name} needs an env, but env.spaces says that there is none. Remove one.")
 
     def _check_atari(self) -> None:
         if self.pixels:
-            raise InputError("pixels cannot be combined with atari, which observes the screen. Remove one.")
+            raise CannotCombine("pixels cannot be combined with atari, which observes the screen. Remove one.")
         if self.action_repeat != 1:
-            raise InputError(f"action_repeat is {self.action_repeat}, but atari takes each action 4 times. Remove one.")
+            raise CannotCombine(
+                f"action_repeat is {self.action_repeat}, but atari takes each action 4 times. Remove one."
+            )
         if (skip := self.kwargs.get("frameskip", 1)) != 1:
             raise InputError(f"kwargs.frameskip is {skip}, but atari does its own frame skipping. Remove one.")
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import gymnasium
 import numpy as np
 
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.imports import first_line
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.settings import EnvSettings
@@ -33,7 +33,7 @@ class StillFactory(EnvFactory):
 
     def _native_with_options(self, env: Native) -> CheckedVectorEnv:
         if self.settings.pixels:
-            raise InputError(
+            raise CannotCombine(
                 f"env.pixels must reset {self.spec.id} to find the size of its frames, but only outside actors may "
                 f"move it. Remove env.vector, or {DESCRIBE}."
             )

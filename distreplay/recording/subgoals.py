@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine
 from distreplay.core.steps import Leaves
 from distreplay.envs.vector.base import CheckedVectorEnv, Layer, StepResult
 from distreplay.envs.vector.teams import Teams
@@ -25,9 +25,11 @@ class Subgoals(Layer):
         inner = env.single_observation_space
         parts = dict(inner.spaces) if isinstance(inner, spaces.Dict) else {"obs": inner}
         if SUBGOAL in parts or isinstance(inner, spaces.Tuple):
-            raise InputError(f"The subgoal reward adds the key {SUBGOAL!r}, which cannot be added to {inner}.")
+            raise CannotCombine(f"The subgoal reward adds the key {SUBGOAL!r}, which cannot be added to {inner}.")
         if isinstance(env, Teams):
-            raise InputError("The subgoal reward follows one agent, but the env has several. Use another reward.kind.")
+            raise CannotCombine(
+                "The subgoal reward follows one agent, but the env has several. Use another reward.kind."
+            )
         super().__init__(env, spaces.Dict({**parts, SUBGOAL: spaces.Box(-1, 1, plan.model.goal.shape)}))
         self._model = plan.model
         self._radius = plan.settings.subgoal_radius

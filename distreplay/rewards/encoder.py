@@ -21,11 +21,14 @@ def network(size: Size, outputs: int) -> nn.Module:
     Without that mean, cycle consistency settles on where things are in the frame, which any straight path orders.
     """
     layers: list[nn.Module] = []
-    depth, (height, width) = 3, size
+    depth = 3
+    height, width = size
     while max(height, width) > 4:
         channels = min(max(2 * depth, 16), 64)
         layers += relu_conv(depth, channels, 3, stride=2, padding=1)
-        depth, height, width = channels, -(-height // 2), -(-width // 2)
+        depth = channels
+        height = -(-height // 2)
+        width = -(-width // 2)
     head = nn.Linear(depth, 128), nn.ReLU(), nn.Linear(128, outputs)
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), *head)
 

@@ -18,10 +18,13 @@ from distreplay.rewards.encoder import Embedder, Encoder, as_input, network
 from distreplay.rewards.model import RewardModel, classifier_reward, unit
 from distreplay.rewards.videos import Video
 
-EMBEDDING, TEMPERATURE = 32, 0.1
+EMBEDDING = 32
+TEMPERATURE = 0.1
 VIDEOS, FRAMES = 4, 15  # in a batch
 LR = 1e-3
-MIN_VIDEOS, MAX_HELD_OUT, MAX_PLOTTED = 4, 20, 10
+MIN_VIDEOS = 4
+MAX_HELD_OUT = 20
+MAX_PLOTTED = 10
 MAX_UPDATES, MAX_SUBGOALS, MAX_SEED = 10**9, 100, 2**64 - 1  # torch takes a seed of 64 bits
 TAU_FRAMES = 200  # Kendall's τ is computed on at most this many evenly spaced frames of a video
 STARTS, ALIGNED = 6, 0.6  # training starts anew up to STARTS times, until the training videos' τ reaches ALIGNED
@@ -74,9 +77,12 @@ def fit_reward(
     if len(videos) < MIN_VIDEOS:
         raise InputError(f"A reward needs at least {MIN_VIDEOS} videos, two to hold out, but there are {len(videos)}.")
     rng = np.random.default_rng(seed)
-    order, count = rng.permutation(len(videos)), min(max(len(videos) // 5, 2), MAX_HELD_OUT)
-    held_out, train = [videos[i] for i in sorted(order[:count])], [videos[i] for i in order[count:]]
-    size, weights = (videos[0].frames.shape[1], videos[0].frames.shape[2]), {}
+    order = rng.permutation(len(videos))
+    count = min(max(len(videos) // 5, 2), MAX_HELD_OUT)
+    held_out = [videos[i] for i in sorted(order[:count])]
+    train = [videos[i] for i in order[count:]]
+    size = (videos[0].frames.shape[1], videos[0].frames.shape[2])
+    weights = {}
     if encoder is None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
@@ -115,7 +121,8 @@ def cycle_loss(embeddings: Tensor, times: Tensor) -> Tensor:
     def attention(queries: Tensor, keys: Tensor) -> Tensor:
         return (-(queries[:, :, None] - keys[:, None]).square().mean(3) / TEMPERATURE).softmax(2)
 
-    u, v = embeddings[first], embeddings[second]
+    u = embeddings[first]
+    v = embeddings[second]
     back = attention(attention(u, v) @ v, u)
     return F.mse_loss((back @ times[first, :, None]).squeeze(2), times[first])
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from distreplay.core.applies import Unless
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.validation import number, one_of, whole
 
 MAX_SIDE = 1024
@@ -42,4 +42,4 @@ class RewardSettings:
         if self.encoder_args and self.encoder is None:
             raise InputError("encoder_args are for a frozen encoder. Name it in encoder.")
         if self.actors and self.kind == "subgoal":
-            raise InputError("actors cannot label subgoals: the agent needs each as it acts. Set actors to 0.")
+            raise CannotCombine("actors cannot label subgoals: the agent needs each as it acts. Set actors to 0.")

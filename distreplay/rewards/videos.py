@@ -14,9 +14,12 @@ from distreplay.core.errors import InputError
 from distreplay.core.imports import first_line, require_extra
 from distreplay.core.machine import format_bytes, free_memory
 
-MOVIES, PICTURES = (".mp4", ".m4v", ".mov"), (".png", ".jpg", ".jpeg", ".bmp", ".webp")
-MIN_FRAMES, MAX_FRAMES = 4, 10_000
-MAX_FILE_BYTES, MAX_PIXELS = 1_000_000_000, 4096 * 4096
+MOVIES = (".mp4", ".m4v", ".mov")
+PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
+MIN_FRAMES = 4
+MAX_FRAMES = 10_000
+MAX_FILE_BYTES = 1_000_000_000
+MAX_PIXELS = 4096 * 4096
 DECODE_ERRORS = OSError, ValueError, RuntimeError, EOFError, IndexError, SyntaxError, Image.DecompressionBombError
 
 Size = tuple[int, int]

@@ -134,7 +134,7 @@ class Log:
 
 def played(name, options, count=ENVS, seeds=range(ENVS), actor=None, info=("cost",), **kwargs):
     """Return the description, each row's first calls to its adder, and each game's first outcomes."""
-    is_vector = name in ("walks", "envpool:CartPole-v1")
+    is_vector = name.startswith(("walks", "envpool:"))
     kwargs |= {"strict": True} if options.get("action_mask") else {}
     env_id = name if ":" in name else f"{__name__}:{name}"
     description = describe(EnvFactory(EnvSettings(id=env_id, vector=is_vector, kwargs=kwargs, **options)), "test")
@@ -167,6 +167,14 @@ def test_a_vector_env_gives_what_copies_give(mode, options):
         vector, calls, outcomes = played("walks", options, mode=mode, tensors=tensors)
         assert (vector.obs, vector.action, vector.stacks) == (plain.obs, plain.action, plain.stacks)
         assert calls == right_calls and outcomes == right_outcomes
+
+
+def walks_with_no_limit(num_envs, strict):
+    return walks(num_envs, "Disabled", strict=strict)
+
+
+def test_a_vector_env_with_autoreset_disabled_needs_no_limit_of_its_own():
+    assert played("walks_with_no_limit", ALL)[1:] == played("Walk", ALL)[1:]
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "Disabled"])

@@ -143,7 +143,6 @@ def test_an_evaluation_scores_the_first_episode_of_each_env(mode):
         ("env.kwargs.fault=nan workers.envs=3", r"\(worker 0, env 2\) returned NaN in obs at step 2 "),
         ("env.kwargs.speed=1", "speed"),
         ("env.kwargs.num_envs=3", "workers.envs"),
-        ("env.max_episode_steps=5", "takes no argument max_episode_steps"),
         ("env.wrappers=[gymnasium.wrappers:ClipAction]", "must wrap a vector env"),
         ("env.wrappers=[nowhere:Wrap]", "^env.wrappers.0 nowhere:Wrap was not found"),
         ("env.vector=false", "set env.vector=true"),

@@ -9,7 +9,7 @@ from distreplay.agents.networks.settings import MLPShape, check_widths
 from distreplay.agents.settings import ActorCriticSettings
 from distreplay.core.actions import ActionParts
 from distreplay.core.applies import Needs, Unless
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine
 from distreplay.core.schedule import Schedule, check_rate
 from distreplay.core.spaces import Space
 from distreplay.core.validation import number
@@ -96,4 +96,4 @@ class SACSettings(MixedSettings):
         super()._check_action(action)
         for name in ("self_imitation", "prior"):
             if getattr(self, name) and action.tree["kind"] != "box":
-                raise InputError(f"agent.{name} needs one Box, but the env's action is {action}. Remove it.")
+                raise CannotCombine(f"agent.{name} needs one Box, but the env's action is {action}. Remove it.")

@@ -57,7 +57,8 @@ def maze(env: Any) -> Callable[[Any], Any]:
 
     @cache
     def next_cells(goal: Cell) -> dict[Cell, Cell]:
-        towards, frontier = {goal: goal}, deque([goal])
+        towards = {goal: goal}
+        frontier = deque([goal])
         while frontier:
             row, column = here = frontier.popleft()
             for cell in ((row - 1, column), (row + 1, column), (row, column - 1), (row, column + 1)):
@@ -67,7 +68,9 @@ def maze(env: Any) -> Callable[[Any], Any]:
         return towards
 
     def act(obs: dict[str, np.ndarray]) -> np.ndarray:
-        position, velocity, goal = obs["observation"][:2], obs["observation"][2:], obs["desired_goal"]
+        position = obs["observation"][:2]
+        velocity = obs["observation"][2:]
+        goal = obs["desired_goal"]
         cell = next_cells(cell_of(goal)).get(cell_of(position), cell_of(goal))
         target = goal if cell == cell_of(goal) else grid.cell_rowcol_to_xy(np.array(cell))
         return np.clip(10 * (target - position) - velocity, -1, 1).astype(np.float32)

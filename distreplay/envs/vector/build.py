@@ -8,18 +8,18 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.imports import as_arguments, call_path, described, import_path, shape_of
 from distreplay.envs.action_mask import mask_paths
 from distreplay.envs.images import ImageOptions
 from distreplay.envs.reward_function import RewardFunction
+from distreplay.envs.settings import EnvSettings, as_plugin
 from distreplay.envs.vector.action_masks import MasksFromInfo
 from distreplay.envs.vector.base import CheckedVectorEnv
 from distreplay.envs.vector.images import Pixels, StackedFrames, TransformedImages
+from distreplay.envs.vector.native import Native
 from distreplay.envs.vector.repeat import RepeatedActions
 from distreplay.envs.vector.rewards import OwnRewards
-from distreplay.envs.settings import EnvSettings, as_plugin
-from distreplay.envs.vector.native import Native
 from distreplay.envs.vector.teams import is_parallel_env
 
 SET_BY_THE_RUN = {"num_envs": "workers.envs", "batch_size": "workers.envs", "seed": "run.seed"}  # of EnvPool's options
@@ -28,7 +28,7 @@ SET_BY_THE_RUN = {"num_envs": "workers.envs", "batch_size": "workers.envs", "see
 def check_options(settings: EnvSettings) -> None:
     """Refuse the settings that a native vector env cannot follow."""
     if settings.atari:
-        raise InputError(
+        raise CannotCombine(
             f"env.atari drives one emulator at a time, but {settings.id} is built as one vector env. Remove it, as "
             "ALE's and EnvPool's vector envs preprocess by themselves; or use a plain env."
         )
@@ -49,13 +49,10 @@ def make_native(spec: EnvSpec, settings: EnvSettings, count: int, rendered: int,
         raise InputError(
             f"env.vector is on, so {settings.id} must take the argument num_envs. Add it, or turn that off."
         )
-    if settings.max_episode_steps is not None:
-        if not takes(creator, "max_episode_steps"):
-            raise InputError(
-                f"env.max_episode_steps is set, but a vector env ends its own episodes, and {settings.id} takes no "
-                "argument max_episode_steps. Add that argument, or remove the setting."
-            )
-        kwargs["max_episode_steps"] = settings.own_step_limit
+    step_limit = settings.own_step_limit
+    if step_limit is not None and takes(creator, "max_episode_steps"):
+        kwargs["max_episode_steps"] = step_limit
+        step_limit = None
     if rendered and _renders(creator):
         kwargs.setdefault("render_mode", "rgb_array")
     if spec.max_episode_steps is not None:  # the registered limit, as `gymnasium.make_vec` passes it
@@ -71,9 +68,9 @@ def make_native(spec: EnvSpec, settings: EnvSettings, count: int, rendered: int,
             what = f"With env.vector, env.wrappers.{index} {wrapper.name}"
             make = import_path(wrapper.name, f"env.wrappers.{index}")
             if inspect.isclass(make) and issubclass(make, gymnasium.Wrapper):
-                raise InputError(f"{what} must wrap a vector env, as those in gymnasium.wrappers.vector do.")
+                raise CannotCombine(f"{what} must wrap a vector env, as those in gymnasium.wrappers.vector do.")
             env = _vector(call_path(wrapper.name, f"env.wrappers.{index}", {"env": env}, wrapper.args), what, count)
-        return Native(env, settings.id)
+        return Native(env, settings.id, step_limit)
     except BaseException:
         env.close()
         raise

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from distreplay.core.actions import with_mask
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine
 from distreplay.core.steps import Leaves
 from distreplay.envs.images import ImageOptions, is_goal, stacked_space
 from distreplay.envs.rendering import check_renderer
@@ -19,7 +19,7 @@ class Pixels(Layer):
 
     def __init__(self, env: CheckedVectorEnv, added: Collection[str]) -> None:
         if not env.shows_last_frames:
-            raise InputError(
+            raise CannotCombine(
                 "env.pixels is on, but the env has same-step autoreset, so an episode's last state is gone before it "
                 "can be drawn. Use another mode, or have the env put its frames in its observations."
             )

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrap
 from gymnasium.wrappers import TransformObservation
 
 from distreplay.core.actions import ActionParts
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.spaces import Space
 from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue, as_dtype, as_shape, check_result, from_torch, require
@@ -35,14 +35,23 @@ class Native(CheckedVectorEnv):
 
     Same-step autoreset appears as disabled: the step returns the final observations, and the masked reset after it
     returns the first ones that the env has made already. An env that returns tensors is given tensors.
+
+    `step_limit` truncates episodes, for an env that takes no limit itself. Its autoreset must be disabled.
     """
 
     steps_together = True
 
-    def __init__(self, env: VectorEnv, name: str) -> None:
+    def __init__(self, env: VectorEnv, name: str, step_limit: int | None = None) -> None:
         self.env = env
         self.num_envs = env.num_envs
         self._mode = _autoreset_mode(env, name)
+        if step_limit is not None and self._mode is not AutoresetMode.DISABLED:
+            raise CannotCombine(
+                f"env.max_episode_steps is set, but {name} resets its envs by itself, and takes no argument "
+                "max_episode_steps. Add that argument, disable its autoreset, or remove the setting."
+            )
+        self._step_limit = step_limit
+        self._lengths = np.zeros(env.num_envs, np.int64)  # counted only under that limit
         self.shows_last_frames = self._mode is not AutoresetMode.SAME_STEP
         shown = AutoresetMode.DISABLED if self._mode is AutoresetMode.SAME_STEP else self._mode
         self.metadata = {**env.metadata, "autoreset_mode": shown}
@@ -69,6 +78,7 @@ class Native(CheckedVectorEnv):
             return self._obs, self._info
         before = self._obs
         reset_mask = options["reset_mask"] if options else None
+        self._lengths[slice(None) if reset_mask is None else reset_mask] = 0
         if reset_mask is None:
             result = self.env.reset(seed=seed)
         else:
@@ -97,6 +107,9 @@ class Native(CheckedVectorEnv):
             as_dtype("reward", reward, _FLOAT32)
             terminated = self._flags("terminated", terminated)
             truncated = self._flags("truncated", truncated)
+        if self._step_limit is not None:
+            self._lengths += 1
+            truncated |= self._lengths >= self._step_limit
         self._obs = self._copy(obs)
         last = self._obs
         ended = terminated | truncated

@@ -9,14 +9,14 @@ import gymnasium
 import numpy as np
 
 from distreplay.core.actions import ActionParts
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.imports import call_path, shape_of
 from distreplay.core.spaces import Space
 from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue, as_flag, as_number, check_result
 from distreplay.envs.action_mask import stays_legal
-from distreplay.envs.reward_function import RewardFunction
 from distreplay.envs.rendering import ByteFrames
+from distreplay.envs.reward_function import RewardFunction
 from distreplay.envs.settings import EnvSettings, as_plugin
 from distreplay.envs.vector.base import EnvFailed, StepResult
 from distreplay.envs.vector.copies import Copies
@@ -27,7 +27,7 @@ def is_parallel_env(made: Any, what: str) -> bool:
     if (pettingzoo := sys.modules.get("pettingzoo")) is None:
         return False
     if isinstance(made, pettingzoo.AECEnv):
-        raise InputError(
+        raise CannotCombine(
             f"{what} gives a turn-based (AEC) PettingZoo env, but a shared policy needs agents that act at once. Name "
             "its module's parallel_env, or return pettingzoo.utils.aec_to_parallel(env) if its turns allow that."
         )
@@ -50,9 +50,9 @@ class Game:
     def __init__(self, env: Any, settings: EnvSettings) -> None:
         for name in ("pixels", "atari"):
             if getattr(settings, name):
-                raise InputError(
-                    f"env.{name} gives one view of the game, but {settings.id} has several agents, which must tell "
-                    "themselves apart. Remove it."
+                raise CannotCombine(
+                    f"env.{name} gives one view of the game, but {settings.id} has several agents, which each "
+                    "need their own. Remove it."
                 )
         for index, wrapper in enumerate(map(as_plugin, settings.wrappers)):
             what = f"env.wrappers.{index}"
@@ -138,7 +138,7 @@ def _require_one_space(env: Any, agents: list[Any], env_id: str) -> None:
         first, *others = map(getattr(env, name), agents)
         for agent, space in zip(agents[1:], others, strict=True):
             if space != first:
-                raise InputError(
+                raise CannotCombine(
                     f"All agents share one policy, but in {env_id} the {name} of {agents[0]!r} is "
                     f"{first}, and that of {agent!r} is {space}. Pad them to one space with a wrapper in "
                     "env.wrappers, such as SuperSuit's pad_observations_v0 or pad_action_space_v0."
