@@ -1,7 +1,6 @@
 """Trying a user's agent, encoder or augmentation on a made-up batch, before anything is started."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,6 +18,7 @@ from distreplay.checks.trial_batches import ROWS, TrialBatches
 from distreplay.core.actions import ActionParts
 from distreplay.core.errors import InputError
 from distreplay.core.imports import described, shape_of
+from distreplay.learning.update_inputs import eager_update
 from distreplay.replay.spec import MAIN, Column
 
 RESERVED = {"optimizers": dict, "updates": Tensor, "metrics": dict}
@@ -98,7 +98,7 @@ class AgentCheck:
     def _try_learning(self, agent: Agent) -> None:
         further = self._batches()
         batch = further.pop(MAIN)
-        update = self._call("update", partial(agent.update, **further), batch)
+        update = self._call("update", eager_update, agent, (batch, further))
         if not isinstance(update, Update):
             self._refuse(f"update must return an Update(td_error, metrics), not {shape_of(update)}")
         if not isinstance(update.metrics, dict):
