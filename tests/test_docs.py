@@ -4,6 +4,7 @@ import re
 import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,19 @@ def test_the_settings_page_is_generated_and_explains_every_setting():
     page = (ROOT / "docs/settings.md").read_text()
     assert page == reference.page(), "Run: python -m distreplay.config.reference > docs/settings.md"
     assert page.count("\n| `") > 120 and not re.search(r"[|:] +\|$", page.replace("| default | |", ""), re.MULTILINE)
+
+
+def test_the_map_of_the_code_has_the_packages_in_the_order_of_their_imports():
+    table = (ROOT / "README.md").read_text().partition("| in `distreplay/` |")[2].partition("\n\n")[0]
+    rows = [row.split("|")[1:3] for row in table.splitlines()[2:]]
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    layers = [layer.split(" | ") for layer in contracts[0]["layers"]]
+    assert [re.findall(r"`(\w+)/`", names) for names, _ in rows] == layers
+    packages = {path.parent.name for path in ROOT.glob("distreplay/*/__init__.py")}
+    assert packages == {name for layer in layers for name in layer}
+    for layer, (_, text) in zip(layers, rows, strict=True):
+        for folder in re.findall(r"`(\w+)/`", text):
+            assert any((ROOT / "distreplay" / name / folder).is_dir() for name in layer), folder
 
 
 def test_every_preset_is_named_and_every_link_leads_somewhere():

@@ -1,5 +1,6 @@
 """The wheel, and the examples, from a folder outside the checkout."""
 
+import json
 import os
 import runpy
 import subprocess
@@ -7,8 +8,12 @@ import sys
 import zipfile
 from pathlib import Path
 
+import gymnasium
+import numpy as np
+import onnxruntime
 import pytest
 
+from distreplay import load_policy
 from tests.cli import run_cli
 from tests.runtime.helpers import summary
 
@@ -35,6 +40,27 @@ def test_the_wheel_trains_a_preset_to_its_score_with_no_extras(tmp_path):
 def test_an_example_learns(example, more, tmp_path):
     result = run_cli("train", ROOT / "examples" / example / "config.yaml", "runtime.mode=serial", *more, cwd=tmp_path)
     assert result.returncode == 0 and summary(tmp_path / "runs/config")["status"] == "solved", result.stderr
+
+
+def test_an_actor_with_a_state_learns_and_acts_alike_in_torch_and_onnx(tmp_path):
+    config = ROOT / "examples/held_actions/config.yaml"
+    run_cli("train", config, "runtime.mode=serial", "run.stop_at=-200", "run.dir=run", cwd=tmp_path)
+    assert summary(tmp_path / "run")["status"] == "solved"
+    assert json.loads(run_cli("eval", "run", "--seed", 5, cwd=tmp_path).stdout)["eval_return"] > -300
+    assert run_cli("export-policy", "run", "--out", "held.onnx", cwd=tmp_path).returncode == 0
+
+    session = onnxruntime.InferenceSession(tmp_path / "held.onnx")
+    policy = load_policy(tmp_path / "run")
+    env = gymnasium.make("Acrobot-v1")
+    obs, memory = env.reset(seed=0)[0], np.zeros((1, 2), np.float32)
+    held_steps = 0
+    for _ in range(50):
+        held, steps_left = memory[0]
+        (action,), memory = session.run(None, {"obs": obs[None], "memory": memory})
+        assert action == policy(obs) and (not steps_left or action == held)
+        held_steps += steps_left > 0
+        obs = env.step(action)[0]
+    assert held_steps > 10
 
 
 def test_the_replay_alone_learns(capsys):

@@ -12,6 +12,7 @@ import json
 import os
 import random
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -92,7 +93,7 @@ def measure(overrides, kills, rng):
                         updates = saved.manifest["ledger"]["updates"]
                     found.append(seconds_lost(folder, began, updates))
         copies = read(folder, "_answered")
-        interval = min(later[0] - earlier[0] for earlier, later in itertools.pairwise(copies))
+        interval = statistics.median(later[0] - earlier[0] for earlier, later in itertools.pairwise(copies))
         spent = sum(seconds for _, seconds in copies + read(folder, "written")) / len(copies)
     return costs, interval, spent
 
