@@ -33,6 +33,8 @@ NAMES = {
     "ray._private.utils:get_dashboard_dependency_error": None,
     "ray.util.serialization_addons:apply": ["context"],
     "ray.scripts.scripts:start": None,
+    "ray._private.serialization:SerializationContext._register_cloudpickle_serializer": None,
+    "ray._private.serialization:SerializationContext._register_cloudpickle_reducer": None,
     f"{NODE}.start_monitor": ["self"],
     f"{NODE}.start_ray_client_server": ["self"],
     f"{NODE}.start_api_server": None,

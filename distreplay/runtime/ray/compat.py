@@ -1,6 +1,7 @@
 """Every private, patched or undocumented name of Ray's that distreplay uses. Importing this does not import Ray.
 
-tests/runtime/test_ray_compat.py checks each name against the installed Ray.
+tests/runtime/test_ray_compat.py checks each name against the installed Ray. docs/performance.md has what each patch of
+Ray's start saves.
 """
 
 import contextlib
@@ -11,8 +12,8 @@ import sys
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 INLINE_LIMIT_VARIABLE = "RAY_max_direct_call_object_size"  # larger results go through the object store
 JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set in the driver of a Ray job
@@ -33,24 +34,26 @@ SYSTEM_CONFIG = {
     "enable_timeline": False,
     "task_events_report_interval_ms": 0,
 }
-WORKER_FLAG, AGENT_FLAG = "--python_worker_command=", "--dashboard_agent_command="  # of the raylet
-AGENT_PORT_FLAGS = (
-    "--metrics-agent-port=",
-    "--metrics_export_port=",
-    "--dashboard_agent_listen_port=",
-)  # -1: none
+# Flags of the raylet. A port of -1 is none.
+WORKER_FLAG = "--python_worker_command="
+AGENT_FLAG = "--dashboard_agent_command="
+AGENT_PORT_FLAGS = ("--metrics-agent-port=", "--metrics_export_port=", "--dashboard_agent_listen_port=")
 LOG_MONITOR = "log_monitor.py"
-NODES_ENDPOINT, LOG_LIST_ENDPOINT, LOG_FILE_ENDPOINT = "/api/v0/nodes", "/api/v0/logs", "/api/v0/logs/file"
+NODES_ENDPOINT = "/api/v0/nodes"
+LOG_LIST_ENDPOINT = "/api/v0/logs"
+LOG_FILE_ENDPOINT = "/api/v0/logs/file"
 JOB_CLIENT_LOGGERS = ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk")
 
 # Prints the Ray and Python versions of the cluster at argv[1] as JSON. It exits with TOKEN_REFUSED instead, or
 # afterwards with NOT_A_NODE if none of the cluster's nodes runs on this machine.
-TOKEN_REFUSED, NOT_A_NODE = 77, 78
+TOKEN_REFUSED = 77
+NOT_A_NODE = 78
 VERSIONS_SCRIPT = f"""
 import json, sys, ray
 from ray._common.usage.usage_lib import get_cluster_metadata
 try:
-    print(json.dumps(get_cluster_metadata(client := ray._raylet.GcsClient(sys.argv[1]))))
+    client = ray._raylet.GcsClient(sys.argv[1])
+    print(json.dumps(get_cluster_metadata(client)))
 except ray.exceptions.AuthenticationError:
     sys.exit({TOKEN_REFUSED})
 try:
@@ -63,7 +66,9 @@ except RuntimeError:
 
 def loopback_only() -> contextlib.AbstractContextManager:
     """Make the Ray in this process use loopback. It reads the variable for that only when it is imported."""
-    return mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    from ray._private import ray_constants
+
+    return _replaced(ray_constants, ENABLE_RAY_CLUSTER=False)
 
 
 def reread_environment() -> None:
@@ -80,7 +85,9 @@ def import_for_forks() -> None:
         from ray._common.usage import usage_lib  # noqa: F401
         from ray.util import serialization_addons
 
-        serialization_addons.apply(mock.Mock())  # for its imports, such as pydantic, which every actor would repeat
+        # Only for its imports, such as pydantic and pyarrow, which every actor would repeat.
+        context = SimpleNamespace(_register_cloudpickle_serializer=_nothing, _register_cloudpickle_reducer=_nothing)
+        serialization_addons.apply(context)
 
 
 def init_local(folder: Path, python: str | None, **options: Any) -> None:
@@ -90,7 +97,7 @@ def init_local(folder: Path, python: str | None, **options: Any) -> None:
     """
     import ray
 
-    with _bare_head(), _lean_daemons(python):
+    with _no_servers(), _no_autoscaler(), _no_dashboard_agent(), _own_launcher(), _log_monitor_through(python):
         ray.init(address="local", _temp_dir=str(folder), _system_config=dict(SYSTEM_CONFIG), **options)
 
 
@@ -98,49 +105,85 @@ def start_head(arguments: list[str]) -> None:
     """Run `ray start --head ARGUMENTS` in this process, with no API server or autoscaler."""
     from ray.scripts.scripts import start
 
-    with _bare_head():
+    with _no_servers(), _no_autoscaler():
         start(["--head", "--include-dashboard=false", *arguments])
 
 
-def _bare_head() -> contextlib.AbstractContextManager:
-    """Start heads with no API server, client server or autoscaler. They take seconds, and hold fixed ports.
-
-    The API server would also ask the cloud metadata addresses where it runs.
-    """
+def _no_servers() -> contextlib.AbstractContextManager:
+    """The API server would ask the cloud metadata addresses where it runs. It and the client server hold ports."""
     from ray._private.node import Node
 
     def no_server(node: Node, **_: object) -> None:
         node._webui_url = ""
 
-    return mock.patch.multiple(
-        Node, start_api_server=no_server, start_monitor=lambda _: None, start_ray_client_server=lambda _: None
-    )
+    return _replaced(Node, start_api_server=no_server, start_ray_client_server=_nothing)
+
+
+def _no_autoscaler() -> contextlib.AbstractContextManager:
+    from ray._private.node import Node
+
+    return _replaced(Node, start_monitor=_nothing)
 
 
 @contextlib.contextmanager
-def _lean_daemons(python: str | None) -> Iterator[None]:
-    """Spare the imports of Ray in its worker setup script, dashboard agent and log monitor: half a second each."""
-    from ray._private import services, utils
+def _no_dashboard_agent() -> Iterator[None]:
+    """Give the raylet an idle agent, and skip Ray's check for the real one, which imports all that it needs."""
+    from ray._private import utils
 
-    def script(name: str) -> str:
-        return subprocess.list2cmdline([sys.executable, "-IS", Path(__file__).with_name(name)])
+    def with_idle_agent(command: list[str]) -> list[str]:
+        if not any(word.startswith(AGENT_FLAG) for word in command):
+            return command
+        kept = [word for word in command if not word.startswith((AGENT_FLAG, *AGENT_PORT_FLAGS))]
+        return [*kept, AGENT_FLAG + _script("idle_agent.py"), *(f"{flag}-1" for flag in AGENT_PORT_FLAGS)]
 
-    def start(command: list[str], *args: Any, **kwargs: Any) -> Any:
-        if any(word.startswith(AGENT_FLAG) for word in command):
-            plain = WORKER_FLAG + subprocess.list2cmdline([sys.executable])
-            kept = [word for word in command if not word.startswith((AGENT_FLAG, *AGENT_PORT_FLAGS))]
-            command = [word.replace(plain, WORKER_FLAG + script("worker_launcher.py")) for word in kept]
-            command += [AGENT_FLAG + script("idle_agent.py"), *(f"{flag}-1" for flag in AGENT_PORT_FLAGS)]
-        elif python and command[:2] == [sys.executable, "-u"] and Path(command[2]).name == LOG_MONITOR:
-            command = [*shlex.split(python), *command[2:]]
-        return start_process(command, *args, **kwargs)
+    with _commands_changed(with_idle_agent), _replaced(utils, get_dashboard_dependency_error=_nothing):
+        yield
+
+
+def _own_launcher() -> contextlib.AbstractContextManager:
+    """Have the raylet start actors through worker_launcher.py."""
+    plain = WORKER_FLAG + subprocess.list2cmdline([sys.executable])
+    ours = WORKER_FLAG + _script("worker_launcher.py")
+    return _commands_changed(lambda command: [word.replace(plain, ours) for word in command])
+
+
+def _log_monitor_through(python: str | None) -> contextlib.AbstractContextManager:
+    def through_python(command: list[str]) -> list[str]:
+        if python and command[:2] == [sys.executable, "-u"] and Path(command[2]).name == LOG_MONITOR:
+            return [*shlex.split(python), *command[2:]]
+        return command
+
+    return _commands_changed(through_python)
+
+
+def _commands_changed(change: Callable[[list[str]], list[str]]) -> contextlib.AbstractContextManager:
+    """Pass the command line of each process that Ray starts through `change`."""
+    from ray._private import services
 
     start_process = services.start_ray_process
-    with (
-        mock.patch.object(services, "start_ray_process", start),
-        mock.patch.object(utils, "get_dashboard_dependency_error"),  # which imports all that the agent needs
-    ):
+
+    def start(command: list[str], *args: Any, **kwargs: Any) -> Any:
+        return start_process(change(command), *args, **kwargs)
+
+    return _replaced(services, start_ray_process=start)
+
+
+def _script(name: str) -> str:
+    return subprocess.list2cmdline([sys.executable, "-IS", Path(__file__).with_name(name)])
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    """Give a module or a class other attributes for a while."""
+    with contextlib.ExitStack() as stack:
+        for name, value in attributes.items():
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
+
+
+def _nothing(*_: object, **__: object) -> None:
+    pass
 
 
 def shutdown_local(kill: Callable[[], None]) -> None:
