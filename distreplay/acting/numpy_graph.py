@@ -39,7 +39,9 @@ class NumpyGraph:
     def __init__(self, function: Callable[[], Tensor], inputs: Sequence[Tensor], rng: np.random.Generator) -> None:
         with torch.no_grad(), _Recording(rng) as recording:
             result = function()
-        self._inputs, self._calls, self._result = _arrays(inputs), recording.calls, result.numpy()
+        self._inputs = _arrays(inputs)
+        self._calls = recording.calls
+        self._result = result.numpy()
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         """Return the result for new inputs of the same shapes, in an array that the next call overwrites."""
@@ -60,7 +62,8 @@ class _Recording(TorchFunctionMode):
         self._affine: Tensor | None = None  # the result of the last function, if that was `addmm`
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence = (), kwargs: dict | None = None) -> Any:
-        name, result = func.__name__, func(*args, **(kwargs or {}))
+        name = func.__name__
+        result = func(*args, **(kwargs or {}))
         if name in _QUERIES and not isinstance(result, Tensor):
             return result
         first = result[0] if isinstance(result, tuple | list) else result
@@ -144,7 +147,8 @@ def _mean(out: np.ndarray, x: np.ndarray, dim: int, keepdim: bool = False) -> li
 def _gather(out: np.ndarray, x: np.ndarray, dim: int, index: np.ndarray) -> list[Call]:
     if (x.ndim, dim) != (2, 1):
         raise NotRecordable("gather")
-    row_starts, flat = x.shape[1] * np.arange(len(index))[:, None], np.empty_like(index)
+    row_starts = x.shape[1] * np.arange(len(index))[:, None]
+    flat = np.empty_like(index)
     return [*_ufunc(np.add, flat, row_starts, index), partial(x.take, flat, None, out)]
 
 

@@ -26,7 +26,8 @@ _adapter = cache(TypeAdapter)
 
 def build(node: Node, types: tuple[Any, ...], model: Any) -> Any:
     """Return the node's value as one of `types`. `model` is the whole config's, where misplaced keys are looked for."""
-    value, sections = node.value, list(filter(is_section, types))
+    value = node.value
+    sections = list(filter(is_section, types))
     if value is None and NoneType in types and not (sections and node.is_blank):
         return None
     takes_text = set(types) <= {str, Path, NoneType}
@@ -93,7 +94,8 @@ def _section(node: Node, kinds: list[Any], model: Any) -> Any:
             Node((*node.key, "name"), None, node.place).refuse(f"is missing. Set it to {_either(named)}.")
         own = [kind for kind in kinds if kind not in named.values()]  # the one that takes any module:Class
         kind = own[0] if ":" in (choice.text or "") else named[build(choice, (Literal[tuple(named)],), model)]
-    settings, data = settings_of(kind), {}
+    settings = settings_of(kind)
+    data = {}
     for name, child in node.children.items():
         if name not in settings:
             if any(name in settings_of(other) for other in kinds):
@@ -121,7 +123,8 @@ def _section(node: Node, kinds: list[Any], model: Any) -> Any:
 
 def _suggestion(key: Key, known: list[str], model: Any) -> str:
     """Suggest a similar key, or the same key in another section, which is where a wrong indent puts it."""
-    section, name = key[:-1], str(key[-1])
+    section = key[:-1]
+    name = str(key[-1])
     elsewhere = list(dict.fromkeys(found for found in _all_keys((model,)) if found[-1] == name))
     close = get_close_matches(name.lower(), known, n=1, cutoff=0.8 if elsewhere else 0.6)
     if guesses := [(*section, found) for found in close] or elsewhere[:3]:

@@ -19,7 +19,8 @@ def settings_of(section: Any) -> dict[str, FieldInfo]:
     """Return the type and default of each setting of a section, by name."""
     if issubclass(section, BaseModel):
         return section.model_fields
-    hints, fields = get_type_hints(section), dataclasses.fields(section)
+    hints = get_type_hints(section)
+    fields = dataclasses.fields(section)
     return {field.name: FieldInfo.from_annotated_attribute(hints[field.name], field) for field in fields if field.init}
 
 

@@ -71,7 +71,8 @@ def merge(root: Node, nodes: Iterable[Node], model: Any) -> None:
     given: dict[Key, str] = {}  # where this source sets each key
     entered: dict[Key, str] = {}  # and where it sets something below each
     for node in nodes:
-        parent, (*path, last) = root, _split_dots(node.key, model)
+        parent = root
+        (*path, last) = _split_dots(node.key, model)
         try:
             for name in path:
                 name = _child_name(parent, name, node.place)
@@ -82,7 +83,8 @@ def merge(root: Node, nodes: Iterable[Node], model: Any) -> None:
                 parent = child
                 entered.setdefault(parent.key, node.place)
             name = _child_name(parent, last, node.place)
-            node.key, merges = (*parent.key, name), isinstance(node.value, dict) or node.is_blank
+            node.key = (*parent.key, name)
+            merges = isinstance(node.value, dict) or node.is_blank
             if first := given.get(node.key) or (not merges and entered.get(node.key)):
                 node.refuse(f"is given twice, first at {first}. Keep one.")
         except InputError as error:

@@ -45,13 +45,15 @@ def parse_file(source: Path) -> list[Node]:
 def parse_override(override: str) -> list[Node]:
     """Return the nodes of `a.b=value`. A text setting takes the value as typed, so it need not be valid YAML."""
     name, equals, text = override.partition("=")
-    key, place = tuple(name.strip().split(".")), override if len(override) <= 80 else override[:77] + "..."
+    key = tuple(name.strip().split("."))
+    place = override if len(override) <= 80 else override[:77] + "..."
     if not equals or not all(key):
         raise InputError(f"{place!r} is not an override. Write key=value, as in run.seed=1.")
     try:
         top, *rest = _parse(text, lambda _: place) or [Node((), None, place)]
     except InputError as error:
-        top, rest = Node((), text, place, text, error=str(error)), []
+        top = Node((), text, place, text, error=str(error))
+        rest = []
     if top.value is None and read_scalar(text.strip()) is not None:  # `#1` is a comment only in a file
         top.value = text
     quoted = isinstance(top.value, str) and re.fullmatch(r"""(["']).*\1""", text, re.DOTALL)
@@ -69,7 +71,8 @@ def _parse(text: str, place: Callable[[int], str]) -> list[Node]:
     try:
         composed: Any = yaml.compose_all(masked, lambda stream: _Composer(stream, place))  # type: ignore[arg-type]
         documents = (root for root in composed if root.value != "" or root.style)
-        first, second = next(documents, None), next(documents, None)
+        first = next(documents, None)
+        second = next(documents, None)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, place) from None
     if second:
@@ -78,7 +81,8 @@ def _parse(text: str, place: Callable[[int], str]) -> list[Node]:
 
 
 def _syntax_error(error: Any, text: str, place: Callable[[int], str]) -> InputError:
-    lines, start = text.rstrip("\n").split("\n"), error.context_mark
+    lines = text.rstrip("\n").split("\n")
+    start = error.context_mark
     row = min(error.problem_mark.line, len(lines) - 1)
     if tabbed := re.match(r" *\t\s*([^:]{0,60})", lines[row]):
         return InputError(f"{place(row)}: {tabbed[1]} is indented with a tab. Indent with spaces.")
@@ -129,7 +133,10 @@ class _Composer(yaml.composer.Composer, yaml.CSafeLoader):
 
     def __init__(self, text: str, place: Callable[[int], str]) -> None:
         yaml.CSafeLoader.__init__(self, text)
-        self.anchors, self.place, self.depth, self.count = {}, place, 0, 0
+        self.anchors = {}
+        self.place = place
+        self.depth = 0
+        self.count = 0
         self.sizes: dict[yaml.Node, int] = {}  # how many values each finished node holds
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -158,7 +165,8 @@ class _Composer(yaml.composer.Composer, yaml.CSafeLoader):
         self.depth -= 1
         if isinstance(event, yaml.ScalarEvent):
             node.value = text
-        self.anchors[event.anchor], self.sizes[node] = node, self.count - before
+        self.anchors[event.anchor] = node
+        self.sizes[node] = self.count - before
         if tag in ("!", _CORE + "str"):
             node.style = '"'
         return node

@@ -77,7 +77,8 @@ def _kind_name(kind: type) -> str:
 def _rows(section: Any, prefix: str) -> Iterator[tuple[str, str, str]]:
     """Yield the key, default and description of each setting in a section and in the sections below it."""
     for name, setting in settings_of(section).items():
-        options, description = union_members(setting.annotation), description_of(section, name)
+        options = union_members(setting.annotation)
+        description = description_of(section, name)
         inner = next((option for option in options if is_section(option) and option is not Schedule), None)
         if Schedule in options:
             description = f"a number or [a schedule](#a-schedule): {description}"
@@ -134,7 +135,8 @@ def _section_schema(section: type) -> dict[str, Any]:
 
 
 def _type_schema(hint: Any) -> dict[str, Any]:
-    origin, args = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    args = get_args(hint)
     if len(options := union_members(hint)) > 1:
         return {"anyOf": [_type_schema(option) for option in options]}
     if is_section(hint):

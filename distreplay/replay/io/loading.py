@@ -125,7 +125,8 @@ class SavedReplay:
 
     def check(self, spec: Spec, hindsight: Hindsight | None, capacity: int) -> None:
         """Refuse a buffer that could not hold all that was saved, or draw it rightly."""
-        saved, shards = self.spec, self.stores[: self.shards]
+        saved = self.spec
+        shards = self.stores[: self.shards]
         for what, was, now in (
             ("observations", saved.stored, spec.stored),
             ("actions", saved.action, spec.action),
@@ -186,7 +187,8 @@ class SavedReplay:
 
     def _frame_bytes(self, entries: Sequence[Entry]) -> int:
         """Return about how much of some stores' files is frames of rows that are still held."""
-        row, total = self.layout.stored.dtype.itemsize + 8 * len(self.spec.priorities), 0
+        row = self.layout.stored.dtype.itemsize + 8 * len(self.spec.priorities)
+        total = 0
         for entry in entries if self.layout.frames else ():
             for chunk in entry["chunks"]:
                 held = chunk["rows"] - max(entry["tail"] - chunk["start"], 0)
@@ -225,7 +227,9 @@ class SavedReplay:
 
     def _repack(self, handles: Sequence[ActorHandle[Shard]], layout: Layout) -> None:
         """Spread the saved segments over other shards: oldest first, each to the shard that holds the fewest rows."""
-        totals, targets, spec = [0] * len(handles), [], layout.spec
+        totals = [0] * len(handles)
+        targets = []
+        spec = layout.spec
         for rows, _, _ in self._by_age(spec):
             targets.append(totals.index(min(totals)))
             totals[targets[-1]] += len(rows)
@@ -239,7 +243,8 @@ class SavedReplay:
             totals[target] -= len(block.rows)
             if sizes[target] >= SEGMENT_BYTES // 2 or not totals[target]:
                 handles[target].call(Shard.load_rows, layout.adopt(join(waiting[target]))).result()
-                waiting[target], sizes[target] = [], 0
+                waiting[target] = []
+                sizes[target] = 0
         shards = self.stores[: self.shards]
         counts = {name: sum(entry["counts"][name] for entry in shards) for name in shards[0]["counts"]}
         evicted = sum(entry["evicted"] for entry in shards)
@@ -290,12 +295,14 @@ def segments(blocks: Iterator[Block], history: int) -> Iterator[Block]:
     parts: list[Block] = []
     for block in blocks:
         rows = block.rows
-        ahead, start = rows["ahead"], 0
+        ahead = rows["ahead"]
+        start = 0
         while start < len(rows):
             stop = start + int(ahead[start]) + 1
             parts.append(cut(block, start, stop))
             if stop <= len(rows):
-                segment, parts = join(parts), []
+                segment = join(parts)
+                parts = []
                 if segment.rows["behind"][0]:
                     kept = segment.rows
                     kept["behind"] = np.arange(len(kept))

@@ -9,7 +9,8 @@ from distreplay.core.rpc import ActorHandle
 from distreplay.replay.journal.folder import SegmentFolder, names_of
 from distreplay.replay.storage.shard import Shard
 
-FORMAT, VERSION = "distreplay-replay", 3
+FORMAT = "distreplay-replay"
+VERSION = 3
 MANIFEST = "replay.json"
 DATA_FOLDERS = ("chunks", "../chunks")  # beside the manifest, or shared by a run's checkpoints
 

@@ -21,7 +21,8 @@ Run = dict[str, np.ndarray]  # by field, T+1 rows of observations and T of the r
 def stream(handle: ActorHandle[Shard]) -> Iterator[Block]:
     """Yield the rows that a shard holds, oldest first. Those of episodes that are set aside are no steps."""
     held = handle.call(Shard.snapshot).result()
-    start, stop = held["tail"], held["head"]
+    start = held["tail"]
+    stop = held["head"]
     while start < stop:
         if (block := handle.call(Shard.read, start, stop, SEGMENT_BYTES).result()) is None:
             raise RunError("Steps were evicted while the buffer's episodes were being read. Stop adding first.")
@@ -87,7 +88,8 @@ def _episode(chain: list[Run], layout: Layout, marks: bool) -> Episode:
     for name in chain[0]:
         stop = -1 if name.startswith("obs/") else None
         whole[name] = np.concatenate([*(run[name][:stop] for run in chain[:-1]), chain[-1][name]])
-    flags, is_last = int(whole["flags"][-1]), whole["ahead"][-1] == 1
+    flags = int(whole["flags"][-1])
+    is_last = whole["ahead"][-1] == 1
     extra, info = ({f.name.partition("/")[2]: whole[f.name] for f in layout.group(g)} for g in ("extra", "info"))
     if marks:
         info.setdefault(INTERVENTION, whole["flags"] & INTERVENED != 0)

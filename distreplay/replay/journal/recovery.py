@@ -59,8 +59,10 @@ def recover(folder: Path, entry: Entry, follow: bool, check_listed: bool = True)
             else:
                 sound.append(segment)
             if "state" in about:
-                found.entry, found.notes = found.entry | about["state"], about["notes"]
-    tail, head = found.entry["tail"], found.entry["head"]
+                found.entry = found.entry | about["state"]
+                found.notes = about["notes"]
+    tail = found.entry["tail"]
+    head = found.entry["head"]
     found.entry["chunks"] = [segment for segment in sound if stop_of(segment) > tail and segment["start"] < head]
 
     holes = holes_in(found.entry)
@@ -97,8 +99,11 @@ def read_blocks(folder: Path, entry: Mapping[str, Any], layout: Layout, prioriti
 
     A hole is filled with blank rows, so that positions stay. A priority that was not saved starts at 1.
     """
-    tail, head, holes = entry["tail"], entry["head"], holes_in(entry)
-    dtype, history = layout.stored.dtype, layout.spec.history
+    tail = entry["tail"]
+    head = entry["head"]
+    holes = holes_in(entry)
+    dtype = layout.stored.dtype
+    history = layout.spec.history
     saved = {
         name: (file["start"], open_array(folder / file["file"], "f8", (file["rows"],)))
         for name, file in entry["priorities"].items()
@@ -106,7 +111,8 @@ def read_blocks(folder: Path, entry: Mapping[str, Any], layout: Layout, prioriti
     position = tail
     for segment in entry["chunks"]:
         yield from _blank(segment["start"] - position, dtype, priorities)
-        start, position = max(segment["start"], tail), min(stop_of(segment), head)
+        start = max(segment["start"], tail)
+        position = min(stop_of(segment), head)
         block = read_segment(folder, segment, dtype)
         if position - start < segment["rows"]:
             block = cut(block, start - segment["start"], position - segment["start"])
@@ -151,7 +157,8 @@ def _cut_at(hole: range, rows: np.ndarray, start: int, history: int) -> None:
 
     An episode that runs into the hole ends before it, as if truncated. One that comes out of it has lost its start.
     """
-    positions, flags = np.arange(start, start + len(rows)), rows["flags"]
+    positions = np.arange(start, start + len(rows))
+    flags = rows["flags"]
     if start < hole.start:
         room = hole.start - 1 - positions
         short = rows["ahead"] > room

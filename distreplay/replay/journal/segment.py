@@ -65,7 +65,8 @@ def overlay(segments: Sequence[Entry], newer: Sequence[Entry]) -> list[Entry]:
     """Put consecutive `newer` segments in the place of those that have any of their rows."""
     if not newer:
         return list(segments)
-    start, stop = newer[0]["start"], stop_of(newer[-1])
+    start = newer[0]["start"]
+    stop = stop_of(newer[-1])
     before = [entry for entry in segments if stop_of(entry) <= start]
     return [*before, *newer, *(entry for entry in segments if entry["start"] >= stop)]
 

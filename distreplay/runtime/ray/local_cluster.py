@@ -20,7 +20,8 @@ import psutil
 from distreplay.runtime.ray import compat
 from distreplay.runtime.signals import STOP_SIGNALS
 
-OBJECT_STORE_BYTES, BYTES_PER_WORKER = 300_000_000, 20_000_000
+OBJECT_STORE_BYTES = 300_000_000
+BYTES_PER_WORKER = 20_000_000
 MAC_OBJECT_STORE_BYTES = 2**31  # Ray refuses a larger one on macOS
 _LONGEST_FOLDER = 38  # Ray adds about 65 characters to it for a socket, whose path may have 103
 VARIABLES = {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0", **compat.LOCAL_VARIABLES}
@@ -42,7 +43,8 @@ class LocalCluster:
     def close(self) -> None:
         """Shut Ray down and remove its files. Its processes block SIGTERM, so each is killed by its id."""
         atexit.unregister(self.close)
-        children, self._processes = self._processes, []
+        children = self._processes
+        self._processes = []
         if family := with_descendants(children):
             # The driver must leave before its cluster does, or Ray ends it too.
             compat.shutdown_local(lambda: kill(family))

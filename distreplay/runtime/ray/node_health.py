@@ -17,7 +17,8 @@ class NodeHealth:
         self._probes = ThreadPoolExecutor(64, "probe")
         self._again: dict[str, Future[bool]] = {}
         self.away: frozenset[str] = frozenset()  # unreachable, but alive for all that Ray knows
-        self._dead, self._noticed = 0, 0.0
+        self._dead = 0
+        self._noticed = 0.0
         self._alive()
 
     def lost(self, ids: Collection[str]) -> set[str]:
@@ -48,7 +49,8 @@ class NodeHealth:
     def _alive(self) -> dict[str, tuple[str, int]]:
         rows = self._table() if self._table else ()
         if (dead := sum(not row["Alive"] for row in rows)) > self._dead:
-            self._dead, self._noticed = dead, time.monotonic()
+            self._dead = dead
+            self._noticed = time.monotonic()
         return {row["NodeID"]: (row["NodeManagerAddress"], row["NodeManagerPort"]) for row in rows if row["Alive"]}
 
 

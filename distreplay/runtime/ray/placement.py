@@ -10,7 +10,9 @@ from distreplay.core.errors import InputError
 from distreplay.core.machine import format_bytes
 from distreplay.runtime.needs import Needs
 
-MARKET, AUTOSCALING = "ray.io/market-type", "distreplay/autoscaling"  # node labels
+# Labels of nodes.
+MARKET = "ray.io/market-type"
+AUTOSCALING = "distreplay/autoscaling"
 _WAYS_OUT = {
     "learner": "Lower learner.count or learner.threads, or change runtime.resources.learner",
     "shard": "Lower replay.capacity or replay.shards, or change runtime.resources.shard",
@@ -62,13 +64,15 @@ def scales_up(nodes: Sequence[Node]) -> bool:
 def demands(needs: Needs, nodes: Sequence[Node], on_cluster: bool = True) -> dict[str, Demand]:
     """Return what one actor of each role asks for. On one machine that is only GPUs, as the actors share its cores."""
     config = needs.setup.config
-    gpus, found = needs.gpu_shares(sum(node.resources.get("GPU", 0) for node in nodes), on_cluster), {}
+    gpus = needs.gpu_shares(sum(node.resources.get("GPU", 0) for node in nodes), on_cluster)
+    found = {}
     for role in needs.counts:
         if role == "ingest":  # it must fit on the driver's node, which often offers Ray nothing
             found[role] = Demand({}, {})
             continue
         own: RoleResources = getattr(config.runtime.resources, role)
-        resources, labels = {"GPU": gpus.get(role, 0) if own.gpus is None else own.gpus}, {}
+        resources = {"GPU": gpus.get(role, 0) if own.gpus is None else own.gpus}
+        labels = {}
         if on_cluster:
             memory = needs.shard_bytes if role == "shard" else 0
             resources["CPU"] = needs.threads(role) if own.cpus is None else own.cpus
@@ -93,7 +97,8 @@ def compare(needs: Needs, nodes: Sequence[Node], address: str) -> str | None:
 
 def require_gpus(needs: Needs, nodes: Sequence[Node]) -> None:
     """Refuse a run on one machine that needs more GPUs than it has."""
-    device, wanted = needs.setup.config.learner.device, demands(needs, nodes, on_cluster=False)
+    device = needs.setup.config.learner.device
+    wanted = demands(needs, nodes, on_cluster=False)
     if needs.labels_on_gpu and device.partition(":")[2] not in ("", "0"):
         raise InputError(f"learner.device is {device}, but with reward.device=cuda Ray deals the GPUs out. Write cuda.")
     if (need := _total(needs, wanted, "GPU")) > (has := sum(node.resources.get("GPU", 0) for node in nodes)) + 1e-6:

@@ -9,7 +9,8 @@ import os
 import shlex
 import sys
 
-CONTEXT, LANGUAGE = "--serialized-runtime-env-context=", "--language="
+CONTEXT = "--serialized-runtime-env-context="
+LANGUAGE = "--language="
 
 if __name__ == "__main__":
     words = sys.argv[2:]
