@@ -131,7 +131,7 @@ def station(
     folder.mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DISTREPLAY_TOKEN", TOKEN)
-        patch.setattr(opening, "ServedPolicy", lambda plan: found)
+        patch.setattr(opening, "ServedPolicy", lambda plan, check: found)
         patch.setattr(opening, "MessageReader", found.reading_for)
         setup = setup_of(f"ingest.port={port} {overrides}", preset)
         server = opening.make_server(setup, find_site(setup.config.ingest, run_folder), run_folder)

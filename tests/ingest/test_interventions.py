@@ -56,15 +56,17 @@ def test_a_run_has_each_of_a_persons_steps_once_and_none_that_was_taken_back(tmp
     shown.add(Episode(obs=[[1000, 0], [1001, 0]], action=[[0]], reward=[1000], terminated=True))
     shown.save(tmp_path / "shown")
     options = f"runtime.mode=serial workers.piece_steps=4 replay.shards=2 demos.path={tmp_path}/shown demos.share=0"
-    with running(run, port, f"{options} replay.min_size=5 learner.updates_per_step=0.2"):
-        with distreplay.connect(f"http://127.0.0.1:{port}", spool=tmp_path / "spool", timeout=240) as client:
-            rerecord(client, 500, 11)  # which earns updates while there is nothing to draw
-            assert client.flush(120)
-            taken = walk(client, 0, 59 * 7, helped=helped)
-            walk(client, 600, 7, helped=helped)
-            assert client.flush(120)
-            client.take_back()
-            assert client.flush(120)
+    with (
+        running(run, port, f"{options} replay.min_size=5 learner.updates_per_step=0.2"),
+        distreplay.connect(f"http://127.0.0.1:{port}", spool=tmp_path / "spool", timeout=240) as client,
+    ):
+        rerecord(client, 500, 11)  # which earns updates while there is nothing to draw
+        assert client.flush(120)
+        taken = walk(client, 0, 59 * 7, helped=helped)
+        walk(client, 600, 7, helped=helped)
+        assert client.flush(120)
+        client.take_back()
+        assert client.flush(120)
 
     data.export(run, tmp_path / "data")
     assert stored(tmp_path / "data") == sorted([*taken.items(), (1000, 0.0)])

@@ -16,7 +16,7 @@ from distreplay.runtime.ingest.site import Site
 
 def make_server(setup: Setup, site: Site, folder: os.PathLike[str]) -> IngestServer:
     assert setup.config.ingest
-    policy = ServedPolicy(setup.agent)
+    policy = ServedPolicy(setup.agent, check=not site.life)
     limits = IngestLimits(setup)
     run = describe(setup, site, limits, policy.memory_size)
     label = partial(label_episode, plan=setup.reward, embed=embedder(setup.reward)) if setup.reward else None

@@ -36,12 +36,12 @@ class ServedPolicy:
     so that it can play whole episodes.
     """
 
-    def __init__(self, plan: AgentPlan) -> None:
+    def __init__(self, plan: AgentPlan, check: bool = True) -> None:
         plan = _without_prior(plan)
-        # A model that explores cannot be compared with torch, but its deterministic twin can.
-        twin = OnnxModel(plan)
-        weights = make_agent(plan, TorchStream(1)).weights()
-        twin.check(twin.with_weights(weights), weights)
+        if check:  # a model that explores cannot be compared with torch, but its deterministic twin can
+            twin = OnnxModel(plan)
+            weights = make_agent(plan, TorchStream(1)).weights()
+            twin.check(twin.with_weights(weights), weights)
         self._model = OnnxModel(plan, explores=True)
         self.memory_size = self._model.memory_size
         self.snapshot: Snapshot | None = None
