@@ -122,7 +122,7 @@ def test_a_stored_run_with_a_users_network_keeps_its_flat_input(name, tmp_path):
     obs = 255 * np.random.default_rng(0).integers(2, size=(40, 7, 7, 3), dtype=np.uint8)
     assert distreplay.load_policy(run)(obs).tolist() == json.loads((STORED / "actions.json").read_text())[name]
     before = newest(run).learner()
-    assert launch.resume(run, ["run.env_steps=12"]) == 0
+    assert launch.resume(run, ["run.env_steps=12", "replay.capacity=400"]) == 0
     after = newest(run).learner()
     assert after.updates > before.updates and after.arrays.keys() == before.arrays.keys()
     assert not distreplay.load_policy(run, "last").actor.agent.inputs.images
