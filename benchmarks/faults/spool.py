@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distreplay.client.old_spool import read_description
+from distreplay.client.format_1 import read_description
 from distreplay.client.spool import Spool
 from distreplay.core.errors import InputError
 from tests.ingest.spool_fuzz import RUN_ID, drain, mutated, run_case

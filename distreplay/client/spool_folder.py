@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distreplay.client import old_spool
+from distreplay.client import format_1
 from distreplay.client.pieces import STEPS, TAKE_BACK, Piece, parse
 from distreplay.client.proof import prove
 from distreplay.client.protocol import NO_ID, RunDescription
@@ -169,7 +169,7 @@ class SpoolFolder:
             piece = parse(path)
             if piece and piece.run != owner:
                 _move(path, self.other_runs / piece.run)
-            elif piece or old_spool.is_old_piece(path):
+            elif piece or format_1.is_old_piece(path):
                 _move(path, folder)
         for name in (POLICY, DESCRIPTION):
             if exists(self.path / name):
@@ -183,7 +183,7 @@ class SpoolFolder:
         takes_no_id = run.began_without_id and (saved is None or run.continues(saved))
         for path in _queued(folder):
             piece = parse(path)
-            if old_spool.is_old_piece(path):
+            if format_1.is_old_piece(path):
                 self._convert(path, saved, run)
             elif piece is None:
                 self._set_aside(path, "is not named as a client names its files")
@@ -194,11 +194,11 @@ class SpoolFolder:
 
     def _convert(self, path: Path, saved: RunDescription | None, run: RunDescription) -> None:
         data = read_bytes(path)
-        if saved is None and len(data) % old_spool.record_bytes(run):
+        if saved is None and len(data) % format_1.record_bytes(run):
             self._set_aside(path, "has lost its description, and does not fit the run's")
             return
         layout = self.add_layout(Records(saved or run).dtype)
-        piece, content = old_spool.convert_piece(path.name, data, saved or run, run.id, layout)
+        piece, content = format_1.convert_piece(path.name, data, saved or run, run.id, layout)
         replace_file(self.path / piece.name, content)
         path.unlink()
 
@@ -220,7 +220,7 @@ class SpoolFolder:
         path = folder / DESCRIPTION
         if not exists(path):
             return None
-        if old := old_spool.read_description(read_bytes(path)):
+        if old := format_1.read_description(read_bytes(path)):
             policy = self._policy(folder)  # an old client keeps the stamp of a run that has an id
             return replace(old, id=policy.run) if policy else old
         try:
@@ -240,7 +240,7 @@ class SpoolFolder:
         file = read_bytes(path)
         policy = StampedPolicy.from_file(file)
         if policy is None and _has_old_description(folder):
-            policy = old_spool.read_policy(file)
+            policy = format_1.read_policy(file)
         if policy is None:
             self._set_aside(path, "is damaged")
         return policy
@@ -271,7 +271,7 @@ def _queued(folder: Path) -> list[Path]:
 
 def _has_old_description(folder: Path) -> bool:
     path = folder / DESCRIPTION
-    return exists(path) and old_spool.read_description(read_bytes(path)) is not None
+    return exists(path) and format_1.read_description(read_bytes(path)) is not None
 
 
 def _layout_name(text: bytes) -> str:

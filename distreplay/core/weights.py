@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from distreplay.core.errors import CorruptError
 from distreplay.core.files import newer_format, read_bytes
-from distreplay.core.weights_0_3 import without_mask_guesser
+from distreplay.core.format_2 import without_mask_guesser
 
 VERSION = 1
 META_KEY = "distreplay.agent"

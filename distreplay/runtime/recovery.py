@@ -10,12 +10,10 @@ from distreplay.checkpoint.store import Checkpoint, Checkpoints
 from distreplay.config.schema import Config
 from distreplay.core.errors import Unreadable
 from distreplay.core.files import exists, move_aside
-from distreplay.replay.io.absurd import set_aside_absurd
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.runtime.driver.best_policy import BestPolicy
 from distreplay.runtime.driver.counters import Counters
-
-CHECKED_SINCE = 3  # the first version of the format whose runs store no absurd reading
+from distreplay.runtime.resuming import format_2
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +36,7 @@ def take_over(folder: RunFolder, checkpoints: Checkpoints, last: Checkpoint | No
         _catch_up(with_later, later)
         counters.count_taken(with_later)
     _catch_up(counters, last.replay)
-    absurd = _set_absurd_aside(last) if last.manifest["version"] < CHECKED_SINCE else 0
+    absurd = format_2.set_absurd_aside(last)
     return bool(stray or absurd or checkpoints.passed_over or last.replay.damaged or last.diverged)
 
 
@@ -53,13 +51,6 @@ def _catch_up(counters: Counters, replay: SavedReplay) -> None:
     for notes in replay.notes:
         counters.catch_up(notes)
     counters.balance(replay.added, replay.lost_past_head)
-
-
-def _set_absurd_aside(last: Checkpoint) -> int:
-    episodes = set_aside_absurd(last.replay)
-    for episode in episodes:
-        log.warning("Episode %d is set aside with its %d steps: %s", episode.id, episode.steps, episode.cause)
-    return len(episodes)
 
 
 def step_back(folder: RunFolder, checkpoints: Checkpoints, config: Config) -> None:

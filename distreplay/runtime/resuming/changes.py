@@ -14,6 +14,7 @@ from distreplay.core.errors import InputError
 from distreplay.core.files import is_uri
 from distreplay.runtime.demos import check_demos, lacks_demos
 from distreplay.runtime.jobs.dashboard import OWN_FOLDER
+from distreplay.runtime.resuming import format_2
 from distreplay.runtime.resuming.differences import Difference, differences, override
 from distreplay.runtime.resuming.record import Record, step_limit
 from distreplay.runtime.resuming.sources import Source, fingerprint, own_copies, paths_of
@@ -74,7 +75,7 @@ def _of_settings(setup: Setup, record: Record, scored: bool) -> Iterator[Change]
 
 def _of_data(after: Config, before: Config, last: Checkpoint) -> Iterator[Change]:
     """Yield the changes to where the steps come from."""
-    if last.manifest["identity"].get("being offline", before.offline) != after.offline:
+    if format_2.was_offline(last, before) != after.offline:
         switch = "online → offline" if after.offline else "offline → online"
         yield Change("workers.count", Kind.SCORES, f"workers.count, ingest: {switch} (offline, a run counts updates)")
     stored = last.manifest["demos"]

@@ -10,8 +10,8 @@ from distreplay.checkpoint.store import Checkpoint
 from distreplay.checks.preflight import Setup
 from distreplay.config.reader import dump, validate
 from distreplay.config.schema import Config
+from distreplay.runtime.resuming import format_2
 from distreplay.runtime.resuming.differences import differences
-from distreplay.runtime.resuming.old_record import old_config
 from distreplay.runtime.resuming.sources import Source, fingerprint, paths_of
 from distreplay.runtime.resuming.table import Kind, kind_of
 
@@ -43,9 +43,9 @@ def record_of(setup: Setup, last: Checkpoint | None) -> dict[str, Any]:
 def read_record(last: Checkpoint, stored: Config) -> Record:
     """Return a checkpoint's record. `stored` is the run's config.yaml, which fills in for that of an older release."""
     identity = last.manifest["identity"]
-    if "config" not in identity:
+    if format_2.lacks_config(last):
         sources = {key: Source(path, None) for key, path in paths_of(stored).items()}
-        return Record(old_config(last, stored), identity["env.id"], None, sources)
+        return Record(format_2.config_of(last, stored), identity["env.id"], None, sources)
     config = validate(Config, yaml.safe_load(identity["config"]), origin=f"checkpoint {last.folder.name}")
     sources = {key: Source(**entry) for key, entry in identity["sources"].items()}
     return Record(config, identity["env.id"], identity["step_limit"] or math.inf, sources)

@@ -1,4 +1,4 @@
-"""Reading an agent's weights as version 0.3.0 stored them."""
+"""Reading an agent's weights from a run of format 2, which is that of release 0.3.0."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Reading a spool of distreplay 0.3, whose files have no checks and name no run."""
+"""Reading a spool of format 1, which is that of release 0.3.0. Its files have no checks and name no run."""
 
 import json
 import re
