@@ -15,6 +15,7 @@ from distreplay.core.values import as_numbers, reshape_scalars
 class FunctionActor:
     """`observation` gives what the function is called with, from a row's arrays and its index.
 
+    It is called only for the rows that `acting` gives, so never for a team's agent that is out of play.
     With a generator in `legalize`, a choice that the mask forbids becomes a uniform legal one.
     """
 
@@ -25,18 +26,22 @@ class FunctionActor:
         function: Callable[[Any], Any],
         parts: ActionParts,
         observation: Callable[[dict[str, Any], int], Any],
+        acting: Callable[[], np.ndarray],
         legalize: np.random.Generator | None = None,
     ) -> None:
         self._function = function
         self._parts = parts
         self._observation = observation
+        self._acting = acting
         self._legalize = legalize
 
     def step(
         self, obs: Mapping[str, np.ndarray], state: np.ndarray, explore: bool, override: Override | None = None
     ) -> Decision:
         parts = self._parts
-        action = parts.leaf.as_actions(np.array([self._act(obs, row) for row in range(len(state))]))
+        action = np.zeros((len(state), *parts.leaf.shape), parts.leaf.dtype)
+        for row in self._acting().tolist():
+            action[row] = parts.leaf.as_actions(self._act(obs, row))
         if self._legalize and (legal := parts.legal(obs)) is not None:
             action = parts.made_legal(action, legal, self._legalize)
         return Decision(overridden(action, override), state)

@@ -59,8 +59,10 @@ def collect(
     factory = EnvFactory(config.env) if policy else env_and_reward(config, folder.reward)[0]
     score = Score([], [], 0)
     film = bool(videos) or frames
-    with GlobalRandom(seed), progress_line() as show, closing(Collector(factory, film=film)) as collector:
-        env = collector.envs.env.first
+    dropped = [key for key, how in config.replay.storage.items() if how == "drop"]
+    written = 0
+    with GlobalRandom(seed), progress_line() as show, closing(Collector(factory, film, dropped)) as collector:
+        env = collector.shown_env()
         if film and not can_render(env):
             option = "--videos" if videos else "--frames"
             raise InputError(f"{option} needs rgb_array frames, and {config.env.id} cannot draw them here.")
@@ -76,9 +78,13 @@ def collect(
             show(f"Episode {len(score.outcomes) + 1:,} of {episodes:,}, step {length:,}")
 
         def recorded() -> Iterator[Any]:
+            nonlocal written
             for played, outcome in collector.play(actor, episodes, seed, noise, config.eval.max_steps, on_step):
                 score.outcomes.append(outcome)
-                yield from played[:1] if videos else played
+                if videos:  # of a team, that of the agent who played longest
+                    played = sorted(played, key=len)[-1:]
+                written += len(played)
+                yield from played
 
         if videos:
             steps = _write_videos(out, recorded(), videos, frame_rate(env), show)
@@ -86,7 +92,7 @@ def collect(
             kept = map(_with_frames, recorded()) if frames else recorded()
             steps = write_dataset(out, kept, collector.shown, collector.description.action)
     success = "" if score.success is None else f", success {score.success:.0%}"
-    print(f"Wrote {episodes:,} episodes ({steps:,} steps) to {out}: return {score.mean_return:.1f}{success}.")
+    print(f"Wrote {written:,} episodes ({steps:,} steps) to {out}: return {score.mean_return:.1f}{success}.")
 
 
 def _with_frames(episode: Any) -> Any:

@@ -1,9 +1,10 @@
 """Recording a policy's episodes, for a dataset or for videos."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from distreplay.acting.function_actor import FunctionActor, NoisyActor
@@ -11,7 +12,7 @@ from distreplay.collecting.env_loop import EnvLoop
 from distreplay.core.actions import ActionParts
 from distreplay.core.actor import Actor
 from distreplay.core.scorer import Outcome
-from distreplay.envs.action_mask import DEFAULT_KEY
+from distreplay.envs.action_mask import DEFAULT_KEY, MaskFromInfo
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription, gives_masks, may_have_masks
 from distreplay.envs.stepper import open_envs
@@ -26,14 +27,17 @@ class Collector:
     """Plays one game at a time. `shown` is the space of the observations that a function gets, and that episodes keep.
 
     Where `env.action_mask` is unset, masks in the info are followed all the same, and stay out of the observations.
+    The leaves in `dropped` may hold any reading, as in a run that drops them.
     """
 
-    def __init__(self, factory: EnvFactory, film: bool = False) -> None:
+    def __init__(self, factory: EnvFactory, film: bool = False, dropped: Collection[str] = ()) -> None:
         self._film = film
         self.envs = open_envs(factory, "collect", 1, rendered=int(film), info=None)
         self.description = EnvDescription.of(factory, self.envs)
         self.shown = self.description.obs
         self._kept = self.shown.without(self.shown.non_arrays)
+        self._watched = self._kept.without(dropped)
+        self._shown_space = self.envs.env.single_observation_space
         if may_have_masks(factory, self.description.action) and gives_masks(self.envs):
             self.envs.close()
             factory = factory.with_options(action_mask=DEFAULT_KEY)
@@ -41,9 +45,19 @@ class Collector:
             self.description = EnvDescription.of(factory, self.envs)
         self._parts = ActionParts(self.description.action)
 
+    def shown_env(self) -> gymnasium.Env:
+        """Return the env for the maker of a function. Its observation space is that of what the function gets."""
+        env = self.envs.env.first
+        if isinstance(env, MaskFromInfo) and env.observation_space != self._shown_space:
+            env = env.env
+        if env.observation_space != self._shown_space:  # the `env` options of a vector env or a team lie outside it
+            env = gymnasium.Wrapper(env)
+            env.observation_space = self._shown_space
+        return env
+
     def actor_of(self, function: Callable[[Any], Any], legalize: np.random.Generator | None = None) -> Actor:
         """Make an actor of a function from one observation, as the env gives it, to an action."""
-        return FunctionActor(function, self._parts, self._observation, legalize)
+        return FunctionActor(function, self._parts, self._observation, self._acting, legalize)
 
     def play(
         self,
@@ -56,7 +70,7 @@ class Collector:
     ) -> Iterator[tuple[list[Episode], Outcome]]:
         """Yield each game's episodes and its outcome. A team has an episode for each agent.
 
-        `noise` is as in `NoisyActor`. An episode is cut off before an absurd reading, and is played again.
+        `noise` is as in `NoisyActor`. A game is cut off at an absurd reading, and that step is left out.
         """
         envs = self.envs
         rng = np.random.default_rng(seed)
@@ -64,13 +78,14 @@ class Collector:
         adder = EpisodeAdder(self._kept, self.description.action, len(envs.all), self._info_of, render)
         if noise:
             actor = NoisyActor(actor, self._parts, noise, rng)
-        self._loop = loop = EnvLoop(description=self.description, envs=envs, actor=actor, explore=False, adder=adder)
+        loop = EnvLoop(
+            description=self.description, envs=envs, actor=actor, explore=False, adder=adder, watched=self._watched
+        )
+        self._loop = loop
         envs.env.first.action_space.seed(seed)
         for _ in range(games):
             loop.reset([int(rng.integers(2**32))])
-            while not len(loop.take_finished()[0]) and loop.scorer.lengths[0] < max_steps:
-                loop.step()
-                on_step(int(loop.scorer.lengths[0]))
+            self._play_game(max_steps, on_step)
             loop.cut()
             yield adder.take(), Outcome.of(loop.scorer.outcomes(envs.games)[0])
         if loop.set_aside:
@@ -78,6 +93,19 @@ class Collector:
 
     def close(self) -> None:
         self.envs.close()
+
+    def _play_game(self, max_steps: int, on_step: Callable[[int], None]) -> None:
+        loop = self._loop
+        set_aside = loop.set_aside
+        while True:
+            loop.step()
+            length = int(loop.scorer.lengths[0])
+            on_step(length)
+            if len(loop.take_finished()[0]) or length >= max_steps or loop.set_aside > set_aside:
+                return
+
+    def _acting(self) -> np.ndarray:
+        return self.envs.acting(self.envs.all)
 
     def _observation(self, leaves: dict[str, Any], row: int) -> Any:
         others = dict.fromkeys(self.shown.non_arrays) | self.envs.env.non_arrays(row)
