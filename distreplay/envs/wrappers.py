@@ -50,7 +50,7 @@ def stacked_keys(env: gymnasium.Env) -> dict[str, int]:
 
 
 def before_options(env: gymnasium.Env) -> list[gymnasium.Env]:
-    """List the layers of a result of `wrap` that the user made: the env itself, and then any wrappers and `env.reward`."""
+    """List the layers that the user made, in a result of `wrap`: the env, then any wrappers and `env.reward`."""
     checked = next(layer for layer in layers(env) if isinstance(layer, Checked))
     return [layer for layer in layers(checked.env) if not isinstance(layer, ByteFrames)]
 
@@ -108,7 +108,7 @@ class RepeatAction(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         total = 0.0
         for _ in range(self._times):
-            obs, reward, terminated, truncated, info = self.env.step(copy.deepcopy(action))  # it may write to it
+            obs, reward, terminated, truncated, info = self.env.step(_own_copy(action))
             total += float(reward)
             if terminated or truncated:
                 break
@@ -141,6 +141,13 @@ class StackFrames(gymnasium.Wrapper):
             frames.extend([np.array(flat[path])] * copies)
             flat[path] = np.stack(frames)
         return self._layout.nest(flat)
+
+
+def _own_copy(action: Any) -> Any:
+    """An action that the env may write to. `deepcopy` alone would slow a cheap env's steps."""
+    if isinstance(action, np.generic):
+        return action
+    return action.copy() if isinstance(action, np.ndarray) else copy.deepcopy(action)
 
 
 def _atari(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
