@@ -61,7 +61,12 @@ def collect(
     film = bool(videos) or frames
     dropped = [key for key, how in config.replay.storage.items() if how == "drop"]
     written = 0
-    with GlobalRandom(seed), progress_line() as show, closing(Collector(factory, film, dropped)) as collector:
+    with (
+        GlobalRandom(seed),
+        progress_line() as show,
+        # A saved policy follows masks only if its run did.
+        closing(Collector(factory, film=film, dropped=dropped, find_masks=bool(policy))) as collector,
+    ):
         env = collector.shown_env()
         if film and not can_render(env):
             option = "--videos" if videos else "--frames"

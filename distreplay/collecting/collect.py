@@ -26,11 +26,13 @@ log = logging.getLogger(__name__)
 class Collector:
     """Plays one game at a time. `shown` is the space of the observations that a function gets, and that episodes keep.
 
-    Where `env.action_mask` is unset, masks in the info are followed all the same, and stay out of the observations.
+    With `find_masks`, masks are followed where `env.action_mask` is unset. Those in the info stay out of `shown`.
     The leaves in `dropped` may hold any reading, as in a run that drops them.
     """
 
-    def __init__(self, factory: EnvFactory, film: bool = False, dropped: Collection[str] = ()) -> None:
+    def __init__(
+        self, factory: EnvFactory, *, film: bool = False, dropped: Collection[str] = (), find_masks: bool = True
+    ) -> None:
         self._film = film
         self.envs = open_envs(factory, "collect", 1, rendered=int(film), info=None)
         self.description = EnvDescription.of(factory, self.envs)
@@ -38,7 +40,7 @@ class Collector:
         self._kept = self.shown.without(self.shown.non_arrays)
         self._watched = self._kept.without(dropped)
         self._shown_space = self.envs.env.single_observation_space
-        if may_have_masks(factory, self.description.action) and gives_masks(self.envs):
+        if find_masks and may_have_masks(factory, self.description.action) and gives_masks(self.envs):
             self.envs.close()
             factory = factory.with_options(action_mask=DEFAULT_KEY)
             self.envs = open_envs(factory, "collect", 1, rendered=int(film), info=None)

@@ -3,10 +3,12 @@
 import gymnasium
 import numpy as np
 import pytest
+import torch
 import yaml
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from distreplay.agents.base import Agent, Update
 from distreplay.datasets import read_dataset
 from tests.cli import run_cli
 
@@ -25,7 +27,7 @@ class Walk(gymnasium.Env):
         self._length = length
         self._clock = clock
         self._last_reward = last_reward
-        self._info = {"action_mask": np.ones(2, np.int8)} if masks else {}
+        self._info = {"action_mask": np.int8([0, 1])} if masks else {}
 
     def reset(self, *, seed=None, options=None):
         self._steps = 0
@@ -90,6 +92,18 @@ def noting(env):
     return act
 
 
+class IgnoresMasks(Agent):
+    def __init__(self, settings, obs, action):
+        super().__init__()
+        self.unused = torch.nn.Parameter(torch.zeros(1))
+
+    def act(self, obs, explore):
+        return torch.zeros(len(obs["step"]), dtype=torch.int64)
+
+    def update(self, batch):
+        return Update(torch.zeros_like(batch.reward), {})
+
+
 @pytest.fixture
 def collect(tmp_path):
     def run(name, *options, replay=None, **env):
@@ -127,3 +141,16 @@ def test_an_episode_ends_before_an_absurd_reading(collect, vector, tmp_path):
 def test_a_dropped_leaf_may_hold_any_reading(collect):
     printed = collect("Walk", "--episodes=1", kwargs={"clock": 1.7e9}, replay={"storage": {"clock": "drop"}})
     assert "(4 steps)" in printed
+
+
+def test_masks_that_a_run_ignored_cut_no_repeat_of_its_policy(tmp_path):
+    config = {
+        "env": {"id": f"{__name__}:Walk", "kwargs": {"masks": True}, "action_repeat": 2},
+        "agent": {"name": f"{__name__}:IgnoresMasks"},
+        "replay": {"capacity": 1000, "min_size": 4},
+        "runtime": {"mode": "serial"},
+        "run": {"env_steps": 8, "dir": str(tmp_path / "run")},
+    }
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    assert run_cli("train", tmp_path / "config.yaml").returncode == 0
+    assert "(2 steps)" in run_cli("collect", tmp_path / "run", "--episodes=1", "--out", tmp_path / "out").stdout
