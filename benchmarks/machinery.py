@@ -96,12 +96,12 @@ def onnx_actor_class(refreshes):
             start = time.process_time()
             self.model = OnnxModel(plan, explores)
             print(f"the export takes {time.process_time() - start:.1f} s", flush=True)
-            self.step = OnnxActor(self.model.with_weights(self.agent.weights())).step
+            self.step = OnnxActor(self.model.with_weights(self.agent.weights()), plan.action).step
 
         def load(self, weights, critics=True):
             super().load(weights, critics)
             if refreshes:
-                self.step = OnnxActor(self.model.with_weights(weights.arrays)).step
+                self.step = OnnxActor(self.model.with_weights(weights.arrays), self.plan.action).step
 
     return ThroughOnnx
 
