@@ -154,8 +154,8 @@ class Coordinator:
                     error = ActorLost(f"It held the last steps of the budget, and gave no answer for {seconds:.0f} s.")
                     pool.replace(pool.workers[index], error, excused=True)
             for shard, error in self._outside.overdue_shards(now) if self._outside else ():
-                with self._handling():
-                    pool.replace(shard, error, excused=True)
+                with self._handling(shard):
+                    raise error
         pool.poll()
 
     def _give_work(self, now: float) -> None:

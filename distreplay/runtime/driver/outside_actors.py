@@ -89,11 +89,18 @@ class OutsideActors:
         self._steps = 0  # since this start
         self._refused = 0
         self._warned = False
-        self._forget()
+        # Of the present ingest actor:
+        self._told: dict[int, object] = {}  # of each shard: its handle, or that it is lost
+        self._given: Snapshot | None = None
+        self._awaited_shards: list[int] = []
+        self._settled = True
 
     def create(self) -> Reply[None]:
         """Have the ingest actor's process build it. A replacement takes the same port."""
-        self._forget()
+        self._told = {}
+        self._given = None
+        self._awaited_shards = []
+        self._settled = True
         site = replace(self._site, folder=str(self._folder.path), life=self._lives)
         self._lives += 1
         here: dict[str, Any] = {} if self._pool.backend.remote else {"hurry_journal": self._journal.hurry}
@@ -139,13 +146,6 @@ class OutsideActors:
 
     def curves(self) -> dict[str, float]:
         return {"actors/steps": self._steps, "actors/refused": self._refused}
-
-    def _forget(self) -> None:
-        """Drop what holds for only one ingest actor."""
-        self._told: dict[int, object] = {}  # of each shard: its handle, or that it is lost
-        self._given: Snapshot | None = None
-        self._awaited_shards: list[int] = []
-        self._settled = True
 
     def _listening(self, url: str) -> None:
         if url != self._url:
