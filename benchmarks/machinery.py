@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -161,20 +162,29 @@ def start():
     for _ in range(STARTS):
         for name, undo in WITHOUT.items():
             found[name].append(seconds_to_start(undo))
-    for name, seconds in found.items():
-        print(f"without {name}: {statistics.median(seconds):.1f} s ({min(seconds):.1f}–{max(seconds):.1f})")
+    usual = {process for start in found["nothing"] for process in start}
+    for name, starts in found.items():
+        totals = [start.total() for start in starts]
+        further = [sum(start[process] for process in start.keys() - usual) for start in starts]
+        print(
+            f"without {name}: {statistics.median(totals):.1f} s ({min(totals):.1f}–{max(totals):.1f}), "
+            f"of which further processes take {min(further):.1f}–{max(further):.1f} s"
+        )
 
 
 def seconds_to_start(undo):
+    """CPU seconds by each process's script or title."""
     with tempfile.TemporaryDirectory() as folder:
         line = [sys.executable, "-u", "-c", DRIVER, undo, "train", "pendulum_sac", f"run.dir={folder}"]
         with psutil.Popen(line, stdout=subprocess.PIPE, text=True) as driver:
             if not any("The learner runs on" in printed for printed in driver.stdout):
                 sys.exit("The run did not start.")
-            seconds = 0
+            seconds = Counter()
             for process in (driver, *driver.children(recursive=True)):
                 with contextlib.suppress(psutil.Error):
-                    seconds += sum(process.cpu_times()[:4])  # its own, and of its children that have ended
+                    scripts = [Path(word).name for word in process.cmdline() if word.endswith(".py")]
+                    name = scripts[0] if scripts else process.name()
+                    seconds[name] += sum(process.cpu_times()[:4])  # its own, and of its children that have ended
             driver.terminate()
             driver.communicate()
     return seconds
