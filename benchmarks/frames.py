@@ -19,12 +19,12 @@ import numpy as np
 import psutil
 from gymnasium import spaces
 
-from benchmarks.cluster import Cluster, laptop_and_network
 from benchmarks.common import machine
 from distreplay import Episode, Prioritized, ReplayBuffer, ShardedReplay
 from distreplay.learning.hardware import keep_freed_memory
 from distreplay.replay.storage.drawing import DrawRequest
 from distreplay.replay.storage.shard import Shard
+from tests.support.cluster import Cluster, laptop_and_network
 
 GAMES = "Pong", "Breakout", "MsPacman", "Seaquest", "BeamRider"
 STACKS, ACTIONS = spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(18)

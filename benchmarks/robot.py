@@ -20,9 +20,9 @@ import psutil
 
 from benchmarks import lean
 from benchmarks.common import machine
-from benchmarks.network import Network, why_unavailable
 from distreplay.datasets import read_dataset
 from distreplay.metrics.curves import read_scores
+from tests.support.network import Network, why_unavailable
 
 SEEDS, STEPS, CUT_AT, CUT_SECONDS, KILL_AFTER, TARGET = 3, 15_000, 3000, 30, 10, -200
 ROBOT = """

@@ -15,8 +15,8 @@ import socket
 import tempfile
 from pathlib import Path
 
-from benchmarks.cluster import wait_for
-from benchmarks.network import Network
+from tests.support.cluster import wait_for
+from tests.support.network import Network
 
 SCRIPT = Path(__file__).parents[1] / "launch/cluster/slurm.sbatch"
 # No checkpoint is due by the clock, so one that holds any steps was saved at a stop.

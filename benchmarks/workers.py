@@ -20,7 +20,7 @@ from benchmarks.common import machine
 
 STEP_SECONDS, SETTLE_SECONDS = 0.02, 5.0
 SETTINGS = (
-    f"env.id=benchmarks.sleepy_env:Sleepy-v0 env.kwargs.seconds={STEP_SECONDS} workers.envs=1 agent.hidden=[64] "
+    f"env.id=tests.support.envs.sleepy:Sleepy-v0 env.kwargs.seconds={STEP_SECONDS} workers.envs=1 agent.hidden=[64] "
     "learner.updates_per_step=0.25 eval.every_steps=2000 run.env_steps=1e8 run.stop_at=null run.log_seconds=1"
 )
 

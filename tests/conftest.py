@@ -9,6 +9,8 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime before distreplay does
 
+pytest.register_assert_rewrite("tests.support")
+
 LONGEST = "test_compiled_agents test_failures test_on_ray test_compiled test_cluster test_package test_journal"
 
 

@@ -14,17 +14,17 @@ from distreplay.config.schema import Config, load_config
 from distreplay.core.errors import InputError
 from distreplay.core.spaces import Space
 from distreplay.datasets import read_dataset
-from tests.cli import run_cli
-from tests.ingest.helpers import TOKEN, free_port, running
-from tests.odd_names import HARD, INFO_KEYS, OBS_KEYS, Event, OddObs, track
-from tests.runtime.helpers import events, summary, train
+from tests.support.cli import run_cli
+from tests.support.envs.odd_names import HARD, INFO_KEYS, OBS_KEYS, Event, OddObs, track
+from tests.support.outside_runs import TOKEN, free_port, running
+from tests.support.runs import events, summary, train
 
 SHORT = "env.max_episode_steps=10 run.env_steps=100 eval.every_steps=100"
 RECURRENT = "env.wrappers=[] agent.cell_width=4 agent.sequences={length: 4, burn_in: 0}"
 
 
 def test_the_keys_of_an_observation_name_the_inputs_of_the_exported_policy(tmp_path):
-    assert train(tmp_path, f"{SHORT} env.id=tests.odd_names:OddObs {RECURRENT}", "pendulum_recurrent") == 0
+    assert train(tmp_path, f"{SHORT} env.id=tests.support.envs.odd_names:OddObs {RECURRENT}", "pendulum_recurrent") == 0
     result = run_cli("export-policy", tmp_path, "--out", tmp_path / "policy.onnx")
     assert result.returncode == 0, result.stderr
     onnx.checker.check_model(tmp_path / "policy.onnx")
@@ -43,7 +43,11 @@ def test_the_keys_of_an_observation_name_the_inputs_of_the_exported_policy(tmp_p
 @pytest.mark.slow
 def test_an_outside_actor_acts_on_any_keys_and_its_curves_arrive(tmp_path):
     port = free_port()
-    config = {"env": {"id": "tests.odd_names:OddObs"}, "agent": {"name": "recurrent_sac"}, "workers": {"count": 0}}
+    config = {
+        "env": {"id": "tests.support.envs.odd_names:OddObs"},
+        "agent": {"name": "recurrent_sac"},
+        "workers": {"count": 0},
+    }
     env = OddObs()
     with (
         running(tmp_path / "run", port, f"runtime.mode=serial {RECURRENT} {track(INFO_KEYS)}", config),
@@ -61,7 +65,10 @@ def test_an_outside_actor_acts_on_any_keys_and_its_curves_arrive(tmp_path):
 
 
 def test_the_keys_of_a_vector_envs_info_become_curves(tmp_path):
-    assert train(tmp_path, f"{SHORT} env.id=tests.odd_names:OddVector env.vector=true {track(INFO_KEYS)}") == 0
+    assert (
+        train(tmp_path, f"{SHORT} env.id=tests.support.envs.odd_names:OddVector env.vector=true {track(INFO_KEYS)}")
+        == 0
+    )
     board = events(tmp_path)
     names = read_config(Config, tmp_path / "config.yaml").run.track
     assert [board.Scalars(f"final_info/{name}")[-1].value for name in names] == list(range(len(INFO_KEYS)))
@@ -93,7 +100,12 @@ def test_an_override_takes_a_key_with_dots():
 
 def test_any_key_is_stacked_stored_resumed_and_exported_as_a_dataset(tmp_path):
     run = tmp_path / "run"
-    assert train(run, f"{SHORT} env.id=tests.odd_names:OddObs env.frame_stack=2 replay.storage.grasped=float16") == 0
+    assert (
+        train(
+            run, f"{SHORT} env.id=tests.support.envs.odd_names:OddObs env.frame_stack=2 replay.storage.grasped=float16"
+        )
+        == 0
+    )
     for command in ("resume", run, "run.env_steps=120"), ("export", run, "--out", tmp_path / "data"):
         result = run_cli(*command)
         assert result.returncode == 0, result.stderr

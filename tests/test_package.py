@@ -14,8 +14,8 @@ import onnxruntime
 import pytest
 
 from distreplay import load_policy
-from tests.cli import run_cli
-from tests.runtime.helpers import summary
+from tests.support.cli import run_cli
+from tests.support.runs import summary
 
 ROOT = Path(__file__).parent.parent
 # Importing one of these fails, as it would in an installation with no extras.

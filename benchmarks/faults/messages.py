@@ -15,7 +15,7 @@ from collections import Counter
 
 import psutil
 
-from tests.ingest.message_fuzz import Fuzzer
+from tests.support.message_fuzz import Fuzzer
 
 ROOM_BYTES = 500_000_000  # of address space, beyond what the process has once its kernels are loaded
 WARM_CASES = 200

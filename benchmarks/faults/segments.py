@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.replay.segment_damage import SAMPLES, Target
+from tests.support.segment_damage import SAMPLES, Target
 
 SPARE_BYTES = 500_000_000  # of address space, over what the sound samples need
 LOAD_SHARE = 0.2

@@ -22,7 +22,7 @@ import numpy as np
 from distreplay.client.format_1 import read_description
 from distreplay.client.spool import Spool
 from distreplay.core.errors import InputError
-from tests.ingest.spool_fuzz import RUN_ID, drain, mutated, run_case
+from tests.support.spool_fuzz import RUN_ID, drain, mutated, run_case
 
 MEMORY_BYTES = 1_500_000_000
 OLD_SPOOL = Path(__file__).parents[2] / "tests/checkpoint/stored/0.3.0/robots/walk/spool"

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from distreplay.agents.augment.ops import Crop, Noise, Scale, Shift, Translate
 from distreplay.agents.augment.pipeline import Augment
 from distreplay.agents.augment.spec import AugmentSettings
-from tests.agents.helpers import image, vector
+from tests.support.agents import image, vector
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from distreplay.agents.summary import summarize
 from distreplay.core.actions import ActionParts
 from distreplay.core.spaces import ActionMask, Space
-from tests.agents.helpers import Case, vector
-from tests.replay.helpers import assert_follows
+from tests.support.agents import Case, vector
+from tests.support.buffers import assert_follows
 
 SIZES, STARTS = (2, 4, 3), (0, -1, 5)
 BRANCHES = spaces.MultiDiscrete(SIZES, start=STARTS)

@@ -19,7 +19,7 @@ from distreplay.learning.settings import LearnerSettings
 from distreplay.replay.routing.prefetch import Starved
 from distreplay.runtime import launch
 from distreplay.runtime.learner_assembly import make_learner
-from tests.runtime.helpers import newest, summary, train
+from tests.support.runs import newest, summary, train
 
 GAMMA = 0.5
 LENGTH = 5  # of each episode. The odd ones terminate.

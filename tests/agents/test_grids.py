@@ -20,9 +20,9 @@ from distreplay.core.errors import InputError
 from distreplay.core.spaces import Space
 from distreplay.runtime import launch
 from tests.agents.grid_envs import KINDS, Lamp
-from tests.agents.helpers import SETTINGS, Case, image, vector
-from tests.cli import run_cli
-from tests.runtime.helpers import newest, settings, summary, train
+from tests.support.agents import SETTINGS, Case, image, vector
+from tests.support.cli import run_cli
+from tests.support.runs import newest, settings, summary, train
 
 LAMP = "env.id=tests.agents.grid_envs:Lamp"
 C51 = "agent.name=examples.from_parts.c51:C51"
@@ -61,7 +61,7 @@ def test_a_stack_of_bits_stays_a_vector():
 
 
 @pytest.mark.parametrize(("kind", "lit"), [("minatar", 1), ("minigrid", np.log(1 + 8) / np.log(256)), ("camera", 1)])
-@pytest.mark.parametrize("own", ["agent.encoder.name=tests.own_parts:Encoder", C51])
+@pytest.mark.parametrize("own", ["agent.encoder.name=tests.support.own_parts:Encoder", C51])
 def test_grids_and_cameras_reach_a_users_encoder_and_q_agent_as_images(own, kind, lit, tmp_path):
     train(tmp_path, f"{LAMP} env.kwargs.kind={kind} {own} run.env_steps=60 eval.video=false", "cartpole_dqn")
     agent = distreplay.load_policy(tmp_path, "last").actor.agent

@@ -13,9 +13,7 @@ from torch.testing import assert_close
 from distreplay.agents.base import Transitions
 from distreplay.agents.networks.distributions import Categorical
 from distreplay.agents.returns import ReturnScale
-from tests.agents.helpers import Case, changed, image
-from tests.agents.test_torsos import plain_torso
-from tests.agents.test_updates import drift
+from tests.support.agents import Case, changed, drift, image, plain_torso
 
 ROWS = 6
 CLOSE = {"atol": 2e-5, "rtol": 2e-4}

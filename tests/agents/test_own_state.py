@@ -22,8 +22,8 @@ from distreplay.core.spaces import Space
 from distreplay.learning.divergence import DivergenceCheck
 from distreplay.runtime import launch
 from examples.own_agent.ddpg import DDPG
-from tests.agents.helpers import Case, vector
-from tests.runtime.helpers import newest, train
+from tests.support.agents import Case, vector
+from tests.support.runs import newest, train
 
 HERE = "tests.agents.test_own_state"
 SCHEDULES = {

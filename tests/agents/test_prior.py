@@ -8,7 +8,7 @@ from distreplay.agents.prior.file import read_prior, write_prior
 from distreplay.agents.prior.fit import fit_prior
 from distreplay.agents.prior.flow import Flow
 from distreplay.core.spaces import Space
-from tests.agents.helpers import Case, vector
+from tests.support.agents import Case, vector
 
 ACTION = Space.of(vector(2), "action")
 

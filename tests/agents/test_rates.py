@@ -16,8 +16,8 @@ from distreplay.core.errors import InputError
 from distreplay.core.schedule import Schedule
 from distreplay.learning.rates import ScheduledRates
 from distreplay.runtime import launch
-from tests.agents.helpers import Case, changed
-from tests.runtime.helpers import events, newest, train
+from tests.support.agents import Case, changed
+from tests.support.runs import events, newest, train
 
 CPU, ROOT = torch.device("cpu"), Path(__file__).parents[2]
 

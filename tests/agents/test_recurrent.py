@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from distreplay import SequenceBatch
 from distreplay.agents.algorithms.r2d2 import squash, unsquash
 from distreplay.agents.summary import summarize
-from tests.agents.helpers import RECURRENT, Case, changed, image, vector
+from tests.support.agents import RECURRENT, Case, changed, image, vector
 
 LENGTHS, BURN_IN, STEPS = [6, 1, 3, 6], [2, 0, 2, 0], 6
 

@@ -18,8 +18,8 @@ from distreplay.core.snapshot import Weights
 from distreplay.core.spaces import Space
 from distreplay.envs.build import EnvFactory
 from distreplay.runtime import launch
-from tests.agents.helpers import Case, changed
-from tests.runtime.helpers import newest, summary, train
+from tests.support.agents import Case, changed
+from tests.support.runs import newest, summary, train
 
 EXAMPLE = Path(__file__).parents[2] / "examples/from_parts"
 SHORT = "run.env_steps=80 eval.episodes=1 eval.max_steps=5 eval.video=false"
@@ -48,7 +48,9 @@ def test_a_run_with_priorities_and_n_step_resumes_acts_and_serves_as_demonstrati
 
 def test_xqc_scales_rewards_by_the_returns_of_an_offline_dataset_with_an_own_encoder(tmp_path):
     train(tmp_path / "data", f"{SHORT} env.max_episode_steps=20")
-    options = f"agent.name=xqc agent.encoder.name=tests.own_parts:Encoder workers.count=0 demos.path={tmp_path}/data"
+    options = (
+        f"agent.name=xqc agent.encoder.name=tests.support.own_parts:Encoder workers.count=0 demos.path={tmp_path}/data"
+    )
     assert train(tmp_path / "run", f"{SHORT} {options} run.env_steps=10") == 0
     assert 1 < newest(tmp_path / "run").learner().arrays["returns.divisor"] < 20 * 16.3
 

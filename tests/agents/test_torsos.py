@@ -8,40 +8,11 @@ from torch.testing import assert_close
 
 from distreplay.agents.networks.encoders import ConvEncoder, SpectralConv
 from distreplay.agents.networks.settings import ResidualEncoderSettings
-from distreplay.agents.networks.torsos import TORSOS, BatchNormMLP, ResidualMLP
+from distreplay.agents.networks.torsos import TORSOS, BatchNormMLP
 from distreplay.agents.summary import summarize
 from distreplay.config.schema import load_config
 from distreplay.core.errors import InputError
-from tests.agents.helpers import SETTINGS, Case, changed, image
-from tests.agents.test_updates import drift, masked
-
-
-def plain_torso(torso, inputs, by_batch):
-    """A torso with norms, one member at a time in torch's own layers. It moves no statistics."""
-
-    def one(member):
-        def norm(layer, x, eps):
-            scale, bias = layer.scale[member][0], layer.bias[member][0]
-            if not isinstance(torso, BatchNormMLP | ResidualMLP):
-                return F.layer_norm(x, x.shape[1:], scale, bias)
-            running = (None, None) if by_batch else (layer.mean[member][0], layer.variance[member][0])
-            return F.batch_norm(x, *running, scale, bias, by_batch, eps=eps)
-
-        def layer(index, x, eps):
-            return norm(torso.norms[index], x @ torso.linears[index].weight[member], eps).relu()
-
-        if isinstance(torso, ResidualMLP):
-            x = norm(torso.input_norm, inputs, 1e-5) @ torso.embedding.weight[member]
-            for index in range(0, len(torso.linears), 2):
-                x = x + layer(index + 1, layer(index, x, 1e-5), 1e-5)
-            x = F.rms_norm(x, x.shape[1:], torso.final_norm.scale[member][0], 1e-6)
-        else:
-            x = norm(torso.input_norm, inputs, 1e-3) if isinstance(torso, BatchNormMLP) else inputs
-            for index in range(len(torso.linears)):
-                x = layer(index, x, 1e-3)
-        return x @ torso.weight[member] + torso.bias[member]
-
-    return one(...) if torso.members is None else torch.stack([one(member) for member in range(torso.members)])
+from tests.support.agents import SETTINGS, Case, changed, drift, image, masked, plain_torso
 
 
 @pytest.mark.parametrize("members", [None, 3])

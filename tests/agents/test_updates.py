@@ -15,20 +15,7 @@ from distreplay.agents.algorithms.sac_settings import SelfImitationSettings
 from distreplay.agents.networks import heads
 from distreplay.agents.optimizers import Adam
 from distreplay.learning.transfer import each_tensor
-from tests.agents.helpers import SETTINGS, Case, changed, image, vector
-
-
-def masked(case, batch):
-    if case.settings.batch_specs["main"].bootstrap_mask:
-        mask = torch.from_numpy(case.rng.random((len(batch.reward), case.settings.members)) < 0.5)
-        batch.extra["mask"] = mask | ~mask.any(1, keepdim=True)
-    return batch
-
-
-def drift(*networks):
-    with torch.no_grad():
-        for parameter in (p for network in networks for p in network.parameters()):
-            parameter.add_(0.3 * torch.randn_like(parameter))
+from tests.support.agents import SETTINGS, Case, changed, drift, image, masked, vector
 
 
 def q_of(critic, obs, action):

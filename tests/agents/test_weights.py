@@ -8,7 +8,7 @@ from gymnasium import spaces
 from distreplay.agents.algorithms.sac_settings import PriorSettings, SelfImitationSettings
 from distreplay.agents.prior.fit import fit_prior
 from distreplay.core.spaces import Space
-from tests.agents.helpers import SETTINGS, Case, image, vector
+from tests.support.agents import SETTINGS, Case, image, vector
 
 OBS = spaces.Dict(camera=image(16, 20, 3), joints=vector(3))
 AGENTS = {name: (name, {}) for name in SETTINGS} | {

@@ -37,9 +37,9 @@ from distreplay.agents.prior.file import read_prior
 from distreplay.agents.prior.flow import Flow
 from distreplay.config.schema import load_config
 from distreplay.datasets import read_dataset
-from tests.cli import run_cli
-from tests.ingest.helpers import TOKEN, free_port, running, walk
-from tests.runtime.helpers import wait_for
+from tests.support.cli import run_cli
+from tests.support.outside_runs import TOKEN, free_port, running, walk
+from tests.support.runs import wait_for
 
 TINY = """
     runtime.mode=serial run.env_steps=30 run.stop_at=null env.max_episode_steps=6 agent.hidden=[4] agent.lr=0.01

@@ -14,17 +14,17 @@ import pytest
 from pyarrow import fs
 
 import distreplay
-from benchmarks.cluster import S3
 from distreplay import ShardedReplay
 from distreplay.checkpoint import bucket, mirrored
 from distreplay.checkpoint.bucket import Bucket
 from distreplay.core.errors import InputError, RunError
 from distreplay.datasets import read_dataset
 from distreplay.runtime import launch
-from tests.cli import run_cli
-from tests.replay.helpers import PLAIN, buffer, content, episode
-from tests.runtime.helpers import events, summary, train, wait_for
-from tests.runtime.test_journal import train_until_killed
+from tests.support.buffers import PLAIN, buffer, content, episode
+from tests.support.cli import run_cli
+from tests.support.cluster import S3
+from tests.support.journals import train_until_killed
+from tests.support.runs import events, summary, train, wait_for
 
 
 @pytest.fixture(scope="module")

@@ -21,9 +21,9 @@ from distreplay.checkpoint.store import VERSION
 from distreplay.core.weights import pack_weights, read_agent
 from distreplay.datasets import read_dataset
 from tests.checkpoint.samples import READERS, ROBOT_RUN, SEARCH, command, leaves, newest_checkpoint, robot_is_helped
-from tests.cli import run_cli
-from tests.ingest.helpers import TOKEN, free_port, marked, running, walk
-from tests.ingest.helpers import stored as stored_steps
+from tests.support.cli import run_cli
+from tests.support.outside_runs import TOKEN, free_port, marked, running, walk
+from tests.support.outside_runs import stored as stored_steps
 
 V1, STORED = Path(__file__).with_name("v1"), Path(__file__).with_name("stored")
 MASK_GUESSER = ("mask_model.", "learner.adam.mask.")  # which nothing reads any more

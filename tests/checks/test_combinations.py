@@ -11,8 +11,8 @@ from distreplay.checks.preflight import prepare
 from distreplay.config.schema import load_config
 from distreplay.core.errors import CannotCombine, InputError
 from distreplay.rewards.model import write_model
-from tests.rewards.test_sources import MEAN, MODEL, NO_CAMERA, PLAIN, VECTOR
-from tests.runtime.helpers import settings
+from tests.support.envs.colours import MEAN, MODEL, NO_CAMERA, PLAIN, VECTOR
+from tests.support.runs import settings
 
 PACKAGE = Path(distreplay.__file__).parent
 CONFIG = {"env": {"id": "CartPole-v1"}, "agent": {"name": "sac"}}
@@ -32,11 +32,11 @@ CASES = {
     "`env.pixels` | a vector env that only outside actors move": f"{VECTOR}=Disabled env.pixels=true {OUTSIDE}",
     "`env.pixels`, `env.atari` | a team": f"{TEAM} env.pixels=true",
     "`env.max_episode_steps` | a vector env that resets itself and lacks that argument": (
-        "env.vector=true env.id=tests.envs.vector_envs:Counter env.max_episode_steps=5"
+        "env.vector=true env.id=tests.support.envs.vector:Counter env.max_episode_steps=5"
     ),
     "a wrapper of a plain env | a vector env": "env.vector=true env.wrappers=[gymnasium.wrappers:ClipAction]",
-    "a team | turn-based (AEC) play": "env.id=tests.strict_envs:relay_in_turns",
-    "a team | agents whose spaces differ": "env.id=tests.strict_envs:Relay env.kwargs.odd=true",
+    "a team | turn-based (AEC) play": "env.id=tests.support.envs.strict:relay_in_turns",
+    "a team | agents whose spaces differ": "env.id=tests.support.envs.strict:Relay env.kwargs.odd=true",
     "`env.spaces` | workers": SPACES,
     "`env.spaces` | `env` settings that build or wrap an env": f"{SPACES} {OUTSIDE} env.frame_stack=2",
     "`replay.hindsight` | `env.spaces` and no `replay.hindsight.compute_reward`": (

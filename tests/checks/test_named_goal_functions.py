@@ -12,8 +12,8 @@ from distreplay.core.errors import InputError, RunError
 from distreplay.datasets import read_dataset
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.runtime import launch
-from tests.ingest.helpers import free_port, running
-from tests.runtime.helpers import settings, train
+from tests.support.outside_runs import free_port, running
+from tests.support.runs import settings, train
 
 PLACE = {"shape": [1], "low": -9, "high": 9}
 NAMED = (

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from distreplay.agents.base import Agent, Update
 from distreplay.datasets import read_dataset
-from tests.cli import run_cli
+from tests.support.cli import run_cli
 
 GIVEN = []  # to the function of `noting`
 

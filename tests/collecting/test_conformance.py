@@ -21,9 +21,9 @@ from distreplay.core.snapshot import Snapshot, Weights
 from distreplay.datasets import read_dataset
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.assembly import make_worker
-from tests.cli import run_cli
-from tests.ingest.helpers import free_port, running
-from tests.runtime.helpers import newest, summary
+from tests.support.cli import run_cli
+from tests.support.outside_runs import free_port, running
+from tests.support.runs import newest, summary
 from tests.support.scripted_task import GAMMA, LENGTHS, N_STEP, STACK, Row, Scripted, twin
 
 TASK = "tests.support.scripted_task"

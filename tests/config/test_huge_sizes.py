@@ -11,7 +11,7 @@ from distreplay.config.schema import Config, load_config
 from distreplay.config.sections import Resources
 from distreplay.core.errors import InputError
 from distreplay.runtime.launch import check
-from tests.cli import run_cli
+from tests.support.cli import run_cli
 
 # Budgets, periods and thresholds, which are only ever compared with a counter.
 HARMLESS = {

@@ -14,9 +14,9 @@ from distreplay.core.errors import InputError
 from distreplay.core.variables import with_variables, without_values
 from distreplay.runtime import launch
 from distreplay.runtime.host import Host
-from tests.cli import run_cli
-from tests.odd_names import OddInfo
-from tests.runtime.helpers import SMALL, command, files
+from tests.support.cli import run_cli
+from tests.support.envs.odd_names import OddInfo
+from tests.support.runs import SMALL, command, files
 
 CANARY = "canary-" + "5d1c'\\ä"
 MARK = "canary-5d1c"  # which every spelling of it holds

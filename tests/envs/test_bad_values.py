@@ -7,11 +7,11 @@ from distreplay.core.errors import RunError
 from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.settings import EnvSettings
-from tests.cli import run_cli
-from tests.envs.loose_envs import FAULTS
-from tests.runtime.helpers import settings, summary, train
+from tests.support.cli import run_cli
+from tests.support.envs.loose import FAULTS
+from tests.support.runs import settings, summary, train
 
-FAULTY = "tests.envs.loose_envs:Faulty-v0"
+FAULTY = "tests.support.envs.loose:Faulty-v0"
 ABSURD = ("reward-huge", "obs-huge")
 OF_THE_REPLAY = ("cost-missing", "cost-nan", "obs-negative")
 
@@ -39,7 +39,7 @@ def test_collect_cuts_an_episode_before_an_absurd_reading_and_names_it(fault, ca
 @pytest.mark.parametrize(("fault", "message"), [("reward-none", "reward must"), ("info-none", "info from step must")])
 def test_a_bad_value_that_breaks_a_wrapper_is_named(fault, message):
     with pytest.raises(RunError, match=f"Faulty-v0 .* at step 3 .*{message}"):
-        play(fault, False, wrappers=("tests.envs.loose_envs:Logging",))
+        play(fault, False, wrappers=("tests.support.envs.loose:Logging",))
 
 
 @pytest.mark.parametrize("fault", ["info-none", "obs-none", "obs-text", "obs-short", "values-fewer", "NoneType-alone"])

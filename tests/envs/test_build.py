@@ -67,7 +67,7 @@ def test_atari_takes_four_frames_an_action():
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("tests.odd_envs:Odd-v0", {"pixels": True}, "no rgb_array"),
+        ("tests.support.envs.odd:Odd-v0", {"pixels": True}, "no rgb_array"),
         ("Pendulum-v1", {"kwargs": {"gg": 1}}, r"env\.kwargs\.gg"),
         ("Pendulum-v1", {"kwargs": {"frame_stack": 2}}, r"Did you mean env\.frame_stack\?"),
         ("FetchReach-v4", {"kwargs": {"reward_typ": "dense"}}, r"env\.kwargs\.reward_typ .*mean reward_type"),

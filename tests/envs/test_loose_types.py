@@ -12,10 +12,10 @@ from distreplay.core.actions import ActionParts
 from distreplay.core.errors import InputError
 from distreplay.core.spaces import Space
 from distreplay.datasets import read_dataset, write_dataset
-from tests.envs.loose_envs import HIGH, LOW, Boxed, Dials, Told
-from tests.runtime.helpers import scores, train
+from tests.support.envs.loose import HIGH, LOW, Boxed, Dials, Told
+from tests.support.runs import scores, train
 
-LOOSE = "tests.envs.loose_envs"
+LOOSE = "tests.support.envs.loose"
 SHORT = "run.env_steps=60 replay.min_size=40"
 
 

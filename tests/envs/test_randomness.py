@@ -8,10 +8,10 @@ import torch
 import distreplay
 from distreplay.cli import data
 from distreplay.datasets import read_dataset
-from tests.cli import run_cli
-from tests.runtime.helpers import scores, settings
+from tests.support.cli import run_cli
+from tests.support.runs import scores, settings
 
-GLOBAL = "env.id=tests.envs.loose_envs:Global"
+GLOBAL = "env.id=tests.support.envs.loose:Global"
 
 
 def train(folder, more=""):
@@ -60,5 +60,5 @@ def test_collect_follows_its_seed(tmp_path):
 
 
 def test_workers_differ_though_the_env_seeds_the_global_generators_as_it_is_built(tmp_path):
-    drawn = np.concatenate([obs for obs, _ in train(tmp_path, "env.id=tests.envs.loose_envs:SeedsItself")[1]])
+    drawn = np.concatenate([obs for obs, _ in train(tmp_path, "env.id=tests.support.envs.loose:SeedsItself")[1]])
     assert len(np.unique(drawn)) == drawn.size

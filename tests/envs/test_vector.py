@@ -23,11 +23,11 @@ from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.assembly import make_worker
 from distreplay.runtime.starter import starter_config
-from tests.cli import run_cli
-from tests.envs.vector_envs import Counter, length_of, terminates
-from tests.runtime.helpers import on_ray, scores, settings, summary, train
+from tests.support.cli import run_cli
+from tests.support.envs.vector import Counter, length_of, terminates
+from tests.support.runs import on_ray, scores, settings, summary, train
 
-HERE = "tests.envs.vector_envs"
+HERE = "tests.support.envs.vector"
 COUNTER = f"env.vector=true env.id={HERE}:Counter"
 MODES = ("NextStep", "SameStep", "Disabled")
 
@@ -146,7 +146,7 @@ def test_an_evaluation_scores_the_first_episode_of_each_env(mode):
         ("env.wrappers=[gymnasium.wrappers:ClipAction]", "must wrap a vector env"),
         ("env.wrappers=[nowhere:Wrap]", "^env.wrappers.0 nowhere:Wrap was not found"),
         ("env.vector=false", "set env.vector=true"),
-        ("env.id=tests.own_parts:make_env", "must take the argument num_envs"),
+        ("env.id=tests.support.own_parts:make_env", "must take the argument num_envs"),
         ("env.id=envpool:CartPol-v1", "Did you mean CartPole-v1"),
         ("env.id=envpool:CartPole-v1 env.kwargs.batch_size=2", "set by the run"),
         ("replay.hindsight={}", "has no goals"),

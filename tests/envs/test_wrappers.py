@@ -13,11 +13,11 @@ from distreplay.envs.description import EnvDescription
 from distreplay.envs.registry import register_factory
 from distreplay.envs.settings import EnvSettings
 from distreplay.envs.stepper import open_envs
-from tests.cli import run_cli
-from tests.envs.loose_envs import Boxed, Counter
-from tests.runtime.helpers import scores, settings, train
+from tests.support.cli import run_cli
+from tests.support.envs.loose import Boxed, Counter
+from tests.support.runs import scores, settings, train
 
-LOOSE, GYM, SB3 = "tests.envs.loose_envs", "gymnasium.wrappers", "stable_baselines3.common.atari_wrappers"
+LOOSE, GYM, SB3 = "tests.support.envs.loose", "gymnasium.wrappers", "stable_baselines3.common.atari_wrappers"
 BREAKOUT = {"id": "ALE/Breakout-v5", "kwargs": {"frameskip": 1}}
 STATISTICS, REWARDS, LIVES = "agent.normalize", "changes rewards", "ends episodes"
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu import LOADS, learner, plans
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.algorithms.td3_settings import TD3Settings
@@ -15,6 +14,7 @@ from distreplay.core.schedule import Schedule
 from distreplay.learning.cuda_graph import CudaGraphUpdate
 from distreplay.learning.rates import ScheduledRates
 from distreplay.learning.transfer import PinnedTransfer
+from tests.support.learners import LOADS, learner, plans
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")
 CUDA = torch.device("cuda", 0)

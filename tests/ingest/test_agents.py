@@ -27,8 +27,8 @@ from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.ingest.delivery import Delivery
 from distreplay.runtime.ingest.messages import MessageReader
 from distreplay.runtime.ingest.opening import describe
-from tests.ingest.spool_fuzz import drain
-from tests.runtime.helpers import settings
+from tests.support.runs import settings
+from tests.support.spool_fuzz import drain
 
 COMMON = "ingest.port=0 ingest.epsilon=0.1 runtime.mode=serial replay.shards=2 workers.piece_steps=4"
 SWING = "env.id=Pendulum-v1"

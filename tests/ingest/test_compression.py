@@ -11,8 +11,8 @@ import safetensors.numpy
 
 from distreplay.client.compression import decompress
 from distreplay.client.message import Message
-from tests.ingest.message_fuzz import decompressed, pack
-from tests.ingest.station import post, proxy, station
+from tests.support.message_fuzz import decompressed, pack
+from tests.support.station import post, proxy, station
 
 pytestmark = pytest.mark.usefixtures("hurried")
 

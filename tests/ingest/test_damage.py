@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from distreplay.client.spool import Spool
-from tests.ingest import spool_fuzz
-from tests.ingest.helpers import walk
-from tests.ingest.station import OLD_SPOOL, action_of, flipped, proxy, station
+from tests.support import spool_fuzz
+from tests.support.outside_runs import walk
+from tests.support.station import OLD_SPOOL, action_of, flipped, proxy, station
 
 pytestmark = pytest.mark.usefixtures("hurried")
 

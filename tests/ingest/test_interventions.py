@@ -19,9 +19,9 @@ from distreplay.datasets import read_dataset
 from distreplay.replay.io.absurd import set_aside_absurd
 from distreplay.runtime import launch
 from distreplay.runtime.demos import add_demos
-from tests.ingest.helpers import free_port, marked, running, stored, walk
-from tests.replay.helpers import LINE, at_goal, buffer, goal_episode
-from tests.runtime.helpers import newest, settings, summary
+from tests.support.buffers import LINE, at_goal, buffer, goal_episode
+from tests.support.outside_runs import free_port, marked, running, stored, walk
+from tests.support.runs import newest, settings, summary
 
 HELPED_RUN = Path(__file__).parents[1] / "checkpoint/stored/0.3.0/helped"
 PENDULUM = spaces.Box(np.float32([-1, -1, -8]), np.float32([1, 1, 8])), spaces.Box(-2, 2, (1,))

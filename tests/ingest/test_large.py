@@ -17,8 +17,8 @@ from distreplay.runtime.ingest.rate import LONG_WAIT_SECONDS, FairRate
 from distreplay.runtime.ingest.refusal import Refusal
 from distreplay.runtime.ingest.uploads import Uploads
 from distreplay.runtime.needs import Needs
-from tests.ingest.helpers import TOKEN, free_port, running, walk
-from tests.ingest.station import post, proxy, setup_of, station
+from tests.support.outside_runs import TOKEN, free_port, running, walk
+from tests.support.station import post, proxy, setup_of, station
 
 pytestmark = pytest.mark.usefixtures("hurried")
 

@@ -12,7 +12,7 @@ from distreplay import ReplayBuffer, SequenceSpec
 from distreplay.datasets import read_dataset, write_dataset
 from distreplay.replay.outside_ids import outside_id
 from distreplay.runtime.ingest.delivery import Delivery
-from tests.ingest.message_fuzz import UNIT, Fuzzer, make_buffer, pack, reader_of
+from tests.support.message_fuzz import UNIT, Fuzzer, make_buffer, pack, reader_of
 
 KEYS = ["a/b", "/odom/speed", "a.b", ".", "..", "", " x y ", "größe 🦾", "reward", "memory", "a%2Fb", "50%", "%FF"]
 KEYS += ["distreplay_extra", "_index_0", "obs"]

@@ -16,9 +16,9 @@ from distreplay.datasets import read_dataset
 from distreplay.replay.outside_ids import outside_id
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.ingest.delivery import Delivery
-from tests.ingest.helpers import TOKEN, free_port, running, stored, walk
-from tests.ingest.message_fuzz import UNIT, make_buffer, pack, reader_of
-from tests.runtime.helpers import pids, summary, wait_for
+from tests.support.message_fuzz import UNIT, make_buffer, pack, reader_of
+from tests.support.outside_runs import TOKEN, free_port, running, stored, walk
+from tests.support.runs import pids, summary, wait_for
 
 
 class Pending:

@@ -20,10 +20,10 @@ import distreplay
 from distreplay.acting.onnx_actor import open_session
 from distreplay.client.http import Endpoint
 from distreplay.runtime.ingest.listener import _warn_of_distrust
-from tests.cli import run_cli
-from tests.ingest.helpers import TOKEN, free_port, running, walk
-from tests.ingest.station import OLD_SPOOL, station
-from tests.runtime.helpers import wait_for
+from tests.support.cli import run_cli
+from tests.support.outside_runs import TOKEN, free_port, running, walk
+from tests.support.runs import wait_for
+from tests.support.station import OLD_SPOOL, station
 
 LEAN = """
 import sys

@@ -14,10 +14,9 @@ from distreplay.core.weights import read_weights
 from distreplay.datasets import write_dataset
 from distreplay.envs.build import EnvFactory
 from distreplay.replay.episode import Episode
-from tests.glitching_envs import MOVES
-from tests.ingest.helpers import free_port, running
-from tests.runtime.helpers import scores, settings, summary, train, wait_for
-from tests.runtime.test_still_hardware import ROBOT
+from tests.support.envs.glitching import MOVES
+from tests.support.outside_runs import ROBOT, free_port, running
+from tests.support.runs import scores, settings, summary, train, wait_for
 
 PENDULUM = {"env": {"id": "Pendulum-v1"}, "agent": {"name": "sac"}, "workers": {"count": 0}}
 SERIAL = "runtime.mode=serial learner.updates_per_step=0.5 replay.min_size=10"

@@ -12,9 +12,9 @@ import pytest
 from distreplay import SpoolFull
 from distreplay.client.allowance import Allowance
 from distreplay.client.spool import Spool
-from tests.ingest.helpers import TOKEN, free_port, walk
-from tests.ingest.station import OLD_SPOOL, action_of, flipped, station
-from tests.runtime.helpers import wait_for
+from tests.support.outside_runs import TOKEN, free_port, walk
+from tests.support.runs import wait_for
+from tests.support.station import OLD_SPOOL, action_of, flipped, station
 
 pytestmark = pytest.mark.usefixtures("hurried")
 

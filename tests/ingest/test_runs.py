@@ -14,8 +14,8 @@ import distreplay
 from distreplay.client.http import Endpoint, RunAway
 from distreplay.core.errors import RunError
 from distreplay.datasets import read_dataset
-from tests.ingest.helpers import CONFIG, OPEN_ENDED, free_port, marked, running, stored, walk
-from tests.runtime.helpers import events, newest, pids, scores, settings, started, summary, train, wait_for
+from tests.support.outside_runs import CONFIG, OPEN_ENDED, free_port, marked, running, stored, walk
+from tests.support.runs import events, newest, pids, scores, settings, started, summary, train, wait_for
 
 
 def helped(number):

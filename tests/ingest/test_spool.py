@@ -12,7 +12,7 @@ from distreplay.client.info import by_name, executed, is_intervention
 from distreplay.client.protocol import RunDescription
 from distreplay.client.spool import Spool
 from distreplay.runtime.ingest.messages import MessageReader
-from tests.ingest.spool_fuzz import drain
+from tests.support.spool_fuzz import drain
 
 FRAME = 3
 

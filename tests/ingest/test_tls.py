@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.runtime.ingest.token import find_token
-from tests.ingest.helpers import TOKEN, free_port, walk
-from tests.ingest.station import proxy, station
+from tests.support.outside_runs import TOKEN, free_port, walk
+from tests.support.station import proxy, station
 
 pytestmark = pytest.mark.usefixtures("hurried")
 

@@ -4,7 +4,7 @@ import yaml
 
 from distreplay.config.reader import dump, validate
 from distreplay.config.schema import Config, load_config
-from tests.ingest.helpers import CONFIG
+from tests.support.outside_runs import CONFIG
 
 
 def torso(*overrides, earlier=None):

@@ -3,7 +3,7 @@
 import resource
 
 from distreplay.metrics.events import Events
-from tests.runtime.helpers import events
+from tests.support.runs import events
 
 
 def test_the_points_of_a_time_with_no_room_are_written_later(tmp_path, caplog):

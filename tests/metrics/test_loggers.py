@@ -16,9 +16,9 @@ from distreplay.config.schema import Config, load_config
 from distreplay.metrics import loggers
 from distreplay.metrics.mlflow_names import MlflowNames
 from distreplay.runtime import launch
-from tests.cli import run_cli
-from tests.odd_names import INFO_KEYS, track
-from tests.runtime.helpers import events, files, scores, train
+from tests.support.cli import run_cli
+from tests.support.envs.odd_names import INFO_KEYS, track
+from tests.support.runs import events, files, scores, train
 
 SHORT = "env.max_episode_steps=10 run.env_steps=100 eval.every_steps=50"
 CANARY = "canary7f3a9"
@@ -66,7 +66,7 @@ def test_wandb_and_mlflow_get_one_run_with_every_curve_and_no_free_form_argument
     monkeypatch.setenv("SOME_KEY", CANARY)
 
     run = tmp_path / "run"
-    env = f"env.id=tests.odd_names:OddInfo env.kwargs.api_key={CANARY} {track(INFO_KEYS)}"
+    env = f"env.id=tests.support.envs.odd_names:OddInfo env.kwargs.api_key={CANARY} {track(INFO_KEYS)}"
     train(run, f"{SHORT} {env} run.loggers=[wandb,mlflow]")
     launch.resume(run, ["run.env_steps=200"])
     wandb.teardown()

@@ -11,7 +11,7 @@ import typer
 
 import distreplay
 from distreplay.cli import app
-from tests.cli import run_cli
+from tests.support.cli import run_cli
 
 ROOT = Path(distreplay.__file__).parent.parent
 

@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import distreplay
 from distreplay import Labeller, ReplayBuffer
 from distreplay.datasets import read_dataset
-from tests.cli import run_cli
 from tests.promises import parts
+from tests.support.cli import run_cli
 
 STORED = Path(__file__).parent.parent / "checkpoint"
 PARTS = parts.__name__

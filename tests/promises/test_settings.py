@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from distreplay import Episode, ReplayBuffer
-from tests.cli import run_cli
+from tests.support.cli import run_cli
 
 STORED = Path(__file__).parent.parent / "checkpoint"
 PENDULUM = "env.id=Pendulum-v1 agent.name=sac"

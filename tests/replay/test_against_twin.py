@@ -6,21 +6,8 @@ import pytest
 from distreplay import ReplayBuffer
 from distreplay.replay.frames import decoding, packing, pages, store
 from distreplay.replay.storage import layout
-from tests.replay.exercise import Exercise
-from tests.replay.twin import Options
-
-NAMED = {
-    "plain": Options(n_step=1, alpha=None),
-    "priorities": Options(shards=2),
-    "stacks with hindsight": Options(shards=2, stack=3, strategy="future"),
-    "stacks in pieces": Options(shards=3, stack=3, past=3, piece=4, window=4),
-    "final": Options(strategy="final", to_go=True),
-    "episode": Options(strategy="episode", ends_at_goal=False, clip="sum"),
-    "random": Options(shards=2, strategy="random", recompute=True, clip="step"),
-    "residual": Options(shards=2, strategy="future", residual=True, env_goals=True, to_go=True, clip="step"),
-    "residual sums": Options(strategy="episode", residual=True, ends_at_goal=False, n_step=5, stack=2, clip="sum"),
-    "everything": Options(shards=3, strategy="future", masks=True, demo_share=0.5, env_goals=True, to_go=True, past=2),
-}
+from tests.support.exercise import NAMED, Exercise
+from tests.support.twin import Options
 
 
 @pytest.mark.parametrize("name", NAMED)

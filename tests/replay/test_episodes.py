@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from distreplay import Derived, Episode, Masks, ReplayBuffer, RewardClip
 from distreplay.replay.journal import log
-from tests.replay.helpers import ACTION, LINE, PLAIN, assert_follows, buffer, content, episode
+from tests.support.buffers import ACTION, LINE, PLAIN, assert_follows, buffer, content, episode
 
 
 def test_a_buffer_loads_neither_ray_nor_torch():

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from distreplay import Episode, GoalMix, Hindsight, Prioritized, ReplayBuffer
+from distreplay import GoalMix, Hindsight, Prioritized, ReplayBuffer
 from distreplay.core.errors import CorruptError, DiskFull, InputError
 from distreplay.replay import plan
 from distreplay.replay.frames import decoding, pages
@@ -22,16 +22,12 @@ from distreplay.replay.frames.decoding import decode
 from distreplay.replay.frames.packing import BlobWriter
 from distreplay.replay.storage.drawing import DrawRequest
 from distreplay.replay.storage.shard import Shard
-from tests.replay.helpers import buffer
-from tests.replay.twin import film
-from tests.runtime.helpers import wait_for
+from tests.support.buffers import buffer
+from tests.support.frames import SCREEN, add, assert_holds, noise
+from tests.support.runs import wait_for
+from tests.support.twin import film
 
-SCREEN = spaces.Box(0, 255, (84, 84), np.uint8)
 STACKS = spaces.Box(0, 255, (4, 84, 84), np.uint8)
-
-
-def noise(count, seed=0):
-    return np.random.default_rng(seed).integers(0, 256, (count, 84, 84), np.uint8)
 
 
 def ball(count):
@@ -40,20 +36,6 @@ def ball(count):
     for t, frame in enumerate(frames):
         frame[t % 80 : t % 80 + 4, t // 3 % 80 : t // 3 % 80 + 4] = 255
     return frames
-
-
-def add(replay, obs, **more):
-    steps = len(next(iter(obs.values())) if isinstance(obs, dict) else obs) - 1
-    replay.add(Episode(obs=obs, action=np.zeros(steps, int), reward=np.zeros(steps), terminated=False), **more)
-
-
-def assert_holds(replay, films):
-    """Every step that is held has its frames. Returns the (episode, step) of each."""
-    batch = replay.get(replay.keys())
-    held = list(zip(batch.episode.tolist(), batch.step.tolist(), strict=True))
-    for (episode, step), obs, next_obs in zip(held, batch.obs, batch.next_obs, strict=True):
-        assert obs.tobytes() + next_obs.tobytes() == films[episode][step : step + 2].tobytes()
-    return held
 
 
 @pytest.mark.parametrize("compress", ["auto", "none", *CODECS])

@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from distreplay import GoalMix, Hindsight
-from tests.replay.helpers import GOALS, LINE, assert_follows, at_goal, buffer, goal_episode
+from tests.support.buffers import GOALS, LINE, assert_follows, at_goal, buffer, goal_episode
 
 
 def filled(hindsight, *episodes, **options):

@@ -13,7 +13,7 @@ from distreplay.datasets import read_dataset
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.journal.folder import SegmentFolder
 from distreplay.replay.storage.shard import Shard
-from tests.replay.helpers import GOALS, PLAIN, assert_follows, at_goal, buffer, content, episode, goal_episode
+from tests.support.buffers import GOALS, PLAIN, assert_follows, at_goal, buffer, content, episode, goal_episode
 
 STORED = Path(__file__).parents[1] / "checkpoint/stored"
 

@@ -23,8 +23,9 @@ from distreplay.replay.routing import shard_router
 from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.host import SerialHandle
-from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
-from tests.runtime.helpers import wait_for
+from tests.support.buffers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
+from tests.support.journals import harm, segments_in
+from tests.support.runs import wait_for
 
 
 class Actor:
@@ -53,18 +54,6 @@ def journaled(replay, folder):
     segments = SegmentFolder(folder / "chunks")
     save_replay(segments, replay.router.handles, {**replay.plan.describe(), "journal": True})
     return segments, lambda: [segments.log(i).flush(handle) for i, handle in enumerate(replay.router.handles)]
-
-
-def segments_in(folder):
-    return sorted(folder.glob("chunks/rows-*"), key=lambda path: SegmentName.parse(path.name))
-
-
-def harm(path, how):
-    data = bytearray(path.read_bytes())
-    data[data.index(b"\x93NUMPY") + 140] ^= 1
-    path.write_bytes(data[: len(data) // 2] if how == "cut" else data)
-    if how == "remove":
-        path.unlink()
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -5,7 +5,7 @@ from distreplay import Prioritized
 from distreplay.replay.storage.powers import raise_to
 from distreplay.replay.storage.tree import SumTree
 from distreplay.runtime.driver.rate_limit import RateLimit
-from tests.replay.helpers import PLAIN, assert_follows, buffer, episode, fill_unevenly
+from tests.support.buffers import PLAIN, assert_follows, buffer, episode, fill_unevenly
 
 
 @pytest.mark.parametrize("size", [1, 15, 16, 17, 256, 257, 5000])

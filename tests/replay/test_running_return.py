@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from distreplay import Episode, ReplayBuffer, RewardClip
-from tests.replay.helpers import ACTION, LINE
+from tests.support.buffers import ACTION, LINE
 
 GAMMA = 0.9
 

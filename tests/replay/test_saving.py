@@ -20,15 +20,8 @@ from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.repeats import PushId
 from distreplay.replay.storage.shard import Shard
 from distreplay.replay.storage.unsaved import SaveRequest
-from tests.replay.helpers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
-
-
-def wrapped(shards=4, **options):
-    replay, rng = buffer(400, priority=PLAIN, n_step=3, shards=shards, **options), np.random.default_rng(0)
-    for i in range(60):
-        steps = int(rng.integers(1, 25))
-        replay.add(episode(steps, 100 * i, rng.random(steps), i % 2), rng.random(steps))
-    return replay
+from tests.support.buffers import GOALS, PLAIN, at_goal, buffer, content, episode, goal_episode
+from tests.support.saved_buffers import wrapped
 
 
 def size_of(folder, pattern):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.replay.segment_damage import SAMPLES, Target
+from tests.support.segment_damage import SAMPLES, Target
 
 
 @pytest.mark.parametrize("sample", SAMPLES)

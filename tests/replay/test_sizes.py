@@ -7,7 +7,7 @@ from gymnasium import spaces
 from distreplay import Derived, Episode, Masks, ReplayBuffer
 from distreplay.core.errors import InputError
 from distreplay.replay import plan
-from tests.replay.helpers import buffer, episode
+from tests.support.buffers import buffer, episode
 
 CALLS = {
     "capacity": lambda n: buffer(n * 10**4),

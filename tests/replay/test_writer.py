@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from tests.replay.helpers import ACTION, LINE, buffer
+from tests.support.buffers import ACTION, LINE, buffer
 
 
 class Counting(gymnasium.Env):

@@ -13,10 +13,10 @@ from distreplay.rewards import fit
 from distreplay.rewards.model import RewardModel, write_model
 from distreplay.rewards.plan import RewardPlan
 from distreplay.rewards.videos import Video
-from tests.replay.helpers import buffer, episode
-from tests.rewards.encoders import mean_colour
+from tests.support.buffers import buffer, episode
+from tests.support.reward_encoders import mean_colour
 
-MEAN = "tests.rewards.encoders:mean_colour"
+MEAN = "tests.support.reward_encoders:mean_colour"
 RED, GREEN, BLUE = np.eye(3, dtype=np.float32)
 
 
@@ -104,7 +104,7 @@ def test_a_writer_labels_an_episode_that_comes_in_pieces(tmp_path):
     [
         ({"encoder_args": {"channels": 2}}, "gives 2 numbers.*has 3"),
         ({"encoder_args": {"task": "sweep"}}, "must take.*unexpected.*task"),
-        ({"encoder": "tests.rewards.encoders:shapeless"}, r"\(1, D\).*\(1, 3, 8, 8\)"),
+        ({"encoder": "tests.support.reward_encoders:shapeless"}, r"\(1, D\).*\(1, 3, 8, 8\)"),
         ({"encoder": "nobody:home"}, "no module nobody"),
         ({"encoder": None}, "name it again"),
         ({"kind": "classifier"}, "1 logit"),

@@ -14,8 +14,8 @@ from distreplay.rewards.fit import _calibrate
 from distreplay.rewards.labeller import Labeller
 from distreplay.rewards.videos import read_videos
 from distreplay.runtime import launch
-from tests.cli import run_cli
-from tests.runtime.helpers import ODD, events, settings, started, summary, train, wait_for
+from tests.support.cli import run_cli
+from tests.support.runs import ODD, events, settings, started, summary, train, wait_for
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,8 @@
 import pytest
 
 import distreplay
-from tests.odd_envs import Odd
-from tests.runtime.helpers import SMALL, newest, summary
+from tests.support.envs.odd import Odd
+from tests.support.runs import SMALL, newest, summary
 
 SERIAL = (*SMALL.split(), "runtime.mode=serial")
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.cluster import Cluster, laptop_and_network
-from benchmarks.network import why_unavailable
-from tests.runtime.helpers import SMALL, events, summary, wait_for
+from tests.support.cluster import Cluster, laptop_and_network
+from tests.support.network import why_unavailable
+from tests.support.runs import SMALL, events, summary, wait_for
 
 pytestmark = pytest.mark.skipif(bool(why := why_unavailable()), reason=str(why))
 

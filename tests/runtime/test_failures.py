@@ -13,8 +13,8 @@ from distreplay.core.errors import RunError
 from distreplay.datasets import read_dataset
 from distreplay.runtime import launch
 from distreplay.runtime.driver import checkpointer, coordinator, scheduler, supervisor
-from tests.cli import run_cli
-from tests.runtime.helpers import ODD, gone, newest, on_ray, pids, scores, settings, summary, train, wait_for
+from tests.support.cli import run_cli
+from tests.support.runs import ODD, gone, newest, on_ray, pids, scores, settings, summary, train, wait_for
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 TWO_OF_EACH = f"{ODD} workers.count=2 replay.shards=2 replay.priority.alpha=0.6 run.log_seconds=0.2"
@@ -138,7 +138,7 @@ def test_a_worker_that_keeps_dying_or_raises_ends_the_run(fault, message, tmp_pa
 
 def test_a_users_error_in_the_learner_is_shown_after_a_save(tmp_path):
     with pytest.raises(RunError, match=r"(?s)^The learner failed.*own_parts.py.*KeyError: 'late'\s*$") as caught:
-        on_ray(tmp_path, "agent.augment=[{name: tests.own_parts:fails_late}]")
+        on_ray(tmp_path, "agent.augment=[{name: tests.support.own_parts:fails_late}]")
     assert len(str(caught.value).splitlines()) < 50
     assert summary(tmp_path)["replay_size"] == summary(tmp_path)["env_steps"] > 100
     assert newest(tmp_path).learner().updates >= 10

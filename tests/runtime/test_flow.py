@@ -10,7 +10,7 @@ from distreplay.config.schema import load_config
 from distreplay.core.errors import InputError
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime import launch
-from tests.support.lockstep import LOCKSTEP, Lockstep
+from tests.support.envs.lockstep import LOCKSTEP, Lockstep
 
 ENVS = 4096
 BASE = (

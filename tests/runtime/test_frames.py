@@ -22,16 +22,15 @@ from distreplay.replay import plan
 from distreplay.replay.frames import pages
 from distreplay.runtime import launch, needs
 from distreplay.runtime.driver.training import Training
-from tests.cli import run_cli
-from tests.replay.exercise import Exercise
-from tests.replay.helpers import buffer
-from tests.replay.test_against_twin import NAMED
-from tests.replay.test_frames import SCREEN, add, assert_holds, noise
-from tests.runtime.camera import frame, number_of
-from tests.runtime.helpers import events, on_ray, pids, summary, train, wait_for
-from tests.runtime.test_journal import train_until_killed
+from tests.support.buffers import buffer
+from tests.support.cli import run_cli
+from tests.support.envs.camera import frame, number_of
+from tests.support.exercise import NAMED, Exercise
+from tests.support.frames import SCREEN, add, assert_holds, noise
+from tests.support.journals import train_until_killed
+from tests.support.runs import events, on_ray, pids, summary, train, wait_for
 
-CAMERA = "env.id=tests.runtime.camera:Camera-v0"
+CAMERA = "env.id=tests.support.envs.camera:Camera-v0"
 QUICK = (
     f"{CAMERA} env.frame_stack=2 agent.encoder.channels=[2] agent.encoder.kernels=[8] agent.encoder.strides=[8] "
     "learner.updates_per_step=0.05 learner.compile=false eval.video=false run.log_seconds=0.05"

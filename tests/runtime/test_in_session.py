@@ -11,8 +11,8 @@ import ray
 
 from distreplay import Episode, ShardedReplay, load_policy, train
 from distreplay.runtime.driver import eval_queue
-from tests.cli import run_cli
-from tests.runtime.helpers import ODD, events, on_ray, pids, scores, settings
+from tests.support.cli import run_cli
+from tests.support.runs import ODD, events, on_ray, pids, scores, settings
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 SLOW = f"{ODD} env.kwargs.pause=0.001 env.kwargs.length=50 eval.episodes=10 workers.count=2"

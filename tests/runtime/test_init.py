@@ -6,8 +6,8 @@ import pytest
 from gymnasium import spaces
 
 from distreplay.config.schema import load_config
-from tests.cli import run_cli
-from tests.runtime.helpers import settings, summary
+from tests.support.cli import run_cli
+from tests.support.runs import settings, summary
 
 SHORT = "runtime.mode=serial run.env_steps=80 eval.episodes=1 eval.max_steps=5"
 
@@ -66,7 +66,7 @@ def test_a_grid_gets_convolutions_and_no_shift(env, agent, storage, tmp_path, ca
     ("env", "residual", "recompute"), [("Reach", False, False), ("Crashing", True, False), ("with_bonus", False, True)]
 )
 def test_hindsight_gets_the_reward_option_that_the_env_needs(env, residual, recompute, tmp_path):
-    hindsight = init(f"tests.goal_envs:{env}", tmp_path).replay.hindsight
+    hindsight = init(f"tests.support.envs.goals:{env}", tmp_path).replay.hindsight
     assert (hindsight.residual, hindsight.recompute) == (residual, recompute)
 
 

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import textwrap
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,59 +16,18 @@ import pytest
 from distreplay import ReplayBuffer, ShardedReplay
 from distreplay.checkpoint import mirrored, store
 from distreplay.core.errors import InputError, RunError
-from distreplay.datasets import read_dataset
 from distreplay.replay.journal import log
 from distreplay.replay.routing import shard_router
 from distreplay.runtime import launch
 from distreplay.runtime.driver import checkpointer
-from distreplay.runtime.driver.coordinator import Coordinator
-from tests.cli import run_cli
-from tests.replay.helpers import PLAIN, buffer, content, episode
-from tests.replay.test_journal import harm, segments_in
-from tests.runtime.helpers import ODD, events, newest, on_ray, pids, summary, train, wait_for
-
-SHORT = (
-    f"{ODD} env.max_episode_steps=10 workers.envs=1 learner.slack=4 replay.shards=2 replay.priority.alpha=0.6 "
-    "run.log_seconds=0.05"
-)
+from tests.support.buffers import PLAIN, buffer, content, episode
+from tests.support.cli import run_cli
+from tests.support.journals import SHORT, harm, segments_in, steps_of, train_until_killed
+from tests.support.runs import events, newest, on_ray, pids, summary, train, wait_for
 
 
 def full_disk(*_):
     raise OSError(errno.ENOSPC, "No space left on device")
-
-
-class Killed(BaseException):
-    pass
-
-
-def train_until_killed(folder, steps, overrides="", **options):
-    """A serial run that ends with no last save, once the journal has its first `steps` or more."""
-    give_work = Coordinator._give_work
-
-    def dying(self, now):
-        journal, counters = self._checkpointer.journal, self._counters
-        if counters.env_steps >= steps:
-            journal.hurry()
-            added = counters.stored + counters.preloaded
-
-            def acknowledged():
-                return sum(writer._confirmed["size"] + writer._confirmed["evicted"] for writer in journal._writers)
-
-            wait_for(lambda: acknowledged() == added, 30)
-            raise Killed(counters.env_steps, counters.stored)
-        give_work(self, now)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed) as killed:
-        patch.setattr(Coordinator, "_give_work", dying)
-        train(folder, f"{SHORT} run.env_steps=1000 {overrides}", **options)
-    Path(folder, "summary.json").unlink(missing_ok=True)
-    return killed.value.args
-
-
-def steps_of(run):
-    steps = [(one.id, one.start + t, one.action[t].tobytes()) for one in read_dataset(run) for t in range(len(one))]
-    assert len({step[:2] for step in steps}) == len(steps)
-    return set(steps)
 
 
 @pytest.fixture(scope="module")
@@ -199,7 +157,7 @@ def test_a_buffers_own_journal_outlives_its_process(tmp_path, ray_session):
     script = f"""
         import os, signal
         from distreplay import ShardedReplay
-        from tests.replay.helpers import PLAIN, buffer, episode
+        from tests.support.buffers import PLAIN, buffer, episode
 
         replay = buffer(1000, ShardedReplay, priority=PLAIN, demo_share=0.5, journal={str(tmp_path)!r})
         for number in range(9):

@@ -6,11 +6,11 @@ import pytest
 from distreplay import load_policy
 from distreplay.datasets import read_dataset
 from distreplay.runtime import launch
-from tests.cli import run_cli
-from tests.runtime.helpers import on_ray, settings, summary, train
-from tests.strict_envs import Strict
+from tests.support.cli import run_cli
+from tests.support.envs.strict import Strict
+from tests.support.runs import on_ray, settings, summary, train
 
-PRESET, STRICT = "cartpole_dqn", "env.id=tests.strict_envs:Strict"
+PRESET, STRICT = "cartpole_dqn", "env.id=tests.support.envs.strict:Strict"
 RECURRENT = "agent.cell_width=4 agent.sequences.length=4"
 
 
@@ -62,7 +62,7 @@ def test_masks_hold_on_ray(ray_session, tmp_path):
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_a_vector_env_gives_each_observation_its_own_mask(mode, tmp_path):
-    env = f"env.id=tests.strict_envs:strict_vector env.vector=true env.kwargs.mode={mode} env.kwargs.kind=tuple"
+    env = f"env.id=tests.support.envs.strict:strict_vector env.vector=true env.kwargs.mode={mode} env.kwargs.kind=tuple"
     env += " env.kwargs.place=pieces" * (mode == "Disabled")
     assert train(tmp_path, f"{env} env.kwargs.fault=no last", PRESET) == 0
     assert_masks_are_their_states(tmp_path, "obs")
@@ -84,13 +84,13 @@ def test_a_policy_that_gets_no_mask_refuses(agent, tmp_path):
 
 @pytest.mark.parametrize("place", ["obs", "info"])
 def test_the_masks_of_a_dict_action_go_by_key(place, tmp_path, caplog):
-    options = f"env.id=tests.strict_envs:Keyed env.kwargs.place={place} env.max_episode_steps=5"
+    options = f"env.id=tests.support.envs.strict:Keyed env.kwargs.place={place} env.max_episode_steps=5"
     assert train(tmp_path, options, PRESET) == 0
     assert train(tmp_path, f"{options} run.env_steps=320", PRESET, resume=True) == 0 and "changed" not in caplog.text
 
 
 def test_a_truncated_episode_never_gets_the_next_ones_mask(tmp_path):
-    env = "env.id=tests.strict_envs:without_final_info env.vector=true runtime.mode=serial"
+    env = "env.id=tests.support.envs.strict:without_final_info env.vector=true runtime.mode=serial"
     assert "gave no final_info" in run_cli("train", PRESET, *settings(tmp_path, env)).stderr
 
 
@@ -132,7 +132,10 @@ def test_a_policy_takes_a_batch_of_masks_and_names_a_bad_one(tmp_path):
     [
         ("env.kwargs.fault=shape", "info['action_mask'] has 6 values, but the action"),
         ("env.kwargs.fault=shape env.kwargs.place=obs", "obs['action_mask'] has 6 values, but the action"),
-        ("env.id=tests.strict_envs:Keyed env.kwargs.place=obs env.kwargs.off=-9", "must be 1 for a legal action"),
+        (
+            "env.id=tests.support.envs.strict:Keyed env.kwargs.place=obs env.kwargs.off=-9",
+            "must be 1 for a legal action",
+        ),
         ("env.kwargs.fault=stuck", "allows no action, yet the episode goes on"),
         ("env.kwargs.fault=missing", "nor its info has the action mask 'action_mask'"),
         ("env.action_mask=legal", "nor its info has the action mask 'legal'"),

@@ -15,12 +15,12 @@ from distreplay.core.errors import InputError
 from distreplay.core.weights import read_weights
 from distreplay.datasets import read_dataset
 from distreplay.replay.journal.segment import SegmentName
-from tests.runtime.helpers import settings, summary
-from tests.runtime.life_parts import tear
-from tests.runtime.life_process import live
+from tests.support.life_parts import tear
+from tests.support.life_process import live
+from tests.support.runs import settings, summary
 
 OPTIONS = (
-    "env.id=tests.runtime.life_parts:Numbered env.kwargs.pause=0.0005 workers.envs=1 learner.slack=4 replay.shards=2 "
+    "env.id=tests.support.life_parts:Numbered env.kwargs.pause=0.0005 workers.envs=1 learner.slack=4 replay.shards=2 "
     "replay.priority.alpha=0.6 replay.capacity=50000 run.env_steps=1e6 eval.every_steps=40 runtime.mode=serial "
     "checkpoint.every_seconds=0.4 agent.lr=0.01"
 )

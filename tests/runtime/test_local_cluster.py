@@ -13,7 +13,7 @@ import ray
 
 from distreplay.config.schema import load_config
 from distreplay.runtime.ray.forkserver import fork_server_for
-from tests.runtime.helpers import gone, wait_for
+from tests.support.runs import gone, wait_for
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 

@@ -19,10 +19,10 @@ from distreplay.learning.batches import sequences
 from distreplay.learning.settings import LearnerSettings
 from distreplay.runtime import launch
 from distreplay.runtime.learner_assembly import make_learner
-from tests.agents.helpers import changed
-from tests.cli import run_cli
-from tests.loops.test_learner import together
-from tests.runtime.helpers import newest, on_ray, scores, settings, summary, train
+from tests.support.agents import changed
+from tests.support.cli import run_cli
+from tests.support.learner_groups import together
+from tests.support.runs import newest, on_ray, scores, settings, summary, train
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CUT = "agent.cell_width=5 agent.sequences.length=4 agent.sequences.burn_in=3 agent.sequences.stride=2"

@@ -11,10 +11,10 @@ import textwrap
 import psutil
 import pytest
 
-from benchmarks.soak import soak
 from distreplay.datasets import read_dataset
 from distreplay.runtime import launch
-from tests.runtime.helpers import ODD, command, gone, newest, scores, settings, started, summary, wait_for
+from tests.support.runs import ODD, command, gone, newest, scores, settings, started, summary, wait_for
+from tests.support.soak import soak
 
 # Loaded by every Python process of a run. It notes, and stops, any attempt to reach past loopback.
 WATCHER = """
@@ -130,7 +130,7 @@ def test_private_rays_come_and_go_in_one_process(tmp_path):
     script = """
         import os, signal, sys, psutil
         from distreplay import ShardedReplay
-        from tests.replay.helpers import buffer, episode
+        from tests.support.buffers import buffer, episode
 
         before = dict(os.environ)
         for _ in range(2):

@@ -3,7 +3,7 @@
 import shutil
 
 from distreplay import ShardedReplay
-from tests.replay.helpers import buffer, content, episode
+from tests.support.buffers import buffer, content, episode
 
 
 def test_a_journal_keeps_what_it_cannot_use_and_outlives_a_torn_manifest(tmp_path, ray_session, caplog):

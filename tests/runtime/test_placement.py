@@ -23,7 +23,7 @@ from distreplay.runtime.ray.joining import join
 from distreplay.runtime.ray.local_cluster import object_store_size
 from distreplay.runtime.ray.node_health import NodeHealth
 from distreplay.runtime.ray.placement import AUTOSCALING, MARKET, Node, compare, demands, require_gpus
-from tests.runtime.helpers import wait_for
+from tests.support.runs import wait_for
 
 ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
 STEADY, SPOT = Node({"CPU": 4, "memory": 8e9}), Node({"CPU": 64, "memory": 1e11}, {MARKET: "spot"})

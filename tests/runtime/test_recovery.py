@@ -23,14 +23,13 @@ from distreplay.learning.learner import Learner
 from distreplay.runtime import launch
 from distreplay.runtime.driver import checkpointer, learner_copies
 from distreplay.runtime.driver.training import Training
-from tests.cli import run_cli
-from tests.replay.test_journal import segments_in
-from tests.runtime.helpers import files, newest, on_ray, pids, scores, summary, train
-from tests.runtime.life_parts import remove_tree, tear, turn_nan_when
-from tests.runtime.test_journal import steps_of, train_until_killed
-from tests.test_files import fail_reads
+from tests.support.cli import run_cli
+from tests.support.failing_reads import fail_reads
+from tests.support.journals import segments_in, steps_of, train_until_killed
+from tests.support.life_parts import remove_tree, tear, turn_nan_when
+from tests.support.runs import files, newest, on_ray, pids, scores, summary, train
 
-NUMBERED = "env.id=tests.runtime.life_parts:Numbered workers.envs=1 learner.slack=4 replay.shards=2"
+NUMBERED = "env.id=tests.support.life_parts:Numbered workers.envs=1 learner.slack=4 replay.shards=2"
 
 
 @pytest.fixture

@@ -17,9 +17,9 @@ from distreplay.replay.journal.folder import files_of
 from distreplay.runtime import launch
 from distreplay.runtime.driver.checkpointer import Checkpointer
 from distreplay.runtime.driver.coordinator import Coordinator
-from tests.cli import run_cli
-from tests.replay.helpers import content
-from tests.runtime.helpers import ODD, events, files, newest, scores, settings, summary, train
+from tests.support.buffers import content
+from tests.support.cli import run_cli
+from tests.support.runs import ODD, events, files, newest, scores, settings, summary, train
 
 OPTIONS = f"{ODD} replay.shards=4 replay.priority.alpha=0.6 agent.normalize=true run.log_seconds=0.001"
 

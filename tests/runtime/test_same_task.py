@@ -35,9 +35,9 @@ from distreplay.runtime import launch
 from distreplay.runtime.resuming import new_run
 from distreplay.runtime.resuming.differences import differences
 from distreplay.runtime.resuming.table import KINDS, Kind, keys_of, kind_of
-from tests.cli import run_cli
-from tests.odd_envs import Odd
-from tests.runtime.helpers import ODD, files, newest, scores, settings, summary, train
+from tests.support.cli import run_cli
+from tests.support.envs.odd import Odd
+from tests.support.runs import ODD, files, newest, scores, settings, summary, train
 
 STORED = Path(__file__).parents[1] / "checkpoint/stored"
 PAGE = Path(__file__).parents[2] / "docs/resuming.md"
@@ -137,7 +137,7 @@ def test_the_new_run_starts_from_the_old_weights(run):
     ("change", "carried"),
     [
         ("env.max_episode_steps=5", "weights and steps"),
-        ("env.reward=tests.own_parts:step_count", "weights"),
+        ("env.reward=tests.support.own_parts:step_count", "weights"),
         ("env.frame_stack=2", ""),
         ("agent.name=td3", "steps"),
         ("agent.hidden=[9]", "steps"),

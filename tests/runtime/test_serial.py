@@ -15,8 +15,8 @@ from distreplay.config.schema import load_config
 from distreplay.core.errors import InputError, RunError
 from distreplay.datasets import read_dataset
 from distreplay.runtime import launch
-from tests.replay.helpers import content
-from tests.runtime.helpers import ODD, events, files, newest, scores, summary, train
+from tests.support.buffers import content
+from tests.support.runs import ODD, events, files, newest, scores, summary, train
 
 
 def test_a_run_repeats_bit_for_bit_with_a_stream_for_each_env(tmp_path):
@@ -72,9 +72,9 @@ def test_what_a_run_leaves(tmp_path, capsys):
         ("pixels_ksl", "env.frame_stack=3 workers.piece_steps=7 replay.priority.alpha=0.5"),
         ("pixels_her", "env.frame_stack=2"),
         ("atari_apex", "workers.envs=1 eval.max_steps=20"),
-        ("pendulum_sac", "env.id=tests.odd_envs:Odd-v0 env.frame_stack=2 learner.updates_per_step=null"),
-        ("bitflip_her", "env.id=tests.odd_envs:ScaledBits-v0 replay.hindsight.recompute=true"),
-        ("bitflip_her", "env.id=tests.odd_envs:Meddling-v0 workers.envs=1"),
+        ("pendulum_sac", "env.id=tests.support.envs.odd:Odd-v0 env.frame_stack=2 learner.updates_per_step=null"),
+        ("bitflip_her", "env.id=tests.support.envs.odd:ScaledBits-v0 replay.hindsight.recompute=true"),
+        ("bitflip_her", "env.id=tests.support.envs.odd:Meddling-v0 workers.envs=1"),
     ],
 )
 def test_options_combine_in_a_run_that_resumes(preset, overrides, tmp_path):
@@ -135,7 +135,7 @@ def test_a_run_stops_at_its_score(tmp_path):
         ("cartpole_dqn", "env.id=Pendulum-v1", "needs only Discrete, Multi"),
         ("pendulum_sac", f"{ODD} env.kwargs.bound=.inf", "-inf to inf"),
         ("pendulum_sac", "replay.hindsight.strategy=final", "has no goals"),
-        ("bitflip_her", "env.id=tests.odd_envs:ScaledBits-v0", "reward of -5.*gives -1"),
+        ("bitflip_her", "env.id=tests.support.envs.odd:ScaledBits-v0", "reward of -5.*gives -1"),
         ("fetch_reach_her", "replay.hindsight.mix.env=1", "no sample_goals"),
         ("maze_her", "replay.hindsight.mix.env=0.4", "add up to 1"),
         ("maze_her", "replay.capacity=1000", "600 steps.*holds 500"),
@@ -181,7 +181,7 @@ def test_an_env_fault_stops_the_run_and_keeps_what_was_sound(fault, message, tmp
 
 def test_any_error_in_the_learner_is_shown_after_a_save(tmp_path):
     with pytest.raises(RunError, match=r"(?s)The learner failed.*own_parts.py.*KeyError: 'late'") as caught:
-        train(tmp_path, "agent.augment=[{name: tests.own_parts:fails_late}]")
+        train(tmp_path, "agent.augment=[{name: tests.support.own_parts:fails_late}]")
     assert isinstance(caught.value.__cause__, KeyError)
     assert summary(tmp_path)["replay_size"] == summary(tmp_path)["env_steps"] > 100
     assert newest(tmp_path).learner().updates >= 10

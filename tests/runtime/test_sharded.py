@@ -24,10 +24,9 @@ from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.repeats import PushId
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.ray.small_arrays import inline_small_arrays
-from tests.replay.exercise import Exercise
-from tests.replay.helpers import GOALS, PLAIN, assert_follows, buffer, content, episode, fill_unevenly, goal_episode
-from tests.replay.test_against_twin import NAMED
-from tests.replay.test_saving import wrapped
+from tests.support.buffers import GOALS, PLAIN, assert_follows, buffer, content, episode, fill_unevenly, goal_episode
+from tests.support.exercise import NAMED, Exercise
+from tests.support.saved_buffers import wrapped
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 

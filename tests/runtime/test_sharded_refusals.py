@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from distreplay import ShardedReplay
-from tests.replay.helpers import PLAIN, buffer, episode
-from tests.replay.test_refusals import check_refusals
+from tests.support.buffers import PLAIN, buffer, episode
+from tests.support.refusals import check_refusals
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 

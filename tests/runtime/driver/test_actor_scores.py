@@ -7,7 +7,7 @@ from distreplay.config.schema import load_config
 from distreplay.core.scorer import Outcome
 from distreplay.core.snapshot import Weights
 from distreplay.runtime.driver.actor_scores import ActorScores
-from tests.ingest.helpers import CONFIG
+from tests.support.outside_runs import CONFIG
 
 LENGTH = 10
 

@@ -1,0 +1,319 @@
+"""Tracing an update, and when the compiled one is used."""
+
+import ctypes
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch._inductor.cpp_builder import get_cpp_compiler
+
+from distreplay import Agent, Update
+from distreplay.agents.algorithms.dqn_settings import DQNSettings
+from distreplay.agents.settings import OwnAgentSettings
+from distreplay.learning.compiled import update as switching
+from distreplay.learning.compiled.build import replay
+from distreplay.learning.compiled.library import Library
+from distreplay.learning.compiled.product import MAX_DEPTH, build_product
+from distreplay.learning.compiled.trace import trace_update
+from distreplay.learning.compiled.update import CompiledUpdate, StillCompiling
+from distreplay.learning.fast_update import FastUpdate
+from distreplay.learning.settings import LearnerSettings
+from distreplay.runtime.learner_assembly import make_learner
+from distreplay.runtime.ray.local_cluster import kill, with_descendants
+from tests.support.agents import Case, changed
+from tests.support.learners import plans
+from tests.support.runs import SMALL
+from tests.support.updates import OPTIONS, assert_same_update, batches, make_case
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Run each trace operation by operation, where a library would take half a minute to build."""
+
+    def load(library):
+        return torch.no_grad()(lambda inputs: replay(json.loads(library._program), *inputs))
+
+    monkeypatch.setattr(Library, "ready", lambda *_: True)
+    monkeypatch.setattr(Library, "load", load)
+
+
+class Regression(Agent):
+    """A user's agent, with torch's own layers and optimiser. `habit` is called in each update."""
+
+    traceable = True
+
+    def __init__(self, habit=lambda agent, loss: loss, optimizer=torch.optim.AdamW):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(5, 8, bias=False), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
+        self.optimizer = optimizer(self.net.parameters(), weight_decay=0.5, fused=True)
+        self.habit, self.calls, self.average = habit, 0, torch.zeros(())
+
+    def update(self, batch):
+        error = self.net(batch.obs["obs"]).squeeze(1) - batch.reward
+        loss = self.habit(self, error.square().mean())
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self.updates.add_(1)
+        return Update(error.detach().abs(), {"loss": loss.detach()})
+
+
+def own(*args, **options):
+    case = Case("sac")
+    case.agent = Regression(*args, **options)
+    return case
+
+
+def counts_in_python(agent, loss):
+    agent.calls += 1
+    return loss / agent.calls
+
+
+def rebinds(agent, loss):
+    agent.average = 0.9 * agent.average + loss.detach()
+    return loss / agent.average
+
+
+@pytest.mark.parametrize("label", OPTIONS)
+def test_a_trace_stands_for_every_later_update_of_its_phase(label, interpreted):
+    case, other = make_case(label), make_case(label)
+    step = CompiledUpdate(other.agent, wait=True)
+    for _ in range(24):
+        assert_same_update(case, other, step)
+    assert step.fallback_reason is None and step.in_use
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
+def test_an_own_agent_with_torchs_optimiser_is_traced(optimizer, interpreted):
+    case, other = own(optimizer=optimizer), own(optimizer=optimizer)
+    step = CompiledUpdate(other.agent, wait=True)
+    for seed in range(10):
+        given, _ = batches(case)
+        for update in case.agent.update, step:
+            torch.manual_seed(seed)
+            update(given)
+    torch.testing.assert_close(other.agent.state(), case.agent.state())
+    assert step.fallback_reason is None and step.in_use
+
+
+@pytest.mark.parametrize(
+    ("habit", "reason"),
+    [
+        (lambda agent, loss: loss / loss.item(), "it reads the values of a tensor at .*test_compiled.py"),
+        (lambda agent, loss: loss * torch.normal(loss.detach(), 1.0), "parameters are tensors"),
+        (lambda agent, loss: loss * np.random.default_rng(int(agent.updates)).random(), "different operations"),
+        (counts_in_python, "different operations"),
+        (rebinds, "different tensors"),
+    ],
+)
+def test_an_update_that_a_trace_would_freeze_stays_eager_and_says_why(habit, reason, interpreted):
+    case, other = own(habit), own(habit)
+    step = CompiledUpdate(other.agent, wait=True)
+    for seed in range(8):
+        given, _ = batches(case)
+        for update in case.agent.update, step:
+            torch.manual_seed(seed)
+            update(given)
+    torch.testing.assert_close(other.agent.state(), case.agent.state())
+    assert not step.in_use and re.search(reason, step.fallback_reason)
+
+
+def test_a_library_that_computes_something_else_is_never_used(interpreted, monkeypatch):
+    case, other = make_case("sac"), make_case("sac")
+    load = Library.load
+    monkeypatch.setattr(Library, "load", lambda self: lambda x: load(self)([-x[0], *x[1:]]))
+    step = CompiledUpdate(other.agent, wait=True)
+    for _ in range(6):
+        assert_same_update(case, other, step)
+    assert "unlike the eager update's" in step.fallback_reason
+
+
+def test_a_library_is_checked_again_on_another_number_of_threads(interpreted, monkeypatch):
+    case, other, threads = make_case("sac"), make_case("sac"), torch.get_num_threads()
+    load = Library.load
+    monkeypatch.setattr(Library, "load", lambda self: lambda x: load(self)([x[0] * torch.get_num_threads(), *x[1:]]))
+    step = CompiledUpdate(other.agent, wait=True)
+    for count in (1,) * 8 + (2, threads):
+        torch.set_num_threads(count)
+        assert_same_update(case, other, step)
+    assert "unlike the eager update's" in step.fallback_reason
+
+
+def test_the_compiled_product_is_right_for_every_size_and_stride(tmp_path, monkeypatch):
+    monkeypatch.setenv("LIBRARY_PATH", "")
+    build_product(tmp_path)
+    subprocess.run(
+        [get_cpp_compiler(), "-shared", "-fopenmp", "product.o", "-o", "product.so"], cwd=tmp_path, check=True
+    )
+    ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"), ctypes.RTLD_GLOBAL)
+    multiply = ctypes.CDLL(str(tmp_path / "product.so")).aoti_torch_cpu_product
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    pointer, capsule = pointer(("PyCapsule_GetPointer", ctypes.pythonapi)), capsule(("PyCapsule_New", ctypes.pythonapi))
+    rng, threads, found = np.random.default_rng(0), torch.get_num_threads(), ctypes.c_void_p()
+
+    def matrices(*shape):
+        x = torch.from_numpy(rng.integers(-9, 10, shape)).float()  # so that every sum is exact
+        return [x, x.mT.contiguous().mT, x[:1].expand(shape), x.repeat_interleave(2, 2)[..., ::2]][rng.integers(4)]
+
+    for count in [*rng.integers(1, 6, 300), threads]:
+        torch.set_num_threads(count)
+        members, rows, columns = rng.integers(1, [4, 70, 140])
+        depth = rng.choice([rng.integers(1, 80), MAX_DEPTH])
+        given = matrices(members, rows, depth), matrices(members, depth, columns)
+        handles = [ctypes.c_void_p(pointer(torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(x), None)) for x in given]
+        assert multiply(*handles, ctypes.byref(found)) == 0
+        assert torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(capsule(found, None, None)).equal(
+            torch.bmm(*given)
+        )
+
+
+def test_only_own_code_that_opts_in_is_traced():
+    settings, cpu = OwnAgentSettings(name="mine:Regression"), torch.device("cpu")
+    make = partial(FastUpdate, settings=settings, learner=LearnerSettings(), device=cpu, remote=True)
+    agent = Regression()
+    assert isinstance(make(agent).update, CompiledUpdate)
+    assert make(agent, remote=False).update == agent.update and make(agent, remote=False).note is None
+    assert "several learners" in make(agent, learner=LearnerSettings(count=2)).note
+    agent.traceable = False
+    assert make(agent).note == "The update stays eager, as Regression does not set `traceable = True`."
+
+
+def test_a_scheduler_whose_first_step_comes_late_is_followed(interpreted):
+    case = own(lambda agent, loss: agent.schedule.step() or loss)
+    agent = case.agent
+    agent.schedule = torch.optim.lr_scheduler.StepLR(agent.optimizer, 10, 0.5)
+    agent.optimizer.step()
+    fast = FastUpdate(agent, OwnAgentSettings(name="mine:Regression"), LearnerSettings(), torch.device("cpu"), True)
+    for _ in range(20):
+        fast.update(batches(case)[0])
+    assert agent.optimizer.param_groups[0]["lr"] == 1e-3 / 4 and "the scheduler schedule" in fast.note
+
+
+def test_without_a_compiler_the_learner_says_so_and_goes_on(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    plan, buffer = plans(DQNSettings(hidden=(4,)), (3,), 100)
+    settings = LearnerSettings(batch_size=8, device="cpu", compile=True)
+    learner = make_learner(
+        agent=plan, settings=settings, replay=buffer.plan, shards=buffer.router.handles, seed=np.random.SeedSequence(0)
+    )
+    report = learner.learn(10, 0.4, np.inf)
+    assert report.updates == 10 and report.note.startswith("The update stays eager") and "C++ compiler" in report.note
+
+
+def test_waiting_makes_no_update_and_the_compiler_ends_with_its_learner():
+    case = make_case("dqn", hidden=(5,))
+    step, others = CompiledUpdate(case.agent, wait=True, patience=0.01), psutil.Process().children()
+    for _ in range(switching.WARM_UP):
+        step(batches(case)[0])
+    before = case.agent.state()
+    for _ in range(2):
+        with pytest.raises(StillCompiling):
+            step(batches(case)[0])
+    assert not changed(before, case.agent.state())
+    (compiler,) = set(psutil.Process().children()) - set(others)
+    del step
+    assert compiler.wait(60) == -9
+
+
+def test_a_build_that_is_killed_with_its_descendants_leaves_no_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    case = own()
+    library = Library(trace_update(case.agent, batches(case)).program)
+    library.build()
+    while not any(tmp_path.glob("distreplay-build-*/*")):
+        assert library.building
+        time.sleep(0.05)
+    kill(with_descendants([psutil.Process(library._process.pid)]))
+    deadline = time.monotonic() + 20
+    while any(tmp_path.glob("distreplay-build-*")):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_library_that_is_deleted_before_it_is_loaded_is_built_again(tmp_path, monkeypatch):
+    compiler = tmp_path / "compiler"
+    compiler.write_text('#!/bin/sh\nread -r program; for last; do :; done; echo "$program" > "$last"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setattr("sys.executable", str(compiler))
+    library = Library("{}")
+    for _ in range(2):
+        assert not library.ready()
+        library.build()
+        assert library.ready(None)
+        library.path.unlink()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:64_000], lambda _: b"", lambda data: b"\1" + data[1:]], ids=["cut", "empty", "bit"]
+)
+def test_a_damaged_library_is_built_again_even_by_two_runs_at_once(damage, tmp_path, monkeypatch):
+    compiler = tmp_path / "compiler"
+    compiler.write_text('#!/bin/sh\nread -r _; for last; do :; done; { head -c 99999 /dev/zero; echo $$; } > "$last"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setattr("sys.executable", str(compiler))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    first = Library("{}")
+    first.build()
+    assert first.ready(None)
+    first.path.write_bytes(damage(first.path.read_bytes()))
+
+    later = [Library("{}"), Library("{}")]
+    for library in later:
+        assert not library.ready()
+        library.build()
+    assert all(library.ready(None) for library in later)
+    assert first.path.read_bytes().startswith(bytes(99_999))
+    assert list(first.path.parent.iterdir()) == [first.path]
+
+
+@pytest.mark.slow
+def test_a_run_whose_library_was_cut_to_64_kb_compiles_it_again(tmp_path):
+    line = [sys.executable, "-m", "distreplay", "train", "pendulum_sac", *SMALL.split(), "runtime.mode=serial"]
+    variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    for run in "first", "second":
+        subprocess.run([*line, "learner.compile=true", f"run.dir={tmp_path / run}"], env=variables, check=True)
+        (library,) = tmp_path.glob("distreplay/updates/*")
+        assert library.stat().st_size > 64_000
+        os.truncate(library, 64_000)
+
+
+def test_updates_go_on_during_the_build_and_a_resume_from_the_cache_is_bit_for_bit(monkeypatch):
+    monkeypatch.setattr(switching, "WORTH_SECONDS", 0.0)
+    case, other = own(), own()
+    step = CompiledUpdate(other.agent, wait=False)
+    eager = 0
+    while not step.in_use:
+        assert step.fallback_reason is None
+        given, _ = batches(case)
+        for update in case.agent.update, step:
+            torch.manual_seed(eager)
+            update(given)
+        eager += 1
+        time.sleep(0.1)
+    assert eager > 10
+    torch.testing.assert_close(other.agent.state(), case.agent.state())
+
+    monkeypatch.setattr(Library, "build", lambda _: pytest.fail("It is in the cache."))
+    whole, resumed = own().agent, own().agent
+    steps = [CompiledUpdate(whole, wait=True)]
+    for seed in range(30):
+        if seed == 13:
+            resumed.load_state(whole.state())
+            steps.append(CompiledUpdate(resumed, wait=True))
+        given, _ = batches(case)
+        for update in steps:
+            torch.manual_seed(seed)
+            update(given)
+    assert all(update.in_use for update in steps) and not changed(whole.state(), resumed.state())

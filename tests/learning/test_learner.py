@@ -1,0 +1,201 @@
+"""What the GPU path and several learners rest on, as far as a CPU can show it."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from distreplay.agents.algorithms.dqn_settings import DQNSettings
+from distreplay.agents.algorithms.sac_settings import SACSettings
+from distreplay.agents.networks.torsos import MLP
+from distreplay.core.schedule import Schedule
+from distreplay.learning.distributed import TorchLearnerGroup, start_rendezvous
+from distreplay.learning.hardware import cpu_has_bfloat16
+from distreplay.learning.rates import ScheduledRates
+from distreplay.learning.settings import LearnerSettings
+from distreplay.learning.transfer import Transfer, each_tensor
+from distreplay.runtime.learner_assembly import make_learner
+from tests.support.agents import SETTINGS, Case, changed, masked
+from tests.support.learner_groups import together
+from tests.support.learners import plans
+
+HERE = "127.0.0.1"
+
+
+def join(cases):
+    rendezvous = start_rendezvous(HERE)
+    groups = together(
+        lambda rank: TorchLearnerGroup((HERE, rendezvous.port), HERE, rank, 2, torch.device("cpu")), range(2)
+    )
+    for case, learner_group in zip(cases, groups, strict=True):
+        case.agent.join(learner_group)
+
+
+class DeviceWork(TorchDispatchMode):
+    """The operations on the meta device, with all that a CUDA graph would freeze of each."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        no_meta_kernel = function is torch.ops.aten._fused_adam_.tensor_lr  # it works in place, and returns nothing
+        result = None if no_meta_kernel else function(*args, **kwargs or {})
+        if any(tensor.is_meta for tensor in torch.utils._pytree.tree_leaves((args, result)) if torch.is_tensor(tensor)):
+            frozen = tree_map(
+                lambda x: (x.shape if x.is_meta else x.tolist()) if torch.is_tensor(x) else x, (args, kwargs)
+            )
+            self.calls.append((function, frozen))
+        return result
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_updates_of_one_phase_are_the_same_work_and_read_nothing_back(name):
+    """The meta device holds no values, so reading one back fails there."""
+    falling = Schedule(start=0.1, end=0, steps=10)
+    case = Case(name, target_every=3, grad_clip=5, normalize=True, lr=falling, tau=falling)
+    before = list(case.agent.parameters())
+    torch.__future__.set_swap_module_params_on_conversion(True)  # keep each parameter's identity, as cuda does
+    try:
+        agent = case.agent.to("meta")
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert all(parameter.is_meta for parameter in before)
+    batch, further = each_tensor(lambda x: x.to("meta"), (masked(case, case.batch()), case.further()))
+    work, random, rates = {}, torch.get_rng_state(), ScheduledRates(agent, case.settings, torch.device("meta"))
+    for update in range(10):
+        rates.seek(update)
+        phase = agent.phase()
+        with DeviceWork() as recorded:
+            agent.update(batch, **further)
+        if update >= 2:
+            assert work.setdefault(phase, recorded.calls) == recorded.calls
+    assert 1 < len(work) < 8 and torch.equal(random, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("members", [None, 3])
+def test_a_wide_networks_gradients_are_autograds(members):
+    network, x = MLP(5, (8, 128), 1, members), torch.randn(16, 5, requires_grad=True)
+    plain = x
+    for index, (weight, bias) in enumerate(network.layers):
+        plain = (plain.relu() if index else plain) @ weight + bias
+    scale, inputs = torch.randn_like(plain), [x, *network.parameters()]
+    torch.testing.assert_close(*(torch.autograd.grad((out * scale).sum(), inputs) for out in (network(x), plain)))
+
+
+@pytest.mark.parametrize("name", ["sac", "drq"])
+def test_bfloat16_stays_close_and_saves_float32(name):
+    full, mixed, errors = Case(name), Case(name), []
+    mixed.agent.use_precision(torch.bfloat16)
+    for case in (full, mixed):
+        torch.manual_seed(0)
+        errors.append(case.update().td_error)
+    assert 0 < (errors[0] - errors[1]).abs().max() < 0.02 and errors[1].dtype == torch.float32
+    full.agent.load_state(mixed.agent.state())
+    assert not changed(full.agent.state(), mixed.agent.state())
+
+
+def test_bfloat16_is_read_from_the_cpus_flags(tmp_path):
+    for flags, expected in (("avx2 avx512_bf16 sse", True), ("amx_bf16", True), ("avx2 avx512f", False)):
+        (tmp_path / "cpuinfo").write_text(f"flags : {flags}\n")
+        assert cpu_has_bfloat16(tmp_path / "cpuinfo") is expected
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("dqn", {}),
+        ("sac", {}),
+        ("sunrise", {}),
+        ("td3", {"behaviour_cloning": 2.5, "actor_every": 1}),
+        ("tqc", {}),
+        ("xqc", {"torso": "layer_norm"}),
+    ],
+)
+def test_a_step_of_two_agents_is_one_agents_step_on_the_joined_batch(name, options, monkeypatch):
+    monkeypatch.setattr(torch, "randn_like", lambda x: torch.full_like(x, 0.3))  # the same noise however rows are split
+    one, *two = (Case(name, normalize=True, grad_clip=0.5, **options) for _ in range(3))
+    join(two)
+    for _ in range(3):
+        batch = masked(one, one.batch(32))
+        one.agent.update(batch)
+        halves = [each_tensor(lambda x, half=half: x.chunk(2)[half], batch) for half in range(2)]
+        together(lambda case, half: case.agent.update(half), two, halves)
+    assert not changed(two[0].agent.state(), two[1].agent.state())
+    for key, expected in one.agent.state().items():
+        np.testing.assert_allclose(two[0].agent.state()[key], expected, rtol=1e-3, atol=2e-6, err_msg=key)
+
+
+def test_learners_with_batch_norm_average_its_statistics_and_stay_equal():
+    two = [Case("xqc"), Case("xqc")]
+    join(two)
+    for update in range(4):
+        batches = [two[0].batch(16) for _ in two]
+        together(lambda case, batch: case.agent.update(batch), two, batches)
+        if not update:
+            joined = torch.cat([batch.obs["obs"] for batch in batches])
+            torch.testing.assert_close(two[0].agent.actor.input_norm.mean[0], 0.01 * joined.mean(0))
+    assert not changed(two[0].agent.state(), two[1].agent.state())
+
+
+@pytest.mark.parametrize("ready", [True, False])
+def test_a_devices_results_come_back_four_updates_later_however_soon_they_are_ready(ready):
+    transfer, back = Transfer(), []
+    for update in range(7):
+        transfer._results.append((update, {}, SimpleNamespace(query=lambda: ready, synchronize=lambda: None)))
+        back.append([label for label, _ in transfer.fetched()])
+    assert back == [[], [], [], [], [0], [1], [2]]
+    assert [label for label, _ in transfer.fetched(everything=True)] == [3, 4, 5, 6]
+
+
+def test_sunrise_sorts_no_booleans():
+    case = Case("sunrise")
+    batch, sorted_types = masked(case, case.batch()), []
+
+    class Sorts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.overloadpacket is torch.ops.aten.sort:
+                sorted_types.append(args[0].dtype)
+            return function(*args, **kwargs or {})
+
+    with Sorts():
+        case.agent.update(batch)
+    assert sorted_types and torch.bool not in sorted_types
+
+
+def two_learners(settings):
+    learners, seen = [], [[], []]
+    for rank in range(2):
+        plan, replay = plans(settings, (17,), 200)
+        replay.update_priorities(replay.keys(), np.arange(1, 201.0))
+        options = LearnerSettings(count=2, device="cpu", batch_size=4)
+        seed = np.random.SeedSequence(0)
+        learner = make_learner(
+            agent=plan, settings=options, replay=replay.plan, shards=replay.router.handles, seed=seed, rank=rank
+        )
+        batches = learner._source._streams["main"].batches
+        get = batches.get
+        batches.get = lambda timeout, get=get, rank=rank: (seen[rank].append(get(timeout)), seen[rank][-1])[1]
+        learners.append(learner)
+    rendezvous = learners[0].start_rendezvous(HERE)
+    together(lambda learner: learner.join(rendezvous, HERE), learners)
+    return learners, seen
+
+
+def test_learners_draw_their_own_batches_weigh_them_as_one_and_stay_equal():
+    learners, seen = two_learners(SACSettings(hidden=(8,)))
+    together(lambda learner: learner.learn(20, 0.7, np.inf), learners)
+    for first, second in zip(*seen, strict=True):
+        expected = np.concatenate([first.probability, second.probability]) ** -0.7
+        np.testing.assert_allclose(np.concatenate([first.weight, second.weight]), expected / expected.max(), rtol=1e-5)
+    assert len(seen[0]) == 20 and not np.array_equal(seen[0][0].step, seen[1][0].step)
+    assert not changed(*(learner.agent.state() for learner in learners))
+
+
+def test_learners_stop_together_when_one_runs_out_of_time():
+    learners, _ = two_learners(DQNSettings(hidden=(8,)))
+    reports = together(lambda learner, seconds: learner.learn(1000, 0.4, seconds), learners, (0, np.inf))
+    assert reports[0].updates == reports[1].updates == 1
