@@ -39,16 +39,16 @@ class Watch:
     def _step(self, env, actions):
         self.steps += env.num_envs * (env.num_envs > 5)  # and so not the evaluator's
 
-    def _update(self, agent, batch, aux=None):
+    def _update(self, agent, batch, **further):
         self.updates.append((self.steps, sum(shard.store.evicted for shard in self.shards), batch))
 
     @staticmethod
     def _before(monkeypatch, owner, name, note):
         method = getattr(owner, name)
 
-        def noted(*args):
-            note(*args)
-            return method(*args)
+        def noted(*args, **kwargs):
+            note(*args, **kwargs)
+            return method(*args, **kwargs)
 
         monkeypatch.setattr(owner, name, noted)
 
