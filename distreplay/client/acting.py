@@ -11,7 +11,7 @@ from distreplay.client.allowance import Exploration
 from distreplay.client.protocol import RunDescription
 from distreplay.client.stamp import UNKNOWN, StampedPolicy
 from distreplay.core.actions import ActionParts
-from distreplay.core.actor import Decision, Override
+from distreplay.core.actor import MEMORY_FIELD, Decision, Override
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,13 @@ class LocalPolicy:
             return None
         (player,) = self._players
         return None if player[0] == UNKNOWN else player
+
+    def extra(self) -> dict[str, np.ndarray]:
+        """What is recorded with the newest observation's step: the memory before it, and any sole player."""
+        extra = {MEMORY_FIELD: self.memory} if self.memory.size else {}
+        if player := self.sole_player:
+            extra["policy_id"], extra["policy_updates"] = np.array(player)[:, None]
+        return extra
 
     def load(self, policy: StampedPolicy) -> None:
         actor = OnnxActor(policy.model, self.parts.space, seed=int(self._seeds.integers(2**31)))

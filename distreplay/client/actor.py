@@ -18,6 +18,7 @@ from distreplay.client.info import by_name, executed
 from distreplay.client.link import Link, describe
 from distreplay.client.protocol import CLIENT_HEADER, TOKEN_VARIABLE, RunDescription
 from distreplay.client.spool import Spool
+from distreplay.client.spool_adder import ONLY_ENV, SpoolAdder, as_steps, one_row
 from distreplay.client.step_checks import StepChecks
 from distreplay.core.errors import InputError
 from distreplay.core.spaces import Space
@@ -81,6 +82,7 @@ class Client:
         self._spool = spool
         self._link = link
         self._checks = StepChecks(spool.run)
+        self._adder = SpoolAdder(spool)
         self._obs: dict[str, np.ndarray] = {}  # the newest
         self._closed = False
 
@@ -114,12 +116,13 @@ class Client:
     def reset(self, obs: Any, info: Mapping[Any, Any] | None = None) -> None:
         """Begin an episode. One that is under way is stored as cut off. `info` is needed if it has action masks."""
         self._require_open()
-        self._spool.end()
+        self._adder.cut(ONLY_ENV)
         if self._link.follow():
             self._checks = StepChecks(self._spool.run)
+            self._adder = SpoolAdder(self._spool)
         self._policy.reset()
         self._obs = self._checks.stored_obs(obs, by_name(info), None)
-        self._spool.begin(self._spool.records.first(self._obs))
+        self._adder.begin(ONLY_ENV, one_row(self._obs))
 
     def act(self, obs: Any) -> Any:
         """Return an exploring action for the newest observation."""
@@ -133,25 +136,20 @@ class Client:
     ) -> None:
         """Record `action` and what the env returned for it. If this raises, the episode ends before the step."""
         self._require_open()
-        last = self._spool.last
-        if last is None:
+        if self._spool.last is None:
             raise InputError("No episode is open. Call reset(obs) first, and again after an episode's end or an error.")
         run = self._spool.run
         try:
             named = by_name(info)
-            taken = self._checks.action(executed(action, named))
+            taken = self._policy.parts.join(run.action.nest(self._checks.action(executed(action, named))))
             leaves = self._checks.stored_obs(obs, named, self._obs, terminated)
-            record = self._spool.records.after(last, taken, leaves, reward, (terminated, truncated), named)
-            if run.memory_size:
-                record["memory"] = self._policy.memory[0]
-            if player := self._policy.sole_player:
-                record["policy_id"], record["policy_updates"] = player
-            self._spool.add(record)
+            steps = as_steps(run, taken, leaves, reward, (terminated, truncated), named)
+            self._adder.add(steps._replace(extra={**steps.extra, **self._policy.extra()}))
         except BaseException:
-            self._spool.end()
+            self._adder.cut(ONLY_ENV)
             raise
         if run.memory_size:
-            self._policy.took(self._obs, self._policy.parts.join(run.action.nest(taken)))
+            self._policy.took(self._obs, taken)
         self._obs = leaves
 
     def take_back(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from distreplay.acting.onnx_actor import about_model, open_session
 from distreplay.client.pieces import Piece, episode_salt
 from distreplay.client.protocol import NO_ID, RunDescription
-from distreplay.client.records import Records, seal, value_columns
+from distreplay.client.records import record_dtype, seal, value_columns
 from distreplay.client.stamp import UNKNOWN, StampedPolicy, looks_stamped
 
 _NAME = re.compile(r"([A-Za-z0-9-]{1,64})_([0-9]{12})_([0-9]{1,9})\.steps")
@@ -37,7 +37,7 @@ def read_description(data: bytes) -> RunDescription | None:
     """Returns None unless this is an old run.json."""
     try:
         run = RunDescription.from_json(json.loads(data))
-        Records(run)
+        record_dtype(run)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
     return run
@@ -58,7 +58,7 @@ def record_bytes(recorded_for: RunDescription) -> int:
 
 
 def convert_piece(name: str, data: bytes, recorded_for: RunDescription, run: str, layout: str) -> tuple[Piece, bytes]:
-    """Return an old file as a piece of `run`, and its content in the dtype `layout` of today's `Records`.
+    """Return an old file as a piece of `run`, and its content in the dtype `layout` of today's records.
 
     A record that is out of its place, or that a blank sector reaches into, keeps its values and gets a wrong check.
     """
@@ -73,7 +73,7 @@ def convert_piece(name: str, data: bytes, recorded_for: RunDescription, run: str
     start = next((int(n) for n, _ in Counter(starts.tolist()).most_common() if 0 <= n < _MAX_STEP), 0)
     sound = (starts == start) & ~_touch_blank_sectors(data, starts == start, dtype.itemsize)
 
-    new = np.zeros(len(old), Records(recorded_for).dtype)
+    new = np.zeros(len(old), record_dtype(recorded_for))
     for field in dtype.names or ():
         if field != "scored":
             new[field] = old[field]

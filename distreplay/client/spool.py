@@ -13,7 +13,7 @@ import numpy as np
 
 from distreplay.client.pieces import TAKE_BACK, Piece, episode_salt, new_actor, parse, put_in_order
 from distreplay.client.protocol import RunDescription
-from distreplay.client.records import Records, seal
+from distreplay.client.records import record_dtype, seal
 from distreplay.client.spool_folder import SpoolFolder
 from distreplay.client.stamp import StampedPolicy
 from distreplay.client.stretches import Stretch, read_piece
@@ -58,13 +58,13 @@ class Spool:
 
     def use_for(self, run: RunDescription) -> None:
         """Take up what earlier clients left for this run, and record for it from now on. No episode may be open."""
-        records = Records(run)
-        self._piece_steps = self._steps_in_a_piece(run, records.dtype.itemsize)
+        dtype = record_dtype(run)
+        self._piece_steps = self._steps_in_a_piece(run, dtype.itemsize)
         with self._moving:
             self.ready.clear()
             try:
                 found = self.files.take_up(run)
-                self._layout = self.files.add_layout(records.dtype)
+                self._layout = self.files.add_layout(dtype)
             except OSError as error:
                 raise SpoolFull(f"Cannot write to the spool {self.folder}: {error.strerror}.") from None
             pieces = put_in_order(found, self.files.dtypes, run.lookahead)
@@ -73,7 +73,7 @@ class Spool:
             if self._played and not run.continues(self.run):
                 self._played = None
             self.run = run
-            self.records = records
+            self.dtype = dtype  # of its records
             self._actor = new_actor()
             self._count = 0
             self._recent: deque[np.ndarray] = deque(maxlen=run.history + run.lookahead + 1)
@@ -281,7 +281,7 @@ class Spool:
         return piece
 
     def _write(self, piece: Piece, records: Sequence[np.ndarray]) -> None:
-        size = len(records) * self.records.dtype.itemsize
+        size = len(records) * self.dtype.itemsize
         if self._bytes + size > self._max_bytes:
             self._require_room(size)
         path = self._path(piece)

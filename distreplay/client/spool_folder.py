@@ -23,7 +23,7 @@ from distreplay.client import format_1
 from distreplay.client.pieces import STEPS, TAKE_BACK, Piece, parse
 from distreplay.client.proof import prove
 from distreplay.client.protocol import NO_ID, RunDescription
-from distreplay.client.records import Records
+from distreplay.client.records import record_dtype
 from distreplay.client.stamp import StampedPolicy
 from distreplay.core.errors import CorruptError, InputError
 from distreplay.core.files import (
@@ -104,7 +104,7 @@ class SpoolFolder:
             self._collect(folder, run)
         if policy:
             self.save_policy(policy)
-        self.add_layout(Records(run).dtype)
+        self.add_layout(record_dtype(run))
         description = {"name": self.name, "token_fingerprint": self._fingerprint(run), "run": run.to_json()}
         write_manifest(self.path / DESCRIPTION, FORMAT, VERSION, description)
         for folder in sources:
@@ -179,7 +179,7 @@ class SpoolFolder:
         """Bring the files of `run` from a folder to the top, under its id and in today's format."""
         saved = self._description(folder)
         if saved:
-            self.add_layout(Records(saved).dtype)
+            self.add_layout(record_dtype(saved))
         takes_no_id = run.began_without_id and (saved is None or run.continues(saved))
         for path in _queued(folder):
             piece = parse(path)
@@ -197,7 +197,7 @@ class SpoolFolder:
         if saved is None and len(data) % format_1.record_bytes(run):
             self._set_aside(path, "has lost its description, and does not fit the run's")
             return
-        layout = self.add_layout(Records(saved or run).dtype)
+        layout = self.add_layout(record_dtype(saved or run))
         piece, content = format_1.convert_piece(path.name, data, saved or run, run.id, layout)
         replace_file(self.path / piece.name, content)
         path.unlink()

@@ -27,6 +27,7 @@ from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.ingest.delivery import Delivery
 from distreplay.runtime.ingest.messages import MessageReader
 from distreplay.runtime.ingest.opening import describe
+from tests.support import spools
 from tests.support.runs import settings
 from tests.support.spool_fuzz import drain
 
@@ -63,11 +64,11 @@ def play(spool, rng):
     run = spool.run
     (leaf,) = run.action.leaves.values()
     obs = {path: np.clip(0, one.low, one.high).astype(one.dtype) for path, one in run.obs.leaves.items()}
-    spool.begin(spool.records.first(obs))
+    spools.begin(spool, obs)
     for step in range(STEPS):
-        action = {run.action.root: leaf.high if step in HELPED else leaf.low}
+        action = leaf.high if step in HELPED else leaf.low
         ends = False, step == STEPS - 1
-        spool.add(spool.records.after(spool.last, action, obs, rng.random(), ends, {"is_intervention": step in HELPED}))
+        spools.step(spool, action, obs, rng.random(), ends, {"is_intervention": step in HELPED})
 
 
 def a_prior():

@@ -23,7 +23,7 @@ def spooled(run, spool, steps, length):
     client = run.connect(spool)
     walk(client, 0, steps, length)
     client.close(0)
-    return sorted(spool.glob("*.steps")), client._spool.records.dtype
+    return sorted(spool.glob("*.steps")), client._spool.dtype
 
 
 def test_a_flipped_bit_costs_the_two_steps_of_its_record_and_the_score(tmp_path, caplog):
@@ -118,7 +118,7 @@ def test_a_client_that_dies_as_it_begins_a_piece_loses_no_step(tmp_path):
     spool_fuzz.play(spool, [6])
     spool.close()
     newest = max(tmp_path.glob("*.steps"))
-    newest.write_bytes(newest.read_bytes()[: 3 * spool.records.dtype.itemsize + 5])
+    newest.write_bytes(newest.read_bytes()[: 3 * spool.dtype.itemsize + 5])
     spool = Spool(tmp_path, 10**6)
     spool.use_for(run)
     assert [(stretch.first, stretch.steps) for stretch, _ in spool_fuzz.drain(spool)] == [(0, 5)]

@@ -12,6 +12,7 @@ from distreplay.client.info import by_name, executed, is_intervention
 from distreplay.client.protocol import RunDescription
 from distreplay.client.spool import Spool
 from distreplay.runtime.ingest.messages import MessageReader
+from tests.support import spools
 from tests.support.spool_fuzz import drain
 
 FRAME = 3
@@ -49,9 +50,9 @@ def play(rng, steps, stack):
 def record(spool, event):
     if isinstance(event, tuple):
         number, obs, reward, *ends, info = event
-        spool.add(spool.records.after(spool.last, {"action": number}, {"obs": obs}, reward, ends, info))
+        spools.step(spool, number, {"obs": obs}, reward, ends, info)
     else:
-        spool.begin(spool.records.first({"obs": event}))
+        spools.begin(spool, {"obs": event})
 
 
 def arrivals(spool, replay):
@@ -84,7 +85,7 @@ def test_pieces_give_the_writers_transitions_also_after_the_robot_dies(seed, tmp
     writer.flush()
     if seed % 2:  # it dies and leaves a tail that is blank and torn
         with max(tmp_path.glob("*.steps")).open("ab") as file:
-            file.write(bytes(3 * spool.records.dtype.itemsize + 4))
+            file.write(bytes(3 * spool.dtype.itemsize + 4))
         spool.close()
         spool = opened(tmp_path, run)
     spool.end()

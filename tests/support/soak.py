@@ -20,7 +20,8 @@ SHARDS, WORKERS = 2, 2
 OBJECT_BYTES = 200_000_000  # of each node's object store
 VICTIMS = ("worker", "shard", "learner", "run", "shard", "worker", "evaluator", "shard")
 SETTINGS = (
-    f"env.id=tests.support.envs.numbered:Numbered-v0 workers.count={WORKERS} replay.shards={SHARDS} replay.info=[number] "
+    f"env.id=tests.support.envs.numbered:Numbered-v0 workers.count={WORKERS} replay.shards={SHARDS} "
+    "replay.info=[number] "
     "replay.priority.alpha=0.6 replay.n_step=3 replay.min_size=100 agent.hidden=[16] learner.batch_size=16 "
     "learner.updates_per_step=0.02 run.env_steps=1e9 run.stop_at=null run.max_restarts=1000 eval.every_steps=2000 "
     "eval.episodes=1"

@@ -10,6 +10,7 @@ from distreplay.client.spool import Spool
 from distreplay.client.stamp import StampedPolicy
 from distreplay.core.errors import InputError
 from distreplay.core.spaces import Space
+from tests.support import spools
 
 RUN_ID = "0123456789abcdef"
 POLICY = StampedPolicy(RUN_ID, 7, 99, b"a model" * 40)
@@ -48,11 +49,11 @@ def play(spool, lengths):
     number = 0
     for length in lengths:
         episodes.append(range(number, number + length))
-        spool.begin(spool.records.first({"obs": observation(spool.run, number)}))
+        spools.begin(spool, {"obs": observation(spool.run, number)})
         for number in episodes[-1]:
             obs = {"obs": observation(spool.run, number + 1)}
             ends = number == episodes[-1][-1], False
-            spool.add(spool.records.after(spool.last, {"action": [-number]}, obs, number, ends, {}))
+            spools.step(spool, [-number], obs, number, ends, {})
         number += 1
     return episodes
 
@@ -109,7 +110,7 @@ def run_case(seed, folder):
     spool.use_for(run)
     spool.save_policy(run, POLICY)
     episodes = play(spool, rng.integers(1, 50, rng.integers(1, 5)).tolist())
-    size = spool.records.dtype.itemsize
+    size = spool.dtype.itemsize
     spool.close()
 
     files = {path: path.read_bytes() for path in sorted(folder.rglob("*.*")) if path.name != ".lock"}
