@@ -18,7 +18,7 @@ def random_override(
     ones = (1,) * len(parts.leaf.shape)
     draws = rng.random((len(rates), *(ones if parts.continuous else parts.leaf.shape)))
     where = draws < rates.reshape(-1, *ones)
-    if not where.any():
+    if not np.count_nonzero(where):
         return None
     return Override(parts.random(len(rates), rng, parts.legal(obs)), where)
 

@@ -42,7 +42,6 @@ class ForwardPasses:
         with torch.no_grad():
             return self._agent.act(as_tensors(space, obs), explore)
 
-    @torch.no_grad()
     def td_error(self, batch: Transitions, full: bool) -> np.ndarray:
         """Return |δ|, in an array that the next call may overwrite. All `full` batches must have one size."""
         if full:
@@ -50,7 +49,8 @@ class ForwardPasses:
                 self._record("td_error", lambda: self._agent.td_error(batch), _tensors(batch))
             if graph := self.graphs["td_error"]:
                 return graph([x.numpy() for x in _tensors(batch)])
-        return self._agent.td_error(batch).numpy()
+        with torch.no_grad():
+            return self._agent.td_error(batch).numpy()
 
     def _record(self, method: str, function: Callable[[], Tensor], inputs: list[Tensor]) -> None:
         try:

@@ -15,7 +15,7 @@ from distreplay.core.actions import ActionParts
 from distreplay.core.actor import MEMORY_FIELD, Decision, Override, overridden
 from distreplay.core.errors import RunError
 from distreplay.core.snapshot import Weights
-from distreplay.core.values import all_true, from_torch
+from distreplay.core.values import all_finite, all_true, from_torch
 
 
 class TorchActor:
@@ -32,9 +32,17 @@ class TorchActor:
         self.updates = 0  # behind the weights in use
         self._carry = carry_of(self.agent, plan, explores)
         self.state_size = self._carry.size
+        self._arrays: dict[str, np.ndarray] = {}  # that share the memory of the loaded tensors
+        self._has_critics = False  # among those
 
     def load(self, weights: Weights, critics: bool = True) -> None:
-        self.agent.load_weights(weights.arrays, critics=critics)
+        """Take over weights, without the critics' unless `critics`. Later loads are of the same agent's."""
+        if self._arrays and critics == self._has_critics:
+            for name, array in self._arrays.items():
+                array[...] = weights.arrays[name]
+        else:
+            self.agent.load_weights(weights.arrays, critics=critics)
+            self._remember_arrays(critics)
         self.updates = weights.updates
 
     def step(
@@ -42,9 +50,17 @@ class TorchActor:
     ) -> Decision:
         if self.state_size:
             return self._step_with_state(obs, state, explore, override)
-        if override is not None and override.where.all():
+        if override is not None and all_true(override.where):
             return Decision(override.action, state)
         return Decision(overridden(self._for_env(self.passes.act(obs, explore)), override), state)
+
+    def _remember_arrays(self, critics: bool) -> None:
+        """Finding an agent's tensors takes longer than filling them. A user's code may replace its own, though."""
+        self._has_critics = critics
+        if not self.plan.settings.foreign_code():
+            tensors = self.agent.state_dict()
+            names = (name for name in self.agent.weights() if critics or not self.agent.is_critic(name))
+            self._arrays = {name: tensors[name].numpy() for name in names}
 
     @torch.no_grad()
     def _step_with_state(
@@ -57,6 +73,6 @@ class TorchActor:
 
     def _for_env(self, chosen: Any) -> np.ndarray:
         actions = from_torch(chosen)
-        if not all_true(np.isfinite(actions)):
+        if not all_finite(actions):
             raise RunError(f"The policy of update {self.updates:,} gave a NaN action. Lower agent.lr.")
         return self.parts.leaf.as_actions(actions)

@@ -59,6 +59,7 @@ class EnvLoop:
         self.tracked = Tracked()
         self.set_aside = 0
         self.obs: Leaves = {}  # each row's newest
+        self._unguarded: Leaves = {}  # the same, as the envs gave it
         self._actor = actor
         self._explore = explore
         self._adder = adder
@@ -107,7 +108,7 @@ class EnvLoop:
         if not finished:
             return self.envs.games[:0], np.empty(0, OUTCOME)
         games, outcomes = zip(*finished, strict=True)
-        return np.concatenate(games), np.concatenate(outcomes)
+        return np.concatenate(games), np.frombuffer(b"".join(outcomes), OUTCOME)  # far quicker than joining records
 
     def _play(self, rows: np.ndarray, exploration: Exploration | None) -> Steps:
         envs = self.envs
@@ -121,15 +122,20 @@ class EnvLoop:
         actions, extra = self._act(rows, exploration)
         steps = envs.step(actions, rows, acting, extra)
 
-        self.obs = self.guard.observed(envs.obs)
+        self._observe()
         spoiled = self.guard.spoiled(steps)
         success = None
         if envs.info or self._info:
             steps, success = envs.call("in step", self._read_info, steps)
-        self.scorer.add(slice(None) if steps.envs is envs.all else steps.envs, steps.reward, success)
+        self.scorer.add(None if steps.envs is envs.all else steps.envs, steps.reward, success)
         if self._adder and (len(spoiled) or len(self._unrecorded)):
             return self._without(steps, spoiled)
         return steps
+
+    def _observe(self) -> None:
+        if self.envs.obs is not self._unguarded:
+            self._unguarded = self.envs.obs
+            self.obs = self.guard.observed(self.envs.obs)
 
     def _act(self, rows: np.ndarray, exploration: Exploration | None) -> tuple[np.ndarray, Mapping[str, np.ndarray]]:
         is_all = rows is self.envs.all
@@ -158,12 +164,13 @@ class EnvLoop:
         return steps, success
 
     def _begin(self, begun: Begun) -> None:
-        self.obs = self.guard.observed(self.envs.obs)
+        self._observe()
         self.scorer.begin(begun.games)
         rows = begun.rows
         if self._adder and (len(self.guard.absurd) or len(self._unrecorded)):
             rows = self._sound_starts(rows)
-        self._state[rows] = 0
+        if self._state.size:
+            self._state[rows] = 0
         if self._adder and len(rows):
             self._store(self._adder.begin, rows, self.obs)
 
@@ -195,7 +202,7 @@ class EnvLoop:
             self.guard.count(1.0)
             self.envs.abandon(absurd)
             self.envs.restart(absurd)
-            self.obs = self.guard.observed(self.envs.obs)
+            self._observe()
             absurd = np.intersect1d(absurd, self.guard.absurd)
         return rows
 

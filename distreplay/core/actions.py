@@ -138,6 +138,7 @@ def _uniform(leaf: Leaf, count: int, rng: np.random.Generator) -> np.ndarray:
     if leaf.dtype.kind == "f":
         return rng.uniform(leaf.low, leaf.high, (count, *leaf.shape)).astype(leaf.dtype)
     if leaf.kind == "discrete":
-        return rng.integers(int(leaf.low), int(leaf.high) + 1, count).astype(leaf.dtype)
+        first = int(leaf.low)  # `rng.integers` takes several times as long
+        return ((rng.random(count) * (int(leaf.high) + 1 - first)).astype(np.int64) + first).astype(leaf.dtype)
     low, high = np.clip([leaf.low, leaf.high], -_LARGEST_DRAW, _LARGEST_DRAW).astype(int)
     return rng.integers(low, high + 1, (count, *leaf.shape)).astype(leaf.dtype)

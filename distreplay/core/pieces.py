@@ -95,10 +95,10 @@ class PieceCutter:
         return Segments(*map(np.concatenate, zip(*complete, strict=True)))
 
     def _end(self, envs: np.ndarray, terminated: np.ndarray) -> None:
-        self._close(envs, terminated, continues=False)
+        self._close(envs, terminated, np.zeros(len(envs), int), np.zeros(len(envs), bool))
         self.is_open[envs] = False
 
-    def _close(self, envs: np.ndarray, terminated: np.ndarray, continues: bool) -> None:
+    def _close(self, envs: np.ndarray, terminated: np.ndarray, after: np.ndarray, continues: np.ndarray) -> None:
         segments = Segments(
             env=envs,
             first=self.first[envs],
@@ -106,9 +106,9 @@ class PieceCutter:
             episode=self._episode[envs],
             start=self.start[envs],
             before=self.before[envs],
-            after=np.full(len(envs), self._lookahead if continues else 0),
+            after=after,
             terminated=terminated,
-            continues=np.full(len(envs), continues),
+            continues=continues,
         )
         self._complete.append(segments)
 
@@ -117,7 +117,8 @@ class PieceCutter:
         own = self.own_steps() - self._lookahead
         envs = np.flatnonzero(own >= piece_steps)
         if len(envs):
-            self._close(envs, np.zeros(len(envs), bool), continues=True)
+            continues = np.ones(len(envs), bool)
+            self._close(envs, ~continues, np.full(len(envs), self._lookahead), continues)
             done = self.head[envs] - self.first[envs] - self._lookahead
             self.before[envs] = np.minimum(self._history, done)
             left_behind = done - self.before[envs]

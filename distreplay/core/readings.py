@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from distreplay.core.spaces import Leaf, Space
-from distreplay.core.values import BadValue, all_true
+from distreplay.core.values import BadValue, all_true, sum_of_squares
 
 LIMIT = 1e8  # where no bound says otherwise
 OBS_RULE = 1e4, 1e5  # times its bound, and the least size, from which an observation is absurd if that is under LIMIT
@@ -86,7 +86,7 @@ def find_absurd_rewards(rewards: np.ndarray, start: int | None = None) -> list[A
 def _all_within(values: np.ndarray, limit: float) -> bool:
     """The quick test that nearly every step passes."""
     if values.dtype.kind == "f" and values.dtype.itemsize >= 4:
-        return all_true(np.abs(values) < limit)
+        return sum_of_squares(values) < limit * limit or all_true(np.abs(values) < limit)
     return not values.size or (-limit < float(values.min()) and float(values.max()) < limit)
 
 

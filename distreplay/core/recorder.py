@@ -43,7 +43,7 @@ class Recorder:
         self._obs: Columns = {}
         self._steps: Columns = {}
         self._tail = np.zeros(self._count, int)  # the position of each env's oldest row that is yet to be taken
-        self._slots = self._slots_of(cutter.head, np.arange(self._count))  # of each env's newest row
+        self._find_slots()
         self._surely_fitting = 0  # rows that any ring has room for
 
     def begin(self, envs: np.ndarray, ids: np.ndarray, obs: Mapping[str, np.ndarray]) -> None:
@@ -87,11 +87,15 @@ class Recorder:
     def _slots_of(self, positions: np.ndarray, envs: np.ndarray) -> np.ndarray:
         return (positions * self._count + envs) % self._size
 
+    def _find_slots(self) -> None:
+        self._slots = self._slots_of(self.cutter.head, np.arange(self._count))  # of each env's newest row
+        self._next_slot = np.roll(np.arange(self._size), -self._count)  # in the same ring, after each slot
+
     def _advance(self, envs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Move `envs` on by one row. Returns their slots before and after."""
-        slots = self._slots[envs]
-        following = (slots + self._count) % self._size
-        self._slots[envs] = following
+        slots = self._slots.take(envs)
+        following = self._next_slot.take(slots)
+        self._slots.put(envs, following)
         return slots, following
 
     def _write(self, columns: Columns, slots: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
@@ -115,4 +119,4 @@ class Recorder:
             for name, column in columns.items():
                 columns[name] = np.concatenate((column, column))
         self._size *= 2
-        self._slots = self._slots_of(self.cutter.head, np.arange(self._count))
+        self._find_slots()

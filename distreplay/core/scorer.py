@@ -74,19 +74,23 @@ class Scorer:
     def begin(self, games: np.ndarray) -> None:
         self._returns[games] = 0
         self.lengths[games] = 0
-        self._success.reshape(-1, self._team_size)[games] = np.nan
+        if self._any_said:
+            self._success.reshape(-1, self._team_size)[games] = np.nan
 
-    def add(self, rows: np.ndarray | slice, reward: np.ndarray, success: np.ndarray | None = None) -> None:
-        """Count one turn of some rows. `success` is what `said_success` gives for them."""
-        if self._team_size == 1:
-            self._returns[rows] += reward
-            self.lengths[rows] += 1
-        else:
-            games = np.arange(len(self._success))[rows] // self._team_size
+    def add(self, rows: np.ndarray | None, reward: np.ndarray, success: np.ndarray | None = None) -> None:
+        """Count one turn of some rows, or with None of all. `success` is what `said_success` gives for them."""
+        if self._team_size > 1:
+            games = (np.arange(len(reward)) if rows is None else rows) // self._team_size
             np.add.at(self._returns, games, reward)
             self.lengths[np.unique(games)] += 1
+        elif rows is None:
+            self._returns += reward
+            self.lengths += 1
+        else:
+            self._returns[rows] += reward
+            self.lengths[rows] += 1
         if success is not None or self._any_said:
-            self._note_success(rows, success)
+            self._note_success(slice(None) if rows is None else rows, success)
 
     def outcomes(self, games: np.ndarray) -> np.ndarray:
         """Return how some games have gone so far, as an array of `OUTCOME`."""

@@ -67,9 +67,9 @@ def as_shape(label: str, value: Any, shape: tuple[int, ...], rows: tuple[int, ..
 
 def as_dtype(label: str, array: np.ndarray, dtype: np.dtype, start: int | None = None) -> np.ndarray:
     """Cast a finite array, unless that would lose anything but float precision. `start` is as in `require`."""
-    if array.dtype == _FLOAT64 and dtype == _FLOAT32 and all_true(np.abs(array) <= _LARGEST_FLOAT32):
+    if array.dtype == _FLOAT64 and dtype == _FLOAT32 and sum_of_squares(array) < float(_LARGEST_FLOAT32) ** 2:
         return array.astype(dtype)  # the usual cast, with one check
-    if array.dtype.kind == "f":
+    if not all_finite(array):
         require(label, array, np.isfinite(array), "finite", start)
     if array.dtype == dtype:
         return array
@@ -80,6 +80,17 @@ def as_dtype(label: str, array: np.ndarray, dtype: np.dtype, start: int | None =
     if not np.can_cast(array.dtype, dtype):
         require(label, array, np.isfinite(cast) if dtype.kind == "f" else cast == array, dtype, start)
     return cast
+
+
+def sum_of_squares(values: np.ndarray) -> float:
+    """Of an array of floats. It is one pass with no temporary, and so the quickest bound on their sizes."""
+    return float(np.vdot(values, values))
+
+
+def all_finite(values: np.ndarray) -> bool:
+    if values.dtype.kind != "f":
+        return True
+    return (values.itemsize >= 4 and sum_of_squares(values) < math.inf) or all_true(np.isfinite(values))
 
 
 def all_true(flags: np.ndarray) -> bool:

@@ -74,22 +74,27 @@ class Stepper:
 
         `extra` is what the actor gave beside its `actions`.
         """
-        self._lengths[slice(None) if acting is self.all else acting] += 1
+        if acting is self.all:
+            self._lengths += 1
+        else:
+            self._lengths[acting] += 1
         if self._resets_next_step:
             self._restarted = self._ended
         self.obs, reward, terminated, truncated, self.info = self.call("in step", self._step, actions, rows, acting)
-        steps = Steps(acting, actions, self.obs, reward, terminated, terminated | truncated, {}, extra)
-        if acting is not self.all:
+        ended = terminated | truncated
+        if acting is self.all:
+            steps = Steps(acting, actions, self.obs, reward, terminated, ended, {}, extra)
+        else:
             steps = Steps(
                 envs=acting,
                 action=actions if acting is rows else actions.take(acting, 0),
                 next_obs={path: leaf.take(acting, 0) for path, leaf in self.obs.items()},
                 reward=reward[acting],
                 terminated=terminated[acting],
-                ended=steps.ended[acting],
+                ended=ended[acting],
                 extra=extra if acting is rows else {name: values[acting] for name, values in extra.items()},
             )
-        self._note_ends(acting[steps.ended] if np.count_nonzero(steps.ended) else self._none)
+        self._note_ends(acting[steps.ended])
         return steps
 
     def finished(self, steps: Steps) -> np.ndarray:

@@ -25,11 +25,11 @@ from distreplay.replay.plan import MAX_BATCH, BufferPlan, disk_folder
 from distreplay.replay.routing.prefetch import Batches
 from distreplay.replay.routing.sampler import Sampler
 from distreplay.replay.routing.shard_router import ShardRouter
-from distreplay.replay.running_return import RunningReturns
 from distreplay.replay.spec import MAX_STEPS, Spec
 from distreplay.replay.storage.drawing import DrawRequest
 from distreplay.replay.storage.layout import PIECE
 from distreplay.replay.storage.rows import Columns
+from distreplay.replay.storage.running_return import RunningReturns
 from distreplay.replay.storage.shard import Shard, ShardPlan
 from distreplay.replay.writer import Writer
 

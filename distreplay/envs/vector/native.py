@@ -102,11 +102,14 @@ class Native(CheckedVectorEnv):
         check_result("step", result)
         obs, reward, terminated, truncated, self._info = result
         info: Mapping[str, Any] = with_text_keys(self._info)
-        with rows_of(self._all):
+        try:
             reward = as_shape("reward", reward, (), self._all.shape)
             as_dtype("reward", reward, _FLOAT32)
             terminated = self._flags("terminated", terminated)
             truncated = self._flags("truncated", truncated)
+        except BadValue:
+            with rows_of(self._all):  # which would be slow around every step
+                raise
         if self._step_limit is not None:
             self._lengths += 1
             truncated |= self._lengths >= self._step_limit
@@ -118,7 +121,7 @@ class Native(CheckedVectorEnv):
             self._check_next_step(ended, info)
             self.restarted = self._ended.nonzero()[0]
             self.moved = (~self._ended).nonzero()[0]
-        elif self._mode is AutoresetMode.SAME_STEP and ended.any():
+        elif self._mode is AutoresetMode.SAME_STEP and np.count_nonzero(ended):
             last = self._final_obs(obs, info, ended.nonzero()[0])
             info = with_final(info, ended)
         self._ended = ended
@@ -177,7 +180,7 @@ class Native(CheckedVectorEnv):
                 "its info has final_obs, as with same-step autoreset, but its metadata['autoreset_mode'] is NEXT_STEP. "
                 "Set that to the mode that it follows."
             )
-        if (again := ended & self._ended).any():
+        if np.count_nonzero(again := ended & self._ended):
             raise EnvFailed(int(again.argmax())) from BadValue(
                 "it ended an episode in the step that should only reset it, as its metadata['autoreset_mode'] is "
                 "NEXT_STEP. Return False for both flags in that step, or name the mode that it follows."

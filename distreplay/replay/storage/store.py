@@ -11,7 +11,6 @@ import numpy as np
 
 from distreplay.replay.frames.refs import REF, collect
 from distreplay.replay.frames.store import FrameStore
-from distreplay.replay.running_return import fill_running_returns
 from distreplay.replay.spec import MAX_STEPS
 from distreplay.replay.storage import kernels
 from distreplay.replay.storage.aside import SetAside
@@ -19,6 +18,7 @@ from distreplay.replay.storage.block import Block, join, with_frames
 from distreplay.replay.storage.layout import FLAGS, INTERVENED, PIECE, STEP, Layout
 from distreplay.replay.storage.pool import Pool
 from distreplay.replay.storage.rows import FRAMES, Columns
+from distreplay.replay.storage.running_return import fill_running_returns
 
 # The bits of a key, lowest first.
 POSITION_BITS = 38

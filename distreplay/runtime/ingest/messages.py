@@ -19,9 +19,9 @@ from distreplay.replay.episode import INTERVENTION, Episode
 from distreplay.replay.limits import INFO_LIMIT, Absurd, StepLimits
 from distreplay.replay.outside_ids import outside_id
 from distreplay.replay.plan import BufferPlan
-from distreplay.replay.running_return import RunningReturns
 from distreplay.replay.storage.block import Block, join
 from distreplay.replay.storage.layout import PIECE
+from distreplay.replay.storage.running_return import RunningReturns
 from distreplay.rewards.plan import ENV_REWARD
 from distreplay.runtime.ingest.salvage import part, salvage
 from distreplay.runtime.ingest.tensors import Buffer, NotAMessage, Tensors, episodes_in
