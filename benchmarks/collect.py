@@ -19,18 +19,13 @@ import gymnasium
 import numpy as np
 
 from benchmarks.common import machine
-from distreplay.agents.build import make_agent
-from distreplay.agents.random_stream import TorchStream
 from distreplay.checks.preflight import prepare
 from distreplay.collecting.messages import Lease
 from distreplay.config.schema import load_config
 from distreplay.core.actions import ActionParts
-from distreplay.core.rpc import LocalHandle
-from distreplay.core.snapshot import Snapshot, Weights
 from distreplay.core.spaces import Space
-from distreplay.replay.storage.shard import Shard
-from distreplay.runtime.assembly import make_worker
 from distreplay.runtime.driver.scheduler import LEASE_SECONDS, largest_lease
+from tests.support.workers import first_snapshot, local_worker
 
 # The preset, Gymnasium's id and the number of envs.
 TASKS = {
@@ -46,19 +41,10 @@ LIMITED_LEASE = 50  # steps, as a run with one update a step gives
 def worker(stack, preset, overrides):
     """Return a function that has a worker take one lease, and returns its steps."""
     setup = prepare(load_config(preset, ["workers.random_steps=0", *overrides]).resolved())
-    shards = [LocalHandle(Shard(plan)) for plan in setup.replay.shard_plans(setup.seed("shard"))]
     settings = setup.config.workers
-    actor = make_worker(
-        env=setup.env,
-        agent=setup.agent,
-        settings=settings,
-        replay=setup.replay,
-        piece_steps=setup.piece_steps,
-        shards=shards,
-        seed=setup.seed("worker"),
-    )
+    actor, _ = local_worker(setup)
     stack.callback(actor.close)
-    snapshot = Snapshot.of(Weights(0, make_agent(setup.agent, TorchStream(0)).weights()))
+    snapshot = first_snapshot(setup)
     lease = Lease(largest_lease(settings.envs) if settings.envs > 1 else LIMITED_LEASE, 0, 1.5 * LEASE_SECONDS[0])
 
     def take():

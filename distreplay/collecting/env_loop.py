@@ -14,7 +14,7 @@ from distreplay.core.actions import ActionParts
 from distreplay.core.actor import Actor, Override, blank_state
 from distreplay.core.adder import Adder
 from distreplay.core.errors import RunError
-from distreplay.core.scorer import OUTCOME
+from distreplay.core.scorer import OUTCOME, SUCCESS_KEYS
 from distreplay.core.spaces import Space
 from distreplay.core.steps import Leaves, Steps
 from distreplay.core.tracked import Tracked
@@ -65,6 +65,7 @@ class EnvLoop:
         self._adder = adder
         self._info = info or {}
         self._track = track
+        self._read_keys = frozenset([*SUCCESS_KEYS, *track])  # of an info, beside those that are stored
         self._masks = ActionParts(description.action) if description.action.action_mask else None
         self._state = blank_state(actor, len(envs.all))
         self._surplus: Steps | None = None  # what the last step brought beyond the most that was asked for
@@ -125,7 +126,7 @@ class EnvLoop:
         self._observe()
         spoiled = self.guard.spoiled(steps)
         success = None
-        if envs.info or self._info:
+        if self._info or not self._read_keys.isdisjoint(envs.info):
             steps, success = envs.call("in step", self._read_info, steps)
         self.scorer.add(None if steps.envs is envs.all else steps.envs, steps.reward, success)
         if self._adder and (len(spoiled) or len(self._unrecorded)):

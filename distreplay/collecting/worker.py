@@ -44,7 +44,7 @@ class RolloutWorker:
         self._random_actions = random_actions
         self._streams = streams
         self._threads = threads
-        self._blas = ThreadpoolController().select(user_api="blas")
+        self._blas = ThreadpoolController().select(user_api="blas").lib_controllers
         self._snapshot: Snapshot | None = None  # newer weights that it has not read yet
         self._has_weights = False
         self._next_env = 0
@@ -96,8 +96,16 @@ class RolloutWorker:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        with self._streams, self._blas.limit(limits=self._threads):
-            yield
+        """The controller's own `limit` would take longer than a few steps of an env."""
+        before = [library.num_threads for library in self._blas]
+        for library in self._blas:
+            library.set_num_threads(self._threads)
+        try:
+            with self._streams:
+                yield
+        finally:
+            for library, threads in zip(self._blas, before, strict=True):
+                library.set_num_threads(threads)
 
     def _load_weights(self) -> bool:
         """Take over the newest snapshot, if it arrives in time. Returns whether there are weights to act with."""

@@ -9,22 +9,17 @@ import onnxruntime
 import pytest
 
 import distreplay
-from distreplay.agents.build import make_agent
-from distreplay.agents.random_stream import TorchStream
 from distreplay.checks.preflight import prepare
 from distreplay.collecting.evaluator import Evaluator
 from distreplay.collecting.messages import Lease
 from distreplay.config.schema import load_config
-from distreplay.core.rpc import LocalHandle
 from distreplay.core.scorer import Outcome
-from distreplay.core.snapshot import Snapshot, Weights
 from distreplay.datasets import read_dataset
-from distreplay.replay.storage.shard import Shard
-from distreplay.runtime.assembly import make_worker
 from tests.support.cli import run_cli
 from tests.support.outside_runs import free_port, running
 from tests.support.runs import newest, summary
 from tests.support.scripted_task import GAMMA, LENGTHS, N_STEP, STACK, Row, Scripted, twin
+from tests.support.workers import first_snapshot, local_worker
 
 TASK = "tests.support.scripted_task"
 FEATURES = "masks", "stack", "memory", "hindsight", "n_step", "mixed", "images"
@@ -153,23 +148,14 @@ def test_the_triples_hold_every_pair():
 @pytest.mark.parametrize("features", [*PAIRS, FEATURES], ids="+".join)
 def test_workers_and_evaluators(features, kind):
     setup = prepare(load_config(config_of(features, kind)).resolved())
-    snapshot = Snapshot.of(Weights(0, make_agent(setup.agent, TorchStream(0)).weights()))
-    shards = [LocalHandle(Shard(plan)) for plan in setup.replay.shard_plans(setup.seed("shard"))]
-    worker = make_worker(
-        env=setup.env,
-        agent=setup.agent,
-        settings=setup.config.workers,
-        replay=setup.replay,
-        piece_steps=setup.piece_steps,
-        shards=shards,
-        seed=setup.seed("worker"),
-    )
+    snapshot = first_snapshot(setup)
+    worker, replay = local_worker(setup)
     results = [worker.collect(Lease(steps, 0, 60), snapshot) for steps in (1, 20, 2, 47)]
     assert not any(result.error for result in results)
     assert sum(result.pushed for result in (*results, worker.finish())) == 70
     outcomes = [Outcome.of(row) for result in results for row in result.outcomes]
     assert {*outcomes} == right_outcomes(features, kind)
-    assert_right_rows(worker._adder._replay, features, len(outcomes))
+    assert_right_rows(replay, features, len(outcomes))
 
     evaluator = Evaluator(setup.env, setup.agent, setup.config.eval, setup.seed("evaluator"))
     evaluator.begin(snapshot)

@@ -22,6 +22,7 @@ HARMLESS = {
     "eval.every_steps",
     "eval.max_steps",
     "eval.video_every",
+    "ingest.random_steps",
     "learner.publish_every",
     "learner.slack",
     "replay.max_staleness",
@@ -93,7 +94,7 @@ def test_a_huge_value_is_refused_with_its_key_and_its_limit(huge):
 @pytest.mark.parametrize("learns", [True, False])
 def test_a_run_works_with_huge_values_where_they_are_harmless(learns, tmp_path):
     endless = {"run.env_steps", "replay.min_size", "env.max_episode_steps"}
-    keys = HARMLESS - endless if learns else endless
+    keys = HARMLESS - endless - {"ingest.random_steps"} if learns else endless
     small = ["agent.hidden=[8]", "learner.batch_size=8", "replay.min_size=200", "run.env_steps=220", "eval.episodes=1"]
     stops = [] if learns else ["eval.every_steps=20", "eval.max_steps=5", "run.stop_at=-1000"]
     overrides = [*small, *stops, "replay.priority.alpha=0.5", *(f"{key}={10**18}" for key in sorted(keys))]

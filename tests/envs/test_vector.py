@@ -14,18 +14,13 @@ from distreplay.collecting.evaluator import Evaluator
 from distreplay.collecting.messages import Lease
 from distreplay.config.schema import load_config
 from distreplay.core.errors import InputError, RunError
-from distreplay.core.rpc import LocalHandle
-from distreplay.core.snapshot import Snapshot, Weights
 from distreplay.datasets import read_dataset
 from distreplay.learning.batches import transitions
-from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.routing.shard_router import ShardRouter
-from distreplay.replay.storage.shard import Shard
-from distreplay.runtime.assembly import make_worker
 from distreplay.runtime.starter import starter_config
 from tests.support.cli import run_cli
 from tests.support.envs.vector import Counter, length_of, terminates
 from tests.support.runs import on_ray, scores, settings, summary, train
+from tests.support.workers import first_snapshot, local_worker
 
 HERE = "tests.support.envs.vector"
 COUNTER = f"env.vector=true env.id={HERE}:Counter"
@@ -35,27 +30,17 @@ MODES = ("NextStep", "SameStep", "Disabled")
 def prepared(overrides):
     options = settings("unused", f"replay.n_step=1 workers.random_steps=20 {overrides}")
     setup = prepare(load_config("cartpole_dqn", options).resolved())
-    return setup, Snapshot.of(Weights(0, make_agent(setup.agent, TorchStream(0)).weights()))
+    return setup, first_snapshot(setup)
 
 
 def collected(overrides, leases):
     """Have a worker take leases of those sizes and finish. Returns its replay and its results."""
     setup, snapshot = prepared(overrides)
-    plan = setup.replay
-    shards = [LocalHandle(Shard(shard)) for shard in plan.shard_plans(setup.seed("shard"))]
-    worker = make_worker(
-        env=setup.env,
-        agent=setup.agent,
-        settings=setup.config.workers,
-        replay=setup.replay,
-        piece_steps=setup.piece_steps,
-        shards=shards,
-        seed=setup.seed("worker"),
-    )
+    worker, replay = local_worker(setup)
     results = [worker.collect(Lease(size, sum(leases[:i]), 60), snapshot) for i, size in enumerate(leases)]
     results.append(worker.finish())
     worker.close()
-    return ReplayBuffer.attach(plan, ShardRouter(shards, plan.shards)), results
+    return replay, results
 
 
 @pytest.mark.parametrize("mode", MODES)

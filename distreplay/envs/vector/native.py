@@ -118,9 +118,10 @@ class Native(CheckedVectorEnv):
         ended = terminated | truncated
         self.moved = self._all
         if self._mode is AutoresetMode.NEXT_STEP:
-            self._check_next_step(ended, info)
             self.restarted = self._ended.nonzero()[0]
-            self.moved = (~self._ended).nonzero()[0]
+            self._check_next_step(ended, info)
+            if len(self.restarted):
+                self.moved = (~self._ended).nonzero()[0]
         elif self._mode is AutoresetMode.SAME_STEP and np.count_nonzero(ended):
             last = self._final_obs(obs, info, ended.nonzero()[0])
             info = with_final(info, ended)
@@ -180,7 +181,7 @@ class Native(CheckedVectorEnv):
                 "its info has final_obs, as with same-step autoreset, but its metadata['autoreset_mode'] is NEXT_STEP. "
                 "Set that to the mode that it follows."
             )
-        if np.count_nonzero(again := ended & self._ended):
+        if len(self.restarted) and np.count_nonzero(again := ended & self._ended):
             raise EnvFailed(int(again.argmax())) from BadValue(
                 "it ended an episode in the step that should only reset it, as its metadata['autoreset_mode'] is "
                 "NEXT_STEP. Return False for both flags in that step, or name the mode that it follows."
