@@ -136,9 +136,17 @@ def with_info_mask(space: Space, obs: Any, key: str, action_mask: Any) -> dict[A
 def _uniform(leaf: Leaf, count: int, rng: np.random.Generator) -> np.ndarray:
     """Where actions are whole numbers, both bounds are as likely as any other value."""
     if leaf.dtype.kind == "f":
-        return rng.uniform(leaf.low, leaf.high, (count, *leaf.shape)).astype(leaf.dtype)
+        low, high = (leaf.low, leaf.high) if leaf.bounded else _finite_bounds(leaf)
+        return rng.uniform(low, high, (count, *leaf.shape)).astype(leaf.dtype)
     if leaf.kind == "discrete":
         first = int(leaf.low)  # `rng.integers` takes several times as long
         return ((rng.random(count) * (int(leaf.high) + 1 - first)).astype(np.int64) + first).astype(leaf.dtype)
     low, high = np.clip([leaf.low, leaf.high], -_LARGEST_DRAW, _LARGEST_DRAW).astype(int)
     return rng.integers(low, high + 1, (count, *leaf.shape)).astype(leaf.dtype)
+
+
+def _finite_bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+    """In the place of an infinite bound: -1 or 1, or 2 from the other bound if that is further out."""
+    low = np.where(np.isfinite(leaf.low), leaf.low, np.minimum(leaf.high, 1) - 2)
+    high = np.where(np.isfinite(leaf.high), leaf.high, np.maximum(low, -1) + 2)
+    return low, high

@@ -46,6 +46,13 @@ def test_a_uniform_actor_holds_each_action_as_long_as_it_is_told():
     assert set(np.concatenate(run_lengths(actor, 3, 100))) == {1, 5}
 
 
+def test_uniform_actions_of_an_unbounded_box_are_finite_and_within_it():
+    space = spaces.Box(np.array([-np.inf, 5, -np.inf], "f"), np.array([np.inf, np.inf, -7], "f"))
+    actions = ActionParts(Space.of(space, "action")).random(1000, np.random.default_rng(0))
+    assert actions.min(0) == pytest.approx([-1, 5, -9], abs=0.02)
+    assert actions.max(0) == pytest.approx([1, 7, -7], abs=0.02)
+
+
 @pytest.mark.parametrize(("space", "both"), [(spaces.MultiDiscrete([3, 3]), 0.09), (spaces.Box(-1, 1, (2,)), 0.3)])
 def test_branches_explore_apart_and_continuous_values_together(space, both):
     rates = np.repeat([0, 0.3], 10_000)
