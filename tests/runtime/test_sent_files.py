@@ -186,7 +186,7 @@ def test_a_password_in_the_runs_uri_does_not_reach_the_list_of_jobs(tmp_path):
 def test_the_import_of_an_ignored_module_says_why_it_fails(tmp_path):
     code = project(tmp_path, "parts/__init__.py parts/keys.py local.py", "keys.py\nlocal.py")
     write(code, **{"arm.py": "try:\n    import local\nexcept ImportError:\n    pass\nfrom parts import keys\n"})
-    script = "from distreplay.imports import *; look_in(None); import_path('arm:Arm', 'env.id')"
+    script = "from distreplay.core.imports import *; look_in(None); import_path('arm:Arm', 'env.id')"
     with packaging.runtime_env(load_config(code / "config.yaml")) as sent:
         result = subprocess.run([sys.executable, "-c", script], cwd=sent["working_dir"], capture_output=True, text=True)
     expected = f"parts/keys.py was not sent to the cluster, as {code}/.gitignore ignores it. To send it, name it in run"

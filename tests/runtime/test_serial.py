@@ -168,7 +168,7 @@ def test_another_runs_folder_is_never_overwritten(tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("raise", "(?s)Odd-v0.*Traceback.*odd_envs.py.*gripper"), ("nan", r"Odd-v0.*NaN in obs at step 5")],
+    [("raise", "(?s)Odd-v0.*Traceback.*odd.py.*gripper"), ("nan", r"Odd-v0.*NaN in obs at step 5")],
 )
 def test_an_env_fault_stops_the_run_and_keeps_what_was_sound(fault, message, tmp_path):
     with pytest.raises(RunError, match=message):

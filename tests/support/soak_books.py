@@ -74,7 +74,7 @@ class Books:
                 continue
             with path.open("rb") as file:
                 file.seek(self._offsets[path])
-                lines = [line for line in file if line.endswith(b"\n")]
+                lines = [line for line in file.read().splitlines(keepends=True) if line.endswith(b"\n")]
             self._offsets[path] += sum(map(len, lines))
             pid = int(path.name.partition("-")[0])
             for line in map(json.loads, lines):
