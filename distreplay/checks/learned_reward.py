@@ -14,8 +14,9 @@ from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription
 from distreplay.envs.images import is_goal
+from distreplay.envs.opening import open_envs
 from distreplay.envs.rendering import can_render
-from distreplay.envs.stepper import Stepper, open_envs
+from distreplay.envs.stepper import Stepper
 from distreplay.rewards.episodes import own_frames
 from distreplay.rewards.image import ObsImage, images_in
 from distreplay.rewards.plan import RewardPlan

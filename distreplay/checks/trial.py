@@ -18,7 +18,8 @@ from distreplay.core.spaces import Space
 from distreplay.envs.action_mask import DEFAULT_KEY
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription, gives_masks, may_have_masks
-from distreplay.envs.stepper import Stepper, open_envs
+from distreplay.envs.opening import open_envs
+from distreplay.envs.stepper import Stepper
 from distreplay.envs.vector.info import of_env
 from distreplay.replay.spec import Column
 

@@ -24,8 +24,9 @@ from distreplay.core.actions import ActionParts
 from distreplay.core.spaces import Space
 from distreplay.core.values import as_number
 from distreplay.envs.description import EnvDescription
+from distreplay.envs.opening import open_envs
 from distreplay.envs.randomness import GlobalRandom, seed_globals
-from distreplay.envs.stepper import Stepper, open_envs
+from distreplay.envs.stepper import Stepper
 from distreplay.envs.vector.base import CheckedVectorEnv
 from distreplay.envs.wrappers import OwnReward, before_options
 

@@ -15,7 +15,7 @@ from distreplay.core.scorer import Outcome
 from distreplay.envs.action_mask import DEFAULT_KEY, MaskFromInfo
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription, gives_masks, may_have_masks
-from distreplay.envs.stepper import open_envs
+from distreplay.envs.opening import open_envs
 from distreplay.envs.vector.info import of_env
 from distreplay.recording.episode_adder import EpisodeAdder
 from distreplay.replay.episode import Episode

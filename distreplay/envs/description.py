@@ -11,7 +11,8 @@ from distreplay.core.scorer import SUCCESS_KEYS, Scorer
 from distreplay.core.spaces import Space
 from distreplay.envs.action_mask import DEFAULT_KEY, find_mask, mask_paths
 from distreplay.envs.build import EnvFactory, has_method
-from distreplay.envs.stepper import Stepper, open_envs
+from distreplay.envs.opening import open_envs
+from distreplay.envs.stepper import Stepper
 from distreplay.envs.vector.teams import Teams
 
 GOAL_FUNCTIONS = ("compute_reward", "compute_rewards", "compute_terminated", "sample_goals")

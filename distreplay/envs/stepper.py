@@ -1,16 +1,14 @@
 """Resetting and stepping a vector env in one way, whatever its autoreset mode. Only true transitions come out."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from distreplay.core.steps import Leaves, Steps
 from distreplay.core.values import saturating
-from distreplay.envs.build import EnvFactory
 from distreplay.envs.failures import env_error
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed
-from distreplay.envs.vector.teams import Teams
 
 T = TypeVar("T")
 BeforeReset = Callable[[int], None]  # called with each seed, before the reset that uses it
@@ -189,71 +187,3 @@ class RepeatStepper(Stepper):
         self._actions[rows] = actions
         for name, values in extra.items():
             self._extra[name][rows] = values
-
-
-class TeamStepper(Stepper):
-    """Steps games of several agents. Each agent's steps are its own episode, which may begin and end within a game."""
-
-    env: Teams
-
-    def reset(self, seeds: Sequence[int], before: BeforeReset = lambda seed: None) -> Begun:
-        self._over = self._none
-        for game in self.games.tolist():
-            seed = seeds[game % len(seeds)]
-            before(seed)
-            self._begin(game, seed)
-        return Begun(self._admit(), self.games)
-
-    def acting(self, rows: np.ndarray) -> np.ndarray:
-        return self.env.live.nonzero()[0]
-
-    def finished(self, steps: Steps) -> np.ndarray:
-        over, self._over = self._over, self._none
-        return over
-
-    def restart(self, rows: np.ndarray) -> Begun | None:
-        games = self._games_over()
-        for game in games.tolist():
-            self._begin(game, None)
-        admitted = self._admit()
-        return Begun(admitted, games) if len(admitted) else None
-
-    def _step(self, actions: np.ndarray, rows: np.ndarray, acting: np.ndarray) -> Any:
-        return self.env.step(actions[acting], acting)
-
-    def _note_ends(self, ended: np.ndarray) -> None:
-        self._over = self._games_over()
-
-    def _games_over(self) -> np.ndarray:
-        return np.flatnonzero([not game.playing for game in self.env.games])
-
-    def _begin(self, game: int, seed: int | None) -> None:
-        self._lengths.reshape(len(self.games), -1)[game] = 0
-        self.call("in reset", self.env.begin, game, seed)
-
-    def _admit(self) -> np.ndarray:
-        rows, self.obs, self.info = self.call("in reset", self.env.admit)
-        self._lengths[rows] = 0
-        return rows
-
-
-def open_envs(
-    factory: EnvFactory,
-    where: str,
-    count: int,
-    *,
-    rendered: int = 0,
-    info: Collection[str] | None = (),
-    threads: int = 1,
-    is_team: bool = False,
-) -> Stepper:
-    """Build `count` envs or games, as `EnvFactory.vector` does. `where` names their user in errors."""
-    env_id = factory.spec.id
-    try:
-        env = factory.vector(count, rendered, info, threads, is_team)
-    except Exception as error:
-        cause = error.__cause__ if isinstance(error, EnvFailed) else error
-        raise env_error(f"{env_id} ({where})", "while it was built", None, cause or error) from None
-    if isinstance(env, Teams):
-        return TeamStepper(env, env_id, where)
-    return RepeatStepper(env, env_id, where) if env.holds_actions else Stepper(env, env_id, where)

@@ -10,9 +10,9 @@ from distreplay.core.imports import Plugin
 from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription
+from distreplay.envs.opening import open_envs
 from distreplay.envs.registry import register_factory
 from distreplay.envs.settings import EnvSettings
-from distreplay.envs.stepper import open_envs
 from tests.support.cli import run_cli
 from tests.support.envs.loose import Boxed, Counter
 from tests.support.runs import scores, settings, train

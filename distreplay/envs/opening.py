@@ -1,0 +1,32 @@
+"""Building envs, with the stepper that their kind needs."""
+
+from collections.abc import Collection
+
+from distreplay.envs.build import EnvFactory
+from distreplay.envs.failures import env_error
+from distreplay.envs.stepper import RepeatStepper, Stepper
+from distreplay.envs.team_stepper import TeamStepper
+from distreplay.envs.vector.base import EnvFailed
+from distreplay.envs.vector.teams import Teams
+
+
+def open_envs(
+    factory: EnvFactory,
+    where: str,
+    count: int,
+    *,
+    rendered: int = 0,
+    info: Collection[str] | None = (),
+    threads: int = 1,
+    is_team: bool = False,
+) -> Stepper:
+    """Build `count` envs or games, as `EnvFactory.vector` does. `where` names their user in errors."""
+    env_id = factory.spec.id
+    try:
+        env = factory.vector(count, rendered, info, threads, is_team)
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, EnvFailed) else error
+        raise env_error(f"{env_id} ({where})", "while it was built", None, cause or error) from None
+    if isinstance(env, Teams):
+        return TeamStepper(env, env_id, where)
+    return RepeatStepper(env, env_id, where) if env.holds_actions else Stepper(env, env_id, where)
