@@ -12,13 +12,13 @@ from distreplay.acting.torch_actor import TorchActor
 from distreplay.agents.base import Agent
 from distreplay.agents.plan import AgentPlan
 from distreplay.agents.random_stream import TorchStream
+from distreplay.core.action_masks import as_flags
 from distreplay.core.actions import seen, with_info_mask
 from distreplay.core.actor import blank_state
 from distreplay.core.errors import InputError
 from distreplay.core.snapshot import Weights
 from distreplay.core.steps import Leaves
 from distreplay.core.values import as_numbers, reshape_scalars
-from distreplay.envs.action_mask import as_flags
 
 
 class Policy:

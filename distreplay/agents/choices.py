@@ -29,6 +29,7 @@ class Choices(nn.Module):
             nn.Buffer(torch.as_tensor(x), persistent=False)
             for x in (places.flatten(), exists, parts.firsts, parts.choice_columns)
         )
+        self.is_first = nn.Buffer(torch.arange(self.width) == 0, persistent=False)
 
     def rows(self, out: Tensor) -> Tensor:
         """Outputs (B, total, ...) as rows (B·K, width, ...)."""
@@ -43,14 +44,14 @@ class Choices(nn.Module):
         return (advantage + (out[:, :1, None] - centre)).flatten(0, 1)
 
     def legal(self, obs: Obs) -> Tensor | None:
-        """Rows that say which choices are legal, or None if all are. Where a mask allows none, as at an end, all do."""
+        """Rows that say which choices are legal, or None if all are. An absent branch has only its first."""
         count = next(iter(obs.values())).shape[0]
         exists = None if self.even else self.exists.repeat(count, 1)
         if self.action_mask is None:
             return exists
         flags = torch.cat([obs[path].reshape(count, -1)[:, -n:] != 0 for path, n in self.action_mask.widths.items()], 1)
         legal = self.rows(flags)  # a place that does not exist repeats its branch's first choice
-        legal = legal | ~legal.any(1, keepdim=True)
+        legal = legal | (~legal.any(1, keepdim=True) & self.is_first)
         return legal if exists is None else legal & exists
 
     def index(self, action: Tensor) -> Tensor:

@@ -26,12 +26,13 @@ from distreplay.config.lag import all_envs, lag
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.config.sections import PrioritySettings
+from distreplay.core.action_masks import WAY_OUT
 from distreplay.core.actions import ActionParts
 from distreplay.core.actor import MEMORY_FIELD
 from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.imports import look_in, require_extra
 from distreplay.core.spaces import Space
-from distreplay.envs.action_mask import DEFAULT_KEY, WAY_OUT
+from distreplay.envs.action_mask import DEFAULT_KEY
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription, may_have_masks
 from distreplay.envs.rendering import can_render

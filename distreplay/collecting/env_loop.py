@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.collecting.mask_rules import check_masks, with_dead_ends
 from distreplay.collecting.reading_guard import ReadingGuard
 from distreplay.core.actions import ActionParts
 from distreplay.core.actor import Actor, Override, blank_state
@@ -19,11 +20,9 @@ from distreplay.core.spaces import Space
 from distreplay.core.steps import Leaves, Steps
 from distreplay.core.tracked import Tracked
 from distreplay.core.values import BadValue
-from distreplay.envs.action_mask import WAY_OUT
 from distreplay.envs.description import EnvDescription
 from distreplay.envs.scoring import stored_entry, success_of
 from distreplay.envs.stepper import BeforeReset, Begun, Stepper
-from distreplay.envs.vector.base import EnvFailed
 from distreplay.envs.vector.info import given_by, numbers
 from distreplay.replay.spec import Column
 
@@ -119,9 +118,12 @@ class EnvLoop:
         rows = envs.choosing(rows)
         acting = envs.acting(rows)
         if self._masks:
-            envs.call("in step", _check_masks, self._masks, self.obs, acting)
+            envs.call("in step", check_masks, self._masks, self.obs, acting, envs.env.team_size > 1)
         actions, extra = self._act(rows, exploration)
         steps = envs.step(actions, rows, acting, extra)
+
+        if self._masks and np.count_nonzero(steps.ended):
+            steps = with_dead_ends(self._masks, steps)
 
         self._observe()
         spoiled = self.guard.spoiled(steps)
@@ -212,13 +214,3 @@ class EnvLoop:
             method(*args)
         except BadValue as error:  # which fits its space, but not `replay.storage`
             raise RunError(f"{self.envs.name} returned a value that cannot be stored: {error}") from None
-
-
-def _check_masks(parts: ActionParts, obs: Leaves, rows: np.ndarray) -> None:
-    flags = parts.flags(obs)[rows]
-    for bad, why in (
-        (((flags != 0) & (flags != 1)).any(1), "must be 1 for a legal action and 0 for any other"),
-        (parts.stuck(flags != 0), "allows no action, yet the episode goes on. End it, or allow one"),
-    ):
-        if bad.any():
-            raise EnvFailed(int(rows[bad.argmax()])) from BadValue(f"its action mask {why}. {WAY_OUT}")

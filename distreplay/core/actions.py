@@ -2,6 +2,7 @@
 
 Each element of a Discrete, MultiDiscrete or MultiBinary is a *branch*. The leaves of a Dict or a Tuple are *joined*:
 flattened, and set side by side as float64. A mask has a flag for each choice, branch after branch.
+A branch whose flags are all 0 is *absent*, as for a unit that is not in play. It takes its first choice.
 """
 
 from collections.abc import Mapping
@@ -31,6 +32,8 @@ class ActionParts:
         self.box_columns, self.choice_columns = np.flatnonzero(is_box), np.flatnonzero(~is_box)
         self.firsts = self._low[self.choice_columns].astype(np.int64)  # each branch's first choice
         self.sizes = self._high[self.choice_columns].astype(np.int64) - self.firsts + 1
+        self._starts = self.sizes.cumsum() - self.sizes  # each branch's first place in a mask
+        self.is_one_choice = space.tree["kind"] == "discrete"
         self.continuous, self.choices = len(self.box_columns), int(self.sizes.sum())
         self.kind = "box" if space.tree["kind"] == "box" else "mixed" if self.continuous else "discrete"
 
@@ -44,7 +47,7 @@ class ActionParts:
         """A row for each branch, as long as the longest: each choice's place in a mask, and whether it exists."""
         index = np.arange(self.sizes.max())
         exists = index < self.sizes[:, None]
-        return (self.sizes.cumsum() - self.sizes)[:, None] + index * exists, exists
+        return self._starts[:, None] + index * exists, exists
 
     def join(self, value: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
         """Return an action as the env takes it, or `rows` of them, as one array."""
@@ -75,20 +78,28 @@ class ActionParts:
         widths = self.space.action_mask.widths.items()
         return np.concatenate([obs[path].reshape(len(obs[path]), -1)[:, -width:] for path, width in widths], 1)
 
-    def stuck(self, legal: np.ndarray) -> np.ndarray:
-        """Return for each mask whether some branch has no legal choice."""
-        places, exists = self.grid
-        return ~(legal[:, places] & exists).any(2).all(1)
+    def absent(self, legal: np.ndarray) -> np.ndarray:
+        """Return for N masks which branches (N, K) have no legal choice."""
+        return ~np.logical_or.reduceat(legal, self._starts, 1)
+
+    def with_first_choices(self, legal: np.ndarray) -> np.ndarray:
+        """Return a copy of some masks that allows the first choice of each absent branch."""
+        filled = legal.copy()
+        filled[:, self._starts] |= self.absent(legal)
+        return filled
+
+    def places(self, actions: np.ndarray) -> np.ndarray:
+        """Return for N actions the place (N, K) in a mask of each of their choices."""
+        chosen = actions.reshape(len(actions), -1)[:, self.choice_columns].astype(np.int64) - self.firsts
+        return np.asarray(self._starts + chosen)
 
     def allowed(self, actions: np.ndarray, legal: np.ndarray) -> np.ndarray:
         """Return for each of N actions whether its row of `legal` allows all of its choices."""
-        chosen = actions.reshape(len(actions), -1)[:, self.choice_columns].astype(np.int64) - self.firsts
-        places = self.sizes.cumsum() - self.sizes + chosen
-        return np.asarray(np.take_along_axis(legal, places, 1).all(1))
+        return np.asarray(np.take_along_axis(self.with_first_choices(legal), self.places(actions), 1).all(1))
 
     def require_a_choice(self, obs: Mapping[str, np.ndarray]) -> None:
         """Raise InputError if a batch of one observation has a mask that leaves a policy nothing to do."""
-        if (legal := self.legal(obs)) is not None and self.stuck(legal)[0]:
+        if self.is_one_choice and (legal := self.legal(obs)) is not None and not legal.any():
             raise InputError("The action mask allows no action. If the episode has ended, reset the env.")
 
     def random(self, count: int, rng: np.random.Generator, legal: np.ndarray | None = None) -> np.ndarray:

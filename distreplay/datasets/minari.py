@@ -120,6 +120,7 @@ def _from_episode_data(episode: Any, identity: Mapping[str, Any], rename: Rename
         terminated=bool(episode.terminations[-1]),
         extra=per_step(infos.get(EXTRA, {})),
         info=per_step(infos),
+        reset_info={rename(name): x[0] for name, x in infos.items() if np.shape(x)[:1] == (steps + 1,)},
         id=int(identity["distreplay_id"]) if ours and identity["distreplay_id"] != -1 else None,
         start=int(identity["start"]) if ours else 0,
     )
@@ -142,6 +143,8 @@ def _to_minari(episode: Episode, obs: Space, action: Space) -> Any:
 
     last = np.arange(steps) == steps - 1
     infos = with_reset_row(episode.info)
+    for name in episode.reset_info.keys() & episode.info.keys():
+        infos[escape(name)][0] = episode.reset_info[name]
     if EXTRA in infos:
         infos[INFO_NAMED_EXTRA] = infos.pop(EXTRA)
     if episode.extra:

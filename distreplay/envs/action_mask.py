@@ -7,15 +7,15 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from distreplay.core.action_masks import WAY_OUT, as_flags, needed_flags
 from distreplay.core.actions import ActionParts, with_mask
 from distreplay.core.errors import InputError
 from distreplay.core.spaces import ActionMask, Space
-from distreplay.core.values import BadValue, as_numbers
+from distreplay.core.values import BadValue
 
 MaskKey = str | bool | None  # `env.action_mask`
 
 DEFAULT_KEY = "action_mask"
-WAY_OUT = "To train without masks, set env.action_mask=false."
 
 
 def mask_in(key: MaskKey, obs: Any, info: Mapping[str, Any]) -> Any:
@@ -28,16 +28,6 @@ def mask_in(key: MaskKey, obs: Any, info: Mapping[str, Any]) -> Any:
             obs = {str(index): value for index, value in enumerate(obs)}
         obs = obs.get(part) if isinstance(obs, Mapping) else None
     return info.get(name) if obs is None else obs
-
-
-def as_flags(label: str, mask: Any, parts: ActionParts) -> np.ndarray:
-    """Return a mask as one flag for each choice. It may come in pieces, as Gymnasium's `sample` takes it."""
-    flags = np.concatenate([np.empty(0), *_pieces(label, mask, parts.space.tree)])
-    if len(flags) != parts.choices:
-        raise BadValue(f"{label} has {len(flags)} values, but {_needed(parts)}")
-    if not ((flags == 0) | (flags == 1)).all():
-        raise BadValue(f"{label} must be 1 for a legal action and 0 for any other, not {flags.tolist()}. {WAY_OUT}")
-    return flags.astype(np.int8)
 
 
 def fits(space: gymnasium.Space, mask: Any) -> bool:
@@ -78,7 +68,7 @@ def find_mask(obs: Space, action: Space, key: str, stacked: Mapping[str, int], f
             raise InputError(f"The action mask's parts have {widths} values, but the action needs {needed}. {WAY_OUT}")
         widths = needed
     if (found := sum(widths.values())) != parts.choices:
-        raise InputError(f"The action mask {obs.label(key)} has {found} values, but {_needed(parts)}")
+        raise InputError(f"The action mask {obs.label(key)} has {found} values, but {needed_flags(parts)}")
     return ActionMask(key, widths, from_info)
 
 
@@ -127,26 +117,3 @@ class MaskFromInfo(gymnasium.Wrapper):
         label = f"info[{self._key!r}]"
         flags = np.ones(self._parts.choices, np.int8) if mask is None else as_flags(label, mask, self._parts)
         return with_mask({"obs": obs} if self._is_plain else tuple(obs) if self._is_tuple else obs, self._key, flags)
-
-
-def _pieces(label: str, mask: Any, action: Mapping[str, Any]) -> list[np.ndarray]:
-    """The arrays of a mask, in the order of the tree of its `action`."""
-    if isinstance(mask, Mapping) or (isinstance(mask, tuple) and action["kind"] == "tuple"):
-        given = mask if isinstance(mask, Mapping) else dict(enumerate(mask))
-        pieces = []
-        for key, node in action.get("items", ()):
-            if needed := ActionParts(Space(node, "action")).choices:
-                own = [] if given.get(key) is None else _pieces(f"{label}[{key!r}]", given[key], node)
-                if (found := sum(map(len, own))) != needed:
-                    raise BadValue(
-                        f"{label}[{key!r}] has {found} values, but that part has {needed} choices. {WAY_OUT}"
-                    )
-                pieces += own
-        return pieces
-    if isinstance(mask, tuple):
-        return [piece for part in mask if part is not None for piece in _pieces(label, part, action)]
-    return [as_numbers(label, mask).ravel()]
-
-
-def _needed(parts: ActionParts) -> str:
-    return f"the action {parts.space} has {parts.choices} choices in all. Give one flag for each. {WAY_OUT}"

@@ -36,6 +36,7 @@ class EpisodeAdder:
 
     def begin(self, envs: np.ndarray, obs: Mapping[str, np.ndarray]) -> None:
         first = self._observed({path: obs[path][envs] for path in self._obs.leaves}, len(envs))
+        first["reset_info"] = np.array([_numbers_in(self._info_of(env)) for env in envs.tolist()])
         self._recorder.begin(envs, np.zeros(len(envs), int), first)
 
     def add(self, steps: Steps) -> None:
@@ -69,6 +70,7 @@ class EpisodeAdder:
             for name, first in infos[0].items()
             if all(name in info and info[name].shape == first.shape for info in infos)
         ]
+        at_reset = obs["reset_info"][0]
         return Episode(
             obs=self._obs.nest(obs, "obs/"),
             action=self._parts.for_env(steps["action"]),
@@ -76,6 +78,7 @@ class EpisodeAdder:
             terminated=terminated,
             extra={"frames": [frame for frame in obs["frame"] if frame is not None]} if self._render else {},
             info={name: np.array([info[name] for info in infos]) for name in kept},
+            reset_info={name: x for name, x in at_reset.items() if name in kept and x.shape == infos[0][name].shape},
         )
 
 

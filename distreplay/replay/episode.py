@@ -23,6 +23,7 @@ class Episode:
     terminated: bool  # False: it was truncated, and its last step bootstraps
     extra: Mapping[str, Any] = field(default_factory=dict)  # T rows each
     info: Mapping[str, Any] = field(default_factory=dict)  # T rows each, of the info that each step returned
+    reset_info: Mapping[str, Any] = field(default_factory=dict)  # what the reset gave for those; only datasets keep it
     id: int | None = None  # None: the buffer picks one
     start: int = 0  # the index, in the whole episode, of the first step here
     before: int = 0

@@ -4,20 +4,16 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from distreplay.checkpoint.store import Checkpoint
 from distreplay.config.schema import Config
 from distreplay.config.sections import DemoSettings
-from distreplay.core.actions import with_mask
 from distreplay.core.errors import InputError
 from distreplay.core.spaces import ActionMask
 from distreplay.datasets import Dataset, read_dataset
-from distreplay.envs.action_mask import WAY_OUT
 from distreplay.replay.buffer import ReplayBuffer
-from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.limits import StepLimits
 from distreplay.replay.plan import BufferPlan
@@ -26,6 +22,7 @@ from distreplay.replay.spec import Spec
 from distreplay.replay.storage.block import Block
 from distreplay.rewards.episodes import Embed, label_episode
 from distreplay.rewards.plan import ENV_REWARD, SUBGOAL, RewardPlan
+from distreplay.runtime.demo_masks import with_checked_masks
 
 log = logging.getLogger(__name__)
 
@@ -110,8 +107,8 @@ def _packed(
         if before and before >= len(episode):
             continue
         try:
-            if from_info:
-                episode = replace(episode, obs=_with_masks(episode, from_info))
+            if action_mask:
+                episode = with_checked_masks(episode, dataset, action_mask)
             extra = {}
             if reward and embed:
                 episode = label_episode(episode, reward, embed)
@@ -151,11 +148,3 @@ def _without_encoder(reward: RewardPlan | None, frames: np.ndarray) -> np.ndarra
     assert reward
     resized(np.asarray(frames[0]), reward.model.size)
     return np.tile(reward.model.goal, (len(frames), 1))
-
-
-def _with_masks(episode: Episode, action_mask: ActionMask) -> dict[str, Any]:
-    """Add the masks in an episode's info to its observations. An info has none for the first, which allows all."""
-    if action_mask.key not in episode.info:
-        raise InputError(f"its info has no {action_mask.key!r}, which its targets need. {WAY_OUT}")
-    flags = np.reshape(episode.info[action_mask.key], (len(episode), -1))
-    return with_mask(episode.obs, action_mask.key, np.concatenate([np.ones_like(flags[:1]), flags]))

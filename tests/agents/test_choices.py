@@ -146,12 +146,14 @@ def test_every_action_is_legal_and_in_its_space(name, action):
     obs, parts = case.draw(case.obs, 200), ActionParts(case.action)
     built = sum(param.numel() for param in case.agent.parameters() if param.requires_grad)
     assert summarize(case.settings, case.obs, case.action, 8).parameters == built
-    live = ~parts.stuck(legal := obs["legal"].numpy() != 0)
+    legal = obs["legal"].numpy() != 0
+    absent = np.stack([~legal[:, part].any(1) for part in SLICES], 1)
     for chosen in (case.agent.act(obs, False), case.agent.act(obs, True), parts.random(200, case.rng, legal)):
         chosen = parts.leaf.as_actions(np.asarray(chosen))
         assert all(action.contains(parts.for_env(row)) for row in chosen)
         places = chosen[:, parts.choice_columns].astype(int) - STARTS + [0, 2, 6]
-        assert np.take_along_axis(legal, places, 1)[live].all() and 50 < live.sum() < 200
+        assert np.take_along_axis(legal, places, 1)[~absent].all()
+        assert (places == [0, 2, 6])[absent].all() and absent.any(0).all()
 
 
 def test_random_actions_are_uniform_among_the_legal_ones():

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.core.action_masks import WAY_OUT, as_flags
 from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue, from_torch
-from distreplay.envs.action_mask import WAY_OUT, as_flags, missing_mask, space_with_mask
+from distreplay.envs.action_mask import missing_mask, space_with_mask
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed, Layer, StepResult
 from distreplay.envs.vector.info import given_by
 from distreplay.envs.vector.native import Native
