@@ -8,6 +8,7 @@ import numpy as np
 from distreplay.core.pieces import PieceCutter, Segments
 
 Columns = dict[str, np.ndarray]
+Slots = np.ndarray | slice
 
 FIRST_DEPTH = 16  # rows of each env's ring, which grows as it must
 
@@ -91,14 +92,19 @@ class Recorder:
         self._slots = self._slots_of(self.cutter.head, np.arange(self._count))  # of each env's newest row
         self._next_slot = np.roll(np.arange(self._size), -self._count)  # in the same ring, after each slot
 
-    def _advance(self, envs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _advance(self, envs: np.ndarray) -> tuple[Slots, Slots]:
         """Move `envs` on by one row. Returns their slots before and after."""
+        if len(envs) == self._count == 1:  # a slice is written in half the time
+            slot = self._slots.item()
+            after = (slot + 1) % self._size
+            self._slots[0] = after
+            return slice(slot, slot + 1), slice(after, after + 1)
         slots = self._slots.take(envs)
         following = self._next_slot.take(slots)
         self._slots.put(envs, following)
         return slots, following
 
-    def _write(self, columns: Columns, slots: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
+    def _write(self, columns: Columns, slots: Slots, values: Mapping[str, np.ndarray]) -> None:
         for name, rows in values.items():
             if name not in columns:
                 columns[name] = np.zeros((self._size, *rows.shape[1:]), rows.dtype)
