@@ -66,7 +66,7 @@ class PieceCutter:
     def step(self, envs: np.ndarray, terminated: np.ndarray, ended: np.ndarray) -> None:
         """Count one step of each of `envs`."""
         if len(envs) == len(self.head):
-            self.head += 1
+            self.head = self.head + 1  # `+=` takes twice as long on an array of one
         else:
             self.head[envs] += 1
         if np.count_nonzero(ended):

@@ -78,14 +78,15 @@ def check_reward(reward: Any, start: int | None = None) -> None:
 
 
 def find_absurd_rewards(rewards: np.ndarray, start: int | None = None) -> list[AbsurdReading]:
-    if _all_within(rewards, LIMIT):
+    is_sound = abs(rewards.item()) < LIMIT if rewards.size == 1 else _all_within(rewards, LIMIT)
+    if is_sound:
         return []
     return _errors("reward", rewards, np.array(LIMIT), start, "If such rewards are real, scale them down.")
 
 
 def _all_within(values: np.ndarray, limit: float) -> bool:
     """The quick test that nearly every step passes."""
-    if values.dtype.kind == "f" and values.dtype.itemsize >= 4:
+    if values.dtype.char in "fd":
         return sum_of_squares(values) < limit * limit or all_true(np.abs(values) < limit)
     return not values.size or (-limit < float(values.min()) and float(values.max()) < limit)
 

@@ -84,8 +84,8 @@ class Scorer:
             np.add.at(self._returns, games, reward)
             self.lengths[np.unique(games)] += 1
         elif rows is None:
-            self._returns += reward
-            self.lengths += 1
+            self._returns = self._returns + reward  # `+=` takes twice as long on an array of one
+            self.lengths = self.lengths + 1
         else:
             self._returns[rows] += reward
             self.lengths[rows] += 1

@@ -73,7 +73,7 @@ class Stepper:
         `extra` is what the actor gave beside its `actions`.
         """
         if acting is self.all:
-            self._lengths += 1
+            self._lengths = self._lengths + 1  # `+=` takes twice as long on an array of one
         else:
             self._lengths[acting] += 1
         if self._resets_next_step:
