@@ -100,7 +100,8 @@ class Policy:
             given = obs[key] if isinstance(obs, Mapping) and key in obs else (info or {}).get(key)
             if given is None:
                 raise InputError(
-                    "This policy was trained with action masks, and got none. Call it as policy(obs, info)."
+                    "This policy was trained with action masks, and got none. Call it as policy(obs, info), with "
+                    f"the mask in info[{key!r}]."
                 )
             leaves[key] = self._flags(key, given, batch)
         if not batch:

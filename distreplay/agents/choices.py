@@ -49,10 +49,21 @@ class Choices(nn.Module):
         exists = None if self.even else self.exists.repeat(count, 1)
         if self.action_mask is None:
             return exists
-        flags = torch.cat([obs[path].reshape(count, -1)[:, -n:] != 0 for path, n in self.action_mask.widths.items()], 1)
-        legal = self.rows(flags)  # a place that does not exist repeats its branch's first choice
+        legal = self._flags(obs)
         legal = legal | (~legal.any(1, keepdim=True) & self.is_first)
         return legal if exists is None else legal & exists
+
+    def weights(self, obs: Obs) -> Tensor | None:
+        """Each branch's weight (K, B) in a mean over the branches, or None if all count alike.
+
+        An absent branch has 0, so it is neither trained nor bootstrapped from. If all are absent, their first choices
+        are the one action there is, and all count.
+        """
+        if self.action_mask is None or self.branches == 1:
+            return None
+        present = self._flags(obs).any(1).view(-1, self.branches)
+        counted = (present | ~present.any(1, keepdim=True)).float()
+        return (counted / counted.mean(1, keepdim=True)).T
 
     def index(self, action: Tensor) -> Tensor:
         """The place (B·K, 1) in its row of each choice in some actions."""
@@ -68,14 +79,29 @@ class Choices(nn.Module):
         chosen = index.view(-1, self.branches) + self.firsts
         return chosen.view(-1, *self.shape) if self.alone else chosen
 
-    def mean(self, values: Tensor) -> Tensor:
+    def mean(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
         """Average each state's branches: (B·K, ...) to (B, ...)."""
-        return values if self.branches == 1 else values.view(-1, self.branches, *values.shape[1:]).mean(1)
+        if self.branches == 1:
+            return values
+        by_state = values.view(-1, self.branches, *values.shape[1:])
+        return weighted(by_state, None if weights is None else weights.T).mean(1)
 
-    def one_hot(self, action: Tensor) -> Tensor:
-        """Actions as (B, total)."""
+    def one_hot(self, action: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Actions as (B, total). Each choice is marked with 1, or with its branch's weight."""
         places = self.index(action).view(-1, self.branches) + self.places[:: self.width]
-        return torch.zeros(action.shape[0], self.total, device=action.device).scatter_(1, places, 1)
+        blank = torch.zeros(action.shape[0], self.total, device=action.device)
+        return blank.scatter_(1, places, 1) if weights is None else blank.scatter_(1, places, weights.T)
+
+    def _flags(self, obs: Obs) -> Tensor:
+        """The masks as rows. A place that does not exist repeats its branch's first choice."""
+        assert self.action_mask
+        leaves = [obs[path].reshape(obs[path].shape[0], -1)[:, -n:] for path, n in self.action_mask.widths.items()]
+        return self.rows(torch.cat([leaf != 0 for leaf in leaves], 1))
+
+
+def weighted(values: Tensor, weights: Tensor | None) -> Tensor:
+    """Multiply values by any `Choices.weights`, which have their first two axes."""
+    return values if weights is None else values * weights.reshape(*weights.shape, *[1] * (values.ndim - 2))
 
 
 def only_legal(rows: Tensor, legal: Tensor | None) -> Tensor:

@@ -18,7 +18,7 @@ class Draw(NamedTuple):
     """A policy in B states: a sample of its continuous part, and the whole distribution of its choices."""
 
     unit: Tensor  # (B, continuous) in -1..1
-    chances: Tensor | None  # rows of `Choices`
+    chances: Tensor | None  # rows of `Choices`, each times any weight of its branch
     entropy: Tensor  # (B, 2): of the continuous part, estimated from the sample, and of the choices
     most_entropy: Tensor  # (B,) that the legal choices could have
 
@@ -48,6 +48,9 @@ class MixedActions(nn.Module):
     def legal(self, obs: Obs) -> Tensor | None:
         return self.choices.legal(obs) if self.choices else None
 
+    def weights(self, obs: Obs) -> Tensor | None:
+        return self.choices.weights(obs) if self.choices else None
+
     def unit(self, action: Tensor) -> Tensor:
         """The continuous values (B, continuous) of some actions, in -1..1."""
         if self.box is None:
@@ -71,7 +74,7 @@ class MixedActions(nn.Module):
             parts.append(self.choices.to_env(only_legal(logits, legal).argmax(1)))
         return parts[0] if len(parts) == 1 else torch.cat([parts[0], parts[1].double()], 1).index_select(1, self.order)
 
-    def draw(self, out: Tensor, legal: Tensor | None) -> Draw:
+    def draw(self, out: Tensor, legal: Tensor | None, weights: Tensor | None = None) -> Draw:
         unit = out[:, :0]
         chances = None
         of_box = of_choices = most = out.new_zeros(len(out))
@@ -85,13 +88,15 @@ class MixedActions(nn.Module):
             of_choices = -(chances * finite).reshape(len(out), -1).sum(1)
             counts = torch.full_like(logs[:, 0], logs.shape[1]) if legal is None else legal.sum(1)
             most = counts.log().view(len(out), -1).sum(1)
+            if weights is not None:
+                chances = chances * weights.T.reshape(-1, 1)
         return Draw(unit, chances, torch.stack([of_box, of_choices], 1), most)
 
-    def q(self, out: Tensor, action: Tensor) -> Tensor:
+    def q(self, out: Tensor, action: Tensor, weights: Tensor | None = None) -> Tensor:
         """Each critic's value (critics, B) of some actions, from its outputs (critics, B, critic_outputs)."""
         if self.choices is None:
             return out[..., 0]
-        return (out * self.choices.one_hot(action)).sum(2) / self.choices.branches
+        return (out * self.choices.one_hot(action, weights)).sum(2) / self.choices.branches
 
     def expected(self, out: Tensor, draw: Draw) -> Tensor:
         """Each critic's value (critics, B), averaged over the policy's choices."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from distreplay.checks.goal_masks import GoalMaskAudit
 from distreplay.core.errors import InputError, RunError
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.goal_functions import GoalFunctions, RowFunction
@@ -37,6 +38,7 @@ class GoalAudit:
         if plan.hindsight is None:
             return
         self._functions = GoalFunctions(plan.layout, plan.hindsight)
+        self._masks = GoalMaskAudit(plan.layout, plan.hindsight)
         coarse = any(field.scaled or field.dtype == np.float16 for field in self._functions.inputs)
         self._atol = 1e-2 if coarse else 1e-5
         self._may_be_scaled = plan.hindsight.residual
@@ -59,7 +61,7 @@ class GoalAudit:
         found = None
         if not (self._options.residual or self._options.recompute):
             found = self._wrong_reward(rows, real, own)
-        found = found or self._wrong_end(rows) or self._scaled(real, own)
+        found = found or self._wrong_end(rows) or self._scaled(real, own) or self._masks.disagreement(rows)
         if not found and (self._options.residual or self._may_end_at_goal):
             found = self._unexplained_success(rows, real, own)
         return found and f"replay.hindsight: {self._env_name} {found}"

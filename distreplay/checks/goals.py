@@ -1,12 +1,15 @@
 """Builds a run's hindsight from its env, and checks that the goal functions agree with that env."""
 
 import logging
+import math
+import time
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from distreplay.checks.goal_audit import GoalAudit
+from distreplay.checks.goal_masks import GoalMaskAudit
 from distreplay.checks.goal_wrappers import check_goal_wrappers
 from distreplay.checks.trial import Trial
 from distreplay.checks.trial_steps import PROBE_STEPS
@@ -26,6 +29,9 @@ log = logging.getLogger(__name__)
 GOAL_ARGUMENTS = ["achieved", "desired", "info"]
 STEP_ARGUMENTS = ["actions", "next_obs"]
 HOLD_STEPS = (1, 1, 1, 1, 5, 25)  # for how long a random action is held
+# The search for masks that depend on the goal ends at the first of these.
+MASK_STEPS = 3000
+MASK_SECONDS = 3.0
 AUDITED_ROWS = 2000  # of outside actors, after each start
 
 
@@ -63,7 +69,8 @@ def build_hindsight(settings: HindsightSettings | None, env: EnvDescription, see
         "compute_terminated": terminated or method("compute_terminated"),
         "sample_goals": method("sample_goals"),
     }
-    return Hindsight(**vars(settings) | functions)
+    action_mask = env.action.action_mask
+    return Hindsight(**vars(settings) | functions, action_mask_key=action_mask.key if action_mask else None)
 
 
 def _named(settings: HindsightSettings, name: str, arguments: list[str]) -> NamedFunction | None:
@@ -90,6 +97,8 @@ def check_steps(plan: BufferPlan, trial: Trial, steps: int = PROBE_STEPS) -> Non
     if plan.hindsight is None:
         return
     check_goal_wrappers(plan.hindsight, plan.spec, trial)
+    if plan.hindsight.action_mask_key:
+        _check_masks(plan, plan.hindsight, trial)
     if not goal_matters:  # no error, as a success may also need something that random steps never do
         log.warning(
             "replay.hindsight: for %d random steps, the reward function of %s gives the same whether or not a step "
@@ -97,6 +106,14 @@ def check_steps(plan: BufferPlan, trial: Trial, steps: int = PROBE_STEPS) -> Non
             steps,
             trial.name,
         )
+
+
+def _check_masks(plan: BufferPlan, hindsight: Hindsight, trial: Trial) -> None:
+    """Refuse action masks that depend on the goal. It takes many steps, as states have to come again."""
+    audit = GoalMaskAudit(plan.layout, hindsight)
+    for rows in _random_episodes(plan, trial, MASK_STEPS, (1,), MASK_SECONDS):
+        if message := audit.disagreement(rows):
+            raise CannotCombine(f"replay.hindsight: {trial.name} {message}")
 
 
 class ArrivalAudit:
@@ -134,13 +151,18 @@ def _missing_info(plan: BufferPlan, env_name: str, error: KeyError) -> InputErro
     )
 
 
-def _random_episodes(plan: BufferPlan, trial: Trial, steps: int) -> list[np.ndarray]:
+def _random_episodes(
+    plan: BufferPlan, trial: Trial, steps: int, holds: tuple[int, ...] = HOLD_STEPS, seconds: float = math.inf
+) -> list[np.ndarray]:
     """Return the rows of each episode or piece of about `steps` random steps, as a worker would push them."""
     adder = RowAdder(plan, len(trial.envs.all), steps, np.random.default_rng(0))
     # Actions that change at every step stay near the start. Held ones reach walls, where penalties are paid.
-    loop = trial.loop(adder, watched=plan.spec.stored, info=plan.spec.info, holds=HOLD_STEPS)
+    loop = trial.loop(adder, watched=plan.spec.stored, info=plan.spec.info, holds=holds)
+    deadline = time.monotonic() + seconds
     for _ in range(steps):
         loop.step()
+        if time.monotonic() > deadline:
+            break
     loop.cut()
     complete = adder.take()
     return split_rows(complete.rows, 1) if complete else []

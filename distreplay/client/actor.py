@@ -20,6 +20,7 @@ from distreplay.client.protocol import CLIENT_HEADER, TOKEN_VARIABLE, RunDescrip
 from distreplay.client.spool import Spool
 from distreplay.client.spool_adder import ONLY_ENV, SpoolAdder, as_steps, one_row
 from distreplay.client.step_checks import StepChecks
+from distreplay.core.action_masks import with_dead_ends
 from distreplay.core.errors import InputError
 from distreplay.core.spaces import Space
 from distreplay.core.validation import number, whole
@@ -144,6 +145,8 @@ class Client:
             taken = self._policy.parts.join(run.action.nest(self._checks.action(executed(action, named))))
             leaves = self._checks.stored_obs(obs, named, self._obs, terminated)
             steps = as_steps(run, taken, leaves, reward, (terminated, truncated), named)
+            if run.action.action_mask:
+                steps = with_dead_ends(self._policy.parts, steps)
             self._adder.add(steps._replace(extra={**steps.extra, **self._policy.extra()}))
         except BaseException:
             self._adder.cut(ONLY_ENV)

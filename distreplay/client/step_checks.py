@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from distreplay.client.protocol import RunDescription, tensor_name
+from distreplay.core.action_masks import as_flags
 from distreplay.core.actions import ActionParts, with_info_mask
 from distreplay.core.errors import InputError
 from distreplay.core.readings import ReadingLimits
@@ -20,7 +21,7 @@ class StepChecks:
 
     def __init__(self, run: RunDescription) -> None:
         self._run = run
-        self._choices = ActionParts(run.action).choices if run.action.action_mask else 0
+        self._parts = ActionParts(run.action)
         self._obs_limits = ReadingLimits(run.obs)
         self._action_limits = ReadingLimits(run.action)
         self._stacks = [path for path in run.obs.leaves if tensor_name(run.obs, path) in run.stacks]
@@ -33,7 +34,8 @@ class StepChecks:
             flags = info.get(mask.key)
             if flags is None and not terminated:
                 raise InputError(f"The run needs info[{mask.key!r}], from reset and each step that does not terminate.")
-            obs = with_info_mask(space, obs, mask.key, np.ones(self._choices) if flags is None else flags)
+            flags = np.zeros(self._parts.choices) if flags is None else flags
+            obs = with_info_mask(space, obs, mask.key, as_flags(f"info[{mask.key!r}]", flags, self._parts))
         leaves = _converted(space, obs)
         self._obs_limits.check(leaves)
         return leaves

@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.collecting.mask_rules import check_masks, with_dead_ends
+from distreplay.collecting.mask_rules import check_masks
 from distreplay.collecting.reading_guard import ReadingGuard
+from distreplay.core.action_masks import with_dead_ends
 from distreplay.core.actions import ActionParts
 from distreplay.core.actor import Actor, Override, blank_state
 from distreplay.core.adder import Adder
 from distreplay.core.errors import RunError
 from distreplay.core.scorer import OUTCOME, SUCCESS_KEYS
 from distreplay.core.spaces import Space
-from distreplay.core.steps import Leaves, Steps
+from distreplay.core.steps import IdleRewards, Leaves, Steps
 from distreplay.core.tracked import Tracked
 from distreplay.core.values import BadValue
 from distreplay.envs.description import EnvDescription
@@ -121,7 +122,6 @@ class EnvLoop:
             envs.call("in step", check_masks, self._masks, self.obs, acting, envs.env.team_size > 1)
         actions, extra = self._act(rows, exploration)
         steps = envs.step(actions, rows, acting, extra)
-
         if self._masks and np.count_nonzero(steps.ended):
             steps = with_dead_ends(self._masks, steps)
 
@@ -131,9 +131,16 @@ class EnvLoop:
         if self._info or not self._read_keys.isdisjoint(envs.info):
             steps, success = envs.call("in step", self._read_info, steps)
         self.scorer.add(None if steps.envs is envs.all else steps.envs, steps.reward, success)
+        if envs.idle_rewards:
+            self._pay(envs.idle_rewards)
         if self._adder and (len(spoiled) or len(self._unrecorded)):
             return self._without(steps, spoiled)
         return steps
+
+    def _pay(self, idle: IdleRewards) -> None:
+        self.scorer.add_to_returns(idle.by_game)
+        if self._adder:
+            self._adder.pay_late(idle.late, idle.may_get_more)
 
     def _observe(self) -> None:
         if self.envs.obs is not self._unguarded:

@@ -1,10 +1,10 @@
-"""What the env loop asks of action masks, and what it makes of one that allows nothing."""
+"""What the env loop asks of action masks."""
 
 import numpy as np
 
 from distreplay.core.action_masks import WAY_OUT
 from distreplay.core.actions import ActionParts
-from distreplay.core.steps import Leaves, Steps
+from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue
 from distreplay.envs.vector.base import EnvFailed
 
@@ -15,12 +15,6 @@ def check_masks(parts: ActionParts, obs: Leaves, rows: np.ndarray, is_team: bool
     _refuse(rows[((flags != 0) & (flags != 1)).any(1)], "must be 1 for a legal action and 0 for any other")
     if parts.is_one_choice and not is_team:
         _refuse(rows[~flags.any(1)], "allows no action, yet the episode goes on. End it, or allow one")
-
-
-def with_dead_ends(parts: ActionParts, steps: Steps) -> Steps:
-    """Count a truncation as a termination where its last mask allows nothing, as no target can go on from there."""
-    is_dead_end = steps.ended & ~parts.flags(steps.next_obs).any(1)
-    return steps._replace(terminated=steps.terminated | is_dead_end)
 
 
 def _refuse(rows: np.ndarray, why: str) -> None:

@@ -1,4 +1,4 @@
-"""Reading an action mask in any of the forms that envs give it. It uses NumPy alone."""
+"""Action masks in the forms that envs give them, and what an empty one means at an end. It uses NumPy alone."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from distreplay.core.actions import ActionParts
 from distreplay.core.spaces import Space
+from distreplay.core.steps import Steps
 from distreplay.core.values import BadValue, as_numbers
 
 WAY_OUT = "To train without masks, set env.action_mask=false."
@@ -20,6 +21,12 @@ def as_flags(label: str, mask: Any, parts: ActionParts) -> np.ndarray:
     if not ((flags == 0) | (flags == 1)).all():
         raise BadValue(f"{label} must be 1 for a legal action and 0 for any other, not {flags.tolist()}. {WAY_OUT}")
     return flags.astype(np.int8)
+
+
+def with_dead_ends(parts: ActionParts, steps: Steps) -> Steps:
+    """Count a truncation as a termination where its last mask allows nothing, as no target can go on from there."""
+    is_dead_end = steps.ended & ~parts.flags(steps.next_obs).any(1)
+    return steps._replace(terminated=steps.terminated | is_dead_end)
 
 
 def _pieces(label: str, mask: Any, action: Mapping[str, Any]) -> list[np.ndarray]:

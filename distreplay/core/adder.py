@@ -24,5 +24,11 @@ class Adder(Protocol):
     def add(self, steps: Steps) -> None:
         """Record steps. If a value cannot be stored, it raises `BadValue` and records none."""
 
+    def pay_late(self, reward: np.ndarray, may_get_more: np.ndarray) -> None:
+        """Add to the last reward of each env's episode, which has ended. Keep back those that `may_get_more`.
+
+        Both have a value for every env. Only a team's loop calls it, for agents that end before their game does.
+        """
+
     def cut(self, envs: np.ndarray) -> None:
         """End any episodes that are under way in `envs`, as truncated."""

@@ -33,6 +33,9 @@ class Segments(NamedTuple):
         """The rows of each."""
         return self.last - self.first + 1
 
+    def part(self, which: np.ndarray) -> "Segments":
+        return Segments(*(column[which] for column in self))
+
 
 class PieceCutter:
     """Follows the episodes of `count` envs, and says which rows make up each segment. It holds no values.
@@ -51,6 +54,7 @@ class PieceCutter:
         self.start = np.zeros(count, int)
         self.before = np.zeros(count, int)
         self._episode = np.zeros(count, int)
+        self.kept_back: np.ndarray | None = None  # whether `take` leaves the end of each env's newest episode
         self._complete: list[Segments] = []
         self._surely_short = 0  # calls of `step` after which no segment can be long enough to cut
 
@@ -81,6 +85,8 @@ class PieceCutter:
         if len(with_steps):
             self._end(with_steps, np.zeros(len(with_steps), bool))
         self.is_open[envs] = False
+        if self.kept_back is not None:
+            self.kept_back[envs] = False
 
     def own_steps(self) -> np.ndarray:
         """The steps of each env that no complete segment has as its own."""
@@ -92,7 +98,13 @@ class PieceCutter:
         if not complete:
             return None
         self._complete = []
-        return Segments(*map(np.concatenate, zip(*complete, strict=True)))
+        segments = Segments(*map(np.concatenate, zip(*complete, strict=True)))
+        if self.kept_back is None:
+            return segments
+        waits = self.kept_back[segments.env] & (segments.last == self.head[segments.env]) & ~segments.continues
+        if waits.any():
+            self._complete.append(segments.part(waits))
+        return None if waits.all() else segments.part(~waits)
 
     def _end(self, envs: np.ndarray, terminated: np.ndarray) -> None:
         self._close(envs, terminated, np.zeros(len(envs), int), np.zeros(len(envs), bool))

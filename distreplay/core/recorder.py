@@ -68,6 +68,13 @@ class Recorder:
         self._write(self._obs, following, next_obs)
         self.cutter.step(envs, terminated, ended)
 
+    def pay_late(self, reward: np.ndarray, may_get_more: np.ndarray) -> None:
+        """As `Adder.pay_late`, to the column `reward`."""
+        envs = reward.nonzero()[0]
+        if len(envs) and "reward" in self._steps:
+            self._steps["reward"][self._slots_of(self.cutter.head[envs] - 1, envs)] += reward[envs]
+        self.cutter.kept_back = may_get_more.copy() if may_get_more.any() else None
+
     def take(self) -> Recorded | None:
         """Remove and return the segments that are complete."""
         cutter = self.cutter
@@ -82,7 +89,8 @@ class Recorder:
         steps = {name: column.take(slots, 0) for name, column in self._steps.items()}
         for column in steps.values():
             column[stops - 1] = 0
-        self._tail = np.where(cutter.is_open, cutter.first, cutter.head + 1)
+        is_needed = cutter.is_open if cutter.kept_back is None else cutter.is_open | cutter.kept_back
+        self._tail = np.where(is_needed, cutter.first, cutter.head + 1)
         return Recorded(segments, obs, steps)
 
     def _slots_of(self, positions: np.ndarray, envs: np.ndarray) -> np.ndarray:

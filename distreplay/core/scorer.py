@@ -92,6 +92,10 @@ class Scorer:
         if success is not None or self._any_said:
             self._note_success(slice(None) if rows is None else rows, success)
 
+    def add_to_returns(self, reward: np.ndarray) -> None:
+        """Count a reward for each game that belongs to no row's step."""
+        self._returns += reward
+
     def outcomes(self, games: np.ndarray) -> np.ndarray:
         """Return how some games have gone so far, as an array of `OUTCOME`."""
         found = np.empty(len(games), OUTCOME)

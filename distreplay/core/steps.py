@@ -30,3 +30,11 @@ class Steps(NamedTuple):
             return value[rows]
 
         return Steps(*map(cut, self))
+
+
+class IdleRewards(NamedTuple):
+    """What one step of some games of several agents paid to those that did not act in it."""
+
+    by_game: np.ndarray  # all of it
+    late: np.ndarray  # for each row, what its last step gains, now that its episode has ended
+    may_get_more: np.ndarray  # for each row, whether its episode has ended and its game goes on

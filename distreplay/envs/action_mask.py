@@ -12,6 +12,7 @@ from distreplay.core.actions import ActionParts, with_mask
 from distreplay.core.errors import InputError
 from distreplay.core.spaces import ActionMask, Space
 from distreplay.core.values import BadValue
+from distreplay.envs.settings import EnvSettings
 
 MaskKey = str | bool | None  # `env.action_mask`
 
@@ -76,6 +77,12 @@ def mask_paths(obs: Space, key: str) -> list[str]:
     return [path for path in obs.leaves if "items" in obs.tree and f"{path}/".startswith(f"{key}/")]
 
 
+def key_in_info(obs: gymnasium.Space, settings: EnvSettings) -> str | None:
+    """The key of the masks, if they are followed and will not be in the observation."""
+    key = settings.action_mask
+    return key if key and (settings.pixels or not mask_paths(Space.of(obs), key)) else None
+
+
 def space_with_mask(obs: gymnasium.Space, key: str, parts: ActionParts) -> spaces.Dict:
     if not parts.choices:
         raise InputError(f"env.action_mask is set, but the action {parts.space} has no discrete part. Remove it.")
@@ -91,7 +98,7 @@ def missing_mask(key: str) -> BadValue:
 
 
 class MaskFromInfo(gymnasium.Wrapper):
-    """Adds `info[key]` to the observation. A step that terminates needs none."""
+    """Adds `info[key]` to the observation. A step that terminates needs none, and then allows nothing."""
 
     adds_action_mask = True
 
@@ -115,5 +122,5 @@ class MaskFromInfo(gymnasium.Wrapper):
         if (mask := info.get(self._key)) is None and not terminated:
             raise missing_mask(self._key)
         label = f"info[{self._key!r}]"
-        flags = np.ones(self._parts.choices, np.int8) if mask is None else as_flags(label, mask, self._parts)
+        flags = np.zeros(self._parts.choices, np.int8) if mask is None else as_flags(label, mask, self._parts)
         return with_mask({"obs": obs} if self._is_plain else tuple(obs) if self._is_tuple else obs, self._key, flags)

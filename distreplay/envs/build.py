@@ -21,8 +21,9 @@ from distreplay.envs.settings import EnvSettings
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed
 from distreplay.envs.vector.build import check_options, make_native, takes, with_options
 from distreplay.envs.vector.copies import Copies
+from distreplay.envs.vector.game import Game, is_parallel_env
 from distreplay.envs.vector.native import FirstEnv, Native
-from distreplay.envs.vector.teams import FirstMember, Game, Member, Teams, is_parallel_env
+from distreplay.envs.vector.teams import FirstMember, Member, Teams
 from distreplay.envs.wrappers import with_plugins, wrap
 
 

@@ -11,8 +11,11 @@ from distreplay.core.scorer import SUCCESS_KEYS, Scorer
 from distreplay.core.spaces import Space
 from distreplay.envs.action_mask import DEFAULT_KEY, find_mask, mask_paths
 from distreplay.envs.build import EnvFactory, has_method
+from distreplay.envs.mask_methods import mask_method, team_mask_method, vector_mask_method
 from distreplay.envs.opening import open_envs
 from distreplay.envs.stepper import Stepper
+from distreplay.envs.vector.base import CheckedVectorEnv, Layer
+from distreplay.envs.vector.native import Native
 from distreplay.envs.vector.teams import Teams
 
 GOAL_FUNCTIONS = ("compute_reward", "compute_rewards", "compute_terminated", "sample_goals")
@@ -83,14 +86,24 @@ def may_have_masks(factory: EnvFactory, action: Space) -> bool:
 
 
 def gives_masks(envs: Stepper, may_reset: bool = True) -> bool:
-    """Whether envs have the usual key for masks in their observation, or in the info of a reset."""
-    if mask_paths(envs.env.space, DEFAULT_KEY):
+    """Whether envs have the usual key for masks in their observation or a reset's info, or the usual method."""
+    if mask_paths(envs.env.space, DEFAULT_KEY) or _has_mask_method(envs.env):
         return True
     if not may_reset:
         return False
     first = envs.reset([0]).rows[0]
     action_masks = envs.info.get(DEFAULT_KEY)
     return action_masks is not None and action_masks[first] is not None
+
+
+def _has_mask_method(env: CheckedVectorEnv) -> bool:
+    if isinstance(env, Layer):
+        return _has_mask_method(env.env)
+    if isinstance(env, Native):
+        return vector_mask_method(env.env, DEFAULT_KEY) is not None
+    if isinstance(env, Teams):
+        return team_mask_method(env.games[0].env, DEFAULT_KEY) is not None
+    return mask_method(env.first, DEFAULT_KEY) is not None
 
 
 def _step_limit(factory: EnvFactory) -> int | None:

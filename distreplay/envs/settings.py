@@ -42,7 +42,7 @@ class EnvSettings:
     frame_stack: int = 1
     # The standard Atari preprocessing: no-op starts, 4 frames an action, 84 × 84 grey. Rewards stay raw.
     atari: bool = False
-    # The key of the legal actions in the observation or the info. None: `action_mask`, if it is there; False: no masks.
+    # The key in the observation or info, or the method, that gives legal actions. None: the usual ones; False: none.
     action_mask: str | Literal[False] | None = None
 
     def __post_init__(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from distreplay.core.steps import Leaves, Steps
+from distreplay.core.steps import IdleRewards, Leaves, Steps
 from distreplay.core.values import saturating
 from distreplay.envs.failures import env_error
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed
@@ -25,6 +25,8 @@ class Stepper:
     `all` are the rows that act, and `games` what is scored: here, the same. `obs` has each row's newest observation,
     and `info` is that of the last call, in the form of a vector env's.
     """
+
+    idle_rewards: IdleRewards | None = None  # of the last step, for teams
 
     def __init__(self, env: CheckedVectorEnv, env_id: str, where: str) -> None:
         self.env = env

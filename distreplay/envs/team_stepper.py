@@ -42,6 +42,7 @@ class TeamStepper(Stepper):
 
     def _note_ends(self, ended: np.ndarray) -> None:
         self._over = self._games_over()
+        self.idle_rewards = self.env.idle_rewards()
 
     def _games_over(self) -> np.ndarray:
         return np.flatnonzero([not game.playing for game in self.env.games])

@@ -13,9 +13,10 @@ from distreplay.core.errors import InputError
 from distreplay.core.imports import call_path, shape_of
 from distreplay.core.spaces import Space
 from distreplay.core.values import check_result
-from distreplay.envs.action_mask import MaskFromInfo, mask_paths, stays_legal
+from distreplay.envs.action_mask import MaskFromInfo, key_in_info, mask_paths, stays_legal
 from distreplay.envs.checked import Checked, layers, own_wrappers, with_checks
 from distreplay.envs.images import ImageOptions, is_goal, stacked_space
+from distreplay.envs.mask_methods import with_called_masks
 from distreplay.envs.rendering import ByteFrames, check_renderer
 from distreplay.envs.reward_function import RewardFunction
 from distreplay.envs.settings import EnvSettings, as_plugin
@@ -25,6 +26,8 @@ def wrap(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
     """Apply the `env` options. The result gives a float reward, bool flags and an info dict, or raises BadValue."""
     changes_obs = bool(settings.resize or settings.grayscale or settings.frame_stack > 1)
     env = with_checks(env, obs=changes_obs and not settings.pixels)
+    if key := key_in_info(env.observation_space, settings):
+        env = with_called_masks(env, key)
     if settings.atari:
         env = _atari(env, settings)
     if settings.own_step_limit is not None:

@@ -45,6 +45,9 @@ class EpisodeAdder:
         next_obs = self._observed(steps.next_obs, len(steps.envs))
         self._recorder.add(steps.envs, values, next_obs, steps.terminated, steps.ended)
 
+    def pay_late(self, reward: np.ndarray, may_get_more: np.ndarray) -> None:
+        self._recorder.pay_late(reward, may_get_more)
+
     def cut(self, envs: np.ndarray) -> None:
         self._recorder.cutter.cut(envs)
 

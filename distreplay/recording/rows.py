@@ -65,6 +65,9 @@ class RowAdder:
             self._require_room(steps.envs)
         self._recorder.add(steps.envs, values, next_obs, steps.terminated, steps.ended)
 
+    def pay_late(self, reward: np.ndarray, may_get_more: np.ndarray) -> None:
+        self._recorder.pay_late(reward, may_get_more)
+
     def cut(self, envs: np.ndarray) -> None:
         self._cutter.cut(envs)
 

@@ -58,6 +58,9 @@ class ShardAdder:
     def add(self, steps: Steps) -> None:
         self._rows.add(steps, None if self.labels is None else self.labels.notes(steps))
 
+    def pay_late(self, reward: np.ndarray, may_get_more: np.ndarray) -> None:
+        self._rows.pay_late(reward, may_get_more)
+
     def cut(self, envs: np.ndarray) -> None:
         self._rows.cut(envs)
 

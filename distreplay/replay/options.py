@@ -79,6 +79,7 @@ class Hindsight:
     internal_keys: Sequence[str] = ()  # stored for the functions, and left out of batches
     recompute: bool = False  # also the rewards of rows that keep their goal
     residual: bool = False  # a relabelled step keeps the part of its reward that the function does not explain
+    action_mask_key: str | None = None  # of the observation; no relabelled step goes on past an end that allows nothing
 
     def __post_init__(self) -> None:
         one_of("strategy", self.strategy, *STRATEGIES)

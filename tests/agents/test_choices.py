@@ -12,7 +12,8 @@ from torch.testing import assert_close
 from distreplay.agents.summary import summarize
 from distreplay.core.actions import ActionParts
 from distreplay.core.spaces import ActionMask, Space
-from tests.support.agents import Case, vector
+from tests.agents.test_recurrent import sequences
+from tests.support.agents import RECURRENT, Case, vector
 from tests.support.buffers import assert_follows
 
 SIZES, STARTS = (2, 4, 3), (0, -1, 5)
@@ -32,7 +33,12 @@ def masked_case(name, action=BRANCHES, **options):
 
 
 def allowed(mask, part):
-    return [i for i, flag in enumerate(mask[part]) if flag] or list(range(part.stop - part.start))
+    return [i for i, flag in enumerate(mask[part]) if flag] or [0]
+
+
+def counted(mask):
+    """The branches that have a legal choice, or all if none has."""
+    return [k for k, part in enumerate(SLICES) if mask[part].any()] or [0, 1, 2]
 
 
 def features(case, obs):
@@ -48,19 +54,20 @@ def test_dqn_bootstraps_from_the_mean_of_each_branchs_best_legal_choice(double):
         out = network(features(case, obs))[row].detach()
         return [out[0] + out[1:][part] - out[1:][part].mean() for part in SLICES]
 
-    errors = torch.zeros(32, 3)
+    errors = []
     for row in range(32):
         later, online = (branches(network, batch.next_obs, row) for network in (agent.target_critic, agent.critic))
         best = [
             later[k][max(allowed(batch.next_obs["legal"][row], part), key=(online if double else later)[k].__getitem__)]
             for k, part in enumerate(SLICES)
         ]
-        for k, q in enumerate(branches(agent.critic, batch.obs, row)):
-            errors[row, k] = (
-                q[batch.action[row, k] - STARTS[k]] - batch.reward[row] - batch.discount[row] * sum(best) / 3
-            )
-    assert_close(agent.td_error(batch), errors.abs().mean(1))
-    assert_close(agent.update(batch).metrics["loss/critic"], (errors.square().mean(1) * batch.weight).mean())
+        value = torch.stack(best)[counted(batch.next_obs["legal"][row])].mean()
+        target = batch.reward[row] + batch.discount[row] * value
+        taken = [q[batch.action[row, k] - STARTS[k]] for k, q in enumerate(branches(agent.critic, batch.obs, row))]
+        errors.append(torch.stack(taken)[counted(batch.obs["legal"][row])] - target)
+    assert_close(agent.td_error(batch), torch.stack([error.abs().mean() for error in errors]))
+    squares = torch.stack([error.square().mean() for error in errors])
+    assert_close(agent.update(batch).metrics["loss/critic"], (squares * batch.weight).mean())
 
 
 def test_btr_takes_its_softmax_over_the_legal_choices_alone():
@@ -75,13 +82,14 @@ def test_btr_takes_its_softmax_over_the_legal_choices_alone():
     now, later, expected = quantiles(agent.critic, batch.obs), quantiles(agent.target_critic, batch.next_obs), []
     for row in range(16):
         bonus = value = 0
+        present, present_later = (counted(obs["legal"][row]) for obs in (batch.obs, batch.next_obs))
         for k, part in enumerate(SLICES):
             legal, taken = allowed(batch.obs["legal"][row], part), batch.action[row, k] - STARTS[k]
             logs = dict(zip(legal, (now[row, part][legal].mean(1) / 0.5).log_softmax(0), strict=True))
-            bonus += 0.9 * max(0.5 * logs.get(int(taken), -math.inf), -1) / 3
+            bonus += 0.9 * max(0.5 * logs.get(int(taken), -math.inf), -1) * (k in present) / len(present)
             kept = later[row, part][allowed(batch.next_obs["legal"][row], part)]
             logs = (kept.mean(1) / 0.5).log_softmax(0)[:, None]
-            value += (logs.exp() * (kept - 0.5 * logs)).sum(0) / 3
+            value += (logs.exp() * (kept - 0.5 * logs)).sum(0) * (k in present_later) / len(present_later)
         expected.append(batch.reward[row] + bonus + batch.discount[row] * value)
     found, _, targets = agent.compare(batch, agent.inputs.clean(batch.obs), agent.inputs.clean(batch.next_obs))
     assert_close(targets, torch.stack(expected))
@@ -107,8 +115,10 @@ def test_sac_takes_the_exact_expectation_over_all_legal_joint_choices():
         legal = [[part.start + i for i in allowed(batch.next_obs["legal"][row], part)] for part in SLICES]
         joint = list(itertools.product(*legal))
         chances = torch.stack([out[row, 4:][list(places)].sum() for places in joint]).softmax(0)
+        present = counted(batch.next_obs["legal"][row])
         values = sum(
-            chance * later[:, row, list(places)].mean(1) for chance, places in zip(chances, joint, strict=True)
+            chance * later[:, row, list(places)][:, present].mean(1)
+            for chance, places in zip(chances, joint, strict=True)
         )
         soft = values.min() - 0.5 * density[row].sum() - 0.2 * (chances * chances.log()).sum()
         expected.append(batch.reward[row] + batch.discount[row] * soft)
@@ -121,6 +131,32 @@ def test_sac_takes_the_exact_expectation_over_all_legal_joint_choices():
     assert_close(agent.q(seen, action), outputs.gather(2, places.expand(2, -1, -1)).mean(2))
     agent.update(batch)
     assert all(np.isfinite(array).all() for array in agent.state().values())
+
+
+@pytest.mark.parametrize("name", ["dqn", "btr", "sac", "r2d2", "recurrent_sac"])
+def test_an_absent_branch_is_not_trained(name):
+    """Whatever choice is stored for it, and whatever the networks give for it, an update reports the same."""
+
+    def update(choice, shift):
+        case = masked_case(name, **{"cell_width": 6} if name in RECURRENT else {})
+        torch.manual_seed(1)
+        batch = sequences(case) if name in RECURRENT else case.batch(16)
+        for obs in (batch.obs, getattr(batch, "next_obs", batch.obs)):
+            obs["legal"][..., 0] = 1
+            obs["legal"][..., 6:] = 0
+        batch.action[..., 2] = choice
+        outputs = [weight for weight in case.agent.parameters() if weight.shape[-1] in (9, 10) and name != "btr"]
+        with torch.no_grad():
+            for weight in outputs:
+                weight[..., -3] += shift
+        outputs = [weight for weight in outputs if weight.requires_grad]  # not the targets
+        before = [weight[..., -3:].clone() for weight in outputs]
+        found = case.agent.update(batch)
+        assert all(weight[..., -3:].allclose(old) for weight, old in zip(outputs, before, strict=True))
+        return found.td_error, found.metrics["loss/critic"], found.metrics["agent/q"]
+
+    # A recurrent agent reads its last action. All of btr's outputs centre its advantages, so they are left alone.
+    assert_close(update(5 if name in RECURRENT else 7, 100), update(5, 0))
 
 
 def test_sac_brings_the_entropy_of_its_choices_to_its_share():

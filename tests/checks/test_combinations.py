@@ -59,6 +59,13 @@ CASES = {
         f"{SUBGOAL} {PLAIN} env.kwargs.cameras=[subgoal]"
     ),
     "`reward.device: cuda` | no `reward.actors`": f"{REWARD} reward.device=cuda",
+    "action masks that depend on the goal | `replay.hindsight`": (
+        "env.id=tests.support.envs.strict:Corridor env.kwargs.hints=true replay.hindsight={}"
+    ),
+    "action masks from a method | same-step autoreset, but in a `SyncVectorEnv`": (
+        "env.id=tests.support.envs.strict:asked_vector env.vector=true env.kwargs.mode=SameStep "
+        "env.wrappers=[tests.support.envs.strict:VectorMasker]"
+    ),
     "action masks | a mask that is dropped or internal": (
         "env.id=Taxi-v4 env.action_mask=action_mask replay.storage.action_mask=drop"
     ),

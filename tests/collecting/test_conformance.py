@@ -34,10 +34,17 @@ ENVS = {
     "tensors": ("vector", {"mode": "SameStep", "tensors": True}),
     "team": ("Pair", {}),
 }
+# These differ from one of the above only in how they give their masks or list their agents.
+WRITTEN_OTHERWISE = {
+    "mask method": ("Asked", {}),
+    "same step, mask method": ("vector", {"mode": "SameStep", "asked": True}),
+    "team, mask method": ("AskedPair", {}),
+    "team, ended agents listed": ("LingeringPair", {}),
+}
 
 
 def config_of(features, kind="copies"):
-    name, kwargs = ENVS[kind]
+    name, kwargs = (ENVS | WRITTEN_OTHERWISE)[kind]
     return {
         "env": {
             "id": f"{TASK}:{name}",
@@ -67,7 +74,7 @@ def outcome_of(features, variant):
 
 def right_outcomes(features, kind="copies"):
     long, short = (outcome_of(features, variant) for variant in (0, 1))
-    return {Outcome(long.score + short.score, long.length, False)} if kind == "team" else {long, short}
+    return {Outcome(long.score + short.score, long.length, False)} if kind.startswith("team") else {long, short}
 
 
 def as_tuples(action):
@@ -160,6 +167,12 @@ def test_workers_and_evaluators(features, kind):
     evaluator = Evaluator(setup.env, setup.agent, setup.config.eval, setup.seed("evaluator"))
     evaluator.begin(snapshot)
     assert {*evaluator.advance().outcomes} == right_outcomes(features, kind)
+
+
+@pytest.mark.parametrize("kind", WRITTEN_OTHERWISE)
+@pytest.mark.parametrize("features", [("masks", "n_step"), FEATURES], ids="+".join)
+def test_other_ways_to_give_masks_and_to_list_agents(features, kind):
+    test_workers_and_evaluators(features, kind)
 
 
 @pytest.mark.parametrize(

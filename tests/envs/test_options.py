@@ -127,6 +127,9 @@ class Log:
                 step[group] = {name: values[row].tolist() for name, values in getattr(steps, group).items()}
             self.of_env[env].append(step)
 
+    def pay_late(self, reward, may_get_more):
+        assert not reward.any()
+
     def cut(self, envs):
         for env in envs.tolist():
             self.of_env[env].append({"cut": True})

@@ -100,7 +100,7 @@ def test_a_dataset_with_masks_in_its_info_serves_as_demonstrations(form, tmp_pat
     assert run_cli("collect", PRESET, STRICT, form, "--policy", "random", "--out", data).returncode == 0
     assert train(tmp_path / "run", f"{STRICT} demos.path={data} workers.count=0 run.env_steps=10", PRESET) == 0
     for episode in read_dataset(tmp_path / "run"):
-        assert np.array_equal(episode.obs["action_mask"][1:-1], episode.obs["obs"][1:-1, 1:])
+        assert np.array_equal(episode.obs["action_mask"], episode.obs["obs"][:, 1:])
 
 
 def test_masks_are_found_and_followed_under_action_repeat(tmp_path):

@@ -73,6 +73,16 @@ class Scripted(gymnasium.Env):
         return {key: every[key] for key in self.observation_space}
 
 
+class Asked(Scripted):
+    """Gives its masks by a method."""
+
+    def info(self):
+        return {}
+
+    def action_masks(self):
+        return legal_moves(self.steps)
+
+
 class InTensors(VectorWrapper):
     def reset(self, *, seed=None, options=None):
         obs, info = self.env.reset(seed=seed, options=options)
@@ -84,8 +94,9 @@ class InTensors(VectorWrapper):
         return {key: torch.tensor(leaf) for key, leaf in obs.items()}, *map(torch.tensor, results), info
 
 
-def vector(num_envs, features, mode, tensors=False):
-    env = SyncVectorEnv([lambda: Scripted(features)] * num_envs, autoreset_mode=AutoresetMode(mode))
+def vector(num_envs, features, mode, tensors=False, asked=False):
+    task = Asked if asked else Scripted
+    env = SyncVectorEnv([lambda: task(features)] * num_envs, autoreset_mode=AutoresetMode(mode))
     return InTensors(env) if tensors else env
 
 
@@ -116,6 +127,29 @@ class Pair(ParallelEnv):
 
     def by_agent(self, results):
         return tuple(dict(zip(results, values, strict=True)) for values in zip(*results.values(), strict=True))
+
+
+class LingeringPair(Pair):
+    """Never takes an agent off its list, and gives the last results of one that has ended again, with no reward."""
+
+    def step(self, actions):
+        for agent, result in self.results.items():
+            self.results[agent] = (result[0], 0, *result[2:])
+        self.results |= {agent: self.tasks[agent].step(action) for agent, action in actions.items()}
+        return self.by_agent(self.results)
+
+    def reset(self, seed=None, options=None):
+        self.results = {}
+        return super().reset()
+
+
+class AskedPair(Pair):
+    def __init__(self, features=()):
+        super().__init__(features)
+        self.tasks = {agent: Asked(features) for agent in self.tasks}
+
+    def action_masks(self, agent):
+        return self.tasks[agent].action_masks()
 
 
 class ScriptedAgent(Agent):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from distreplay.agents.algorithms.btr_settings import BTRSettings
 from distreplay.agents.algorithms.q_agent import QAgent
 from distreplay.agents.base import Obs, Transitions, Update
-from distreplay.agents.choices import Choices, only_legal
+from distreplay.agents.choices import Choices, only_legal, weighted
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.distributions import ImplicitQuantiles, Quantiles, quantile_loss
 from distreplay.agents.networks.layers import ACTIVATIONS, Affine
@@ -58,16 +58,20 @@ class BTR(QAgent[Critic]):
 
     def update(self, batch: Transitions) -> Update:
         quantiles, levels, targets = self.compare(batch, *self.inputs.augmented(batch))
-        loss = (quantile_loss(quantiles, levels, targets).sum(2) * batch.weight).mean()
+        weights = self.choices.weights(batch.obs)
+        loss = (weighted(quantile_loss(quantiles, levels, targets).sum(2), weights) * batch.weight).mean()
         self.optimizers["critic"].minimize(loss)
-        update = self.finish(quantiles.mean(2), targets.mean(1), loss)
-        update.td_error = priority(quantiles.detach(), targets)
+        update = self.finish(weighted(quantiles.mean(2), weights), targets.mean(1), loss)
+        update.td_error = priority(quantiles.detach(), targets, weights)
         return update
 
     @torch.no_grad()
     def td_error(self, batch: Transitions) -> Tensor:
         quantiles, _, targets = self.compare(batch, self.inputs.clean(batch.obs), self.inputs.clean(batch.next_obs))
-        return priority(quantiles, targets)
+        return priority(quantiles, targets, self.choices.weights(batch.obs))
+
+    def branch_weights(self, obs: Obs) -> Tensor | None:
+        return self.choices.weights(obs)
 
     def compare(self, batch: Transitions, obs: Packed, next_obs: Packed) -> tuple[Tensor, Tensor, Tensor]:
         """Each branch's quantiles (K, B, N) of its choice, their levels (B, N), and samples (B, N) of the target."""
@@ -79,20 +83,20 @@ class BTR(QAgent[Critic]):
         every = choices.rows(self.critic.head(features, levels, weights))
         quantiles = every.gather(1, taken[:, :, None].expand(-1, 1, levels.shape[1]))
         with torch.no_grad():
-            reward = batch.reward[:, None] + self.bonus(features, weights, taken, choices.legal(batch.obs))
-            later = self.next_quantiles(next_obs, choices.legal(batch.next_obs))
+            reward = batch.reward[:, None] + self.bonus(features, weights, taken, batch.obs)
+            later = self.next_quantiles(next_obs, choices.legal(batch.next_obs), choices.weights(batch.next_obs))
             targets = torch.addcmul(reward, batch.discount[:, None], later)
         return quantiles.view(len(levels), choices.branches, -1).transpose(0, 1), levels, targets
 
-    def bonus(self, features: Tensor, weights: list[Affine], taken: Tensor, legal: Tensor | None) -> Tensor | float:
+    def bonus(self, features: Tensor, weights: list[Affine], taken: Tensor, obs: Obs) -> Tensor | float:
         """Munchausen's addition (B, 1) to the reward. Of an n-step transition, only the first action earns it."""
         if not self.settings.munchausen:
             return 0.0
         quantiles = self.choices.rows(self.critic.head(features, self.levels(features), weights))
-        scaled = self.scaled_log_policy(quantiles, legal).gather(1, taken).clamp_(-1, 0)
-        return self.settings.munchausen * self.choices.mean(scaled)
+        scaled = self.scaled_log_policy(quantiles, self.choices.legal(obs)).gather(1, taken).clamp_(-1, 0)
+        return self.settings.munchausen * self.choices.mean(scaled, self.choices.weights(obs))
 
-    def next_quantiles(self, next_obs: Packed, legal: Tensor | None = None) -> Tensor:
+    def next_quantiles(self, next_obs: Packed, legal: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         """Samples (B, N) of the soft value under the target network's own softmax policy, with no double-Q step."""
         features = self.target_critic(self.target_encoder(next_obs))
         head = self.target_critic.head
@@ -100,7 +104,7 @@ class BTR(QAgent[Critic]):
         scaled = self.scaled_log_policy(quantiles, legal)
         chances = (scaled / self.settings.softmax_temperature).exp_()
         finite = scaled if legal is None else scaled.masked_fill(~legal, 0)  # as 0·∞ is NaN
-        return self.choices.mean((chances[:, :, None] * (quantiles - finite[:, :, None])).sum(1))
+        return self.choices.mean((chances[:, :, None] * (quantiles - finite[:, :, None])).sum(1), weights)
 
     def scaled_log_policy(self, quantiles: Tensor, legal: Tensor | None) -> Tensor:
         """T·log softmax(Q / T) over the legal choices, as rows of `Choices`."""
@@ -111,6 +115,6 @@ class BTR(QAgent[Critic]):
         return torch.rand(features.shape[0], self.settings.quantiles, device=features.device)
 
 
-def priority(quantiles: Tensor, targets: Tensor) -> Tensor:
+def priority(quantiles: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
     """|δ| reduced as the loss is: summed over the quantiles, and averaged over the targets and branches."""
-    return (targets[:, :, None] - quantiles[:, :, None]).abs_().mean((0, 2)).sum(1)
+    return weighted((targets[:, :, None] - quantiles[:, :, None]).abs_(), weights).mean((0, 2)).sum(1)

@@ -10,7 +10,7 @@ from torch import Tensor
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.q_agent import QAgent
 from distreplay.agents.base import Obs, Transitions, Update
-from distreplay.agents.choices import Choices, only_legal
+from distreplay.agents.choices import Choices, only_legal, weighted
 from distreplay.agents.inputs import Packed
 from distreplay.agents.networks.torsos import Torso, make_torso
 from distreplay.core.spaces import Space
@@ -35,9 +35,14 @@ class DQN(QAgent[Torso]):
         target = self.target(batch, next_obs)
         q = self.q(self.encoder(obs), batch.action)
         distance = F.huber_loss if self.settings.huber else F.mse_loss
-        loss = (distance(q, target.expand_as(q), reduction="none") * batch.weight).mean()
+        weights = self.choices.weights(batch.obs)
+        target = target.expand_as(q)
+        loss = (weighted(distance(q, target, reduction="none"), weights) * batch.weight).mean()
         self.optimizers["critic"].minimize(loss)
-        return self.finish(q, target, loss)
+        return self.finish(weighted(q, weights), weighted(target, weights), loss)
+
+    def branch_weights(self, obs: Obs) -> Tensor | None:
+        return self.choices.weights(obs)
 
     def all_q(self, critic: Torso, features: Tensor) -> Tensor:
         """The value of every choice, as rows of `Choices`."""
@@ -49,13 +54,12 @@ class DQN(QAgent[Torso]):
 
     @torch.no_grad()
     def target(self, batch: Transitions, next_obs: Packed) -> Tensor:
-        return torch.addcmul(
-            batch.reward, batch.discount, self.next_value(next_obs, self.choices.legal(batch.next_obs))
-        )
+        value = self.next_value(next_obs, self.choices.legal(batch.next_obs), self.choices.weights(batch.next_obs))
+        return torch.addcmul(batch.reward, batch.discount, value)
 
-    def next_value(self, next_obs: Packed, legal: Tensor | None = None) -> Tensor:
+    def next_value(self, next_obs: Packed, legal: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         q = self.all_q(self.target_critic, self.target_encoder(next_obs))
         if not self.settings.double:
-            return self.choices.mean(only_legal(q, legal).amax(1))
+            return self.choices.mean(only_legal(q, legal).amax(1), weights)
         best = only_legal(self.all_q(self.critic, self.encoder(next_obs)), legal).argmax(1, keepdim=True)
-        return self.choices.mean(q.gather(1, best).squeeze(1))
+        return self.choices.mean(q.gather(1, best).squeeze(1), weights)

@@ -42,15 +42,17 @@ class SoftAgent(QAgent[Critic]):
         q = self.actions.expected(critics(torch.cat([features, draw.unit], 1), "running"), draw).amin(0)
         return q + draw.entropy @ self.log_temperature.exp()
 
-    def taken_value(self, critics: Torso, features: Tensor, action: Tensor) -> Tensor:
+    def taken_value(self, critics: Torso, features: Tensor, action: Tensor, weights: Tensor | None) -> Tensor:
         """Each critic's value (critics, B) of actions as the env took them."""
-        return self.actions.q(critics(torch.cat([features, self.actions.unit(action)], 1)), action)
+        return self.actions.q(critics(torch.cat([features, self.actions.unit(action)], 1)), action, weights)
 
-    def improve_policy(
-        self, critics: Torso, features: Tensor, out: Tensor, legal: Tensor | None, share: Tensor
-    ) -> None:
+    def draw(self, out: Tensor, obs: Obs) -> Draw:
+        """The policy that an actor's outputs give, within the masks."""
+        return self.actions.draw(out, self.actions.legal(obs), self.actions.weights(obs))
+
+    def improve_policy(self, critics: Torso, features: Tensor, out: Tensor, obs: Obs, share: Tensor) -> None:
         """Take a step for the actor and one for the temperatures. `share` is each row's weight in the losses."""
-        draw = self.actions.draw(out, legal)
+        draw = self.draw(out, obs)
         temperature = self.log_temperature.exp()
         loss = -(self.soft_value(critics, features, draw) * share).sum()
         self.optimizers["actor"].minimize(loss)
@@ -84,20 +86,22 @@ class MixedSAC(SoftAgent[Torso]):
         obs, next_obs = self.inputs.augmented(batch)
         target = self.target(batch, next_obs)
         features = self.encoder(obs)
-        q = self.q(features, batch.action)
+        q = self.q(features, batch.action, self.actions.weights(batch.obs))
         loss = ((q - target).square() * batch.weight).mean()
         self.optimizers["critic"].minimize(loss)
         if self.due(self.settings.actor_every):
             features = features.detach()
-            legal = self.actions.legal(batch.obs)
-            self.improve_policy(self.critic, features, self.actor(features), legal, batch.weight / len(target))
+            self.improve_policy(self.critic, features, self.actor(features), batch.obs, batch.weight / len(target))
         return self.finish(q, target, loss)
 
-    def q(self, features: Tensor, action: Tensor) -> Tensor:
-        return self.taken_value(self.critic, features, action)
+    def q(self, features: Tensor, action: Tensor, weights: Tensor | None = None) -> Tensor:
+        return self.taken_value(self.critic, features, action, weights)
+
+    def clean_q(self, obs: Obs, action: Tensor) -> Tensor:
+        return self.q(self.encoder(self.inputs.clean(obs)), action, self.actions.weights(obs))
 
     @torch.no_grad()
     def target(self, batch: Transitions, next_obs: Packed) -> Tensor:
-        draw = self.actions.draw(self.actor(self.encoder(next_obs)), self.actions.legal(batch.next_obs))
+        draw = self.draw(self.actor(self.encoder(next_obs)), batch.next_obs)
         value = self.soft_value(self.target_critic, self.target_encoder(next_obs), draw)
         return torch.addcmul(batch.reward, batch.discount, value)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from distreplay.agents.actions import BoxActions
 from distreplay.agents.augment.pipeline import Augment
 from distreplay.agents.base import Agent, Obs, Transitions, Update
+from distreplay.agents.choices import weighted
 from distreplay.agents.inputs import Inputs, Packed
 from distreplay.agents.networks.encoders import Encoder, OwnEncoder
 from distreplay.agents.networks.heads import q_values
@@ -58,9 +59,17 @@ class QAgent(Agent, Generic[Critic]):
         """The value (B,) that the target bootstraps from."""
         raise NotImplementedError
 
+    def clean_q(self, obs: Obs, action: Tensor) -> Tensor:
+        """`q` of observations with no augmentation."""
+        return self.q(self.encoder(self.inputs.clean(obs)), action)
+
+    def branch_weights(self, obs: Obs) -> Tensor | None:
+        """If `q` has a row for each branch of choices, their `Choices.weights`."""
+        return None
+
     def action_value(self, obs: Obs, action: Tensor, memory: Tensor | None = None) -> Tensor:
         """Q (N,) of actions as the env takes them. A recurrent agent is given its memory from before `obs`."""
-        return self.q(self.encoder(self.inputs.clean(obs)), action).mean(0)
+        return weighted(self.clean_q(obs, action), self.branch_weights(obs)).mean(0)
 
     @property
     def gives_first_priorities(self) -> bool:
@@ -75,8 +84,9 @@ class QAgent(Agent, Generic[Critic]):
 
     @torch.no_grad()
     def td_error(self, batch: Transitions) -> Tensor:
-        q = self.q(self.encoder(self.inputs.clean(batch.obs)), batch.action)
-        return (q - self.target(batch, self.inputs.clean(batch.next_obs))).abs_().mean(0)
+        q = self.clean_q(batch.obs, batch.action)
+        errors = (q - self.target(batch, self.inputs.clean(batch.next_obs))).abs_()
+        return weighted(errors, self.branch_weights(batch.obs)).mean(0)
 
     def preview(self, batch: Transitions) -> np.ndarray | None:
         return self.inputs.preview(batch.obs)

@@ -6,7 +6,7 @@ from torch import Tensor
 from distreplay.agents.algorithms.recurrent_agent import RecurrentAgent, Unrolled, make_core
 from distreplay.agents.algorithms.recurrent_settings import R2D2Settings
 from distreplay.agents.base import Obs, SequenceBatch, Update
-from distreplay.agents.choices import Choices, only_legal
+from distreplay.agents.choices import Choices, only_legal, weighted
 from distreplay.agents.mixed_actions import MixedActions
 from distreplay.agents.networks.recurrent import Recurrent
 from distreplay.agents.networks.torsos import make_torso
@@ -40,7 +40,7 @@ class R2D2(RecurrentAgent[Recurrent]):
 
     def action_value(self, obs: Obs, action: Tensor, memory: Tensor | None = None) -> Tensor:
         assert memory is not None
-        q = self.choices.picked(self.step(obs, memory)[0], action).mean(0)
+        q = weighted(self.choices.picked(self.step(obs, memory)[0], action), self.choices.weights(obs)).mean(0)
         return unsquash(q).float() if self.settings.rescale else q
 
     def step(self, obs: Obs, memory: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,15 +53,20 @@ class R2D2(RecurrentAgent[Recurrent]):
         rows, steps = batch.mask.shape
         unrolled = self.prepare(batch)
         choices = self.choices
+        weights = choices.weights(unrolled.obs)
         every = self.unroll(self.critic, self.encoder(unrolled.packed), unrolled, batch.memory)
         with torch.no_grad():
             later = self.unroll(self.target_critic, self.target_encoder(unrolled.packed), unrolled, batch.memory)
             best = only_legal(every, choices.legal(unrolled.obs)).argmax(1, keepdim=True)
-            values = choices.mean(later.gather(1, best)).view(rows, -1)[:, 1:]
+            values = choices.mean(later.gather(1, best), weights).view(rows, -1)[:, 1:]
             target = squash(batch.returns(unsquash(values))).float() if self.settings.rescale else batch.returns(values)
         acted = every.view(rows, steps + 1, -1, choices.width)[:, :-1].flatten(0, 2)
         q = choices.picked(acted, unrolled.action).reshape(-1, rows, steps)
-        loss = (((q - target).square().mean(0) * batch.trained).sum(1) * batch.weight).mean() / 2
+        squares = (q - target).square()
+        if weights is not None:
+            weights = weights.reshape(-1, rows, steps + 1)[..., :-1]
+            squares, q, target = squares * weights, q * weights, target * weights
+        loss = ((squares.mean(0) * batch.trained).sum(1) * batch.weight).mean() / 2
         self.optimizers["critic"].minimize(loss)
         return self.finish_sequences(batch, q, target, loss)
 

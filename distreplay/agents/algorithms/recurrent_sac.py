@@ -44,28 +44,30 @@ class RecurrentSAC(RecurrentAgent[Recurrent], SoftAgent[Recurrent]):
         assert memory is not None
         _, of_critic, previous = memory.split(self.sizes, 1)
         out, _ = self.critic.core(self.encoder(self.inputs.clean(obs))[:, None], previous[:, None], of_critic)
-        return self.taken_value(self.critic.torso, out[:, 0], action).mean(0)
+        return self.taken_value(self.critic.torso, out[:, 0], action, self.actions.weights(obs)).mean(0)
 
     def update(self, batch: SequenceBatch) -> Update:  # type: ignore[override]
         rows, steps = batch.mask.shape
         obs, packed, action, previous = self.prepare(batch)
         of_actor, of_critic, _ = batch.memory.split(self.sizes, 1)
         features = self.encoder(packed).view(rows, steps + 1, -1)
-        legal = self.actions.legal(obs)
         due = self.due(self.settings.actor_every)
         with torch.set_grad_enabled(due):
             out = self.actor.torso(self.actor.core(features.detach(), previous, of_actor)[0].flatten(0, 1))
         with torch.no_grad():
             target_features = self.target_encoder(packed).view(rows, steps + 1, -1)
             later = self.target_critic.core(target_features, previous, of_critic)[0].flatten(0, 1)
-            values = self.soft_value(self.target_critic.torso, later, self.actions.draw(out, legal))
+            values = self.soft_value(self.target_critic.torso, later, self.draw(out, obs))
             target = batch.returns(values.view(rows, -1)[:, 1:])
         seen = self.critic.core(features, previous, of_critic)[0]
-        q = self.taken_value(self.critic.torso, seen[:, :-1].flatten(0, 1), action).view(-1, rows, steps)
+        weights = self.actions.weights(obs)
+        if weights is not None:
+            weights = weights.reshape(-1, rows, steps + 1)[..., :-1].flatten(1)
+        q = self.taken_value(self.critic.torso, seen[:, :-1].flatten(0, 1), action, weights).view(-1, rows, steps)
         share = batch.trained * batch.weight[:, None] / self.team.mean(batch.trained.sum().float()).clamp(min=1)
         loss = ((q - target).square().mean(0) * share).sum()
         self.optimizers["critic"].minimize(loss)
         if due:  # on the critics' states from before their step, which saves an unroll
             share = torch.nn.functional.pad(share, (0, 1)).flatten()
-            self.improve_policy(self.critic.torso, seen.detach().flatten(0, 1), out, legal, share)
+            self.improve_policy(self.critic.torso, seen.detach().flatten(0, 1), out, obs, share)
         return self.finish_sequences(batch, q, target, loss)

@@ -37,7 +37,7 @@ class MasksFromInfo(Layer):
             )
         given = given_by(result.info, self._key, self.num_envs) & ~lacks_info
         needed = ~result.terminated | given
-        self._masks = self._masks | ~needed[:, None]  # after a termination with no mask, all is allowed
+        self._masks = self._masks * needed[:, None]  # a termination with no mask allows nothing
         return result._replace(obs=result.obs | self._read(result.info, needed))
 
     def _read(self, info: Mapping[str, Any], needed: np.ndarray) -> Leaves:

@@ -10,17 +10,18 @@ from gymnasium.vector import VectorEnv
 
 from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.imports import as_arguments, call_path, described, import_path, shape_of
-from distreplay.envs.action_mask import mask_paths
+from distreplay.envs.action_mask import key_in_info
 from distreplay.envs.images import ImageOptions
+from distreplay.envs.mask_methods import vector_with_called_masks
 from distreplay.envs.reward_function import RewardFunction
 from distreplay.envs.settings import EnvSettings, as_plugin
 from distreplay.envs.vector.action_masks import MasksFromInfo
 from distreplay.envs.vector.base import CheckedVectorEnv
+from distreplay.envs.vector.game import is_parallel_env
 from distreplay.envs.vector.images import Pixels, StackedFrames, TransformedImages
 from distreplay.envs.vector.native import Native
 from distreplay.envs.vector.repeat import RepeatedActions
 from distreplay.envs.vector.rewards import OwnRewards
-from distreplay.envs.vector.teams import is_parallel_env
 
 SET_BY_THE_RUN = {"num_envs": "workers.envs", "batch_size": "workers.envs", "seed": "run.seed"}  # of EnvPool's options
 
@@ -70,6 +71,8 @@ def make_native(spec: EnvSpec, settings: EnvSettings, count: int, rendered: int,
             if inspect.isclass(make) and issubclass(make, gymnasium.Wrapper):
                 raise CannotCombine(f"{what} must wrap a vector env, as those in gymnasium.wrappers.vector do.")
             env = _vector(call_path(wrapper.name, f"env.wrappers.{index}", {"env": env}, wrapper.args), what, count)
+        if key := key_in_info(env.single_observation_space, settings):
+            env = vector_with_called_masks(env, key)
         return Native(env, settings.id, step_limit)
     except BaseException:
         env.close()
@@ -82,7 +85,7 @@ def with_options(native: Native, settings: EnvSettings) -> CheckedVectorEnv:
     env: CheckedVectorEnv = native
     if settings.reward:
         env = OwnRewards(env, RewardFunction(settings.reward))
-    if key and (settings.pixels or not mask_paths(env.space, key)):
+    if key and key_in_info(env.single_observation_space, settings):
         env = MasksFromInfo(env, native, key)
     added = [key] if key and env.adds_mask else []
     if settings.action_repeat > 1:

@@ -161,6 +161,10 @@ class GoalFunctions:
             goals[desired.name] = values if same else self.as_stored(desired, self._decode(achieved, values))
         return goals
 
+    def values(self, words: np.ndarray, field: Field, slots: np.ndarray) -> np.ndarray:
+        """Return a field's decoded values in `slots`. Of a stack, that is the newest frame."""
+        return self._decode(field, read(words, field, slots))
+
     def as_stored(self, field: Field, values: np.ndarray) -> np.ndarray:
         """Convert goals to the form that a row holds."""
         inline = field.inline

@@ -10,7 +10,7 @@ from distreplay.replay.frames.store import FrameStore
 from distreplay.replay.options import STRATEGIES, Hindsight
 from distreplay.replay.storage import kernels
 from distreplay.replay.storage.goal_functions import GoalFunctions, stored_rewards
-from distreplay.replay.storage.layout import Layout
+from distreplay.replay.storage.layout import Field, Layout
 from distreplay.replay.storage.rows import Columns
 from distreplay.replay.storage.store import Store
 
@@ -29,6 +29,7 @@ class Relabeller:
         self._options = options
         self._shares = options.shares
         self._functions = GoalFunctions(layout, options, frames)
+        self._masks = mask_fields(layout, options)
 
     def __call__(
         self, store: Store, slots: np.ndarray, limit: int, rng: np.random.Generator, trained: np.ndarray | None = None
@@ -59,6 +60,12 @@ class Relabeller:
             stored = np.flatnonzero(ends)
             ends[stored] = functions(functions.terminated, words, at[stored]) == 0
             ends |= functions(functions.terminated, words, at, goals, owner, at_goal) != 0
+            if self._masks and len(stuck := self._stuck(words, stored, following, owner, ends)):
+                source[changed[stuck]] = np.inf  # they keep their goals
+                is_changed = source[changed] < np.inf
+                changed, counts = changed[is_changed], counts[is_changed]
+                rewards, ends = rewards[is_changed[owner]], ends[is_changed[owner]]
+                goals = {name: values[is_changed] for name, values in goals.items()}
         if not self._options.recompute:
             return Relabelled(changed, goals, changed, counts, rewards, ends)
 
@@ -92,6 +99,16 @@ class Relabeller:
             goals[desired.name] = self._functions.as_stored(desired, values)
         return goals
 
+    def _stuck(
+        self, words: np.ndarray, stored: np.ndarray, following: np.ndarray, owner: np.ndarray, ends: np.ndarray
+    ) -> np.ndarray:
+        """Return the rows that now go on past one of the `stored` ends, though its mask names no legal action."""
+        passed = stored[~np.isin(owner[stored], owner[ends])]
+        has_action = np.zeros(len(passed), bool)
+        for field in self._masks if len(passed) else ():
+            has_action |= self._functions.values(words, field, following[passed]).reshape(len(passed), -1).any(1)
+        return np.asarray(owner[passed[~has_action]])
+
     def _goal_slots(self, store: Store, slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Pick for each slot, by the strategy, the slot whose achieved goal it gets."""
         size = len(store.rows)
@@ -99,3 +116,14 @@ class Relabeller:
             return (store.draw_any(len(slots), rng) + 1) % size
         strategy = STRATEGIES.index(self._options.strategy)
         return kernels.goal_slots(store.words, slots, rng.random(len(slots)), strategy, store.tail % size)
+
+
+def mask_fields(layout: Layout, options: Hindsight) -> list[Field]:
+    """The fields that hold the action mask, if there is one."""
+    key = options.action_mask_key
+    if key is None:
+        return []
+    fields = [field for field in layout.group("obs") if f"{field.name}/".startswith(f"obs/{key}/")]
+    if not fields:
+        raise InputError(f"action_mask_key is {key!r}, but the stored observation has no such key.")
+    return fields

@@ -50,7 +50,92 @@ class Strict(gymnasium.Env):
             return {"state": state, self.key: mask}, {}
         if (self.fault, self.t) == ("missing", 2) or (self.fault == "no last" and not live):
             return state, {}
+        if self.place == "method":
+            return state, {}
         return state, {self.key: tuple(self.masks) if self.place == "pieces" else mask}
+
+
+class Asked(Strict):
+    """Gives its masks as sb3-contrib's envs do, by a method that knows no state after the end."""
+
+    def __init__(self, kind="discrete", fault=None):
+        super().__init__(kind, "method", fault=fault)
+
+    def action_masks(self):
+        assert self.t < self.length or self.fault == "empty last"
+        return np.concatenate(self.masks).astype(bool).tolist()
+
+
+class Masker(gymnasium.Wrapper):
+    """As sb3-contrib's ActionMasker. Its method has a name of its own, and gives a list with a mask for each branch."""
+
+    def valid_moves(self):
+        return self.unwrapped.masks
+
+
+def asked_vector(num_envs, mode, apart=False):
+    kind = gymnasium.vector.AsyncVectorEnv if apart else gymnasium.vector.SyncVectorEnv
+    return kind([lambda: Asked(fault="empty last")] * num_envs, autoreset_mode=mode)
+
+
+class VectorMasker(gymnasium.vector.VectorWrapper):
+    def action_masks(self):
+        return np.array([one.masks[0] for one in self.unwrapped.envs])
+
+
+class Units(Strict):
+    """Each of its branches is absent half the time, and must then take its first choice."""
+
+    def __init__(self, kind="multi", place="info"):
+        super().__init__(kind, place)
+
+    def observe(self):
+        self.masks = [np.int8(self.np_random.permutation(n) == 0) * self.np_random.integers(2) for n in self.sizes]
+        flat = np.concatenate(self.masks)
+        self.masks = [mask if mask.any() else np.arange(len(mask)) == 0 for mask in self.masks]
+        state = np.float32([self.t, *flat])
+        return ({"state": state, self.key: flat}, {}) if self.place == "obs" else (state, {self.key: flat})
+
+
+class Corridor(gymnasium.Env):
+    """A goal env of 5 cells, where a step into the wall is illegal. At the goal it ends, with the mask `last`.
+
+    With `hints`, a step away from the goal is illegal too. With `doors`, so is standing still in half the episodes.
+    """
+
+    cell = spaces.Box(0, 4, (1,))
+    observation_space = spaces.Dict(observation=cell, achieved_goal=cell, desired_goal=cell)
+    action_space = spaces.Discrete(3, start=-1)
+
+    def __init__(self, last="true", hints=False, doors=False):
+        self.last, self.hints, self.doors = last, hints, doors
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = self.np_random.permutation(5)[:2]
+        self.may_stay = not self.doors or self.np_random.random() < 0.5
+        return self.observe(), {"action_mask": self.mask()}
+
+    def step(self, action):
+        assert self.mask()[action + 1]
+        self.place += action
+        arrived = self.place == self.goal
+        info = {"action_mask": self.mask() * (self.last == "true" or not arrived)}
+        return self.observe(), arrived - 1.0, arrived, False, {} if arrived and self.last == "none" else info
+
+    def mask(self):
+        low, high = (self.goal, self.goal) if self.hints else (0, 4)
+        return np.int8([self.place > low, self.may_stay, self.place < high])
+
+    def observe(self):
+        place = np.float32([self.place])
+        return {"observation": place, "achieved_goal": place, "desired_goal": np.float32([self.goal])}
+
+    def compute_reward(self, achieved, desired, info):
+        return self.compute_terminated(achieved, desired, info) - 1.0
+
+    def compute_terminated(self, achieved, desired, info):
+        return (achieved == desired).all(-1)
 
 
 def strict_vector(num_envs, mode, **options):
