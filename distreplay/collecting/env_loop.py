@@ -59,7 +59,6 @@ class EnvLoop:
         self.tracked = Tracked()
         self.set_aside = 0
         self.obs: Leaves = {}  # each row's newest
-        self._unguarded: Leaves = {}  # the same, as the envs gave it
         self._actor = actor
         self._explore = explore
         self._adder = adder
@@ -143,9 +142,7 @@ class EnvLoop:
             self._adder.pay_late(idle.late, idle.may_get_more)
 
     def _observe(self) -> None:
-        if self.envs.obs is not self._unguarded:
-            self._unguarded = self.envs.obs
-            self.obs = self.guard.observed(self.envs.obs)
+        self.obs = self.guard.observed(self.envs.obs)
 
     def _act(self, rows: np.ndarray, exploration: Exploration | None) -> tuple[np.ndarray, Mapping[str, np.ndarray]]:
         is_all = rows is self.envs.all
