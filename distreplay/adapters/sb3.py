@@ -1,25 +1,33 @@
 """This buffer as the `replay_buffer_class` of Stable-Baselines3's SAC, TD3, DDPG and DQN."""
 
+import inspect
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import buffers, type_aliases
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import get_device
 
 from distreplay.core.errors import InputError
 from distreplay.learning.transfer import each_tensor
 from distreplay.replay import buffer
+from distreplay.replay.options import Hindsight
 from distreplay.replay.storage.drawing import DrawRequest
 from distreplay.replay.writer import Writer
 
 PIECE_STEPS = 16
+HER_OPTIONS = ("n_sampled_goal", "goal_selection_strategy", "copy_info_dict", "env")
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
     """Stores a model's steps in a `distreplay.ReplayBuffer`, whose options go in `replay_buffer_kwargs`.
 
-    A model does not pass its own `n_steps` and `gamma` to a custom buffer, so give both there for n-step returns.
+    It follows the `n_steps` and `gamma` of the model that builds it.
     `kind=ShardedReplay` puts the buffer on Ray. Stable-Baselines3 uses no importance weights and sends no
     priorities, so draws are uniform.
     """
@@ -42,6 +50,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise InputError("Stable-Baselines3 sends no priorities back, so they would never change. Remove priority.")
         if n_steps is not None and options.setdefault("n_step", n_steps) != n_steps:
             raise InputError("n_steps and n_step are two names for one option, and their values differ. Give one.")
+        if her := [name for name in HER_OPTIONS if name in options]:
+            raise InputError(
+                f"{her[0]} is an option of HerReplayBuffer. Give this buffer hindsight=Hindsight(compute_reward, "
+                "strategy, fraction), where n_sampled_goal=4 is a fraction of 0.8."
+            )
+        if model := _calling_model("_setup_model"):
+            options.setdefault("n_step", model.n_steps)
+            options.setdefault("gamma", model.gamma)
+            _check_returns(model, options["n_step"], options["gamma"])
         if options.get("n_step", 1) != 1 and "gamma" not in options:
             raise InputError("n_step sums rewards in the buffer. Give the model's gamma in replay_buffer_kwargs too.")
         # The base classes' constructors would allocate arrays of their own, and refuse nested spaces and text.
@@ -50,6 +67,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.pos, self.full, self.optimize_memory_usage = 0, False, False
         self.handle_timeout_termination = handle_timeout_termination
         if isinstance(action_space, spaces.Box):  # the model stores its actions scaled
+            if (hindsight := options.get("hindsight")) and hindsight.compute_rewards:
+                options["hindsight"] = _in_env_units(hindsight, action_space)
             action_space = spaces.Box(-1, 1, action_space.shape)
         self.replay = kind(observation_space, action_space, buffer_size, **options)
         self._writer = Writer(self.replay, n_envs, piece_steps=PIECE_STEPS)
@@ -72,6 +91,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._open, self._last = ~done, self._leaves(next_obs)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
+        model = _calling_model("train")
+        if model and model.replay_buffer is self:  # it may have been loaded, or assigned
+            _check_returns(model, self.replay.spec.n_step, self.replay.spec.gamma)
         if not self.size():
             if self.replay.hindsight:
                 raise InputError("Hindsight needs a whole episode first. Raise learning_starts above n_envs episodes.")
@@ -107,3 +129,32 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _leaves(self, obs: Any) -> list[np.ndarray]:
         """Copy each stored array of the envs' observations, with one row for each env."""
         return [np.asarray(x).reshape(self.n_envs, -1).copy() for x in self.replay.spec.stored.flatten(obs).values()]
+
+
+def _calling_model(method: str) -> OffPolicyAlgorithm | None:
+    """Return the model whose method of that name has led to this call. It passes a buffer none of its settings."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == method and isinstance(model := frame.f_locals.get("self"), OffPolicyAlgorithm):
+            return model
+    return None
+
+
+def _check_returns(model: OffPolicyAlgorithm, n_step: int, gamma: float) -> None:
+    """Refuse returns that are not the model's. Its `n_steps` of 1 is the default, which leaves that to the buffer."""
+    if model.n_steps not in (1, n_step):
+        raise InputError(f"The model has n_steps={model.n_steps}, and its buffer {n_step}. Give both the same.")
+    if n_step != 1 and gamma != model.gamma:
+        raise InputError(
+            f"The model has gamma={model.gamma}, and its buffer would discount n-step returns by {gamma}. "
+            "Give both the same."
+        )
+
+
+def _in_env_units(hindsight: Hindsight, space: spaces.Box) -> Hindsight:
+    """Give the functions that take actions the env's, and not the model's in -1..1."""
+    functions = {name: getattr(hindsight, name) for name in ("compute_rewards", "compute_terminated")}
+    return replace(hindsight, **{name: partial(_unscaled, call, space) for name, call in functions.items() if call})
+
+
+def _unscaled(function: Callable[..., Any], space: spaces.Box, actions: np.ndarray, next_obs: Any) -> Any:
+    return function(space.low + (actions + 1) / 2 * (space.high - space.low), next_obs)

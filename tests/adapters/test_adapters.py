@@ -49,7 +49,12 @@ def test_it_trains_with_hindsight_and_n_step_returns_and_is_saved(tmp_path):
     env = gymnasium.make("distreplay/BitFlip-v0", bits=4)
     options = {"hindsight": Hindsight(env.unwrapped.compute_reward), "n_step": 2, "gamma": 0.5}
     model = stable_baselines3.DQN(
-        "MultiInputPolicy", env, buffer_size=500, replay_buffer_class=sb3.ReplayBuffer, replay_buffer_kwargs=options
+        "MultiInputPolicy",
+        env,
+        buffer_size=500,
+        gamma=0.5,
+        replay_buffer_class=sb3.ReplayBuffer,
+        replay_buffer_kwargs=options,
     )
     model.learn(200).save_replay_buffer(tmp_path / "buffer")
     model.load_replay_buffer(tmp_path / "buffer")
@@ -118,10 +123,12 @@ def test_relabelled_and_clipped_rewards_are_normalised_one_by_one_too():
     assert np.unique(buffer.sample(50, normalizer(norm_obs=False)).rewards) == pytest.approx([-1 + 0.5 * 1.5, 1.5])
 
 
-def test_a_model_gets_n_step_returns_by_the_arguments_that_stable_baselines_advises():
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+def test_a_model_gets_the_n_step_returns_that_it_or_its_buffer_asks_for():
     found = []
     own = {"replay_buffer_class": sb3.ReplayBuffer, "replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.9, "seed": 0}}
-    for options in ({"n_steps": 3}, own):
+    by_the_model = {"replay_buffer_class": sb3.ReplayBuffer, "n_steps": 3, "optimize_memory_usage": True}
+    for options in ({"n_steps": 3}, own, by_the_model):
         env = VecNormalize(
             make_vec_env("Pendulum-v1", 2, seed=0, env_kwargs={"max_episode_steps": 20}), clip_reward=0.3
         )
@@ -129,8 +136,38 @@ def test_a_model_gets_n_step_returns_by_the_arguments_that_stable_baselines_advi
             "MlpPolicy", env, buffer_size=200, learning_starts=99, gamma=0.9, seed=0, **options
         )
         batch = model.learn(80).replay_buffer.sample(3000, env)
-        found.append(batch.rewards[np.unique(batch.actions, return_index=True)[1]])
-    assert len(found[0]) == 80 and torch.allclose(*found, atol=1e-5)
+        targets = torch.cat([batch.rewards, batch.discounts], 1)
+        found.append(targets[np.unique(batch.actions, return_index=True)[1]])
+    assert len(found[0]) == 80 and all(torch.allclose(found[0], ours, atol=1e-5) for ours in found[1:])
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+def test_a_buffer_that_disagrees_with_its_model_is_refused(tmp_path):
+    def model(options, **own):
+        own |= {"replay_buffer_class": sb3.ReplayBuffer, "replay_buffer_kwargs": options}
+        return stable_baselines3.DQN("MlpPolicy", "CartPole-v1", buffer_size=99, learning_starts=0, **own)
+
+    with pytest.raises(ValueError, match="n_steps=3, and its buffer 2"):
+        model({"n_steps": 2}, n_steps=3)
+    with pytest.raises(ValueError, match=r"gamma=0\.99, and its buffer would discount n-step returns by 0\.5"):
+        model({"n_steps": 2, "gamma": 0.5})
+    model({}).save_replay_buffer(tmp_path / "one-step")
+    three_steps = model({}, n_steps=3)
+    three_steps.load_replay_buffer(tmp_path / "one-step")
+    with pytest.raises(ValueError, match="n_steps=3, and its buffer 1"):
+        three_steps.learn(8)
+
+
+def test_a_reward_function_of_actions_gets_them_in_the_envs_units():
+    line = gymnasium.spaces.Box(0, 9, (1,))
+    hindsight = Hindsight(compute_rewards=lambda actions, next_obs: actions[..., 0], fraction=1)
+    buffer = sb3.ReplayBuffer(
+        10, gymnasium.spaces.Dict(achieved_goal=line, desired_goal=line), line, hindsight=hindsight
+    )
+    seen = {"achieved_goal": np.float32([[1]]), "desired_goal": np.float32([[9]])}
+    buffer.add(seen, seen, [[0.5]], [6.75], [True], [{}])
+    batch = buffer.sample(4)
+    assert batch.rewards.unique().tolist() == [6.75] and batch.actions.unique().tolist() == [0.5]
 
 
 @pytest.mark.parametrize(
@@ -139,6 +176,7 @@ def test_a_model_gets_n_step_returns_by_the_arguments_that_stable_baselines_advi
         ({"n_steps": 3}, "Give the model's gamma"),
         ({"n_steps": 3, "n_step": 2, "gamma": 0.9}, "two names for one option"),
         ({"n_steps": 10**30, "gamma": 0.9}, "n_step must be at most"),
+        ({"n_sampled_goal": 4}, "an option of HerReplayBuffer. Give this buffer hindsight="),
     ],
 )
 def test_n_steps_that_cannot_be_followed_are_refused(options, message):
