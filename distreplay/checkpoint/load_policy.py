@@ -1,6 +1,8 @@
 """Loading a run's policy. It needs torch, but no Ray."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -28,7 +30,11 @@ def load_policy(run_dir: str | os.PathLike[str], which: str = "best") -> Policy:
         look_in(read_config(Config, folder.config).run.code)
         name = os.fspath(run_dir)
         arrays, about = read_policy(folder, which, name)
+    return Policy(plan_of(about, name), Weights(about["updates"], arrays), about["env_steps"])
+
+
+def plan_of(about: Mapping[str, Any], name: str) -> AgentPlan:
+    """Read the metadata of an agent's file, which is called `name` in errors."""
     settings = validate(_Saved, {"agent": about["agent"]}, origin=name).agent
     action_mask = ActionMask(**about["action_mask"]) if "action_mask" in about else None
-    plan = AgentPlan(settings, Space(about["obs"]), Space(about["action"], "action", action_mask))
-    return Policy(plan, Weights(about["updates"], arrays), about["env_steps"])
+    return AgentPlan(settings, Space(about["obs"]), Space(about["action"], "action", action_mask))

@@ -1,21 +1,25 @@
 """`run.init_from`: choosing which of an earlier policy's weights start a run."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from distreplay.agents.plan import AgentPlan
-from distreplay.agents.settings import AgentSettings
+from distreplay.agents.settings import AgentSettings, OwnAgentSettings
 from distreplay.checkpoint.mirrored import readable
 from distreplay.checkpoint.policies import read_policy
+from distreplay.checks.same_policy import Earlier, check_same_policy
 from distreplay.core.errors import InputError
+from distreplay.core.schedule import Schedule
 from distreplay.core.snapshot import Arrays
-from distreplay.core.spaces import Space
 from distreplay.core.weights import read_agent
 
 NAMES_SHOWN = 8
+FIRST_VALUES = ("agent.temperature", "agent.prior.mixing", "agent.noise")  # settings from which weights start
 
 
 @dataclass(frozen=True)
@@ -24,14 +28,16 @@ class FirstWeights:
     note: str  # for the user: which were used, and which were not
 
 
-def first_weights(source: str, plan: AgentPlan, anew: Sequence[str]) -> FirstWeights:
+def first_weights(source: str, plan: AgentPlan, anew: Sequence[str], named: Collection[str] = ()) -> FirstWeights:
     """Read a policy's file, or a run's best policy, and keep the weights whose names and shapes the agent has.
 
-    The parts named in `anew` keep their random weights.
+    The parts named in `anew` keep their random weights. `named` are the keys of the settings that the user wrote.
+    Raises OtherPolicy if the weights would not mean what they did.
     """
     from distreplay.agents.base import LEARNER
     from distreplay.agents.build import make_agent
     from distreplay.agents.random_stream import TorchStream
+    from distreplay.checkpoint.load_policy import plan_of
 
     try:
         if os.path.isfile(source):
@@ -39,9 +45,11 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str]) -> FirstWei
         else:
             with readable(source) as folder:
                 saved, about = read_policy(folder, "best", source)
+        earlier = Earlier(source, plan_of(about, source), saved)
     except InputError as error:
         raise InputError(f"run.init_from: {error}") from None
-    wanted = make_agent(plan, TorchStream(0)).weights()
+    agent = make_agent(plan, TorchStream(0))
+    wanted = agent.weights()
     # Target networks start as copies of the others.
     saved, wanted = (
         {name: x for name, x in one.items() if not name.startswith((LEARNER, "target_"))} for one in (saved, wanted)
@@ -50,10 +58,12 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str]) -> FirstWei
     if unknown := [part for part in anew if part not in parts]:
         raise InputError(f"run.init_except: the agent has no part {unknown[0]!r}. It has {', '.join(parts)}.")
     saved, wanted = ({name: x for name, x in one.items() if _part(name) not in anew} for one in (saved, wanted))
-    held = _set_by_config(plan.settings, about["agent"])
-    by_config = [name for name in wanted if name.startswith(held) or name.endswith(held)]
+    held = _set_by_config(plan.settings, about["agent"], named)
+    by_args = _set_by_arguments(plan, earlier)
+    by_config = [name for name in wanted if name.startswith(held) or name.endswith(held) or name in by_args]
     saved, wanted = ({name: x for name, x in one.items() if name not in by_config} for one in (saved, wanted))
     used = {name: x for name, x in saved.items() if name in wanted and wanted[name].shape == x.shape}
+    check_same_policy(earlier, plan, agent, used, anew, by_config)
     if not any(x.ndim > 3 or (x.ndim > 1 and min(x.shape[-2:]) > 1) for x in used.values()):
         raise InputError(
             f"run.init_from: no network of {source}, whose agent is {about['agent']['name']}, fits this run's "
@@ -73,28 +83,51 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str]) -> FirstWei
         lines.append(f"  Not used, as this agent lacks them: {_some(extra)}.")
     if missing := [name for name in wanted if name not in saved]:
         lines.append(f"  New, as that policy lacks them: {_some(missing)}.")
-    if list(Space(about["obs"]).leaves) != list(plan.obs.leaves):
-        lines.append(
-            "  Its observation has other keys, or has them in another order, so its first layers may not suit."
-        )
     return FirstWeights(used, "\n".join(lines))
 
 
-def _set_by_config(settings: AgentSettings, source: Mapping[str, Any]) -> tuple[str, ...]:
+def _set_by_config(settings: AgentSettings, source: Mapping[str, Any], named: Collection[str]) -> tuple[str, ...]:
     """Return how the names of the weights begin or end whose first values the config gives, and not the source.
 
-    That is so where a setting such as `temperature` is not what the source began with, or is never learned.
+    That is so where the user wrote a setting such as `temperature`, or it is not what the source began with, or it
+    is never learned.
     """
     ours = asdict(settings)
     names: tuple[str, ...] = ()
-    if "temperature" in ours and (ours["temperature"] != source.get("temperature") or ours["temperature_lr"] == 0):
-        names += ("log_temperature",)
-    prior = ours.get("prior")
-    if prior and source.get("prior") and (prior["mixing"] != source["prior"]["mixing"] or prior["lr"] == 0):
-        names += ("mixture.logit.",)
-    if "noise" in ours and ours["noise"] != source.get("noise"):
+    if "temperature" in ours:
+        is_set = "agent.temperature" in named or ours["temperature"] != source.get("temperature")
+        if is_set or _is_zero(settings.temperature_lr):  # type: ignore[attr-defined]
+            names += ("log_temperature",)
+    if (prior := getattr(settings, "prior", None)) and (before := source.get("prior")):
+        is_set = "agent.prior.mixing" in named or prior.mixing != before["mixing"]
+        if is_set or _is_zero(prior.lr) or list(prior.hidden) != list(before["hidden"]):
+            names += ("mixture.logit.",)
+    if "noise" in ours and ("agent.noise" in named or ours["noise"] != source.get("noise")):
         names += (".weight_std", ".bias_std")
     return names
+
+
+def _is_zero(rate: float | Schedule | None) -> bool:
+    return (rate.peak if isinstance(rate, Schedule) else rate) == 0
+
+
+def _set_by_arguments(plan: AgentPlan, earlier: Earlier) -> list[str]:
+    """The weights of a user's own agent whose first values follow from `agent.args` alone, where those changed."""
+    from distreplay.agents.build import make_agent
+    from distreplay.agents.random_stream import TorchStream
+
+    ours, theirs = plan.settings, earlier.plan.settings
+    if not isinstance(ours, OwnAgentSettings) or not isinstance(theirs, OwnAgentSettings):
+        return []
+    if ours.name != theirs.name or ours.args == theirs.args:
+        return []
+    try:
+        before = make_agent(replace(plan, settings=replace(ours, args=theirs.args)), TorchStream(0)).weights()
+    except InputError:  # the class no longer takes them
+        return []
+    now, again = (make_agent(plan, TorchStream(seed)).weights() for seed in (0, 1))
+    fixed = [name for name in now if name in before and np.array_equal(now[name], again[name])]
+    return [name for name in fixed if not np.array_equal(now[name], before[name])]
 
 
 def _part(name: str) -> str:

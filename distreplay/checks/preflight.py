@@ -131,7 +131,8 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
             check_capacity(setup.replay, all_envs(config, env.team_size), setup.piece_steps, env.step_limit)
         setup = _try(setup, trial, films)
     if not resumed and config.run.init_from:
-        setup = replace(setup, first_weights=first_weights(config.run.init_from, setup.agent, config.run.init_except))
+        weights = first_weights(config.run.init_from, setup.agent, config.run.init_except, config.named_keys)
+        setup = replace(setup, first_weights=weights)
     warn_of_no_effect(setup.config, setup.replay, setup.network.images, setup.records_video, earlier)
     return setup
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from distreplay.agents.plan import AgentPlan
+from distreplay.checks.same_policy import same_actions
 from distreplay.checks.trial import Trial
 from distreplay.config.schema import Config
 from distreplay.core.errors import InputError, RunError
@@ -107,7 +108,7 @@ def check_env_fits(env: EnvDescription, agent: AgentPlan) -> None:
 
     if any(form(leaf) != form(obs.leaves.get(path)) for path, leaf in agent.obs.leaves.items()):
         raise InputError(f"The policy takes the observation {agent.obs}, but with these overrides the env gives {obs}.")
-    if not action.matches(agent.action):
+    if not same_actions(action, agent.action):
         raise InputError(
             f"The policy gives the action {agent.action}, but with these overrides the env takes {action}."
         )

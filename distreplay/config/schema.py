@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr, model_validator
 from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.agents.algorithms.sac_settings import PriorSettings
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
-from distreplay.agents.settings import OwnAgentSettings
+from distreplay.agents.settings import AgentSettings, OwnAgentSettings
 from distreplay.collecting.settings import EvalSettings, WorkerSettings
 from distreplay.config.own_files import code_sections, data_paths, find_code, find_data, with_data_paths
 from distreplay.config.presets import find_config
@@ -37,6 +37,7 @@ class _Origin:
     """Where a config's values came from. Configs with equal values are equal, whatever their origins."""
 
     preset_keys: frozenset[str] = field(default=frozenset(), compare=False)
+    named_keys: frozenset[str] = field(default=frozenset(), compare=False)
     torso_is_implied: bool = field(default=False, compare=False)  # by ingest, as the user named none
 
 
@@ -64,6 +65,11 @@ class Config(BaseModel):
     def preset_keys(self) -> frozenset[str]:
         """The dotted keys whose values a preset gave, and the user left alone."""
         return self._origin.preset_keys
+
+    @property
+    def named_keys(self) -> frozenset[str]:
+        """With `run.init_from`, the dotted keys that the user wrote: no preset's, and none of a run's stored config."""
+        return self._origin.named_keys
 
     @property
     def offline(self) -> bool:
@@ -211,12 +217,20 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     """Read a config from a file, a preset's name or a dict, and find the data and code that it names."""
     found = source if isinstance(source, Mapping) else find_config(os.fspath(source))
     config, folders, preset_keys = read_with_folders(Config, found, overrides)
-    config._origin = _Origin(preset_keys)
+    named_keys = _written_by_user(found, overrides) - preset_keys if config.run.init_from else frozenset()
+    config._origin = _Origin(preset_keys, named_keys)
     if config.ingest:
         config = _with_robot_defaults(config, "agent.torso" in given_keys(Config, found, overrides))
     config = with_data_paths(config, {key: find_data(path, folders) for key, path in data_paths(config).items()})
     code = config.run.code or find_code(code_sections(config), (*folders, Path()))
     return config.with_settings(run={"code": code})
+
+
+def _written_by_user(source: Path | Mapping[str, Any], overrides: Sequence[str]) -> frozenset[str]:
+    """The keys that a config and its overrides name. One that names all that agents share was written out by a run."""
+    in_file = given_keys(Config, source, ())
+    is_written_out = all(f"agent.{item.name}" in in_file for item in fields(AgentSettings))
+    return given_keys(Config, {} if is_written_out else source, overrides)
 
 
 def _with_robot_defaults(config: Config, names_torso: bool) -> Config:

@@ -52,14 +52,12 @@ def test_a_part_that_is_excepted_starts_as_in_a_fresh_run(tmp_path):
 
 def test_weights_that_cannot_be_used_are_named(tmp_path, capsys):
     train(tmp_path / "first", f"{SHORT} agent.hidden=[8,8]")
-    train(tmp_path / "normalized", f"{SHORT} agent.normalize=true")
     source = f"run.init_from={tmp_path}/first/best.safetensors"
-    train(tmp_path / "second", f"{SHORT} agent.hidden=[8] agent.normalize=true {source}")
+    train(tmp_path / "second", f"{SHORT} agent.hidden=[8] agent.actor_hidden=[8,8] {source}")
     said = capsys.readouterr().out
-    assert "shapes differ: actor.bias1 (1, 8) for (1, 2)" in said and "lacks them: actor.bias2" in said
-    assert "New, as that policy lacks them: inputs.vectors.normalizer.count" in said
+    assert "shapes differ: critic.bias1 (2, 1, 8) for (2, 1, 1)" in said and "lacks them: critic.bias2" in said
     for overrides, words in (
-        (f"run.init_from={tmp_path}/normalized agent.normalize=true", "no network of"),
+        (f"{source} run.init_except=[actor]", "no network of"),
         ("run.init_from=none", "not a run's"),
         (f"{source} run.init_except=[actors]", "no part 'actors'. It has log_temperature, critic, actor."),
     ):

@@ -7,9 +7,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from distreplay.checkpoint.folder import RunFolder
+from distreplay.checks.fine_tuning import FIRST_VALUES
 from distreplay.config.own_files import data_paths, named_paths, path_within, with_data_paths
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config
@@ -55,9 +57,14 @@ def submit(
         if typed:
             Path(folder, OWN_FOLDER, "command.json").write_text(json.dumps(list(typed)), encoding="utf-8")
         flags = ["--resume"] * resume + ["--same-task"] * same_task
-        command = ["distreplay", "train", f"{OWN_FOLDER}/config.yaml", *flags]
+        command = ["distreplay", "train", f"{OWN_FOLDER}/config.yaml", *_first_values(config), *flags]
         jobs.start(job, Path(folder), command, python, {RUN_DIR_KEY: run_dir})
     return job
+
+
+def _first_values(config: Config) -> list[str]:
+    """Repeat as overrides what the user set to hold over `run.init_from`, which the written-out config forgets."""
+    return [f"{key}={attrgetter(key)(config)}" for key in FIRST_VALUES if key in config.named_keys]
 
 
 def _stage(config: Config, folder: Path) -> Config:
