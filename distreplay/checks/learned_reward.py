@@ -10,7 +10,7 @@ from distreplay.checks.trial import WHERE
 from distreplay.config.schema import Config
 from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.validation import suggestion
-from distreplay.datasets import read_dataset
+from distreplay.datasets.demos import Demonstrations
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription
 from distreplay.envs.images import is_goal
@@ -63,7 +63,7 @@ def _lack_of_frames(config: Config, earlier: Config | None, env: EnvDescription,
     if config.ingest:
         return "outside actors send no rendered frames"
     if config.demos and not (earlier and earlier.demos):
-        first = next(iter(read_dataset(config.demos.path)), None)
+        first = next(iter(Demonstrations(config.demos)), None)
         if first is not None and own_frames(first) is None:
             return f"{config.demos.path} has no frames of its own, as `distreplay collect --frames` records them"
     if config.offline and config.reward.kind != "subgoal":  # its env is only evaluated

@@ -10,7 +10,7 @@ from distreplay.config.schema import Config
 from distreplay.config.sections import InfoEntry
 from distreplay.core.errors import InputError
 from distreplay.core.spaces import Space
-from distreplay.datasets import read_dataset
+from distreplay.datasets.demos import Demonstrations
 from distreplay.replay.plan import BufferPlan
 
 
@@ -35,21 +35,22 @@ def info_columns(config: Config, resumed: RunFolder | None) -> dict[str, Any]:
 def frame_bytes(config: Config, plan: BufferPlan) -> float | None:
     """What one observation's frames take. Those of outside actors count whole, as a camera's barely compress.
 
-    None: they are those of demonstrations that are gone or do not fit, which other checks deal with.
+    None: they are those of demonstrations that are gone, mapped or do not fit, which other checks deal with.
     """
     if config.ingest:
         return plan.layout.frame_bytes
     assert config.demos
     try:
-        dataset = read_dataset(config.demos.path)
+        demos = Demonstrations(config.demos)
     except InputError:
         return None
+    dataset = demos.dataset
     framed = {path: leaf for path, leaf in plan.spec.stored.leaves.items() if f"obs/{path}" in plan.layout.frames}
     for path, leaf in framed.items():
         theirs = dataset.obs.leaves.get(path)
-        if theirs is None or (theirs.shape, theirs.dtype) != (leaf.shape, leaf.dtype):
+        if config.demos.map or theirs is None or (theirs.shape, theirs.dtype) != (leaf.shape, leaf.dtype):
             return None
-    episodes = ((dataset.obs.flatten(episode.obs), len(episode)) for episode in dataset)
+    episodes = ((dataset.obs.flatten(episode.obs), len(episode)) for episode in demos)
     observations = ({path: flat[path][t] for path in framed} for flat, steps in episodes for t in range(steps + 1))
     return compressed_bytes(plan, observations)
 
@@ -63,7 +64,7 @@ def example_of(obs: Space) -> dict[str, Any]:
 
 def _demonstrated_column(config: Config, name: str) -> tuple[tuple[int, ...], np.dtype]:
     assert config.demos
-    episode = next(iter(read_dataset(config.demos.path)), None)
+    episode = next(iter(Demonstrations(config.demos)), None)
     given = episode.info if episode else {}
     if name not in given:
         raise InputError(f"replay.info asks for {name!r}, but the info of {config.demos.path} has {list(given)}.")

@@ -20,6 +20,7 @@ MAX_UPDATES = 1_000_000_000
 
 Source = Annotated[Path, Argument(metavar="DATASET", help="A Minari dataset, a saved buffer or a run's folder.")]
 Seed = Annotated[int, Option(min=0, max=2**64 - 1)]
+Split = Annotated[bool, Option("--split", help="End an episode at each terminated or truncated flag inside it.")]
 NewDataset = Annotated[Path, Option(help="The folder to make.")]
 
 
@@ -47,6 +48,7 @@ def collect(
     from distreplay.collecting.messages import Score
     from distreplay.config.schema import load_config
     from distreplay.datasets import write_dataset
+    from distreplay.datasets.recording import Recording
     from distreplay.envs.build import EnvFactory
     from distreplay.envs.randomness import GlobalRandom
     from distreplay.envs.rendering import can_render, frame_rate
@@ -95,7 +97,8 @@ def collect(
             steps = _write_videos(out, recorded(), videos, frame_rate(env), show)
         else:
             kept = map(_with_frames, recorded()) if frames else recorded()
-            steps = write_dataset(out, kept, collector.shown, collector.description.action)
+            action = collector.description.action
+            steps = write_dataset(out, kept, collector.shown, action, recording=Recording.of(config))
     success = "" if score.success is None else f", success {score.success:.0%}"
     print(f"Wrote {written:,} episodes ({steps:,} steps) to {out}: return {score.mean_return:.1f}{success}.")
 
@@ -125,28 +128,50 @@ def fit_prior(
     history: Annotated[int, Option(min=1, max=1000, help="How many past actions it reads.")] = 1,
     updates: Annotated[int, Option(min=1, max=MAX_UPDATES)] = 1500,
     seed: Seed = 0,
+    clip: Annotated[bool, Option("--clip", help="Clip actions that lie outside the dataset's bounds.")] = False,
 ) -> None:
     """Fit a state-free action prior to a dataset's actions."""
     from distreplay.datasets import read_dataset
 
     refuse_existing(out)
     data = read_dataset(dataset)
+    actions = _actions_of(data, dataset, clip)
     import torch
 
     from distreplay.agents.prior.file import write_prior
     from distreplay.agents.prior.fit import fit_prior as fit
 
     torch.set_num_threads(1)
-    prior, report = fit([episode.action for episode in data], data.action, history=history, updates=updates, seed=seed)
+    prior, report = fit(actions, data.action, history=history, updates=updates, seed=seed)
     write_prior(out, prior)
     print(f"Wrote {out}: " + ", ".join(f"{name.replace('_', ' ')} {value:.5g}" for name, value in report.items()) + ".")
 
 
-def export(dataset: Source, out: NewDataset) -> None:
+def _actions_of(data: Any, path: Path, clip: bool) -> list[Any]:
+    """Return each episode's actions. Raises InputError for one that is not finite, or without `clip` out of bounds."""
+    from distreplay.datasets.bounds import ROUNDING, Limits
+
+    actions = []
+    for number, episode in data.numbered():
+        try:
+            actions.append(data.action.convert(episode.action, (len(episode),), episode.start))
+        except InputError as error:
+            raise InputError(f"Episode {number} of {path}: {error}") from None
+        if data.action.tree["kind"] == "box" and not clip:
+            limits = Limits(data.action.leaves["action"], ROUNDING)
+            if found := limits.first_outside("action", actions[-1], episode.start):
+                raise InputError(
+                    f"Episode {number} of {path}: {found} If the env clips such actions, give --clip. If they are in "
+                    "other units, write the dataset again with bounds that hold them."
+                )
+    return actions
+
+
+def export(dataset: Source, out: NewDataset, split: Split = False) -> None:
     """Write a saved buffer, or a run's replay, as a Minari dataset."""
     from distreplay.datasets import read_dataset, write_dataset
 
-    data = read_dataset(dataset)
+    data = read_dataset(dataset, split=split)
     print(f"Wrote {write_dataset(out, data, data.obs, data.action):,} steps to {out}.")
 
 

@@ -127,6 +127,16 @@ class ReplaySettings:
 class DemoSettings:
     path: Path | str  # a Minari dataset, a saved buffer, or a run's folder or URI
     share: float = 0.5  # of each batch, for ever; 0: they only fill the buffer at the start
+    # Actions out of the env's bounds, or declared with others: check refuses them, rescale maps the range, clip clips.
+    actions: Literal["check", "rescale", "clip"] = "check"
+    # Likewise for observations far out of bounds; keep takes them as they are.
+    obs: Literal["check", "rescale", "keep"] = "check"
+    # auto: the dataset's, checked and put through any env.reward; env: a goal env's functions'; dataset: as stored.
+    reward: Literal["auto", "env", "dataset"] = "auto"
+    # `module:name` of a function that takes an Episode and returns one, or None to leave it out; or `name` and `args`.
+    map: str | Plugin | None = None
+    split: bool = False  # end an episode at each terminated or truncated flag inside it
+    same_task: bool = False  # your word that its steps are this env's, though its wrappers or repeats may differ
 
     def __post_init__(self) -> None:
         number("share", self.share, least=0, most=1)

@@ -1,10 +1,12 @@
 """What the reader of each format returns."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distreplay.core.spaces import Space
+from distreplay.datasets.recording import Recording
 from distreplay.replay.episode import Episode
+from distreplay.replay.storage.goal_functions import take
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,24 @@ class Dataset:
 
     obs: Space
     action: Space
-    _episodes: Callable[[], Iterator[Episode]]
+    numbered: Callable[[], Iterator[tuple[int, Episode]]]  # yields each episode after its number in the file
+    recording: Recording | None = None  # None: the file does not say how it was recorded
 
     def __iter__(self) -> Iterator[Episode]:
-        return self._episodes()
+        return (episode for _, episode in self.numbered())
+
+
+def part_of(episode: Episode, first: int, stop: int) -> Episode:
+    """Return the steps from `first` up to `stop` as an episode that is truncated."""
+    steps = slice(first, stop)
+    return replace(
+        episode,
+        obs=take(episode.obs, slice(first, stop + 1)),
+        action=take(episode.action, steps),
+        reward=episode.reward[steps],
+        terminated=False,
+        extra=take(episode.extra, steps),
+        info=take(episode.info, steps),
+        reset_info=take(episode.info, first - 1) if first else episode.reset_info,
+        start=episode.start + first,
+    )

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,34 @@ from distreplay.core.errors import CorruptError, InputError
 from distreplay.core.files import new_folder
 from distreplay.core.spaces import Space
 from distreplay.core.values import as_flag, as_shape, from_torch
-from distreplay.datasets.dataset import Dataset
+from distreplay.datasets.dataset import Dataset, part_of
 from distreplay.datasets.hdf5_names import Rename, escape, renamed, renamed_space, unescape
+from distreplay.datasets.recording import Recording
 from distreplay.replay.episode import Episode
 
 EXTRA = "distreplay_extra"  # the entry of a Minari episode's infos that holds the extra fields
 INFO_NAMED_EXTRA = "distreplay%5Fextra"  # where an info of that very name goes
 ESCAPED = "distreplay_escaped_keys"  # in the metadata: its keys are written as `hdf5_names` says
+RECORDING = "distreplay_recording"  # in the metadata
 
 log = logging.getLogger(__name__)
 
 
 def write_dataset(
-    path: str | os.PathLike[str], episodes: Iterable[Episode], observation_space: Any, action_space: Any
+    path: str | os.PathLike[str],
+    episodes: Iterable[Episode],
+    observation_space: Any,
+    action_space: Any,
+    *,
+    recording: Recording | None = None,
 ) -> int:
     """Write a Minari dataset, whole or not at all, with lossless images. Returns its number of steps.
 
     `minari.load_dataset` finds it by its folder's name, when `MINARI_DATASETS_PATH` is the folder above. Leaves
-    that are not arrays, such as text, are left out.
+    that are not arrays, such as text, are left out. A `Dataset` that is given as the episodes keeps its `recording`.
     """
+    if recording is None and isinstance(episodes, Dataset):
+        recording = episodes.recording
     minari = _minari()
     folder = Path(os.path.abspath(Path(path).expanduser()))
     obs, action = Space.of(observation_space), Space.of(action_space, "action")
@@ -45,6 +55,8 @@ def write_dataset(
         name = re.sub(r"[^-\w]", "_", folder.name)
         name = name if re.search(r"-v\d+$", name) else f"{name}-v0"
         storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__, ESCAPED: True})
+        if recording:
+            storage.update_metadata({RECORDING: asdict(recording)})
         identities = []
 
         def buffers() -> Iterator[Any]:
@@ -59,7 +71,7 @@ def write_dataset(
         return int(storage.total_steps)
 
 
-def from_minari(data: Path) -> Dataset:
+def from_minari(data: Path, split: bool) -> Dataset:
     minari = _minari()
 
     def unreadable(error: Exception) -> CorruptError:
@@ -70,15 +82,23 @@ def from_minari(data: Path) -> Dataset:
         # Without these, Minari would run whatever code the file names as its env.
         metadata["observation_space"], metadata["action_space"]
         dataset = minari.MinariDataset(data)
+        recording = Recording(**metadata[RECORDING]) if RECORDING in metadata else None
     except Exception as error:
         raise unreadable(error) from None
     rename = unescape if metadata.get(ESCAPED) else str
 
-    def episodes() -> Iterator[Episode]:
+    def episodes() -> Iterator[tuple[int, Episode]]:
         try:
-            about = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
-            for episode, identity in zip(dataset.iterate_episodes(), about, strict=True):
-                yield _from_episode_data(episode, identity, rename)
+            about = dataset.storage.get_episode_metadata(dataset.episode_indices)
+            for number, (stored, identity) in enumerate(zip(dataset.iterate_episodes(), about, strict=True)):
+                episode = _from_episode_data(stored, identity, rename)
+                terminated, truncated = (np.ravel(flags) != 0 for flags in (stored.terminations, stored.truncations))
+                if not (terminated | truncated)[:-1].any():
+                    yield number, episode
+                elif split:
+                    yield from ((number, part) for part in _split(episode, terminated, truncated))
+                else:
+                    raise _ends_inside(f"Episode {number} of {data}", episode, terminated, truncated)
         except InputError:
             raise
         except Exception as error:
@@ -86,7 +106,7 @@ def from_minari(data: Path) -> Dataset:
 
     obs = renamed_space(Space.of(dataset.observation_space), rename)
     action = renamed_space(Space.of(dataset.action_space, "action"), rename)
-    return Dataset(obs, action, episodes)
+    return Dataset(obs, action, episodes, recording)
 
 
 def _minari() -> Any:
@@ -103,9 +123,6 @@ def _minari() -> Any:
 
 def _from_episode_data(episode: Any, identity: Mapping[str, Any], rename: Rename) -> Episode:
     steps = len(episode.rewards)
-    if np.any(episode.terminations[:-1]):
-        at = int(np.argmax(episode.terminations))
-        raise InputError(f"Episode {episode.id} of the dataset terminates at step {at}, but has {steps} steps.")
 
     def per_step(entries: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Keep the arrays with a row for each step, less the row that Minari stores for the reset."""
@@ -124,6 +141,30 @@ def _from_episode_data(episode: Any, identity: Mapping[str, Any], rename: Rename
         id=int(identity["distreplay_id"]) if ours and identity["distreplay_id"] != -1 else None,
         start=int(identity["start"]) if ours else 0,
     )
+
+
+def _ends_inside(name: str, episode: Episode, terminated: np.ndarray, truncated: np.ndarray) -> InputError:
+    at = int(np.argmax(terminated | truncated))
+    return InputError(
+        f"{name} {'terminates' if terminated[at] else 'is truncated'} at step {episode.start + at}, but has "
+        f"{len(episode)} steps. To end an episode at each such flag, set demos.split=true; or give `export` --split, "
+        "or `read_dataset` split=True."
+    )
+
+
+def _split(episode: Episode, terminated: np.ndarray, truncated: np.ndarray) -> Iterator[Episode]:
+    """Yield the parts between the flags, less the steps that may cross a reset.
+
+    The observation after a flag may be an episode's last or the next one's first. So the step from it is left out,
+    and so is a truncated step to it, which would bootstrap from it.
+    """
+    last = len(episode) - 1
+    first = 0
+    for end in [*np.flatnonzero((terminated | truncated)[:-1]).tolist(), last]:
+        stop = end + 1 if terminated[end] or end == last else end
+        if first < stop:
+            yield replace(part_of(episode, first, stop), terminated=bool(terminated[end]), id=None)
+        first = end + 2
 
 
 def _to_minari(episode: Episode, obs: Space, action: Space) -> Any:

@@ -8,17 +8,17 @@ from functools import partial
 import numpy as np
 
 from distreplay.checkpoint.store import Checkpoint
+from distreplay.checks.demos.task_fit import TaskFit
+from distreplay.checks.preflight import Setup
 from distreplay.config.schema import Config
 from distreplay.config.sections import DemoSettings
 from distreplay.core.errors import InputError
-from distreplay.core.spaces import ActionMask
-from distreplay.datasets import Dataset, read_dataset
+from distreplay.datasets.demos import Demonstrations
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.io.loading import SavedReplay
 from distreplay.replay.limits import StepLimits
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.routing.shard_router import ShardRouter
-from distreplay.replay.spec import Spec
 from distreplay.replay.storage.block import Block
 from distreplay.rewards.episodes import Embed, label_episode
 from distreplay.rewards.plan import ENV_REWARD, SUBGOAL, RewardPlan
@@ -32,21 +32,15 @@ def lacks_demos(config: Config, last: Checkpoint | None) -> bool:
     return config.demos is not None and not (last and last.manifest["demos"])
 
 
-def check_demos(
-    demos: DemoSettings,
-    plan: BufferPlan,
-    saved: SavedReplay | None = None,
-    action_mask: ActionMask | None = None,
-    reward: RewardPlan | None = None,
-) -> BufferPlan:
-    """Refuse demonstrations that cannot be stored, or that would evict each other or a step that was `saved`.
+def check_demos(demos: DemoSettings, plan: BufferPlan, setup: Setup, saved: SavedReplay | None = None) -> BufferPlan:
+    """Refuse demonstrations that do not fit the task, or that would evict each other or a step that was `saved`.
 
     Returns the plan with the memory that they take.
     """
     held = [0] * plan.shards
     frame_bytes = 0
     replay = ReplayBuffer.attach(plan, ShardRouter([], plan.shards))
-    for rows in _packed(demos, replay, action_mask, reward, partial(_without_encoder, reward)):
+    for rows in _packed(demos, replay, setup, partial(_without_encoder, setup.reward)):
         held[held.index(min(held))] += len(rows)
         if demos.share:
             frame_bytes += len(plan.layout.pack(Block(rows, {})).frames)
@@ -62,17 +56,15 @@ def check_demos(
     return plan.with_demos(sum(held), frame_bytes) if demos.share else plan
 
 
-def add_demos(
-    demos: DemoSettings, replay: ReplayBuffer, action_mask: ActionMask | None = None, reward: RewardPlan | None = None
-) -> None:
-    """Store the demonstrations. With a learned `reward`, they get that in the place of their own."""
+def add_demos(demos: DemoSettings, replay: ReplayBuffer, setup: Setup | None = None) -> None:
+    """Store the demonstrations. With a run's `setup`, they get its masks and its rewards."""
     embed = None
-    if reward:
+    if setup and setup.reward:
         from distreplay.rewards.labeller import embedder
 
-        embed = embedder(reward)
+        embed = embedder(setup.reward)
     held = [0] * replay.plan.shards
-    for rows in _packed(demos, replay, action_mask, reward, embed, tell=True):
+    for rows in _packed(demos, replay, setup, embed, tell=True):
         replay.router.turn = held.index(min(held))
         held[replay.router.turn] += len(rows)
         replay.add_rows([rows], demo=demos.share > 0)
@@ -80,25 +72,22 @@ def add_demos(
 
 
 def _packed(
-    demos: DemoSettings,
-    replay: ReplayBuffer,
-    action_mask: ActionMask | None,
-    reward: RewardPlan | None,
-    embed: Embed | None,
-    tell: bool = False,
+    settings: DemoSettings, replay: ReplayBuffer, setup: Setup | None, embed: Embed | None, tell: bool = False
 ) -> Iterator[np.ndarray]:
     """Check, label and pack each episode. With `tell`, say how many steps cannot be drawn."""
-    dataset = read_dataset(demos.path)
+    demos = Demonstrations(settings)
     spec = replay.spec
-    from_info = (
-        action_mask if action_mask and action_mask.from_info and action_mask.key not in dataset.obs.leaves else None
-    )
+    action_mask = setup.agent.action.action_mask if setup else None
+    reward = setup.reward if setup else None
     has_subgoals = reward is not None and reward.settings.kind == "subgoal"
-    added = [SUBGOAL] * has_subgoals
-    _check_spaces(demos, dataset, spec, added + ([from_info.key] if from_info else []), added)
+    replaced = [SUBGOAL] * has_subgoals
+    added = list(replaced)
+    if action_mask and action_mask.from_info and action_mask.key not in demos.dataset.obs.leaves:
+        added.append(action_mask.key)
+    fit = TaskFit(demos, spec, setup, added, replaced)
     limits = StepLimits(spec)
     only_context = 0
-    for number, episode in enumerate(dataset):
+    for index, (number, episode) in enumerate(fit):
         # An episode whose start was evicted: its first steps can only be context for stacks and past actions.
         before = spec.history if episode.start else 0
         if has_subgoals and episode.start:  # and nothing tells which subgoal it had reached
@@ -108,7 +97,7 @@ def _packed(
             continue
         try:
             if action_mask:
-                episode = with_checked_masks(episode, dataset, action_mask)
+                episode = with_checked_masks(episode, fit.spaces, action_mask)
             extra = {}
             if reward and embed:
                 episode = label_episode(episode, reward, embed)
@@ -116,29 +105,18 @@ def _packed(
             if spec.sequences and (state := spec.sequences.state):  # no memory of this agent's goes with them
                 extra[state] = np.zeros((len(episode), *spec.extra[state][0]), np.float32)
             start = episode.start if before else 0
-            episode = replace(episode, id=number, extra=extra, start=start, before=before, continues=False)
-            rows = replay.encode(episode, demos.share > 0, alone=True)
+            episode = replace(episode, id=index, extra=extra, start=start, before=before, continues=False)
+            rows = replay.encode(episode, settings.share > 0, alone=True)
             limits.check(episode)
         except InputError as error:
-            raise InputError(f"demos.path: episode {number} of {demos.path}: {error}") from None
+            raise demos.refusal(number, error) from None
         yield rows
     if only_context and tell:
         log.warning(
             "%s steps of %s are not trained on: their stacks, burn-in or subgoals need earlier steps that it lacks.",
             f"{only_context:,}",
-            demos.path,
+            settings.path,
         )
-
-
-def _check_spaces(demos: DemoSettings, dataset: Dataset, spec: Spec, added: list[str], replaced: list[str]) -> None:
-    """Refuse a dataset of other spaces. The run has `added` some leaves itself, and `replaced` some."""
-    dropped = spec.obs.leaves.keys() - spec.stored.leaves.keys()
-    for what, theirs, ours in (
-        ("observations", dataset.obs.without([*dropped, *replaced]), spec.stored.without(added)),
-        ("actions", dataset.action, spec.action),
-    ):
-        if not theirs.matches(ours):
-            raise InputError(f"demos.path: the {what} of {demos.path} are {theirs}, but the env's are {ours}.")
 
 
 def _without_encoder(reward: RewardPlan | None, frames: np.ndarray) -> np.ndarray:

@@ -50,9 +50,7 @@ def check(config: Config, here: bool = True) -> Needs:
     """Make a new run's checks that need no Ray. With `here` false, this machine's memory and GPUs are left out."""
     setup = _prepare(config)
     if config.demos:
-        setup = replace(
-            setup, replay=check_demos(config.demos, setup.replay, None, setup.agent.action.action_mask, setup.reward)
-        )
+        setup = replace(setup, replay=check_demos(config.demos, setup.replay, setup))
     _warn_if_too_short(config)
     return _needs(setup, here)
 
@@ -143,10 +141,7 @@ def _check_resume(
     record = read_record(last, stored)
     refuse_any(refused_changes(setup, record, last, folder, named), setup, folder, record.config, same_task)
     if config.demos and lacks_demos(config, last):
-        setup = replace(
-            setup,
-            replay=check_demos(config.demos, setup.replay, last.replay, setup.agent.action.action_mask, setup.reward),
-        )
+        setup = replace(setup, replay=check_demos(config.demos, setup.replay, setup, last.replay))
     ledger = last.manifest["ledger"]
     if not ledger["updates"]:
         _warn_if_too_short(config)

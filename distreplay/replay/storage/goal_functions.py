@@ -211,7 +211,7 @@ def stored_rewards(words: np.ndarray, at: np.ndarray) -> np.ndarray:
     return words.view(np.float32)[at, REWARD]
 
 
-def take(value: Any, rows: int | np.ndarray) -> Any:
+def take(value: Any, rows: int | slice | np.ndarray) -> Any:
     """Index the first axis of every array in a nested value."""
     if isinstance(value, tuple):
         return tuple([take(item, rows) for item in value])

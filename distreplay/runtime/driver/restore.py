@@ -78,7 +78,7 @@ class Restorer:
         added = _added(shards) if self.last else 0
         if demos and lacks_demos(self._setup.config, self.last):
             replay = ReplayBuffer.attach(plan, ShardRouter(shards, plan.shards), self._setup.seed("shard"))
-            add_demos(demos, replay, self._setup.agent.action.action_mask, self._setup.reward)
+            add_demos(demos, replay, self._setup)
             saved, added = added, _added(shards)
             preloaded += added - saved
         for handle in shards:

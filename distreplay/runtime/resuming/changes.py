@@ -203,7 +203,7 @@ def _of_replay(setup: Setup, last: Checkpoint, found: list[Change]) -> Iterator[
         "how steps are drawn": lambda: saved.check(drawn if explained else plan.spec, plan.hindsight, saved.capacity),
     }
     if (demos := setup.config.demos) and lacks_demos(setup.config, last) and not explained:
-        checks["demos"] = lambda: check_demos(demos, plan, saved, setup.agent.action.action_mask, setup.reward)
+        checks["demos"] = lambda: check_demos(demos, plan, setup, saved)
     for key, check in checks.items():
         try:
             check()

@@ -14,6 +14,7 @@ from distreplay.checkpoint.mirrored import run_folder
 from distreplay.checkpoint.store import LEARNER
 from distreplay.checks.fine_tuning import first_weights
 from distreplay.checks.preflight import Setup
+from distreplay.checks.same_policy import OtherPolicy
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.config.sections import DemoSettings
@@ -111,7 +112,7 @@ def _carry_weights(new: _NewRun, setup: Setup, folder: RunFolder, changed: set[s
         return
     anew = config.run.init_except if "run.init_except" in changed else ()
     try:
-        new.settings["run.init_from"] = _weights_source(setup, folder, changed, anew)
+        new.settings["run.init_from"] = _weights_source(setup, folder, anew)
     except InputError as error:
         new.notes.append(f"This run's weights cannot carry over: {error}")
         if config.run.init_from:
@@ -122,17 +123,15 @@ def _carry_weights(new: _NewRun, setup: Setup, folder: RunFolder, changed: set[s
         new.settings["run.init_except"] = anew
 
 
-def _weights_source(setup: Setup, folder: RunFolder, changed: set[str], anew: Sequence[str]) -> str:
+def _weights_source(setup: Setup, folder: RunFolder, anew: Sequence[str]) -> str:
     """Return the value of `run.init_from`: the run, or else the spare of its best policy or its newest learner."""
-    if SPACES in changed:
-        raise InputError("they are for other spaces.")
-    if "agent.name" in changed:
-        raise InputError("they are another agent's.")
     checkpoints = reversed(folder.open_checkpoints().names().values())
     files = [folder.spare_best, *(folder.checkpoints / name / LEARNER for name in checkpoints)]
     for source in (folder.path, *([] if is_uri(folder.name) else files)):
         try:
             first_weights(str(source), setup.agent, anew)
+        except OtherPolicy as error:
+            raise InputError(error.cause) from None
         except InputError:
             continue
         return folder.name if source == folder.path else str(source)
@@ -144,7 +143,7 @@ def _carry_steps(new: _NewRun, setup: Setup, folder: RunFolder, changed: set[str
     demos = setup.config.demos
     if demos:
         try:
-            check_demos(demos, setup.replay, None, setup.agent.action.action_mask, setup.reward)
+            check_demos(demos, setup.replay, setup)
         except InputError as error:
             new.notes.append(f"The demonstrations are left out, as {error}")
             new.settings["demos"] = None
@@ -160,6 +159,9 @@ def _carry_steps(new: _NewRun, setup: Setup, folder: RunFolder, changed: set[str
     new.carried.append("steps")
     new.settings["demos.path"] = folder.name
     new.settings["demos.share"] = 0
+    if demos:  # what it says of its own dataset does not hold for these steps
+        plain = DemoSettings(path=demos.path, share=demos.share)
+        new.settings |= {one.key: one.after for one in differences(demos, plain, "demos")}
     if capacity != setup.replay.capacity:
         new.settings["replay.capacity"] = capacity
     if any(key.startswith("env.") for key in changed):
@@ -182,7 +184,7 @@ def _capacity_for_steps(setup: Setup, folder: RunFolder, changed: set[str]) -> i
     capacities = [plan.capacity] if "replay.capacity" in changed else [plan.capacity, plan.capacity * MORE_ROOM]
     for capacity in map(math.ceil, capacities):
         try:
-            check_demos(steps, replace(plan, capacity=capacity), None, setup.agent.action.action_mask, setup.reward)
+            check_demos(steps, replace(plan, capacity=capacity), setup)
         except InputError as error:
             problem = str(error).removeprefix("demos.path: ")
         else:

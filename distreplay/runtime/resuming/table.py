@@ -76,7 +76,7 @@ TABLE = {
     Kind.STEPS: {
         "agent": "sequences.burn_in sequences.stored_state batches",
         "replay": "storage info",
-        "demos": "path",
+        "demos": "path actions obs reward map split same_task",
         "ingest": "info",
         "": "reward",
         "reward": "path kind image encoder encoder_args size scale subgoal_radius",

@@ -1,0 +1,1 @@
+"""Checking a dataset's episodes against a run's task, and converting them as the `demos` settings ask."""

@@ -1,0 +1,119 @@
+"""Giving a dataset's episodes the rewards that the env's steps would get, or refusing them."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from distreplay.checks.demos.goals import FROM_ENV, CannotJudge, GoalJudge, GoalSteps
+from distreplay.checks.demos.own_reward import OwnRewards
+from distreplay.checks.demos.recording import reward_wrappers
+from distreplay.checks.goals import build_hindsight
+from distreplay.checks.preflight import Setup
+from distreplay.config.sections import HindsightSettings
+from distreplay.core.errors import InputError
+from distreplay.core.spaces import Space
+from distreplay.datasets.recording import Recording
+from distreplay.envs.still import StillFactory
+from distreplay.replay.options import Hindsight
+
+KEEP = "demos.reward=dataset to train on the stored ones"
+
+
+class RewardFit:
+    """`how` is the value of `demos.reward`. `obs` is the space of the leaves that the steps come with.
+
+    The functions of hindsight describe the final reward, after any `env.reward`. Without hindsight, a goal env's
+    functions describe its own. Functions that fail on the steps, as for want of an info, judge nothing.
+    """
+
+    def __init__(self, how: str, theirs: Recording | None, ours: Recording, setup: Setup, obs: Space) -> None:
+        self._setup = setup
+        self._hindsight = setup.replay.hindsight
+        self._stored_by = theirs.reward if theirs else None  # the `env.reward` that gave the stored rewards
+        self._is_final = how == "auto" and self._stored_by == ours.reward
+        self._own_rewards = OwnRewards(setup.env) if ours.reward else None
+        self._from_env = how == "env"
+        compares = self._hindsight or self._from_env or (theirs != ours and _pays_as_its_functions(setup))
+        options = _goal_functions(setup, obs) if compares else None
+        self._judge = options and GoalJudge(options, obs, setup.env.action, setup.env.stacks)
+        if self._from_env and not self._judge:
+            raise InputError(
+                f"demos.reward is env, but {setup.env.id} has no compute_reward of achieved_goal and desired_goal. "
+                "Compute the rewards in demos.map, or name the task's in env.reward."
+            )
+        if self._from_env and not self._hindsight and not _pays_as_its_functions(setup):
+            raise InputError(
+                "demos.reward is env, but env.action_repeat, a wrapper or outside actors change what the env's "
+                "compute_reward gives. Compute the rewards in demos.map."
+            )
+
+    def __call__(self, steps: GoalSteps, stored: np.ndarray, terminated: bool) -> tuple[np.ndarray, bool]:
+        """Return the rewards and whether they end in a termination. There are fewer if the env ends sooner."""
+        if self._from_env:
+            return self._computed(steps, terminated)
+        reward = stored if self._is_final else self._relabelled(steps, stored)
+        if self._judge and self._hindsight:
+            if not (self._hindsight.recompute or self._hindsight.residual):
+                with suppress(CannotJudge):
+                    self._judge.check_rewards(steps, reward, f"{FROM_ENV}.")
+        elif self._is_final and not self._stored_by:
+            self._check_own(steps, stored)
+        self._check_ends(steps, terminated)
+        return reward, terminated
+
+    def _relabelled(self, steps: GoalSteps, stored: np.ndarray) -> np.ndarray:
+        if self._own_rewards is None:
+            raise InputError(
+                f"its rewards are those of env.reward={self._stored_by}, which this run lacks. Set that, or {KEEP}."
+            )
+        if self._stored_by:
+            return self._own_rewards(steps.obs, steps.action, None, steps.info, steps.start)
+        if self._judge and not self._hindsight:
+            with suppress(InputError):  # the stored rewards matter only if the function reads them
+                return self._own_rewards(steps.obs, steps.action, None, steps.info, steps.start)
+            self._check_own(steps, stored)
+        return self._own_rewards(steps.obs, steps.action, stored, steps.info, steps.start)
+
+    def _check_own(self, steps: GoalSteps, stored: np.ndarray) -> None:
+        if self._judge:
+            with suppress(CannotJudge):
+                self._judge.check_rewards(steps, stored, f"{FROM_ENV}, or {KEEP}.")
+
+    def _check_ends(self, steps: GoalSteps, terminated: bool) -> None:
+        if self._judge:
+            count = len(steps.indices)
+            at_limit = steps.start + count == self._setup.env.step_limit  # which may hide a termination
+            with suppress(CannotJudge):
+                self._judge.check_no_end(steps, count - (terminated or at_limit))
+
+    def _computed(self, steps: GoalSteps, terminated: bool) -> tuple[np.ndarray, bool]:
+        assert self._judge
+        reward = self._judge.rewards(steps)
+        if self._own_rewards and not self._hindsight:
+            reward = self._own_rewards(steps.obs, steps.action, reward, steps.info, steps.start)
+        ends = self._judge.terminations(steps)
+        if ends is not None and ends.any():
+            return reward[: ends.argmax() + 1], True
+        return reward, terminated
+
+
+def _pays_as_its_functions(setup: Setup) -> bool:
+    """Whether nothing is known to come between a goal env's functions and the rewards of the run's steps."""
+    config = setup.config
+    return config.env.action_repeat == 1 and not config.outside_only and not reward_wrappers(config)
+
+
+def _goal_functions(setup: Setup, obs: Space) -> Hindsight | None:
+    """Those of the run's hindsight; or those that it would use, if the env has them and the steps have their goals."""
+    config = setup.config
+    env = setup.env
+    settings = config.replay.hindsight
+    if settings is None:
+        settings = HindsightSettings()
+        has_goals = {settings.achieved_key, settings.desired_key} <= obs.leaves.keys()
+        if not has_goals or not env.goal_functions & {"compute_reward", "compute_rewards"}:
+            return None
+    if not config.workers.count:  # the env may be hardware, which no check may move
+        env = replace(env, factory=StillFactory(env.factory.settings))
+    return build_hindsight(settings, env, config.run.seed)
