@@ -20,6 +20,7 @@ from distreplay.checks.fine_tuning import FirstWeights, first_weights
 from distreplay.checks.goals import build_hindsight, check_steps
 from distreplay.checks.learned_reward import check_encoder, with_frames, with_reward_image
 from distreplay.checks.no_effect import warn_of_no_effect
+from distreplay.checks.running_statistics import find_running_statistics
 from distreplay.checks.trial import Trial, open_trial
 from distreplay.checks.trial_steps import check_success, check_tracked, frame_bytes, info_columns
 from distreplay.config.lag import all_envs, lag
@@ -125,6 +126,7 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
         resets=not config.outside_only,
         find_masks=not earlier and _takes_masks(config),
     ) as trial:
+        _refuse_running_statistics(config, trial, earlier)
         setup = _derive(config, trial, reward, resumed, earlier)
         if config.workers.count:
             env = setup.env
@@ -135,6 +137,14 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
         setup = replace(setup, first_weights=weights)
     warn_of_no_effect(setup.config, setup.replay, setup.network.images, setup.records_video, earlier)
     return setup
+
+
+def _refuse_running_statistics(config: Config, trial: Trial, earlier: Config | None) -> None:
+    """A run goes on with the wrappers that it began with, as its stored steps are theirs."""
+    if earlier and (earlier.env.id, earlier.env.wrappers) == (config.env.id, config.env.wrappers):
+        return
+    if problem := find_running_statistics(trial.description, trial.envs, may_step=config.workers.count > 0):
+        raise InputError(problem)
 
 
 def _derive(

@@ -1,6 +1,5 @@
 """One env that the start-up checks try, through the loop that will train on it."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
@@ -9,7 +8,6 @@ import numpy as np
 
 from distreplay.acting.exploration import UniformActor
 from distreplay.checks.interface import name_the_fault
-from distreplay.checks.wrappers import wrapper_warnings
 from distreplay.collecting.env_loop import EnvLoop
 from distreplay.core.actions import ActionParts
 from distreplay.core.adder import Adder
@@ -25,8 +23,6 @@ from distreplay.replay.spec import Column
 
 WHERE = "start-up check"
 NOTHING = Space({"kind": "dict", "items": []})
-
-log = logging.getLogger(__name__)
 
 
 class Trial:
@@ -75,7 +71,7 @@ def open_trial(
 ) -> Iterator[Trial]:
     """Build one env and describe it. With `find_masks`, the description has any that are under the usual key.
 
-    If it may take `steps`, it takes a first one in a user's code, and warns of wrappers that would mislead.
+    If it may take `steps`, it takes a first one in a user's code.
     """
     with closing(open_envs(factory, WHERE, 1, rendered=int(render), info=None)) as envs:
         description = EnvDescription.of(factory, envs)
@@ -101,8 +97,6 @@ def _try_users_code(trial: Trial, step: bool) -> None:
     if step and is_own:
         with _naming_the_fault(trial.description, trial.envs, may_step=True):
             trial.loop().step()
-    for warning in wrapper_warnings(trial.description, trial.envs):
-        log.warning("%s", warning)
 
 
 @contextmanager

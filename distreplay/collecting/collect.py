@@ -34,6 +34,7 @@ class Collector:
         self, factory: EnvFactory, *, film: bool = False, dropped: Collection[str] = (), find_masks: bool = True
     ) -> None:
         self._film = film
+        factory = factory.for_whole_games()
         self.envs = open_envs(factory, "collect", 1, rendered=int(film), info=None)
         self.description = EnvDescription.of(factory, self.envs)
         self.shown = self.description.obs
@@ -70,7 +71,8 @@ class Collector:
         max_steps: int,
         on_step: Callable[[int], None] = lambda length: None,
     ) -> Iterator[tuple[list[Episode], Outcome]]:
-        """Yield each game's episodes and its outcome. A team has an episode for each agent.
+        """Yield each game's episodes and its outcome. A team has an episode for each agent, and a game may have one
+        for each life. Lives that training would never reach count only in the outcome.
 
         `noise` is as in `NoisyActor`. A game is cut off at an absurd reading, and that step is left out.
         """
@@ -87,24 +89,32 @@ class Collector:
         envs.env.first.action_space.seed(seed)
         for _ in range(games):
             loop.reset([int(rng.integers(2**32))])
-            self._play_game(max_steps, on_step)
-            loop.cut()
-            yield adder.take(), Outcome.of(loop.scorer.outcomes(envs.games)[0])
+            yield self._play_game(adder, max_steps, on_step)
         if loop.set_aside:
             log.warning("%s %d steps are left out.", loop.guard.last, loop.set_aside)
 
     def close(self) -> None:
         self.envs.close()
 
-    def _play_game(self, max_steps: int, on_step: Callable[[int], None]) -> None:
+    def _play_game(
+        self, adder: EpisodeAdder, max_steps: int, on_step: Callable[[int], None]
+    ) -> tuple[list[Episode], Outcome]:
         loop = self._loop
         set_aside = loop.set_aside
-        while True:
-            loop.step()
+        episodes: list[Episode] = []
+        is_over = False
+        while not is_over:
+            steps = loop.step()
             length = int(loop.scorer.lengths[0])
             on_step(length)
-            if len(loop.take_finished()[0]) or length >= max_steps or loop.set_aside > set_aside:
-                return
+            outcomes = loop.take_finished()[1]
+            is_over = len(outcomes) > 0 or length >= max_steps or loop.set_aside > set_aside
+            if is_over:
+                loop.cut()
+            if is_over or steps.ended.any():
+                ended = adder.take()
+                episodes += [] if loop.scorer.plays_on[0] else ended
+        return episodes, Outcome.of(outcomes[0] if len(outcomes) else loop.scorer.outcomes(self.envs.games)[0])
 
     def _acting(self) -> np.ndarray:
         return self.envs.acting(self.envs.all)

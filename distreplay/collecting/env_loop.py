@@ -52,13 +52,14 @@ class EnvLoop:
         track: Sequence[str] = (),
     ) -> None:
         self.envs = envs
-        self.scorer = description.scorer(len(envs.games))
+        self.scorer = description.scorer(envs)
         self.guard = ReadingGuard(
             watched or envs.env.space, len(envs.all), envs.name, description.factory.settings.frame_stack
         )
         self.tracked = Tracked()
         self.set_aside = 0
         self.obs: Leaves = {}  # each row's newest
+        self._whole_games = description.factory.whole_games
         self._actor = actor
         self._explore = explore
         self._adder = adder
@@ -74,6 +75,7 @@ class EnvLoop:
     def reset(self, seeds: Sequence[int], before: BeforeReset = lambda seed: None) -> None:
         """Begin games as `Stepper.reset` does. Episodes that are under way are cut off."""
         self.cut()
+        self.scorer.forget()
         self._surplus = None
         self._unrecorded = self.envs.all[:0]
         self._begin(self.envs.reset(seeds, before))
@@ -93,7 +95,7 @@ class EnvLoop:
         if self._adder and len(steps.envs):
             self._store(self._adder.add, steps)
         if np.count_nonzero(steps.ended):
-            games = self.envs.finished(steps)
+            games = self.scorer.finished(self.envs.finished(steps), steps)
             self._finished.append((games, self.scorer.outcomes(games)))
         return steps
 
@@ -114,7 +116,10 @@ class EnvLoop:
         envs = self.envs
         begun = envs.restart(rows)
         if begun or len(self._unrecorded):
-            self._begin(begun or Begun(envs.all[:0], envs.games[:0]))
+            has_finished = self._begin(begun or Begun(envs.all[:0], envs.games[:0]))
+            if has_finished and self._whole_games:  # the caller may want no other game
+                none = envs.all[:0]
+                return Steps(none, none, {}, none, none, none)
         rows = envs.choosing(rows)
         acting = envs.acting(rows)
         if self._masks:
@@ -170,9 +175,12 @@ class EnvLoop:
                 self.tracked.add(name, numbers(info, name, rows[given]), steps.ended[given])
         return steps, success
 
-    def _begin(self, begun: Begun) -> None:
+    def _begin(self, begun: Begun) -> bool:
+        """Returns whether the resets have shown any game to be over."""
         self._observe()
-        self.scorer.begin(begun.games)
+        finished = self.scorer.restart(begun.games)
+        if finished:
+            self._finished.append(finished)
         rows = begun.rows
         if self._adder and (len(self.guard.absurd) or len(self._unrecorded)):
             rows = self._sound_starts(rows)
@@ -180,6 +188,7 @@ class EnvLoop:
             self._state[rows] = 0
         if self._adder and len(rows):
             self._store(self._adder.begin, rows, self.obs)
+        return bool(finished)
 
     def _without(self, steps: Steps, spoiled: np.ndarray) -> Steps:
         """Cut the episodes of the `spoiled` rows before that step, and return the other rows' steps.

@@ -34,6 +34,7 @@ class Evaluator:
         sample: bool = False,
     ) -> None:
         torch.set_num_threads(1)
+        env = env.for_whole_games()
         self._max_steps = settings.max_steps
         self._seeds: list[int] = seed.generate_state(settings.episodes).tolist()
         self._streams = Streams(self._seeds[0])
@@ -95,15 +96,16 @@ class Evaluator:
         playing = self._playing
         env = self._envs.env
         steps = loop.step(None if env.steps_together else playing)  # those that have had their episode must go on
-        if not env.holds_actions or 0 in steps.envs:
+        finished = dict(zip(*loop.take_finished(), strict=True))
+        if (0 in steps.envs) if env.holds_actions else len(steps.envs):
             self._film()
         over = loop.scorer.lengths >= self._max_steps
-        over[loop.take_finished()[0]] = True
+        over[list(finished)] = True
         ended = playing[over[playing]]
         if not len(ended):
             return
         for game, outcome in zip(ended.tolist(), loop.scorer.outcomes(ended), strict=True):
-            self._outcomes[self._first + game] = Outcome.of(outcome)
+            self._outcomes[self._first + game] = Outcome.of(finished.get(game, outcome))
         self._playing = playing[~over[playing]]
         if not len(self._playing):
             self._next_round()

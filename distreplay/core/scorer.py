@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.core.steps import Steps
 from distreplay.core.values import as_number
 
 SUCCESS_KEYS = ("is_success", "success", "next.success", "succeed")  # the last two are gym-hil's
@@ -70,12 +71,25 @@ class Scorer:
         self.lengths = np.zeros(games, np.int64)
         self._success = np.full(games * team_size, np.nan)
         self._any_said = False
+        self.plays_on = np.zeros(games, bool)  # past the point at which training would have begun a new game
 
     def begin(self, games: np.ndarray) -> None:
         self._returns[games] = 0
         self.lengths[games] = 0
         if self._any_said:
             self._success.reshape(-1, self._team_size)[games] = np.nan
+
+    def forget(self) -> None:
+        """Note that all games are cut off."""
+
+    def finished(self, games: np.ndarray, steps: Steps) -> np.ndarray:
+        """Return those of `games` that are over, now that their episodes have ended with these steps."""
+        return games
+
+    def restart(self, games: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """Note that episodes have begun. Returns any games that only this has shown to be over, with their outcomes."""
+        self.begin(games)
+        return None
 
     def add(self, rows: np.ndarray | None, reward: np.ndarray, success: np.ndarray | None = None) -> None:
         """Count one turn of some rows, or with None of all. `success` is what `said_success` gives for them."""

@@ -14,7 +14,10 @@ from gymnasium.envs.registration import load_env_creator
 from distreplay.core.errors import InputError
 from distreplay.core.imports import as_arguments, described, shape_of
 from distreplay.core.validation import suggestion
+from distreplay.envs.checked import lift_step_limits
 from distreplay.envs.described import stand_in
+from distreplay.envs.games.vector import is_unwatchable, watch_vector, watchable
+from distreplay.envs.games.watchers import reader, watch, watch_team
 from distreplay.envs.registry import find_env, find_vector_env, install_advice, load_module
 from distreplay.envs.rendering import ByteFrames, use_headless_defaults
 from distreplay.envs.settings import EnvSettings
@@ -24,7 +27,7 @@ from distreplay.envs.vector.copies import Copies
 from distreplay.envs.vector.game import Game, is_parallel_env
 from distreplay.envs.vector.native import FirstEnv, Native
 from distreplay.envs.vector.teams import FirstMember, Member, Teams
-from distreplay.envs.wrappers import with_plugins, wrap
+from distreplay.envs.wrappers import before_options, with_plugins, wrap
 
 
 class GivesVectorEnv(InputError):
@@ -55,6 +58,7 @@ class EnvFactory:
         use_headless_defaults()
         self.settings = settings
         self.outer_layer = outer_layer
+        self.whole_games = False
         vector = settings.vector or settings.is_envpool
         find = find_vector_env if vector else find_env
         self.spec, self._modules = (stand_in(settings.spaces), []) if settings.spaces else find(settings.id)
@@ -79,6 +83,12 @@ class EnvFactory:
         """Return a factory of the same env with other `env` options, such as `action_mask`."""
         changed = copy.copy(self)
         changed.settings = replace(self.settings, **options)
+        return changed
+
+    def for_whole_games(self) -> Self:
+        """Return a factory of envs that play each game out, even where training begins a new one at a lost life."""
+        changed = copy.copy(self)
+        changed.whole_games = True
         return changed
 
     def vector(
@@ -124,21 +134,35 @@ class EnvFactory:
     def _native(self, count: int, rendered: int, threads: int) -> Native:
         with self._missing_packages():
             self._import_modules()
-            entry = self.spec.vector_entry_point
+            entry: Any = self.spec.vector_entry_point
             if isinstance(entry, str):
                 load_module(entry.partition(":")[0], self.settings.id)
-            return make_native(self.spec, self.settings, count, rendered, threads)
+                entry = load_env_creator(entry)
+            has_other_limit = self.settings.max_episode_steps is not None and not takes(entry, "max_episode_steps")
+            with watchable(self.whole_games, lifts_limits=has_other_limit):
+                native = make_native(self.spec, self.settings, count, rendered, threads)
+        if is_unwatchable(native.env):
+            native.close()
+            return self._native(count, rendered, threads)
+        native.tallies = watch_vector(native.env, native.metadata["autoreset_mode"], self.whole_games)
+        return native
 
     def _copies(self, count: int, rendered: int, info: Collection[str] | None) -> Copies:
         try:
-            return Copies(lambda index: self(index < rendered, bare=index >= rendered), count, info)
+            copies = Copies(lambda index: self(index < rendered, bare=index >= rendered), count, info)
         except EnvFailed as failed:
             if not isinstance(failed.__cause__, _GivesParallelEnv):
                 raise
-        return self._teams(count, rendered, info)
+            return self._teams(count, rendered, info)
+        if copies.has_wrappers:
+            copies.tallies = reader([watch(before_options(env)[-1], self.whole_games) for env in copies.envs])
+        return copies
 
     def _teams(self, count: int, rendered: int, info: Collection[str] | None) -> Teams:
-        return Teams(lambda index: self._game(index < rendered), self._member, count, info)
+        teams = Teams(lambda index: self._game(index < rendered), self._member, count, info)
+        if watchers := [watcher for game in teams.games if (watcher := watch_team(game.env, self.whole_games))]:
+            teams.tallies = reader(watchers)
+        return teams
 
     def _with_options(self, env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
         return wrap(ByteFrames(env) if env.render_mode == "rgb_array" else env, settings)
@@ -165,7 +189,10 @@ class EnvFactory:
             kwargs["frameskip"] = 1
         if render and "render_mode" not in self.settings.kwargs and self._has_rgb(creator, kwargs):
             kwargs["render_mode"] = "rgb_array"
-        return with_plugins(self._make(creator, kwargs, bare), self.settings)
+        env = self._make(creator, kwargs, bare)
+        if self.settings.max_episode_steps is not None:
+            lift_step_limits(env)
+        return with_plugins(env, self.settings)
 
     def _import_modules(self) -> None:
         use_headless_defaults()

@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 from distreplay.core.spaces import Space
 from distreplay.core.values import BadValue, as_flag, as_number, check_result
 from distreplay.envs.info_keys import with_text_keys
+from distreplay.envs.settings import MAX_EPISODE_STEPS
 
 _ADDED_BY_MAKE = (wrappers.PassiveEnvChecker, wrappers.OrderEnforcing, wrappers.TimeLimit)
 
@@ -85,3 +86,10 @@ def layers(env: gymnasium.Env) -> list[gymnasium.Env]:
 def own_wrappers(env: gymnasium.Env) -> list[gymnasium.Env]:
     """List the wrappers that `gymnasium.make` does not add by itself."""
     return [layer for layer in layers(env)[1:] if type(layer) not in _ADDED_BY_MAKE]
+
+
+def lift_step_limits(env: gymnasium.Env) -> None:
+    """Put out of action the time limits that came with an env, as from a factory that calls `gymnasium.make`."""
+    for layer in layers(env):
+        if isinstance(layer, wrappers.TimeLimit):
+            layer._max_episode_steps = MAX_EPISODE_STEPS

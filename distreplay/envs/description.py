@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 from gymnasium.vector import AutoresetMode
 
@@ -12,6 +13,7 @@ from distreplay.core.spaces import Space
 from distreplay.envs.action_mask import DEFAULT_KEY, find_mask, mask_paths
 from distreplay.envs.build import EnvFactory, has_method
 from distreplay.envs.mask_methods import mask_method, team_mask_method, vector_mask_method
+from distreplay.envs.games.scorer import GameScorer
 from distreplay.envs.opening import open_envs
 from distreplay.envs.stepper import Stepper
 from distreplay.envs.vector.base import CheckedVectorEnv, Layer
@@ -31,6 +33,7 @@ class EnvDescription:
     is_team: bool  # whether it is one of PettingZoo's games
     team_size: int  # the agents in a game
     has_wrappers: bool  # whether it is a plain env with wrappers of the user's, from `env.wrappers` or a factory
+    may_hide_scores: bool  # whether its rewards or ends may be other than those of the game beneath
     shows_last_frames: bool  # False under same-step autoreset: an episode's last state is gone before it can be drawn
     autoreset: AutoresetMode  # as the env loop sees it
     step_limit: int | None  # the most steps of the agent in an episode, where that is known
@@ -52,6 +55,7 @@ class EnvDescription:
             is_team=isinstance(env, Teams),
             team_size=env.team_size,
             has_wrappers=env.has_wrappers,
+            may_hide_scores=env.tallies is not None,
             shows_last_frames=env.shows_last_frames,
             autoreset=env.metadata["autoreset_mode"],
             step_limit=_step_limit(factory),
@@ -70,8 +74,24 @@ class EnvDescription:
             self.factory, where, count, rendered=rendered, info=keys, threads=threads, is_team=self.is_team
         )
 
-    def scorer(self, games: int) -> Scorer:
-        return Scorer(games, self.team_size, any_step=self.factory.settings.success == "any")
+    def for_whole_games(self) -> "EnvDescription":
+        """The same env, as `EnvFactory.for_whole_games` builds it."""
+        return replace(self, factory=self.factory.for_whole_games())
+
+    def scorer(self, envs: Stepper) -> Scorer:
+        settings = self.factory.settings
+        games = len(envs.games)
+        any_step = settings.success == "any"
+        if envs.env.tallies is None:
+            return Scorer(games, self.team_size, any_step)
+        return GameScorer(
+            games,
+            self.team_size,
+            any_step,
+            read=partial(envs.call, "while its score was read", envs.env.tallies),
+            own_rewards=not settings.reward,
+            whole_games=self.factory.whole_games,
+        )
 
 
 def describe(factory: EnvFactory, where: str) -> EnvDescription:

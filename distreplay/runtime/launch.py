@@ -28,8 +28,10 @@ from distreplay.runtime.jobs.status import RunStatus
 from distreplay.runtime.needs import Needs
 from distreplay.runtime.ray.joining import session
 from distreplay.runtime.recovery import take_over_finished
+from distreplay.runtime.resuming import format_2
 from distreplay.runtime.resuming.changes import changes_to_scores, refused_changes
 from distreplay.runtime.resuming.new_run import new_run_advice
+from distreplay.runtime.resuming.old_scores import score_best_again, with_ale_clipping
 from distreplay.runtime.resuming.overrides import read_with_overrides
 from distreplay.runtime.resuming.record import read_record
 from distreplay.runtime.resuming.refusal import refuse_any
@@ -110,6 +112,9 @@ def _resume(config: Config, folder: RunFolder, start: Start, named: Collection[s
             last = checkpoints.newest()
         except NoWholeCheckpoint as error:
             raise InputError(f"{error}\n{new_run_advice(_prepare(config, folder), folder)}") from None
+        if last and format_2.lacks_config(last):
+            config = with_ale_clipping(config)
+            stored = with_ale_clipping(stored)
         if last:
             needs = _check_resume(config, stored, last, folder, named, same_task)
         else:
@@ -130,6 +135,8 @@ def _resume(config: Config, folder: RunFolder, start: Start, named: Collection[s
             way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
             print(f"{folder.name} is finished. {way_on} to go on.", flush=True)
             return DONE
+    with start.signals.interruptible():
+        score_best_again(needs.setup, folder)
     with opener(config) as open_backend:
         return run(needs, open_backend(needs), folder, checkpoints, last, start)
 

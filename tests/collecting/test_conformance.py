@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections import defaultdict
+from contextlib import closing
 
 import numpy as np
 import onnxruntime
@@ -10,14 +11,16 @@ import pytest
 
 import distreplay
 from distreplay.checks.preflight import prepare
+from distreplay.collecting.collect import Collector
 from distreplay.collecting.evaluator import Evaluator
 from distreplay.collecting.messages import Lease
 from distreplay.config.schema import load_config
 from distreplay.core.scorer import Outcome
 from distreplay.datasets import read_dataset
 from tests.support.cli import run_cli
+from tests.support.envs import arcade
 from tests.support.outside_runs import free_port, running
-from tests.support.runs import newest, summary
+from tests.support.runs import events, newest, summary, train
 from tests.support.scripted_task import GAMMA, LENGTHS, N_STEP, STACK, Row, Scripted, twin
 from tests.support.workers import first_snapshot, local_worker
 
@@ -210,3 +213,76 @@ def test_an_outside_actor_and_each_use_of_a_saved_policy(features, tmp_path):
     assert run_cli("export-policy", run, "--out", tmp_path / "policy.onnx").returncode == 0
     exported = OnnxUser(tmp_path / "policy.onnx")
     assert [play(env, variant, exported.act, exported.begin) for variant in (0, 1)] == right_actions
+
+
+ARCADES = {
+    "copies": ("wrapped", {}),
+    "next step": ("copies", {"mode": "NextStep"}),
+    "same step": ("copies", {"mode": "SameStep"}),
+    "disabled": ("copies", {"mode": "Disabled"}),
+    "processes": ("copies", {"mode": "NextStep", "processes": True}),
+    "vector wrappers": ("native", {}),
+    "team": ("team", {}),
+}
+ARCADE_OPTIONS = {
+    "plain": {},
+    "repeat+stack": {"action_repeat": 2, "frame_stack": 2},
+    "reward": {"reward": f"{arcade.__name__}:seven"},
+}
+
+
+@pytest.mark.parametrize("kind", ARCADES)
+@pytest.mark.parametrize("ends", arcade.ENDS)
+@pytest.mark.parametrize("options", ARCADE_OPTIONS.values(), ids=ARCADE_OPTIONS)
+def test_scores_are_of_whole_games_while_training_sees_clipped_lives(options, ends, kind):
+    name, kwargs = ARCADES[kind]
+    env = {
+        "id": f"{arcade.__name__}:{name}",
+        "vector": name in ("copies", "native"),
+        "kwargs": {"ends": ends, **kwargs},
+    }
+    config = {
+        "env": env | options,
+        "agent": {"name": "dqn", "hidden": [4]},
+        "replay": {"capacity": 2000, "n_step": 1},
+        "workers": {"envs": 2},
+        "eval": {"episodes": 3, "envs": 2},
+    }
+    repeat = options.get("action_repeat", 1)
+    agents = 2 if kind == "team" else 1
+    whole = Outcome((84 if "reward" in options else 30) * agents, arcade.GAME // repeat, None)
+    life = [(7 if "reward" in options else 1) * repeat] * (arcade.LIFE // repeat)
+    firsts = [0, 4, 8] if ends == "going on" else [0]  # the steps of the game at which training begins an episode
+
+    setup = prepare(load_config(config).resolved())
+    snapshot = first_snapshot(setup)
+    worker, replay = local_worker(setup)
+    with closing(worker):
+        results = [worker.collect(Lease(steps, 0, 60), snapshot) for steps in (1, 26, 2, 67)]
+    assert not any(result.error for result in results)
+    outcomes = [Outcome.of(row) for result in results for row in result.outcomes]
+    assert outcomes == ([whole] * (96 // whole.length // agents) if ends == "going on" else [])
+    batch = replay.get(replay.keys())
+    assert len(batch) == 96 and {*batch.reward.tolist()} == {*life}
+    assert ((batch.discount == 0) == (batch.step == len(life) - 1)).all()
+    assert np.unique(batch.obs[batch.step == 0]).tolist() == firsts
+
+    with closing(Evaluator(setup.env, setup.agent, setup.config.eval, setup.seed("evaluator"))) as evaluator:
+        evaluator.begin(snapshot)
+        assert evaluator.advance().outcomes == [whole] * 3
+
+    with closing(Collector(setup.factory)) as collector:
+        for episodes, outcome in collector.play(collector.actor_of(lambda obs: 0), 2, 0, 0, 100):
+            assert outcome == whole
+            assert [episode.reward.tolist() for episode in episodes] == [life] * len(firsts) * agents
+
+
+@pytest.mark.parametrize("ends", arcade.ENDS)
+def test_a_run_and_its_commands_report_whole_games(ends, tmp_path):
+    run = tmp_path / "run"
+    train(run, f"env.id={arcade.__name__}:wrapped env.kwargs.ends={ends} run.env_steps=60", "cartpole_dqn")
+    assert summary(run)["eval_return"] == 30
+    if ends == "going on":
+        assert {point.value for point in events(run).Scalars("train/return")} == {30}
+    assert json.loads(run_cli("eval", run, "--episodes", 2).stdout)["returns"] == [30, 30]
+    assert "return 30.0" in run_cli("collect", run, "--episodes", 2, "--out", tmp_path / "data").stdout

@@ -155,11 +155,6 @@ def test_success_is_not_read_beside_is_success():
     assert not result.error and result.outcomes["success"].tolist() == [1] * 4
 
 
-def test_a_vector_wrapper_that_misleads_is_named(caplog):
-    prepared("env.vector=true env.wrappers=[gymnasium.wrappers.vector:NormalizeObservation]")
-    assert "NormalizeObservation" in caplog.text and "agent.normalize" in caplog.text
-
-
 @pytest.mark.parametrize("env", ["Line", *(f"synced env.kwargs.mode={mode}" for mode in MODES)])
 def test_hindsight_relabels_with_the_vector_envs_function(env):
     replay, results = collected(f"env.vector=true env.id={HERE}:{env} replay.hindsight={{}} env.frame_stack=2", [300])

@@ -1,58 +1,17 @@
-from contextlib import closing
-
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from distreplay.checks.wrappers import wrapper_warnings
 from distreplay.core.errors import InputError
-from distreplay.core.imports import Plugin
 from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
-from distreplay.envs.description import EnvDescription
-from distreplay.envs.opening import open_envs
 from distreplay.envs.registry import register_factory
 from distreplay.envs.settings import EnvSettings
 from tests.support.cli import run_cli
 from tests.support.envs.loose import Boxed, Counter
-from tests.support.runs import scores, settings, train
+from tests.support.runs import settings, train
 
-LOOSE, GYM, SB3 = "tests.support.envs.loose", "gymnasium.wrappers", "stable_baselines3.common.atari_wrappers"
-BREAKOUT = {"id": "ALE/Breakout-v5", "kwargs": {"frameskip": 1}}
-STATISTICS, REWARDS, LIVES = "agent.normalize", "changes rewards", "ends episodes"
-
-
-@pytest.mark.parametrize(
-    ("env", "wrappers", "expected"),
-    [
-        ({"id": "Pendulum-v1"}, [f"{GYM}:NormalizeObservation"], [("NormalizeObservation", STATISTICS)]),
-        ({}, [f"{LOOSE}:Centred", f"{GYM}:FlattenObservation"], [("Centred", STATISTICS)]),
-        ({"id": f"{LOOSE}:Global"}, [f"{LOOSE}:Centred"], [("Centred", STATISTICS)]),
-        ({}, [f"{GYM}:NormalizeReward"], [("NormalizeReward", REWARDS)]),
-        ({"id": f"{LOOSE}:clipped"}, [], [("ClipReward", "replay.reward_clip")]),
-        ({"id": f"{LOOSE}:Lives"}, [f"{LOOSE}:OneLife"], [("OneLife", LIVES)]),
-        ({"id": f"{LOOSE}:LivesInInfo"}, [f"{LOOSE}:OneLifeByInfo"], [("OneLifeByInfo", LIVES)]),
-        (BREAKOUT, [f"{SB3}:AtariWrapper"], [("ClipRewardEnv", REWARDS), ("EpisodicLifeEnv", LIVES)]),
-        ({}, [f"{LOOSE}:Noisy", f"{GYM}:RecordEpisodeStatistics", f"{GYM}:TimeAwareObservation"], []),
-        ({}, [Plugin(name=f"{GYM}:RepeatAction", args={"num_repeats": 2})], []),
-        ({"reward": f"{LOOSE}:one"}, [Plugin(name=f"{GYM}:FrameStackObservation", args={"stack_size": 3})], []),
-    ],
-)
-def test_wrappers_that_mislead_are_found_by_what_they_do(env, wrappers, expected):
-    factory = EnvFactory(EnvSettings(**{"id": "Pendulum-v1", **env}, wrappers=tuple(wrappers)))
-    with closing(open_envs(factory, "test", 1)) as envs:
-        warnings = wrapper_warnings(EnvDescription.of(factory, envs), envs)
-    assert len(warnings) == len(expected), warnings
-    for warning, (name, advice) in zip(warnings, expected, strict=True):
-        assert f"wrapper {name} " in warning and advice in warning
-
-
-def test_a_run_warns_of_a_wrapper_at_the_start_and_goes_on(tmp_path):
-    options = f"runtime.mode=serial run.env_steps=60 env.id={LOOSE}:clipped"
-    result = run_cli("train", "pendulum_sac", *settings(tmp_path / "wrapped", options))
-    assert result.returncode == 0 and "warning: The wrapper ClipReward changes rewards" in result.stderr
-    train(tmp_path / "advised", f"run.env_steps=60 env.id={LOOSE}:Counter replay.reward_clip={{low: -1, high: 1}}")
-    assert float(scores(tmp_path / "advised")[-1]["eval_return"]) == 25
+GYM = "gymnasium.wrappers"
 
 
 class Plain(Counter):

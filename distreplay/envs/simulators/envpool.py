@@ -22,6 +22,7 @@ class Pool(VectorEnv):
         self._rendered = max(rendered, 1)
         self._pool = self._build()
         self.num_envs = num_envs
+        self.config = self._pool.config
         self.metadata = self._pool.metadata
         self.render_mode = render_mode
         self.single_observation_space = self._pool.single_observation_space

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from distreplay.core.spaces import Space
 from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue
+from distreplay.envs.games.tally import ReadTallies
 
 
 class StepResult(NamedTuple):
@@ -46,6 +47,7 @@ class CheckedVectorEnv(VectorEnv):
     adds_mask = False  # whether it moves an action mask from the info into the observation
     holds_actions = False  # whether some envs may be inside a repeat after a `step`, and must keep their actions
     has_wrappers = False  # whether the user has put any around a plain env
+    tallies: ReadTallies | None = None  # of its own games, where its rewards or ends may be other ones
     shows_last_frames = True  # whether `frames` can still draw the state in which an episode ended
 
     @property
@@ -85,6 +87,7 @@ class Layer(CheckedVectorEnv):
         self.adds_mask = env.adds_mask
         self.holds_actions = env.holds_actions
         self.has_wrappers = env.has_wrappers
+        self.tallies = env.tallies
         self.shows_last_frames = env.shows_last_frames
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Leaves, dict[str, Any]]:

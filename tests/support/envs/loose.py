@@ -169,38 +169,6 @@ class Global(Counter):
         return obs, self.offset + obs.sum() + np.random.randn() + torch.rand(()), *rest
 
 
-class Lives(Counter):
-    """Loses one of its two lives after 150 steps."""
-
-    length = 300
-
-    @property
-    def lives(self):
-        return 2 - getattr(self, "count", 0) // 150
-
-
-class OneLife(gymnasium.Wrapper):
-    def step(self, action):
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        return obs, reward, terminated or self.unwrapped.lives < 2, truncated, info
-
-
-class LivesInInfo(Counter):
-    """As `Lives`, but only the info of its steps says so."""
-
-    length = 300
-
-    def step(self, action):
-        *results, info = super().step(action)
-        return *results, {**info, "lives": 2 - self.count // 150}
-
-
-class OneLifeByInfo(gymnasium.Wrapper):
-    def step(self, action):
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        return obs, reward, terminated or info["lives"] < 2, truncated, info
-
-
 class SeedsItself(Global):
     def __init__(self):
         random.seed(0), np.random.seed(0)
@@ -226,8 +194,21 @@ class Noisy(gymnasium.ObservationWrapper):
         return obs + np.random.default_rng().random()
 
 
-def clipped():
-    return gymnasium.wrappers.ClipReward(Counter(), -1, 1)
+class SeededNoise(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.rng = np.random.default_rng(0)
+
+    def observation(self, obs):
+        return obs + self.rng.random()
+
+
+class ScaledByMean(gymnasium.RewardWrapper):
+    total = seen = 1
+
+    def reward(self, reward):
+        self.total, self.seen = self.total + abs(reward), self.seen + 1
+        return reward * self.seen / self.total
 
 
 def one(obs, action, next_obs, reward, info):

@@ -1,0 +1,188 @@
+"""Watching the steps and resets of one env beneath its wrappers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from distreplay.core.readings import LIMIT
+from distreplay.core.values import BadValue, as_flag, as_shape
+from distreplay.envs.checked import layers, own_wrappers
+from distreplay.envs.games.tally import TALLY, ReadTallies, speak_of_lives
+
+# The layers of PettingZoo's own envs, which change no reward.
+_STANDARD = {
+    "aec_to_parallel_wrapper",
+    "AssertOutOfBoundsWrapper",
+    "CaptureStdoutWrapper",
+    "ClipOutOfBoundsWrapper",
+    "OrderEnforcingWrapper",
+}
+
+
+class Watcher:
+    """Keeps the `TALLY` of `inner`, which is one of the layers in `stack`. The last of those is the outermost.
+
+    It replaces methods and adds no layer, as wrappers often read the attributes of the env directly inside them.
+
+    A reset with a seed always begins a new game. With `whole_games`, an env with lives is reset in no other way while
+    its game goes on: the wrappers get its last observation instead.
+    """
+
+    def __init__(self, stack: Sequence[Any], inner: Any, whole_games: bool) -> None:
+        self._stack = stack
+        self._inner = inner
+        self._outer = stack[-1]
+        self._whole_games = whole_games
+        self._score = math.nan  # until the first step, as a wrapper may go around `step`
+        self._is_new = True
+        self._over = True
+        self._restarts = 0
+        self._last = math.nan, True
+        self._held = False
+        self._newest: Any = None, {}  # the observation and info of the last step
+        self._resetting = False  # inside the wrappers' reset
+        self._restarted = False  # in that reset
+        self._may_hold = False
+        self._giving_up = False
+        self._inner_step = inner.step
+        self._inner_reset = inner.reset
+        inner.step = self._step
+        inner.reset = self._reset
+        self._outer_reset = self._outer.reset
+        self._outer.reset = self._begin_episode
+
+    def tally(self) -> tuple:
+        has_lives = not (self._over and self._last[1]) and self._has_lives()  # it is slow, and matters only then
+        return self._score, self._over, self._restarts, *self._last, self._held, has_lives
+
+    def _begin_episode(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self._may_hold = self._whole_games and seed is None
+        result = self._reset_wrappers(seed, options)
+        if seed is None or self._restarted or self._over:
+            return result
+        # A wrapper that resets only after the last life has gone on with the old game. So it is shown an end.
+        self._giving_up = True
+        try:
+            self._outer.step(self._any_action())
+        finally:
+            self._giving_up = False
+        return self._reset_wrappers(seed, options)
+
+    def _reset_wrappers(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        self._restarted = False
+        self._resetting = True
+        try:
+            return self._outer_reset(seed=seed, options=options)
+        finally:
+            self._resetting = False
+
+    def _reset(self, *args: Any, **kwargs: Any) -> Any:
+        """A reset within a wrapper's step is no restart: that wrapper's episode is scored as one game."""
+        if self._resetting:
+            if not self._restarted:
+                self._restarts += 1
+                self._last = self._score, self._over
+                self._held = self._may_hold and not self._over and self._has_lives()
+                if self._held:
+                    return self._newest
+            self._restarted = True
+            self._score = math.nan
+            self._is_new = True
+        self._over = False
+        return self._inner_reset(*args, **kwargs)
+
+    def _step(self, action: Any) -> Any:
+        if self._giving_up:
+            return self._last_step()
+        result = self._inner_step(action)
+        if self._is_new:
+            self._is_new = False
+            self._score = 0.0
+        try:
+            self._count(result)
+        except (BadValue, AttributeError, TypeError, ValueError):  # a wrapper gives it the usual form, or the run stops
+            self._score = math.nan
+            self._over = True
+        return result
+
+    def _has_lives(self) -> bool:
+        return speak_of_lives(self._stack, self._newest[1])
+
+    def _count(self, result: Any) -> None:
+        obs, reward, terminated, truncated, info = result
+        self._newest = obs, info
+        self._score += _sound(reward)
+        self._over = as_flag("terminated", terminated) or as_flag("truncated", truncated)
+
+    def _any_action(self) -> Any:
+        return self._outer.action_space.sample()
+
+    def _last_step(self) -> Any:
+        obs, info = self._newest
+        return obs, 0.0, True, False, info
+
+
+class _TeamWatcher(Watcher):
+    """Of one of PettingZoo's parallel envs."""
+
+    def _has_lives(self) -> bool:
+        return speak_of_lives(self._stack, next(iter(self._newest[1].values()), None))
+
+    def _count(self, result: Any) -> None:
+        obs, rewards, terminations, truncations, infos = result
+        self._newest = obs, infos
+        self._score += sum(map(_sound, rewards.values()))
+        self._over = all(terminations.get(agent) or truncations.get(agent) for agent in self._inner.agents)
+
+    def _any_action(self) -> Any:
+        return {agent: self._outer.action_space(agent).sample() for agent in self._outer.agents}
+
+    def _last_step(self) -> Any:
+        obs, infos = self._newest
+        return obs, dict.fromkeys(obs, 0.0), dict.fromkeys(obs, True), dict.fromkeys(obs, False), infos
+
+
+class _TurnWatcher(Watcher):
+    """Of one of PettingZoo's turn-based envs, inside `aec_to_parallel`. Its games end where its wrappers say."""
+
+    def _count(self, result: Any) -> None:
+        self._score += sum(map(_sound, self._inner.rewards.values()))
+        self._over = True
+
+
+def watch(env: gymnasium.Env, whole_games: bool) -> Watcher:
+    """Watch the task in a plain env: the env with what `gymnasium.make` adds, and any wrapper that gives it goals."""
+    stack = layers(env)
+    own = own_wrappers(env)
+    task = next((depth for depth, layer in enumerate(stack) if hasattr(layer, "compute_reward")), 0)
+    beneath = (stack[depth - 1] for depth in range(task + 1, len(stack)) if stack[depth] in own)
+    return Watcher(stack, next(beneath, env), whole_games)
+
+
+def watch_team(env: Any, whole_games: bool) -> Watcher | None:
+    """Watch a parallel env, if it has wrappers of the user's."""
+    stack = team_layers(env)
+    if all(type(layer).__name__ in _STANDARD for layer in stack[1:]):
+        return None
+    kind = _TurnWatcher if hasattr(type(stack[0]), "agent_iter") else _TeamWatcher
+    return kind(stack, stack[0], whole_games)
+
+
+def team_layers(env: Any) -> list[Any]:
+    """List a PettingZoo env and then its wrappers, from the inside out."""
+    held: Mapping[str, Any] = vars(env)
+    inner = held.get("aec_env", held.get("env"))
+    return [*team_layers(inner), env] if hasattr(inner, "possible_agents") and hasattr(inner, "unwrapped") else [env]
+
+
+def reader(watchers: Sequence[Watcher]) -> ReadTallies:
+    return lambda games: np.array([watchers[game].tally() for game in games.tolist()], TALLY)
+
+
+def _sound(reward: Any) -> float:
+    """An absurd reward counts as 0, as does a NaN that a wrapper mends."""
+    number = float(reward if isinstance(reward, float | int) else as_shape("reward", reward, ()))
+    return number if abs(number) < LIMIT else 0.0

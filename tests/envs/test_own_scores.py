@@ -1,0 +1,141 @@
+"""Scores beneath other projects' wrappers and options, against plain loops on the env itself."""
+
+from contextlib import closing
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.vector import SyncVectorEnv
+
+from distreplay.collecting.collect import Collector
+from distreplay.core.imports import Plugin
+from distreplay.core.scorer import Outcome, success_in
+from distreplay.envs.build import EnvFactory
+from distreplay.envs.settings import EnvSettings
+from tests.support.envs import arcade
+
+ARCADE, GYM, SB3 = arcade.__name__, "gymnasium.wrappers", "stable_baselines3.common.atari_wrappers"
+CLIP = Plugin(name=f"{GYM}:ClipReward", args={"min_reward": -1, "max_reward": 1})
+
+
+def games(count=1, action=0, max_steps=10_000, **env):
+    """Each game's episodes and outcome, under one action."""
+    with closing(Collector(EnvFactory(EnvSettings(**env)))) as collector:
+        return list(collector.play(collector.actor_of(lambda obs: action), count, 1, 0, max_steps))
+
+
+def rewards_of(episodes):
+    return np.concatenate([episode.reward for episode in episodes])
+
+
+def limit(steps):
+    return Plugin(name=f"{GYM}:TimeLimit", args={"max_episode_steps": steps})
+
+
+def pendulum():
+    return gymnasium.make("Pendulum-v1")
+
+
+def pendulums(num_envs):
+    return SyncVectorEnv([pendulum] * num_envs, autoreset_mode="Disabled")
+
+
+def pacmen(num_envs, **options):
+    return gymnasium.make_vec("ale_py:ALE/MsPacman-v5", num_envs, **options)
+
+
+def test_pendulum_is_scored_beneath_its_clip():
+    [(bare, right)] = games(id="Pendulum-v1", action=[0.5])
+    [(clipped, outcome)] = games(id="Pendulum-v1", action=[0.5], wrappers=(CLIP,))
+    assert outcome == right and right.score < -500
+    assert rewards_of(clipped).tolist() == rewards_of(bare).clip(-1, 1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("env", "wrappers", "right"),
+    [
+        ({"id": f"{ARCADE}:ClippedArcade-v0"}, [], Outcome(30, 12, None)),
+        ({}, [CLIP, Plugin(name=f"{GYM}:RepeatAction", args={"num_repeats": 3})], Outcome(30, 4, None)),
+        ({}, [CLIP, limit(4)], Outcome(10, 4, None)),
+        ({"max_episode_steps": 5}, [CLIP], Outcome(12.5, 5, None)),
+        ({}, [limit(6), f"{ARCADE}:Restarting"], Outcome(15, 6, None)),
+        ({}, [f"{ARCADE}:Won", CLIP], Outcome(15, 6, True)),
+        ({}, [f"{ARCADE}:Restarting", "stable_baselines3.common.monitor:Monitor"], Outcome(30, 12, None)),
+        ({}, [Plugin(name=f"{ARCADE}:GoingOn", args={"idle": 1}), CLIP], Outcome(30, 10, None)),
+        ({}, [Plugin(name=f"{ARCADE}:GoingOn", args={"idle": 9})], Outcome(30, 4, None)),  # it ends inside a reset
+        ({"kwargs": {"counter": "balls"}}, [f"{ARCADE}:GoingOn"], Outcome(30, 12, None)),
+        ({"kwargs": {"counter": "balls"}}, [f"{ARCADE}:Restarting", CLIP], Outcome(10, 4, None)),  # a task's own end
+    ],
+)
+def test_wrappers_that_repeat_limit_or_end_give_sensible_games(env, wrappers, right):
+    played = games(2, **{"id": f"{ARCADE}:Arcade", **env}, wrappers=tuple(wrappers))
+    assert [outcome for _, outcome in played] == [right] * 2
+
+
+def test_a_game_that_was_cut_off_is_not_taken_up_by_the_next():
+    played = games(2, max_steps=6, id=f"{ARCADE}:wrapped", kwargs={"ends": "going on"})
+    assert [(episodes[0].obs[0, 0], outcome.score) for episodes, outcome in played] == [(0, 15)] * 2
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        Plugin(name=f"{SB3}:AtariWrapper", args={"frame_skip": 16}),
+        Plugin(name=f"{GYM}:AtariPreprocessing", args={"frame_skip": 16, "terminal_on_life_loss": True}),
+    ],
+    ids=["Stable-Baselines3", "Gymnasium"],
+)
+def test_atari_wrappers_are_scored_up_to_the_emulators_game_over(wrapper):
+    settings = EnvSettings(id="ALE/MsPacman-v5", kwargs={"frameskip": 1}, wrappers=(wrapper,))
+    with closing(Collector(EnvFactory(settings))) as collector:
+        [(episodes, outcome)] = collector.play(collector.actor_of(lambda obs: 0), 1, 0, 0, 10_000)
+        assert collector.envs.env.first.unwrapped.ale.game_over() and outcome.score == 60
+    assert len(episodes) == (3 if "Wrapper" in wrapper.name else 1)
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs", "dot", "episodes"),
+    [
+        ("ALE/MsPacman-v5", {}, 10, 1),
+        ("ALE/MsPacman-v5", {"reward_clipping": True, "life_loss_info": True}, 1, 3),
+        (f"{__name__}:pacmen", {"episodic_life": True}, 10, 1),
+        ("ALE/MsPacman-v5", {"episodic_life": True, "autoreset_mode": "SameStep"}, 10, 1),
+        ("envpool:MsPacman-v5", {"reward_clip": True, "episodic_life": True}, 1, 3),
+    ],
+)
+def test_ms_pacman_left_alone_eats_six_dots(env, kwargs, dot, episodes):
+    [(played, outcome)] = games(id=env, vector=True, kwargs=kwargs)
+    assert outcome.score == 60 and outcome.length > 400
+    assert len(played) == episodes and {*rewards_of(played)} == {0, dot}
+
+
+@pytest.mark.parametrize("name", ["pendulum", "pendulums"])
+def test_the_step_limit_replaces_that_of_a_factory(name):
+    played = games(2, [0.0], id=f"{__name__}:{name}", vector=name == "pendulums", max_episode_steps=300)
+    assert [outcome.length for _, outcome in played] == [300, 300]
+
+
+class Telling(arcade.Arcade):
+    def __init__(self, info):
+        super().__init__()
+        self.info = info
+
+    def step(self, action):
+        return *super().step(action)[:4], self.info
+
+
+@pytest.mark.parametrize(
+    ("info", "success"),
+    [
+        ({"succeed": True}, True),
+        ({"is_success": None}, None),
+        ({"is_success": None, "success": 1.0}, True),
+        ({"is_success": False, "success": True}, True),
+        ({"is_success": False, "succeed": 0}, False),
+    ],
+)
+def test_the_env_loop_and_outside_actors_read_success_alike(info, success):
+    [(_, outcome)] = games(id=f"{__name__}:Telling", kwargs={"info": info})
+    of_outside_actor = success_in(info)
+    assert outcome.success is success
+    assert success is (None if of_outside_actor is None else bool(of_outside_actor[0]))
