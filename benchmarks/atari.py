@@ -29,6 +29,7 @@ def main():
     with tempfile.TemporaryDirectory(dir=".") as folder:
         run, program = Path(folder, "run"), [sys.executable, "-m", "distreplay"]
         settings = [f"run.dir={run}", "checkpoint.every_seconds=30", "eval.episodes=1", "eval.video=false"]
+        settings.append("eval.confirm_episodes=0")
         with psutil.Popen([*program, "train", "atari_apex", *settings], stdout=subprocess.DEVNULL) as driver:
             while (saved := checkpoint(run))["env_steps"] < STEPS:
                 assert driver.poll() is None

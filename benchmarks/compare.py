@@ -26,6 +26,7 @@ PAGE, DATA, PLOT = (ROOT / f"docs/performance.{kind}" for kind in ("md", "json",
 ROUNDS, RUNS = 7, 3
 ENVIRONMENTS = {"sbx": "fast", "rltools": "fast", "tianshou": "tianshou", "torchrl": "torchrl", "rllib": "rllib"}
 SB3, SBX_STEPS_A_CALL = "Stable-Baselines3", (8, 40)
+AS_PEERS_STOP = "eval.confirm_episodes=0"  # at the first evaluation that reaches the score
 
 
 def environment(cache=PEERS / "cache"):
@@ -141,7 +142,7 @@ def sac(width):
 def reach(peer, name):
     def ours(seed, cache):
         start = time.perf_counter()
-        summary = train("fetch_reach_her", f"run.seed={seed or 0}", "learner.compile=true", cache=cache)
+        summary = train("fetch_reach_her", f"run.seed={seed or 0}", "learner.compile=true", AS_PEERS_STOP, cache=cache)
         assert summary["status"] == "solved"
         return time.perf_counter() - start
 
@@ -165,7 +166,7 @@ def cheetah():
 
     def ours(preset, seed, steps, cache):
         words = f"eval.every_steps={every} eval.episodes={episodes} run.seed={seed} run.env_steps={steps}"
-        return train(preset, *words.split(), "learner.compile=true", cache=cache)["status"] == "solved"
+        return train(preset, *words.split(), "learner.compile=true", AS_PEERS_STOP, cache=cache)["status"] == "solved"
 
     def sbx(seed, steps, cache):
         return whole_run("sbx_cheetah", seed, every, episodes, steps, cache=cache) <= steps

@@ -27,6 +27,7 @@ EPISODES, MOST_STEPS = 3, 100
 BRIEF = """
     runtime.mode=serial run.env_steps=400 run.stop_at=null replay.min_size=200 replay.capacity=50_000
     learner.batch_size=16 learner.updates_per_step=0.1 eval.episodes=1 eval.max_steps=5 eval.video=false
+    eval.confirm_episodes=0
 """
 PLAYER = """
 import json, sys

@@ -17,7 +17,8 @@ from distreplay.cli import runs
 
 SEEDS, GRAVITIES, TARGET = 6, (12, 15), -300
 OPTIONS = (
-    "runtime.mode=serial learner.compile=true eval.every_steps=500 eval.episodes=20 eval.envs=20 run.env_steps=30_000"
+    "runtime.mode=serial learner.compile=true eval.every_steps=500 eval.episodes=20 eval.envs=20 run.env_steps=30_000 "
+    "eval.confirm_episodes=0"
 )
 
 
@@ -32,7 +33,7 @@ def steps(folder, seed, *overrides):
 def measure(first, seed, gravity):
     """The first policy's score at this gravity, and the steps from all its weights, all but the actor, and none."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        runs.eval(str(first), [changed := f"env.kwargs.g={gravity}"])
+        runs.eval(str(first), [changed := f"env.kwargs.g={gravity}"], repeat=True)
     starts = [f"run.init_from={first}"], [f"run.init_from={first}", "run.init_except=[actor]"], []
     return json.loads(printed.getvalue())["eval_return"], *(
         steps(f"{first}-{gravity}-{index}", seed, changed, f"run.stop_at={TARGET}", *start)

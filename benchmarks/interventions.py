@@ -33,7 +33,7 @@ run: {{env_steps: {BUDGET}, stop_at: 0.9, stop_metric: success}}
 replay: {{capacity: 100_000, gamma: 0.95, min_size: {MIN_SIZE}}}
 workers: {{count: 0}}
 learner: {{compile: true}}
-eval: {{every_steps: 250, episodes: 20}}
+eval: {{every_steps: 250, episodes: 20, confirm_episodes: 0}}
 """
 
 

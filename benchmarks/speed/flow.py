@@ -30,6 +30,7 @@ ENVS = 4096
 EPISODE_STEPS = 1000
 NOISE = "env.id=benchmarks.speed.flow:Noise env.vector=true"
 BASE = f"{NOISE} agent.hidden=[64,64] eval.episodes=1 eval.every_steps=1e9 run.log_seconds=0.001 run.stop_at=null"
+BASE += " eval.confirm_episodes=0"
 RUNS = (
     "agent.name=sac replay.min_size=1000 learner.updates_per_step=0.002",
     "agent.name=xqc replay.min_size=1000 learner.updates_per_step=0.002",

@@ -1,5 +1,6 @@
 """Reading the weights of a run's best or last policy."""
 
+import contextlib
 import logging
 from typing import Any
 
@@ -9,7 +10,8 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoints
 from distreplay.core.errors import CorruptError, InputError
 from distreplay.core.files import exists
-from distreplay.core.weights import read_agent
+from distreplay.core.intervals import Estimate
+from distreplay.core.weights import read_agent, read_weights
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,14 @@ def read_policy(folder: RunFolder, which: str, name: str) -> tuple[dict[str, np.
     if which == "best":
         log.warning("%s has had no evaluation, so its best policy is its last.", name)
     return read_agent(checkpoint.learner_file())
+
+
+def read_test(folder: RunFolder) -> Estimate | None:
+    """Return the best policy's scores on fresh episodes, if it has had a test."""
+    for path in filter(exists, (folder.best, folder.spare_best)):
+        with contextlib.suppress(CorruptError):
+            return read_weights(path)[1].get("test")
+    return None
 
 
 def _no_best(folder: RunFolder, name: str, cause: str) -> CorruptError:

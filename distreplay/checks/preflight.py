@@ -101,7 +101,8 @@ class Setup:
 
 
 def role_seed(seed: int, role: str, life: int = 0) -> np.random.SeedSequence:
-    return np.random.SeedSequence(seed, spawn_key=(("worker", "learner", "evaluator", "shard").index(role), life))
+    roles = "worker", "learner", "evaluator", "shard", "fresh", "eval command"
+    return np.random.SeedSequence(seed, spawn_key=(roles.index(role), life))
 
 
 def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:

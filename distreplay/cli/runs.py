@@ -1,6 +1,7 @@
 """Commands that start, check, resume and score runs."""
 
 import json
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -25,8 +26,6 @@ Address = Annotated[str | None, Option(help="A cluster's dashboard, such as http
 Which = Annotated[
     Literal["best", "last"], Option(case_sensitive=False, help="The best policy by its evaluations, or the last saved.")
 ]
-
-VIDEO_FRAMES = 3000
 
 
 def settings_to_train(config: str, overrides: Sequence[str], resume: bool, same_task: bool) -> "Config":
@@ -81,71 +80,53 @@ def eval(
     overrides: Annotated[
         list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Of env or eval, such as env.kwargs.g=12.")
     ] = None,
-    episodes: Annotated[int | None, Option(min=1, max=1_000_000, help="Left out: the run's eval.episodes.")] = None,
-    seed: Annotated[int | None, Option(min=0, help="Left out: the run's, which repeats its evaluations.")] = None,
+    episodes: Annotated[
+        int | None, Option(min=1, max=1_000_000, help="Left out: eval.confirm_episodes; with --repeat, eval.episodes.")
+    ] = None,
+    seed: Annotated[int | None, Option(min=0, help="Of the fresh episodes. Left out: a new one each time.")] = None,
+    repeat: Annotated[bool, Option("--repeat", help="Play the episodes of the run's evaluations again.")] = False,
     which: Which = "best",
     video: Annotated[Path | None, Option(help="Write the first episode to this .mp4 or .gif.")] = None,
     sample: Annotated[bool, Option("--sample", help="Draw each action from the policy.")] = False,
 ) -> None:
-    """Score a saved policy, and print the result as JSON."""
-    from dataclasses import replace
-
+    """Score a saved policy on fresh episodes, and print the result as JSON."""
     import numpy as np
 
-    from distreplay.checkpoint.mirrored import readable
-    from distreplay.checks.preflight import env_and_reward, role_seed
-    from distreplay.checks.trial_steps import check_env_fits
-    from distreplay.config.schema import load_config
+    from distreplay.core.intervals import estimate
     from distreplay.core.media import check_video_path, write_video
-    from distreplay.core.snapshot import Snapshot
-    from distreplay.envs.description import describe
-    from distreplay.runtime.resuming.refusal import require_trained_env
 
     if video:
         check_video_path(video)
-    for key in (text.partition("=")[0].strip() for text in overrides or ()):
+    if repeat and seed is not None:
+        raise InputError("--repeat plays the run's own episodes, and --seed fresh ones. Give one.")
+    keys = [text.partition("=")[0].strip() for text in overrides or ()]
+    for key in keys:
         if key.partition(".")[0] not in ("env", "eval") and key != "run.code":
             raise InputError(f"{key} cannot change a saved policy's score. Override only env and eval settings.")
-    with readable(run_dir) as folder:
-        from distreplay.checkpoint.load_policy import load_policy
-        from distreplay.collecting.evaluator import Evaluator
+    from distreplay.runtime.saved_policy import SavedPolicy
 
-        config = load_config(folder.config, overrides or ())
-        require_trained_env(folder, run_dir, overrides or ())
-        policy = load_policy(folder.path, which)
-        factory = env_and_reward(config, folder.reward)[0]
-    if config.env.spaces:
-        raise InputError(f"{run_dir} was trained with no env. Name one, as in: env.spaces=null env.id=Pendulum-v1")
-    env = describe(factory, "evaluator")
-    if overrides:
-        check_env_fits(env, policy.plan)
-    if sample:
-        policy.plan.settings.check_sampling()
-    settings = replace(config.eval, episodes=episodes or config.eval.episodes, video=bool(video))
-    seeds = role_seed(config.run.seed if seed is None else seed, "evaluator")
-    evaluator = Evaluator(env, policy.plan, settings, seeds, sample)
-    try:
-        if video and not evaluator.can_film:
-            raise InputError(
-                f"--video needs rgb_array frames, and {config.env.id} cannot draw them here. Install the video "
-                "extra, and for MuJoCo without a display libosmesa6."
-            )
-        evaluator.begin(Snapshot.of(policy.weights), VIDEO_FRAMES)
-        with progress_line() as show:
-            while (score := evaluator.advance(0.25)) is None:
-                show(evaluator.progress())
-    finally:
-        evaluator.close()
+    saved = SavedPolicy(run_dir, overrides or (), which)
+    if episodes is None:
+        as_evaluation = repeat or "eval.episodes" in keys or not saved.config.confirm_episodes
+        episodes = saved.config.eval.episodes if as_evaluation else saved.config.confirm_episodes
+    if seed is None and not repeat:
+        seed = secrets.randbits(32)
+    with progress_line() as show:
+        score = saved.play(episodes, seed, sample=sample, video=bool(video), show=show)
     if video:
         with progress_line() as show:
             write_video(video, counted(score.frames, show), score.fps)
+    found = estimate(score.outcomes)
     result = {
-        "env_steps": policy.env_steps,
-        "updates": policy.weights.updates,
-        "episodes": settings.episodes,
+        "env_steps": saved.policy.env_steps,
+        "updates": saved.policy.weights.updates,
+        "episodes": episodes,
+        "seed": seed,
         "eval_return": score.mean_return,
+        "eval_return_interval": found["return_interval"],
         "eval_return_std": float(np.std([outcome.score for outcome in score.outcomes])),
         "eval_success": score.success,
+        "eval_success_interval": found["success_interval"],
         "eval_length": score.mean_length,
         **score.per_agent,
         "returns": [outcome.score for outcome in score.outcomes],

@@ -1,4 +1,4 @@
-"""The evaluator: scores the deterministic policy, or samples from it, on the same seeds each time."""
+"""The evaluator: scores the deterministic policy, or samples from it, on the same seeds each time or on fresh ones."""
 
 import math
 import time
@@ -36,9 +36,10 @@ class Evaluator:
         torch.set_num_threads(1)
         env = env.for_whole_games()
         self._max_steps = settings.max_steps
-        self._seeds: list[int] = seed.generate_state(settings.episodes).tolist()
+        self._own_seeds: list[int] = seed.generate_state(settings.episodes).tolist()
+        self._seeds = self._own_seeds
         self._streams = Streams(self._seeds[0])
-        self._actor = TorchActor(agent, TorchStream(0), explores=sample)
+        self._actor = TorchActor(agent, TorchStream(self._seeds[0] if sample else 0), explores=sample)
         with self._streams:
             envs = env.open("evaluator", min(settings.envs, settings.episodes), rendered=int(bool(settings.video)))
             if settings.video and not _may_see_frames(env, agent):
@@ -48,15 +49,19 @@ class Evaluator:
         self._playing = envs.games[:0]  # those whose episode of this round has not ended
         self._loop = EnvLoop(description=env, envs=envs, actor=self._actor, explore=sample, watched=agent.obs)
 
-    def begin(self, snapshot: Snapshot, frames: int = 0, side: int | None = None) -> bool:
+    def begin(
+        self, snapshot: Snapshot, frames: int = 0, side: int | None = None, seeds: list[int] | None = None
+    ) -> bool:
         """Start to score a snapshot, or return False if its weights are lost.
 
-        Up to `frames` frames of the first episode are filmed, thinned to at most `side` pixels a side.
+        Up to `frames` frames of the first episode are filmed, thinned to at most `side` pixels a side. With `seeds`, it
+        plays an episode for each of those in the place of its own.
         """
         weights = snapshot.fetch(critics=True)  # all of it, as it may be saved as the best
         if weights is None:
             return False
         self._weights = weights
+        self._seeds = seeds or self._own_seeds
         self._actor.load(weights)
         self._wanted_frames = frames if self.can_film else 0
         self._side = side

@@ -10,6 +10,7 @@ from distreplay.learning.settings import MAX_THREADS
 
 MAX_WORKERS = 4096
 MAX_EVAL_EPISODES = 1_000_000
+CONFIRM_EPISODES = 30, 100  # the fewest and the most, by default
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,9 @@ class WorkerSettings:
 class EvalSettings:
     every_steps: int = 5000  # steps between evaluations
     episodes: int = 10  # in each evaluation, up to 1,000,000
+    # Fresh episodes that must also reach run.stop_at; as many again test the best policy. Up to 1,000,000; 0: neither.
+    # None: ten evaluations' worth within 30 to 100, or 30 from outside actors, and no fewer than eval.episodes.
+    confirm_episodes: int | None = None
     # evaluators, up to 4,096, which each score one snapshot at a time
     workers: Annotated[int, Needs.ENV_LOOP, Needs.RAY] = 1
     # how many of the episodes run side by side, up to 4,096
@@ -61,5 +65,6 @@ class EvalSettings:
         for name in ("every_steps", "max_steps", "video_every"):
             whole(name, getattr(self, name))
         whole("episodes", self.episodes, most=MAX_EVAL_EPISODES)
+        whole("confirm_episodes", self.confirm_episodes, least=0, most=MAX_EVAL_EPISODES, optional=True)
         for name in ("workers", "envs"):
             whole(name, getattr(self, name), most=MAX_WORKERS)

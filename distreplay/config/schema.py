@@ -12,7 +12,7 @@ from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.agents.algorithms.sac_settings import PriorSettings
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings
-from distreplay.collecting.settings import EvalSettings, WorkerSettings
+from distreplay.collecting.settings import CONFIRM_EPISODES, EvalSettings, WorkerSettings
 from distreplay.config.own_files import code_sections, data_paths, find_code, find_data, with_data_paths
 from distreplay.config.presets import find_config
 from distreplay.config.reader import given_keys, read_with_folders
@@ -135,6 +135,15 @@ class Config(BaseModel):
         if self.run.stop_metric == "success" and not 0 <= (self.run.stop_at or 0) <= 1:
             raise InputError(f"run.stop_at is {self.run.stop_at:g}, but success is a share from 0 to 1.")
         return self
+
+    @property
+    def confirm_episodes(self) -> int:
+        """`eval.confirm_episodes`, or its default."""
+        if self.eval.confirm_episodes is not None:
+            return self.eval.confirm_episodes
+        fewest, most = CONFIRM_EPISODES
+        affordable = fewest if self.outside_only else min(10 * self.eval.episodes, most)
+        return max(affordable, fewest, self.eval.episodes)
 
     def with_settings(self, **sections: dict[str, Any]) -> Self:
         """Return a copy with some settings changed, as in `with_settings(run={"seed": 1})`."""

@@ -25,9 +25,9 @@ class RunSettings:
     include: tuple[str, ...] = ()  # files, folders or globs in run.code to send to a cluster, though they are ignored
     seed: int = 0  # of the networks, envs and draws
     env_steps: int = 100_000  # the budget, up to 10^20; offline, every setting in steps counts updates
-    stop_at: float | None = None  # stop once an evaluation reaches this
+    stop_at: float | None = None  # stop once an evaluation reaches this, and eval.confirm_episodes confirm it
     stop_metric: Literal["return", "success"] = "return"  # also what picks the best policy
-    max_seconds: float | None = None  # after running this long, a start or a resume saves and exits with status 75
+    max_seconds: float | None = None  # after running this long, a start or a resume saves, tests and exits with 75
     # of one actor in quick succession, up to 10^20; one more death ends the run
     max_restarts: Annotated[int, Needs.RAY] = 5
     log_seconds: float = 2.0  # between points in TensorBoard

@@ -16,11 +16,12 @@ from distreplay.checks.preflight import Setup, prepare
 from distreplay.config.reader import read_config
 from distreplay.config.schema import Config
 from distreplay.core.errors import CorruptError, InputError
-from distreplay.core.files import read_bytes
+from distreplay.core.files import exists, read_bytes
 from distreplay.envs.randomness import GlobalRandom
 from distreplay.metrics.loggers import LoggedRun, send_unsent
 from distreplay.runtime.backends import opener
 from distreplay.runtime.demos import check_demos, lacks_demos
+from distreplay.runtime.driver.best_policy import BestPolicy
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.reporting import Callback
 from distreplay.runtime.driver.summary import write_summary
@@ -121,24 +122,35 @@ def _resume(config: Config, folder: RunFolder, start: Start, named: Collection[s
             needs = _check_new_start(config, stored, folder, same_task)
     if last is None:
         print(f"{folder.name} has no checkpoint yet, so the run starts from its beginning.", flush=True)
-    else:
-        counters = Counters(**last.manifest["ledger"])
-        solved = counters.reached(config.run.stop_metric, config.run.stop_at)
-        if solved or (counters.finished and counters.progress(config.offline) >= config.run.env_steps):
-            status = RunStatus.SOLVED if solved else RunStatus.FINISHED
-            take_over_finished(folder, last, counters, config)
-            summary = write_summary(folder, config, counters, last.replay.stores, status, keep_if_current=True)
-            start.end(folder, summary)
-            if counters.logged_as:
-                axis = "updates" if config.offline else "env_steps"
-                send_unsent(config.run.loggers, LoggedRun.of(config, counters.logged_as, folder.name, folder, axis))
-            way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
-            print(f"{folder.name} is finished. {way_on} to go on.", flush=True)
-            return DONE
+    elif _end_if_finished(config, folder, last, start):
+        return DONE
     with start.signals.interruptible():
         score_best_again(needs.setup, folder)
     with opener(config) as open_backend:
         return run(needs, open_backend(needs), folder, checkpoints, last, start)
+
+
+def _end_if_finished(config: Config, folder: RunFolder, last: Checkpoint, start: Start) -> bool:
+    """Return whether the run has nothing left to train, confirm or test. If so, complete what its end left undone."""
+    counters = Counters(**last.manifest["ledger"])
+    solved = counters.solved(config)
+    if not solved and not (counters.finished and counters.progress(config.offline) >= config.run.env_steps):
+        return False
+    best = BestPolicy(folder, config.run.stop_metric, add_spare=exists(folder.spare_best))
+    untested = counters.tests_at_end and best.lacks_test(config.confirm_episodes)
+    if best.row and (untested or counters.awaits_verdict(config)) and not config.outside_only:
+        print(f"{folder.name} is finished, but its best policy has fresh episodes to play.", flush=True)
+        return False
+    take_over_finished(last, counters)
+    status = RunStatus.SOLVED if solved else RunStatus.FINISHED
+    summary = write_summary(folder, config, counters, best, last.replay.stores, status, keep_if_current=True)
+    start.end(folder, summary)
+    if counters.logged_as:
+        axis = "updates" if config.offline else "env_steps"
+        send_unsent(config.run.loggers, LoggedRun.of(config, counters.logged_as, folder.name, folder, axis))
+    way_on = "Raise run.stop_at, or set it to null," if solved else "Raise run.env_steps"
+    print(f"{folder.name} is finished. {way_on} to go on.", flush=True)
+    return True
 
 
 def _check_resume(
@@ -152,9 +164,9 @@ def _check_resume(
     ledger = last.manifest["ledger"]
     if not ledger["updates"]:
         _warn_if_too_short(config)
-    solved = Counters(**ledger).reached(config.run.stop_metric, config.run.stop_at)
-    if solved and config.eval.episodes != record.config.eval.episodes:  # that verdict is to rest on the new number
-        ledger.update(last_score=None, finished=False)
+    reached = Counters(**ledger).reached(config)
+    if reached and config.eval.episodes != record.config.eval.episodes:  # that verdict is to rest on the new number
+        ledger.update(last_score=None, verdict=None, finished=False)
     return _needs(replace(setup, replay=last.replay.with_frame_bytes(setup.replay)))
 
 

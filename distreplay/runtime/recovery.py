@@ -9,9 +9,8 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint, Checkpoints
 from distreplay.config.schema import Config
 from distreplay.core.errors import Unreadable
-from distreplay.core.files import exists, move_aside
+from distreplay.core.files import move_aside
 from distreplay.replay.io.loading import SavedReplay
-from distreplay.runtime.driver.best_policy import BestPolicy
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.resuming import format_2
 
@@ -40,11 +39,9 @@ def take_over(folder: RunFolder, checkpoints: Checkpoints, last: Checkpoint | No
     return bool(stray or absurd or checkpoints.passed_over or last.replay.damaged or last.diverged)
 
 
-def take_over_finished(folder: RunFolder, last: Checkpoint, counters: Counters, config: Config) -> None:
-    """Count the journal's steps, and restore a torn best policy, for a run that has nothing left to train."""
+def take_over_finished(last: Checkpoint, counters: Counters) -> None:
+    """Count the journal's steps, for a run that has nothing left to train."""
     _catch_up(counters, last.replay)
-    if exists(folder.spare_best):
-        BestPolicy(folder, config.run.stop_metric)
 
 
 def _catch_up(counters: Counters, replay: SavedReplay) -> None:

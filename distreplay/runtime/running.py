@@ -18,6 +18,7 @@ from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config
 from distreplay.core.errors import Diverged
 from distreplay.core.files import replace_file
+from distreplay.core.intervals import in_words
 from distreplay.envs.randomness import seed_globals
 from distreplay.metrics.events import Events
 from distreplay.metrics.loggers import LoggedRun, Logger
@@ -142,7 +143,7 @@ def _run_with(
     diverged = False
     try:
         reporter = Reporter(config, counters, events, progress, start.callbacks, start.began)
-        evals = EvalQueue(setup, book, counters, reporter.scored)
+        evals = EvalQueue(setup, book, counters, reporter)
         outside = None
         if site:
             from distreplay.runtime.driver.outside_actors import OutsideActors
@@ -160,8 +161,7 @@ def _run_with(
         done = Coordinator(
             needs, pool, checkpointer, evals, reporter, counters, lambda: bool(signals.received), outside
         ).run()
-        solved = counters.reached(config.run.stop_metric, config.run.stop_at)
-        status = RunStatus.SOLVED if solved else RunStatus.FINISHED if done else RunStatus.STOPPED
+        status = RunStatus.STOPPED if not done else RunStatus.SOLVED if counters.solved(config) else RunStatus.FINISHED
     except KeyboardInterrupt:
         status = RunStatus.STOPPED
         raise
@@ -178,16 +178,21 @@ def _run_with(
             progress.say(f"Go on with: {_resume_command(folder)}")
         events.flush()
         with contextlib.suppress(OSError) if status is RunStatus.FAILED else contextlib.nullcontext():
-            summary = write_summary(folder, config, counters, checkpointer.stores, status)
+            summary = write_summary(folder, config, counters, book.best, checkpointer.stores, status)
         record_status(status)
         for logger in loggers:
             logger.close(status is RunStatus.FAILED)
     start.end(folder, summary)
     counts = f"{counters.env_steps:,} steps and {counters.updates:,} updates in {duration(counters.seconds)}"
+    ending = f"{ENDINGS[status]} after {counts}."
+    if test := book.best.test:
+        ending += f" On {test['episodes']:,} fresh episodes, the best policy has {in_words(test)}."
+    elif book.best.row:
+        progress.say(summary["test_note"])
     if done:
-        progress.say(f"{ENDINGS[status]} after {counts}.")
+        progress.say(ending)
         return DONE
-    progress.say(f"{ENDINGS[status]} after {counts}. Go on with: {_resume_command(folder)}")
+    progress.say(f"{ending} Go on with: {_resume_command(folder)}")
     return CTRL_C if signals.received == signal.SIGINT else STOPPED_EARLY
 
 

@@ -105,7 +105,7 @@ def test_sliced_pooling_is_adaptive_pooling(shape, size):
 
 
 def test_eval_takes_another_gravity_and_gives_each_return(run):
-    result = json.loads(run_cli("eval", run, "env.kwargs.g=3", "--episodes", 3).stdout)
+    result = json.loads(run_cli("eval", run, "env.kwargs.g=3", "--episodes", 3, "--repeat").stdout)
     policy, env, returns = load_policy(run), gymnasium.make("Pendulum-v1", g=3, max_episode_steps=20), []
     for seed in role_seed(0, "evaluator").generate_state(3):
         obs, returns = env.reset(seed=int(seed))[0], [*returns, 0.0]
@@ -113,7 +113,8 @@ def test_eval_takes_another_gravity_and_gives_each_return(run):
             obs, reward, *_ = env.step(policy(obs))
             returns[-1] += reward
     assert result["returns"] == pytest.approx(returns, rel=1e-4) and result["lengths"] == [20] * 3
-    sampled = [json.loads(run_cli("eval", run, "env.kwargs.g=3", "--episodes", 3, "--sample").stdout) for _ in "ab"]
+    words = "eval", run, "env.kwargs.g=3", "--episodes", 3, "--repeat", "--sample"
+    sampled = [json.loads(run_cli(*words).stdout) for _ in "ab"]
     assert sampled[0] == sampled[1] and sampled[0]["returns"] != result["returns"]
 
 

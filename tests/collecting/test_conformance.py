@@ -67,7 +67,7 @@ def config_of(features, kind="copies"):
             "hindsight": {} if "hindsight" in features else None,
         },
         "workers": {"envs": 3, "random_steps": 0, "piece_steps": 2},
-        "eval": {"episodes": 8, "envs": 3},
+        "eval": {"episodes": 8, "confirm_episodes": 8, "envs": 3},
     }
 
 
@@ -198,7 +198,7 @@ def test_an_outside_actor_and_each_use_of_a_saved_policy(features, tmp_path):
     assert summary(run)["eval_return"] == np.mean([outcome.score for outcome in right_outcomes(features)])
     assert summary(run)["eval_success"] == 0.5
 
-    scored = json.loads(run_cli("eval", run, "--episodes", 8).stdout)
+    scored = json.loads(run_cli("eval", run, "--episodes", 8, "--repeat").stdout)
     assert {*map(Outcome, scored["returns"], scored["lengths"], scored["successes"])} == right_outcomes(features)
 
     assert run_cli("collect", run, "--episodes", 8, "--out", tmp_path / "data").returncode == 0

@@ -96,6 +96,7 @@ def test_a_run_works_with_huge_values_where_they_are_harmless(learns, tmp_path):
     endless = {"run.env_steps", "replay.min_size", "env.max_episode_steps"}
     keys = HARMLESS - endless - {"ingest.random_steps"} if learns else endless
     small = ["agent.hidden=[8]", "learner.batch_size=8", "replay.min_size=200", "run.env_steps=220", "eval.episodes=1"]
+    small.append("eval.confirm_episodes=1")
     stops = [] if learns else ["eval.every_steps=20", "eval.max_steps=5", "run.stop_at=-1000"]
     overrides = [*small, *stops, "replay.priority.alpha=0.5", *(f"{key}={10**18}" for key in sorted(keys))]
     done = run_cli("train", "pendulum_sac", "runtime.mode=serial", f"run.dir={tmp_path}/run", *overrides)

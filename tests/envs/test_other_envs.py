@@ -21,6 +21,7 @@ PACKAGES = {
     "dm_control": "shimmy",
 }
 SHORT = "runtime.mode=serial run.stop_at=null replay.min_size=40 learner.batch_size=8 eval.episodes=1 eval.max_steps=10"
+SHORT += " eval.confirm_episodes=1"
 
 
 @pytest.mark.parametrize("name", PACKAGES)

@@ -47,7 +47,7 @@ def test_no_draw_comes_twice_in_training_or_under_another_seed(first, tmp_path):
 def test_evaluations_repeat_and_do_not_disturb_training(first, tmp_path):
     folder, returns, episodes = first
     assert len(returns) > 2 and len(set(returns)) == 1  # the rewards do not depend on the actions
-    result = json.loads(run_cli("eval", folder).stdout)
+    result = json.loads(run_cli("eval", folder, "--repeat").stdout)
     assert result["eval_return"] == float(returns[0]) and result["eval_return_std"] > 0
     assert train(tmp_path, "eval.episodes=7")[1] == episodes
 

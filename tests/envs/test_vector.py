@@ -173,7 +173,7 @@ def test_the_example_trains_resumes_and_is_scored_and_recorded(tmp_path):
     assert train(run, "workers.envs=16", str(example)) == 0
     assert run_cli("resume", run, "run.env_steps=410").returncode == 0
     assert summary(run)["env_steps"] == sum(map(len, read_dataset(run))) == 410
-    scored = json.loads(run_cli("eval", run, "--which", "last").stdout)
+    scored = json.loads(run_cli("eval", run, "--which", "last", "--repeat").stdout)
     assert scored["eval_return"] == pytest.approx(float(scores(run)[-1]["eval_return"]))
     assert run_cli("collect", run, "--out", tmp_path / "data", "--episodes", "2").returncode == 0
     policy = load_policy(run)

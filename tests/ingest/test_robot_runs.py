@@ -66,6 +66,27 @@ def test_scores_go_to_the_weights_that_played_and_random_steps_end_at_their_coun
     assert best["updates"] == best["score"]["updates"] == int(rows[-1]["updates"]) < summary(run)["updates"]
 
 
+def test_a_stop_is_confirmed_and_the_policy_tested_on_the_actors_next_episodes_with_those_weights(tmp_path):
+    """The first policy to be scored is refuted. Each step pays the count of updates of the policy that took it."""
+    run, port = tmp_path / "run", free_port()
+    options = f"{SERIAL} replay.min_size=2 eval.every_steps=10 eval.confirm_episodes=4 run.stop_at=1"
+    obs, unlucky = np.zeros(3), None
+    with running(run, port, options, PENDULUM) as ended:
+        client = connect(port, tmp_path / "spool", ended)
+        while not ended.done():
+            client.reset(obs)
+            action = client.act(obs)
+            if unlucky is None and (run / "best.safetensors").exists() and float(scores(run)[-1]["eval_return"]) >= 1:
+                unlucky = int(scores(run)[-1]["updates"])
+            client.step(action, obs, -100 if client.policy_updates == unlucky else client.policy_updates, True, False)
+            wait_for(lambda: client.flush(0.1) or ended.done())
+        done = ended.result()
+    client.close(timeout=0)
+    updates = distreplay.load_policy(run).weights.updates
+    assert (done["status"], done["test_episodes"]) == ("solved", 4) and updates > unlucky
+    assert done["test_return"] == pytest.approx(updates, abs=1) and updates < done["updates"]
+
+
 @pytest.mark.slow
 def test_the_goal_functions_are_checked_on_the_actors_steps_and_the_env_is_never_moved(tmp_path):
     run, port = tmp_path / "run", free_port()

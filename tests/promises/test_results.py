@@ -29,6 +29,7 @@ TINY = [
     "learner.updates_per_step=0.25",
     "env.max_episode_steps=5",
     "eval.episodes=1",
+    "eval.confirm_episodes=1",
 ]
 
 SUMMARY_KEYS = """

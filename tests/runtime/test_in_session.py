@@ -28,7 +28,9 @@ def test_several_evaluators_score_every_snapshot_in_order_and_the_best_is_the_on
     best = max(reversed(rows), key=lambda row: float(row["eval_return"]))
     policy = load_policy(tmp_path)
     assert (policy.env_steps, policy.weights.updates) == (int(best["env_steps"]), int(best["updates"]))
-    assert json.loads(run_cli("eval", tmp_path).stdout)["eval_return"] == pytest.approx(float(best["eval_return"]))
+    assert json.loads(run_cli("eval", tmp_path, "--repeat").stdout)["eval_return"] == pytest.approx(
+        float(best["eval_return"])
+    )
 
 
 def test_snapshots_give_way_when_the_evaluator_falls_behind(tmp_path, monkeypatch, caplog):

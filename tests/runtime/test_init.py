@@ -9,7 +9,7 @@ from distreplay.config.schema import load_config
 from tests.support.cli import run_cli
 from tests.support.runs import settings, summary
 
-SHORT = "runtime.mode=serial run.env_steps=80 eval.episodes=1 eval.max_steps=5"
+SHORT = "runtime.mode=serial run.env_steps=80 eval.episodes=1 eval.confirm_episodes=1 eval.max_steps=5"
 
 
 class Sampled(gymnasium.Env):

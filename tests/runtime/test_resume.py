@@ -191,7 +191,9 @@ def test_eval_repeats_the_runs_own_scores_and_films(tmp_path):
     rows = scores(tmp_path)
     best = max(reversed(rows), key=lambda row: (float(row["eval_success"]), float(row["eval_return"])))
     for which, row in (("best", best), ("last", rows[-1])):
-        result = json.loads(run_cli("eval", tmp_path, "--which", which, "--video", tmp_path / f"{which}.gif").stdout)
+        result = json.loads(
+            run_cli("eval", tmp_path, "--repeat", "--which", which, "--video", tmp_path / f"{which}.gif").stdout
+        )
         assert result["eval_return"] == pytest.approx(float(row["eval_return"]))
         assert (tmp_path / f"{which}.gif").read_bytes().startswith(b"GIF")
     policy = load_policy(tmp_path, "last")

@@ -247,9 +247,10 @@ def test_an_edited_config_is_refused_by_resume_and_by_eval(run):
     unedited = config.read_text()
     config.write_text(unedited.replace("kwargs: {}", "kwargs: {g: 2}", 1))
     message = refused(run, "resume", run)
-    scored = run_cli(*shlex.split(refused(run, "eval", run).splitlines()[-1])[1:])
+    scored = run_cli(*shlex.split(refused(run, "eval", run).splitlines()[-1])[1:], "--repeat")
     config.write_text(unedited)
-    assert scored.stdout == run_cli("eval", run, "env.kwargs.g=2").stdout != run_cli("eval", run).stdout
+    assert scored.stdout == run_cli("eval", run, "env.kwargs.g=2", "--repeat").stdout
+    assert scored.stdout != run_cli("eval", run, "--repeat").stdout
     assert follow(message).env.kwargs == {"g": 2}
 
 
@@ -324,7 +325,7 @@ def test_the_metric_can_change_only_until_the_first_score(tmp_path):
 def test_a_solved_run_is_scored_again_with_more_episodes(run):
     before = scores(run)
     assert launch.resume(run, ["run.stop_at=-1e6", "eval.episodes=4"]) == 0
-    rescored = json.loads(run_cli("eval", run, "--which", "last", "--episodes", 4).stdout)["eval_return"]
+    rescored = json.loads(run_cli("eval", run, "--repeat", "--which", "last", "--episodes", 4).stdout)["eval_return"]
     assert float(scores(run)[-1]["eval_return"]) == pytest.approx(rescored) != float(before[-1]["eval_return"])
 
 

@@ -148,7 +148,7 @@ def test_a_search_is_stopped_and_goes_on_to_write_its_best_config(tmp_path, monk
     assert "The best is trial" in cli(*line, "--trials=10")
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study.log")))
     trials = optuna.load_study(study_name="sweep", storage=storage).trials
-    seeds = [[summary(run)["eval_return"] for run in tmp_path.glob(f"trial-{i}/seed-?")] for i in range(10)]
+    seeds = [[summary(run)["test_return"] for run in tmp_path.glob(f"trial-{i}/seed-?")] for i in range(10)]
     whole = {trial.number: trial.value for trial in trials if trial.state.name == "COMPLETE"}
     pruned = [trial.number for trial in trials if trial.state.name == "PRUNED"]
     assert whole == {i: pytest.approx(np.mean(seeds[i])) for i in whole} and len(whole) + len(pruned) == 10

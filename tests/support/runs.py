@@ -16,7 +16,7 @@ from distreplay.runtime import launch
 
 SMALL = (
     "run.env_steps=300 run.stop_at=null agent.hidden=[8] replay.min_size=50 replay.capacity=5000 "
-    "learner.batch_size=8 learner.updates_per_step=0.25 eval.every_steps=100 eval.episodes=2"
+    "learner.batch_size=8 learner.updates_per_step=0.25 eval.every_steps=100 eval.episodes=2 eval.confirm_episodes=2"
 )
 ODD = "env.id=tests.support.envs.odd:Odd-v0"
 

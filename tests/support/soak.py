@@ -24,7 +24,7 @@ SETTINGS = (
     "replay.info=[number] "
     "replay.priority.alpha=0.6 replay.n_step=3 replay.min_size=100 agent.hidden=[16] learner.batch_size=16 "
     "learner.updates_per_step=0.02 run.env_steps=1e9 run.stop_at=null run.max_restarts=1000 eval.every_steps=2000 "
-    "eval.episodes=1"
+    "eval.episodes=1 eval.confirm_episodes=1"
 )
 
 

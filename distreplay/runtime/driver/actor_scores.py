@@ -1,11 +1,12 @@
 """Scores from the episodes of outside actors, each for the very weights that played them.
 
 Shortly before an evaluation is due, the run keeps serving one policy until that has played `eval.episodes` whole
-episodes. The learner goes on meanwhile.
+episodes. The learner goes on meanwhile. A policy that reaches `run.stop_at` is served for longer, so that its next
+episodes can confirm and then test it.
 """
 
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from distreplay.collecting.messages import Score
@@ -30,9 +31,19 @@ class Served(Protocol):
     def kept(self) -> dict[int, Weights]: ...
 
 
+@dataclass
+class LaterEpisodes:
+    """Those that a policy plays after its score. Either side sets `over`, when no more will come or are wanted."""
+
+    policy: int
+    outcomes: deque[Outcome] = field(default_factory=deque)
+    over: bool = False
+
+
 class Scored(NamedTuple):
     step: int  # of the run
     score: Score
+    later: LaterEpisodes | None = None  # if the score is to be confirmed
 
 
 class ActorScores:
@@ -49,22 +60,30 @@ class ActorScores:
         self._holding = False
         self._missed = 0  # steps in this hold since an episode counted
         self._rests_until = 0  # the step before which no hold begins, after one was given up
+        self._later: LaterEpisodes | None = None  # while there are any, no other score is taken
 
     def note(self, first: int, steps: int, outcome: Outcome | None, policy: int | None, assisted: bool) -> list[Scored]:
         """Take an episode or a piece that begins at the run's step `first`. `policy` played its whole episode."""
         last = first + steps
+        self.let_go_if_over()
         found = self._take_due(last - 1, first)
         self._missed += steps
         if outcome:
             self._lengths.append(outcome.length)
             if policy is not None:
                 self._count(last, outcome, policy, assisted)
-        found += self._take_due(last, last)
+        found += self._take_to_confirm(last) or self._take_due(last, last)
         self._steer(last)
         return found
 
+    def let_go_if_over(self) -> None:
+        """Stop serving a policy whose later episodes are no longer wanted, or that has no actor left."""
+        if self._later and (self._later.over or not self._policy.actors):
+            self._release()
+
     def final(self, has_score: bool) -> Score | None:
         """The score that ends the run. Fewer than `eval.episodes` serve only a run that would end with none."""
+        self._release()
         ready, self._ready = self._ready, None
         if ready or has_score:
             return ready
@@ -78,7 +97,7 @@ class ActorScores:
     def _count(self, step: int, outcome: Outcome, policy: int, assisted: bool) -> None:
         """A person's help counts as a failure, but cannot be taken out of a return."""
         kept = self._policy.kept()
-        if policy not in kept:
+        if policy not in ([self._later.policy] if self._later else kept):
             return
         self._played = {one: played for one, played in self._played.items() if one in kept}
         played = self._played.setdefault(policy, deque(maxlen=self._config.eval.episodes))
@@ -88,11 +107,30 @@ class ActorScores:
             return
         if self._config.run.stop_metric == "success" and outcome.success is None:
             outcome = replace(outcome, success=False)
-        played.append(outcome)
         self._missed = 0
+        if self._later:
+            self._later.outcomes.append(outcome)
+            return
+        played.append(outcome)
         if len(played) == played.maxlen and step >= self._opens():
             self._ready = Score(list(played), [], 0, kept[policy])
             self._ready_policy = policy
+
+    def _take_to_confirm(self, step: int) -> list[Scored]:
+        """Return a score that is ready and reaches `run.stop_at`, at once, and go on serving its policy."""
+        run = self._config.run
+        score = self._ready
+        if not score or run.stop_at is None or not self._config.confirm_episodes or step >= run.env_steps:
+            return []
+        if (score.mean_return if run.stop_metric == "return" else score.success or 0.0) < run.stop_at:
+            return []
+        self._played.pop(self._ready_policy, None)
+        self._ready = None
+        self._due = self._evaluation_after(max(self._due, step))
+        self._later = LaterEpisodes(self._ready_policy)
+        if not self._holding:
+            self._hold()
+        return [Scored(step, score, self._later)]
 
     def _take_due(self, step: int, ready_at: int) -> list[Scored]:
         """Return the score that is ready, if an evaluation is due by `step`. The run's last one is `final`'s."""
@@ -123,9 +161,12 @@ class ActorScores:
             if self._missed > PATIENCE * max(self._lengths) * max(self._policy.actors, 1):
                 self._give_up(step)
         elif self._lengths and self._policy.actors and step >= max(self._opens(), self._rests_until):
-            self._policy.hold()
-            self._holding = True
-            self._missed = 0
+            self._hold()
+
+    def _hold(self) -> None:
+        self._policy.hold()
+        self._holding = True
+        self._missed = 0
 
     def _give_up(self, step: int) -> None:
         if self._holding:
@@ -135,3 +176,6 @@ class ActorScores:
     def _release(self) -> None:
         self._policy.release()
         self._holding = False
+        if self._later:
+            self._later.over = True
+            self._later = None

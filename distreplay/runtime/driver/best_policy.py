@@ -8,7 +8,10 @@ from typing import Any
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.core.errors import CorruptError
 from distreplay.core.files import exists, make_synced_folder, move_aside, read_bytes, replace_file
-from distreplay.core.weights import read_weights
+from distreplay.core.format_2 import without_mask_guesser
+from distreplay.core.intervals import Estimate
+from distreplay.core.snapshot import Weights
+from distreplay.core.weights import META_KEY, pack_weights, read_weights, unpack_safetensors
 
 Row = dict[str, Any]  # of eval.csv
 
@@ -16,33 +19,56 @@ log = logging.getLogger(__name__)
 
 
 class BestPolicy:
-    """Making one mends what earlier starts left: a file that is torn or missing is restored from the other."""
+    """Making one mends what earlier starts left: a file that is torn or missing is restored from the other.
 
-    def __init__(self, folder: RunFolder, metric: str) -> None:
+    The policy's `test` is in its file, so that it can never be taken for another policy's.
+    """
+
+    def __init__(self, folder: RunFolder, metric: str, add_spare: bool = True) -> None:
         self._folder = folder
         self._metric = metric
-        self._row = self._row_in(folder.best)
+        self.row = self._row_in(folder.best)
         spare = self._row_in(folder.spare_best)
-        if spare and (self._row is None or self._rank(spare) > self._rank(self._row)):
-            if self._row:
+        if spare and (self.row is None or self._rank(spare) > self._rank(self.row)):
+            if self.row:
                 move_aside(folder.best, folder.aside)
             replace_file(folder.best, read_bytes(folder.spare_best))
             log.warning("%s is restored from its spare copy.", folder.best)
-            self._row = spare
-        elif self._row != spare:
+            self.row = spare
+        elif self.row != spare and add_spare:
             with contextlib.suppress(OSError):
                 self._write_spare(read_bytes(folder.best))
-        self._file = read_bytes(folder.best) if self._row else None
+        self._file = read_bytes(folder.best) if self.row else None
+        self.test: Estimate | None = unpack_safetensors(self._file, META_KEY)[1].get("test") if self._file else None
         self._saved = True
+
+    def weights(self) -> Weights:
+        """Return the weights as they are loaded from its file."""
+        assert self._file
+        arrays, about = unpack_safetensors(self._file, META_KEY)
+        return Weights(about["updates"], without_mask_guesser(arrays, about))
+
+    def lacks_test(self, episodes: int) -> bool:
+        """Whether there is a best policy, and it has been tested on fewer than so many episodes."""
+        return self.row is not None and (self.test["episodes"] if self.test else 0) < episodes
+
+    def add_test(self, test: Estimate) -> None:
+        """Put a test into the policy's file, for the next `save` to write."""
+        assert self._file
+        arrays, about = unpack_safetensors(self._file, META_KEY)
+        self._file = pack_weights(arrays, {**about, "test": test})
+        self.test = test
+        self._saved = False
 
     def yields_to(self, row: Row) -> bool:
         """Whether a policy with this row is at least as good."""
-        return self._row is None or self._rank(row) >= self._rank(self._row)
+        return self.row is None or self._rank(row) >= self._rank(self.row)
 
     def take(self, row: Row, file: bytes) -> None:
         """Make this the best policy, for the next `save` to write."""
-        self._row = row
+        self.row = row
         self._file = file
+        self.test = None
         self._saved = False
 
     def save(self) -> None:

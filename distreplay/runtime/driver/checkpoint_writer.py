@@ -12,7 +12,7 @@ from distreplay.core.errors import CorruptError, Unreadable
 from distreplay.core.rpc import ActorHandle, LocalHandle
 from distreplay.learning.messages import LearnerState
 from distreplay.replay.storage.shard import Shard
-from distreplay.runtime.driver.counters import STEP_COUNTS, Counters
+from distreplay.runtime.driver.counters import SCORE_COUNTS, STEP_COUNTS, Counters
 from distreplay.runtime.driver.restore import Restorer
 from distreplay.runtime.resuming.record import record_of
 
@@ -59,7 +59,7 @@ class CheckpointWriter:
         if not config.replay.journal and not config.offline:  # later steps are in no log, and would be taken again
             last = self._restorer.last
             saved = Counters(**last.manifest["ledger"]) if last else Counters(preloaded=0)
-            fixed |= {name: getattr(saved, name) for name in (*STEP_COUNTS, "last_score", "evaluations")}
+            fixed |= {name: getattr(saved, name) for name in (*STEP_COUNTS, *SCORE_COUNTS)}
 
         def save() -> float:
             start = time.thread_time()
@@ -83,8 +83,7 @@ class CheckpointWriter:
 
     def _counts_of(self, learner: LearnerState) -> dict[str, Any]:
         """The counters that go with the learner's state. The others are read later, so that they cover the steps."""
-        counters = self._counters
-        return {"updates": learner.updates, "last_score": counters.last_score, "evaluations": counters.evaluations}
+        return {"updates": learner.updates} | {name: getattr(self._counters, name) for name in SCORE_COUNTS}
 
     def _save(
         self,

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 DRAIN_SECONDS = 8.0  # that a stopping run gives its workers to push their steps
 CHECK_SECONDS = 1.0  # between the checks that look at every actor
+TEST_GRACE_SHARE = 0.1  # of run.max_seconds, by which the test of the best policy may pass that
+TEST_GRACE_SECONDS = 5.0, 300.0  # the least and the most
 
 
 class Coordinator:
@@ -48,14 +50,16 @@ class Coordinator:
         self._interrupted, self._checked = interrupted, time.monotonic()
         self._setup = needs.setup
         self._failure: Exception | None = None
+        self._testing = False
 
     def run(self) -> bool:
-        """Train, then save. Returns False if it stopped early. An error is raised after the save."""
+        """Train, save, and test the best policy. Returns False if it stopped early. An error waits for the save."""
         counters = self._counters
         self._reporter.progress.say(str(self._setup.network))
         if self._setup.first_weights:
             self._reporter.progress.say(self._setup.first_weights.note)
         first, counters.finished = (counters.env_steps, counters.updates), False
+        counters.tests_at_end = True
         self._until(lambda: self._stopping() or self._progress() >= self._config.run.env_steps)
         self._drain_workers()
         while True:  # once, unless the learner is lost meanwhile and has updates to make again
@@ -67,11 +71,14 @@ class Coordinator:
                 self._save_last()
             if counters.finished or self._stopping():
                 break
+        done = counters.finished or self._solved()
+        if not self._test_best_policy() and self._interrupted():
+            done = False
         if error := self._evals.book.save():
             self._fail(RunError(f"The newest evaluations were not saved: {error}"))
         if failure := self._failure or self._reporter.failure:
             raise failure
-        return counters.finished or self._solved()
+        return done
 
     # The loop
 
@@ -138,7 +145,7 @@ class Coordinator:
         if self._checkpointer.hurried is None and self._hurried():
             self._checkpointer.hurried = now
         limit = self._config.workers.hang_seconds + START_SECONDS
-        if self._evals.scored_final and learner.node is None and now - learner.born > limit:
+        if self._evals.scored_final and not self._testing and learner.node is None and now - learner.born > limit:
             self._fail(RunError("Ray found no place for a new learner. Resume the run to make its last updates."))
         if (journal := self._checkpointer.journal) and (error := journal.error) and not isinstance(error, OSError):
             self._fail(error)
@@ -164,10 +171,12 @@ class Coordinator:
         if self._outside:
             taking = self._supervisor.started and self._training.scheduler.collecting and not stopping
             self._outside.step(self._training, taking)
-        if self._supervisor.started and not stopping:
+        if self._testing:
+            self._evals.dispatch(self._pool.evaluators)
+        elif self._supervisor.started and not stopping:
             # In one process an evaluation goes first, or its duration would decide how far training gets meanwhile.
             self._training.stall = checkpointer.stall(now)
-            if self._pool.backend.remote or not self._evals.pending:
+            if self._pool.backend.remote or not self._evals.busy:
                 self._training.step(now)
             self._evals.dispatch(self._pool.evaluators)
             if checkpointer.due:
@@ -182,10 +191,13 @@ class Coordinator:
         scheduler, saving = training.scheduler, self._checkpointer.ending
         learning = scheduler.filled and pool.learner.running and (scheduler.collecting or not training.up_to_date)
         held = journal_wait(training, self._checkpointer.journal)
+        fresh = self._evals.fresh
         reporter.tick(
-            learning and not saving, waits(pool, training, held), lambda: note(pool, training, reporter, saving, held)
+            learning and not saving and not self._testing,
+            waits(pool, training, held),
+            lambda: note(pool, training, reporter, saving, held, fresh.progress()),
         )
-        if self._supervisor.started and reporter.due:
+        if self._supervisor.started and reporter.due and not self._testing:
             self._log()
             if not saving:
                 reporter.ask_for_pictures(pool)
@@ -204,7 +216,7 @@ class Coordinator:
         return self._counters.progress(self._config.offline)
 
     def _solved(self) -> bool:
-        return self._counters.reached(self._config.run.stop_metric, self._config.run.stop_at)
+        return self._counters.solved(self._config)
 
     def _hurried(self) -> bool:
         """Whether a signal or the time limit ends the run, so that it may soon be killed."""
@@ -213,7 +225,9 @@ class Coordinator:
         )
 
     def _stopping(self) -> bool:
-        return self._hurried() or self._reporter.stop or self._failure is not None or self._solved()
+        if self._testing or self._hurried() or self._reporter.stop or self._failure is not None:
+            return True
+        return self._solved() and not self._evals.fresh.series  # outside actors play the test while the run goes on
 
     def _drain_workers(self) -> None:
         """Have each worker push its unfinished episodes. A run that is stopping does not wait long for that."""
@@ -238,11 +252,27 @@ class Coordinator:
             self._until(lambda: self._stopping() or training.up_to_date)
             if training.snapshot and not self._stopping():
                 evals.add(self._progress(), training.snapshot, final=True)
-            self._until(lambda: self._stopping() or not evals.pending)
+            self._until(lambda: self._stopping() or not evals.busy)
             if not self._stopping() and not evals.scored_final and self._pool.learner.running:
                 training.publish()  # the snapshot was lost with its node
-        self._until(lambda: self._stopping() or training.up_to_date)
-        self._counters.finished = evals.scored_final and training.up_to_date
+        self._until(lambda: self._stopping() or (training.up_to_date and not evals.busy))
+        self._counters.finished = evals.scored_final and training.up_to_date and not evals.fresh.series
+
+    def _test_best_policy(self) -> bool:
+        """Have the evaluators test it, until a signal or soon after the time limit. Returns whether they finished."""
+        if self._config.outside_only:
+            return True
+        limit = self._config.run.max_seconds or math.inf
+        least, most = TEST_GRACE_SECONDS
+        deadline = self._reporter.began + limit + min(max(TEST_GRACE_SHARE * limit, least), most)
+
+        def cut_off() -> bool:
+            return self._interrupted() or time.monotonic() >= deadline or bool(self._failure or self._reporter.failure)
+
+        self._testing = True
+        self._evals.begin_test()
+        self._until(lambda: cut_off() or not self._evals.busy)
+        return not self._evals.busy
 
     def _save_last(self) -> None:
         checkpointer, counters = self._checkpointer, self._counters

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from distreplay.config.schema import Config
+
 STEP_COUNTS = ("env_steps", "stored", "unstored", "episodes", "lost_steps", "lost_at_start", "preloaded", "rate")
+SCORE_COUNTS = ("last_score", "evaluations", "verdict")
 
 
 @dataclass
@@ -25,6 +28,10 @@ class Counters:
     evaluations: int = 0
     skipped_evaluations: int = 0
     last_score: dict[str, Any] | None = None  # the last row of eval.csv
+    confirmations: int = 0  # begun
+    # What came of confirming `last_score`: the `goal`, the `episodes`, and as `confirmed` the policy's row or None.
+    verdict: dict[str, Any] | None = None
+    tests_at_end: bool = False  # a release that tests the best policy has run it
     rate: dict[str, Any] | None = None  # the `RateLimit` in force
     finished: bool = False  # the budget was used up, and the last policy scored
     first_update_seconds: float | None = None  # from the first start's command until an update was reported
@@ -74,7 +81,26 @@ class Counters:
         """Count as lost all steps but those that were `added` to the shards."""
         self.lost_steps = max(self.env_steps - (added - (self.preloaded or 0)), 0)
 
-    def reached(self, metric: str, goal: float | None) -> bool:
-        """Whether the last evaluation met the goal."""
-        score = (self.last_score or {}).get(f"eval_{metric}")
+    def reached(self, config: Config) -> bool:
+        """Whether the last evaluation met `run.stop_at`."""
+        goal = config.run.stop_at
+        score = (self.last_score or {}).get(f"eval_{config.run.stop_metric}")
         return goal is not None and score is not None and score >= goal
+
+    def solved(self, config: Config) -> bool:
+        """Whether the last evaluation met `run.stop_at`, and enough fresh episodes have confirmed that."""
+        if not self.reached(config):
+            return False
+        if not config.confirm_episodes:
+            return True
+        verdict = self.verdict
+        if not verdict or not verdict["confirmed"]:
+            return False
+        return verdict["goal"] >= config.run.stop_at and verdict["episodes"] >= config.confirm_episodes
+
+    def awaits_verdict(self, config: Config) -> bool:
+        """Whether the last evaluation met `run.stop_at`, and has been neither confirmed nor refuted."""
+        if not self.reached(config) or self.solved(config):
+            return False
+        verdict = self.verdict
+        return not verdict or bool(verdict["confirmed"]) or verdict["goal"] > config.run.stop_at

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,8 +11,10 @@ from distreplay.checks.trial_steps import no_success
 from distreplay.collecting.messages import Score
 from distreplay.core.snapshot import Snapshot
 from distreplay.runtime.driver.actor_pool import ManagedActor
-from distreplay.runtime.driver.actor_scores import ActorScores
+from distreplay.runtime.driver.actor_scores import ActorScores, LaterEpisodes
 from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.driver.fresh_scores import FreshScores, Series
+from distreplay.runtime.driver.reporting import Reporter
 from distreplay.runtime.driver.score_book import ScoreBook
 from distreplay.runtime.roles import EvaluatorRole
 
@@ -32,26 +33,41 @@ class Evaluation:
     final: bool
     added: float = field(default_factory=time.monotonic)
     score: Score | None = None
+    later: LaterEpisodes | None = None  # with which outside actors confirm it
+
+
+@dataclass(eq=False)
+class Batch:
+    """Some episodes of a confirmation or a test."""
+
+    series: Series
+    seeds: list[int]
 
 
 class EvalQueue:
-    """Hands snapshots to the evaluators while training goes on, and records their scores in step order."""
+    """Hands snapshots to the evaluators while training goes on, and records their scores in step order.
 
-    def __init__(
-        self, setup: Setup, book: ScoreBook, counters: Counters, on_score: Callable[[int, Score], None]
-    ) -> None:
+    Fresh episodes go ahead of evaluations, and no score is recorded until the confirmation of the last has ended.
+    """
+
+    def __init__(self, setup: Setup, book: ScoreBook, counters: Counters, reporter: Reporter) -> None:
         self.book = book
         self._counters = counters
-        self._on_score = on_score
+        self._reporter = reporter
+        self.fresh = FreshScores(setup, book, counters, reporter)
         self._config = config = setup.config
         self.pending: deque[Evaluation] = deque()  # waiting, under way, or scored ahead of an earlier one
-        self._under_way: dict[ManagedActor, Evaluation] = {}
-        self.scored_final = False
+        self._under_way: dict[ManagedActor, Evaluation | Batch] = {}
         every, progress = config.eval.every_steps, counters.progress(config.offline)
+        self.scored_final = counters.finished and progress >= config.run.env_steps
         scored = book.scored_at
         # A resumed run makes up at once for an evaluation that its stop cut off.
         self.next_step = progress if scored // every < progress // every else (progress // every + 1) * every
         self.actor_scores: ActorScores | None = None  # which take the evaluators' place, with outside actors alone
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.pending or self.fresh.series)
 
     def add(self, step: int, snapshot: Snapshot, final: bool = False) -> None:
         self.next_step = (step // self._config.eval.every_steps + 1) * self._config.eval.every_steps
@@ -67,32 +83,51 @@ class EvalQueue:
         if len(waiting := self._waiting()) > MAX_WAITING and not self._config.offline:
             self._skip(waiting[0], FALLING_BEHIND)
 
-    def add_score(self, step: int, score: Score, final: bool = False) -> None:
+    def add_score(self, step: int, score: Score, final: bool = False, later: LaterEpisodes | None = None) -> None:
         """Queue a score that outside actors have given."""
         assert score.weights
-        self.pending.append(Evaluation(step, Snapshot.of(score.weights), final, score=score))
+        self.pending.append(Evaluation(step, Snapshot.of(score.weights), final, score=score, later=later))
 
     def dispatch(self, evaluators: list[ManagedActor[EvaluatorRole]]) -> None:
         for evaluator in evaluators:
-            if evaluator.running and evaluator not in self._under_way and (evaluation := self._next()):
+            if not evaluator.running or evaluator in self._under_way:
+                continue
+            begun = partial(self._begun, evaluator)
+            series = self.fresh.series
+            if series and series.batches:
+                seeds = series.batches.popleft()
+                self._under_way[evaluator] = Batch(series, seeds)
+                evaluator.send(begun, EvaluatorRole.begin, Snapshot.of(series.weights), 0, None, seeds)
+            elif evaluation := self._next():
                 self._under_way[evaluator] = evaluation
                 number = self._counters.evaluations + self.pending.index(evaluation)
                 frames = CLIP_FRAMES * (evaluation.final or number % self._config.eval.video_every == 0)
-                evaluator.send(
-                    partial(self._begun, evaluator), EvaluatorRole.begin, evaluation.snapshot, frames, CLIP_SIDE
-                )
+                evaluator.send(begun, EvaluatorRole.begin, evaluation.snapshot, frames, CLIP_SIDE, None)
+
+    def begin_test(self) -> None:
+        """Give up the evaluations that are left, and have the best policy tested."""
+        self.pending.clear()
+        self.fresh.test()
 
     def drop(self, evaluator: ManagedActor) -> None:
-        """Put a lost evaluator's snapshot back in the queue."""
-        self._under_way.pop(evaluator, None)
+        """Put a lost evaluator's work back in the queue."""
+        work = self._under_way.pop(evaluator, None)
+        if isinstance(work, Batch):
+            work.series.batches.appendleft(work.seeds)
 
     def record_next(self) -> None:
         """Record the earliest evaluation, if it has its score."""
+        self.fresh.take_from_actors()
+        if self.fresh.series or self._counters.solved(self._config):
+            return
         if self.pending and (score := self.pending[0].score):
             evaluation = self.pending.popleft()
             self._record(evaluation.step, score)
             self.scored_final = evaluation.final
-            self._on_score(evaluation.step, score)
+            self._reporter.scored(evaluation.step, score)
+            if self._counters.awaits_verdict(self._config) and (evaluation.later or not self._config.outside_only):
+                assert score.weights and self._counters.last_score
+                self.fresh.confirm(score.weights, self._counters.last_score, evaluation.later)
 
     def _waiting(self) -> list[Evaluation]:
         return [one for one in self.pending if one.score is None and one not in self._under_way.values()]
@@ -112,17 +147,32 @@ class EvalQueue:
             log.warning("The evaluation at step %d is skipped (%d so far), as %s.", evaluation.step, count, why)
 
     def _begun(self, evaluator: ManagedActor[EvaluatorRole], has_weights: bool) -> None:
-        if has_weights:
+        work = self._under_way[evaluator]
+        if has_weights or not self._is_wanted(work):
             self._advanced(evaluator, None)
         else:
-            self._skip(self._under_way.pop(evaluator), "its weights were lost with the learner's node")
+            assert isinstance(work, Evaluation)  # the weights of a batch travel with the call
+            del self._under_way[evaluator]
+            self._skip(work, "its weights were lost with the learner's node")
 
     def _advanced(self, evaluator: ManagedActor[EvaluatorRole], score: Score | None) -> None:
-        if score is None:
+        work = self._under_way[evaluator]
+        if not self._is_wanted(work):
+            del self._under_way[evaluator]
+        elif score is None:
             seconds = min(SLICE_SECONDS, self._config.workers.hang_seconds / 4)
             evaluator.send(partial(self._advanced, evaluator), EvaluatorRole.advance, seconds)
+        elif isinstance(work, Batch):
+            del self._under_way[evaluator]
+            if score.absurd:
+                log.warning("%s The fresh episodes went on without that reading.", score.absurd)
+            self.fresh.add(score.outcomes)
         else:
-            self._under_way.pop(evaluator).score = score
+            del self._under_way[evaluator]
+            work.score = score
+
+    def _is_wanted(self, work: Evaluation | Batch) -> bool:
+        return work.series is self.fresh.series if isinstance(work, Batch) else work in self.pending
 
     def _record(self, step: int, score: Score) -> None:
         if self._config.run.stop_metric == "success" and score.success is None:

@@ -173,6 +173,8 @@ class OutsideActors:
         self._served.actors = report.actors
         self._served.newest += report.served
         tallies = self._without_repeats(report.tallies)
+        if not tallies and self._evals.actor_scores:
+            self._evals.actor_scores.let_go_if_over()
         if not tallies and not report.error:
             return
         _warn_of_spoiled(tallies)
@@ -198,7 +200,7 @@ class OutsideActors:
             evals.actor_scores = ActorScores(self._config, self._served, step)
         for tally in tallies:
             for scored in evals.actor_scores.note(step, tally.steps, tally.outcome, tally.policy_id, tally.assisted):
-                evals.add_score(scored.step, scored.score)
+                evals.add_score(scored.step, scored.score, later=scored.later)
             step += tally.steps
             if tally.outcome and tally.policy_id is None and asked_without_name and not self._warned:
                 self._warned = True

@@ -10,6 +10,7 @@ import numpy as np
 
 from distreplay.collecting.messages import RolloutResult, Score
 from distreplay.config.schema import Config
+from distreplay.core.intervals import Estimate, in_words
 from distreplay.core.media import encode_gif, encode_png, grid
 from distreplay.learning.messages import LearnResult
 from distreplay.metrics.events import Events
@@ -120,6 +121,19 @@ class Reporter:
         unit = "update" if self._config.offline else "step"
         self.progress.say(f"eval at {unit} {step:,}: {self._score()} ({duration(self._counters.seconds)})")
         self._call_back({"event": "eval", **(self._counters.last_score or {})})
+
+    def judged(self, confirmed: bool, found: Estimate) -> None:
+        """Say what a confirmation has found."""
+        verdict = "confirmed" if confirmed else "not confirmed"
+        self.progress.say(f"run.stop_at is {verdict} by {found['episodes']:,} fresh episodes: {in_words(found)}")
+
+    def tested(self, test: Estimate) -> None:
+        values = {}
+        for metric in ("return", "success"):
+            low, high = test[f"{metric}_interval"] or (None, None)
+            values |= {f"test/{metric}": test[metric], f"test/{metric}_low": low, f"test/{metric}_high": high}
+        self._events.scalars(self._now(), values)
+        self._events.flush()
 
     def ask_for_pictures(self, pool: ActorPool) -> None:
         """Now and then, ask the shards for a sample of priorities and the learner for augmented frames."""

@@ -9,6 +9,8 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.checks.preflight import Setup
 from distreplay.collecting.messages import Score
 from distreplay.core.files import copy_aside, exists, read_bytes, replace_file
+from distreplay.core.intervals import Estimate
+from distreplay.core.snapshot import Weights
 from distreplay.core.weights import pack_weights
 from distreplay.metrics.table import append_row, as_table, sound_rows
 from distreplay.runtime.driver.best_policy import BestPolicy, Row
@@ -27,7 +29,9 @@ class ScoreBook:
         self._counters = counters
         self._unsaved_rows: list[Row] = []
         self.scored_at = self._take_over_rows()
-        self._best = BestPolicy(folder, self._config.run.stop_metric)
+        self.best = BestPolicy(folder, self._config.run.stop_metric)
+        if counters.verdict and counters.verdict["confirmed"] not in (None, self.best.row):
+            counters.verdict = None  # the policy that it is about has been lost, or replaced since
 
     def record(self, step: int, score: Score) -> None:
         """Add a row for `score`, and keep its weights if they are the best so far."""
@@ -44,13 +48,23 @@ class ScoreBook:
             **score.per_agent,
         }
         counters.last_score = row
+        counters.verdict = None
         counters.evaluations += 1
         self._unsaved_rows.append(row)
-        if self._best.yields_to(row):
-            about = {"score": row, "updates": weights.updates, "env_steps": row["env_steps"]}
-            self._best.take(row, pack_weights(weights.arrays, {**self._setup.about_agent, **about}))
+        if self.best.yields_to(row):
+            self._take(row, weights)
         if error := self.save():
             log.error("The evaluation at step %d was NOT saved: %s. The run keeps trying.", step, error)
+
+    def make_best(self, row: Row, weights: Weights) -> None:
+        """Put a confirmed policy in the place of any that had more luck in its evaluation."""
+        if row != self.best.row:
+            self._take(row, weights)
+            self.save()
+
+    def record_test(self, test: Estimate) -> None:
+        self.best.add_test(test)
+        self.save()
 
     def save(self) -> OSError | None:
         """Write what the folder still lacks, as after a full disk. Returns the error if that fails."""
@@ -58,10 +72,14 @@ class ScoreBook:
             while self._unsaved_rows:
                 _append_whole(self._folder.scores, self._unsaved_rows[0])
                 del self._unsaved_rows[0]
-            self._best.save()
+            self.best.save()
         except OSError as error:
             return error
         return None
+
+    def _take(self, row: Row, weights: Weights) -> None:
+        about = {"score": row, "updates": weights.updates, "env_steps": row["env_steps"]}
+        self.best.take(row, pack_weights(weights.arrays, {**self._setup.about_agent, **about}))
 
     def _take_over_rows(self) -> int:
         """Keep the rows up to where the run goes on. If there are others, or torn ones, the file is set aside."""

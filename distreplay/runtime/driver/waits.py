@@ -45,7 +45,7 @@ def waits(pool: ActorPool, training: Training, journal: str | None) -> dict[str,
     return found
 
 
-def note(pool: ActorPool, training: Training, reporter: Reporter, saving: bool, journal: str | None) -> str:
+def note(pool: ActorPool, training: Training, reporter: Reporter, saving: bool, journal: str | None, fresh: str) -> str:
     """Describe any unusual delay for the progress line, which shows it in place of the usual waits."""
     scheduler, now = training.scheduler, time.monotonic()
     actors = [actor for actor in pool.actors if actor.state is not ActorState.FAILED]
@@ -69,6 +69,8 @@ def note(pool: ActorPool, training: Training, reporter: Reporter, saving: bool, 
         return f"waiting for {_names(starting)} to start or load"
     if saving:
         return "saving"
+    if fresh:
+        return fresh
     if scheduler.collecting and now - reporter.unlabelled_at < 2:
         return "workers: waiting for learned rewards"
     if scheduler.starved:

@@ -15,8 +15,9 @@ from optuna.trial import FrozenTrial, TrialState
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config, load_config
-from distreplay.core.errors import InputError
+from distreplay.core.errors import InputError, RunError
 from distreplay.core.files import exists, move_aside, read_bytes, replace_file
+from distreplay.core.intervals import Estimate, estimate, in_words
 from distreplay.metrics.table import sound_rows
 from distreplay.replay.journal.folder import ASIDE
 from distreplay.runtime.jobs import sweep
@@ -47,7 +48,7 @@ class _Active:
 
 
 class Search:
-    """A trial's score is the mean, over its seeds, of the last evaluation's `run.stop_metric`."""
+    """A trial's score is the mean, over its seeds, of `run.stop_metric` in the test of the best policy."""
 
     def __init__(self, space: SearchSpace, parallel: int) -> None:
         self._space = space
@@ -80,9 +81,31 @@ class Search:
                 print(f"No trial finished. Their logs are in {self._space.out}.", flush=True)
                 return 1
             self._write_best(best)
-        print(f"The best is trial {best.number}, with {best.value:.4g}: {' '.join(words(best.params))}")
+        found = self._score_anew(best)
+        score = found[self._space.config(best.params).run.stop_metric] if found else None
+        with_score = "" if score is None else f", with {score:.4g}"
+        print(f"The best is trial {best.number}{with_score}: {' '.join(words(best.params))}")
+        if found:
+            print(f"That is from {found['episodes']:,} fresh episodes, which give {in_words(found)}.")
         print(f"Its config is {self._best}.", flush=True)
         return 0
+
+    def _score_anew(self, best: FrozenTrial) -> Estimate | None:
+        """Score the winner's policies on episodes of their own, as those that ranked it first flatter it."""
+        from distreplay.runtime.saved_policy import SavedPolicy
+
+        outcomes = []
+        for run in self._space.runs(best.number, best.params):
+            config = run.config
+            if config.outside_only:  # only its actors may move the env
+                return None
+            episodes = config.confirm_episodes or config.eval.episodes
+            try:
+                outcomes += SavedPolicy(run.location).play(episodes, config.run.seed).outcomes
+            except (InputError, RunError) as error:
+                log.warning("The best trial cannot be scored on fresh episodes. %s", error)
+                return None
+        return estimate(outcomes)
 
     def _open_study(self, prune: bool) -> optuna.Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -193,7 +216,7 @@ class Search:
         return self._space.config(trial.params).with_absolute_paths()
 
     def _write_best(self, best: FrozenTrial) -> None:
-        text = f"# Trial {best.number}, which scored {best.value:.6g}.\n{dump(self._config_of(best))}"
+        text = f"# Trial {best.number}, which ranks first.\n{dump(self._config_of(best))}"
         replace_file(self._best, text.encode())
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from distreplay.checkpoint.folder import RunFolder
+from distreplay.checkpoint.policies import read_test
 from distreplay.checkpoint.store import Checkpoints, NoWholeCheckpoint
 from distreplay.config.scalars import read_scalar
 from distreplay.config.schema import Config, load_config
@@ -57,9 +58,13 @@ class SearchSpace:
 
 
 def final_score(config: Config) -> float | None:
-    """Return the last score of a run, or None. It is read from the checkpoint, as eval.csv has no checksum."""
-    scores = _ledger(config).get("last_score") or {}
-    score = scores.get(f"eval_{config.run.stop_metric}")
+    """Return the test score of a run's best policy, or without a test that of its last evaluation, or None.
+
+    They are read from the policy's file and the checkpoint, as summary.json and eval.csv have no checksum.
+    """
+    metric = config.run.stop_metric
+    test = read_test(RunFolder(str(config.run.dir)))
+    score = test[metric] if test else (_ledger(config).get("last_score") or {}).get(f"eval_{metric}")
     return score if score is not None and math.isfinite(score) else None
 
 

@@ -18,11 +18,13 @@ import yaml
 
 from distreplay.checkpoint.lock import FolderLock
 from distreplay.checkpoint.mirrored import readable, run_folder
+from distreplay.checkpoint.policies import read_test
 from distreplay.config.own_files import data_paths
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config, load_config
 from distreplay.core.errors import InputError
 from distreplay.core.files import cache_folder, is_uri, make_folder
+from distreplay.core.intervals import in_words
 from distreplay.metrics.curves import experiment
 from distreplay.runtime.jobs.dashboard import Jobs
 from distreplay.runtime.jobs.submit import HEAD_RUNS, submit
@@ -154,7 +156,17 @@ def run_here(trials: Sequence[Trial], logs: Path, parallel: int, survivors: Surv
             stop(running)
         if signals.received is not None and survivors:
             survivors.stop(trial.location for trial in trials)
-    return status if signals.received is None else interrupted(signals.received)
+    if signals.received is not None:
+        return interrupted(signals.received)
+    _print_tests(trials)
+    return status
+
+
+def _print_tests(trials: Sequence[Trial]) -> None:
+    """Give the test of each run that is in a folder. Those in a bucket would have to be downloaded."""
+    for trial in trials:
+        if not is_uri(trial.location) and (test := read_test(run_folder(trial.location))):
+            print(f"{trial.name}: {in_words(test)}, on {test['episodes']:,} fresh episodes", flush=True)
 
 
 def start(trial: Trial, logs: Path) -> subprocess.Popen:

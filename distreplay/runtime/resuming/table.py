@@ -46,7 +46,7 @@ TABLE = {
             port host tls certificate key random_steps epsilon demo_share max_message_bytes max_requests_per_second
         """,
         "learner": "count device threads precision compile cuda_graph batch_size updates_per_step slack publish_every",
-        "eval": "every_steps episodes workers envs video video_every",
+        "eval": "every_steps episodes confirm_episodes workers envs video video_every",
         "checkpoint": "every_seconds keep",
         "runtime": "mode address wait_for_nodes node_seconds",
         "runtime.resources.ROLE": "cpus gpus memory custom labels",

@@ -100,6 +100,34 @@ def test_help_is_left_to_the_success_flag_where_that_is_the_score():
     assert len(robot.rows) == 1
 
 
+def test_a_policy_that_reaches_the_goal_is_served_until_its_later_episodes_are_no_longer_wanted():
+    robot = Robot("run.stop_at=1")
+    robot.play(60)
+    (row,) = robot.rows
+    assert len(row.later.outcomes) == 60 - row.step // LENGTH > 30
+    assert {outcome.score for outcome in row.later.outcomes} == {row.score.weights.updates}
+    row.later.over = True
+    robot.play(10)
+    assert robot.rows[1].score.weights.updates >= 600
+
+
+@pytest.mark.parametrize("cause", ["help", "silence", "absence", "the budget"])
+def test_later_episodes_end_when_no_more_can_count(cause):
+    robot = Robot("run.stop_at=1")
+    robot.play(22)
+    later = robot.rows[0].later
+    played = len(later.outcomes)
+    assert not later.over
+    if cause == "absence":
+        robot.run.actors = 0
+        robot.scores.let_go_if_over()
+    elif cause == "the budget":
+        robot.scores.final(has_score=True)
+    else:
+        robot.play(4, assisted=cause == "help", says=cause == "help")
+    assert later.over and len(later.outcomes) == played and not robot.run.holding
+
+
 def test_fewer_episodes_serve_only_a_run_that_would_end_with_no_score():
     robot = Robot()
     robot.play(2, linked=False)

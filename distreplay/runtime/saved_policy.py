@@ -1,0 +1,63 @@
+"""Playing a run's saved policy in this process, for `eval` and for the winner of a search."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from distreplay.checkpoint.load_policy import load_policy
+from distreplay.checkpoint.mirrored import readable
+from distreplay.checks.preflight import env_and_reward, role_seed
+from distreplay.checks.trial_steps import check_env_fits
+from distreplay.collecting.evaluator import Evaluator
+from distreplay.collecting.messages import Score
+from distreplay.config.schema import load_config
+from distreplay.core.errors import InputError
+from distreplay.core.snapshot import Snapshot
+from distreplay.envs.description import describe
+from distreplay.runtime.resuming.refusal import require_trained_env
+
+VIDEO_FRAMES = 3000
+
+
+class SavedPolicy:
+    """A run's `best` or `last` policy, on the run's env with `overrides`."""
+
+    def __init__(self, run_dir: str, overrides: Sequence[str] = (), which: str = "best") -> None:
+        with readable(run_dir) as folder:
+            self.config = load_config(folder.config, overrides)
+            require_trained_env(folder, run_dir, overrides)
+            self.policy = load_policy(folder.path, which)
+            factory = env_and_reward(self.config, folder.reward)[0]
+        if self.config.env.spaces:
+            raise InputError(f"{run_dir} was trained with no env. Name one, as in: env.spaces=null env.id=Pendulum-v1")
+        self._env = describe(factory, "evaluator")
+        if overrides:
+            check_env_fits(self._env, self.policy.plan)
+
+    def play(
+        self,
+        episodes: int,
+        seed: int | None,
+        *,
+        sample: bool = False,
+        video: bool = False,
+        show: Callable[[str], None] = lambda progress: None,
+    ) -> Score:
+        """Play episodes that no run plays, whatever the `seed`. With None, play those of the run's evaluations."""
+        config = self.config
+        plan = self.policy.plan
+        if sample:
+            plan.settings.check_sampling()
+        seeds = role_seed(config.run.seed, "evaluator") if seed is None else role_seed(seed, "eval command")
+        evaluator = Evaluator(self._env, plan, replace(config.eval, episodes=episodes, video=video), seeds, sample)
+        try:
+            if video and not evaluator.can_film:
+                raise InputError(
+                    f"--video needs rgb_array frames, and {config.env.id} cannot draw them here. Install the video "
+                    "extra, and for MuJoCo without a display libosmesa6."
+                )
+            evaluator.begin(Snapshot.of(self.policy.weights), VIDEO_FRAMES)
+            while (score := evaluator.advance(0.25)) is None:
+                show(evaluator.progress())
+        finally:
+            evaluator.close()
+        return score
