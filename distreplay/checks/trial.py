@@ -9,9 +9,10 @@ import numpy as np
 from distreplay.acting.exploration import UniformActor
 from distreplay.checks.interface import name_the_fault
 from distreplay.collecting.env_loop import EnvLoop
+from distreplay.core.action_masks import WAY_OUT
 from distreplay.core.actions import ActionParts
 from distreplay.core.adder import Adder
-from distreplay.core.errors import RunError
+from distreplay.core.errors import InputError, RunError
 from distreplay.core.spaces import Space
 from distreplay.envs.action_mask import DEFAULT_KEY
 from distreplay.envs.build import EnvFactory
@@ -81,6 +82,11 @@ def open_trial(
             trial = Trial(description, envs)
             if steps:
                 _try_users_code(trial, step=not has_masks)  # an action that ignores the masks may be illegal
+            if find_masks and may_have_masks(factory, description.action) and DEFAULT_KEY in envs.info:
+                raise InputError(
+                    f"{description.id} gives info[{DEFAULT_KEY!r}] from step, but none from reset, so no first "
+                    f"action is known to be legal. Give it there too. {WAY_OUT}"
+                )
             yield trial
             return
     masked = factory.with_options(action_mask=DEFAULT_KEY)

@@ -83,8 +83,16 @@ def test_a_reward_function_judges_a_last_step_with_what_came_after_it():
 
 
 def test_late_rewards_count_once_under_action_repeat():
-    setup = setup_of("env.kwargs.pays_all=true env.action_repeat=3")  # the masks end each repeat after one step
-    assert_plays(setup, right_episodes("tidy", True), plain_return("tidy", True))
+    """A repeat is over when an agent joins, so the turns end at the times 3, 5, 7 and 9."""
+    setup = setup_of("env.kwargs={pays_all: true, strict: false} env.action_mask=false env.action_repeat=4")
+    worker, replay = local_worker(setup)
+    result = worker.collect(Lease(16, 0, 60), first_snapshot(setup))
+    assert result.outcomes[["score", "length"]].tolist() == [(plain_return("tidy", True), 4)] * 2
+    batch = replay.get(replay.keys())
+    for agent in range(4):
+        first = min(start for other, start, _ in lives_of("tidy") if other == agent)
+        paid = sum(pay(agent, time + 1) for time in range(first, LENGTH))
+        assert batch.reward[batch.obs[:, 0] == agent].sum() == 2 * paid
 
 
 def test_a_dataset_has_the_late_rewards(tmp_path):

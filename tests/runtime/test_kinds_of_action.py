@@ -137,6 +137,7 @@ def test_a_policy_takes_a_batch_of_masks_and_names_a_bad_one(tmp_path):
             "must be 1 for a legal action",
         ),
         ("env.kwargs.fault=stuck", "allows no action, yet the episode goes on"),
+        ("env.kwargs.fault=no first", "from step, but none from reset"),
         ("env.kwargs.fault=missing", "nor its info has the action mask 'action_mask'"),
         ("env.action_mask=legal", "nor its info has the action mask 'legal'"),
         ("env.id=Pendulum-v1 agent.name=sac env.action_mask=legal", "has no discrete part"),

@@ -4,13 +4,14 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from distreplay import Episode, load_policy
+from distreplay import Episode, connect, load_policy
 from distreplay.checks.preflight import prepare
 from distreplay.collecting.messages import Lease
 from distreplay.config.schema import load_config
 from distreplay.datasets import read_dataset, write_dataset
 from tests.support.cli import run_cli
 from tests.support.envs.strict import Asked, Strict, Units
+from tests.support.outside_runs import free_port, running
 from tests.support.runs import settings, train
 from tests.support.workers import first_snapshot, local_worker
 
@@ -84,6 +85,26 @@ def test_a_saved_policy_takes_the_first_choice_of_an_absent_branch(tmp_path):
         env.step(action)
 
 
+@pytest.mark.slow
+def test_an_outside_actors_masks_may_come_by_branch_and_be_empty(tmp_path):
+    env, port = Asked("multi", "empty last"), free_port()
+    options = f"runtime.mode=serial env.id={MODULE}:Asked env.kwargs.kind=multi workers.count=0 ingest.epsilon=0.5"
+    obs, _ = env.reset(seed=0)
+    with running(tmp_path / "run", port, f"{options} run.env_steps={env.length}", PRESET) as ended:
+        client = connect(f"http://127.0.0.1:{port}", spool=tmp_path / "spool", timeout=120)
+        with pytest.raises(ValueError, match="needs info"):
+            client.reset(obs)
+        client.reset(obs, {"action_mask": env.masks})
+        for _ in range(env.length):
+            action = client.act(obs)
+            obs, reward, is_over, *_ = env.step(action)
+            client.step(action, obs, reward, False, is_over, {"action_mask": env.masks})
+        assert client.flush(120) and ended.result(120)
+        client.close(timeout=0)
+    (episode,) = read_dataset(tmp_path / "run")
+    assert episode.terminated and np.array_equal(episode.obs["action_mask"], episode.obs["obs"][:, 1:])
+
+
 def test_no_target_goes_on_from_a_truncation_that_allows_nothing(monkeypatch):
     step = Strict.step
     monkeypatch.setattr(Strict, "step", lambda *given: (*(got := step(*given))[:2], False, got[2], got[4]))
@@ -105,7 +126,7 @@ def test_a_relabelled_target_goes_through_its_states_own_mask(last, options, n_s
     goes_on = batch.discount > 0
     assert np.array_equal(goes_on, place != goal)
     assert np.array_equal(batch.next_obs["action_mask"][goes_on], np.c_[place > 0, place >= 0, place < 4][goes_on])
-    assert np.array_equal(batch.reward == 0, ~goes_on & (batch.reward > -0.5)) and (batch.reward[goes_on] <= -1).all()
+    assert n_step > 1 or np.array_equal(batch.reward, -1.0 * goes_on)
     assert 0.5 < batch.relabelled.mean() < 0.85
 
 

@@ -26,8 +26,8 @@ def doubled(obs, action, next_obs, reward, info):
 
 
 class Shifts(ParallelEnv):
-    """An agent sees (its number, the time), and may take only the action `time % 3`. With `pays_all`, every possible
-    agent gets a reward at every step.
+    """An agent sees (its number, the time), and if it is `strict` may take only the action `time % 3`. With `pays_all`,
+    every possible agent gets a reward at every step.
 
     tidy: an agent leaves `agents` as it ends. flags stay: it stays listed and flagged, and its action is looked up.
     flag once: it stays listed, and is flagged for one step. listed alone: it stays listed, and leaves the results.
@@ -38,9 +38,10 @@ class Shifts(ParallelEnv):
     metadata: ClassVar = {"render_modes": []}
     possible_agents = (0, 1, 2, 3, 4)
 
-    def __init__(self, style="tidy", pays_all=False):
+    def __init__(self, style="tidy", pays_all=False, strict=True):
         self.style = style
         self.pays_all = pays_all
+        self.strict = strict
 
     def observation_space(self, agent):
         return spaces.Box(0, 9, (2,))
@@ -55,7 +56,8 @@ class Shifts(ParallelEnv):
 
     def step(self, actions):
         acted = self.playing()
-        assert actions == dict.fromkeys(acted, self.time % 3)
+        assert sorted(actions) == acted
+        assert not self.strict or {*actions.values()} == {self.time % 3}
         assert self.style != "flags stay" or all(actions[agent] == self.time % 3 for agent in self.agents)
         self.time += 1
         playing = self.playing()

@@ -36,7 +36,8 @@ class Strict(gymnasium.Env):
         chosen = np.ravel(action["grip"] if isinstance(action, dict) else action) - getattr(
             self.action_space, "start", 0
         )
-        assert all(mask[i] for mask, i in zip(self.masks, chosen, strict=True)), f"{action} is illegal"
+        is_legal = all(mask[i] for mask, i in zip(self.masks, chosen, strict=True))
+        assert is_legal or self.fault == "no first", f"{action} is illegal"
         self.t += 1
         obs, info = self.observe()
         return obs, float(chosen[0]), self.t == self.length, False, info
@@ -50,7 +51,7 @@ class Strict(gymnasium.Env):
             return {"state": state, self.key: mask}, {}
         if (self.fault, self.t) == ("missing", 2) or (self.fault == "no last" and not live):
             return state, {}
-        if self.place == "method":
+        if self.place == "method" or (self.fault, self.t) == ("no first", 0):
             return state, {}
         return state, {self.key: tuple(self.masks) if self.place == "pieces" else mask}
 
