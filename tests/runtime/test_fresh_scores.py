@@ -92,9 +92,14 @@ def test_the_confirmed_policy_is_the_best_and_its_test_is_not_its_confirmation(t
 
 def test_the_test_is_played_by_the_best_policy_and_not_the_last(tmp_path):
     """The env pays by the actions, and luck makes the first policy the best."""
-    words = "env.id=tests.support.envs.odd:Odd-v0", "agent.name=sac", "agent.lr=0.3", "run.stop_at=null", *SCRIPTED
-    config = toss(7) | {"env": {"wrappers": ["tests.support.envs.coin:BeginnersLuck"]}}
-    done = distreplay.train(config, *words, f"run.dir={tmp_path}")
+    words = (
+        "env.id=tests.support.envs.coin:BeginnersLuck",
+        "agent.name=sac",
+        "agent.lr=0.3",
+        "run.stop_at=null",
+        *SCRIPTED,
+    )
+    done = train(tmp_path, *words, evaluations=7)
     assert done["test_at"] == 4
     assert done["test_return"] == evaluate(tmp_path)["returns"][-1] != done["eval_return"]
 

@@ -10,6 +10,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from tests.support.envs.odd import Odd
+
 
 class Coin(gymnasium.Env):
     """Succeeds, and pays 1, with the chance `heads`. With `pays`, each env pays those in turn and then the last.
@@ -51,19 +53,15 @@ class Coin(gymnasium.Env):
         return np.zeros(1, np.float32), float(reward), True, False, {"is_success": won}
 
 
-class BeginnersLuck(gymnasium.Wrapper):
-    """An env's very first step pays 100 more. Otherwise it is deterministic: its seeds change nothing."""
-
-    bonus = 100
-
-    def step(self, action):
-        obs, reward, *rest = self.env.step(action)
-        reward += self.bonus
-        self.bonus = 0
-        return obs, reward, *rest
+class BeginnersLuck(Odd):
+    """Its very first step pays 100 more. Otherwise it is deterministic: its seeds change nothing."""
 
     def reset(self, *, seed=None, options=None):
-        return self.env.reset(seed=0)
+        return super().reset(seed=0)
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward + 100 * (self.total == 1), *rest
 
 
 def toss(evaluations=70):
