@@ -2,7 +2,8 @@
 
 python -m benchmarks.coin [RUNS] [HEADS]
 
-Each run has 70 evaluations of 10 tosses and would stop at 80%. Nothing that a policy does changes a toss.
+Each run has 70 evaluations of 10 tosses and would stop at 80%. Nothing that a policy does changes a toss, and
+each evaluation has new luck, so nearly every run has some that reach the goal.
 """
 
 import contextlib
@@ -18,12 +19,11 @@ from benchmarks.common import machine
 from tests.support.envs.coin import toss
 
 
-def run(seed, heads, *overrides):
+def run(seed, heads):
     """Return a run's summary, and whether any of its evaluations reached the goal."""
+    coin = "env.id=tests.support.envs.coin:LooseCoin", f"env.kwargs.heads={heads}"
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        done = distreplay.train(
-            toss(), f"run.seed={seed}", f"env.kwargs.heads={heads}", f"run.dir={folder}", *overrides
-        )
+        done = distreplay.train(toss(), *coin, f"run.seed={seed}", f"run.dir={folder}")
         rows = csv.DictReader(Path(folder, "eval.csv").read_text().splitlines())
         return done, any(float(row["eval_success"]) >= 0.8 for row in rows)
 

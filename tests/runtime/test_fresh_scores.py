@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import distreplay
+from benchmarks import coin
 from distreplay.config.schema import load_config
 from distreplay.runtime import launch
 from distreplay.runtime.driver import coordinator
 from distreplay.runtime.driver.fresh_scores import clears
 from tests.support.cli import run_cli
-from tests.support.envs.coin import toss
+from tests.support.envs.coin import LooseCoin, toss
 from tests.support.outside_runs import CONFIG
 from tests.support.runs import command, events, files, scores, summary
 
@@ -50,6 +51,13 @@ def test_a_lucky_coin_is_not_solved_and_its_test_says_a_half(lucky):
         low, high = done[f"test_{metric}_interval"]
         assert 0.25 < low < 0.5 < high < 0.75
         assert events(lucky).Scalars(f"test/{metric}")[-1].value == pytest.approx(done[f"test_{metric}"])
+
+
+def test_a_coin_with_new_luck_in_each_evaluation_is_not_solved(monkeypatch):
+    monkeypatch.setattr(LooseCoin, "generator", np.random.default_rng(1))
+    found = coin.measure(runs=3, heads=0.5)
+    assert (found["an evaluation reached 80%"], found["solved"]) == (3, 0)
+    assert found["`test_success_interval` holds the rate"] >= 2
 
 
 def test_eval_plays_fresh_episodes_unless_asked_to_repeat(lucky):

@@ -53,6 +53,16 @@ class Coin(gymnasium.Env):
         return np.zeros(1, np.float32), float(reward), True, False, {"is_success": won}
 
 
+class LooseCoin(Coin):
+    """All copies toss with one generator that no reset seeds, so each evaluation has luck of its own."""
+
+    generator = np.random.default_rng(0)
+
+    def step(self, action):
+        self.np_random = self.generator
+        return super().step(action)
+
+
 class BeginnersLuck(Odd):
     """Its very first step pays 100 more. Otherwise it is deterministic: its seeds change nothing."""
 
