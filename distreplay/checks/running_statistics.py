@@ -44,7 +44,9 @@ EPISODE_STEPS = 10
 ROUNDS = "past", "past", "past", "middle", "middle", "compared"
 BONUS = 3.0  # on every reward, as the env's are often all 0 under random actions
 
-NOT_SHARED = "by what it saw in earlier episodes, as running statistics do. Each env would keep its own, and none is saved"
+NOT_SHARED = (
+    "by what it saw in earlier episodes, as running statistics do. Each env would keep its own, and none is saved"
+)
 PROBLEMS = (
     f"changes observations {NOT_SHARED}, so evaluations and exported policies would not match training. "
     "Remove it, and set agent.normalize=true, whose statistics are shared, saved and exported with the policy.",
@@ -62,7 +64,7 @@ def find_running_statistics(description: EnvDescription, envs: Stepper, may_step
         return None
     factory = description.factory.with_options(**NO_OPTIONS)
     spare = partial(open_envs, factory, WHERE, 1, is_team=description.is_team)
-    openers = [spare] if len(_layers(envs.env)) > 1 else []
+    openers: list[Callable[[], Stepper]] = [spare] if len(_layers(envs.env)) > 1 else []
     if makers := getattr(_layers(envs.env)[0], "env_fns", None):  # the copies of a SyncVectorEnv or an AsyncVectorEnv
         openers.append(lambda: Stepper(Copies(lambda _: wrap(makers[0](), factory.settings), 1, ()), "", WHERE))
     for opener in openers:

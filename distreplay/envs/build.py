@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol, Self
 
 import gymnasium
@@ -16,7 +17,7 @@ from distreplay.core.imports import as_arguments, described, shape_of
 from distreplay.core.validation import suggestion
 from distreplay.envs.checked import lift_step_limits
 from distreplay.envs.described import stand_in
-from distreplay.envs.games.vector import is_unwatchable, watch_vector, watchable
+from distreplay.envs.games.vector import watched
 from distreplay.envs.games.watchers import reader, watch, watch_team
 from distreplay.envs.registry import find_env, find_vector_env, install_advice, load_module
 from distreplay.envs.rendering import ByteFrames, use_headless_defaults
@@ -139,13 +140,8 @@ class EnvFactory:
                 load_module(entry.partition(":")[0], self.settings.id)
                 entry = load_env_creator(entry)
             has_other_limit = self.settings.max_episode_steps is not None and not takes(entry, "max_episode_steps")
-            with watchable(self.whole_games, lifts_limits=has_other_limit):
-                native = make_native(self.spec, self.settings, count, rendered, threads)
-        if is_unwatchable(native.env):
-            native.close()
-            return self._native(count, rendered, threads)
-        native.tallies = watch_vector(native.env, native.metadata["autoreset_mode"], self.whole_games)
-        return native
+            make = partial(make_native, self.spec, self.settings, count, rendered, threads)
+            return watched(make, self.whole_games, lifts_limits=has_other_limit)
 
     def _copies(self, count: int, rendered: int, info: Collection[str] | None) -> Copies:
         try:

@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
+from pettingzoo.utils import BaseWrapper, aec_to_parallel
 
 from distreplay.collecting.collect import Collector
 from distreplay.core.imports import Plugin
@@ -139,3 +140,37 @@ def test_the_env_loop_and_outside_actors_read_success_alike(info, success):
     of_outside_actor = success_in(info)
     assert outcome.success is success
     assert success is (None if of_outside_actor is None else bool(of_outside_actor[0]))
+
+
+def spread(wrapped):
+    simple_spread_v4 = pytest.importorskip("mpe2.simple_spread_v4")
+
+    if wrapped == "in turns":
+        return aec_to_parallel(TurnsClipped(simple_spread_v4.env()))
+    return simple_spread_v4.parallel_env()
+
+
+class TurnsClipped(BaseWrapper):
+    @property
+    def rewards(self):
+        return {agent: max(reward, -0.1) for agent, reward in self.env.rewards.items()}
+
+
+def test_a_team_is_scored_beneath_the_wrappers_of_its_turns():
+    [(_, right)] = games(id=f"{__name__}:spread", kwargs={"wrapped": None})
+    [(episodes, outcome)] = games(id=f"{__name__}:spread", kwargs={"wrapped": "in turns"})
+    assert outcome.score == pytest.approx(right.score) and rewards_of(episodes).sum() > right.score + 10
+
+
+class TwoObjectives(arcade.Arcade):
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, np.array([reward, 1]), *rest
+
+
+def weighed():
+    return gymnasium.wrappers.TransformReward(TwoObjectives(), np.sum)
+
+
+def test_a_reward_that_only_a_wrapper_makes_a_number_is_that_wrappers():
+    assert games(id=f"{__name__}:weighed")[0][1].score == 42

@@ -6,7 +6,7 @@ import numpy as np
 
 from distreplay.core.scorer import Scorer
 from distreplay.core.steps import Steps
-from distreplay.envs.games.tally import ReadTallies
+from distreplay.core.tally import ReadTallies
 
 log = logging.getLogger(__name__)
 

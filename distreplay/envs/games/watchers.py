@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial, wraps
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from distreplay.core.readings import LIMIT
+from distreplay.core.tally import TALLY, ReadTallies, speak_of_lives
 from distreplay.core.values import BadValue, as_flag, as_shape
 from distreplay.envs.checked import layers, own_wrappers
-from distreplay.envs.games.tally import TALLY, ReadTallies, speak_of_lives
 
 # The layers of PettingZoo's own envs, which change no reward.
 _STANDARD = {
@@ -52,16 +53,17 @@ class Watcher:
         inner.step = self._step
         inner.reset = self._reset
         self._outer_reset = self._outer.reset
-        self._outer.reset = self._begin_episode
+        self._outer.reset = wraps(self._outer_reset)(partial(self._begin_episode))  # a check reads its signature
 
     def tally(self) -> tuple:
         has_lives = not (self._over and self._last[1]) and self._has_lives()  # it is slow, and matters only then
         return self._score, self._over, self._restarts, *self._last, self._held, has_lives
 
-    def _begin_episode(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self._may_hold = self._whole_games and seed is None
-        result = self._reset_wrappers(seed, options)
-        if seed is None or self._restarted or self._over:
+    def _begin_episode(self, **arguments: Any) -> Any:
+        has_seed = arguments.get("seed") is not None
+        self._may_hold = self._whole_games and not has_seed
+        result = self._reset_wrappers(arguments)
+        if not has_seed or self._restarted or self._over:
             return result
         # A wrapper that resets only after the last life has gone on with the old game. So it is shown an end.
         self._giving_up = True
@@ -69,13 +71,13 @@ class Watcher:
             self._outer.step(self._any_action())
         finally:
             self._giving_up = False
-        return self._reset_wrappers(seed, options)
+        return self._reset_wrappers(arguments)
 
-    def _reset_wrappers(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+    def _reset_wrappers(self, arguments: dict[str, Any]) -> Any:
         self._restarted = False
         self._resetting = True
         try:
-            return self._outer_reset(seed=seed, options=options)
+            return self._outer_reset(**arguments)
         finally:
             self._resetting = False
 

@@ -10,8 +10,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from distreplay.core.spaces import Space
 from distreplay.core.steps import Leaves
+from distreplay.core.tally import ReadTallies
 from distreplay.core.values import BadValue
-from distreplay.envs.games.tally import ReadTallies
 
 
 class StepResult(NamedTuple):
