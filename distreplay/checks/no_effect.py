@@ -12,7 +12,6 @@ from distreplay.agents.settings import OwnAgentSettings
 from distreplay.config.schema import Config
 from distreplay.core.actions import ActionParts
 from distreplay.core.applies import Needs, Unless
-from distreplay.core.schedule import Schedule
 from distreplay.replay.plan import BufferPlan
 
 log = logging.getLogger(__name__)
@@ -63,8 +62,8 @@ def _reasons(config: Config, key: str, has: dict[Needs, Any]) -> Iterator[str]:
 def _what_the_run_has(config: Config, replay: BufferPlan, video: bool) -> dict[Needs, Any]:
     workers = config.workers
     priority = config.replay.priority
-    lone_env = workers.count * workers.envs <= 1
-    falls = lone_env and workers.epsilon and not isinstance(workers.epsilon, Schedule)
+    falls = workers.has_lone_rate
+    is_an_end = workers.epsilon in (workers.epsilon_start, workers.epsilon_final)
     scoring = config.eval
     return {
         Needs.RAY: config.runtime.mode == "ray",
@@ -72,7 +71,7 @@ def _what_the_run_has(config: Config, replay: BufferPlan, video: bool) -> dict[N
         Needs.NEW_STEPS: not config.offline,
         Needs.ENV_LOOP: not config.outside_only,
         Needs.FALLING_EPSILON: falls,
-        Needs.CHOSEN_EPSILON: config.ingest or not (falls and config.agent.default_epsilon),
+        Needs.CHOSEN_EPSILON: config.ingest or is_an_end or not (falls and config.agent.default_epsilon),
         Needs.PIECES: not replay.spec.needs_whole(replay.hindsight),
         Needs.FRAMES: replay.layout.frames,
         Needs.SEVERAL_STEPS: config.replay.n_step > 1 or len(config.agent.batch_specs) > 1,

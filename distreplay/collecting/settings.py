@@ -1,5 +1,6 @@
 """The `workers` and `eval` sections of a config."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -22,7 +23,7 @@ class WorkerSettings:
     random_steps: Annotated[int | None, Needs.NEW_STEPS] = None
     # The highest of the envs' rates of random actions, or one schedule for them all. None: the agent's default.
     epsilon: Annotated[float | Schedule | None, Needs.NEW_STEPS, Needs.CHOSEN_EPSILON] = None
-    # where the run has only one env, its rate of random actions starts at this
+    # a lone env's rate of random actions starts at this; an epsilon that you set takes the place of both defaults
     epsilon_start: Annotated[float, Needs.NEW_STEPS, Needs.FALLING_EPSILON, Unless("epsilon_steps", 0)] = 1.0
     epsilon_final: Annotated[float, Needs.NEW_STEPS, Needs.FALLING_EPSILON] = 0.05  # and falls to this
     # over this many steps; None: a fifth of the first budget
@@ -44,6 +45,24 @@ class WorkerSettings:
         for name in ("epsilon_start", "epsilon_final"):
             number(name, getattr(self, name) or 0, least=0, most=1)
         number("hang_seconds", self.hang_seconds, least=1)
+
+    @property
+    def has_lone_rate(self) -> bool:
+        """Whether there is at most one env, and `epsilon` is a number above 0."""
+        return self.count * self.envs <= 1 and bool(self.epsilon) and not isinstance(self.epsilon, Schedule)
+
+    def lone_rates(self, given: Collection[str]) -> dict[str, float]:
+        """Return the ends of a lone env's rate, under an `epsilon` that the user chose along with the `given` keys.
+
+        It stays at `epsilon`, unless a key asks for a fall. An end that is not given is never above it.
+        """
+        assert isinstance(self.epsilon, float | int)
+        falls = any(f"workers.epsilon_{name}" in given for name in ("start", "final", "steps"))
+        rates = {
+            "epsilon_start": self.epsilon,
+            "epsilon_final": min(self.epsilon, self.epsilon_final) if falls else self.epsilon,
+        }
+        return {name: rate for name, rate in rates.items() if f"workers.{name}" not in given}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -158,6 +158,11 @@ class Config(BaseModel):
         priority = self.replay.priority
         budget = self.run.env_steps
         new: dict[str, dict[str, Any]] = {"workers": {}}
+        if earlier and workers.has_lone_rate:
+            changed = {f"workers.{key}" for key, value in vars(workers).items() if value != vars(earlier.workers)[key]}
+            was_ladder = not earlier.workers.has_lone_rate and workers.epsilon != self.agent.default_epsilon
+            if "workers.epsilon" in changed or was_ladder:
+                new["workers"] = workers.lone_rates(changed - {"workers.epsilon_steps"})
         if workers.epsilon is None:
             new["workers"]["epsilon"] = self.agent.default_epsilon
         if workers.epsilon_steps is None:
@@ -228,6 +233,10 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     config, folders, preset_keys = read_with_folders(Config, found, overrides)
     named_keys = _written_by_user(found, overrides) - preset_keys if config.run.init_from else frozenset()
     config._origin = _Origin(preset_keys, named_keys)
+    if "workers.epsilon" not in preset_keys and config.workers.has_lone_rate:
+        in_overrides = {text.partition("=")[0].strip() for text in overrides}
+        given = in_overrides if "workers.epsilon" in in_overrides else given_keys(Config, found, overrides)
+        config = config.with_settings(workers=config.workers.lone_rates(given))
     if config.ingest:
         config = _with_robot_defaults(config, "agent.torso" in given_keys(Config, found, overrides))
     config = with_data_paths(config, {key: find_data(path, folders) for key, path in data_paths(config).items()})

@@ -42,7 +42,7 @@ def warnings_of(caplog, line):
         ("workers.epsilon_start=0.5", f"{LONE} workers.epsilon.start=1 workers.epsilon.end=0", LONE),
         ("workers.epsilon_final=0.2", "cartpole_dqn", LONE),
         ("workers.epsilon_steps=7", "pendulum_sac workers.envs=1", LONE),
-        ("workers.epsilon=0.1", LONE, "cartpole_dqn"),
+        ("workers.epsilon=0.1", f"{LONE} workers.epsilon_start=1 workers.epsilon_final=0.2", LONE),
         ("workers.first_priorities=false", "pendulum_sac", "cartpole_dqn"),
         ("workers.piece_steps=9", "bitflip_her", "cartpole_dqn"),
         ("workers.envs=3", OFFLINE, "pendulum_sac"),

@@ -116,6 +116,29 @@ def test_the_ladder_is_dealt_across_the_workers():
     assert np.allclose(epsilons(settings, 1, 0), 0.4 ** np.array([2, 4, 6, 8]))
 
 
+@pytest.mark.parametrize(
+    ("preset", "options", "first", "last"),
+    [
+        ("pendulum_sac", "epsilon=0.1", 0.1, 0.1),
+        ("cartpole_dqn", "epsilon=0.4", 0.4, 0.4),
+        ("cartpole_dqn", "epsilon=null", 1, 0.05),
+        ("pendulum_sac", "epsilon=0.1 epsilon_final=0.02", 0.1, 0.02),
+        ("pendulum_sac", "epsilon=0.01 epsilon_steps=5", 0.01, 0.01),
+        ("pendulum_sac", "epsilon=0.1 epsilon_start=1", 1, 0.05),
+    ],
+)
+def test_a_lone_env_keeps_the_epsilon_that_is_set(preset, options, first, last):
+    workers = load_config(preset, [f"workers.{text}" for text in ("envs=1", *options.split())]).resolved().workers
+    assert [epsilons(workers, 0, step)[0] for step in (0, 10**9)] == pytest.approx([first, last])
+
+
+def test_a_lone_env_keeps_the_epsilon_that_a_resume_sets(tmp_path):
+    train(tmp_path, "workers.envs=1 workers.epsilon=0.1 run.env_steps=20 eval.max_steps=1 run.log_seconds=1e-6")
+    launch.resume(tmp_path, ["workers.epsilon=0.25", "run.env_steps=40"])
+    rates = {point.step: point.value for point in events(tmp_path).Scalars("workers/epsilon")}
+    assert {round(rate, 6) for step, rate in rates.items() if step < 20} <= {0.1} and rates[40] == 0.25
+
+
 def test_workers_send_first_priorities(tmp_path):
     """With no update and γ = 0, |δ| is |reward − Q|, and Pendulum's rewards dwarf a new network's Q."""
     train(tmp_path, "replay.priority.alpha=1 replay.min_size=1000 replay.gamma=0", "pendulum_td3")
