@@ -15,7 +15,7 @@ from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription
 from distreplay.envs.images import is_goal
 from distreplay.envs.opening import open_envs
-from distreplay.envs.rendering import can_render
+from distreplay.envs.rendering import why_no_frames
 from distreplay.envs.stepper import Stepper
 from distreplay.rewards.episodes import own_frames
 from distreplay.rewards.image import ObsImage, images_in
@@ -70,11 +70,9 @@ def _lack_of_frames(config: Config, earlier: Config | None, env: EnvDescription,
         return None
     if not env.shows_last_frames:
         return f"{env.id} has same-step autoreset, so an episode's last state is gone before it can be drawn"
-    if not can_render(envs.env.first):
-        return (
-            f"{env.id} cannot render rgb_array here (it needs that mode and its renderer: the video extra, and for "
-            "MuJoCo without a display libosmesa6)"
-        )
+    if fault := why_no_frames(envs.env.first):
+        cause, _, advice = fault.partition(". ")
+        return f"{env.id} {cause} ({advice.rstrip('.')})" if advice else f"{env.id} {cause.rstrip('.')}"
     return None
 
 

@@ -36,7 +36,7 @@ from distreplay.core.spaces import Space
 from distreplay.envs.action_mask import DEFAULT_KEY
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription, may_have_masks
-from distreplay.envs.rendering import can_render
+from distreplay.envs.rendering import why_no_frames
 from distreplay.envs.still import StillFactory
 from distreplay.learning.buffer_options import buffer_options
 from distreplay.recording.piece_length import check_capacity, piece_length
@@ -204,11 +204,8 @@ def _try(setup: Setup, trial: Trial, films: bool) -> Setup:
         trial.envs.call("in sample_goals", Relabeller(plan.layout, plan.hindsight).env_goals, 2)
     if takes_steps and config.run.stop_metric == "success":
         check_success(trial)
-    if films and not can_render(trial.envs.env.first):
-        raise InputError(
-            f"eval.video is on, but {setup.env.id} cannot draw rgb_array frames here. Turn it off, or "
-            "install its renderer: the video extra, and for MuJoCo without a display libosmesa6."
-        )
+    if films and (fault := why_no_frames(trial.envs.env.first)):
+        raise InputError(f"eval.video is on, but {setup.env.id} {fault}")
     if not plan.layout.frames or config.replay.compress == "none":
         return setup
     measured = frame_bytes(plan, trial) if takes_steps else without_steps.frame_bytes(config, plan)

@@ -23,6 +23,7 @@ from distreplay.envs.vector.info import of_env
 from distreplay.replay.spec import Column
 
 WHERE = "start-up check"
+EPISODE_STEPS = 2000
 NOTHING = Space({"kind": "dict", "items": []})
 
 
@@ -103,6 +104,16 @@ def _try_users_code(trial: Trial, step: bool) -> None:
     if step and is_own:
         with _naming_the_fault(trial.description, trial.envs, may_step=True):
             trial.loop().step()
+    if step and trial.envs.env.is_in_doubt:
+        _play_an_episode(trial)
+
+
+def _play_an_episode(trial: Trial) -> None:
+    """Step until an episode ends. A very long one is left to the workers."""
+    loop = trial.loop()
+    for _ in range(EPISODE_STEPS):
+        if loop.step().ended.any():
+            return
 
 
 @contextmanager

@@ -51,7 +51,7 @@ def collect(
     from distreplay.datasets.recording import Recording
     from distreplay.envs.build import EnvFactory
     from distreplay.envs.randomness import GlobalRandom
-    from distreplay.envs.rendering import can_render, frame_rate
+    from distreplay.envs.rendering import frame_rate, why_no_frames
 
     folder = RunFolder(source)
     is_run = os.path.isfile(folder.config)
@@ -70,9 +70,9 @@ def collect(
         closing(Collector(factory, film=film, dropped=dropped, find_masks=bool(policy))) as collector,
     ):
         env = collector.shown_env()
-        if film and not can_render(env):
+        if film and (fault := why_no_frames(env)):
             option = "--videos" if videos else "--frames"
-            raise InputError(f"{option} needs rgb_array frames, and {config.env.id} cannot draw them here.")
+            raise InputError(f"{option} needs rgb_array frames, but {config.env.id} {fault}")
         if frames and not collector.description.shows_last_frames:
             raise InputError(f"--frames needs each episode's last state, and {config.env.id} resets itself from it.")
         if policy:

@@ -19,6 +19,7 @@ from distreplay.envs.checked import lift_step_limits
 from distreplay.envs.described import stand_in
 from distreplay.envs.games.vector import watched
 from distreplay.envs.games.watchers import reader, watch, watch_team
+from distreplay.envs.randomness import env_seed
 from distreplay.envs.registry import find_env, find_vector_env, install_advice, load_module
 from distreplay.envs.rendering import ByteFrames, use_headless_defaults
 from distreplay.envs.settings import EnvSettings
@@ -120,7 +121,7 @@ class EnvFactory:
     def spare(self, seed: int) -> gymnasium.Env:
         """Build an env whose methods can be called, with none of the `env` options, and reset it."""
         env = self._without_options()
-        env.reset(seed=seed)
+        env.reset(seed=env_seed(seed))
         return env
 
     def _without_options(self) -> gymnasium.Env:

@@ -1,8 +1,19 @@
-"""Naming the entries of an env's info by text, as `run.track` and `replay.info` do."""
+"""The names of the entries of an env's info: as text, for `run.track` and `replay.info`, and of last observations."""
 
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
+
+# Where an env with same-step autoreset keeps last observations: in Gymnasium 1, before it, and in Stable-Baselines3.
+FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
+
+
+def final_key(info: Mapping[str, Any]) -> str | None:
+    """The name under which the info has last observations, if it has any."""
+    for key in FINAL_OBS_KEYS:
+        if info.get(key) is not None:
+            return key
+    return None
 
 
 def with_text_keys(info: Mapping[Any, Any]) -> Any:

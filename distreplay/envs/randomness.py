@@ -1,10 +1,17 @@
-"""Seeding the global `random` and `np.random`, which many envs draw from in place of `self.np_random`."""
+"""Seeding envs, and the global `random` and `np.random`, which many draw from in place of `self.np_random`."""
 
 import random
 from typing import Any
 
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+ENV_SEEDS = 2**30  # many simulators keep a seed in an int32, and add each env's index to it
+
+
+def env_seed(seed: int) -> int:
+    """Bring a seed into the range that envs are given."""
+    return seed % ENV_SEEDS
 
 
 class GlobalRandom:

@@ -143,14 +143,21 @@ def _envpool_spec(env_id: str) -> EnvSpec:
     if task not in (tasks := envpool.list_all_envs()):
         advice = suggestion(task, tasks) or " envpool.list_all_envs() lists them."
         raise InputError(f"env.id {env_id!r} is not one of EnvPool's tasks.{advice}")
-    defaults = envpool.make_spec(task).config
-    return EnvSpec(
-        f"envpool/{task}",
+    try:
+        defaults = envpool.make_spec(task).config
+    except ImportError as error:
+        raise InputError(f"env.id {env_id!r} needs a package that is missing: {error}") from None
+    except RuntimeError:  # it needs env.kwargs, as VizdoomCustom-v1 does
+        defaults = None
+    spec = EnvSpec(
+        "envpool/task",
         reward_threshold=getattr(defaults, "reward_threshold", None),
-        max_episode_steps=defaults.max_episode_steps,
+        max_episode_steps=getattr(defaults, "max_episode_steps", None),
         kwargs={"task": task},
         vector_entry_point="distreplay.envs.simulators.envpool:Pool",
     )
+    spec.id = f"{ENVPOOL}{task}"  # which Gymnasium would refuse, if it has a slash or a space
+    return spec
 
 
 def _lookup(name: str) -> EnvSpec | None:

@@ -1,9 +1,10 @@
-"""Rendering on machines that have no display."""
+"""Rendering: on machines that have no display, and into frames of one form."""
 
 import contextlib
 import os
 import sys
 import traceback
+from collections.abc import Iterable, Mapping
 from ctypes.util import find_library
 from functools import cache
 from glob import glob
@@ -13,9 +14,11 @@ import gymnasium
 import numpy as np
 
 from distreplay.core.errors import InputError
-from distreplay.core.imports import first_line
+from distreplay.core.imports import described, first_line
+from distreplay.core.values import from_torch
 from distreplay.envs.registry import install_advice
 
+_CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
 _GRAPHICS = ("mujoco", "OpenGL", "glfw", "pygame", "gymnasium.envs.mujoco.mujoco_rendering")
 
 
@@ -35,27 +38,52 @@ def use_headless_defaults() -> None:
 
 
 class ByteFrames(gymnasium.Wrapper):
-    """Turns frames of floats in 0..1, such as MinAtar's, into the bytes that `rgb_array` stands for."""
+    """Applies `as_frame` to what an env renders."""
 
     def render(self) -> Any:
-        return as_bytes(self.env.render())
+        return as_frame(self.env.render())
 
 
-def as_bytes(frame: Any) -> Any:
-    """Turn a frame of floats in 0..1 into bytes. Anything else is returned as it is."""
-    is_floats = isinstance(frame, np.ndarray) and frame.dtype.kind == "f" and frame.size > 0
-    if is_floats and 0 <= frame.min() <= frame.max() <= 1:
-        return np.rint(frame * 255).astype(np.uint8)
-    return frame
+def as_frame(drawn: Any) -> Any:
+    """Return what `render` gave as (H, W, 3) bytes. What is no picture is returned as it is.
+
+    It may be a tensor, grey or RGBA, with its channels first, and hold floats in 0..1 or any numbers in 0..255. Several
+    cameras, in a list, a dict or along a first axis, are set side by side.
+    """
+    drawn = from_torch(drawn)
+    if isinstance(drawn, Mapping):
+        return _side_by_side(drawn, drawn.values())
+    if isinstance(drawn, list | tuple) or (isinstance(drawn, np.ndarray) and drawn.ndim == 4):
+        return _side_by_side(drawn, drawn)
+    if not isinstance(drawn, np.ndarray) or _is_frame(drawn) or not drawn.size or drawn.dtype.kind not in "biuf":
+        return drawn
+    picture = drawn[..., None] if drawn.ndim == 2 else drawn
+    if picture.ndim == 3 and picture.shape[2] not in _CHANNELS:
+        picture = np.moveaxis(picture, 0, -1)
+    if picture.ndim != 3 or picture.shape[2] not in _CHANNELS:
+        return drawn
+    picture = picture.repeat(3, 2) if picture.shape[2] == 1 else picture[..., :3]
+    if picture.dtype.kind in "bf" and picture.max() < 2:  # a bright light may take floats a little over 1
+        picture = np.minimum(picture, 1) * 255.0
+    return np.rint(picture).astype(np.uint8) if 0 <= picture.min() <= picture.max() <= 255 else drawn
+
+
+def is_one_picture(drawn: Any) -> bool:
+    """Whether a vector env has rendered one picture of all its envs, and not a frame for each."""
+    shape = getattr(drawn, "shape", ())
+    return len(shape) == 3 and shape[2] in _CHANNELS
+
+
+def why_no_frames(env: gymnasium.Env) -> str | None:
+    """Try `env.render()`, and say why it gives no image, or None. An env that was never reset is reset."""
+    try:
+        return _fault_of_renderer(env)
+    except Exception as error:  # a clip is optional, so no failure to draw one should stop a run
+        return f"fails to render, with {described(error)}"
 
 
 def can_render(env: gymnasium.Env) -> bool:
-    """Whether `env.render()` gives an image, found by trying. An env that was never reset is reset."""
-    try:
-        check_renderer(env)
-    except Exception:  # a clip is optional, so no failure to draw one should stop a run
-        return False
-    return True
+    return why_no_frames(env) is None
 
 
 def frame_rate(env: gymnasium.Env) -> float:
@@ -77,11 +105,16 @@ def lower_quality(env: gymnasium.Env) -> None:
 
 def check_renderer(env: gymnasium.Env) -> None:
     """Raise an InputError that says what to install or change, unless the env can draw a frame."""
-    name = env.spec.id if env.spec else "The env"
+    if fault := _fault_of_renderer(env):
+        raise InputError(f"env.pixels is on, but {env.spec.id if env.spec else 'the env'} {fault}")
+
+
+def _fault_of_renderer(env: gymnasium.Env) -> str | None:
+    """What to install or change, to follow the env's name. It raises an error of the env's own code."""
     if env.render_mode != "rgb_array":
-        raise InputError(
-            f"env.pixels is on, but {name} has no rgb_array render mode. Turn it off, or list rgb_array "
-            "in the env's metadata['render_modes'] and take render_mode in its constructor."
+        return (
+            "has no rgb_array render mode. List that in the env's metadata['render_modes'], and take render_mode in "
+            "its constructor."
         )
     if not (env.has_wrapper_attr("has_reset") and env.get_wrapper_attr("has_reset")):
         env.reset()
@@ -89,17 +122,30 @@ def check_renderer(env: gymnasium.Env) -> None:
         frame = env.render()
     except Exception as error:
         if advice := install_advice(error):
-            raise InputError(f"env.pixels is on, and to render, {name} needs {advice}") from None
+            return f"cannot render. It needs {advice}"
         if not _from_graphics(error):
             raise
-        raise InputError(
-            f"env.pixels is on, but {name} cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} "
-            f"({first_line(error)}). With no display, install OSMesa (`apt install libosmesa6`) and set "
-            "MUJOCO_GL=osmesa, or use egl on a GPU."
-        ) from None
-    if not isinstance(frame, np.ndarray) or frame.dtype != np.uint8 or frame.shape[2:] != (3,):
-        found = f"{frame.shape} {frame.dtype}" if isinstance(frame, np.ndarray) else type(frame).__name__
-        raise InputError(f"env.pixels is on, but {name} renders {found}. It must return (H, W, 3) uint8.")
+        return (
+            f"cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} ({first_line(error)}). With no display, "
+            "install OSMesa (`apt install libosmesa6`) and set MUJOCO_GL=osmesa, or use egl on a GPU."
+        )
+    if _is_frame(frame):
+        return None
+    found = f"{frame.shape} {frame.dtype}" if isinstance(frame, np.ndarray) else type(frame).__name__
+    return f"renders {found}. It must return a picture, such as (H, W, 3) uint8, or a list of them."
+
+
+def _is_frame(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] == (3,)
+
+
+def _side_by_side(drawn: Any, cameras: Iterable[Any]) -> Any:
+    """Join the pictures of `cameras`, with black beneath the lower ones. Returns `drawn` if they are no pictures."""
+    frames = [as_frame(camera) for camera in cameras]
+    if not frames or not all(map(_is_frame, frames)):
+        return drawn
+    height = max(len(frame) for frame in frames)
+    return np.concatenate([np.pad(frame, [(0, height - len(frame)), (0, 0), (0, 0)]) for frame in frames], 1)
 
 
 @cache

@@ -8,6 +8,7 @@ import numpy as np
 from distreplay.core.steps import IdleRewards, Leaves, Steps
 from distreplay.core.values import saturating
 from distreplay.envs.failures import env_error
+from distreplay.envs.randomness import env_seed
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed
 
 T = TypeVar("T")
@@ -45,6 +46,7 @@ class Stepper:
 
     def reset(self, seeds: Sequence[int], before: BeforeReset = lambda seed: None) -> Begun:
         """Begin an episode in one env for each seed. Envs that step together all begin, from the first seed."""
+        seeds = [env_seed(seed) for seed in seeds]
         self._lengths[:] = 0
         self._ended = self._none
         self._restarted = self._none
@@ -140,7 +142,10 @@ class Stepper:
         return self.env.step(actions, None if rows is self.all else rows)
 
     def _note_ends(self, ended: np.ndarray) -> None:
-        if self._resets_next_step or not len(self._ended):
+        if self._resets_next_step:
+            self._ended = ended
+            self._resets_next_step = not len(ended) or self.env.resets_next_step  # an end may show that it does not
+        elif not len(self._ended):
             self._ended = ended
         else:  # some that were left out of this step still wait for their reset
             self._ended = np.union1d(self._ended, ended)
@@ -177,6 +182,7 @@ class RepeatStepper(Stepper):
         steps = every.part(self.env.moved)
         self._restarted = self.env.restarted
         self._ended = steps.envs[steps.ended]
+        self._resets_next_step = self.env.resets_next_step
         free = np.sort(np.concatenate((steps.envs, self._restarted)))
         self._choosing = self.all if len(free) == len(self.all) else free
         return steps

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from distreplay.core.steps import Steps
+from distreplay.envs.randomness import env_seed
 from distreplay.envs.stepper import BeforeReset, Begun, Stepper
 from distreplay.envs.vector.teams import Teams
 
@@ -18,7 +19,7 @@ class TeamStepper(Stepper):
     def reset(self, seeds: Sequence[int], before: BeforeReset = lambda seed: None) -> Begun:
         self._over = self._none
         for game in self.games.tolist():
-            seed = seeds[game % len(seeds)]
+            seed = env_seed(seeds[game % len(seeds)])
             before(seed)
             self._begin(game, seed)
         return Begun(self._admit(), self.games)

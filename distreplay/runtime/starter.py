@@ -16,6 +16,7 @@ from distreplay.core.scorer import SUCCESS_KEYS
 from distreplay.envs.build import EnvFactory, GivesVectorEnv
 from distreplay.envs.description import describe
 from distreplay.envs.registry import is_vector_only
+from distreplay.envs.rendering import use_headless_defaults
 from distreplay.envs.settings import EnvSettings
 
 SMALL_IMAGE, SMALL_STATE, REPLAY_BYTES = 64, 16, 4_000_000_000
@@ -38,6 +39,7 @@ REWARD_OPTIONS = {  # of hindsight, in the order in which they are tried
 
 def starter_config(env_id: str) -> str:
     """Return the text of a config that has passed the start-up checks."""
+    use_headless_defaults()
     try:
         return _checked_text(env_id, is_vector_only(env_id))
     except GivesVectorEnv:

@@ -44,9 +44,22 @@ WRITTEN_OTHERWISE = {
     "team, mask method": ("AskedPair", {}),
     "team, ended agents listed": ("LingeringPair", {}),
 }
+# Same-step vector envs as older libraries and hand-written simulators have them.
+DIALECTS = {
+    "gymnasium 0.29": {"key": "final_observation", "final_info": "dicts"},
+    "declared as next step": {"key": "final_observation", "obs": "batch", "declares": "NextStep"},
+    "a list of infos": {"key": "terminal_observation", "infos": True, "declares": "Disabled"},
+    "only the ended, as integers": {"obs": "ended", "dtype": "int16", "declares": "SameStep"},
+    "bfloat16": {"obs": "list", "dtype": "bfloat16"},
+}
 
 
 def config_of(features, kind="copies"):
+    if kind in DIALECTS:
+        config = config_of(features, "same step")
+        kwargs = {"task": f"{TASK}:Scripted", "features": list(features), **DIALECTS[kind]}
+        config["env"] |= {"id": "tests.support.envs.dialects:dialect", "kwargs": kwargs}
+        return config
     name, kwargs = (ENVS | WRITTEN_OTHERWISE)[kind]
     return {
         "env": {
@@ -175,6 +188,12 @@ def test_workers_and_evaluators(features, kind):
 @pytest.mark.parametrize("kind", WRITTEN_OTHERWISE)
 @pytest.mark.parametrize("features", [("masks", "n_step"), FEATURES], ids="+".join)
 def test_other_ways_to_give_masks_and_to_list_agents(features, kind):
+    test_workers_and_evaluators(features, kind)
+
+
+@pytest.mark.parametrize("kind", DIALECTS)
+@pytest.mark.parametrize("features", [("stack",), FEATURES], ids="+".join)
+def test_vector_envs_as_they_are_written(features, kind):
     test_workers_and_evaluators(features, kind)
 
 

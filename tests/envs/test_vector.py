@@ -119,7 +119,6 @@ def test_an_evaluation_scores_the_first_episode_of_each_env(mode):
     ("options", "message"),
     [
         ("env.kwargs.fault=no-mode", "must say how it resets"),
-        ("env.kwargs.fault=wrong-mode", "has final_obs, as with same-step"),
         ("env.kwargs.fault=no-final env.kwargs.mode=SameStep", "no final_obs"),
         ("env.kwargs.fault=same-array env.kwargs.mode=SameStep env.kwargs.tensors=true", "observation's own array"),
         ("env.kwargs.fault=same-rows env.kwargs.mode=SameStep", "observation's own array"),

@@ -67,7 +67,7 @@ def test_a_pool_on_ray_labels_every_step_though_a_labeller_is_killed(fitted, tmp
 @pytest.mark.parametrize(
     ("preset", "overrides", "message"),
     [
-        ("pendulum_sac", ODD, "Odd-v0 cannot render"),
+        ("pendulum_sac", ODD, "Odd-v0 has no rgb_array render mode"),
         ("video_reward", "reward.kind=classifier", "--objective tcc"),
         ("video_reward", "reward.kind=subgoal reward.actors=1", "cannot label subgoals"),
     ],

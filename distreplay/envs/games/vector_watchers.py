@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from distreplay.core.readings import LIMIT
 from distreplay.core.tally import TALLY, speak_of_lives
 from distreplay.core.values import BadValue, as_shape
+from distreplay.envs.info_keys import final_key
 
 
 class VectorWatcher:
@@ -59,7 +60,8 @@ class VectorWatcher:
         try:
             obs, reward, terminated, truncated, info = result
             self._newest = obs, info
-            if isinstance(info, Mapping) and "final_observation" in info:  # whatever mode it names
+            infos = [info] if isinstance(info, Mapping) else info
+            if self._mode is AutoresetMode.NEXT_STEP and any(final_key(one) for one in infos if one):
                 self._mode = AutoresetMode.SAME_STEP
             flags = self._column(terminated), self._column(truncated)
             self._count(self._column(reward), flags[0].astype(bool), flags[1].astype(bool), info)

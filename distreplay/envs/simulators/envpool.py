@@ -6,8 +6,6 @@ from typing import Any
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
-SEEDS = 2**30  # EnvPool adds each env's index to the seed, in an int32
-
 
 class Pool(VectorEnv):
     """An EnvPool that takes a seed in `reset`. EnvPool takes one only as it is built, so a seed builds it anew."""
@@ -33,7 +31,7 @@ class Pool(VectorEnv):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self._pool.close()
-            self._pool = self._build(seed=seed % SEEDS)
+            self._pool = self._build(seed=seed)
         return self._pool.reset()
 
     def step(self, actions: Any) -> Any:

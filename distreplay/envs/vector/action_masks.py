@@ -20,6 +20,7 @@ class MasksFromInfo(Layer):
     def __init__(self, env: CheckedVectorEnv, native: Native, key: str) -> None:
         super().__init__(env, space_with_mask(env.single_observation_space, key, native.parts))
         self.adds_mask = True
+        self.is_in_doubt = not native.shows_last_frames  # it may lack a final_info
         self._native = native
         self._key = key
         self._masks = np.ones((env.num_envs, native.parts.choices), np.int8)
@@ -30,12 +31,12 @@ class MasksFromInfo(Layer):
         return obs | self._read(info, needed)
 
     def after_step(self, actions: np.ndarray, result: StepResult) -> StepResult:
-        lacks_info = self._native.lacks_final_info
-        for env in np.flatnonzero(lacks_info & ~result.terminated):
-            raise EnvFailed(int(env)) from BadValue(
-                f"it cut an episode off and reset itself, and gave no final_info with its last {self._key!r}. {WAY_OUT}"
+        if not self._native.gives_first_info:
+            raise BadValue(
+                f"it reset itself and gave no final_info, so its info[{self._key!r}] is the ended episode's, and the "
+                f"next has no first mask. Give a final_info, or put the mask in the observation. {WAY_OUT}"
             )
-        given = given_by(result.info, self._key, self.num_envs) & ~lacks_info
+        given = given_by(result.info, self._key, self.num_envs)
         needed = ~result.terminated | given
         self._masks = self._masks * needed[:, None]  # a termination with no mask allows nothing
         return result._replace(obs=result.obs | self._read(result.info, needed))

@@ -49,6 +49,7 @@ class CheckedVectorEnv(VectorEnv):
     has_wrappers = False  # whether the user has put any around a plain env
     tallies: ReadTallies | None = None  # of its own games, where its rewards or ends may be other ones
     shows_last_frames = True  # whether `frames` can still draw the state in which an episode ended
+    is_in_doubt = False  # whether only an episode's end will show that it can be used
 
     @property
     def resets_next_step(self) -> bool:
@@ -89,6 +90,7 @@ class Layer(CheckedVectorEnv):
         self.has_wrappers = env.has_wrappers
         self.tallies = env.tallies
         self.shows_last_frames = env.shows_last_frames
+        self.is_in_doubt = env.is_in_doubt
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Leaves, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)

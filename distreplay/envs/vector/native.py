@@ -10,12 +10,19 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrap
 from gymnasium.wrappers import TransformObservation
 
 from distreplay.core.actions import ActionParts
-from distreplay.core.errors import CannotCombine, InputError
+from distreplay.core.errors import CannotCombine
 from distreplay.core.spaces import Space
 from distreplay.core.steps import Leaves
-from distreplay.core.values import BadValue, as_dtype, as_shape, check_result, from_torch, require
-from distreplay.envs.info_keys import with_text_keys
-from distreplay.envs.rendering import ByteFrames, as_bytes
+from distreplay.core.values import RESULTS, BadValue, as_dtype, as_shape, check_result, from_torch, require
+from distreplay.envs.info_keys import final_key, with_text_keys
+from distreplay.envs.rendering import ByteFrames, as_frame, is_one_picture
+from distreplay.envs.vector.autoreset import (
+    NAME_THE_MODE,
+    declared_mode,
+    final_obs,
+    is_gymnasiums_next_step,
+    refuse_observation_wrappers,
+)
 from distreplay.envs.vector.base import (
     CheckedVectorEnv,
     EnvFailed,
@@ -25,7 +32,7 @@ from distreplay.envs.vector.base import (
     row_of,
     rows_of,
 )
-from distreplay.envs.vector.info import of_env, with_final
+from distreplay.envs.vector.info import as_columns, holds_objects, of_env, with_final
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -36,6 +43,9 @@ class Native(CheckedVectorEnv):
     Same-step autoreset appears as disabled: the step returns the final observations, and the masked reset after it
     returns the first ones that the env has made already. An env that returns tensors is given tensors.
 
+    An env that gives last observations in its info has same-step autoreset, whatever it declares. That shows when its
+    first episode ends, so `resets_next_step` may turn false then.
+
     `step_limit` truncates episodes, for an env that takes no limit itself. Its autoreset must be disabled.
     """
 
@@ -44,7 +54,11 @@ class Native(CheckedVectorEnv):
     def __init__(self, env: VectorEnv, name: str, step_limit: int | None = None) -> None:
         self.env = env
         self.num_envs = env.num_envs
-        self._mode = _autoreset_mode(env, name)
+        self._declared = declared_mode(env)
+        self._mode = self._declared or AutoresetMode.SAME_STEP  # the only one that its steps can prove
+        self._is_sure = self._declared is AutoresetMode.SAME_STEP or is_gymnasiums_next_step(env)
+        self._has_ended = False  # any episode
+        self.is_in_doubt = self._declared is None
         if step_limit is not None and self._mode is not AutoresetMode.DISABLED:
             raise CannotCombine(
                 f"env.max_episode_steps is set, but {name} resets its envs by itself, and takes no argument "
@@ -63,7 +77,8 @@ class Native(CheckedVectorEnv):
         self.device: Any = None  # of the env's tensors, if it returns any
         self._ended = np.zeros(env.num_envs, bool)  # in the last step, and not reset since
         self._obs: Leaves = {}  # the newest from the env
-        self._info: dict[str, Any] = {}  # of the last step, which has the reset's for an env that reset itself in it
+        self.gives_first_info = True  # False: a step that reset envs gave only the info of the episodes that ended
+        self._first_info: dict[str, Any] = {}  # of the episodes that the env began by itself, in the last step
         self.parts = ActionParts(Space.of(env.single_action_space, "action"))
         self.first = ByteFrames(FirstEnv(self))
         base = env.unwrapped
@@ -75,7 +90,7 @@ class Native(CheckedVectorEnv):
         """Reset all envs, from one `seed`, or those in `options["reset_mask"]`."""
         self._ended = np.zeros(self.num_envs, bool)
         if options and self._mode is AutoresetMode.SAME_STEP:
-            return self._obs, self._info
+            return self._obs, self._first_info
         before = self._obs
         reset_mask = options["reset_mask"] if options else None
         self._lengths[slice(None) if reset_mask is None else reset_mask] = 0
@@ -83,10 +98,10 @@ class Native(CheckedVectorEnv):
             result = self.env.reset(seed=seed)
         else:
             result = self.env.reset(options={"reset_mask": reset_mask.copy()})
-        check_result("reset", result)
-        tensors = [leaf for leaf in self.space.flatten(result[0]).values() if hasattr(leaf, "detach")]
+        obs, info = self._checked("reset", result)
+        tensors = [leaf for leaf in self.space.flatten(obs).values() if hasattr(leaf, "detach")]
         self.device = tensors[0].device if tensors else None
-        self._obs = self._copy(result[0])
+        self._obs = self._copy(obs)
         if reset_mask is not None and not all(
             np.array_equal(before[p][~reset_mask], self._obs[p][~reset_mask]) for p in before
         ):
@@ -94,14 +109,15 @@ class Native(CheckedVectorEnv):
                 "a reset with options['reset_mask'] changed the observations of envs outside the mask. With autoreset "
                 "disabled, it must reset only those in the mask, and return the others' observations as they were."
             )
-        return self._obs, result[1]
+        return self._obs, with_text_keys(info)
 
     def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
         assert envs is None
         result = self.env.step(self.for_env(self.parts.for_env(actions.copy())))
-        check_result("step", result)
-        obs, reward, terminated, truncated, self._info = result
-        info: Mapping[str, Any] = with_text_keys(self._info)
+        if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
+            result = self._checked("step", result)
+        obs, reward, terminated, truncated, info = result
+        info = with_text_keys(info)
         try:
             reward = as_shape("reward", reward, (), self._all.shape)
             as_dtype("reward", reward, _FLOAT32)
@@ -117,37 +133,42 @@ class Native(CheckedVectorEnv):
         last = self._obs
         ended = terminated | truncated
         self.moved = self._all
+        any_ended = np.count_nonzero(ended)
+        if any_ended and not self._is_sure:
+            self._settle_mode(obs, info, ended)
         if self._mode is AutoresetMode.NEXT_STEP:
             self.restarted = self._ended.nonzero()[0]
-            self._check_next_step(ended, info)
             if len(self.restarted):
+                self._refuse_second_end(ended)
                 self.moved = (~self._ended).nonzero()[0]
-        elif self._mode is AutoresetMode.SAME_STEP and np.count_nonzero(ended):
-            last = self._final_obs(obs, info, ended.nonzero()[0])
+        elif self._mode is AutoresetMode.SAME_STEP and any_ended:
+            last = self._with_final_obs(obs, info, ended)
+            self.gives_first_info = info.get("final_info") is not None
+            self._first_info = info if self.gives_first_info else {}
             info = with_final(info, ended)
         self._ended = ended
         return StepResult(last, reward.astype(np.float64), terminated, truncated, info)
 
-    @property
-    def lacks_final_info(self) -> np.ndarray:
-        """The envs whose last step ended an episode, and gave only the next one's info."""
-        return self._ended & (self._mode is AutoresetMode.SAME_STEP and "final_info" not in self._info)
-
     def frames(self, envs: np.ndarray) -> list[np.ndarray]:
         if not len(envs):
             return []
-        drawn: Any = self.env.render()
-        if drawn is None or len(drawn) <= envs.max():
-            found = "None" if drawn is None else len(drawn)
+        if self._mode is AutoresetMode.SAME_STEP and self._ended[envs].any():
+            raise BadValue(
+                "it resets in the step that ends an episode, so the last state is gone before it can be drawn. Have "
+                "it put its frames in its observations."
+            )
+        drawn = self._render()
+        if is_one_picture(drawn) or drawn is None or len(drawn) <= envs.max():
+            found = "one picture" if is_one_picture(drawn) else drawn if drawn is None else len(drawn)
             raise BadValue(f"render must return a frame for each of its {self.num_envs} envs, not {found}.")
-        return [as_bytes(from_torch(drawn[env])) for env in envs.tolist()]
+        return [as_frame(drawn[env]) for env in envs.tolist()]
 
     def first_frame(self) -> Any:
         """Render env 0. Returns None for an episode's last state, if the env has reset itself from it already."""
         if self._mode is AutoresetMode.SAME_STEP and self._ended[0]:
             return None
-        frames = self.env.render()
-        return None if frames is None else from_torch(frames[0])
+        drawn = self._render()
+        return drawn if drawn is None or is_one_picture(drawn) else drawn[0]
 
     def for_env(self, value: Any) -> Any:
         """Turn the arrays in a nested value into tensors on the env's device, if the env returns tensors."""
@@ -164,6 +185,20 @@ class Native(CheckedVectorEnv):
     def close_extras(self, **kwargs: Any) -> None:
         self.env.close()
 
+    def _checked(self, method: str, result: Any) -> Any:
+        """Return what `reset` or `step` gave, with the info as one dict."""
+        if isinstance(result, tuple | list) and len(result) == len(RESULTS[method]) and holds_objects(result[-1]):
+            result = (*result[:-1], as_columns(f"the info from {method}", result[-1], self.num_envs))
+        check_result(method, result)
+        return result
+
+    def _render(self) -> Any:
+        """What `render` gives. A dict of cameras, each with a frame for each env, becomes a list of each env's."""
+        drawn = from_torch(self.env.render())
+        if isinstance(drawn, Mapping) and not any(map(is_one_picture, drawn.values())):
+            return list(zip(*drawn.values(), strict=True))
+        return as_frame(drawn) if isinstance(drawn, Mapping) else drawn
+
     def _copy(self, obs: Any) -> Leaves:
         leaves = convert_leaves(self.space, self.space.flatten(obs), self.num_envs)
         return {path: rows.copy() for path, rows in leaves.items()}
@@ -174,44 +209,47 @@ class Native(CheckedVectorEnv):
             require(label, flags, np.isfinite(flags) & (flags >= 0) & (flags == flags.round()), "a bool")
         return flags.astype(bool)
 
-    def _check_next_step(self, ended: np.ndarray, info: Mapping[str, Any]) -> None:
-        """Refuse the signs that the env resets in another way than it says."""
-        if "final_obs" in info:
+    def _settle_mode(self, obs: Any, info: Mapping[str, Any], ended: np.ndarray) -> None:
+        """As episodes end, see whether an env that does not declare same-step autoreset has it all the same."""
+        is_first_end = not self._has_ended
+        self._has_ended = True
+        key = final_key(info)
+        if key is None:
+            if self._declared is None:
+                raise BadValue(f"it must say how it resets, or steps across a reset would be stored. {NAME_THE_MODE}")
+            return
+        finals = final_obs(self.space, obs, info, key, ended)
+        has_reset = any((rows != self._obs[path][ended]).any() for path, rows in finals.items())
+        if not has_reset and self._declared is AutoresetMode.DISABLED:  # a further reset does no harm
+            return
+        if not has_reset or not is_first_end or self._step_limit is not None:
+            declared = self._declared.name if self._declared else "no mode"
             raise BadValue(
-                "its info has final_obs, as with same-step autoreset, but its metadata['autoreset_mode'] is NEXT_STEP. "
-                "Set that to the mode that it follows."
+                f"its info has {key}, as with same-step autoreset, but it declares {declared}. Set its "
+                "metadata['autoreset_mode'] to SAME_STEP; or to the mode that it follows, and remove that key."
             )
-        if len(self.restarted) and np.count_nonzero(again := ended & self._ended):
+        refuse_observation_wrappers(self.env, key)
+        self._mode = AutoresetMode.SAME_STEP
+        self._is_sure = True
+        self.metadata["autoreset_mode"] = AutoresetMode.DISABLED  # the layers above share this dict
+
+    def _refuse_second_end(self, ended: np.ndarray) -> None:
+        if np.count_nonzero(again := ended & self._ended):
             raise EnvFailed(int(again.argmax())) from BadValue(
                 "it ended an episode in the step that should only reset it, as its metadata['autoreset_mode'] is "
                 "NEXT_STEP. Return False for both flags in that step, or name the mode that it follows."
             )
 
-    def _final_obs(self, obs: Any, info: Mapping[str, Any], envs: np.ndarray) -> Leaves:
-        """Return the newest observations, with the final ones in the rows of `envs`."""
-        if (final := info.get("final_obs")) is None:
+    def _with_final_obs(self, obs: Any, info: Mapping[str, Any], ended: np.ndarray) -> Leaves:
+        """Return the newest observations, with the last ones in the rows of the envs that `ended`."""
+        if (key := final_key(info)) is None:
             raise BadValue(
                 "an episode ended, but the info has no final_obs. With same-step autoreset it must hold the episode's "
                 "last observation, which the last step's target needs."
             )
-        firsts = self.space.flatten(obs)
-        if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):  # one for each env
-            with rows_of(envs):
-                each = [self.space.flatten(final[i]) for i in envs]
-            ended: dict[str, Any] = {path: [flat[path] for flat in each] for path in self.space.leaves}
-            for path, values in ended.items():
-                _refuse_overwritten(values, firsts[path])
-        else:
-            ended = {}
-            for path, value in self.space.flatten(final).items():
-                shape = self.space.leaves[path].shape
-                rows = as_shape(f"final_{self.space.label(path)}", value, shape, self._all.shape)
-                _refuse_overwritten([value], firsts[path])
-                ended[path] = rows[envs]
         last = {path: rows.copy() for path, rows in self._obs.items()}
-        with rows_of(envs):
-            for path, rows in convert_leaves(self.space, ended, len(envs)).items():
-                last[path][envs] = rows
+        for path, rows in final_obs(self.space, obs, info, key, ended).items():
+            last[path][ended] = rows
         return last
 
 
@@ -264,20 +302,3 @@ class FirstEnv(gymnasium.Env):
             else:
                 return None
         return layer
-
-
-def _refuse_overwritten(finals: list[Any], first: Any) -> None:
-    rows = from_torch(first)
-    if any(final is first or np.shares_memory(from_torch(final), rows) for final in finals):
-        raise BadValue("info['final_obs'] is the observation's own array, which the reset overwrote. Copy it.")
-
-
-def _autoreset_mode(env: VectorEnv, name: str) -> AutoresetMode:
-    try:
-        return AutoresetMode(env.metadata.get("autoreset_mode"))
-    except ValueError:
-        raise InputError(
-            f"env.id {name} must say how it resets, or steps across a reset would be stored. Set its "
-            "metadata['autoreset_mode'] to gymnasium.vector.AutoresetMode.NEXT_STEP, SAME_STEP or DISABLED; it is "
-            f"{env.metadata.get('autoreset_mode')!r}."
-        ) from None

@@ -1,5 +1,7 @@
 """An env whose every frame can be checked by itself: its first four bytes say what the rest is."""
 
+from typing import ClassVar
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -36,3 +38,27 @@ class Camera(gymnasium.Env):
 
 
 gymnasium.register("Camera-v0", Camera, max_episode_steps=20)
+
+
+class TwoCameras(gymnasium.Env):
+    """Renders a list of a black and a white picture, or what is given as `drawn`."""
+
+    metadata: ClassVar = {"render_modes": ["rgb_array"]}
+    observation_space, action_space = spaces.Discrete(2), spaces.Discrete(2)
+
+    def __init__(self, render_mode=None, drawn=None):
+        self.render_mode = render_mode
+        self.drawn = drawn
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 1, 0.0, True, False, {}
+
+    def render(self):
+        return self.drawn or [np.full((8, 8, 3), shade, np.uint8) for shade in (0, 255)]
+
+
+def two_cameras(num_envs, render_mode=None):
+    return gymnasium.vector.SyncVectorEnv([lambda: TwoCameras(render_mode)] * num_envs)

@@ -23,8 +23,6 @@ class Counter(VectorEnv):
     def __init__(self, num_envs, mode="NextStep", tensors=False, fault=None, render_mode=None):
         self.num_envs, self.mode, self.tensors, self.fault = num_envs, mode, tensors, fault
         self.metadata = {} if fault == "no-mode" else {"autoreset_mode": AutoresetMode(mode)}
-        if fault == "wrong-mode":
-            self.mode = "SameStep"
         self.render_mode, self.taken = render_mode, []  # every true step, as (env, episode, step, action)
         self.obs, self.final = np.zeros((2, num_envs, 3), np.float32)
         self.reward, self.cost, self.final_cost = np.zeros((3, num_envs))
