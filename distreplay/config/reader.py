@@ -13,6 +13,7 @@ from distreplay.config.nodes import Node, dotted, from_data, merge
 from distreplay.config.parse import parse_file, parse_override
 from distreplay.config.presets import PRESETS, find_config
 from distreplay.config.scalars import read_scalar
+from distreplay.config.targets import merge_layer
 from distreplay.core.errors import InputError
 
 M = TypeVar("M", bound=BaseModel)
@@ -69,7 +70,7 @@ def _merged(
             if len(chain) + len(folders) >= MAX_FILES:
                 base.refuse(f"leads to more than {MAX_FILES} files, which is the limit.")
             add(parse_file(path), [*chain, path])
-        merge(root, (node for node in nodes[1:] if node.key[0] != "extends"), model)
+        merge_layer(root, (node for node in nodes[1:] if node.key[0] != "extends"), model, preset_nodes)
         folders.insert(0, folder)
         preset_nodes.extend(nodes if folder == PRESETS else ())
 
@@ -78,7 +79,7 @@ def _merged(
     else:
         add(list(from_data(source, origin)), [])
     for override in overrides:
-        merge(root, parse_override(override), model)
+        merge_layer(root, parse_override(override), model, preset_nodes)
     return root, folders, preset_nodes
 
 

@@ -65,3 +65,27 @@ def test_a_config_may_come_through_a_pipe():
     os.close(into)
     assert load_config(f"/dev/fd/{out}").run.seed == 7
     os.close(out)
+
+
+@pytest.mark.parametrize(
+    ("line", "target"),
+    [
+        ("halfcheetah_xqc env.id=HumanoidStandup-v5", None),
+        ("pendulum_sac env.id=gymnasium:MountainCarContinuous-v0", None),
+        ("halfcheetah_xqc env.id=Ant-v5 run.stop_at=3000", 3000),
+        ("halfcheetah_xqc run.stop_at=3000 env.id=Ant-v5", 3000),
+        ("halfcheetah_xqc env.id=envpool:HalfCheetah-v4", 5000),
+        ("pendulum_sac env.id=tests.support.envs.glitching:Glitch", -200),
+        ("fetch_pick_tqc env.id=FetchPush-v4", 0.8),
+    ],
+)
+def test_a_presets_return_to_stop_at_stays_with_its_task(line, target):
+    preset, *overrides = line.split()
+    assert load_config(preset, overrides).run.stop_at == target
+
+
+def test_a_file_that_names_another_task_keeps_only_its_own_target(tmp_path):
+    top = write(tmp_path, top="extends: cartpole_dqn\nenv: {id: Acrobot-v1}")
+    assert load_config(top).run.stop_at is None
+    top = write(tmp_path, top="extends: cartpole_dqn\nenv: {id: Acrobot-v1}\nrun: {stop_at: -100}")
+    assert load_config(top, ["env.id=MountainCar-v0"]).run.stop_at == -100
