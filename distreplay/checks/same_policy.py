@@ -1,6 +1,7 @@
 """Checking that earlier weights mean in a new run what they meant in the old one."""
 
 import json
+import shlex
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -73,14 +74,15 @@ def check_same_policy(
         agent.start_from(used)
         cause = other_behaviour(earlier.plan, earlier.arrays, plan, agent) or ""
     if cause:
-        parts = ", ".join(dict.fromkeys(_part(name) for name in unfilled or acting))
-        start_anew = f"To start a new policy from its other weights, set run.init_except=[{parts}]."
+        parts = dict.fromkeys(_part(name) for name in unfilled or acting)
+        start_anew = f"To start a new policy from its other weights, set run.init_except=[{','.join(parts)}]."
+        start_anew *= bool(networks - parts.keys())
         restore = _as_before(earlier.plan, plan, [*OF_THE_POLICY, "encoder"])
         raise _refusal(earlier, cause, f"{restore} {start_anew}".strip())
 
 
 def _refusal(earlier: Earlier, cause: str, way_out: str) -> OtherPolicy:
-    message = f"run.init_from: the weights of {earlier.source} would not act as they did: {cause} {way_out}"
+    message = f"run.init_from: the weights of {earlier.source} would not act as they did: {cause} {way_out}".strip()
     return OtherPolicy(message, cause)
 
 
@@ -122,7 +124,8 @@ def _as_before(before: AgentPlan, after: AgentPlan, names: Sequence[str]) -> str
     """Advise the overrides that give these settings their earlier values."""
     old, new = _settings(before), _settings(after)
     keys = [key for key in old if key.partition(".")[0] in names and old[key] != new.get(key, old[key])]
-    return f"Set {' '.join(f'agent.{key}={old[key]}' for key in keys)}." if keys else ""
+    words = [f"agent.{key}={shlex.quote(old[key]) if ' ' in old[key] else old[key]}" for key in keys]
+    return f"Set {' '.join(words)}." if words else ""
 
 
 def _settings(plan: AgentPlan) -> dict[str, str]:
