@@ -18,6 +18,7 @@ RESULTS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "tr
 _NUMBERS = (float, int, np.bool_, Real)  # Real is the slow test
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_ONE_THREAD = 10_000  # values, beyond which OpenBLAS wakes its threads. On a busy machine that takes milliseconds.
 
 # While it is true, a finite number that float32 cannot hold becomes the largest that it can, and is no error. It is
 # for workers, which go on to set absurd readings aside, and for their start-up checks.
@@ -84,7 +85,10 @@ def as_dtype(label: str, array: np.ndarray, dtype: np.dtype, start: int | None =
 
 def sum_of_squares(values: np.ndarray) -> float:
     """Of an array of floats. It is one pass with no temporary, and so the quickest bound on their sizes."""
-    return float(np.vdot(values, values))
+    if values.size <= _ONE_THREAD:
+        return float(np.vdot(values, values))
+    flat = values.reshape(-1)
+    return sum(sum_of_squares(flat[first : first + _ONE_THREAD]) for first in range(0, flat.size, _ONE_THREAD))
 
 
 def all_finite(values: np.ndarray) -> bool:
