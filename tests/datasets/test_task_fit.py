@@ -29,6 +29,12 @@ HINDSIGHT = "replay.hindsight={}"
 CLIPPED = "env.wrappers=[{name: gymnasium.wrappers:ClipReward, args: {min_reward: 0, max_reward: 2}}]"
 
 
+class Tipping(gymnasium.Wrapper):
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, reward + 1, *rest
+
+
 def of_everything(obs, action, next_obs, reward, info):
     return obs[0] + 2 * action[1] + 3 * next_obs[1] + 4 * reward + 5 * info["step"]
 
@@ -39,6 +45,10 @@ def of_the_state(obs, action, next_obs, reward, info):
 
 def of_a_rare_entry(obs, action, next_obs, reward, info):
     return info.get("crashed", 0)
+
+
+def of_b(obs, action, next_obs, reward, info):
+    return next_obs["b"][0]
 
 
 def doubled(obs, action, next_obs, reward, info):
@@ -57,7 +67,8 @@ def stored(path, overrides=""):
     """The episodes that a run's buffer gets of a dataset."""
     config = load_config("pendulum_sac", words(f"{SHAPED} replay.capacity=999 demos.path={path} {overrides}"))
     setup = launch.check(config.resolved()).setup
-    replay = ReplayBuffer(setup.replay.spec.obs, setup.replay.spec.action, 999, frame_stack=setup.env.stacks)
+    spec = setup.replay.spec
+    replay = ReplayBuffer(spec.obs, spec.action, 999, frame_stack=setup.env.stacks, storage=config.replay.storage)
     add_demos(replace(config.demos, share=0), replay, setup)
     return list(replay.episodes())
 
@@ -212,11 +223,13 @@ def test_a_runs_steps_and_their_export_keep_the_reward_that_they_got(tmp_path):
         assert stored(path, options)[0].reward.tolist() == [6, 14, 10]
 
 
-@pytest.mark.parametrize("options", ["env.action_repeat=2", CLIPPED])
+@pytest.mark.parametrize(
+    "options", ["env.action_repeat=2", f"env.wrappers=[{HERE}:Tipping]", f"{CLIPPED} workers.count=0"]
+)
 def test_steps_of_other_timing_or_wrappers_need_the_users_word(tmp_path, options):
     for path, run_with, cause in [
         (collected(tmp_path / "plain"), options, "was recorded with"),
-        (collected(tmp_path / "changed", options), "", "was recorded with"),
+        (collected(tmp_path / "changed", options.removesuffix(" workers.count=0")), "", "was recorded with"),
         (written(tmp_path / "unknown"), options, "does not say"),
     ]:
         assert re.search(f"{cause}.*demos.same_task=true", refusal(path, run_with))
@@ -226,6 +239,22 @@ def test_steps_of_other_timing_or_wrappers_need_the_users_word(tmp_path, options
 def test_a_dataset_holds_no_argument_of_the_env(tmp_path):
     collected(tmp_path / "data", "env.kwargs.stray=1.23456")
     assert "23456" not in (tmp_path / "data/data/metadata.json").read_text()
+
+
+def test_the_steps_of_a_run_with_a_learned_reward_come_with_the_envs(tmp_path):
+    episode = replace(next(iter(read_dataset(written(tmp_path / "plain")))), extra={"env_reward": [7, 8, 9]})
+    write_dataset(tmp_path / "data", [episode], PAIR, PAIR)
+    assert stored(tmp_path / "data")[0].reward.tolist() == [7, 8, 9]
+    assert stored(tmp_path / "data", "demos.reward=dataset")[0].reward.tolist() == [1, 1, 1]
+
+
+def test_the_reward_function_gets_no_mask_and_any_dropped_leaf(tmp_path):
+    options = f"env.kwargs.obs=ab env.reward={HERE}:of_b replay.storage.b=drop"
+    path = collected(tmp_path / "data", "env.kwargs.obs=ab")
+    assert np.array_equal(stored(path, options)[0].reward, next(iter(read_dataset(path))).obs["b"][1:, 0])
+    taxi = "env.id=Taxi-v4 env.max_episode_steps=3"
+    episode = stored(collected(tmp_path / "taxi", taxi), f"{taxi} env.reward={HERE}:of_the_state")[0]
+    assert np.array_equal(episode.reward, episode.obs["obs"][1:])
 
 
 def reaching(path, add=0.0, steps=4):

@@ -159,6 +159,12 @@ def test_the_printed_command_takes_what_can_carry_over(run, change, carried):
         assert not list(differences(load_config(Path(new.run.dir, "config.yaml"), [change]), new))
 
 
+def test_what_the_config_says_of_its_dataset_does_not_hold_for_the_carried_steps(run):
+    train(second := run.with_name("second"), f"{QUICK} demos.path={run} demos.share=0 demos.reward=dataset")
+    new = follow(refused(second, "resume", second, "run.seed=1", "run.env_steps=1"))
+    assert (Path(new.demos.path), new.demos.reward) == (second, "auto")
+
+
 def test_a_full_buffer_carries_over_whole(tmp_path):
     train(run := tmp_path / "run", f"{QUICK} replay.capacity=60 replay.shards=2 workers.envs=1")
     new = follow(refused(run, "resume", run, "run.seed=1", "run.env_steps=1"))

@@ -1,6 +1,6 @@
 """Giving a dataset's steps the reward of `env.reward`, from what the dataset kept of that function's arguments."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -70,20 +70,25 @@ class OwnRewards:
         """Return the T rewards. `reward` is the env's own, or None if that is not known."""
         if (repeat := self._env.factory.settings.action_repeat) > 1:
             raise InputError(f"env.reward is summed over the {repeat} steps of a repeat, which it lacks. {WAY_OUT}")
-        frames = {
-            path: np.array(values[:, -1] if path in self._env.stacks else values)
-            for path, values in obs.items()
-            if path not in self._changed
-        }
-        absent = {path: _Absent(f"{self._obs.label(path)} as the env gives it") for path in self._obs.leaves}
-        steps = len(next(iter(action.values())))
-        own = [_Absent("the env's own reward")] * steps if reward is None else reward.tolist()
-        paid = np.empty(steps)
-        for step in range(steps):
-            before, after = (self._obs.nest(absent | _row(frames, t)) for t in (step, step + 1))
-            taken = self._env.action.nest(_row(action, step))
+        count = len(next(iter(action.values())))
+        frames: dict[str, Any] = {}
+        for path in self._obs.leaves:
+            if path in obs and path not in self._changed:
+                frames[path] = obs[path][:, -1] if path in self._env.stacks else obs[path]
+            else:
+                frames[path] = _Absent(f"{self._obs.label(path)} as the env gives it")
+        steps = zip(
+            map(self._obs.nest, _rows(frames, 0, count)),
+            map(self._env.action.nest, _rows(action, 0, count)),
+            map(self._obs.nest, _rows(frames, 1, count)),
+            [_Absent("the env's own reward")] * count if reward is None else reward.tolist(),
+            map(_Info, _rows(info, 0, count)),
+            strict=True,
+        )
+        paid = np.empty(count)
+        for step, arguments in enumerate(steps):
             try:
-                paid[step] = self._function(before, taken, after, own[step], _Info(_row(info, step)))
+                paid[step] = self._function(*arguments)
             except _NotKept as lacking:
                 cause = f"needs {lacking} at step {start + step}, which the dataset lacks"
                 raise InputError(f"env.reward {cause}. {WAY_OUT}") from None
@@ -102,9 +107,14 @@ def _made_by_options(env: EnvDescription, path: str) -> bool:
     return bool(settings.resize or settings.grayscale or settings.atari) and frame_axes > 1
 
 
-def _row(columns: Mapping[str, np.ndarray], step: int) -> dict[str, Any]:
-    """Copies, as the function may write to its arguments."""
-    return {name: values[step].copy() for name, values in columns.items()}
+def _rows(columns: Mapping[str, Any], first: int, count: int) -> Iterator[dict[str, Any]]:
+    """Yield each row of a copy of the columns, as the function may write to its arguments."""
+    copies = {
+        name: [values] * count if type(values) is _Absent else np.array(values[first : first + count])
+        for name, values in columns.items()
+    }
+    for row in range(count):
+        yield {name: values[row] for name, values in copies.items()}
 
 
 def _as_the_env_gives_it(env: EnvDescription) -> Space:

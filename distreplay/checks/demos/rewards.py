@@ -7,7 +7,7 @@ import numpy as np
 
 from distreplay.checks.demos.goals import FROM_ENV, CannotJudge, GoalJudge, GoalSteps
 from distreplay.checks.demos.own_reward import OwnRewards
-from distreplay.checks.demos.recording import reward_wrappers
+from distreplay.checks.demos.recording import wrappers_change_rewards
 from distreplay.checks.goals import build_hindsight
 from distreplay.checks.preflight import Setup
 from distreplay.config.sections import HindsightSettings
@@ -34,18 +34,14 @@ class RewardFit:
         self._is_final = how == "auto" and self._stored_by == ours.reward
         self._own_rewards = OwnRewards(setup.env) if ours.reward else None
         self._from_env = how == "env"
-        compares = self._hindsight or self._from_env or (theirs != ours and _pays_as_its_functions(setup))
-        options = _goal_functions(setup, obs) if compares else None
+        options = _goal_functions(setup, obs) if self._hindsight or self._from_env or theirs != ours else None
+        if options and not self._hindsight and not _pays_as_its_functions(setup):
+            options = None
         self._judge = options and GoalJudge(options, obs, setup.env.action, setup.env.stacks)
         if self._from_env and not self._judge:
             raise InputError(
-                f"demos.reward is env, but {setup.env.id} has no compute_reward of achieved_goal and desired_goal. "
-                "Compute the rewards in demos.map, or name the task's in env.reward."
-            )
-        if self._from_env and not self._hindsight and not _pays_as_its_functions(setup):
-            raise InputError(
-                "demos.reward is env, but env.action_repeat, a wrapper or outside actors change what the env's "
-                "compute_reward gives. Compute the rewards in demos.map."
+                f"demos.reward is env, but {setup.env.id} has no compute_reward of achieved_goal and desired_goal, "
+                "or its steps get other rewards, by a wrapper or env.action_repeat. Compute the rewards in demos.map."
             )
 
     def __call__(self, steps: GoalSteps, stored: np.ndarray, terminated: bool) -> tuple[np.ndarray, bool]:
@@ -101,7 +97,7 @@ class RewardFit:
 def _pays_as_its_functions(setup: Setup) -> bool:
     """Whether nothing is known to come between a goal env's functions and the rewards of the run's steps."""
     config = setup.config
-    return config.env.action_repeat == 1 and not config.outside_only and not reward_wrappers(config)
+    return config.env.action_repeat == 1 and not config.outside_only and not wrappers_change_rewards(setup)
 
 
 def _goal_functions(setup: Setup, obs: Space) -> Hindsight | None:
