@@ -1,5 +1,6 @@
 """Checking a config against its env before a run starts, and deriving all that the actors are built from."""
 
+import logging
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -47,6 +48,8 @@ from distreplay.replay.spec import Spec
 from distreplay.replay.storage.relabel import Relabeller
 from distreplay.rewards.model import read_model
 from distreplay.rewards.plan import RewardPlan
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -142,9 +145,10 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
 
 def _refuse_running_statistics(config: Config, trial: Trial, earlier: Config | None) -> None:
     """A run goes on with the wrappers that it began with, as its stored steps are theirs."""
-    if earlier and (earlier.env.id, earlier.env.wrappers) == (config.env.id, config.env.wrappers):
-        return
-    if problem := find_running_statistics(trial.description, trial.envs, may_step=config.workers.count > 0):
+    problem = find_running_statistics(trial.description, trial.envs, may_step=config.workers.count > 0)
+    if problem and earlier and (earlier.env.id, earlier.env.wrappers) == (config.env.id, config.env.wrappers):
+        log.warning("%s That takes a new run.", problem)
+    elif problem:
         raise InputError(problem)
 
 

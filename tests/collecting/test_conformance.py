@@ -296,7 +296,7 @@ def test_scores_are_of_whole_games_while_training_sees_clipped_lives(options, en
             assert [episode.reward.tolist() for episode in episodes] == [life] * len(firsts) * agents
 
 
-@pytest.mark.parametrize("ends", arcade.ENDS)
+@pytest.mark.parametrize("ends", ["going on", pytest.param("restarting", marks=pytest.mark.slow)])
 def test_a_run_and_its_commands_report_whole_games(ends, tmp_path):
     run = tmp_path / "run"
     train(run, f"env.id={arcade.__name__}:wrapped env.kwargs.ends={ends} run.env_steps=60", "cartpole_dqn")

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import safetensors.numpy
 
+from distreplay.checkpoint.folder import RunFolder
+from distreplay.checks.preflight import prepare
 from distreplay.config.schema import load_config
 from distreplay.core.weights import META_KEY, read_weights
 from distreplay.runtime.resuming.old_scores import with_ale_clipping
@@ -35,3 +37,11 @@ def test_a_best_policy_that_was_chosen_on_clipped_rewards_is_scored_again(tmp_pa
 def test_an_old_run_of_ales_vector_env_keeps_its_rewards(overrides, clips):
     config = load_config("cartpole_vector", ["env.id=ALE/Pong-v5", *overrides])
     assert with_ale_clipping(config).env.kwargs == {"reward_clipping": clips}
+
+
+def test_an_old_run_goes_on_with_its_running_statistics(tmp_path, caplog):
+    run = shutil.copytree(STORED, tmp_path / "run")
+    path = run / "config.yaml"
+    path.write_text(path.read_text().replace("wrappers: []", "wrappers: ['gymnasium.wrappers:NormalizeReward']"))
+    assert prepare(load_config(path), RunFolder(run)).env.has_wrappers
+    assert "The wrapper NormalizeReward" in caplog.text

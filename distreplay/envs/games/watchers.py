@@ -10,7 +10,7 @@ import numpy as np
 
 from distreplay.core.readings import LIMIT
 from distreplay.core.tally import TALLY, ReadTallies, speak_of_lives
-from distreplay.core.values import BadValue, as_flag, as_shape
+from distreplay.core.values import BadValue, as_shape
 from distreplay.envs.checked import layers, own_wrappers
 
 # The layers of PettingZoo's own envs, which change no reward.
@@ -56,7 +56,8 @@ class Watcher:
         self._outer.reset = wraps(self._outer_reset)(partial(self._begin_episode))  # a check reads its signature
 
     def tally(self) -> tuple:
-        has_lives = not (self._over and self._last[1]) and self._has_lives()  # it is slow, and matters only then
+        ended_by_itself = self._last[1] if self._is_new else self._over
+        has_lives = not ended_by_itself and self._has_lives()  # which is slow, and matters only then
         return self._score, self._over, self._restarts, *self._last, self._held, has_lives
 
     def _begin_episode(self, **arguments: Any) -> Any:
@@ -105,7 +106,7 @@ class Watcher:
             self._score = 0.0
         try:
             self._count(result)
-        except (BadValue, AttributeError, TypeError, ValueError):  # a wrapper gives it the usual form, or the run stops
+        except (BadValue, AttributeError, RuntimeError, TypeError, ValueError):  # a wrapper mends it, or the run stops
             self._score = math.nan
             self._over = True
         return result
@@ -117,7 +118,7 @@ class Watcher:
         obs, reward, terminated, truncated, info = result
         self._newest = obs, info
         self._score += _sound(reward)
-        self._over = as_flag("terminated", terminated) or as_flag("truncated", truncated)
+        self._over = bool(terminated or truncated)
 
     def _any_action(self) -> Any:
         return self._outer.action_space.sample()
