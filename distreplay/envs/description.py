@@ -12,11 +12,12 @@ from distreplay.core.scorer import SUCCESS_KEYS, Scorer
 from distreplay.core.spaces import Space
 from distreplay.envs.action_mask import DEFAULT_KEY, find_mask, mask_paths
 from distreplay.envs.build import EnvFactory, has_method
-from distreplay.envs.mask_methods import mask_method, team_mask_method, vector_mask_method
 from distreplay.envs.games.scorer import GameScorer
+from distreplay.envs.mask_methods import mask_method, team_mask_method, vector_mask_method
 from distreplay.envs.opening import open_envs
 from distreplay.envs.stepper import Stepper
 from distreplay.envs.vector.base import CheckedVectorEnv, Layer
+from distreplay.envs.vector.info import of_env
 from distreplay.envs.vector.native import Native
 from distreplay.envs.vector.teams import Teams
 
@@ -112,8 +113,7 @@ def gives_masks(envs: Stepper, may_reset: bool = True) -> bool:
     if not may_reset:
         return False
     first = envs.reset([0]).rows[0]
-    action_masks = envs.info.get(DEFAULT_KEY)
-    return action_masks is not None and action_masks[first] is not None
+    return DEFAULT_KEY in envs.info and DEFAULT_KEY in of_env(envs.info, int(first))
 
 
 def _has_mask_method(env: CheckedVectorEnv) -> bool:

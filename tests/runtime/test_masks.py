@@ -51,6 +51,12 @@ def test_a_method_gives_each_state_its_mask(env):
         assert np.array_equal(obs.get("action_mask", obs.get("valid_moves")), obs["obs"][:, 1:])
 
 
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_a_vector_env_may_give_masks_by_part_of_a_dict_action(mode):
+    replay = collected(f"env.id={MODULE}:keyed_vector env.vector=true env.kwargs.mode={mode}", 60)
+    assert replay.get(replay.keys()).next_obs["action_mask"].tolist() == [[0, 0, 1, 1, 0, 0]] * 60
+
+
 def test_a_policy_that_was_trained_by_a_method_takes_its_masks_in_the_info(tmp_path):
     assert train(tmp_path, f"env.id={MODULE}:Asked run.env_steps=100", PRESET) == 0
     assert run_cli("eval", tmp_path).returncode == 0
@@ -72,6 +78,7 @@ def test_an_absent_branch_takes_its_first_choice(options):
     assert len(masks) == 200 and 0 < masks.any(1).mean() < 1
 
 
+@pytest.mark.slow
 def test_a_saved_policy_takes_the_first_choice_of_an_absent_branch(tmp_path):
     assert train(tmp_path / "run", f"env.id={MODULE}:Units run.env_steps=100", PRESET) == 0
     assert run_cli("export-policy", tmp_path / "run", "--out", tmp_path / "policy.onnx").returncode == 0

@@ -10,7 +10,7 @@ from distreplay.core.steps import Leaves
 from distreplay.core.values import BadValue, from_torch
 from distreplay.envs.action_mask import missing_mask, space_with_mask
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed, Layer, StepResult
-from distreplay.envs.vector.info import given_by
+from distreplay.envs.vector.info import given_by, of_envs
 from distreplay.envs.vector.native import Native
 
 
@@ -28,7 +28,7 @@ class MasksFromInfo(Layer):
     def after_reset(self, envs: np.ndarray, obs: Leaves, info: Mapping[str, Any]) -> Leaves:
         needed = np.zeros(self.num_envs, bool)
         needed[envs] = True
-        return obs | self._read(info, needed)
+        return obs | self._read(self._by_env(info), needed)
 
     def after_step(self, actions: np.ndarray, result: StepResult) -> StepResult:
         if not self._native.gives_first_info:
@@ -36,10 +36,17 @@ class MasksFromInfo(Layer):
                 f"it reset itself and gave no final_info, so its info[{self._key!r}] is the ended episode's, and the "
                 f"next has no first mask. Give a final_info, or put the mask in the observation. {WAY_OUT}"
             )
-        given = given_by(result.info, self._key, self.num_envs)
+        info = self._by_env(result.info)
+        given = given_by(info, self._key, self.num_envs)
         needed = ~result.terminated | given
         self._masks = self._masks * needed[:, None]  # a termination with no mask allows nothing
-        return result._replace(obs=result.obs | self._read(result.info, needed))
+        return result._replace(obs=result.obs | self._read(info, needed))
+
+    def _by_env(self, info: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Turn masks that come by part of a Dict action, each with a row for every env, into a dict for each env."""
+        if not isinstance(info.get(self._key), Mapping):
+            return info
+        return {self._key: [masks or None for masks in of_envs(info[self._key], list(range(self.num_envs)))]}
 
     def _read(self, info: Mapping[str, Any], needed: np.ndarray) -> Leaves:
         if (lacking := needed & ~given_by(info, self._key, self.num_envs)).any():

@@ -170,6 +170,10 @@ class Keyed(gymnasium.Env):
         return self.given, 0.0, False, False, self.info
 
 
+def keyed_vector(num_envs, mode):
+    return gymnasium.vector.SyncVectorEnv([lambda: TimeLimit(Keyed("info"), 3)] * num_envs, autoreset_mode=mode)
+
+
 class Relay(ParallelEnv):
     """Runner i takes 2i + 2 steps for a reward of i + 1 each, and the last joins after one. It sees (i, its steps)."""
 
