@@ -103,7 +103,7 @@ def eval(
     for key in keys:
         if key.partition(".")[0] not in ("env", "eval") and key != "run.code":
             raise InputError(f"{key} cannot change a saved policy's score. Override only env and eval settings.")
-    from distreplay.runtime.saved_policy import SavedPolicy
+    from distreplay.cli.saved_policy import SavedPolicy
 
     saved = SavedPolicy(run_dir, overrides or (), which)
     if episodes is None:

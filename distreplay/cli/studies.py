@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
@@ -12,6 +12,9 @@ from distreplay.cli.runs import Address, ConfigName, Overrides
 from distreplay.core.errors import InputError, Unreadable
 from distreplay.core.files import is_uri, make_folder, replace_file
 from distreplay.core.imports import require_extra
+
+if TYPE_CHECKING:
+    from distreplay.collecting.messages import Score
 
 
 def sweep(
@@ -49,7 +52,7 @@ def sweep(
         space = SearchSpace(config, overrides or (), ranges or (), grid or (), seeds, Path(out).expanduser())
         for end in space.ends():
             launch.check(end.resolved())
-        raise Exit(Search(space, parallel or 1).run(trials, prune))
+        raise Exit(Search(space, parallel or 1, _play_best).run(trials, prune))
     runs = sweeps.plan(config, overrides or (), grid or (), seeds, out := out or default)
     parallel = parallel and min(
         parallel, sweeps.MAX_TRIALS
@@ -76,6 +79,12 @@ def sweep(
     script = make_folder(logs) / "sweep.sbatch"
     replace_file(script, text.encode())
     print(f"Wrote an array of {len(runs)} runs. Start or resume it with: sbatch {shlex.quote(str(script))}")
+
+
+def _play_best(run_dir: str, episodes: int, seed: int) -> "Score":
+    from distreplay.cli.saved_policy import SavedPolicy
+
+    return SavedPolicy(run_dir).play(episodes, seed)
 
 
 def plot(

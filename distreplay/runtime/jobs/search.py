@@ -5,6 +5,7 @@ import math
 import statistics
 import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import FrozenTrial, TrialState
 
 from distreplay.checkpoint.folder import RunFolder
+from distreplay.collecting.messages import Score
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config, load_config
 from distreplay.core.errors import InputError, RunError
@@ -29,6 +31,8 @@ from distreplay.runtime.signals import CTRL_C, STOPPED_EARLY, StopSignals
 STARTUP_TRIALS = 5  # that are drawn at random and run to their end, so that there is something to compare with
 WARM_UP = 0.25  # of a run's budget, before which none is stopped
 POLL_SECONDS = 0.25
+
+Play = Callable[[str, int, int], Score]  # scores a run's best policy on so many fresh episodes, from a seed
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +54,9 @@ class _Active:
 class Search:
     """A trial's score is the mean, over its seeds, of `run.stop_metric` in the test of the best policy."""
 
-    def __init__(self, space: SearchSpace, parallel: int) -> None:
+    def __init__(self, space: SearchSpace, parallel: int, play: Play) -> None:
         self._space = space
+        self._play = play
         self._parallel = parallel
         self._best = space.out / "best.yaml"
         self._active: list[_Active] = []
@@ -92,8 +97,6 @@ class Search:
 
     def _score_anew(self, best: FrozenTrial) -> Estimate | None:
         """Score the winner's policies on episodes of their own, as those that ranked it first flatter it."""
-        from distreplay.runtime.saved_policy import SavedPolicy
-
         outcomes = []
         for run in self._space.runs(best.number, best.params):
             config = run.config
@@ -101,7 +104,7 @@ class Search:
                 return None
             episodes = config.confirm_episodes or config.eval.episodes
             try:
-                outcomes += SavedPolicy(run.location).play(episodes, config.run.seed).outcomes
+                outcomes += self._play(run.location, episodes, config.run.seed).outcomes
             except (InputError, RunError) as error:
                 log.warning("The best trial cannot be scored on fresh episodes. %s", error)
                 return None
