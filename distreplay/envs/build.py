@@ -256,10 +256,10 @@ class EnvFactory:
     def _missing_packages(self) -> Iterator[None]:
         try:
             yield
-        except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled) as error:
+        except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
             if advice := install_advice(error):
                 raise InputError(f"env.id {self.settings.id!r}, as it is set up, needs {advice}") from None
-            raise
+            raise InputError(f"env.id {self.settings.id!r} cannot be built here: {described(error)}") from None
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import yaml
 
@@ -18,6 +19,7 @@ from distreplay.envs.description import describe
 from distreplay.envs.registry import is_vector_only
 from distreplay.envs.rendering import use_headless_defaults
 from distreplay.envs.settings import EnvSettings
+from distreplay.envs.simulators.envpool import needed_settings
 
 SMALL_IMAGE, SMALL_STATE, REPLAY_BYTES = 64, 16, 4_000_000_000
 TRIAL_STEPS = 1000  # in which a rare penalty outside the reward function has a chance to show
@@ -84,8 +86,16 @@ def _agent_lines(agent: str, small: bool, cameras: bool) -> list[tuple[str, str]
     return [*lines, (f"  tau: {0.02 if small or agent == 'tqc' else 0.005}", "how fast the target network follows")]
 
 
-def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
+def _factory(env_id: str, vector: bool) -> EnvFactory:
+    """With the settings that some of EnvPool's tasks need, to have bounded actions or only legal ones."""
     factory = EnvFactory(EnvSettings(id=env_id, vector=vector))
+    if not factory.settings.is_envpool:
+        return factory
+    return EnvFactory(replace(factory.settings, **needed_settings(factory.spec.kwargs["task"])))
+
+
+def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
+    factory = _factory(env_id, vector)
     atari = "ale_py" in str(factory.spec.entry_point)
     with open_trial(factory) as trial:
         env = trial.description
@@ -93,7 +103,7 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
     obs = env.obs
     action = env.action
     if action.action_mask and action.action_mask.from_info:
-        obs = describe(factory, "start-up check").obs
+        obs = describe(factory.with_options(action_mask=None), "start-up check").obs
     goals = "compute_reward" in env.goal_functions and {"achieved_goal", "desired_goal"} <= obs.leaves.keys()
     kind = ActionParts(action).kind
     stored = obs.without(obs.non_arrays)
@@ -123,7 +133,8 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
         ("env:", f"observes {obs}; acts in {action}"),
         (f"  id: {quoted}", ""),
         vector and ("  vector: true", "one call steps all of a worker's envs"),
-        ("  kwargs: {}", "for its constructor"),
+        (f"  kwargs: {json.dumps(factory.settings.kwargs)}", "for its constructor"),
+        factory.settings.action_mask and (f"  action_mask: {factory.settings.action_mask}", "the legal actions"),
         atari and ("  atari: true", "the standard preprocessing"),
         atari and ("  frame_stack: 4", ""),
         not (atari or vector or factory.spec.max_episode_steps)

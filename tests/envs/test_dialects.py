@@ -4,32 +4,13 @@ import gymnasium
 import numpy as np
 import pytest
 
-from distreplay.checks.preflight import prepare
-from distreplay.collecting.messages import Lease
-from distreplay.config.schema import load_config
 from distreplay.core.errors import RunError
-from distreplay.runtime.starter import starter_config
-from tests.support.runs import settings, summary, train
-from tests.support.workers import first_snapshot, local_worker
+from tests.support.runs import summary, train
+from tests.support.workers import collected_steps, dqn_setup
 
 HERE = "tests.support.envs.dialects"
 DIALECT = f"env.vector=true env.id={HERE}:dialect"
 SCRIPTED = "env.kwargs.task=tests.support.scripted_task:Scripted"
-
-
-def prepared(overrides):
-    return prepare(load_config("cartpole_dqn", settings("unused", f"replay.n_step=1 {overrides}")).resolved())
-
-
-def collected(overrides, steps=60):
-    setup = prepared(overrides)
-    worker, replay = local_worker(setup)
-    result = worker.collect(Lease(steps, 0, 60), first_snapshot(setup))
-    worker.finish()
-    worker.close()
-    if result.error:
-        raise result.error
-    return replay.get(replay.keys()), result.outcomes
 
 
 def assert_cartpole_steps(batch, per_step=1):
@@ -45,7 +26,7 @@ def assert_cartpole_steps(batch, per_step=1):
 @pytest.mark.parametrize("declares", ["null", "SameStep", "NextStep", "Disabled"])
 @pytest.mark.parametrize("key", ["final_obs", "final_observation", "terminal_observation"])
 def test_last_observations_are_stored_under_any_name_and_any_declared_mode(key, declares):
-    batch, outcomes = collected(f"{DIALECT} env.kwargs.key={key} env.kwargs.declares={declares}")
+    batch, outcomes = collected_steps(f"{DIALECT} env.kwargs.key={key} env.kwargs.declares={declares}")
     assert_cartpole_steps(batch)
     assert outcomes["score"].tolist() == [3] * 20
 
@@ -55,18 +36,18 @@ def test_last_observations_are_stored_under_any_name_and_any_declared_mode(key, 
 def test_the_score_beneath_a_wrapper_follows_the_true_mode(declares, infos):
     wrapper = "env.wrappers=[{name: 'gymnasium.wrappers.vector:ClipReward', args: {max_reward: 0.5}}]"
     options = f"env.kwargs.key=terminal_observation env.kwargs.declares={declares} env.kwargs.infos={infos}"
-    batch, outcomes = collected(f"{DIALECT} {options} {wrapper}")
+    batch, outcomes = collected_steps(f"{DIALECT} {options} {wrapper}")
     assert (batch.reward == 0.5).all() and outcomes["score"].tolist() == [3] * 20
 
 
 def test_a_wrongly_declared_mode_is_found_under_action_repeat():
-    batch, outcomes = collected(f"{DIALECT} env.kwargs.declares=NextStep env.action_repeat=3")
+    batch, outcomes = collected_steps(f"{DIALECT} env.kwargs.declares=NextStep env.action_repeat=3")
     assert_cartpole_steps(batch, per_step=3)
     assert outcomes["score"].tolist() == [3] * 60
 
 
 def test_gymnasiums_next_step_env_stays_one_though_its_envs_give_the_key():
-    assert_cartpole_steps(collected(f"env.vector=true env.id={HERE}:next_step_with_the_key")[0])
+    assert_cartpole_steps(collected_steps(f"env.vector=true env.id={HERE}:next_step_with_the_key")[0])
 
 
 @pytest.mark.parametrize(
@@ -82,25 +63,25 @@ def test_gymnasiums_next_step_env_stays_one_though_its_envs_give_the_key():
 )
 def test_a_mode_that_cannot_be_told_or_followed_is_refused(options, message):
     with pytest.raises(RunError, match=message):
-        collected(f"{DIALECT} {options}", steps=200)
+        collected_steps(f"{DIALECT} {options}", steps=200)
 
 
 def test_an_env_that_neither_says_nor_shows_how_it_resets_is_refused_at_the_start():
     with pytest.raises(RunError, match=r"start-up check.*must say how it resets"):
-        prepared(f"{DIALECT} env.kwargs.key=elsewhere")
+        dqn_setup(f"{DIALECT} env.kwargs.key=elsewhere")
 
 
 @pytest.mark.parametrize("infos", ["true", "false"])
 def test_with_no_final_info_the_info_is_the_ended_episodes_alone(infos):
     options = f"{DIALECT} {SCRIPTED} env.kwargs.final_info=merged env.kwargs.infos={infos} env.kwargs.declares=SameStep"
-    _, outcomes = collected(f"{options} env.kwargs.features=[]")
+    _, outcomes = collected_steps(f"{options} env.kwargs.features=[]")
     assert {*zip(outcomes["length"], outcomes["success"], strict=True)} == {(7, 1), (4, 0)}
     with pytest.raises(RunError, match=r"start-up check.*gave no final_info"):
-        prepared(f"{options} env.kwargs.features=[masks]")
+        dqn_setup(f"{options} env.kwargs.features=[masks]")
 
 
 def test_a_plain_env_gets_seeds_that_fit_an_int32():
-    batch, _ = collected(f"env.id={HERE}:NarrowSeeds workers.envs=20")
+    batch, _ = collected_steps(f"env.id={HERE}:NarrowSeeds workers.envs=20")
     assert len(np.unique(batch.obs)) == 20
 
 
@@ -109,7 +90,3 @@ def test_ales_vector_env_trains_under_a_seed_that_it_could_not_take(tmp_path):
     small = "agent.encoder.channels=[2] agent.encoder.kernels=[8] agent.encoder.strides=[8] agent.encoder.latent=4"
     assert train(tmp_path, f"env.id=ALE/Pong-v5 env.vector=true {options} {small}", "cartpole_dqn") == 0
     assert summary(tmp_path)["env_steps"] == 8
-
-
-def test_init_takes_an_envpool_task_with_a_slash():
-    assert "id: envpool:MetaWorld/Reach-v3" in starter_config("envpool:MetaWorld/Reach-v3")

@@ -2,12 +2,16 @@
 
 from distreplay.agents.build import make_agent
 from distreplay.agents.random_stream import TorchStream
+from distreplay.checks.preflight import prepare
+from distreplay.collecting.messages import Lease
+from distreplay.config.schema import load_config
 from distreplay.core.rpc import LocalHandle
 from distreplay.core.snapshot import Snapshot, Weights
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.assembly import make_worker
+from tests.support.runs import settings
 
 
 def first_snapshot(setup):
@@ -28,3 +32,19 @@ def local_worker(setup):
         piece_steps=setup.piece_steps,
     )
     return worker, ReplayBuffer.attach(plan, ShardRouter(shards, plan.shards))
+
+
+def dqn_setup(overrides):
+    return prepare(load_config("cartpole_dqn", settings("unused", f"replay.n_step=1 {overrides}")).resolved())
+
+
+def collected_steps(overrides, steps=60):
+    """Have a worker take that many steps. Returns all that it stored, and its games' outcomes."""
+    setup = dqn_setup(overrides)
+    worker, replay = local_worker(setup)
+    result = worker.collect(Lease(steps, 0, 60), first_snapshot(setup))
+    worker.finish()
+    worker.close()
+    if result.error:
+        raise result.error
+    return replay.get(replay.keys()), result.outcomes

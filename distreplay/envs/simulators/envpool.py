@@ -1,53 +1,135 @@
 """EnvPool's tasks, which `env.id` names as `envpool:ID`."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from gymnasium.vector import VectorEnv
+import numpy as np
+from gymnasium.spaces import Box, MultiDiscrete, Space
+from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+
+from distreplay.core.errors import CannotCombine, InputError
+from distreplay.envs.settings import ENVPOOL
+
+FIXED_LENGTHS = ("envpool.highway", "envpool.jumanji")  # whose episodes `max_episode_steps` cannot lengthen
+PGX_MASK = "legal_action_mask"  # in the info of the board games
 
 
 class Pool(VectorEnv):
-    """An EnvPool that takes a seed in `reset`. EnvPool takes one only as it is built, so a seed builds it anew."""
+    """An EnvPool that takes a seed in `reset`. EnvPool takes one only as it is built, so `reset` builds it.
+
+    Many tasks play on after `max_episode_steps`. It cuts their episodes off, and resets them in the next step.
+    """
 
     def __init__(
         self, task: str, num_envs: int, render_mode: str | None = None, rendered: int = 1, **kwargs: Any
     ) -> None:
         """`render` draws only the first `rendered` envs."""
-        self._options = {"task_id": task, "env_type": "gymnasium", "num_envs": num_envs, **kwargs}
-        if render_mode:
-            self._options["render_mode"] = render_mode
+        import envpool
+
+        self._task = task
+        self._options = {"num_envs": num_envs, "render_mode": render_mode, **kwargs}
+        spec = self._call(envpool.make_spec)
+        self.config = spec.config._asdict()
+        if self.config["max_num_players"] > 1:
+            raise CannotCombine(
+                f"{ENVPOOL}{task} has several players in each env, but a vector env has one row for each. For agents "
+                "that act at once, use a PettingZoo parallel env."
+            )
+        self._limit = _other_limit(task, kwargs)
+        self._cut = np.zeros(num_envs, bool)  # the envs that were cut off here, in the last step
         self._rendered = max(rendered, 1)
-        self._pool = self._build()
+        self._pool: Any = None
         self.num_envs = num_envs
-        self.config = self._pool.config
-        self.metadata = self._pool.metadata
+        self.metadata = {"render_modes": ["rgb_array"], "autoreset_mode": AutoresetMode.NEXT_STEP}
         self.render_mode = render_mode
-        self.single_observation_space = self._pool.single_observation_space
-        self.single_action_space = self._pool.single_action_space
+        with warnings.catch_warnings(action="ignore"):  # of the precision of its own bounds
+            self.single_observation_space = spec.observation_space
+            self.single_action_space = _as_choices(spec.action_space)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        if seed is not None:
-            self._pool.close()
-            self._pool = self._build(seed=seed)
-        return self._pool.reset()
+        import envpool
+
+        self._cut[:] = False
+        if seed is not None or self._pool is None:
+            self.close_extras()
+            self._pool = self._call(envpool.make_gymnasium, seed=seed or 0)
+        with warnings.catch_warnings(action="ignore"):  # its first call makes the spaces again
+            return self._pool.reset()
 
     def step(self, actions: Any) -> Any:
-        return self._pool.step(actions)
+        if self._limit is None:
+            return self._pool.step(actions)
+        result = self._reset_and_step(actions) if self._cut.any() else self._pool.step(actions)
+        obs, reward, terminated, truncated, info = result
+        self._cut = (info["elapsed_step"] >= self._limit) & ~terminated & ~truncated
+        return obs, reward, terminated, truncated | self._cut, info
 
     def render(self) -> Any:
         return self._pool.render(list(range(self._rendered)))
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._pool.close()
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
 
-    def _build(self, **more: Any) -> Any:
-        import envpool
+    def _reset_and_step(self, actions: np.ndarray) -> Any:
+        """Reset the envs that were cut off, and step the others."""
+        obs, info = self._pool.reset(self._cut.nonzero()[0])
+        nothing = np.zeros(len(info["env_id"]), bool)
+        results = [(obs, nothing.astype(np.float32), nothing, nothing, info)]
+        if len(others := (~self._cut).nonzero()[0]):
+            results.append(self._pool.step(actions[others], others))
+        return _joined(results, np.concatenate([result[4]["env_id"] for result in results]).argsort())
 
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*precision lowered")  # of the bounds in its own spaces
-            pool = envpool.make(**self._options, **more)
-            _ = pool.single_observation_space, pool.single_action_space
-        return pool
+    def _call(self, make: Callable[..., Any], **more: Any) -> Any:
+        try:
+            return make(self._task, **self._options, **more)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"EnvPool cannot build {self._task}: {error}") from None
+
+
+def needed_settings(task: str) -> dict[str, Any]:
+    """The `env` settings without which no agent could play a task well."""
+    import envpool
+
+    try:
+        spec = envpool.make_spec(task)
+    except RuntimeError:  # which building it reports
+        return {}
+    if hasattr(spec.config, "use_combined_action"):  # ViZDoom's buttons are otherwise an unbounded Box
+        return {"kwargs": {"use_combined_action": True}}
+    return {"action_mask": PGX_MASK} if f"info:{PGX_MASK}" in spec.state_array_spec else {}
+
+
+def _other_limit(task: str, kwargs: dict[str, Any]) -> int | None:
+    """Return `max_episode_steps`, unless it is the task's own."""
+    from envpool.registration import registry
+
+    package, _, registered = registry.specs[task]
+    own = registered.get("max_episode_steps")
+    limit = kwargs.get("max_episode_steps", own)
+    if package in FIXED_LENGTHS and own is not None and limit > own:
+        raise CannotCombine(
+            f"env.max_episode_steps allows {limit:,} steps, but {ENVPOOL}{task} always ends after {own:,}. Lower it."
+        )
+    return None if limit == own else limit
+
+
+def _joined(parts: Sequence[Any], order: np.ndarray) -> Any:
+    """Join the rows of values that are nested alike, in that order."""
+    if isinstance(parts[0], dict):
+        return {key: _joined([part[key] for part in parts], order) for key in parts[0]}
+    if isinstance(parts[0], tuple):
+        return tuple(_joined(items, order) for items in zip(*parts, strict=True))
+    return np.concatenate(parts)[order]
+
+
+def _as_choices(action: Space) -> Space:
+    """EnvPool has no MultiDiscrete, and gives several choices as a Box of integers."""
+    if isinstance(action, Box) and action.dtype.kind == "i":
+        return MultiDiscrete(action.high - action.low + 1, action.dtype.type, start=action.low)
+    return action

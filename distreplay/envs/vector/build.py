@@ -56,7 +56,7 @@ def make_native(spec: EnvSpec, settings: EnvSettings, count: int, rendered: int,
         step_limit = None
     if rendered and _renders(creator):
         kwargs.setdefault("render_mode", "rgb_array")
-    if spec.max_episode_steps is not None:  # the registered limit, as `gymnasium.make_vec` passes it
+    if spec.max_episode_steps is not None and not settings.is_envpool:  # as `gymnasium.make_vec` passes it
         kwargs.setdefault("max_episode_steps", spec.max_episode_steps)
     try:
         env = _vector(creator(num_envs=count, **kwargs), f"env.id {settings.id}", count)
