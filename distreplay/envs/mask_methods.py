@@ -105,7 +105,7 @@ class VectorCalledMasks(VectorWrapper):
         self._method = method
         self._parts = ActionParts(Space.of(env.single_action_space, "action"))
 
-    def reset(self, **arguments: Any) -> Any:  # type: ignore[override]
+    def reset(self, **arguments: Any) -> Any:
         return self._with_masks("reset", self.env.reset(**arguments))
 
     def step(self, actions: Any) -> Any:
