@@ -153,7 +153,8 @@ def _check_returns(model: OffPolicyAlgorithm, n_step: int, gamma: float) -> None
 def _in_env_units(hindsight: Hindsight, space: spaces.Box) -> Hindsight:
     """Give the functions that take actions the env's, and not the model's in -1..1."""
     functions = {name: getattr(hindsight, name) for name in ("compute_rewards", "compute_terminated")}
-    return replace(hindsight, **{name: partial(_unscaled, call, space) for name, call in functions.items() if call})
+    unscaled: dict[str, Any] = {name: partial(_unscaled, call, space) for name, call in functions.items() if call}
+    return replace(hindsight, **unscaled)
 
 
 def _unscaled(function: Callable[..., Any], space: spaces.Box, actions: np.ndarray, next_obs: Any) -> Any:

@@ -18,6 +18,7 @@ from distreplay.core.errors import InputError
 from distreplay.core.snapshot import Weights
 from distreplay.core.weights import pack_weights
 from distreplay.datasets import read_dataset
+from distreplay.runtime.jobs.submit import _first_values
 from examples.own_agent.ddpg import DDPG
 from tests.support.cli import run_cli
 from tests.support.runs import train
@@ -177,6 +178,15 @@ def test_a_preset_and_a_stored_config_leave_the_learned_temperature(tmp_path):
     ]:
         found = started(tmp_path / "old", overrides, source).weights.arrays["log_temperature"]
         assert found == pytest.approx(math.log(0.2) + moved)
+
+
+def test_a_submitted_job_knows_what_the_user_wrote(tmp_path):
+    (tmp_path / "own.yaml").write_text("extends: pendulum_recurrent\nagent.temperature: 1e-5\nrun.init_from: old")
+    config = load_config(tmp_path / "own.yaml")
+    (tmp_path / "sent.yaml").write_text(dump(config))
+    in_job = load_config(tmp_path / "sent.yaml", _first_values(config))
+    assert in_job == config and "agent.temperature" in in_job.named_keys
+    assert _first_values(load_config("pendulum_recurrent", ["run.init_from=old"])) == []
 
 
 def test_the_workers_first_steps_are_the_old_policys(tmp_path):

@@ -135,6 +135,6 @@ def _jittered(values: np.ndarray, rng: np.random.Generator | None) -> np.ndarray
         return values
     with np.errstate(over="ignore"):
         coarse = values.astype(np.float16)
-    stored = coarse if np.array_equal(coarse, values) else values.astype(np.float32)
+    stored: np.ndarray = coarse if np.array_equal(coarse, values) else values.astype(np.float32)
     error = 2 * np.spacing(abs(stored)) + 1e-6 * float(abs(values).max(initial=0))
     return np.asarray(values + error * rng.choice((-1, 1), values.shape), values.dtype)
