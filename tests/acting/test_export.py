@@ -22,6 +22,7 @@ from distreplay.config.schema import load_config
 from distreplay.core.errors import RunError
 from distreplay.core.snapshot import Weights
 from distreplay.envs.build import EnvFactory
+from distreplay.envs.randomness import env_seed
 from distreplay.runtime import launch
 from tests.support.cli import run_cli
 from tests.support.runs import train
@@ -108,7 +109,7 @@ def test_eval_takes_another_gravity_and_gives_each_return(run):
     result = json.loads(run_cli("eval", run, "env.kwargs.g=3", "--episodes", 3, "--repeat").stdout)
     policy, env, returns = load_policy(run), gymnasium.make("Pendulum-v1", g=3, max_episode_steps=20), []
     for seed in role_seed(0, "evaluator").generate_state(3):
-        obs, returns = env.reset(seed=int(seed))[0], [*returns, 0.0]
+        obs, returns = env.reset(seed=env_seed(int(seed)))[0], [*returns, 0.0]
         for _ in range(20):
             obs, reward, *_ = env.step(policy(obs))
             returns[-1] += reward

@@ -15,6 +15,7 @@ from distreplay.config.schema import load_config
 from distreplay.core.actions import ActionParts
 from distreplay.datasets import read_dataset
 from distreplay.envs.build import EnvFactory
+from distreplay.envs.randomness import env_seed
 from distreplay.learning.batches import sequences
 from distreplay.learning.settings import LearnerSettings
 from distreplay.runtime import launch
@@ -77,7 +78,7 @@ def test_a_loaded_policy_plays_as_the_evaluator_did_alone_and_in_a_batch(tmp_pat
     policy, total, seen = load_policy(tmp_path, "last"), 0, []
     with EnvFactory(load_config(tmp_path / "config.yaml").env)() as env:
         for seed in role_seed(0, "evaluator").generate_state(5):
-            obs = env.reset(seed=int(seed))[0]
+            obs = env.reset(seed=env_seed(int(seed)))[0]
             policy.reset()
             for _ in range(20):
                 seen.append((obs, action := policy(obs)))

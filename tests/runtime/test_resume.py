@@ -161,6 +161,7 @@ def test_only_the_last_few_checkpoints_and_their_chunks_are_kept(tmp_path):
 
 def test_a_full_disk_fails_the_save_loudly_and_leaves_the_others_whole(run, monkeypatch, caplog):
     before, write = files(run / "checkpoints"), store.write_data
+    del before[run / "checkpoints/spare-best.safetensors"]  # which a better policy replaces
 
     def onto_a_full_disk(path, parts):
         path.symlink_to("/dev/full")
