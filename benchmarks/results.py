@@ -45,8 +45,8 @@ def mujoco(env, target, xqc, sac):
 
 
 def minatar(game, dqn):
-    line, published = f"minatar_btr env.id=MinAtar/{game}-v1", f"MinAtar's DQN about {dqn} at 1,000,000"
-    line += f" eval.episodes=50 eval.envs=50 run.stop_at={dqn}"
+    line = f"minatar_btr env.id=MinAtar/{game}-v1 run.stop_at={dqn}"
+    published = f"MinAtar's DQN about {dqn} at 1,000,000"
     return Task(f"MinAtar {game}, `btr`", line, dqn, published, ((1_000_000, dqn),))
 
 
@@ -104,7 +104,10 @@ TASKS = {
     "parking": to_success(
         "Parking, `tqc`", "examples/other_envs/parking.yaml", 0.9, "TQC, a return of −6.8 at 100,000"
     ),
+    "asterix": minatar("Asterix", 7),
     "breakout": minatar("Breakout", 9),
+    "freeway": minatar("Freeway", 48),
+    "seaquest": minatar("Seaquest", 1),
     "space_invaders": minatar("SpaceInvaders", 33),
     "bitflip_50": to_success("50 bits, `dqn`", "bitflip_50", 0.95),
     "maze_imitation": late_reward("self-imitation", imitation(2, 0.1)),
@@ -143,7 +146,9 @@ INTRODUCTION = """# Results
 stopped, the same command goes on from there. With `--jobs`, tasks share the cores, and their minutes are upper bounds.
 
 Each figure is the median over seeds, with the least and the most in brackets. A score is the mean over one evaluation's
-episodes, of the policy without exploration. Minutes include start-up.
+episodes, of the policy without exploration. The [test](scores.md#the-test) is the best policy's score on fresh
+episodes. A row with no test stopped at the first evaluation that reached its target, which flatters its last score.
+Minutes include start-up, and any confirmation and test.
 Only the MuJoCo and MPE runs go on past their target.
 An untrained Ant that barely moves can pass its target, so judge it by its last score.
 A first seed also compiles the update.
@@ -171,7 +176,13 @@ def measure(task, seeds, folder, jobs):
     for seed in range(seeds):
         columns = read_scores(folder / f"seed-{seed}/eval.csv")
         names = {"steps": "env_steps", "seconds": "seconds", "score": task.metric}
-        runs.append({name: columns[column].round(3).tolist() for name, column in names.items()})
+        run = {name: columns[column].round(3).tolist() for name, column in names.items()}
+        summary = json.loads((folder / f"seed-{seed}/summary.json").read_text())
+        run["test"] = round(summary[task.metric.replace("eval", "test")], 3)
+        if "run.stop_at" in task.line:
+            is_solved = summary["status"] == "solved"
+            run["confirmed"] = {"steps": summary["eval_at"], "seconds": summary["seconds"]} if is_solved else None
+        runs.append(run)
     shared = f", up to {jobs} runs at a time" * (jobs > 1)
     return {"line": task.line, "machine": machine() + shared, "runs": runs}
 
@@ -186,6 +197,8 @@ def spread(values, form):
 
 
 def to_target(run, target, column):
+    if "confirmed" in run:
+        return run["confirmed"][column] if run["confirmed"] else math.inf
     return next((value for value, score in zip(run[column], run["score"], strict=True) if score >= target), math.inf)
 
 
@@ -195,6 +208,7 @@ def row(task, record):
     cells = (
         task.title,
         len(runs),
+        spread([run["test"] for run in runs], form) if "test" in runs[0] else "none",
         spread([run["score"][-1] for run in runs], form),
         f"{statistics.median(run['steps'][-1] for run in runs):,.0f}",
         task.published,
@@ -208,10 +222,8 @@ def row(task, record):
 def page(records):
     lines = [INTRODUCTION]
     if records:
-        lines += [
-            "| task | seeds | last score | at steps | published, at steps | target | steps to it | minutes to it |"
-        ]
-        lines += ["|---" * 8 + "|", *(row(TASKS[name], record) for name, record in records.items()), ""]
+        lines += ["| task | seeds | test | last score | at steps | published | target | steps to it | minutes to it |"]
+        lines += ["|---" * 9 + "|", *(row(TASKS[name], record) for name, record in records.items()), ""]
         lines += ["![Each seed's score against env steps, with their median and range](results.svg)", ""]
     lines += ["## The runs", "", "| name | `distreplay sweep` of | measured on |", "|---|---|---|"]
     for name, task in TASKS.items():

@@ -36,5 +36,5 @@ def test_a_row_has_medians_and_ranges_and_counts_a_miss_as_never(tmp_path):
     runs = [{"steps": [10, 20], "seconds": [60, 180], "score": score} for score in scores]
     line = json.loads(PAGE.with_suffix(".json").read_text())["halfcheetah"]["line"]
     page = page_of({"halfcheetah": {"line": line, "runs": runs, "machine": "a test"}}, tmp_path)
-    assert "| 3 | 4,000 (2,000 to 7,000) | 20 |" in page and "| 20 (10 to never) | 3.0 (1.0 to never) |" in page
+    assert "| 3 | none | 4,000 (2,000 to 7,000) | 20 |" in page and "| 20 (10 to never) | 3.0 (1.0 to never) |" in page
     assert "not measured" in page

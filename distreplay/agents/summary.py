@@ -77,6 +77,7 @@ def summarize(settings: AgentSettings, obs: Space, action: Space, batch_size: in
         if encoder.name is None:
             tower = encoder.for_size(size)
             flat = tower.flat_width(depth, size)
+            depth = tower.input_depth(depth)
             for conv in tower.convolutions(size):
                 parameters += (depth * conv.kernel**2 + 1) * conv.channels
                 depth = conv.channels
@@ -122,4 +123,5 @@ def _describe_image(image: Image, encoder: EncoderSettings, others: list[str]) -
     if encoder.kind == "residual":
         return f"{start} residual stages of {list(encoder.channels)}{latent}"
     convs = [f"{c.channels} of {c.kernel}×{c.kernel} by {c.stride}" for c in encoder.convolutions(image.size)]
-    return f"{start} convolutions ({', '.join(convs)}){latent}"
+    pooled = "pooled " if encoder.kind == "pooled" else ""
+    return f"{start} {pooled}convolutions ({', '.join(convs)}){latent}"

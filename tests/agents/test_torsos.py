@@ -7,7 +7,7 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 from distreplay.agents.networks.encoders import ConvEncoder, SpectralConv
-from distreplay.agents.networks.settings import ResidualEncoderSettings
+from distreplay.agents.networks.settings import EncoderSettings, ResidualEncoderSettings
 from distreplay.agents.networks.torsos import TORSOS, BatchNormMLP
 from distreplay.agents.summary import summarize
 from distreplay.config.schema import load_config
@@ -102,6 +102,29 @@ def test_the_residual_encoder_is_the_papers():
     assert x.shape == (2, 64, 11, 11) and encoder.width == 2304
     expected = F.adaptive_max_pool2d(x.relu(), 6).permute(0, 2, 3, 1).flatten(1)
     assert_close(encoder(images), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_pooled_encoder_sees_a_pattern_anywhere_and_can_tell_where():
+    encoder = ConvEncoder(EncoderSettings(kind="pooled", channels=(4, 5), latent=None), 2, (12, 14))
+    first, second = (part for part in encoder.modules() if isinstance(part, torch.nn.Conv2d))
+    images = torch.zeros(2, 2, 12, 14)
+    images[0, :, 4:6, 4:7] = images[1, :, 6:8, 7:10] = torch.rand(2, 2, 3)
+    assert_close(*encoder(images))
+    drift(first)
+    rows = (torch.arange(12) / 11 - 0.5).view(12, 1).expand(2, 1, 12, 14)
+    columns = (torch.arange(14) / 13 - 0.5).expand(2, 1, 12, 14)
+    x = F.conv2d(torch.cat([images, rows, columns], 1), first.weight, first.bias, padding=1).relu()
+    assert_close(encoder(images), torch.cat([x.amax((2, 3)), second(x).relu().amax((2, 3))], 1))
+    assert not torch.allclose(*encoder(images))
+
+
+@pytest.mark.parametrize("obs", [spaces.Box(0, 1, (5, 5, 1), bool), image(40, 33, 3)])
+@pytest.mark.parametrize("latent", [None, 6])
+def test_the_summary_counts_the_pooled_encoder(obs, latent):
+    case = Case("dqn", obs, images=("obs",), encoder=EncoderSettings(kind="pooled", latent=latent), hidden=(8,))
+    summary = summarize(case.settings, case.obs, case.action, 8)
+    assert summary.parameters == sum(param.numel() for param in case.agent.parameters() if param.requires_grad)
+    assert "pooled convolutions" in summary.parts[0] and case.update().td_error.isfinite().all()
 
 
 def test_spectral_norm_follows_its_weight_in_training_alone():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distreplay.agents.networks.precision import MixedPrecision
-from distreplay.agents.networks.settings import BLOCKS, POOLED, EncoderSettings
+from distreplay.agents.networks.settings import BLOCKS, COORDINATES, POOLED, EncoderSettings
 from distreplay.core.errors import InputError
 from distreplay.core.imports import call_path, shape_of
 
@@ -58,6 +58,36 @@ class ResidualBlock(nn.Module):
         return x + self.second(self.first(x.relu()).relu_())
 
 
+class PooledConvs(nn.Module):
+    """Convolutions of which every channel gives its largest value, so that what is learned at one place holds at all.
+
+    The image gets two more planes, with each cell's row and column, by which a channel can tell where its pattern is.
+    """
+
+    def __init__(self, settings: EncoderSettings, depth: int, size: tuple[int, int]) -> None:
+        super().__init__()
+        planes = torch.meshgrid(*(torch.linspace(-0.5, 0.5, side) for side in size), indexing="ij")
+        self.coordinates = nn.Buffer(torch.stack(planes, -1), persistent=False)
+        self.layers = nn.ModuleList()
+        depth = settings.input_depth(depth)
+        for index, conv in enumerate(settings.convolutions(size)):
+            layer = relu_conv(depth, conv.channels, conv.kernel, conv.stride, padding=int(index == 0))
+            self.layers.append(nn.Sequential(*layer))
+            depth = conv.channels
+        # At first it ignores them, or the largest values would be in the corners, wherever the objects are.
+        self.get_parameter("layers.0.0.weight").data[:, -COORDINATES:] = 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Images (B, depth, H, W) to a map of one cell, (B, channels of all layers, 1, 1)."""
+        coordinates = self.coordinates.expand(x.shape[0], -1, -1, -1)
+        x = torch.cat([x.permute(0, 2, 3, 1), coordinates], 3).permute(0, 3, 1, 2)
+        largest = []
+        for layer in self.layers:
+            x = layer(x)
+            largest.append(F.max_pool2d(x, x.shape[2:]))
+        return torch.cat(largest, 1)
+
+
 def plain_layers(settings: EncoderSettings, depth: int, size: tuple[int, int]) -> list[nn.Module]:
     layers = []
     for conv in settings.convolutions(size):
@@ -77,13 +107,19 @@ def residual_layers(settings: EncoderSettings, depth: int, size: tuple[int, int]
     return [*layers, nn.ReLU(), nn.AdaptiveMaxPool2d((min(height, POOLED), min(width, POOLED)))]
 
 
+def pooled_layers(settings: EncoderSettings, depth: int, size: tuple[int, int]) -> list[nn.Module]:
+    return [PooledConvs(settings, depth, size)]
+
+
+LAYERS = {"plain": plain_layers, "residual": residual_layers, "pooled": pooled_layers}
+
+
 class ConvEncoder(MixedPrecision):
     """Float images (B, depth, H, W) to latents (B, width)."""
 
     def __init__(self, settings: EncoderSettings, depth: int, size: tuple[int, int]) -> None:
         super().__init__()
-        layers = residual_layers if settings.kind == "residual" else plain_layers
-        self.convs = nn.Sequential(*layers(settings, depth, size))
+        self.convs = nn.Sequential(*LAYERS[settings.kind](settings, depth, size))
         flat = settings.flat_width(depth, size)
         self.head = nn.Sequential()
         self.width = settings.latent or flat

@@ -21,9 +21,11 @@ GRID_LATENT = 128
 EXPANSION = 4  # how much wider a block of the residual torso is inside
 BLOCKS = 2  # in each stage of the residual encoder
 POOLED = 6  # the longest side of its last map
+COORDINATES = 2  # planes that the pooled encoder adds to an image
 COSINES = 64  # in the embedding of a quantile's level
 
 CellName = Literal["lstm", "gru"]
+EncoderKind = Literal["plain", "residual", "pooled"]
 TorsoName = Literal["mlp", "layer_norm", "batch_norm", "residual"]
 ActivationName = Literal["relu", "elu", "silu", "tanh"]
 
@@ -108,8 +110,8 @@ class EncoderSettings:
 
     name: str | None = None  # module:Class of your own encoder of the whole observation, in place of this one
     args: dict[str, Any] = field(default_factory=dict)  # its keyword arguments
-    # convolutions, or IMPALA's stages with spectral norm
-    kind: Annotated[Literal["plain", "residual"], Needs.CONVOLUTIONS, Needs.LARGE_IMAGES] = "plain"
+    # convolutions; IMPALA's stages with spectral norm; or convolutions of which each channel gives its largest value
+    kind: Annotated[EncoderKind, Needs.CONVOLUTIONS, Needs.LARGE_IMAGES] = "plain"
     # of each convolution or stage; at most 1,024 values of up to 2^24
     channels: Annotated[tuple[int, ...], Needs.CONVOLUTIONS] = (32, 32, 32, 32)
     # The side of each one's kernel, up to 16,384. Default kernels and strides that do not fit become 3 × 3.
@@ -122,8 +124,10 @@ class EncoderSettings:
     layer_norm: Annotated[bool, Needs.CONVOLUTIONS, Needs.LATENT] = True
 
     def __post_init__(self) -> None:
-        one_of("kind", self.kind, "plain", "residual")
+        one_of("kind", self.kind, "plain", "residual", "pooled")
         check_widths("channels", self.channels)
+        if self.kind == "pooled" and not self.channels:
+            raise InputError("channels is empty, but the pooled encoder needs a convolution. Give at least one width.")
         for name in ("kernels", "strides"):
             values = getattr(self, name)
             whole(name, *values, most=MAX_SIDE)
@@ -138,7 +142,7 @@ class EncoderSettings:
     def for_size(self, size: tuple[int, int]) -> Self:
         """These settings for one size of image. A grid too small for the stages or default kernels gets less."""
         fits = self.kind == "plain" and (not self._has_default_geometry or min(size) >= self._reach)
-        if fits or max(size) > SMALL_MAP:
+        if fits or self.kind == "pooled" or max(size) > SMALL_MAP:
             return self
         defaults = type(self)
         channels = GRID_CHANNELS if tuple(self.channels) == defaults.channels else self.channels
@@ -147,8 +151,14 @@ class EncoderSettings:
             self, kind="plain", channels=channels, kernels=defaults.kernels, strides=defaults.strides, latent=latent
         )
 
+    def input_depth(self, depth: int) -> int:
+        """The channels that the first convolution takes, for an image of `depth`."""
+        return depth + COORDINATES if self.kind == "pooled" else depth
+
     def flat_width(self, depth: int, size: tuple[int, int]) -> int:
-        """The number of values in the last feature map of an image."""
+        """The number of values that the convolutions leave of an image."""
+        if self.kind == "pooled":
+            return sum(self.channels)
         for conv in self.convolutions(size):
             depth = conv.channels
             size = conv.size
@@ -159,7 +169,8 @@ class EncoderSettings:
         """The layers for an image of this size, which must be at least `least_side` each way.
 
         Where the default kernels and strides suit neither the image nor the number of channels, each layer gets a
-        3×3 kernel, or a smaller one on a smaller map, and a stride of 2 while the map is large.
+        3×3 kernel, or a smaller one on a smaller map, and a stride of 2 while the map is large. So do the layers of
+        the pooled encoder, the first of which pads its input.
         """
         layers = []
         if self.kind == "residual":  # a stage is a convolution, a pooling that halves the map, and blocks of two more
@@ -169,6 +180,9 @@ class EncoderSettings:
                 layers += [Conv(channels, 3, 1, size)] * 2 * BLOCKS
             return layers
         fitted = self._has_default_geometry and (min(size) < self._reach or len(self.channels) != len(self.kernels))
+        if self.kind == "pooled":
+            fitted = True
+            size = size[0] + 2, size[1] + 2
         for index, channels in enumerate(self.channels):
             if fitted:
                 kernel = min(3, *size)
@@ -183,7 +197,7 @@ class EncoderSettings:
     @property
     def least_side(self) -> int:
         """The shortest side of an image that the encoder can take."""
-        return 1 if self.name or self.kind == "residual" or self._has_default_geometry else self._reach
+        return 1 if self.name or self.kind != "plain" or self._has_default_geometry else self._reach
 
     @property
     def _reach(self) -> int:
@@ -213,7 +227,7 @@ class NatureEncoderSettings(EncoderSettings):
 class ResidualEncoderSettings(EncoderSettings):
     """The same settings, with the defaults of Beyond The Rainbow."""
 
-    kind: Literal["plain", "residual"] = "residual"
+    kind: EncoderKind = "residual"
     channels: tuple[int, ...] = (32, 64, 64)
     latent: int | None = None
     layer_norm: bool = False
