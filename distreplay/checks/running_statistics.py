@@ -1,6 +1,7 @@
 """Finding wrappers that keep running statistics, which no other env, checkpoint or exported policy would share.
 
-Each wrapper is shown the same steps after two different pasts. One that keeps statistics then gives other results.
+Each wrapper is shown the same steps after two pasts that differ a little. One that keeps statistics then gives other
+results. A curriculum that moves on at some threshold does not.
 """
 
 import contextlib
@@ -29,6 +30,8 @@ from distreplay.envs.vector.native import Native
 from distreplay.envs.vector.teams import Teams
 from distreplay.envs.wrappers import before_options, has_own_wrappers, wrap
 
+Past = Callable[[Any], Any]  # of one leaf
+
 WHERE = "a trial of its wrappers"
 NO_OPTIONS = {
     "reward": None,
@@ -40,8 +43,10 @@ NO_OPTIONS = {
     "frame_stack": 1,
 }
 EPISODE_STEPS = 10
-# A trial's rounds of that many steps. In the middle ones, a wrapper that remembers only a few steps forgets the past.
-ROUNDS = "past", "past", "past", "middle", "middle", "compared"
+# A trial's rounds of that many steps. The first has large values, which set any running maximum. In the middle ones, a
+# wrapper that remembers only a few steps forgets the past.
+ROUNDS = "large past", "past", "past", "middle", "middle", "compared"
+REPEATS = 5  # of both trials before a refusal, so that a wrapper's coin tosses are not taken for statistics
 BONUS = 3.0  # on every reward, as the env's are often all 0 under random actions
 
 NOT_SHARED = (
@@ -49,7 +54,8 @@ NOT_SHARED = (
 )
 PROBLEMS = (
     f"changes observations {NOT_SHARED}, so evaluations and exported policies would not match training. "
-    "Remove it, and set agent.normalize=true, whose statistics are shared, saved and exported with the policy.",
+    "Remove it, and set agent.normalize=true, whose statistics are shared, saved and exported with the policy. "
+    "If it is a filter or a buffer, clear it in its reset.",
     f"changes rewards {NOT_SHARED}, so the replay would mix rewards of several scales. Remove it. Scale rewards by a "
     "fixed factor, or set replay.reward_clip; or use xqc, whose agent.reward_scale is shared and saved.",
 )
@@ -78,16 +84,18 @@ def find_running_statistics(description: EnvDescription, envs: Stepper, may_step
 class _Spy:
     """Notes what a layer returns, and passes on what it returned in the first trial, which is the `tape`.
 
+    With a `past`, that function changes the observations and rewards of the past rounds.
+
     So each wrapper gets the same steps in every trial, whatever noise the layers inside it add.
     """
 
-    def __init__(self, layer: Any, tape: list[tuple] | None, other_past: bool) -> None:
+    def __init__(self, layer: Any, tape: list[tuple] | None, past: Past | None) -> None:
         self.layer = layer
         self.tape = [] if tape is None else tape
         self.round = ROUNDS[0]
         self.compared: tuple[list, list] = [], []  # observations and rewards
         self._replayed = None if tape is None else iter(tape)
-        self._other_past = other_past
+        self._past = past
         layer.reset = partial(self._call, layer.reset)
         layer.step = partial(self._call, layer.step)
 
@@ -101,8 +109,10 @@ class _Spy:
             self.tape.append(copy.deepcopy(tuple(values)))
             return *values, info
         values = list(copy.deepcopy(next(self._replayed)))
-        if self._other_past and self.round == "past":
-            values[:2] = [_mapped(_other, value) for value in values[:2]]
+        if self._past and self.round == "large past":
+            values[:2] = _mapped(_large, values[:2])
+        if self._past and self.round in ("large past", "past"):
+            values[:2] = _mapped(self._past, values[:2])
         return *values, info
 
 
@@ -120,23 +130,23 @@ class _Trial(NamedTuple):
 
 
 def _compare_pasts(play: Callable[..., _Trial]) -> str | None:
-    first = play()
-    second = play(first, other_past=True)
-    found = first.differences(second)
-    if found:  # what also differs after the same past is noise
-        found -= first.differences(play(first))
-        found -= second.differences(play(first, other_past=True))
+    taped = play()
+    trials = {past: play(taped, past) for past in (_same, _other)}
+    found = trials[_same].differences(trials[_other])
+    for past in [_same, _other] * REPEATS:
+        if found:  # what also differs after the same past is noise
+            found -= trials[past].differences(play(taped, past))
     if not found:
         return None
     depth, part = min(found)
-    return _problem(first.spies[depth].layer, part)
+    return _problem(taped.spies[depth].layer, part)
 
 
 def _play(
     describe: Callable[[Stepper], EnvDescription],
     opener: Callable[[], Stepper],
     taped: _Trial | None = None,
-    other_past: bool = False,
+    past: Past | None = None,
 ) -> _Trial:
     """Take the same seeded steps in a new env."""
     seed_globals(0)
@@ -145,7 +155,7 @@ def _play(
             return _Trial([])
         layers = _layers(envs.env)
         spies = [
-            _Spy(layer, taped.spies[depth].tape if taped else None, other_past and layer is not layers[-1])
+            _Spy(layer, taped.spies[depth].tape if taped else None, None if layer is layers[-1] else past)
             for depth, layer in enumerate(layers)
         ]
         description = describe(envs)
@@ -155,7 +165,7 @@ def _play(
         for seed, name in enumerate(ROUNDS):
             for spy in spies:
                 spy.round = name
-            loop.reset([seed])
+            loop.reset([seed], seed_globals)
             for _ in range(EPISODE_STEPS):
                 loop.step()
     return _Trial(spies)
@@ -184,9 +194,19 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def _large(leaf: Any) -> Any:
+    return 4 * leaf + 1 if _kind(leaf) == "f" else leaf
+
+
+def _same(leaf: Any) -> Any:
+    return leaf
+
+
 def _other(leaf: Any) -> Any:
-    """Another value of the same type, which most bounds still hold."""
-    kind = np.asarray(from_torch(leaf)).dtype.kind
-    if kind == "f":
-        return leaf / 2 + 0.125
-    return leaf // 2 if kind in "iu" else leaf
+    if _kind(leaf) == "f":
+        return 1.01 * leaf + 0.01
+    return leaf // 2 if _kind(leaf) in "iu" else leaf
+
+
+def _kind(leaf: Any) -> str:
+    return np.asarray(from_torch(leaf)).dtype.kind

@@ -33,6 +33,42 @@ class TeamCentred(BaseParallelWrapper):
         return {agent: value - self.mean for agent, value in obs.items()}, *rest
 
 
+class ScaledByMost(gymnasium.RewardWrapper):
+    most = 0
+
+    def reward(self, reward):
+        self.most = max(self.most, reward)
+        return reward / self.most
+
+
+class Curriculum(gymnasium.RewardWrapper):
+    """Steps cost more once so much has been earned."""
+
+    earned = 0
+
+    def reward(self, reward):
+        self.earned += reward
+        return reward - (self.earned > 200)
+
+
+class ShotNoise(gymnasium.ObservationWrapper):
+    def observation(self, obs):
+        return np.float32(np.random.poisson(10 * abs(obs)))
+
+
+class Mirrored(gymnasium.ObservationWrapper):
+    """Each episode has a side, from a generator that no trial seeds."""
+
+    generator = np.random.default_rng(0)
+
+    def reset(self, **options):
+        self.side = int(self.generator.choice([-1, 1]))
+        return super().reset(**options)
+
+    def observation(self, obs):
+        return self.side * obs
+
+
 def centred_copies(num_envs, processes=False):
     return (AsyncVectorEnv if processes else SyncVectorEnv)([lambda: Centred(gymnasium.make("CartPole-v1"))] * num_envs)
 
@@ -56,6 +92,7 @@ def check(env, wrappers):
         ({}, [f"{GYM}:NormalizeReward"], f"NormalizeReward {REWARDS}"),
         ({}, [f"{LOOSE}:Noisy", f"{LOOSE}:Centred", f"{GYM}:FlattenObservation"], f"Centred {OBS}"),
         ({}, [f"{LOOSE}:ScaledByMean"], f"ScaledByMean {REWARDS}"),
+        ({}, [f"{__name__}:ScaledByMost"], f"ScaledByMost {REWARDS}"),
         (VECTOR, [f"{GYM}.vector:NormalizeObservation"], f"NormalizeObservation {OBS}"),
         (VECTOR, [f"{GYM}.vector:NormalizeReward"], f"NormalizeReward {REWARDS}"),
         (VECTOR, [f"{__name__}:AllCentred"], f"AllCentred {OBS}"),
@@ -74,6 +111,8 @@ def test_a_wrapper_that_keeps_statistics_is_refused(env, wrappers, message):
     [
         ({}, [f"{LOOSE}:Noisy", f"{GYM}:RecordEpisodeStatistics", f"{GYM}:TimeAwareObservation"]),
         ({}, [f"{LOOSE}:SeededNoise"]),
+        ({}, [f"{__name__}:ShotNoise"]),
+        ({}, [f"{__name__}:Curriculum"]),
         ({}, [{"name": f"{GYM}:FrameStackObservation", "args": {"stack_size": 3}}]),
         ({}, [{"name": f"{GYM}:DelayObservation", "args": {"delay": 2}}]),
         ({"id": f"{__name__}:frozen"}, []),
@@ -81,6 +120,11 @@ def test_a_wrapper_that_keeps_statistics_is_refused(env, wrappers, message):
 )
 def test_noise_short_memories_and_fixed_statistics_are_taken(env, wrappers):
     assert check(env, wrappers).env.has_wrappers
+
+
+def test_a_wrappers_coin_tosses_are_not_taken_for_statistics():
+    for _ in range(12):
+        assert check({}, [f"{__name__}:Mirrored"]).env.has_wrappers
 
 
 def test_the_refusal_comes_before_any_work(tmp_path):
