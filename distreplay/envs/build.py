@@ -1,7 +1,6 @@
 """Building an env from its settings, in this process or in another."""
 
 import copy
-import dis
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from gymnasium.envs.registration import load_env_creator
 from distreplay.core.errors import InputError
 from distreplay.core.imports import as_arguments, described, shape_of
 from distreplay.core.validation import suggestion
-from distreplay.envs.checked import lift_step_limits
+from distreplay.envs.checked import is_implemented, lift_step_limits
 from distreplay.envs.described import stand_in
 from distreplay.envs.games.vector import watched
 from distreplay.envs.games.watchers import reader, watch, watch_team
@@ -300,10 +299,4 @@ class EnvFunction:
 
 def has_method(env: gymnasium.Env, name: str) -> bool:
     """Whether the env or a wrapper has the method. One that only raises NotImplementedError does not count."""
-    method = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-    if not callable(method) or getattr(method, "__isabstractmethod__", False):
-        return False
-    code = getattr(method, "__code__", None)
-    if code is None or "NotImplementedError" not in code.co_names:
-        return True
-    return any(step.opname.startswith("RETURN") for step in dis.get_instructions(code))
+    return env.has_wrapper_attr(name) and is_implemented(env.get_wrapper_attr(name))

@@ -1,5 +1,6 @@
 """The wrapper that converts and checks what an env returns, before the `env` options work on it."""
 
+import dis
 import traceback
 from typing import Any
 
@@ -86,6 +87,16 @@ def layers(env: gymnasium.Env) -> list[gymnasium.Env]:
 def own_wrappers(env: gymnasium.Env) -> list[gymnasium.Env]:
     """List the wrappers that `gymnasium.make` does not add by itself."""
     return [layer for layer in layers(env)[1:] if type(layer) not in _ADDED_BY_MAKE]
+
+
+def is_implemented(method: Any) -> bool:
+    """Whether it can be called, and does more than raise NotImplementedError."""
+    if not callable(method) or getattr(method, "__isabstractmethod__", False):
+        return False
+    code = getattr(method, "__code__", None)
+    if code is None or "NotImplementedError" not in code.co_names:
+        return True
+    return any(step.opname.startswith("RETURN") for step in dis.get_instructions(code))
 
 
 def lift_step_limits(env: gymnasium.Env) -> None:

@@ -1,7 +1,8 @@
 """Action masks from a method, as sb3-contrib's envs give them. They are put into the info, and go on from there."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -15,18 +16,18 @@ from distreplay.core.errors import CannotCombine
 from distreplay.core.spaces import Space
 from distreplay.core.values import BadValue, check_result, from_torch
 from distreplay.envs.action_mask import DEFAULT_KEY
+from distreplay.envs.checked import is_implemented
 
 DEFAULT_METHOD = "action_masks"
 LABEL = "The result of its method for action masks"
 
 
 def mask_method(env: Any, key: str, *arguments: Any) -> Callable[..., Any] | None:
-    """Find the outermost method for masks that takes these arguments, on an env of any kind or on its wrappers."""
-    for name in _names(key):
-        method = getattr(env, name, None)
-        if callable(method) and _takes(method, arguments):
-            return method
-    return mask_method(env.env, key, *arguments) if isinstance(env, gymnasium.Wrapper | VectorWrapper) else None
+    """Find the outermost method for masks that takes these arguments, on an env of any kind or on its wrappers.
+
+    A property counts as a method that takes none.
+    """
+    return next((method for _, method in _methods(env, key, arguments)), None)
 
 
 def vector_mask_method(env: VectorEnv, key: str) -> Callable[[], Any] | None:
@@ -36,9 +37,9 @@ def vector_mask_method(env: VectorEnv, key: str) -> Callable[[], Any] | None:
     base = env.unwrapped
     if isinstance(base, SyncVectorEnv) and mask_method(base.envs[0], key):
         return lambda: [mask_method(one, key)() for one in base.envs]  # type: ignore[misc]
-    name = _names(key)[0]
-    if isinstance(base, AsyncVectorEnv) and base.call("has_wrapper_attr", name)[0]:
-        return partial(base.call, name)
+    if isinstance(base, AsyncVectorEnv):
+        with closing(base.env_fns[0]()) as copy:  # as it builds one itself, to look at
+            return next((partial(base.call, name) for name, _ in _methods(copy, key, ())), None)
     return None
 
 
@@ -55,7 +56,9 @@ def team_mask_method(env: Any, key: str) -> Callable[[Any], Any] | None:
 def called_flags(method: Callable[[], Any], parts: ActionParts, has_ended: bool) -> np.ndarray:
     """Call a method for a mask. It may fail after an episode's end, where sb3-contrib never calls it."""
     try:
-        return as_flags(LABEL, method(), parts)
+        if (mask := method()) is None:
+            raise BadValue(f"{LABEL} is None. Give a flag for each choice. {WAY_OUT}")
+        return as_flags(LABEL, mask, parts)
     except Exception:
         if not has_ended:
             raise
@@ -121,8 +124,22 @@ class VectorCalledMasks(VectorWrapper):
         return *result[:-1], {**result[-1], self._key: masks, f"_{self._key}": np.ones(self.num_envs, bool)}
 
 
-def _names(key: str) -> tuple[str, ...]:
-    return (DEFAULT_METHOD, key) if key == DEFAULT_KEY else (key,)
+def _methods(env: Any, key: str, arguments: tuple[Any, ...]) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """Yield the methods for masks with their names, from the outside in."""
+    for name in (DEFAULT_METHOD, key) if key == DEFAULT_KEY else (key,):
+        method = _method(env, name)
+        if method and _takes(method, arguments):
+            yield name, method
+    if isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        yield from _methods(env.env, key, arguments)
+
+
+def _method(env: Any, name: str) -> Callable[..., Any] | None:
+    declared = getattr(type(env), name, None)
+    if isinstance(declared, property):  # which may fail if it is read before a reset
+        return (lambda: getattr(env, name)) if is_implemented(declared.fget) else None
+    method = getattr(env, name, None)
+    return method if is_implemented(method) else None
 
 
 def _takes(method: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+from gymnasium.vector import AsyncVectorEnv
 
 from distreplay import Episode, connect, load_policy
 from distreplay.checks.preflight import prepare
@@ -49,6 +50,26 @@ def test_a_method_gives_each_state_its_mask(env):
     assert len(batch) == 200
     for obs in (batch.obs, batch.next_obs):
         assert np.array_equal(obs.get("action_mask", obs.get("valid_moves")), obs["obs"][:, 1:])
+
+
+class Declared(Asked):
+    """Its masks are a property under the other name, beside a method that is left to subclasses."""
+
+    action_mask = property(Asked.action_masks)
+
+    def action_masks(self):
+        raise NotImplementedError
+
+
+def declared_vector(num_envs):
+    return AsyncVectorEnv([lambda: Declared(fault="empty last")] * num_envs)
+
+
+@pytest.mark.parametrize("env", ["Declared", pytest.param("declared_vector env.vector=true", marks=pytest.mark.slow)])
+def test_a_property_gives_masks_and_an_abstract_method_does_not(env):
+    replay = collected(f"env.id={__name__}:{env}", 60)
+    obs = replay.get(replay.keys()).obs
+    assert np.array_equal(obs["action_mask"], obs["obs"][:, 1:])
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
