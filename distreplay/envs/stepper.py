@@ -80,8 +80,6 @@ class Stepper:
             self._lengths = self._lengths + 1  # `+=` takes twice as long on an array of one
         else:
             self._lengths[acting] += 1
-        if self._resets_next_step:
-            self._restarted = self._ended
         self.obs, reward, terminated, truncated, self.info = self.call("in step", self._step, actions, rows, acting)
         ended = terminated | truncated
         if acting is self.all:
@@ -96,7 +94,11 @@ class Stepper:
                 ended=ended[acting],
                 extra=extra if acting is rows else {name: values[acting] for name, values in extra.items()},
             )
-        self._note_ends(acting[steps.ended])
+        if self._resets_next_step:
+            self._restarted = self.env.restarted
+            self._note_ends(ended.nonzero()[0])
+        else:
+            self._note_ends(acting[steps.ended])
         return steps
 
     def finished(self, steps: Steps) -> np.ndarray:

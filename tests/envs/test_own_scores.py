@@ -1,19 +1,23 @@
 """Scores beneath other projects' wrappers and options, against plain loops on the env itself."""
 
+import copy
+import pickle
+import threading
 from contextlib import closing
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
-from pettingzoo.utils import BaseWrapper, aec_to_parallel
+from pettingzoo.utils import BaseParallelWrapper, BaseWrapper, aec_to_parallel
 
 from distreplay.collecting.collect import Collector
 from distreplay.core.imports import Plugin
 from distreplay.core.scorer import Outcome, success_in
+from distreplay.core.tally import speak_of_lives
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.settings import EnvSettings
-from tests.support.envs import arcade
+from tests.support.envs import arcade, shifts
 
 ARCADE, GYM, SB3 = arcade.__name__, "gymnasium.wrappers", "stable_baselines3.common.atari_wrappers"
 CLIP = Plugin(name=f"{GYM}:ClipReward", args={"min_reward": -1, "max_reward": 1})
@@ -110,6 +114,16 @@ def test_ms_pacman_left_alone_eats_six_dots(env, kwargs, dot, episodes):
     assert len(played) == episodes and {*rewards_of(played)} == {0, dot}
 
 
+@pytest.mark.parametrize("repeat", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_an_atari_game_may_end_in_the_step_after_a_lost_life(repeat):
+    env = {"id": "ALE/MsPacman-v5", "vector": True}
+    options = {"life_loss_info": True, "noop_max": 0, "repeat_action_probability": 0.0}
+    [([first_life, *_], _)] = games(**env, kwargs=options)
+    options["max_num_frames_per_episode"] = 4 * (len(first_life.reward) + 1)
+    for episodes, outcome in games(2, **env, kwargs=options, action_repeat=repeat):
+        assert len(episodes) == 1 and outcome.score == first_life.reward.sum()
+
+
 @pytest.mark.parametrize("name", ["pendulum", "pendulums"])
 def test_the_step_limit_replaces_that_of_a_factory(name):
     played = games(2, [0.0], id=f"{__name__}:{name}", vector=name == "pendulums", max_episode_steps=300)
@@ -174,3 +188,122 @@ def weighed():
 
 def test_a_reward_that_only_a_wrapper_makes_a_number_is_that_wrappers():
     assert games(id=f"{__name__}:weighed")[0][1].score == 42
+
+
+class Settling(arcade.Arcade):
+    """Its reset takes a step, as LunarLander's does."""
+
+    def reset(self, **options):
+        super().reset(**options)
+        return self.step(0)[0], {}
+
+
+class Answering(arcade.Arcade):
+    """Its step calls itself for the opponent's move, which pays nothing."""
+
+    def step(self, action, answer=True):
+        result = super().step(action)
+        return self.step(0, answer=False) if answer else result
+
+
+class Drone(arcade.Arcade):
+    battery_life = 100
+
+
+class LookingAhead(gymnasium.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.lock = threading.Lock()  # which cannot be copied
+
+    def step(self, action):
+        copy.deepcopy(self.unwrapped).step(action)
+        pickle.loads(pickle.dumps(self.unwrapped)).step(action)
+        return self.env.step(action)
+
+
+class Introduced(arcade.Arcade):
+    def reset(self, **options):
+        return super().reset(**options)[0], {"level": 1}
+
+
+class Reading(gymnasium.Wrapper):
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        assert info["level"] == 1
+        return obs, info
+
+
+@pytest.mark.parametrize(
+    ("name", "wrappers", "score"),
+    [
+        ("Settling", [CLIP], 27.5),
+        ("Answering", [CLIP], 15),
+        ("Drone", [f"{ARCADE}:Restarting"], 10),
+        ("Drone", [f"{__name__}:LookingAhead"], 30),
+    ],
+)
+def test_only_the_steps_that_wrappers_take_in_the_env_are_scored(name, wrappers, score):
+    played = games(2, id=f"{__name__}:{name}", kwargs={"counter": "fuel"}, wrappers=tuple(wrappers))
+    assert [outcome.score for _, outcome in played] == [score] * 2
+
+
+def test_a_reset_that_is_held_back_has_the_keys_of_a_resets_info():
+    [(_, outcome)] = games(id=f"{__name__}:Introduced", wrappers=(f"{ARCADE}:Restarting", f"{__name__}:Reading"))
+    assert outcome.score == 30
+
+
+def test_only_names_of_lives_speak_of_them():
+    for name in (
+        "lives",
+        "ale.lives",
+        "livesLeft",
+        "NUM_LIVES",
+        "nlives",
+        "_life",
+        "life_lost",
+        "terminal_on_life_loss",
+    ):
+        assert speak_of_lives([], {name: 1}), name
+    for name in ("battery_life", "half_life", "lifetime", "olives", "GameOfLife"):
+        assert not speak_of_lives([], {name: 1}), name
+    assert speak_of_lives([object(), type("EpisodicLifeEnv", (), {})()], {})
+
+
+class SelfResetting(arcade.Arcades):
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
+
+    def step(self, actions):
+        last, reward, over, truncated, _ = super().step(actions)
+        return self.reset(options={"reset_mask": over})[0], reward, over, truncated, {"final_obs": last}
+
+
+def test_a_vector_env_whose_step_calls_its_reset_keeps_its_score():
+    clip = Plugin(name=f"{GYM}.vector:ClipReward", args=CLIP.args)
+    played = games(2, id=f"{__name__}:SelfResetting", vector=True, wrappers=(clip,))
+    assert [outcome.score for _, outcome in played] == [30, 30]
+
+
+class Scripted(BaseParallelWrapper):
+    """Plays the right agent itself."""
+
+    possible_agents = ("left",)
+
+    @property
+    def agents(self):
+        return self.env.agents[:1]
+
+    def step(self, actions):
+        return tuple({"left": part["left"]} for part in self.env.step(actions | {"right": 0}))
+
+
+def test_an_agent_that_a_wrapper_plays_is_not_in_the_teams_score():
+    assert games(id=f"{ARCADE}:Duo", wrappers=(f"{__name__}:Scripted",))[0][1].score == 30
+
+
+@pytest.mark.parametrize("style", ["flag once", "listed alone", "everyone"])
+def test_a_wrapped_team_with_lives_ends_where_the_bare_one_does(style, monkeypatch):
+    monkeypatch.setattr(shifts.Shifts, "lives", 3, raising=False)
+    env = {"id": f"{shifts.__name__}:Shifts", "kwargs": {"style": style, "strict": False}, "action_mask": False}
+    assert games(max_steps=30, **env, wrappers=("pettingzoo.utils:BaseParallelWrapper",))[0][1] == games(**env)[0][1]

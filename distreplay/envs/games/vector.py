@@ -35,6 +35,7 @@ def watched(make: Callable[[], Native], whole_games: bool, lifts_limits: bool) -
     if not had_ale and _is_ale(vector_layers(native.env)[0]):  # a factory has only just imported it
         native.close()
         return watched(make, whole_games, lifts_limits)
+    native.plays_in_resets = _is_ale(vector_layers(native.env)[0])  # after a lost life
     try:
         native.tallies = _watch(vector_layers(native.env), native.metadata["autoreset_mode"], whole_games)
     except BaseException:

@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from distreplay.core.readings import LIMIT
 from distreplay.core.tally import TALLY, speak_of_lives
 from distreplay.core.values import BadValue, as_shape
+from distreplay.envs.games.interception import intercept
 from distreplay.envs.info_keys import final_key
 
 
@@ -27,15 +28,14 @@ class VectorWatcher:
         self._newest: Any = None, {}  # the last observations and info
         self._inner_step = base.step
         self._inner_reset = base.reset
-        base.step = self._step
-        base.reset = self._reset
+        intercept(base, step=self._step, reset=self._reset)
 
     def read(self, games: np.ndarray) -> np.ndarray:
         tallies = self._tallies[games]
         tallies["has_lives"] = speak_of_lives(self._stack, self._newest[1])
         return tallies
 
-    def _reset(self, **kwargs: Any) -> Any:
+    def _reset(self, *args: Any, **kwargs: Any) -> Any:
         options = kwargs.get("options") or {}
         rows = np.ones_like(self._ended)
         if "reset_mask" in options:
@@ -49,7 +49,7 @@ class VectorWatcher:
                 kwargs["options"] = {**options, "reset_mask": rows.copy()}
         self._restart(rows & ~self._ended, over=False)
         self._ended &= ~rows
-        result = self._inner_reset(**kwargs)
+        result = self._inner_reset(*args, **kwargs)
         with contextlib.suppress(TypeError, ValueError):
             obs, info = result
             self._newest = obs, info

@@ -1,8 +1,8 @@
 """Watching the steps and resets of one env beneath its wrappers."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial, wraps
 from typing import Any
 
 import gymnasium
@@ -12,6 +12,8 @@ from distreplay.core.readings import LIMIT
 from distreplay.core.tally import TALLY, ReadTallies, speak_of_lives
 from distreplay.core.values import BadValue, as_shape
 from distreplay.envs.checked import layers, own_wrappers
+from distreplay.envs.games.interception import intercept
+from distreplay.envs.vector.roster import Results
 
 # The layers of PettingZoo's own envs, which change no reward.
 _STANDARD = {
@@ -44,16 +46,16 @@ class Watcher:
         self._last = math.nan, True
         self._held = False
         self._newest: Any = None, {}  # the observation and info of the last step
+        self._first_info: Mapping[Any, Any] = {}  # of the last reset
         self._resetting = False  # inside the wrappers' reset
         self._restarted = False  # in that reset
         self._may_hold = False
         self._giving_up = False
         self._inner_step = inner.step
         self._inner_reset = inner.reset
-        inner.step = self._step
-        inner.reset = self._reset
+        intercept(inner, step=self._step, reset=self._reset)
         self._outer_reset = self._outer.reset
-        self._outer.reset = wraps(self._outer_reset)(partial(self._begin_episode))  # a check reads its signature
+        intercept(self._outer, reset=self._begin_episode)
 
     def tally(self) -> tuple:
         ended_by_itself = self._last[1] if self._is_new else self._over
@@ -90,17 +92,25 @@ class Watcher:
                 self._last = self._score, self._over
                 self._held = self._may_hold and not self._over and self._has_lives()
                 if self._held:
-                    return self._newest
+                    obs, info = self._newest
+                    return obs, {**self._first_info, **info}
             self._restarted = True
             self._score = math.nan
             self._is_new = True
         self._over = False
-        return self._inner_reset(*args, **kwargs)
+        result = self._inner_reset(*args, **kwargs)
+        self._note_reset(result)
+        return result
 
-    def _step(self, action: Any) -> Any:
+    def _note_reset(self, result: Any) -> None:
+        with contextlib.suppress(TypeError, ValueError):  # a wrapper mends it, or the run stops
+            _, info = result
+            self._first_info = dict(info)
+
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
         if self._giving_up:
             return self._last_step()
-        result = self._inner_step(action)
+        result = self._inner_step(*args, **kwargs)
         if self._is_new:
             self._is_new = False
             self._score = 0.0
@@ -129,16 +139,32 @@ class Watcher:
 
 
 class _TeamWatcher(Watcher):
-    """Of one of PettingZoo's parallel envs."""
+    """Of one of PettingZoo's parallel envs. Agents that a wrapper plays itself, such as opponents, do not count."""
+
+    def __init__(self, stack: Sequence[Any], inner: Any, whole_games: bool) -> None:
+        super().__init__(stack, inner, whole_games)
+        team = set(self._outer.possible_agents)
+        everyone = set(inner.possible_agents)
+        self._others = everyone - team if team < everyone else set()
+        self._ended: set[Any] = set()  # which may stay listed
+
+    def _note_reset(self, result: Any) -> None:
+        super()._note_reset(result)
+        self._ended = set()
+
+    def _pay(self, rewards: Mapping[Any, Any]) -> None:
+        self._score += sum(_sound(reward) for agent, reward in rewards.items() if agent not in self._others)
 
     def _has_lives(self) -> bool:
         return speak_of_lives(self._stack, next(iter(self._newest[1].values()), None))
 
     def _count(self, result: Any) -> None:
-        obs, rewards, terminations, truncations, infos = result
-        self._newest = obs, infos
-        self._score += sum(map(_sound, rewards.values()))
-        self._over = all(terminations.get(agent) or truncations.get(agent) for agent in self._inner.agents)
+        results = Results(*result)
+        self._newest = results.obs, results.infos
+        self._pay(results.rewards)
+        listed = set(self._inner.agents) - self._others
+        self._ended.update(agent for agent in listed if any(results.flags(agent)) or agent not in results.obs)
+        self._over = listed <= self._ended
 
     def _any_action(self) -> Any:
         return {agent: self._outer.action_space(agent).sample() for agent in self._outer.agents}
@@ -148,11 +174,11 @@ class _TeamWatcher(Watcher):
         return obs, dict.fromkeys(obs, 0.0), dict.fromkeys(obs, True), dict.fromkeys(obs, False), infos
 
 
-class _TurnWatcher(Watcher):
+class _TurnWatcher(_TeamWatcher):
     """Of one of PettingZoo's turn-based envs, inside `aec_to_parallel`. Its games end where its wrappers say."""
 
     def _count(self, result: Any) -> None:
-        self._score += sum(map(_sound, self._inner.rewards.values()))
+        self._pay(self._inner.rewards)
         self._over = True
 
 
@@ -166,8 +192,11 @@ def watch(env: gymnasium.Env, whole_games: bool) -> Watcher:
 
 
 def watch_team(env: Any, whole_games: bool) -> Watcher | None:
-    """Watch a parallel env, if it has wrappers of the user's."""
+    """Watch a parallel env, if it has wrappers of the user's. One that regroups its agents is part of the task."""
     stack = team_layers(env)
+    team = set(env.possible_agents)
+    while len(stack[0].possible_agents) != len(team) and not team.issubset(stack[0].possible_agents):
+        del stack[0]
     if all(type(layer).__name__ in _STANDARD for layer in stack[1:]):
         return None
     kind = _TurnWatcher if hasattr(type(stack[0]), "agent_iter") else _TeamWatcher

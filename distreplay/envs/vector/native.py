@@ -50,6 +50,7 @@ class Native(CheckedVectorEnv):
     """
 
     steps_together = True
+    plays_in_resets = False  # True: the step after an end may go on with the game, and so may end again
 
     def __init__(self, env: VectorEnv, name: str, step_limit: int | None = None) -> None:
         self.env = env
@@ -140,6 +141,7 @@ class Native(CheckedVectorEnv):
             self.restarted = self._ended.nonzero()[0]
             if len(self.restarted):
                 self._refuse_second_end(ended)
+                self.restarted = self.restarted[~ended[self.restarted]]
                 self.moved = (~self._ended).nonzero()[0]
         elif self._mode is AutoresetMode.SAME_STEP and any_ended:
             last = self._with_final_obs(obs, info, ended)
@@ -234,7 +236,7 @@ class Native(CheckedVectorEnv):
         self.metadata["autoreset_mode"] = AutoresetMode.DISABLED  # the layers above share this dict
 
     def _refuse_second_end(self, ended: np.ndarray) -> None:
-        if np.count_nonzero(again := ended & self._ended):
+        if np.count_nonzero(again := ended & self._ended) and not self.plays_in_resets:
             raise EnvFailed(int(again.argmax())) from BadValue(
                 "it ended an episode in the step that should only reset it, as its metadata['autoreset_mode'] is "
                 "NEXT_STEP. Return False for both flags in that step, or name the mode that it follows."

@@ -55,8 +55,7 @@ class RepeatedActions(Layer):
             if legal is not None:
                 is_over |= ~self._parts.allowed(actions, legal)
             self.restarted = self.env.restarted
-            is_over[self.restarted] = False
-            self.moved = is_over.nonzero()[0]
+            self.moved = self.env.moved[is_over[self.env.moved]]
             if len(self.moved) or len(self.restarted):
                 break
         reward = self._earned.copy()
