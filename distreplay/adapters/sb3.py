@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -129,6 +130,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _leaves(self, obs: Any) -> list[np.ndarray]:
         """Copy each stored array of the envs' observations, with one row for each env."""
         return [np.asarray(x).reshape(self.n_envs, -1).copy() for x in self.replay.spec.stored.flatten(obs).values()]
+
+
+def hide_false_warning() -> None:
+    """A model warns that a custom buffer ignores its `n_steps`, which is untrue of this one."""
+    ReplayBuffer.__name__ = "distreplay.ReplayBuffer"  # the warning has the name, which their own class shares
+    warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored .*`distreplay\.ReplayBuffer`")
+
+
+hide_false_warning()
 
 
 def _calling_model(method: str) -> OffPolicyAlgorithm | None:

@@ -1,3 +1,5 @@
+import warnings
+
 import gymnasium
 import numpy as np
 import pytest
@@ -139,6 +141,16 @@ def test_a_model_gets_the_n_step_returns_that_it_or_its_buffer_asks_for():
         targets = torch.cat([batch.rewards, batch.discounts], 1)
         found.append(targets[np.unique(batch.actions, return_index=True)[1]])
     assert len(found[0]) == 80 and all(torch.allclose(found[0], ours, atol=1e-5) for ours in found[1:])
+
+
+def test_a_model_warns_of_ignored_n_steps_only_with_a_buffer_that_ignores_them():
+    def warned(kind):
+        with warnings.catch_warnings(record=True) as caught:
+            sb3.hide_false_warning()  # as the import did, before pytest set filters of its own
+            stable_baselines3.DQN("MlpPolicy", "CartPole-v1", buffer_size=9, n_steps=3, replay_buffer_class=kind)
+        return any("is ignored" in str(one.message) for one in caught)
+
+    assert warned(stable_baselines3.common.buffers.ReplayBuffer) and not warned(sb3.ReplayBuffer)
 
 
 @pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
