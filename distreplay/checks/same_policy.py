@@ -58,6 +58,9 @@ def check_same_policy(
     if not keeps_policy and networks <= FEATURES:
         return
     for cause, way_out in _differences(earlier.plan, plan, anew):
+        if "encoder" in networks:
+            others = ",".join(sorted({*anew, *networks} - FEATURES))
+            way_out += f" To keep only its encoder, set run.init_except=[{others}]."
         raise _refusal(earlier, cause, way_out)
     if not keeps_policy:
         return
@@ -77,7 +80,8 @@ def check_same_policy(
         parts = dict.fromkeys(_part(name) for name in unfilled or acting)
         start_anew = f"To start a new policy from its other weights, set run.init_except=[{','.join(parts)}]."
         start_anew *= bool(networks - parts.keys())
-        restore = _as_before(earlier.plan, plan, [*OF_THE_POLICY, "encoder"])
+        has_encoder = "encoder" in map(_part, earlier.arrays)
+        restore = _as_before(earlier.plan, plan, [*OF_THE_POLICY, "encoder"] if has_encoder else OF_THE_POLICY)
         raise _refusal(earlier, cause, f"{restore} {start_anew}".strip())
 
 
@@ -150,7 +154,7 @@ def _shown(space: Space, other: Space) -> str:
 
 def _same_values(first: Leaf, second: Leaf) -> bool:
     forms = [(leaf.kind, leaf.shape, leaf.dtype.kind == "f") for leaf in (first, second)]
-    return forms[0] == forms[1] and np.allclose([first.low, first.high], [second.low, second.high])
+    return forms[0] == forms[1] and np.allclose([first.low, first.high], [second.low, second.high], atol=0)
 
 
 def _part(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr, model_validator
 from distreplay.agents.algorithms.registry import AnyAgentSettings
 from distreplay.agents.algorithms.sac_settings import PriorSettings
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
-from distreplay.agents.settings import AgentSettings, OwnAgentSettings
+from distreplay.agents.settings import OwnAgentSettings
 from distreplay.collecting.settings import CONFIRM_EPISODES, EvalSettings, WorkerSettings
 from distreplay.config.own_files import code_sections, data_paths, find_code, find_data, with_data_paths
 from distreplay.config.presets import find_config
@@ -30,6 +30,9 @@ from distreplay.core.schedule import with_steps
 from distreplay.envs.settings import EnvSettings
 from distreplay.learning.settings import LearnerSettings
 from distreplay.rewards.settings import RewardSettings
+
+# The stored configs of every release have all of these keys, and one that a person writes does not.
+WRITTEN_OUT = {f"agent.{name}" for name in ("tau", "target_every", "grad_clip", "normalize", "images", "image_layout")}
 
 
 @dataclass(frozen=True)
@@ -245,9 +248,9 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
 
 def _written_by_user(source: Path | Mapping[str, Any], overrides: Sequence[str]) -> frozenset[str]:
-    """The keys that a config and its overrides name. One that names all that agents share was written out by a run."""
+    """The keys that a config and its overrides name. One that names `WRITTEN_OUT` is a run's stored config."""
     in_file = given_keys(Config, source, ())
-    is_written_out = all(f"agent.{item.name}" in in_file for item in fields(AgentSettings))
+    is_written_out = in_file >= WRITTEN_OUT
     return given_keys(Config, {} if is_written_out else source, overrides)
 
 

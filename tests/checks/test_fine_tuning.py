@@ -137,6 +137,8 @@ def test_the_ways_out_for_other_actions_work(tmp_path):
     wide = "env.kwargs.obs=bytes env.kwargs.action=wide"
     rescaled = "env.wrappers=[{name: gymnasium.wrappers:RescaleAction, args: {min_action: -1, max_action: 1}}]"
     assert_same_actions(old, started(tmp_path / "old", f"{wide} {rescaled}"))
+    with pytest.raises(InputError, match=r"only its encoder, set run.init_except=\[actor,critic\]"):
+        started(tmp_path / "old", wide)
     new = started(tmp_path / "old", f"{wide} run.init_except=[actor,critic]").weights.arrays
     kept = {name.partition(".")[0] for name, x in old.weights.arrays.items() if np.array_equal(x, new[name])}
     assert kept == {"encoder", "target_encoder", "log_temperature"}
@@ -178,6 +180,11 @@ def test_a_preset_and_a_stored_config_leave_the_learned_temperature(tmp_path):
     ]:
         found = started(tmp_path / "old", overrides, source).weights.arrays["log_temperature"]
         assert found == pytest.approx(math.log(0.2) + moved)
+
+
+def test_a_config_that_an_earlier_release_stored_leaves_the_learned_temperature():
+    run = "tests/checkpoint/stored/0.1.0/runs/stopped"
+    assert "log_temperature" in setup_of(f"run.init_from={run}", f"{run}/config.yaml").first_weights.arrays
 
 
 def test_a_submitted_job_knows_what_the_user_wrote(tmp_path):
