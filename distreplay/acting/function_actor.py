@@ -1,5 +1,6 @@
 """A policy that is any function from one observation to one action, as an actor. And noise around any actor."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from distreplay.core.actions import ActionParts
 from distreplay.core.actor import Actor, Decision, Override, overridden
 from distreplay.core.errors import InputError
 from distreplay.core.values import as_numbers, reshape_scalars
+
+log = logging.getLogger(__name__)
 
 
 class FunctionActor:
@@ -34,6 +37,8 @@ class FunctionActor:
         self._observation = observation
         self._acting = acting
         self._legalize = legalize
+        self._is_continuous = _continuous(parts)
+        self._has_warned = False
 
     def step(
         self, obs: Mapping[str, np.ndarray], state: np.ndarray, explore: bool, override: Override | None = None
@@ -52,7 +57,21 @@ class FunctionActor:
         chosen = reshape_scalars(as_numbers("The policy's action", parts.join(self._function(given))), parts.leaf.shape)
         if chosen.shape != parts.leaf.shape or not np.isfinite(chosen).all():
             raise InputError(f"The policy returned {chosen!r}, but the env's action is {parts.space}.")
-        return chosen
+        return self._within_bounds(chosen)
+
+    def _within_bounds(self, chosen: np.ndarray) -> np.ndarray:
+        """Clip the continuous values. A choice that is out of range is no nearer to one than to another."""
+        leaf = self._parts.leaf
+        clipped = np.where(self._is_continuous, chosen.clip(leaf.low, leaf.high), chosen)
+        if not self._has_warned and not np.allclose(clipped, chosen, 1e-3):
+            self._has_warned = True
+            log.warning("The policy returned %s, but the env's action is %s. It is clipped.", chosen, self._parts.space)
+        return clipped
+
+
+def _continuous(parts: ActionParts) -> np.ndarray:
+    """Whether each of an action's values is that of a Box."""
+    return np.isin(np.arange(parts.leaf.low.size), parts.box_columns).reshape(parts.leaf.shape)
 
 
 class NoisyActor:
@@ -68,7 +87,7 @@ class NoisyActor:
         self._parts = parts
         self._noise = noise
         self._rng = rng
-        self._is_continuous = np.isin(np.arange(leaf.low.size), parts.box_columns).reshape(leaf.shape)
+        self._is_continuous = _continuous(parts)
         half_range = np.where(np.isfinite(leaf.high - leaf.low), (leaf.high - leaf.low) / 2, 1)
         self._deviation = noise * half_range * self._is_continuous
 

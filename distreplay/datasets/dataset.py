@@ -1,10 +1,10 @@
 """What the reader of each format returns."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from distreplay.core.spaces import Space
-from distreplay.datasets.recording import Recording
+from distreplay.datasets.recording import NamedWrapper, Recording
 from distreplay.replay.episode import Episode
 from distreplay.replay.storage.goal_functions import take
 
@@ -17,6 +17,7 @@ class Dataset:
     action: Space
     numbered: Callable[[], Iterator[tuple[int, Episode]]]  # yields each episode after its number in the file
     recording: Recording | None = None  # None: the file does not say how it was recorded
+    wrappers: Sequence[NamedWrapper] = ()  # those in the env spec that Minari's own collector stores
 
     def __iter__(self) -> Iterator[Episode]:
         return (episode for _, episode in self.numbered())

@@ -1,5 +1,6 @@
 """Minari datasets, read and written through Minari."""
 
+import json
 import logging
 import os
 import re
@@ -83,6 +84,8 @@ def from_minari(data: Path, split: bool) -> Dataset:
         metadata["observation_space"], metadata["action_space"]
         dataset = minari.MinariDataset(data)
         recording = Recording(**metadata[RECORDING]) if RECORDING in metadata else None
+        env_spec = json.loads(metadata.get("env_spec") or "{}")
+        wrappers = [(one["name"], one["kwargs"]) for one in env_spec.get("additional_wrappers", ())]
     except Exception as error:
         raise unreadable(error) from None
     rename = unescape if metadata.get(ESCAPED) else str
@@ -106,7 +109,7 @@ def from_minari(data: Path, split: bool) -> Dataset:
 
     obs = renamed_space(Space.of(dataset.observation_space), rename)
     action = renamed_space(Space.of(dataset.action_space, "action"), rename)
-    return Dataset(obs, action, episodes, recording)
+    return Dataset(obs, action, episodes, recording, wrappers)
 
 
 def _minari() -> Any:

@@ -11,6 +11,8 @@ import yaml
 from distreplay.config.reader import dump
 from distreplay.config.schema import Config
 
+NamedWrapper = tuple[str, Mapping[str, Any] | None]  # a class's name, and its arguments if Gymnasium knows them
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recording:

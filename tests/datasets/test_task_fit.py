@@ -1,5 +1,6 @@
 """Demonstrations are checked against the task, and each way out that a refusal names works."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from distreplay.runtime import launch
 from distreplay.runtime.demos import add_demos
 from tests.support.cli import run_cli
 from tests.support.envs.goals import Reach
-from tests.support.envs.shaped import PAIR, SPACES
+from tests.support.envs.shaped import PAIR, SPACES, Shaped
 from tests.support.runs import train
 from tests.test_docs import blocks
 
@@ -26,6 +27,8 @@ HERE = "tests.datasets.test_task_fit"
 SHAPED = "env.id=tests.support.envs.shaped:Shaped"
 REACH = "env.id=tests.support.envs.goals:Reach"
 HINDSIGHT = "replay.hindsight={}"
+COSTLY = "{name: tests.support.envs.goals:Changed, args: {cost: 0.1}}"
+SHIFT = np.array([1, 2, 1, 1])  # for `reaching`: 1 more than the function gives, at each step
 CLIPPED = "env.wrappers=[{name: gymnasium.wrappers:ClipReward, args: {min_reward: 0, max_reward: 2}}]"
 
 
@@ -57,6 +60,30 @@ def doubled(obs, action, next_obs, reward, info):
 
 def of_the_goal(obs, action, next_obs, reward, info):
     return next_obs["achieved_goal"][0]
+
+
+def of_the_terms(obs, action, next_obs, reward, info):
+    return sum(value for name, value in info.items() if name.startswith("reward_"))
+
+
+def guarded(obs, action, next_obs, reward, info):
+    try:
+        return info["bonus"]
+    except Exception:
+        return 0
+
+
+def of_text_and_flag(obs, action, next_obs, reward, info):
+    return (info.get("phase") == "grasp") + 2 * (info.get("held") is True)
+
+
+def clipping():
+    """Its wrapper changes no reward of the first episode."""
+    return gymnasium.wrappers.ClipReward(Shaped(), 0, 9)
+
+
+def wild(env):
+    return lambda obs: np.array([6, 0.5])
 
 
 def words(overrides):
@@ -111,6 +138,12 @@ def test_actions_out_of_bounds_are_refused_or_clipped(tmp_path):
     fit = "fit-prior", path, "--updates=1", "--out", tmp_path / "prior"
     assert re.search(r"Episode 1 .* is 3 at step 2.*--clip", run_cli(*fit).stderr)
     assert run_cli(*fit, "--clip").returncode == 0
+
+
+def test_collect_clips_a_policys_actions(tmp_path, caplog):
+    data.collect("pendulum_sac", tmp_path / "data", [SHAPED], policy=f"{HERE}:wild", episodes=1)
+    assert stored(tmp_path / "data")[0].action.tolist() == [[1, 0.5]] * 5
+    assert caplog.text.count("It is clipped") == 1
 
 
 def test_actions_with_other_bounds_are_refused_or_mapped(tmp_path):
@@ -215,6 +248,36 @@ def test_rewards_that_cannot_be_worked_out_are_refused(tmp_path):
         assert cause in refusal(collected(tmp_path / name, options), f"{options} env.reward={HERE}:of_the_state")
 
 
+@pytest.mark.parametrize("function", ["of_the_terms", "guarded"])
+def test_an_info_that_was_not_kept_does_not_pass_for_an_empty_one(tmp_path, function):
+    assert "which the dataset lacks" in refusal(written(tmp_path / "data"), f"env.reward={HERE}:{function}")
+
+
+def test_the_reward_function_gets_text_and_flags_as_python_has_them(tmp_path):
+    with h5py.File((path := written(tmp_path / "data")) / "data/main_data.hdf5", "a") as file:
+        for episode in file.values():
+            infos = episode.require_group("infos")
+            infos["phase"] = ["reach", "reach", "grasp", "grasp"]
+            infos["held"] = [False, False, False, True]
+    assert stored(path, f"env.reward={HERE}:of_text_and_flag")[0].reward.tolist() == [0, 1, 3]
+
+
+def test_reward_wrappers_count_in_a_factory_and_in_minaris_env_spec(tmp_path):
+    def recorded_under(name, **kwargs):
+        file = written(tmp_path / f"{name}{len(kwargs)}") / "data/metadata.json"
+        wrapper = gymnasium.envs.registration.WrapperSpec(name, f"gymnasium.wrappers:{name}", kwargs)
+        spec = gymnasium.envs.registration.EnvSpec("Shaped-v0", "absent:Shaped", additional_wrappers=(wrapper,))
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"env_spec": spec.to_json()}))
+        return file.parent.parent
+
+    factory = f"env.id={HERE}:clipping"
+    assert "does not say" in refusal(written(tmp_path / "plain"), f"{factory} workers.count=0")
+    clipped = recorded_under("ClipReward", min_reward=0, max_reward=9)
+    assert len(stored(clipped, factory)) == len(stored(recorded_under("RecordEpisodeStatistics"))) == 2
+    for path, options in [(clipped, ""), (clipped, CLIPPED), (recorded_under("NormalizeObservation"), "")]:
+        assert re.search(r"was recorded under (Clip|Normalize).*demos.same_task=true", refusal(path, options))
+
+
 def test_a_runs_steps_and_their_export_keep_the_reward_that_they_got(tmp_path):
     options = f"env.reward={HERE}:doubled env.kwargs.stray=50 env.action_repeat=2"
     train(tmp_path / "run", f"{SHAPED} {options} run.env_steps=6 eval.episodes=1")
@@ -284,6 +347,27 @@ def test_a_goal_envs_rewards_are_checked_only_where_they_count(tmp_path):
     assert stored(path, f"{REACH} replay.hindsight.recompute=true")
     scaled = f"{REACH} env.kwargs.scale=3"
     assert stored(collected(tmp_path / "own", scaled), scaled)[0].reward[0] == -3
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_shift_of_the_rewards_does_not_pass_for_a_residual(tmp_path, workers):
+    options = f"{REACH} replay.hindsight.residual=true workers.count={workers}"
+    assert stored(reaching(tmp_path / "crash", add=np.array([0, -5, 0, 0])), options)[0].reward[1] == -6
+    message = refusal(path := reaching(tmp_path / "shifted", add=SHIFT), options)
+    assert re.search(r"episode 0 .*reward is 0 at step 0, but .* gives -1.*demos.reward=env", message)
+    assert stored(path, f"{options} demos.reward=env")[0].reward[0] == -1
+
+
+def test_residuals_like_the_envs_own_are_taken(tmp_path):
+    options = f"{REACH} replay.hindsight.residual=true env.wrappers=[{COSTLY}] demos.same_task=true"
+    assert stored(reaching(tmp_path / "costly", add=-np.arange(1, 5) / 100), options)
+    assert "The env's differ by" in refusal(reaching(tmp_path / "shifted", add=SHIFT), options)
+
+
+def test_a_function_that_the_env_does_not_pay_by_judges_nothing(tmp_path):
+    path, options = reaching(tmp_path / "data", add=np.array([-2, -2, 0, -2])), f"{REACH} env.kwargs.scale=3"
+    assert stored(path, options)[0].reward.tolist() == [-3, -3, 0, -3]
+    assert "its steps get other rewards" in refusal(path, f"{options} demos.reward=env")
 
 
 @pytest.mark.parametrize("steps", [3, 4])

@@ -16,6 +16,7 @@ from distreplay.replay.options import Hindsight
 from distreplay.replay.storage.goal_functions import RowFunction, row_functions
 
 FROM_ENV = "Set demos.reward=env to take rewards and terminations from the env's functions"
+KEEP = "demos.reward=dataset to train on the stored ones"
 
 
 class CannotJudge(InputError):

@@ -20,8 +20,8 @@ WAY_OUT = (
 )
 
 
-class _NotKept(Exception):
-    """The function has used something that the dataset lacks. The message names it."""
+class _NotKept(BaseException):
+    """The function has used something that the dataset lacks, which this names. `except Exception` lets it pass."""
 
 
 class _Absent:
@@ -53,6 +53,26 @@ class _Info(dict):
         return self[key]
 
 
+class _NoInfo(_Info):
+    """The info of a dataset that has none, which must not pass for an empty one."""
+
+    def _refuse(self) -> NoReturn:
+        raise _NotKept("the info")
+
+    __len__ = __iter__ = keys = values = items = _refuse
+
+
+def _as_info(row: Mapping[str, Any]) -> _Info:
+    """HDF5 gives back text as bytes, and a flag as NumPy's, for which `is True` never holds."""
+    info = _Info(row) if row else _NoInfo()
+    for name, value in row.items():
+        if isinstance(value, bytes):
+            info[name] = value.decode(errors="replace")
+        elif isinstance(value, np.bool_):
+            info[name] = bool(value)
+    return info
+
+
 class OwnRewards:
     """The function lies beneath the `env` options. So it gets a stack's newest frame, and no image that they made."""
 
@@ -82,7 +102,7 @@ class OwnRewards:
             map(self._env.action.nest, _rows(action, 0, count)),
             map(self._obs.nest, _rows(frames, 1, count)),
             [_Absent("the env's own reward")] * count if reward is None else reward.tolist(),
-            map(_Info, _rows(info, 0, count)),
+            map(_as_info, _rows(info, 0, count)),
             strict=True,
         )
         paid = np.empty(count)

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -12,7 +13,9 @@ from distreplay.checks.preflight import Setup
 from distreplay.checks.trial import WHERE, Trial
 from distreplay.checks.trial_steps import PROBE_STEPS
 from distreplay.core.imports import import_path
-from distreplay.datasets.recording import Recording
+from distreplay.datasets.dataset import Dataset
+from distreplay.datasets.recording import NamedWrapper, Recording
+from distreplay.envs.checked import layers
 from distreplay.envs.settings import as_plugin
 
 REWARD_WRAPPERS = (gymnasium.RewardWrapper, VectorRewardWrapper)
@@ -22,10 +25,11 @@ WAY_OUT = (
 )
 
 
-def other_task(theirs: Recording | None, ours: Recording, setup: Setup) -> str | None:
+def other_task(dataset: Dataset, ours: Recording, setup: Setup) -> str | None:
     """Say why the dataset's steps may not mean what the env's do. Another `env.id` or `env.kwargs` is no reason."""
+    theirs = dataset.recording
     if theirs is None:
-        return _unknown(setup)
+        return _unknown(dataset.wrappers, setup)
     for name in ("action_repeat", "atari", "wrappers"):
         before, after = getattr(theirs, name), getattr(ours, name)
         if before != after:
@@ -37,6 +41,8 @@ def wrappers_change_rewards(setup: Setup) -> bool:
     """Whether a wrapper's class says so, or, where the run may take trial steps, some random ones show it."""
     makers = [import_path(as_plugin(entry).name, "env.wrappers") for entry in setup.config.env.wrappers]
     if any(inspect.isclass(make) and issubclass(make, REWARD_WRAPPERS) for make in makers):
+        return True
+    if _reward_wrappers(setup):
         return True
     if not setup.config.workers.count or not setup.env.may_hide_scores or setup.env.is_team:
         return False
@@ -54,11 +60,25 @@ def wrappers_change_rewards(setup: Setup) -> bool:
     return False
 
 
-def _unknown(setup: Setup) -> str | None:
+def _reward_wrappers(setup: Setup) -> list[NamedWrapper]:
+    """The `RewardWrapper`s of a plain env, also inside a factory. The env is built, and neither reset nor stepped."""
+    if not setup.env.has_wrappers:
+        return []
+    with closing(setup.env.open(WHERE, 1)) as envs:
+        found = [layer for layer in layers(envs.env.first) if isinstance(layer, gymnasium.RewardWrapper)]
+    return [(type(layer).__name__, getattr(layer, "_saved_kwargs", None)) for layer in found]
+
+
+def _unknown(recorded: Sequence[NamedWrapper], setup: Setup) -> str | None:
     if setup.config.outside_only:  # its own steps are as the actors send them, too
         return None
     if (repeat := setup.config.env.action_repeat) > 1:
         return f"does not say whether its steps are {repeat} of the env's, as env.action_repeat makes them. {WAY_OUT}"
+    if theirs := [(name, args) for name, args in recorded if "Reward" in name or name == "NormalizeObservation"]:
+        if theirs == _reward_wrappers(setup) and all(args is not None for _, args in theirs):
+            return None
+        names = ", ".join(name for name, _ in theirs)
+        return f"was recorded under {names}, which this env lacks, or may have with other arguments. {WAY_OUT}"
     if wrappers_change_rewards(setup):
         return f"does not say whether its rewards went through the wrappers that change the env's. {WAY_OUT}"
     return None

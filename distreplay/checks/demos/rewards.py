@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from distreplay.checks.demos.goals import FROM_ENV, CannotJudge, GoalJudge, GoalSteps
+from distreplay.checks.demos.goals import FROM_ENV, KEEP, CannotJudge, GoalJudge, GoalSteps
 from distreplay.checks.demos.own_reward import OwnRewards
 from distreplay.checks.demos.recording import wrappers_change_rewards
+from distreplay.checks.demos.residuals import check_residuals, has_residuals, trial_residuals
 from distreplay.checks.goals import build_hindsight
 from distreplay.checks.preflight import Setup
 from distreplay.config.sections import HindsightSettings
@@ -16,8 +17,6 @@ from distreplay.core.spaces import Space
 from distreplay.datasets.recording import Recording
 from distreplay.envs.still import StillFactory
 from distreplay.replay.options import Hindsight
-
-KEEP = "demos.reward=dataset to train on the stored ones"
 
 
 class RewardFit:
@@ -34,14 +33,15 @@ class RewardFit:
         self._is_final = how == "auto" and self._stored_by == ours.reward
         self._own_rewards = OwnRewards(setup.env) if ours.reward else None
         self._from_env = how == "env"
-        options = _goal_functions(setup, obs) if self._hindsight or self._from_env or theirs != ours else None
-        if options and not self._hindsight and not _pays_as_its_functions(setup):
-            options = None
-        self._judge = options and GoalJudge(options, obs, setup.env.action, setup.env.stacks)
+        self._is_foreign = theirs != ours
+        self._judge = _judge(setup, obs) if self._hindsight or self._from_env or self._is_foreign else None
+        self._usual_residuals = None
+        if self._judge and self._hindsight and self._hindsight.residual and self._is_foreign:
+            self._usual_residuals = trial_residuals(setup, setup.env, self._judge, obs)
         if self._from_env and not self._judge:
             raise InputError(
                 f"demos.reward is env, but {setup.env.id} has no compute_reward of achieved_goal and desired_goal, "
-                "or its steps get other rewards, by a wrapper or env.action_repeat. Compute the rewards in demos.map."
+                "or its steps get other rewards than that gives. Compute the rewards in demos.map."
             )
 
     def __call__(self, steps: GoalSteps, stored: np.ndarray, terminated: bool) -> tuple[np.ndarray, bool]:
@@ -50,8 +50,10 @@ class RewardFit:
             return self._computed(steps, terminated)
         reward = stored if self._is_final else self._relabelled(steps, stored)
         if self._judge and self._hindsight:
-            if not (self._hindsight.recompute or self._hindsight.residual):
-                with suppress(CannotJudge):
+            with suppress(CannotJudge):
+                if self._hindsight.residual and self._is_foreign:
+                    check_residuals(self._judge, steps, reward, self._usual_residuals)
+                elif not (self._hindsight.recompute or self._hindsight.residual):
                     self._judge.check_rewards(steps, reward, f"{FROM_ENV}.")
         elif self._is_final and not self._stored_by:
             self._check_own(steps, stored)
@@ -94,10 +96,19 @@ class RewardFit:
         return reward, terminated
 
 
-def _pays_as_its_functions(setup: Setup) -> bool:
-    """Whether nothing is known to come between a goal env's functions and the rewards of the run's steps."""
+def _judge(setup: Setup, obs: Space) -> GoalJudge | None:
+    """Without hindsight, nothing holds an env to its functions. They judge only if its steps seem to be paid so."""
     config = setup.config
-    return config.env.action_repeat == 1 and not config.outside_only and not wrappers_change_rewards(setup)
+    options = _goal_functions(setup, obs)
+    if options is None:
+        return None
+    judge = GoalJudge(options, obs, setup.env.action, setup.env.stacks)
+    if setup.replay.hindsight:
+        return judge
+    if config.env.action_repeat > 1 or config.outside_only or wrappers_change_rewards(setup):
+        return None
+    env = replace(setup.env, factory=setup.factory.with_options(reward=None))
+    return None if has_residuals(trial_residuals(setup, env, judge, obs)) else judge
 
 
 def _goal_functions(setup: Setup, obs: Space) -> Hindsight | None:

@@ -61,7 +61,7 @@ class TaskFit:
 
         self._rewards = None
         if setup and ours:
-            if not settings.same_task and (cause := other_task(dataset.recording, ours, setup)):
+            if not settings.same_task and (cause := other_task(dataset, ours, setup)):
                 raise InputError(f"demos.path: {settings.path} {cause}")
             if settings.reward != "dataset":
                 self._rewards = RewardFit(settings.reward, dataset.recording, ours, setup, self._obs_space)
