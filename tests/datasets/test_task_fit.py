@@ -248,6 +248,13 @@ def test_rewards_that_cannot_be_worked_out_are_refused(tmp_path):
         assert cause in refusal(collected(tmp_path / name, options), f"{options} env.reward={HERE}:of_the_state")
 
 
+def test_demonstrations_follow_an_edit_of_the_reward_function(tmp_path, monkeypatch):
+    path = collected(tmp_path / "data", options := f"env.reward={HERE}:of_the_state")
+    monkeypatch.setattr(f"{HERE}.of_the_state", lambda obs, action, next_obs, reward, info: next_obs[1])
+    episode = stored(path, options)[0]
+    assert np.array_equal(episode.reward, episode.obs[1:, 1])
+
+
 @pytest.mark.parametrize("function", ["of_the_terms", "guarded"])
 def test_an_info_that_was_not_kept_does_not_pass_for_an_empty_one(tmp_path, function):
     assert "which the dataset lacks" in refusal(written(tmp_path / "data"), f"env.reward={HERE}:{function}")

@@ -48,7 +48,7 @@ class RewardFit:
         """Return the rewards and whether they end in a termination. There are fewer if the env ends sooner."""
         if self._from_env:
             return self._computed(steps, terminated)
-        reward = stored if self._is_final else self._relabelled(steps, stored)
+        reward = self._refreshed(steps, stored) if self._is_final else self._relabelled(steps, stored)
         if self._judge and self._hindsight:
             with suppress(CannotJudge):
                 if self._hindsight.residual and self._is_foreign:
@@ -59,6 +59,13 @@ class RewardFit:
             self._check_own(steps, stored)
         self._check_ends(steps, terminated)
         return reward, terminated
+
+    def _refreshed(self, steps: GoalSteps, stored: np.ndarray) -> np.ndarray:
+        """The `env.reward` that gave these may have been edited since. Call it, unless it needs more than the steps."""
+        if self._own_rewards:
+            with suppress(InputError):
+                return self._own_rewards(steps.obs, steps.action, None, {}, steps.start)
+        return stored
 
     def _relabelled(self, steps: GoalSteps, stored: np.ndarray) -> np.ndarray:
         if self._own_rewards is None:
