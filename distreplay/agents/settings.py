@@ -24,6 +24,8 @@ from distreplay.core.spaces import Space
 from distreplay.core.validation import number, one_of, whole
 from distreplay.replay.spec import MAIN
 
+NO_ACTION_BOUND = 1e10  # what MuJoCo gives as the bound of an actuator that has none
+
 
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings:
@@ -183,10 +185,15 @@ class ActorCriticSettings(AgentSettings):
 
     def _check_action(self, action: Space) -> None:
         super()._check_action(action)
-        if (parts := ActionParts(action)).continuous and not (leaf := parts.box).bounded:
+        parts = ActionParts(action)
+        if not parts.continuous:
+            return
+        leaf = parts.box
+        if max(-leaf.low.min(), leaf.high.max()) >= NO_ACTION_BOUND:
             raise InputError(
                 f"agent.name is {self.name}, which squashes actions into their bounds, but the env's run "
-                f"from {leaf.low.min():g} to {leaf.high.max():g}. Give its action Box finite bounds."
+                f"from {leaf.low.min():g} to {leaf.high.max():g}. Give its action Box finite bounds, of the size that "
+                "real actions have."
             )
 
 

@@ -70,7 +70,7 @@ def as_frame(drawn: Any) -> Any:
 
 def is_one_picture(drawn: Any) -> bool:
     """Whether a vector env has rendered one picture of all its envs, and not a frame for each."""
-    shape = getattr(drawn, "shape", ())
+    shape: Any = getattr(drawn, "shape", ())
     return len(shape) == 3 and shape[2] in _CHANNELS
 
 

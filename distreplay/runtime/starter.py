@@ -129,12 +129,14 @@ def _config_text(env_id: str, vector: bool, reward_option: str | None) -> str:
     if agent == "xqc" and (limit := factory.spec.max_episode_steps):
         gamma = min(max(1 - 5 / limit, 0.95), gamma)  # as in its paper: a fifth of an episode ahead
     updates = 0.25 if atari or grids else 0.5 if kind == "discrete" else 2 if agent == "xqc" else 1
+    mask = factory.settings.action_mask
     lines = [
         ("env:", f"observes {obs}; acts in {action}"),
         (f"  id: {quoted}", ""),
         vector and ("  vector: true", "one call steps all of a worker's envs"),
         (f"  kwargs: {json.dumps(factory.settings.kwargs)}", "for its constructor"),
-        factory.settings.action_mask and (f"  action_mask: {factory.settings.action_mask}", "the legal actions"),
+        mask and (f"  action_mask: {mask}", "the legal actions"),
+        mask is False and ("  action_mask: false", "its mask may allow no action, so it is only observed"),
         atari and ("  atari: true", "the standard preprocessing"),
         atari and ("  frame_stack: 4", ""),
         not (atari or vector or factory.spec.max_episode_steps)

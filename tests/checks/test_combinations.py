@@ -34,6 +34,10 @@ CASES = {
     "`env.max_episode_steps` | a vector env that resets itself and lacks that argument": (
         "env.vector=true env.id=tests.support.envs.vector:Counter env.max_episode_steps=5"
     ),
+    "`env.max_episode_steps` above the task's own | EnvPool's Jumanji and highway tasks": (
+        "env.id=envpool:Cleaner-v0 env.max_episode_steps=101"
+    ),
+    "EnvPool | a game of several players": "env.id=envpool:TicTacToe-v1",
     "a wrapper of a plain env | a vector env": "env.vector=true env.wrappers=[gymnasium.wrappers:ClipAction]",
     "a team | turn-based (AEC) play": "env.id=tests.support.envs.strict:relay_in_turns",
     "a team | agents whose spaces differ": "env.id=tests.support.envs.strict:Relay env.kwargs.odd=true",

@@ -12,6 +12,7 @@ from tests.support.workers import collected_steps
     ("task", "line"),
     [
         ("MetaWorld/Reach-v3", "id: envpool:MetaWorld/Reach-v3"),
+        ("Maze-v0", "action_mask: false"),
         ("Play2048-v1", "action_mask: legal_action_mask"),
     ],
 )
@@ -35,14 +36,11 @@ def test_envs_that_are_cut_off_at_different_steps_keep_their_rows():
     assert (batch.obs["step_count"] == batch.step).all() and (batch.next_obs["step_count"] == batch.step + 1).all()
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ("TicTacToe-v1", "several players"),
-        ("Cleaner-v0 env.max_episode_steps=101", "always ends after 100"),
-        ("VizdoomCustom-v1", "EnvPool cannot build VizdoomCustom-v1: .*cfg"),
-    ],
-)
-def test_a_task_that_cannot_work_is_refused_with_the_cause(options, message):
-    with pytest.raises(InputError, match=message):
-        collected_steps(f"env.id=envpool:{options}", 1)
+def test_a_task_that_cannot_be_built_is_refused_with_the_cause():
+    with pytest.raises(InputError, match=r"EnvPool cannot build VizdoomCustom-v1: .*cfg"):
+        starter_config("envpool:VizdoomCustom-v1")
+
+
+def test_mujocos_number_for_no_bound_is_no_bound():
+    with pytest.raises(InputError, match=r"to 1e\+10. Give its action Box finite bounds"):
+        starter_config("envpool:LqrLqr21-v1")

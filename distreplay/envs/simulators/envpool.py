@@ -13,6 +13,7 @@ from distreplay.core.errors import CannotCombine, InputError
 from distreplay.envs.settings import ENVPOOL
 
 FIXED_LENGTHS = ("envpool.highway", "envpool.jumanji")  # whose episodes `max_episode_steps` cannot lengthen
+DEAD_ENDS = ("Maze-v0", "Snake-v1")  # Jumanji's tasks whose masks may allow nothing while the episode goes on
 PGX_MASK = "legal_action_mask"  # in the info of the board games
 
 
@@ -100,6 +101,8 @@ def needed_settings(task: str) -> dict[str, Any]:
         spec = envpool.make_spec(task)
     except RuntimeError:  # which building it reports
         return {}
+    if task.rpartition("/")[2] in DEAD_ENDS:
+        return {"action_mask": False}
     if hasattr(spec.config, "use_combined_action"):  # ViZDoom's buttons are otherwise an unbounded Box
         return {"kwargs": {"use_combined_action": True}}
     return {"action_mask": PGX_MASK} if f"info:{PGX_MASK}" in spec.state_array_spec else {}
