@@ -307,3 +307,19 @@ def test_a_wrapped_team_with_lives_ends_where_the_bare_one_does(style, monkeypat
     monkeypatch.setattr(shifts.Shifts, "lives", 3, raising=False)
     env = {"id": f"{shifts.__name__}:Shifts", "kwargs": {"style": style, "strict": False}, "action_mask": False}
     assert games(max_steps=30, **env, wrappers=("pettingzoo.utils:BaseParallelWrapper",))[0][1] == games(**env)[0][1]
+
+
+class Casting(BaseParallelWrapper):
+    def step(self, actions):
+        return self.env.step({agent: int(action) for agent, action in actions.items()})
+
+
+class LookingUp(shifts.Shifts):
+    def step(self, actions):
+        assert all(actions[agent] in range(3) for agent in self.agents)
+        return super().step(actions)
+
+
+def test_an_ended_agents_action_can_be_looked_up_beneath_a_wrapper():
+    env = {"id": f"{__name__}:LookingUp", "kwargs": {"style": "flag once", "strict": False}, "action_mask": False}
+    assert games(**env, wrappers=(f"{__name__}:Casting",))[0][1] == games(**env)[0][1]

@@ -13,7 +13,7 @@ from distreplay.core.tally import TALLY, ReadTallies, speak_of_lives
 from distreplay.core.values import BadValue, as_shape
 from distreplay.envs.checked import layers, own_wrappers
 from distreplay.envs.games.interception import intercept
-from distreplay.envs.vector.roster import Results
+from distreplay.envs.vector.roster import Actions, Results
 
 # The layers of PettingZoo's own envs, which change no reward.
 _STANDARD = {
@@ -151,6 +151,11 @@ class _TeamWatcher(Watcher):
     def _note_reset(self, result: Any) -> None:
         super()._note_reset(result)
         self._ended = set()
+
+    def _step(self, actions: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._ended and type(actions) is dict:  # a wrapper's new dict has none for the env to look up
+            actions = Actions(actions, self._ended, lambda agent: self._inner.action_space(agent).sample())
+        return super()._step(actions, *args, **kwargs)
 
     def _pay(self, rewards: Mapping[Any, Any]) -> None:
         self._score += sum(_sound(reward) for agent, reward in rewards.items() if agent not in self._others)
