@@ -193,6 +193,18 @@ def collect():
             yield row(f"One worker on {count} × `{prefix}{env_id}`", "steps/s", found[ours], {alone: found[alone]})
 
 
+def many_envs():
+    def measure(side):
+        line = [sys.executable, "-m", "benchmarks.speed.many_envs", side]
+        if (done := subprocess.run(line, capture_output=True, text=True, env=environment(), cwd=ROOT)).returncode:
+            sys.exit(f"many_envs {side} failed:\n{done.stderr[-3000:]}")
+        return float(done.stdout.split()[-1])
+
+    found = turns({side: partial(measure, side) for side in ("run", "plain")})
+    work = "4,096 envs in torch, 8 batches of 8,192 for each step of them, an update that does nothing"
+    yield row(work, "steps/s", found["run"], {"the plain loop": found["plain"]})
+
+
 def draw():
     found = race(distreplay=2000, distreplay_10m=2000, cpprb=1000)
     yield row("Draw by priority and update, 1M steps", "µs", found["distreplay"], {"cpprb": found["cpprb"]})
@@ -246,6 +258,7 @@ PARTS = {
     "reach": partial(reach, "SBX", "sbx_reach"),
     "start": start_up,
     "collect": collect,
+    "many_envs": many_envs,
     "insert": insert,
     "draw": draw,
     "shards": shards,
