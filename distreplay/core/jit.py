@@ -17,6 +17,9 @@ from numba.core.serialize import dumps
 
 from distreplay.core.files import replace_file, sealed, unsealed
 
+# Options for a kernel that allocates nothing. Numba would count references to its arrays, atomically, in inner loops.
+UNCOUNTED = {"_nrt": False}
+
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Like `numba.njit(cache=True, **options)`."""

@@ -12,10 +12,13 @@ from distreplay.core.errors import InputError
 from distreplay.core.validation import suggestion
 from distreplay.replay.frames.store import FrameStore
 from distreplay.replay.options import Hindsight
+from distreplay.replay.storage.goal_kernels import all_finite, pair_goals
 from distreplay.replay.storage.layout import REWARD, Field, Layout
-from distreplay.replay.storage.rows import Columns, observe, read
+from distreplay.replay.storage.rows import Columns, as_bytes, observe, read
 
 FIRST_COMPARED = 32  # rows of a function's first batch that are also computed alone; of its nth, 1/n as many
+_NUMBER = np.generic | float | int
+_MAPPING = dict | Mapping  # the first test is much the quicker
 
 
 class RowFunction:
@@ -63,21 +66,21 @@ class RowFunction:
 
     def _batched(self, count: int, args: tuple, compared: list[int]) -> np.ndarray | None:
         """Return the values from one call, or None unless the rows `compared` get the same when computed alone."""
-        copies = take(args, np.array(compared))
+        copies = [_copy_of_row(args, row) for row in compared]
         try:
             values = np.array(self._function(*args), np.float64)
         except Exception:  # written for one row; a real fault shows again when it is called that way
             return None
         if values.shape not in ((count,), (count, 1)):
             return None
-        for i, row in enumerate(compared):
-            if not math.isclose(values.item(row), self.single(take(copies, i)), rel_tol=1e-4, abs_tol=1e-6):
+        for row, copy in zip(compared, copies, strict=True):
+            if not math.isclose(values.item(row), self.single(copy), rel_tol=1e-4, abs_tol=1e-6):
                 return None
         return values.reshape(count)
 
     def _number(self, args: tuple) -> float:
         answer = self._function(*args)
-        if isinstance(answer, bool | int | float | np.generic):
+        if isinstance(answer, _NUMBER):
             return float(answer)
         if answer is None or np.size(answer) != 1:
             raise InputError(f"{self.name} must return one number for one row, not {answer!r}.")
@@ -109,6 +112,9 @@ class GoalFunctions:
             if self._takes_goals
             else layout.group("obs") + layout.group("action")
         )
+        desired, achieved = self.pairs[0]
+        is_converted = any(field.stack or field.frame or field.scaled for field in self.pairs[0])
+        self._takes_stored_goals = self._takes_goals and not is_converted and desired.dtype == achieved.dtype
 
     def __call__(
         self,
@@ -128,7 +134,7 @@ class GoalFunctions:
         if not function.calls:
             self._probe(function, words, at)
         values = function(len(at), lambda: self._arguments(words, at, goals, owner), at_goal)
-        if not np.isfinite(values).all():
+        if not all_finite(values):
             raise InputError(f"{function.name} returned {values[~np.isfinite(values)][0]}; it must be finite.")
         return values
 
@@ -189,6 +195,8 @@ class GoalFunctions:
         function(len(at), lambda: self._arguments(words, at, goals, None))
 
     def _arguments(self, words: np.ndarray, at: np.ndarray, goals: Columns | None, owner: np.ndarray | None) -> tuple:
+        if self._takes_stored_goals and goals and owner is not None:
+            return self._stored_arguments(words, at, goals, owner)
         following = _following(words, at)
 
         def next_obs(field: Field) -> np.ndarray:
@@ -206,6 +214,14 @@ class GoalFunctions:
         flat.update({field.name: next_obs(field) for field in layout.group("obs")})
         return layout.spec.action.nest(flat, "action/"), layout.spec.stored.nest(flat, "obs/")
 
+    def _stored_arguments(self, words: np.ndarray, at: np.ndarray, goals: Columns, owner: np.ndarray) -> tuple:
+        """Make the arguments in one pass, where goals are given to the function as they are stored."""
+        desired, achieved = self.pairs[0]
+        out = np.empty((2, len(at), achieved.size), np.uint8)
+        pair_goals(words, at, achieved.offset, as_bytes(goals[desired.name]), owner, out)
+        pair = np.ndarray((2, len(at), *achieved.shape), achieved.dtype, out)
+        return pair[0], pair[1], {name: read(words, field, at) for name, field in self._info.items()}
+
 
 def stored_rewards(words: np.ndarray, at: np.ndarray) -> np.ndarray:
     return words.view(np.float32)[at, REWARD]
@@ -218,6 +234,15 @@ def take(value: Any, rows: int | slice | np.ndarray) -> Any:
     if not isinstance(value, np.ndarray) and isinstance(value, Mapping):  # the first test is much the quicker
         return {key: take(item, rows) for key, item in value.items()}
     return None if value is None else value[rows]  # None stands for a dropped part of a Tuple
+
+
+def _copy_of_row(value: Any, row: int) -> Any:
+    """Like `take` of one row, but what a function writes to `value` does not show in it."""
+    if isinstance(value, tuple):  # most items are arrays, for which this saves a call
+        return tuple([item[row].copy() if type(item) is np.ndarray else _copy_of_row(item, row) for item in value])
+    if isinstance(value, _MAPPING):
+        return {key: _copy_of_row(item, row) for key, item in value.items()}
+    return None if value is None else value[row].copy()
 
 
 def _rows(value: Any, count: int) -> Iterable[Any]:

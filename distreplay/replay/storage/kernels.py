@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from distreplay.core.jit import kernel
+from distreplay.core.jit import UNCOUNTED, kernel
 from distreplay.replay.storage.intrinsics import copy_bytes, prefetch, stream_line
 from distreplay.replay.storage.layout import AHEAD, BEHIND, CONTINUES, FLAGS, IS_STEP, REWARD, STEP, TERMINATED
 from distreplay.replay.storage.powers import raise_to
@@ -21,7 +21,7 @@ def _copy_ends(target: Address, source: Address, size: int, width: int) -> None:
 
 
 @kernel(inline="always")
-def _copy_field(target: Address, source: Address, size: int) -> None:
+def copy_field(target: Address, source: Address, size: int) -> None:
     """Copy `size` bytes. A copy of a fixed size is a few instructions, and not a call."""
     if size == 4:
         copy_bytes(target, source, 4)
@@ -48,7 +48,7 @@ def _stream(target: Address, source: Address, size: int) -> None:
     copy_bytes(target + stop, source + stop, size - stop)
 
 
-@kernel(nogil=True)
+@kernel(nogil=True, **UNCOUNTED)
 def gather(words: np.ndarray, slots: np.ndarray, offset: int, size: int, out: np.ndarray) -> None:
     """Copy `size` bytes of each slot's row into the flat bytes `out`; zeros for a slot of -1."""
     source, target = np.int64(words.ctypes.data) + offset, np.int64(out.ctypes.data)
@@ -61,14 +61,32 @@ def gather(words: np.ndarray, slots: np.ndarray, offset: int, size: int, out: np
             for j in range(i * size, (i + 1) * size):
                 out[j] = 0
         else:
-            _copy_field(target + i * size, source + slots[i] * stride, size)
+            copy_field(target + i * size, source + slots[i] * stride, size)
 
 
-@kernel(nogil=True)
-def gather_all(words: np.ndarray, slots: np.ndarray, following: np.ndarray, plan: np.ndarray, out: np.ndarray) -> None:
-    """Gather many fields. A row of `plan` is (whether to read `following`, offset, size, start in `out`)."""
-    for k in range(len(plan)):
-        gather(words, following if plan[k, 0] else slots, plan[k, 1], plan[k, 2], out[plan[k, 3] :])
+@kernel(nogil=True, **UNCOUNTED)
+def gather_all(
+    words: np.ndarray, slots: np.ndarray, following: np.ndarray, plan: np.ndarray, lines: np.ndarray, out: np.ndarray
+) -> None:
+    """Gather many fields, row by row. A row of `plan` is (whether to read `following`, offset, size, start in `out`).
+
+    A row of `lines` is the first two of those, for a byte to prefetch.
+    """
+    source = np.int64(words.ctypes.data)
+    target = np.int64(out.ctypes.data)
+    stride = words.strides[0]
+    for i in range(-_LEAD, len(slots)):
+        if i + _LEAD < len(slots):
+            now = source + slots[i + _LEAD] * stride
+            later = source + following[i + _LEAD] * stride
+            for k in range(len(lines)):
+                prefetch((later if lines[k, 0] else now) + lines[k, 1])
+        if i >= 0:
+            now = source + slots[i] * stride
+            later = source + following[i] * stride
+            for k in range(len(plan)):
+                size = plan[k, 2]
+                copy_field(target + plan[k, 3] + i * size, (later if plan[k, 0] else now) + plan[k, 1], size)
 
 
 @kernel()
@@ -76,7 +94,7 @@ def write_field(words: np.ndarray, offset: int, size: int, values: np.ndarray) -
     """Copy the flat bytes `values`, `size` at a time, into consecutive rows."""
     source, target, stride = np.int64(values.ctypes.data), np.int64(words.ctypes.data) + offset, words.strides[0]
     for i in range(len(values) // size):
-        _copy_field(target + i * stride, source + i * size, size)
+        copy_field(target + i * stride, source + i * size, size)
 
 
 @kernel()
@@ -84,7 +102,7 @@ def put_rows(target: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
     """Do `target[rows] = values` for C-ordered bytes (N, size), several times faster."""
     size, into, source = values.shape[1], np.int64(target.ctypes.data), np.int64(values.ctypes.data)
     for i, row in enumerate(rows):
-        _copy_field(into + row * size, source + i * size, size)
+        copy_field(into + row * size, source + i * size, size)
 
 
 @kernel()
@@ -173,7 +191,7 @@ def _end_return(words: np.ndarray, slot: int, steps: int, ended: bool, power: fl
     truncated[i] = not ended and steps == words[slot, AHEAD] and not words[slot, FLAGS] & CONTINUES
 
 
-@kernel()
+@kernel(**UNCOUNTED)
 def returns(words: np.ndarray, slots: np.ndarray, n: int, gamma: float, low: float, high: float, out: tuple) -> None:
     """Fill (steps, next slot, reward, discount, terminated, truncated) from up to n stored rewards.
 
@@ -183,8 +201,9 @@ def returns(words: np.ndarray, slots: np.ndarray, n: int, gamma: float, low: flo
     address, stride = np.int64(words.ctypes.data), words.strides[0]
     for i, slot in enumerate(slots):
         if i + _LEAD < len(slots):
-            for line in range(0, min(2 * stride, 256) + 1, 64):
-                prefetch(address + slots[i + _LEAD] * stride + line)
+            prefetch(address + slots[i + _LEAD] * stride + 4 * AHEAD)
+            for step in range(min(n, 8)):
+                prefetch(address + (slots[i + _LEAD] + step) * stride + 4 * REWARD)
         ahead = words[slot, AHEAD]
         steps, total, power, at = min(n, ahead), 0.0, 1.0, slot
         for _ in range(steps):
@@ -219,7 +238,7 @@ def fill_to_go(
         last += 1
 
 
-@kernel()
+@kernel(**UNCOUNTED)
 def returns_to_go(words: np.ndarray, slots: np.ndarray, to_go: np.ndarray, gamma: float, out: tuple) -> None:
     """Like `returns` up to each episode's end, with the sums that `fill_to_go` has made."""
     for i, slot in enumerate(slots):
@@ -242,7 +261,7 @@ def relabelled_to_go(
     return to_go
 
 
-@kernel()
+@kernel(**UNCOUNTED)
 def relabelled_returns(
     words: np.ndarray, slots: np.ndarray, n: int, gamma: float, low: float, high: float, out: tuple, new: tuple
 ) -> None:
@@ -284,24 +303,6 @@ def unroll(words: np.ndarray, slots: np.ndarray, limit: int) -> tuple:
             k += 1
         ends[k - 1] = counts[i] == words[slot, AHEAD] and words[slot, FLAGS] & TERMINATED != 0
     return counts, owner, at, following, ends
-
-
-@kernel()
-def goal_slots(words: np.ndarray, slots: np.ndarray, fractions: np.ndarray, strategy: int, oldest: int) -> np.ndarray:
-    """Pick the slot whose achieved goal each row gets, by `future` (0), `final` (1) or `episode` (2).
-
-    `oldest` is the slot of the ring's oldest row: an episode's start may be gone.
-    """
-    goals = np.empty(len(slots), np.int64)
-    for slot in slots:
-        prefetch(np.int64(words.ctypes.data) + slot * words.strides[0] + 4 * AHEAD)
-    for i, slot in enumerate(slots):
-        last = words[slot, AHEAD]
-        first = 1 if strategy == 0 else last
-        if strategy == 2:
-            first = -min(words[slot, STEP] - 1, words[slot, BEHIND], (slot - oldest) % len(words))
-        goals[i] = (slot + min(first + int(fractions[i] * (last - first + 1)), last)) % len(words)
-    return goals
 
 
 @kernel()

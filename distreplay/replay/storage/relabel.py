@@ -8,7 +8,7 @@ import numpy as np
 from distreplay.core.errors import InputError
 from distreplay.replay.frames.store import FrameStore
 from distreplay.replay.options import STRATEGIES, Hindsight
-from distreplay.replay.storage import kernels
+from distreplay.replay.storage import goal_kernels, kernels
 from distreplay.replay.storage.goal_functions import GoalFunctions, stored_rewards
 from distreplay.replay.storage.layout import Field, Layout
 from distreplay.replay.storage.rows import Columns
@@ -51,7 +51,7 @@ class Relabeller:
             goal_slots[from_env] = -1
 
         counts, owner, at, following, ends = kernels.unroll(words, chosen, limit)
-        at_goal = int((following == goal_slots.take(owner)).argmax()) if len(at) else None
+        at_goal = goal_kernels.first_at_goal(following, owner, goal_slots)
         rewards = functions(functions.reward, words, at, goals, owner, at_goal)
         if self._options.residual:
             rewards += stored_rewards(words, at) - functions.own_rewards(words, at)
@@ -115,7 +115,9 @@ class Relabeller:
         if self._options.strategy == "random":
             return (store.draw_any(len(slots), rng) + 1) % size
         strategy = STRATEGIES.index(self._options.strategy)
-        return kernels.goal_slots(store.words, slots, rng.random(len(slots)), strategy, store.tail % size)
+        goal_slots = np.empty(len(slots), np.int64)
+        goal_kernels.pick_goals(store.words, slots, rng.random(len(slots)), strategy, store.tail % size, goal_slots)
+        return goal_slots
 
 
 def mask_fields(layout: Layout, options: Hindsight) -> list[Field]:

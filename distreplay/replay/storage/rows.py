@@ -10,6 +10,10 @@ from distreplay.replay.storage.layout import Field
 
 IDENTITY = Field("episode", (), np.dtype(np.int64), 0, 8), Field("step", (), np.dtype(np.int32), 8, 4)
 
+_BYTE = np.dtype(np.uint8)
+LINE = 64  # bytes of a cache line
+PREFETCHED_BYTES = 512  # of a field. The processor fetches the rest of a longer one ahead by itself.
+
 Columns = dict[str, np.ndarray]
 
 # Importance weights are made from two columns of a draw: N·P within the row's own store (so that demonstrations
@@ -40,10 +44,15 @@ def slice_rows(columns: Columns, start: int, stop: int) -> Columns:
     return {name: column if name == FRAMES else column[start:stop] for name, column in columns.items()}
 
 
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """Return a flat view of a C-ordered array's bytes, which kernels take whatever its dtype."""
+    return np.ndarray(array.nbytes, _BYTE, array)
+
+
 def read(words: np.ndarray, field: Field, slots: np.ndarray) -> np.ndarray:
     """Read one field as it is stored, shaped (*slots.shape, *field.shape). A slot of -1 gives zeros."""
     out = np.empty(slots.shape + field.shape, field.dtype)
-    kernels.gather(words, slots.ravel(), field.offset, field.size, out.ravel().view(np.uint8))
+    kernels.gather(words, slots.ravel(), field.offset, field.size, as_bytes(out))
     return out
 
 
@@ -59,13 +68,14 @@ class ReadAll:
 
     def __init__(self, now: Sequence[Field], later: Sequence[Field]) -> None:
         self._parts = [(field, False) for field in now] + [(field, True) for field in later]
+        self._lines = np.array([(0, at) for at in _lines(now)] + [(1, at) for at in _lines(later)]).reshape(-1, 2)
         self._count = -1
 
     def __call__(self, words: np.ndarray, slots: np.ndarray, following: np.ndarray) -> Columns:
         if len(slots) != self._count:
             self._prepare(len(slots))
         out = np.empty(self._bytes, np.uint8)
-        kernels.gather_all(words, slots, following, self._plan, out)
+        kernels.gather_all(words, slots, following, self._plan, self._lines, out)
         return {name: np.ndarray(shape, dtype, out, start) for name, shape, dtype, start in self._views}
 
     def _prepare(self, count: int) -> None:
@@ -78,3 +88,15 @@ class ReadAll:
             self._views.append(("next_" * later + field.name, (count, *field.shape), field.dtype, self._bytes))
             self._bytes += -(-count * field.size // 64) * 64
         self._plan = np.array(plan, np.int64)
+
+
+def _lines(fields: Sequence[Field]) -> list[int]:
+    """Return offsets within a row that touch each cache line of some fields, wherever the row starts."""
+    spans: list[list[int]] = []
+    for field in sorted(fields, key=lambda field: field.offset):
+        last = field.offset + min(field.size, PREFETCHED_BYTES) - 1
+        if spans and field.offset - spans[-1][1] <= LINE:
+            spans[-1][1] = last
+        else:
+            spans.append([field.offset, last])
+    return [at for first, last in spans for at in (*range(first, last, LINE), last)]

@@ -175,9 +175,7 @@ class Store:
         """Draw windows from a pool that has some. Returns the first slot of each, and its probability in the pool."""
         if by is None and length == 1 and pool.size * SPARSE >= self.head - self.tail:
             return self._draw_by_rejection(pool, count, rng), np.full(count, 1 / pool.size)
-        tree = pool.priorities[by].tree(length)
-        slots = tree.find(rng.random(count))
-        return slots, tree.leaves.take(slots) / tree.total
+        return pool.priorities[by].tree(length).draw(count, rng)
 
     def draw_any(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw the slots of `count` steps uniformly from all pools."""

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from distreplay.core.jit import kernel
+from distreplay.core.jit import UNCOUNTED, kernel
+from distreplay.replay.storage.choosing import FAN, choose_child
 from distreplay.replay.storage.intrinsics import prefetch
 
-FAN = 16
 BLOCK = 256  # leaves that share one cached minimum or maximum
 _1, _2, _3 = np.uint64(1), np.uint64(2), np.uint64(3)  # with unsigned indices, Numba adds no check for negative ones
 
@@ -50,7 +50,16 @@ class SumTree:
 
     def find(self, fractions: np.ndarray) -> np.ndarray:
         """Return the leaf at each fraction (0..1) of a positive total. A leaf of weight zero is never found."""
-        return _find(self._nodes, self._starts, fractions)
+        slots = np.empty(len(fractions), np.int64)
+        _find(self._nodes, self._starts, fractions.copy(), slots)
+        return slots
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Draw `count` leaves independently, as `find` does. Returns them with their probabilities."""
+        slots = np.empty(count, np.int64)
+        fractions = rng.random(count)
+        _find(self._nodes, self._starts, fractions, slots)
+        return slots, fractions
 
 
 @kernel(inline="always")
@@ -59,19 +68,7 @@ def _sum4(nodes: np.ndarray, first: np.uint64, skip: int) -> float:
     return (nodes[at] + nodes[at + _1]) + (nodes[at + _2] + nodes[at + _3])
 
 
-@kernel(inline="always")
-def _choose(a: float, b: float, c: float, d: float, target: float) -> tuple[int, float]:
-    """Return which of four weights `target` falls in, and how far into it.
-
-    It passes a weight only if a later one is above zero, so rounding never carries it into an empty one.
-    """
-    one = (target >= a) & (b + c + d > 0)
-    two = (target >= a + b) & (c + d > 0)
-    three = (target >= a + b + c) & (d > 0)
-    return int(one) + int(two) + int(three), target - (a * one + b * two + c * three)
-
-
-@kernel()
+@kernel(**UNCOUNTED)
 def _set(nodes: np.ndarray, starts: np.ndarray, minima: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
     for i in range(len(slots)):
         slot, weight = slots[i], weights[i]
@@ -91,7 +88,7 @@ def _sum_children(nodes: np.ndarray, starts: np.ndarray, level: int, parent: int
     nodes[np.uint64(starts[level + 1] + parent)] = total
 
 
-@kernel()
+@kernel(**UNCOUNTED)
 def _sum_above(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray) -> None:
     for level in range(len(starts) - 1):
         parents = (starts[level + 1] - starts[level]) // FAN
@@ -123,8 +120,10 @@ def _draw_distinct(nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray,
     count, now = 0, 0.0
     while count < len(waits) and nodes[-1] > 0:
         now += waits[count] / nodes[-1]
-        slot = _find(nodes, starts, fractions[count : count + 1])[0]
-        slots[count], weights[count], times[count] = slot, nodes[slot], now
+        _find(nodes, starts, fractions[count : count + 1], slots[count : count + 1])
+        slot = slots[count]
+        weights[count] = nodes[slot]
+        times[count] = now
         nodes[slot] = 0
         _sum_above(nodes, starts, slots[count : count + 1])
         count += 1
@@ -134,28 +133,26 @@ def _draw_distinct(nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray,
     return slots[:count], times[:count]
 
 
-@kernel()
-def _find(nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray) -> np.ndarray:
-    found = np.zeros(len(fractions), np.int64)
-    rest = fractions * nodes[-1]
+@kernel(error_model="numpy")
+def _find(nodes: np.ndarray, starts: np.ndarray, rest: np.ndarray, found: np.ndarray) -> None:
+    """Fill `found` with the leaf at each fraction in `rest`, and replace the fraction with that leaf's probability."""
+    total = nodes[-1]
     address = np.int64(nodes.ctypes.data)
+    for i in range(len(found)):
+        found[i] = 0
+        rest[i] *= total
     for level in range(len(starts) - 2, -1, -1):
+        this_level = address + 8 * starts[level]
+        next_level = address + 8 * starts[max(level - 1, 0)]
         for i in range(len(found)):
-            first = starts[level] + found[i] * FAN
-            at = np.uint64(first)
-            # First one of four groups, then one of its four children: a third of the comparisons of a plain scan.
-            group, target = _choose(
-                _sum4(nodes, at, 0), _sum4(nodes, at, 4), _sum4(nodes, at, 8), _sum4(nodes, at, 12), rest[i]
-            )
-            at += np.uint64(4 * group)
-            child, rest[i] = _choose(nodes[at], nodes[at + _1], nodes[at + _2], nodes[at + _3], target)
-            child += 4 * group
+            child, before = choose_child(this_level + 8 * FAN * found[i], rest[i])
             found[i] = found[i] * FAN + child
+            rest[i] -= before
             if level:
-                children = address + 8 * (starts[level - 1] + found[i] * FAN)
-                prefetch(children)
-                prefetch(children + 64)
-    return found
+                prefetch(next_level + 8 * FAN * found[i])
+                prefetch(next_level + 8 * FAN * found[i] + 64)
+    for i in range(len(found)):
+        rest[i] = nodes[found[i]] / total
 
 
 @kernel()
