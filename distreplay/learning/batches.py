@@ -1,4 +1,4 @@
-"""Wrapping a buffer's NumPy batches as an agent's tensors, without copying them."""
+"""Wrapping a buffer's batches as an agent's tensors, without copying them."""
 
 from collections.abc import Mapping
 
@@ -54,5 +54,6 @@ def sequences(batch: Sequences, space: Space, parts: ActionParts, memory_size: i
     )
 
 
-def _all(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+def _all(arrays: Mapping[str, np.ndarray | torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Observations that were gathered on a device are tensors already."""
+    return {name: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for name, x in arrays.items()}

@@ -11,7 +11,7 @@ from distreplay.replay.frames.refs import flat
 from distreplay.replay.options import Hindsight
 from distreplay.replay.storage import kernels
 from distreplay.replay.storage.layout import Field, Layout
-from distreplay.replay.storage.rows import FRAMES, MIN_RELATIVE_PROB, RELATIVE_PROB, Columns
+from distreplay.replay.storage.rows import FRAMES, MIN_RELATIVE_PROB, ON_DEVICE, RELATIVE_PROB, Columns
 
 # The fields that `Batch` and `Sequences` have before and after `weight`, in their order.
 _BEFORE_WEIGHT = itemgetter("reward", "discount", "terminated", "truncated", "key", "relabelled")
@@ -91,6 +91,9 @@ class Unpacker:
         for field in self._scaled if decode else ():
             for name in _columns_of(field, columns):
                 columns[name] = field.decode(columns[name])
+        if ON_DEVICE in columns:
+            gathered: Any = columns.pop(ON_DEVICE)
+            columns.update(gathered.tensors)
         named: dict[str, Columns] = {"extra": {}, "info": {}}
         if (names := tuple(columns)) not in self._groups:
             self._groups[names] = [(n, *n.partition("/")[::2]) for n in names if n.startswith(("extra/", "info/"))]
@@ -111,6 +114,8 @@ class Unpacker:
         frames = columns.pop(FRAMES)
         for field in self._frames:
             refs = {name: columns[name] for name in _columns_of(field, columns)}
+            if not refs:  # it was gathered on a device
+                continue
             pixels, start = decoding.decode(flat(refs.values()), frames, field.size, threads=True), 0
             for name, part in refs.items():
                 columns[name] = pixels[start : start + part.size].view(field.dtype).reshape(part.shape + field.shape)

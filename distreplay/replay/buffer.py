@@ -196,11 +196,13 @@ class ReplayBuffer:
         max_staleness: int = 256,
         decode: bool = True,
         sequences: bool = False,
+        on_device: bool = False,
     ) -> Batches:
         """Iterate for ever over batches, windows of a `length`, or `sequences`. It waits while there are none.
 
         Any add or update shows within `max_staleness` batches. A function `beta` is called for each batch.
         Without `decode`, floats that are stored as bytes come as bytes.
+        With `on_device`, a shard beside a learner gives its observations as tensors there, which are never decoded.
         """
         _check_draw(batch_size, 0 if callable(beta) else beta)
         whole("max_staleness", max_staleness, least=0)
@@ -210,7 +212,9 @@ class ReplayBuffer:
         if sequences and length is not None:
             raise InputError("Sequences have the length that the buffer was made with. Give no other.")
         steps = self.spec.sequence_steps if sequences else int(length or 0)
-        request = DrawRequest(self.spec.priority_name(by, uniform), steps, ends_only, sequences=sequences)
+        request = DrawRequest(
+            self.spec.priority_name(by, uniform), steps, ends_only, sequences=sequences, on_device=on_device
+        )
         if request.unit >= self.capacity and not self.spec.demo_share:  # it would wait for ever
             raise InputError(f"No window of {length:,} steps fits in capacity={self.capacity:,}. Lower the length.")
         self.plan.check_draw(batch_size, request.length, ends_only, decode)

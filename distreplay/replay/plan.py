@@ -18,6 +18,7 @@ from distreplay.replay.frames.pages import disk_room
 from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import Spec
 from distreplay.replay.storage.layout import TREE_BYTES, Layout
+from distreplay.replay.storage.mirror import mirrored_fields
 from distreplay.replay.storage.relabel import Relabeller
 from distreplay.replay.storage.shard import ShardPlan
 from distreplay.replay.storage.store import INCARNATION_BITS, MAX_SHARDS, POSITION_BITS
@@ -38,6 +39,7 @@ class BufferPlan:
     saved_frame_bytes: int = 0  # of the steps that it is loaded with
     demo_rows: int = 0  # of a dataset, in the demonstrations' store
     demo_frame_bytes: int = 0  # of those
+    device: str | None = None  # the type of the learners' device, if the shards are beside them and mirrored there
 
     def __post_init__(self) -> None:
         if isinstance(self.capacity, Real) and not isinstance(self.capacity, bool) and self.capacity % 1 == 0:
@@ -84,13 +86,33 @@ class BufferPlan:
     @property
     def step_bytes(self) -> float:
         """The memory that one observation takes."""
-        return self.layout.stored.bytes_per_row() + (0 if self.disk else self.frame_bytes)
+        return self.layout.stored.bytes_per_row() + (0 if self.disk else self.frame_bytes) + self._host_mirror_bytes
+
+    @property
+    def device_step_bytes(self) -> int:
+        """What one observation takes on a GPU, where its frames are not compressed."""
+        if self.device in (None, "cpu"):
+            return 0
+        return sum(field.inline.size for field in mirrored_fields(self.layout.stored, self.hindsight))
+
+    @property
+    def device_bytes(self) -> int:
+        """What one learner's GPU holds: a shard, and the demonstrations' store, which may be half empty."""
+        return (-(-self.capacity // self.shards) + 2 * self.demo_rows) * self.device_step_bytes
+
+    @property
+    def _host_mirror_bytes(self) -> int:
+        """What a mirror on the CPU adds to one observation. It shares all but the frames with the rows."""
+        if self.device != "cpu":
+            return 0
+        return sum(field.frame.size for field in mirrored_fields(self.layout.stored, self.hindsight) if field.frame)
 
     @property
     def demo_bytes(self) -> int:
         """The memory of the demonstrations' store. Its rows count twice, as they are copied when it grows."""
         frames = 0 if self.disk else self.demo_frame_bytes
-        return int(2 * self.demo_rows * self.layout.stored.bytes_per_row() + frames)
+        mirror = self.demo_rows * self._host_mirror_bytes
+        return int(2 * self.demo_rows * self.layout.stored.bytes_per_row() + frames + mirror)
 
     @property
     def person_bytes(self) -> int:
@@ -130,6 +152,8 @@ class BufferPlan:
         free = free_memory() if free is None else free
         if self.bytes > free:
             on_disk = f"keep its frames on a disk ({section}disk), " if self.frame_bytes and not self.disk else ""
+            if self._host_mirror_bytes:
+                on_disk = f"keep its frames compressed ({section}on_learner=false), "
             demos = f" with {format_bytes(self.demo_bytes)} of demonstrations" if self.demo_bytes else ""
             raise InputError(
                 f"{section}capacity={self.capacity:,} needs {format_bytes(self.bytes)} at "
@@ -147,6 +171,17 @@ class BufferPlan:
                 f"{section}capacity={self.capacity:,} needs {format_bytes(self.disk_bytes)} of disk at "
                 f"{format_bytes(self.frame_bytes)} a step, but {self.disk} has room for {format_bytes(room)}. "
                 f"Lower it, or choose another {section}disk."
+            )
+
+    def check_device_memory(self, free: float, section: str = "") -> None:
+        """Refuse a mirror that does not fit in what is `free` on a learner's GPU."""
+        if self.device_bytes > free:
+            demos = f" and {self.demo_rows:,} of demonstrations" if self.demo_rows else ""
+            raise InputError(
+                f"{section}capacity={self.capacity:,} needs {format_bytes(self.device_bytes)} on a learner's GPU, for "
+                f"{self.shard_capacity:,} observations{demos} at {format_bytes(self.device_step_bytes)} each, but "
+                f"{format_bytes(free)} is free there. Lower it, store less of each step, or set "
+                f"{section}on_learner=false."
             )
 
     def check_draw(self, size: int, length: int = 0, ends_only: bool = False, decode: bool = True) -> None:

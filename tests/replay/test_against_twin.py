@@ -5,8 +5,9 @@ import pytest
 
 from distreplay import ReplayBuffer
 from distreplay.replay.frames import decoding, packing, pages, store
-from distreplay.replay.storage import layout
+from distreplay.replay.storage import layout, mirror
 from tests.support.exercise import NAMED, Exercise
+from tests.support.mirrors import HalfMirrored, Mirrored, MirroredApart
 from tests.support.twin import Options
 
 
@@ -26,6 +27,7 @@ def small_parts(monkeypatch):
     monkeypatch.setattr(packing, "GROUP", 7)
     monkeypatch.setattr(decoding, "PART_BYTES", 20_000)
     monkeypatch.setattr(layout, "LEAST_ARRAY", 1)
+    monkeypatch.setattr(mirror, "COPIED_BYTES", 50)
 
 
 @pytest.mark.parametrize("name", NAMED)
@@ -42,6 +44,21 @@ def test_named_combinations_with_sequences(name, tmp_path):
         NAMED[name], capacity=90, sequences=[(4, 2, 2), (5, 0, 5), (3, 4, 1)][list(NAMED).index(name) % 3]
     )
     assert Exercise(options, ReplayBuffer, 2, tmp_path).run(150).sequences_checked > 50
+
+
+@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize("turn", range(3))
+def test_named_combinations_beside_a_learner(name, turn, small_parts, tmp_path):
+    number = list(NAMED).index(name)
+    kind = (Mirrored, MirroredApart, HalfMirrored)[(number + turn) % 3]
+    changes = [
+        {},
+        {"compress": ("lz4", "auto", "zstd", "none")[number % 4], "disk": number % 3 == 0},
+        {"compress": (None, "auto")[number % 2], "capacity": 90, "sequences": (4, 2, 2)},
+    ]
+    before = kind.from_device
+    done = Exercise(replace(NAMED[name], **changes[turn]), kind, 3, tmp_path).run(60)
+    assert done.rows_checked > 50 and kind.from_device > before
 
 
 @pytest.mark.parametrize("seed", [*range(25), *(pytest.param(n, marks=pytest.mark.slow) for n in range(25, 45))])
@@ -78,5 +95,6 @@ def test_random_combinations(seed, sequences, small_parts, tmp_path):
         options.compress, options.disk = pick("auto", "none", "lz4", "zstd"), pick(True, False)
     if sequences:
         options.sequences = (length := pick(1, 3, 8), pick(0, 1, 5), pick(1, length, (length + 1) // 2))
-    done = Exercise(options, ReplayBuffer, seed, tmp_path).run(80)
+    kind = (ReplayBuffer, MirroredApart, ReplayBuffer, Mirrored, HalfMirrored)[seed % 5]
+    done = Exercise(options, kind, seed, tmp_path).run(80)
     assert done.rows_checked > 50 and bool(done.sequences_checked) == sequences

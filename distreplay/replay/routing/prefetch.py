@@ -84,6 +84,11 @@ class Batches:
         self._left -= 1  # last, so that a batch whose beta was refused is the next one again
         return batch
 
+    @property
+    def totals(self) -> list[Totals]:
+        """What each shard held when it last answered."""
+        return self._totals
+
     def starved(self) -> Starved:
         """Return why `get` last gave None."""
         if not self._totals or not self._router.any_up() or any(totals.mass for totals in self._totals):

@@ -12,8 +12,9 @@ from distreplay.core.errors import InputError, RunError
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.drawing import DrawRequest, Totals
+from distreplay.replay.storage.mirror import join_gathered
 from distreplay.replay.storage.pool import PoolTotals
-from distreplay.replay.storage.rows import FRAMES, MIN_RELATIVE_PROB, RELATIVE_PROB, Columns, pool_frames
+from distreplay.replay.storage.rows import FRAMES, MIN_RELATIVE_PROB, ON_DEVICE, RELATIVE_PROB, Columns, pool_frames
 from distreplay.replay.storage.shard import Shard
 
 T = TypeVar("T")
@@ -199,6 +200,7 @@ class Bundle:
         router = self._router = sampler.router
         self.split = split
         self._rng = sampler.rng
+        self._layout = sampler.plan.layout
         self._answers: list[tuple[Columns | None, Totals]] = []
         # A shard with nothing to give is asked too: its answer says when that changes.
         self.calls = [
@@ -230,8 +232,14 @@ class Bundle:
             probability = within * _by_share(counts, own.rows / size, demos.rows / size)
             relative = within * _by_share(counts, own_steps, demo_steps)
             parts.append({**part, "probability": probability, RELATIVE_PROB: relative})
-        if len(parts) == 1 and batches > 1 and size in (own.rows, demos.rows):  # independent draws as they come
+        if len(parts) == 1 and batches == 1 and ON_DEVICE in parts[0]:  # it has its own share first
+            columns = parts[0]
+        elif len(parts) == 1 and batches > 1 and size in (own.rows, demos.rows):  # independent draws as they come
             columns = {name: array.copy() for name, array in parts[0].items()}
+        elif any(ON_DEVICE in part for part in parts):
+            places = self._places(list(drawn))
+            parts, gathered = join_gathered(parts, places, self._layout)
+            columns = {**scatter(parts, places), ON_DEVICE: gathered}  # type: ignore[dict-item]
         else:
             columns = scatter(parts, self._places(list(drawn)))
         rarest = min(_rarest(own_pools, own, own_steps), _rarest(demo_pools, demos, demo_steps))

@@ -9,6 +9,7 @@ from distreplay.replay.options import Hindsight
 from distreplay.replay.spec import MAIN
 from distreplay.replay.storage.counts import Counts
 from distreplay.replay.storage.layout import AHEAD, STEP
+from distreplay.replay.storage.mirror import Device, Mirror
 from distreplay.replay.storage.pool import Pool, PoolTotals
 from distreplay.replay.storage.priority import SEQUENCE, WHOLE
 from distreplay.replay.storage.reader import Reader
@@ -27,6 +28,7 @@ class DrawRequest(NamedTuple):
     ends_only: bool = False
     max_reward: float = np.inf  # for transitions: each step's reward is clipped to ± this before it is summed
     sequences: bool = False  # the spec's sequences, and not windows; `length` is then all their steps
+    on_device: bool = False  # a shard with a mirror gathers the observations there, as tensors of the stored dtype
 
     @property
     def unit(self) -> int:
@@ -52,13 +54,17 @@ class Totals(NamedTuple):
 class Drawer:
     """Picks slots of a store, relabels their goals, and reads them as the columns of a batch."""
 
-    def __init__(self, store: Store, hindsight: Hindsight | None, rng: np.random.Generator, counts: Counts) -> None:
+    def __init__(
+        self, store: Store, hindsight: Hindsight | None, rng: np.random.Generator, counts: Counts, device: Device | None
+    ) -> None:
         self._store = store
         self._spec = store.layout.spec
         self._hindsight = hindsight
         self._rng = rng
         self._counts = counts
         self._reader = Reader(store.layout, hindsight)
+        self._mirror = Mirror(store, hindsight, device) if device else None
+        self._mirror_reader = Reader(store.layout, hindsight, self._mirror.fields) if self._mirror else self._reader
         self._relabeller = Relabeller(store.layout, hindsight, store.frames) if hindsight else None
 
     def totals(self, request: DrawRequest) -> Totals:
@@ -83,17 +89,20 @@ class Drawer:
             slots, probability = self._slots_with_demos(request, count, demos)
         else:
             slots, probability = store.draw(store.main, request.by, request.unit, count, self._rng)
+        reader = self._mirror_reader if request.on_device else self._reader
         if request.sequences:
-            columns = self._sequences(slots)
+            columns = self._sequences(reader, slots)
         elif request.length:
-            columns = self._windows(slots, request.length, request.ends_only)
+            columns = self._windows(reader, slots, request.length, request.ends_only)
         else:
             relabelled = self._relabel(slots, self._spec.n_step)
-            columns = self._reader.steps(store.words, slots, relabelled, request.max_reward, store.to_go)
+            columns = reader.steps(store.words, slots, relabelled, request.max_reward, store.to_go)
             columns["key"] = self._drawn_keys(slots)
             if store.running is not None:
                 columns["extra/running_return"] = store.running[slots]
             store.add_frames(columns)
+        if request.on_device and self._mirror:
+            self._mirror.gather(columns)
         columns["probability"] = probability
         return columns, totals
 
@@ -104,7 +113,7 @@ class Drawer:
 
     def episodes(self, keys: np.ndarray, length: int) -> Columns | None:
         slots, gone, _ = self._store.slots(keys.copy())
-        return None if gone else self._windows(slots, length, False)
+        return None if gone else self._windows(self._reader, slots, length, False)
 
     def get(self, keys: np.ndarray) -> Columns:
         store = self._store
@@ -167,15 +176,15 @@ class Drawer:
             return None
         return self._relabeller(self._store, slots, self._reader.horizon(steps), self._rng, trained)
 
-    def _windows(self, slots: np.ndarray, length: int, ends_only: bool) -> Columns:
+    def _windows(self, reader: Reader, slots: np.ndarray, length: int, ends_only: bool) -> Columns:
         store = self._store
         relabelled = self._relabel(slots, length)
-        columns = self._reader.sequences(store.words, slots, length, ends_only, relabelled, store.to_go)
+        columns = reader.sequences(store.words, slots, length, ends_only, relabelled, store.to_go)
         keys = self._drawn_keys(slots)[:, None] + np.arange(length)
         columns["key"] = np.where(columns["unpadded"], keys, -1)
         return store.add_frames(columns)
 
-    def _sequences(self, slots: np.ndarray) -> Columns:
+    def _sequences(self, reader: Reader, slots: np.ndarray) -> Columns:
         """Read the sequences whose trained steps start at `slots`, each with its burn-in."""
         assert self._spec.sequences
         store = self._store
@@ -183,7 +192,7 @@ class Drawer:
         burn_in = np.minimum(store.words[slots, STEP], self._spec.sequences.burn_in)
         first = (slots - burn_in) % len(store.words)
         relabelled = self._relabel(first, steps, slots)
-        columns = self._reader.with_burn_in(store.words, first, burn_in, relabelled, store.to_go)
+        columns = reader.with_burn_in(store.words, first, burn_in, relabelled, store.to_go)
         keys = (self._drawn_keys(slots) - burn_in)[:, None] + np.arange(steps)
         columns["key"] = np.where(columns["trained"], keys, -1)
         return store.add_frames(columns)

@@ -1,22 +1,29 @@
 """From slots to the columns of a batch: n-step transitions, windows, and sequences with their burn-in."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from distreplay.replay.options import Hindsight
 from distreplay.replay.storage import kernels
-from distreplay.replay.storage.layout import AHEAD, CONTINUES, FLAGS, REWARD, Layout
+from distreplay.replay.storage.layout import AHEAD, CONTINUES, FLAGS, REWARD, Field, Layout
 from distreplay.replay.storage.relabel import Relabelled
-from distreplay.replay.storage.rows import IDENTITY, Columns, ReadAll, observe, read
+from distreplay.replay.storage.rows import IDENTITY, Columns, ReadAll, observe, observed_slots, read
 from distreplay.replay.storage.store import UNLIMITED
 
 
 class Reader:
-    """Gathers columns from a store's rows, or from those of a few episodes. Values keep their stored dtype."""
+    """Gathers columns from a store's rows, or from those of a few episodes. Values keep their stored dtype.
 
-    def __init__(self, layout: Layout, hindsight: Hindsight | None) -> None:
+    For the observation fields that are `mirrored`, it gives the slots to gather in place of their values.
+    """
+
+    def __init__(self, layout: Layout, hindsight: Hindsight | None, mirrored: Sequence[Field] = ()) -> None:
         self._layout = layout
         self._spec = layout.spec
-        self._obs = [layout.fields[f"obs/{path}"] for path in self._spec.visible(hindsight).leaves]
+        visible = [layout.fields[f"obs/{path}"] for path in self._spec.visible(hindsight).leaves]
+        self._mirrored = mirrored
+        self._obs = [field for field in visible if field.name not in [other.name for other in mirrored]]
         self._per_step = [field for group in ("action", "extra", "info") for field in layout.group(group)]
         state = self._spec.sequences and self._spec.sequences.state
         self._state = None if state is None else layout.fields[f"extra/{state}"]
@@ -191,6 +198,8 @@ class Reader:
     def _add_obs(
         self, columns: Columns, prefix: str, words: np.ndarray, slots: np.ndarray, new: Relabelled | None
     ) -> None:
+        for field in self._mirrored:
+            columns[prefix + field.name] = observed_slots(words, field, slots)
         for field in self._obs:
             if (name := prefix + field.name) not in columns:
                 columns[name] = observe(words, field, slots)

@@ -24,6 +24,9 @@ MIN_RELATIVE_PROB = "min_relative_prob"
 # A shard's draw has references in place of its images, and under this name the bytes that they point into.
 FRAMES = "frames"
 
+# A shard with a mirror gives the columns that it gathered on a device under this name, as one `Gathered`.
+ON_DEVICE = "on_device"
+
 
 def pool_frames(parts: Sequence[Columns]) -> tuple[list[Columns], np.ndarray]:
     """Take the frames out of several draws and join them. The draws that are returned refer to the joined frames."""
@@ -58,9 +61,14 @@ def read(words: np.ndarray, field: Field, slots: np.ndarray) -> np.ndarray:
 
 def observe(words: np.ndarray, field: Field, slots: np.ndarray) -> np.ndarray:
     """Read one field like `read`, and rebuild a frame stack from the rows before each slot."""
-    if field.stack:
-        slots = kernels.history_slots(words, slots.ravel(), field.stack, True).reshape(*slots.shape, field.stack)
-    return read(words, field, slots)
+    return read(words, field, observed_slots(words, field, slots))
+
+
+def observed_slots(words: np.ndarray, field: Field, slots: np.ndarray) -> np.ndarray:
+    """Return the slots that a field's observations are read from. Those of a frame stack have one more axis."""
+    if not field.stack:
+        return slots
+    return kernels.history_slots(words, slots.ravel(), field.stack, True).reshape(*slots.shape, field.stack)
 
 
 class ReadAll:

@@ -14,6 +14,7 @@ from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.counts import Counts
 from distreplay.replay.storage.drawing import Candidates, Drawer, DrawRequest, Totals
 from distreplay.replay.storage.layout import AHEAD, Layout
+from distreplay.replay.storage.mirror import Device
 from distreplay.replay.storage.repeats import PushId, Repeats
 from distreplay.replay.storage.rows import Columns
 from distreplay.replay.storage.saving import Saver
@@ -42,9 +43,12 @@ class OutsideSteps(NamedTuple):
 
 
 class Shard:
-    """Passes each call to the part whose job it is: `Storer`, `Repeats`, `Drawer`, `Undoer` or `Saver`."""
+    """Passes each call to the part whose job it is: `Storer`, `Repeats`, `Drawer`, `Undoer` or `Saver`.
 
-    def __init__(self, plan: ShardPlan) -> None:
+    With a `device`, it mirrors its observations there for the draws that ask for them `on_device`.
+    """
+
+    def __init__(self, plan: ShardPlan, device: Device | None = None) -> None:
         store = Store(Layout(plan.spec), plan.capacity, key_prefix(plan.index, plan.incarnation), plan.disk)
         rng = np.random.default_rng(plan.seed)
         counts = Counts()
@@ -54,7 +58,7 @@ class Shard:
         self._counts = counts
         self._storer = Storer(store, saves, counts)
         self._repeats = Repeats()
-        self._drawer = Drawer(store, plan.hindsight, rng, counts)
+        self._drawer = Drawer(store, plan.hindsight, rng, counts, device)
         self._undoer = Undoer(store, rng, counts)
         self._saver = Saver(
             store=store, saves=saves, repeats=self._repeats, counts=counts, rng=rng, incarnation=plan.incarnation

@@ -1,0 +1,64 @@
+"""The learner's device, as a shard in its process uses it."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class TorchDevice:
+    """A `Device` for a shard's mirror. Its work is queued on the current stream, as an update's is."""
+
+    def __init__(self, device: torch.device | str) -> None:
+        self._device = torch.device(device)
+        self._is_host = self._device.type == "cpu"
+
+    def table(self, rows: int, width: int, dtype: np.dtype) -> Tensor:
+        if self._is_host:  # NumPy asks for huge pages, in which random rows are found faster
+            return torch.from_numpy(np.empty((rows, width), dtype))
+        return torch.empty((rows, width), dtype=_torch_dtype(dtype), device=self._device)
+
+    def table_for(self, values: np.ndarray) -> Tensor:
+        rows, width = values.shape
+        return torch.from_numpy(values) if self._is_host else self.table(rows, width, values.dtype)
+
+    def write(self, table: Tensor, start: int, values: np.ndarray) -> None:
+        # Torch skips a copy of a view onto itself.
+        table[start : start + len(values)].copy_(self._staged(values), non_blocking=True)
+
+    def upload(self, values: np.ndarray) -> Tensor:
+        return self._staged(values).to(self._device, non_blocking=True)
+
+    def take(self, table: Tensor, index: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> Tensor:
+        flat = index.ravel()
+        if flat.min() >= 0:
+            rows = table.index_select(0, self.upload(flat))
+        else:
+            rows = table.index_select(0, self.upload(flat.clip(0)))
+            rows.index_fill_(0, self.upload(np.flatnonzero(flat < 0)), 0)
+        return rows.view(_torch_dtype(dtype)).view(index.shape + shape)
+
+    def scatter(self, parts: Sequence[Tensor], places: Sequence[np.ndarray]) -> Tensor:
+        joined = parts[0].new_empty((sum(map(len, places)), *parts[0].shape[1:]))
+        for part, place in zip(parts, places, strict=True):
+            _as_bytes(joined).index_copy_(0, self.upload(place), _as_bytes(part))
+        return joined
+
+    def _staged(self, values: np.ndarray) -> Tensor:
+        """Return values in memory from which the device copies them in its own time, though they may change."""
+        tensor = torch.from_numpy(values)
+        if self._is_host:
+            return tensor
+        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+
+
+@cache
+def _torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
+
+
+def _as_bytes(rows: Tensor) -> Tensor:
+    """Torch cannot index every dtype, such as uint16."""
+    return rows.view(len(rows), -1).view(torch.uint8)

@@ -1,0 +1,55 @@
+"""Buffers whose shards are mirrored on a torch device, as one beside a learner is."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from distreplay import ReplayBuffer
+from distreplay.core.rpc import LocalHandle
+from distreplay.learning.shard_device import TorchDevice
+from distreplay.replay.storage.shard import Shard
+
+
+class SeparateMemory(TorchDevice):
+    """The CPU, with tables that share nothing with the rows, as a GPU's do. They start as rubbish."""
+
+    def table(self, rows, width, dtype):
+        return super().table(rows, width, dtype).fill_(77)
+
+    def table_for(self, values):
+        return self.table(*values.shape, values.dtype)
+
+
+class Mirrored(ReplayBuffer):
+    """Its draws are gathered on the device, and then turned into arrays to be compared."""
+
+    device_kind = TorchDevice
+    every = 1  # of the shards has a mirror
+    from_device = 0  # leaves that came as tensors
+
+    def _start(self, plan, shards):
+        devices = [None if shard.index % self.every else self.device_kind("cpu") for shard in shards]
+        return [LocalHandle(Shard(shard, device)) for shard, device in zip(shards, devices, strict=True)]
+
+    def draw(self, request, size, beta):
+        batch = super().draw(request._replace(on_device=True), size, beta)
+        names = [name for name in ("obs", "next_obs", "final_obs") if getattr(batch, name, None) is not None]
+        return replace(batch, **{name: self._as_arrays(getattr(batch, name)) for name in names})
+
+    def _as_arrays(self, obs):
+        if isinstance(obs, dict):
+            return {key: self._as_arrays(part) for key, part in obs.items()}
+        type(self).from_device += isinstance(obs, torch.Tensor)
+        return np.asarray(obs)
+
+
+class MirroredApart(Mirrored):
+    device_kind = SeparateMemory
+
+
+class HalfMirrored(MirroredApart):
+    every = 2
+
+
+MIRRORS = {"shared": Mirrored, "apart": MirroredApart, "half": HalfMirrored}
