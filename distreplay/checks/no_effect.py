@@ -68,6 +68,8 @@ def _what_the_run_has(config: Config, replay: BufferPlan, video: bool) -> dict[N
     return {
         Needs.RAY: config.runtime.mode == "ray",
         Needs.WORKERS: workers.count,
+        Needs.WORKER_PROCESS: workers.count > config.workers_on_learners,
+        Needs.SHARD_PROCESS: replay.stores > config.stores_on_learners,
         Needs.NEW_STEPS: not config.offline,
         Needs.ENV_LOOP: not config.outside_only,
         Needs.FALLING_EPSILON: falls,

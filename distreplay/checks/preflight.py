@@ -316,9 +316,7 @@ def _with_images(config: Config, obs: Space, earlier: Config | None) -> Config:
 
 def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan:
     try:
-        return BufferPlan(
-            spec, hindsight, config.replay.capacity, config.replay.shards, disk_folder(config.replay.disk)
-        )
+        return BufferPlan(spec, hindsight, config.replay.capacity, config.shards, disk_folder(config.replay.disk))
     except InputError as error:
         raise InputError(f"replay: {error}") from None
 

@@ -27,7 +27,7 @@ class RolloutResult:
     pushed: int = 0  # steps sent to the shards
     set_aside: int = 0  # steps that an absurd reading kept out of the replay; they are not among `steps`
     absurd: str | None = None  # names the last such reading
-    held: int = 0  # of all that it has pushed, the steps that wait for a shard that is away or full
+    held: int = 0  # of all that it has pushed, the steps that would be lost with it
     refusal: str | None = None  # why a shard's disk takes no pushes
     unsettled: int = 0  # pushes that no shard has acknowledged yet, and batches at the labellers
     policy_updates: int | None = 0  # the age of the weights that acted; None: unknown

@@ -1,10 +1,12 @@
 """The `workers` and `eval` sections of a config."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated
 
 from distreplay.core.applies import Needs, Unless
+from distreplay.core.errors import InputError
 from distreplay.core.schedule import Schedule, check_rate
 from distreplay.core.validation import number, whole
 from distreplay.learning.settings import MAX_THREADS
@@ -18,6 +20,10 @@ CONFIRM_EPISODES = 30, 100  # the fewest and the most, by default
 class WorkerSettings:
     count: int = 1  # up to 4,096; 0: only outside actors collect, or with no `ingest` it trains offline from `demos`
     envs: Annotated[int, Needs.WORKERS] = 1  # in each worker, up to 4,096, stepped with one forward pass
+    # each learner runs one of the workers in its own process, on its device and with its live weights
+    on_learner: bool = False
+    # cpu, cuda or cuda:N: where a worker with a process of its own acts. With cuda, evaluators get a GPU too.
+    device: Annotated[str, Needs.WORKERS] = "cpu"
     threads: Annotated[int, Needs.WORKERS] = 1  # of each worker, up to 4,096
     # First steps with uniform actions. None: replay.min_size, or 0 with a prior or run.init_from.
     random_steps: Annotated[int | None, Needs.NEW_STEPS] = None
@@ -36,6 +42,8 @@ class WorkerSettings:
 
     def __post_init__(self) -> None:
         whole("count", self.count, least=0, most=MAX_WORKERS)
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
+            raise InputError(f"device must be cpu, cuda or cuda:N, not {self.device!r}.")
         whole("envs", self.envs, most=MAX_WORKERS)
         whole("threads", self.threads, most=MAX_THREADS)
         whole("piece_steps", self.piece_steps)

@@ -8,6 +8,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from distreplay.acting.torch_actor import TorchActor
+from distreplay.collecting.beside import LiveWeights, UnwrittenSteps
 from distreplay.collecting.env_loop import EnvLoop
 from distreplay.collecting.messages import Lease, RolloutResult
 from distreplay.collecting.random_actions import RandomActions
@@ -24,7 +25,11 @@ PAUSE_SECONDS = 0.1  # before it reports that it can do nothing
 
 
 class RolloutWorker:
-    """`loop` has been reset, and has `actor` and `adder`. `threads` are NumPy's, for its matrix products."""
+    """`loop` has been reset, and has `actor` and `adder`. `threads` are NumPy's, for its matrix products.
+
+    In a learner's process it has `live_weights` in the place of snapshots, and with a shard there it counts the steps
+    that are `unwritten` in the place of acknowledgements.
+    """
 
     def __init__(
         self,
@@ -36,6 +41,8 @@ class RolloutWorker:
         random_actions: RandomActions,
         streams: Streams,
         threads: int,
+        live_weights: LiveWeights | None = None,
+        unwritten: UnwrittenSteps | None = None,
     ) -> None:
         self._index = index
         self._loop = loop
@@ -44,6 +51,8 @@ class RolloutWorker:
         self._random_actions = random_actions
         self._streams = streams
         self._threads = threads
+        self._live_weights = live_weights
+        self._unwritten = unwritten
         self._blas = ThreadpoolController().select(user_api="blas").lib_controllers
         self._snapshot: Snapshot | None = None  # newer weights that it has not read yet
         self._has_weights = False
@@ -60,7 +69,7 @@ class RolloutWorker:
         self._snapshot = snapshot or self._snapshot
         try:
             with self._working():
-                if not self._failed and self._load_weights() and self._adder.has_room():
+                if not self._failed and self._load_weights() and self._has_room():
                     self._take_steps(lease, start + lease.seconds, result)
                 self._adder.push()
         except Exception as error:
@@ -110,6 +119,9 @@ class RolloutWorker:
     def _load_weights(self) -> bool:
         """Take over the newest snapshot, if it arrives in time. Returns whether there are weights to act with."""
         critics = self._adder.priorities is not None
+        if self._live_weights:
+            self._live_weights.follow(critics)
+            return True
         if self._snapshot and (weights := self._snapshot.fetch(critics, WEIGHTS_SECONDS)):
             self._actor.load(weights, critics)
             self._snapshot = None
@@ -117,6 +129,9 @@ class RolloutWorker:
         if not self._has_weights:
             time.sleep(PAUSE_SECONDS)
         return self._has_weights
+
+    def _has_room(self) -> bool:
+        return self._adder.has_room() and (self._unwritten is None or self._unwritten.has_room())
 
     def _take_steps(self, lease: Lease, deadline: float, result: RolloutResult) -> None:
         while result.steps < lease.steps and (not result.steps or time.monotonic() < deadline):
@@ -143,6 +158,10 @@ class RolloutWorker:
         result.pushed = pushed.steps
         result.rewards = pushed.rewards
         result.labelling = pushed.labelling_seconds
+        if self._unwritten:
+            self._unwritten.add(pushed.steps)
+            result.held += self._unwritten.steps
+            result.unsettled += self._unwritten.pushes
 
     def _report_steps(self, result: RolloutResult) -> None:
         loop = self._loop

@@ -90,8 +90,44 @@ class Config(BaseModel):
         return self.ingest.demo_share if self.ingest else 0.0
 
     @property
+    def shards(self) -> int:
+        """The shards that share `replay.capacity`."""
+        return self.learner.count if self.replay.on_learner else self.replay.shards
+
+    @property
+    def stores_on_learners(self) -> int:
+        """The shards in learners' processes. That of the demonstrations is one, unless several learners share it."""
+        if not self.replay.on_learner:
+            return 0
+        return self.learner.count + (self.learner.count == 1 and self.demo_share > 0)
+
+    @property
+    def workers_on_learners(self) -> int:
+        """The workers in learners' processes. They are the first of `workers.count`."""
+        return self.learner.count if self.workers.on_learner else 0
+
+    @property
     def prior(self) -> PriorSettings | None:
         return getattr(self.agent, "prior", None)
+
+    @model_validator(mode="after")
+    def _check_places(self) -> Self:
+        workers = self.workers
+        learner = self.learner
+        if workers.on_learner and not workers.count:
+            raise CannotCombine(
+                "workers.on_learner puts a worker in the learner's process, but workers.count is 0. That worker "
+                "counts, so set workers.count to 1, or workers.on_learner to false."
+            )
+        is_elsewhere = workers.device != "cpu" and learner.device == "cpu"
+        if workers.count <= self.workers_on_learners and is_elsewhere:
+            raise CannotCombine(
+                f"workers.device is {workers.device}, but with workers.on_learner every worker acts on learner.device, "
+                "which is cpu. Change one of the three."
+            )
+        if ":" in workers.device and self.runtime.mode == "ray":
+            raise CannotCombine(f"workers.device is {workers.device}, but Ray deals the GPUs out. Write cuda.")
+        return self
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -166,6 +202,8 @@ class Config(BaseModel):
             was_ladder = not earlier.workers.has_lone_rate and workers.epsilon != self.agent.default_epsilon
             if "workers.epsilon" in changed or was_ladder:
                 new["workers"] = workers.lone_rates(changed - {"workers.epsilon_steps"})
+        if workers.count < self.workers_on_learners:
+            new["workers"]["count"] = self.workers_on_learners
         if workers.epsilon is None:
             new["workers"]["epsilon"] = self.agent.default_epsilon
         if workers.epsilon_steps is None:

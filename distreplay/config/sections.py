@@ -95,7 +95,8 @@ class HindsightSettings:
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings:
     capacity: int = 1_000_000  # observations, over all shards; up to 2^38 a shard, and what fits in memory or on disk
-    shards: int = 1  # actors that hold the replay, up to 255
+    shards: Annotated[int, Unless("on_learner", True)] = 1  # actors that hold the replay, up to 255
+    on_learner: bool = False  # each learner holds one shard in its own process, with the observations on its device
     n_step: int = 1  # the most steps in a transition's return, below 2^31
     gamma: float = 0.99  # the discount
     min_size: Annotated[int, Needs.NEW_STEPS] = 1000  # steps before learning starts, up to 10^20
@@ -111,7 +112,7 @@ class ReplaySettings:
     info: tuple[str, ...] = ()  # entries of each step's info to store
     journal: bool = True  # write steps to run.dir within about a second; with false, only checkpoints do
     # batches, at most, until an add or update shows in the learner's draws; up to 10^20
-    max_staleness: Annotated[int, Needs.RAY] = 256
+    max_staleness: Annotated[int, Needs.RAY, Needs.SHARD_PROCESS] = 256
 
     def __post_init__(self) -> None:
         for name in ("capacity", "shards", "min_size"):  # the replay's plan has the tighter limits of the first two
@@ -204,7 +205,7 @@ class RoleResources:
     """What each actor of a role reserves on a cluster."""
 
     cpus: float | None = None  # up to 10^14, like each amount here; None: its threads
-    gpus: float | None = None  # None: as learner.device and reward.device say
+    gpus: float | None = None  # None: as learner.device, workers.device and reward.device say
     memory: int | None = None  # bytes; None: for a shard, what it takes when full
     custom: dict[str, float] = field(default_factory=dict)  # Ray's custom resources
     labels: dict[str, str] | None = None  # Ray's label selectors; None: shards and learners keep off spot nodes
@@ -226,8 +227,8 @@ class RoleResources:
 @dataclass(frozen=True, kw_only=True)
 class Resources:
     learner: RoleResources = RoleResources()
-    shard: RoleResources = RoleResources()
-    worker: Annotated[RoleResources, Needs.WORKERS] = RoleResources()
+    shard: Annotated[RoleResources, Needs.SHARD_PROCESS] = RoleResources()
+    worker: Annotated[RoleResources, Needs.WORKERS, Needs.WORKER_PROCESS] = RoleResources()
     evaluator: RoleResources = RoleResources()
     labeller: Annotated[RoleResources, Unless("reward.actors", None, 0)] = RoleResources()
 

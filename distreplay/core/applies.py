@@ -35,6 +35,8 @@ class Needs(Enum):
 
     RAY = "runtime.mode is serial"
     WORKERS = "workers.count is 0"
+    WORKER_PROCESS = "every worker is in a learner's process"
+    SHARD_PROCESS = "every shard is in a learner's process"
     NEW_STEPS = "workers.count is 0 and there is no ingest"
     ENV_LOOP = "outside actors give the rewards and the scores"
     FALLING_EPSILON = "each env has a fixed rate or a schedule, which workers.epsilon sets"

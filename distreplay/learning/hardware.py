@@ -33,14 +33,14 @@ class Hardware:
         return f"{self.device}{name}, in {self.precision}"
 
 
-def pick_device(name: str, count: int = 1) -> torch.device:
-    """Resolve `learner.device`, and check that this machine has a GPU for each of `count` learners."""
+def pick_device(name: str, count: int = 1, setting: str = "learner.device") -> torch.device:
+    """Resolve the value of a `setting`, and check that this machine has a GPU for each of `count` users."""
     found = torch.cuda.device_count() if torch.cuda.is_available() else 0
     device = torch.device(("cuda" if found else "cpu") if name == "auto" else name)
     if device.type == "cuda" and (device.index or 0) + count > found:
         raise InputError(
-            f"learner.device={name} needs {(device.index or 0) + count} GPU, but torch {torch.__version__} finds "
-            f"{found}. Set learner.device=cpu, or install a CUDA build of torch on a machine with a GPU."
+            f"{setting}={name} needs {(device.index or 0) + count} GPU, but torch {torch.__version__} finds "
+            f"{found}. Set {setting}=cpu, or install a CUDA build of torch on a machine with a GPU."
         )
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
 

@@ -107,6 +107,13 @@ class Learner:
         critics = {name: policy.pop(name) for name in list(policy) if self.agent.is_critic(name)}
         return policy, critics
 
+    def live(self) -> tuple[Agent, int]:
+        """Return the agent itself and its updates so far, for a worker in this process."""
+        return self.agent, self._updates
+
+    def hardware(self) -> Hardware:
+        return self._hardware
+
     def state(self) -> LearnerState:
         """Copy the agent's and the random streams' state, once the shards have all the priorities sent so far."""
         self._source.settle()

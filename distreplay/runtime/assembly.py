@@ -10,6 +10,7 @@ from distreplay.acting.torch_actor import TorchActor
 from distreplay.agents.plan import AgentPlan
 from distreplay.agents.random_stream import TorchStream
 from distreplay.checks.goal_audit import GoalAudit
+from distreplay.collecting.beside import LiveWeights, UnwrittenSteps
 from distreplay.collecting.env_loop import EnvLoop
 from distreplay.collecting.random_actions import RandomActions
 from distreplay.collecting.settings import WorkerSettings
@@ -17,6 +18,8 @@ from distreplay.collecting.streams import Streams, seed_all
 from distreplay.collecting.worker import RolloutWorker
 from distreplay.core.rpc import ActorHandle
 from distreplay.envs.description import EnvDescription
+from distreplay.learning.hardware import pick_device
+from distreplay.learning.learner import Learner
 from distreplay.recording.first_priorities import FirstPriorities
 from distreplay.recording.labelling import LabelQueue, labelling_info
 from distreplay.recording.rows import RowAdder
@@ -45,9 +48,19 @@ def make_worker(
     reward: RewardPlan | None = None,
     labellers: Sequence[ActorHandle] = (),
     track: Sequence[str] = (),
+    learner: ActorHandle[Learner] | None = None,
+    own_shard: int | None = None,
+    on_ray: bool = False,
 ) -> RolloutWorker:
-    """`life` is this worker's number among all that the run has started, replacements too. It sets episode ids."""
-    torch.set_num_threads(settings.threads)
+    """`life` is this worker's number among all that the run has started, replacements too. It sets episode ids.
+
+    In a `learner`'s process, it acts on that one's device with its weights, and pushes to any `own_shard` alone.
+    """
+    if learner:
+        device = learner.call(Learner.hardware).result().device
+    else:
+        device = pick_device(settings.device, setting="workers.device")
+        torch.set_num_threads(settings.threads)
     action_seed, bootstrap_seed, network_seed, *env_seeds, global_seed = seed.generate_state(4 + settings.envs).tolist()
     rng = np.random.default_rng(action_seed)
     network_stream = TorchStream(network_seed)
@@ -64,8 +77,11 @@ def make_worker(
         )
     actor.passes.use_graphs(len(envs.all), rng)
 
-    router = ShardRouter(shards, replay.shards, supervised=True)
-    router.turn = life % replay.shards
+    if own_shard is None:
+        router = ShardRouter(shards, replay.shards, supervised=True)
+        router.turn = life % replay.shards
+    else:
+        router = ShardRouter([shards[own_shard]], 1, supervised=True)
     first_id = (life + 1) << ID_BITS
     render = partial(envs.call, "in render", envs.env.frames)
     adder = ShardAdder(
@@ -96,6 +112,8 @@ def make_worker(
         random_actions=RandomActions(settings, index, env, rng),
         streams=streams,
         threads=settings.threads,
+        live_weights=LiveWeights(learner, actor) if learner else None,
+        unwritten=UnwrittenSteps(router.handles[0]) if on_ray and own_shard is not None else None,
     )
 
 

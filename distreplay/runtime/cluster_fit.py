@@ -20,9 +20,8 @@ def describe_fit(needs: Needs, dashboard: str | None = None) -> list[str]:
     else:
         return []
     lack = compare(needs, nodes, address)
-    roles = [
-        f"{needs.counts[role]} × {role}: {one}" for role, one in demands(needs, nodes).items() if needs.counts[role]
-    ]
+    counts = needs.processes
+    roles = [f"{counts[role]} × {role}: {one}" for role, one in demands(needs, nodes).items() if counts[role]]
     return [
         *roles,
         f"{lack} It will wait." if lack else f"That fits the cluster at {address}.",

@@ -27,8 +27,14 @@ class HostHandle(ActorHandle[Hosted], Protocol[Hosted]):
     def share(self, method: Callable[[Hosted], tuple[T, T]]) -> Reply[tuple[Reply[T], Reply[T]]]:
         """Call a method whose two results are for other actors to read. The caller gets only references to them."""
 
+    def guest(self, role: str, index: int) -> "HostHandle[Any]":
+        """Return the handle of a further actor in this one's process. Calls to all that are there take turns."""
+
+    def nearby(self) -> ActorHandle[Hosted]:
+        """Return a handle for the actors in the same process, whose calls go straight to the object."""
+
     def close(self) -> None:
-        """End the actor."""
+        """End the actor, and any guests."""
 
 
 class Host:
@@ -87,6 +93,12 @@ class SerialHandle(Generic[Target]):
     def share(self, method: Callable[[Target], tuple[T, T]]) -> Reply[tuple[Reply[T], Reply[T]]]:
         first, second = self._host.call(method.__name__)
         return Answered((Answered(first), Answered(second)))
+
+    def guest(self, role: str, index: int) -> HostHandle[Any]:
+        return SerialHandle(role)
+
+    def nearby(self) -> ActorHandle[Target]:
+        return self
 
     def close(self) -> None:
         self._host.target = None

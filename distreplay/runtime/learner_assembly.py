@@ -22,7 +22,13 @@ from distreplay.learning.transfer import PinnedTransfer, Transfer
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.routing.shard_router import ShardRouter
-from distreplay.replay.storage.shard import Shard
+from distreplay.replay.storage.shard import Shard, ShardPlan
+
+
+def make_shard(plan: ShardPlan, device: str) -> Shard:
+    """Make a shard in the process of a learner that has this `learner.device`."""
+    pick_device(device)
+    return Shard(plan)
 
 
 def make_learner(
@@ -37,8 +43,13 @@ def make_learner(
     rank: int = 0,
     most_threads: int = 0,
     first_weights: Arrays | None = None,
+    own_shard: int | None = None,
+    on_ray: bool = False,
 ) -> Learner:
-    """On a CPU, it tries whether `most_threads` are faster than `settings.threads`."""
+    """On a CPU, it tries whether `most_threads` are faster than `settings.threads`.
+
+    With an `own_shard`, it draws from that one and from the demonstrations alone.
+    """
     threads = settings.threads or 1
     torch.set_num_threads(threads)
     keep_freed_memory()
@@ -58,7 +69,11 @@ def make_learner(
         network_seed, sampling_seed, gpu_seed = own_seeds.integers(2**32, size=3).tolist()
         stream = TorchStream(network_seed)
 
-    router = ShardRouter(shards, replay.shards, supervised=True)
+    if own_shard is not None and replay.stores == replay.shards:
+        router = ShardRouter([shards[own_shard]], 1, supervised=True)
+    else:
+        router = ShardRouter(shards, replay.shards, supervised=True)
+    remote = on_ray or router.remote
     source = ReplaySource(
         replay=ReplayBuffer.attach(replay, router, sampling_seed),
         agent=agent,
@@ -68,14 +83,14 @@ def make_learner(
     )
     if hardware.is_gpu:
         torch.cuda.manual_seed(gpu_seed)
-        if not router.remote:
+        if not remote:
             torch.backends.cudnn.deterministic = True  # so that a serial run follows from its seed
 
     learner = Learner(
         agent=network,
         source=source,
         transfer=PinnedTransfer(device) if hardware.is_gpu else Transfer(),
-        step=FastUpdate(network, agent.settings, settings, device, router.remote),
+        step=FastUpdate(network, agent.settings, settings, device, remote),
         rates=ScheduledRates(network, agent.settings, device),
         threads=ThreadChoice(threads, threads if hardware.is_gpu else max(threads, most_threads)),
         stream=stream,

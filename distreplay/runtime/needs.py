@@ -24,9 +24,8 @@ class Needs:
         config = self.setup.config
         if config.learner.threads or config.runtime.mode == "serial" or config.runtime.address:
             return config.learner.threads or 1
-        return min(
-            max((usable_cpus() - config.workers.count * config.workers.threads - 1) // config.learner.count, 1), 8
-        )
+        of_workers = self.processes["worker"] * config.workers.threads
+        return min(max((usable_cpus() - of_workers - 1) // config.learner.count, 1), 8)
 
     @property
     def most_learner_threads(self) -> int:
@@ -49,6 +48,23 @@ class Needs:
         }
 
     @property
+    def processes(self) -> dict[str, int]:
+        """How many of those have a process of their own."""
+        config = self.setup.config
+        guests = {"shard": config.stores_on_learners, "worker": config.workers_on_learners}
+        return {role: max(count - guests.get(role, 0), 0) for role, count in self.counts.items()}
+
+    def reserved_bytes(self, role: str) -> int:
+        """The memory that one process of a role asks a cluster for: that of its shards when they are full."""
+        replay = self.setup.replay
+        if not self.setup.config.replay.on_learner:
+            return self.shard_bytes if role == "shard" else 0
+        own = (replay.bytes - replay.demo_bytes) // replay.shards
+        if role == "learner":
+            return own + (0 if self.processes["shard"] else replay.demo_bytes) + TORCH_PROCESS_BYTES
+        return replay.demo_bytes + SHARD_PROCESS_BYTES if role == "shard" else 0
+
+    @property
     def shard_bytes(self) -> int:
         replay = self.setup.replay
         return max((replay.bytes - replay.demo_bytes) // replay.shards, replay.demo_bytes) + SHARD_PROCESS_BYTES
@@ -67,6 +83,10 @@ class Needs:
     def labels_on_gpu(self) -> bool:
         return self.setup.config.reward is not None and self.setup.config.reward.device == "cuda"
 
+    @property
+    def acts_on_gpu(self) -> bool:
+        return self.setup.config.workers.count > 0 and self.setup.config.workers.device != "cpu"
+
     def threads(self, role: str) -> int:
         return {"worker": self.setup.config.workers.threads, "learner": self.learner_threads}.get(role, 1)
 
@@ -75,36 +95,58 @@ class Needs:
         config = self.setup.config
         if config.runtime.mode == "serial":
             return self.learner_threads
-        return sum(count * self.threads(role) for role, count in self.counts.items())
+        return sum(count * self.threads(role) for role, count in self.processes.items())
 
     @property
     def needs_gpu(self) -> bool:
-        return self.setup.config.learner.device.startswith("cuda")
+        """Whether each learner must have one, for itself or for the envs in its process."""
+        config = self.setup.config
+        for_envs = config.learner.device == "auto" and config.workers.on_learner and self.acts_on_gpu
+        return config.learner.device.startswith("cuda") or for_envs
 
     def gpu_shares(self, available: float, on_cluster: bool = True) -> dict[str, float]:
-        """Return how much of a GPU one actor of each role gets. Labellers share a lone learner's, if none is left."""
+        """Return how much of a GPU one actor of each role gets. Labellers share a lone learner's, if none is left.
+
+        With `workers.device`, workers and evaluators spread over the GPUs that are left, and over all if none is.
+        """
         learner = self.setup.config.learner
         each = float(self.needs_gpu or (learner.device == "auto" and available >= learner.count))
         if ":" in learner.device and not on_cluster:  # `cuda:N` picks among all of this machine's
             each = available
+        if self.acts_on_gpu:
+            return self._shares_with_workers(each, available)
         if not self.labels_on_gpu:
             return {"learner": each}
         shared = learner.count == 1 and each > 0 and available <= each
         share = 1000 // (self.counts["labeller"] + shared) / 1000
         return {"learner": share if shared else each, "labeller": share}
 
+    def _shares_with_workers(self, of_learner: float, available: float) -> dict[str, float]:
+        roles = ["worker", "evaluator", *(["labeller"] if self.labels_on_gpu else [])]
+        others = max(sum(self.processes[role] for role in roles), 1)
+        learners = self.counts["learner"] if of_learner else 0
+        of_learner = min(of_learner, 1.0)
+        room = 1000  # thousandths of each GPU that the others spread over
+        gpus = max(int(available) - learners, 0)
+        if not gpus and learners:  # with more than half of a GPU each, no two learners get the same
+            of_learner = 0.501
+            room = 499
+            gpus = learners
+        each = max(room // math.ceil(others / max(gpus, 1)), 1) / 1000
+        return {"learner": of_learner, **dict.fromkeys(roles, each)}
+
     @property
     def gpus(self) -> int:
         """The fewest GPUs on which the run can start."""
-        return math.ceil(sum(share * self.counts[role] for role, share in self.gpu_shares(0).items()) - 1e-6)
+        return math.ceil(sum(share * self.processes[role] for role, share in self.gpu_shares(0).items()) - 1e-6)
 
     @property
     def process_bytes(self) -> int:
         config = self.setup.config
         if config.runtime.mode == "serial":
             return TORCH_PROCESS_BYTES + self.ingest_bytes
-        shards = self.counts["shard"]
-        with_torch = sum(self.counts.values()) - shards
+        shards = self.processes["shard"]
+        with_torch = sum(self.processes.values()) - shards
         return with_torch * TORCH_PROCESS_BYTES + shards * SHARD_PROCESS_BYTES + RAY_BYTES + self.ingest_bytes
 
     @property
@@ -118,7 +160,7 @@ class Needs:
         config, free = self.setup.config, free_memory()
         if self.process_bytes > free:
             raise InputError(
-                f"workers.count={config.workers.count} and replay.shards={config.replay.shards} need about "
+                f"workers.count={config.workers.count} and replay.shards={config.shards} need about "
                 f"{format_bytes(self.process_bytes)} of memory for their processes, but {format_bytes(free)} is "
                 "free. Lower them, or set runtime.mode=serial."
             )
@@ -131,9 +173,10 @@ class Needs:
                 f"learner.batch_size={config.learner.batch_size:,} needs {format_bytes(batches)} for its observations "
                 f"alone, but {format_bytes(free)} is free. Lower it."
             )
-        if self.needs_gpu:
+        if self.needs_gpu or self.acts_on_gpu:
             from distreplay.learning.hardware import pick_device
 
+            pick_device(config.workers.device if self.acts_on_gpu else "cpu", setting="workers.device")
             pick_device(config.learner.device, config.learner.count)
 
     def __str__(self) -> str:

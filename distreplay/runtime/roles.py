@@ -85,10 +85,11 @@ if TYPE_CHECKING:
     from distreplay.recording.labelling import PoolLabeller
     from distreplay.runtime.assembly import make_worker
     from distreplay.runtime.ingest.actor import Ingest
-    from distreplay.runtime.learner_assembly import make_learner
+    from distreplay.runtime.learner_assembly import make_learner, make_shard
 else:
     Ingest = _Lazy(CLASSES[Role.INGEST])
     Evaluator = _Lazy(CLASSES[Role.EVALUATOR])
     make_learner = _Lazy(CLASSES[Role.LEARNER])
+    make_shard = _Lazy("distreplay.runtime.learner_assembly:make_shard")
     PoolLabeller = _Lazy(CLASSES[Role.LABELLER])
     make_worker = _Lazy(CLASSES[Role.WORKER])

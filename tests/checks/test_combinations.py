@@ -79,6 +79,11 @@ CASES = {
     "`replay.reward_clip.on: sum` | a recurrent agent with `replay.n_step` above 1": f"agent.name=r2d2 {CLIP}",
     "`ingest` | `replay.journal: false`": f"{OUTSIDE} replay.journal=false",
     "several learners | `runtime.mode: serial`": "learner.count=2 runtime.mode=serial",
+    "`workers.on_learner` | `workers.count: 0`": f"{OUTSIDE} workers.on_learner=true",
+    "`workers.device: cuda` | only workers beside a learner on a CPU": (
+        "workers.on_learner=true workers.device=cuda learner.device=cpu"
+    ),
+    "`workers.device: cuda:N` | Ray": "workers.device=cuda:1",
 }
 
 

@@ -104,6 +104,11 @@ class ActorPool:
         self.actors: list[ManagedActor] = [*self.learners, *self.shards, *self.labellers, *self.evaluators]
         self.actors += [*self.ingests, *self.workers]
         self.learner = self.learners[0]
+        for guest in (
+            *self.shards[: self._config.stores_on_learners],
+            *self.workers[: self._config.workers_on_learners],
+        ):
+            guest.move_in(self.learners[guest.index % len(self.learners)])
         self.supervisor = Supervisor(self._config, self.actors, backend.on_cluster)
         self.stats: list[dict[str, Any] | None] = [None] * len(self.shards)  # the latest from each shard
         self._avoided, self._written = backend.nodes.away, dict[str, Place]()
@@ -145,6 +150,7 @@ class ActorPool:
 
     def replace(self, actor: ManagedActor, error: ActorLost, excused: bool = False) -> None:
         """Report a loss. It counts toward `run.max_restarts`, unless it is `excused` or its node was lost."""
+        actor = actor.owner
         nodes, fallen = self.backend.nodes, self.supervisor.falls_with(actor)
         here = {other.node for other in fallen if other.node}
         lost = nodes.lost(here | {node for node in actor.deaths if node})

@@ -2,6 +2,7 @@
 
 from collections import deque
 from enum import Enum, auto
+from typing import Any
 
 from distreplay.runtime.roles import Role
 
@@ -39,6 +40,8 @@ class Actor:
         self.role, self.index = role, index
         self.name = str(role) if alone else f"{role} {index}"
         self.state = ActorState.QUEUED
+        self.owner: Any = self  # the actor whose process it is in
+        self.guests: list[Any] = []  # the other actors in its own process
         self.node: str | None = None  # None until it has a process
         self.replaced = False  # whether an earlier process has filled this position
         self.born = self.started = 0.0  # when its process was asked for, and when it became ready
@@ -46,6 +49,20 @@ class Actor:
         self.heard = 0.0  # when it last answered, or was called while idle
         self.delays: deque[float] = deque(maxlen=20)  # how long its latest answers took
         self.deaths: list[str | None] = []  # the node of each that came in quick succession
+
+    def move_in(self, owner: "Actor") -> None:
+        """Live in the owner's process from now on, and so start and die with it."""
+        self.owner = owner
+        owner.guests.append(self)
+
+    @property
+    def is_guest(self) -> bool:
+        return self.owner is not self
+
+    @property
+    def household(self) -> list[Any]:
+        """All actors in its process, the owner first."""
+        return [self.owner, *self.owner.guests]
 
     def move(self, transition: Transition) -> None:
         target, *sources = transition.value

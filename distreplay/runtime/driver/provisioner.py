@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from distreplay.core.errors import ActorLost
-from distreplay.core.rpc import Reply
+from distreplay.core.rpc import ActorHandle, Reply
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime import roles
 from distreplay.runtime.driver.actor_pool import ActorPool, ManagedActor
@@ -49,7 +49,11 @@ class Provisioner:
             case Action.SPAWN:
                 if hasattr(actor, "handle"):
                     actor.handle.close()
-                actor.place, actor.handle = {}, pool.backend.spawn(actor.role, actor.replaced)
+                actor.place = {}
+                if actor.is_guest:
+                    actor.handle = actor.owner.handle.guest(actor.role, actor.index)
+                else:
+                    actor.handle = pool.backend.spawn(actor.role, actor.replaced)
                 actor.expect(partial(self._placed, actor), partial(actor.handle.locate, roles.CLASSES[actor.role]))
             case Action.CREATE:
                 actor.expect(lambda _: self._supervisor.created(actor, time.monotonic()), partial(self._create, actor))
@@ -71,10 +75,13 @@ class Provisioner:
 
     def _create(self, actor: ManagedActor) -> Reply[None]:
         pool, setup, config, index = self._pool, self._needs.setup, self._needs.setup.config, actor.index
-        shards = [shard.handle if shard in self._supervisor.serving else None for shard in pool.shards]
+        shards = [self._handle_for(actor, shard) for shard in pool.shards]
         match actor.role:
             case Role.SHARD:
-                return pool.shards[index].handle.create(Shard, self._restorer.shard_plan(index, actor.replaced))
+                plan = self._restorer.shard_plan(index, actor.replaced)
+                if actor.is_guest:
+                    return pool.shards[index].handle.create(roles.make_shard, plan, pool.backend.learner_device)
+                return pool.shards[index].handle.create(Shard, plan)
             case Role.LABELLER:
                 assert setup.reward
                 return actor.handle.create(roles.PoolLabeller, setup.reward)
@@ -103,6 +110,9 @@ class Provisioner:
                     reward=setup.reward,
                     labellers=[labeller.handle for labeller in pool.labellers],
                     track=config.run.track,
+                    learner=actor.owner.handle.nearby() if actor.is_guest else None,
+                    own_shard=index if self._has_own_shard(actor) else None,
+                    on_ray=pool.backend.remote,
                 )
             case Role.LEARNER:
                 learning = replace(
@@ -120,7 +130,21 @@ class Provisioner:
                     rank=index,
                     most_threads=self._needs.most_learner_threads,
                     first_weights=setup.first_weights.arrays if setup.first_weights else None,
+                    own_shard=index if self._has_own_shard(actor) else None,
+                    on_ray=pool.backend.remote,
                 )
+
+    def _has_own_shard(self, actor: ManagedActor) -> bool:
+        return any(other.role is Role.SHARD for other in actor.household)
+
+    def _calls_from_afar(self, caller: ManagedActor, shard: ManagedActor[Shard]) -> bool:
+        """One with a shard in its process calls no other, but for a learner that needs the demonstrations."""
+        return not self._has_own_shard(caller) or (caller.role is Role.LEARNER and not shard.is_guest)
+
+    def _handle_for(self, caller: ManagedActor, shard: ManagedActor[Shard]) -> ActorHandle[Shard] | None:
+        if shard in caller.household:
+            return shard.handle.nearby()
+        return shard.handle if shard in self._supervisor.serving and self._calls_from_afar(caller, shard) else None
 
     def _when_loaded(
         self, shards: list[ManagedActor[Shard]], count: Callable[[Loaded], None]
@@ -168,10 +192,11 @@ class Provisioner:
             if actor.state is ActorState.SILENT and not handle:
                 log.warning("%s does not answer. Training goes on from the other shards.", actor.name.capitalize())
             for learner in self._pool.learners:
-                if learner.callable:
+                if learner.callable and self._calls_from_afar(learner, actor):
                     learner.send(None, LearnerRole.set_shard, actor.index, handle)
             for worker in workers:
-                worker.send(None, WorkerRole.set_shard, actor.index, handle)
+                if self._calls_from_afar(worker, actor):
+                    worker.send(None, WorkerRole.set_shard, actor.index, handle)
         elif handle:
             for worker in workers:
                 worker.send(None, WorkerRole.set_labeller, actor.index, handle)

@@ -214,7 +214,7 @@ class Reporter:
 
     def _replay(self, shards: Sequence[Mapping[str, Any] | None]) -> dict[str, float | None]:
         values: dict[str, float | None] = {}
-        count, drawn, ages = self._config.replay.shards, 0, 0
+        count, drawn, ages = self._config.shards, 0, 0
         for index, stats in enumerate(shards):
             if stats:
                 name = f"shard_{index}" if index < count else "demonstrations"

@@ -13,6 +13,7 @@ from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.rate_limit import RateLimit
 
 LEASE_SECONDS = 0.25, 2.0  # the least and the most; between them, all workers together report 8 times a second
+TURN_SECONDS = 0.08  # of a lease in a learner's process that has guests, as all other calls there wait for its end
 SERIAL_LEASE = 16  # steps or updates
 MAX_LEASE = 4096  # steps
 MAX_LEASE_EACH = 256  # steps of each env, where that makes a larger lease
@@ -29,6 +30,7 @@ def largest_lease(envs: int) -> int:
 
 @dataclass
 class _Worker:
+    lease_seconds: float
     leases: deque[int] = field(default_factory=deque)  # their steps; it is using the first
     since: float = 0.0  # when it began the first
     expired: bool = False  # its leases are overdue, and no longer count against the rate limit
@@ -73,7 +75,8 @@ class Scheduler:
     # Workers
 
     def add_worker(self, index: int) -> None:
-        self._workers[index] = _Worker()
+        takes_turns = self._remote and index < self._config.workers_on_learners
+        self._workers[index] = _Worker(TURN_SECONDS if takes_turns else self.lease_seconds)
         self._open[0][index] = None
 
     def remove_worker(self, index: int) -> None:
@@ -122,7 +125,7 @@ class Scheduler:
                 index = next(iter(waiting))
                 worker = self._workers[index]
                 del waiting[index]
-                lease = Lease(self._size(worker), self._counters.env_steps + self.leased, 1.5 * self.lease_seconds)
+                lease = Lease(self._size(worker), self._counters.env_steps + self.leased, 1.5 * worker.lease_seconds)
                 worker.since = worker.since if held else now
                 worker.leases.append(lease.steps)
                 self.leased += lease.steps
@@ -137,6 +140,7 @@ class Scheduler:
 
         Returns the stuck workers that are to be replaced, with how long each was waited for. That is when they hold
         the last of the budget while others are idle, as only ending them makes sure that they take no step more.
+        One in a learner's process is not among them, as it may be waiting for the learner.
         """
         for index, worker in self._workers.items():
             if worker.leases and not worker.expired and now - worker.since > 3 * self.lease_seconds + 1:
@@ -146,7 +150,8 @@ class Scheduler:
         if self._unleased > 0 or not self._open[0] or not self.collecting:
             return []
         limit = max(REVOKE_SECONDS, 3 * self._slowest)
-        return [(index, limit) for index, one in self._workers.items() if one.expired and now - one.since > limit]
+        stuck = [index for index, one in self._workers.items() if one.expired and now - one.since > limit]
+        return [(index, limit) for index in stuck if index >= self._config.workers_on_learners]
 
     def suspended(self, seconds: float) -> None:
         """Extend the leases by a time in which the driver was suspended."""
@@ -229,7 +234,7 @@ class Scheduler:
         envs = self._envs
         workers = config.workers.count
         most = min(largest_lease(envs), config.replay.capacity / (LEASES_IN_REPLAY * workers))
-        steps = min(worker.speed * self.lease_seconds, most) if self._remote else most
+        steps = min(worker.speed * worker.lease_seconds, most) if self._remote else most
         if self.rate.ratio is not None:
             steps = min(steps, self.rate.slack / self.rate.ratio / (2 * workers))
         elif not self._remote:

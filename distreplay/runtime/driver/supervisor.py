@@ -41,10 +41,11 @@ class Supervisor(Generic[A]):
         self._actors, self._on_cluster = actors, on_cluster
         self._of = {role: [actor for actor in actors if actor.role is role] for role in Role}
         self._shards, self._learners = self._of[Role.SHARD], self._of[Role.LEARNER]
-        self._own_shards = self._shards[: config.replay.shards]  # without that of the demonstrations
+        self._own_shards = self._shards[: config.shards]  # without that of the demonstrations
         # On a cluster each group waits until those before have places, or it could take the only ones that suit them.
         others = [*self._shards, *self._of[Role.LABELLER], *self._of[Role.EVALUATOR], *self._of[Role.INGEST]]
-        first = [self._learners, others] if config.learner.device.startswith("cuda") else [[*self._learners, *others]]
+        needs_gpus = config.learner.device.startswith("cuda") or config.workers.device != "cpu"
+        first = [self._learners, others] if needs_gpus else [[*self._learners, *others]]
         self._groups = deque([*first, self._of[Role.WORKER]])
         self._decisions: list[tuple[Action, A]] = []
         self._changed = True
@@ -77,7 +78,9 @@ class Supervisor(Generic[A]):
     def answered(self, actor: A, now: float) -> None:
         if actor.running:
             actor.delays.append(now - actor.heard)
-        actor.unanswered, actor.heard = actor.unanswered - 1, now
+        actor.unanswered -= 1
+        for other in actor.household:  # their calls may have been waiting behind this one
+            other.heard = now
         if actor.state is ActorState.SILENT:
             self._move(actor, Transition.WAKE)
 
@@ -110,21 +113,23 @@ class Supervisor(Generic[A]):
     def failed(self, actor: A) -> None:
         """Drop an actor whose call raised an error. A running shard or lone learner stays, so that it can be saved."""
         if not (actor.running and (actor.role is Role.SHARD or self._learners == [actor])):
-            for other in self.falls_with(actor):
+            for other in self._peers(actor):
                 self._move(other, Transition.FAIL, Action.DROP)
 
     def lost(self, actor: A, now: float, cause: str, excused: bool = False, lost_nodes: Collection[str] = ()) -> None:
         """Replace an actor that died or hung, or raise `RunError` if it is not to be replaced.
 
         An `excused` death is not held against it. A node that is shutting down ends its actors first,
-        so earlier deaths on `lost_nodes` are forgiven too.
+        so earlier deaths on `lost_nodes` are forgiven too. A guest's death is that of its owner.
         """
-        fallen, early = self.falls_with(actor), actor.role is Role.SHARD and not self.started
+        actor = actor.owner
+        fallen = self.falls_with(actor)
+        early = not self.started and any(other.role is Role.SHARD for other in fallen)
         if now - actor.born > STEADY_SECONDS + self._hang_seconds:
             actor.deaths = []
         if not excused:
             actor.deaths = [node for node in actor.deaths if node not in lost_nodes] + [actor.node]
-        if (early and not excused) or len(actor.deaths) > self._max_restarts:
+        if (early and not excused) or len(actor.deaths) > self._max_restarts or actor.state is ActorState.FAILED:
             for other in fallen:
                 self._move(other, Transition.FAIL, Action.DROP)
             often = f"{len(actor.deaths)} times in a row, and run.max_restarts is {self._max_restarts}. The last time"
@@ -137,7 +142,11 @@ class Supervisor(Generic[A]):
         self.respawn(fallen, now)
 
     def respawn(self, actors: Sequence[A], now: float) -> None:
-        for actor in actors:
+        """Give the actors new processes. A guest gets its place with its owner, and not by itself."""
+        owners = dict.fromkeys(actor for actor in actors if not actor.is_guest)
+        for actor in (member for owner in owners for member in owner.household):
+            if actor.state is ActorState.FAILED:
+                continue
             if actor.state is not ActorState.QUEUED:
                 self._decisions.append((Action.DROP, actor))
             actor.replaced |= actor.node is not None
@@ -147,6 +156,11 @@ class Supervisor(Generic[A]):
     # Decisions
 
     def falls_with(self, actor: A) -> list[A]:
+        """The actors that are lost with this one's process: those in it, their peers, and those in the peers'."""
+        peers = [peer for member in actor.household for peer in self._peers(member)]
+        return list(dict.fromkeys(member for peer in peers for member in peer.household))
+
+    def _peers(self, actor: A) -> list[A]:
         """Learners cannot go on without each other. Nor can shards be filled one by one before the run has started."""
         together = actor.role is Role.LEARNER or (actor.role is Role.SHARD and not self.started)
         return list(self._of[actor.role]) if together else [actor]
@@ -160,9 +174,8 @@ class Supervisor(Generic[A]):
             usual = 4 * max(actor.delays, default=0)
             if actor.state is ActorState.READY and actor.silence(now) > max(usual, SILENT_SECONDS):
                 self._move(actor, Transition.FALL_SILENT)
-            compiling = actor.role in (Role.SHARD, Role.LEARNER) and actor.started > self._last_update
             limit = self._hang_seconds
-            if compiling or not actor.running:
+            if any(map(self._is_starting, actor.household)):
                 limit += START_SECONDS
             if actor.role is Role.INGEST and not actor.running:
                 limit += EXPORT_SECONDS
@@ -181,6 +194,10 @@ class Supervisor(Generic[A]):
         decisions, self._decisions = self._decisions, []
         return decisions
 
+    def _is_starting(self, actor: A) -> bool:
+        compiling = actor.role in (Role.SHARD, Role.LEARNER) and actor.started > self._last_update
+        return compiling or not actor.running
+
     def _announce(self) -> None:
         """A silent shard is left out only while another can serve, as they may all be slow."""
         others = self._in(ActorState.READY, self._own_shards)
@@ -197,8 +214,14 @@ class Supervisor(Generic[A]):
         listened = all(ingest.running or ingest.replaced for ingest in self._of[Role.INGEST])
         may = {Role.LEARNER: self.loaded, Role.WORKER: self.loaded and labelling and listened}
         for actor in self._in(ActorState.PLACED, self._actors):
-            if may.get(actor.role, True):
+            if may.get(actor.role, True) and all(other.running for other in self._called_nearby(actor)):
                 self._move(actor, Transition.CREATE, Action.CREATE)
+
+    @staticmethod
+    def _called_nearby(actor: A) -> list[A]:
+        """The actors in its own process that it calls."""
+        called = {Role.LEARNER: [Role.SHARD], Role.WORKER: [Role.SHARD, Role.LEARNER]}.get(actor.role, [])
+        return [other for other in actor.household if other.role in called]
 
     def _load(self) -> None:
         if self.loaded:

@@ -20,7 +20,7 @@ from distreplay.runtime.driver.actor_pool import ActorPool, Call, ManagedActor
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.eval_queue import EvalQueue
 from distreplay.runtime.driver.reporting import Reporter
-from distreplay.runtime.driver.scheduler import Scheduler
+from distreplay.runtime.driver.scheduler import TURN_SECONDS, Scheduler
 from distreplay.runtime.roles import LearnerRole, Role, WorkerRole
 
 LEARN_SECONDS = 0.25  # that the learner works on one lease before it reports
@@ -55,6 +55,9 @@ class Training:
         self.undrained: dict[ManagedActor[WorkerRole], None] = {}  # the workers that may hold steps, in a fixed order
         self._given: dict[ManagedActor, Snapshot] = {}  # to each worker, last
         self._publishing: Call | None = None
+        # With every env beside a learner, only the evaluators read snapshots.
+        all_beside = 0 < setup.config.workers.count == setup.config.workers_on_learners
+        self._publishes_for_evaluations = all_beside and not setup.config.ingest
         self._of_lost_learner = False  # whether the snapshot is of a learner that has been replaced since
         self._named_at = 0  # the count of steps set aside, when an absurd reading was last named
         self._starved_since: float | None = None
@@ -84,10 +87,13 @@ class Training:
             return
         if self._pool.learner.running:
             self._lease_updates(now)
-        if self.snapshot and self._pool.supervisor.has_replay and not self.stall:
+        # The learners go on only together, so one's envs must not use up the budget while another's are being built.
+        beside = self._pool.workers[: self._config.workers_on_learners]
+        all_beside_run = len(beside) < 2 or all(worker.running for worker in beside)
+        if self.snapshot and self._pool.supervisor.has_replay and all_beside_run and not self.stall:
             for index, lease in self.scheduler.lease_steps(now):
                 worker = self._pool.workers[index]
-                new = None if self._given.get(worker) is self.snapshot else self.snapshot
+                new = None if worker.is_guest or self._given.get(worker) is self.snapshot else self.snapshot
                 self._given[worker] = self.snapshot
                 self.undrained[worker] = None
                 worker.send(partial(self._collected, worker), WorkerRole.collect, lease, new)
@@ -154,10 +160,14 @@ class Training:
             return
         at_rest = scheduler.updates_allowed(horizon) <= 0 and (not config.workers.count or not scheduler.collecting)
         due = self._unpublished >= (1 if at_rest else config.learner.publish_every)
+        if self._publishes_for_evaluations and not at_rest:
+            due = self._unpublished > 0 and self._evaluation_is_due(self._counters.env_steps)
         due |= self._of_lost_learner and self._unpublished >= 0
         if due and self._publishing not in self._pool.learner.calls:
             self.publish()
-        seconds = LEARN_SECONDS if self._pool.backend.remote else scheduler.lease_seconds
+        seconds = TURN_SECONDS if self._pool.learner.guests else LEARN_SECONDS
+        if not self._pool.backend.remote:
+            seconds = scheduler.lease_seconds
         while updates := scheduler.lease_updates(now, horizon):
             for learner in self._pool.learners:
                 on_answer = self._learned if learner is self._pool.learner else None
@@ -177,15 +187,19 @@ class Training:
         snapshot = self.snapshot
         assert snapshot
         progress = snapshot.updates if config.offline else self._counters.env_steps
-        while self._evals.next_step <= progress and self._evals.next_step < config.run.env_steps:
+        while self._evaluation_is_due(progress):
             self._evals.add(self._evals.next_step, snapshot)
+
+    def _evaluation_is_due(self, progress: int) -> bool:
+        return self._evals.next_step <= progress and self._evals.next_step < self._config.run.env_steps
 
     def _collected(self, worker: ManagedActor, result: RolloutResult) -> None:
         self.scheduler.collected(worker.index, result, time.monotonic())
         self._report(worker, result)
         if result.unsettled and not result.steps and not result.labelling:
             self.backlogged_at = time.monotonic()
-        self._queue_evaluation()
+        if not (self._publishes_for_evaluations and self._unpublished > 0):  # or else the next snapshot is queued
+            self._queue_evaluation()
         if result.error:
             self._fail(result.error)
 

@@ -11,8 +11,8 @@ from ray.exceptions import RayError, RayTaskError
 
 from distreplay.core.errors import ActorLost, InputError, RunError
 from distreplay.core.imports import look_in
-from distreplay.core.rpc import P, Reply, T, Target
-from distreplay.runtime.host import THREAD_VARIABLES, Host, Place
+from distreplay.core.rpc import ActorHandle, Answered, P, Reply, T, Target
+from distreplay.runtime.host import THREAD_VARIABLES, Host, HostHandle, Place
 from distreplay.runtime.ray import compat
 from distreplay.runtime.ray.small_arrays import inline_small_arrays
 from distreplay.runtime.signals import ignore_held_signals
@@ -20,6 +20,8 @@ from distreplay.runtime.signals import ignore_held_signals
 # Up to here an answer is cheaper within the call's reply than through the object store. Ray's own limit is 100 kB.
 INLINE_BYTES = 800_000
 _TITLES = {"shard": "ReplayShard", "worker": "RolloutWorker"}
+_OWNER = "owner"
+_hosts: dict[str, Host] = {}  # in this process: that of the Ray actor as `_OWNER`, and its guests by their names
 
 
 class RayReply(Generic[T]):
@@ -81,9 +83,49 @@ class RayHandle(Generic[Target]):
         done, first, second = self._actor.share.options(num_returns=3).remote(method.__name__)
         return _Shared(done, (RayReply(first), RayReply(second)))
 
+    def guest(self, role: str, index: int) -> HostHandle[Any]:
+        return _GuestHandle(self._actor, str(role), f"{role} {index}")
+
+    def nearby(self) -> ActorHandle[Target]:
+        return _Nearby(_OWNER)
+
     def close(self) -> None:
         if ray.is_initialized():
             ray.kill(self._actor)
+
+
+class _GuestHandle(RayHandle[Target]):
+    """An actor in another's process. That has one thread, so each caller's calls still keep their order."""
+
+    def __init__(self, actor: Any, role: str, name: str) -> None:
+        super().__init__(actor)
+        self._role = role
+        self._name = name
+
+    def create(self, build: Callable[P, Target], /, *args: P.args, **kwargs: P.kwargs) -> Reply[None]:
+        return RayReply(self._actor.create_guest.remote(self._role, self._name, (build, args, kwargs)))
+
+    def call(self, method: Callable[Concatenate[Target, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Reply[T]:
+        call = self._name, method.__name__, args, kwargs
+        return RayReply(self._actor.apply_to_guest.remote(inline_small_arrays(call)))
+
+    def nearby(self) -> ActorHandle[Target]:
+        return _Nearby(self._name)
+
+    def close(self) -> None:
+        """It ends with the process."""
+
+
+class _Nearby(Generic[Target]):
+    """Calls an actor of the process that it is sent to. Each call runs at once, so it also raises at once."""
+
+    remote = False
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def call(self, method: Callable[Concatenate[Target, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Reply[T]:
+        return Answered(_hosts[self._name].call(method.__name__, *args, **kwargs))
 
 
 class _RayHost(Host):
@@ -91,6 +133,7 @@ class _RayHost(Host):
         super().__init__(role)
         look_in(code)
         ignore_held_signals()
+        _hosts[_OWNER] = self
 
     def locate(self, preload: str | None = None) -> Place:
         node = {"node": ray.get_runtime_context().get_node_id(), "ip": ray.util.get_node_ip_address()}
@@ -102,6 +145,15 @@ class _RayHost(Host):
 
     def share(self, method: str) -> tuple[Any, ...]:
         return None, *self.call(method)
+
+    def create_guest(self, role: str, name: str, call: tuple[Callable[..., Any], Any, Any]) -> None:
+        build, args, kwargs = call
+        _hosts[name] = Host(role)
+        _hosts[name].create(build, *args, **kwargs)
+
+    def apply_to_guest(self, call: tuple[str, str, tuple[Any, ...], dict[str, Any]]) -> Any:
+        name, method, args, kwargs = call
+        return inline_small_arrays(_hosts[name].call(method, *args, **kwargs))
 
 
 def spawn(

@@ -74,7 +74,7 @@ def demands(needs: Needs, nodes: Sequence[Node], on_cluster: bool = True) -> dic
         resources = {"GPU": gpus.get(role, 0) if own.gpus is None else own.gpus}
         labels = {}
         if on_cluster:
-            memory = needs.shard_bytes if role == "shard" else 0
+            memory = needs.reserved_bytes(role)
             resources["CPU"] = needs.threads(role) if own.cpus is None else own.cpus
             resources["memory"] = memory if own.memory is None else own.memory
             resources |= own.custom
@@ -101,15 +101,19 @@ def require_gpus(needs: Needs, nodes: Sequence[Node]) -> None:
     wanted = demands(needs, nodes, on_cluster=False)
     if needs.labels_on_gpu and device.partition(":")[2] not in ("", "0"):
         raise InputError(f"learner.device is {device}, but with reward.device=cuda Ray deals the GPUs out. Write cuda.")
+    if needs.acts_on_gpu and ":" in device and device != "cuda:0":
+        raise InputError(
+            f"learner.device is {device}, but with workers.device=cuda Ray deals the GPUs out. Write cuda."
+        )
     if (need := _total(needs, wanted, "GPU")) > (has := sum(node.resources.get("GPU", 0) for node in nodes)) + 1e-6:
         raise InputError(
             f"This run needs {_amounts({'GPU': need})}, but this machine has {has:g}. Lower learner.count, or set "
-            "reward.device=cpu."
+            f"{'workers' if needs.acts_on_gpu else 'reward'}.device=cpu."
         )
 
 
 def _total(needs: Needs, wanted: Mapping[str, Demand], name: str) -> float:
-    return sum(wanted[role].resources.get(name, 0) * count for role, count in needs.counts.items())
+    return sum(wanted[role].resources.get(name, 0) * count for role, count in needs.processes.items())
 
 
 def _shortfall(needs: Needs, nodes: Sequence[Node], where: str) -> tuple[str, str] | None:
@@ -120,10 +124,11 @@ def _shortfall(needs: Needs, nodes: Sequence[Node], where: str) -> tuple[str, st
         if need > (has := sum(node.resources.get(name, 0) for node in nodes)) + 1e-6:
             way_out = "Lower workers.count or replay.shards"
             if name == "GPU":
-                way_out = f"Set {'learner' if needs.needs_gpu else 'reward'}.device=cpu"
+                section = "workers" if needs.acts_on_gpu else "learner" if needs.needs_gpu else "reward"
+                way_out = f"Set {section}.device=cpu"
             return f"This run needs {_amounts({name: need})}, but {where} has {has:g}.", way_out
     free = [dict(node.resources) for node in nodes]
-    for role, count in needs.counts.items():
+    for role, count in needs.processes.items():
         demand = wanted[role]
         allowed = [left for left, node in zip(free, nodes, strict=True) if demand.allows(node)]
         for placed in range(count):
@@ -133,9 +138,15 @@ def _shortfall(needs: Needs, nodes: Sequence[Node], where: str) -> tuple[str, st
                 return (
                     f"This run needs {count} × {role} with {demand}, but {where} has room for {placed}. Its nodes "
                     f"have: {has_each}."
-                ), _WAYS_OUT.get(role, f"Change runtime.resources.{role}")
+                ), _way_out(needs, role)
             left.update({name: left[name] - amount for name, amount in demand.resources.items()})
     return None
+
+
+def _way_out(needs: Needs, role: str) -> str:
+    if role == "learner" and needs.setup.config.replay.on_learner:
+        return "Lower replay.capacity, learner.count or learner.threads, or change runtime.resources.learner"
+    return _WAYS_OUT.get(role, f"Change runtime.resources.{role}")
 
 
 def _amounts(resources: Mapping[str, float]) -> str:

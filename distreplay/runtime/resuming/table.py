@@ -30,17 +30,17 @@ TABLE = {
         """,
         "run": "dir code include env_steps stop_at max_seconds max_restarts log_seconds track loggers",
         "replay": """
-            capacity shards n_step min_size compress disk journal max_staleness priority priority.alpha priority.eps
-            priority.normalize priority.beta priority.beta_final priority.beta_steps hindsight hindsight.strategy
-            hindsight.fraction hindsight.mix hindsight.mix.rollout hindsight.mix.env hindsight.mix.achieved
-            hindsight.residual
+            capacity shards on_learner n_step min_size compress disk journal max_staleness priority priority.alpha
+            priority.eps priority.normalize priority.beta priority.beta_final priority.beta_steps hindsight
+            hindsight.strategy hindsight.fraction hindsight.mix hindsight.mix.rollout hindsight.mix.env
+            hindsight.mix.achieved hindsight.residual
         """,
         "": "demos ingest",
         "demos": "share",
         "reward": "frames_per_pass actors device",
         "workers": """
-            count envs threads random_steps epsilon epsilon_start epsilon_final epsilon_steps first_priorities
-            piece_steps hang_seconds
+            count envs on_learner device threads random_steps epsilon epsilon_start epsilon_final epsilon_steps
+            first_priorities piece_steps hang_seconds
         """,
         "ingest": """
             port host tls certificate key random_steps epsilon demo_share max_message_bytes max_requests_per_second
