@@ -12,6 +12,7 @@ from torch import Tensor
 
 from distreplay.agents.algorithms.xqc import XQC
 from distreplay.agents.base import Agent, Obs
+from distreplay.agents.build import CPU
 from distreplay.agents.plan import AgentPlan
 from distreplay.core.spaces import Space
 
@@ -77,7 +78,7 @@ class HeldNoise(Carry):
             return super().choose(obs, state, explore)
         noise, steps_left = state.split([self.size - 1, 1], 1)
         expired = steps_left == 0
-        holds = 1 + torch.multinomial(self._chances, len(state), replacement=True)[:, None]
+        holds = 1 + torch.multinomial(self._chances, len(state), replacement=True)[:, None].to(state.device)
         noise = torch.where(expired, torch.randn_like(noise), noise)
         steps_left = torch.where(expired, holds, steps_left) - 1
         return self.agent.act_with_noise(obs, noise), torch.cat([noise, steps_left], 1)
@@ -99,6 +100,10 @@ def carry_of(agent: Agent, plan: AgentPlan, explores: bool) -> Carry:
     return Carry(agent)
 
 
-def as_tensors(space: Space, obs: Mapping[str, np.ndarray]) -> Obs:
+def as_tensors(space: Space, obs: Mapping[str, np.ndarray | Tensor], device: torch.device = CPU) -> Obs:
     """Copy those of an observation's leaves that are in `space`, as an agent may write to its input."""
-    return {path: torch.from_numpy(obs[path].copy()) for path in space.leaves}
+    return {path: _copy_to(device, obs[path]) for path in space.leaves}
+
+
+def _copy_to(device: torch.device, leaf: np.ndarray | Tensor) -> Tensor:
+    return leaf.to(device, copy=True) if isinstance(leaf, Tensor) else torch.from_numpy(leaf.copy()).to(device)

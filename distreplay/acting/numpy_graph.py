@@ -43,7 +43,7 @@ class NumpyGraph:
         self._calls = recording.calls
         self._result = result.numpy()
 
-    def __call__(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    def __call__(self, inputs: Sequence[np.ndarray | Tensor]) -> np.ndarray:
         """Return the result for new inputs of the same shapes, in an array that the next call overwrites."""
         for rows, values in zip(self._inputs, inputs, strict=True):
             rows[...] = values

@@ -8,7 +8,7 @@ import torch
 
 from distreplay.acting.carry import as_tensors, carry_of
 from distreplay.acting.forward import ForwardPasses
-from distreplay.agents.build import for_acting, make_agent
+from distreplay.agents.build import CPU, for_acting, make_agent
 from distreplay.agents.plan import AgentPlan
 from distreplay.agents.random_stream import TorchStream
 from distreplay.core.actions import ActionParts
@@ -22,13 +22,18 @@ class TorchActor:
     """`stream` gives the first weights, until `load` brings others.
 
     With `explores`, its state also holds what exploration carries between steps: past actions, or held noise.
+
+    Its networks are on `device`. It takes observations as arrays or as tensors, and gives arrays.
     """
 
-    def __init__(self, plan: AgentPlan, stream: TorchStream, explores: bool = False) -> None:
+    def __init__(
+        self, plan: AgentPlan, stream: TorchStream, explores: bool = False, device: torch.device = CPU
+    ) -> None:
         self.plan = plan
+        self.device = device
         self.parts = ActionParts(plan.action)
-        self.agent = for_acting(make_agent(plan, stream))
-        self.passes = ForwardPasses(self.agent, plan)
+        self.agent = for_acting(make_agent(plan, stream, device))
+        self.passes = ForwardPasses(self.agent, plan, device)
         self.updates = 0  # behind the weights in use
         self._carry = carry_of(self.agent, plan, explores)
         self.state_size = self._carry.size
@@ -46,7 +51,7 @@ class TorchActor:
         self.updates = weights.updates
 
     def step(
-        self, obs: Mapping[str, np.ndarray], state: np.ndarray, explore: bool, override: Override | None = None
+        self, obs: Mapping[str, Any], state: np.ndarray, explore: bool, override: Override | None = None
     ) -> Decision:
         if self.state_size:
             return self._step_with_state(obs, state, explore, override)
@@ -57,18 +62,21 @@ class TorchActor:
     def _remember_arrays(self, critics: bool) -> None:
         """Finding an agent's tensors takes longer than filling them. A user's code may replace its own, though."""
         self._has_critics = critics
-        if not self.plan.settings.foreign_code():
+        if self.device.type == "cpu" and not self.plan.settings.foreign_code():
             tensors = self.agent.state_dict()
             names = (name for name in self.agent.weights() if critics or not self.agent.is_critic(name))
             self._arrays = {name: tensors[name].numpy() for name in names}
 
     @torch.no_grad()
     def _step_with_state(
-        self, obs: Mapping[str, np.ndarray], state: np.ndarray, explore: bool, override: Override | None
+        self, obs: Mapping[str, Any], state: np.ndarray, explore: bool, override: Override | None
     ) -> Decision:
-        chosen, carried = self._carry.choose(as_tensors(self.plan.obs, obs), torch.tensor(state), explore)
+        tensors = as_tensors(self.plan.obs, obs, self.device)
+        chosen, carried = self._carry.choose(tensors, torch.tensor(state, device=self.device), explore)
         action = overridden(self._for_env(chosen), override)
-        next_state = self._carry.after(carried, torch.tensor(action)).numpy().astype(np.float32)
+        next_state = (
+            self._carry.after(carried, torch.tensor(action, device=self.device)).cpu().numpy().astype(np.float32)
+        )
         return Decision(action, next_state, {MEMORY_FIELD: state} if self.plan.settings.recurrence else {})
 
     def _for_env(self, chosen: Any) -> np.ndarray:

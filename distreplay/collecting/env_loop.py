@@ -37,6 +37,8 @@ class EnvLoop:
 
     An absurd reading in the leaves of `watched` never reaches the actor, which gets that env's last sound observation,
     and an absurd reward counts as 0. The adder's episode is cut before such a step, which counts in `set_aside`.
+
+    An actor on a torch `device` gets the tensors that the envs gave there, in the place of their copies on the host.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class EnvLoop:
         watched: Space | None = None,
         info: Mapping[str, Column] | None = None,
         track: Sequence[str] = (),
+        device: Any = None,
     ) -> None:
         self.envs = envs
         self.scorer = description.scorer(envs)
@@ -61,6 +64,8 @@ class EnvLoop:
         self.obs: Leaves = {}  # each row's newest
         self._whole_games = description.factory.whole_games
         self._actor = actor
+        self._device = device
+        self._takes_tensors = False
         self._explore = explore
         self._adder = adder
         self._info = info or {}
@@ -79,6 +84,7 @@ class EnvLoop:
         self._surplus = None
         self._unrecorded = self.envs.all[:0]
         self._begin(self.envs.reset(seeds, before))
+        self._takes_tensors = self._device is not None and self.envs.env.device is not None
 
     def step(
         self, rows: np.ndarray | None = None, *, most: int | None = None, exploration: Exploration | None = None
@@ -153,7 +159,8 @@ class EnvLoop:
         is_all = rows is self.envs.all
         obs = self.obs if is_all else {path: leaf.take(rows, 0) for path, leaf in self.obs.items()}
         state = self._state if is_all else self._state[rows]
-        decision = self._actor.step(obs, state, self._explore, exploration(obs, rows) if exploration else None)
+        given = self.envs.env.as_given(obs, self._device) if self._takes_tensors else obs
+        decision = self._actor.step(given, state, self._explore, exploration(obs, rows) if exploration else None)
         if is_all:
             self._state = decision.state
         else:

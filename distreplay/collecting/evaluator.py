@@ -47,7 +47,9 @@ class Evaluator:
             self.can_film = bool(settings.video) and can_render(envs.env.first)
         self._envs = envs
         self._playing = envs.games[:0]  # those whose episode of this round has not ended
-        self._loop = EnvLoop(description=env, envs=envs, actor=self._actor, explore=sample, watched=agent.obs)
+        self._loop = EnvLoop(
+            description=env, envs=envs, actor=self._actor, explore=sample, watched=agent.obs, device=self._actor.device
+        )
 
     def begin(
         self, snapshot: Snapshot, frames: int = 0, side: int | None = None, seeds: list[int] | None = None

@@ -100,6 +100,7 @@ def make_worker(
         watched=replay.spec.stored,
         info=info,
         track=track,
+        device=actor.device,
     )
     with streams:
         seed_all(global_seed + 1)  # again, as an env's constructor may have set one seed in every worker

@@ -69,9 +69,12 @@ def final_obs(space: Space, obs: Any, info: Mapping[str, Any], key: str, ended: 
     else:
         for path, value in space.flatten(final).items():
             label = f"final_{space.label(path)}"
-            array = np.atleast_1d(as_numbers(label, value))
+            shape = space.leaves[path].shape
+            # Of a tensor, only the rows that ended are copied to the host.
+            is_whole_tensor = hasattr(value, "detach") and value.shape == (len(ended), *shape)
+            array = np.atleast_1d(as_numbers(label, value[envs] if is_whole_tensor else value))
             count = len(envs) if len(array) == len(envs) else len(ended)
-            values[path] = as_shape(label, array, space.leaves[path].shape, (count,))[_rows(key, count, ended)]
+            values[path] = as_shape(label, array, shape, (count,))[_rows(key, count, ended)]
             _refuse_overwritten(key, [value], firsts[path])
     with rows_of(envs):
         return convert_leaves(space, values, len(envs))
@@ -94,9 +97,17 @@ def _rows(key: str, count: int, ended: np.ndarray) -> np.ndarray:
 
 
 def _refuse_overwritten(key: str, finals: list[Any], first: Any) -> None:
-    rows = from_torch(first)
-    if any(final is first or np.shares_memory(from_torch(final), rows) for final in finals):
+    if any(final is first or _is_part_of(final, first) for final in finals):
         raise BadValue(f"info[{key!r}] is the observation's own array, which the reset overwrote. Copy it.")
+
+
+def _is_part_of(final: Any, first: Any) -> bool:
+    """Tensors are compared by address, as their copies on the host would share nothing."""
+    if not (hasattr(final, "detach") and hasattr(first, "detach")):
+        return np.shares_memory(from_torch(final), from_torch(first))
+    row_bytes = max(first.stride(0) * first.itemsize, 1)
+    offset = final.data_ptr() - first.data_ptr()
+    return bool(final.numel()) and offset in range(0, len(first) * row_bytes, row_bytes)
 
 
 def _wrappers(env: VectorEnv) -> Iterator[VectorWrapper]:

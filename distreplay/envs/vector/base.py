@@ -49,6 +49,7 @@ class CheckedVectorEnv(VectorEnv):
     has_wrappers = False  # whether the user has put any around a plain env
     tallies: ReadTallies | None = None  # of its own games, where its rewards or ends may be other ones
     shows_last_frames = True  # whether `frames` can still draw the state in which an episode ended
+    device: Any = None  # of the env's tensors, if its reset gave any
     is_in_doubt = False  # whether only an episode's end will show that it can be used
 
     @property
@@ -66,6 +67,10 @@ class CheckedVectorEnv(VectorEnv):
     def frames(self, envs: np.ndarray) -> list[np.ndarray]:
         """Render the present state of each of some envs."""
         raise NotImplementedError
+
+    def as_given(self, obs: Leaves, device: Any) -> Mapping[str, Any]:
+        """Return its newest `obs`, with the env's tensor for each leaf that came on `device` and is unchanged."""
+        return obs
 
     def non_arrays(self, env: int) -> dict[str, Any]:
         """The leaves of an env's newest observation that are not arrays, such as text, where it keeps them."""
@@ -94,6 +99,7 @@ class Layer(CheckedVectorEnv):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Leaves, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
+        self.device = self.env.device
         envs = options["reset_mask"].nonzero()[0] if options else np.arange(self.num_envs)
         return self.after_reset(envs, obs, info), info
 
@@ -113,6 +119,9 @@ class Layer(CheckedVectorEnv):
 
     def frames(self, envs: np.ndarray) -> list[np.ndarray]:
         return self.env.frames(envs)
+
+    def as_given(self, obs: Leaves, device: Any) -> Mapping[str, Any]:
+        return self.env.as_given(obs, device)
 
     def non_arrays(self, env: int) -> dict[str, Any]:
         return self.env.non_arrays(env)

@@ -43,6 +43,8 @@ class Native(CheckedVectorEnv):
     Same-step autoreset appears as disabled: the step returns the final observations, and the masked reset after it
     returns the first ones that the env has made already. An env that returns tensors is given tensors.
 
+    Tensors are copied to the host once, where they are checked and recorded. `as_given` has them on their device.
+
     An env that gives last observations in its info has same-step autoreset, whatever it declares. That shows when its
     first episode ends, so `resets_next_step` may turn false then.
 
@@ -75,9 +77,9 @@ class Native(CheckedVectorEnv):
         self.single_action_space = env.single_action_space
         self.space = arrays_of(env.single_observation_space)
         self._all = np.arange(env.num_envs)
-        self.device: Any = None  # of the env's tensors, if it returns any
         self._ended = np.zeros(env.num_envs, bool)  # in the last step, and not reset since
         self._obs: Leaves = {}  # the newest from the env
+        self._tensors: dict[str, Any] = {}  # those of its leaves that came as tensors of the right dtype and shape
         self.gives_first_info = True  # False: a step that reset envs gave only the info of the episodes that ended
         self._first_info: dict[str, Any] = {}  # of the episodes that the env began by itself, in the last step
         self.parts = ActionParts(Space.of(env.single_action_space, "action"))
@@ -102,6 +104,7 @@ class Native(CheckedVectorEnv):
         obs, info = self._checked("reset", result)
         tensors = [leaf for leaf in self.space.flatten(obs).values() if hasattr(leaf, "detach")]
         self.device = tensors[0].device if tensors else None
+        self._tensors = {}
         self._obs = self._copy(obs)
         if reset_mask is not None and not all(
             np.array_equal(before[p][~reset_mask], self._obs[p][~reset_mask]) for p in before
@@ -172,6 +175,10 @@ class Native(CheckedVectorEnv):
         drawn = self._render()
         return drawn if drawn is None or is_one_picture(drawn) else drawn[0]
 
+    def as_given(self, obs: Leaves, device: Any) -> Mapping[str, Any]:
+        unchanged = (path for path in self._tensors if obs.get(path) is self._obs[path])
+        return obs | {path: self._tensors[path] for path in unchanged if self._tensors[path].device == device}
+
     def for_env(self, value: Any) -> Any:
         """Turn the arrays in a nested value into tensors on the env's device, if the env returns tensors."""
         if self.device is None:
@@ -202,8 +209,19 @@ class Native(CheckedVectorEnv):
         return as_frame(drawn) if isinstance(drawn, Mapping) else drawn
 
     def _copy(self, obs: Any) -> Leaves:
-        leaves = convert_leaves(self.space, self.space.flatten(obs), self.num_envs)
-        return {path: rows.copy() for path, rows in leaves.items()}
+        """Return checked copies of an observation's leaves, and keep those of its tensors."""
+        flat = self.space.flatten(obs)
+        if self.device is None:
+            return {path: rows.copy() for path, rows in convert_leaves(self.space, flat, self.num_envs).items()}
+        tensors = {path: leaf.detach().contiguous().clone() for path, leaf in flat.items() if hasattr(leaf, "detach")}
+        arrays = {path: from_torch(tensor) for path, tensor in tensors.items()}
+        leaves = convert_leaves(self.space, flat | arrays, self.num_envs)
+        self._tensors = {
+            path: tensor
+            for path, tensor in tensors.items()
+            if leaves[path] is arrays[path] and tensor.itemsize == arrays[path].itemsize  # which bfloat16's is not
+        }
+        return {path: rows if path in tensors else rows.copy() for path, rows in leaves.items()}
 
     def _flags(self, label: str, value: Any) -> np.ndarray:
         flags = as_shape(label, value, (), self._all.shape)
