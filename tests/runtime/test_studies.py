@@ -59,6 +59,24 @@ def test_init_suits_the_env(env, agent, hindsight, tmp_path):
         cli("init", env, "--out", tmp_path / "mine.yaml")
 
 
+@pytest.mark.parametrize(
+    ("line", "found", "other"),
+    [
+        ("cartpole_dqn env.id=Taxi-v4", "action_mask: action_mask", "env.action_mask=false"),
+        ("minatar_btr agent.encoder.channels=[2]", "images:", "agent.images=[]"),
+    ],
+)
+def test_a_sweep_knows_its_runs_though_they_store_what_they_found_in_the_env(line, found, other, tmp_path):
+    preset, *overrides = line.split()
+    overrides += [*SERIAL, "run.env_steps=16", "eval.max_steps=2"]
+    trials = sweep.plan(preset, overrides, [], 1, str(tmp_path))
+    cli(*trials[0].command)
+    assert found in (tmp_path / "seed-0/config.yaml").read_text()
+    sweep.refuse_other_runs(trials)
+    with pytest.raises(InputError, match=f"holds a run with {other.partition('=')[0]}="):
+        sweep.refuse_other_runs(sweep.plan(preset, [*overrides, other], [], 1, str(tmp_path)))
+
+
 def test_a_sweep_is_stopped_resumed_plotted_and_inspected(tmp_path):
     options = *SERIAL, "run.env_steps=900"
     sweeping = "sweep", "pendulum_sac", *options, "--seeds=1", "--out", tmp_path

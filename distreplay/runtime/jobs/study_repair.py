@@ -163,7 +163,7 @@ class _Repair:
                 before["--seeds"] = str(len(self._run_folders(number)))
         sweep.refuse_changes(self._what, before, now, ())
         earlier = next(filter(None, map(self._ran_with, range(self._count))))
-        planned = self._space.runs(0, self._params_in(earlier))[0].config.resolved(earlier)
+        planned = sweep.as_started(self._space.runs(0, self._params_in(earlier))[0].config, earlier)
         sweep.refuse_changes(self._what, _settings(earlier), _settings(planned), sweep.MAY_CHANGE)
 
     @property
@@ -224,7 +224,8 @@ class _Repair:
         first = {key: values[0] for key, values in extremes.items()}
 
         def gives(key: str, choice: str) -> bool:
-            chosen = _all_settings(self._space.runs(0, first | {key: choice})[0].config.resolved(config))
+            planned = self._space.runs(0, first | {key: choice})[0].config
+            chosen = _all_settings(sweep.as_started(planned, config))
             return all(settings.get(name) == chosen[name] for name in chosen if f"{name}.".startswith(f"{key}."))
 
         params: Params = {}

@@ -25,6 +25,7 @@ from distreplay.config.schema import Config, load_config
 from distreplay.core.errors import InputError
 from distreplay.core.files import cache_folder, is_uri, make_folder
 from distreplay.core.intervals import in_words
+from distreplay.envs.action_mask import DEFAULT_KEY
 from distreplay.metrics.curves import experiment
 from distreplay.runtime.jobs.dashboard import Jobs
 from distreplay.runtime.jobs.submit import HEAD_RUNS, submit
@@ -114,8 +115,20 @@ def refuse_other_runs(trials: Sequence[Trial]) -> None:
                 log.warning("The config of %s cannot be used. %s", location, error)
                 continue
         moved = data_paths(earlier) if earlier.runtime.address else {}  # a job has copies, in a folder of its own
-        before, now = settings_of(earlier), settings_of(trial.config.resolved(earlier))
+        before, now = settings_of(earlier), settings_of(as_started(trial.config, earlier))
         refuse_changes(f"{location} holds a run", before, now, (*MAY_CHANGE, *moved))
+
+
+def as_started(config: Config, earlier: Config) -> Config:
+    """Return `config` as a run of it would store it, with what the `earlier` run found in the env where it is unset."""
+    config = config.resolved(earlier)
+    if config.env.action_mask is None and earlier.env.action_mask == DEFAULT_KEY:
+        config = config.with_settings(env={"action_mask": DEFAULT_KEY})
+    if config.agent.images is None:
+        config = config.with_settings(agent={"images": earlier.agent.images})
+    if config.reward and earlier.reward and config.reward.image is None:
+        config = config.with_settings(reward={"image": earlier.reward.image})
+    return config
 
 
 def refuse_changes(what: str, before: Mapping[str, str], now: Mapping[str, str], free: tuple[str, ...]) -> None:
