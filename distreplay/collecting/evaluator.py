@@ -17,6 +17,7 @@ from distreplay.core.scorer import Outcome
 from distreplay.core.snapshot import Snapshot
 from distreplay.envs.description import EnvDescription
 from distreplay.envs.rendering import can_render, frame_rate, lower_quality
+from distreplay.learning.hardware import pick_device
 
 
 class Evaluator:
@@ -32,6 +33,7 @@ class Evaluator:
         settings: EvalSettings,
         seed: np.random.SeedSequence,
         sample: bool = False,
+        device: str = "cpu",
     ) -> None:
         torch.set_num_threads(1)
         env = env.for_whole_games()
@@ -39,7 +41,8 @@ class Evaluator:
         self._own_seeds: list[int] = seed.generate_state(settings.episodes).tolist()
         self._seeds = self._own_seeds
         self._streams = Streams(self._seeds[0])
-        self._actor = TorchActor(agent, TorchStream(self._seeds[0] if sample else 0), explores=sample)
+        stream = TorchStream(self._seeds[0] if sample else 0)
+        self._actor = TorchActor(agent, stream, explores=sample, device=pick_device(device, setting="workers.device"))
         with self._streams:
             envs = env.open("evaluator", min(settings.envs, settings.episodes), rendered=int(bool(settings.video)))
             if settings.video and not _may_see_frames(env, agent):

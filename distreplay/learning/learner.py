@@ -19,6 +19,7 @@ from distreplay.learning.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.learning.divergence import DivergenceCheck
 from distreplay.learning.fast_update import FastUpdate
 from distreplay.learning.hardware import Hardware
+from distreplay.learning.joint_weights import JointWeights, SharedShards
 from distreplay.learning.messages import LearnerState, LearnResult
 from distreplay.learning.rates import ScheduledRates
 from distreplay.learning.source import BatchSource, Drawn
@@ -30,6 +31,7 @@ from distreplay.replay.storage.shard import Shard
 
 CPU_RANDOM = "learner.random.cpu"
 GPU_RANDOM = "learner.random.cuda"
+STARVED_CODES = [None, *Starved]  # as learners tell each other
 
 
 class Learner:
@@ -51,6 +53,7 @@ class Learner:
         hardware: Hardware,
         rank: int = 0,
         count: int = 1,
+        joint_weights: JointWeights | None = None,
     ) -> None:
         self.agent = agent
         self._source = source
@@ -62,6 +65,7 @@ class Learner:
         self._hardware = hardware
         self._rank = rank
         self._count = count
+        self._joint_weights = joint_weights or SharedShards()
         self._learner_group = SINGLE_LEARNER
         self._divergence = DivergenceCheck(agent)
         self._updates = 0
@@ -87,7 +91,7 @@ class Learner:
             for _ in range(updates):
                 start = time.monotonic()
                 drawn = self._source.draw(beta, seconds)
-                drawn, is_late = self._agree(drawn, start >= deadline)
+                drawn, is_late = self._agree(drawn, start >= deadline, beta)
                 drawn_at = time.monotonic()
                 waited += drawn_at - start
                 if isinstance(drawn, Starved):
@@ -157,19 +161,23 @@ class Learner:
     def set_shard(self, shard: int, handle: ActorHandle[Shard] | None) -> None:
         self._source.set_shard(shard, handle)
 
-    def _agree(self, drawn: dict[str, Drawn] | Starved, is_late: bool) -> tuple[dict[str, Drawn] | Starved, bool]:
-        """Agree with the other learners on whether to stop, and scale importance weights by the largest of all."""
+    def _agree(
+        self, drawn: dict[str, Drawn] | Starved, is_late: bool, beta: float
+    ) -> tuple[dict[str, Drawn] | Starved, bool]:
+        """Agree with the other learners on whether to stop, and set the importance weights of the joint batch."""
         if self._learner_group.size == 1:
             return drawn, is_late
+        weights = self._joint_weights
         if isinstance(drawn, Starved):
-            self._learner_group.maxima([True, is_late, *[0.0 for _ in self._source.names]])
+            no_offers = [0.0] * (weights.width * len(self._source.names))
+            self._learner_group.maxima([STARVED_CODES.index(drawn), is_late, *no_offers])
             return drawn, True
-        own_scales = [batch.weight_scale for batch in drawn.values()]
-        any_starved, any_late, *scales = self._learner_group.maxima([False, is_late, *own_scales])
-        if any_starved:
-            return Starved.NO_ANSWER, True
-        for batch, scale in zip(drawn.values(), scales, strict=True):
-            batch.tensors.weight.mul_(batch.weight_scale / scale)
+        offers = [number for batch in drawn.values() for number in weights.offer(batch)]
+        code, any_late, *maxima = self._learner_group.maxima([0, is_late, *offers])
+        if starved := STARVED_CODES[int(code)]:
+            return starved, True
+        for index, batch in enumerate(drawn.values()):
+            weights.reweigh(batch, maxima[index * weights.width : (index + 1) * weights.width], beta)
         return drawn, bool(any_late)
 
     def _update(self, drawn: dict[str, Drawn]) -> dict[str, torch.Tensor]:

@@ -16,7 +16,6 @@ from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.routing.prefetch import Batches, Starved
 from distreplay.replay.spec import MAIN
 from distreplay.replay.storage.drawing import Totals
-from distreplay.replay.storage.pool import PoolTotals
 from distreplay.replay.storage.shard import Shard
 
 PATIENCE_SECONDS = 0.5  # the longest that a draw waits for remote shards
@@ -28,8 +27,9 @@ class Drawn(NamedTuple):
     tensors: AnyBatch
     keys: np.ndarray | None  # for its new priorities; None if it was drawn uniformly
     weight_scale: float  # the (N·P)^-β that its importance weights were divided by
-    own: PoolTotals = PoolTotals()  # the mass and size of the shards that it was drawn from, without demonstrations
-    own_rows: int = 0  # its first rows, which came from those; the rest are demonstrations
+    row_keys: np.ndarray  # also where it was drawn uniformly
+    probability: np.ndarray  # with which each row was drawn
+    totals: list[Totals]  # of each shard that the source has a place for, as it drew
 
 
 class BatchSource(Protocol):
@@ -75,7 +75,6 @@ class ReplaySource:
         self._replay = replay
         self._agent = agent
         self._memory_size = memory_size
-        self._batch_size = batch_size
         self._beta = 0.0
         self._batches = partial(
             replay.batches, batch_size, lambda: self._beta, max_staleness=max_staleness, decode=False, on_device=True
@@ -94,8 +93,8 @@ class ReplaySource:
             if batch is None:
                 return stream.batches.starved()
             keys = batch.key if stream.is_prioritized else None
-            own, own_rows = self._own_share(stream.batches.totals)
-            drawn[name] = Drawn(stream.to_tensors(batch), keys, batch.weight_scale, own, own_rows)
+            tensors = stream.to_tensors(batch)
+            drawn[name] = Drawn(tensors, keys, batch.weight_scale, batch.key, batch.probability, stream.batches.totals)
         return drawn
 
     def set_priorities(self, name: str, keys: np.ndarray, values: np.ndarray) -> None:
@@ -112,14 +111,6 @@ class ReplaySource:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._replay.load_state(state)
-
-    def _own_share(self, by_shard: list[Totals]) -> tuple[PoolTotals, int]:
-        mass = sum(totals.own.mass for totals in by_shard)
-        size = sum(totals.own.size for totals in by_shard)
-        rows = self._batch_size if mass else 0
-        if mass and any(totals.demos.mass for totals in by_shard):
-            rows -= round(rows * self._replay.spec.demo_share)
-        return PoolTotals(mass, size), rows
 
     def _open(self, name: str, spec: BatchSpec) -> _Stream:
         is_prioritized = name in self._replay.spec.priorities

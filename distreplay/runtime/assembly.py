@@ -64,7 +64,7 @@ def make_worker(
     action_seed, bootstrap_seed, network_seed, *env_seeds, global_seed = seed.generate_state(4 + settings.envs).tolist()
     rng = np.random.default_rng(action_seed)
     network_stream = TorchStream(network_seed)
-    actor = TorchActor(agent, network_stream, explores=True)
+    actor = TorchActor(agent, network_stream, explores=True, device=device)
     info = replay.spec.info | labelling_info(reward)
     streams = Streams(global_seed, network_stream)
     with streams:

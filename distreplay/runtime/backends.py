@@ -88,7 +88,9 @@ class OnRay:
             if shipped:  # another node may have other code at the same path
                 self._code = None
         elif not self._borrowed:
-            self._private = LocalCluster(needs.cpus, object_store_size(config.workers.count), python)
+            self._private = LocalCluster(
+                needs.cpus, object_store_size(config.workers.count, config.stores_on_learners), python
+            )
         import ray
 
         self._driver_node = ray.get_runtime_context().get_node_id()

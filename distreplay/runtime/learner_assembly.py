@@ -1,6 +1,7 @@
 """Putting a learner together from its parts, in the process that hosts it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,10 +13,12 @@ from distreplay.core.rpc import ActorHandle
 from distreplay.core.snapshot import Arrays
 from distreplay.learning.fast_update import FastUpdate
 from distreplay.learning.hardware import Hardware, keep_freed_memory, pick_device, pick_precision
+from distreplay.learning.joint_weights import OwnShards
 from distreplay.learning.learner import Learner
 from distreplay.learning.messages import LearnerState
 from distreplay.learning.rates import ScheduledRates
 from distreplay.learning.settings import LearnerSettings
+from distreplay.learning.shard_device import TorchDevice
 from distreplay.learning.source import ReplaySource
 from distreplay.learning.threads import ThreadChoice
 from distreplay.learning.transfer import PinnedTransfer, Transfer
@@ -25,10 +28,15 @@ from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.shard import Shard, ShardPlan
 
 
-def make_shard(plan: ShardPlan, device: str) -> Shard:
-    """Make a shard in the process of a learner that has this `learner.device`."""
-    pick_device(device)
-    return Shard(plan)
+def make_shard(plan: ShardPlan, replay: BufferPlan, learner_device: str) -> Shard:
+    """Make a shard of `replay` in a learner's process, with its observations on that learner's device."""
+    device = pick_device(learner_device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if plan.capacity is not None:  # the demonstrations' store counts with each of the others
+            free, _ = torch.cuda.mem_get_info(device)
+            replace(replay, device="cuda").check_device_memory(free, "replay.")
+    return Shard(plan, device=TorchDevice(device))
 
 
 def make_learner(
@@ -97,6 +105,7 @@ def make_learner(
         hardware=hardware,
         rank=rank,
         count=settings.count,
+        joint_weights=None if own_shard is None else OwnShards(replay, own_shard, settings.count),
     )
     if state is not None:
         learner.load_state(state)

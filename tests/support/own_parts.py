@@ -5,6 +5,7 @@ import torch
 from gymnasium.envs.classic_control import PendulumEnv
 from torch import nn
 
+from distreplay import Agent, Update
 from examples.own_agent.ddpg import DDPG
 from tests.support.envs.odd import Odd
 
@@ -119,3 +120,18 @@ def fails_late():
     """An augmentation that passes the checks at the start."""
     calls = iter(range(60))
     return lambda x: x if next(calls, None) is not None else {}["late"]
+
+
+class Clock(Agent):
+    """Its action is the number of updates behind its weights."""
+
+    def __init__(self, settings, obs, action):
+        super().__init__()
+        self.count = nn.Parameter(torch.zeros(1), requires_grad=False)
+
+    def act(self, obs, explore):
+        return self.count.expand(len(obs["obs"]), 1)
+
+    def update(self, batch):
+        self.count += 1
+        return Update(torch.ones_like(batch.reward), {})

@@ -20,8 +20,7 @@ SHARDS, WORKERS = 2, 2
 OBJECT_BYTES = 200_000_000  # of each node's object store
 VICTIMS = ("worker", "shard", "learner", "run", "shard", "worker", "evaluator", "shard")
 SETTINGS = (
-    f"env.id=tests.support.envs.numbered:Numbered-v0 workers.count={WORKERS} replay.shards={SHARDS} "
-    "replay.info=[number] "
+    "env.id=tests.support.envs.numbered:Numbered-v0 replay.info=[number] "
     "replay.priority.alpha=0.6 replay.n_step=3 replay.min_size=100 agent.hidden=[16] learner.batch_size=16 "
     "learner.updates_per_step=0.02 run.env_steps=1e9 run.stop_at=null run.max_restarts=1000 eval.every_steps=2000 "
     "eval.episodes=1 eval.confirm_episodes=1"
@@ -35,12 +34,20 @@ def kill(processes):
 
 
 class Soak:
-    def __init__(self, folder, seed, capacity, every):
+    """With `on_learner`, that many learners each host a shard and a worker, and one more worker is on its own."""
+
+    def __init__(self, folder, seed, capacity, every, on_learner=0):
+        self.shards = on_learner or SHARDS
+        self.beside = [f"worker {index}" for index in range(on_learner)]
+        workers = on_learner + 1 if on_learner else WORKERS
+        self.size = self.shards + workers + max(on_learner, 1) + 1  # of the roster
+        places = f"replay.on_learner=true workers.on_learner=true learner.count={on_learner}"
+        layout = f"workers.count={workers} {places if on_learner else f'replay.shards={SHARDS}'}"
         self.run, self.rng, self.log = folder / "run", random.Random(seed), folder / "log.txt"
         (records := folder / "records").mkdir(parents=True)
-        self.books, self.scratch = Books(self.run, records, SHARDS), tempfile.mkdtemp(prefix="soak", dir="/tmp")
+        self.books, self.scratch = Books(self.run, records, self.shards), tempfile.mkdtemp(prefix="soak", dir="/tmp")
         self.variables = {"SOAK_RECORDS": str(records), "TMPDIR": self.scratch}
-        self.train = ["train", "pendulum_sac", "--resume", *SETTINGS.split(), f"run.dir={self.run}"]
+        self.train = ["train", "pendulum_sac", "--resume", *SETTINGS.split(), *layout.split(), f"run.dir={self.run}"]
         self.train += [f"run.seed={seed}", f"replay.capacity={capacity}", f"checkpoint.every_seconds={every}"]
         self.counts, self.process, self.cluster = Counter(), None, None
         self.killed_at = 0.0
@@ -74,16 +81,21 @@ class Soak:
             roster = json.loads((self.run / "actors.json").read_text())
             self.books.workers |= {place["pid"] for name, place in roster.items() if name.startswith("worker")}
             alive = (psutil.Process(place["pid"]).status() != psutil.STATUS_ZOMBIE for place in roster.values())
-            if len(roster) == SHARDS + WORKERS + 2 and all(alive):
+            if len(roster) == self.size and all(alive):
                 return roster
         return None
 
     def wait_until_calm(self):
-        """Wait until every shard has acknowledged steps that every worker took after the last kill."""
+        """Wait until every shard has acknowledged steps that every worker took after the last kill.
+
+        A worker beside a learner gets no acknowledgements. Its newer steps must be in a checkpoint.
+        """
 
         def calm():
-            pids = [place["pid"] for name, place in (self.actors() or {}).items() if name.startswith("worker")]
-            times = [self.books.confirmed.get((pid, shard), 0) for pid in pids for shard in range(SHARDS)]
+            pids = {name: place["pid"] for name, place in (self.actors() or {}).items() if name.startswith("worker")}
+            apart = [pid for name, pid in pids.items() if name not in self.beside]
+            times = [self.books.confirmed.get((pid, shard), 0) for pid in apart for shard in range(self.shards)]
+            times += [self.books.newest_saved(pid) for name, pid in pids.items() if name in self.beside]
             return times and min(times) > self.killed_at
 
         self.wait_for("new acknowledgements", calm)
@@ -128,7 +140,11 @@ class Soak:
         if victim == "run":
             return list(roster)
         name = self.rng.choice([name for name in roster if name.startswith("shard" if victim == "node" else victim)])
-        return [other for other in roster if other == name or (victim == "node" and same_node(roster, name, other))]
+        fallen = [name, *(other for other in roster if victim == "node" and same_node(roster, name, other))]
+        learners = {place["pid"] for other, place in roster.items() if other.startswith("learner")}
+        if any(roster[other]["pid"] in learners for other in fallen):
+            fallen += [other for other in roster if roster[other]["pid"] in learners]
+        return list(dict.fromkeys(fallen))
 
     def partial_files(self):
         return {name for name in os.listdir(self.run / "checkpoints/chunks") if name.endswith(".part")}
@@ -176,9 +192,9 @@ def same_node(roster, name, other):
     return roster[name]["node"] == roster[other]["node"]
 
 
-def soak(folder, kills, seed=0, nodes=0, capacity=60_000, every=6.0, report=lambda count: None):
+def soak(folder, kills, seed=0, nodes=0, capacity=60_000, every=6.0, report=lambda count: None, on_learner=0):
     """Returns the counts of kills and steps, and the run's summary. The run saves `every` so many seconds."""
-    with contextlib.closing(Soak(folder, seed, capacity, every)) as harness:
+    with contextlib.closing(Soak(folder, seed, capacity, every, on_learner)) as harness:
         victims = [VICTIMS[i % len(VICTIMS)] for i in range(kills)]
         harness.rng.shuffle(victims)
         harness.start()
@@ -191,6 +207,6 @@ def soak(folder, kills, seed=0, nodes=0, capacity=60_000, every=6.0, report=lamb
             harness.strike("node", first=True)
             harness.add_node()
         summary = harness.stop()
-    counts = harness.counts + harness.books.balance(capacity // SHARDS)
+    counts = harness.counts + harness.books.balance(capacity // harness.shards)
     assert counts["steps stored, each once"] + summary["lost_steps"] >= summary["env_steps"], summary
     return counts, summary

@@ -39,6 +39,12 @@ class Books:
                     self._read_checkpoint(json.loads(manifest.with_name("replay.json").read_text()))
                     self._manifest = manifest
 
+    def newest_saved(self, pid):
+        """When the newest of a process's episodes that a checkpoint has held had ended, or 0."""
+        episodes = self.episodes[pid]
+        saved = np.isin([numbers[-1] for _, numbers in episodes], np.concatenate(self.stored))
+        return max((ended for (ended, _), is_saved in zip(episodes, saved, strict=True) if is_saved), default=0)
+
     def balance(self, capacity):
         """Check every step's fate, and count them."""
         self.update()

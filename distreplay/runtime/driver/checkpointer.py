@@ -23,7 +23,7 @@ from distreplay.runtime.driver.disk_thread import DiskThread
 from distreplay.runtime.driver.learner_copies import LearnerCopies
 from distreplay.runtime.driver.restore import Restorer
 from distreplay.runtime.roles import LearnerRole
-from distreplay.runtime.watched import WatchedHandle
+from distreplay.runtime.watched import ReadAhead, WatchedHandle
 
 PATIENCE_SECONDS = 14.0  # that a save waits for a silent shard or learner, if it may go without them
 LATE_SECONDS = 2.0  # that it waits once a signal is that old
@@ -171,7 +171,7 @@ class Checkpointer:
                 return False
             return shard.callable and not self.abandons_loads if loading else self._answers(shard)
 
-        return WatchedHandle(handle, wanted)
+        return WatchedHandle(self._for_saves(shard, handle), wanted)
 
     def close(self) -> None:
         self._closed = True
@@ -192,7 +192,11 @@ class Checkpointer:
         def wanted() -> bool:
             return self._answers(shard) and shard.handle is handle and not self._closed
 
-        return WatchedHandle(handle, wanted) if wanted() else None
+        return WatchedHandle(self._for_saves(shard, handle), wanted) if wanted() else None
+
+    @staticmethod
+    def _for_saves(shard: ManagedActor[Shard], handle: ActorHandle[Shard]) -> ActorHandle[Shard]:
+        return ReadAhead(handle) if shard.is_guest and handle.remote else handle
 
     def _answers(self, actor: ManagedActor) -> bool:
         """Whether a save is to wait for the actor."""

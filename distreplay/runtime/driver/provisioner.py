@@ -80,7 +80,9 @@ class Provisioner:
             case Role.SHARD:
                 plan = self._restorer.shard_plan(index, actor.replaced)
                 if actor.is_guest:
-                    return pool.shards[index].handle.create(roles.make_shard, plan, pool.backend.learner_device)
+                    return pool.shards[index].handle.create(
+                        roles.make_shard, plan, setup.replay, pool.backend.learner_device
+                    )
                 return pool.shards[index].handle.create(Shard, plan)
             case Role.LABELLER:
                 assert setup.reward
@@ -88,7 +90,12 @@ class Provisioner:
             case Role.EVALUATOR:
                 scoring = replace(config.eval, video=setup.records_video)
                 return pool.evaluators[index].handle.create(
-                    roles.Evaluator, setup.env, replace(setup.agent, prior=None), scoring, setup.seed("evaluator")
+                    roles.Evaluator,
+                    setup.env,
+                    replace(setup.agent, prior=None),
+                    scoring,
+                    setup.seed("evaluator"),
+                    device=config.workers.device if self._needs.acts_on_gpu else "cpu",
                 )
             case Role.INGEST:
                 assert self._create_ingest

@@ -22,6 +22,7 @@ from distreplay.runtime.signals import STOP_SIGNALS
 
 OBJECT_STORE_BYTES = 300_000_000
 BYTES_PER_WORKER = 20_000_000
+BYTES_PER_SHARD_ON_LEARNER = 80_000_000  # for the segments that the journal reads ahead
 MAC_OBJECT_STORE_BYTES = 2**31  # Ray refuses a larger one on macOS
 _LONGEST_FOLDER = 38  # Ray adds about 65 characters to it for a socket, whose path may have 103
 VARIABLES = {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0", **compat.LOCAL_VARIABLES}
@@ -92,9 +93,9 @@ class LocalCluster:
             self._stack.callback(reaper.kill)
 
 
-def object_store_size(workers: int) -> int:
-    """Return the bytes of object store that a run with this many workers gets."""
-    wanted = OBJECT_STORE_BYTES + workers * BYTES_PER_WORKER
+def object_store_size(workers: int, shards_on_learners: int = 0) -> int:
+    """Return the bytes of object store that a run with this many workers, and shards in learners' processes, gets."""
+    wanted = OBJECT_STORE_BYTES + workers * BYTES_PER_WORKER + shards_on_learners * BYTES_PER_SHARD_ON_LEARNER
     return min(wanted, MAC_OBJECT_STORE_BYTES) if sys.platform == "darwin" else wanted
 
 
