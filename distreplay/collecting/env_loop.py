@@ -184,7 +184,10 @@ class EnvLoop:
 
     def _begin(self, begun: Begun) -> bool:
         """Returns whether the resets have shown any game to be over."""
-        self._observe()
+        if len(begun.rows) < len(self.envs.all) and self.envs.env.team_size == 1:  # a game also resets absent agents
+            self.obs = self.guard.restarted(self.envs.obs, begun.rows)
+        else:
+            self._observe()
         finished = self.scorer.restart(begun.games)
         if finished:
             self._finished.append(finished)

@@ -43,6 +43,15 @@ class ReadingGuard:
             sound[...] = obs[path]
         return obs
 
+    def restarted(self, obs: Leaves, rows: np.ndarray) -> Leaves:
+        """The same as `observed`, where only `rows` have changed. Of thousands of envs, those are a few."""
+        changed = {path: obs[path].take(rows, 0) for path in self._sound}
+        if len(self.absurd) or self._limits.find(changed):
+            return self.observed(obs)
+        for path, sound in self._sound.items():
+            sound[rows] = changed[path]
+        return obs
+
     def spoiled(self, steps: Steps) -> np.ndarray:
         """Return the envs whose step was absurd, and count them. Absurd rewards become 0."""
         spoiled = np.intersect1d(self.absurd, steps.envs) if len(self.absurd) else self.absurd

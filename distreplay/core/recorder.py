@@ -11,6 +11,7 @@ Columns = dict[str, np.ndarray]
 Slots = np.ndarray | slice
 
 FIRST_DEPTH = 16  # rows of each env's ring, which grows as it must
+NO_FIELDS = np.dtype([])
 
 
 class Recorded(NamedTuple):
@@ -19,6 +20,7 @@ class Recorded(NamedTuple):
     segments: Segments
     obs: Columns
     steps: Columns  # a segment's last row has no step, and holds zeros
+    packed: np.ndarray  # the columns that are neither in `obs` nor in `steps`, as records
 
     def each(self) -> Iterator[tuple[Segments, Columns, Columns]]:
         """Yield each segment with Python's own numbers, and its T+1 observations and T steps."""
@@ -34,13 +36,16 @@ class Recorded(NamedTuple):
 class Recorder:
     """Copies values into a (depth, envs) array for each name, kept flat, in which each env has a ring of rows.
 
-    A column takes the shape and dtype of the first values that it is given.
+    A column takes the shape and dtype of the first values that it is given. If `packed` has a field of that name and
+    dtype, the values go into its records, which spares a taker of such records a copy.
     """
 
-    def __init__(self, cutter: PieceCutter) -> None:
+    def __init__(self, cutter: PieceCutter, packed: np.dtype = NO_FIELDS) -> None:
         self.cutter = cutter
         self._count = len(cutter.head)
         self._size = FIRST_DEPTH * self._count  # of each column
+        self._packed = np.zeros(self._size, packed)
+        self._packed_names: set[str] = set()  # of the columns that are views of it
         self._obs: Columns = {}
         self._steps: Columns = {}
         self._tail = np.zeros(self._count, int)  # the position of each env's oldest row that is yet to be taken
@@ -85,13 +90,18 @@ class Recorder:
         stops = sizes.cumsum()
         positions = np.arange(stops[-1]) + (segments.last + 1 - stops).repeat(sizes)
         slots = self._slots_of(positions, segments.env.repeat(sizes))
-        obs = {name: column.take(slots, 0) for name, column in self._obs.items()}
-        steps = {name: column.take(slots, 0) for name, column in self._steps.items()}
-        for column in steps.values():
+        packed = self._packed.take(slots)
+        obs = self._take_unpacked(self._obs, slots)
+        steps = self._take_unpacked(self._steps, slots)
+        for name in self._steps:
+            column = steps[name] if name in steps else packed[name]
             column[stops - 1] = 0
         is_needed = cutter.is_open if cutter.kept_back is None else cutter.is_open | cutter.kept_back
         self._tail = np.where(is_needed, cutter.first, cutter.head + 1)
-        return Recorded(segments, obs, steps)
+        return Recorded(segments, obs, steps, packed)
+
+    def _take_unpacked(self, columns: Columns, slots: np.ndarray) -> Columns:
+        return {name: column.take(slots, 0) for name, column in columns.items() if name not in self._packed_names}
 
     def _slots_of(self, positions: np.ndarray, envs: np.ndarray) -> np.ndarray:
         return (positions * self._count + envs) % self._size
@@ -115,8 +125,14 @@ class Recorder:
     def _write(self, columns: Columns, slots: Slots, values: Mapping[str, np.ndarray]) -> None:
         for name, rows in values.items():
             if name not in columns:
-                columns[name] = np.zeros((self._size, *rows.shape[1:]), rows.dtype)
+                columns[name] = self._new_column(name, rows)
             columns[name][slots] = rows
+
+    def _new_column(self, name: str, rows: np.ndarray) -> np.ndarray:
+        if name in (self._packed.dtype.names or ()) and self._packed.dtype[name].base == rows.dtype:
+            self._packed_names.add(name)
+            return self._packed[name]
+        return np.zeros((self._size, *rows.shape[1:]), rows.dtype)
 
     def _make_room(self) -> None:
         """See to it that each ring has room for one more row."""
@@ -129,8 +145,9 @@ class Recorder:
 
     def _double(self) -> None:
         # Position p moves from row p % depth to row p % (2 * depth), which is one of the two copies of it.
+        self._packed = self._packed.take(np.arange(2 * self._size), mode="wrap")
         for columns in (self._obs, self._steps):
             for name, column in columns.items():
-                columns[name] = np.concatenate((column, column))
+                columns[name] = self._packed[name] if name in self._packed_names else np.concatenate((column, column))
         self._size *= 2
         self._find_slots()

@@ -88,7 +88,10 @@ def sum_of_squares(values: np.ndarray) -> float:
     if values.size <= _ONE_THREAD:
         return float(np.vdot(values, values))
     flat = values.reshape(-1)
-    return sum(sum_of_squares(flat[first : first + _ONE_THREAD]) for first in range(0, flat.size, _ONE_THREAD))
+    rest = flat.size % _ONE_THREAD
+    blocks = flat[rest:].reshape(-1, _ONE_THREAD)
+    with np.errstate(all="ignore"):
+        return sum_of_squares(flat[:rest]) + float(np.vecdot(blocks, blocks).sum(dtype=np.float64))
 
 
 def all_finite(values: np.ndarray) -> bool:

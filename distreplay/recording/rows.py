@@ -39,7 +39,7 @@ class RowAdder:
         self._parts = ActionParts(spec.action)
         self._stay_whole = spec.needs_whole(plan.hindsight) is not None
         self._cutter = PieceCutter(count, piece_steps and plan.piece_steps(piece_steps), spec.history, spec.lookahead)
-        self._recorder = Recorder(self._cutter)
+        self._recorder = Recorder(self._cutter, plan.layout.dtype)
         self._surely_fitting = 0  # calls of `add` after which each whole episode still fits in a shard
 
     def begin(self, envs: np.ndarray, obs: Mapping[str, np.ndarray]) -> None:
@@ -90,7 +90,7 @@ class RowAdder:
         segments = recorded.segments
         sizes = segments.sizes
         stops = sizes.cumsum()
-        rows = np.zeros(stops[-1], self._plan.layout.dtype)
+        rows = recorded.packed
         for name, column in (recorded.obs | recorded.steps).items():
             rows[name] = column
         if masks := self._plan.spec.masks:

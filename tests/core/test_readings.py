@@ -4,6 +4,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from distreplay.core.readings import AbsurdReading, ReadingLimits, check_reward
 from distreplay.core.spaces import Space
+from distreplay.core.values import BadValue
 
 FLOAT32, INT32, INT64 = np.finfo(np.float32), np.iinfo(np.int32), np.iinfo(np.int64)
 
@@ -55,6 +56,21 @@ def test_an_action_keeps_closer_to_its_bounds():
     limits.check({"action": np.array([180], np.float32)})
     with pytest.raises(AbsurdReading, match=r"action is 6.55e\+04"):
         limits.check({"action": np.array([65_535], np.float32)})
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("rows", [100, 101, 300, 350])
+def test_one_bad_reading_is_found_anywhere_among_many_envs(rows, dtype):
+    space = Space.of(Box(-1, 1, (100,), dtype))
+    for row in (0, rows // 2, rows - 1):
+        obs = np.ones((rows, 100), dtype)
+        obs[row, row % 100] = np.finfo(dtype).max
+        space.convert(obs, (rows,))
+        assert [error.row for error in ReadingLimits(space).find({"obs": obs})] == [row]
+        obs[row, row % 100] = np.nan
+        with pytest.raises(BadValue, match="obs is nan") as caught:
+            space.convert(obs, (rows,))
+        assert caught.value.row == row
 
 
 def test_rewards():
