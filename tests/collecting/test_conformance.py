@@ -19,6 +19,7 @@ from distreplay.core.scorer import Outcome
 from distreplay.datasets import read_dataset
 from tests.support.cli import run_cli
 from tests.support.envs import arcade
+from tests.support.fake_cuda import fake_cuda
 from tests.support.outside_runs import free_port, running
 from tests.support.runs import events, newest, summary, train
 from tests.support.scripted_task import GAMMA, LENGTHS, N_STEP, STACK, Row, Scripted, twin
@@ -34,7 +35,7 @@ ENVS = {
     "next step": ("vector", {"mode": "NextStep"}),
     "same step": ("vector", {"mode": "SameStep"}),
     "disabled": ("vector", {"mode": "Disabled"}),
-    "tensors": ("vector", {"mode": "SameStep", "tensors": True}),
+    "tensors": ("vector", {"mode": "SameStep", "tensors": "cpu"}),
     "team": ("Pair", {}),
 }
 # These differ from one of the above only in how they give their masks or list their agents.
@@ -43,6 +44,9 @@ WRITTEN_OTHERWISE = {
     "same step, mask method": ("vector", {"mode": "SameStep", "asked": True}),
     "team, mask method": ("AskedPair", {}),
     "team, ended agents listed": ("LingeringPair", {}),
+}
+ON_A_GPU = {
+    f"{mode} on a GPU": ("vector", {"mode": mode, "tensors": "cuda"}) for mode in ("NextStep", "SameStep", "Disabled")
 }
 # Same-step vector envs as older libraries and hand-written simulators have them.
 DIALECTS = {
@@ -60,7 +64,7 @@ def config_of(features, kind="copies"):
         kwargs = {"task": f"{TASK}:Scripted", "features": list(features), **DIALECTS[kind]}
         config["env"] |= {"id": "tests.support.envs.dialects:dialect", "kwargs": kwargs}
         return config
-    name, kwargs = (ENVS | WRITTEN_OTHERWISE)[kind]
+    name, kwargs = (ENVS | WRITTEN_OTHERWISE | ON_A_GPU)[kind]
     return {
         "env": {
             "id": f"{TASK}:{name}",
@@ -169,8 +173,8 @@ def test_the_triples_hold_every_pair():
 
 @pytest.mark.parametrize("kind", ENVS)
 @pytest.mark.parametrize("features", [*PAIRS, FEATURES], ids="+".join)
-def test_workers_and_evaluators(features, kind):
-    setup = prepare(load_config(config_of(features, kind)).resolved())
+def test_workers_and_evaluators(features, kind, overrides=()):
+    setup = prepare(load_config(config_of(features, kind), overrides).resolved())
     snapshot = first_snapshot(setup)
     worker, replay = local_worker(setup)
     results = [worker.collect(Lease(steps, 0, 60), snapshot) for steps in (1, 20, 2, 47)]
@@ -189,6 +193,15 @@ def test_workers_and_evaluators(features, kind):
 @pytest.mark.parametrize("features", [("masks", "n_step"), FEATURES], ids="+".join)
 def test_other_ways_to_give_masks_and_to_list_agents(features, kind):
     test_workers_and_evaluators(features, kind)
+
+
+@pytest.mark.parametrize("kind", ON_A_GPU)
+@pytest.mark.parametrize(
+    "features", [("masks", "images", "memory"), pytest.param(FEATURES, marks=pytest.mark.slow)], ids="+".join
+)
+def test_envs_and_their_worker_on_a_gpu(features, kind):
+    with fake_cuda():
+        test_workers_and_evaluators(features, kind, ["workers.device=cuda"])
 
 
 @pytest.mark.parametrize("kind", DIALECTS)

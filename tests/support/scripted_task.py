@@ -84,20 +84,39 @@ class Asked(Scripted):
 
 
 class InTensors(VectorWrapper):
+    """Gives and takes tensors on `device`. Last observations are a batch of them, with zeros for the other envs."""
+
+    def __init__(self, env, device):
+        super().__init__(env)
+        self.device = device
+
     def reset(self, *, seed=None, options=None):
         obs, info = self.env.reset(seed=seed, options=options)
-        return {key: torch.tensor(leaf) for key, leaf in obs.items()}, info
+        return self.sent(obs), info
 
     def step(self, actions):
-        actions = {key: x.numpy() for key, x in actions.items()} if isinstance(actions, dict) else actions.numpy()
-        obs, *results, info = self.env.step(actions)
-        return {key: torch.tensor(leaf) for key, leaf in obs.items()}, *map(torch.tensor, results), info
+        obs, *results, info = self.env.step(self.fetched(actions))
+        if "final_obs" in info:
+            lasts = [last or {key: 0 * leaf[0] for key, leaf in obs.items()} for last in info["final_obs"]]
+            info["final_obs"] = self.sent({key: np.array([last[key] for last in lasts]) for key in obs})
+        return self.sent(obs), *map(self.sent, results), info
+
+    def sent(self, value):
+        if isinstance(value, dict):
+            return {key: self.sent(leaf) for key, leaf in value.items()}
+        return torch.tensor(value, device=self.device)
+
+    def fetched(self, value):
+        if isinstance(value, dict):
+            return {key: self.fetched(leaf) for key, leaf in value.items()}
+        assert value.device.type == self.device
+        return value.cpu().numpy()
 
 
-def vector(num_envs, features, mode, tensors=False, asked=False):
+def vector(num_envs, features, mode, tensors=None, asked=False):
     task = Asked if asked else Scripted
     env = SyncVectorEnv([lambda: task(features)] * num_envs, autoreset_mode=AutoresetMode(mode))
-    return InTensors(env) if tensors else env
+    return InTensors(env, tensors) if tensors else env
 
 
 class Pair(ParallelEnv):

@@ -142,3 +142,42 @@ class Line(VectorEnv):
 
     def observe(self):
         return {"observation": self.steps, "achieved_goal": self.at, "desired_goal": self.goal}
+
+
+class OnDevice(VectorEnv):
+    """Observes (env, calls of `step`) in one tensor. Env i ends after every i+2 steps, and resets in the same step.
+
+    A last observation is half a step on from the next episode's first. `faults` maps a call to the value that env 1
+    then gives. With `view`, the last observations are a view of the observation: the `batch`, or its `rows`.
+    """
+
+    single_observation_space = spaces.Box(0, 1000, (2,))
+    single_action_space = spaces.Box(-1000, 1000, (2,))
+
+    def __init__(self, num_envs, device="cpu", dtype="float32", faults=(), view=None):
+        self.num_envs = num_envs
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.obs = torch.zeros(2, num_envs, dtype=getattr(torch, dtype), device=device).T
+        self.faults = {int(call): float(value) for call, value in faults}
+        self.view = view
+
+    def reset(self, *, seed=None, options=None):
+        self.calls = 0
+        return self.observe(), {}
+
+    def step(self, actions):
+        assert actions.device == self.obs.device
+        self.calls += 1
+        obs = self.observe()
+        ended = self.calls % (obs[:, 0] + 2) == 0
+        last = {None: obs.clone(), "batch": obs[:], "rows": list(obs)}[self.view]
+        if not self.view:
+            last[:, 1] = self.calls + 0.5
+        return obs, torch.ones_like(ended), torch.zeros_like(ended), ended, {"final_obs": last}
+
+    def observe(self):
+        self.obs[:, 0] = torch.arange(self.num_envs, device=self.obs.device)
+        self.obs[:, 1] = self.calls
+        if self.calls in self.faults and self.num_envs > 1:
+            self.obs[1, 1] = self.faults[self.calls]
+        return self.obs
