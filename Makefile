@@ -4,7 +4,7 @@ BIN := .venv/bin
 RUN := $(BIN)/distreplay
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow test-lowest lint data install bench
+.PHONY: demo test test-slow test-lowest lint data install bench gpu-check
 
 demo: .venv/robotics.done
 	$(RUN) train fetch_reach_her
@@ -46,6 +46,12 @@ install: .venv/dev.done
 
 bench: .venv/bench.done .venv/peers/fast.done $(patsubst %,.venv/peers/%.done,$(filter tianshou torchrl rllib,$(PARTS)))
 	$(BIN)/python -m benchmarks.compare $(PARTS)
+
+# It installs nothing, and takes .venv if there is one. DEVICE=cpu tries the check itself, without a GPU.
+DEVICE ?= cuda
+
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu --device $(DEVICE)
 
 data: data/pendulum-v0 data/maze-demos-v0 data/maze-prior.safetensors data/dot-reward.safetensors
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import torch
 
-from distreplay.agents.random_stream import TorchStream
+from distreplay.agents.random_stream import TorchStream, seed_gpus
 from distreplay.envs.randomness import GlobalRandom, seed_globals
 
 
@@ -28,3 +28,4 @@ def seed_all(seed: int) -> None:
     """Seed all three. Call it only inside `Streams`."""
     seed_globals(seed)
     torch.default_generator.manual_seed(seed)
+    seed_gpus(seed)

@@ -1,90 +1,213 @@
-"""An agent's whole update as a CUDA graph."""
+"""An agent's whole update as a CUDA graph, which is checked against the eager update."""
 
 import warnings
-from collections import Counter
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from distreplay.agents.base import Agent, AnyBatch, Transitions, Update
 from distreplay.core.imports import first_line
+from distreplay.learning.agreement import disagreement, next_check
+from distreplay.learning.graph_record import GraphRecord
 from distreplay.learning.transfer import each_tensor, tensors_in
 from distreplay.learning.update_inputs import Batches, eager_update
 
-WARM_UP = 3  # plain updates of each phase, which create optimiser state and pick kernels
+WARM_UP = 2  # plain updates of each phase, which create optimiser state and pick kernels
 
 
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    inputs: list[torch.Tensor]
+    inputs: list[Tensor]
     output: Update
+    counted: int  # what the update adds to `agent.updates`
+
+
+class _Snapshot(NamedTuple):
+    values: list[Tensor]  # copies of a record's `state`
+    random: Tensor  # the state of the GPU's generator
+    updates: int
+
+
+@dataclass
+class _Variant:
+    """One kind of update: a phase of the agent, on batches of one layout."""
+
+    uses: int = 0
+    operations: list[Any] | None = None  # of its first record. They keep the memory that the graph reads alive.
+    graph: _Graph | None = None
+    check_at: int = 0
 
 
 class CudaGraphUpdate:
     """A drop-in for `agent.update` that captures and replays one CUDA graph for each of the agent's phases.
 
-    If the update cannot be captured it is run plainly, and `fallback_reason` says why.
+    A phase is captured once two of its updates ran the same operations. Its first replay is compared with an eager
+    update, and later ones ever more rarely. If the update cannot be captured it is run eagerly, and `fallback_reason`
+    says why.
     """
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._stream = torch.cuda.Stream()
-        self._graphs: dict[Hashable, _Graph] = {}
-        self._seen: Counter[Hashable] = Counter()
+        # Graphs may share memory in any order, as they run one at a time and their outputs are copied at once.
+        self._pool = torch.cuda.graph_pool_handle()
+        self._inputs: dict[Hashable, Batches] = {}  # by layout
+        self._variants: dict[Hashable, _Variant] = {}
+        self._is_first = True
         self.fallback_reason: str | None = None
 
     def __call__(self, batch: Transitions, /, **further: AnyBatch) -> Update:
         batches = batch, further
         if self.fallback_reason:
-            return eager_update(self._agent, batches)
-        phase = self._agent.phase()
-        self._seen[phase] += 1
-        if self._seen[phase] <= WARM_UP:
+            return self._eager(batches)
+        inputs = tensors_in(batches)
+        layout = tuple((x.shape, x.dtype) for x in inputs)
+        variant = self._variants.setdefault((self._agent.phase(), layout), _Variant())
+        variant.uses += 1
+        if variant.graph and variant.uses < variant.check_at:
+            return self._replay(variant.graph, inputs)
+        if variant.uses <= WARM_UP:
             return self._warm_up(batches)
-        if phase not in self._graphs:
-            try:
-                self._graphs[phase] = self._capture(batches)
-            except RuntimeError as error:
-                self.fallback_reason = f"capturing it failed: {first_line(error)}"
-                return eager_update(self._agent, batches)
-        graph = self._graphs[phase]
-        for static, new in zip(graph.inputs, tensors_in(batches), strict=True):
+        return self._check(variant, layout, batches)
+
+    def _eager(self, batches: Batches) -> Update:
+        self._agent.metrics.clear()  # or another phase's would be reported, and frozen into a graph
+        return eager_update(self._agent, batches)
+
+    def _replay(self, graph: _Graph, inputs: list[Tensor]) -> Update:
+        for static, new in zip(graph.inputs, inputs, strict=True):
             static.copy_(new)
         graph.graph.replay()
-        self._agent.updates.add_(1)
+        self._agent.updates.add_(graph.counted)
         return each_tensor(torch.clone, graph.output)
 
     def _warm_up(self, batches: Batches) -> Update:
-        """Run a plain update, and set `fallback_reason` if it waits for the GPU or draws random numbers on the CPU."""
+        """Run an eager update, and give up if it waits for the GPU or draws random numbers on the CPU."""
         random = torch.get_rng_state()
-        mode = torch.cuda.get_sync_debug_mode()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with warnings.catch_warnings(record=True, action="always") as caught, torch.cuda.stream(self._stream):
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                update = eager_update(self._agent, batches)
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-        torch.cuda.synchronize()
-        waits = [warning for warning in caught or () if "called a synchronizing" in str(warning.message)]
-        if waits and self._seen.total() > 1:  # the very first may set things up
-            self.fallback_reason = f"it waits for the GPU at {waits[0].filename}:{waits[0].lineno}"
+        with self._on_own_stream(), _waits() as waits:
+            update = self._eager(batches)
+        reason = None
+        if waits and not self._is_first:  # the very first may set things up
+            reason = f"it waits for the GPU at {waits[0]}"
         if not torch.equal(random, torch.get_rng_state()):
-            self.fallback_reason = "it draws random numbers on the CPU"
+            reason = "it draws random numbers on the CPU"
+        self._is_first = False
+        self._gives_up(reason)
         return update
 
-    def _capture(self, batches: Batches) -> _Graph:
+    def _check(self, variant: _Variant, layout: Hashable, batches: Batches) -> Update:
+        """Record an eager update, and compare it with the first record and then with a replay."""
+        start = self._snapshot([])
+        with self._on_own_stream(), GraphRecord(tensors_in(batches), self._agent.updates) as record:
+            update = self._eager(batches)
+        reason = record.obstacle
+        if variant.operations is not None and variant.operations != record.operations:
+            reason = reason or "two updates of one phase ran different operations, or used different tensors"
+        if self._gives_up(reason):
+            return update
+        if variant.operations is None:
+            variant.operations = record.operations
+            return update
+
+        eager = self._snapshot(record.state)
+        self._restore(record.state, start._replace(values=record.start))
+        graph = variant.graph or self._capture(layout, batches)
+        if graph:
+            replayed = self._replay(graph, tensors_in(batches))
+            found = [*record.state, *_results(replayed)]
+            differs = disagreement(found, [*eager.values, *_results(update)], record.start)
+            self._gives_up(differs and f"in its replay, {differs}")
+        self._restore(record.state, eager)
+        variant.graph = graph
+        variant.check_at = next_check(variant.uses)
+        return update
+
+    def _capture(self, layout: Hashable, batches: Batches) -> _Graph | None:
+        """Capture the update, or give up. The agent is left as it was."""
         agent = self._agent
-        graph = torch.cuda.CUDAGraph()
-        static = each_tensor(torch.clone, batches)
+        if layout not in self._inputs:
+            self._inputs[layout] = each_tensor(torch.clone, batches)
+        static = self._inputs[layout]
         count = int(agent.updates)
-        agent.metrics.clear()  # another phase's would be frozen into this one
+        gradients = [(param, param.grad) for param in agent.parameters()]
+        graph = torch.cuda.CUDAGraph()
+        reason = None
         try:
-            # The outer one puts the stream back, which a capture that fails does not.
-            with torch.cuda.stream(self._stream), torch.cuda.graph(graph, stream=self._stream):
-                output = eager_update(agent, static)
+            with self._capturing(graph):
+                output = self._eager(static)
+        except RuntimeError as error:
+            reason = f"capturing it failed: {first_line(error)}"
+        counted = int(agent.updates) - count
+        agent.updates.fill_(count)  # a capture runs nothing
+        agent.metrics.clear()
+        for param, gradient in gradients:
+            param.grad = gradient
+        return None if self._gives_up(reason) else _Graph(graph, tensors_in(static), output, counted)
+
+    @contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        """`torch.cuda.graph`, with what torch 2.11 leaves undone when a capture fails."""
+        device = torch.cuda.current_device()
+        generator = torch.cuda.default_generators[device]
+        random = generator.clone_state()
+        # Other threads, such as NCCL's watchdog, may use the GPU meanwhile.
+        capture = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
+        try:
+            with torch.cuda.stream(self._stream), capture:  # the outer one puts the stream back
+                yield
+        except RuntimeError:
+            generator.graphsafe_set_state(random)  # or it would refuse every draw outside a capture
+            with suppress(RuntimeError):  # or memory that two streams have used would never be freed
+                torch.cuda.memory._cuda_endAllocateToPool(device, self._pool)
+            raise
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        """What an update sets up at first use belongs to its stream, so eager ones use the stream of the captures."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.synchronize()
+
+    def _gives_up(self, reason: str | None) -> bool:
+        """Stay eager from now on if any learner has a reason. They must agree, as a check exchanges gradients twice."""
+        [any_reason] = self._agent.team.maxima([reason is not None])
+        if any_reason:
+            self.fallback_reason = reason or "another learner could not capture it"
+            self._variants.clear()
+            self._inputs.clear()
+        return bool(any_reason)
+
+    def _snapshot(self, state: list[Tensor]) -> _Snapshot:
+        return _Snapshot([x.clone() for x in state], torch.cuda.get_rng_state(), int(self._agent.updates))
+
+    def _restore(self, state: list[Tensor], snapshot: _Snapshot) -> None:
+        # Backwards, so that where two tensors overlap, the earlier copy wins.
+        for x, value in zip(state[::-1], snapshot.values[::-1], strict=True):
+            if not torch.equal(x, value):  # a constant may be a view that cannot be written
+                x.copy_(value)
+        torch.cuda.set_rng_state(snapshot.random)
+        self._agent.updates.fill_(snapshot.updates)
+
+
+@contextmanager
+def _waits() -> Iterator[list[str]]:
+    """Yield a list that afterwards holds the lines at which the host waited for the GPU."""
+    lines: list[str] = []
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield lines
         finally:
-            agent.updates.fill_(count)  # a capture runs nothing
-            agent.metrics.clear()
-        return _Graph(graph, tensors_in(static), output)
+            torch.cuda.set_sync_debug_mode(mode)
+    waits = [warning for warning in caught or () if "called a synchronizing" in str(warning.message)]
+    lines += [f"{warning.filename}:{warning.lineno}" for warning in waits]
+
+
+def _results(update: Update) -> list[Tensor]:
+    return [update.td_error, *update.priorities.values()]

@@ -56,6 +56,12 @@ def pick_precision(name: str, device: torch.device, agent: AgentSettings) -> str
     return "bfloat16" if pays else "float32"
 
 
+def choose_kernels(precision: str, repeatable: bool) -> None:
+    """Tell cuDNN what it may use. By default it rounds float32 to TF32's 10 bits, and adds in any order."""
+    torch.backends.cudnn.allow_tf32 = precision != "float32"
+    torch.backends.cudnn.deterministic = repeatable
+
+
 def cpu_features(info: Path = CPU_INFO) -> list[str]:
     """The instruction sets that Linux lists for this CPU."""
     found = info.exists() and re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text(), re.MULTILINE)

@@ -140,7 +140,8 @@ class Learner:
             return
         self._stream.state = torch.tensor(cpu_random)
         if gpu_random is not None and self._hardware.is_gpu:
-            torch.cuda.set_rng_state(torch.tensor(gpu_random), self._hardware.device)
+            with self._stream:
+                torch.cuda.set_rng_state(torch.tensor(gpu_random), self._hardware.device)
         self._source.load_state(state.replay)
 
     def preview(self) -> np.ndarray | None:
@@ -217,7 +218,8 @@ class Learner:
     def _state(self) -> LearnerState:
         arrays = self._finite(self.agent.state()) | {CPU_RANDOM: self._stream.state.numpy().copy()}
         if self._hardware.is_gpu:
-            arrays[GPU_RANDOM] = torch.cuda.get_rng_state(self._hardware.device).numpy()
+            with self._stream:
+                arrays[GPU_RANDOM] = torch.cuda.get_rng_state(self._hardware.device).numpy()
         return LearnerState(self._updates, arrays, self._source.state())
 
     def _finite(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -76,12 +76,19 @@ class PinnedTransfer(Transfer):
         self._copies = torch.cuda.Stream(device)
 
     def send(self, batches: Any) -> Any:
-        with torch.cuda.stream(self._copies):
-            moved = each_tensor(lambda x: x.pin_memory().to(self._device, non_blocking=True), batches)
+        """Return the batches on the device. Tensors that are there already stay as they are."""
         updates = torch.cuda.current_stream(self._device)
+
+        def upload(x: Tensor) -> Tensor:
+            if not x.is_cpu:
+                return x
+            moved = x.pin_memory().to(self._device, non_blocking=True)
+            moved.record_stream(updates)
+            return moved
+
+        with torch.cuda.stream(self._copies):
+            moved = each_tensor(upload, batches)
         updates.wait_stream(self._copies)
-        for tensor in tensors_in(moved):
-            tensor.record_stream(updates)
         return moved
 
     def fetch(self, label: Any, results: dict[str, Tensor]) -> None:

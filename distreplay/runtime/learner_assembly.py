@@ -12,7 +12,7 @@ from distreplay.agents.random_stream import TorchStream
 from distreplay.core.rpc import ActorHandle
 from distreplay.core.snapshot import Arrays
 from distreplay.learning.fast_update import FastUpdate
-from distreplay.learning.hardware import Hardware, keep_freed_memory, pick_device, pick_precision
+from distreplay.learning.hardware import Hardware, choose_kernels, keep_freed_memory, pick_device, pick_precision
 from distreplay.learning.joint_weights import OwnShards
 from distreplay.learning.learner import Learner
 from distreplay.learning.messages import LearnerState
@@ -66,7 +66,7 @@ def make_learner(
     if hardware.is_gpu:
         torch.cuda.set_device(device)
 
-    network_seed, sampling_seed, gpu_seed = seed.generate_state(3).tolist()
+    network_seed, sampling_seed = seed.generate_state(2).tolist()
     stream = TorchStream(network_seed)
     network = make_agent(agent, stream, device)
     if first_weights:
@@ -74,7 +74,7 @@ def make_learner(
     network.use_precision(getattr(torch, hardware.precision))
     if rank:  # the same weights as the first, and random streams of its own, also after a resume
         own_seeds = np.random.default_rng([network_seed, rank, state.updates if state else 0])
-        network_seed, sampling_seed, gpu_seed = own_seeds.integers(2**32, size=3).tolist()
+        network_seed, sampling_seed = own_seeds.integers(2**32, size=2).tolist()
         stream = TorchStream(network_seed)
 
     if own_shard is not None and replay.stores == replay.shards:
@@ -90,9 +90,7 @@ def make_learner(
         max_staleness=max_staleness,
     )
     if hardware.is_gpu:
-        torch.cuda.manual_seed(gpu_seed)
-        if not remote:
-            torch.backends.cudnn.deterministic = True  # so that a serial run follows from its seed
+        choose_kernels(hardware.precision, repeatable=not remote)
 
     learner = Learner(
         agent=network,

@@ -14,7 +14,6 @@ from torch.testing import assert_close
 from distreplay.agents.algorithms.sac_settings import SelfImitationSettings
 from distreplay.agents.networks import heads
 from distreplay.agents.optimizers import Adam
-from distreplay.learning.transfer import each_tensor
 from tests.support.agents import SETTINGS, Case, changed, drift, image, masked, vector
 
 
@@ -235,12 +234,3 @@ def test_an_image_reaches_the_network_the_same_in_either_layout():
     assert torch.corrcoef(torch.stack([first.flatten(), pixels.permute(0, 3, 1, 2).flatten().float()]))[0, 1] > 0.9999
     with pytest.raises(ValueError, match="image_layout"):
         Case("drq", image(16, 16, 16))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("name", SETTINGS)
-def test_an_update_runs_on_the_gpu(name):
-    case = Case(name)
-    batch, further = each_tensor(torch.Tensor.cuda, (masked(case, case.batch()), case.further()))
-    errors = case.agent.cuda().update(batch, **further).td_error
-    assert errors.is_cuda and errors.isfinite().all()

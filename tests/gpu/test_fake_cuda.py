@@ -10,12 +10,6 @@ import torch.nn.functional as F
 from tests.support.fake_cuda import DeviceFault, fake_cuda
 
 
-@pytest.fixture
-def gpu():
-    with fake_cuda() as fake:
-        yield fake
-
-
 def numbers():
     return torch.arange(6.0, device="cuda")
 
@@ -49,41 +43,41 @@ WAITS = {
 
 
 @pytest.mark.parametrize("fault", MIXES)
-def test_a_mix_of_devices_is_refused(gpu, fault):
+def test_a_mix_of_devices_is_refused(fake, fault):
     with pytest.raises(DeviceFault):
         MIXES[fault](numbers())
 
 
 @pytest.mark.parametrize("fault", WAITS)
-def test_a_wait_is_listed_with_its_line_and_can_be_refused(gpu, fault):
+def test_a_wait_is_listed_with_its_line_and_can_be_refused(fake, fault):
     WAITS[fault](numbers())
-    assert gpu.waits[0].startswith(__file__)
-    with gpu.no_waits(), pytest.raises(DeviceFault, match="waits for the GPU"):
+    assert fake.waits[0].startswith(__file__)
+    with fake.no_waits(), pytest.raises(DeviceFault, match="waits for the GPU"):
         WAITS[fault](numbers())
 
 
-def test_sound_code_gives_the_cpus_values_with_no_wait(gpu):
+def test_sound_code_gives_the_cpus_values_with_no_wait(fake):
     def gradient(x):
         x = x.view(2, 3).clone().requires_grad_()
         y = (x * torch.tensor(2.0)).unsqueeze_(0).sum(1).squeeze_(0)
         y[0] = 5
         return torch.autograd.grad((y[1:] * torch.ones(2, device=x.device)).square().sum(), x)[0]
 
-    with gpu.no_waits():
+    with fake.no_waits():
         found = gradient(torch.arange(6.0).pin_memory().to("cuda", non_blocking=True))
     assert found.is_cuda and found.device == torch.device("cuda", 0)
     assert torch.equal(found.cpu(), gradient(torch.arange(6.0)))
 
 
-def test_a_copy_to_the_host_is_garbage_until_it_is_waited_for(gpu):
+def test_a_copy_to_the_host_is_garbage_until_it_is_waited_for(fake):
     copy = torch.empty(6, pin_memory=True).copy_(numbers(), non_blocking=True)
     event = torch.cuda.current_stream().record_event()
     assert copy.isnan().all()
     event.synchronize()
-    assert copy.tolist() == [0, 1, 2, 3, 4, 5] and not gpu.waits
+    assert copy.tolist() == [0, 1, 2, 3, 4, 5] and not fake.waits
 
 
-def test_pinned_memory_may_not_be_reused_during_its_copy(gpu):
+def test_pinned_memory_may_not_be_reused_during_its_copy(fake):
     staging = torch.zeros(6, pin_memory=True)
     staging.to("cuda", non_blocking=True)
     staging.numpy()[:] = 1
@@ -91,16 +85,16 @@ def test_pinned_memory_may_not_be_reused_during_its_copy(gpu):
         torch.cuda.synchronize()
 
 
-def test_sums_that_depend_on_the_order_of_threads_are_listed(gpu):
+def test_sums_that_depend_on_the_order_of_threads_are_listed(fake):
     x = (numbers() + 1).requires_grad_()
     x.index_select(0, torch.tensor([0, 0, 1], device="cuda")).sum().backward()
-    assert not gpu.races
+    assert not fake.races
     x.index_select(0, torch.tensor([0, 0, 0], device="cuda")).sum().backward()
     F.adaptive_max_pool2d(x.view(1, 2, 3), 2).sum().backward()
-    assert len(gpu.races) == 2
+    assert len(fake.races) == 2
 
 
-def test_a_graph_freezes_what_is_on_the_host(gpu):
+def test_a_graph_freezes_what_is_on_the_host(fake):
     total, step, graph = torch.zeros((), device="cuda"), torch.tensor(1.0), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         total.add_(step.add_(1))
@@ -109,7 +103,7 @@ def test_a_graph_freezes_what_is_on_the_host(gpu):
     assert (total.item(), step.item()) == (6, 2)
 
 
-def test_the_gpu_has_its_own_random_numbers_which_torchs_seed_sets_too(gpu):
+def test_the_gpu_has_its_own_random_numbers_which_torchs_seed_sets_too(fake):
     torch.manual_seed(0)
     host, first = torch.get_rng_state(), torch.rand(3, device="cuda")
     assert torch.equal(host, torch.get_rng_state())

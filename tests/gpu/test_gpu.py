@@ -1,67 +1,22 @@
-"""The learner's GPU path. It needs torch, numba and pytest alone: `python -m pytest tests/gpu`."""
+"""The whole learner on this machine's GPU, or else on the fake one with small networks."""
 
 import numpy as np
 import pytest
 import torch
 
-from distreplay.agents.algorithms.dqn_settings import DQNSettings
-from distreplay.agents.algorithms.sac_settings import SACSettings
-from distreplay.agents.algorithms.td3_settings import TD3Settings
-from distreplay.agents.base import Transitions
-from distreplay.agents.build import make_agent
-from distreplay.agents.random_stream import TorchStream
-from distreplay.core.schedule import Schedule
-from distreplay.learning.cuda_graph import CudaGraphUpdate
-from distreplay.learning.rates import ScheduledRates
+from distreplay.collecting.streams import Streams, seed_all
 from distreplay.learning.transfer import PinnedTransfer
-from tests.support.learners import LOADS, learner, plans
+from tests.support.learners import LOADS, learner
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")
 CUDA = torch.device("cuda", 0)
+SAC = "SAC 256 × 256"
 
 
-def batch(discrete):
-    obs, next_obs, (reward, discount, weight) = *torch.randn(2, 32, 17), torch.rand(3, 32)
-    action = torch.randint(6, (32,)) if discrete else torch.rand(32, 6)
-    return Transitions({"obs": obs}, action, reward, {"obs": next_obs}, discount, weight)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        DQNSettings(target_every=7),
-        TD3Settings(target_noise=0, normalize=True),
-        DQNSettings(torso="batch_norm", weight_decay=0.1, lr=Schedule(start=1e-3, end=0, steps=30)),
-    ],
-)
-def test_graphs_give_the_weights_of_plain_updates(settings):
-    plan, transfer = plans(settings, (17,), 1000)[0], PinnedTransfer(CUDA)
-    plain, captured = (make_agent(plan, TorchStream(0), CUDA) for _ in range(2))
-    graphed = CudaGraphUpdate(captured)
-    for update in range(60):
-        for agent in (plain, captured):
-            ScheduledRates(agent, settings, CUDA).seek(update)
-        moved = transfer.send(batch(settings.name == "dqn"))
-        torch.testing.assert_close(graphed(moved).td_error, plain.update(moved).td_error, atol=1e-3, rtol=1e-3)
-    assert graphed.fallback_reason is None
-    for name, array in plain.state().items():
-        np.testing.assert_allclose(captured.state()[name], array, atol=1e-3, err_msg=name)
-
-
-def test_an_update_that_waits_for_the_gpu_falls_back_and_says_where():
-    agent = make_agent(plans(SACSettings(), (17,), 1000)[0], TorchStream(0), CUDA)
-    update, transfer = agent.update, PinnedTransfer(CUDA)
-    agent.update = lambda batch: (batch.reward.sum().item(), update(batch))[1]
-    graphed = CudaGraphUpdate(agent)
-    for _ in range(10):
-        graphed(transfer.send(batch(False)))
-    assert "waits for the GPU" in graphed.fallback_reason and agent.updates == 10
-
-
-def test_results_come_back_whole_and_in_order():
+def test_results_come_back_whole_and_in_order(is_real):
     transfer, back = PinnedTransfer(CUDA), []
     for step in range(100):
-        moved = transfer.send({"x": torch.full((100_000,), float(step))})
+        moved = transfer.send({"x": torch.full((100_000 if is_real else 10,), float(step))})
+        assert transfer.send(moved)["x"] is moved["x"]
         transfer.fetch(step, {"x": moved["x"] * 2})
         back += transfer.fetched()
     back += transfer.fetched(everything=True)
@@ -69,10 +24,12 @@ def test_results_come_back_whole_and_in_order():
 
 
 @pytest.mark.parametrize("load", LOADS)
-def test_learners_of_one_seed_end_with_the_same_bits(load):
+def test_learners_of_one_seed_end_with_the_same_bits(load, is_real):
+    if not is_real:
+        pytest.skip("only a real GPU's threads race")
     states = []
     for _ in range(2):
-        gpu, _ = learner(load, "cuda", batch_size=16)
+        gpu, _ = learner(load, "cuda", batch_size=64)
         gpu.learn(30, 0.4, np.inf)
         states.append(gpu.state().arrays)
     np.testing.assert_equal(*states)
@@ -80,11 +37,68 @@ def test_learners_of_one_seed_end_with_the_same_bits(load):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("load", LOADS)
-def test_a_learner_sends_every_priority_and_its_state_opens_on_a_cpu(load, precision):
-    gpu, replay = learner(load, "cuda", precision=precision, batch_size=16)
+def test_a_learner_sends_every_priority_and_its_state_opens_on_a_cpu(load, precision, is_real):
+    if not is_real and (load, precision) != (SAC, "float32"):
+        pytest.skip("the fake GPU has its own test of each agent")
+    gpu, replay = learner(load, "cuda", small=not is_real, precision=precision, batch_size=8)
     report = gpu.learn(30, 0.4, np.inf)
     assert report.note is None and "as a CUDA graph" in gpu.device() and report.updates == 30
-    sent, rows = replay.stats()["updates"], 30 * 16 * len(replay.spec.priorities)
+    sent, rows = replay.stats()["updates"], 30 * 8 * len(replay.spec.priorities)
     assert rows < sent <= rows * replay.spec.sequences.length if replay.spec.sequences else sent == rows
-    cpu, _ = learner(load, "cpu", state=gpu.state(), batch_size=16)
+    cpu, _ = learner(load, "cpu", state=gpu.state(), small=not is_real, batch_size=2)
     assert cpu.learn(1, 0.4, np.inf).updates == 31
+
+
+def test_an_envs_seed_and_draws_leave_the_learners_numbers_alone(is_real):
+    states = []
+    for env in (lambda: None, lambda: (torch.manual_seed(0), torch.rand(5, device=CUDA))):
+        gpu, _ = learner(SAC, "cuda", small=True, batch_size=8)
+        for _ in range(3):
+            env()
+            gpu.learn(2, 0.4, np.inf)
+        env()
+        states.append(gpu.state().arrays)
+    np.testing.assert_equal(*states)
+
+
+def test_a_resumed_learner_goes_on_with_its_random_numbers(is_real):
+    first, _ = learner(SAC, "cuda", small=True, batch_size=8)
+    first.learn(2, 0.4, np.inf)
+    second, _ = learner(SAC, "cuda", state=first.state(), small=True, batch_size=8)
+    np.testing.assert_equal(second.state().arrays, first.state().arrays)
+
+
+def test_each_loop_of_envs_has_its_own_numbers_on_the_gpu(is_real):
+    def draw(streams):
+        with streams:
+            return torch.rand(3, device=CUDA).tolist()
+
+    alone, among_others, other = Streams(1), Streams(1), Streams(2)
+    expected = [draw(alone), draw(alone)]
+    found = [draw(among_others), draw(other), draw(among_others)]
+    assert found[::2] == expected and len({tuple(numbers) for numbers in found}) == 3
+    with other:
+        seed_all(1)
+    assert draw(other) == expected[0]
+
+
+def test_a_stream_in_which_the_gpu_is_first_used_seeds_it_afterwards(is_real, monkeypatch):
+    torch.cuda.init()
+    generators, late = torch.cuda.default_generators, Streams(1)
+    monkeypatch.setattr(torch.cuda, "default_generators", ())
+    with late:
+        monkeypatch.setattr(torch.cuda, "default_generators", generators)
+    with late:
+        found = torch.rand(3, device=CUDA)
+    with Streams(1):
+        assert torch.equal(found, torch.rand(3, device=CUDA))
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_float32_is_not_tf32(precision, is_real):
+    learner(SAC, "cuda", small=True, precision=precision)
+    assert torch.backends.cudnn.allow_tf32 == (precision == "bfloat16")
+    if precision == "float32":
+        images, weight = torch.randn(2, 64, 64, 8, 8)
+        exact = torch.conv2d(images.double(), weight.double())
+        assert (torch.conv2d(images.to(CUDA), weight.to(CUDA)).cpu() - exact).abs().max() < 5e-3  # TF32: 6e-2

@@ -1,4 +1,4 @@
-"""What the GPU path and several learners rest on, as far as a CPU can show it."""
+"""The learner, its precision, and what several learners rest on."""
 
 from types import SimpleNamespace
 
@@ -6,19 +6,16 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.networks.torsos import MLP
-from distreplay.core.schedule import Schedule
 from distreplay.learning.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.learning.hardware import cpu_has_bfloat16
-from distreplay.learning.rates import ScheduledRates
 from distreplay.learning.settings import LearnerSettings
 from distreplay.learning.transfer import Transfer, each_tensor
 from distreplay.runtime.learner_assembly import make_learner
-from tests.support.agents import SETTINGS, Case, changed, masked
+from tests.support.agents import Case, changed, masked
 from tests.support.learner_groups import together
 from tests.support.learners import plans
 
@@ -32,48 +29,6 @@ def join(cases):
     )
     for case, learner_group in zip(cases, groups, strict=True):
         case.agent.join(learner_group)
-
-
-class DeviceWork(TorchDispatchMode):
-    """The operations on the meta device, with all that a CUDA graph would freeze of each."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        no_meta_kernel = function is torch.ops.aten._fused_adam_.tensor_lr  # it works in place, and returns nothing
-        result = None if no_meta_kernel else function(*args, **kwargs or {})
-        if any(tensor.is_meta for tensor in torch.utils._pytree.tree_leaves((args, result)) if torch.is_tensor(tensor)):
-            frozen = tree_map(
-                lambda x: (x.shape if x.is_meta else x.tolist()) if torch.is_tensor(x) else x, (args, kwargs)
-            )
-            self.calls.append((function, frozen))
-        return result
-
-
-@pytest.mark.parametrize("name", SETTINGS)
-def test_updates_of_one_phase_are_the_same_work_and_read_nothing_back(name):
-    """The meta device holds no values, so reading one back fails there."""
-    falling = Schedule(start=0.1, end=0, steps=10)
-    case = Case(name, target_every=3, grad_clip=5, normalize=True, lr=falling, tau=falling)
-    before = list(case.agent.parameters())
-    torch.__future__.set_swap_module_params_on_conversion(True)  # keep each parameter's identity, as cuda does
-    try:
-        agent = case.agent.to("meta")
-    finally:
-        torch.__future__.set_swap_module_params_on_conversion(False)
-    assert all(parameter.is_meta for parameter in before)
-    batch, further = each_tensor(lambda x: x.to("meta"), (masked(case, case.batch()), case.further()))
-    work, random, rates = {}, torch.get_rng_state(), ScheduledRates(agent, case.settings, torch.device("meta"))
-    for update in range(10):
-        rates.seek(update)
-        phase = agent.phase()
-        with DeviceWork() as recorded:
-            agent.update(batch, **further)
-        if update >= 2:
-            assert work.setdefault(phase, recorded.calls) == recorded.calls
-    assert 1 < len(work) < 8 and torch.equal(random, torch.get_rng_state())
 
 
 @pytest.mark.parametrize("members", [None, 3])

@@ -16,6 +16,7 @@ It shows nothing of speed, of memory, of the order between streams, or of CUDA's
 import sys
 import threading
 import warnings
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -94,6 +95,8 @@ class FakeGpu:
         self.replays = 0
         self.generator = torch.Generator()
         self.capture: Capture | None = None
+        self.pools = defaultdict(list)  # the captures that share each
+        self.allocator_is_stuck = False  # as torch 2.11 leaves it after a capture that breaks
         self.sync_debug_mode = 0
         self.queued = 0  # copies that did not block, so far
         self._copies = []  # of those, the ones that the host has not waited for: a number, and what ends the copy

@@ -1,7 +1,6 @@
 """The parts of `torch.cuda` for the fake GPU: its generator, streams, events and graphs."""
 
 import threading
-from collections import defaultdict
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -77,7 +76,6 @@ def _on_the_cpu():
 def runtime_patches(gpu):
     """Return an owner, a name and a value for each part of torch that is replaced."""
     generator = Generator(gpu.generator)
-    pools = defaultdict(list)
 
     class Event:
         def __init__(self, *_, **__):
@@ -134,16 +132,21 @@ def runtime_patches(gpu):
         gpu.wait("A capture")
         random = generator.get_state()
         graph.capture = gpu.capture = Capture()
-        graph.pool = pools[pool or graph]
+        graph.pool = gpu.pools[pool or graph]
         graph.pool.append(graph.capture)
         try:
             yield
         finally:
             gpu.capture = None
             generator.set_state(random)
-            generator.is_stuck = graph.capture.is_broken
+            generator.is_stuck = gpu.allocator_is_stuck = graph.capture.is_broken
             with _on_the_cpu():
                 graph.capture.undo()
+
+    def end_allocating(device, pool):
+        if not gpu.allocator_is_stuck:
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        gpu.allocator_is_stuck = False
 
     def set_sync_debug_mode(mode):
         gpu.sync_debug_mode = {"default": 0, "warn": 1}.get(mode, mode)
@@ -155,7 +158,6 @@ def runtime_patches(gpu):
         finally:
             gpu.sync_debug_mode = mode
 
-    gpu.pools = pools
     stream = Stream()
     properties = SimpleNamespace(name="fake", total_memory=MEMORY, major=9, minor=0)
     parts = {
@@ -189,5 +191,8 @@ def runtime_patches(gpu):
         "graph": capture,
         "graph_pool_handle": object,
     }
-    no_cudnn = torch.backends.cudnn, "is_acceptable", lambda x: False
-    return [no_cudnn, *((torch.cuda, name, value) for name, value in parts.items())]
+    return [
+        *((torch.cuda, name, value) for name, value in parts.items()),
+        (torch.cuda.memory, "_cuda_endAllocateToPool", end_allocating),
+        (torch.backends.cudnn, "is_acceptable", lambda x: False),
+    ]

@@ -1,5 +1,7 @@
 """A learner of each agent, on random steps. It needs torch and numba alone."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from distreplay import Episode, Prioritized, ReplayBuffer, SequenceSpec
@@ -14,6 +16,7 @@ from distreplay.agents.algorithms.td3_settings import TD3Settings
 from distreplay.agents.algorithms.tqc_settings import TQCSettings
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
 from distreplay.agents.batch_specs import SequenceSettings
+from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.agents.plan import AgentPlan
 from distreplay.core.spaces import Space
 from distreplay.learning.buffer_options import buffer_options
@@ -67,8 +70,24 @@ def learner_on(replay, plan, settings, **options):
     )
 
 
-def learner(load, device, state=None, **options):
+def shrunk(settings, shape):
+    """The same agent with tiny networks, images and sequences."""
+    changes = {"hidden": (8,) * min(len(settings.hidden), 2)}
+    if len(shape) > 1:
+        shape = (shape[0], 20, 20)
+        layers = {} if settings.encoder.kind == "residual" else {"kernels": (3,), "strides": (3,)}
+        changes["encoder"] = EncoderSettings(kind=settings.encoder.kind, channels=(2,), **layers)
+    if getattr(settings, "actor_hidden", None):
+        changes["actor_hidden"] = (8,)
+    if settings.recurrence:
+        changes |= {"cell_width": 4, "sequences": replace(settings.sequences, length=2, burn_in=1, stride=2)}
+    return replace(settings, **changes), shape
+
+
+def learner(load, device, state=None, small=False, **options):
     settings, shape, size = LOADS[load]
-    plan, replay = plans(settings, shape, 1000)
+    if small:
+        settings, shape = shrunk(settings, shape)
+    plan, replay = plans(settings, shape, 200 if small else 1000)
     options = LearnerSettings(**{"device": device, "batch_size": size, "threads": 1, **options})
     return learner_on(replay, plan, options, state=state), replay

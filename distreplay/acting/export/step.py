@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from distreplay.acting.carry import carry_of
 from distreplay.acting.export.names import free_name
 from distreplay.agents.base import Agent
+from distreplay.agents.networks.encoders import sliced_max_pool
 from distreplay.agents.plan import AgentPlan
 from distreplay.core.actions import ActionParts
 from distreplay.core.spaces import Leaf
@@ -82,11 +83,7 @@ class SlicedMaxPool(nn.Module):
         self.size = size
 
     def forward(self, x: Tensor) -> Tensor:
-        for axis, count in zip((2, 3), self.size, strict=True):
-            side = x.shape[axis]
-            spans = [(i * side // count, -(-(i + 1) * side // count)) for i in range(count)]
-            x = torch.cat([x.narrow(axis, start, stop - start).amax(axis, True) for start, stop in spans], axis)
-        return x
+        return sliced_max_pool(x, self.size)
 
 
 def _as_actions(chosen: Tensor, leaf: Leaf) -> Tensor:

@@ -77,7 +77,7 @@ class GuidedSAC(SAC):
         features = self.encoder(self.inputs.clean(obs))
         action = mixture.draw(past_actions, len(features))
         from_prior = torch.rand(len(features), device=features.device) < mixture.weight(features)
-        if not from_prior.all():
+        if not (from_prior.is_cpu and from_prior.all()):  # asking a GPU would wait for it
             action = action.where(from_prior[:, None], self.propose(features, explore))
         return self.actions.to_env(action)
 

@@ -116,7 +116,11 @@ def _most_rows(bootstrap_mask: Tensor) -> int:
 
 
 def _pick(x: Tensor, rows: Tensor) -> Tensor:
-    return x.index_select(0, rows.flatten()).view(*rows.shape, -1)
+    if x.is_cpu:
+        return x.index_select(0, rows.flatten()).view(*rows.shape, -1)
+    # A GPU would add the members' gradients of a row in any order, so each member picks from a copy of its own.
+    x = x.reshape(len(x), -1)
+    return x.expand(len(rows), -1, -1).gather(1, rows[:, :, None].expand(-1, -1, x.shape[1]))
 
 
 def _spread(x: Tensor) -> Tensor:

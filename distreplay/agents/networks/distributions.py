@@ -9,6 +9,8 @@ from distreplay.agents.networks.layers import ACTIVATIONS, Affine, NoisyLinear
 from distreplay.agents.networks.precision import MixedPrecision
 from distreplay.agents.networks.settings import COSINES
 
+FIXED_POINT = 2.0**60  # a probability of 1, as an integer
+
 
 class Categorical(nn.Module):
     """Reads the last axis as logits over `width` evenly spaced atoms (Bellemare et al. 2017)."""
@@ -34,11 +36,19 @@ class Categorical(nn.Module):
         # A NaN must come out as one, not as an index.
         index = below.nan_to_num(0).long()
         shares = torch.cat([probabilities - upper, upper], 1)
-        return torch.zeros_like(probabilities).scatter_add_(1, torch.cat([index, index + 1], 1), shares)
+        return _add_shares(torch.zeros_like(probabilities), torch.cat([index, index + 1], 1), shares)
 
     def loss(self, logits: Tensor, target: Tensor) -> Tensor:
         """The cross-entropy (..., B) with the probabilities `target`."""
         return -(target * logits.log_softmax(-1)).sum(-1)
+
+
+def _add_shares(zeros: Tensor, index: Tensor, shares: Tensor) -> Tensor:
+    """Add each row's shares of 1 into their places. A GPU adds in any order, so there they are added as integers."""
+    if zeros.is_cpu:
+        return zeros.scatter_add_(1, index, shares)
+    sums = zeros.long().scatter_add_(1, index, (shares * FIXED_POINT).long())
+    return sums / FIXED_POINT + 0 * shares.sum(1, keepdim=True)  # a NaN must come out as one
 
 
 class Quantiles(nn.Module):

@@ -58,6 +58,24 @@ class ResidualBlock(nn.Module):
         return x + self.second(self.first(x.relu()).relu_())
 
 
+class AdaptiveMaxPool(nn.AdaptiveMaxPool2d):
+    """Torch's own on a CPU. On a GPU its gradient adds overlapping windows in any order, so they are cut out there."""
+
+    output_size: tuple[int, int]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) if x.is_cpu else sliced_max_pool(x, self.output_size)
+
+
+def sliced_max_pool(x: Tensor, size: tuple[int, int]) -> Tensor:
+    """Adaptive max pooling of (B, C, H, W) by slices. Along the rows first, so that a tie goes where torch's does."""
+    for axis, count in ((3, size[1]), (2, size[0])):
+        side = x.shape[axis]
+        spans = [(i * side // count, -(-(i + 1) * side // count)) for i in range(count)]
+        x = torch.cat([x.narrow(axis, start, stop - start).max(axis, True).values for start, stop in spans], axis)
+    return x
+
+
 class PooledConvs(nn.Module):
     """Convolutions of which every channel gives its largest value, so that what is learned at one place holds at all.
 
@@ -104,7 +122,7 @@ def residual_layers(settings: EncoderSettings, depth: int, size: tuple[int, int]
         layers += [ResidualBlock(channels) for _ in range(BLOCKS)]
         depth = channels
     height, width = settings.convolutions(size)[-1].size if layers else size
-    return [*layers, nn.ReLU(), nn.AdaptiveMaxPool2d((min(height, POOLED), min(width, POOLED)))]
+    return [*layers, nn.ReLU(), AdaptiveMaxPool((min(height, POOLED), min(width, POOLED)))]
 
 
 def pooled_layers(settings: EncoderSettings, depth: int, size: tuple[int, int]) -> list[nn.Module]:
