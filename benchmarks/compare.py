@@ -193,16 +193,28 @@ def collect():
             yield row(f"One worker on {count} × `{prefix}{env_id}`", "steps/s", found[ours], {alone: found[alone]})
 
 
-def many_envs():
+def sides(benchmark, *names):
+    """The figures of each side of a module in benchmarks/speed, which take turns in processes of their own."""
+
     def measure(side):
-        line = [sys.executable, "-m", "benchmarks.speed.many_envs", side]
+        line = [sys.executable, "-m", f"benchmarks.speed.{benchmark}", side]
         if (done := subprocess.run(line, capture_output=True, text=True, env=environment(), cwd=ROOT)).returncode:
-            sys.exit(f"many_envs {side} failed:\n{done.stderr[-3000:]}")
+            sys.exit(f"{benchmark} {side} failed:\n{done.stderr[-3000:]}")
         return float(done.stdout.split()[-1])
 
-    found = turns({side: partial(measure, side) for side in ("run", "plain")})
+    return turns({side: partial(measure, side) for side in names})
+
+
+def many_envs():
+    found = sides("many_envs", "run", "plain")
     work = "4,096 envs in torch, 8 batches of 8,192 for each step of them, an update that does nothing"
     yield row(work, "steps/s", found["run"], {"the plain loop": found["plain"]})
+
+
+def atari_batches():
+    found = sides("atari_batches", "run", "bare")
+    work = "Batches of 512 Atari steps with priorities and n = 3, an update that does nothing"
+    yield row(work, "batches/s", found["run"], {"a bare gather": found["bare"]})
 
 
 def draw():
@@ -259,6 +271,7 @@ PARTS = {
     "start": start_up,
     "collect": collect,
     "many_envs": many_envs,
+    "atari_batches": atari_batches,
     "insert": insert,
     "draw": draw,
     "shards": shards,

@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distreplay.core.errors import RunError
+from distreplay.core.machine import format_bytes
+
 
 class TorchDevice:
     """A `Device` for a shard's mirror. Its work is queued on the current stream, as an update's is."""
@@ -18,7 +21,13 @@ class TorchDevice:
     def table(self, rows: int, width: int, dtype: np.dtype) -> Tensor:
         if self._is_host:  # NumPy asks for huge pages, in which random rows are found faster
             return torch.from_numpy(np.empty((rows, width), dtype))
-        return torch.empty((rows, width), dtype=_torch_dtype(dtype), device=self._device)
+        try:
+            return torch.empty((rows, width), dtype=_torch_dtype(dtype), device=self._device)
+        except torch.OutOfMemoryError:
+            raise RunError(
+                f"{self._device} has no room for {format_bytes(rows * width * dtype.itemsize)} of the replay's "
+                "observations. Lower replay.capacity, or set replay.on_learner=false."
+            ) from None
 
     def table_for(self, values: np.ndarray) -> Tensor:
         rows, width = values.shape
@@ -31,20 +40,21 @@ class TorchDevice:
     def upload(self, values: np.ndarray) -> Tensor:
         return self._staged(values).to(self._device, non_blocking=True)
 
-    def take(self, table: Tensor, index: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> Tensor:
+    def take(self, table: Tensor, index: np.ndarray, dtype: np.dtype, shape: tuple[int, ...], padded: bool) -> Tensor:
         flat = index.ravel()
-        if flat.min() >= 0:
-            rows = table.index_select(0, self.upload(flat))
-        else:
+        if padded and len(padding := np.flatnonzero(flat < 0)):
             rows = table.index_select(0, self.upload(flat.clip(0)))
-            rows.index_fill_(0, self.upload(np.flatnonzero(flat < 0)), 0)
+            rows.index_fill_(0, self.upload(padding), 0)
+        else:
+            rows = table.index_select(0, self.upload(flat))
         return rows.view(_torch_dtype(dtype)).view(index.shape + shape)
 
-    def scatter(self, parts: Sequence[Tensor], places: Sequence[np.ndarray]) -> Tensor:
-        joined = parts[0].new_empty((sum(map(len, places)), *parts[0].shape[1:]))
-        for part, place in zip(parts, places, strict=True):
-            _as_bytes(joined).index_copy_(0, self.upload(place), _as_bytes(part))
-        return joined
+    def join(self, parts: Sequence[Tensor], order: np.ndarray | None) -> Tensor:
+        # As bytes, since torch cannot index every dtype, such as uint16.
+        rows = torch.cat([part.view(len(part), -1).view(torch.uint8) for part in parts])
+        if order is not None:
+            rows = rows.index_select(0, self.upload(order))
+        return rows.view(parts[0].dtype).view(-1, *parts[0].shape[1:])
 
     def _staged(self, values: np.ndarray) -> Tensor:
         """Return values in memory from which the device copies them in its own time, though they may change."""
@@ -57,8 +67,3 @@ class TorchDevice:
 @cache
 def _torch_dtype(dtype: np.dtype) -> torch.dtype:
     return getattr(torch, dtype.name)  # type: ignore[no-any-return]
-
-
-def _as_bytes(rows: Tensor) -> Tensor:
-    """Torch cannot index every dtype, such as uint16."""
-    return rows.view(len(rows), -1).view(torch.uint8)

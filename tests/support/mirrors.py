@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from distreplay import ReplayBuffer
@@ -25,11 +24,12 @@ class Mirrored(ReplayBuffer):
     """Its draws are gathered on the device, and then turned into arrays to be compared."""
 
     device_kind = TorchDevice
+    device = "cpu"
     every = 1  # of the shards has a mirror
     from_device = 0  # leaves that came as tensors
 
     def _start(self, plan, shards):
-        devices = [None if shard.index % self.every else self.device_kind("cpu") for shard in shards]
+        devices = [None if shard.index % self.every else self.device_kind(self.device) for shard in shards]
         return [LocalHandle(Shard(shard, device)) for shard, device in zip(shards, devices, strict=True)]
 
     def draw(self, request, size, beta):
@@ -40,8 +40,11 @@ class Mirrored(ReplayBuffer):
     def _as_arrays(self, obs):
         if isinstance(obs, dict):
             return {key: self._as_arrays(part) for key, part in obs.items()}
-        type(self).from_device += isinstance(obs, torch.Tensor)
-        return np.asarray(obs)
+        if not isinstance(obs, torch.Tensor):
+            return obs
+        assert obs.device.type == self.device and obs.is_contiguous()
+        type(self).from_device += 1
+        return obs.cpu().numpy()
 
 
 class MirroredApart(Mirrored):
@@ -52,4 +55,7 @@ class HalfMirrored(MirroredApart):
     every = 2
 
 
-MIRRORS = {"shared": Mirrored, "apart": MirroredApart, "half": HalfMirrored}
+class MirroredOnGpu(Mirrored):
+    """For use within `fake_cuda`."""
+
+    device = "cuda"

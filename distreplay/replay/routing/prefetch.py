@@ -114,6 +114,13 @@ class Batches:
 
     def _fetch(self, deadline: float, attempt: int) -> bool:
         """Wait for the next bundle of batches, and return whether it came by the deadline."""
+        if len(self._router.handles) == 1 and not self._router.remote:
+            with self._lock:
+                columns, totals = self._sampler.draw_from_only_shard(self._request, self._size, attempt)
+            self._totals = [totals]
+            if columns is not None:
+                self._columns = columns
+                self._left = 1
         while not self._left:
             if not self._in_flight and not (self._ahead and self._totals) and not self._refresh(deadline, attempt):
                 return False

@@ -118,6 +118,21 @@ class Sampler:
         own_share = self._share(own, size - demo_rows, batches, stores)
         return Split(size, batches, own_share, self._share(demos, demo_rows, batches, stores))
 
+    def draw_from_only_shard(self, request: DrawRequest, size: int, attempt: int) -> tuple[Columns | None, Totals]:
+        """With one shard there is nothing to split or shuffle. Gives None if it has nothing to draw."""
+        router = self.router
+        reply = router.handles[0].call(Shard.draw, request, size, router.take_updates()[0], attempt)
+        columns, totals = reply.result()
+        if columns is None:
+            return None, totals
+        if router.remote:  # Ray's arrays are read-only, and pin its object store
+            columns = {name: array.copy() for name, array in columns.items()}
+        if request.by is not None:
+            own = totals.own
+            columns[RELATIVE_PROB] = columns["probability"] * own.size
+            columns[MIN_RELATIVE_PROB] = np.array([own.min_weight / own.mass * own.size])
+        return columns, totals
+
     def _share(self, masses: list[float], rows: int, batches: int, stores: int) -> Share:
         """`masses` are those of the first of the `stores`."""
         if not (total := sum(masses)):
@@ -128,16 +143,9 @@ class Sampler:
         return Share(rows, parts + [0.0] * others, counts + [0] * others)
 
     def _draw(self, request: DrawRequest, size: int, attempt: int) -> Columns:
-        router = self.router
         columns = None
-        if len(router.handles) == 1:
-            reply = router.handles[0].call(Shard.draw, request, size, router.take_updates()[0], attempt)
-            columns, totals = reply.result()
-            if columns is not None:
-                if router.remote:  # Ray's arrays are read-only, and pin its object store
-                    columns = {name: array.copy() for name, array in columns.items()}
-                columns[RELATIVE_PROB] = columns["probability"]
-                columns[MIN_RELATIVE_PROB] = np.array([totals.own.min_weight / totals.own.mass])
+        if len(self.router.handles) == 1:
+            columns, _ = self.draw_from_only_shard(request, size, attempt)
         while columns is None:
             columns, by_shard = self._try_draw(request, size, attempt)
             if columns is None and not any(totals.mass for totals in by_shard):
@@ -250,7 +258,9 @@ class Bundle:
         """Return where the rows of these shards go. Each batch has its own share first, and then the other."""
         size, batches, own, demos = self.split
         grid = np.arange(batches * size).reshape(batches, size)
-        own_places = self._rng.permutation(grid[:, : own.rows].ravel())
+        own_places = grid[:, : own.rows].ravel()
+        if max(own.counts) < len(own_places):
+            own_places = self._rng.permutation(own_places)
         demo_places = grid[:, own.rows :].ravel()
         if max(demos.counts) < len(demo_places):
             demo_places = self._rng.permutation(demo_places)

@@ -102,7 +102,7 @@ class Drawer:
                 columns["extra/running_return"] = store.running[slots]
             store.add_frames(columns)
         if request.on_device and self._mirror:
-            self._mirror.gather(columns)
+            self._mirror.gather(columns, padded=request.length > 0)
         columns["probability"] = probability
         return columns, totals
 

@@ -164,6 +164,30 @@ def append(words: np.ndarray, drawable: np.ndarray, new: np.ndarray, skip: int, 
 
 
 @kernel()
+def pick_drawable(
+    drawable: np.ndarray, tail: int, held: int, fractions: np.ndarray, slots: np.ndarray, found: int
+) -> int:
+    """Try the rows at `fractions` of those that are held, and put the drawable ones into `slots` from `found` on.
+
+    Returns how many `slots` are filled.
+    """
+    size = len(drawable)
+    oldest = tail % size
+    tried = np.empty(len(fractions), np.int64)
+    is_drawable = np.empty(len(fractions), np.bool_)
+    for i, fraction in enumerate(fractions):  # a loop of its own, so that the reads of `drawable` overlap
+        slot = oldest + int(fraction * held)
+        tried[i] = slot - size * (slot >= size)
+        is_drawable[i] = drawable[tried[i]]
+    for i, slot in enumerate(tried):
+        if found == len(slots):
+            break
+        slots[found] = slot
+        found += is_drawable[i]
+    return found
+
+
+@kernel()
 def history_slots(words: np.ndarray, slots: np.ndarray, count: int, inclusive: bool) -> np.ndarray:
     """Return the (N, count) slots that lead up to each slot, oldest first.
 

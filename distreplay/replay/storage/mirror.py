@@ -36,11 +36,11 @@ class Device(Protocol):
 
     def upload(self, values: np.ndarray) -> Tensor: ...
 
-    def take(self, table: Tensor, index: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> Tensor:
-        """Return some rows, each seen as a value of `dtype` and `shape`. An index of -1 gives zeros."""
+    def take(self, table: Tensor, index: np.ndarray, dtype: np.dtype, shape: tuple[int, ...], padded: bool) -> Tensor:
+        """Return some rows, each seen as a value of `dtype` and `shape`. If `padded`, -1 in `index` gives zeros."""
 
-    def scatter(self, parts: Sequence[Tensor], places: Sequence[np.ndarray]) -> Tensor:
-        """Put each part's rows at its places, in a new tensor."""
+    def join(self, parts: Sequence[Tensor], order: np.ndarray | None) -> Tensor:
+        """Concatenate tensors, and take their rows in any `order`."""
 
 
 class Gathered:
@@ -74,7 +74,7 @@ class Mirror:
         self._tables: dict[str, Tensor] = {}
         self._allocate()
 
-    def gather(self, columns: Columns) -> None:
+    def gather(self, columns: Columns, padded: bool) -> None:
         """Replace the columns of its fields, which hold slots, by the entry `ON_DEVICE` with their values."""
         self._catch_up()
         tensors = {}
@@ -83,7 +83,7 @@ class Mirror:
             inline = field.inline
             for prefix in PREFIXES:
                 if (name := prefix + field.name) in columns:
-                    tensors[name] = self._device.take(table, columns.pop(name), inline.dtype, inline.shape)
+                    tensors[name] = self._device.take(table, columns.pop(name), inline.dtype, inline.shape, padded)
         columns[ON_DEVICE] = Gathered(self._device, tensors)  # type: ignore[assignment]
 
     def _allocate(self) -> None:
@@ -140,10 +140,12 @@ def join_gathered(
     """
     first: Any = next(part[ON_DEVICE] for part in parts if ON_DEVICE in part)
     device = first.device
+    every_place = np.concatenate(places)
+    order = every_place.argsort() if (np.diff(every_place) < 0).any() else None
     tensors = {}
     for name in first.tensors:
         columns = [_tensor_of(part, name, device, layout) for part in parts]
-        tensors[name] = device.scatter(columns, places)
+        tensors[name] = device.join(columns, order)
     rests = [{name: part[name] for name in part if name != ON_DEVICE and name not in tensors} for part in parts]
     if not all(FRAMES in rest for rest in rests):  # no column that is left refers to frames
         for rest in rests:

@@ -210,13 +210,12 @@ class Store:
     def _draw_by_rejection(self, pool: Pool, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw the slots of `count` steps uniformly, which this way needs no tree."""
         held = self.head - self.tail
-        found = np.empty(0, np.int64)
-        while len(found) < count:
-            tries = min(int((count - len(found)) * 1.05 * held / pool.size) + 8, 1 << 22)
-            slots = (self.tail + (rng.random(tries) * held).astype(np.int64)) % len(self.rows)
-            slots = slots[pool.drawable.take(slots)]
-            found = np.concatenate((found, slots)) if len(found) else slots
-        return found[:count]
+        slots = np.empty(count, np.int64)
+        found = 0
+        while found < count:
+            tries = min(int((count - found) * 1.05 * held / pool.size) + 8, 1 << 22)
+            found = kernels.pick_drawable(pool.drawable, self.tail, held, rng.random(tries), slots, found)
+        return slots
 
     def _append(self, block: Block, tail: int) -> int:
         """Write a block at the head, and evict the rows before the position `tail`. Returns the block's steps."""
