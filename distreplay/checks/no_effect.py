@@ -70,6 +70,7 @@ def _what_the_run_has(config: Config, replay: BufferPlan, video: bool) -> dict[N
         Needs.WORKERS: workers.count,
         Needs.WORKER_PROCESS: workers.count > config.workers_on_learners,
         Needs.SHARD_PROCESS: replay.stores > config.stores_on_learners,
+        Needs.SNAPSHOTS: not config.all_act_with_live_weights,
         Needs.NEW_STEPS: not config.offline,
         Needs.ENV_LOOP: not config.outside_only,
         Needs.FALLING_EPSILON: falls,

@@ -107,6 +107,11 @@ class Config(BaseModel):
         return self.learner.count if self.workers.on_learner else 0
 
     @property
+    def all_act_with_live_weights(self) -> bool:
+        """Whether every env that trains is beside a learner, so that only the evaluators read snapshots."""
+        return 0 < self.workers.count <= self.workers_on_learners and not self.ingest
+
+    @property
     def prior(self) -> PriorSettings | None:
         return getattr(self.agent, "prior", None)
 

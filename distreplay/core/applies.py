@@ -37,6 +37,7 @@ class Needs(Enum):
     WORKERS = "workers.count is 0"
     WORKER_PROCESS = "every worker is in a learner's process"
     SHARD_PROCESS = "every shard is in a learner's process"
+    SNAPSHOTS = "every env acts with a learner's live weights"
     NEW_STEPS = "workers.count is 0 and there is no ingest"
     ENV_LOOP = "outside actors give the rewards and the scores"
     FALLING_EPSILON = "each env has a fixed rate or a schedule, which workers.epsilon sets"

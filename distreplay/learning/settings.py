@@ -31,7 +31,8 @@ class LearnerSettings:
     updates_per_step: Annotated[float | None, Needs.NEW_STEPS] = 1.0  # up to 1,000,000; None: no rate limit
     # updates that the workers may get ahead of that rate; None: 100, more with many workers or envs
     slack: Annotated[int | None, Needs.NEW_STEPS, Unless("updates_per_step", None)] = None
-    publish_every: Annotated[int, Needs.NEW_STEPS] = 25  # updates, at least, between the weights that workers get
+    # updates, at least, between the weights that workers get
+    publish_every: Annotated[int, Needs.NEW_STEPS, Needs.SNAPSHOTS] = 25
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):

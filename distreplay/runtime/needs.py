@@ -1,7 +1,7 @@
 """The CPUs, GPUs and memory that a run needs, and whether this machine has them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -157,7 +157,12 @@ class Needs:
     @property
     def gpus(self) -> int:
         """The fewest GPUs on which the run can start."""
-        return math.ceil(sum(share * self.processes[role] for role, share in self.gpu_shares(0).items()) - 1e-6)
+        return math.ceil(self.gpus_for(self.gpu_shares(0)) - 1e-6)
+
+    def gpus_for(self, shares: Mapping[str, float]) -> float:
+        """The GPUs that these shares of each role add up to. No two of more than half a GPU fit on one."""
+        total = sum(share * self.processes[role] for role, share in shares.items())
+        return max(total, sum(self.processes[role] for role, share in shares.items() if share > 0.5))
 
     @property
     def process_bytes(self) -> int:
@@ -195,8 +200,10 @@ class Needs:
         if self.needs_gpu or self.acts_on_gpu:
             from distreplay.learning.hardware import pick_device
 
-            pick_device(config.workers.device if self.acts_on_gpu else "cpu", setting="workers.device")
-            pick_device(config.learner.device, config.learner.count)
+            if self.acts_on_gpu:
+                pick_device(config.workers.device, setting="workers.device")
+            if self.needs_gpu:
+                pick_device(config.learner.device, config.learner.count)
         if self.replay.device == "cuda":
             self._check_gpu_memory()
 

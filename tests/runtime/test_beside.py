@@ -112,8 +112,9 @@ def test_an_envs_error_ends_the_run_with_its_steps_saved(ray_session, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("places", ["replay.on_learner=true", "workers.on_learner=true replay.shards=2", BESIDE])
 def test_workers_with_their_own_processes_push_too(ray_session, tmp_path, places):
-    done = on_ray(tmp_path, f"{places} {EAGER} {ODD} env.kwargs.pause=0.002 workers.count=2 run.env_steps=4000")
-    assert (done["updates"], done["lost_steps"], done["restarts"]) == (3950 // 4, 0, 0)
+    options = "env.kwargs.pause=0.002 workers.count=2 run.env_steps=2000 eval.every_steps=1000"
+    done = on_ray(tmp_path, f"{places} {EAGER} {ODD} {options}")
+    assert (done["updates"], done["lost_steps"], done["restarts"]) == (1950 // 4, 0, 0)
     assert len({episode >> 40 for episode, _ in steps_of(tmp_path)}) == 2
     assert_each_step_once(tmp_path, done)
 
@@ -122,7 +123,7 @@ def test_workers_with_their_own_processes_push_too(ray_session, tmp_path, places
 def test_each_of_several_learners_has_its_own_shard_and_envs(ray_session, tmp_path):
     train(tmp_path / "teacher", "run.env_steps=60")
     run = tmp_path / "run"
-    done = on_ray(run, f"{BESIDE} {EAGER} learner.count=2 replay.priority.alpha=0.6 demos.path={tmp_path}/teacher")
+    done = on_ray(run, f"{BESIDE} learner.count=2 replay.priority.alpha=0.6 demos.path={tmp_path}/teacher")
     assert (done["env_steps"], done["updates"], done["lost_steps"]) == (300, 250 // 4, 0)
     replay = newest(run).replay
     makers = [

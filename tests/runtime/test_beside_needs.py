@@ -48,6 +48,13 @@ def test_workers_and_evaluators_spread_over_the_gpus_that_learners_leave(overrid
         require_gpus(run, [Node({"CPU": 16})])
 
 
+def test_learners_that_share_with_workers_still_need_a_gpu_each():
+    run = needs(f"{BESIDE} workers.device=cuda learner.count=4")
+    assert run.gpus == 4
+    with pytest.raises(InputError, match="needs 4 GPUs, but the cluster at here has 3"):
+        compare(run, [Node({"CPU": 16, "GPU": 3, "memory": 1e10})], "here")
+
+
 def test_a_workers_gpu_is_looked_for_at_the_start(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(InputError, match=r"workers\.device=cuda needs 1 GPU"):

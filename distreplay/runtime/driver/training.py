@@ -55,9 +55,7 @@ class Training:
         self.undrained: dict[ManagedActor[WorkerRole], None] = {}  # the workers that may hold steps, in a fixed order
         self._given: dict[ManagedActor, Snapshot] = {}  # to each worker, last
         self._publishing: Call | None = None
-        # With every env beside a learner, only the evaluators read snapshots.
-        all_beside = 0 < setup.config.workers.count == setup.config.workers_on_learners
-        self._publishes_for_evaluations = all_beside and not setup.config.ingest
+        self._publishes_for_evaluations = setup.config.all_act_with_live_weights
         self._of_lost_learner = False  # whether the snapshot is of a learner that has been replaced since
         self._named_at = 0  # the count of steps set aside, when an absurd reading was last named
         self._starved_since: float | None = None

@@ -113,7 +113,10 @@ def require_gpus(needs: Needs, nodes: Sequence[Node]) -> None:
 
 
 def _total(needs: Needs, wanted: Mapping[str, Demand], name: str) -> float:
-    return sum(wanted[role].resources.get(name, 0) * count for role, count in needs.processes.items())
+    amounts = {role: demand.resources.get(name, 0) for role, demand in wanted.items()}
+    if name == "GPU":
+        return needs.gpus_for(amounts)
+    return sum(amounts[role] * count for role, count in needs.processes.items())
 
 
 def _shortfall(needs: Needs, nodes: Sequence[Node], where: str) -> tuple[str, str] | None:

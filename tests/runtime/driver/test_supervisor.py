@@ -163,3 +163,45 @@ def test_after_an_error_what_can_be_saved_stays(name, learners, stays):
 def test_a_transition_from_the_wrong_state_is_caught():
     with pytest.raises(AssertionError, match="worker 0 cannot START while it is QUEUED"):
         Actor(Role.WORKER).move(Transition.START)
+
+
+def beside():
+    """Two learners, each with a shard. The first has a worker too, and the other worker has its own process."""
+    run = Run("learner.count=2 replay.on_learner=true", learners=2, start=False)
+    for guest, owner in (("shard 0", "learner 0"), ("shard 1", "learner 1"), ("worker 0", "learner 0")):
+        run.actors[guest].move_in(run.actors[owner])
+    run.first = run.settle(0)
+    run.supervisor.updated(1)
+    return run
+
+
+@pytest.mark.parametrize("name", ["learner 1", "shard 0", "worker 0"])
+def test_all_in_the_learners_processes_fall_together_and_are_built_in_order(name):
+    run = beside()
+    run.supervisor.lost(run.actors[name], 2, "It died.")
+    done = run.settle(2)
+    spawned = [name for action, name in done if action is Action.SPAWN]
+    assert spawned == ["learner 0", "shard 0", "worker 0", "learner 1", "shard 1"]
+    order = [(Action.START, "shard 0"), (Action.CREATE, "learner 0"), (Action.START, "learner 0")]
+    places = [done.index(step) for step in (*order, (Action.CREATE, "worker 0"))]
+    assert places == sorted(places) and all(actor.running for actor in run.actors.values())
+    assert len(run.actors[name].owner.deaths) == 1
+
+
+def test_an_error_of_the_envs_beside_a_learner_leaves_it_and_its_shard_to_be_saved():
+    run = beside()
+    run.supervisor.failed(run.actors["worker 0"])
+    assert [name for name, actor in run.actors.items() if not actor.running] == ["worker 0"]
+    run.supervisor.lost(run.actors["shard 0"], 2, "It died.")
+    run.settle(2)
+    assert [name for name, actor in run.actors.items() if not actor.running] == ["worker 0"]
+
+
+def test_a_call_that_waits_behind_others_in_its_process_has_not_hung():
+    run = beside()
+    shard, worker = run.actors["shard 0"], run.actors["worker 0"]
+    run.supervisor.asked(worker, 0)
+    run.supervisor.asked(shard, 0)
+    run.supervisor.answered(worker, 100)
+    assert not run.supervisor.hung(200)
+    assert run.supervisor.hung(221) == [(shard, 120)]
