@@ -109,14 +109,13 @@ def rate_of(update, device, seconds):
 
 def measure(load, device):
     """A row of medians. The first two sides repeat one batch on the device; the learner draws from a shard."""
-    options = {"small": True, "batch_size": 8} if device == "cpu" else {}
+    # As on Ray, kernels need not repeat. The plain side gets TF32 in convolutions, as by default in torch.
+    options = {"small": True, "batch_size": 8} if device == "cpu" else {"on_ray": True}
     seconds = TURN_SECONDS / (10 if device == "cpu" else 1)
     plain, _ = learner(load, device, precision="float32", cuda_graph=False, **options)
     batch, further = batches_of(plain)
     whole, _ = learner(load, device, **options)
     note = whole.learn(WARM_UP, 0.4, np.inf).note
-    torch.backends.cudnn.deterministic = False  # as on Ray
-    torch.backends.cudnn.allow_tf32 = True  # torch's default, which favours the plain side
     sides = [lambda: plain.agent.update(batch, **further), lambda: whole._step.update(batch, **further)]
     found = []
     for _ in range(TURNS):

@@ -23,10 +23,25 @@ class Hardware:
 
     device: torch.device
     precision: str
+    is_repeatable: bool = False  # whether results must follow from the seed alone, as a serial run's do
 
     @property
     def is_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    def choose_kernels(self) -> None:
+        """Tell a GPU what it may use. By default cuDNN rounds float32 to TF32's 10 bits, and adds in any order.
+
+        These switches are the process's, and a simulator may set them whenever it is seeded.
+        """
+        if not self.is_gpu:
+            return
+        torch.backends.cudnn.allow_tf32 = self.precision != "float32"
+        if self.precision == "float32":
+            torch.set_float32_matmul_precision("highest")
+        if self.is_repeatable:
+            torch.backends.cudnn.deterministic = True
+            torch.backends.cudnn.benchmark = False
 
     def __str__(self) -> str:
         name = f" ({torch.cuda.get_device_name(self.device)})" if self.is_gpu else ""
@@ -54,12 +69,6 @@ def pick_precision(name: str, device: torch.device, agent: AgentSettings) -> str
     else:
         pays = cpu_has_bfloat16() and len(agent.hidden) > 1 and min(agent.hidden) >= WIDE
     return "bfloat16" if pays else "float32"
-
-
-def choose_kernels(precision: str, repeatable: bool) -> None:
-    """Tell cuDNN what it may use. By default it rounds float32 to TF32's 10 bits, and adds in any order."""
-    torch.backends.cudnn.allow_tf32 = precision != "float32"
-    torch.backends.cudnn.deterministic = repeatable
 
 
 def cpu_features(info: Path = CPU_INFO) -> list[str]:

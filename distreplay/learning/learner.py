@@ -87,6 +87,7 @@ class Learner:
         starved = None
         if self._step.building:
             self._threads.make_room()
+        self._hardware.choose_kernels()
         with self._stream, contextlib.suppress(StillCompiling):
             for _ in range(updates):
                 start = time.monotonic()

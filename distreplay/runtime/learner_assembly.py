@@ -12,7 +12,7 @@ from distreplay.agents.random_stream import TorchStream
 from distreplay.core.rpc import ActorHandle
 from distreplay.core.snapshot import Arrays
 from distreplay.learning.fast_update import FastUpdate
-from distreplay.learning.hardware import Hardware, choose_kernels, keep_freed_memory, pick_device, pick_precision
+from distreplay.learning.hardware import Hardware, keep_freed_memory, pick_device, pick_precision
 from distreplay.learning.joint_weights import OwnShards
 from distreplay.learning.learner import Learner
 from distreplay.learning.messages import LearnerState
@@ -89,8 +89,6 @@ def make_learner(
         batch_size=settings.batch_size,
         max_staleness=max_staleness,
     )
-    if hardware.is_gpu:
-        choose_kernels(hardware.precision, repeatable=not remote)
 
     learner = Learner(
         agent=network,
@@ -100,7 +98,7 @@ def make_learner(
         rates=ScheduledRates(network, agent.settings, device),
         threads=ThreadChoice(threads, threads if hardware.is_gpu else max(threads, most_threads)),
         stream=stream,
-        hardware=hardware,
+        hardware=replace(hardware, is_repeatable=not remote),
         rank=rank,
         count=settings.count,
         joint_weights=None if own_shard is None else OwnShards(replay, own_shard, settings.count),

@@ -63,9 +63,8 @@ def test_an_agent_on_a_gpu_never_waits_and_learns_as_on_a_cpu(label, fake, monke
 def test_action_masks_and_memories_stay_on_the_gpu(name, fake):
     case = masked_case(name, **{"cell_width": 4} if name in RECURRENT else {})
     agent = case.agent.to(CUDA)
-    batch, obs = PinnedTransfer(CUDA).send(
-        (sequences(case) if name in RECURRENT else case.batch(), case.draw(case.obs, 8))
-    )
+    batch = sequences(case) if name in RECURRENT else case.batch()
+    batch, obs = PinnedTransfer(CUDA).send((batch, case.draw(case.obs, 8)))
     memory = torch.zeros(8, agent.memory_size, device=CUDA)
     with fake.no_waits():
         agent.update(batch)

@@ -95,9 +95,14 @@ def test_a_stream_in_which_the_gpu_is_first_used_seeds_it_afterwards(is_real, mo
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_float32_is_not_tf32(precision, is_real):
-    learner(SAC, "cuda", small=True, precision=precision)
-    assert torch.backends.cudnn.allow_tf32 == (precision == "bfloat16")
+def test_float32_is_not_tf32_and_kernels_repeat_whatever_an_env_has_set(precision, is_real):
+    gpu, _ = learner(SAC, "cuda", small=True, precision=precision)
+    cudnn = torch.backends.cudnn
+    cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = True, False, True
+    torch.backends.cuda.matmul.allow_tf32 = precision == "float32"
+    gpu.learn(1, 0.4, np.inf)
+    assert (cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32) == (False, True, precision == "bfloat16")
+    assert not torch.backends.cuda.matmul.allow_tf32
     if precision == "float32":
         images, weight = torch.randn(2, 64, 64, 8, 8)
         exact = torch.conv2d(images.double(), weight.double())

@@ -84,10 +84,10 @@ def shrunk(settings, shape):
     return replace(settings, **changes), shape
 
 
-def learner(load, device, state=None, small=False, **options):
+def learner(load, device, state=None, small=False, on_ray=False, **options):
     settings, shape, size = LOADS[load]
     if small:
         settings, shape = shrunk(settings, shape)
     plan, replay = plans(settings, shape, 200 if small else 1000)
     options = LearnerSettings(**{"device": device, "batch_size": size, "threads": 1, **options})
-    return learner_on(replay, plan, options, state=state), replay
+    return learner_on(replay, plan, options, state=state, on_ray=on_ray), replay

@@ -175,6 +175,14 @@ class SeedsItself(Global):
         super().__init__()
 
 
+class SeedsTorch(gymnasium.Wrapper):
+    """Seeds all of torch's generators at each reset, as simulators on a GPU do."""
+
+    def reset(self, **options):
+        torch.manual_seed(0)
+        return self.env.reset(**options)
+
+
 class Logging(gymnasium.Wrapper):
     def step(self, action):
         obs, reward, terminated, truncated, info = self.env.step(action)
