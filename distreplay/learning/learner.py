@@ -100,7 +100,7 @@ class Learner:
                     break
                 for name, value in self._update(drawn).items():
                     metrics[name].append(value.detach())
-                self._threads.timed(time.monotonic() - drawn_at)
+                self._threads.timed(time.monotonic() - drawn_at, drawn_at - start)
                 if is_late:
                     break
         self._send_priorities(everything=True)

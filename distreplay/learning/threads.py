@@ -15,11 +15,13 @@ class ThreadChoice:
     """Times updates on the present number of threads, tries the other number now and then, and keeps the faster.
 
     Threads wait for each other many times in an update, so with a busy core among them they are far slower than one.
+    `with_draws` is for a shard in this process, whose batches the same threads gather.
     """
 
-    def __init__(self, few: int, many: int) -> None:
+    def __init__(self, few: int, many: int, with_draws: bool = False) -> None:
         self._few = few
         self._many = many
+        self._with_draws = with_draws
         self._hold = HOLD_SECONDS[0]
         self._trial_at = time.monotonic() + self._hold
         self._trying = False
@@ -27,8 +29,10 @@ class ThreadChoice:
         self._seconds = 0.0
         self._updates = 0
 
-    def timed(self, seconds: float) -> None:
-        """Count one update."""
+    def timed(self, seconds: float, draw_seconds: float = 0.0) -> None:
+        """Count one update, and the draw before it."""
+        if self._with_draws:
+            seconds += draw_seconds
         self._updates += 1
         self._seconds += seconds if self._updates > 0 else 0.0
         lost = self._trying and self._updates > 2 and self._seconds > self._updates * self._pace + LOSS_SECONDS

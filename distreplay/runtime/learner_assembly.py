@@ -96,7 +96,7 @@ def make_learner(
         transfer=PinnedTransfer(device) if hardware.is_gpu else Transfer(),
         step=FastUpdate(network, agent.settings, settings, device, remote),
         rates=ScheduledRates(network, agent.settings, device),
-        threads=ThreadChoice(threads, threads if hardware.is_gpu else max(threads, most_threads)),
+        threads=ThreadChoice(threads, threads if hardware.is_gpu else max(threads, most_threads), not router.remote),
         stream=stream,
         hardware=replace(hardware, is_repeatable=not remote),
         rank=rank,

@@ -34,3 +34,15 @@ def test_the_faster_number_of_threads_is_found_again_whenever_the_load_changes(m
     assert share_of_the_best(machine, choice, quiet, 300) > 0.9
     choice.make_room()
     assert machine.threads == 1
+
+
+@pytest.mark.parametrize(("with_draws", "faster"), [(True, 1), (False, 4)])
+def test_draws_count_where_the_same_threads_gather_them(machine, with_draws, faster):
+    choice = threads.ThreadChoice(1, 4, with_draws)
+    updates = {1: 0, 4: 0}
+    while machine.now < 100:
+        update, draw = {1: (0.002, 0.001), 4: (0.001, 0.01)}[machine.threads]
+        updates[machine.threads] += 1
+        machine.now += update + draw
+        choice.timed(update, draw)
+    assert updates[faster] > 0.9 * sum(updates.values())
