@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 from benchmarks.common import machine
@@ -26,10 +27,14 @@ RUNS = {
     "pendulum_sac": (),
     "pendulum_sac, beside the learner": ("replay.on_learner=true", "workers.on_learner=true"),
 }
-TEST_SECONDS, RATE_SECONDS, RUN_SECONDS = 190, 170, 50  # the limits; the last is of each run
+TESTS_END, RATES_END, RUNS_END = 190, 360, 460  # seconds after the start, at which each part is stopped
 OUT_OF_TIME = 75  # the exit code of a run that reached run.max_seconds
 WARM_UP = 24  # updates, after which every load's usual phases are captured
 TURNS, TURN_SECONDS = 3, 0.6
+
+
+def seconds_until(end):
+    return end - (time.time() - psutil.Process().create_time())
 
 
 def python(*args, seconds):
@@ -40,7 +45,7 @@ def python(*args, seconds):
         output = done.stdout
         failure = None if done.returncode in (0, OUT_OF_TIME) else f"FAILED with exit code {done.returncode}"
     except subprocess.TimeoutExpired as late:
-        output, failure = late.stdout or b"", f"STOPPED after {seconds} s"
+        output, failure = late.stdout or b"", f"STOPPED after {seconds:.0f} s"
     print(output.decode(errors="replace"), flush=True)
     return output.decode(errors="replace"), failure
 
@@ -54,14 +59,15 @@ def table(*names):
 
 
 def tests(device):
-    output, failure = python("-m", "pytest", "-q", "-rfE", "-p", "no:cacheprovider", *TESTS, seconds=TEST_SECONDS)
+    output, failure = python("-m", "pytest", "-q", "-rfE", *TESTS, seconds=seconds_until(TESTS_END))
     lines = output.splitlines()
     failed = [f"- {line}" for line in lines if line.startswith(("FAILED", "ERROR"))]
     return [f"Tests{' on the fake GPU' * (device == 'cpu')}: {''.join(lines[-1:])}", *failed], failure
 
 
 def rates(device):
-    output, failure = python("-m", "benchmarks.gpu", f"--device={device}", "--only-rates", seconds=RATE_SECONDS)
+    options = f"--device={device}", "--only-rates"
+    output, failure = python("-m", "benchmarks.gpu", *options, seconds=seconds_until(RATES_END))
     names = "plain eager update", "our update", "× plain", "whole learner", "of which drawing", "how ours runs"
     return [*table("updates a second", *names), *(line for line in output.splitlines() if line[:1] == "|")], failure
 
@@ -69,12 +75,13 @@ def rates(device):
 def runs(device):
     lines = table("serial run", "ended", "env steps", "updates", "seconds", "test return")
     failures = []
+    seconds = seconds_until(RUNS_END) / len(RUNS)
     for name, more in RUNS.items():
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "run")
             settings = "runtime.mode=serial", f"learner.device={device}", f"run.dir={folder}", *more
-            settings += ("run.env_steps=1200", "eval.episodes=2") if device == "cpu" else ("run.max_seconds=30",)
-            _, failure = python("-m", "distreplay", "train", "pendulum_sac", *settings, seconds=RUN_SECONDS)
+            settings += ("run.env_steps=600", "eval.episodes=2") if device == "cpu" else ("run.max_seconds=30",)
+            _, failure = python("-m", "distreplay", "train", "pendulum_sac", *settings, seconds=seconds)
             if failure:
                 failures.append(f"{name} {failure}")
                 continue
