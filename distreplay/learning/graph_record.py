@@ -96,5 +96,6 @@ class GraphRecord(TorchDispatchMode):
         """Note the first obstacle, with the line of the agent that met it. The update itself goes on."""
         if self.obstacle is None:
             ours = str(Path(torch.__file__).parent), __file__
-            line = next(line for line in traceback.extract_stack()[::-1] if not line.filename.startswith(ours))
-            self.obstacle = f"{why} at {line.filename}:{line.lineno}"
+            lines = [line for line in traceback.extract_stack() if not line.filename.startswith(ours)]
+            # A GPU's gradients are computed in a thread that runs none of the agent's lines.
+            self.obstacle = f"{why} at {lines[-1].filename}:{lines[-1].lineno}" if lines else f"{why} in a gradient"
