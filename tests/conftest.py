@@ -8,6 +8,7 @@ import pytest
 # Test files run two at a time, and torch's idle threads would spin on the other's core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime before distreplay does
+os.environ["DISTREPLAY_BUILDS_END_WITH_RUN"] = "1"  # so that no test leaves a compiler at work
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -129,6 +129,7 @@ def compiled_update(width, rows=256):
     from distreplay.agents.build import build_agent
     from distreplay.core.spaces import Space
     from distreplay.learning.compiled.build import build
+    from distreplay.learning.compiled.library import open_library
     from distreplay.learning.compiled.trace import trace_update
     from distreplay.learning.compiled.update import WARM_UP
     from distreplay.learning.hardware import keep_freed_memory
@@ -140,13 +141,14 @@ def compiled_update(width, rows=256):
     now, then = ({path: torch.randn(rows, 17) for path in obs.leaves} for _ in range(2))
     batch = Transitions(now, torch.rand(rows, 6), torch.rand(rows), then, torch.rand(rows), torch.ones(rows), {})
     for _ in range(WARM_UP):
-        agent.update(batch, None)
-    trace = trace_update(agent, (batch, None))
+        agent.update(batch)
+    trace = trace_update(agent, (batch, {}))
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "update.so")
-        build(json.loads(trace.program), library)
-        function = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
-    inputs = tensors_in((batch, None))
+        programs = [json.loads(trace.program)]
+        build(programs, library)
+        function = open_library(library, programs, 0)
+    inputs = tensors_in(batch)
 
     def update():
         trace.run(function, inputs)

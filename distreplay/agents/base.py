@@ -155,6 +155,13 @@ class Agent(nn.Module):
         """A key for what the next update will do. Updates with equal keys run the same operations and share a graph."""
         return None
 
+    def period(self) -> int:
+        """The number of updates after which the phases repeat, where they follow from `updates` alone.
+
+        All of them are then recorded at the start, by updates that are taken back, and are compiled together.
+        """
+        return 1
+
     def shapes(self, batch: Transitions) -> Hashable:
         """If tensor shapes depend on the data (SUNRISE drops rows), return a key for them. Each is compiled apart."""
         return None

@@ -1,5 +1,6 @@
 """Choosing how the learner runs its agent's update: compiled on a CPU, as a graph on a GPU, or eagerly."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -18,10 +19,19 @@ PATIENCE = 1.0  # seconds that a learner on Ray waits for the compiler, before i
 
 
 class FastUpdate:
-    """`update` stands for `agent.update`. Without `remote` the run is serial, and nothing may depend on the time."""
+    """`update` stands for `agent.update`. Without `remote` the run is serial, and nothing may depend on the time.
+
+    So a serial run's wait for the compiler ends only once `stopping()` is true.
+    """
 
     def __init__(
-        self, agent: Agent, settings: AgentSettings, learner: LearnerSettings, device: torch.device, remote: bool
+        self,
+        agent: Agent,
+        settings: AgentSettings,
+        learner: LearnerSettings,
+        device: torch.device,
+        remote: bool,
+        stopping: Callable[[], bool] = bool,
     ) -> None:
         self._graph: CudaGraphUpdate | None = None
         self._compiled: CompiledUpdate | None = None
@@ -34,7 +44,7 @@ class FastUpdate:
         elif device.type == "cuda" and not self.why_eager:
             self._graph = CudaGraphUpdate(agent)
         elif self._compiles and not self.why_eager:
-            self._compiled = CompiledUpdate(agent, learner.compile is True, PATIENCE if remote else None)
+            self._compiled = CompiledUpdate(agent, learner.compile is True, PATIENCE if remote else math.inf, stopping)
         self.update: Callable[..., Update] = self._graph or self._compiled or agent.update
 
     @property

@@ -26,6 +26,7 @@ from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.routing.shard_router import ShardRouter
 from distreplay.replay.storage.shard import Shard, ShardPlan
+from distreplay.runtime.signals import stop_requested
 
 
 def make_shard(plan: ShardPlan, replay: BufferPlan, learner_device: str) -> Shard:
@@ -94,7 +95,7 @@ def make_learner(
         agent=network,
         source=source,
         transfer=PinnedTransfer(device) if hardware.is_gpu else Transfer(),
-        step=FastUpdate(network, agent.settings, settings, device, remote),
+        step=FastUpdate(network, agent.settings, settings, device, remote, stop_requested),
         rates=ScheduledRates(network, agent.settings, device),
         threads=ThreadChoice(threads, threads if hardware.is_gpu else max(threads, most_threads), not router.remote),
         stream=stream,

@@ -19,6 +19,12 @@ def ignore_held_signals() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
+def stop_requested() -> bool:
+    """Whether the `StopSignals` that this process is in has noted a signal. A long wait should then end."""
+    owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    return isinstance(owner, StopSignals) and owner.received is not None
+
+
 class StopSignals:
     """Inside `with`, the first signal is only noted. A later Ctrl-C stops without waiting for the save."""
 

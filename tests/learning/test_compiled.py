@@ -1,7 +1,6 @@
 """Tracing an update, and when the compiled one is used."""
 
 import ctypes
-import json
 import os
 import re
 import subprocess
@@ -11,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from torch import nn
@@ -21,30 +19,21 @@ from distreplay import Agent, Update
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.settings import OwnAgentSettings
 from distreplay.learning.compiled import update as switching
-from distreplay.learning.compiled.build import replay
 from distreplay.learning.compiled.library import Library
 from distreplay.learning.compiled.product import MAX_DEPTH, build_product
-from distreplay.learning.compiled.trace import trace_update
-from distreplay.learning.compiled.update import CompiledUpdate, StillCompiling
+from distreplay.learning.compiled.update import CompiledUpdate
 from distreplay.learning.fast_update import FastUpdate
 from distreplay.learning.settings import LearnerSettings
 from distreplay.runtime.learner_assembly import make_learner
-from distreplay.runtime.ray.local_cluster import kill, with_descendants
 from tests.support.agents import Case, changed
 from tests.support.learners import plans
 from tests.support.runs import SMALL
-from tests.support.updates import OPTIONS, assert_same_update, batches, make_case
+from tests.support.updates import OPTIONS, assert_same_update, batches, interpret, make_case
 
 
 @pytest.fixture
 def interpreted(monkeypatch):
-    """Run each trace operation by operation, where a library would take half a minute to build."""
-
-    def load(library):
-        return torch.no_grad()(lambda inputs: replay(json.loads(library._program), *inputs))
-
-    monkeypatch.setattr(Library, "ready", lambda *_: True)
-    monkeypatch.setattr(Library, "load", load)
+    return interpret(monkeypatch)
 
 
 class Regression(Agent):
@@ -132,7 +121,7 @@ def test_an_update_that_a_trace_would_freeze_stays_eager_and_says_why(habit, rea
 def test_a_library_that_computes_something_else_is_never_used(interpreted, monkeypatch):
     case, other = make_case("sac"), make_case("sac")
     load = Library.load
-    monkeypatch.setattr(Library, "load", lambda self: lambda x: load(self)([-x[0], *x[1:]]))
+    monkeypatch.setattr(Library, "load", lambda *given: lambda x: load(*given)([-x[0], *x[1:]]))
     step = CompiledUpdate(other.agent, wait=True)
     for _ in range(6):
         assert_same_update(case, other, step)
@@ -142,7 +131,9 @@ def test_a_library_that_computes_something_else_is_never_used(interpreted, monke
 def test_a_library_is_checked_again_on_another_number_of_threads(interpreted, monkeypatch):
     case, other, threads = make_case("sac"), make_case("sac"), torch.get_num_threads()
     load = Library.load
-    monkeypatch.setattr(Library, "load", lambda self: lambda x: load(self)([x[0] * torch.get_num_threads(), *x[1:]]))
+    monkeypatch.setattr(
+        Library, "load", lambda *given: lambda x: load(*given)([x[0] * torch.get_num_threads(), *x[1:]])
+    )
     step = CompiledUpdate(other.agent, wait=True)
     for count in (1,) * 8 + (2, threads):
         torch.set_num_threads(count)
@@ -150,8 +141,7 @@ def test_a_library_is_checked_again_on_another_number_of_threads(interpreted, mo
     assert "unlike the eager update's" in step.fallback_reason
 
 
-def test_the_compiled_product_is_right_for_every_size_and_stride(tmp_path, monkeypatch):
-    monkeypatch.setenv("LIBRARY_PATH", "")
+def test_the_compiled_product_is_right_for_every_size_and_stride(tmp_path):
     build_product(tmp_path)
     subprocess.run(
         [get_cpp_compiler(), "-shared", "-fopenmp", "product.o", "-o", "product.so"], cwd=tmp_path, check=True
@@ -212,85 +202,19 @@ def test_without_a_compiler_the_learner_says_so_and_goes_on(monkeypatch):
     assert report.updates == 10 and report.note.startswith("The update stays eager") and "C++ compiler" in report.note
 
 
-def test_waiting_makes_no_update_and_the_compiler_ends_with_its_learner():
-    case = make_case("dqn", hidden=(5,))
-    step, others = CompiledUpdate(case.agent, wait=True, patience=0.01), psutil.Process().children()
-    for _ in range(switching.WARM_UP):
-        step(batches(case)[0])
-    before = case.agent.state()
-    for _ in range(2):
-        with pytest.raises(StillCompiling):
-            step(batches(case)[0])
-    assert not changed(before, case.agent.state())
-    (compiler,) = set(psutil.Process().children()) - set(others)
-    del step
-    assert compiler.wait(60) == -9
-
-
-def test_a_build_that_is_killed_with_its_descendants_leaves_no_files(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    case = own()
-    library = Library(trace_update(case.agent, batches(case)).program)
-    library.build()
-    while not any(tmp_path.glob("distreplay-build-*/*")):
-        assert library.building
-        time.sleep(0.05)
-    kill(with_descendants([psutil.Process(library._process.pid)]))
-    deadline = time.monotonic() + 20
-    while any(tmp_path.glob("distreplay-build-*")):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def test_a_library_that_is_deleted_before_it_is_loaded_is_built_again(tmp_path, monkeypatch):
-    compiler = tmp_path / "compiler"
-    compiler.write_text('#!/bin/sh\nread -r program; for last; do :; done; echo "$program" > "$last"\n')
-    compiler.chmod(0o700)
-    monkeypatch.setattr("sys.executable", str(compiler))
-    library = Library("{}")
-    for _ in range(2):
-        assert not library.ready()
-        library.build()
-        assert library.ready(None)
-        library.path.unlink()
-
-
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[:64_000], lambda _: b"", lambda data: b"\1" + data[1:]], ids=["cut", "empty", "bit"]
-)
-def test_a_damaged_library_is_built_again_even_by_two_runs_at_once(damage, tmp_path, monkeypatch):
-    compiler = tmp_path / "compiler"
-    compiler.write_text('#!/bin/sh\nread -r _; for last; do :; done; { head -c 99999 /dev/zero; echo $$; } > "$last"\n')
-    compiler.chmod(0o700)
-    monkeypatch.setattr("sys.executable", str(compiler))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    first = Library("{}")
-    first.build()
-    assert first.ready(None)
-    first.path.write_bytes(damage(first.path.read_bytes()))
-
-    later = [Library("{}"), Library("{}")]
-    for library in later:
-        assert not library.ready()
-        library.build()
-    assert all(library.ready(None) for library in later)
-    assert first.path.read_bytes().startswith(bytes(99_999))
-    assert list(first.path.parent.iterdir()) == [first.path]
-
-
 @pytest.mark.slow
 def test_a_run_whose_library_was_cut_to_64_kb_compiles_it_again(tmp_path):
     line = [sys.executable, "-m", "distreplay", "train", "pendulum_sac", *SMALL.split(), "runtime.mode=serial"]
     variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     for run in "first", "second":
         subprocess.run([*line, "learner.compile=true", f"run.dir={tmp_path / run}"], env=variables, check=True)
-        (library,) = tmp_path.glob("distreplay/updates/*")
+        (library,) = tmp_path.glob("distreplay/updates/*.so")
         assert library.stat().st_size > 64_000
         os.truncate(library, 64_000)
 
 
 def test_updates_go_on_during_the_build_and_a_resume_from_the_cache_is_bit_for_bit(monkeypatch):
-    monkeypatch.setattr(switching, "WORTH_SECONDS", 0.0)
+    monkeypatch.setattr(switching, "WORTH_SECONDS_ALONE", 0.0)
     case, other = own(), own()
     step = CompiledUpdate(other.agent, wait=False)
     eager = 0

@@ -1,5 +1,7 @@
 """Every built-in agent with the options that change its operations, and a comparison of two ways to update one."""
 
+import json
+
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -10,6 +12,7 @@ from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.agents.prior.fit import fit_prior
 from distreplay.core.schedule import Schedule
 from distreplay.core.spaces import Space
+from distreplay.learning.compiled.library import Library, joined
 from distreplay.learning.rates import ScheduledRates
 from tests.support.agents import SETTINGS, Case, image, vector
 
@@ -48,6 +51,24 @@ def batches(case):
     if getattr(case.settings, "prior", None):
         batch.extra["past_actions"] = case.draw(case.action, ROWS, 1)["action"]
     return batch, case.further(ROWS)
+
+
+def interpret(monkeypatch):
+    """Run the parts of each library operation by operation, with no build. Returns the libraries used, by path."""
+    from distreplay.learning.compiled.build import replay
+
+    used = {}
+
+    def function_of(_, part):
+        return torch.no_grad()(lambda inputs: replay(part, *inputs))
+
+    def load(library, program):
+        used[library.path] = library
+        return joined(list(map(json.loads, library.programs)), library.programs.index(program), function_of)
+
+    monkeypatch.setattr(Library, "ready", lambda *_: True)
+    monkeypatch.setattr(Library, "load", load)
+    return used
 
 
 def assert_same_update(case, other, step):

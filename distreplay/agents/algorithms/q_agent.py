@@ -1,5 +1,6 @@
 """Base classes of the agents that learn a Q function: inputs, an encoder, a critic, and their target networks."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import ClassVar, Generic, TypeVar
 
@@ -106,6 +107,9 @@ class QAgent(Agent, Generic[Critic]):
     def phase(self) -> Hashable:
         periods = self.settings.target_every, getattr(self.settings, "actor_every", 1)
         return tuple((self.due(every), (int(self.updates) + 1) % every == 0) for every in periods)
+
+    def period(self) -> int:
+        return math.lcm(self.settings.target_every, getattr(self.settings, "actor_every", 1))
 
     def due(self, every: int) -> bool:
         return int(self.updates) % every == 0

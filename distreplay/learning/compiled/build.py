@@ -1,27 +1,23 @@
-"""Compiles a trace with Inductor into a shared library: `python -m distreplay.learning.compiled.build LIBRARY`.
+"""Compiling the programs of an agent's phases into one shared library, with Inductor and the C++ compiler."""
 
-The trace is one line on the standard input. The build is abandoned when that is closed, so it never outlives its run.
-"""
-
-import json
 import operator
-import os
-import signal
-import subprocess
-import sys
-import tempfile
-import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch._inductor
 from torch import Tensor
+from torch._inductor import config
+from torch._inductor.cpp_builder import get_cpp_compiler
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from distreplay.learning.compiled.product import build_product
+from distreplay.learning.compiled import product
+from distreplay.learning.compiled.parts import Program, split
 from distreplay.learning.compiled.rewrites import REWRITES
+from distreplay.learning.compiled.scalars import LIFTED, with_tensors
+from distreplay.learning.compiled.source import Source, kernels_builder, link, wrappers_builder, write_source
 
 OPTIONS = {
     "cpp.dynamic_threads": True,  # one library serves any number of threads
@@ -33,28 +29,51 @@ OPTIONS = {
     # The rest only shorten the build.
     "cpp.vec_isa_ok": True,
     "compile_threads": 1,
-    "aot_inductor.precompile_headers": False,
 }
-NICENESS = 5
 
 
-def replay(program: dict[str, Any], *inputs: Tensor) -> tuple[Tensor, ...]:
-    """Run a trace's operations on these inputs, and return its outputs."""
-    tensors = {entry[0]: x for entry, x in zip(program["inputs"], inputs, strict=True)}
+def replay(program: Program, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """Run a program's operations on these inputs, and return its outputs."""
+    tensors = dict(zip(program["inputs"], inputs, strict=True))
     for name, args, kwargs, numbers in program["operations"]:
-        function = REWRITES.get(name) or operator.attrgetter(name)(torch.ops.aten)
+        function = _function(name)
         result = function(*_decode(args, tensors), **{key: _decode(value, tensors) for key, value in kwargs.items()})
         tensors.update(zip(numbers, result if isinstance(result, list | tuple) else [result], strict=True))
-    return tuple(x.clone() for x in _decode(program["outputs"], tensors))
+    if program.get("leads"):  # the next part counts on the recorded layouts
+        return tuple(_empty(program, number).copy_(tensors[number]) for number in program["outputs"])
+    return tuple(tensors[number].clone() for number in program["outputs"])
 
 
-def build(program: dict[str, Any], library: Path) -> None:
-    layouts = (_decode(layout, {}) for _, *layout in program["inputs"])
-    inputs = tuple(torch.empty_strided(shape, stride, dtype=dtype) for shape, stride, dtype in layouts)
-    with torch.no_grad():
-        graph = make_fx(partial(replay, program), tracing_mode="fake")(*inputs)
-        options = OPTIONS | build_product(library.parent) | {"aot_inductor.output_path": str(library)}
-        torch._inductor.aot_compile(graph, inputs, options=options)
+def build(programs: list[Program], library: Path) -> None:
+    """Write the library, and other files beside it. It has a function `partN` for each of the programs' parts."""
+    get_cpp_compiler()  # if there is none, say so before any work
+    folder = library.parent
+    with config.patch(OPTIONS), ThreadPoolExecutor() as pool:
+        products = pool.submit(product.build_product, folder)
+        sources = [_source(f"part{index}", part) for index, part in enumerate(split(programs).programs)]
+        builders = [kernels_builder(folder, "kernels", sources), wrappers_builder(folder, sources)]
+        for compiling in [pool.submit(builder.build) for builder in builders]:
+            compiling.result()
+        link([*(builder.get_target_file_path() for builder in builders), *map(str, products.result())], library)
+
+
+@torch.no_grad()
+def _source(name: str, program: Program) -> Source:
+    inputs = tuple(_empty(program, number) for number in program["inputs"])
+    graph = make_fx(partial(replay, program), tracing_mode="fake")(*inputs)
+    return write_source(name, graph, inputs, OPTIONS | product.OPTIONS)
+
+
+def _function(name: str) -> Callable[..., Any]:
+    plain = name.removeprefix(LIFTED)
+    if plain in REWRITES:
+        return REWRITES[plain]
+    return operator.attrgetter(name)(torch.ops.aten) if plain == name else with_tensors(plain)
+
+
+def _empty(program: Program, number: int) -> Tensor:
+    shape, stride, dtype = _decode(program["tensors"][number]["layout"], {})
+    return torch.empty_strided(shape, stride, dtype=dtype)
 
 
 def _decode(value: Any, tensors: dict[int, Tensor]) -> Any:
@@ -68,34 +87,3 @@ def _decode(value: Any, tensors: dict[int, Tensor]) -> Any:
         case {"device": name}:
             return torch.device(name)
     return value
-
-
-def _remove_at_the_end(folder: str) -> None:
-    """Have `folder` removed even if this process is killed. A run kills all its descendants, so an orphan does it."""
-    ended, _ = os.pipe()  # the other end stays open as long as this process lives
-    script = 'exec 3<&0; (read -r line <&3; rm -rf -- "$0") &'
-    subprocess.run(["sh", "-c", script, folder], stdin=ended, start_new_session=True, check=True)
-
-
-def _end_with_the_run() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os.killpg(os.getpid(), signal.SIGKILL)  # the C++ compiler too
-
-
-def main(library: Path) -> None:
-    os.nice(NICENESS)
-    program = json.loads(sys.stdin.readline())
-    with tempfile.TemporaryDirectory(prefix="distreplay-build-") as scratch:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TMPDIR"] = scratch
-        _remove_at_the_end(scratch)
-        threading.Thread(target=_end_with_the_run, daemon=True).start()
-        built = Path(scratch, "update.so")
-        build(program, built)
-        library.write_bytes(built.read_bytes())
-
-
-if __name__ == "__main__":
-    try:
-        main(Path(sys.argv[1]))
-    except Exception as error:
-        sys.exit(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")

@@ -1,10 +1,8 @@
 """The compiled update's own matrix product: the operator that stands for it in a graph, and building product.cpp."""
 
-import os
 import platform
 import subprocess
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,15 +26,13 @@ def suits(a: Tensor, b: Tensor) -> bool:
     return a.dtype == torch.float32 and a.numel() * b.numel() > 0 and a.shape[-1] <= MAX_DEPTH
 
 
-def build_product(folder: Path) -> dict[str, Any]:
-    """Compile product.cpp into `folder`, and return the options with which Inductor links it."""
+OPTIONS = {"aot_inductor.custom_ops_to_c_shims": {torch.ops.distreplay.product.default: [SHIM]}}  # Inductor's
+
+
+def build_product(folder: Path) -> list[Path]:
+    """Compile product.cpp into `folder`, and return the object files."""
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     flags = ["-std=c++17", "-O3", native, "-mtune=generic", "-ffp-contract=fast", "-fopenmp", "-fPIC"]
     flags += [f"-DMAX_DEPTH={MAX_DEPTH}", f"-I{Path(torch.__file__).with_name('include')}"]
     subprocess.run([get_cpp_compiler(), *flags, "-c", Path(__file__).with_suffix(".cpp")], cwd=folder, check=True)
-    subprocess.run(["ar", "rc", "libproduct.a", "product.o"], cwd=folder, check=True)
-    os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("LIBRARY_PATH")]))
-    return {
-        "aot_inductor.custom_ops_to_c_shims": {torch.ops.distreplay.product.default: [SHIM]},
-        "aot_inductor.custom_op_libs": ["product"],
-    }
+    return [folder / "product.o"]

@@ -26,25 +26,31 @@ def _affine(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 
 
 
 def _adam(decoupled: bool) -> Callable[..., None]:
-    def step(*lists: list[Tensor], lr: Any, beta1: float, beta2: float, eps: float, **options: Any) -> None:
+    """Its numbers are scalar tensors. What follows from them is worked out once, in float64 as torch does."""
+
+    def step(*lists: list[Tensor], lr: Any, beta1: Tensor, beta2: Tensor, eps: Tensor, **options: Any) -> None:
         params, grads, firsts, seconds, _, counts = lists
         decay = options.pop("weight_decay")
+        decays = isinstance(decay, Tensor)  # a decay of 0 stays a float
         if unknown := [name for name, value in options.items() if value is not None and value is not False]:
             raise NotImplementedError(f"Adam's option {unknown[0]} is not compiled")
-        corrections = {}
+        factors = {}
         for count in {id(count): count for count in counts}.values():
             size = lr / (1 - beta1 ** count.double())
             root = (1 - beta2 ** count.double()).rsqrt()
-            corrections[id(count)] = _stored(torch.stack([size, root]).float())
+            numbers = [size, root, 1 - beta1, beta2, 1 - beta2, eps]
+            if decays:
+                numbers.append(1 - lr * decay if decoupled else decay)
+            factors[id(count)] = _stored(torch.stack(numbers).float()).unbind()
         for param, grad, first, second, count in zip(params, grads, firsts, seconds, counts, strict=True):
-            if decay and decoupled:
-                param.mul_(1 - lr * decay)
-            elif decay:
-                grad = grad + param * decay
-            first.add_((grad - first) * (1 - beta1))
-            second.mul_(beta2).add_(grad * grad * (1 - beta2))
-            size, root = corrections[id(count)]
-            param.sub_(size * first / (second.sqrt() * root + eps))
+            size, root, of_grad, of_second, of_square, least, *decaying = factors[id(count)]
+            if decays and decoupled:
+                param.mul_(decaying[0])
+            elif decays:
+                grad = grad + param * decaying[0]
+            first.add_((grad - first) * of_grad)
+            second.mul_(of_second).add_(grad * grad * of_square)
+            param.sub_(size * first / (second.sqrt() * root + least))
 
     return step
 
@@ -54,7 +60,7 @@ def _stored(x: Tensor) -> Tensor:
     return force_stride_order(x, x.stride())
 
 
-def _lerp(targets: list[Tensor], sources: list[Tensor], rate: float) -> None:
+def _lerp(targets: list[Tensor], sources: list[Tensor], rate: float | Tensor) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.lerp_(source, rate)
 
@@ -65,7 +71,6 @@ def _norms(tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = 
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
-    "tensor": torch.tensor,
     "mm.default": _product,
     "bmm.default": _product,
     "addmm.default": _affine,

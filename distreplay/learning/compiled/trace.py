@@ -1,7 +1,8 @@
 """Recording the tensor operations of one update, from the batch to the last step of the optimisers.
 
 A trace is plain JSON data. It is all that the compiler needs, so that process loads neither the agent nor a user's
-code, and it is the key of the cache, so a change to any code or setting that matters gives another entry.
+code, and it is the key of the cache, so a change to any code or setting that matters gives another entry. Floats and
+small tensors from Python are inputs of the program, and so are no part of that key.
 """
 
 import json
@@ -16,10 +17,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from distreplay.agents.base import Agent, Update
+from distreplay.agents.optimizers import Adam
+from distreplay.learning.compiled.scalars import LIFTED, scalar_type
 from distreplay.learning.transfer import tensors_in
 from distreplay.learning.update_inputs import Batches, eager_update
 
 MAX_CONSTANT = 4096  # values in a tensor that the update makes from Python or NumPy data
+MAX_PERIOD = 50_000  # counts of updates that are searched for phases. One beyond them gets a library of its own
 
 aten = torch.ops.aten
 # Random operations that read only the shape of their tensor.
@@ -41,21 +45,22 @@ class Snapshot(NamedTuple):
 
 @dataclass
 class Trace:
-    """The compiled function takes the batches' tensors, then `state`, then one result of each of `draws`."""
+    """The compiled function takes the batches' tensors, `state`, `constants`, and one result of each of `draws`."""
 
     program: str  # JSON
     state: list[Tensor]  # the weights, moments and buffers, which it reads and changes in place
+    constants: list[Tensor]  # the floats that the update gave to operations, and the tensors that it made from data
     draws: list[Callable[[], Tensor]]  # random numbers come from torch's generator, just as in the eager update
     result: Update  # of the traced update, which shows how to read the function's outputs
     obstacle: str | None  # why the program would not do what the update does
     start: Snapshot  # from before the traced update
 
     def same_as(self, other: "Trace") -> bool:
-        return self.program == other.program and list(map(id, self.state)) == list(map(id, other.state))
+        return self._identity() == other._identity()
 
     def run(self, function: Callable[[list[Tensor]], Sequence[Tensor]], batch: list[Tensor]) -> Update:
         """Make an update with the program's compiled function."""
-        td_error, *rest = function([*batch, *self.state, *[draw() for draw in self.draws]])
+        td_error, *rest = function([*batch, *self.state, *self.constants, *[draw() for draw in self.draws]])
         metrics = dict(zip(self.result.metrics, rest, strict=False))
         priorities = dict(zip(self.result.priorities, rest[len(metrics) :], strict=True))
         return Update(td_error, metrics, priorities)
@@ -76,6 +81,9 @@ class Trace:
                 x.copy_(value)
         torch.set_rng_state(snapshot.random)
 
+    def _identity(self) -> tuple[str, list[int], str]:
+        return self.program, list(map(id, self.state)), repr([x.tolist() for x in self.constants])
+
 
 def trace_update(agent: Agent, batches: Batches) -> Trace:
     """Make a real update, and return its trace."""
@@ -83,6 +91,30 @@ def trace_update(agent: Agent, batches: Batches) -> Trace:
     with _Recorder(tensors_in(batches), agent.updates) as recorder:
         result = eager_update(agent, batches)
     return recorder.finish(result)
+
+
+def other_programs(agent: Agent, batches: Batches) -> list[str]:
+    """Return the programs of all of the agent's phases but the next, and leave the agent as it was."""
+    now = int(agent.updates)
+    seen = {agent.phase()}
+    programs = []
+    for optimizer in agent.optimizers.values():
+        if isinstance(optimizer, Adam):
+            optimizer.tensors()  # makes its moments, which a trace could not take back
+    try:
+        for count in range(min(agent.period(), MAX_PERIOD)):
+            agent.updates.fill_(count)
+            if agent.phase() in seen:
+                continue
+            seen.add(agent.phase())
+            trace = trace_update(agent, batches)
+            trace.restore(trace.start)
+            if not trace.obstacle:
+                programs.append(trace.program)
+    finally:
+        agent.updates.fill_(now)
+        agent.metrics.clear()
+    return programs
 
 
 def layout_of(x: Tensor) -> tuple[Sequence[int], Sequence[int], torch.dtype]:
@@ -97,12 +129,14 @@ class _Recorder(TorchDispatchMode):
         self._counter = counter
         self._tensors: list[Tensor] = []  # kept alive, so that no id or address is used twice
         self._numbers: dict[int, int] = {}
-        self._storages: set[int] = set()
+        self._descriptions: list[dict[str, Any]] = []
+        self._storages: dict[int, int] = {}  # the number of the first tensor in each
         self._obstacle: str | None = None
-        self._inputs = [self._input(x) for x in batch]
+        self._inputs = [self._number(x) for x in batch]
+        self._constants: dict[int, Tensor] = {}
         self._state: list[Tensor] = []
         self._start = Snapshot([], torch.get_rng_state())
-        self._noise: list[tuple[Any, Callable[[], Tensor]]] = []
+        self._noise: dict[int, Callable[[], Tensor]] = {}
         self._operations: list[Any] = []
 
     @classmethod
@@ -121,27 +155,55 @@ class _Recorder(TorchDispatchMode):
             self._refuse("it reads the values of a tensor")
         if torch.Tag.nondeterministic_seeded in op.tags:
             return self._random(op, args, kwargs)
-        given = self._encode(args), {name: self._encode(value) for name, value in kwargs.items()}
+        call = self._call(str(op).removeprefix("aten."), args, kwargs)
         result = op(*args, **kwargs)
-        self._record(op, *given, result)
+        self._record(call, result)
         return result
 
     def finish(self, result: Update) -> Trace:
-        outputs = self._encode(tensors_in((result.td_error, result.metrics, result.priorities)))
-        inputs = [*self._inputs, *(entry for entry, _ in self._noise)]
-        program = json.dumps({"inputs": inputs, "operations": self._operations, "outputs": outputs})
-        return Trace(program, self._state, [draw for _, draw in self._noise], result, self._obstacle, self._start)
+        outputs = [self._encode(x)["tensor"] for x in tensors_in((result.td_error, result.metrics, result.priorities))]
+        program = {
+            "tensors": self._descriptions,
+            "inputs": [*self._inputs, *self._constants, *self._noise],
+            "operations": self._operations,
+            "outputs": outputs,
+        }
+        constants = list(self._constants.values())
+        draws = list(self._noise.values())
+        return Trace(json.dumps(program), self._state, constants, draws, result, self._obstacle, self._start)
 
-    def _record(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        results = result if isinstance(result, list | tuple) else [result]
-        numbers = [self._number(x) if isinstance(x, Tensor) else None for x in results]
-        self._operations.append([str(op).removeprefix("aten."), args, kwargs, numbers])
+    def _call(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        """Encode a call before it is made. Its floats become constants, where the operation allows that."""
+        constants = len(self._constants)
+        if dtype := scalar_type(name, args, kwargs):
+            args = [self._lifted(value, dtype) for value in args]
+            kwargs = {key: self._lifted(value, dtype, key) for key, value in kwargs.items()}
+        name = name if len(self._constants) == constants else LIFTED + name
+        return [name, self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}]
+
+    def _lifted(self, value: Any, dtype: torch.dtype, name: str = "") -> Any:
+        if not isinstance(value, float) or (name == "weight_decay" and not value):
+            return value
+        return self._given(torch.scalar_tensor(value, dtype=torch.float64).to(dtype))
+
+    def _given(self, constant: Tensor) -> Tensor:
+        self._constants[self._number(constant)] = constant
+        return constant
+
+    def _record(self, call: list[Any], result: Any) -> None:
+        """A tensor that is changed in place keeps its number."""
+        numbers = []
+        for x in result if isinstance(result, list | tuple) else [result]:
+            if isinstance(x, Tensor) and id(x) not in self._numbers:
+                self._number(x)
+            numbers.append(self._numbers.get(id(x)))
+        self._operations.append([*call, numbers])
 
     def _constant(self, x: Tensor) -> Tensor:
         if x.numel() > MAX_CONSTANT:
             self._refuse("it makes a large tensor outside torch")
         else:
-            self._record("tensor", [x.tolist()], {"dtype": self._encode(x.dtype)}, x)
+            self._record(self._call("clone.default", (self._given(x.clone()),), {}), x)
         return x
 
     def _random(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -154,29 +216,29 @@ class _Recorder(TorchDispatchMode):
             return result
         blank = [] if like is None else [torch.empty_like(like)]
         noise = blank[0] if result is like else result
-        self._noise.append((self._input(noise), lambda: op(*blank, *rest, **kwargs)))
+        self._noise[self._number(noise)] = lambda: op(*blank, *rest, **kwargs)
         if result is like:
-            self._record(aten.copy_.default, self._encode([like, noise]), {}, like)
+            self._record(self._call("copy_.default", (like, noise), {}), like)
         return result
 
     def _number(self, x: Tensor) -> int:
-        self._numbers[id(x)] = len(self._tensors)
+        number = base = self._numbers[id(x)] = len(self._tensors)
         self._tensors.append(x)
+        layout = None
         if x.layout is not torch.strided:
             self._refuse("it uses a sparse tensor")
-        elif x.numel():
-            self._storages.add(x.untyped_storage().data_ptr())
-        return len(self._tensors) - 1
-
-    def _input(self, x: Tensor) -> list[Any]:
-        return [self._number(x), *self._encode(layout_of(x))]
+        else:
+            layout = self._encode(layout_of(x))
+            base = self._storages.setdefault(x.untyped_storage().data_ptr(), number) if x.numel() else number
+        self._descriptions.append({"layout": layout, "base": base})
+        return number
 
     def _encode(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             if id(value) not in self._numbers:
                 if value.numel() and value.untyped_storage().data_ptr() in self._storages:
                     self._refuse("it reaches the same memory through two tensors, as `.data` does")
-                self._inputs.append(self._input(value))
+                self._inputs.append(self._number(value))
                 self._state.append(value)
                 self._start.values.append(value.detach().clone())
             return {"tensor": self._numbers[id(value)]}

@@ -1,6 +1,8 @@
 """Switching from an agent's eager update to the compiled one, and checking that the two agree."""
 
+import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
@@ -9,13 +11,15 @@ from torch import Tensor
 
 from distreplay.agents.base import Agent, AnyBatch, Transitions, Update
 from distreplay.core.imports import first_line
-from distreplay.learning.compiled.library import CannotCompile, Library
-from distreplay.learning.compiled.trace import Trace, layout_of, trace_update
+from distreplay.learning.compiled.library import CannotCompile, Function, Library, builds_outlive_runs
+from distreplay.learning.compiled.trace import Trace, layout_of, other_programs, trace_update
 from distreplay.learning.transfer import tensors_in
 from distreplay.learning.update_inputs import Batches, eager_update
 
 WARM_UP = 3  # an agent's first updates are eager, as they create the optimisers' state
-WORTH_SECONDS = 5.0  # of eager updates of one kind, before a build is started for them
+WORTH_SECONDS = 0.5  # of eager updates, before a build is started for them
+WORTH_SECONDS_ALONE = 5.0  # the same, for a build that is lost if its run ends first
+POLL_SECONDS = 0.02
 RETRACE_GROWTH = 8  # the factor by which the uses between two checks grow
 RETRACE_EVERY = 16_384  # the most uses between two checks
 # A compiled update may differ from the eager one by this share of each tensor's change, plus this share of its size.
@@ -33,8 +37,7 @@ class _Variant:
 
     trace: Trace
     library: Library
-    function: Callable[[list[Tensor]], list[Tensor]] | None = None
-    eager_seconds: float = 0.0
+    function: Function | None = None
     uses: int = 0
     retrace_at: int = 1
     checked: set[int] = field(default_factory=set)  # the numbers of threads on which it equalled the eager update
@@ -44,16 +47,21 @@ class CompiledUpdate:
     """A drop-in for `agent.update` on a CPU, which runs each kind of update as one compiled function.
 
     Without `wait`, updates are eager until the library is in the cache. With it, every update is compiled, so that
-    results do not depend on timing: a call waits for the compiler, and raises StillCompiling after `patience`.
-    If the update cannot be compiled it stays eager, and `fallback_reason` says why.
+    results do not depend on timing: a call waits for the compiler, and raises StillCompiling after `patience`, or
+    once `stopping()` is true. If the update cannot be compiled it stays eager, and `fallback_reason` says why.
     """
 
-    def __init__(self, agent: Agent, wait: bool, patience: float | None = None) -> None:
+    def __init__(
+        self, agent: Agent, wait: bool, patience: float = math.inf, stopping: Callable[[], bool] = bool
+    ) -> None:
         self._agent = agent
         self._wait = wait
         self._patience = patience
+        self._stopping = stopping
+        self._worth = WORTH_SECONDS if builds_outlive_runs() else WORTH_SECONDS_ALONE
+        self._eager_seconds: dict[Library, float] = defaultdict(float)
         self._variants: dict[Hashable, _Variant] = {}
-        self._libraries: dict[str, Library] = {}  # phases may have equal programs
+        self._libraries: dict[str, Library] = {}  # by each of their programs
         self.fallback_reason: str | None = None
 
     @property
@@ -84,14 +92,14 @@ class CompiledUpdate:
             if variant and not variant.function and not self._ready(variant):
                 start = time.monotonic()
                 update = self._eager(batches)
-                variant.eager_seconds += time.monotonic() - start
+                self._eager_seconds[variant.library] += time.monotonic() - start
                 return update
         except CannotCompile as error:
             self._give_up(error)
             return self._eager(batches)
         trace = trace_update(agent, batches)
         try:
-            return self._after_tracing(key, trace, inputs)
+            return self._after_tracing(key, trace, batches)
         except CannotCompile as error:
             self._give_up(error)
             return trace.result
@@ -101,24 +109,24 @@ class CompiledUpdate:
         return eager_update(self._agent, batches)
 
     def _ready(self, variant: _Variant) -> bool:
-        if self._wait:
-            if not variant.library.ready():
-                variant.library.build()
-                if not variant.library.ready(self._patience):
-                    raise StillCompiling
-            return True
-        if variant.eager_seconds > WORTH_SECONDS and not self.building and not variant.library.ready():
-            variant.library.build()
-        return variant.library.ready()
+        library = variant.library
+        deadline = time.monotonic() + self._patience
+        while not library.ready():
+            if self._wait or (self._eager_seconds[library] > self._worth and not self.building):
+                library.build()
+            if not self._wait:
+                return False
+            if time.monotonic() > deadline or self._stopping():
+                raise StillCompiling
+            time.sleep(POLL_SECONDS)
+        return True
 
-    def _after_tracing(self, key: Hashable, trace: Trace, inputs: list[Tensor]) -> Update:
+    def _after_tracing(self, key: Hashable, trace: Trace, batches: Batches) -> Update:
         """Check a new trace against the last, and repeat the traced update with the library if that is ready."""
         if trace.obstacle:
             raise CannotCompile(trace.obstacle)
         if key not in self._variants:
-            library = self._libraries.get(trace.program) or Library(trace.program)
-            self._libraries[trace.program] = library
-            self._variants[key] = _Variant(trace, library)
+            self._variants[key] = _Variant(trace, self._libraries.get(trace.program) or self._library(trace, batches))
         variant = self._variants[key]
         if not trace.same_as(variant.trace):
             raise CannotCompile("two updates of one phase ran different operations, or used different tensors")
@@ -130,10 +138,10 @@ class CompiledUpdate:
         except StillCompiling:
             trace.restore(before)
             raise
-        function = variant.function or variant.library.load()
+        function = variant.function or variant.library.load(trace.program)
         trace.restore(before)
         try:
-            update = trace.run(function, inputs)
+            update = trace.run(function, tensors_in(batches))
             if torch.get_num_threads() not in variant.checked:
                 _compare([*trace.state, update.td_error], [*eager.values, trace.result.td_error], before.values)
         except (CannotCompile, RuntimeError) as error:
@@ -146,10 +154,24 @@ class CompiledUpdate:
             variant.retrace_at = min(variant.uses * RETRACE_GROWTH, variant.uses + RETRACE_EVERY)
         return update
 
+    def _library(self, trace: Trace, batches: Batches) -> Library:
+        """Make the one library of all the agent's phases, on such batches. The traced update stays made."""
+        programs = [trace.program]
+        # A trial update could not take back the state that an optimiser of torch's makes at its first step.
+        if self._agent.period() > 1 and all(each.state for each in self._agent.torch_optimizers().values()):
+            made = trace.snapshot()
+            trace.restore(trace.start)
+            programs += other_programs(self._agent, batches)
+            trace.restore(made)
+        library = Library(programs)
+        self._libraries = dict.fromkeys(programs, library) | self._libraries
+        return library
+
     def _give_up(self, error: CannotCompile) -> None:
         self.fallback_reason = str(error)
         self._variants.clear()
         self._libraries.clear()
+        self._eager_seconds.clear()
 
 
 @torch.no_grad()
