@@ -51,9 +51,10 @@ def write_source(name: str, graph: torch.fx.GraphModule, inputs: tuple[Tensor, .
     lines = [
         f"namespace of_{name} {{",
         *_DECLARATIONS.findall(wrapper),
+        "namespace {",  # or the static arrays of shapes would be shared with every other library in the process
         "struct Part : Model { void run(AtenTensorHandle* input_handles, AtenTensorHandle* output_handles) {",
         _OF_THE_CONTAINER.sub("", body[1]),
-        "}};",
+        "}};}",
         f'extern "C" PyObject* {name}(PyObject* given) {{',
         f"return call<Part, {len(inputs)}, {len(lowered.graph_outputs)}>(given);",
         "}}",
