@@ -12,6 +12,7 @@ from distreplay.agents.plan import AgentPlan
 from distreplay.core.actions import ActionParts
 from distreplay.core.rpc import ActorHandle
 from distreplay.learning.batches import sequences, transitions, windows
+from distreplay.replay.batch import ImageMaker, decode_images
 from distreplay.replay.buffer import ReplayBuffer
 from distreplay.replay.routing.prefetch import Batches, Starved
 from distreplay.replay.spec import MAIN
@@ -66,18 +67,32 @@ class _Stream(NamedTuple):
 class ReplaySource:
     """A `BatchSource` that draws from a buffer, and fetches ahead from remote shards.
 
-    The observations from a shard with a mirror are on its device. All other tensors are on the CPU.
+    The observations from a shard with a mirror are on its device, and other shards' images are where `images` makes
+    them. All other tensors are on the CPU.
     """
 
     def __init__(
-        self, *, replay: ReplayBuffer, agent: AgentPlan, memory_size: int, batch_size: int, max_staleness: int
+        self,
+        *,
+        replay: ReplayBuffer,
+        agent: AgentPlan,
+        memory_size: int,
+        batch_size: int,
+        max_staleness: int,
+        images: ImageMaker = decode_images,
     ) -> None:
         self._replay = replay
         self._agent = agent
         self._memory_size = memory_size
         self._beta = 0.0
         self._batches = partial(
-            replay.batches, batch_size, lambda: self._beta, max_staleness=max_staleness, decode=False, on_device=True
+            replay.batches,
+            batch_size,
+            lambda: self._beta,
+            max_staleness=max_staleness,
+            decode=False,
+            on_device=True,
+            images=images,
         )
         specs = agent.settings.batch_specs
         # The main batch comes last, so that none is drawn in vain while there is no window yet.

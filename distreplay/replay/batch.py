@@ -1,5 +1,6 @@
 """What comes out of a buffer. Arrays are NumPy, and nested like their space."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -74,6 +75,21 @@ class Sequences:
         return len(self.key)
 
 
+# From the references of one field's columns, by name, and the frames that they point into, to those columns.
+ImageMaker = Callable[[Mapping[str, np.ndarray], np.ndarray, Field], Mapping[str, Any]]
+
+
+def decode_images(refs: Mapping[str, np.ndarray], frames: np.ndarray, field: Field) -> Columns:
+    """The `ImageMaker` of NumPy arrays. The columns are decoded together, as they share frames."""
+    pixels = decoding.decode(flat(refs.values()), frames, field.size, threads=True)
+    images = {}
+    start = 0
+    for name, column in refs.items():
+        images[name] = pixels[start : start + column.size].view(field.dtype).reshape(column.shape + field.shape)
+        start += column.size
+    return images
+
+
 class Unpacker:
     """Turns the shards' flat columns into what users get."""
 
@@ -85,9 +101,11 @@ class Unpacker:
         self._first = next(iter(self._space.leaves))
         self._groups: dict[tuple[str, ...], list[tuple[str, str, str]]] = {}  # by the names of all columns
 
-    def __call__(self, columns: Columns, by: str | None, beta: float, decode: bool = True) -> Any:
+    def __call__(
+        self, columns: Columns, by: str | None, beta: float, decode: bool = True, images: ImageMaker = decode_images
+    ) -> Any:
         if FRAMES in columns:
-            self._decode_frames(columns)
+            self._add_images(columns, images)
         for field in self._scaled if decode else ():
             for name in _columns_of(field, columns):
                 columns[name] = field.decode(columns[name])
@@ -109,17 +127,12 @@ class Unpacker:
         values += [next_obs, self._obs(columns, "final_obs/"), scale]
         return Batch(*values)
 
-    def _decode_frames(self, columns: Columns) -> None:
-        """Put images in the place of references. A field's columns are decoded together, as they share frames."""
+    def _add_images(self, columns: Columns, images: ImageMaker) -> None:
+        """Put images in the place of references. A field that a mirror has gathered has none."""
         frames = columns.pop(FRAMES)
         for field in self._frames:
-            refs = {name: columns[name] for name in _columns_of(field, columns)}
-            if not refs:  # it was gathered on a device
-                continue
-            pixels, start = decoding.decode(flat(refs.values()), frames, field.size, threads=True), 0
-            for name, part in refs.items():
-                columns[name] = pixels[start : start + part.size].view(field.dtype).reshape(part.shape + field.shape)
-                start += part.size
+            if refs := {name: columns[name] for name in _columns_of(field, columns)}:
+                columns.update(images(refs, frames, field))
 
     def _obs(self, columns: Columns, prefix: str) -> Any:
         return self._space.nest(columns, prefix) if prefix + self._first in columns else None

@@ -13,7 +13,7 @@ from distreplay.core.errors import DiskFull, InputError, RunError
 from distreplay.core.files import make_folder
 from distreplay.core.rpc import ActorHandle, LocalHandle
 from distreplay.core.validation import number, whole
-from distreplay.replay.batch import Batch, Sequences, Unpacker
+from distreplay.replay.batch import Batch, ImageMaker, Sequences, Unpacker, decode_images
 from distreplay.replay.encode import check_keys, check_priorities, encode, with_priorities
 from distreplay.replay.episode import Episode
 from distreplay.replay.io.loading import SavedReplay, holds_journal
@@ -197,12 +197,14 @@ class ReplayBuffer:
         decode: bool = True,
         sequences: bool = False,
         on_device: bool = False,
+        images: ImageMaker = decode_images,
     ) -> Batches:
         """Iterate for ever over batches, windows of a `length`, or `sequences`. It waits while there are none.
 
         Any add or update shows within `max_staleness` batches. A function `beta` is called for each batch.
         Without `decode`, floats that are stored as bytes come as bytes.
         With `on_device`, a shard beside a learner gives its observations as tensors there, which are never decoded.
+        `images` makes the images from the frames of any other shard.
         """
         _check_draw(batch_size, 0 if callable(beta) else beta)
         whole("max_staleness", max_staleness, least=0)
@@ -222,7 +224,7 @@ class ReplayBuffer:
         def finish(columns: Columns) -> Any:
             now = beta() if callable(beta) else beta
             _check_draw(batch_size, now)
-            return self._unpack(columns, request.by, now, decode)
+            return self._unpack(columns, request.by, now, decode, images)
 
         return Batches(self._sampler, request, batch_size, max_staleness, finish)
 

@@ -20,6 +20,7 @@ from distreplay.learning.rates import ScheduledRates
 from distreplay.learning.settings import LearnerSettings
 from distreplay.learning.shard_device import TorchDevice
 from distreplay.learning.source import ReplaySource
+from distreplay.learning.stacks import StackBuilder
 from distreplay.learning.threads import ThreadChoice
 from distreplay.learning.transfer import PinnedTransfer, Transfer
 from distreplay.replay.buffer import ReplayBuffer
@@ -83,18 +84,20 @@ def make_learner(
     else:
         router = ShardRouter(shards, replay.shards, supervised=True)
     remote = on_ray or router.remote
+    transfer = PinnedTransfer(device) if hardware.is_gpu else Transfer()
     source = ReplaySource(
         replay=ReplayBuffer.attach(replay, router, sampling_seed),
         agent=agent,
         memory_size=network.memory_size,
         batch_size=settings.batch_size,
         max_staleness=max_staleness,
+        images=StackBuilder(transfer, device),
     )
 
     learner = Learner(
         agent=network,
         source=source,
-        transfer=PinnedTransfer(device) if hardware.is_gpu else Transfer(),
+        transfer=transfer,
         step=FastUpdate(network, agent.settings, settings, device, remote, stop_requested),
         rates=ScheduledRates(network, agent.settings, device),
         threads=ThreadChoice(threads, threads if hardware.is_gpu else max(threads, most_threads), not router.remote),

@@ -1,6 +1,7 @@
 """From references to pixels. The work is done in parts, by calls that release the GIL."""
 
 import contextlib
+import math
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
@@ -13,24 +14,30 @@ from distreplay.core.machine import usable_cpus
 from distreplay.replay.frames.codecs import CODECS
 
 PART_BYTES = 2**22  # of pixels. A part's scratch space stays in the cache, and a part seldom needs the GIL.
-MAX_THREADS = 8
+LEAST_PART_BYTES = 2**19  # a smaller part does not pay for a thread
 _NONE, _PLAIN = -1, 0  # in place of a codec's id: no blob, and one that is not compressed
 
 
-def decode(refs: np.ndarray, frames: np.ndarray, size: int, threads: bool = False) -> np.ndarray:
-    """Return the frames of `size` bytes that (N,) references into `frames` name, as (N, size).
+def decode(
+    refs: np.ndarray, frames: np.ndarray, size: int, threads: bool = False, out: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the frames of `size` bytes that (N,) references into `frames` name, as (N, size), in any `out`.
 
-    With `threads`, other threads take parts of the work.
+    With `threads`, the work is shared among as many threads as there are cores.
     """
-    out, frames = np.empty((len(refs), size), np.uint8), frames.view()
+    if out is None:
+        out = np.empty((len(refs), size), np.uint8)
+    frames = frames.view()
     frames.flags.writeable = False  # as those that came through Ray are, so that Numba compiles only once
     blobs = np.empty((len(refs), 2, 2), np.int64)  # the start and size of each frame's base, then of its own blob
     blobs[:, 0, 0], blobs[:, 0, 1] = refs["start"] - refs["base"], refs["base_size"]
     blobs[:, 1, 0], blobs[:, 1, 1] = refs["start"], refs["size"]
-    order, step = refs["start"].argsort(), max(PART_BYTES // size, 1)
+    cores = _cores() if threads else 1
+    order = refs["start"].argsort()
+    step = _part_rows(len(refs), size, cores)
     parts = [partial(_decode_part, blobs, order[i : i + step], frames, out) for i in range(0, len(refs), step)]
     futures: list[Future[None]] = []
-    if threads and len(parts) > 1:
+    if cores > 1 and len(parts) > 1:
         with contextlib.suppress(RuntimeError):  # once the main thread has ended, a pool takes no more work
             futures = [_pool().submit(part) for part in parts[:-1]]
     # This thread works from the other end, on the parts that none of the others has begun.
@@ -43,9 +50,22 @@ def decode(refs: np.ndarray, frames: np.ndarray, size: int, threads: bool = Fals
     return out
 
 
+def _part_rows(rows: int, size: int, cores: int) -> int:
+    """Return how many frames a part takes, so that each core gets as many parts."""
+    parts = cores * max(math.ceil(rows * size / (cores * PART_BYTES)), 1)
+    least = min(LEAST_PART_BYTES, PART_BYTES) // size
+    return max(math.ceil(rows / parts), least, 1)
+
+
+@cache
+def _cores() -> int:
+    return usable_cpus()
+
+
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(max(usable_cpus() - 1, 1), MAX_THREADS), "distreplay-frames")
+    """The caller's thread works too. The pool starts a thread only when a part waits for one."""
+    return ThreadPoolExecutor(_cores() - 1, "distreplay-frames")
 
 
 os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has the pool's queue, but none of its threads

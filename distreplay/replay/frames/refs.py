@@ -40,6 +40,13 @@ def flat(refs: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate([part.view(_BYTES).ravel() for part in refs]).view(REF)
 
 
+def distinct(refs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a reference to each frame that (N,) references name, and for each of those its index in the result."""
+    names = np.where(refs["size"] > 0, refs["start"], -1)  # the frame of zeros has no blob
+    _, first, index = np.unique(names, return_index=True, return_inverse=True)
+    return refs.view(_BYTES)[first].view(REF), index
+
+
 def collect(refs: Sequence[np.ndarray], read: ReadRanges) -> np.ndarray:
     """Return the blobs that some arrays of references need, each once, and point the references into the result."""
     every = flat(refs)
