@@ -112,6 +112,7 @@ class GoalFunctions:
             if self._takes_goals
             else layout.group("obs") + layout.group("action")
         )
+        self._forms = [(desired, achieved, _form(desired) == _form(achieved)) for desired, achieved in self.pairs]
         desired, achieved = self.pairs[0]
         is_converted = any(field.stack or field.frame or field.scaled for field in self.pairs[0])
         self._takes_stored_goals = self._takes_goals and not is_converted and desired.dtype == achieved.dtype
@@ -161,9 +162,8 @@ class GoalFunctions:
     def achieved(self, words: np.ndarray, slots: np.ndarray) -> Columns:
         """Return the achieved goals in `slots`, in the form in which desired goals are stored."""
         goals = {}
-        for desired, achieved in self.pairs:
+        for desired, achieved, same in self._forms:
             values = read(words, achieved, slots)
-            same = (desired.inline.dtype, desired.inline.scaled) == (achieved.inline.dtype, achieved.inline.scaled)
             goals[desired.name] = values if same else self.as_stored(desired, self._decode(achieved, values))
         return goals
 
@@ -220,7 +220,8 @@ class GoalFunctions:
         out = np.empty((2, len(at), achieved.size), np.uint8)
         pair_goals(words, at, achieved.offset, as_bytes(goals[desired.name]), owner, out)
         pair = np.ndarray((2, len(at), *achieved.shape), achieved.dtype, out)
-        return pair[0], pair[1], {name: read(words, field, at) for name, field in self._info.items()}
+        info = {name: read(words, field, at) for name, field in self._info.items()} if self._info else {}
+        return pair[0], pair[1], info
 
 
 def stored_rewards(words: np.ndarray, at: np.ndarray) -> np.ndarray:
@@ -241,7 +242,7 @@ def _copy_of_row(value: Any, row: int) -> Any:
     if isinstance(value, tuple):  # most items are arrays, for which this saves a call
         return tuple([item[row].copy() if type(item) is np.ndarray else _copy_of_row(item, row) for item in value])
     if isinstance(value, _MAPPING):
-        return {key: _copy_of_row(item, row) for key, item in value.items()}
+        return {key: _copy_of_row(item, row) for key, item in value.items()} if value else {}
     return None if value is None else value[row].copy()
 
 
@@ -260,6 +261,10 @@ def _batch_of_one(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _batch_of_one(item) for key, item in value.items()}
     return None if value is None else np.array([value])
+
+
+def _form(field: Field) -> tuple[np.dtype, bool]:
+    return field.inline.dtype, field.inline.scaled
 
 
 def _following(words: np.ndarray, at: np.ndarray) -> np.ndarray:

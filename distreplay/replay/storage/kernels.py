@@ -105,6 +105,16 @@ def put_rows(target: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
         copy_field(into + row * size, source + i * size, size)
 
 
+@kernel(**UNCOUNTED)
+def put_rows_twice(out: np.ndarray, first: int, second: int, size: int, rows: np.ndarray, values: np.ndarray) -> None:
+    """Like `put_rows`, for the two columns of `size` bytes a row that start at `first` and `second` in `out`."""
+    target = np.int64(out.ctypes.data)
+    source = np.int64(values.ctypes.data)
+    for i, row in enumerate(rows):
+        copy_field(target + first + row * size, source + i * size, size)
+        copy_field(target + second + row * size, source + i * size, size)
+
+
 @kernel()
 def write_floats(words: np.ndarray, offset: int, values: np.ndarray) -> bool:
     """Copy float32 `values` (N, ...) into consecutive rows, and return whether all are finite."""

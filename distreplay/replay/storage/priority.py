@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from distreplay.core.jit import kernel
+from distreplay.core.jit import UNCOUNTED, kernel
 from distreplay.replay.options import SequenceSpec
 from distreplay.replay.storage.intrinsics import prefetch
 from distreplay.replay.storage.layout import AHEAD, BEHIND, FLAGS, INTERVENED, PIECE, STEP
@@ -89,10 +89,12 @@ class Priority:
         return _max_value(self.values, self._drawable, self._maxima)
 
     def update(self, slots: np.ndarray, values: np.ndarray) -> None:
-        _assign(self.values, self._drawable, self._maxima, slots, values)
+        weights = np.empty(len(slots))
+        _assign(self.values, self._drawable, self._maxima, slots, values, self.alpha, weights)
         if self._steps:
-            self._reweigh(self._steps, 1, slots)
-        self._tell_windows(slots, updated=True)
+            self._steps.set(slots, weights)
+        if self.windows:
+            self._tell_windows(slots, updated=True)
 
     def values_changed(self, slots: np.ndarray) -> None:
         """Take in an `update` that was made through another `Priority` with the same values."""
@@ -253,8 +255,17 @@ def _weigh_range(
     raise_to(leaves, alpha)
 
 
-@kernel()
-def _assign(values: np.ndarray, drawable: np.ndarray, maxima: np.ndarray, slots: np.ndarray, new: np.ndarray) -> None:
+@kernel(**UNCOUNTED)
+def _assign(
+    values: np.ndarray,
+    drawable: np.ndarray,
+    maxima: np.ndarray,
+    slots: np.ndarray,
+    new: np.ndarray,
+    alpha: float,
+    weights: np.ndarray,
+) -> None:
+    """Give some slots `new` values, and fill `weights` with those of their single steps."""
     for slot in slots:
         prefetch(np.int64(values.ctypes.data) + 8 * slot)
         prefetch(np.int64(drawable.ctypes.data) + slot)
@@ -266,6 +277,8 @@ def _assign(values: np.ndarray, drawable: np.ndarray, maxima: np.ndarray, slots:
             elif values[slot] == maxima[block]:
                 maxima[block] = np.nan
         values[slot] = new[i]
+        weights[i] = new[i] if drawable[slot] else 0.0
+    raise_to(weights, alpha)
 
 
 @kernel()

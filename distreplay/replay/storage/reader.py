@@ -11,6 +11,8 @@ from distreplay.replay.storage.relabel import Relabelled
 from distreplay.replay.storage.rows import IDENTITY, Columns, ReadAll, observe, observed_slots, read
 from distreplay.replay.storage.store import UNLIMITED
 
+_RETURNS = tuple(map(np.dtype, ("i4", "i8", "f4", "f4", "?", "?")))  # of the columns that `kernels.returns` fills
+
 
 class Reader:
     """Gathers columns from a store's rows, or from those of a few episodes. Values keep their stored dtype.
@@ -29,6 +31,7 @@ class Reader:
         self._state = None if state is None else layout.fields[f"extra/{state}"]
         flat = [field for field in self._obs if not field.stack]
         self._read_all = ReadAll([*IDENTITY, *flat, *self._per_step], flat)
+        self._has_more_obs = len(flat) < len(visible)  # than it reads
         clip = self._spec.reward_clip
         self._bounds = (float(clip.low), float(clip.high)) if clip else (-np.inf, np.inf)
         self._clips_sum = clip is not None and clip.on == "sum"
@@ -59,10 +62,12 @@ class Reader:
         taken, following, reward, discount, terminated, truncated = self._returns(words, slots, n, bounds, new)
         if self._clips_sum:
             reward = reward.clip(*self._bounds)
-        columns = self._read_all(words, slots, following)
+        changed, goals = (new.changed, new.goals) if new else (None, {})
+        columns = self._read_all(words, slots, following, changed, goals)
         columns.update(reward=reward, discount=discount, terminated=terminated, truncated=truncated)
-        self._add_obs(columns, "", words, slots, new)
-        self._add_obs(columns, "next_", words, following, new)
+        if self._has_more_obs:
+            self._add_obs(columns, "", words, slots, new)
+            self._add_obs(columns, "next_", words, following, new)
         self._add_derived(columns, words, slots, new)
         if derived.steps:
             columns["extra/steps"] = taken
@@ -155,8 +160,8 @@ class Reader:
         new: Relabelled | None,
         to_go: np.ndarray | None = None,
     ) -> tuple:
-        kinds = np.int32, np.int64, np.float32, np.float32, np.bool_, np.bool_
-        out = tuple([np.empty(len(slots), kind) for kind in kinds])
+        count = len(slots)
+        out = tuple([np.empty(count, kind) for kind in _RETURNS])
         args = (words, slots, int(n), float(self._spec.gamma), *bounds, out)
         if to_go is None:
             kernels.returns(*args)
@@ -201,8 +206,9 @@ class Reader:
         for field in self._mirrored:
             columns[prefix + field.name] = observed_slots(words, field, slots)
         for field in self._obs:
-            if (name := prefix + field.name) not in columns:
-                columns[name] = observe(words, field, slots)
+            if (name := prefix + field.name) in columns:
+                continue
+            columns[name] = observe(words, field, slots)
             if new is not None and field.name in new.goals:
                 values = columns[name]
                 between = values.ndim - 1 - len(field.shape)  # the axes of time and of a stack

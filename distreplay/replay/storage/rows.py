@@ -79,11 +79,17 @@ class ReadAll:
         self._lines = np.array([(0, at) for at in _lines(now)] + [(1, at) for at in _lines(later)]).reshape(-1, 2)
         self._count = -1
 
-    def __call__(self, words: np.ndarray, slots: np.ndarray, following: np.ndarray) -> Columns:
+    def __call__(
+        self, words: np.ndarray, slots: np.ndarray, following: np.ndarray, rows: np.ndarray | None, new: Columns
+    ) -> Columns:
+        """In some `rows`, the fields that are read at both slots take any `new` values, by the field's name."""
         if len(slots) != self._count:
             self._prepare(len(slots))
         out = np.empty(self._bytes, np.uint8)
         kernels.gather_all(words, slots, following, self._plan, self._lines, out)
+        for name, values in new.items():
+            if place := self._places.get(name):
+                kernels.put_rows_twice(out, *place, rows, as_bytes(values))
         return {name: np.ndarray(shape, dtype, out, start) for name, shape, dtype, start in self._views}
 
     def _prepare(self, count: int) -> None:
@@ -96,6 +102,8 @@ class ReadAll:
             self._views.append(("next_" * later + field.name, (count, *field.shape), field.dtype, self._bytes))
             self._bytes += -(-count * field.size // 64) * 64
         self._plan = np.array(plan, np.int64)
+        starts = {name: start for name, _, _, start in self._views}
+        self._places = {f.name: (starts[f.name], starts["next_" + f.name], f.size) for f, later in self._parts if later}
 
 
 def _lines(fields: Sequence[Field]) -> list[int]:

@@ -3,11 +3,10 @@
 import numpy as np
 
 from distreplay.core.jit import UNCOUNTED, kernel
-from distreplay.replay.storage.choosing import FAN, choose_child
+from distreplay.replay.storage.choosing import FAN, choose_child, sum_children
 from distreplay.replay.storage.intrinsics import prefetch
 
 BLOCK = 256  # leaves that share one cached minimum or maximum
-_1, _2, _3 = np.uint64(1), np.uint64(2), np.uint64(3)  # with unsigned indices, Numba adds no check for negative ones
 
 
 class SumTree:
@@ -62,12 +61,6 @@ class SumTree:
         return slots, fractions
 
 
-@kernel(inline="always")
-def _sum4(nodes: np.ndarray, first: np.uint64, skip: int) -> float:
-    at = first + np.uint64(skip)
-    return (nodes[at] + nodes[at + _1]) + (nodes[at + _2] + nodes[at + _3])
-
-
 @kernel(**UNCOUNTED)
 def _set(nodes: np.ndarray, starts: np.ndarray, minima: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
     for i in range(len(slots)):
@@ -83,9 +76,8 @@ def _set(nodes: np.ndarray, starts: np.ndarray, minima: np.ndarray, slots: np.nd
 
 @kernel(inline="always")
 def _sum_children(nodes: np.ndarray, starts: np.ndarray, level: int, parent: int) -> None:
-    at = np.uint64(starts[level] + parent * FAN)
-    total = (_sum4(nodes, at, 0) + _sum4(nodes, at, 4)) + (_sum4(nodes, at, 8) + _sum4(nodes, at, 12))
-    nodes[np.uint64(starts[level + 1] + parent)] = total
+    children = np.int64(nodes.ctypes.data) + 8 * (starts[level] + parent * FAN)
+    nodes[np.uint64(starts[level + 1] + parent)] = sum_children(children)  # unsigned: Numba adds no check for < 0
 
 
 @kernel(**UNCOUNTED)
