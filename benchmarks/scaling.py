@@ -96,13 +96,17 @@ def cpu_of(groups, work):
     return np.maximum(after - before - (read() - after) * seconds / 2, 0)
 
 
+def ray_daemons():
+    return [child for child in psutil.Process().children(recursive=True) if child.name() in ("raylet", "gcs_server")]
+
+
 def replay_costs(load, workers):
     import ray
 
     steps, pushes, count, size = LOADS[load]
     print(f"\n{load}: µs of CPU, and bytes\n| shards | workers | a step: worker | shard | bytes |", end="")
     print(" a batch: learner | shards | Ray's own | all | bytes |\n" + "|---" * 10 + "|")
-    daemons = [child for child in psutil.Process().children(recursive=True) if child.name() in ("raylet", "gcs_server")]
+    daemons = ray_daemons()
     for shards in (1, 2, 4, 8, 16):
         with buffer(load, shards) as replay:
             pushers = workers[: 2 * shards]

@@ -1,11 +1,12 @@
 """The iterator that `batches` returns."""
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from distreplay.replay.routing.outbox import Call
 from distreplay.replay.routing.sampler import Bundle, Sampler
@@ -13,7 +14,6 @@ from distreplay.replay.storage.drawing import DrawRequest, Totals
 from distreplay.replay.storage.rows import Columns, slice_rows
 from distreplay.replay.storage.shard import Shard
 
-IN_FLIGHT = 2  # bundles
 MAX_BUNDLE_BYTES = 8_000_000
 WARN_SECONDS = 30.0
 _PAUSE = 0.02  # between questions to empty shards
@@ -29,12 +29,34 @@ class Starved(Enum):
     NO_ANSWER = "a shard has not answered"
 
 
-class Batches:
-    """Yields batches for ever, and waits while there is nothing to draw.
+class Pace(NamedTuple):
+    """How batches are fetched: a call has a cost of its own, so it asks each shard for a bundle of them."""
 
-    From remote shards it fetches bundles ahead. A change reaches a shard with the next request, its new mass
-    comes back with the answer, and a later request uses that mass: so it shows within 2·IN_FLIGHT + 2 bundles.
-    """
+    bundle: int  # batches
+    lead: int  # the next bundle is asked for when this many batches are left before it; 0: when it is needed
+
+    @classmethod
+    def within(cls, max_staleness: int, batch_bytes: int) -> Self:
+        """Choose the largest bundle that leaves a lead of half a bundle, and a lead of up to two."""
+        bundle = max(min(2 * max_staleness // 5, MAX_BUNDLE_BYTES // batch_bytes), 1)
+        if 5 * bundle <= max_staleness:
+            return cls(bundle, 2 * bundle)
+        return cls(bundle, max(min(max_staleness - 2 * bundle, bundle), 0))
+
+    @property
+    def staleness(self) -> int:
+        """The most batches until a change shows.
+
+        A change that just misses a request meets the next, a bundle later. The new masses come with its answer, which
+        is opened after the lead. The first request from then on is split by them, and is opened a lead after that.
+        """
+        if not self.lead:
+            return 0
+        return self.bundle + math.ceil(self.lead / self.bundle) * self.bundle + self.lead
+
+
+class Batches:
+    """Yields batches for ever, and waits while there is nothing to draw. From remote shards it fetches ahead."""
 
     def __init__(
         self, sampler: Sampler, request: DrawRequest, size: int, max_staleness: int, finish: Callable[[Columns], Any]
@@ -47,10 +69,10 @@ class Batches:
         self._finish = finish
         self._may_fail = sampler.may_fail_midway(request)
         batch_bytes = size * sampler.plan.layout.drawn_bytes(request.length, request.ends_only, decode=False)
-        span = 2 * IN_FLIGHT + 2
-        self._ahead = self._router.remote and max_staleness >= span
-        self._bundle = max(min(max_staleness // span, MAX_BUNDLE_BYTES // batch_bytes), 1) if self._ahead else 1
-        self.staleness = span * self._bundle if self._ahead else 0  # batches, at most, until a change shows
+        pace = Pace.within(max_staleness if self._router.remote else 0, batch_bytes)
+        self._bundle = pace.bundle
+        self._lead = pace.lead
+        self.staleness = pace.staleness  # batches, at most, until a change shows
         self._in_flight: deque[Bundle] = deque()
         self._totals: list[Totals] = []
         self._totals_calls: list[Call[Totals] | None] = []
@@ -70,15 +92,14 @@ class Batches:
 
     def get(self, timeout: float) -> Any:
         """Return the next batch, or None after `timeout` seconds. Calls in flight are kept for the next try."""
-        if not self._left:
-            deadline = time.monotonic() + timeout
-            try:
-                came = self._sampler.attempt(self._fetch, deadline) if self._may_fail else self._fetch(deadline, 0)
-            except Exception:
-                self.close()  # or priority updates would wait for a next request that may never come
-                raise
-            if not came:
+        try:
+            if not self._left and not self._refill(time.monotonic() + timeout):
                 return None
+            while self._left + self._bundle * len(self._in_flight) <= self._lead:
+                self._request_bundle(0)
+        except Exception:
+            self.close()  # or priority updates would wait for a next request that may never come
+            raise
         start = (self._bundle - self._left) * self._size
         batch = self._finish(slice_rows(self._columns, start, start + self._size))
         self._left -= 1  # last, so that a batch whose beta was refused is the next one again
@@ -112,6 +133,9 @@ class Batches:
         if self._open:
             self._router.prefetchers -= 1
 
+    def _refill(self, deadline: float) -> bool:
+        return self._sampler.attempt(self._fetch, deadline) if self._may_fail else self._fetch(deadline, 0)
+
     def _fetch(self, deadline: float, attempt: int) -> bool:
         """Wait for the next bundle of batches, and return whether it came by the deadline."""
         if len(self._router.handles) == 1 and not self._router.remote:
@@ -122,10 +146,10 @@ class Batches:
                 self._columns = columns
                 self._left = 1
         while not self._left:
-            if not self._in_flight and not (self._ahead and self._totals) and not self._refresh(deadline, attempt):
-                return False
-            with self._lock:
-                self._request_bundles(attempt)
+            if not self._in_flight:
+                if not (self._lead and self._totals) and not self._refresh(deadline, attempt):
+                    return False
+                self._request_bundle(attempt)
             if not self._router.wait(self._in_flight[0].calls, deadline - time.monotonic()):
                 return False
             with self._lock:
@@ -133,8 +157,6 @@ class Batches:
                 if columns is not None:
                     self._columns = columns
                     self._left = self._bundle
-                    if self._ahead:
-                        self._request_bundles(attempt)
             if columns is None and not any(totals.mass for totals in self._totals):
                 if time.monotonic() >= deadline:
                     return False
@@ -152,10 +174,10 @@ class Batches:
         self._totals = self._router.receive_all(calls, Totals())
         return True
 
-    def _request_bundles(self, attempt: int) -> None:
-        if self._ahead and not self._open:
-            self._open = True
-            self._router.prefetchers += 1
-        while len(self._in_flight) < (IN_FLIGHT if self._ahead else 1):
+    def _request_bundle(self, attempt: int) -> None:
+        with self._lock:
+            if self._lead and not self._open:
+                self._open = True
+                self._router.prefetchers += 1
             split = self._sampler.split(self._totals, self._size, self._bundle)
             self._in_flight.append(Bundle(self._sampler, self._request, split, attempt))
