@@ -16,7 +16,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from benchmarks.common import machine
 from distreplay import __version__
@@ -230,13 +230,30 @@ def shards():
     yield row("The same, and `update_priorities`", "µs", found["distreplay_shards_blocking"])
 
 
+def many_shards():
+    from benchmarks.speed.shards import measure
+
+    few, many = (by_role.sum(1).tolist() for by_role in measure().values())
+    yield row("CPU of all processes for a batch of 256 from 16 shards", "µs", many, {"itself with 2": few})
+
+
 def insert():
     ours, theirs = race(distreplay_insert=1000, cpprb_insert=1000).values()
     yield row("Insert 1,000 steps with priorities", "µs", ours, {"cpprb": theirs})
 
 
 def hindsight():
-    ours, theirs = race(distreplay_hindsight=1000, sb3_hindsight=300).values()
+    def turn(ask):
+        """Microseconds a call, over at least 20 s."""
+        seconds = []
+        while sum(seconds) * 1000 < 20:
+            seconds.append(ask(1000))
+        return mean(seconds) * 1e6
+
+    with contender("buffers.py", "distreplay_hindsight") as us, contender("buffers.py", "sb3_hindsight") as them:
+        for ask in (us, them):
+            ask(1000)
+        ours, theirs = turns({"ours": partial(turn, us), SB3: partial(turn, them)}).values()
     yield row("Hindsight, priorities and 3-step returns", "µs", ours, {f"{SB3}'s plain draw": theirs})
 
 
@@ -275,10 +292,11 @@ PARTS = {
     "insert": insert,
     "draw": draw,
     "shards": shards,
+    "many_shards": many_shards,
+    "hindsight": hindsight,
 }
 SLOW_PARTS = {
     "cheetah": cheetah,
-    "hindsight": hindsight,
     "waiting": waiting,
     "sb3": partial(slow_sac, SB3, "sb3_sac"),
     "sb3_reach": partial(reach, SB3, "sb3_reach"),
