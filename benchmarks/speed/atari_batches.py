@@ -23,7 +23,7 @@ SECONDS = 20
 
 RUN = "env.id=ALE/MsPacman-v5 env.atari=true env.frame_stack=4 workers.count=1 workers.envs=1"
 RUN += f" replay.capacity={CAPACITY} replay.min_size={CAPACITY * 9 // 10} replay.n_step=3 replay.priority.alpha=0.6"
-RUN += f" replay.on_learner=true learner.batch_size={BATCH_SIZE} learner.device=cpu learner.threads=1"
+RUN += f" replay.on_learner=true learner.batch_size={BATCH_SIZE} learner.device=cpu"
 RUN += " learner.updates_per_step=null eval.max_steps=100"
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distreplay.core.errors import RunError
 from distreplay.core.machine import format_bytes
+from distreplay.replay.storage.layout import Field
 
 
 class TorchDevice:
@@ -16,10 +17,10 @@ class TorchDevice:
 
     def __init__(self, device: torch.device | str) -> None:
         self._device = torch.device(device)
-        self._is_host = self._device.type == "cpu"
+        self.is_host = self._device.type == "cpu"
 
     def table(self, rows: int, width: int, dtype: np.dtype) -> Tensor:
-        if self._is_host:  # NumPy asks for huge pages, in which random rows are found faster
+        if self.is_host:  # NumPy asks for huge pages, in which random rows are found faster
             return torch.from_numpy(np.empty((rows, width), dtype))
         try:
             return torch.empty((rows, width), dtype=_torch_dtype(dtype), device=self._device)
@@ -29,25 +30,23 @@ class TorchDevice:
                 "observations. Lower replay.capacity, or set replay.on_learner=false."
             ) from None
 
-    def table_for(self, values: np.ndarray) -> Tensor:
-        rows, width = values.shape
-        return torch.from_numpy(values) if self._is_host else self.table(rows, width, values.dtype)
-
     def write(self, table: Tensor, start: int, values: np.ndarray) -> None:
-        # Torch skips a copy of a view onto itself.
         table[start : start + len(values)].copy_(self._staged(values), non_blocking=True)
 
     def upload(self, values: np.ndarray) -> Tensor:
         return self._staged(values).to(self._device, non_blocking=True)
 
-    def take(self, table: Tensor, index: np.ndarray, dtype: np.dtype, shape: tuple[int, ...], padded: bool) -> Tensor:
-        flat = index.ravel()
-        if padded and len(padding := np.flatnonzero(flat < 0)):
-            rows = table.index_select(0, self.upload(flat.clip(0)))
-            rows.index_fill_(0, self.upload(padding), 0)
-        else:
-            rows = table.index_select(0, self.upload(flat))
-        return rows.view(_torch_dtype(dtype)).view(index.shape + shape)
+    def take(self, table: Tensor, indices: Sequence[np.ndarray], field: Field, padded: bool) -> list[Tensor]:
+        # On a CPU a large gather empties the caches, and the code after it runs slowly. So none comes between two.
+        uploaded = [self.upload(index.ravel().clip(0) if padded else index.ravel()) for index in indices]
+        gathered = [table.index_select(0, index) for index in uploaded]
+        dtype = _torch_dtype(field.dtype)
+        values = []
+        for rows, index in zip(gathered, indices, strict=True):
+            if padded and len(padding := np.flatnonzero(index < 0)):
+                rows.index_fill_(0, self.upload(padding), 0)
+            values.append(rows.view(dtype).view(index.shape + field.shape))
+        return values
 
     def join(self, parts: Sequence[Tensor], order: np.ndarray | None) -> Tensor:
         # As bytes, since torch cannot index every dtype, such as uint16.
@@ -59,7 +58,7 @@ class TorchDevice:
     def _staged(self, values: np.ndarray) -> Tensor:
         """Return values in memory from which the device copies them in its own time, though they may change."""
         tensor = torch.from_numpy(values)
-        if self._is_host:
+        if self.is_host:
             return tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
 

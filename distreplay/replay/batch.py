@@ -12,7 +12,7 @@ from distreplay.replay.frames.refs import flat
 from distreplay.replay.options import Hindsight
 from distreplay.replay.storage import kernels
 from distreplay.replay.storage.layout import Field, Layout
-from distreplay.replay.storage.rows import FRAMES, MIN_RELATIVE_PROB, ON_DEVICE, RELATIVE_PROB, Columns
+from distreplay.replay.storage.rows import FRAMES, MIN_RELATIVE_PROB, ON_DEVICE, RELATIVE_PROB, Columns, columns_of
 
 # The fields that `Batch` and `Sequences` have before and after `weight`, in their order.
 _BEFORE_WEIGHT = itemgetter("reward", "discount", "terminated", "truncated", "key", "relabelled")
@@ -107,7 +107,7 @@ class Unpacker:
         if FRAMES in columns:
             self._add_images(columns, images)
         for field in self._scaled if decode else ():
-            for name in _columns_of(field, columns):
+            for name in columns_of(field, columns):
                 columns[name] = field.decode(columns[name])
         if ON_DEVICE in columns:
             gathered: Any = columns.pop(ON_DEVICE)
@@ -131,7 +131,7 @@ class Unpacker:
         """Put images in the place of references. A field that a mirror has gathered has none."""
         frames = columns.pop(FRAMES)
         for field in self._frames:
-            if refs := {name: columns[name] for name in _columns_of(field, columns)}:
+            if refs := {name: columns[name] for name in columns_of(field, columns)}:
                 columns.update(images(refs, frames, field))
 
     def _obs(self, columns: Columns, prefix: str) -> Any:
@@ -142,7 +142,3 @@ class Unpacker:
             return np.ones(len(columns["key"]), np.float32), 1.0
         rarest = columns[MIN_RELATIVE_PROB][0] if self._spec.priorities[by].normalize == "buffer" else np.inf
         return kernels.importance_weights(columns[RELATIVE_PROB], rarest, float(beta))
-
-
-def _columns_of(field: Field, columns: Columns) -> list[str]:
-    return [name for name in (field.name, "next_" + field.name, "final_" + field.name) if name in columns]

@@ -87,6 +87,21 @@ def test_the_mirror_follows_a_store_of_demonstrations_as_it_grows():
         assert (batch.obs[100:, 0] == 1000 * (batch.episode[100:] - 1) + batch.step[100:]).all()
 
 
+def test_the_mirror_follows_a_persons_steps_as_they_move_and_episodes_that_are_set_aside():
+    replay = buffer(40, MirroredApart, CAMERA, demo_share=0.5)
+    added = [sampled(CAMERA, 5, number) for number in range(20)]
+    added[0].info = {"is_intervention": np.ones(5, bool)}
+    replay.add(added[0])
+    for number in range(1, 20):
+        replay.add(added[number])
+        replay.set_aside([number - 1] if number > 1 else [])
+        batch = replay.sample(10)
+        assert batch.episode.tolist() == [number] * 5 + [0] * 5
+        for key in CAMERA:
+            expected = [added[e].obs[key][t + 1] for e, t in zip(batch.episode, batch.step, strict=True)]
+            assert np.array_equal(batch.next_obs[key], expected)
+
+
 def test_one_shard_is_drawn_from_by_priority_with_its_true_weights():
     replay = buffer(20, Mirrored, priority=Prioritized(alpha=1, eps=0, normalize="buffer"))
     priorities = np.array([1.0, 2, 5, 8])

@@ -10,14 +10,19 @@ from distreplay.learning.shard_device import TorchDevice
 from distreplay.replay.storage.shard import Shard
 
 
-class SeparateMemory(TorchDevice):
+class SeparateMemory:
     """The CPU, with tables that share nothing with the rows, as a GPU's do. They start as rubbish."""
 
-    def table(self, rows, width, dtype):
-        return super().table(rows, width, dtype).fill_(77)
+    is_host = False
 
-    def table_for(self, values):
-        return self.table(*values.shape, values.dtype)
+    def __init__(self, device):
+        self._device = TorchDevice(device)
+
+    def table(self, rows, width, dtype):
+        return self._device.table(rows, width, dtype).fill_(77)
+
+    def __getattr__(self, name):
+        return getattr(self._device, name)
 
 
 class Mirrored(ReplayBuffer):

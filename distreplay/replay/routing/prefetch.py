@@ -100,8 +100,12 @@ class Batches:
         except Exception:
             self.close()  # or priority updates would wait for a next request that may never come
             raise
-        start = (self._bundle - self._left) * self._size
-        batch = self._finish(slice_rows(self._columns, start, start + self._size))
+        if self._bundle == 1:
+            columns = self._columns.copy()  # `finish` changes it
+        else:
+            start = (self._bundle - self._left) * self._size
+            columns = slice_rows(self._columns, start, start + self._size)
+        batch = self._finish(columns)
         self._left -= 1  # last, so that a batch whose beta was refused is the next one again
         return batch
 

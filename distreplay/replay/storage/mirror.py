@@ -13,31 +13,30 @@ from distreplay.replay.frames.decoding import decode
 from distreplay.replay.frames.refs import REF
 from distreplay.replay.options import Hindsight
 from distreplay.replay.storage.layout import Field, Layout
-from distreplay.replay.storage.rows import FRAMES, ON_DEVICE, Columns
+from distreplay.replay.storage.rows import FRAMES, ON_DEVICE, Columns, columns_of
 from distreplay.replay.storage.store import Store
 
 Tensor = Any  # torch's, which the buffer does not import
 
 COPIED_BYTES = 2**24  # of a table at a time
-PREFIXES = ("", "next_", "final_")  # of the names of a draw's observations
 
 
 class Device(Protocol):
     """What a mirror needs of a device. No call waits for it."""
 
+    is_host: bool  # its memory is the host's
+
     def table(self, rows: int, width: int, dtype: np.dtype) -> Tensor:
         """Return a (rows, width) tensor of any content."""
-
-    def table_for(self, values: np.ndarray) -> Tensor:
-        """Return a tensor to `write` these values to. Where the device's memory is the host's, it is a view of them."""
 
     def write(self, table: Tensor, start: int, values: np.ndarray) -> None:
         """Copy values to the rows from `start` on."""
 
-    def upload(self, values: np.ndarray) -> Tensor: ...
+    def upload(self, values: np.ndarray) -> Tensor:
+        """Return the values on the device. If that `is_host`, they are not copied."""
 
-    def take(self, table: Tensor, index: np.ndarray, dtype: np.dtype, shape: tuple[int, ...], padded: bool) -> Tensor:
-        """Return some rows, each seen as a value of `dtype` and `shape`. If `padded`, -1 in `index` gives zeros."""
+    def take(self, table: Tensor, indices: Sequence[np.ndarray], field: Field, padded: bool) -> list[Tensor]:
+        """Return the rows at each of `indices`, as values of the field. If they are `padded`, -1 gives zeros."""
 
     def join(self, parts: Sequence[Tensor], order: np.ndarray | None) -> Tensor:
         """Concatenate tensors, and take their rows in any `order`."""
@@ -71,19 +70,20 @@ class Mirror:
         self.fields = mirrored_fields(store.layout, hindsight)
         self._store = store
         self._device = device
+        # In the host's memory, a table can be a view of the rows, unless it is of frames.
+        self._copied = [field for field in self.fields if field.frame or not device.is_host]
         self._tables: dict[str, Tensor] = {}
         self._allocate()
 
     def gather(self, columns: Columns, padded: bool) -> None:
         """Replace the columns of its fields, which hold slots, by the entry `ON_DEVICE` with their values."""
         self._catch_up()
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for field in self.fields:
-            table = self._tables[field.name]
-            inline = field.inline
-            for prefix in PREFIXES:
-                if (name := prefix + field.name) in columns:
-                    tensors[name] = self._device.take(table, columns.pop(name), inline.dtype, inline.shape, padded)
+            names = columns_of(field, columns)
+            slots = [columns.pop(name) for name in names]
+            values = self._device.take(self._tables[field.name], slots, field.inline, padded)
+            tensors.update(zip(names, values, strict=True))
         columns[ON_DEVICE] = Gathered(self._device, tensors)  # type: ignore[assignment]
 
     def _allocate(self) -> None:
@@ -91,11 +91,11 @@ class Mirror:
         self._head = 0  # the tables have the rows before this position
         self._tables.clear()  # first, so that the device need not hold both
         for field in self.fields:
-            if field.frame:
+            if field in self._copied:
                 unit = _unit(field)
-                table = self._device.table(len(self._rows), field.frame.size // unit.itemsize, unit)
+                table = self._device.table(len(self._rows), field.inline.size // unit.itemsize, unit)
             else:
-                table = self._device.table_for(self._values(field, 0, len(self._rows)))
+                table = self._device.upload(self._values(field, 0, len(self._rows)))
             self._tables[field.name] = table
 
     def _catch_up(self) -> None:
@@ -105,7 +105,7 @@ class Mirror:
         if self._head == store.head:
             return
         size = len(self._rows)
-        for field in self.fields:
+        for field in self._copied:
             position = max(self._head, store.tail)
             while position < store.head:
                 slot = position % size

@@ -42,6 +42,11 @@ def pool_frames(parts: Sequence[Columns]) -> tuple[list[Columns], np.ndarray]:
     return moved, np.concatenate([part[FRAMES] for part in parts])
 
 
+def columns_of(field: Field, columns: Columns) -> list[str]:
+    """Return the names under which a draw has an observation field."""
+    return [name for name in (field.name, "next_" + field.name, "final_" + field.name) if name in columns]
+
+
 def slice_rows(columns: Columns, start: int, stop: int) -> Columns:
     """Return views of some rows of a draw."""
     return {name: column if name == FRAMES else column[start:stop] for name, column in columns.items()}
