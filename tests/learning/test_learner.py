@@ -124,7 +124,7 @@ def test_sunrise_sorts_no_booleans():
 def two_learners(settings):
     learners, seen = [], [[], []]
     for rank in range(2):
-        plan, replay = plans(settings, (17,), 200)
+        plan, replay = plans(settings, (17,), 200, draws_seed=rank)
         replay.update_priorities(replay.keys(), np.arange(1, 201.0))
         options = LearnerSettings(count=2, device="cpu", batch_size=4)
         seed = np.random.SeedSequence(0)
@@ -146,7 +146,7 @@ def test_learners_draw_their_own_batches_weigh_them_as_one_and_stay_equal():
     for first, second in zip(*seen, strict=True):
         expected = np.concatenate([first.probability, second.probability]) ** -0.7
         np.testing.assert_allclose(np.concatenate([first.weight, second.weight]), expected / expected.max(), rtol=1e-5)
-    assert len(seen[0]) == 20 and not np.array_equal(seen[0][0].step, seen[1][0].step)
+    assert len(seen[0]) == 20 and sorted(seen[0][0].step) != sorted(seen[1][0].step)
     assert not changed(*(learner.agent.state() for learner in learners))
 
 

@@ -40,7 +40,7 @@ LOADS = {  # the agent, its observation and its batch
 }
 
 
-def plans(settings, shape, steps):
+def plans(settings, shape, steps, draws_seed=0):
     """An agent's plan, and a buffer of random steps for it."""
     rng, image, discrete = np.random.default_rng(0), len(shape) > 1, settings.action_kind == "discrete"
     obs = Space(box(shape, "uint8", 0, 255) if image else box(shape, "float32", -9, 9))
@@ -50,7 +50,7 @@ def plans(settings, shape, steps):
     options = buffer_options(settings.batch_specs, Prioritized())
     if cut := settings.recurrence:
         options["sequences"] = SequenceSpec(cut.length, cut.burn_in, cut.stride)
-    replay = ReplayBuffer(obs, action, 2 * steps, priority=Prioritized(), n_step=3, seed=0, **options)
+    replay = ReplayBuffer(obs, action, 2 * steps, priority=Prioritized(), n_step=3, seed=draws_seed, **options)
     for _ in range(steps // 100):
         seen = rng.integers(256, size=(101, *shape), dtype=np.uint8) if image else rng.random((101, *shape))
         taken = rng.integers(6, size=100) if discrete else rng.random((100, 6))
