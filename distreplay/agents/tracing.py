@@ -1,8 +1,8 @@
 """Lets an update take a path without NumPy or host reads while it is recorded for the compiler."""
 
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+import torch
 
 
 def tracing() -> bool:
-    """Whether the running update is being recorded, so that only its torch operations will be repeated."""
-    return is_in_torch_dispatch_mode()
+    """Whether this thread's update is being recorded, so that only its torch operations will be repeated."""
+    return torch._C._len_torch_dispatch_stack() > 0

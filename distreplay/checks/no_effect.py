@@ -103,7 +103,7 @@ def _what_the_agent_has(config: Config, replay: BufferPlan, images: dict[str, Im
         Needs.INNER_LAYERS: deep or config.learner.precision != "bfloat16",
         Needs.BTR_TORSO: len(agent.hidden) > (2 if agent.torso == "layer_norm" else 1),
         Needs.NO_MEMORY: not agent.recurrence,
-        Needs.PLAIN_UPDATE: config.learner.count == 1 and not agent.foreign_augmentations(),
+        Needs.PLAIN_UPDATE: not agent.foreign_augmentations(),
     }
 
 

@@ -59,4 +59,4 @@ class Needs(Enum):
     INNER_LAYERS = "the network has no inner layers"
     BTR_TORSO = "agent.hidden leaves btr no layer for it"
     NO_MEMORY = "the agent is recurrent"
-    PLAIN_UPDATE = "an update with several learners, or an augmentation that is not built in, stays eager"
+    PLAIN_UPDATE = "an update with an augmentation that is not built in stays eager"

@@ -11,6 +11,7 @@ from distreplay.agents.base import Agent, Update
 from distreplay.agents.networks.encoders import OwnEncoder
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings
 from distreplay.core.schedule import Schedule
+from distreplay.learning.compiled.group_update import GroupUpdate
 from distreplay.learning.compiled.update import CompiledUpdate
 from distreplay.learning.cuda_graph import CudaGraphUpdate
 from distreplay.learning.settings import LearnerSettings
@@ -35,16 +36,15 @@ class FastUpdate:
     ) -> None:
         self._graph: CudaGraphUpdate | None = None
         self._compiled: CompiledUpdate | None = None
-        self.why_eager = _obstacle(agent, settings, learner)
+        self.why_eager = _obstacle(agent, settings)
         self._compiles = device.type == "cpu" and (remote if learner.compile == "auto" else learner.compile)
-        if device.type == "cpu" and settings.recurrence:
-            self.why_eager = self.why_eager or "torch's recurrent cells are not compiled"
         if device.type == "cuda" and not learner.cuda_graph:
             self.why_eager = "learner.cuda_graph is off"
         elif device.type == "cuda" and not self.why_eager:
             self._graph = CudaGraphUpdate(agent)
         elif self._compiles and not self.why_eager:
-            self._compiled = CompiledUpdate(agent, learner.compile is True, PATIENCE if remote else math.inf, stopping)
+            kind = CompiledUpdate if learner.count == 1 else GroupUpdate
+            self._compiled = kind(agent, learner.compile is True, PATIENCE if remote else math.inf, stopping)
         self.update: Callable[..., Update] = self._graph or self._compiled or agent.update
 
     @property
@@ -65,10 +65,8 @@ class FastUpdate:
         return "Compiling the update. Later runs with these settings will find it cached." if self.building else None
 
 
-def _obstacle(agent: Agent, settings: AgentSettings, learner: LearnerSettings) -> str | None:
+def _obstacle(agent: Agent, settings: AgentSettings) -> str | None:
     """The reason that this update can be neither compiled nor captured, or None."""
-    if learner.count > 1:
-        return "several learners exchange gradients within the update"
     if foreign := settings.foreign_augmentations():
         return f"{foreign[0]} may make choices outside torch, which would be frozen"
     own: list[object] = [agent] if isinstance(settings, OwnAgentSettings) else []

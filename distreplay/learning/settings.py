@@ -24,7 +24,7 @@ class LearnerSettings:
     # of inner layers; auto: the faster on this hardware
     precision: Annotated[Literal["auto", "float32", "bfloat16"], Needs.INNER_LAYERS] = "auto"
     # On a CPU, run the update as one compiled function. auto: on Ray, once it is ready; true: wait for it.
-    compile: Annotated[Compile, Only("device", "auto", "cpu"), Needs.PLAIN_UPDATE, Needs.NO_MEMORY] = "auto"
+    compile: Annotated[Compile, Only("device", "auto", "cpu"), Needs.PLAIN_UPDATE] = "auto"
     # on a GPU, capture the whole update as a graph
     cuda_graph: Annotated[bool, Unless("device", "cpu"), Needs.PLAIN_UPDATE] = True
     batch_size: int = 256  # of each learner, up to 1,048,576

@@ -1,5 +1,7 @@
 """CUDA graphs of an update, on this machine's GPU or else on the fake one."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,11 @@ from distreplay import Agent, Update
 from distreplay.agents.base import Transitions
 from distreplay.agents.learner_group import LearnerGroup
 from distreplay.learning.cuda_graph import CudaGraphUpdate
+from distreplay.learning.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.learning.rates import ScheduledRates
 from distreplay.learning.transfer import PinnedTransfer
-from tests.support.updates import OPTIONS, batches, make_case
+from tests.support.learner_groups import HERE
+from tests.support.updates import CELLS, OPTIONS, batches, make_case
 
 pytestmark = pytest.mark.usefixtures("is_real")
 CUDA = torch.device("cuda", 0)
@@ -131,7 +135,7 @@ def test_a_learner_gives_up_with_the_others():
     assert "another learner" in graphed.fallback_reason and agent.calls == 6
 
 
-@pytest.mark.parametrize("label", OPTIONS)
+@pytest.mark.parametrize("label", OPTIONS | CELLS)
 def test_graphs_give_the_weights_of_eager_updates(label, is_real):
     if not is_real and label != "clipped":
         pytest.skip("on the fake GPU, the learner's tests replay each agent")
@@ -150,3 +154,26 @@ def test_graphs_give_the_weights_of_eager_updates(label, is_real):
     assert update.fallback_reason is None
     for name, array in states[0].items():
         np.testing.assert_allclose(states[1][name], array, atol=1e-4, rtol=1e-3, err_msg=name)
+
+
+def test_a_graph_holds_the_exchanges_with_another_learner():
+    """In NCCL's place, the other learner adds 0.01 to each sum."""
+
+    def allreduce(values, _):
+        values.add_(0.01)
+        return SimpleNamespace(wait=bool)
+
+    states = []
+    for graphs in (False, True):
+        case = make_case("dqn", target_every=1, normalize=True)
+        agent = case.agent.to(CUDA)
+        rendezvous = start_rendezvous(HERE)
+        group = TorchLearnerGroup((HERE, rendezvous.port), HERE, 0, 1, torch.device("cpu"))
+        group._devices = SimpleNamespace(allreduce=allreduce)
+        agent.join(group)
+        update = CudaGraphUpdate(agent) if graphs else agent.update
+        for _ in range(8):
+            update(PinnedTransfer(CUDA).send(batches(case)[0]))
+        states.append(agent.state())
+    assert update.fallback_reason is None and all(variant.graph for variant in update._variants.values())
+    torch.testing.assert_close(*states)

@@ -19,8 +19,8 @@ from distreplay import Agent, Update
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.settings import OwnAgentSettings
 from distreplay.learning.compiled import update as switching
+from distreplay.learning.compiled.group_update import GroupUpdate
 from distreplay.learning.compiled.library import Library
-from distreplay.learning.compiled.product import MAX_DEPTH, build_product
 from distreplay.learning.compiled.update import CompiledUpdate
 from distreplay.learning.fast_update import FastUpdate
 from distreplay.learning.settings import LearnerSettings
@@ -28,7 +28,7 @@ from distreplay.runtime.learner_assembly import make_learner
 from tests.support.agents import Case, changed
 from tests.support.learners import plans
 from tests.support.runs import SMALL
-from tests.support.updates import OPTIONS, assert_same_update, batches, interpret, make_case
+from tests.support.updates import CELLS, OPTIONS, assert_same_update, batches, interpret, make_case
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def rebinds(agent, loss):
     return loss / agent.average
 
 
-@pytest.mark.parametrize("label", OPTIONS)
+@pytest.mark.parametrize("label", OPTIONS | CELLS)
 def test_a_trace_stands_for_every_later_update_of_its_phase(label, interpreted):
     case, other = make_case(label), make_case(label)
     step = CompiledUpdate(other.agent, wait=True)
@@ -141,41 +141,13 @@ def test_a_library_is_checked_again_on_another_number_of_threads(interpreted, mo
     assert "unlike the eager update's" in step.fallback_reason
 
 
-def test_the_compiled_product_is_right_for_every_size_and_stride(tmp_path):
-    build_product(tmp_path)
-    subprocess.run(
-        [get_cpp_compiler(), "-shared", "-fopenmp", "product.o", "-o", "product.so"], cwd=tmp_path, check=True
-    )
-    ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"), ctypes.RTLD_GLOBAL)
-    multiply = ctypes.CDLL(str(tmp_path / "product.so")).aoti_torch_cpu_product
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-    pointer, capsule = pointer(("PyCapsule_GetPointer", ctypes.pythonapi)), capsule(("PyCapsule_New", ctypes.pythonapi))
-    rng, threads, found = np.random.default_rng(0), torch.get_num_threads(), ctypes.c_void_p()
-
-    def matrices(*shape):
-        x = torch.from_numpy(rng.integers(-9, 10, shape)).float()  # so that every sum is exact
-        return [x, x.mT.contiguous().mT, x[:1].expand(shape), x.repeat_interleave(2, 2)[..., ::2]][rng.integers(4)]
-
-    for count in [*rng.integers(1, 6, 300), threads]:
-        torch.set_num_threads(count)
-        members, rows, columns = rng.integers(1, [4, 70, 140])
-        depth = rng.choice([rng.integers(1, 80), MAX_DEPTH])
-        given = matrices(members, rows, depth), matrices(members, depth, columns)
-        handles = [ctypes.c_void_p(pointer(torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(x), None)) for x in given]
-        assert multiply(*handles, ctypes.byref(found)) == 0
-        assert torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(capsule(found, None, None)).equal(
-            torch.bmm(*given)
-        )
-
-
 def test_only_own_code_that_opts_in_is_traced():
     settings, cpu = OwnAgentSettings(name="mine:Regression"), torch.device("cpu")
     make = partial(FastUpdate, settings=settings, learner=LearnerSettings(), device=cpu, remote=True)
     agent = Regression()
     assert isinstance(make(agent).update, CompiledUpdate)
     assert make(agent, remote=False).update == agent.update and make(agent, remote=False).note is None
-    assert "several learners" in make(agent, learner=LearnerSettings(count=2)).note
+    assert isinstance(make(agent, learner=LearnerSettings(count=2)).update, GroupUpdate)
     agent.traceable = False
     assert make(agent).note == "The update stays eager, as Regression does not set `traceable = True`."
 

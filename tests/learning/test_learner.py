@@ -16,19 +16,9 @@ from distreplay.learning.settings import LearnerSettings
 from distreplay.learning.transfer import Transfer, each_tensor
 from distreplay.runtime.learner_assembly import make_learner
 from tests.support.agents import Case, changed, masked
-from tests.support.learner_groups import together
+from tests.support.learner_groups import HERE, join, together
 from tests.support.learners import plans
 
-HERE = "127.0.0.1"
-
-
-def join(cases):
-    rendezvous = start_rendezvous(HERE)
-    groups = together(
-        lambda rank: TorchLearnerGroup((HERE, rendezvous.port), HERE, rank, 2, torch.device("cpu")), range(2)
-    )
-    for case, learner_group in zip(cases, groups, strict=True):
-        case.agent.join(learner_group)
 
 
 @pytest.mark.parametrize("members", [None, 3])

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from distreplay.agents.algorithms.sac_settings import PriorSettings, SelfImitationSettings
 from distreplay.agents.augment.spec import AugmentSettings
+from distreplay.agents.base import SequenceBatch
 from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.agents.prior.fit import fit_prior
 from distreplay.core.schedule import Schedule
@@ -32,10 +33,14 @@ OPTIONS = {
     "schedules": ("xqc", {"lr": FALLING, "tau": FALLING, "weight_decay": 0.1}),
     "states": ("sac", {"augment": (AugmentSettings(name="scale"), AugmentSettings(name="noise"))}),
 }
+CELLS = {
+    "lstm": ("r2d2", {"cell_width": 6}),
+    "gru": ("recurrent_sac", {"cell": "gru", "cell_width": 6, "normalize": True}),
+}
 
 
 def make_case(label, **more):
-    name, options = OPTIONS[label]
+    name, options = (OPTIONS | CELLS)[label]
     if "prior" in options:
         actions = np.random.default_rng(0).uniform(-1, 1, (4, 30, 2)).astype(np.float32)
         torch.manual_seed(0)
@@ -44,6 +49,8 @@ def make_case(label, **more):
 
 
 def batches(case):
+    if case.settings.recurrence:
+        return sequences(case), {}
     batch = case.batch(ROWS)
     if case.settings.batch_specs["main"].bootstrap_mask:  # each member has half of the rows
         halves = np.tile(np.arange(ROWS)[:, None] % 2 == 0, case.settings.members)
@@ -51,6 +58,23 @@ def batches(case):
     if getattr(case.settings, "prior", None):
         batch.extra["past_actions"] = case.draw(case.action, ROWS, 1)["action"]
     return batch, case.further(ROWS)
+
+
+def sequences(case, steps=5):
+    """Sequences of all lengths, whose first step is a burn-in."""
+    mask = torch.arange(steps) <= torch.arange(ROWS)[:, None] % steps
+    reward, discount = torch.from_numpy(case.rng.random((2, ROWS, steps), np.float32)) * mask
+    return SequenceBatch(
+        obs=case.draw(case.obs, ROWS, steps + 1),
+        action=case.actions(ROWS, steps),
+        reward=reward,
+        discount=discount,
+        mask=mask,
+        trained=mask & (torch.arange(steps) > 0),
+        memory=torch.from_numpy(case.rng.random((ROWS, case.agent.memory_size), np.float32)),
+        weight=torch.from_numpy(case.rng.random(ROWS, np.float32)),
+        n_step=2,
+    )
 
 
 def interpret(monkeypatch):

@@ -106,7 +106,8 @@ class QAgent(Agent, Generic[Critic]):
 
     def phase(self) -> Hashable:
         periods = self.settings.target_every, getattr(self.settings, "actor_every", 1)
-        return tuple((self.due(every), (int(self.updates) + 1) % every == 0) for every in periods)
+        count = int(self.updates)
+        return tuple((count % every == 0, (count + 1) % every == 0) for every in periods)
 
     def period(self) -> int:
         return math.lcm(self.settings.target_every, getattr(self.settings, "actor_every", 1))

@@ -13,7 +13,7 @@ from torch._inductor import config
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from distreplay.learning.compiled import product
+from distreplay.learning.compiled import kernels
 from distreplay.learning.compiled.parts import Program, split
 from distreplay.learning.compiled.rewrites import REWRITES
 from distreplay.learning.compiled.scalars import LIFTED, with_tensors
@@ -49,7 +49,7 @@ def build(programs: list[Program], library: Path) -> None:
     get_cpp_compiler()  # if there is none, say so before any work
     folder = library.parent
     with config.patch(OPTIONS), ThreadPoolExecutor() as pool:
-        products = pool.submit(product.build_product, folder)
+        products = pool.submit(kernels.build_kernels, folder)
         sources = [_source(f"part{index}", part) for index, part in enumerate(split(programs).programs)]
         builders = [kernels_builder(folder, "kernels", sources), wrappers_builder(folder, sources)]
         for compiling in [pool.submit(builder.build) for builder in builders]:
@@ -61,13 +61,15 @@ def build(programs: list[Program], library: Path) -> None:
 def _source(name: str, program: Program) -> Source:
     inputs = tuple(_empty(program, number) for number in program["inputs"])
     graph = make_fx(partial(replay, program), tracing_mode="fake")(*inputs)
-    return write_source(name, graph, inputs, OPTIONS | product.OPTIONS)
+    return write_source(name, graph, inputs, OPTIONS | kernels.OPTIONS)
 
 
 def _function(name: str) -> Callable[..., Any]:
     plain = name.removeprefix(LIFTED)
     if plain in REWRITES:
         return REWRITES[plain]
+    if name.startswith("distreplay."):
+        return operator.attrgetter(name)(torch.ops)
     return operator.attrgetter(name)(torch.ops.aten) if plain == name else with_tensors(plain)
 
 

@@ -21,6 +21,7 @@ from torch import Tensor
 from distreplay.core.files import cache_folder, unsealed
 from distreplay.core.imports import first_line
 from distreplay.learning.compiled.builder import BUILT, lock_of
+from distreplay.learning.compiled.part_function import PartFunction
 from distreplay.learning.compiled.parts import Program, split
 from distreplay.learning.hardware import cpu_features
 
@@ -129,7 +130,7 @@ class Library:
 def open_library(path: Path, programs: list[Program], index: int) -> Function:
     """Return the function for one of the programs that this library was built from."""
     library = ctypes.PyDLL(str(path))
-    return joined(programs, index, lambda number, _: _exported(library, f"part{number}"))
+    return joined(programs, index, lambda number, _: PartFunction(library, f"part{number}"))
 
 
 def joined(programs: list[Program], index: int, function_of: Callable[[int, Program], Function]) -> Function:
@@ -150,13 +151,6 @@ def joined(programs: list[Program], index: int, function_of: Callable[[int, Prog
         return outputs
 
     return run
-
-
-def _exported(library: ctypes.PyDLL, name: str) -> Function:
-    function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)((name, library))
-    to_handles = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
-    to_tensors = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
-    return lambda inputs: to_tensors(function(to_handles(inputs)))
 
 
 def _take(lock: IO[bytes]) -> bool:

@@ -10,18 +10,24 @@ from torch._inductor.inductor_prims import force_stride_order
 from distreplay.learning.compiled.product import product, suits
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """A matrix product. BLAS is slow where a side is 1, as in a critic's last layer."""
+def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A matrix product, plus any bias. BLAS is slow where a side is 1, as in a critic's last layer."""
     if a.shape[-1] == 1:
-        return a * b
-    if 1 in (a.shape[-2], b.shape[-1]) and a.dtype == torch.float32:
-        return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
-    if suits(a, b):
-        return product(a, b) if a.ndim == 3 else product(a[None], b[None])[0]
-    return a @ b
+        out = a * b
+    elif 1 in (a.shape[-2], b.shape[-1]) and a.dtype == torch.float32:
+        out = (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
+    elif not suits(a, b):
+        out = a @ b
+    elif bias is not None and bias.shape[-2:] in ((b.shape[-1],), (1, b.shape[-1])):
+        return product(a, b, bias, None, False, a.dtype == torch.bfloat16)
+    else:
+        out = product(a, b, None, None, False, a.dtype == torch.bfloat16)
+    return out if bias is None else out + bias
 
 
 def _affine(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    if alpha == beta == 1:
+        return _product(a, b, bias)
     return _product(a, b) * alpha + bias * beta if beta else _product(a, b) * alpha
 
 

@@ -46,13 +46,16 @@ struct Running {
   }
 };
 
-// Run a part. Its inputs and outputs are lists of capsules, and each holds a handle that its receiver frees.
+// Run a part. Its inputs and outputs are lists of capsules of handles, all of which the caller frees.
+// The part frees copies of them: to free a tensor's last handle outside Python, it would have to take the GIL.
 template <class Part, size_t INPUTS, size_t OUTPUTS>
 PyObject* call(PyObject* capsules) {
   std::array<AtenTensorHandle, INPUTS> inputs;
   std::array<AtenTensorHandle, OUTPUTS> outputs;
-  for (size_t i = 0; i < INPUTS; i++)
-    inputs[i] = static_cast<AtenTensorHandle>(PyCapsule_GetPointer(PyList_GetItem(capsules, i), nullptr));
+  for (size_t i = 0; i < INPUTS; i++) {
+    void* handle = PyCapsule_GetPointer(PyList_GetItem(capsules, i), nullptr);
+    aoti_torch_new_tensor_handle(static_cast<AtenTensorHandle>(handle), &inputs[i]);
+  }
   try {
     const Running running;
     Part().run(inputs.data(), outputs.data());

@@ -13,7 +13,7 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 KERNEL = "cpp_fused"  # starts the name of each of Inductor's kernels
 _DECLARATIONS = re.compile(
-    rf'^extern "C"\s+void\s+{KERNEL}[^;]*;|^CACHE_TORCH_.*|^extern "C" \{{\n(?:\s+extern .*\n)+\}}', re.MULTILINE
+    rf'^extern "C"\s+void\s+{KERNEL}[^;]*;|^CACHE_TORCH_.*|extern "C" \{{\n(?: *extern .*\n)+ *\}}', re.MULTILINE
 )
 _BODY = re.compile(r"^void AOTInductorModel::run_impl\(.*?^\) \{\n(.*)^\} // AOTInductorModel::run_impl", re.M | re.S)
 _OF_THE_CONTAINER = re.compile(r"^.*(__check_inputs_outputs\(|AOTInductorModelKernels).*\n", re.MULTILINE)

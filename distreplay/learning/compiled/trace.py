@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from distreplay.agents.base import Agent, Update
 from distreplay.agents.optimizers import Adam
 from distreplay.learning.compiled.scalars import LIFTED, scalar_type
+from distreplay.learning.compiled.scan import CellsAsScans
 from distreplay.learning.transfer import tensors_in
 from distreplay.learning.update_inputs import Batches, eager_update
 
@@ -88,7 +89,7 @@ class Trace:
 def trace_update(agent: Agent, batches: Batches) -> Trace:
     """Make a real update, and return its trace."""
     agent.metrics.clear()  # those of an earlier update would be frozen into the program
-    with _Recorder(tensors_in(batches), agent.updates) as recorder:
+    with _Recorder(tensors_in(batches), agent.updates) as recorder, CellsAsScans():
         result = eager_update(agent, batches)
     return recorder.finish(result)
 
@@ -149,7 +150,7 @@ class _Recorder(TorchDispatchMode):
             return self._constant(args[0])
         if op.namespace == "profiler" or (op is aten._local_scalar_dense.default and args[0] is self._counter):
             return op(*args, **kwargs)  # `Agent.phase` covers what depends on the count of updates
-        if op.namespace != "aten":
+        if op.namespace not in ("aten", "distreplay"):
             self._refuse(f"it calls {op}")
         elif torch.Tag.data_dependent_output in op.tags or _has_dynamic_shape(op, args):
             self._refuse("it reads the values of a tensor")
@@ -256,7 +257,7 @@ class _Recorder(TorchDispatchMode):
     def _refuse(self, why: str) -> None:
         """Note the first obstacle, with the line of the agent that met it. The update itself goes on."""
         if self._obstacle is None:
-            ours = str(Path(torch.__file__).parent), __file__
+            ours = str(Path(torch.__file__).parent), str(Path(__file__).parent)
             line = next(line for line in traceback.extract_stack()[::-1] if not line.filename.startswith(ours))
             self._obstacle = f"{why} at {line.filename}:{line.lineno}"
 

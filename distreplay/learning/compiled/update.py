@@ -42,6 +42,15 @@ class _Variant:
     retrace_at: int = 1
     checked: set[int] = field(default_factory=set)  # the numbers of threads on which it equalled the eager update
 
+    def is_checked(self) -> bool:
+        """Whether the next update may be the compiled one, with no trace or comparison."""
+        return self.uses < self.retrace_at and torch.get_num_threads() in self.checked
+
+    def run(self, inputs: list[Tensor]) -> Update:
+        assert self.function
+        self.uses += 1
+        return self.trace.run(self.function, inputs)
+
 
 class CompiledUpdate:
     """A drop-in for `agent.update` on a CPU, which runs each kind of update as one compiled function.
@@ -78,16 +87,10 @@ class CompiledUpdate:
         if self.fallback_reason or int(agent.updates) < WARM_UP:
             return self._eager(batches)
         inputs = tensors_in(batches)
-        key = agent.phase(), agent.shapes(batch), *map(layout_of, inputs)
+        key = self._key(batch, inputs)
         variant = self._variants.get(key)
-        if (
-            variant
-            and variant.function
-            and variant.uses < variant.retrace_at
-            and torch.get_num_threads() in variant.checked
-        ):
-            variant.uses += 1
-            return variant.trace.run(variant.function, inputs)
+        if variant and variant.is_checked():
+            return variant.run(inputs)
         try:
             if variant and not variant.function and not self._ready(variant):
                 start = time.monotonic()
@@ -103,6 +106,9 @@ class CompiledUpdate:
         except CannotCompile as error:
             self._give_up(error)
             return trace.result
+
+    def _key(self, batch: Transitions, inputs: list[Tensor]) -> Hashable:
+        return self._agent.phase(), self._agent.shapes(batch), *map(layout_of, inputs)
 
     def _eager(self, batches: Batches) -> Update:
         self._agent.metrics.clear()  # or it would report those of the last eager update, which may be long past
