@@ -124,19 +124,29 @@ def row(work, unit, ours, peers=None):
 
 
 def sac(width):
-    """Each peer has both cores, and counts with the fastest of its settings."""
+    """Each peer has both cores, and counts with the fastest of its settings. The peers compute in float32."""
+    from distreplay.learning.hardware import cpu_has_bfloat16
+
+    precisions = ["bfloat16", "float32"] if cpu_has_bfloat16() else ["float32"]
     settings = [("SBX", "sbx_sac", steps) for steps in SBX_STEPS_A_CALL]
     settings += [("RLtools", "rltools_sac", threads) for threads in (1, 2)]
     with contextlib.ExitStack() as stack:
-        measures = {"ours": partial(whole_run, "distreplay_sac", width)}
+        measures = {precision: partial(whole_run, "distreplay_sac", width, precision) for precision in precisions}
         for peer, name, setting in settings:
             measures[peer, setting] = stack.enter_context(contender("trainers.py", name, width, setting))
             measures[peer, setting]()  # only once it is warm does the next one start
         found = turns(measures)
-    ours, peers = found.pop("ours"), {}
+    ours = {precision: found.pop(precision) for precision in precisions}
+    peers = {}
     for (peer, _), values in found.items():
         peers[peer] = max(peers.get(peer, values), values, key=median)
-    yield row(f"SAC in a whole run on HalfCheetah, {width} × {width}", "updates/s", ours, peers)
+    for precision, values in ours.items():
+        yield row(f"SAC in a whole run on HalfCheetah, {width} × {width}, in {precision}", "updates/s", values, peers)
+
+
+def recurrent():
+    found = turns({compiled: partial(whole_run, "distreplay_r2d2", compiled) for compiled in ("true", "false")})
+    yield row("A whole run of `memory_r2d2`, compiled", "updates/s", found["true"], {"itself, eager": found["false"]})
 
 
 def reach(peer, name):
@@ -284,6 +294,7 @@ def slow_sac(peer, name):
 PARTS = {
     "sac": partial(sac, 256),
     "sac64": partial(sac, 64),
+    "recurrent": recurrent,
     "reach": partial(reach, "SBX", "sbx_reach"),
     "start": start_up,
     "collect": collect,

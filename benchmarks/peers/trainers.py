@@ -13,7 +13,8 @@ from functools import partial
 import numpy as np
 
 STARTS, WARM_UP = 1000, 200  # random steps, and updates that are not timed
-SECONDS = 4  # of timed training for each figure
+SECONDS = 20  # of timed training for each figure
+CHEETAH = "halfcheetah_sac", f"replay.min_size={STARTS}", "learner.compile=true"
 
 
 def rates(train, updates):
@@ -28,7 +29,7 @@ def rates(train, updates):
         yield made / seconds
 
 
-def distreplay_marks(*options):
+def distreplay_marks(preset, *options):
     """The time, the updates and the learner's wait at each report of a whole run on Ray, after its warm-up."""
     import distreplay
 
@@ -42,21 +43,25 @@ def distreplay_marks(*options):
             marks.append((time.perf_counter(), event["updates"], event["wait/learner_for_replay"]))
         return enough()
 
-    options += (f"replay.min_size={STARTS}", "learner.device=cpu", "learner.compile=true")
-    options += ("eval.every_steps=1e9", "run.env_steps=1e8", "run.log_seconds=1")
+    options += ("learner.device=cpu", "eval.every_steps=1e9", "run.env_steps=1e8", "run.log_seconds=1")
     with tempfile.TemporaryDirectory() as folder:
-        distreplay.train("halfcheetah_sac", *options, f"run.dir={folder}", callbacks=[note])
+        distreplay.train(preset, *options, f"run.dir={folder}", callbacks=[note])
     return np.array(marks).T
 
 
-def distreplay_sac(width):
-    times, updates, _ = distreplay_marks(f"agent.hidden=[{width}, {width}]")
+def distreplay_sac(width, precision="auto"):
+    times, updates, _ = distreplay_marks(*CHEETAH, f"agent.hidden=[{width}, {width}]", f"learner.precision={precision}")
+    yield np.ptp(updates) / np.ptp(times)
+
+
+def distreplay_r2d2(compiled):
+    times, updates, _ = distreplay_marks("memory_r2d2", f"learner.compile={compiled}")
     yield np.ptp(updates) / np.ptp(times)
 
 
 def distreplay_waiting():
     """The percentage of its time that the learner waits for batches, with the rate limit off."""
-    times, _, waits = distreplay_marks("learner.updates_per_step=null", "replay.priority={}", "replay.shards=2")
+    times, _, waits = distreplay_marks(*CHEETAH, "learner.updates_per_step=null", "replay.priority={}", "replay.shards=2")
     yield 100 * np.average(waits[1:], weights=np.diff(times))
 
 
