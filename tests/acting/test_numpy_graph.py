@@ -43,7 +43,7 @@ def passes_for(settings, obs, action, rows, rng=None):
     obs.seed(0)
     plan = AgentPlan(settings, Space.of(obs), Space.of(action, "action"))
     agent = make_agent(plan, TorchStream(0))
-    passes = ForwardPasses(agent, plan)
+    passes = ForwardPasses(agent, plan, torch.device("cpu"))
     passes.use_graphs(rows, rng or SameNoise())
     return agent, passes
 
