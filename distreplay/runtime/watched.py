@@ -38,7 +38,7 @@ class ReadAhead:
         self._asked: deque[Reply[Any]] = deque()
 
     def call(self, method: Callable[Concatenate[Shard, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Reply[T]:
-        if method is not Shard.export:
+        if method.__name__ != Shard.export.__name__:
             return self._handle.call(method, *args, **kwargs)
         if args != self._save:
             self._save = args

@@ -104,10 +104,9 @@ class ActorPool:
         self.actors: list[ManagedActor] = [*self.learners, *self.shards, *self.labellers, *self.evaluators]
         self.actors += [*self.ingests, *self.workers]
         self.learner = self.learners[0]
-        for guest in (
-            *self.shards[: self._config.stores_on_learners],
-            *self.workers[: self._config.workers_on_learners],
-        ):
+        guests: list[ManagedActor] = [*self.shards[: self._config.stores_on_learners]]
+        guests += self.workers[: self._config.workers_on_learners]
+        for guest in guests:
             guest.move_in(self.learners[guest.index % len(self.learners)])
         self.supervisor = Supervisor(self._config, self.actors, backend.on_cluster)
         self.stats: list[dict[str, Any] | None] = [None] * len(self.shards)  # the latest from each shard

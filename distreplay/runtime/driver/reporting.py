@@ -128,7 +128,7 @@ class Reporter:
         self.progress.say(f"run.stop_at is {verdict} by {found['episodes']:,} fresh episodes: {in_words(found)}")
 
     def tested(self, test: Estimate) -> None:
-        values = {}
+        values: dict[str, Any] = {}
         for metric in ("return", "success"):
             low, high = test[f"{metric}_interval"] or (None, None)
             values |= {f"test/{metric}": test[metric], f"test/{metric}_low": low, f"test/{metric}_high": high}
