@@ -31,7 +31,7 @@ def test_an_env_from_another_project_works_from_start_to_policy(name, tmp_path):
     for words in (
         ("train", config, *SHORT.split(), "run.env_steps=60", f"run.dir={tmp_path}"),
         ("resume", tmp_path, "run.env_steps=80"),
-        ("eval", tmp_path, "--which", "last"),
+        ("eval", tmp_path, "--which", "last", "--repeat"),
     ):
         result = run_cli(*words)
         assert result.returncode == 0 and "warning:" not in result.stderr, result.stderr

@@ -151,7 +151,7 @@ def test_no_free_form_mapping_of_the_schema_and_no_credential_is_logged():
     sources = [
         common | {"run": {"init_from": f"s3://id:a/{CANARY}@bucket/first?token={CANARY}"}},
         {"env": {"id": "a"}, "agent": own, "reward": {"path": "r", "encoder": "a:b", "encoder_args": own["args"]}},
-        {"env": {"id": "a"}, "agent": own | {"batches": {"a": {"window": 2}}}},
+        {"env": {"id": "a"}, "agent": own | {"batches": {"a": {"window": 2}}}, "demos": {"path": "d", "map": own}},
         described | {"agent": {"name": "dqn"}, "ingest": {"port": 0, "info": {"a": {}}}, "replay": {"info": ["a"]}},
     ]
     assert set(free_form_keys()) <= set().union(*(given_keys(Config, source, ()) for source in sources))

@@ -5,7 +5,6 @@ from contextlib import closing
 
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checks.preflight import Setup
-from distreplay.collecting.evaluator import Evaluator
 from distreplay.config.schema import Config
 from distreplay.core.errors import CorruptError
 from distreplay.core.files import copy_aside, exists, read_bytes, replace_file
@@ -35,6 +34,8 @@ def score_best_again(setup: Setup, folder: RunFolder) -> None:
     stored, metadata = unpack_safetensors(file, META_KEY)
     if "checksum" in metadata:  # which came with these scores
         return
+    from distreplay.collecting.evaluator import Evaluator  # which loads torch, as a driver otherwise does not
+
     with closing(Evaluator(setup.env, setup.agent, setup.config.eval, setup.seed("evaluator"))) as evaluator:
         evaluator.begin(Snapshot.of(Weights(about["updates"], arrays)))
         score = evaluator.advance()
