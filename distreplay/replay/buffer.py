@@ -203,7 +203,7 @@ class ReplayBuffer:
 
         Any add or update shows within `max_staleness` batches. A function `beta` is called for each batch.
         Without `decode`, floats that are stored as bytes come as bytes.
-        With `on_device`, a shard beside a learner gives its observations as tensors there, which are never decoded.
+        With `on_device`, a shard beside a learner gives the observations that it mirrors as tensors, never decoded.
         `images` makes the images from the frames of any other shard.
         """
         _check_draw(batch_size, 0 if callable(beta) else beta)

@@ -58,7 +58,8 @@ def test_named_combinations_beside_a_learner(name, turn, small_parts, tmp_path):
     ]
     before = kind.from_device
     done = Exercise(replace(NAMED[name], **changes[turn]), kind, 3, tmp_path).run(60)
-    assert done.rows_checked > 50 and kind.from_device > before
+    assert done.rows_checked > 50
+    assert kind.from_device > before or (kind is Mirrored and not done.replay.plan.layout.frames)
 
 
 @pytest.mark.parametrize("seed", [*range(25), *(pytest.param(n, marks=pytest.mark.slow) for n in range(25, 45))])

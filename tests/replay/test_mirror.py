@@ -60,7 +60,7 @@ def test_values_of_any_dtype_come_as_they_were_added(kind, shards):
 
 
 def test_floats_that_are_stored_as_bytes_come_as_bytes():
-    replay = buffer(30, Mirrored, spaces.Box(0, 1, (1,)), storage={"obs": "uint8"})
+    replay = buffer(30, MirroredApart, spaces.Box(0, 1, (1,)), storage={"obs": "uint8"})
     replay.add(replace(episode(1), obs=np.float32([[0.2], [1.0]])))
     batch = next(replay.batches(1, decode=False, on_device=True))
     assert batch.obs.dtype == torch.uint8 and (batch.obs.item(), batch.next_obs.item()) == (51, 255)

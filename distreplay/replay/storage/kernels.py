@@ -11,6 +11,8 @@ from distreplay.replay.storage.powers import raise_to
 
 Address = Any  # an int64
 _LEAD = 12  # how many rows ahead to prefetch
+_BLOCK = 16  # rows that `gather_all` takes at a time
+_PREFETCHED_BYTES = 512  # of a field. The processor fetches the rest of a longer one ahead by itself.
 
 
 @kernel(inline="always")
@@ -65,28 +67,27 @@ def gather(words: np.ndarray, slots: np.ndarray, offset: int, size: int, out: np
 
 
 @kernel(nogil=True, **UNCOUNTED)
-def gather_all(
-    words: np.ndarray, slots: np.ndarray, following: np.ndarray, plan: np.ndarray, lines: np.ndarray, out: np.ndarray
-) -> None:
-    """Gather many fields, row by row. A row of `plan` is (whether to read `following`, offset, size, start in `out`).
+def gather_all(words: np.ndarray, slots: np.ndarray, following: np.ndarray, plan: np.ndarray, out: np.ndarray) -> None:
+    """Gather many fields. A row of `plan` is (whether to read `following`, offset, size, start in `out`).
 
-    A row of `lines` is the first two of those, for a byte to prefetch.
+    It takes a few rows at a time, so that a row's fields are read while it is in the cache. Meanwhile it prefetches
+    the same field of the next few.
     """
-    source = np.int64(words.ctypes.data)
-    target = np.int64(out.ctypes.data)
     stride = words.strides[0]
-    for i in range(-_LEAD, len(slots)):
-        if i + _LEAD < len(slots):
-            now = source + slots[i + _LEAD] * stride
-            later = source + following[i + _LEAD] * stride
-            for k in range(len(lines)):
-                prefetch((later if lines[k, 0] else now) + lines[k, 1])
-        if i >= 0:
-            now = source + slots[i] * stride
-            later = source + following[i] * stride
-            for k in range(len(plan)):
-                size = plan[k, 2]
-                copy_field(target + plan[k, 3] + i * size, (later if plan[k, 0] else now) + plan[k, 1], size)
+    count = len(slots)
+    for first in range(0, count, _BLOCK):
+        for k in range(len(plan)):
+            rows = following if plan[k, 0] else slots
+            source = np.int64(words.ctypes.data) + plan[k, 1]
+            size = plan[k, 2]
+            target = np.int64(out.ctypes.data) + plan[k, 3]
+            prefetched = min(size, _PREFETCHED_BYTES)
+            for i in range(first, min(first + _BLOCK, count)):
+                ahead = source + rows[min(i + _BLOCK, count - 1)] * stride
+                for at in range(0, prefetched, 64):
+                    prefetch(ahead + at)
+                prefetch(ahead + prefetched - 1)
+                copy_field(target + i * size, source + rows[i] * stride, size)
 
 
 @kernel()

@@ -2,6 +2,7 @@
 
 The store stays whole on the host, so no push, save or journal touches the device. The *mirror* is brought up to date
 by the draws. It has a *table* for each observation field, with a row for each slot and frames as plain pixels.
+On the CPU it has only the frames, and a draw gives the other fields as arrays.
 """
 
 from collections.abc import Sequence
@@ -67,11 +68,10 @@ def mirrored_fields(layout: Layout, hindsight: Hindsight | None) -> list[Field]:
 
 class Mirror:
     def __init__(self, store: Store, hindsight: Hindsight | None, device: Device) -> None:
-        self.fields = mirrored_fields(store.layout, hindsight)
+        # In the host's memory, all but frames are read fastest with the rest of their rows.
+        self.fields = [field for field in mirrored_fields(store.layout, hindsight) if field.frame or not device.is_host]
         self._store = store
         self._device = device
-        # In the host's memory, a table can be a view of the rows, unless it is of frames.
-        self._copied = [field for field in self.fields if field.frame or not device.is_host]
         self._tables: dict[str, Tensor] = {}
         self._allocate()
 
@@ -91,12 +91,8 @@ class Mirror:
         self._head = 0  # the tables have the rows before this position
         self._tables.clear()  # first, so that the device need not hold both
         for field in self.fields:
-            if field in self._copied:
-                unit = _unit(field)
-                table = self._device.table(len(self._rows), field.inline.size // unit.itemsize, unit)
-            else:
-                table = self._device.upload(self._values(field, 0, len(self._rows)))
-            self._tables[field.name] = table
+            unit = _unit(field)
+            self._tables[field.name] = self._device.table(len(self._rows), field.inline.size // unit.itemsize, unit)
 
     def _catch_up(self) -> None:
         store = self._store
@@ -105,7 +101,7 @@ class Mirror:
         if self._head == store.head:
             return
         size = len(self._rows)
-        for field in self._copied:
+        for field in self.fields:
             position = max(self._head, store.tail)
             while position < store.head:
                 slot = position % size

@@ -11,8 +11,6 @@ from distreplay.replay.storage.layout import Field
 IDENTITY = Field("episode", (), np.dtype(np.int64), 0, 8), Field("step", (), np.dtype(np.int32), 8, 4)
 
 _BYTE = np.dtype(np.uint8)
-LINE = 64  # bytes of a cache line
-PREFETCHED_BYTES = 512  # of a field. The processor fetches the rest of a longer one ahead by itself.
 
 Columns = dict[str, np.ndarray]
 
@@ -81,7 +79,6 @@ class ReadAll:
 
     def __init__(self, now: Sequence[Field], later: Sequence[Field]) -> None:
         self._parts = [(field, False) for field in now] + [(field, True) for field in later]
-        self._lines = np.array([(0, at) for at in _lines(now)] + [(1, at) for at in _lines(later)]).reshape(-1, 2)
         self._count = -1
 
     def __call__(
@@ -91,7 +88,7 @@ class ReadAll:
         if len(slots) != self._count:
             self._prepare(len(slots))
         out = np.empty(self._bytes, np.uint8)
-        kernels.gather_all(words, slots, following, self._plan, self._lines, out)
+        kernels.gather_all(words, slots, following, self._plan, out)
         for name, values in new.items():
             if place := self._places.get(name):
                 kernels.put_rows_twice(out, *place, rows, as_bytes(values))
@@ -109,15 +106,3 @@ class ReadAll:
         self._plan = np.array(plan, np.int64)
         starts = {name: start for name, _, _, start in self._views}
         self._places = {f.name: (starts[f.name], starts["next_" + f.name], f.size) for f, later in self._parts if later}
-
-
-def _lines(fields: Sequence[Field]) -> list[int]:
-    """Return offsets within a row that touch each cache line of some fields, wherever the row starts."""
-    spans: list[list[int]] = []
-    for field in sorted(fields, key=lambda field: field.offset):
-        last = field.offset + min(field.size, PREFETCHED_BYTES) - 1
-        if spans and field.offset - spans[-1][1] <= LINE:
-            spans[-1][1] = last
-        else:
-            spans.append([field.offset, last])
-    return [at for first, last in spans for at in (*range(first, last, LINE), last)]
