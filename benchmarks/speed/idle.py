@@ -33,9 +33,9 @@ class Idle(Agent):
         return Update(torch.ones_like(batch.reward), {})
 
 
-def steady_rate(config, overrides, count, seconds, warm_up=WARM_UP_SECONDS):
+def steady_rate(config, overrides, count, seconds, warm_up=WARM_UP_SECONDS, after_steps=0):
     """Train with the idle agent, and return by how much `count` (`env_steps` or `updates`) grows in a second."""
-    marks = []  # the time and the count at each report since the first update
+    marks = []  # the time and the count at each report since the first update, and `after_steps`
 
     def timed():
         return [mark for mark in marks if mark[0] >= marks[0][0] + warm_up]
@@ -44,7 +44,7 @@ def steady_rate(config, overrides, count, seconds, warm_up=WARM_UP_SECONDS):
         return bool(timed()) and timed()[-1][0] - timed()[0][0] >= seconds
 
     def note(event):
-        if event["event"] == "metrics" and event["updates"] and not is_enough():
+        if event["event"] == "metrics" and event["updates"] and event["env_steps"] >= after_steps and not is_enough():
             marks.append((time.perf_counter(), event[count]))
         return is_enough()
 

@@ -5,6 +5,7 @@
 
 Both take eight uniform batches of 8,192 from a million steps, for each step of 4,096 envs. The run has its envs and
 its shard beside the learner, and writes its journal. The plain loop has one thread, and checks and saves nothing.
+Each is timed only once its ring is full.
 """
 
 import argparse
@@ -96,12 +97,14 @@ def plain_rate(seconds=SECONDS):
             count += ENVS
         return count / (time.perf_counter() - start)
 
+    for _ in range(CAPACITY // ENVS):
+        next(steps)
     count_for(WARM_UP_SECONDS)
     return count_for(seconds)
 
 
 def run_rate(seconds=SECONDS, overrides=""):
-    return steady_rate({}, f"{RUN} {BESIDE} {overrides}", "env_steps", seconds)
+    return steady_rate({}, f"{RUN} {BESIDE} {overrides}", "env_steps", seconds, after_steps=CAPACITY)
 
 
 def main():
