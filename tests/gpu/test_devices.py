@@ -1,5 +1,7 @@
 """Every agent and the whole learner on the fake GPU: no mix of devices, no wait, and no sum that threads race for."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from distreplay.agents.networks.distributions import Categorical
 from distreplay.agents.networks.encoders import AdaptiveMaxPool
 from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.learning.cuda_graph import CudaGraphUpdate
+from distreplay.learning.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.learning.rates import ScheduledRates
 from distreplay.learning.transfer import PinnedTransfer
 from tests.agents.test_choices import masked_case
@@ -20,6 +23,7 @@ from tests.support.fake_cuda import CPU, CUDA, DeviceFault
 from tests.support.learners import LOADS, learner
 from tests.support.updates import OPTIONS, batches, make_case
 
+HERE = "127.0.0.1"
 BRANCHES = spaces.MultiDiscrete([2, 5, 3])
 MORE = {
     "dqn_branches": ("dqn", {"action": BRANCHES}),
@@ -96,6 +100,32 @@ def test_a_fault_that_is_planted_in_an_agent_is_found(fault, message, fake, monk
     monkeypatch.setattr(SAC, "q", lambda *given: fault(sound(*given)))
     with pytest.raises(DeviceFault, match=message):
         updated("sac", CUDA, fake.no_waits)
+
+
+@pytest.mark.parametrize("label", ["xqc", "sunrise", "cloning"])
+def test_the_exchanges_of_several_learners_are_on_the_gpu_and_in_the_graph(label, fake, monkeypatch):
+    exchanges = torch.zeros((), device=CUDA)
+
+    class Nccl:
+        Options = SimpleNamespace
+
+        def __init__(self, *_):
+            pass
+
+        def allreduce(self, values, op):
+            assert values.is_cuda
+            exchanges.add_(1)
+            return SimpleNamespace(wait=lambda: None)
+
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
+    case, rendezvous = make_case(label, normalize=True, actor_every=1, target_every=1), start_rendezvous(HERE)
+    case.agent.to(CUDA).join(TorchLearnerGroup((HERE, rendezvous.port), HERE, 0, 1, CUDA))
+    graphed, counts = CudaGraphUpdate(case.agent), []
+    for _ in range(5):
+        graphed(PinnedTransfer(CUDA).send(batches(case)[0]))
+        counts.append(exchanges.item())
+    assert graphed.fallback_reason is None and fake.replays == 2
+    assert counts[4] - counts[3] == counts[0] > 2
 
 
 def test_a_capture_that_breaks_leaves_the_allocator_in_order(fake):

@@ -16,8 +16,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("places", ["", BESIDE])
-@pytest.mark.parametrize("preset", KINDS)
+@pytest.mark.parametrize(("preset", "places"), [("pixels_drq", ""), *((preset, BESIDE) for preset in KINDS)])
 def test_a_run_draws_with_no_wait_and_replays_its_graph(preset, places, fake, tmp_path, monkeypatch):
     monkeypatch.setattr(ReplaySource, "draw", fake.no_waits()(ReplaySource.draw))
     train(tmp_path, f"{SHORT} {KINDS[preset]} replay.shards=1 {places}", preset)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distreplay.agents.base import Agent, AnyBatch, Transitions, Update
 from distreplay.core.imports import first_line
+from distreplay.learning.agreement import disagreement, next_check
 from distreplay.learning.compiled.library import CannotCompile, Function, Library, builds_outlive_runs
 from distreplay.learning.compiled.trace import Trace, layout_of, other_programs, trace_update
 from distreplay.learning.transfer import tensors_in
@@ -20,11 +21,6 @@ WARM_UP = 3  # an agent's first updates are eager, as they create the optimisers
 WORTH_SECONDS = 0.5  # of eager updates, before a build is started for them
 WORTH_SECONDS_ALONE = 5.0  # the same, for a build that is lost if its run ends first
 POLL_SECONDS = 0.02
-RETRACE_GROWTH = 8  # the factor by which the uses between two checks grow
-RETRACE_EVERY = 16_384  # the most uses between two checks
-# A compiled update may differ from the eager one by this share of each tensor's change, plus this share of its size.
-# That passes the rounding of bfloat16, and the sign of a gradient that is all rounding.
-TOLERANCE = 0.2, 1e-4
 
 
 class StillCompiling(Exception):
@@ -149,7 +145,9 @@ class CompiledUpdate:
         try:
             update = trace.run(function, tensors_in(batches))
             if torch.get_num_threads() not in variant.checked:
-                _compare([*trace.state, update.td_error], [*eager.values, trace.result.td_error], before.values)
+                found = [*trace.state, update.td_error]
+                if differs := disagreement(found, [*eager.values, trace.result.td_error], before.values):
+                    raise CannotCompile(differs)
         except (CannotCompile, RuntimeError) as error:
             trace.restore(eager)
             raise CannotCompile(f"its compiled form failed: {first_line(error)}") from error
@@ -157,7 +155,7 @@ class CompiledUpdate:
         variant.uses = variant.uses + 1
         variant.checked.add(torch.get_num_threads())
         if variant.trace is not trace:  # so that a first trace is confirmed by the very next update
-            variant.retrace_at = min(variant.uses * RETRACE_GROWTH, variant.uses + RETRACE_EVERY)
+            variant.retrace_at = next_check(variant.uses)
         return update
 
     def _library(self, trace: Trace, batches: Batches) -> Library:
@@ -178,13 +176,3 @@ class CompiledUpdate:
         self._variants.clear()
         self._libraries.clear()
         self._eager_seconds.clear()
-
-
-@torch.no_grad()
-def _compare(compiled: list[Tensor], eager: list[Tensor], before: list[Tensor]) -> None:
-    """Raise unless the two updates agree. The last tensor is the TD error, which counts as changed from 0."""
-    for ours, theirs, start in zip(compiled, eager, [*before, torch.zeros(())], strict=True):
-        ours, theirs, start = (x.double().nan_to_num(0, 0, 0) for x in (ours, theirs, start))
-        allowed = TOLERANCE[0] * (theirs - start).norm() + TOLERANCE[1] * theirs.norm() + 1e-6 * theirs.numel() ** 0.5
-        if (ours - theirs).norm() > allowed:
-            raise CannotCompile(f"a tensor of shape {tuple(ours.shape)} came out unlike the eager update's")
