@@ -65,4 +65,4 @@ class TorchDevice:
 
 @cache
 def _torch_dtype(dtype: np.dtype) -> torch.dtype:
-    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
+    return getattr(torch, dtype.name)
