@@ -69,7 +69,7 @@ class Adam:
         )  # fmt: skip
         if self.after_step:
             self.after_step()
-        if count.is_cpu and (tracing() or int(count) % SWEEP_EVERY == 0):  # once compiled, a sweep costs nothing
+        if count.is_cpu and not tracing() and int(count) % SWEEP_EVERY == 0:  # a compiled step always sweeps
             for moment in (*first, *second):
                 moment.copy_(F.hardshrink(moment, NEGLIGIBLE))
 

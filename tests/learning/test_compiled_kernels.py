@@ -50,6 +50,34 @@ def kernel(request, tmp_path_factory):
     torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("decay", "decoupled"), [(0.0, False), (0.3, False), (0.3, True)])
+def test_adams_step_and_the_targets_move_are_torchs(dtype, decay, decoupled, kernel):
+    def listed(tensors):
+        return (ctypes.c_void_p * len(tensors))(*map(handle, tensors)), ctypes.c_int64(len(tensors))
+
+    torch.manual_seed(0)
+    theirs = [torch.randn(size, dtype=dtype) for size in (1, 0, 15, 33, 20_011)]
+    ours = [x.clone() for x in theirs]
+    firsts, seconds = ([torch.zeros_like(x) for x in ours] for _ in range(2))
+    optimizer = torch.optim.Adam(theirs, 0.1, (0.7, 0.9), 1e-3, decay, decoupled_weight_decay=decoupled)
+    numbers = [torch.tensor(0.1), *torch.tensor([0.7, 0.9, 1e-3, *[decay] * bool(decay)], dtype=torch.float64)]
+    for count in 1, 2, 3:
+        torch.set_num_threads(count)
+        for x in theirs:
+            x.grad = torch.randn_like(x)
+        lists = ours, [x.grad for x in theirs], firsts, seconds, [torch.tensor(float(count))] * len(ours), numbers
+        given = [part for tensors in lists for part in listed(tensors)]
+        kernel("adam", *given, decoupled, ctypes.c_double(1e-25), results=0)
+        optimizer.step()
+        assert_close(ours, theirs)
+    for rate in 0.01, 1.0:
+        expected = torch._foreach_lerp(firsts, ours, rate)
+        kernel("move", *listed(firsts), *listed(ours), torch.tensor(rate, dtype=dtype), results=0)
+        assert_close(firsts, expected)
+    assert all(map(torch.equal, firsts, ours))
+
+
 def test_the_product_is_right_for_every_size_stride_and_precision(kernel):
     rng = np.random.default_rng(0)
 

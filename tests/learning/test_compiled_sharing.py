@@ -8,26 +8,14 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from distreplay.core.schedule import Schedule
 from distreplay.learning.compiled.build import replay
 from distreplay.learning.compiled.parts import split
 from distreplay.learning.compiled.update import WARM_UP, CompiledUpdate
 from tests.learning.test_compiled import own
 from tests.support.agents import SETTINGS
-from tests.support.updates import assert_same_update, batches, interpret, make_case
+from tests.support.updates import assert_same_update, batches, interpret, make_case, other_floats
 
 OPTIONAL = {"grad_clip": 0.5, "weight_decay": 0.1, "target_entropy": -1.5, "actor_lr": 1e-3, "temperature_lr": 1e-3}
-
-
-def other_floats(value):
-    """The same settings, with every float changed."""
-    if isinstance(value, float):
-        return value * 0.7
-    if isinstance(value, tuple):
-        return tuple(map(other_floats, value))
-    if not dataclasses.is_dataclass(value) or isinstance(value, Schedule):
-        return value
-    return dataclasses.replace(value, **{name: other_floats(part) for name, part in vars(value).items()})
 
 
 def run(label, updates, **settings):

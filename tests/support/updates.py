@@ -1,5 +1,6 @@
 """Every built-in agent with the options that change its operations, and a comparison of two ways to update one."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -46,6 +47,17 @@ def make_case(label, **more):
         torch.manual_seed(0)
         more["fitted_prior"] = fit_prior(list(actions), Space.of(vector(2), "action"), updates=2)[0]
     return Case(name, **options | more)
+
+
+def other_floats(value):
+    """The same settings, with every float changed."""
+    if isinstance(value, float):
+        return value * 0.7
+    if isinstance(value, tuple):
+        return tuple(map(other_floats, value))
+    if not dataclasses.is_dataclass(value) or isinstance(value, Schedule):
+        return value
+    return dataclasses.replace(value, **{name: other_floats(part) for name, part in vars(value).items()})
 
 
 def batches(case):
