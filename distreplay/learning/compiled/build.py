@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch._inductor import config
 from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from distreplay.learning.compiled import kernels
 from distreplay.learning.compiled.parts import Program, split
 from distreplay.learning.compiled.rewrites import REWRITES
 from distreplay.learning.compiled.scalars import LIFTED, with_tensors
-from distreplay.learning.compiled.source import Source, kernels_builder, link, wrappers_builder, write_source
+from distreplay.learning.compiled.source import kernels_job, link, wrappers_job, write_source
 
 OPTIONS = {
     "cpp.dynamic_threads": True,  # one library serves any number of threads
@@ -45,23 +46,38 @@ def replay(program: Program, *inputs: Tensor) -> tuple[Tensor, ...]:
 
 
 def build(programs: list[Program], library: Path) -> None:
-    """Write the library, and other files beside it. It has a function `partN` for each of the programs' parts."""
+    """Write the library, and other files beside it. It has a function `partN` for each of the programs' parts.
+
+    The C++ compiler works beside Inductor: on the own kernels, and then on the first part, which is the largest.
+    """
     get_cpp_compiler()  # if there is none, say so before any work
     folder = library.parent
+    first, *others = split(programs).programs
     with config.patch(OPTIONS), ThreadPoolExecutor() as pool:
-        products = pool.submit(kernels.build_kernels, folder)
-        sources = [_source(f"part{index}", part) for index, part in enumerate(split(programs).programs)]
-        builders = [kernels_builder(folder, "kernels", sources), wrappers_builder(folder, sources)]
-        for compiling in [pool.submit(builder.build) for builder in builders]:
-            compiling.result()
-        link([*(builder.get_target_file_path() for builder in builders), *map(str, products.result())], library)
+        probing = pool.submit(_probe)
+        own = pool.submit(kernels.build_kernels, folder)
+        traced = _graph(first)
+        probing.result()
+        sources = [write_source("part0", *traced, OPTIONS | kernels.OPTIONS)]
+        objects = [pool.submit(kernels_job(folder, "first", sources))]
+        for index, part in enumerate(others, 1):
+            sources.append(write_source(f"part{index}", *_graph(part), OPTIONS | kernels.OPTIONS))
+        if others:
+            objects.append(pool.submit(kernels_job(folder, "others", sources[1:])))
+        objects.append(pool.submit(wrappers_job(folder, sources)))
+        link([*(made.result() for made in objects), *map(str, own.result())], library)
+
+
+def _probe() -> None:
+    """Have Inductor try which instructions the C++ compiler knows. It keeps the answer."""
+    with config.patch(OPTIONS):  # which holds for one thread
+        pick_vec_isa()
 
 
 @torch.no_grad()
-def _source(name: str, program: Program) -> Source:
+def _graph(program: Program) -> tuple[torch.fx.GraphModule, tuple[Tensor, ...]]:
     inputs = tuple(_empty(program, number) for number in program["inputs"])
-    graph = make_fx(partial(replay, program), tracing_mode="fake")(*inputs)
-    return write_source(name, graph, inputs, OPTIONS | kernels.OPTIONS)
+    return make_fx(partial(replay, program), tracing_mode="fake")(*inputs), inputs
 
 
 def _function(name: str) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """Having Inductor write the C++ of a graph, and compiling that of several graphs as one library."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class _Written(BaseException):
     """Ends Inductor's work once it has written the code. It would wrap an `Exception` in one of its own."""
 
 
+@torch.no_grad()
 def write_source(name: str, graph: torch.fx.GraphModule, inputs: tuple[Tensor, ...], options: dict[str, Any]) -> Source:
     """Return the code of a function of that name, which runs the graph."""
 
@@ -62,13 +64,13 @@ def write_source(name: str, graph: torch.fx.GraphModule, inputs: tuple[Tensor, .
     return Source(*(code.replace(KERNEL, f"{name}_{KERNEL}") for code in (kernels, "\n".join(lines))))
 
 
-def kernels_builder(folder: Path, name: str, sources: list[Source]) -> CppBuilder:
-    return _builder(folder, name, [source.kernels for source in sources], min_optimize=False)
+def kernels_job(folder: Path, name: str, sources: list[Source]) -> Callable[[], str]:
+    return _job(folder, name, [source.kernels for source in sources], min_optimize=False)
 
 
-def wrappers_builder(folder: Path, sources: list[Source]) -> CppBuilder:
+def wrappers_job(folder: Path, sources: list[Source]) -> Callable[[], str]:
     shell = Path(__file__).with_name("shell.h").read_text()
-    return _builder(folder, "wrappers", [shell, *(source.wrapper for source in sources)], min_optimize=True)
+    return _job(folder, "wrappers", [shell, *(source.wrapper for source in sources)], min_optimize=True)
 
 
 def link(objects: list[str], library: Path) -> None:
@@ -78,8 +80,8 @@ def link(objects: list[str], library: Path) -> None:
     Path(builder.get_target_file_path()).replace(library)
 
 
-def _builder(folder: Path, name: str, texts: list[str], min_optimize: bool) -> CppBuilder:
-    """What compiles these texts as one file, with Inductor's own flags but for those that keep line numbers."""
+def _job(folder: Path, name: str, texts: list[str], min_optimize: bool) -> Callable[[], str]:
+    """Return a function for any thread, which compiles these texts as one file and returns the object's path."""
     path = folder / f"{name}.cpp"
     path.write_text("\n".join(texts))
     options = CppTorchDeviceOptions(
@@ -90,4 +92,10 @@ def _builder(folder: Path, name: str, texts: list[str], min_optimize: bool) -> C
         min_optimize=min_optimize,
         extra_flags=["-g0", "-w"],
     )
-    return CppBuilder(name, str(path), options, str(folder))
+    builder = CppBuilder(name, str(path), options, str(folder))
+
+    def compile_file() -> str:
+        builder.build()
+        return builder.get_target_file_path()
+
+    return compile_file
