@@ -32,7 +32,7 @@ AS_PEERS_STOP = "eval.confirm_episodes=0"  # at the first evaluation that reache
 def environment(cache=PEERS / "cache"):
     """Everyone may keep bytecode and compiled code, which a first start leaves for the next."""
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    return variables | {"XDG_CACHE_HOME": str(cache)}
+    return variables | {"XDG_CACHE_HOME": str(cache), "DISTREPLAY_BUILDS_END_WITH_RUN": "1"}  # and disturb no other
 
 
 @contextlib.contextmanager
@@ -193,6 +193,15 @@ def start_up():
     yield row("From the command to the first update, second start", "s", second_starts(ours=ours)["ours"])
 
 
+def first_start():
+    found = sides("first_runs", "compiled")["compiled"]
+    yield row("From a first start with no cache to the compiled update, `halfcheetah_xqc`", "s", found)
+
+
+def second_trial():
+    yield row("A second trial of a search over `agent.lr`", "builds", sides("first_runs", "trial")["trial"])
+
+
 def collect():
     """A worker against the very envs that it steps, so 1 is the most."""
     from benchmarks.collect import PAIRS, TASKS, measure
@@ -297,6 +306,8 @@ PARTS = {
     "recurrent": recurrent,
     "reach": partial(reach, "SBX", "sbx_reach"),
     "start": start_up,
+    "first_start": first_start,
+    "second_trial": second_trial,
     "collect": collect,
     "many_envs": many_envs,
     "atari_batches": atari_batches,
