@@ -144,7 +144,17 @@ class Space:
         """The inverse of `flatten`, reading each leaf from `flat[prefix + path]`."""
         if "items" not in self.tree:
             return flat[prefix + self.root]
+        if self._plain_keys:
+            return {key: flat[prefix + path] for key, path in self._plain_keys}
         return _nest(self.tree, flat, prefix)
+
+    @cached_property
+    def _plain_keys(self) -> list[tuple[Any, str]]:
+        """Each key with its path, if it is a Dict of leaves. That is quicker to nest."""
+        items = [(key, child) for key, child in self.tree["items"] if child is not None]
+        if self.tree["kind"] != "dict" or any("items" in child for _, child in items):
+            return []
+        return [(key, key_name(key)) for key, _ in items]
 
     def without(self, paths: Collection[str]) -> Space:
         """Return the space without some leaves or branches. A Tuple keeps None in the place of each.

@@ -181,3 +181,20 @@ def test_the_vectorised_power_agrees_with_numpys(power, least):
     expected = np.where(values > 0, values**power, 0)
     raise_to(values, power)
     np.testing.assert_allclose(values, expected, rtol=2e-13)
+
+
+@pytest.mark.parametrize("size", [5, 16, 300, 5000])
+def test_rounding_never_leads_to_a_leaf_of_weight_zero(size):
+    """The fractions lie at and beside the edges between leaves, whose weights differ by many orders."""
+    rng = np.random.default_rng(size)
+    for spread in (0.1, 5, 40):
+        weights = rng.lognormal(sigma=spread, size=size) * (rng.random(size) < 0.3)
+        weights[rng.integers(size)] = 1
+        tree = SumTree(size)
+        tree.set(np.arange(size), weights)
+        ends = weights.cumsum() / weights.sum()
+        fractions = np.concatenate([[0, 1], ends, np.nextafter(ends, 0), np.nextafter(ends, 1)]).clip(0, 1)
+        found = tree.find(fractions)
+        assert (weights[found] > 0).all()
+        starts = ends - weights / weights.sum()
+        assert (starts[found] - 1e-12 <= fractions).all() and (fractions <= ends[found] + 1e-12).all()

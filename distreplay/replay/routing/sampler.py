@@ -62,12 +62,13 @@ class Sampler:
     def attempt(self, draw: Callable[[*Args, int], T], *args: *Args) -> T:
         """Return `draw(*args, attempt)`. If that raises, undo what its calls under that attempt's id have changed."""
         attempt = next(self._attempts)
-        random_state = self.rng.bit_generator.state
+        random_state = self.rng.bit_generator.state if len(self.router.handles) > 1 else None  # one needs no split
         try:
             return draw(*args, attempt)
         except Exception:
             with self.router.lock, contextlib.suppress(InputError, RunError):  # the shards may be closed or lost
-                self.rng.bit_generator.state = random_state
+                if random_state:
+                    self.rng.bit_generator.state = random_state
                 self.router.broadcast(Shard.undo, attempt)
             raise
 

@@ -33,7 +33,7 @@ class DrawRequest(NamedTuple):
     @property
     def unit(self) -> int:
         """What is drawn, as `Priority.tree` names it."""
-        return SEQUENCE if self.sequences else max(self.length, 1)
+        return SEQUENCE if self.sequences else self.length or 1
 
 
 class Totals(NamedTuple):

@@ -226,27 +226,38 @@ def _end_return(words: np.ndarray, slot: int, steps: int, ended: bool, power: fl
     truncated[i] = not ended and steps == words[slot, AHEAD] and not words[slot, FLAGS] & CONTINUES
 
 
+@kernel(inline="always")
+def _stored_return(
+    words: np.ndarray, slot: int, n: int, gamma: float, low: float, high: float, i: int, out: tuple
+) -> None:
+    ahead = words[slot, AHEAD]
+    steps, total, power, at = min(n, ahead), 0.0, 1.0, slot
+    for _ in range(steps):
+        total += power * min(max(np.int32(words[at, REWARD]).view(np.float32), low), high)
+        power *= gamma
+        at = at + 1 if at + 1 < len(words) else 0
+    out[2][i] = total
+    _end_return(words, slot, steps, steps == ahead and words[slot, FLAGS] & TERMINATED != 0, power, i, out)
+
+
+@kernel(inline="always")
+def _prefetch_rewards(words: np.ndarray, slot: int, n: int) -> None:
+    row = np.int64(words.ctypes.data) + slot * words.strides[0]
+    prefetch(row + 4 * AHEAD)
+    for step in range(min(n, 8)):
+        prefetch(row + step * words.strides[0] + 4 * REWARD)
+
+
 @kernel(**UNCOUNTED)
 def returns(words: np.ndarray, slots: np.ndarray, n: int, gamma: float, low: float, high: float, out: tuple) -> None:
     """Fill (steps, next slot, reward, discount, terminated, truncated) from up to n stored rewards.
 
     Each reward is clipped to `low`..`high`.
     """
-    floats = words.view(np.float32)
-    address, stride = np.int64(words.ctypes.data), words.strides[0]
     for i, slot in enumerate(slots):
         if i + _LEAD < len(slots):
-            prefetch(address + slots[i + _LEAD] * stride + 4 * AHEAD)
-            for step in range(min(n, 8)):
-                prefetch(address + (slots[i + _LEAD] + step) * stride + 4 * REWARD)
-        ahead = words[slot, AHEAD]
-        steps, total, power, at = min(n, ahead), 0.0, 1.0, slot
-        for _ in range(steps):
-            total += power * min(max(floats[at, REWARD], low), high)
-            power *= gamma
-            at = at + 1 if at + 1 < len(words) else 0
-        out[2][i] = total
-        _end_return(words, slot, steps, steps == ahead and words[slot, FLAGS] & TERMINATED != 0, power, i, out)
+            _prefetch_rewards(words, slots[i + _LEAD], n)
+        _stored_return(words, slot, n, gamma, low, high, i, out)
 
 
 @kernel()
@@ -313,6 +324,33 @@ def relabelled_returns(
         out[2][i] = total
         _end_return(words, slots[i], steps, ended, power, i, out)
         first += counts[k]
+
+
+@kernel()
+def mixed_returns(
+    words: np.ndarray, slots: np.ndarray, n: int, gamma: float, low: float, high: float, out: tuple, new: tuple
+) -> None:
+    """Do `relabelled_returns`, and `returns` for the other rows."""
+    is_stored = np.ones(len(slots), np.bool_)
+    for i in new[0]:
+        is_stored[i] = False
+    stored = np.empty(len(slots), np.int64)
+    count = 0
+    for i in range(len(slots)):  # with no branch, which could not be predicted
+        stored[count] = i
+        count += is_stored[i]
+    for k in range(count):
+        _prefetch_rewards(words, slots[stored[k]], n)
+    relabelled_returns(words, slots, n, gamma, low, high, out, new)
+    _stored_returns(words, slots, stored[:count], n, gamma, low, high, out)
+
+
+@kernel(**UNCOUNTED)
+def _stored_returns(
+    words: np.ndarray, slots: np.ndarray, which: np.ndarray, n: int, gamma: float, low: float, high: float, out: tuple
+) -> None:
+    for i in which:
+        _stored_return(words, slots[i], n, gamma, low, high, i, out)
 
 
 @kernel()

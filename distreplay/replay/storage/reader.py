@@ -163,12 +163,15 @@ class Reader:
         count = len(slots)
         out = tuple([np.empty(count, kind) for kind in _RETURNS])
         args = (words, slots, int(n), float(self._spec.gamma), *bounds, out)
-        if to_go is None:
-            kernels.returns(*args)
-        else:
+        relabelled = None if new is None else (new.which, new.counts, new.rewards, new.ends)
+        if to_go is not None:
             kernels.returns_to_go(words, slots, to_go, float(self._spec.gamma), out)
-        if new is not None:
-            kernels.relabelled_returns(*args, (new.which, new.counts, new.rewards, new.ends))
+            if relabelled:
+                kernels.relabelled_returns(*args, relabelled)
+        elif relabelled:
+            kernels.mixed_returns(*args, relabelled)
+        else:
+            kernels.returns(*args)
         return out
 
     def _grid(
