@@ -61,7 +61,9 @@ def distreplay_r2d2(compiled):
 
 def distreplay_waiting():
     """The percentage of its time that the learner waits for batches, with the rate limit off."""
-    times, _, waits = distreplay_marks(*CHEETAH, "learner.updates_per_step=null", "replay.priority={}", "replay.shards=2")
+    times, _, waits = distreplay_marks(
+        *CHEETAH, "learner.updates_per_step=null", "replay.priority={}", "replay.shards=2"
+    )
     yield 100 * np.average(waits[1:], weights=np.diff(times))
 
 

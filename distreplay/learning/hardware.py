@@ -13,7 +13,8 @@ from distreplay.agents.settings import AgentSettings
 from distreplay.core.errors import InputError
 
 CPU_INFO = Path("/proc/cpuinfo")
-_TRIM_THRESHOLD = -1  # these two are parameters of glibc's mallopt
+_MAX_FAST = 1  # these three are parameters of glibc's mallopt
+_TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
 
 
@@ -87,3 +88,4 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 32 << 20)
         mallopt(_TRIM_THRESHOLD, 256 << 20)
+        mallopt(_MAX_FAST, 0)  # no fast bins, which each freed tensor would have it empty again

@@ -1,19 +1,16 @@
 """Tracing an update, and when the compiled one is used."""
 
-import ctypes
 import os
 import re
 import subprocess
 import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch._inductor.cpp_builder import get_cpp_compiler
 
 from distreplay import Agent, Update
 from distreplay.agents.algorithms.dqn_settings import DQNSettings

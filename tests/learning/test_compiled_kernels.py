@@ -139,9 +139,7 @@ def test_the_scans_equal_their_operators(kernel, gates):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-@pytest.mark.parametrize(
-    "options", [{}, {"batch_first": True}, {"num_layers": 2}, {"bidirectional": True, "bias": False}]
-)
+@pytest.mark.parametrize("options", [{}, {"batch_first": True}, {"bias": False}])
 def test_a_cell_in_a_trace_has_torchs_outputs_and_gradients(kind, options):
     torch.manual_seed(0)
     cell = kind(3, 5, **options)

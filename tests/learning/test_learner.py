@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.networks.torsos import MLP
-from distreplay.learning.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.learning.hardware import cpu_has_bfloat16
 from distreplay.learning.settings import LearnerSettings
 from distreplay.learning.transfer import Transfer, each_tensor
@@ -18,7 +17,6 @@ from distreplay.runtime.learner_assembly import make_learner
 from tests.support.agents import Case, changed, masked
 from tests.support.learner_groups import HERE, join, together
 from tests.support.learners import plans
-
 
 
 @pytest.mark.parametrize("members", [None, 3])

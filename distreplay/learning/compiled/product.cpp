@@ -181,14 +181,19 @@ inline void write(const Product& p, const Vector* sums, const char* gate, char* 
 inline bool is_zero(const char* row, int64_t words, bool is_half) {
   Words bits = {};
   for (int64_t k = 0; k < words; k += LANES) bits |= Words(load(row + 4 * k, words - k));
+  bits &= is_half ? 0x7FFF7FFF : 0x7FFFFFFF;  // zeros of either sign
+#if defined(__AVX512BF16__)
+  return !_mm512_test_epi32_mask(__m512i(bits), __m512i(bits));
+#else
   uint32_t any = 0;
   for (int j = 0; j < LANES; j++) any |= bits[j];
-  return !(any & (is_half ? 0x7FFF7FFF : 0x7FFFFFFF));  // of either sign
+  return !any;
+#endif
 }
 
 // List the rows that need arithmetic, and return their number. The others get their zeros here.
 // Many rows of a gradient are zeros: those of padding, and of the critic whose value was not the least.
-int64_t live_rows(const Product& p, int64_t member, int64_t first, int64_t end, int64_t* live) {
+inline int64_t live_rows(const Product& p, int64_t member, int64_t first, int64_t end, int64_t* live) {
   const bool may_skip = p.gate.data && !p.bias.data && p.a.is_dense(2) && has_whole_words(p.a, 2);
   int64_t count = 0;
   for (int64_t row = first; row < end; row++) {
@@ -258,7 +263,8 @@ Stack::Stack(AtenTensorHandle tensor) {
 AOTITorchError allocate(const int64_t (&sizes)[3], int64_t axes, bool is_half, AtenTensorHandle* made) {
   const int64_t strides[] = {sizes[1] * sizes[2], sizes[2], 1};
   const int32_t dtype = is_half ? aoti_torch_dtype_bfloat16() : aoti_torch_dtype_float32();
-  return aoti_torch_empty_strided(axes, sizes + 3 - axes, strides + 3 - axes, dtype, aoti_torch_device_type_cpu(), 0, made);
+  const int32_t cpu = aoti_torch_device_type_cpu();
+  return aoti_torch_empty_strided(axes, sizes + 3 - axes, strides + 3 - axes, dtype, cpu, 0, made);
 }
 
 void Product::compute(int64_t member, int64_t first_row, int64_t end_row) const {

@@ -1,4 +1,4 @@
-"""The compiled update's own matrix product: its operator, and folding the steps after it in. product.cpp computes it."""
+"""The compiled update's own matrix product: the operator for product.cpp, and folding later steps into it."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from distreplay.learning.hardware import cpu_features
 
-# BLAS is faster on sums of more terms than this, where it matters how the caches are used, unless both matrices are small.
+# BLAS is faster on longer sums than this, where the use of the caches matters, unless both matrices are small.
 MAX_DEPTH = 512
 SMALL = 2**19  # values
 # With AMX, torch's product is the faster in bfloat16.
@@ -70,7 +70,11 @@ def _fold_gate(node: Node) -> None:
     if not user or user.target is not aten.where.self or len(user.all_input_nodes) != 3:
         return
     closed, zero, _ = user.all_input_nodes
-    if not _is_closed_gate(closed) or zero.target not in (aten.scalar_tensor.default, aten.full.default) or zero.args[-1]:
+    if (
+        not _is_closed_gate(closed)
+        or zero.target not in (aten.scalar_tensor.default, aten.full.default)
+        or zero.args[-1]
+    ):
         return
     gate = closed.all_input_nodes[0]
     if gate.meta["val"].shape != node.meta["val"].shape or gate.meta["val"].dtype not in _DTYPES:

@@ -1,4 +1,4 @@
-// An LSTM or a GRU over all the steps of its sequences, and its gradient. scan.py has the same in torch, with the shapes.
+// An LSTM or a GRU over all the steps of its sequences, and its gradient. scan.py has the shapes, and a twin.
 // Sequences are independent, so each thread takes some of them through all their steps.
 
 #include <initializer_list>
@@ -62,8 +62,9 @@ inline void gru_step(Units inputs, Units before, Units after, Units gates) {
   after.set(0, candidate + keep * (before[0] - candidate));
 }
 
-// `carried` comes as the gradient that later steps give `after`, and is left as this step's own share in that of `before`.
-inline void lstm_back(Units grad, Vector of_output, Units carried, Units before, Units after, Units gates, Units of_gates) {
+// `carried` is the gradient of a state that bypasses the weight: on entry that of `after`, and then that of `before`.
+inline void lstm_back(Units grad, Vector of_output, Units carried, Units before, Units after, Units gates,
+                      Units of_gates) {
   const Vector input = gates[0];
   const Vector forget = gates[1];
   const Vector candidate = gates[2];
@@ -113,9 +114,9 @@ inline void each_vector(int64_t first, int64_t end, int64_t width, const Visit& 
 
 }  // namespace
 
-extern "C" AOTITorchError aoti_torch_cpu_scan(AtenTensorHandle all_inputs, AtenTensorHandle weight, AtenTensorHandle bias,
-                                              AtenTensorHandle first_state, AtenTensorHandle* made_states,
-                                              AtenTensorHandle* made_gates) {
+extern "C" AOTITorchError aoti_torch_cpu_scan(AtenTensorHandle all_inputs, AtenTensorHandle weight,
+                                              AtenTensorHandle bias, AtenTensorHandle first_state,
+                                              AtenTensorHandle* made_states, AtenTensorHandle* made_gates) {
   const Stack inputs(all_inputs);
   const Stack start(first_state);
   Product recurrent;
@@ -173,9 +174,11 @@ extern "C" AOTITorchError aoti_torch_cpu_scan_back(AtenTensorHandle all_grads, A
         const Units grad = units(grads, t + 1);
         const Units direct = units(carried, 0);
         const Vector of_output = grad[0] + direct[0] + units(carried, 1)[0];
+        const Units before = units(states, t);
         if (state_size > width)
-          lstm_back(grad, of_output, direct, units(states, t), units(states, t + 1), units(gates, t), units(of_gates, t));
-        else gru_back(of_output, direct, units(states, t), units(gates, t), units(of_gates, t));
+          lstm_back(grad, of_output, direct, before, units(states, t + 1), units(gates, t), units(of_gates, t));
+        else
+          gru_back(of_output, direct, before, units(gates, t), units(of_gates, t));
       });
       product.a = at_step(of_gates, t, columns);
       product.compute(0, first, end);
