@@ -28,6 +28,7 @@ def assert_each_step_once(run, done):
     assert len(set(steps)) == len(steps) == done["replay_size"] == done["env_steps"] - done["lost_steps"]
 
 
+@pytest.mark.slow
 def test_a_serial_run_follows_from_its_seed(tmp_path):
     for name in "ab":
         train(tmp_path / name, f"{BESIDE} replay.priority.alpha=0.6 run.env_steps=150 learner.slack=4")
@@ -123,7 +124,7 @@ def test_workers_with_their_own_processes_push_too(ray_session, tmp_path, places
 def test_each_of_several_learners_has_its_own_shard_and_envs(ray_session, tmp_path):
     train(tmp_path / "teacher", "run.env_steps=60")
     run = tmp_path / "run"
-    done = on_ray(run, f"{BESIDE} learner.count=2 replay.priority.alpha=0.6 demos.path={tmp_path}/teacher")
+    done = on_ray(run, f"{BESIDE} {EAGER} learner.count=2 replay.priority.alpha=0.6 demos.path={tmp_path}/teacher")
     assert (done["env_steps"], done["updates"], done["lost_steps"]) == (300, 250 // 4, 0)
     replay = newest(run).replay
     makers = [
