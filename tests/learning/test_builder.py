@@ -155,7 +155,9 @@ def test_waiting_makes_no_update(builders):
     until(builders.at_work)
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 75), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGTERM, 75), pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow)]
+)
 def test_a_serial_run_that_waits_for_a_build_saves_and_stops_on_a_signal(number, status, builders, tmp_path):
     script = (
         "import runpy; from distreplay.learning.compiled import library; "
