@@ -117,7 +117,7 @@ class Native(CheckedVectorEnv):
 
     def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
         assert envs is None
-        result = self.env.step(self.for_env(self.parts.for_env(actions.copy())))
+        result: Any = self.env.step(self.for_env(self.parts.for_env(actions.copy())))
         if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
             result = self._checked("step", result)
         obs, reward, terminated, truncated, info = result
