@@ -12,7 +12,7 @@ from distreplay.checkpoint.store import Checkpoint
 from distreplay.core.errors import RunError
 from distreplay.datasets import read_dataset
 from distreplay.runtime import launch
-from distreplay.runtime.driver import checkpointer, coordinator, scheduler, supervisor
+from distreplay.runtime.driver import checkpointer, coordinator, learner_copies, scheduler, supervisor
 from tests.support.cli import run_cli
 from tests.support.runs import ODD, gone, newest, on_ray, pids, scores, settings, summary, train, wait_for
 
@@ -81,7 +81,9 @@ def test_training_goes_on_past_a_frozen_shard_and_sigterm_saves_the_other(tmp_pa
     assert saved.learner().updates == done["updates"] > freezer.at["updates"] + 1000
 
 
-def test_sigterm_saves_the_replay_though_the_learner_is_frozen(tmp_path):
+def test_sigterm_saves_the_replay_though_the_learner_is_frozen(tmp_path, monkeypatch):
+    monkeypatch.setattr(learner_copies, "COPY_SECONDS", 1e4)  # so that the only copy is that of the start
+
     def stop(event):
         if freezer.at and event["event"] == "eval":
             os.kill(os.getpid(), signal.SIGTERM)
