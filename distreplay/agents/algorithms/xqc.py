@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distreplay.agents.algorithms.sac import SAC
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
-from distreplay.agents.base import Obs, Transitions, Update, Windows
+from distreplay.agents.base import Obs, Transitions, Update
 from distreplay.agents.networks.distributions import Categorical
 from distreplay.agents.networks.heads import gaussian, squashed_sample
 from distreplay.agents.returns import ReturnScale

@@ -5,10 +5,10 @@ from typing import Annotated, ClassVar, Literal
 
 from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.batch_specs import BatchSpec, OfSteps
-from distreplay.replay.spec import MAIN
 from distreplay.agents.networks.settings import MAX_COPIES, TorsoName
 from distreplay.core.applies import Needs, Unless
 from distreplay.core.validation import number, one_of, whole
+from distreplay.replay.spec import MAIN
 
 
 @dataclass(frozen=True, kw_only=True)
