@@ -92,7 +92,7 @@ def _only_user(node: Node) -> Node | None:
 
 
 def _is_closed_gate(node: Node) -> bool:
-    return node.target is aten.le.Scalar and node.args[1] == 0
+    return node.target is aten.le.Scalar and not node.args[1]
 
 
 def _take_over(node: Node, user: Node, gate: Node | None = None, relu: bool = False) -> None:
