@@ -233,7 +233,8 @@ def _stored_return(
     ahead = words[slot, AHEAD]
     steps, total, power, at = min(n, ahead), 0.0, 1.0, slot
     for _ in range(steps):
-        total += power * min(max(np.int32(words[at, REWARD]).view(np.float32), low), high)
+        reward: Any = np.int32(words[at, REWARD]).view(np.float32)
+        total += power * min(max(reward, low), high)
         power *= gamma
         at = at + 1 if at + 1 < len(words) else 0
     out[2][i] = total
