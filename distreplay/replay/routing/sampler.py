@@ -248,7 +248,7 @@ class Bundle:
         elif any(ON_DEVICE in part for part in parts):
             places = self._places(list(drawn))
             parts, gathered = join_gathered(parts, places, self._layout)
-            columns = {**scatter(parts, places), ON_DEVICE: gathered}  # type: ignore[dict-item]
+            columns = {**scatter(parts, places), ON_DEVICE: gathered}
         else:
             columns = scatter(parts, self._places(list(drawn)))
         rarest = min(_rarest(own_pools, own, own_steps), _rarest(demo_pools, demos, demo_steps))

@@ -190,10 +190,10 @@ def pick_drawable(
         slot = oldest + int(fraction * held)
         tried[i] = slot - size * (slot >= size)
         is_drawable[i] = drawable[tried[i]]
-    for i, slot in enumerate(tried):
+    for i in range(len(tried)):
         if found == len(slots):
             break
-        slots[found] = slot
+        slots[found] = tried[i]
         found += is_drawable[i]
     return found
 
