@@ -111,7 +111,7 @@ def test_outside_rewards_that_disagree_with_them_stop_the_run(tmp_path):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("replay.hindsight.compute_reward.args.prize=4", "gave a reward of 4.25 .* function gives 3.25"),
+        ("replay.hindsight.compute_reward.args.prize=4", "gave a reward of 3.75 at step 5 .* function gives 2.75"),
         ("replay.hindsight.compute_reward.args.price=4", "must take the arguments .achieved, desired, info, prize"),
         ("replay.hindsight.compute_terminated=nowhere:ends", "compute_terminated nowhere:ends was not found"),
         ("replay.info=[]", "looked for 'toll'"),

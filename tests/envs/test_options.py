@@ -91,7 +91,7 @@ def walks(num_envs, mode, tensors=False, max_episode_steps=99, render_mode=None,
         return TimeLimit(Walk(**options, render_mode=render_mode), max_episode_steps)
 
     env = SyncVectorEnv([make] * num_envs, autoreset_mode=AutoresetMode(mode))
-    return InTensors(env) if tensors else env
+    return InTensors(env, "cpu") if tensors else env
 
 
 class Remembering:
