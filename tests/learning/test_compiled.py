@@ -61,6 +61,18 @@ def own(*args, **options):
     return case
 
 
+def assert_same_weights_after(updates, case, other):
+    """Update the agent of `case` eagerly, and that of `other` through a `CompiledUpdate`, which is returned."""
+    step = CompiledUpdate(other.agent, wait=True)
+    for seed in range(updates):
+        given, _ = batches(case)
+        for update in case.agent.update, step:
+            torch.manual_seed(seed)
+            update(given)
+    torch.testing.assert_close(other.agent.state(), case.agent.state())
+    return step
+
+
 def counts_in_python(agent, loss):
     agent.calls += 1
     return loss / agent.calls
@@ -83,13 +95,7 @@ def test_a_trace_stands_for_every_later_update_of_its_phase(label, interpreted):
 @pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
 def test_an_own_agent_with_torchs_optimiser_is_traced(optimizer, interpreted):
     case, other = own(optimizer=optimizer), own(optimizer=optimizer)
-    step = CompiledUpdate(other.agent, wait=True)
-    for seed in range(10):
-        given, _ = batches(case)
-        for update in case.agent.update, step:
-            torch.manual_seed(seed)
-            update(given)
-    torch.testing.assert_close(other.agent.state(), case.agent.state())
+    step = assert_same_weights_after(10, case, other)
     assert step.fallback_reason is None and step.in_use
 
 
@@ -105,13 +111,7 @@ def test_an_own_agent_with_torchs_optimiser_is_traced(optimizer, interpreted):
 )
 def test_an_update_that_a_trace_would_freeze_stays_eager_and_says_why(habit, reason, interpreted):
     case, other = own(habit), own(habit)
-    step = CompiledUpdate(other.agent, wait=True)
-    for seed in range(8):
-        given, _ = batches(case)
-        for update in case.agent.update, step:
-            torch.manual_seed(seed)
-            update(given)
-    torch.testing.assert_close(other.agent.state(), case.agent.state())
+    step = assert_same_weights_after(8, case, other)
     assert not step.in_use and re.search(reason, step.fallback_reason)
 
 

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from distreplay.learning.compiled.build import replay
 from distreplay.learning.compiled.parts import split
 from distreplay.learning.compiled.update import WARM_UP, CompiledUpdate
-from tests.learning.test_compiled import own
+from tests.learning.test_compiled import assert_same_weights_after, own
 from tests.support.agents import SETTINGS
 from tests.support.updates import assert_same_update, batches, interpret, make_case, other_floats
 
@@ -58,13 +58,7 @@ def test_the_floats_of_an_own_agent_and_its_optimiser_are_inputs(monkeypatch):
     for number in 0.3, 0.8:
         make = partial(torch.optim.AdamW, lr=number / 100, betas=(number, number), eps=number / 1000)
         case, other = (own(partial(habit, number), make) for _ in range(2))
-        step = CompiledUpdate(other.agent, wait=True)
-        for seed in range(7):
-            given, _ = batches(case)
-            for update in case.agent.update, step:
-                torch.manual_seed(seed)
-                update(given)
-        torch.testing.assert_close(other.agent.state(), case.agent.state())
+        step = assert_same_weights_after(7, case, other)
         assert step.fallback_reason is None and step.in_use
     (library,) = used.values()
     program = json.loads(*library.programs)
