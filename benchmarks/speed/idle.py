@@ -1,5 +1,6 @@
-"""An agent that does nothing, which shows what the rest of a run can deliver, and the rate of such a run."""
+"""An agent that does nothing, which shows what the rest of a run can deliver, and timing it beside a yardstick."""
 
+import argparse
 import tempfile
 import time
 
@@ -12,6 +13,7 @@ from distreplay.core.actions import ActionParts
 IDLE = f"agent.name={__name__}:Idle"
 UNENDING = "run.env_steps=1e12 run.stop_at=null run.log_seconds=1 eval.every_steps=1e12 eval.episodes=1"
 UNENDING += " eval.confirm_episodes=0"
+SECONDS = 20
 WARM_UP_SECONDS = 5  # from the first update
 
 
@@ -52,3 +54,29 @@ def steady_rate(config, overrides, count, seconds, warm_up=WARM_UP_SECONDS, afte
         distreplay.train(config, *f"{IDLE} {UNENDING} {overrides} run.dir={folder}/run".split(), callbacks=[note])
     (start, first), *_, (stop, last) = timed()
     return (last - first) / (stop - start)
+
+
+def call_rate(function, seconds):
+    """Return how often `function` can be called in a second, after a warm-up."""
+
+    def count_for(seconds):
+        start = time.perf_counter()
+        count = 0
+        while time.perf_counter() - start < seconds:
+            function()
+            count += 1
+        return count / (time.perf_counter() - start)
+
+    count_for(WARM_UP_SECONDS)
+    return count_for(seconds)
+
+
+def main(description, run_rate, yardstick, yardstick_rate):
+    """Print the rate of the side that the command line names: `run`, or the `yardstick`."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("side", choices=["run", yardstick])
+    parser.add_argument("--seconds", type=float, default=SECONDS)
+    parser.add_argument("--set", nargs="*", default=[], help="further settings of the run")
+    given = parser.parse_args()
+    rate = run_rate(given.seconds, " ".join(given.set)) if given.side == "run" else yardstick_rate(given.seconds)
+    print("result", rate)

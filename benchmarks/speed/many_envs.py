@@ -8,14 +8,11 @@ its shard beside the learner, and writes its journal. The plain loop has one thr
 Each is timed only once its ring is full.
 """
 
-import argparse
-import time
-
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from benchmarks.speed.idle import WARM_UP_SECONDS, steady_rate
+from benchmarks.speed.idle import SECONDS, call_rate, main, steady_rate
 
 ENVS = 4096
 OBS_SIZE = 100
@@ -24,7 +21,6 @@ EPISODE_STEPS = 1000
 CAPACITY = 1_000_000
 BATCH_SIZE = 8192
 BATCHES = 8  # for each step of all envs
-SECONDS = 20
 
 RUN = f"env.id=benchmarks.speed.many_envs:Drift env.vector=true workers.envs={ENVS} workers.random_steps=0"
 RUN += f" replay.capacity={CAPACITY} replay.min_size={BATCH_SIZE} replay.priority=null replay.n_step=1"
@@ -89,32 +85,14 @@ def plain_rate(seconds=SECONDS):
     torch.set_num_threads(1)
     steps = plain_steps()
 
-    def count_for(seconds):
-        start = time.perf_counter()
-        count = 0
-        while time.perf_counter() - start < seconds:
-            next(steps)
-            count += ENVS
-        return count / (time.perf_counter() - start)
-
     for _ in range(CAPACITY // ENVS):
         next(steps)
-    count_for(WARM_UP_SECONDS)
-    return count_for(seconds)
+    return ENVS * call_rate(lambda: next(steps), seconds)
 
 
 def run_rate(seconds=SECONDS, overrides=""):
     return steady_rate({}, f"{RUN} {BESIDE} {overrides}", "env_steps", seconds, after_steps=CAPACITY)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("side", choices=["run", "plain"])
-    parser.add_argument("--seconds", type=float, default=SECONDS)
-    parser.add_argument("--set", nargs="*", default=[], help="further settings of the run")
-    given = parser.parse_args()
-    print("result", run_rate(given.seconds, " ".join(given.set)) if given.side == "run" else plain_rate(given.seconds))
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, run_rate, "plain", plain_rate)
