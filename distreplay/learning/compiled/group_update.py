@@ -1,6 +1,5 @@
 """The compiled update of one of several learners, which keeps in step with the others."""
 
-import time
 from collections.abc import Hashable
 
 from distreplay.agents.base import AnyBatch, Transitions, Update
@@ -50,10 +49,7 @@ class GroupUpdate(CompiledUpdate):
         if must_trace or variant is None:
             return self._traced(key, batches)
         if any_unchecked:
-            start = time.monotonic()
-            update = self._eager(batches)
-            self._eager_seconds[variant.library] += time.monotonic() - start
-            return update
+            return self._timed_eager(variant, batches)
         try:
             return variant.run(inputs)
         except RuntimeError as error:

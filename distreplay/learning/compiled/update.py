@@ -89,10 +89,7 @@ class CompiledUpdate:
             return variant.run(inputs)
         try:
             if variant and not variant.function and not self._ready(variant):
-                start = time.monotonic()
-                update = self._eager(batches)
-                self._eager_seconds[variant.library] += time.monotonic() - start
-                return update
+                return self._timed_eager(variant, batches)
         except CannotCompile as error:
             self._give_up(error)
             return self._eager(batches)
@@ -109,6 +106,13 @@ class CompiledUpdate:
     def _eager(self, batches: Batches) -> Update:
         self._agent.metrics.clear()  # or it would report those of the last eager update, which may be long past
         return eager_update(self._agent, batches)
+
+    def _timed_eager(self, variant: _Variant, batches: Batches) -> Update:
+        """Make an eager update, whose time counts towards a build being worth it."""
+        start = time.monotonic()
+        update = self._eager(batches)
+        self._eager_seconds[variant.library] += time.monotonic() - start
+        return update
 
     def _ready(self, variant: _Variant) -> bool:
         library = variant.library
