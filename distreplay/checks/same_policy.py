@@ -79,7 +79,8 @@ def check_same_policy(
     if cause:
         parts = dict.fromkeys(_part(name) for name in unfilled or acting)
         start_anew = f"To start a new policy from its other weights, set run.init_except=[{','.join(parts)}]."
-        start_anew *= bool(networks - parts.keys())
+        if not networks - parts.keys():  # no other weights would be left
+            start_anew = ""
         has_encoder = "encoder" in map(_part, earlier.arrays)
         restore = _as_before(earlier.plan, plan, [*OF_THE_POLICY, "encoder"] if has_encoder else OF_THE_POLICY)
         raise _refusal(earlier, cause, f"{restore} {start_anew}".strip())
