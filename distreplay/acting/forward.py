@@ -32,7 +32,7 @@ class ForwardPasses:
             self.graphs = {}
 
     def act(self, obs: Mapping[str, Any], explore: bool) -> Any:
-        space = self._plan.obs
+        space = self._plan.actor_obs
         leaves = [obs[path] for path in space.leaves]
         if explore and len(leaves[0]) == self._rows:
             if "act" not in self.graphs:

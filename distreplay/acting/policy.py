@@ -17,6 +17,7 @@ from distreplay.core.actions import seen, with_info_mask
 from distreplay.core.actor import blank_state
 from distreplay.core.errors import InputError
 from distreplay.core.snapshot import Weights
+from distreplay.core.spaces import Space
 from distreplay.core.steps import Leaves
 from distreplay.core.values import as_numbers, reshape_scalars
 
@@ -34,7 +35,8 @@ class Policy:
         self.actor = TorchActor(plan, TorchStream(0))
         self.actor.load(weights)
         self._parts = self.actor.parts
-        self._seen = seen(plan.obs, plan.action)
+        self._for_acting = seen(plan.actor_obs, plan.action)
+        self._for_values = seen(plan.obs, plan.action)
         self._state: np.ndarray | None = None
         self._stream = TorchStream(secrets.randbits(63))
 
@@ -58,12 +60,15 @@ class Policy:
 
     @torch.no_grad()
     def value(self, obs: Any, action: Any = None, info: Mapping[str, Any] | None = None) -> Any:
-        """The critics' mean Q of an action, by default the policy's own. It leaves the memory as it is."""
+        """The critics' mean Q of an action, by default the policy's own. It leaves the memory as it is.
+
+        Unlike acting, it needs the leaves of `agent.critic_only` too.
+        """
         # `Agent` has no such method, as it would hide a user's layer of that name.
         action_value = getattr(type(self.module), "action_value", None)
         if action_value is None:
             raise InputError(f"{type(self.module).__name__} gives no values. Add a method action_value to it.")
-        leaves, batch = self._with_masks(obs, info)
+        leaves, batch = self._with_masks(self._for_values, obs, info)
         state = self._state_for(batch)
         if action is None:
             actions = self.actor.step(leaves, state, False).action
@@ -85,15 +90,15 @@ class Policy:
             self._state[rows] = 0
 
     def _act(self, obs: Any, info: Mapping[str, Any] | None, explore: bool) -> Any:
-        leaves, batch = self._with_masks(obs, info)
+        leaves, batch = self._with_masks(self._for_acting, obs, info)
         decision = self.actor.step(leaves, self._state_for(batch), explore)
         if self.actor.state_size:
             self._state = decision.state
         return self._parts.for_env(decision.action if batch else np.asarray(decision.action[0]))
 
-    def _with_masks(self, obs: Any, info: Mapping[str, Any] | None) -> tuple[Leaves, tuple[int, ...]]:
+    def _with_masks(self, space: Space, obs: Any, info: Mapping[str, Any] | None) -> tuple[Leaves, tuple[int, ...]]:
         """An observation or a batch with its masks, as the actor takes it, and any batch's size."""
-        leaves, batch = self._leaves(obs)
+        leaves, batch = self._leaves(space, obs)
         action_mask = self.plan.action.action_mask
         if action_mask and action_mask.from_info:
             key = action_mask.key
@@ -122,9 +127,8 @@ class Policy:
             raise InputError(f"info[{key!r}] must have a mask for each of {batch[0]} observations, not {len(given)}.")
         return np.array([as_flags(f"info[{key!r}]", one, self._parts) for one in (given if batch else [given])])
 
-    def _leaves(self, obs: Any) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:
+    def _leaves(self, space: Space, obs: Any) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:
         """Check an observation or a batch. Returns its arrays with a row for each, and any batch's size."""
-        space = self._seen
         if (action_mask := self.plan.action.action_mask) and action_mask.from_info and not isinstance(obs, Mapping):
             obs = with_info_mask(space, obs, action_mask.key, None)
         flat = {path: as_numbers(space.label(path), value) for path, value in space.flatten(obs).items()}

@@ -71,7 +71,7 @@ class TorchActor:
     def _step_with_state(
         self, obs: Mapping[str, Any], state: np.ndarray, explore: bool, override: Override | None
     ) -> Decision:
-        tensors = as_tensors(self.plan.obs, obs, self.device)
+        tensors = as_tensors(self.plan.actor_obs, obs, self.device)
         chosen, carried = self._carry.choose(tensors, torch.tensor(state, device=self.device), explore)
         action = overridden(self._for_env(chosen), override)
         next_state = (

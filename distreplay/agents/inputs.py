@@ -1,6 +1,6 @@
 """Turning stored observations into an encoder's inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -13,21 +13,28 @@ from distreplay.agents.preprocessing.pixels import as_float, planes, stacked
 from distreplay.agents.preprocessing.vectors import Vectors
 
 # Float32: one (B, k·C, H, W) for each size of image, then one (B, width) if there are other leaves.
+# The same follows for any leaves that only critics see.
 Packed = list[Tensor]
 
 PREVIEW_FRAMES = 16
 
 
 class Inputs(nn.Module):
-    """Augments observations, and packs their leaves into float tensors."""
+    """Augments observations, and packs their leaves into float tensors.
 
-    def __init__(self, augment: Augment, normalize: bool) -> None:
+    It packs the leaves at `paths`, by default all. `critic_only` packs the rest, where an observation has them.
+    """
+
+    def __init__(self, augment: Augment, normalize: bool, paths: Collection[str] | None = None) -> None:
         super().__init__()
         self.augment = augment
-        self.images = augment.images
+        leaves = {path: leaf for path, leaf in augment.space.leaves.items() if paths is None or path in paths}
+        self.paths = list(leaves)
+        self.critic_only: Inputs | None = None
+        self.images = {path: image for path, image in augment.images.items() if path in leaves}
         self.groups = by_size(self.images)
         self.depths = {size: sum(self.images[p].depth for p in paths) for size, paths in self.groups.items()}
-        others = {path: leaf for path, leaf in augment.space.leaves.items() if path not in self.images}
+        others = {path: leaf for path, leaf in leaves.items() if path not in self.images}
         self.vectors = Vectors(others, normalize) if others else None
         self.width = self.vectors.width if self.vectors else 0
 
@@ -58,13 +65,16 @@ class Inputs(nn.Module):
         """Concatenate batches of observations and pack them. With `observe`, update the normaliser's statistics."""
         obs = batches[0] if len(batches) == 1 else {p: torch.cat([b[p] for b in batches]) for p in batches[0]}
         packed = [self._join(obs, paths) for paths in self.groups.values()]
-        vectors = self.vectors
-        return packed if vectors is None else [*packed, vectors(obs, observe)]
+        if (vectors := self.vectors) is not None:
+            packed.append(vectors(obs, observe))
+        if (critic_only := self.critic_only) is not None and critic_only.paths[0] in obs:
+            packed += critic_only.pack([obs], observe)
+        return packed
 
     def preview(self, obs: Obs) -> np.ndarray | None:
         """The newest picture of each image of the first size, augmented, for a few rows: (N, H, W, 3)."""
         if not self.groups:
-            return None
+            return self.critic_only.preview(obs) if self.critic_only else None
         paths = next(iter(self.groups.values()))
         first = obs[paths[0]]
         # Logging must not change the course of a seeded run.

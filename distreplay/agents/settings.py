@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Self, get_args
 
 from distreplay.agents.augment.spec import BUILT_IN, AugmentSettings, Step, plan
 from distreplay.agents.batch_specs import BatchSettings, BatchSpec, OfSequences, OfSteps, SequenceSettings
+from distreplay.agents.critic_only import check_keys
 from distreplay.agents.networks.settings import (
     MAX_COPIES,
     ActivationName,
@@ -17,7 +18,7 @@ from distreplay.agents.networks.settings import (
 from distreplay.agents.preprocessing.images import ImageLayout, find_images
 from distreplay.core.actions import ActionParts, seen
 from distreplay.core.applies import Needs
-from distreplay.core.errors import InputError
+from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.imports import is_import_path
 from distreplay.core.schedule import Schedule, check_rate
 from distreplay.core.spaces import Space
@@ -33,6 +34,7 @@ class AgentSettings:
 
     default_epsilon: ClassVar[float] = 0.0  # the default of workers.epsilon, the highest random-action rate
     action_kind: ClassVar[str] = "box"  # what the algorithm needs: one box, only discrete parts, or any
+    has_actor: ClassVar[bool] = False  # False: its Q function is its policy
 
     name: str  # the algorithm
     lr: float | Schedule = 3e-4  # Adam's learning rate
@@ -46,6 +48,8 @@ class AgentSettings:
     target_every: int = 1  # updates between those moves
     grad_clip: float | None = None  # the largest norm of each loss's gradient
     normalize: Annotated[bool, Needs.VECTORS] = False  # scale Box vectors by their running mean and deviation
+    # keys of the observation that only critics see; None: privileged_state and critic, if it has them
+    critic_only: tuple[str, ...] | None = None
     images: tuple[str, ...] | None = None  # the leaves that get an encoder; None: all images and grids
     # where an image's channels are; auto: as its shape suggests
     image_layout: Annotated[ImageLayout, Needs.CHANNELS] = "auto"
@@ -117,11 +121,22 @@ class AgentSettings:
         Kornia augmentations are checked by running them, which loads torch and kornia.
         """
         self._check_action(action)
+        self._check_critic_only(obs, action)
         steps = self._check_obs(seen(obs, action))
         if try_kornia and any(step.entry.is_kornia for step in steps):
             from distreplay.agents.augment.kornia_op import check_kornia
 
             check_kornia(steps)
+
+    def _check_critic_only(self, obs: Space, action: Space) -> None:
+        if not self.critic_only:
+            return
+        if not self.has_actor:
+            raise CannotCombine(
+                f"agent.critic_only needs an actor apart from the critics, but {self.name} acts by its Q function. "
+                "Use sac or recurrent_sac, which take discrete actions too, or drop those keys with replay.storage."
+            )
+        check_keys(self.critic_only, obs, action)
 
     def _check_obs(self, obs: Space) -> list[Step]:
         if not any(leaf.low.size for leaf in obs.leaves.values()):
@@ -155,6 +170,7 @@ class AgentSettings:
 class ActorCriticSettings(AgentSettings):
     """The settings shared by agents with a tanh-squashed actor."""
 
+    has_actor: ClassVar[bool] = True
     actor_outputs: ClassVar[int] = 1  # for each dimension of the action
 
     critics: int = 2  # Q networks, up to 4,096; the target takes the least of them, or in tqc pools them
@@ -200,6 +216,8 @@ class ActorCriticSettings(AgentSettings):
 @dataclass(frozen=True, kw_only=True)
 class OwnAgentSettings(AgentSettings):
     """The settings of a user's own agent, which may use or ignore the common ones."""
+
+    has_actor: ClassVar[bool] = True  # as far as its settings tell
 
     name: str  # module:Class
     args: dict[str, Any] = field(default_factory=dict)  # keyword arguments for its constructor

@@ -17,6 +17,7 @@ from distreplay.agents.settings import OwnAgentSettings
 from distreplay.agents.summary import NetworkSummary, summarize
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checks import without_steps
+from distreplay.checks.critic_only import with_critic_only
 from distreplay.checks.fine_tuning import FirstWeights, first_weights
 from distreplay.checks.goals import build_hindsight, check_steps
 from distreplay.checks.learned_reward import check_encoder, with_frames, with_reward_image
@@ -172,6 +173,7 @@ def _derive(
         trial.first_obs()  # which fails if the mask is missing
     config = config.with_settings(env={"action_mask": env.factory.settings.action_mask})
     config = _with_images(config, visible, earlier)
+    config = with_critic_only(config, visible, earlier)
 
     agent = AgentPlan(config.agent, visible, env.action, prior)
     config.agent.check(agent.obs, agent.action)

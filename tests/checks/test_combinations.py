@@ -73,6 +73,7 @@ CASES = {
     "action masks | a mask that is dropped or internal": (
         "env.id=Taxi-v4 env.action_mask=action_mask replay.storage.action_mask=drop"
     ),
+    "`agent.critic_only` | `dqn`, `btr`, `r2d2`": "agent.name=dqn agent.critic_only=[obs]",
     "`agent.prior` | offline training": "agent.prior.path=none workers.count=0 demos.path=none",
     "`agent.prior`, `agent.self_imitation` | an action that is not one Box": "agent.self_imitation={}",
     "`replay.reward_clip.on: sum` | `xqc` with no `agent.reward_scale`": f"agent.name=xqc {CLIP}",

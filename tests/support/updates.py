@@ -20,6 +20,7 @@ from tests.support.agents import SETTINGS, Case, image, vector
 
 ROWS = 16
 MIXED = spaces.Dict(camera=image(64, 64, 3), cell=spaces.Discrete(4), state=vector(3))
+MIXED_VECTORS = spaces.Dict(state=vector(3), truth=vector(4))
 FALLING = Schedule(start=1e-3, end=1e-4, steps=20)
 OPTIONS = {
     **{name: (name, {}) for name in SETTINGS},
@@ -32,6 +33,7 @@ OPTIONS = {
     "flash_sac": ("xqc", {"torso": "residual", "log_std": "tanh", "joint_actor_batch": True, "weight_decay": 0.1}),
     "residual_encoder": ("btr", {"obs": image(20, 20, 3), "encoder": EncoderSettings(kind="residual", channels=(4,))}),
     "schedules": ("xqc", {"lr": FALLING, "tau": FALLING, "weight_decay": 0.1}),
+    "privileged": ("xqc", {"obs": MIXED_VECTORS, "critic_only": ("truth",), "normalize": True}),
     "states": ("sac", {"augment": (AugmentSettings(name="scale"), AugmentSettings(name="noise"))}),
 }
 CELLS = {

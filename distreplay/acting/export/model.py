@@ -50,7 +50,7 @@ class OnnxModel:
         """Return the model's file. Its metadata has the spaces and `about`, as JSON under the key `distreplay`."""
         for name, tensor in self._weights:
             tensor.CopyFrom(onnx.numpy_helper.from_array(arrays[name], tensor.name))
-        spaces = {"obs": self._plan.obs.tree, "action": self._plan.action.tree}
+        spaces = {"obs": self._plan.actor_obs.tree, "action": self._plan.action.tree}
         described = {"agent": self._plan.settings.name, **spaces, **(about or {})}
         if self._renamed:
             described["renamed"] = self._renamed

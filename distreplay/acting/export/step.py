@@ -27,7 +27,7 @@ class PolicyStep(nn.Module):
         self.agent = agent
         self.explores = explores
         self.carry = carry_of(agent, plan, explores=False)  # an outside actor holds no noise, and has no prior
-        self._space = plan.obs
+        self._space = plan.actor_obs
         self._parts = ActionParts(plan.action)
         self._leaves = plan.action.leaves if self._parts.nested and not explores else {}
         further = []
@@ -38,9 +38,9 @@ class PolicyStep(nn.Module):
         self._further = further
         self.renamed: dict[str, str] = {}
         for name in ("", *further, *outputs):  # ONNX has no empty name, so such a key cannot stay
-            if name in plan.obs.leaves:
-                self.renamed[name] = free_name(name, [*plan.obs.leaves, *outputs, *self.renamed.values()])
-        self.inputs = [path or self.renamed[path] for path in plan.obs.leaves] + self._own_names(further)
+            if name in plan.actor_obs.leaves:
+                self.renamed[name] = free_name(name, [*plan.actor_obs.leaves, *outputs, *self.renamed.values()])
+        self.inputs = [path or self.renamed[path] for path in plan.actor_obs.leaves] + self._own_names(further)
         self.outputs = self._own_names(outputs)
 
     def _own_names(self, usual: list[str]) -> list[str]:

@@ -66,7 +66,7 @@ class GuidedSAC(SAC):
         super().__init__(settings, obs, action)
         self.mixture: Mixture | None = None
         if settings.prior:
-            self.mixture = Mixture(settings.prior, self.encoder.width, action, prior)
+            self.mixture = Mixture(settings.prior, self.encoder.actor_width, action, prior)
             self.optimizers["mixing"] = self.adam(self.mixture, lr=settings.prior.lr)
 
     @torch.no_grad()
@@ -74,7 +74,7 @@ class GuidedSAC(SAC):
         mixture = self.mixture
         if mixture is None or not explore:
             return super().act(obs, explore)
-        features = self.encoder(self.inputs.clean(obs))
+        features = self.encoder.actor_features(self.inputs.clean(obs))
         action = mixture.draw(past_actions, len(features))
         from_prior = torch.rand(len(features), device=features.device) < mixture.weight(features)
         if not (from_prior.is_cpu and from_prior.all()):  # asking a GPU would wait for it
@@ -111,7 +111,7 @@ class GuidedSAC(SAC):
         """With self-imitation, values leave the entropy out, as the returns that they are compared with have none."""
         if not self.settings.self_imitation:
             return super().next_value(next_obs)
-        action, _ = self.sample(self.encoder(next_obs))
+        action, _ = self.sample(self.encoder.actor_features(next_obs))
         return q_values(self.target_critic, self.target_encoder(next_obs), action).amin(0)
 
     def imitate(self, settings: SelfImitationSettings, steps: Transitions | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -126,7 +126,7 @@ class GuidedSAC(SAC):
         action = self.actions.from_env(steps.action)
         shortfall = (achieved - q_values(self.critic, features, action)).relu()  # (critics, B)
         advantage = shortfall.detach().mean(0)
-        log_prob = squashed_log_prob(*gaussian(self.actor(features.detach())), action)
+        log_prob = squashed_log_prob(*gaussian(self.actor(self.encoder.for_actor(features.detach()))), action)
         critic_loss = (shortfall.square() * steps.weight).mean() * (settings.critic_weight / 2)
         actor_loss = (log_prob * (advantage * steps.weight)).mean() * -settings.actor_weight
         self.metrics["loss/imitation_critic"] = critic_loss.detach()
@@ -136,6 +136,6 @@ class GuidedSAC(SAC):
 
     def fit_mixing(self, mixture: Mixture, features: Tensor, gain: Tensor) -> None:
         """Raise λ·Q(s, prior's action) + (1 - λ)·Q(s, policy's action). `gain` is the first Q minus the second."""
-        weight = mixture.weight(features)
+        weight = mixture.weight(self.encoder.for_actor(features))
         self.optimizers["mixing"].minimize(-(weight * gain).mean() * mixture.rewarded)
         self.metrics["agent/mixing"] = weight.detach().mean()

@@ -75,12 +75,13 @@ class MixedSAC(SoftAgent[Torso]):
     def __init__(self, settings: MixedSettings, obs: Space, action: Space) -> None:
         actions = MixedActions(action)
         super().__init__(settings, obs, actions, lambda width: self.make_critics(settings, width, actions))
-        self.actor = make_torso(settings, self.encoder.width, actions.actor_outputs, hidden=settings.actor_layers)
+        self.actor = make_torso(settings, self.encoder.actor_width, actions.actor_outputs, hidden=settings.actor_layers)
         self.optimizers["actor"] = self.adam(self.actor, lr=settings.actor_lr)
 
     @torch.no_grad()
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
-        return self.actions.act(self.actor(self.encoder(self.inputs.clean(obs))), self.actions.legal(obs), explore)
+        out = self.actor(self.encoder.actor_features(self.inputs.clean(obs)))
+        return self.actions.act(out, self.actions.legal(obs), explore)
 
     def update(self, batch: Transitions) -> Update:
         obs, next_obs = self.inputs.augmented(batch)
@@ -91,7 +92,8 @@ class MixedSAC(SoftAgent[Torso]):
         self.optimizers["critic"].minimize(loss)
         if self.due(self.settings.actor_every):
             features = features.detach()
-            self.improve_policy(self.critic, features, self.actor(features), batch.obs, batch.weight / len(target))
+            out = self.actor(self.encoder.for_actor(features))
+            self.improve_policy(self.critic, features, out, batch.obs, batch.weight / len(target))
         return self.finish(q, target, loss)
 
     def q(self, features: Tensor, action: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -102,6 +104,6 @@ class MixedSAC(SoftAgent[Torso]):
 
     @torch.no_grad()
     def target(self, batch: Transitions, next_obs: Packed) -> Tensor:
-        draw = self.draw(self.actor(self.encoder(next_obs)), batch.next_obs)
+        draw = self.draw(self.actor(self.encoder.actor_features(next_obs)), batch.next_obs)
         value = self.soft_value(self.target_critic, self.target_encoder(next_obs), draw)
         return torch.addcmul(batch.reward, batch.discount, value)

@@ -12,8 +12,10 @@ from distreplay.agents.actions import BoxActions
 from distreplay.agents.augment.pipeline import Augment
 from distreplay.agents.base import Agent, Obs, Transitions, Update
 from distreplay.agents.choices import weighted
+from distreplay.agents.critic_only import paths_under
 from distreplay.agents.inputs import Inputs, Packed
 from distreplay.agents.networks.encoders import Encoder, OwnEncoder
+from distreplay.agents.networks.features import FeatureEncoder
 from distreplay.agents.networks.heads import q_values
 from distreplay.agents.networks.torsos import Torso, make_torso
 from distreplay.agents.optimizers import Adam, TargetNetworks, trainable
@@ -33,18 +35,27 @@ class QAgent(Agent, Generic[Critic]):
     def __init__(self, settings: AgentSettings, obs: Space, make_critic: Callable[[int], Critic]) -> None:
         super().__init__()
         self.settings = settings
-        self.inputs = Inputs(Augment(settings.augment, obs, settings.image_layout, settings.images), settings.normalize)
-        self.encoder = (
+        augment = Augment(settings.augment, obs, settings.image_layout, settings.images)
+        hidden = paths_under(settings.critic_only, obs)
+        self.inputs = Inputs(augment, settings.normalize, obs.leaves.keys() - hidden)
+        self.encoder: FeatureEncoder = (
             OwnEncoder(settings.encoder.name, settings.encoder.args, self.inputs.shapes)
             if settings.encoder.name
             else Encoder(settings.encoder, self.inputs.depths, self.inputs.width)
         )
+        if hidden:
+            inputs = self.inputs.critic_only = Inputs(augment, settings.normalize, hidden)
+            encoder = Encoder(settings.encoder, inputs.depths, inputs.width)
+            self.encoder.add_critic_only(encoder, actor_parts=len(self.inputs.shapes))
         self.critic = make_critic(self.encoder.width)
         self.targets = TargetNetworks()
         self.tau = Rate(settings.tau)
         self.target_encoder = self.targets.add(self.encoder)
         self.target_critic = self.targets.add(self.critic)
         self.optimizers["critic"] = self.adam(self.encoder, self.critic)
+
+    def is_critic(self, name: str) -> bool:
+        return super().is_critic(name) or name.startswith(("inputs.critic_only.", "encoder.critic_only."))
 
     def adam(self, *networks: nn.Module, lr: float | Schedule | None = None) -> Adam:
         """An optimiser for these networks, as the settings describe it. `lr` replaces theirs."""
@@ -131,7 +142,7 @@ class ActorCritic(QAgent[Torso]):
         super().__init__(settings, obs, lambda width: make_torso(settings, width + actions.width, outputs, critics))
         self.actions = actions
         width = settings.actor_outputs * actions.width
-        self.actor = make_torso(settings, self.encoder.width, width, members, settings.actor_layers)
+        self.actor = make_torso(settings, self.encoder.actor_width, width, members, settings.actor_layers)
         self.optimizers["actor"] = self.adam(self.actor, lr=settings.actor_lr)
 
     def q(self, features: Tensor, action: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class SAC(ActorCritic):
 
     def propose(self, features: Tensor, explore: bool) -> Tensor:
         """Actions in -1..1 to act with: a draw from the policy, or its squashed mean."""
-        u, log_std = self.policy(self.actor(features))
+        u, log_std = self.policy(self.actor(self.encoder.for_actor(features)))
         if explore:
             u = torch.addcmul(u, log_std.exp_(), torch.randn_like(log_std))
         return u.tanh()
@@ -77,9 +77,9 @@ class SAC(ActorCritic):
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Actions in -1..1 from the policy, and their log densities (B,)."""
-        return squashed_sample(*self.policy(self.actor(features)))
+        return squashed_sample(*self.policy(self.actor(self.encoder.for_actor(features))))
 
     def next_value(self, next_obs: Packed) -> Tensor:
-        action, log_prob = self.sample(self.encoder(next_obs))
+        action, log_prob = self.sample(self.encoder.actor_features(next_obs))
         q = q_values(self.target_critic, self.target_encoder(next_obs), action).amin(0)
         return q.addcmul_(log_prob, self.log_temperature.exp(), value=-1)

@@ -32,11 +32,20 @@ class Sunrise(SAC):
         proposals = self.propose(features, explore)  # (N, B, A)
         if not explore:
             return self.actions.to_env(proposals.mean(0))
+        best = self.merits(features, proposals).argmax(0)
+        return self.actions.to_env(proposals[best, torch.arange(proposals.shape[1], device=best.device)])
+
+    def merits(self, features: Tensor, proposals: Tensor) -> Tensor:
+        """Each proposal's upper confidence bound (N, B). Critics that see more than the actor leave it to chance."""
+        if self.settings.critic_only:
+            return torch.randn_like(proposals[:, :, 0])
         members, rows, _ = proposals.shape
         q = q_values(self.critic, features.repeat(members, 1), proposals.flatten(0, 1))
         q = q.view(-1, members, members, rows).mean(0)  # by judge, proposal and row
-        best = q.mean(0).add_(_spread(q), alpha=self.settings.ucb).argmax(0)
-        return self.actions.to_env(proposals[best, torch.arange(rows, device=best.device)])
+        return q.mean(0).add_(_spread(q), alpha=self.settings.ucb)
+
+    def is_critic(self, name: str) -> bool:
+        return super().is_critic(name) or bool(self.settings.critic_only and name.startswith("critic."))
 
     @torch.no_grad()
     def td_error(self, batch: Transitions) -> Tensor:
@@ -72,7 +81,7 @@ class Sunrise(SAC):
     @torch.no_grad()
     def backups(self, batch: Transitions, next_obs: Packed) -> tuple[Tensor, Tensor]:
         """Each member's target (N, B), and the weight (B,) of each row's Bellman errors."""
-        action, log_prob = self.sample(self.encoder(next_obs))
+        action, log_prob = self.sample(self.encoder.actor_features(next_obs))
         features = self.target_encoder(next_obs).expand(len(action), -1, -1)
         q = self.policy_values(self.target_critic, features, action).amin(0)
         confidence = _spread(q).mul_(-self.settings.backup_temperature).sigmoid_().add_(0.5)

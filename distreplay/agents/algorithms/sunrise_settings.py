@@ -7,7 +7,7 @@ from distreplay.agents.algorithms.sac_settings import SoftSettings
 from distreplay.agents.batch_specs import BatchSpec, OfSteps
 from distreplay.agents.networks.settings import MAX_COPIES, MLPShape
 from distreplay.core.actions import ActionParts
-from distreplay.core.applies import Needs, Unless
+from distreplay.core.applies import Needs, Only, Unless
 from distreplay.core.validation import number, whole
 from distreplay.replay.options import Masks
 from distreplay.replay.spec import MAIN
@@ -21,7 +21,7 @@ class SunriseSettings(SoftSettings):
     # T in the weight sigmoid(-T·σ) + 0.5; 0 weighs all errors alike
     backup_temperature: Annotated[float, Unless("members", 1)] = 20.0
     # λ in mean(Q) + λ·std(Q), by which an exploring action is chosen
-    ucb: Annotated[float, Unless("members", 1), Needs.NEW_STEPS] = 1.0
+    ucb: Annotated[float, Unless("members", 1), Only("critic_only", None, ()), Needs.NEW_STEPS] = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

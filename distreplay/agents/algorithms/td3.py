@@ -21,7 +21,7 @@ class TD3(ActorCritic):
 
     @torch.no_grad()
     def act(self, obs: Obs, explore: bool, past_actions: Tensor | None = None) -> Tensor:
-        action = self.actor(self.encoder(self.inputs.clean(obs))).tanh_()
+        action = self.actor(self.encoder.actor_features(self.inputs.clean(obs))).tanh_()
         if explore:
             action.add_(torch.randn_like(action), alpha=self.settings.explore_noise)
         return self.actions.to_env(action)
@@ -38,7 +38,7 @@ class TD3(ActorCritic):
 
     def actor_losses(self, features: Tensor, taken: Tensor) -> Tensor:
         """Each row's -Q, or with behaviour cloning -α·Q / mean|Q| + (π(s) - a)² (Fujimoto and Gu 2021)."""
-        action = self.actor(features).tanh()
+        action = self.actor(self.encoder.for_actor(features)).tanh()
         value = self.critic.member(0, torch.cat([features, action], 1)).squeeze(1)
         alpha = self.settings.behaviour_cloning
         if alpha is None:
@@ -49,7 +49,7 @@ class TD3(ActorCritic):
 
     def next_value(self, next_obs: Packed) -> Tensor:
         features = self.target_encoder(next_obs)
-        action = self.target_actor(features).tanh_()
+        action = self.target_actor(self.encoder.for_actor(features)).tanh_()
         limit = self.settings.target_noise_clip
         noise = torch.randn_like(action).mul_(self.settings.target_noise).clamp_(-limit, limit)
         return q_values(self.target_critic, features, action.add_(noise).clamp_(-1, 1)).amin(0)

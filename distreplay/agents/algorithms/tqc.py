@@ -32,7 +32,7 @@ class TQC(SAC):
     @torch.no_grad()
     def next_quantiles(self, next_obs: Packed) -> Tensor:
         """The soft values (B, kept) of the lowest of all the target critics' quantiles, in no order."""
-        action, log_prob = self.sample(self.encoder(next_obs))
+        action, log_prob = self.sample(self.encoder.actor_features(next_obs))
         pooled = self.target_critic(torch.cat([self.target_encoder(next_obs), action], 1)).transpose(0, 1).flatten(1)
         kept = self.settings.critics * (self.settings.quantiles - self.settings.drop)
         return pooled.topk(kept, largest=False, sorted=False).values - (self.log_temperature.exp() * log_prob)[:, None]

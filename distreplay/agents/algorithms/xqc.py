@@ -49,7 +49,7 @@ class XQC(SAC):
         # Critics get (s, a) and (s′, a′) as one batch, so that both halves are normalised alike.
         joint = [torch.cat(pair) for pair in zip(obs, next_obs, strict=True)]
         with torch.no_grad():
-            next_action, log_prob = self.sample(self.encoder(next_obs))
+            next_action, log_prob = self.sample(self.encoder.actor_features(next_obs))
             actions = torch.cat([self.actions.from_env(batch.action), next_action])
             hidden = self.target_critic.features(torch.cat([self.target_encoder(joint), actions], 1), "batch")
             target = self.target_distribution(batch, self.target_critic.output(hidden[:, rows:]), log_prob)
@@ -59,10 +59,11 @@ class XQC(SAC):
         loss = (self.head.loss(logits, target) * batch.weight).sum(0).mean()
         self.optimizers["critic"].minimize(loss)
 
-        seen = features.detach()[: None if self.settings.joint_actor_batch else rows]
+        features = features.detach()
+        seen = self.encoder.for_actor(features[: None if self.settings.joint_actor_batch else rows])
         if self.due(self.settings.actor_every):
             action, log_prob = squashed_sample(*self.policy(self.actor(seen, "train")[:rows]))
-            self.fit_policy(log_prob, self.actor_value(seen[:rows], action), batch.weight)
+            self.fit_policy(log_prob, self.actor_value(features[:rows], action), batch.weight)
         else:
             with torch.no_grad():  # the actor's running statistics move at every update
                 self.actor.features(seen, "train")
@@ -106,5 +107,5 @@ class XQC(SAC):
     @torch.no_grad()
     def act_with_noise(self, obs: Obs, noise: Tensor) -> Tensor:
         """Explore with this standard normal noise (N, width), which an actor holds for several steps."""
-        mean, log_std = self.policy(self.actor(self.encoder(self.inputs.clean(obs))))
+        mean, log_std = self.policy(self.actor(self.encoder.actor_features(self.inputs.clean(obs))))
         return self.actions.to_env(torch.addcmul(mean, log_std.exp_(), noise).tanh_())

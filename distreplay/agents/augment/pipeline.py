@@ -51,7 +51,8 @@ class Augment:
         obs = self._rescaled(batch)
         for step, op in self._built_in:
             for key, image in step.images.items():
-                obs[key] = stored(op.clean(planes(obs[key], image)), image)
+                if key in obs:  # an actor is not given what only critics see
+                    obs[key] = stored(op.clean(planes(obs[key], image)), image)
         return obs
 
     def together(self, moments: Sequence[Obs]) -> list[Obs]:

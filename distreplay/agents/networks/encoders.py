@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distreplay.agents.networks.features import FeatureEncoder
 from distreplay.agents.networks.precision import MixedPrecision
 from distreplay.agents.networks.settings import BLOCKS, COORDINATES, POOLED, EncoderSettings
 from distreplay.core.errors import InputError
@@ -155,7 +156,7 @@ class ConvEncoder(MixedPrecision):
         return self.head(features.permute(0, 2, 3, 1).flatten(1))
 
 
-class Encoder(nn.Module):
+class Encoder(FeatureEncoder):
     """Packed observations to features (B, width): each image's latent, then the vector as it is."""
 
     def __init__(self, settings: EncoderSettings, depths: dict[tuple[int, int], int], vector: int) -> None:
@@ -164,14 +165,14 @@ class Encoder(nn.Module):
         self.towers = nn.ModuleList(towers)
         self.width = sum(tower.width for tower in towers) + vector
 
-    def forward(self, packed: Sequence[Tensor]) -> Tensor:
+    def encode(self, packed: Sequence[Tensor]) -> Tensor:
         parts = list(packed)
         for index, tower in enumerate(self.towers):
             parts[index] = tower(parts[index])
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
-class OwnEncoder(nn.Module):
+class OwnEncoder(FeatureEncoder):
     """A user's module in place of `Encoder`. It is built from the shapes of the packed parts, and called on them.
 
     It is in `train` mode only for the passes that an update differentiates, so targets, priorities and actions have
@@ -194,7 +195,7 @@ class OwnEncoder(nn.Module):
             raise InputError(f"agent.encoder.name {path} must return shape (3, width) for 3 rows, not {shape_of(out)}.")
         self.width = out.shape[1]
 
-    def forward(self, packed: Sequence[Tensor]) -> Tensor:
+    def encode(self, packed: Sequence[Tensor]) -> Tensor:
         self.module.train(self.training and torch.is_grad_enabled())
         for part in self._always_eval:
             part.training = False
