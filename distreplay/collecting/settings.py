@@ -14,6 +14,8 @@ from distreplay.learning.settings import MAX_THREADS
 MAX_WORKERS = 4096
 MAX_EVAL_EPISODES = 1_000_000
 CONFIRM_EPISODES = 30, 100  # the fewest and the most, by default
+START_SECONDS = 600.0  # that envs may take to start, by default
+START_SECONDS_EACH = 10.0  # and more for each env
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,8 @@ class WorkerSettings:
     # the most steps in a piece of an episode; workers cut shorter ones where the lag asks for it
     piece_steps: Annotated[int, Needs.NEW_STEPS, Needs.PIECES] = 200
     hang_seconds: Annotated[float, Needs.RAY] = 120.0  # an actor that is silent this long is replaced
+    # a worker or evaluator has this long to build its envs and first step them; None: 10 minutes, and 10 s for each env
+    start_seconds: Annotated[float | None, Needs.RAY] = None
 
     def __post_init__(self) -> None:
         whole("count", self.count, least=0, most=MAX_WORKERS)
@@ -53,6 +57,12 @@ class WorkerSettings:
         for name in ("epsilon_start", "epsilon_final"):
             number(name, getattr(self, name) or 0, least=0, most=1)
         number("hang_seconds", self.hang_seconds, least=1)
+        if self.start_seconds is not None:
+            number("start_seconds", self.start_seconds, least=1)
+
+    def start_limit(self, envs: int) -> float:
+        """The seconds that this many envs may take to start. By default it is never less than `hang_seconds`."""
+        return self.start_seconds or max(START_SECONDS, self.hang_seconds) + START_SECONDS_EACH * envs
 
     @property
     def has_lone_rate(self) -> bool:

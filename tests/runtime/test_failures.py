@@ -11,6 +11,7 @@ import pytest
 from distreplay.checkpoint.store import Checkpoint
 from distreplay.core.errors import RunError
 from distreplay.datasets import read_dataset
+from distreplay.metrics import progress
 from distreplay.runtime import launch
 from distreplay.runtime.driver import checkpointer, coordinator, learner_copies, scheduler, supervisor
 from tests.support.cli import run_cli
@@ -130,6 +131,26 @@ def test_a_hung_env_gets_a_new_worker(tmp_path):
     result = run_cli("train", "pendulum_sac", *settings(tmp_path, options))
     assert result.returncode == 0 and "Worker 0 was lost" in result.stderr and "hung" in result.stderr
     assert summary(tmp_path)["restarts_by_role"] == {"worker": 1} and summary(tmp_path)["env_steps"] == 300
+
+
+SLOW_TO_START = "env.id=tests.support.envs.odd:SlowToStart-v0 eval.envs=1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["", "workers.on_learner=true replay.on_learner=true"])
+def test_envs_that_start_slowly_are_waited_for_and_named(place, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "PIPED_SECONDS", 0.5)
+    done = on_ray(tmp_path, f"{SLOW_TO_START} env.kwargs.seconds=12 workers.hang_seconds=8 {place}")
+    assert (done["status"], done["restarts_by_role"]) == ("finished", {})
+    shown = capsys.readouterr().out
+    assert "to build 1 env (" in shown and "to take the first step of 1 env (" in shown and "of 10m10s)" in shown
+
+
+@pytest.mark.slow
+def test_envs_that_hang_while_they_are_built_are_replaced(tmp_path, caplog):
+    done = on_ray(tmp_path, f"{SLOW_TO_START} env.kwargs.stuck={tmp_path / 'stuck'} workers.start_seconds=15")
+    assert (done["status"], done["restarts"]) == ("finished", 1)
+    assert "did not start within 15 s. If they are only slow, raise workers.start_seconds." in caplog.text
 
 
 @pytest.mark.parametrize(("fault", "message"), [("die", "Worker 0 died 2 times"), ("raise", "the gripper fell off")])

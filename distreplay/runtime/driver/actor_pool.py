@@ -141,11 +141,16 @@ class ActorPool:
             if actor.node in lost or actor.node in nodes.away:
                 yield actor, NodeLost(f"Its node, {actor.place['ip']}, is dead or cannot be reached.")
             elif actor in hung:
-                advice = "If it is only slow, raise workers.hang_seconds."
-                yield actor, ActorLost(f"It hung: no answer for {hung[actor]:g} s. {advice}")
+                yield actor, self._hang(actor, hung[actor])
         if self._avoided != nodes.away:  # those that wait for a place may have been sent there, or be barred from it
             self._avoided = nodes.away
             self.supervisor.respawn([actor for actor in self.actors if actor.state is ActorState.PLACING], now)
+
+    def _hang(self, actor: ManagedActor, seconds: float) -> ActorLost:
+        if starting := self.supervisor.awaited_start(actor):
+            cause = f"It hung: the envs of {starting.name} did not start within {seconds:.0f} s."
+            return ActorLost(f"{cause} If they are only slow, raise workers.start_seconds.")
+        return ActorLost(f"It hung: no answer for {seconds:.0f} s. If it is only slow, raise workers.hang_seconds.")
 
     def replace(self, actor: ManagedActor, error: ActorLost, excused: bool = False) -> None:
         """Report a loss. It counts toward `run.max_restarts`, unless it is `excused` or its node was lost."""

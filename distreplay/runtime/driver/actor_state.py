@@ -45,6 +45,8 @@ class Actor:
         self.node: str | None = None  # None until it has a process
         self.replaced = False  # whether an earlier process has filled this position
         self.born = self.started = 0.0  # when its process was asked for, and when it became ready
+        self.has_stepped = False  # whether the envs of its present process have taken a step
+        self.start_seconds = 0.0  # that they have taken so far to get there
         self.unanswered = 0  # calls
         self.heard = 0.0  # when it last answered, or was called while idle
         self.delays: deque[float] = deque(maxlen=20)  # how long its latest answers took
@@ -77,6 +79,12 @@ class Actor:
     def callable(self) -> bool:
         """Whether the actor's object has been created, so that its methods can be called."""
         return self.running or self.state in (ActorState.CREATING, ActorState.CREATED, ActorState.LOADING)
+
+    @property
+    def starts_envs(self) -> bool:
+        """Whether it is busy building its envs, or with their first reset or step, in which a simulator may compile."""
+        has_envs = self.role in (Role.WORKER, Role.EVALUATOR)
+        return has_envs and self.callable and self.unanswered > 0 and not self.has_stepped
 
     def silence(self, now: float) -> float:
         return now - self.heard if self.unanswered else 0.0

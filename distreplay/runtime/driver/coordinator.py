@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 DRAIN_SECONDS = 8.0  # that a stopping run gives its workers to push their steps
 CHECK_SECONDS = 1.0  # between the checks that look at every actor
+MANY_ENVS = 16
 TEST_GRACE_SHARE = 0.1  # of run.max_seconds, by which the test of the best policy may pass that
 TEST_GRACE_SECONDS = 5.0, 300.0  # the least and the most
 
@@ -115,6 +116,8 @@ class Coordinator:
             if actor:
                 self._supervisor.failed(actor)
         for action, other in self._supervisor.decide(time.monotonic()):
+            if action is Action.CREATE and not self._pool.backend.remote:
+                self._show_build(other)
             self._provisioner.carry_out(action, other)
             if action is Action.START:
                 self._start(other)
@@ -122,6 +125,11 @@ class Coordinator:
                 self._evals.drop(other)
                 self._training.drop(other, self._checkpointer.learner)
                 self._counters.finished &= other.role is not Role.LEARNER
+
+    def _show_build(self, actor: ManagedActor) -> None:
+        """In one process the progress line stands still while envs are built, so it first names any large build."""
+        if (count := self._supervisor.env_counts.get(actor.role, 0)) >= MANY_ENVS:
+            self._reporter.progress.show(f"waiting for {actor.name} to build {count:,} envs")
 
     def _start(self, actor: ManagedActor) -> None:
         self._pool.write_roster()

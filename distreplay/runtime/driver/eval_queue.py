@@ -155,13 +155,17 @@ class EvalQueue:
             del self._under_way[evaluator]
             self._skip(work, "its weights were lost with the learner's node")
 
+    def _played(self, evaluator: ManagedActor[EvaluatorRole], score: Score | None) -> None:
+        evaluator.has_stepped = True
+        self._advanced(evaluator, score)
+
     def _advanced(self, evaluator: ManagedActor[EvaluatorRole], score: Score | None) -> None:
         work = self._under_way[evaluator]
         if not self._is_wanted(work):
             del self._under_way[evaluator]
         elif score is None:
             seconds = min(SLICE_SECONDS, self._config.workers.hang_seconds / 4)
-            evaluator.send(partial(self._advanced, evaluator), EvaluatorRole.advance, seconds)
+            evaluator.send(partial(self._played, evaluator), EvaluatorRole.advance, seconds)
         elif isinstance(work, Batch):
             del self._under_way[evaluator]
             if score.absurd:

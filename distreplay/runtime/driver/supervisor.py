@@ -12,8 +12,9 @@ from distreplay.runtime.driver.actor_state import Actor, ActorState, Transition
 from distreplay.runtime.roles import Role
 
 SILENT_SECONDS = 5.0  # at least, before training goes on without a shard
-START_SECONDS = 30.0  # on top of the hang limit, for building envs and networks and compiling kernels
+START_SECONDS = 30.0  # on top of the hang limit, for building networks and compiling kernels
 EXPORT_SECONDS = 300.0  # on top of that, for ingest to export the policy
+REBUILDS = 4  # times as long as its start took, on top of an evaluator's hang limit
 STEADY_SECONDS = 300.0  # a death after this much more than the hang limit starts a new count
 
 A = TypeVar("A", bound=Actor)
@@ -38,6 +39,11 @@ class Supervisor(Generic[A]):
 
     def __init__(self, config: Config, actors: Sequence[A], on_cluster: bool = False) -> None:
         self._hang_seconds, self._max_restarts = config.workers.hang_seconds, config.run.max_restarts
+        self._start_limit = config.workers.start_limit
+        self.env_counts = {
+            Role.WORKER: config.workers.envs,
+            Role.EVALUATOR: min(config.eval.envs, config.eval.episodes),
+        }
         self._actors, self._on_cluster = actors, on_cluster
         self._of = {role: [actor for actor in actors if actor.role is role] for role in Role}
         self._shards, self._learners = self._of[Role.SHARD], self._of[Role.LEARNER]
@@ -65,8 +71,8 @@ class Supervisor(Generic[A]):
         return any(shard.state is ActorState.READY for shard in self._own_shards)
 
     def can_do_without(self, shard: A) -> bool:
-        """Whether a shard has fallen silent while another takes new steps."""
-        return shard.state is ActorState.SILENT and self.has_replay
+        """Whether a shard has fallen silent, and not for envs that start beside it, while another takes new steps."""
+        return shard.state is ActorState.SILENT and self.has_replay and not self.awaited_start(shard)
 
     # Events
 
@@ -78,8 +84,12 @@ class Supervisor(Generic[A]):
     def answered(self, actor: A, now: float) -> None:
         if actor.running:
             actor.delays.append(now - actor.heard)
+        held_up = actor.household  # their calls may have been waiting behind this one
+        if actor.starts_envs:
+            actor.start_seconds += now - actor.heard
+            held_up = self.falls_with(actor)
         actor.unanswered -= 1
-        for other in actor.household:  # their calls may have been waiting behind this one
+        for other in held_up:
             other.heard = now
         if actor.state is ActorState.SILENT:
             self._move(actor, Transition.WAKE)
@@ -125,7 +135,8 @@ class Supervisor(Generic[A]):
         actor = actor.owner
         fallen = self.falls_with(actor)
         early = not self.started and any(other.role is Role.SHARD for other in fallen)
-        if now - actor.born > STEADY_SECONDS + self._hang_seconds:
+        starting = sum(other.start_seconds for other in actor.household)
+        if now - actor.born - starting > STEADY_SECONDS + self.limit(actor):
             actor.deaths = []
         if not excused:
             actor.deaths = [node for node in actor.deaths if node not in lost_nodes] + [actor.node]
@@ -151,6 +162,8 @@ class Supervisor(Generic[A]):
                 self._decisions.append((Action.DROP, actor))
             actor.replaced |= actor.node is not None
             actor.node, actor.born, actor.unanswered = None, now, 0
+            actor.has_stepped = False
+            actor.start_seconds = 0.0
             self._move(actor, Transition.SPAWN, Action.SPAWN)
 
     # Decisions
@@ -174,14 +187,26 @@ class Supervisor(Generic[A]):
             usual = 4 * max(actor.delays, default=0)
             if actor.state is ActorState.READY and actor.silence(now) > max(usual, SILENT_SECONDS):
                 self._move(actor, Transition.FALL_SILENT)
-            limit = self._hang_seconds
-            if any(map(self._is_starting, actor.household)):
-                limit += START_SECONDS
-            if actor.role is Role.INGEST and not actor.running:
-                limit += EXPORT_SECONDS
-            if actor.silence(now) > limit:
+            if actor.unanswered and actor.silence(now) > (limit := self.limit(actor)):
                 found.append((actor, limit))
         return found
+
+    def limit(self, actor: A) -> float:
+        """The seconds of silence after which an actor counts as hung."""
+        if starting := self.awaited_start(actor):
+            return self._start_limit(self.env_counts[starting.role])
+        limit = self._hang_seconds
+        if any(map(self._is_starting, actor.household)):
+            limit += START_SECONDS
+        if actor.role is Role.INGEST and not actor.running:
+            limit += EXPORT_SECONDS
+        if actor.role is Role.EVALUATOR:  # it seeds its envs for each round, at which EnvPool builds them again
+            limit += REBUILDS * actor.start_seconds
+        return limit
+
+    def awaited_start(self, actor: A) -> A | None:
+        """The actor whose envs are starting, if it is this one or holds this one up."""
+        return next((other for other in self.falls_with(actor) if other.starts_envs), None)
 
     def decide(self, now: float) -> list[tuple[Action, A]]:
         if self._changed:

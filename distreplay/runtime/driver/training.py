@@ -17,6 +17,7 @@ from distreplay.core.snapshot import Arrays, Snapshot
 from distreplay.learning.messages import LearnerState, LearnResult
 from distreplay.replay.routing.prefetch import Starved
 from distreplay.runtime.driver.actor_pool import ActorPool, Call, ManagedActor
+from distreplay.runtime.driver.actor_state import ActorState
 from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.eval_queue import EvalQueue
 from distreplay.runtime.driver.reporting import Reporter
@@ -83,10 +84,11 @@ class Training:
         if self.stall and not self._pool.backend.remote:  # all waits, or the stall's length would shape the run
             time.sleep(STALL_PAUSE_SECONDS)
             return
-        if self._pool.learner.running:
-            self._lease_updates(now)
-        # The learners go on only together, so one's envs must not use up the budget while another's are being built.
+        # The learners go on only together. While one's envs are being built, another must neither wait for it within
+        # an update, which would time out, nor use up the budget.
         beside = self._pool.workers[: self._config.workers_on_learners]
+        if self._pool.learner.running and not any(worker.state is ActorState.CREATING for worker in beside):
+            self._lease_updates(now)
         all_beside_run = len(beside) < 2 or all(worker.running for worker in beside)
         if self.snapshot and self._pool.supervisor.has_replay and all_beside_run and not self.stall:
             for index, lease in self.scheduler.lease_steps(now):
@@ -193,6 +195,8 @@ class Training:
 
     def _collected(self, worker: ManagedActor, result: RolloutResult) -> None:
         self.scheduler.collected(worker.index, result, time.monotonic())
+        if result.steps:
+            worker.has_stepped = True
         self._report(worker, result)
         if result.unsettled and not result.steps and not result.labelling:
             self.backlogged_at = time.monotonic()

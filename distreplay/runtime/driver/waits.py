@@ -2,6 +2,7 @@
 
 import time
 
+from distreplay.metrics.progress import duration
 from distreplay.replay.journal.writer import Journal
 from distreplay.runtime.driver.actor_pool import ActorPool, ManagedActor
 from distreplay.runtime.driver.actor_state import ActorState
@@ -10,6 +11,7 @@ from distreplay.runtime.driver.training import Training
 from distreplay.runtime.roles import Role
 
 SLOW_SECONDS = 0.1  # for which the store has had rows, before it is named as the cause of a wait
+SLOW_START_SECONDS = 2.0  # for which envs have been starting, before they are named
 RECENT_SECONDS = 3.0  # a worker that waits reports it more often than this
 
 
@@ -58,6 +60,8 @@ def note(pool: ActorPool, training: Training, reporter: Reporter, saving: bool, 
         return f"workers: waiting for the journal ({journal})"
     if training.refusals and not saving:
         return "workers: waiting for room on replay.disk"
+    if slow := [actor for actor in actors if actor.starts_envs and _starting_for(actor, now) > SLOW_START_SECONDS]:
+        return _envs_starting(pool, slow, now)
     if silent := [actor for actor in actors if actor.state is ActorState.SILENT and awaited(actor)]:
         return f"waiting for {_names(silent)}, silent for {silent[0].silence(now):.0f} s"
     if unplaced := [actor for actor in actors if actor.node is None]:
@@ -76,6 +80,19 @@ def note(pool: ActorPool, training: Training, reporter: Reporter, saving: bool, 
     if scheduler.starved:
         return f"learner: {scheduler.starved.value}"
     return "waiting for the last evaluation" if not scheduler.collecting and training.up_to_date else ""
+
+
+def _starting_for(actor: ManagedActor, now: float) -> float:
+    return actor.start_seconds + actor.silence(now)
+
+
+def _envs_starting(pool: ActorPool, actors: list[ManagedActor], now: float) -> str:
+    """Describe the longest start, with the other actors of its role that are at the same stage."""
+    first = max(actors, key=lambda actor: _starting_for(actor, now))
+    names = _names([actor for actor in actors if (actor.role, actor.running) == (first.role, first.running)])
+    count = pool.supervisor.env_counts[first.role]
+    work = f"{'take the first step of' if first.running else 'build'} {count:,} {'env' if count == 1 else 'envs'}"
+    return f"waiting for {names} to {work} ({duration(first.silence(now))} of {duration(pool.supervisor.limit(first))})"
 
 
 def _names(actors: list[ManagedActor]) -> str:

@@ -41,6 +41,7 @@ MAY_CHANGE = (
     "learner.threads",
     "workers.threads",
     "workers.hang_seconds",
+    "workers.start_seconds",
     "eval.workers",
 )
 

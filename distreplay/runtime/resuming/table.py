@@ -40,7 +40,7 @@ TABLE = {
         "reward": "frames_per_pass actors device",
         "workers": """
             count envs on_learner device threads random_steps epsilon epsilon_start epsilon_final epsilon_steps
-            first_priorities piece_steps hang_seconds
+            first_priorities piece_steps hang_seconds start_seconds
         """,
         "ingest": """
             port host tls certificate key random_steps epsilon demo_share max_message_bytes max_requests_per_second

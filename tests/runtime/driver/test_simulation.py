@@ -104,6 +104,7 @@ class Simulation:
         elif action is Action.START and actor.role is Role.WORKER:
             self.processes[actor] = Process(self.rng.lognormvariate(math.log(20), 1))
             self.idle.add(actor)
+            actor.has_stepped = True
             self.scheduler.add_worker(actor.index)
         elif action is Action.DROP:
             process = self.processes.pop(actor)

@@ -36,6 +36,7 @@ class Run:
                     supervisor.placed(actor, "node")
                 elif action is Action.CREATE:
                     supervisor.created(actor, now)
+                    actor.has_stepped = True
                 elif action is Action.RELOAD_SHARD:
                     supervisor.ready([actor], now)
                 elif action in (Action.LOAD_SHARDS, Action.JOIN_LEARNERS):
@@ -205,3 +206,76 @@ def test_a_call_that_waits_behind_others_in_its_process_has_not_hung():
     run.supervisor.answered(worker, 100)
     assert not run.supervisor.hung(200)
     assert run.supervisor.hung(221) == [(shard, 120)]
+
+
+def building(run, name, now):
+    """Replace an actor, and leave it busy building its envs."""
+    supervisor, actor = run.supervisor, run.actors[name]
+    supervisor.lost(actor, now, "It died.", excused=True)
+    run.settle(now)
+    supervisor.updated(now + 1)
+    actor.state, actor.has_stepped = ActorState.CREATING, False
+    supervisor.asked(actor, now)
+    return actor
+
+
+def built(run, actor, now):
+    """End the build, and ask for the first step."""
+    run.supervisor.answered(actor, now)
+    run.supervisor.created(actor, now)
+    run.supervisor.asked(actor, now)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "limit"),
+    [
+        ("worker 0", "workers.envs=128", 1880),
+        ("worker 0", "workers.hang_seconds=5", 610),
+        ("worker 0", "workers.hang_seconds=5000", 5010),
+        ("evaluator 0", "eval.envs=64 eval.episodes=32", 920),
+        ("evaluator 0", "workers.start_seconds=7", 7),
+    ],
+)
+def test_building_envs_and_their_first_step_have_a_limit_of_their_own(name, options, limit):
+    run = Run(f"workers.envs=1 {options}")
+    actor = building(run, name, 0)
+    assert not run.hung(limit - 1) and run.hung(limit + 1) == [name]
+    built(run, actor, limit)
+    assert not run.hung(2 * limit - 1) and run.hung(2 * limit + 1) == [name]
+
+
+@pytest.mark.parametrize(("name", "limit"), [("worker 0", 120), ("evaluator 0", 120 + 4 * 500)])
+def test_after_the_first_step_only_an_evaluator_has_time_to_build_again(name, limit):
+    run = Run()
+    actor = building(run, name, 0)
+    built(run, actor, 400)
+    run.supervisor.answered(actor, 500)
+    actor.has_stepped = True
+    run.supervisor.asked(actor, 500)
+    assert not run.hung(499 + limit) and run.hung(501 + limit) == [name]
+
+
+def test_learners_and_their_shards_wait_for_the_envs_beside_any_of_them():
+    run = beside()
+    worker = building(run, "worker 0", 0)
+    for name in ("learner 0", "learner 1", "shard 0"):
+        run.supervisor.asked(run.actors[name], 0)
+    assert not run.hung(600) and not run.supervisor.can_do_without(run.actors["shard 0"])
+    run.supervisor.answered(worker, 600)
+    run.supervisor.created(worker, 600)
+    assert not run.hung(719) and run.hung(721) == ["learner 0", "learner 1", "shard 0"]
+
+
+@pytest.mark.parametrize("start_ends", [False, True])
+def test_envs_that_always_fail_in_or_after_a_long_start_end_the_run(start_ends):
+    run = Run("run.max_restarts=2 workers.start_seconds=1000")
+    with pytest.raises(RunError, match="Worker 0 died 3 times in a row"):
+        for now in (0, 1001, 2002):
+            deaths = run.actors["worker 0"].deaths
+            worker = building(run, "worker 0", now)
+            worker.deaths = deaths
+            if start_ends:
+                built(run, worker, now + 999)
+                worker.has_stepped = True
+            run.supervisor.lost(worker, now + 1001, "It hung.")
+            run.settle(now + 1001)

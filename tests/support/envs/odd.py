@@ -1,5 +1,6 @@
 """Small envs that misbehave on request. A config names them as tests.support.envs.odd:Odd-v0."""
 
+import contextlib
 import os
 import signal
 import time
@@ -50,6 +51,27 @@ class Odd(gymnasium.Env):
         return self.obs, reward, False, bool(self.obs[1] == self.length), {"cost": float(self.obs[1])}
 
 
+class SlowToStart(Odd):
+    """In a Ray actor, its constructor and its first step each sleep for `seconds`.
+
+    The first of all to be built there hangs instead, if `stuck` names a file that does not exist yet.
+    """
+
+    def __init__(self, seconds=0.0, stuck=None):
+        super().__init__()
+        self.seconds = 0 if "RAY_JOB_ID" not in os.environ else seconds
+        if stuck and "RAY_JOB_ID" in os.environ:
+            with contextlib.suppress(FileExistsError):
+                Path(stuck).touch(exist_ok=False)
+                time.sleep(1000)
+        time.sleep(self.seconds)
+
+    def step(self, action):
+        if not self.total:
+            time.sleep(self.seconds)
+        return super().step(action)
+
+
 def scaled_bits(bits):
     return gymnasium.wrappers.TransformReward(gymnasium.make("distreplay/BitFlip-v0", bits=bits), lambda r: 5 * r)
 
@@ -69,5 +91,6 @@ class Meddling(gymnasium.Wrapper):
 
 
 gymnasium.register("Odd-v0", Odd, disable_env_checker=True)
+gymnasium.register("SlowToStart-v0", SlowToStart, disable_env_checker=True)
 gymnasium.register("ScaledBits-v0", scaled_bits)
 gymnasium.register("Meddling-v0", lambda bits: Meddling(gymnasium.make("distreplay/BitFlip-v0", bits=bits)))
