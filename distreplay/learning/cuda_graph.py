@@ -102,7 +102,7 @@ class CudaGraphUpdate:
     def _check(self, variant: _Variant, layout: Hashable, batches: Batches) -> Update:
         """Record an eager update, and compare it with the first record and then with a replay."""
         start = self._snapshot([])
-        with self._on_own_stream(), GraphRecord(tensors_in(batches), self._agent.updates) as record:
+        with self._on_own_stream(), GraphRecord(tensors_in(batches), self._agent) as record:
             update = self._eager(batches)
         reason = record.obstacle
         if variant.operations is not None and variant.operations != record.operations:

@@ -14,19 +14,23 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from distreplay.agents.base import Agent
+from distreplay.learning.python_state import PythonState
+
 aten = torch.ops.aten
 
 
 class GraphRecord(TorchDispatchMode):
-    """Sees each ATen operation inside `with`, those of autograd too. `counter` is the agent's count of updates."""
+    """Sees each ATen operation inside `with`, those of autograd too."""
 
-    def __init__(self, batch: list[Tensor], counter: Tensor) -> None:
+    def __init__(self, batch: list[Tensor], agent: Agent) -> None:
         super().__init__()
         self.operations: list[Any] = []  # equal for two updates that one graph can stand for
         self.obstacle: str | None = None  # why no graph can stand for this one
         self.state: list[Tensor] = []  # what it used on the GPU that was there before: weights, moments and buffers
         self.start: list[Tensor] = []  # copies of those, from before their first use
-        self._counter = counter.untyped_storage()
+        self._counter = agent.updates.untyped_storage()
+        self._python = PythonState(agent)
         self._places: set[tuple[UntypedStorage, int, int]] = set()
         # Weak, so that watching an update takes no more memory than making it.
         self._fresh = WeakSet(x.untyped_storage() for x in batch)  # what a graph makes anew at each replay
@@ -36,6 +40,10 @@ class GraphRecord(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operation would import the compiler, which takes seconds
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self.obstacle = self.obstacle or self._python.after_the_update()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -75,6 +83,8 @@ class GraphRecord(TorchDispatchMode):
             self._refuse("it changes a tensor on the CPU")
         if any(storage in self._counted for storage in storages):
             self._counted.update([*new, *changed])
+            if torch.Tag.data_dependent_output in op.tags and (reason := self._python.after_reading_the_count()):
+                self._refuse(reason)
 
     def _on_the_gpu(self, op: Any, arguments: list[Any], given: list[Tensor]) -> None:
         for x in given:

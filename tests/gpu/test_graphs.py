@@ -1,5 +1,6 @@
 """CUDA graphs of an update, on this machine's GPU or else on the fake one."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,18 +33,24 @@ class Line(Agent):
         self.weight = nn.Parameter(torch.ones(3))
         self.total = nn.Buffer(torch.zeros(3))
         self.on_cpu = torch.ones(())
-        self.calls = 0
+        self.calls = itertools.count()
+        self.steps = 0
 
     def update(self, batch):
         error = batch.obs["obs"] @ self.weight - batch.reward + torch.randn_like(batch.reward)
         error.square().mean().backward()
-        self.calls += 1
+        next(self.calls)
         self.extra(self)
         with torch.no_grad():
             self.weight -= 0.1 * self.weight.grad
         self.weight.grad = None
         self.updates += 1
         return Update(error.abs(), {})
+
+
+class PhasedLine(Line):
+    def phase(self):
+        return int(self.updates) % 10 == 9
 
 
 def steps(count, rows=(8,)):
@@ -54,9 +61,9 @@ def steps(count, rows=(8,)):
         yield Transitions(obs, reward, reward, obs, reward, reward)
 
 
-def compare(extra, count=12, **options):
+def compare(extra, count=12, kind=Line, **options):
     """Train one agent eagerly and one through graphs. They must end alike. Returns the reason for any fallback."""
-    eager, captured = Line(extra).to(CUDA), Line(extra).to(CUDA)
+    eager, captured = kind(extra).to(CUDA), kind(extra).to(CUDA)
     graphed = CudaGraphUpdate(captured)
     errors = []
     for update in (eager.update, graphed):
@@ -73,6 +80,16 @@ def rebind(agent):
     agent.total = agent.total + 1
 
 
+def count_in_python(agent):
+    agent.steps += 1
+    agent.total.add_(agent.steps % 10 == 0)
+
+
+def every_tenth(agent):
+    if agent.updates % 10 == 9:
+        agent.total.add_(1)
+
+
 def wait_in_a_capture(agent):
     if torch.cuda.is_current_stream_capturing():
         agent.total.sum().item()
@@ -82,8 +99,11 @@ FROZEN = {
     "the count": (lambda a: a.total.add_(a.updates), "computes with `updates`"),
     "a slow ramp": (lambda a: a.total.add_((a.updates // 10).float()), "computes with `updates`"),
     "a counter of its own": (lambda a: a.total.add_(a.on_cpu.mul_(0.999)), "changes a tensor on the CPU"),
-    "a number in Python": (lambda a: a.total.add_(1e-6 * int(a.updates)), "different operations"),
-    "a new tensor of one": (lambda a: a.total.add_(torch.tensor(1e-6 * int(a.updates))), "different operations"),
+    "a number in Python": (lambda a: a.total.add_(1e-6 * next(a.calls)), "different operations"),
+    "a new tensor of one": (lambda a: a.total.add_(torch.tensor(1e-6 * next(a.calls))), "different operations"),
+    "a rare step by the count": (every_tenth, "no `phase` of its own"),
+    "a rare step by the count as a number": (lambda a: a.total.add_(int(a.updates) % 10 == 9), "no `phase`"),
+    "a rare step by an attribute": (count_in_python, "changes the number `steps`"),
     "a tensor that is replaced": (rebind, "different tensors"),
     "a copy that does not block": (lambda a: a.total.add_(torch.ones(3).to(CUDA, non_blocking=True)), "copies"),
     "noise from the CPU": (lambda a: a.total.add_(torch.rand(())), "random numbers on the CPU"),
@@ -94,7 +114,6 @@ FROZEN = {
 SOUND = {
     "nothing": lambda a: None,
     "a constant on the CPU": lambda a: a.total.add_(a.on_cpu * torch.tensor(0.5)),
-    "a test of the count": lambda a: a.updates >= 0 and a.total.add_(1),
     "data": lambda a: a.total.data.lerp_(a.weight.data, 0.5),
     "two counts": lambda a: a.updates.add_(1),
 }
@@ -111,12 +130,16 @@ def test_a_sound_agent_is_captured(name):
     assert compare(SOUND[name], count=40) is None
 
 
+def test_a_rare_step_with_a_phase_is_captured():
+    assert compare(every_tenth, count=60, kind=PhasedLine) is None
+
+
 def test_batches_of_another_size_get_a_graph_of_their_own():
     assert compare(SOUND["nothing"], rows=(8, 1)) is None
 
 
 def test_a_change_that_comes_late_is_found_by_a_later_check():
-    graphed = CudaGraphUpdate(Line(lambda a: a.total.add_(int(a.updates) > 20)).to(CUDA))
+    graphed = CudaGraphUpdate(Line(lambda a: a.total.add_(next(a.calls) > 10)).to(CUDA))
     for batch in steps(32):
         graphed(batch)
     assert "different operations" in graphed.fallback_reason
@@ -132,7 +155,7 @@ def test_a_learner_gives_up_with_the_others():
     graphed = CudaGraphUpdate(agent)
     for batch in steps(6):
         graphed(batch)
-    assert "another learner" in graphed.fallback_reason and agent.calls == 6
+    assert "another learner" in graphed.fallback_reason and next(agent.calls) == 6
 
 
 @pytest.mark.parametrize("label", OPTIONS | CELLS)

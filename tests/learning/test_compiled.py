@@ -44,6 +44,8 @@ class Regression(Agent):
         self.net = nn.Sequential(nn.Linear(5, 8, bias=False), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
         self.optimizer = optimizer(self.net.parameters(), weight_decay=0.5, fused=True)
         self.habit, self.calls, self.average = habit, 0, torch.zeros(())
+        self.counts = {"calls": 0}
+        self.rng = np.random.default_rng(0)
 
     def update(self, batch):
         error = self.net(batch.obs["obs"]).squeeze(1) - batch.reward
@@ -75,7 +77,12 @@ def assert_same_weights_after(updates, case, other):
 
 def counts_in_python(agent, loss):
     agent.calls += 1
-    return loss / agent.calls
+    return loss * (agent.calls % 8 > 0)
+
+
+def counts_in_a_dict(agent, loss):
+    agent.counts["calls"] += 1
+    return loss * (agent.counts["calls"] % 8 > 0)
 
 
 def rebinds(agent, loss):
@@ -104,8 +111,10 @@ def test_an_own_agent_with_torchs_optimiser_is_traced(optimizer, interpreted):
     [
         (lambda agent, loss: loss / loss.item(), "it reads the values of a tensor at .*test_compiled.py"),
         (lambda agent, loss: loss * torch.normal(loss.detach(), 1.0), "parameters are tensors"),
-        (lambda agent, loss: loss * np.random.default_rng(int(agent.updates)).random(), "different operations"),
-        (counts_in_python, "different operations"),
+        (lambda agent, loss: loss * agent.rng.random(), "different operations"),
+        (lambda agent, loss: loss * (int(agent.updates) % 8 < 7), "no `phase` of its own, at .*test_compiled.py"),
+        (counts_in_python, "changes the number `calls`"),
+        (counts_in_a_dict, "changes the number `counts.calls`"),
         (rebinds, "different tensors"),
     ],
 )
@@ -113,6 +122,24 @@ def test_an_update_that_a_trace_would_freeze_stays_eager_and_says_why(habit, rea
     case, other = own(habit), own(habit)
     step = assert_same_weights_after(8, case, other)
     assert not step.in_use and re.search(reason, step.fallback_reason)
+
+
+def test_a_period_that_a_subclass_adds_gets_a_phase(interpreted):
+    def shrinking():
+        case = make_case("dqn")
+        agent = case.agent
+        update = agent.update
+
+        def update_and_shrink(batch):
+            if agent.due(7):
+                next(agent.critic.parameters()).detach().mul_(0.5)
+            return update(batch)
+
+        agent.update = update_and_shrink
+        return case
+
+    step = assert_same_weights_after(16, shrinking(), shrinking())
+    assert step.in_use and step.fallback_reason is None
 
 
 def test_a_library_that_computes_something_else_is_never_used(interpreted, monkeypatch):

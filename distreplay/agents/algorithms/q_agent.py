@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ class QAgent(Agent, Generic[Critic]):
     def __init__(self, settings: AgentSettings, obs: Space, make_critic: Callable[[int], Critic]) -> None:
         super().__init__()
         self.settings = settings
+        self._periods = [settings.target_every, getattr(settings, "actor_every", 1)]  # and any other of `due`
         augment = Augment(settings.augment, obs, settings.image_layout, settings.images)
         hidden = paths_under(settings.critic_only, obs)
         self.inputs = Inputs(augment, settings.normalize, obs.leaves.keys() - hidden)
@@ -116,15 +117,18 @@ class QAgent(Agent, Generic[Critic]):
         return Update((q - target).abs_().mean(0), dict(self.metrics))
 
     def phase(self) -> Hashable:
-        periods = self.settings.target_every, getattr(self.settings, "actor_every", 1)
         count = int(self.updates)
-        return tuple((count % every == 0, (count + 1) % every == 0) for every in periods)
+        return tuple((count % every == 0, (count + 1) % every == 0) for every in self._periods)
 
     def period(self) -> int:
-        return math.lcm(self.settings.target_every, getattr(self.settings, "actor_every", 1))
+        return math.lcm(*self._periods)
 
     def due(self, every: int) -> bool:
-        return int(self.updates) % every == 0
+        """Whether the count of updates is a multiple of `every`. From then on, `phase` tells such updates apart."""
+        if every not in self._periods:
+            self._periods.append(every)
+        count: Any = self.updates.tolist()  # a trace would take `int` for a read that no phase covers
+        return count % every == 0
 
 
 class ActorCritic(QAgent[Torso]):

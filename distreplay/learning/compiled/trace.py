@@ -20,6 +20,7 @@ from distreplay.agents.base import Agent, Update
 from distreplay.agents.optimizers import Adam
 from distreplay.learning.compiled.scalars import LIFTED, scalar_type
 from distreplay.learning.compiled.scan import CellsAsScans
+from distreplay.learning.python_state import PythonState
 from distreplay.learning.transfer import tensors_in
 from distreplay.learning.update_inputs import Batches, eager_update
 
@@ -89,7 +90,7 @@ class Trace:
 def trace_update(agent: Agent, batches: Batches) -> Trace:
     """Make a real update, and return its trace."""
     agent.metrics.clear()  # those of an earlier update would be frozen into the program
-    with _Recorder(tensors_in(batches), agent.updates) as recorder, CellsAsScans():
+    with _Recorder(tensors_in(batches), agent) as recorder, CellsAsScans():
         result = eager_update(agent, batches)
     return recorder.finish(result)
 
@@ -125,9 +126,10 @@ def layout_of(x: Tensor) -> tuple[Sequence[int], Sequence[int], torch.dtype]:
 class _Recorder(TorchDispatchMode):
     """Sees each ATen operation, those of autograd too. Tensors are numbered in the order of their first use."""
 
-    def __init__(self, batch: list[Tensor], counter: Tensor) -> None:
+    def __init__(self, batch: list[Tensor], agent: Agent) -> None:
         super().__init__()
-        self._counter = counter
+        self._counter = agent.updates
+        self._python = PythonState(agent)
         self._tensors: list[Tensor] = []  # kept alive, so that no id or address is used twice
         self._numbers: dict[int, int] = {}
         self._descriptions: list[dict[str, Any]] = []
@@ -148,7 +150,11 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if op is aten.lift_fresh.default:
             return self._constant(args[0])
-        if op.namespace == "profiler" or (op is aten._local_scalar_dense.default and args[0] is self._counter):
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if op is aten._local_scalar_dense.default and args[0] is self._counter:
+            if reason := self._python.after_reading_the_count():
+                self._refuse(reason)
             return op(*args, **kwargs)  # `Agent.phase` covers what depends on the count of updates
         if op.namespace not in ("aten", "distreplay"):
             self._refuse(f"it calls {op}")
@@ -171,7 +177,8 @@ class _Recorder(TorchDispatchMode):
         }
         constants = list(self._constants.values())
         draws = list(self._noise.values())
-        return Trace(json.dumps(program), self._state, constants, draws, result, self._obstacle, self._start)
+        obstacle = self._obstacle or self._python.after_the_update()
+        return Trace(json.dumps(program), self._state, constants, draws, result, obstacle, self._start)
 
     def _call(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         """Encode a call before it is made. Its floats become constants, where the operation allows that."""
