@@ -129,6 +129,13 @@ def test_a_failed_build_says_why_and_caches_nothing(builders):
     assert builders.cached() == []
 
 
+@pytest.mark.parametrize("cache", ["/proc/no-such-folder", "/dev/null"])
+def test_a_cache_that_cannot_be_made_is_named_and_not_waited_for(cache, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", cache)
+    with pytest.raises(CannotCompile, match=f"cannot be made.*{cache}"):
+        Library(["{}"]).build()
+
+
 def test_a_library_that_is_deleted_or_damaged_is_built_again_once(builders):
     builders.finish()
     runs = [Library(["{}"]), Library(["{}"])]

@@ -70,6 +70,9 @@ class Library:
             return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CannotCompile(f"the cache's folder cannot be made: {error}") from error
+        try:
             with lock_of(self.path).open("ab") as lock:
                 self._lock = lock_of(self.path).open("rb")
                 weakref.finalize(self, self._lock.close)
