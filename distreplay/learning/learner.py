@@ -38,6 +38,8 @@ class Learner:
     """Trains the agent. It is number `rank` of `count` learners.
 
     Several learners must each `join` the others, and then get the same calls to `learn`.
+
+    Updates take their random numbers from `stream`. With a `draw_stream`, what a draw calls of an env's code has those.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Learner:
         rank: int = 0,
         count: int = 1,
         joint_weights: JointWeights | None = None,
+        draw_stream: TorchStream | None = None,
     ) -> None:
         self.agent = agent
         self._source = source
@@ -62,6 +65,7 @@ class Learner:
         self._rates = rates
         self._threads = threads
         self._stream = stream
+        self._draw_stream = draw_stream or contextlib.nullcontext()
         self._hardware = hardware
         self._rank = rank
         self._count = count
@@ -88,10 +92,12 @@ class Learner:
         if self._step.building:
             self._threads.make_room()
         self._hardware.choose_kernels()
-        with self._stream, contextlib.suppress(StillCompiling):
+        # An env in this process may have turned gradients off.
+        with self._stream, torch.enable_grad(), contextlib.suppress(StillCompiling):
             for _ in range(updates):
                 start = time.monotonic()
-                drawn = self._source.draw(beta, seconds)
+                with self._draw_stream:
+                    drawn = self._source.draw(beta, seconds)
                 drawn, is_late = self._agree(drawn, start >= deadline, beta)
                 drawn_at = time.monotonic()
                 waited += drawn_at - start

@@ -94,6 +94,7 @@ def make_learner(
         images=StackBuilder(transfer, device),
     )
 
+    relabels_here = replay.hindsight is not None and not all(handle.remote for handle in router.handles)
     learner = Learner(
         agent=network,
         source=source,
@@ -106,6 +107,7 @@ def make_learner(
         rank=rank,
         count=settings.count,
         joint_weights=None if own_shard is None else OwnShards(replay, own_shard, settings.count),
+        draw_stream=TorchStream(sampling_seed) if relabels_here else None,
     )
     if state is not None:
         learner.load_state(state)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from distreplay.learning.learner import GPU_RANDOM
+from distreplay.learning.learner import CPU_RANDOM, GPU_RANDOM
 from distreplay.learning.source import ReplaySource
 from tests.support.runs import newest, summary, train
 
@@ -31,4 +31,15 @@ def test_an_env_that_seeds_torch_leaves_the_learners_generator_alone(places, fak
         folder = tmp_path / str(len(states))
         train(folder, f"{SHORT} run.env_steps=70 env.max_episode_steps=3 env.wrappers={wrappers} {places}")
         states.append(newest(folder).learner().arrays[GPU_RANDOM])
+    np.testing.assert_equal(*states)
+
+
+def test_nor_does_the_spare_env_that_relabels_in_its_process(fake, tmp_path):
+    goals = "env.kwargs.bits=4 replay.hindsight.mix={rollout: 0.5, env: 0.5, achieved: 0} run.env_steps=70"
+    states = []
+    for wrappers in ("[]", "[tests.support.envs.loose:SeedsTorch, tests.support.envs.loose:GoalsSeedTorch]"):
+        folder = tmp_path / str(len(states))
+        train(folder, f"{SHORT} {goals} env.wrappers={wrappers} {BESIDE}", "bitflip_her")
+        arrays = newest(folder).learner().arrays
+        states.append([arrays[CPU_RANDOM], arrays[GPU_RANDOM]])
     np.testing.assert_equal(*states)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import distreplay
 from distreplay.acting.torch_actor import TorchActor
@@ -65,6 +66,12 @@ def test_envs_act_with_the_live_weights_and_evaluations_get_fresh_ones(tmp_path)
     rows = [(int(row["env_steps"]), int(row["updates"]), float(row["eval_return"])) for row in scores(tmp_path)]
     assert [steps for steps, _, _ in rows] == [100, 200, 300]
     assert all(abs(steps - 10 - made) <= 3 and score == -10 * made for steps, made, score in rows)
+
+
+def test_an_env_that_turns_gradients_off_leaves_the_learners_on(tmp_path):
+    with torch.enable_grad():  # which puts them back for later tests
+        train(tmp_path, f"{BESIDE} env.wrappers=[tests.support.envs.loose:NoGradients] run.env_steps=70")
+    assert summary(tmp_path)["updates"] == 5
 
 
 def test_a_resume_moves_between_the_learner_and_shards_of_their_own(tmp_path):

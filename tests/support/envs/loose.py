@@ -183,6 +183,22 @@ class SeedsTorch(gymnasium.Wrapper):
         return self.env.reset(**options)
 
 
+class GoalsSeedTorch(gymnasium.Wrapper):
+    """Seeds torch whenever it is asked for goals, as one that finds them by a seeded reset does."""
+
+    def sample_goals(self, n):
+        torch.manual_seed(0)
+        return self.env.unwrapped.sample_goals(n)
+
+
+class NoGradients(gymnasium.Wrapper):
+    """Turns torch's gradients off for good, as a simulator's script may."""
+
+    def step(self, action):
+        torch.set_grad_enabled(False)
+        return self.env.step(action)
+
+
 class Logging(gymnasium.Wrapper):
     def step(self, action):
         obs, reward, terminated, truncated, info = self.env.step(action)
