@@ -127,13 +127,13 @@ def compiled_update(width, rows=256):
     from distreplay.agents.algorithms.sac_settings import SACSettings
     from distreplay.agents.base import Transitions
     from distreplay.agents.build import build_agent
+    from distreplay.agents.tensors import tensors_in
     from distreplay.core.spaces import Space
     from distreplay.learning.compiled.build import build
     from distreplay.learning.compiled.library import open_library
     from distreplay.learning.compiled.trace import trace_update
     from distreplay.learning.compiled.update import WARM_UP
     from distreplay.learning.hardware import keep_freed_memory
-    from distreplay.learning.transfer import tensors_in
 
     keep_freed_memory()
     obs = Space.of(Box(-1, 1, (17,)))

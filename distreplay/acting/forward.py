@@ -11,6 +11,7 @@ from distreplay.acting.carry import as_tensors
 from distreplay.acting.numpy_graph import NotRecordable, NumpyGraph
 from distreplay.agents.base import Agent, Transitions
 from distreplay.agents.plan import AgentPlan
+from distreplay.agents.tensors import each_tensor, tensors_in
 
 
 class ForwardPasses:
@@ -47,26 +48,14 @@ class ForwardPasses:
         """Return |δ|, in an array that the next call may overwrite. All `full` batches must have one size."""
         if full:
             if "td_error" not in self.graphs:
-                self._record("td_error", lambda: self._agent.td_error(batch), _tensors(batch))
+                self._record("td_error", lambda: self._agent.td_error(batch), tensors_in(batch))
             if graph := self.graphs["td_error"]:
-                return graph([x.numpy() for x in _tensors(batch)])
+                return graph([x.numpy() for x in tensors_in(batch)])
         with torch.no_grad():
-            return self._agent.td_error(_moved(batch, self._device)).cpu().numpy()
+            return self._agent.td_error(each_tensor(lambda x: x.to(self._device), batch)).cpu().numpy()
 
     def _record(self, method: str, function: Callable[[], Tensor], inputs: list[Tensor]) -> None:
         try:
             self.graphs[method] = NumpyGraph(function, inputs, self._rng)
         except NotRecordable:
             self.graphs[method] = None
-
-
-def _moved(batch: Transitions, device: torch.device) -> Transitions:
-    def move(part: Any) -> Any:
-        return {name: x.to(device) for name, x in part.items()} if isinstance(part, dict) else part.to(device)
-
-    return Transitions(**{name: move(part) for name, part in vars(batch).items() if part is not None})
-
-
-def _tensors(batch: Transitions) -> list[Tensor]:
-    parts = (part for part in vars(batch).values() if part is not None)
-    return [x for part in parts for x in (part.values() if isinstance(part, dict) else [part])]

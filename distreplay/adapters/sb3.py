@@ -14,8 +14,8 @@ from stable_baselines3.common import buffers, type_aliases
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import get_device
 
+from distreplay.agents.tensors import each_tensor
 from distreplay.core.errors import InputError
-from distreplay.learning.transfer import each_tensor
 from distreplay.replay import buffer
 from distreplay.replay.options import Hindsight
 from distreplay.replay.storage.drawing import DrawRequest

@@ -5,7 +5,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from distreplay.learning.transfer import each_tensor
+from distreplay.agents.tensors import each_tensor
 from distreplay.replay.batch import Batch, Sequences
 
 B = TypeVar("B", Batch, Sequences)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from distreplay.agents.base import Agent, AnyBatch, Transitions, Update
+from distreplay.agents.tensors import each_tensor, tensors_in
 from distreplay.core.imports import first_line
 from distreplay.learning.agreement import disagreement, next_check
 from distreplay.learning.graph_record import GraphRecord
-from distreplay.learning.transfer import each_tensor, tensors_in
 from distreplay.learning.update_inputs import Batches, eager_update
 
 WARM_UP = 2  # plain updates of each phase, which create optimiser state and pick kernels

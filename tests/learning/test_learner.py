@@ -10,9 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from distreplay.agents.algorithms.dqn_settings import DQNSettings
 from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.networks.torsos import MLP
+from distreplay.agents.tensors import each_tensor
 from distreplay.learning.hardware import cpu_has_bfloat16
 from distreplay.learning.settings import LearnerSettings
-from distreplay.learning.transfer import Transfer, each_tensor
+from distreplay.learning.transfer import Transfer
 from distreplay.runtime.learner_assembly import make_learner
 from tests.support.agents import Case, changed, masked
 from tests.support.learner_groups import HERE, join, together

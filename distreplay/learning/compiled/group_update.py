@@ -3,11 +3,11 @@
 from collections.abc import Hashable
 
 from distreplay.agents.base import AnyBatch, Transitions, Update
+from distreplay.agents.tensors import tensors_in
 from distreplay.learning.compiled.library import CannotCompile, Library
 from distreplay.learning.compiled.trace import Trace, trace_update
 from distreplay.learning.compiled.update import WARM_UP, CompiledUpdate, StillCompiling
 from distreplay.learning.distributed import TorchLearnerGroup
-from distreplay.learning.transfer import tensors_in
 from distreplay.learning.update_inputs import Batches
 
 

@@ -18,10 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from distreplay.agents.base import Agent, Update
 from distreplay.agents.optimizers import Adam
+from distreplay.agents.tensors import tensors_in
 from distreplay.learning.compiled.scalars import LIFTED, scalar_type
 from distreplay.learning.compiled.scan import CellsAsScans
 from distreplay.learning.python_state import PythonState
-from distreplay.learning.transfer import tensors_in
 from distreplay.learning.update_inputs import Batches, eager_update
 
 MAX_CONSTANT = 4096  # values in a tensor that the update makes from Python or NumPy data

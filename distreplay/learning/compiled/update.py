@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from distreplay.agents.base import Agent, AnyBatch, Transitions, Update
+from distreplay.agents.tensors import tensors_in
 from distreplay.core.imports import first_line
 from distreplay.learning.agreement import disagreement, next_check
 from distreplay.learning.compiled.library import CannotCompile, Function, Library, builds_outlive_runs
 from distreplay.learning.compiled.trace import Trace, layout_of, other_programs, trace_update
-from distreplay.learning.transfer import tensors_in
 from distreplay.learning.update_inputs import Batches, eager_update
 
 WARM_UP = 3  # an agent's first updates are eager, as they create the optimisers' state
