@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from mpe2 import simple_spread_v4
 
-from distreplay.checks.preflight import env_and_reward
+from distreplay.checks.preflight import policy_factory
 from distreplay.config.schema import load_config
 
 SEEDS, EPISODES = 3, 200
@@ -36,7 +36,8 @@ def team(env, rng):
 
 if __name__ == "__main__":
     taxi, spread = gymnasium.make("Taxi-v4"), simple_spread_v4.parallel_env()
-    dials, grasp = (env_and_reward(load_config(EXAMPLES / f"{name}.yaml"))[0]() for name in ("dials", "grasp"))
+    configs = [load_config(EXAMPLES / f"{name}.yaml") for name in ("dials", "grasp")]
+    dials, grasp = (policy_factory(config, config.env)() for config in configs)
     tasks = {
         "Taxi, return": lambda rng: alone(taxi, rng, False),
         "six dials, success": lambda rng: alone(dials, rng, True),

@@ -18,7 +18,7 @@ import numpy as np
 
 import distreplay
 from benchmarks.lean import onnxruntime_only
-from distreplay.checks.preflight import env_and_reward
+from distreplay.checks.preflight import policy_factory
 from distreplay.cli.runs import export_policy
 from distreplay.config.presets import presets
 from distreplay.config.schema import load_config
@@ -70,7 +70,8 @@ def measure(preset, folder):
     with contextlib.redirect_stdout(io.StringIO()):
         distreplay.train(preset, *BRIEF.split(), *envs, *["run.env_steps=20"] * config.offline, f"run.dir={folder}")
         export_policy(str(folder), file)
-    policy, factory = distreplay.load_policy(folder), env_and_reward(load_config(folder / "config.yaml"))[0]
+    config = load_config(folder / "config.yaml")
+    policy, factory = distreplay.load_policy(folder), policy_factory(config, config.eval_env)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         factory() as env,

@@ -18,7 +18,9 @@ from distreplay.agents.summary import NetworkSummary, summarize
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checks import without_steps
 from distreplay.checks.critic_only import with_critic_only
+from distreplay.checks.evaluated_env import eval_levels, is_built_apart, open_apart, require_same_spaces
 from distreplay.checks.fine_tuning import FirstWeights, first_weights
+from distreplay.checks.goal_schedule import check_goal_schedule
 from distreplay.checks.goals import build_hindsight, check_steps
 from distreplay.checks.learned_reward import check_encoder, with_frames, with_reward_image
 from distreplay.checks.no_effect import warn_of_no_effect
@@ -39,6 +41,8 @@ from distreplay.envs.action_mask import DEFAULT_KEY
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription, may_have_masks
 from distreplay.envs.rendering import why_no_frames
+from distreplay.envs.schedule import last_levels, ramps_of
+from distreplay.envs.settings import EnvSettings
 from distreplay.envs.still import StillFactory
 from distreplay.learning.buffer_options import buffer_options
 from distreplay.recording.piece_length import check_capacity, piece_length
@@ -57,6 +61,7 @@ log = logging.getLogger(__name__)
 class Setup:
     config: Config
     env: EnvDescription
+    eval_env: EnvDescription
     agent: AgentPlan
     replay: BufferPlan
     network: NetworkSummary
@@ -136,7 +141,16 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
         if config.workers.count:
             env = setup.env
             check_capacity(setup.replay, all_envs(config, env.team_size), setup.piece_steps, env.step_limit)
-        setup = _try(setup, trial, films)
+        setup = _try(setup, trial)
+        is_apart = is_built_apart(setup.config)
+        if not is_apart:
+            with eval_levels(setup.config, trial) as evaluated:
+                setup = _with_eval_env(setup, evaluated, films)
+    if is_apart:
+        with open_apart(setup.config, setup.env, render=films, steps=config.workers.count > 0) as evaluated:
+            require_same_spaces(setup.env, evaluated.description)
+            _refuse_running_statistics(config, evaluated, None)
+            setup = _with_eval_env(setup, evaluated, films)
     if not resumed and config.run.init_from:
         weights = first_weights(config.run.init_from, setup.agent, config.run.init_except, config.named_keys)
         setup = replace(setup, first_weights=weights)
@@ -159,6 +173,11 @@ def _derive(
     """Build the plans of the replay and the agent from the config and the env's description."""
     env = trial.description
     takes_steps = config.workers.count > 0
+    if config.workers.stagger and config.workers.count and not env.stagger_span:
+        raise CannotCombine(
+            f"workers.stagger is on, but {env.id} has no known time limit, or resets its envs by itself. Set "
+            "env.max_episode_steps, give a vector env the method shorten_episodes, or remove the setting."
+        )
     if reward:
         reward = with_frames(reward, env)
     prior = _read_prior(config, env, resumed)
@@ -194,10 +213,10 @@ def _derive(
         memory_size = check.memory_size
     if config.agent.recurrence:
         plan = _with_sequences(config, plan, config.agent.recurrence, memory_size)
-    return Setup(config, env, agent, plan, network, reward)
+    return Setup(config, env, env, agent, plan, network, reward)
 
 
-def _try(setup: Setup, trial: Trial, films: bool) -> Setup:
+def _try(setup: Setup, trial: Trial) -> Setup:
     """Check the plans against real steps, if the run has workers. Returns the setup with the size of frames."""
     config = setup.config
     plan = setup.replay
@@ -206,16 +225,27 @@ def _try(setup: Setup, trial: Trial, films: bool) -> Setup:
         check_tracked(config, trial)
     if takes_steps and (plan.hindsight or config.replay.info or config.env.reward):
         check_steps(plan, trial)
+    if takes_steps and plan.hindsight and config.env.schedule:
+        check_goal_schedule(plan.hindsight, trial)
+        trial.envs.set_attributes(ramps_of(last_levels(config.env.schedule)))
+        check_steps(plan, trial)
+        trial.envs.set_attributes(ramps_of(config.env.schedule))
     if plan.hindsight and plan.hindsight.shares.env:
         trial.envs.call("in sample_goals", Relabeller(plan.layout, plan.hindsight).env_goals, 2)
-    if takes_steps and config.run.stop_metric == "success":
-        check_success(trial)
-    if films and (fault := why_no_frames(trial.envs.env.first)):
-        raise InputError(f"eval.video is on, but {setup.env.id} {fault}")
     if not plan.layout.frames or config.replay.compress == "none":
         return setup
     measured = frame_bytes(plan, trial) if takes_steps else without_steps.frame_bytes(config, plan)
     return replace(setup, replay=replace(plan, measured=measured))
+
+
+def _with_eval_env(setup: Setup, trial: Trial, films: bool) -> Setup:
+    """Check that the trial's env gives what evaluations need, and return the setup with it as theirs."""
+    config = setup.config
+    if config.workers.count and config.run.stop_metric == "success":
+        check_success(trial)
+    if films and (fault := why_no_frames(trial.envs.env.first)):
+        raise InputError(f"eval.video is on, but {trial.description.id} {fault}")
+    return replace(setup, eval_env=trial.description)
 
 
 def _require_extras(config: Config) -> None:
@@ -257,11 +287,10 @@ def _replay_options(config: Config, env: EnvDescription, prior: Prior | None) ->
     }
 
 
-def env_and_reward(config: Config, own_copy: Path | None = None) -> tuple[EnvFactory, RewardPlan | None]:
-    """Return the env factory and any learned reward. The run's `own_copy` of the model is used if it exists."""
+def policy_factory(config: Config, env: EnvSettings, own_copy: Path | None = None) -> EnvFactory:
+    """Return the factory of an env as a run's policy sees it, with the run's `own_copy` of any learned reward."""
     look_in(config.run.code)
-    reward = _read_reward(config, own_copy)
-    return EnvFactory(config.env, _subgoals(reward)), reward
+    return EnvFactory(env, _subgoals(_read_reward(config, own_copy)))
 
 
 def _read_reward(config: Config, own_copy: Path | None) -> RewardPlan | None:

@@ -40,10 +40,12 @@ def collect(
     frames: Annotated[bool, Option("--frames", help="Keep each step's rendered frame, for a learned reward.")] = False,
 ) -> None:
     """Record episodes of a saved or scripted policy as a Minari dataset, or as videos."""
+    from dataclasses import replace
+
     import numpy as np
 
     from distreplay.checkpoint.folder import RunFolder
-    from distreplay.checks.preflight import env_and_reward
+    from distreplay.checks.preflight import policy_factory
     from distreplay.collecting.collect import Collector
     from distreplay.collecting.messages import Score
     from distreplay.config.schema import load_config
@@ -52,13 +54,15 @@ def collect(
     from distreplay.envs.build import EnvFactory
     from distreplay.envs.randomness import GlobalRandom
     from distreplay.envs.rendering import frame_rate, why_no_frames
+    from distreplay.envs.schedule import last_levels
 
     folder = RunFolder(source)
     is_run = os.path.isfile(folder.config)
     if not is_run and policy is None:
         raise InputError(f"{source} is not a run's folder, so it has no saved policy. Give a --policy.")
     config = load_config(folder.config if is_run else source, overrides or ())
-    factory = EnvFactory(config.env) if policy else env_and_reward(config, folder.reward)[0]
+    settings = replace(config.env, schedule=last_levels(config.env.schedule))
+    factory = EnvFactory(settings) if policy else policy_factory(config, settings, folder.reward)
     score = Score([], [], 0)
     film = bool(videos) or frames
     dropped = [key for key, how in config.replay.storage.items() if how == "drop"]

@@ -1,35 +1,38 @@
 """Playing a run's saved policy in this process, for `eval` and for the winner of a search."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from distreplay.checkpoint.load_policy import load_policy
 from distreplay.checkpoint.mirrored import readable
-from distreplay.checks.preflight import env_and_reward, role_seed
+from distreplay.checks.evaluated_env import is_built_apart, open_apart
+from distreplay.checks.preflight import policy_factory, role_seed
 from distreplay.checks.trial_steps import check_env_fits
 from distreplay.collecting.evaluator import Evaluator
 from distreplay.collecting.messages import Score
-from distreplay.config.schema import load_config
+from distreplay.config.schema import Config, load_config
 from distreplay.core.errors import InputError
 from distreplay.core.snapshot import Snapshot
-from distreplay.envs.description import describe
+from distreplay.envs.build import EnvFactory
+from distreplay.envs.description import EnvDescription, describe
 from distreplay.runtime.resuming.refusal import require_trained_env
 
 VIDEO_FRAMES = 3000
 
 
 class SavedPolicy:
-    """A run's `best` or `last` policy, on the run's env with `overrides`."""
+    """A run's `best` or `last` policy, on the env of the run's evaluations with `overrides`."""
 
     def __init__(self, run_dir: str, overrides: Sequence[str] = (), which: str = "best") -> None:
         with readable(run_dir) as folder:
-            self.config = load_config(folder.config, overrides)
+            self.config = _with_overrides(folder.config, overrides)
             require_trained_env(folder, run_dir, overrides)
             self.policy = load_policy(folder.path, which)
-            factory = env_and_reward(self.config, folder.reward)[0]
+            factory = policy_factory(self.config, self.config.eval_env, folder.reward)
         if self.config.env.spaces:
             raise InputError(f"{run_dir} was trained with no env. Name one, as in: env.spaces=null env.id=Pendulum-v1")
-        self._env = describe(factory, "evaluator")
+        self._env = _describe(self.config, factory)
         if overrides:
             check_env_fits(self._env, self.policy.plan)
 
@@ -61,3 +64,19 @@ class SavedPolicy:
         finally:
             evaluator.close()
         return score
+
+
+def _with_overrides(stored: os.PathLike[str], overrides: Sequence[str]) -> Config:
+    """Where evaluations have conditions of their own, an override of `env` is laid over those."""
+    config = load_config(stored)
+    if config.eval.env or config.env.schedule:
+        overrides = [f"eval.{text.strip()}" if text.strip().startswith("env.") else text for text in overrides]
+    return load_config(stored, overrides)
+
+
+def _describe(config: Config, factory: EnvFactory) -> EnvDescription:
+    if not config.env.schedule or not is_built_apart(config):
+        return describe(factory, "evaluator")
+    trained = describe(EnvFactory(config.env, factory.outer_layer), "evaluator")
+    with open_apart(config, trained, steps=False) as trial:
+        return trial.description

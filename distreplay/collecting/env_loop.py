@@ -23,6 +23,7 @@ from distreplay.core.tracked import Tracked
 from distreplay.core.values import BadValue
 from distreplay.envs.description import EnvDescription
 from distreplay.envs.scoring import stored_entry, success_of
+from distreplay.envs.stagger import first_lengths, shorten_episodes
 from distreplay.envs.stepper import BeforeReset, Begun, Stepper
 from distreplay.envs.vector.info import given_by, numbers
 from distreplay.replay.spec import Column
@@ -39,6 +40,8 @@ class EnvLoop:
     and an absurd reward counts as 0. The adder's episode is cut before such a step, which counts in `set_aside`.
 
     An actor on a torch `device` gets the tensors that the envs gave there, in the place of their copies on the host.
+
+    With `stagger`, the games that a `reset` begins time out one after another. Those that it cuts off have no outcome.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class EnvLoop:
         info: Mapping[str, Column] | None = None,
         track: Sequence[str] = (),
         device: Any = None,
+        stagger: bool = False,
     ) -> None:
         self.envs = envs
         self.scorer = description.scorer(envs)
@@ -63,6 +67,9 @@ class EnvLoop:
         self.set_aside = 0
         self.obs: Leaves = {}  # each row's newest
         self._whole_games = description.factory.whole_games
+        self._settings = description.factory.settings
+        self._span = description.stagger_span if stagger else None
+        self._cut_at: np.ndarray | None = None  # the length at which each game is cut off; inf for a whole one
         self._actor = actor
         self._device = device
         self._takes_tensors = False
@@ -84,6 +91,10 @@ class EnvLoop:
         self._surplus = None
         self._unrecorded = self.envs.all[:0]
         self._begin(self.envs.reset(seeds, before))
+        if self._span:
+            lengths = first_lengths(len(self.envs.games), self._span, np.random.default_rng(seeds[0]))
+            shorten_episodes(self.envs, self._settings, lengths)
+            self._cut_at = np.where(lengths < self._span, lengths, np.inf)
         self._takes_tensors = self._device is not None and self.envs.env.device is not None
 
     def step(
@@ -102,7 +113,7 @@ class EnvLoop:
             self._store(self._adder.add, steps)
         if np.count_nonzero(steps.ended):
             games = self.scorer.finished(self.envs.finished(steps), steps)
-            self._finished.append((games, self.scorer.outcomes(games)))
+            self._finish(games, self.scorer.outcomes(games))
         return steps
 
     def cut(self) -> None:
@@ -117,6 +128,22 @@ class EnvLoop:
             return self.envs.games[:0], np.empty(0, OUTCOME)
         games, outcomes = zip(*finished, strict=True)
         return np.concatenate(games), np.frombuffer(b"".join(outcomes), OUTCOME)  # far quicker than joining records
+
+    def _finish(self, games: np.ndarray, outcomes: np.ndarray) -> None:
+        if self._cut_at is not None:
+            is_whole = outcomes["length"] < self._cut_at[games]
+            self._cut_at[games] = np.inf
+            if np.isinf(self._cut_at).all():
+                self._cut_at = None
+            games, outcomes = games[is_whole], outcomes[is_whole]
+        self._finished.append((games, outcomes))
+
+    def _whole_ends(self, steps: Steps) -> np.ndarray:
+        """Which of these steps, which the scorer has yet to count, end an episode that was not cut off."""
+        if self._cut_at is None:
+            return steps.ended
+        games = steps.envs // self.envs.env.team_size
+        return steps.ended & (self.scorer.lengths[games] + 1 < self._cut_at[games])
 
     def _play(self, rows: np.ndarray, exploration: Exploration | None) -> Steps:
         envs = self.envs
@@ -179,7 +206,7 @@ class EnvLoop:
         for name in self._track:
             given = given_by(info, name, count)[rows]
             if given.any():
-                self.tracked.add(name, numbers(info, name, rows[given]), steps.ended[given])
+                self.tracked.add(name, numbers(info, name, rows[given]), self._whole_ends(steps)[given])
         return steps, success
 
     def _begin(self, begun: Begun) -> bool:
@@ -190,7 +217,7 @@ class EnvLoop:
             self._observe()
         finished = self.scorer.restart(begun.games)
         if finished:
-            self._finished.append(finished)
+            self._finish(*finished)
         rows = begun.rows
         if self._adder and (len(self.guard.absurd) or len(self._unrecorded)):
             rows = self._sound_starts(rows)

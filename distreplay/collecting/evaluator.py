@@ -9,6 +9,7 @@ import torch
 from distreplay.acting.torch_actor import TorchActor
 from distreplay.agents.plan import AgentPlan
 from distreplay.agents.random_stream import TorchStream
+from distreplay.collecting.course import Course
 from distreplay.collecting.env_loop import EnvLoop
 from distreplay.collecting.messages import Score
 from distreplay.collecting.settings import EvalSettings
@@ -49,6 +50,7 @@ class Evaluator:
                 lower_quality(envs.env.first)
             self.can_film = bool(settings.video) and can_render(envs.env.first)
         self._envs = envs
+        self._course = Course(envs, env.factory.settings)
         self._playing = envs.games[:0]  # those whose episode of this round has not ended
         self._loop = EnvLoop(
             description=env, envs=envs, actor=self._actor, explore=sample, watched=agent.obs, device=self._actor.device
@@ -74,6 +76,7 @@ class Evaluator:
         self._outcomes: dict[int, Outcome] = {}  # by episode
         self._started = 0  # episodes
         with self._streams:
+            self._course.set()
             self._next_round()
         return True
 
@@ -81,6 +84,7 @@ class Evaluator:
         """Play for about `seconds`. Returns the score, or None if some episodes have not ended yet."""
         deadline = time.monotonic() + seconds
         with self._streams:
+            self._course.set()
             while len(self._playing):
                 self._step()
                 if time.monotonic() >= deadline:

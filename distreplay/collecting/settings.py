@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from distreplay.core.applies import Needs, Unless
 from distreplay.core.errors import InputError
@@ -12,6 +12,7 @@ from distreplay.core.validation import number, whole
 from distreplay.learning.settings import MAX_THREADS
 
 MAX_WORKERS = 4096
+MANY_ENVS = 32  # of one worker, from which their first time-outs are staggered
 MAX_EVAL_EPISODES = 1_000_000
 CONFIRM_EPISODES = 30, 100  # the fewest and the most, by default
 START_SECONDS = 600.0  # that envs may take to start, by default
@@ -22,6 +23,8 @@ START_SECONDS_EACH = 10.0  # and more for each env
 class WorkerSettings:
     count: int = 1  # up to 4,096; 0: only outside actors collect, or with no `ingest` it trains offline from `demos`
     envs: Annotated[int, Needs.WORKERS] = 1  # in each worker, up to 4,096, stepped with one forward pass
+    # Shorten the envs' first episodes, so that they do not all reset together. None: from 32 envs, where it can.
+    stagger: Annotated[bool | None, Needs.WORKERS] = None
     # each learner runs one of the workers in its own process, on its device and with its live weights
     on_learner: bool = False
     # cpu, cuda or cuda:N: where a worker with a process of its own acts. With cuda, evaluators get a GPU too.
@@ -65,6 +68,10 @@ class WorkerSettings:
         return self.start_seconds or max(START_SECONDS, self.hang_seconds) + START_SECONDS_EACH * envs
 
     @property
+    def staggers(self) -> bool:
+        return self.envs >= MANY_ENVS if self.stagger is None else self.stagger
+
+    @property
     def has_lone_rate(self) -> bool:
         """Whether there is at most one env, and `epsilon` is a number above 0."""
         return self.count * self.envs <= 1 and bool(self.epsilon) and not isinstance(self.epsilon, Schedule)
@@ -97,6 +104,8 @@ class EvalSettings:
     max_steps: Annotated[int, Needs.ENV_LOOP] = 30_000  # an episode is cut off here
     video: Annotated[bool | None, Needs.ENV_LOOP] = None  # a clip in TensorBoard; None: where the agent sees images
     video_every: Annotated[int, Needs.ENV_LOOP, Needs.VIDEO] = 5  # evaluations between clips
+    # Settings of `env` that differ for evaluation, such as `kwargs`, or in `schedule` one level for an attribute.
+    env: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name in ("every_steps", "max_steps", "video_every"):

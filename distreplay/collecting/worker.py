@@ -9,6 +9,7 @@ from threadpoolctl import ThreadpoolController
 
 from distreplay.acting.torch_actor import TorchActor
 from distreplay.collecting.beside import LiveWeights, UnwrittenSteps
+from distreplay.collecting.course import Course
 from distreplay.collecting.env_loop import EnvLoop
 from distreplay.collecting.messages import Lease, RolloutResult
 from distreplay.collecting.random_actions import RandomActions
@@ -41,6 +42,7 @@ class RolloutWorker:
         random_actions: RandomActions,
         streams: Streams,
         threads: int,
+        course: Course | None = None,
         live_weights: LiveWeights | None = None,
         unwritten: UnwrittenSteps | None = None,
     ) -> None:
@@ -51,6 +53,7 @@ class RolloutWorker:
         self._random_actions = random_actions
         self._streams = streams
         self._threads = threads
+        self._course = course
         self._live_weights = live_weights
         self._unwritten = unwritten
         self._blas = ThreadpoolController().select(user_api="blas").lib_controllers
@@ -134,7 +137,12 @@ class RolloutWorker:
         return self._adder.has_room() and (self._unwritten is None or self._unwritten.has_room())
 
     def _take_steps(self, lease: Lease, deadline: float, result: RolloutResult) -> None:
+        course = self._course
+        if course:
+            course.set(lease.first_step)
         while result.steps < lease.steps and (not result.steps or time.monotonic() < deadline):
+            if course:
+                course.follow(lease.first_step + result.steps)
             left = lease.steps - result.steps
             self._random_actions.env_steps = lease.first_step + result.steps
             steps = self._loop.step(self._next_rows(left), most=left, exploration=self._random_actions)

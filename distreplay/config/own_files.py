@@ -41,7 +41,8 @@ def code_sections(config: Any) -> list[Any]:
     """Return the settings that may name the user's code."""
     hindsight = config.replay.hindsight
     goal_functions = [hindsight.compute_reward, hindsight.compute_terminated] if hindsight else []
-    return [config.env, config.agent, config.reward, config.demos and config.demos.map, *goal_functions]
+    envs = [config.env, config.eval_env]
+    return [*envs, config.agent, config.reward, config.demos and config.demos.map, *goal_functions]
 
 
 def find_code(sections: Sequence[Any], folders: Sequence[Path]) -> Path | None:

@@ -13,6 +13,7 @@ from distreplay.agents.algorithms.sac_settings import PriorSettings
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
 from distreplay.agents.settings import OwnAgentSettings
 from distreplay.collecting.settings import CONFIRM_EPISODES, EvalSettings, WorkerSettings
+from distreplay.config.eval_env import eval_settings
 from distreplay.config.own_files import code_sections, data_paths, find_code, find_data, with_data_paths
 from distreplay.config.presets import find_config
 from distreplay.config.reader import given_keys, read_with_folders
@@ -27,6 +28,7 @@ from distreplay.config.sections import (
 from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.files import is_uri
 from distreplay.core.schedule import with_steps
+from distreplay.envs.schedule import ramps_of, with_lengths
 from distreplay.envs.settings import EnvSettings
 from distreplay.learning.settings import LearnerSettings
 from distreplay.rewards.settings import RewardSettings
@@ -114,6 +116,26 @@ class Config(BaseModel):
     @property
     def prior(self) -> PriorSettings | None:
         return getattr(self.agent, "prior", None)
+
+    @property
+    def eval_env(self) -> EnvSettings:
+        """The settings of the env that evaluations play in."""
+        return eval_settings(self.env, self.eval.env)
+
+    @model_validator(mode="after")
+    def _check_conditions(self) -> Self:
+        if self.outside_only and (self.env.schedule or self.eval.env):
+            raise CannotCombine(
+                f"{'env.schedule' if self.env.schedule else 'eval.env'} is for envs that the run steps, but only "
+                "outside actors step any, and they give the scores. Remove it, and set that in their programs."
+            )
+        if self.offline and any(ramp.moves for ramp in ramps_of(self.env.schedule).values()):
+            raise CannotCombine(
+                "env.schedule follows the run's env steps, but an offline run takes none. Give each attribute one "
+                "level, or remove it."
+            )
+        eval_settings(self.env, self.eval.env)
+        return self
 
     @model_validator(mode="after")
     def _check_places(self) -> Self:
@@ -218,6 +240,10 @@ class Config(BaseModel):
         if priority and priority.beta_steps is None:
             before = earlier and earlier.replay.priority
             new["replay"] = {"priority": replace(priority, beta_steps=before.beta_steps if before else budget)}
+        if self.env.schedule:
+            new["env"] = {
+                "schedule": with_lengths(self.env.schedule, earlier.env.schedule if earlier else None, budget)
+            }
         if self.ingest:
             new["ingest"] = {name: self._for_actors(name, earlier) for name in ("random_steps", "epsilon")}
         if earlier and self._origin.torso_is_implied:

@@ -14,13 +14,15 @@ from gymnasium.envs.registration import load_env_creator
 from distreplay.core.errors import InputError
 from distreplay.core.imports import as_arguments, described, shape_of
 from distreplay.core.validation import suggestion
-from distreplay.envs.checked import is_implemented, lift_step_limits
+from distreplay.envs.attributes import Attributes
+from distreplay.envs.checked import is_implemented, layers, lift_step_limits
 from distreplay.envs.described import stand_in
 from distreplay.envs.games.vector import watched
-from distreplay.envs.games.watchers import reader, watch, watch_team
+from distreplay.envs.games.watchers import reader, team_layers, watch, watch_team
 from distreplay.envs.randomness import env_seed
 from distreplay.envs.registry import find_env, find_vector_env, install_advice, load_module
 from distreplay.envs.rendering import ByteFrames, use_headless_defaults
+from distreplay.envs.schedule import last_levels, ramps_of
 from distreplay.envs.settings import EnvSettings
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed
 from distreplay.envs.vector.build import check_options, make_native, takes, with_options
@@ -118,8 +120,13 @@ class EnvFactory:
             raise
 
     def spare(self, seed: int) -> gymnasium.Env:
-        """Build an env whose methods can be called, with none of the `env` options, and reset it."""
+        """Build an env whose methods can be called, with none of the `env` options, and reset it.
+
+        Scheduled attributes are at their last levels.
+        """
         env = self._without_options()
+        if self.settings.schedule:
+            _attributes(env, self.spec.id).set(ramps_of(last_levels(self.settings.schedule)))
         env.reset(seed=env_seed(seed))
         return env
 
@@ -295,6 +302,12 @@ class EnvFunction:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_method": None}
+
+
+def _attributes(spare: gymnasium.Env, env_id: str) -> Attributes:
+    if isinstance(spare, FirstEnv):
+        return Attributes.of(spare.vector, env_id)
+    return Attributes.of_stacks([team_layers(spare.game.env) if isinstance(spare, Member) else layers(spare)], env_id)
 
 
 def has_method(env: gymnasium.Env, name: str) -> bool:

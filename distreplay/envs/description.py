@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from distreplay.core.actions import ActionParts
@@ -15,6 +16,7 @@ from distreplay.envs.build import EnvFactory, has_method
 from distreplay.envs.games.scorer import GameScorer
 from distreplay.envs.mask_methods import mask_method, team_mask_method, vector_mask_method
 from distreplay.envs.opening import open_envs
+from distreplay.envs.stagger import stagger_span
 from distreplay.envs.stepper import Stepper
 from distreplay.envs.vector.base import CheckedVectorEnv, Layer
 from distreplay.envs.vector.info import of_env
@@ -38,6 +40,8 @@ class EnvDescription:
     shows_last_frames: bool  # False under same-step autoreset: an episode's last state is gone before it can be drawn
     autoreset: AutoresetMode  # as the env loop sees it
     step_limit: int | None  # the most steps of the agent in an episode, where that is known
+    stagger_span: int | None  # the steps over which first time-outs can be spread, if they can
+    as_built: Mapping[str, np.ndarray | None]  # the numbers with which each scheduled attribute is built
 
     @classmethod
     def of(cls, factory: EnvFactory, envs: Stepper) -> "EnvDescription":
@@ -60,6 +64,8 @@ class EnvDescription:
             shows_last_frames=env.shows_last_frames,
             autoreset=env.metadata["autoreset_mode"],
             step_limit=_step_limit(factory),
+            stagger_span=stagger_span(env, factory.settings, _step_limit(factory)),
+            as_built={name: envs.attributes.as_built(name) for name in factory.settings.schedule or ()},
         )
 
     @property

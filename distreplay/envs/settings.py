@@ -7,6 +7,7 @@ from distreplay.core.applies import Needs, Unless
 from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.imports import Plugin
 from distreplay.core.validation import one_of, whole
+from distreplay.envs.schedule import by_name, ramps_of
 
 MAX_EPISODE_STEPS, MAX_REPEAT, MAX_STACK, MAX_SIDE = 10**18, 1_000_000, 10_000, 16_384
 ENVPOOL = "envpool:"  # before the id of one of EnvPool's tasks
@@ -44,8 +45,15 @@ class EnvSettings:
     atari: bool = False
     # The key in the observation or info, or the method, that gives legal actions. None: the usual ones; False: none.
     action_mask: str | Literal[False] | None = None
+    # For attributes of the training envs, by dotted name: `{start, end, steps, shape}` over env steps, or one level.
+    schedule: dict[str, Any] | None = None
+    # Only one instance may exist: no spare copy, no trial step, and evaluations take turns on it.
+    exclusive: bool = False
 
     def __post_init__(self) -> None:
+        entries = {name: entry for name, entry in by_name(self.schedule or {}).items() if entry is not None}
+        object.__setattr__(self, "schedule", entries or None)
+        ramps_of(self.schedule)
         if self.spaces is not None:
             self._check_spaces(self.spaces)
         elif not self.id.strip():
@@ -67,6 +75,11 @@ class EnvSettings:
     @property
     def is_envpool(self) -> bool:
         return self.id.strip().startswith(ENVPOOL)
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Isaac Lab is so by itself, as a process can hold only one of its envs."""
+        return self.exclusive or self.id.strip().startswith("isaaclab:")
 
     @property
     def own_step_limit(self) -> int | None:

@@ -1,17 +1,21 @@
 """Resetting and stepping a vector env in one way, whatever its autoreset mode. Only true transitions come out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from distreplay.core.steps import IdleRewards, Leaves, Steps
 from distreplay.core.values import saturating
+from distreplay.envs.attributes import Attributes
 from distreplay.envs.failures import env_error
 from distreplay.envs.randomness import env_seed
+from distreplay.envs.schedule import Ramp
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed
 
 T = TypeVar("T")
+NEVER = np.iinfo(np.int64).max
 BeforeReset = Callable[[int], None]  # called with each seed, before the reset that uses it
 
 
@@ -43,11 +47,13 @@ class Stepper:
         self._resets_next_step = env.resets_next_step
         self._ended = self._none  # the rows that need a reset
         self._restarted = self._none  # those that the env has reset by itself, in the last step
+        self._cut_at: np.ndarray | None = None  # the lengths at which the rows' present episodes are truncated
 
     def reset(self, seeds: Sequence[int], before: BeforeReset = lambda seed: None) -> Begun:
         """Begin an episode in one env for each seed. Envs that step together all begin, from the first seed."""
         seeds = [env_seed(seed) for seed in seeds]
         self._lengths[:] = 0
+        self._cut_at = None
         self._ended = self._none
         self._restarted = self._none
         if self.env.steps_together:
@@ -82,6 +88,8 @@ class Stepper:
             self._lengths[acting] += 1
         self.obs, reward, terminated, truncated, self.info = self.call("in step", self._step, actions, rows, acting)
         ended = terminated | truncated
+        if self._cut_at is not None:
+            ended |= self._lengths >= self._cut_at
         if acting is self.all:
             steps = Steps(acting, actions, self.obs, reward, terminated, ended, {}, extra)
         else:
@@ -109,6 +117,10 @@ class Stepper:
         """Have `restart` reset `rows`, though their episodes have not ended. They must not step together."""
         self._ended = np.union1d(self._ended, rows)
 
+    def truncate_after(self, lengths: np.ndarray) -> None:
+        """End each row's present episode at that length, unless it ends sooner. Each must be able to reset alone."""
+        self._cut_at = lengths.astype(np.int64)
+
     def restart(self, rows: np.ndarray) -> Begun | None:
         """Reset those of `rows` whose episodes have ended, unless the env has. Returns any that begin anew."""
         begun = self._restarted if self._resets_next_step else self._ended
@@ -117,12 +129,24 @@ class Stepper:
         if not len(begun):
             return None
         self._lengths[begun] = 0
+        if self._cut_at is not None:
+            self._cut_at[begun] = NEVER
+            if self._cut_at.min() == NEVER:
+                self._cut_at = None
         if self._resets_next_step:
             self._restarted = self._none
         else:
             self._ended = self._none if rows is self.all else np.setdiff1d(self._ended, begun)
             self._reset_some(begun)
         return Begun(begun, begun)
+
+    @cached_property
+    def attributes(self) -> Attributes:
+        return Attributes.of(self.env, self._id)
+
+    def set_attributes(self, ramps: Mapping[str, Ramp], step: int = 0, section: str = "env") -> None:
+        """As `Attributes.set`. `section` is that of the config which names them."""
+        self.call("while its attributes were set", self.attributes.set, ramps, step, section)
 
     def call(self, when: str, function: Callable[..., T], *args: Any) -> T:
         """Call `function`. A bad value, or any error but an InputError, becomes a RunError naming the env and step."""
@@ -180,7 +204,10 @@ class RepeatStepper(Stepper):
         self._lengths[acting] += 1
         self._hold(actions, rows, extra)
         self.obs, reward, terminated, truncated, self.info = self.call("in step", self.env.step, self._actions)
-        every = Steps(self.all, self._actions, self.obs, reward, terminated, terminated | truncated, {}, self._extra)
+        ended = terminated | truncated
+        if self._cut_at is not None:
+            ended |= self._lengths >= self._cut_at
+        every = Steps(self.all, self._actions, self.obs, reward, terminated, ended, {}, self._extra)
         steps = every.part(self.env.moved)
         self._restarted = self.env.restarted
         self._ended = steps.envs[steps.ended]

@@ -11,6 +11,7 @@ from distreplay.agents.plan import AgentPlan
 from distreplay.agents.random_stream import TorchStream
 from distreplay.checks.goal_audit import GoalAudit
 from distreplay.collecting.beside import LiveWeights, UnwrittenSteps
+from distreplay.collecting.course import Course
 from distreplay.collecting.env_loop import EnvLoop
 from distreplay.collecting.random_actions import RandomActions
 from distreplay.collecting.settings import WorkerSettings
@@ -45,6 +46,7 @@ def make_worker(
     seed: np.random.SeedSequence,
     index: int = 0,
     life: int = 0,
+    env_steps: int = 0,
     reward: RewardPlan | None = None,
     labellers: Sequence[ActorHandle] = (),
     track: Sequence[str] = (),
@@ -53,6 +55,7 @@ def make_worker(
     on_ray: bool = False,
 ) -> RolloutWorker:
     """`life` is this worker's number among all that the run has started, replacements too. It sets episode ids.
+    `env_steps` is the run's count so far, which sets the levels of its first reset.
 
     In a `learner`'s process, it acts on that one's device with its weights, and pushes to any `own_shard` alone.
     """
@@ -101,8 +104,12 @@ def make_worker(
         info=info,
         track=track,
         device=actor.device,
+        stagger=settings.staggers,
     )
+    course = Course(envs, env.factory.settings) if env.factory.settings.schedule else None
     with streams:
+        if course:
+            course.set(env_steps)
         seed_all(global_seed + 1)  # again, as an env's constructor may have set one seed in every worker
         loop.reset(env_seeds)
     return RolloutWorker(
@@ -113,6 +120,7 @@ def make_worker(
         random_actions=RandomActions(settings, index, env, rng),
         streams=streams,
         threads=settings.threads,
+        course=course,
         live_weights=LiveWeights(learner, actor) if learner else None,
         unwritten=UnwrittenSteps(router.handles[0]) if on_ray and own_shard is not None else None,
     )

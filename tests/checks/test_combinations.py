@@ -21,6 +21,7 @@ SPACES = "env.id='' env.spaces={obs: {shape: [2]}, action: {n: 2}}"
 TEAM = "env.id=tests.rewards.test_sources:Painters"
 REWARD = f"reward.path=MODEL reward.encoder={MEAN}"
 SUBGOAL = f"{REWARD} reward.kind=subgoal"
+RAMP = "{start: 0.02, end: 0.01}"
 CLIP = "replay.reward_clip={low: -1, high: 1, on: sum} replay.n_step=3"
 
 # By the first two cells of its row.
@@ -41,6 +42,16 @@ CASES = {
     "a wrapper of a plain env | a vector env": "env.vector=true env.wrappers=[gymnasium.wrappers:ClipAction]",
     "a team | turn-based (AEC) play": "env.id=tests.support.envs.strict:relay_in_turns",
     "a team | agents whose spaces differ": "env.id=tests.support.envs.strict:Relay env.kwargs.odd=true",
+    "`env.schedule` | an env that is fixed once it is built": "env.id=envpool:CartPole-v1 env.schedule.gravity=1",
+    "`env.schedule`, `eval.env` | outside actors alone": f"{OUTSIDE} env.schedule.gravity=1",
+    "a ramp in `env.schedule` | an offline run": f"workers.count=0 demos.path=x env.schedule.gravity={RAMP}",
+    "a ramp in `env.schedule` | a goal function that it changes": (
+        f"env.id=tests.support.envs.levels:Target replay.hindsight={{}} env.schedule.radius={RAMP}"
+    ),
+    "a ramp | `eval.env.schedule`": f"eval.env.schedule.gravity={RAMP}",
+    "`workers.stagger: true` | an env with no known time limit, or one that resets itself": (
+        "env.vector=true workers.stagger=true"
+    ),
     "`env.spaces` | workers": SPACES,
     "`env.spaces` | `env` settings that build or wrap an env": f"{SPACES} {OUTSIDE} env.frame_stack=2",
     "`replay.hindsight` | `env.spaces` and no `replay.hindsight.compute_reward`": (

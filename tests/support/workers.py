@@ -18,7 +18,7 @@ def first_snapshot(setup):
     return Snapshot.of(Weights(0, make_agent(setup.agent, TorchStream(0)).weights()))
 
 
-def local_worker(setup):
+def local_worker(setup, **options):
     """Return the worker, and the buffer that it fills."""
     plan = setup.replay
     shards = [LocalHandle(Shard(shard)) for shard in plan.shard_plans(setup.seed("shard"))]
@@ -30,6 +30,7 @@ def local_worker(setup):
         shards=shards,
         seed=setup.seed("worker"),
         piece_steps=setup.piece_steps,
+        **options,
     )
     return worker, ReplayBuffer.attach(plan, ShardRouter(shards, plan.shards))
 

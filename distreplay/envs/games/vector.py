@@ -13,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from distreplay.core.errors import InputError
 from distreplay.core.tally import TALLY, ReadTallies
-from distreplay.envs.checked import lift_step_limits, own_wrappers
+from distreplay.envs.checked import layers, lift_step_limits, own_wrappers
 from distreplay.envs.games.vector_watchers import AleWatcher, PoolWatcher, VectorWatcher, ale_arguments
 from distreplay.envs.games.watchers import watch
 from distreplay.envs.vector.native import Native
@@ -95,13 +95,18 @@ def _watch_copies(base: SyncVectorEnv | AsyncVectorEnv) -> ReadTallies:
 
 
 def _copy(make: Callable[[], gymnasium.Env], whole_games: bool, lifts_limits: bool) -> gymnasium.Env:
-    """Build a copy, with the attributes through which its vector env's `call` can have it watched."""
+    """Build a copy, with the attributes through which its vector env's `call` can reach and watch it."""
     env: Any = make()
     if lifts_limits:
         lift_step_limits(env)
     env.has_own_wrappers = bool(own_wrappers(env))
     env.begin_watching = partial(_begin_watching, env, whole_games)
+    env.with_layers = partial(_with_layers, env)
     return env
+
+
+def _with_layers(env: gymnasium.Env, function: Callable[..., Any], *args: Any) -> Any:
+    return function(layers(env)[::-1], *args)
 
 
 def _begin_watching(env: Any, whole_games: bool) -> None:

@@ -23,6 +23,8 @@ class Pool(VectorEnv):
     Many tasks play on after `max_episode_steps`. It cuts their episodes off, and resets them in the next step.
     """
 
+    attribute_owners: Sequence[Any] = ()  # its options are fixed in C++, so `env.schedule` has nothing to set
+
     def __init__(
         self, task: str, num_envs: int, render_mode: str | None = None, rendered: int = 1, **kwargs: Any
     ) -> None:
@@ -39,6 +41,8 @@ class Pool(VectorEnv):
                 "that act at once, use a PettingZoo parallel env."
             )
         self._limit = _other_limit(task, kwargs)
+        self.max_episode_steps = self.config["max_episode_steps"]
+        self._shortened: np.ndarray | None = None  # the step at which each env's present episode is cut off
         self._cut = np.zeros(num_envs, bool)  # the envs that were cut off here, in the last step
         self._rendered = max(rendered, 1)
         self._pool: Any = None
@@ -55,18 +59,28 @@ class Pool(VectorEnv):
         import envpool
 
         self._cut[:] = False
+        self._shortened = None
         if seed is not None or self._pool is None:
             self.close_extras()
             self._pool = self._call(envpool.make_gymnasium, seed=seed or 0)
         with warnings.catch_warnings(action="ignore"):  # its first call makes the spaces again
             return self._pool.reset()
 
+    def shorten_episodes(self, steps: np.ndarray) -> None:
+        """Cut each env's present episode off after that many steps, unless it ends sooner."""
+        self._shortened = steps.astype(float)
+
     def step(self, actions: Any) -> Any:
-        if self._limit is None:
+        if self._limit is None and self._shortened is None:
             return self._pool.step(actions)
         result = self._reset_and_step(actions) if self._cut.any() else self._pool.step(actions)
         obs, reward, terminated, truncated, info = result
-        self._cut = (info["elapsed_step"] >= self._limit) & ~terminated & ~truncated
+        limit = np.minimum(self._limit or np.inf, np.inf if self._shortened is None else self._shortened)
+        self._cut = (info["elapsed_step"] >= limit) & ~terminated & ~truncated
+        if self._shortened is not None:
+            self._shortened[terminated | truncated | self._cut] = np.inf
+            if np.isinf(self._shortened).all() and not self._cut.any():
+                self._shortened = None
         return obs, reward, terminated, truncated | self._cut, info
 
     def render(self) -> Any:

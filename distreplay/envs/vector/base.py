@@ -135,6 +135,11 @@ class Layer(CheckedVectorEnv):
         return np.zeros((self.num_envs, *leaf.shape), leaf.dtype)
 
 
+def innermost(env: CheckedVectorEnv) -> CheckedVectorEnv:
+    """The env beneath all layers: copies, teams or a native one."""
+    return innermost(env.env) if isinstance(env, Layer) else env
+
+
 def arrays_of(space: gymnasium.Space) -> Space:
     """Describe an observation space, without its leaves that are not arrays."""
     described = Space.of(space)

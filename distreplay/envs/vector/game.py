@@ -88,6 +88,7 @@ class Game:
         self._last_steps: dict[Any, LastStep] = {}  # under `env.reward`
         self._shown: tuple[Mapping[Any, Any], Mapping[Any, Any]] = {}, {}  # the env's newest observations and infos
         self._steps = 0
+        self._cut_at = self._limit  # the step at which the present game is truncated
 
     @property
     def playing(self) -> set[Any]:
@@ -98,6 +99,7 @@ class Game:
         check_result("reset", result)
         obs, infos = self._shown = result
         self._steps = 0
+        self._cut_at = self._limit
         self._roster.begin(self.env.agents, obs)
         self.results = {}
         self.newest = {agent: self._first_turn(agent, obs, infos) for agent in self.playing}
@@ -120,6 +122,10 @@ class Game:
         for agent, reward in earned.items():
             self.results[agent] = self.results[agent]._replace(reward=reward + self.late.pop(agent, 0.0))
 
+    def shorten(self, steps: int) -> None:
+        """Truncate the present game after that many of the env's steps, unless its limit comes sooner."""
+        self._cut_at = min(steps, self._limit or steps)
+
     def may_pay_late(self, agent: Any) -> bool:
         """Whether an agent has ended, and the game goes on without it."""
         return bool(self.playing) and agent in self.results and agent not in self.playing
@@ -138,7 +144,7 @@ class Game:
         self._shown = results.obs, results.infos
         self._steps += 1
         self._roster.read(self.env.agents)
-        is_late = self._steps == self._limit
+        is_late = self._steps == self._cut_at
         for agent, action in actions.items():
             turn = self.results[agent] = self.newest[agent] = self._turn(agent, results, is_late)
             reward = results.rewards.get(agent, 0.0)

@@ -89,6 +89,11 @@ class Native(CheckedVectorEnv):
             # It keeps an env's final observation with no copy, so the reset would overwrite one that is reused.
             base.envs = [TransformObservation(one, deepcopy, one.observation_space) for one in base.envs]
 
+    @property
+    def resets_alone(self) -> bool:
+        """Whether any of its envs can be reset at any time, without the others."""
+        return self._mode is AutoresetMode.DISABLED
+
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Leaves, dict[str, Any]]:
         """Reset all envs, from one `seed`, or those in `options["reset_mask"]`."""
         self._ended = np.zeros(self.num_envs, bool)
@@ -280,7 +285,7 @@ class FirstEnv(gymnasium.Env):
     """
 
     def __init__(self, vector: Native) -> None:
-        self._vector = vector
+        self.vector = vector
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
         self.metadata = vector.metadata
@@ -289,31 +294,31 @@ class FirstEnv(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         """Reset all of the vector's envs."""
         try:
-            obs, info = self._vector.reset(seed=seed)
+            obs, info = self.vector.reset(seed=seed)
         except EnvFailed as failed:
             raise failed.__cause__ or failed from None
         return row_of(Space.of(self.observation_space), obs, 0), of_env(info, 0)
 
     def render(self) -> Any:
-        return self._vector.first_frame()
+        return self.vector.first_frame()
 
     def close(self) -> None:
-        self._vector.close()
+        self.vector.close()
 
     def has_wrapper_attr(self, name: str) -> bool:
         return self._owner(name) is not None
 
     def get_wrapper_attr(self, name: str) -> Any:
         if (owner := self._owner(name)) is None:
-            raise AttributeError(f"{self._vector.env} has no attribute {name!r}.")
+            raise AttributeError(f"{self.vector.env} has no attribute {name!r}.")
         found = getattr(owner, name)
-        if not callable(found) or self._vector.device is None:
+        if not callable(found) or self.vector.device is None:
             return found
-        return lambda *args: from_torch(found(*self._vector.for_env(args)))
+        return lambda *args: from_torch(found(*self.vector.for_env(args)))
 
     def _owner(self, name: str) -> Any:
         """The outermost layer that has the attribute, or None."""
-        layer: Any = self._vector.env
+        layer: Any = self.vector.env
         while not hasattr(layer, name):
             if isinstance(layer, VectorWrapper | gymnasium.Wrapper):
                 layer = layer.env

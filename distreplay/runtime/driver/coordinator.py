@@ -59,6 +59,9 @@ class Coordinator:
         self._reporter.progress.say(str(self._setup.network))
         if self._setup.first_weights:
             self._reporter.progress.say(self._setup.first_weights.note)
+        if levels := self._setup.eval_env.factory.settings.schedule:
+            named = ", ".join(f"{name}={level}" for name, level in levels.items())
+            self._reporter.progress.say(f"Evaluations play at {named}.")
         first, counters.finished = (counters.env_steps, counters.updates), False
         counters.tests_at_end = True
         self._until(lambda: self._stopping() or self._progress() >= self._config.run.env_steps)

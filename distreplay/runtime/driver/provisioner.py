@@ -91,7 +91,7 @@ class Provisioner:
                 scoring = replace(config.eval, video=setup.records_video)
                 return pool.evaluators[index].handle.create(
                     roles.Evaluator,
-                    setup.env,
+                    setup.eval_env,
                     replace(setup.agent, prior=None),
                     scoring,
                     setup.seed("evaluator"),
@@ -114,6 +114,7 @@ class Provisioner:
                     seed=setup.seed("worker", life),
                     index=index,
                     life=life,
+                    env_steps=self._counters.env_steps,
                     reward=setup.reward,
                     labellers=[labeller.handle for labeller in pool.labellers],
                     track=config.run.track,

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from distreplay.checks.preflight import Setup
 from distreplay.collecting.messages import RolloutResult
 from distreplay.collecting.random_actions import epsilons
@@ -14,6 +16,7 @@ from distreplay.core.errors import InputError, RunError
 from distreplay.core.rpc import Reply
 from distreplay.core.schedule import linear
 from distreplay.core.snapshot import Arrays, Snapshot
+from distreplay.envs.schedule import ramps_of
 from distreplay.learning.messages import LearnerState, LearnResult
 from distreplay.replay.routing.prefetch import Starved
 from distreplay.runtime.driver.actor_pool import ActorPool, Call, ManagedActor
@@ -140,6 +143,9 @@ class Training:
             values["workers/epsilon"] = float(epsilons(workers, 0, counters.env_steps)[0])
         if not self._config.offline and rate.ratio:
             values["rate/balance"] = rate.balance(self.scheduler.counted_steps, counters.updates)
+        for name, ramp in ramps_of(self._config.env.schedule).items():
+            for place, level in np.ndenumerate(ramp.at(counters.env_steps, self._setup.env.as_built[name])):
+                values["/".join(["schedule", name, *map(str, place)])] = float(level)
         return values
 
     def _beta(self) -> float:

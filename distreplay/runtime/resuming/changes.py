@@ -9,6 +9,7 @@ from distreplay.agents.augment.spec import SizeArgs
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint
 from distreplay.checks.preflight import Setup
+from distreplay.config.eval_env import builds_alike, eval_settings
 from distreplay.config.schema import Config
 from distreplay.core.errors import InputError
 from distreplay.core.files import is_uri
@@ -41,6 +42,7 @@ def refused_changes(
     scored = last.manifest["ledger"]["evaluations"] > 0 or folder.best.exists()
     changes = [
         *_of_settings(setup, record, scored),
+        *_of_levels(setup.config, record.config, scored),
         *_of_data(setup.config, record.config, last),
         *_of_registration(setup, record),
         *_of_sources(setup.config, record, last, folder, named),
@@ -52,7 +54,7 @@ def refused_changes(
 def changes_to_scores(setup: Setup, stored: Config) -> list[Change]:
     """Return the changes that bear on the best policy of a run which has no checkpoint, and so starts again."""
     record = Record(stored, env_id="", step_limit=None, sources={})
-    changes = _of_settings(setup, record, scored=True)
+    changes = [*_of_settings(setup, record, scored=True), *_of_levels(setup.config, stored, scored=True)]
     return [
         one for one in changes if one.kind in (Kind.TASK, Kind.NETWORK, Kind.SCORES) or one.key.startswith("reward")
     ]
@@ -71,6 +73,13 @@ def _of_settings(setup: Setup, record: Record, scored: bool) -> Iterator[Change]
         elif difference.key == "replay.hindsight" and (difference.before or difference.after)["recompute"]:
             recompute = Difference("replay.hindsight.recompute", bool(difference.before), bool(difference.after))
             yield from _refused(recompute, Kind.VALUES)
+
+
+def _of_levels(after: Config, before: Config, scored: bool) -> Iterator[Change]:
+    """Yield the changes to the levels at which evaluations play, which the end of a schedule may set too."""
+    levels = Difference("eval.env.schedule", before.eval_env.schedule or {}, after.eval_env.schedule or {})
+    if scored and levels.before != levels.after:
+        yield from _refused(levels, Kind.SCORES)
 
 
 def _of_data(after: Config, before: Config, last: Checkpoint) -> Iterator[Change]:
@@ -103,8 +112,11 @@ def _is_harmless(difference: Difference, kind: Kind, setup: Setup, record: Recor
             return not difference.before and not difference.after
         case "env.max_episode_steps":
             return record.step_limit == step_limit(setup)
+        case "eval.env":  # its levels are compared apart
+            return builds_alike(eval_settings(setup.config.env, difference.before), setup.config.eval_env)
         case "eval.max_steps":
-            return setup.config.outside_only or min(difference.before, difference.after) >= step_limit(setup)
+            limit = step_limit(replace(setup, env=setup.eval_env))
+            return setup.config.outside_only or min(difference.before, difference.after) >= limit
         case "run.init_except":
             return not setup.config.run.init_from
     return difference.key in SOURCE_KEYS  # these are compared by their content

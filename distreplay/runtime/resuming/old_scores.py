@@ -36,7 +36,7 @@ def score_best_again(setup: Setup, folder: RunFolder) -> None:
         return
     from distreplay.collecting.evaluator import Evaluator  # which loads torch, as a driver otherwise does not
 
-    with closing(Evaluator(setup.env, setup.agent, setup.config.eval, setup.seed("evaluator"))) as evaluator:
+    with closing(Evaluator(setup.eval_env, setup.agent, setup.config.eval, setup.seed("evaluator"))) as evaluator:
         evaluator.begin(Snapshot.of(Weights(about["updates"], arrays)))
         score = evaluator.advance()
     assert score

@@ -59,7 +59,7 @@ def is_outdated(record: Record, config: Config) -> bool:
 
 def step_limit(setup: Setup) -> float:
     """The most steps of the agent's in an episode, by the config or else by the env's registration."""
-    env, registered = setup.config.env, setup.factory.spec.max_episode_steps
+    env, registered = setup.factory.settings, setup.factory.spec.max_episode_steps
     if env.max_episode_steps:
         return env.max_episode_steps
     if not registered or env.atari:

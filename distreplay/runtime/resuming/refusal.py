@@ -39,7 +39,7 @@ def require_trained_env(folder: RunFolder, run_dir: str, overrides: Sequence[str
     if (trained := _recorded_config(folder, stored)) is None:
         return
     keys = [text.partition("=")[0].strip() for text in overrides]
-    edits = list(differences(trained.env, stored.env, "env"))
+    edits = [*differences(trained.env, stored.env, "env"), *differences(trained.eval.env, stored.eval.env, "eval.env")]
     words = [word for edit in edits for word in edit.overrides() if not _is_among(word.partition("=")[0], keys)]
     if words:
         lines = [f"The config.yaml of {run_dir} is not what its policy was trained under:"]

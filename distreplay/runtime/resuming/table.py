@@ -28,6 +28,7 @@ TABLE = {
             target_views loss_views window joint_actor_batch noise_repeat drop quantiles@btr sequences.length
             sequences.stride
         """,
+        "env": "exclusive",
         "run": "dir code include env_steps stop_at max_seconds max_restarts log_seconds track loggers",
         "replay": """
             capacity shards on_learner n_step min_size compress disk journal max_staleness priority priority.alpha
@@ -39,7 +40,7 @@ TABLE = {
         "demos": "share",
         "reward": "frames_per_pass actors device",
         "workers": """
-            count envs on_learner device threads random_steps epsilon epsilon_start epsilon_final epsilon_steps
+            count envs stagger on_learner device threads random_steps epsilon epsilon_start epsilon_final epsilon_steps
             first_priorities piece_steps hang_seconds start_seconds
         """,
         "ingest": """
@@ -54,7 +55,7 @@ TABLE = {
     Kind.TASK: {
         "env": """
             id spaces vector kwargs wrappers reward max_episode_steps success pixels resize grayscale action_repeat
-            frame_stack atari action_mask
+            frame_stack atari action_mask schedule
         """,
     },
     Kind.NETWORK: {
@@ -84,7 +85,7 @@ TABLE = {
     },
     Kind.SCORES: {
         "run": "stop_metric",
-        "eval": "max_steps",
+        "eval": "max_steps env",
     },
     Kind.START: {
         "agent": "temperature prior.mixing noise",
