@@ -93,8 +93,8 @@ class AgentSettings:
         """The terms of the loss for each row of a batch."""
         return 1
 
-    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
-        """The trained networks that follow an encoder with `features` outputs."""
+    def mlp_shapes(self, features: int, action: ActionParts, critic_only: int) -> list[MLPShape]:
+        """The trained networks that follow an encoder with `features` outputs, and `critic_only` more for critics."""
         raise NotImplementedError
 
     def foreign_code(self) -> list[str]:
@@ -193,11 +193,12 @@ class ActorCriticSettings(AgentSettings):
     def critic_outputs(self) -> int:
         return 1
 
-    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
+    def mlp_shapes(self, features: int, action: ActionParts, critic_only: int) -> list[MLPShape]:
         width = action.continuous
         outputs = action.choices or self.critic_outputs
         actor = MLPShape((features, *self.actor_layers, self.actor_outputs * width + action.choices), torso=self.torso)
-        return [actor, MLPShape((features + width, *self.hidden, outputs), self.critics, torso=self.torso)]
+        critics = MLPShape((features + critic_only + width, *self.hidden, outputs), self.critics, torso=self.torso)
+        return [actor, critics]
 
     def _check_action(self, action: Space) -> None:
         super()._check_action(action)

@@ -1,10 +1,12 @@
 """Describes and sizes the network that an agent's settings give, without building it. Loads no torch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from distreplay.agents.algorithms.recurrent_settings import CoreSettings
 from distreplay.agents.augment.spec import plan
+from distreplay.agents.critic_only import paths_under
 from distreplay.agents.networks.settings import MAX_PARAMETERS, EncoderSettings, MLPShape
 from distreplay.agents.preprocessing.images import Image, by_size, find_images
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings
@@ -59,14 +61,46 @@ def summarize(settings: AgentSettings, obs: Space, action: Space, batch_size: in
     obs = seen(obs, action)
     values = sum(leaf.low.size for leaf in obs.leaves.values())
     images = find_images(obs, settings.image_layout, settings.images)
+    hidden = paths_under(settings.critic_only, obs)
+    labels = {path: _label(path, leaf, path in hidden) for path, leaf in obs.leaves.items()}
     if isinstance(settings, OwnAgentSettings):
-        lines = tuple(f"{_label(path, leaf)}: as it is stored" for path, leaf in obs.leaves.items())
+        lines = tuple(f"{label}: as it is stored" for label in labels.values())
         return NetworkSummary(settings.name, lines, images, 0, 2 * values * batch_size)
 
     images = plan(settings.augment, obs, images)[1]
+    leaves = {path: leaf for path, leaf in obs.leaves.items() if path not in hidden}
+    shared = _encoded(settings, leaves, images)
+    built_in = replace(settings, encoder=replace(settings.encoder, name=None, args={}))
+    apart = _encoded(built_in, {path: obs.leaves[path] for path in hidden}, images)
+    # The width of a user's encoder is unknown, so the least possible one stands in for it.
+    mlps = settings.mlp_shapes(1 if settings.encoder.name else shared.features, ActionParts(action), apart.features)
+    parameters = shared.parameters + apart.parameters + sum(mlp.parameters for mlp in mlps)
+    activations = shared.activations + apart.activations + max(mlp.activations for mlp in mlps) + settings.loss_terms
+    parts = shared.parts | apart.parts
+    lines = tuple(f"{label}: {parts[path]}" for path, label in labels.items())
+    torso = "" if settings.torso == "mlp" else f"{settings.torso} "
+    core = f"{settings.cell} cells of {settings.cell_width}, and " if isinstance(settings, CoreSettings) else ""
+    lines += (f"then {core}{torso}hidden layers of {list(settings.hidden)}",)
+    if action_mask := action.action_mask:
+        place = "info" if action_mask.from_info else "obs"
+        lines += (f"with the action mask in {place}[{action_mask.key!r}]",)
+    return NetworkSummary(settings.name, lines, images, parameters, 4 * activations * settings.views * batch_size)
+
+
+class _Encoded(NamedTuple):
+    """The sizes of one encoder, and a description of each of its leaves."""
+
+    parts: dict[str, str]
+    features: int
+    parameters: int
+    activations: int
+
+
+def _encoded(settings: AgentSettings, leaves: dict[str, Leaf], images: dict[str, Image]) -> _Encoded:
     encoder = settings.encoder
-    parts = {path: _describe_vector(leaf, settings) for path, leaf in obs.leaves.items() if path not in images}
-    features = sum(_vector_width(obs.leaves[path]) for path in parts)
+    images = {path: image for path, image in images.items() if path in leaves}
+    parts = {path: _describe_vector(leaf, settings) for path, leaf in leaves.items() if path not in images}
+    features = sum(_vector_width(leaves[path]) for path in parts)
     parameters = 0
     activations = features
     for size, paths in by_size(images).items():
@@ -85,22 +119,11 @@ def summarize(settings: AgentSettings, obs: Space, action: Space, batch_size: in
             if tower.latent:
                 parameters += MLPShape((flat, tower.latent), layer_norm=encoder.layer_norm).parameters
             features += tower.latent or flat
-    # The width of a user's encoder is unknown, so the least possible one stands in for it.
-    mlps = settings.mlp_shapes(1 if encoder.name else features, ActionParts(action))
-    parameters += sum(mlp.parameters for mlp in mlps)
-    activations += max(mlp.activations for mlp in mlps) + settings.loss_terms
-    lines = tuple(f"{_label(path, leaf)}: {parts[path]}" for path, leaf in obs.leaves.items())
-    torso = "" if settings.torso == "mlp" else f"{settings.torso} "
-    core = f"{settings.cell} cells of {settings.cell_width}, and " if isinstance(settings, CoreSettings) else ""
-    lines += (f"then {core}{torso}hidden layers of {list(settings.hidden)}",)
-    if action_mask := action.action_mask:
-        place = "info" if action_mask.from_info else "obs"
-        lines += (f"with the action mask in {place}[{action_mask.key!r}]",)
-    return NetworkSummary(settings.name, lines, images, parameters, 4 * activations * settings.views * batch_size)
+    return _Encoded(parts, features, parameters, activations)
 
 
-def _label(path: str, leaf: Leaf) -> str:
-    return f"{path} {leaf.shape} {leaf.dtype}"
+def _label(path: str, leaf: Leaf, critic_only: bool) -> str:
+    return f"{path} {leaf.shape} {leaf.dtype}{', only for critics' * critic_only}"
 
 
 def _vector_width(leaf: Leaf) -> int:

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from distreplay.acting.carry import carry_of
 from distreplay.agents.build import for_acting
 from distreplay.agents.plan import AgentPlan
+from distreplay.agents.summary import summarize
 from tests.support.agents import changed, image, vector
 from tests.support.updates import batches, make_case
 
@@ -28,9 +29,13 @@ CASES = [
 ]
 
 
-def trained(label, obs):
+def make(label, obs):
     options = {"obs": OBSERVATIONS[obs], "critic_only": ("hidden",), "normalize": True}
-    case = make_case("sac", action=MIXED_ACTION, **options) if label == "mixed" else make_case(label, **options)
+    return make_case("sac", action=MIXED_ACTION, **options) if label == "mixed" else make_case(label, **options)
+
+
+def trained(label, obs):
+    case = make(label, obs)
     for _ in range(2):
         batch, further = batches(case)
         case.agent.update(batch, **further)
@@ -80,6 +85,14 @@ def test_privileged_leaves_change_the_values_and_neither_an_action_nor_a_memory(
     for explore, expected in played.items():
         for given in (others, without):
             torch.testing.assert_close(play(case, given, explore), expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(("label", "obs"), CASES)
+def test_the_summary_counts_the_parameters_that_are_trained(label, obs):
+    case = make(label, obs)
+    summary = summarize(case.settings, case.obs, case.action, 1)
+    assert summary.parameters == sum(x.numel() for x in case.agent.parameters() if x.requires_grad)
+    assert [", only for critics:" in line for line in summary.parts[:-1]] == list(map(is_hidden, case.obs.leaves))
 
 
 def _of_critics(case, name, array):

@@ -49,7 +49,7 @@ class BTRSettings(AgentSettings):
     def loss_terms(self) -> int:
         return self.quantiles**2
 
-    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
+    def mlp_shapes(self, features: int, action: ActionParts, critic_only: int) -> list[MLPShape]:
         *shared, width, stream = features, *self.hidden
         torso = [MLPShape((*shared, width), torso=self.torso)] if shared else []
         streams = (MLPShape((width, stream, n), noisy=True, rows=self.quantiles) for n in (1, action.choices))

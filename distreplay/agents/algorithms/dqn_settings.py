@@ -19,5 +19,5 @@ class DQNSettings(AgentSettings):
     dueling: bool = True  # learn Q as a state's value plus each action's advantage
     huber: bool = True  # the loss is linear beyond an error of 1; False: squared
 
-    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
+    def mlp_shapes(self, features: int, action: ActionParts, critic_only: int) -> list[MLPShape]:
         return [MLPShape((features, *self.hidden, action.choices + self.dueling), torso=self.torso)]

@@ -34,7 +34,8 @@ class KSLSettings(ViewSettings):
     def views(self) -> int:
         return max(super().views, self.window)
 
-    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
-        transition = MLPShape((features + action.continuous, *self.model_hidden, features), layer_norm=True)
-        heads = MLPShape((features, *self.model_hidden, features), copies=2)
-        return [*super().mlp_shapes(features, action), transition, heads]
+    def mlp_shapes(self, features: int, action: ActionParts, critic_only: int) -> list[MLPShape]:
+        latent = features + critic_only
+        transition = MLPShape((latent + action.continuous, *self.model_hidden, latent), layer_norm=True)
+        heads = MLPShape((latent, *self.model_hidden, latent), copies=2)
+        return [*super().mlp_shapes(features, action, critic_only), transition, heads]

@@ -59,7 +59,7 @@ class R2D2Settings(CoreSettings):
     encoder: NatureEncoderSettings = field(default_factory=NatureEncoderSettings)
     rescale: bool = True  # learn h(Q), about the root of Q, so that large rewards need no clipping
 
-    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
+    def mlp_shapes(self, features: int, action: ActionParts, critic_only: int) -> list[MLPShape]:
         head = MLPShape((2 * self.cell_width, *self.hidden, 1 + action.choices), torso=self.torso)
         return [*self.core_shapes(features, action), head]
 
@@ -71,5 +71,5 @@ class RecurrentSACSettings(CoreSettings, MixedSettings):
     name: Literal["recurrent_sac"] = "recurrent_sac"
     hidden: tuple[int, ...] = (128, 128)
 
-    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
-        return self.core_shapes(features, action) + super().mlp_shapes(2 * self.cell_width, action)
+    def mlp_shapes(self, features: int, action: ActionParts, critic_only: int) -> list[MLPShape]:
+        return self.core_shapes(features, action) + super().mlp_shapes(2 * self.cell_width, action, critic_only)

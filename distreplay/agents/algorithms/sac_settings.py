@@ -88,9 +88,9 @@ class SACSettings(MixedSettings):
             return super().batch_specs
         return {**super().batch_specs, "self_imitation": OfSteps(own_priority=True, return_to_go=True)}
 
-    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
+    def mlp_shapes(self, features: int, action: ActionParts, critic_only: int) -> list[MLPShape]:
         mixing = [MLPShape((features, *self.prior.hidden, 1))] if self.prior else []
-        return super().mlp_shapes(features, action) + mixing
+        return super().mlp_shapes(features, action, critic_only) + mixing
 
     def _check_action(self, action: Space) -> None:
         super()._check_action(action)

@@ -34,5 +34,6 @@ class SunriseSettings(SoftSettings):
     def batch_specs(self) -> dict[str, BatchSpec]:
         return {MAIN: OfSteps(bootstrap_mask=Masks(self.members, self.mask_rate))}
 
-    def mlp_shapes(self, features: int, action: ActionParts) -> list[MLPShape]:
-        return [replace(mlp, copies=mlp.copies * self.members) for mlp in super().mlp_shapes(features, action)]
+    def mlp_shapes(self, features: int, action: ActionParts, critic_only: int) -> list[MLPShape]:
+        of_one = super().mlp_shapes(features, action, critic_only)
+        return [replace(mlp, copies=mlp.copies * self.members) for mlp in of_one]
