@@ -39,15 +39,20 @@ class TorchActor:
         self.state_size = self._carry.size
         self._arrays: dict[str, np.ndarray] = {}  # that share the memory of the loaded tensors
         self._has_critics = False  # among those
+        self._frozen: frozenset[str] = frozenset()  # the loaded weights that the next ones may have unchanged
 
     def load(self, weights: Weights, critics: bool = True) -> None:
         """Take over weights, without the critics' unless `critics`. Later loads are of the same agent's."""
-        if self._arrays and critics == self._has_critics:
+        same_parts = critics == self._has_critics
+        held = self._frozen & weights.frozen if same_parts else frozenset()
+        if self._arrays and same_parts:
             for name, array in self._arrays.items():
-                array[...] = weights.arrays[name]
+                if name not in held:
+                    array[...] = weights.arrays[name]
         else:
-            self.agent.load_weights(weights.arrays, critics=critics)
+            self.agent.load_weights(weights.arrays, critics=critics, without=held)
             self._remember_arrays(critics)
+        self._frozen = weights.frozen
         self.updates = weights.updates
 
     def step(

@@ -1,7 +1,8 @@
 """The interface between an agent and the loops: the `Agent` base class, its batches, and an update's result."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,6 +23,7 @@ Obs = dict[str, Tensor]
 LEARNER = "learner."
 OPTIMIZERS = f"{LEARNER}optim."
 OBJECTS = f"{LEARNER}object."
+ENCODERS = "inputs.", "encoder."  # how the names of their weights start
 
 
 @dataclass
@@ -196,19 +198,24 @@ class Agent(nn.Module):
         """The other objects there that have a `state_dict`, such as schedulers, by their prefix in `state()`."""
         return {f"{OBJECTS}{name}/": part for name, part in attached(self) if not isinstance(part, Optimizer)}
 
-    def weights(self) -> dict[str, np.ndarray]:
-        """Copy the parameters and buffers that `act` and `td_error` read."""
-        return _copies(self._weights())
+    def weights(self, without: Collection[str] = ()) -> dict[str, np.ndarray]:
+        """Copy the parameters and buffers that `act` and `td_error` read, but for those named in `without`."""
+        return _copies(self._weights(), without)
 
     def is_critic(self, name: str) -> bool:
         """Whether the weight of that name is one that `act` does not read."""
         return name.partition(".")[0] in self.critic_parts
 
-    def load_weights(self, weights: Mapping[str, np.ndarray], critics: bool = True) -> None:
-        """Load the weights in a result of `weights()` or `state()`. With `critics=False`, skip `critic_parts`."""
+    def load_weights(
+        self, weights: Mapping[str, np.ndarray], critics: bool = True, without: Collection[str] = ()
+    ) -> None:
+        """Load the weights in a result of `weights()` or `state()`.
+
+        With `critics=False`, skip `critic_parts`. Those named in `without` must be there, but are not copied.
+        """
         tensors = {name: x for name, x in self._weights().items() if critics or not self.is_critic(name)}
         names = (name for name in weights if not name.startswith(LEARNER) and (critics or not self.is_critic(name)))
-        _fill(tensors, {name: weights[name] for name in names})
+        _fill(tensors, {name: weights[name] for name in names if name not in self._repeated}, without)
 
     def start_from(self, weights: Mapping[str, np.ndarray]) -> None:
         """Load some of the `weights()`, and make the target networks copies of the result."""
@@ -221,26 +228,36 @@ class Agent(nn.Module):
             if isinstance(part, TargetNetworks):
                 part.move(1.0)
 
-    def state(self) -> dict[str, np.ndarray]:
+    def state(self, without: Collection[str] = ()) -> dict[str, np.ndarray]:
         """Copy all that `update` reads: `weights()`, the counters, and the state of optimisers and other objects."""
         tensors = self._state()
         for start, optimizer in self.torch_optimizers().items():
             tensors |= {start + name: x for name, x in optimizer_tensors(optimizer).items()}
         for start, part in self._stateful_objects().items():
             tensors |= {start + name: x for name, x in object_tensors(part).items()}
-        return _copies(tensors)
+        return _copies(tensors, without)
 
     def load_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Load a result of `state()`. Learning rates start as the settings say, and keep any decay so far."""
         optimizers = self.torch_optimizers()
-        _fill(self._state(), {name: x for name, x in state.items() if not name.startswith((*optimizers, OBJECTS))})
+        own = {name: x for name, x in state.items() if not name.startswith((*optimizers, OBJECTS))}
+        _fill(self._state(), {name: x for name, x in own.items() if name.removeprefix(LEARNER) not in self._repeated})
         for start, optimizer in optimizers.items():
             load_optimizer(optimizer, _under(start, state))
         for start, part in self._stateful_objects().items():
             load_object(part, _under(start, state), start.removeprefix(OBJECTS).rstrip("./"))
 
+    @cached_property
+    def _repeated(self) -> frozenset[str]:
+        """The further names of an encoder's frozen parameters, as in its target network. They are saved only once."""
+        first = dict(self.named_parameters())
+        frozen = {id(x) for name, x in first.items() if not x.requires_grad and name.startswith(ENCODERS)}
+        every = self.named_parameters(remove_duplicate=False)
+        return frozenset(name for name, x in every if id(x) in frozen and name not in first)
+
     def _saved(self) -> dict[str, Tensor]:
-        return {name: x for name, x in self.state_dict().items() if not name.startswith(self.unsaved)}
+        tensors = self.state_dict().items()
+        return {name: x for name, x in tensors if not name.startswith(self.unsaved) and name not in self._repeated}
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: x for name, x in self._saved().items() if name.partition(".")[0] not in self.learner_only}
@@ -259,11 +276,11 @@ def _under(start: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray
     return {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
 
 
-def _copies(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-    return {name: x.cpu().numpy().copy(order="C") for name, x in tensors.items()}
+def _copies(tensors: Mapping[str, Tensor], without: Collection[str]) -> dict[str, np.ndarray]:
+    return {name: x.cpu().numpy().copy(order="C") for name, x in tensors.items() if name not in without}
 
 
-def _fill(tensors: Mapping[str, Tensor], arrays: Mapping[str, np.ndarray]) -> None:
+def _fill(tensors: Mapping[str, Tensor], arrays: Mapping[str, np.ndarray], without: Collection[str] = ()) -> None:
     """Copy arrays into the tensors of the same names. If a name or shape differs, raise InputError and copy none."""
     way_out = "Use the agent settings and the env that they were saved with."
     if tensors.keys() != arrays.keys():
@@ -278,8 +295,9 @@ def _fill(tensors: Mapping[str, Tensor], arrays: Mapping[str, np.ndarray]) -> No
                 f"and the agent's has {tuple(x.shape)}. {way_out}"
             )
     for name, x in tensors.items():
-        # Torch will not wrap a read-only array, as those that come through Ray are.
-        x.copy_(torch.from_numpy(np.require(arrays[name], requirements=("C", "W"))))
+        if name not in without:
+            # Torch will not wrap a read-only array, as those that come through Ray are.
+            x.copy_(torch.from_numpy(np.require(arrays[name], requirements=("C", "W"))))
 
 
 def _only_in(names: Mapping[str, object], others: Mapping[str, object], most: int = 4) -> str:

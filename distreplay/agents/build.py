@@ -11,6 +11,7 @@ from distreplay.agents.algorithms.sac_settings import SACSettings
 from distreplay.agents.attached_state import note_starting_rates
 from distreplay.agents.base import Agent
 from distreplay.agents.plan import AgentPlan
+from distreplay.agents.pretrained import pretrained_weights, with_architectures
 from distreplay.agents.prior.file import Prior
 from distreplay.agents.random_stream import TorchStream
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings
@@ -28,8 +29,17 @@ def build_agent(
     """Build an agent, with weights from torch's global CPU generator. Raises InputError if the spaces do not fit.
 
     `prior` is what `settings.prior.path` holds. Without it such an agent can load weights and be evaluated,
-    but can neither explore nor learn.
+    but can neither explore nor learn. A pretrained encoder gets the weights of its model.
     """
+    agent = _build(with_architectures(settings), obs, action, device, prior)
+    if settings.pretrained:
+        agent.start_from(pretrained_weights(agent))
+    return agent
+
+
+def _build(
+    settings: AgentSettings, obs: Space, action: Space, device: torch.device | str, prior: Prior | None
+) -> Agent:
     settings.check(obs, action, try_kornia=False)
     obs = seen(obs, action)
     if prior is not None and not (isinstance(settings, SACSettings) and settings.prior):
@@ -51,8 +61,9 @@ def build_agent(
 
 
 def make_agent(plan: AgentPlan, stream: TorchStream, device: torch.device = CPU) -> Agent:
+    """Build a plan's agent. All of its weights are random, also those of a pretrained encoder."""
     with stream:
-        return build_agent(plan.settings, plan.obs, plan.action, device, plan.prior)
+        return _build(plan.settings, plan.obs, plan.action, device, plan.prior)
 
 
 def for_acting(agent: Agent) -> Agent:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distreplay.agents.learner_group import SINGLE_LEARNER, LearnerGroup
+from distreplay.agents.networks.encoders import OwnEncoder
 from distreplay.agents.rates import Rate
 from distreplay.agents.tracing import tracing
 from distreplay.core.schedule import Schedule
@@ -95,6 +96,7 @@ class TargetNetworks:
     """Frozen copies of networks in `eval` mode. `add` makes one, and `move` takes all a step toward their originals.
 
     Trained parameters are averaged. Buffers and frozen parameters are copied, as they may hold counts or infinities.
+    The frozen parameters of a user's encoder are shared.
     """
 
     def __init__(self) -> None:
@@ -104,13 +106,15 @@ class TargetNetworks:
         self._copied: list[tuple[nn.Module, nn.Module, str]] = []
 
     def add(self, network: Net) -> Net:
-        target = copy.deepcopy(network).requires_grad_(False).eval()
+        encoders = (part for part in network.modules() if isinstance(part, OwnEncoder))
+        shared = {id(param): param for encoder in encoders for param in encoder.shared_with_copies()}
+        target = copy.deepcopy(network, dict(shared)).requires_grad_(False).eval()
         averaged = {name: x for name, x in network.named_parameters() if x.requires_grad}
         self.online += averaged.values()
         self.targets += map(target.get_parameter, averaged)
         saved = network.state_dict()
-        for name, _ in (*network.named_parameters(), *network.named_buffers()):
-            if name in saved and name not in averaged:
+        for name, x in (*network.named_parameters(), *network.named_buffers()):
+            if name in saved and name not in averaged and id(x) not in shared:
                 owner, _, attribute = name.rpartition(".")
                 self._copied.append((network.get_submodule(owner), target.get_submodule(owner), attribute))
         return target

@@ -1,6 +1,7 @@
 """The settings that algorithms share, and the checks that they fit an env's spaces. Loads no torch."""
 
 import keyword
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Self, get_args
 
@@ -15,14 +16,15 @@ from distreplay.agents.networks.settings import (
     TorsoName,
     check_torso,
 )
-from distreplay.agents.preprocessing.images import ImageLayout, find_images
+from distreplay.agents.networks.towers import DEFAULT_KEY, plan_towers
+from distreplay.agents.preprocessing.images import IMAGE_RULE, Image, ImageLayout, find_images
 from distreplay.core.actions import ActionParts, seen
 from distreplay.core.applies import Needs
 from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.imports import is_import_path
 from distreplay.core.schedule import Schedule, check_rate
 from distreplay.core.spaces import Space
-from distreplay.core.validation import number, one_of, whole
+from distreplay.core.validation import number, one_of, suggestion, whole
 from distreplay.replay.spec import MAIN
 
 NO_ACTION_BOUND = 1e10  # what MuJoCo gives as the bound of an actuator that has none
@@ -54,6 +56,7 @@ class AgentSettings:
     # where an image's channels are; auto: as its shape suggests
     image_layout: Annotated[ImageLayout, Needs.CHANNELS] = "auto"
     encoder: EncoderSettings = field(default_factory=EncoderSettings)  # used only where there are images
+    encoders: dict[str, EncoderSettings] = field(default_factory=dict)  # by key, for images that get one of their own
     augment: tuple[AugmentSettings, ...] = ()  # run in order on each training batch
 
     def __post_init__(self) -> None:
@@ -67,6 +70,15 @@ class AgentSettings:
         whole("target_every", self.target_every)
         number("grad_clip", self.grad_clip, above=0, optional=True)
         one_of("image_layout", self.image_layout, "auto", "channels_first", "channels_last")
+        if self.encoders and self.encoder.name:
+            raise InputError(
+                f"encoders are for single cameras, but agent.encoder.name, {self.encoder.name}, takes the whole "
+                "observation. Remove it, and name a module under agent.encoders for each camera that needs one."
+            )
+
+    @property
+    def pretrained(self) -> list[EncoderSettings]:
+        return [one for one in (self.encoder, *self.encoders.values()) if one.is_pretrained]
 
     @property
     def batch_specs(self) -> dict[str, BatchSpec]:
@@ -98,9 +110,12 @@ class AgentSettings:
         raise NotImplementedError
 
     def foreign_code(self) -> list[str]:
-        """The names of the agent, encoder and augmentations that come from the user or from kornia."""
-        own = [name for name in (self.name, self.encoder.name) if name and ":" in name]
-        return own + self.foreign_augmentations()
+        """The names of the agent, encoders and augmentations that come from the user or from kornia."""
+        return self.foreign_networks() + self.foreign_augmentations()
+
+    def foreign_networks(self) -> list[str]:
+        names = self.name, self.encoder.name, *(one.name for one in self.encoders.values())
+        return [name for name in names if name and ":" in name]
 
     @property
     def explores_by_itself(self) -> bool:
@@ -142,15 +157,28 @@ class AgentSettings:
         if not any(leaf.low.size for leaf in obs.leaves.values()):
             raise InputError(f"The agent would see nothing: its observation is {obs}. Keep at least one key.")
         steps, images = plan(self.augment, obs, find_images(obs, self.image_layout, self.images))
-        least = self.encoder.least_side
-        for path, image in images.items():
-            if min(image.size) < least:
+        self._check_encoders(images)
+        return steps
+
+    def _check_encoders(self, images: Mapping[str, Image]) -> None:
+        found = f"Its images are {', '.join(images)}." if images else f"It reads none. {IMAGE_RULE}"
+        for path in self.encoders:
+            if path not in images:
                 raise InputError(
-                    f"agent.encoder needs images of at least {least}×{least}, and {path!r} reaches it as "
-                    f"{image.size[0]}×{image.size[1]}. Use fewer or smaller agent.encoder.kernels and "
+                    f"agent.encoders names {path!r}, which the agent does not read as an image. "
+                    f"{found}{suggestion(path, list(images))}"
+                )
+        towers = plan_towers(images, self.encoder, self.encoders)
+        if self.encoder.is_pretrained and all(tower.key != DEFAULT_KEY for tower in towers):
+            raise InputError(f"agent.encoder.kind is dinov2, but no image is left for it. Remove it. {found}")
+        for tower in towers:
+            least = tower.settings.least_side
+            if min(tower.size) < least:
+                raise InputError(
+                    f"{tower.key} needs images of at least {least}×{least}, and {next(iter(tower.images))!r} reaches "
+                    f"it as {tower.size[0]}×{tower.size[1]}. Use fewer or smaller {tower.key}.kernels and "
                     "strides, or leave both out to have them fitted to it."
                 )
-        return steps
 
     def _check_action(self, action: Space) -> None:
         parts = ActionParts(action)

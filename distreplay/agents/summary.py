@@ -7,8 +7,9 @@ from typing import NamedTuple
 from distreplay.agents.algorithms.recurrent_settings import CoreSettings
 from distreplay.agents.augment.spec import plan
 from distreplay.agents.critic_only import paths_under
-from distreplay.agents.networks.settings import MAX_PARAMETERS, EncoderSettings, MLPShape
-from distreplay.agents.preprocessing.images import Image, by_size, find_images
+from distreplay.agents.networks.settings import MAX_PARAMETERS, MLPShape
+from distreplay.agents.networks.towers import Tower, plan_towers
+from distreplay.agents.preprocessing.images import Image, find_images
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings
 from distreplay.core.actions import ActionParts, seen
 from distreplay.core.errors import InputError
@@ -72,8 +73,8 @@ def summarize(settings: AgentSettings, obs: Space, action: Space, batch_size: in
     shared = _encoded(settings, leaves, images)
     built_in = replace(settings, encoder=replace(settings.encoder, name=None, args={}))
     apart = _encoded(built_in, {path: obs.leaves[path] for path in hidden}, images)
-    # The width of a user's encoder is unknown, so the least possible one stands in for it.
-    mlps = settings.mlp_shapes(1 if settings.encoder.name else shared.features, ActionParts(action), apart.features)
+    features = _OWN_SIZE.features if settings.encoder.name else shared.features
+    mlps = settings.mlp_shapes(features, ActionParts(action), apart.features)
     parameters = shared.parameters + apart.parameters + sum(mlp.parameters for mlp in mlps)
     activations = shared.activations + apart.activations + max(mlp.activations for mlp in mlps) + settings.loss_terms
     parts = shared.parts | apart.parts
@@ -87,6 +88,15 @@ def summarize(settings: AgentSettings, obs: Space, action: Space, batch_size: in
     return NetworkSummary(settings.name, lines, images, parameters, 4 * activations * settings.views * batch_size)
 
 
+class _Size(NamedTuple):
+    features: int
+    parameters: int  # that are trained
+    activations: int  # for one row
+
+
+_OWN_SIZE = _Size(1, 0, 0)  # that of a user's encoder is unknown, so the least possible stands in for it
+
+
 class _Encoded(NamedTuple):
     """The sizes of one encoder, and a description of each of its leaves."""
 
@@ -97,28 +107,17 @@ class _Encoded(NamedTuple):
 
 
 def _encoded(settings: AgentSettings, leaves: dict[str, Leaf], images: dict[str, Image]) -> _Encoded:
-    encoder = settings.encoder
     images = {path: image for path, image in images.items() if path in leaves}
     parts = {path: _describe_vector(leaf, settings) for path, leaf in leaves.items() if path not in images}
     features = sum(_vector_width(leaves[path]) for path in parts)
     parameters = 0
     activations = features
-    for size, paths in by_size(images).items():
-        depth = sum(images[path].depth for path in paths)
-        activations += depth * math.prod(size)
-        for path in paths:
-            parts[path] = _describe_image(images[path], encoder, [other for other in paths if other != path])
-        if encoder.name is None:
-            tower = encoder.for_size(size)
-            flat = tower.flat_width(depth, size)
-            depth = tower.input_depth(depth)
-            for conv in tower.convolutions(size):
-                parameters += (depth * conv.kernel**2 + 1) * conv.channels
-                depth = conv.channels
-                activations += depth * math.prod(conv.size)
-            if tower.latent:
-                parameters += MLPShape((flat, tower.latent), layer_norm=encoder.layer_norm).parameters
-            features += tower.latent or flat
+    for tower in plan_towers(images, settings.encoder, settings.encoders):
+        parts |= {path: _describe_image(path, tower) for path in tower.images}
+        size = _OWN_SIZE if tower.settings.name else _size_of(tower)
+        features += size.features
+        parameters += size.parameters
+        activations += size.activations + tower.depth * math.prod(tower.size)
     return _Encoded(parts, features, parameters, activations)
 
 
@@ -135,14 +134,40 @@ def _describe_vector(leaf: Leaf, settings: AgentSettings) -> str:
     return f"a {kind}vector of {_vector_width(leaf):,}, into {settings.encoder.name or 'the MLP'}"
 
 
-def _describe_image(image: Image, encoder: EncoderSettings, others: list[str]) -> str:
+def _size_of(tower: Tower) -> _Size:
+    """Of a built-in encoder."""
+    settings = tower.settings.for_size(tower.size)
+    parameters = 0
+    activations = 0
+    if settings.is_pretrained:
+        flat = tower.frozen_width
+        tokens = tower.pictures * (1 + math.prod(tower.grid))
+        activations = 2 * tokens * (settings.vit.width + settings.vit.hidden)  # of one block, as none are kept
+    else:
+        flat = settings.flat_width(tower.depth, tower.size)
+        depth = settings.input_depth(tower.depth)
+        for conv in settings.convolutions(tower.size):
+            parameters += (depth * conv.kernel**2 + 1) * conv.channels
+            depth = conv.channels
+            activations += depth * math.prod(conv.size)
+    if settings.latent:
+        parameters += MLPShape((flat, settings.latent), layer_norm=settings.layer_norm).parameters
+    return _Size(settings.latent or flat, parameters, activations)
+
+
+def _describe_image(path: str, tower: Tower) -> str:
+    image = tower.images[path]
+    others = [other for other in tower.images if other != path]
     scale = " on a log scale" if image.scaling and image.scaling.logarithmic else ""
     joined = f", joined with {', '.join(others)}" if others else ""
     start = f"an image {(image.depth, *image.size)} in 0..1{scale}{joined}, into"
-    if encoder.name:
-        return f"{start} {encoder.name}"
-    encoder = encoder.for_size(image.size)
+    if tower.settings.name:
+        return f"{start} {tower.settings.name}"
+    encoder = tower.settings.for_size(image.size)
     latent = f" and a latent of {encoder.latent}" if encoder.latent else ""
+    if encoder.is_pretrained:
+        height, width = (count * encoder.vit.patch for count in tower.grid)
+        return f"{start} {encoder.model} at {height}×{width} ({encoder.vit.parameters:,} frozen parameters){latent}"
     if encoder.kind == "residual":
         return f"{start} residual stages of {list(encoder.channels)}{latent}"
     convs = [f"{c.channels} of {c.kernel}×{c.kernel} by {c.stride}" for c in encoder.convolutions(image.size)]

@@ -28,6 +28,19 @@ class FirstWeights:
     note: str  # for the user: which were used, and which were not
 
 
+def pretrained_only(plan: AgentPlan) -> FirstWeights:
+    """Read the weights of the pretrained encoders, for a run that has no earlier policy."""
+    from distreplay.agents.build import make_agent
+    from distreplay.agents.pretrained import pretrained_weights
+    from distreplay.agents.random_stream import TorchStream
+
+    return FirstWeights(pretrained_weights(make_agent(plan, TorchStream(0))), _pretrained_note(plan.settings))
+
+
+def _pretrained_note(settings: AgentSettings) -> str:
+    return f"The frozen weights are those of {' and '.join(dict.fromkeys(one.model for one in settings.pretrained))}."
+
+
 def first_weights(source: str, plan: AgentPlan, anew: Sequence[str], named: Collection[str] = ()) -> FirstWeights:
     """Read a policy's file, or a run's best policy, and keep the weights whose names and shapes the agent has.
 
@@ -36,6 +49,7 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str], named: Coll
     """
     from distreplay.agents.base import LEARNER
     from distreplay.agents.build import make_agent
+    from distreplay.agents.pretrained import pretrained_weights
     from distreplay.agents.random_stream import TorchStream
     from distreplay.checkpoint.load_policy import plan_of
 
@@ -49,7 +63,10 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str], named: Coll
     except InputError as error:
         raise InputError(f"run.init_from: {error}") from None
     agent = make_agent(plan, TorchStream(0))
-    wanted = agent.weights()
+    if pretrained := pretrained_weights(agent):  # the config's model holds, so the policy must act as it did with that
+        agent.start_from(pretrained)
+    wanted = agent.weights(without=pretrained)
+    saved = {name: x for name, x in saved.items() if name not in pretrained}
     # Target networks start as copies of the others.
     saved, wanted = (
         {name: x for name, x in one.items() if not name.startswith((LEARNER, "target_"))} for one in (saved, wanted)
@@ -63,7 +80,7 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str], named: Coll
     by_config = [name for name in wanted if name.startswith(held) or name.endswith(held) or name in by_args]
     saved, wanted = ({name: x for name, x in one.items() if name not in by_config} for one in (saved, wanted))
     used = {name: x for name, x in saved.items() if name in wanted and wanted[name].shape == x.shape}
-    check_same_policy(earlier, plan, agent, used, anew, by_config)
+    check_same_policy(earlier, plan, agent, used, anew, [*by_config, *pretrained])
     if not any(x.ndim > 3 or (x.ndim > 1 and min(x.shape[-2:]) > 1) for x in used.values()):
         raise InputError(
             f"run.init_from: no network of {source}, whose agent is {about['agent']['name']}, fits this run's "
@@ -83,7 +100,9 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str], named: Coll
         lines.append(f"  Not used, as this agent lacks them: {_some(extra)}.")
     if missing := [name for name in wanted if name not in saved]:
         lines.append(f"  New, as that policy lacks them: {_some(missing)}.")
-    return FirstWeights(used, "\n".join(lines))
+    if pretrained:
+        lines.append(f"  {_pretrained_note(plan.settings)}")
+    return FirstWeights(used | pretrained, "\n".join(lines))
 
 
 def _set_by_config(settings: AgentSettings, source: Mapping[str, Any], named: Collection[str]) -> tuple[str, ...]:

@@ -89,9 +89,10 @@ def _what_the_agent_has(config: Config, replay: BufferPlan, images: dict[str, Im
     agent = config.agent
     leaves = replay.spec.visible(replay.hindsight).leaves
     parts = ActionParts(replay.spec.action)
-    towers = [] if agent.encoder.name else [agent.encoder.for_size(image.size) for image in images.values()]
+    usual = [image for path, image in images.items() if path not in agent.encoders]
+    towers = [] if agent.encoder.name else [agent.encoder.for_size(image.size) for image in usual]
     widths = [_lookup(agent, key) or () for key in ("hidden", "actor_hidden", "model_hidden", "prior.hidden")]
-    deep = towers or max(map(len, widths)) > 1 or agent.name == "btr" or agent.torso == "residual"
+    deep = towers or agent.encoders or max(map(len, widths)) > 1 or agent.name == "btr" or agent.torso == "residual"
     return {
         Needs.CHOICES: parts.choices,
         Needs.CONTINUOUS: parts.continuous,

@@ -23,8 +23,8 @@ TOLERANCE = 1e-4
 def other_behaviour(earlier: AgentPlan, arrays: Arrays, plan: AgentPlan, agent: Agent) -> str | None:
     """Say how `agent` differs from the earlier one with these `arrays`, or return None."""
     named_modules = {name.partition(":")[0] for name in plan.settings.foreign_code()}
-    for name in (earlier.settings.name, earlier.settings.encoder.name or ""):
-        if ":" in name and name.partition(":")[0] not in named_modules:  # a file must not choose what code runs
+    for name in earlier.settings.foreign_networks():
+        if name.partition(":")[0] not in named_modules:  # a file must not choose what code runs
             return f"they are those of {name}, from a module that this config does not name."
     try:
         old = make_agent(earlier, TorchStream(0))

@@ -19,8 +19,8 @@ from distreplay.checkpoint.folder import RunFolder
 from distreplay.checks import without_steps
 from distreplay.checks.critic_only import with_critic_only
 from distreplay.checks.evaluated_env import eval_levels, is_built_apart, open_apart, require_same_spaces
-from distreplay.checks.fine_tuning import FirstWeights, first_weights
 from distreplay.checks.goal_schedule import check_goal_schedule
+from distreplay.checks.fine_tuning import FirstWeights, first_weights, pretrained_only
 from distreplay.checks.goals import build_hindsight, check_steps
 from distreplay.checks.learned_reward import check_encoder, with_frames, with_reward_image
 from distreplay.checks.no_effect import warn_of_no_effect
@@ -154,6 +154,8 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
     if not resumed and config.run.init_from:
         weights = first_weights(config.run.init_from, setup.agent, config.run.init_except, config.named_keys)
         setup = replace(setup, first_weights=weights)
+    elif not resumed and config.agent.pretrained:
+        setup = replace(setup, first_weights=pretrained_only(setup.agent))
     warn_of_no_effect(setup.config, setup.replay, setup.network.images, setup.records_video, earlier)
     return setup
 
@@ -194,8 +196,9 @@ def _derive(
     config = _with_images(config, visible, earlier)
     config = with_critic_only(config, visible, earlier)
 
+    config.agent.check(visible, env.action)
+    config = _with_architectures(config, earlier)
     agent = AgentPlan(config.agent, visible, env.action, prior)
-    config.agent.check(agent.obs, agent.action)
     network = summarize(config.agent, agent.obs, agent.action, config.learner.batch_size)
     network.check_limits()
     if config.replay.info:
@@ -343,6 +346,14 @@ def _with_images(config: Config, obs: Space, earlier: Config | None) -> Config:
     least_axes = 3 if config.env.frame_stack > 1 else 2  # a stack of vectors is no grid
     paths = tuple(path for path in image_paths(obs) if path in pictures or len(obs.leaves[path].shape) >= least_axes)
     return config if paths == pictures else config.with_settings(agent={"images": paths})
+
+
+def _with_architectures(config: Config, earlier: Config | None) -> Config:
+    if not config.agent.pretrained:
+        return config
+    from distreplay.agents.pretrained import with_architectures
+
+    return config.model_copy(update={"agent": with_architectures(config.agent, earlier.agent if earlier else None)})
 
 
 def _plan(config: Config, spec: Spec, hindsight: Hindsight | None) -> BufferPlan:

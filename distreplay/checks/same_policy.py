@@ -82,7 +82,9 @@ def check_same_policy(
         if not networks - parts.keys():  # no other weights would be left
             start_anew = ""
         has_encoder = "encoder" in map(_part, earlier.arrays)
-        restore = _as_before(earlier.plan, plan, [*OF_THE_POLICY, "encoder"] if has_encoder else OF_THE_POLICY)
+        restore = _as_before(
+            earlier.plan, plan, [*OF_THE_POLICY, "encoder", "encoders"] if has_encoder else OF_THE_POLICY
+        )
         raise _refusal(earlier, cause, f"{restore} {start_anew}".strip())
 
 

@@ -14,7 +14,7 @@ from distreplay.client.acting import LocalPolicy
 from distreplay.client.allowance import Allowance
 from distreplay.client.failures import Refused, RunAway, RunBusy
 from distreplay.client.http import Endpoint
-from distreplay.client.protocol import NO_ID, RUN_HEADER, RunDescription
+from distreplay.client.protocol import FROZEN_HEADER, NO_ID, RUN_HEADER, RunDescription
 from distreplay.client.sender import Sender
 from distreplay.client.spool import Spool
 from distreplay.client.stamp import StampedPolicy
@@ -125,15 +125,19 @@ class Link:
     def _fetch(self, run: RunDescription, policy: LocalPolicy) -> None:
         """Give `policy` the run's newest weights, if they have more updates than its own, and a new allowance."""
         headers = {RUN_HEADER: run.id}
-        if policy.stamped:
-            headers["If-None-Match"] = f'"{policy.stamped.updates}"'
+        held = policy.stamped
+        if held:
+            headers["If-None-Match"] = f'"{held.updates}"'
+        if held and held.frozen_name:
+            headers[FROZEN_HEADER] = held.frozen_name
         asked_at = policy.exploration.actions
         waiting = self._spool.waiting if policy is self.policy else 0
         answer = self._endpoint.request(f"policy?actor={self._spool.files.name}&waiting={waiting}", None, headers)
         if not answer.checked:
             raise RunAway(f"{self._endpoint.url} answered in words that are not a run's.")
         if answer.status == HTTPStatus.OK:
-            newest = StampedPolicy.from_file(answer.body)
+            left_out = held.frozen if held and FROZEN_HEADER in answer.headers else b""
+            newest = StampedPolicy.from_file(b"".join([left_out, answer.body]))  # whose checksum covers both
             if newest is None or newest.run != run.id:
                 raise RunAway(f"The policy from {self._endpoint.url} is damaged, or is another run's.")
             if policy.stamped is None or newest.updates > policy.stamped.updates:

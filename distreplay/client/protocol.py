@@ -13,6 +13,7 @@ TOKEN_VARIABLE = "DISTREPLAY_TOKEN"
 EPSILON_HEADER = "Distreplay-Epsilon"  # of a policy: the chance of a uniform action in the place of its own
 RUN_HEADER = "Distreplay-Run"  # of a request: the id of the run that it is meant for
 CLIENT_HEADER = "Distreplay-Client"  # of a request: the name under which it counts toward the rate
+FROZEN_HEADER = "Distreplay-Frozen"  # names a policy's frozen part, which the actor has and the answer leaves out
 CHECKSUM_HEADER = "Distreplay-Checksum"
 MAX_EPISODES = 256  # in one message
 NO_ID = "no-id"  # stands for a run that a spool knows only from before runs had ids

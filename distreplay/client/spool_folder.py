@@ -1,6 +1,7 @@
 """The files of a spool, and which run each belongs to.
 
 run.json, policy.onnx    the run that the spool is used for, and its newest policy
+frozen.part              the first bytes of that policy's file, if it has frozen weights
 *.steps, *.back          what is still to be sent to it
 layouts/                 the dtypes of the records
 other-runs/ID/           the same for each other run that it still holds steps for
@@ -43,6 +44,7 @@ FORMAT = "distreplay spool"
 VERSION = 2
 DESCRIPTION = "run.json"
 POLICY = "policy.onnx"
+FROZEN = "frozen.part"
 KEPT_POLICIES = 3
 
 log = logging.getLogger(__name__)
@@ -61,6 +63,7 @@ class SpoolFolder:
         self.dtypes: dict[str, np.dtype] = {}  # by the name of their layout
         self._token = token
         self._saved_fingerprint: str | None = None  # of the token with which the saved run was joined
+        self._saved_frozen: str | None = None  # the name of the frozen part that this client last read or wrote
         try:
             self._lock = (path / ".lock").open("w")
         except OSError as error:
@@ -92,7 +95,15 @@ class SpoolFolder:
         return max(found, key=lambda policy: policy.updates, default=None)
 
     def save_policy(self, policy: StampedPolicy) -> None:
-        replace_file(self.path / POLICY, policy.to_file())
+        """Save a policy. Its frozen part is written only if the folder does not have that already."""
+        frozen = self.path / FROZEN
+        if policy.frozen_name and not (policy.frozen_name == self._saved_frozen and exists(frozen)):
+            self._saved_frozen = None
+            replace_file(frozen, bytes(policy.frozen))
+        self._saved_frozen = policy.frozen_name
+        replace_file(self.path / POLICY, policy.to_file()[len(policy.frozen) :])
+        if not policy.frozen_name:
+            frozen.unlink(missing_ok=True)
 
     def take_up(self, run: RunDescription) -> list[Piece]:
         """Make this the spool of `run`, and return its pieces with their sizes. Other runs' files are moved aside."""
@@ -171,7 +182,7 @@ class SpoolFolder:
                 _move(path, self.other_runs / piece.run)
             elif piece or format_1.is_old_piece(path):
                 _move(path, folder)
-        for name in (POLICY, DESCRIPTION):
+        for name in (FROZEN, POLICY, DESCRIPTION):
             if exists(self.path / name):
                 _move(self.path / name, folder)
 
@@ -239,9 +250,14 @@ class SpoolFolder:
             return None
         file = read_bytes(path)
         policy = StampedPolicy.from_file(file)
+        if policy is None and exists(folder / FROZEN):
+            policy = StampedPolicy.from_file(read_bytes(folder / FROZEN) + file)
+            if policy and folder == self.path:
+                self._saved_frozen = policy.frozen_name
         if policy is None and _has_old_description(folder):
             policy = format_1.read_policy(file)
         if policy is None:
+            self._saved_frozen = None
             self._set_aside(path, "is damaged")
         return policy
 
@@ -285,7 +301,7 @@ def _move(path: Path, folder: Path) -> None:
 
 def _remove_emptied(folder: Path) -> None:
     """Remove a folder of other-runs/ that has no steps left."""
-    for name in (POLICY, DESCRIPTION):
+    for name in (FROZEN, POLICY, DESCRIPTION):
         (folder / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # somebody has put a file of their own there
         folder.rmdir()

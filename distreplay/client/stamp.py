@@ -5,7 +5,10 @@ The stamp is an entry of the model's metadata, so the file is still an ONNX mode
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
+
+from distreplay.client.frozen_part import frozen_part
 
 UNKNOWN = -1  # in the place of a policy's id
 _KEY = b"stamp"
@@ -23,6 +26,15 @@ class StampedPolicy:
     updates: int
     id: int  # of these very weights
     model: bytes
+
+    @property
+    def frozen(self) -> memoryview:
+        """The first bytes of its file, which training leaves as they are. Empty if it has no frozen weights."""
+        return frozen_part(self.model)
+
+    @cached_property
+    def frozen_name(self) -> str | None:
+        return hashlib.sha256(self.frozen).hexdigest() if self.frozen else None
 
     def to_file(self) -> bytes:
         content = self.model + _HEAD + f"{self.run:<32} {self.updates:<20} {self.id:<20} ".encode()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distreplay.acting.torch_actor import TorchActor
 from distreplay.agents.base import Agent
+from distreplay.agents.pretrained import pretrained_names
 from distreplay.core.rpc import ActorHandle
 from distreplay.learning.learner import Learner
 from distreplay.replay.storage.shard import Shard
@@ -28,7 +29,7 @@ class LiveWeights:
         self._actor = actor
         self._copied: int | None = None  # the learner's updates at the last copy
         self._names = list(actor.agent.weights())
-        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._pairs: dict[str, tuple[Tensor, Tensor]] = {}  # by name: the actor's tensor, and the learner's
 
     @torch.no_grad()
     def follow(self, critics: bool) -> None:
@@ -36,17 +37,22 @@ class LiveWeights:
         agent, updates = self._learner.call(Learner.live).result()
         if updates == self._copied:
             return
-        if not self._pairs or self._actor.plan.settings.foreign_code():  # a user's code may replace its tensors
+        if not self._pairs:
             self._pairs = self._pair_with(agent, critics)
-        for own, learned in self._pairs:
+        for own, learned in self._pairs.values():
             own.copy_(learned)
+        if self._actor.plan.settings.foreign_code():  # a user's code may replace its tensors
+            self._pairs = {}
+        elif self._copied is None:
+            for name in pretrained_names(agent):
+                self._pairs.pop(name, None)
         self._copied = updates
         self._actor.updates = updates
 
-    def _pair_with(self, agent: Agent, critics: bool) -> list[tuple[Tensor, Tensor]]:
+    def _pair_with(self, agent: Agent, critics: bool) -> dict[str, tuple[Tensor, Tensor]]:
         own = self._actor.agent.state_dict()
         learned = agent.state_dict()
-        return [(own[name], learned[name]) for name in self._names if critics or not agent.is_critic(name)]
+        return {name: (own[name], learned[name]) for name in self._names if critics or not agent.is_critic(name)}
 
 
 class _Push(NamedTuple):

@@ -67,7 +67,7 @@ class Evaluator:
         weights = snapshot.fetch(critics=True)  # all of it, as it may be saved as the best
         if weights is None:
             return False
-        self._weights = weights
+        self._weights = weights.without_frozen()
         self._seeds = seeds or self._own_seeds
         self._actor.load(weights)
         self._wanted_frames = frames if self.can_film else 0

@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from distreplay.agents.networks.settings import MODEL_CONFIG, MODEL_WEIGHTS
 from distreplay.core.errors import InputError
 from distreplay.core.files import is_uri
 from distreplay.core.imports import has_module, own_file
 
 M = TypeVar("M", bound=BaseModel)
 DATA_KEYS = ("demos.path", "reward.path", "agent.prior.path")
+MODEL_FILES = MODEL_CONFIG, MODEL_WEIGHTS
 
 
 def data_paths(config: Any) -> dict[str, Path]:
@@ -42,7 +44,8 @@ def code_sections(config: Any) -> list[Any]:
     hindsight = config.replay.hindsight
     goal_functions = [hindsight.compute_reward, hindsight.compute_terminated] if hindsight else []
     envs = [config.env, config.eval_env]
-    return [*envs, config.agent, config.reward, config.demos and config.demos.map, *goal_functions]
+    models = {one.model: [f"{one.model}/{name}" for name in MODEL_FILES] for one in config.agent.pretrained}
+    return [*envs, config.agent, config.reward, config.demos and config.demos.map, *goal_functions, models]
 
 
 def find_code(sections: Sequence[Any], folders: Sequence[Path]) -> Path | None:

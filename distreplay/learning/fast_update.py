@@ -38,6 +38,8 @@ class FastUpdate:
         self._compiled: CompiledUpdate | None = None
         self.why_eager = _obstacle(agent, settings)
         self._compiles = device.type == "cpu" and (remote if learner.compile == "auto" else learner.compile)
+        if device.type == "cpu" and settings.pretrained:
+            self.why_eager = "the pretrained encoder takes nearly all of its time"
         if device.type == "cuda" and not learner.cuda_graph:
             self.why_eager = "learner.cuda_graph is off"
         elif device.type == "cuda" and not self.why_eager:

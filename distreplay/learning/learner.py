@@ -18,6 +18,7 @@ from distreplay.learning.compiled.update import StillCompiling
 from distreplay.learning.distributed import TorchLearnerGroup, start_rendezvous
 from distreplay.learning.divergence import DivergenceCheck
 from distreplay.learning.fast_update import FastUpdate
+from distreplay.learning.frozen import FrozenWeights
 from distreplay.learning.hardware import Hardware
 from distreplay.learning.joint_weights import JointWeights, SharedShards
 from distreplay.learning.messages import LearnerState, LearnResult
@@ -57,6 +58,7 @@ class Learner:
         count: int = 1,
         joint_weights: JointWeights | None = None,
         draw_stream: TorchStream | None = None,
+        frozen: FrozenWeights | None = None,
     ) -> None:
         self.agent = agent
         self._source = source
@@ -71,6 +73,7 @@ class Learner:
         self._count = count
         self._joint_weights = joint_weights or SharedShards()
         self._learner_group = SINGLE_LEARNER
+        self._frozen = frozen or FrozenWeights(agent)
         self._divergence = DivergenceCheck(agent)
         self._updates = 0
         self._last_batch: Transitions | None = None
@@ -112,9 +115,13 @@ class Learner:
         self._send_priorities(everything=True)
         return LearnResult(self._updates, self._means(metrics), waited, starved, self._step.note)
 
+    def frozen_weights(self) -> Arrays:
+        """Return a copy of the weights that `weights` leaves out."""
+        return self._frozen.arrays()
+
     def weights(self) -> tuple[Arrays, Arrays]:
-        """Return a copy of the weights that acting reads, and of the critics'."""
-        policy = self._finite(self.agent.weights())
+        """Return a copy of the weights that acting reads, and of the critics', both without the frozen ones."""
+        policy = self._finite(self.agent.weights(self._frozen.unchanged()))
         critics = {name: policy.pop(name) for name in list(policy) if self.agent.is_critic(name)}
         return policy, critics
 
@@ -125,15 +132,18 @@ class Learner:
     def hardware(self) -> Hardware:
         return self._hardware
 
-    def state(self) -> LearnerState:
-        """Copy the agent's and the random streams' state, once the shards have all the priorities sent so far."""
+    def state(self, whole: bool = True) -> LearnerState:
+        """Copy the agent's and the random streams' state, once the shards have all the priorities sent so far.
+
+        Unless it is to be `whole`, it leaves the frozen weights out.
+        """
         self._source.settle()
-        return self._state()
+        return self._state(whole)
 
     def timed_state(self) -> tuple[LearnerState, float]:
-        """Copy the state without waiting for the shards. Returns it with the seconds of CPU that this took."""
+        """Copy the state but for frozen weights, without waiting for the shards. Also returns the seconds of CPU."""
         start = time.thread_time()
-        state = self._state()
+        state = self._state(whole=False)
         return state, time.thread_time() - start
 
     def load_state(self, state: LearnerState) -> None:
@@ -222,12 +232,14 @@ class Learner:
                 raise self._diverged(name)
         return means | self._rates.values
 
-    def _state(self) -> LearnerState:
-        arrays = self._finite(self.agent.state()) | {CPU_RANDOM: self._stream.state.numpy().copy()}
+    def _state(self, whole: bool) -> LearnerState:
+        frozen = self._frozen.unchanged()  # also for a whole one, so that later states have all that it has changed
+        left_out = frozenset() if whole else frozen
+        arrays = self._finite(self.agent.state(left_out)) | {CPU_RANDOM: self._stream.state.numpy().copy()}
         if self._hardware.is_gpu:
             with self._stream:
                 arrays[GPU_RANDOM] = torch.cuda.get_rng_state(self._hardware.device).numpy()
-        return LearnerState(self._updates, arrays, self._source.state())
+        return LearnerState(self._updates, arrays, self._source.state(), left_out)
 
     def _finite(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         if name := self._divergence.first_bad(arrays):

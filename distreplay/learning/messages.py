@@ -14,6 +14,7 @@ class LearnerState:
     updates: int
     arrays: Arrays  # the agent's state, and torch's random state
     replay: dict[str, Any]  # of its source of batches
+    left_out: frozenset[str] = frozenset()  # of the arrays: frozen weights, which the driver's last copy has
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from distreplay.config.schema import Config
 from distreplay.core.errors import InputError
+from distreplay.core.rpc import Answered, Reply, T
 from distreplay.runtime.host import HostHandle, SerialHandle
 from distreplay.runtime.jobs.packaging import runtime_env
 from distreplay.runtime.needs import Needs
@@ -29,6 +30,9 @@ class Backend(Protocol):
     lack: str | None  # what a cluster that scales up does not have yet
 
     def spawn(self, role: Role, replacement: bool) -> HostHandle[Any]: ...
+
+    def put(self, value: T) -> Reply[T]:
+        """Store a value on the driver's node, from which each other node fetches it once."""
 
     def wants(self, role: Role) -> str:
         """Describe the resources that an actor of this role waits for until it is placed."""
@@ -64,6 +68,9 @@ class Serial:
 
     def spawn(self, role: Role, replacement: bool) -> HostHandle[Any]:
         return SerialHandle(role)
+
+    def put(self, value: T) -> Reply[T]:
+        return Answered(value)
 
     def wants(self, role: Role) -> str:
         return "its turn"
@@ -126,6 +133,11 @@ class OnRay:
             options["label_selector"].setdefault("ray.io/node-id", f"!in({','.join(sorted(self.nodes.away))})")
         numbered = role is Role.LEARNER and ":" in self.learner_device
         return spawn(role, self._needs.threads(role), self._code, all_gpus=numbered, **options)
+
+    def put(self, value: T) -> Reply[T]:
+        from distreplay.runtime.ray.actor_handles import RayReply
+
+        return RayReply(sys.modules["ray"].put(value))
 
     def wants(self, role: Role) -> str:
         return str(self._demands[role]) if self.on_cluster else "a process"

@@ -12,6 +12,7 @@ from distreplay.agents.random_stream import TorchStream
 from distreplay.core.rpc import ActorHandle
 from distreplay.core.snapshot import Arrays
 from distreplay.learning.fast_update import FastUpdate
+from distreplay.learning.frozen import FrozenWeights
 from distreplay.learning.hardware import Hardware, keep_freed_memory, pick_device, pick_precision
 from distreplay.learning.joint_weights import OwnShards
 from distreplay.learning.learner import Learner
@@ -53,12 +54,14 @@ def make_learner(
     rank: int = 0,
     most_threads: int = 0,
     first_weights: Arrays | None = None,
+    frozen_weights: Arrays | None = None,
     own_shard: int | None = None,
     on_ray: bool = False,
 ) -> Learner:
     """On a CPU, it tries whether `most_threads` are faster than `settings.threads`.
 
-    With an `own_shard`, it draws from that one and from the demonstrations alone.
+    With an `own_shard`, it draws from that one and from the demonstrations alone. A replacement is given the
+    `frozen_weights` that the driver holds, if a user's code may have changed them.
     """
     threads = settings.threads or 1
     torch.set_num_threads(threads)
@@ -95,6 +98,7 @@ def make_learner(
     )
 
     relabels_here = replay.hindsight is not None and not all(handle.remote for handle in router.handles)
+    frozen = FrozenWeights(network)
     learner = Learner(
         agent=network,
         source=source,
@@ -108,7 +112,10 @@ def make_learner(
         count=settings.count,
         joint_weights=None if own_shard is None else OwnShards(replay, own_shard, settings.count),
         draw_stream=TorchStream(sampling_seed) if relabels_here else None,
+        frozen=frozen,
     )
     if state is not None:
         learner.load_state(state)
+    if agent.settings.foreign_networks() and not rank:
+        frozen.watch(frozen_weights)
     return learner

@@ -143,7 +143,7 @@ def _run_with(
     diverged = False
     try:
         reporter = Reporter(config, counters, events, progress, start.callbacks, start.began)
-        evals = EvalQueue(setup, book, counters, reporter)
+        evals = EvalQueue(setup, book, counters, reporter, pool.frozen)
         outside = None
         if site:
             from distreplay.runtime.driver.outside_actors import OutsideActors

@@ -3,7 +3,7 @@
 import json
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from distreplay.agents.build import for_acting, make_agent
 from distreplay.agents.plan import AgentPlan
 from distreplay.agents.random_stream import TorchStream
 from distreplay.core.errors import InputError, RunError
-from distreplay.core.snapshot import Arrays
+from distreplay.core.snapshot import Arrays, Weights
 
 OPSET = 18
 TOLERANCE = 1e-3  # of an action's range, or of a value in the memory
@@ -42,6 +42,7 @@ class OnnxModel:
         names = {x.tobytes(): name for name, x in marked.items() if x.dtype.kind == "f"}
         found = ((tensor, onnx.numpy_helper.to_array(tensor).tobytes()) for tensor in self._proto.graph.initializer)
         self._weights = [(names[values], tensor) for tensor, values in found if values in names]
+        self._frozen_part: tuple[set[str], bytes] | None = None  # with the initializers that it lacks
 
     def _new_step(self) -> PolicyStep:
         return PolicyStep(for_acting(make_agent(self._plan, TorchStream(0))), self._plan, self._explores)
@@ -50,12 +51,44 @@ class OnnxModel:
         """Return the model's file. Its metadata has the spaces and `about`, as JSON under the key `distreplay`."""
         for name, tensor in self._weights:
             tensor.CopyFrom(onnx.numpy_helper.from_array(arrays[name], tensor.name))
+        self._describe(self._proto, about)
+        return self._proto.SerializeToString()
+
+    def with_frozen_first(self, weights: Weights, about: Mapping[str, Any]) -> bytes:
+        """Return the same model as a file whose first field has the graph and the frozen weights, if it reads any.
+
+        Protobuf merges that with the rest, which has the trained weights. The weights must all be of one run.
+        """
+        trained = {tensor.name: name for name, tensor in self._weights if name not in weights.frozen}
+        if len(trained) == len(self._weights):
+            return self.with_weights(weights.arrays, about)
+        if self._frozen_part is None or self._frozen_part[0] != trained.keys():
+            self._frozen_part = set(trained), self._graph_without(trained, weights.arrays)
+        rest = onnx.ModelProto(
+            ir_version=self._proto.ir_version, opset_import=self._proto.opset_import, functions=self._proto.functions
+        )
+        for initializer, name in trained.items():
+            rest.graph.initializer.append(onnx.numpy_helper.from_array(weights.arrays[name], initializer))
+        self._describe(rest, about)
+        return self._frozen_part[1] + rest.SerializeToString()
+
+    def _graph_without(self, trained: Collection[str], arrays: Arrays) -> bytes:
+        model = onnx.ModelProto(graph=self._proto.graph)
+        names = {tensor.name: name for name, tensor in self._weights}
+        del model.graph.initializer[:]
+        for tensor in self._proto.graph.initializer:
+            if tensor.name not in names:
+                model.graph.initializer.append(tensor)
+            elif tensor.name not in trained:
+                model.graph.initializer.append(onnx.numpy_helper.from_array(arrays[names[tensor.name]], tensor.name))
+        return model.SerializeToString()
+
+    def _describe(self, model: onnx.ModelProto, about: Mapping[str, Any] | None) -> None:
         spaces = {"obs": self._plan.actor_obs.tree, "action": self._plan.action.tree}
         described = {"agent": self._plan.settings.name, **spaces, **(about or {})}
         if self._renamed:
             described["renamed"] = self._renamed
-        onnx.helper.set_model_props(self._proto, {"distreplay": json.dumps(described)})
-        return self._proto.SerializeToString()
+        onnx.helper.set_model_props(model, {"distreplay": json.dumps(described)})
 
     def check(self, file: bytes, arrays: Arrays) -> float:
         """Raise RunError unless the file acts as torch does with these weights. Returns the largest difference."""

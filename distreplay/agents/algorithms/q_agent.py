@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from distreplay.agents.actions import BoxActions
 from distreplay.agents.augment.pipeline import Augment
 from distreplay.agents.base import Agent, Obs, Transitions, Update
+from distreplay.agents.cameras import make_encoder
 from distreplay.agents.choices import weighted
 from distreplay.agents.critic_only import paths_under
 from distreplay.agents.inputs import Inputs, Packed
-from distreplay.agents.networks.encoders import Encoder, OwnEncoder
+from distreplay.agents.networks.dinov2 import Dinov2
+from distreplay.agents.networks.encoders import OwnEncoder
 from distreplay.agents.networks.features import FeatureEncoder
 from distreplay.agents.networks.heads import q_values
 from distreplay.agents.networks.torsos import Torso, make_torso
@@ -38,15 +40,16 @@ class QAgent(Agent, Generic[Critic]):
         self._periods = [settings.target_every, getattr(settings, "actor_every", 1)]  # and any other of `due`
         augment = Augment(settings.augment, obs, settings.image_layout, settings.images)
         hidden = paths_under(settings.critic_only, obs)
-        self.inputs = Inputs(augment, settings.normalize, obs.leaves.keys() - hidden)
+        self.inputs = Inputs(augment, settings, obs.leaves.keys() - hidden)
+        backbones: dict[str, Dinov2] = {}
         self.encoder: FeatureEncoder = (
             OwnEncoder(settings.encoder.name, settings.encoder.args, self.inputs.shapes)
             if settings.encoder.name
-            else Encoder(settings.encoder, self.inputs.depths, self.inputs.width)
+            else make_encoder(self.inputs, backbones)
         )
         if hidden:
-            inputs = self.inputs.critic_only = Inputs(augment, settings.normalize, hidden)
-            encoder = Encoder(settings.encoder, inputs.depths, inputs.width)
+            inputs = self.inputs.critic_only = Inputs(augment, settings, hidden)
+            encoder = make_encoder(inputs, backbones)
             self.encoder.add_critic_only(encoder, actor_parts=len(self.inputs.shapes))
         self.critic = make_critic(self.encoder.width)
         self.targets = TargetNetworks()
@@ -86,7 +89,12 @@ class QAgent(Agent, Generic[Critic]):
 
     @property
     def gives_first_priorities(self) -> bool:
-        """Whether it has a `td_error` of its own, or what the one here calls."""
+        """Whether it has a `td_error` of its own, or what the one here calls.
+
+        Not with a frozen encoder, which a worker would then run three times for each step.
+        """
+        if any(part.frozen for part in self.inputs.modules() if isinstance(part, Inputs)):
+            return False
         names = "td_error", "q", "target", "next_value"
         own = {name for name in names if getattr(type(self), name) is not getattr(QAgent, name)}
         return "td_error" in own or ("q" in own and len(own) > 1)

@@ -133,6 +133,14 @@ def pooled_layers(settings: EncoderSettings, depth: int, size: tuple[int, int]) 
 LAYERS = {"plain": plain_layers, "residual": residual_layers, "pooled": pooled_layers}
 
 
+def latent_layers(settings: EncoderSettings, features: int) -> nn.Sequential:
+    """The trained layers from so many features to the latent. There are none where the settings have no latent."""
+    if not settings.latent:
+        return nn.Sequential()
+    ending = [nn.LayerNorm(settings.latent), nn.Tanh()] if settings.layer_norm else [nn.ReLU()]
+    return nn.Sequential(nn.Linear(features, settings.latent), *ending)
+
+
 class ConvEncoder(MixedPrecision):
     """Float images (B, depth, H, W) to latents (B, width)."""
 
@@ -140,11 +148,8 @@ class ConvEncoder(MixedPrecision):
         super().__init__()
         self.convs = nn.Sequential(*LAYERS[settings.kind](settings, depth, size))
         flat = settings.flat_width(depth, size)
-        self.head = nn.Sequential()
+        self.head = latent_layers(settings, flat)
         self.width = settings.latent or flat
-        if settings.latent:
-            ending = [nn.LayerNorm(settings.latent), nn.Tanh()] if settings.layer_norm else [nn.ReLU()]
-            self.head.extend([nn.Linear(flat, settings.latent), *ending])
 
     def forward(self, images: Tensor) -> Tensor:
         if self.precision == torch.float32:
@@ -159,11 +164,10 @@ class ConvEncoder(MixedPrecision):
 class Encoder(FeatureEncoder):
     """Packed observations to features (B, width): each image's latent, then the vector as it is."""
 
-    def __init__(self, settings: EncoderSettings, depths: dict[tuple[int, int], int], vector: int) -> None:
+    def __init__(self, towers: Sequence[nn.Module], width: int) -> None:
         super().__init__()
-        towers = [ConvEncoder(settings.for_size(size), depth, size) for size, depth in depths.items()]
         self.towers = nn.ModuleList(towers)
-        self.width = sum(tower.width for tower in towers) + vector
+        self.width = width
 
     def encode(self, packed: Sequence[Tensor]) -> Tensor:
         parts = list(packed)
@@ -180,11 +184,13 @@ class OwnEncoder(FeatureEncoder):
     those whose parameters are all frozen.
     """
 
-    def __init__(self, path: str, args: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(
+        self, path: str, args: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], key: str = "agent.encoder"
+    ) -> None:
         super().__init__()
-        self.module = call_path(path, "agent.encoder.name", shapes, args)
+        self.module = call_path(path, f"{key}.name", shapes, args)
         if not isinstance(self.module, nn.Module):
-            raise InputError(f"agent.encoder.name {path} must give a torch.nn.Module, not {shape_of(self.module)}.")
+            raise InputError(f"{key}.name {path} must give a torch.nn.Module, not {shape_of(self.module)}.")
         self._always_eval = [part for part in self.module.modules() if not part.training]
         for part in self.module.modules():
             if (params := list(part.parameters())) and not any(param.requires_grad for param in params):
@@ -192,11 +198,28 @@ class OwnEncoder(FeatureEncoder):
         with torch.no_grad():
             out = self.module.eval()(*(torch.zeros(3, *shape) for shape in shapes.values()))
         if not isinstance(out, Tensor) or out.ndim != 2 or len(out) != 3:
-            raise InputError(f"agent.encoder.name {path} must return shape (3, width) for 3 rows, not {shape_of(out)}.")
+            raise InputError(f"{key}.name {path} must return shape (3, width) for 3 rows, not {shape_of(out)}.")
         self.width = out.shape[1]
+
+    def shared_with_copies(self) -> list[nn.Parameter]:
+        """The frozen parameters, of which a target network holds no copy."""
+        return [param for param in self.module.parameters() if not param.requires_grad]
 
     def encode(self, packed: Sequence[Tensor]) -> Tensor:
         self.module.train(self.training and torch.is_grad_enabled())
         for part in self._always_eval:
             part.training = False
         return self.module(*packed)
+
+
+class OwnCamera(nn.Module):
+    """A user's module from one camera's float images (B, depth, H, W) to features (B, width)."""
+
+    def __init__(self, settings: EncoderSettings, shape: tuple[int, ...], key: str) -> None:
+        super().__init__()
+        assert settings.name
+        self.own = OwnEncoder(settings.name, settings.args, {"image_shape": shape}, key)
+        self.width = self.own.width
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.own([images])

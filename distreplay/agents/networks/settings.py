@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self, get_args
 
-from distreplay.core.applies import Needs, Only
+from distreplay.agents.networks.vit_shape import ViTShape
+from distreplay.core.applies import Needs, Only, Unless
 from distreplay.core.errors import InputError
 from distreplay.core.validation import one_of, whole
 
@@ -23,9 +24,13 @@ BLOCKS = 2  # in each stage of the residual encoder
 POOLED = 6  # the longest side of its last map
 COORDINATES = 2  # planes that the pooled encoder adds to an image
 COSINES = 64  # in the embedding of a quantile's level
+MAX_PICTURE = 2048  # the side to which a pretrained encoder may resize
+DEFAULT_MODEL = "facebook/dinov2-small"
+MODEL_CONFIG = "config.json"  # these two are the files of a pretrained model
+MODEL_WEIGHTS = "model.safetensors"
 
 CellName = Literal["lstm", "gru"]
-EncoderKind = Literal["plain", "residual", "pooled"]
+EncoderKind = Literal["plain", "residual", "pooled", "dinov2"]
 TorsoName = Literal["mlp", "layer_norm", "batch_norm", "residual"]
 ActivationName = Literal["relu", "elu", "silu", "tanh"]
 
@@ -106,14 +111,15 @@ def check_torso(name: str, widths: Sequence[int], torso: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSettings:
-    """The convolutional encoder of images. The defaults are DrQ's."""
+    """An encoder of images. The defaults are DrQ's convolutions."""
 
-    name: str | None = None  # module:Class of your own encoder of the whole observation, in place of this one
+    # module:Class of your own, in place of this one; that of agent.encoder takes the whole observation
+    name: str | None = None
     args: dict[str, Any] = field(default_factory=dict)  # its keyword arguments
-    # convolutions; IMPALA's stages with spectral norm; or convolutions of which each channel gives its largest value
+    # convolutions; IMPALA's stages; convolutions of which each channel gives its largest value; or frozen DINOv2
     kind: Annotated[EncoderKind, Needs.CONVOLUTIONS, Needs.LARGE_IMAGES] = "plain"
     # of each convolution or stage; at most 1,024 values of up to 2^24
-    channels: Annotated[tuple[int, ...], Needs.CONVOLUTIONS] = (32, 32, 32, 32)
+    channels: Annotated[tuple[int, ...], Needs.CONVOLUTIONS, Unless("kind", "dinov2")] = (32, 32, 32, 32)
     # The side of each one's kernel, up to 16,384. Default kernels and strides that do not fit become 3 × 3.
     kernels: Annotated[tuple[int, ...], Needs.CONVOLUTIONS, Only("kind", "plain")] = (3, 3, 3, 3)
     # each one's stride, up to 16,384; there is no padding
@@ -122,9 +128,16 @@ class EncoderSettings:
     latent: Annotated[int | None, Needs.CONVOLUTIONS] = 50
     # end with LayerNorm and tanh; False: with ReLU
     layer_norm: Annotated[bool, Needs.CONVOLUTIONS, Needs.LATENT] = True
+    model: str = DEFAULT_MODEL  # of dinov2: a name on the Hugging Face hub, or a folder
+    # of dinov2: the longer side to which it resizes a picture, up to 2,048; None: the picture's own, up to 224
+    size: int | None = None
+    features: Literal["class", "patches"] = "class"  # of dinov2: one token for a picture, or that of each patch
+    # of dinov2: a run fills it in from the model, so that its files do without that
+    architecture: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        one_of("kind", self.kind, "plain", "residual", "pooled")
+        one_of("kind", self.kind, *get_args(EncoderKind))
+        self._check_pretrained()
         check_widths("channels", self.channels)
         if self.kind == "pooled" and not self.channels:
             raise InputError("channels is empty, but the pooled encoder needs a convolution. Give at least one width.")
@@ -139,10 +152,33 @@ class EncoderSettings:
         if self.args and self.name is None:
             raise InputError("args are for an encoder of your own. Give its name.")
 
+    def _check_pretrained(self) -> None:
+        one_of("features", self.features, "class", "patches")
+        whole("size", self.size, most=MAX_PICTURE, optional=True)
+        if self.kind == "dinov2" and self.name:
+            raise InputError(f"kind is dinov2, but name is {self.name}. An encoder is one or the other: remove one.")
+        for name in ("model", "size", "features"):
+            if not self.is_pretrained and getattr(self, name) != getattr(EncoderSettings, name):
+                raise InputError(f"{name} is for a pretrained encoder, but kind is {self.kind}. Set kind to dinov2.")
+        if self.architecture:
+            try:
+                ViTShape(**self.architecture)
+            except (InputError, TypeError):
+                raise InputError("architecture is not as a run writes it. Remove it.") from None
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.kind == "dinov2"
+
+    @property
+    def vit(self) -> ViTShape:
+        """The shape of a pretrained encoder, once `architecture` has been filled in."""
+        return ViTShape(**self.architecture)
+
     def for_size(self, size: tuple[int, int]) -> Self:
         """These settings for one size of image. A grid too small for the stages or default kernels gets less."""
         fits = self.kind == "plain" and (not self._has_default_geometry or min(size) >= self._reach)
-        if fits or self.kind == "pooled" or max(size) > SMALL_MAP:
+        if fits or self.kind in ("pooled", "dinov2") or max(size) > SMALL_MAP:
             return self
         defaults = type(self)
         channels = GRID_CHANNELS if tuple(self.channels) == defaults.channels else self.channels

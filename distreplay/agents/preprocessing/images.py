@@ -91,7 +91,7 @@ def find_images(obs: Space, layout: ImageLayout = "auto", names: Collection[str]
 
 
 def by_size(images: Mapping[str, Image]) -> dict[tuple[int, int], list[str]]:
-    """Group the images' paths by height and width. Images of one size share an encoder, and every random draw."""
+    """Group the images' paths by height and width. Images of one size share every random draw."""
     groups: dict[tuple[int, int], list[str]] = {}
     for path, image in images.items():
         groups.setdefault(image.size, []).append(path)

@@ -21,6 +21,7 @@ from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.backends import Backend
 from distreplay.runtime.driver.actor_state import Actor, ActorState
 from distreplay.runtime.driver.counters import Counters
+from distreplay.runtime.driver.shared_weights import SharedWeights
 from distreplay.runtime.driver.supervisor import Supervisor
 from distreplay.runtime.host import Hosted, HostHandle, Place
 from distreplay.runtime.needs import Needs
@@ -109,6 +110,7 @@ class ActorPool:
         for guest in guests:
             guest.move_in(self.learners[guest.index % len(self.learners)])
         self.supervisor = Supervisor(self._config, self.actors, backend.on_cluster)
+        self.frozen = SharedWeights(backend.put)
         self.stats: list[dict[str, Any] | None] = [None] * len(self.shards)  # the latest from each shard
         self._avoided, self._written = backend.nodes.away, dict[str, Place]()
 

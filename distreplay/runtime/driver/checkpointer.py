@@ -151,7 +151,7 @@ class Checkpointer:
         if self.state is SaveState.WANTED and self.learner and now >= self._not_before:
             self.state = SaveState.ASKING_LEARNER
             asks = self._answers(learner) and not self._opening
-            self._question = learner.send(self.copies.hold, LearnerRole.state) if asks else None
+            self._question = learner.send(self.copies.hold, LearnerRole.state, False) if asks else None
         if self.state is SaveState.ASKING_LEARNER and not (self._question in learner.calls and self._answers(learner)):
             self._write()
         if self._pool.supervisor.started and not self.ending:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from distreplay.checks.preflight import Setup
@@ -16,6 +16,7 @@ from distreplay.runtime.driver.counters import Counters
 from distreplay.runtime.driver.fresh_scores import FreshScores, Series
 from distreplay.runtime.driver.reporting import Reporter
 from distreplay.runtime.driver.score_book import ScoreBook
+from distreplay.runtime.driver.shared_weights import SharedWeights
 from distreplay.runtime.roles import EvaluatorRole
 
 CLIP_FRAMES, CLIP_SIDE = 200, 128
@@ -50,8 +51,11 @@ class EvalQueue:
     Fresh episodes go ahead of evaluations, and no score is recorded until the confirmation of the last has ended.
     """
 
-    def __init__(self, setup: Setup, book: ScoreBook, counters: Counters, reporter: Reporter) -> None:
+    def __init__(
+        self, setup: Setup, book: ScoreBook, counters: Counters, reporter: Reporter, frozen: SharedWeights
+    ) -> None:
         self.book = book
+        self._frozen = frozen
         self._counters = counters
         self._reporter = reporter
         self.fresh = FreshScores(setup, book, counters, reporter)
@@ -97,7 +101,7 @@ class EvalQueue:
             if series and series.batches:
                 seeds = series.batches.popleft()
                 self._under_way[evaluator] = Batch(series, seeds)
-                evaluator.send(begun, EvaluatorRole.begin, Snapshot.of(series.weights), 0, None, seeds)
+                evaluator.send(begun, EvaluatorRole.begin, self._frozen.snapshot_of(series.weights), 0, None, seeds)
             elif evaluation := self._next():
                 self._under_way[evaluator] = evaluation
                 number = self._counters.evaluations + self.pending.index(evaluation)
@@ -173,7 +177,8 @@ class EvalQueue:
             self.fresh.add(score.outcomes)
         else:
             del self._under_way[evaluator]
-            work.score = score
+            assert score.weights
+            work.score = replace(score, weights=self._frozen.whole(score.weights))
 
     def _is_wanted(self, work: Evaluation | Batch) -> bool:
         return work.series is self.fresh.series if isinstance(work, Batch) else work in self.pending

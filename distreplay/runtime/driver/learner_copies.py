@@ -39,8 +39,12 @@ class LearnerCopies:
             self._question = self._learner.send(self._answered, LearnerRole.timed_state)
 
     def hold(self, state: LearnerState) -> None:
-        """Keep a copy, as arrays that came through Ray would occupy its object store."""
-        self.newest = replace(state, arrays={name: array.copy() for name, array in state.arrays.items()})
+        """Keep a copy, as arrays that came through Ray would occupy its object store. Frozen ones are the last's."""
+        arrays = {name: array.copy() for name, array in state.arrays.items()}
+        if state.left_out:
+            assert self.newest
+            arrays |= {name: self.newest.arrays[name] for name in state.left_out}
+        self.newest = replace(state, arrays=arrays, left_out=frozenset())
 
     def written(self, cpu_seconds: float) -> None:
         """Count what it cost to write a copy, as that may take a core from the learner."""

@@ -171,7 +171,7 @@ class OutsideActors:
         self._warming_up = report.warming_up
         self._refused += report.refused
         self._served.actors = report.actors
-        self._served.newest += report.served
+        self._served.newest += [(name, self._pool.frozen.whole(weights)) for name, weights in report.served]
         tallies = self._without_repeats(report.tallies)
         if not tallies and self._evals.actor_scores:
             self._evals.actor_scores.let_go_if_over()

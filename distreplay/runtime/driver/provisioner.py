@@ -126,6 +126,7 @@ class Provisioner:
                 learning = replace(
                     config.learner, device=pool.backend.learner_device, threads=self._needs.learner_threads
                 )
+                is_first = self._checkpointer.learner is None
                 return pool.learners[index].handle.create(
                     roles.make_learner,
                     agent=setup.agent,
@@ -137,7 +138,8 @@ class Provisioner:
                     state=self._checkpointer.learner,
                     rank=index,
                     most_threads=self._needs.most_learner_threads,
-                    first_weights=setup.first_weights.arrays if setup.first_weights else None,
+                    first_weights=setup.first_weights.arrays if setup.first_weights and is_first else None,
+                    frozen_weights=pool.frozen.arrays if config.agent.foreign_networks() else None,
                     own_shard=index if self._has_own_shard(actor) else None,
                     on_ray=pool.backend.remote,
                 )

@@ -71,6 +71,8 @@ class Training:
         if actor.role is Role.WORKER:
             self.scheduler.add_worker(actor.index)
         elif actor is self._pool.learner:
+            if self._pool.frozen.arrays is None:
+                actor.send(self._pool.frozen.hold, LearnerRole.frozen_weights)
             self.publish()
 
     def drop(self, actor: ManagedActor, saved: LearnerState | None) -> None:
@@ -183,7 +185,8 @@ class Training:
         """Pass weights on, unless they are a new learner's that has yet to catch up with those published before."""
         if self._unpublished < 0:
             return
-        self.snapshot = Snapshot(self._counters.updates, *parts)  # answers come in order, so the count is theirs
+        updates = self._counters.updates  # answers come in order, so the count is theirs
+        self.snapshot = Snapshot(updates, *parts, self._pool.frozen.reference)
         self._of_lost_learner = False
         self._queue_evaluation()
 

@@ -86,7 +86,7 @@ class Ingest:
             tallies=tallies,
             idle=self._intake.idle,
             awaited_shards=self._delivery.awaited_shards(),
-            served=served if self._scored_by_actors else [],
+            served=[(name, weights.without_frozen()) for name, weights in served] if self._scored_by_actors else [],
             actors=policy.actors,
             asked_without_name=policy.asked_without_name,
             warming_up=self._random_actions.warming_up,

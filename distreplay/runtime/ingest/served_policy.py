@@ -89,7 +89,7 @@ class ServedPolicy:
         if snapshot is None or (self._offer and snapshot.updates <= self._offer.updates):
             return
         if weights := snapshot.fetch(True, WEIGHTS_SECONDS):
-            file = self._model.with_weights(weights.arrays, {"updates": weights.updates})
+            file = self._model.with_frozen_first(weights, {"updates": weights.updates})
             self._offer = Offer(weights.updates, _id_of(file), file, Allowance())
             self._served.put((self._offer.id, weights))
 

@@ -206,7 +206,7 @@ class IngestServer:
         offer = self.policy.offer(actor, waiting)
         if self._policy_file is None or self._policy_file.id != offer.id:
             stamped = StampedPolicy(self._run.id, offer.updates, offer.id, offer.file)
-            self._policy_file = PolicyFile(stamped, self._folder)
+            self._policy_file = PolicyFile(stamped, self._folder, self._policy_file)
         return offer.updates, offer.allowance, self._policy_file
 
     async def _steps(self, request: web.Request) -> web.Response:

@@ -62,9 +62,10 @@ TABLE = {
         "agent": """
             name args torso activation hidden actor_hidden model_hidden normalize images image_layout critics members
             dueling atoms quantiles@tqc weight_norm log_std cell cell_width sequences prior prior.path prior.hidden
+            encoders
             critic_only
         """,
-        "agent.encoder": "name args kind channels kernels strides latent layer_norm",
+        "agent.encoder": "name args kind channels kernels strides latent layer_norm model size features architecture",
         "replay": "hindsight.internal_keys",
     },
     Kind.VALUES: {

@@ -6,6 +6,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from distreplay.envs.tasks.dot import Dot
+
 SIDE = 64
 
 
@@ -62,3 +64,17 @@ class TwoCameras(gymnasium.Env):
 
 def two_cameras(num_envs, render_mode=None):
     return gymnasium.vector.SyncVectorEnv([lambda: TwoCameras(render_mode)] * num_envs)
+
+
+class SplitDot(Dot):
+    """One camera shows only the target and the other only the dot, so a policy needs both."""
+
+    def __init__(self, size=28):
+        super().__init__(size)
+        self.observation_space = spaces.Dict(front=self.observation_space, wrist=self.observation_space)
+
+    def _observe(self):
+        return {"front": self._draw(self._target), "wrist": self._draw(self._dot)}
+
+
+gymnasium.register("SplitDot-v0", SplitDot, max_episode_steps=20, disable_env_checker=True)
