@@ -97,8 +97,13 @@ class BufferPlan:
 
     @property
     def device_bytes(self) -> int:
-        """What one learner's GPU holds: a shard, and the demonstrations' store, which may be half empty."""
-        return (-(-self.capacity // self.shards) + 2 * self.demo_rows) * self.device_step_bytes
+        """What one learner's GPU holds: a shard, and any mirror of demonstrations, which may be half empty."""
+        return (-(-self.capacity // self.shards) + 2 * self._mirrored_demo_rows) * self.device_step_bytes
+
+    @property
+    def _mirrored_demo_rows(self) -> int:
+        """Several learners share the demonstrations in a process that has no mirror."""
+        return self.demo_rows if self.shards == 1 else 0
 
     @property
     def _host_mirror_bytes(self) -> int:
@@ -111,7 +116,7 @@ class BufferPlan:
     def demo_bytes(self) -> int:
         """The memory of the demonstrations' store. Its rows count twice, as they are copied when it grows."""
         frames = 0 if self.disk else self.demo_frame_bytes
-        mirror = self.demo_rows * self._host_mirror_bytes
+        mirror = self._mirrored_demo_rows * self._host_mirror_bytes
         return int(2 * self.demo_rows * self.layout.stored.bytes_per_row() + frames + mirror)
 
     @property
@@ -154,11 +159,12 @@ class BufferPlan:
             on_disk = f"keep its frames on a disk ({section}disk), " if self.frame_bytes and not self.disk else ""
             if self._host_mirror_bytes:
                 on_disk = f"keep its frames compressed ({section}on_learner=false), "
+            spread = "add learners" if self.device else "add shards"
             demos = f" with {format_bytes(self.demo_bytes)} of demonstrations" if self.demo_bytes else ""
             raise InputError(
                 f"{section}capacity={self.capacity:,} needs {format_bytes(self.bytes)} at "
                 f"{format_bytes(self.step_bytes)} a step{demos}, but {format_bytes(free)} is free. "
-                f"Lower it, store less of each step, {on_disk}or add shards on other nodes."
+                f"Lower it, store less of each step, {on_disk}or {spread} on other nodes."
             )
         room = disk_room(self.disk) if self.disk else free
         if self.saved_frame_bytes > room:
@@ -176,7 +182,7 @@ class BufferPlan:
     def check_device_memory(self, free: float, section: str = "") -> None:
         """Refuse a mirror that does not fit in what is `free` on a learner's GPU."""
         if self.device_bytes > free:
-            demos = f" and {self.demo_rows:,} of demonstrations" if self.demo_rows else ""
+            demos = f" and {self.demo_rows:,} of demonstrations" if self._mirrored_demo_rows else ""
             raise InputError(
                 f"{section}capacity={self.capacity:,} needs {format_bytes(self.device_bytes)} on a learner's GPU, for "
                 f"{self.shard_capacity:,} observations{demos} at {format_bytes(self.device_step_bytes)} each, but "

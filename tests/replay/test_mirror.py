@@ -184,10 +184,11 @@ def test_the_plan_counts_what_the_mirror_allocates(device, goals, monkeypatch):
 def test_a_mirror_that_does_not_fit_is_refused():
     plan = BufferPlan(Spec.of(IMAGE, ACTION), None, 2_000_000, 2)
     plan.check_memory(10**9)
-    with pytest.raises(ValueError, match=r"needs 2\.2 GB.*replay.on_learner=false"):
+    with pytest.raises(ValueError, match=r"needs 2\.2 GB.*replay.on_learner=false.*add learners"):
         replace(plan, device="cpu").check_memory(10**9, "replay.")
     on_gpu = replace(plan, device="cuda")
     on_gpu.check_memory(10**9)
     on_gpu.check_device_memory(1.1e9)
+    on_gpu.with_demos(100_000, 0).check_device_memory(1.1e9)  # two learners keep them on the host
     with pytest.raises(ValueError, match=r"GPU, for 1,000,000 observations and 100,000 of demonstrations"):
-        on_gpu.with_demos(100_000, 0).check_device_memory(1.1e9)
+        replace(on_gpu, capacity=1_000_000, shards=1).with_demos(100_000, 0).check_device_memory(1.1e9)
