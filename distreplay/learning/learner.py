@@ -92,11 +92,11 @@ class Learner:
         metrics: dict[str, list[torch.Tensor]] = defaultdict(list)
         waited = 0.0
         starved = None
-        if self._step.building:
-            self._threads.make_room()
         self._hardware.choose_kernels()
         # An env in this process may have turned gradients off.
-        with self._stream, torch.enable_grad(), contextlib.suppress(StillCompiling):
+        with self._stream, self._threads, torch.enable_grad(), contextlib.suppress(StillCompiling):
+            if self._step.building:
+                self._threads.make_room()
             for _ in range(updates):
                 start = time.monotonic()
                 with self._draw_stream:

@@ -16,11 +16,15 @@ class ThreadChoice:
 
     Threads wait for each other many times in an update, so with a busy core among them they are far slower than one.
     `with_draws` is for a shard in this process, whose batches the same threads gather.
+
+    Inside `with`, torch has the chosen number, whatever a worker or an env in this process has set for itself.
     """
 
     def __init__(self, few: int, many: int, with_draws: bool = False) -> None:
         self._few = few
         self._many = many
+        self._chosen = few
+        self._of_others: int | None = None  # their number, if it differs
         self._with_draws = with_draws
         self._hold = HOLD_SECONDS[0]
         self._trial_at = time.monotonic() + self._hold
@@ -28,6 +32,16 @@ class ThreadChoice:
         self._pace = 0.0  # seconds an update, of the chosen number at the last trial
         self._seconds = 0.0
         self._updates = 0
+
+    def __enter__(self) -> None:
+        found = torch.get_num_threads()
+        self._of_others = None if found == self._chosen else found
+        if self._of_others:
+            torch.set_num_threads(self._chosen)
+
+    def __exit__(self, *_: object) -> None:
+        if self._of_others:
+            torch.set_num_threads(self._of_others)
 
     def timed(self, seconds: float, draw_seconds: float = 0.0) -> None:
         """Count one update, and the draw before it."""
@@ -66,6 +80,7 @@ class ThreadChoice:
         self._use(False)
 
     def _use(self, many: bool) -> None:
-        torch.set_num_threads(self._many if many else self._few)
+        self._chosen = self._many if many else self._few
+        torch.set_num_threads(self._chosen)
         self._seconds = 0.0
         self._updates = -1  # the first update starts the threads, and is not counted

@@ -6,6 +6,7 @@ import torch
 
 import distreplay
 from distreplay.acting.torch_actor import TorchActor
+from distreplay.agents.algorithms.sac import SAC
 from distreplay.core.errors import RunError
 from distreplay.datasets import read_dataset
 from distreplay.runtime import launch
@@ -72,6 +73,24 @@ def test_an_env_that_turns_gradients_off_leaves_the_learners_on(tmp_path):
     with torch.enable_grad():  # which puts them back for later tests
         train(tmp_path, f"{BESIDE} env.wrappers=[tests.support.envs.loose:NoGradients] run.env_steps=70")
     assert summary(tmp_path)["updates"] == 5
+
+
+def test_a_learner_and_a_worker_in_one_process_each_keep_their_threads(tmp_path, monkeypatch):
+    threads = {"update": set(), "step": set()}
+
+    def note(owner, name):
+        method = getattr(owner, name)
+
+        def noting(*args, **kwargs):
+            threads[name].add(torch.get_num_threads())
+            return method(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, noting)
+
+    note(SAC, "update")
+    note(TorchActor, "step")
+    train(tmp_path, "learner.threads=2 run.env_steps=70 learner.slack=2 env.max_episode_steps=5")
+    assert threads == {"update": {2}, "step": {1}}
 
 
 def test_a_resume_moves_between_the_learner_and_shards_of_their_own(tmp_path):
