@@ -1,11 +1,16 @@
 """`distreplay init` writes a config that trains, and in which every setting has an effect."""
 
+import re
+
 import gymnasium
 import numpy as np
 import pytest
+import yaml
 from gymnasium import spaces
 
 from distreplay.config.schema import load_config
+from distreplay.runtime.starter import starter_config
+from distreplay.runtime.starter.sizes import Sizes, scaled
 from tests.support.cli import run_cli
 from tests.support.runs import settings, summary
 
@@ -38,8 +43,13 @@ def steered_on_a_grid():
     return Sampled(spaces.Box(0, 1, (10, 10, 4), bool), spaces.Box(-1, 1, (2,)))
 
 
-def init(env, folder):
-    done = run_cli("init", env, cwd=folder)
+def privileged(discrete=False):
+    obs = spaces.Dict(state=spaces.Box(-1, 1, (3,)), privileged_state=spaces.Box(-1, 1, (5,)))
+    return Sampled(obs, spaces.Discrete(3) if discrete else spaces.Box(-1, 1, (2,)))
+
+
+def init(env, folder, overrides=""):
+    done = run_cli("init", env, *overrides.split(), cwd=folder)
     assert done.returncode == 0, done.stderr
     return load_config(folder / "config.yaml")
 
@@ -85,3 +95,66 @@ def test_parking_trains_with_residual(tmp_path):
     pytest.importorskip("highway_env")
     assert init("highway_env:parking-v0", tmp_path).replay.hindsight.residual
     train(tmp_path, "workers.envs=1 env.max_episode_steps=20")
+
+
+XQC = Sizes(batch_size=128, updates_per_step=2, env_steps=1_000_000, every_steps=20_000)
+
+
+def for_envs(envs, **options):
+    return scaled(XQC, envs=envs, **{"row_bytes": 400, "images": False, "episode": 1000, "whole": False} | options)
+
+
+@pytest.mark.parametrize(("envs", "batch_size", "each_step"), [(1, 128, 2), (1024, 2048, 2), (4096, 8192, 8)])
+def test_thousands_of_envs_get_the_sizes_of_flash_sac_and_fast_sac(envs, batch_size, each_step):
+    sizes = for_envs(envs)
+    assert sizes.batch_size == batch_size and round(sizes.updates_per_step * envs) == each_step
+
+
+@pytest.mark.parametrize("options", [{}, {"images": True, "row_bytes": 84 * 84 * 9}, {"whole": True}])
+def test_sizes_move_one_way_with_the_envs_and_fit_each_other(options):
+    last = for_envs(1, **options)
+    for envs in (16, 17, 24, 32, 100, 256, 1000, 4096, 50_000):
+        sizes = for_envs(envs, **options)
+        assert sizes.batch_size >= last.batch_size and sizes.updates_per_step <= last.updates_per_step
+        assert sizes.batch_size * sizes.updates_per_step >= 3.9
+        assert max(sizes.batch_size, 9 * envs) <= sizes.min_size <= sizes.capacity / 4
+        assert 2 * envs <= sizes.every_steps <= sizes.env_steps / 40 and sizes.env_steps >= last.env_steps
+        last = sizes
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides", "batch_size"),
+    [
+        ("CartPole-v1", "env.vector=true workers.envs=1024", 2048),
+        ("Pendulum-v1", "workers={count: 8, envs: 32}", 512),
+        ("tests.support.envs.goals:Reach", "workers.envs=4096", 8192),
+        ("distreplay/Dot-v0", "workers.envs=2048 env.kwargs.size=16 env.frame_stack=2", 512),
+    ],
+)
+def test_a_config_for_many_envs_passes_the_checks_with_no_idle_setting(env, overrides, batch_size, caplog):
+    words = re.split(r" (?=[\w.]+=)", overrides)
+    text = yaml.safe_load(starter_config(env, words))
+    config = load_config(text)
+    assert config == load_config(text, words) and config.learner.batch_size == batch_size
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("override", ["agent.lr=1", "workers.threads=2", "env.id=Other-v0", "workers.envs=0"])
+def test_an_override_that_init_cannot_follow_is_refused(override, tmp_path):
+    done = run_cli("init", "Pendulum-v1", override, cwd=tmp_path)
+    assert done.returncode == 2 and override.partition("=")[0] in done.stderr and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("discrete", "agent"), [(False, "xqc"), (True, "sac")])
+def test_privileged_leaves_get_an_agent_that_acts_without_them(discrete, agent, tmp_path):
+    config = init(f"{__name__}:privileged", tmp_path, f"env.kwargs.discrete={discrete}")
+    assert (config.agent.name, config.agent.critic_only) == (agent, ("privileged_state",))
+
+
+def test_an_exclusive_env_is_built_once_and_never_moved(tmp_path, monkeypatch):
+    built = []
+    monkeypatch.setattr(spaces.Dict, "seed", lambda *_: pytest.fail("It was reset."))
+    monkeypatch.setattr(Sampled, "step", lambda *_: pytest.fail("It was stepped."))
+    monkeypatch.setattr(Sampled, "close", lambda env: built.append(env))
+    config = init(f"{__name__}:privileged", tmp_path, "env.exclusive=true env.kwargs.discrete=true")
+    assert len(built) == 1 and config.env.exclusive and config.workers.envs == 1
