@@ -15,6 +15,8 @@ from distreplay.replay.storage.rows import Columns, slice_rows
 from distreplay.replay.storage.shard import Shard
 
 MAX_BUNDLE_BYTES = 8_000_000
+FEW_SHARDS = 4  # with more, the calls are much of a batch's cost, and bundles are thinned
+LEAST_THINNED = 32  # batches. Thinning costs a bundle one or so.
 WARN_SECONDS = 30.0
 _PAUSE = 0.02  # between questions to empty shards
 
@@ -34,10 +36,17 @@ class Pace(NamedTuple):
 
     bundle: int  # batches
     lead: int  # the next bundle is asked for when this many batches are left before it; 0: when it is needed
+    is_thinned: bool = False  # a bundle follows the masses in its own answers, so it may be twice as large
 
     @classmethod
-    def within(cls, max_staleness: int, batch_bytes: int) -> Self:
-        """Choose the largest bundle that leaves a lead of half a bundle, and a lead of up to two."""
+    def within(cls, max_staleness: int, batch_bytes: int, shards: int) -> Self:
+        """Choose the largest bundle that leaves a lead of half a bundle, and a lead of up to two.
+
+        Many shards each draw little of a bundle, so a shorter lead does for them.
+        """
+        if shards > FEW_SHARDS and LEAST_THINNED <= max_staleness <= 2 * MAX_BUNDLE_BYTES // batch_bytes:
+            lead = max_staleness // 8
+            return cls(max_staleness - lead, lead, is_thinned=True)
         bundle = max(min(2 * max_staleness // 5, MAX_BUNDLE_BYTES // batch_bytes), 1)
         if 5 * bundle <= max_staleness:
             return cls(bundle, 2 * bundle)
@@ -48,10 +57,13 @@ class Pace(NamedTuple):
         """The most batches until a change shows.
 
         A change that just misses a request meets the next, a bundle later. The new masses come with its answer, which
-        is opened after the lead. The first request from then on is split by them, and is opened a lead after that.
+        is opened after the lead. Unless that is thinned, the first request from then on is split by them, and is opened
+        a lead after that.
         """
         if not self.lead:
             return 0
+        if self.is_thinned:
+            return self.bundle + self.lead
         return self.bundle + math.ceil(self.lead / self.bundle) * self.bundle + self.lead
 
 
@@ -69,14 +81,16 @@ class Batches:
         self._finish = finish
         self._may_fail = sampler.may_fail_midway(request)
         batch_bytes = size * sampler.plan.layout.drawn_bytes(request.length, request.ends_only, decode=False)
-        pace = Pace.within(max_staleness if self._router.remote else 0, batch_bytes)
+        pace = Pace.within(max_staleness if self._router.remote else 0, batch_bytes, self._router.shards)
         self._bundle = pace.bundle
         self._lead = pace.lead
+        self._is_thinned = pace.is_thinned
         self.staleness = pace.staleness  # batches, at most, until a change shows
         self._in_flight: deque[Bundle] = deque()
         self._totals: list[Totals] = []
         self._totals_calls: list[Call[Totals] | None] = []
         self._columns: Columns = {}
+        self._count = 0  # of the batches in `_columns`
         self._left = 0
         self._open = False  # whether it counts among the router's prefetchers
 
@@ -103,7 +117,7 @@ class Batches:
         if self._bundle == 1:
             columns = self._columns.copy()  # `finish` changes it
         else:
-            start = (self._bundle - self._left) * self._size
+            start = (self._count - self._left) * self._size
             columns = slice_rows(self._columns, start, start + self._size)
         batch = self._finish(columns)
         self._left -= 1  # last, so that a batch whose beta was refused is the next one again
@@ -157,10 +171,13 @@ class Batches:
             if not self._router.wait(self._in_flight[0].calls, deadline - time.monotonic()):
                 return False
             with self._lock:
-                columns, self._totals = self._in_flight.popleft().merge()
+                bundle = self._in_flight.popleft()
+                if self._is_thinned:
+                    bundle.thin()
+                columns, self._totals = bundle.merge()
                 if columns is not None:
                     self._columns = columns
-                    self._left = self._bundle
+                    self._count = self._left = bundle.split.batches
             if columns is None and not any(totals.mass for totals in self._totals):
                 if time.monotonic() >= deadline:
                     return False

@@ -119,6 +119,23 @@ class Sampler:
         own_share = self._share(own, size - demo_rows, batches, stores)
         return Split(size, batches, own_share, self._share(demos, demo_rows, batches, stores))
 
+    def thin(self, split: Split, by_shard: list[Totals]) -> Split:
+        """Return how many rows of a split to keep, so that they are a draw by newer masses. It may have no batch.
+
+        This is rejection sampling: a row is kept with a chance in proportion to its shard's new part over its old one.
+        """
+        new = self.split(by_shard, split.size, 0)
+        if new.own.rows != split.own.rows:
+            return new
+        shares = new.own, new.demos
+        accepted = self._accepted(split.own, new.own), self._accepted(split.demos, new.demos)
+        batches = min(sum(counts) // share.rows for share, counts in zip(shares, accepted, strict=True) if share.rows)
+        own, demos = (
+            share._replace(counts=self.rng.multivariate_hypergeometric(counts, share.rows * batches).tolist())
+            for share, counts in zip(shares, accepted, strict=True)
+        )
+        return Split(split.size, batches, own, demos)
+
     def draw_from_only_shard(self, request: DrawRequest, size: int, attempt: int) -> tuple[Columns | None, Totals]:
         """With one shard there is nothing to split or shuffle. Gives None if it has nothing to draw."""
         router = self.router
@@ -142,6 +159,15 @@ class Sampler:
         counts = self.rng.multinomial(rows * batches, parts).tolist()
         others = stores - len(masses)
         return Share(rows, parts + [0.0] * others, counts + [0] * others)
+
+    def _accepted(self, old: Share, new: Share) -> list[int]:
+        """Return by shard how many of its rows pass. None does if a shard that had no mass has some now."""
+        before = np.array(old.parts)
+        now = np.array(new.parts)
+        if not now.any() or now[before == 0].any():
+            return [0] * len(now)
+        gains = now / before.clip(np.finfo(float).tiny)
+        return self.rng.binomial(old.counts, gains / gains.max()).tolist()
 
     def _draw(self, request: DrawRequest, size: int, attempt: int) -> Columns:
         columns = None
@@ -208,13 +234,15 @@ class Bundle:
     def __init__(self, sampler: Sampler, request: DrawRequest, split: Split, attempt: int) -> None:
         router = self._router = sampler.router
         self.split = split
+        self._asked = split.counts
+        self._sampler = sampler
         self._rng = sampler.rng
         self._layout = sampler.plan.layout
         self._answers: list[tuple[Columns | None, Totals]] = []
         # A shard with nothing to give is asked too: its answer says when that changes.
         self.calls = [
             router.send(shard, Shard.draw, request, own, updates, attempt, demos)
-            for shard, ((own, demos), updates) in enumerate(zip(split.counts, router.take_updates(), strict=True))
+            for shard, ((own, demos), updates) in enumerate(zip(self._asked, router.take_updates(), strict=True))
         ]
 
     def totals(self) -> list[Totals]:
@@ -222,12 +250,19 @@ class Bundle:
         self._answers = self._answers or self._router.receive_all(self.calls, (None, Totals()))
         return [totals for _, totals in self._answers]
 
+    def thin(self) -> None:
+        """Wait for the answers, and cut the split down to a draw by the masses that came with them."""
+        self.split = self._sampler.thin(self.split, self.totals())
+
     def merge(self) -> tuple[Columns | None, list[Totals]]:
-        """Return the rows, batch after batch (None if a shard could not give its part), and the shards' new totals."""
+        """Return the rows, batch after batch (None if a shard could not give its part), and the shards' new totals.
+
+        Rows that were thinned out come after the last batch.
+        """
         by_shard = self.totals()
         size, batches, own, demos = self.split
         drawn = {shard: part for shard, (part, _) in enumerate(self._answers) if part is not None}
-        if not drawn or len(drawn) < sum(map(any, self.split.counts)):
+        if not (drawn and batches) or len(drawn) < sum(map(any, self._asked)):
             return None, by_shard
 
         own_pools = [totals.own for totals in by_shard]
@@ -236,12 +271,13 @@ class Bundle:
         demo_steps = sum(pool.size for pool in demo_pools)
         parts = []
         for shard, part in drawn.items():
-            counts = own.counts[shard], demos.counts[shard]
+            counts = self._asked[shard]
             within = part["probability"] * _by_share(counts, own.parts[shard], demos.parts[shard])
             probability = within * _by_share(counts, own.rows / size, demos.rows / size)
             relative = within * _by_share(counts, own_steps, demo_steps)
             parts.append({**part, "probability": probability, RELATIVE_PROB: relative})
-        if len(parts) == 1 and batches == 1 and ON_DEVICE in parts[0]:  # it has its own share first
+        is_one_batch = len(parts) == 1 and len(parts[0]["probability"]) == size
+        if is_one_batch and ON_DEVICE in parts[0]:  # it has its own share first
             columns = parts[0]
         elif len(parts) == 1 and batches > 1 and size in (own.rows, demos.rows):  # independent draws as they come
             columns = {name: array.copy() for name, array in parts[0].items()}
@@ -265,13 +301,19 @@ class Bundle:
         demo_places = grid[:, own.rows :].ravel()
         if max(demos.counts) < len(demo_places):
             demo_places = self._rng.permutation(demo_places)
+        spare_places = np.arange(grid.size, sum(map(sum, self._asked)))
         places = []
         for shard in shards:
             own_count = own.counts[shard]
             demo_count = demos.counts[shard]
-            places.append(np.concatenate((own_places[:own_count], demo_places[:demo_count])))
+            own_spare = self._asked[shard][0] - own_count
+            spare = sum(self._asked[shard]) - own_count - demo_count
+            of_own = own_places[:own_count], spare_places[:own_spare]
+            of_demos = demo_places[:demo_count], spare_places[own_spare:spare]
+            places.append(np.concatenate(of_own + of_demos))
             own_places = own_places[own_count:]
             demo_places = demo_places[demo_count:]
+            spare_places = spare_places[spare:]
         return places
 
 
