@@ -96,7 +96,7 @@ class OwnShards:
         """What divides a row's chance in the joint batch: `count` if only this learner can draw it, and else 1."""
         if not share.shared.mass:
             return self._count
-        keys = batch.row_keys[share.rows]
+        keys = batch.keys[share.rows]
         last_keys = keys.reshape(len(keys), -1).max(1)  # a window's padding has -1
         return np.where(shard_of(last_keys) == self._shards, 1, self._count)
 

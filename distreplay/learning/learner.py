@@ -210,7 +210,7 @@ class Learner:
             self.agent.updates.fill_(self._updates)
 
         given = {**update.priorities, MAIN: update.td_error}
-        keys = {name: batch.keys for name, batch in drawn.items() if batch.keys is not None and name in given}
+        keys = {name: batch.keys for name, batch in drawn.items() if batch.is_prioritized and name in given}
         self._transfer.fetch(keys, {name: given[name].detach() for name in keys})
         self._send_priorities()
         return update.metrics

@@ -26,9 +26,9 @@ class Drawn(NamedTuple):
     """One batch, with what the learner needs to answer it."""
 
     tensors: AnyBatch
-    keys: np.ndarray | None  # for its new priorities; None if it was drawn uniformly
+    keys: np.ndarray
+    is_prioritized: bool  # or else it was drawn uniformly, and gets no new priorities
     weight_scale: float  # the (N·P)^-β that its importance weights were divided by
-    row_keys: np.ndarray  # also where it was drawn uniformly
     probability: np.ndarray  # with which each row was drawn
     totals: list[Totals]  # of each shard that the source has a place for, as it drew
 
@@ -107,9 +107,11 @@ class ReplaySource:
             batch = stream.batches.get(patience)
             if batch is None:
                 return stream.batches.starved()
-            keys = batch.key if stream.is_prioritized else None
             tensors = stream.to_tensors(batch)
-            drawn[name] = Drawn(tensors, keys, batch.weight_scale, batch.key, batch.probability, stream.batches.totals)
+            totals = stream.batches.totals
+            drawn[name] = Drawn(
+                tensors, batch.key, stream.is_prioritized, batch.weight_scale, batch.probability, totals
+            )
         return drawn
 
     def set_priorities(self, name: str, keys: np.ndarray, values: np.ndarray) -> None:
