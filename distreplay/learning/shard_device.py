@@ -10,6 +10,9 @@ from torch import Tensor
 from distreplay.core.errors import RunError
 from distreplay.core.machine import format_bytes
 from distreplay.replay.storage.layout import Field
+from distreplay.replay.storage.streaming import stream_rows
+
+STREAMED_BYTES = 2**23  # of a gather on the host, from which on its result would only empty the caches
 
 
 class TorchDevice:
@@ -37,9 +40,11 @@ class TorchDevice:
         return self._staged(values).to(self._device, non_blocking=True)
 
     def take(self, table: Tensor, indices: Sequence[np.ndarray], field: Field, padded: bool) -> list[Tensor]:
-        # On a CPU a large gather empties the caches, and the code after it runs slowly. So none comes between two.
-        uploaded = [self.upload(index.ravel().clip(0) if padded else index.ravel()) for index in indices]
-        gathered = [table.index_select(0, index) for index in uploaded]
+        flat = tuple(index.ravel().clip(0) if padded else index.ravel() for index in indices)
+        if self.is_host and len(flat) * len(flat[0]) * field.size >= STREAMED_BYTES:
+            gathered = _streamed(table.numpy(), flat)
+        else:
+            gathered = [table.index_select(0, self.upload(index)) for index in flat]
         dtype = _torch_dtype(field.dtype)
         values = []
         for rows, index in zip(gathered, indices, strict=True):
@@ -61,6 +66,12 @@ class TorchDevice:
         if self.is_host:
             return tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+
+
+def _streamed(table: np.ndarray, indices: tuple[np.ndarray, ...]) -> list[Tensor]:
+    outs = tuple(np.empty((len(index), table.shape[1]), table.dtype) for index in indices)
+    stream_rows(table, indices, outs)
+    return [torch.from_numpy(out) for out in outs]
 
 
 @cache

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distreplay.learning.shard_device import TorchDevice
 from distreplay.learning.transfer import Transfer
 from distreplay.replay.frames.decoding import decode
 from distreplay.replay.frames.refs import distinct, flat
@@ -20,6 +21,7 @@ class StackBuilder:
 
     def __init__(self, transfer: Transfer, device: torch.device) -> None:
         self._transfer = transfer
+        self._device = TorchDevice(device)
         self._pins = device.type == "cuda"
 
     def __call__(self, refs: Mapping[str, np.ndarray], frames: np.ndarray, field: Field) -> dict[str, Tensor]:
@@ -27,13 +29,10 @@ class StackBuilder:
         pixels = torch.empty((len(needed), field.size), dtype=torch.uint8, pin_memory=self._pins)
         decode(needed, frames, field.size, threads=True, out=pixels.numpy())
 
-        table, rows = self._transfer.send((pixels, torch.from_numpy(index)))
+        table = self._transfer.send(pixels)
         if field.size % 4 == 0:  # a GPU gathers words faster than bytes
             table = table.view(torch.int32)
 
-        dtype = getattr(torch, field.dtype.name)
-        by_column = rows.split([column.size for column in refs.values()])
-        return {
-            name: table.index_select(0, mine).view(dtype).view(column.shape + field.shape)
-            for (name, column), mine in zip(refs.items(), by_column, strict=True)
-        }
+        shape = next(iter(refs.values())).shape  # of every column
+        images = self._device.take(table, list(index.reshape(len(refs), *shape)), field, padded=False)
+        return dict(zip(refs, images, strict=True))

@@ -70,7 +70,7 @@ def test_each_distinct_frame_is_sent_once():
 
     class Watched(Transfer):
         def send(self, batches):
-            sent.extend(batches)
+            sent.append(batches)
             return batches
 
     replay = buffer(1000, obs=spaces.Box(0, 255, (4, 84, 84), np.uint8), frame_stack=4)
@@ -78,7 +78,7 @@ def test_each_distinct_frame_is_sent_once():
     add(replay, frames)
     batch = next(replay.batches(64, images=StackBuilder(Watched(), torch.device("cpu"))))
     needed = {max(step + offset, 0) for step in batch.step for offset in range(-3, 2)}
-    pixels, _ = sent
+    (pixels,) = sent
     assert sorted(frame.tobytes() for frame in pixels.numpy()) == sorted(frames[i].tobytes() for i in needed)
 
 

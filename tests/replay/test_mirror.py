@@ -10,13 +10,16 @@ from gymnasium import spaces
 
 from distreplay import Episode, Hindsight, Prioritized, ReplayBuffer, SequenceSpec
 from distreplay.core.errors import RunError
+from distreplay.learning import shard_device
 from distreplay.learning.shard_device import TorchDevice
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.spec import Spec
 from tests.support.buffers import ACTION, assert_follows, at_goal, buffer, content, episode
 from tests.support.exercise import NAMED, Exercise
 from tests.support.fake_cuda import fake_cuda
+from tests.support.frames import add
 from tests.support.mirrors import HalfMirrored, Mirrored, MirroredApart, MirroredOnGpu
+from tests.support.twin import film
 
 VECTOR = spaces.Box(-1, 1, (100,))
 IMAGE = spaces.Box(0, 255, (32, 32), np.uint8)
@@ -57,6 +60,22 @@ def test_values_of_any_dtype_come_as_they_were_added(kind, shards):
                 expected = np.array([flatten(added[e].obs)[path][t] for e, t in zip(batch.episode, steps, strict=True)])
                 np.testing.assert_array_equal(np.asarray(values), expected, strict=True)
     assert isinstance(batch.obs["depth"], torch.Tensor)
+
+
+@pytest.mark.parametrize("length", [None, 9])
+@pytest.mark.parametrize("shape", [(32, 32), (33, 35)])
+def test_a_batch_that_is_written_past_the_caches_is_the_same(shape, length, monkeypatch):
+    monkeypatch.setattr(shard_device, "STREAMED_BYTES", 0)
+    stack = spaces.Box(0, 255, (4, *shape), np.uint8)
+    batches = []
+    for kind in (ReplayBuffer, Mirrored):
+        replay = buffer(30, kind, stack, frame_stack=4, n_step=3, priority=Prioritized(), seed=0)
+        for steps in (20, 3, 12):
+            add(replay, film(steps, np.random.default_rng(steps), shape))
+        batches.append(replay.sample_windows(13, length) if length else replay.sample(13))
+    expected, found = batches
+    np.testing.assert_array_equal(found.obs, expected.obs, strict=True)
+    np.testing.assert_array_equal(found.next_obs, expected.next_obs, strict=True)
 
 
 def test_floats_that_are_stored_as_bytes_come_as_bytes():

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from distreplay.core.jit import UNCOUNTED, kernel
-from distreplay.replay.storage.intrinsics import copy_bytes, prefetch, stream_line
+from distreplay.replay.storage.intrinsics import copy_bytes, prefetch
 from distreplay.replay.storage.layout import AHEAD, BEHIND, CONTINUES, FLAGS, IS_STEP, REWARD, STEP, TERMINATED
 from distreplay.replay.storage.powers import raise_to
+from distreplay.replay.storage.streaming import stream
 
 Address = Any  # an int64
 _LEAD = 12  # how many rows ahead to prefetch
@@ -37,17 +38,6 @@ def copy_field(target: Address, source: Address, size: int) -> None:
         _copy_ends(target, source, size, 32)
     else:
         _copy_ends(target, source, size, 64)
-
-
-@kernel(inline="always")
-def _stream(target: Address, source: Address, size: int) -> None:
-    """Copy `size` bytes to memory that is not in the cache, without first reading what they overwrite."""
-    start = min(-target % 64, size)
-    stop = size - (size - start) % 64
-    copy_bytes(target, source, start)
-    for at in range(start, stop, 64):
-        stream_line(target + at, source + at)
-    copy_bytes(target + stop, source + stop, size - stop)
 
 
 @kernel(nogil=True, **UNCOUNTED)
@@ -165,7 +155,7 @@ def append(words: np.ndarray, drawable: np.ndarray, new: np.ndarray, skip: int, 
     while skip < len(new):
         count = min(len(new) - skip, len(words) - slot)
         target, source = np.int64(words.ctypes.data) + slot * stride, np.int64(new.ctypes.data) + skip * stride
-        _stream(target, source, count * stride)
+        stream(target, source, count * stride)
         before, after = drawable[slot : slot + count], is_step[skip : skip + count]
         for i in range(count):
             change += int(after[i]) - int(before[i])

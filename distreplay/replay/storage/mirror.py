@@ -37,7 +37,7 @@ class Device(Protocol):
         """Return the values on the device. If that `is_host`, they are not copied."""
 
     def take(self, table: Tensor, indices: Sequence[np.ndarray], field: Field, padded: bool) -> list[Tensor]:
-        """Return the rows at each of `indices`, as values of the field. If they are `padded`, -1 gives zeros."""
+        """Return the rows at each of `indices` of one shape, as values of the field. If `padded`, -1 gives zeros."""
 
     def join(self, parts: Sequence[Tensor], order: np.ndarray | None) -> Tensor:
         """Concatenate tensors, and take their rows in any `order`."""
