@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,9 @@ def build_hindsight(settings: HindsightSettings | None, env: EnvDescription, see
     if settings is None:
         return None
 
+    if env.factory.settings.is_exclusive:
+        require_named_functions(settings, env.id, "compute_terminated" in env.goal_functions)
+        env = replace(env, goal_functions=frozenset())
     spare = SpareEnv(env.factory, seed)
 
     def method(name: str) -> EnvFunction | None:
@@ -71,6 +75,18 @@ def build_hindsight(settings: HindsightSettings | None, env: EnvDescription, see
     }
     action_mask = env.action.action_mask
     return Hindsight(**vars(settings) | functions, action_mask_key=action_mask.key if action_mask else None)
+
+
+def require_named_functions(settings: HindsightSettings, env_id: str, has_terminated: bool) -> None:
+    """An exclusive env cannot give its own goal functions, as each shard would build one to call them on."""
+    ways_out = {
+        "Name a function in replay.hindsight.compute_reward": not settings.compute_reward,
+        "Name a function in replay.hindsight.compute_terminated": has_terminated and not settings.compute_terminated,
+        "Give the share of replay.hindsight.mix.env to rollout or achieved": settings.mix and settings.mix.env,
+    }
+    for way_out, is_needed in ways_out.items():
+        if is_needed:
+            raise CannotCombine(f"{env_id} is exclusive, so it has no copy to call goal functions on. {way_out}.")
 
 
 def _named(settings: HindsightSettings, name: str, arguments: list[str]) -> NamedFunction | None:

@@ -28,16 +28,12 @@ def with_reward_image(config: Config, factory: EnvFactory, earlier: Config | Non
     path = config.reward.image
     if path is None and earlier and earlier.reward:
         path = earlier.reward.image
-    renders = path is None and not config.ingest
-    with closing(open_envs(factory, WHERE, 1, rendered=int(renders))) as envs:
-        env = EnvDescription.of(factory, envs)
-        lack = None if path else _lack_of_frames(config, earlier, env, envs)
-    images = images_in(env.obs, env.stacks)
-    if lack:
-        path = _only_image(images, lack)
-    if path is not None and path not in images:
-        found = f"Its images are {list(images)}.{suggestion(path, images)}" if images else f"It is {env.obs}."
-        raise InputError(f"reward.image is {path!r}, which is no image of the observation. {found}")
+    if path is None:
+        with closing(open_envs(factory, WHERE, 1, rendered=int(not config.ingest))) as envs:
+            env = EnvDescription.of(factory, envs)
+            lack = _lack_of_frames(config, earlier, env, envs)
+        if lack:
+            path = _only_image(images_in(env.obs, env.stacks), lack)
     if config.ingest and config.replay.storage.get(path or "") == "drop":
         raise CannotCombine(
             f"The learned reward reads {path!r}, but outside actors send nothing that replay.storage drops. Keep it."
@@ -48,7 +44,15 @@ def with_reward_image(config: Config, factory: EnvFactory, earlier: Config | Non
 def with_frames(plan: RewardPlan, env: EnvDescription) -> RewardPlan:
     """Return the plan with the leaf that `reward.image` names."""
     path = plan.settings.image
-    return plan if path is None else replace(plan, image=images_in(env.obs, env.stacks)[path])
+    return plan if path is None else replace(plan, image=_image(env, path))
+
+
+def _image(env: EnvDescription, path: str) -> ObsImage:
+    images = images_in(env.obs, env.stacks)
+    if path not in images:
+        found = f"Its images are {list(images)}.{suggestion(path, images)}" if images else f"It is {env.obs}."
+        raise InputError(f"reward.image is {path!r}, which is no image of the observation. {found}")
+    return images[path]
 
 
 def check_encoder(config: Config, plan: RewardPlan) -> None:

@@ -1,8 +1,10 @@
 """Checking a config against its env before a run starts, and deriving all that the actors are built from."""
 
 import logging
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,8 @@ from distreplay.agents.summary import NetworkSummary, summarize
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checks import without_steps
 from distreplay.checks.critic_only import with_critic_only
-from distreplay.checks.evaluated_env import eval_levels, is_built_apart, open_apart, require_same_spaces
+from distreplay.checks.evaluated_env import at_eval_levels, eval_levels, is_built_apart, open_apart, require_same_spaces
+from distreplay.checks.exclusive import Keeper, LocalKeeper, refuse_second_instance
 from distreplay.checks.goal_schedule import check_goal_schedule
 from distreplay.checks.fine_tuning import FirstWeights, first_weights, pretrained_only
 from distreplay.checks.goals import build_hindsight, check_steps
@@ -109,18 +112,26 @@ class Setup:
         return about | ({"action_mask": asdict(action_mask)} if action_mask else {})
 
 
+Derive = Callable[[EnvDescription, Trial | None], Setup]
+
+
 def role_seed(seed: int, role: str, life: int = 0) -> np.random.SeedSequence:
     roles = "worker", "learner", "evaluator", "shard", "fresh", "eval command"
     return np.random.SeedSequence(seed, spawn_key=(roles.index(role), life))
 
 
-def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
-    """Check the config and return its setup. A `resumed` run reads its own copies of the prior and reward model."""
+def prepare(config: Config, resumed: RunFolder | None = None, keeper: Keeper | None = None) -> Setup:
+    """Check the config and return its setup. A `resumed` run reads its own copies of the prior and reward model.
+
+    An exclusive env is built in the `keeper`, and stays there for the run. With none, it is closed again.
+    """
     earlier = read_config(Config, resumed.config) if resumed else None
     if earlier and config.env.action_mask is None:
         config = config.with_settings(env={"action_mask": earlier.env.action_mask})
     look_in(config.run.code)
     kind = StillFactory if config.outside_only else EnvFactory  # the env of outside actors may be hardware
+    if config.env.is_exclusive:
+        refuse_second_instance(config, kind(config.env))
     reward = _read_reward(config, resumed.reward if resumed else None)
     if reward:
         check_encoder(config, reward)
@@ -128,29 +139,11 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
         reward = replace(reward, settings=config.reward or reward.settings)
     factory = kind(config.env, _subgoals(reward))
     _require_extras(config)
-    films = bool(config.eval.video) and not config.outside_only
-    with open_trial(
-        factory,
-        render=films,
-        steps=config.workers.count > 0,
-        resets=not config.outside_only,
-        find_masks=not earlier and _takes_masks(config),
-    ) as trial:
-        _refuse_running_statistics(config, trial, earlier)
-        setup = _derive(config, trial, reward, resumed, earlier)
-        if config.workers.count:
-            env = setup.env
-            check_capacity(setup.replay, all_envs(config, env.team_size), setup.piece_steps, env.step_limit)
-        setup = _try(setup, trial)
-        is_apart = is_built_apart(setup.config)
-        if not is_apart:
-            with eval_levels(setup.config, trial) as evaluated:
-                setup = _with_eval_env(setup, evaluated, films)
-    if is_apart:
-        with open_apart(setup.config, setup.env, render=films, steps=config.workers.count > 0) as evaluated:
-            require_same_spaces(setup.env, evaluated.description)
-            _refuse_running_statistics(config, evaluated, None)
-            setup = _with_eval_env(setup, evaluated, films)
+    derive = partial(_derive, config, reward=reward, resumed=resumed, earlier=earlier)
+    if config.env.is_exclusive:
+        setup = _with_only_instance(config, factory, derive, earlier, keeper)
+    else:
+        setup = _with_trials(config, factory, derive, earlier)
     if not resumed and config.run.init_from:
         weights = first_weights(config.run.init_from, setup.agent, config.run.init_except, config.named_keys)
         setup = replace(setup, first_weights=weights)
@@ -160,9 +153,45 @@ def prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
     return setup
 
 
-def _refuse_running_statistics(config: Config, trial: Trial, earlier: Config | None) -> None:
+def _with_only_instance(
+    config: Config, factory: EnvFactory, derive: Derive, earlier: Config | None, keeper: Keeper | None
+) -> Setup:
+    with closing(LocalKeeper()) as for_now:
+        found = (keeper or for_now).inspect(config, factory, not earlier and _takes_masks(config))
+    _refuse_running_statistics(config, found.running_statistics, earlier)
+    setup = _with_frame_bytes(derive(found.description, None), None)
+    return replace(setup, eval_env=at_eval_levels(setup.config, setup.env))
+
+
+def _with_trials(config: Config, factory: EnvFactory, derive: Derive, earlier: Config | None) -> Setup:
+    takes_steps = config.takes_trial_steps
+    films = bool(config.eval.video) and not config.outside_only
+    with open_trial(
+        factory,
+        render=films,
+        steps=takes_steps,
+        resets=not config.outside_only,
+        find_masks=not earlier and _takes_masks(config),
+    ) as trial:
+        _refuse_running_statistics(config, find_running_statistics(trial.description, trial.envs, takes_steps), earlier)
+        setup = derive(trial.description, trial if takes_steps else None)
+        _try(setup, trial)
+        setup = _with_frame_bytes(setup, trial if takes_steps else None)
+        is_apart = is_built_apart(setup.config)
+        if not is_apart:
+            with eval_levels(setup.config, trial) as evaluated:
+                setup = _with_eval_env(setup, evaluated, films)
+    if is_apart:
+        with open_apart(setup.config, setup.env, render=films, steps=takes_steps) as evaluated:
+            require_same_spaces(setup.env, evaluated.description)
+            problem = find_running_statistics(evaluated.description, evaluated.envs, takes_steps)
+            _refuse_running_statistics(config, problem, None)
+            setup = _with_eval_env(setup, evaluated, films)
+    return setup
+
+
+def _refuse_running_statistics(config: Config, problem: str | None, earlier: Config | None) -> None:
     """A run goes on with the wrappers that it began with, as its stored steps are theirs."""
-    problem = find_running_statistics(trial.description, trial.envs, may_step=config.workers.count > 0)
     if problem and earlier and (earlier.env.id, earlier.env.wrappers) == (config.env.id, config.env.wrappers):
         log.warning("%s That takes a new run.", problem)
     elif problem:
@@ -170,11 +199,15 @@ def _refuse_running_statistics(config: Config, trial: Trial, earlier: Config | N
 
 
 def _derive(
-    config: Config, trial: Trial, reward: RewardPlan | None, resumed: RunFolder | None, earlier: Config | None
+    config: Config,
+    env: EnvDescription,
+    trial: Trial | None,
+    *,
+    reward: RewardPlan | None,
+    resumed: RunFolder | None,
+    earlier: Config | None,
 ) -> Setup:
-    """Build the plans of the replay and the agent from the config and the env's description."""
-    env = trial.description
-    takes_steps = config.workers.count > 0
+    """Build the plans of the replay and the agent from the config and the env. With no `trial`, it takes no step."""
     if config.workers.stagger and config.workers.count and not env.stagger_span:
         raise CannotCombine(
             f"workers.stagger is on, but {env.id} has no known time limit, or resets its envs by itself. Set "
@@ -190,7 +223,7 @@ def _derive(
     plan = _plan(config, Spec.of(obs, action, **options), hindsight)
     visible = plan.spec.visible(hindsight)
     _require_visible_mask(env, visible)
-    if env.action.action_mask and takes_steps:
+    if env.action.action_mask and trial:
         trial.first_obs()  # which fails if the mask is missing
     config = config.with_settings(env={"action_mask": env.factory.settings.action_mask})
     config = _with_images(config, visible, earlier)
@@ -202,7 +235,7 @@ def _derive(
     network = summarize(config.agent, agent.obs, agent.action, config.learner.batch_size)
     network.check_limits()
     if config.replay.info:
-        info = info_columns(config, trial) if takes_steps else without_steps.info_columns(config, resumed)
+        info = info_columns(config, trial) if trial else without_steps.info_columns(config, resumed)
         plan = _plan(config, Spec.of(obs, action, info=info, **options), hindsight)
     _check_lengths(config, plan, env.step_limit)
 
@@ -210,20 +243,23 @@ def _derive(
     if config.agent.foreign_code():
         from distreplay.checks.agent_check import AgentCheck
 
-        example = trial.first_obs() if takes_steps else without_steps.example_of(plan.spec.stored)
+        example = trial.first_obs() if trial else without_steps.example_of(plan.spec.stored)
         check = AgentCheck(agent, example, plan.spec.info)
         network = replace(network, parameters=check.run())
         memory_size = check.memory_size
     if config.agent.recurrence:
         plan = _with_sequences(config, plan, config.agent.recurrence, memory_size)
-    return Setup(config, env, env, agent, plan, network, reward)
+    setup = Setup(config, env, env, agent, plan, network, reward)
+    if config.workers.count:
+        check_capacity(plan, all_envs(config, env.team_size), setup.piece_steps, env.step_limit)
+    return setup
 
 
-def _try(setup: Setup, trial: Trial) -> Setup:
-    """Check the plans against real steps, if the run has workers. Returns the setup with the size of frames."""
+def _try(setup: Setup, trial: Trial) -> None:
+    """Check the plans against real steps, if the run may take any."""
     config = setup.config
     plan = setup.replay
-    takes_steps = config.workers.count > 0
+    takes_steps = config.takes_trial_steps
     if takes_steps and config.run.track:
         check_tracked(config, trial)
     if takes_steps and (plan.hindsight or config.replay.info or config.env.reward):
@@ -235,9 +271,14 @@ def _try(setup: Setup, trial: Trial) -> Setup:
         trial.envs.set_attributes(ramps_of(config.env.schedule))
     if plan.hindsight and plan.hindsight.shares.env:
         trial.envs.call("in sample_goals", Relabeller(plan.layout, plan.hindsight).env_goals, 2)
+
+
+def _with_frame_bytes(setup: Setup, trial: Trial | None) -> Setup:
+    config = setup.config
+    plan = setup.replay
     if not plan.layout.frames or config.replay.compress == "none":
         return setup
-    measured = frame_bytes(plan, trial) if takes_steps else without_steps.frame_bytes(config, plan)
+    measured = frame_bytes(plan, trial) if trial else without_steps.frame_bytes(config, plan)
     return replace(setup, replay=replace(plan, measured=measured))
 
 

@@ -1,4 +1,4 @@
-"""What trial steps would show, for a run that has no workers and so takes none: its env may be hardware."""
+"""What trial steps would show, for a run that takes none: it has no workers, or its env is exclusive."""
 
 from typing import Any
 
@@ -33,11 +33,11 @@ def info_columns(config: Config, resumed: RunFolder | None) -> dict[str, Any]:
 
 
 def frame_bytes(config: Config, plan: BufferPlan) -> float | None:
-    """What one observation's frames take. Those of outside actors count whole, as a camera's barely compress.
+    """What one observation's frames take. Those yet to come count whole, as a camera's barely compress.
 
     None: they are those of demonstrations that are gone, mapped or do not fit, which other checks deal with.
     """
-    if config.ingest:
+    if not config.offline:
         return plan.layout.frame_bytes
     assert config.demos
     try:

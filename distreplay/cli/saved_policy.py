@@ -1,12 +1,14 @@
 """Playing a run's saved policy in this process, for `eval` and for the winner of a search."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from distreplay.checkpoint.load_policy import load_policy
 from distreplay.checkpoint.mirrored import readable
 from distreplay.checks.evaluated_env import is_built_apart, open_apart
+from distreplay.checks.exclusive import only_instance
 from distreplay.checks.preflight import policy_factory, role_seed
 from distreplay.checks.trial_steps import check_env_fits
 from distreplay.collecting.evaluator import Evaluator
@@ -15,7 +17,7 @@ from distreplay.config.schema import Config, load_config
 from distreplay.core.errors import InputError
 from distreplay.core.snapshot import Snapshot
 from distreplay.envs.build import EnvFactory
-from distreplay.envs.description import EnvDescription, describe
+from distreplay.envs.description import EnvDescription, describe, open_only
 from distreplay.runtime.resuming.refusal import require_trained_env
 
 VIDEO_FRAMES = 3000
@@ -29,12 +31,10 @@ class SavedPolicy:
             self.config = _with_overrides(folder.config, overrides)
             require_trained_env(folder, run_dir, overrides)
             self.policy = load_policy(folder.path, which)
-            factory = policy_factory(self.config, self.config.eval_env, folder.reward)
+            self._factory = policy_factory(self.config, self.config.eval_env, folder.reward)
         if self.config.env.spaces:
             raise InputError(f"{run_dir} was trained with no env. Name one, as in: env.spaces=null env.id=Pendulum-v1")
-        self._env = _describe(self.config, factory)
-        if overrides:
-            check_env_fits(self._env, self.policy.plan)
+        self._has_overrides = bool(overrides)
 
     def play(
         self,
@@ -51,8 +51,8 @@ class SavedPolicy:
         if sample:
             plan.settings.check_sampling()
         seeds = role_seed(config.run.seed, "evaluator") if seed is None else role_seed(seed, "eval command")
-        evaluator = Evaluator(self._env, plan, replace(config.eval, episodes=episodes, video=video), seeds, sample)
-        try:
+        scoring = replace(config.eval, episodes=episodes, video=video)
+        with self._described(video) as env, closing(Evaluator(env, plan, scoring, seeds, sample)) as evaluator:
             if video and not evaluator.can_film:
                 raise InputError(
                     f"--video needs rgb_array frames, and {config.env.id} cannot draw them here. Install the video "
@@ -61,9 +61,20 @@ class SavedPolicy:
             evaluator.begin(Snapshot.of(self.policy.weights), VIDEO_FRAMES)
             while (score := evaluator.advance(0.25)) is None:
                 show(evaluator.progress())
-        finally:
-            evaluator.close()
         return score
+
+    @contextmanager
+    def _described(self, video: bool) -> Iterator[EnvDescription]:
+        """An exclusive env is built once, and is open inside."""
+        factory = self._factory.for_whole_games()
+        with closing(only_instance(self.config, factory, video)) as only:
+            if factory.settings.is_exclusive:
+                env = replace(EnvDescription.of(factory, open_only(factory, only)), only=only)
+            else:
+                env = _describe(self.config, self._factory)
+            if self._has_overrides:
+                check_env_fits(env, self.policy.plan)
+            yield env
 
 
 def _with_overrides(stored: os.PathLike[str], overrides: Sequence[str]) -> Config:

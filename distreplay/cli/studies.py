@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -15,6 +16,8 @@ from distreplay.core.imports import require_extra
 
 if TYPE_CHECKING:
     from distreplay.collecting.messages import Score
+    from distreplay.config.schema import Config
+    from distreplay.runtime.needs import Needs
 
 
 def sweep(
@@ -45,29 +48,28 @@ def sweep(
         if trials * seeds > sweeps.MAX_TRIALS or not (ranges or grid):
             raise InputError(f"A search needs a --range or a --grid, and at most {sweeps.MAX_TRIALS:,} runs.")
         require_extra("optuna", "search", "A search")
-        from distreplay.runtime import launch
         from distreplay.runtime.jobs.search import Search
         from distreplay.runtime.jobs.search_space import SearchSpace
 
         space = SearchSpace(config, overrides or (), ranges or (), grid or (), seeds, Path(out).expanduser())
-        for end in space.ends():
-            launch.check(end.resolved())
+        _check(space.ends(), parallel)
         raise Exit(Search(space, parallel or 1, _play_best).run(trials, prune))
     runs = sweeps.plan(config, overrides or (), grid or (), seeds, out := out or default)
     parallel = parallel and min(
         parallel, sweeps.MAX_TRIALS
     )  # more would change nothing, and may be too many for sbatch
+    if any(trial.config.env.exclusive for trial in runs):
+        parallel = parallel or 1
     if not address or is_uri(out):
         sweeps.refuse_other_runs(runs)
     logs = Path(default if is_uri(out) else out).expanduser()
     if address:
         from distreplay.runtime.jobs.dashboard import Jobs
 
+        _refuse_parallel([trial.config for trial in runs], parallel)
         with sweeps.alone_in(out if is_uri(out) else f"{address.rstrip('/')}/{out}", local=False):
             raise Exit(sweeps.run_on(Jobs(address), runs, parallel or 1))
-    from distreplay.runtime.launch import check
-
-    needs = [check(trial.config.resolved(), here=not slurm) for trial in runs[::seeds]]
+    needs = _check([trial.config for trial in runs[::seeds]], parallel, slurm)
     if not slurm:
         from distreplay.runtime.jobs.survivors import Survivors
 
@@ -81,7 +83,44 @@ def sweep(
     print(f"Wrote an array of {len(runs)} runs. Start or resume it with: sbatch {shlex.quote(str(script))}")
 
 
+def _check(configs: Sequence["Config"], parallel: int | None, slurm: bool = False) -> list["Needs"]:
+    """Check each config. An exclusive env is left to its runs, but for the one look that sizes SLURM's tasks."""
+    from distreplay.checks.exclusive import refuse_second_instance
+    from distreplay.core.imports import look_in
+    from distreplay.envs.build import EnvFactory
+    from distreplay.runtime.launch import check
+
+    _refuse_parallel(configs, parallel)
+    exclusive = [config for config in configs if config.env.is_exclusive]
+    for config in exclusive:
+        look_in(config.run.code)
+        refuse_second_instance(config, EnvFactory(config.env))
+    built = [config for config in configs if not config.env.is_exclusive]
+    if slurm and exclusive:
+        built.append(max(exclusive, key=lambda config: config.replay.capacity))
+    return [check(config.resolved(), here=not slurm) for config in built]
+
+
+def _refuse_parallel(configs: Sequence["Config"], parallel: int | None) -> None:
+    if parallel and parallel > 1 and any(config.env.exclusive for config in configs):
+        raise InputError(f"--parallel is {parallel}, but with env.exclusive only one run at a time can have the env.")
+
+
 def _play_best(run_dir: str, episodes: int, seed: int) -> "Score":
+    """An exclusive env gets a process of its own each time, as some cannot be built twice in one."""
+    from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing import get_context
+
+    from distreplay.checkpoint.folder import RunFolder
+    from distreplay.config.schema import load_config
+
+    if not load_config(RunFolder(run_dir).config).env.is_exclusive:
+        return _play_here(run_dir, episodes, seed)
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_play_here, run_dir, episodes, seed).result()
+
+
+def _play_here(run_dir: str, episodes: int, seed: int) -> "Score":
     from distreplay.cli.saved_policy import SavedPolicy
 
     return SavedPolicy(run_dir).play(episodes, seed)

@@ -14,7 +14,7 @@ from distreplay.core.actor import Actor
 from distreplay.core.scorer import Outcome
 from distreplay.envs.action_mask import DEFAULT_KEY, MaskFromInfo
 from distreplay.envs.build import EnvFactory
-from distreplay.envs.description import EnvDescription, gives_masks, may_have_masks
+from distreplay.envs.description import EnvDescription, gives_masks, may_have_masks, refuse_unnamed_masks
 from distreplay.envs.opening import open_envs
 from distreplay.envs.vector.info import of_env
 from distreplay.recording.episode_adder import EpisodeAdder
@@ -43,6 +43,7 @@ class Collector:
         self._shown_space = self.envs.env.single_observation_space
         if find_masks and may_have_masks(factory, self.description.action) and gives_masks(self.envs):
             self.envs.close()
+            refuse_unnamed_masks(factory)
             factory = factory.with_options(action_mask=DEFAULT_KEY)
             self.envs = open_envs(factory, "collect", 1, rendered=int(film), info=None)
             self.description = EnvDescription.of(factory, self.envs)

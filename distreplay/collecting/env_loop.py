@@ -65,6 +65,7 @@ class EnvLoop:
         )
         self.tracked = Tracked()
         self.set_aside = 0
+        self.outcome_counts = np.zeros(len(envs.games), np.int64)  # of each game, since the last `reset`
         self.obs: Leaves = {}  # each row's newest
         self._whole_games = description.factory.whole_games
         self._settings = description.factory.settings
@@ -90,6 +91,8 @@ class EnvLoop:
         self.scorer.forget()
         self._surplus = None
         self._unrecorded = self.envs.all[:0]
+        self.outcome_counts[:] = 0
+        self.envs.hand_to(self, self._whole_games)
         self._begin(self.envs.reset(seeds, before))
         if self._span:
             lengths = first_lengths(len(self.envs.games), self._span, np.random.default_rng(seeds[0]))
@@ -116,6 +119,11 @@ class EnvLoop:
             self._finish(games, self.scorer.outcomes(games))
         return steps
 
+    @property
+    def holds_steps(self) -> bool:
+        """Whether the last `step` held some back."""
+        return self._surplus is not None
+
     def cut(self) -> None:
         """Have the adder end the episodes that are under way, as truncated."""
         if self._adder:
@@ -136,6 +144,7 @@ class EnvLoop:
             if np.isinf(self._cut_at).all():
                 self._cut_at = None
             games, outcomes = games[is_whole], outcomes[is_whole]
+        self.outcome_counts[games] += 1
         self._finished.append((games, outcomes))
 
     def _whole_ends(self, steps: Steps) -> np.ndarray:

@@ -36,7 +36,8 @@ class Evaluator:
         sample: bool = False,
         device: str = "cpu",
     ) -> None:
-        torch.set_num_threads(1)
+        if not env.only:  # or else the process may be a worker's or a learner's
+            torch.set_num_threads(1)
         env = env.for_whole_games()
         self._max_steps = settings.max_steps
         self._own_seeds: list[int] = seed.generate_state(settings.episodes).tolist()
@@ -46,11 +47,11 @@ class Evaluator:
         self._actor = TorchActor(agent, stream, explores=sample, device=pick_device(device, setting="workers.device"))
         with self._streams:
             envs = env.open("evaluator", min(settings.envs, settings.episodes), rendered=int(bool(settings.video)))
+            self._course = Course(envs, env.factory.settings)
             if settings.video and not _may_see_frames(env, agent):
                 lower_quality(envs.env.first)
             self.can_film = bool(settings.video) and can_render(envs.env.first)
         self._envs = envs
-        self._course = Course(envs, env.factory.settings)
         self._playing = envs.games[:0]  # those whose episode of this round has not ended
         self._loop = EnvLoop(
             description=env, envs=envs, actor=self._actor, explore=sample, watched=agent.obs, device=self._actor.device

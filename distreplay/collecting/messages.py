@@ -18,6 +18,7 @@ class Lease:
     steps: int
     first_step: int  # the run's count of steps before these, for the exploration schedule
     seconds: float
+    yields: bool = False  # an evaluation waits for the worker's exclusive env, so the lease ends at the next break
 
 
 @dataclass
@@ -34,6 +35,7 @@ class RolloutResult:
     outcomes: np.ndarray = field(default_factory=lambda: np.empty(0, OUTCOME))
     rewards: list[np.ndarray] = field(default_factory=list)  # (2, T) for each labelled block: learned, and the env's
     labelling: float = 0.0  # seconds spent waiting for labels
+    at_break: bool = False  # whether its exclusive env can be given to the evaluator now
     tracked: Sums = field(default_factory=dict)
     error: Exception | None = None  # that ended the lease; the steps before it are sound
     team_size: int = 1  # the agents whose rewards a score sums

@@ -14,6 +14,7 @@ from distreplay.collecting.env_loop import EnvLoop
 from distreplay.collecting.messages import Lease, RolloutResult
 from distreplay.collecting.random_actions import RandomActions
 from distreplay.collecting.streams import Streams
+from distreplay.collecting.turns import Turns
 from distreplay.core.errors import explained
 from distreplay.core.rpc import ActorHandle
 from distreplay.core.snapshot import Snapshot
@@ -43,6 +44,7 @@ class RolloutWorker:
         streams: Streams,
         threads: int,
         course: Course | None = None,
+        turns: Turns | None = None,
         live_weights: LiveWeights | None = None,
         unwritten: UnwrittenSteps | None = None,
     ) -> None:
@@ -54,6 +56,7 @@ class RolloutWorker:
         self._streams = streams
         self._threads = threads
         self._course = course
+        self._turns = turns
         self._live_weights = live_weights
         self._unwritten = unwritten
         self._blas = ThreadpoolController().select(user_api="blas").lib_controllers
@@ -138,8 +141,13 @@ class RolloutWorker:
 
     def _take_steps(self, lease: Lease, deadline: float, result: RolloutResult) -> None:
         course = self._course
+        turns = self._turns
+        if turns and lease.yields and turns.at_break:
+            return
         if course:
             course.set(lease.first_step)
+        if turns:
+            turns.take()
         while result.steps < lease.steps and (not result.steps or time.monotonic() < deadline):
             if course:
                 course.follow(lease.first_step + result.steps)
@@ -147,6 +155,10 @@ class RolloutWorker:
             self._random_actions.env_steps = lease.first_step + result.steps
             steps = self._loop.step(self._next_rows(left), most=left, exploration=self._random_actions)
             result.steps += len(steps.envs)
+            if turns:
+                turns.count_step()
+                if lease.yields and turns.at_break:
+                    return
 
     def _next_rows(self, most: int) -> np.ndarray:
         """Choose the envs to step: all, or if that is over `most` and some can be left out, those whose turn it is."""
@@ -176,6 +188,7 @@ class RolloutWorker:
         result.outcomes = loop.take_finished()[1]
         result.team_size = loop.envs.env.team_size
         result.tracked = loop.tracked.take()
+        result.at_break = self._turns is not None and self._turns.at_break
         result.policy_updates = self._actor.updates
         if loop.set_aside:
             result.set_aside = loop.set_aside

@@ -114,6 +114,16 @@ class Config(BaseModel):
         return 0 < self.workers.count <= self.workers_on_learners and not self.ingest
 
     @property
+    def takes_turns(self) -> bool:
+        """Whether the evaluator and the worker share one exclusive env."""
+        return self.env.is_exclusive and self.workers.count > 0
+
+    @property
+    def takes_trial_steps(self) -> bool:
+        """Whether the start-up checks may step an env: one that workers will step anyway, and that can be spared."""
+        return self.workers.count > 0 and not self.env.is_exclusive
+
+    @property
     def prior(self) -> PriorSettings | None:
         return getattr(self.agent, "prior", None)
 

@@ -18,7 +18,7 @@ from distreplay.envs.attributes import Attributes
 from distreplay.envs.checked import is_implemented, layers, lift_step_limits
 from distreplay.envs.described import stand_in
 from distreplay.envs.games.vector import watched
-from distreplay.envs.games.watchers import reader, team_layers, watch, watch_team
+from distreplay.envs.games.watchers import Reader, team_layers, watch, watch_team
 from distreplay.envs.randomness import env_seed
 from distreplay.envs.registry import find_env, find_vector_env, install_advice, load_module
 from distreplay.envs.rendering import ByteFrames, use_headless_defaults
@@ -38,7 +38,10 @@ class GivesVectorEnv(InputError):
 
 
 class _GivesParallelEnv(Exception):
-    """What was built as a plain env turned out to be PettingZoo's."""
+    """What was built as a plain env turned out to be PettingZoo's. An exclusive one is kept as `made`."""
+
+    def __init__(self, made: Any = None) -> None:
+        self.made = made
 
 
 class OuterLayer(Protocol):
@@ -156,15 +159,18 @@ class EnvFactory:
         except EnvFailed as failed:
             if not isinstance(failed.__cause__, _GivesParallelEnv):
                 raise
-            return self._teams(count, rendered, info)
+            return self._teams(count, rendered, info, failed.__cause__.made)
         if copies.has_wrappers:
-            copies.tallies = reader([watch(before_options(env)[-1], self.whole_games) for env in copies.envs])
+            copies.tallies = Reader([watch(before_options(env)[-1], self.whole_games) for env in copies.envs])
         return copies
 
-    def _teams(self, count: int, rendered: int, info: Collection[str] | None) -> Teams:
-        teams = Teams(lambda index: self._game(index < rendered), self._member, count, info)
+    def _teams(self, count: int, rendered: int, info: Collection[str] | None, made: Any = None) -> Teams:
+        def game(index: int) -> Game:
+            return self._game(index < rendered) if made is None else Game(made, self.settings)
+
+        teams = Teams(game, self._member, count, info)
         if watchers := [watcher for game in teams.games if (watcher := watch_team(game.env, self.whole_games))]:
-            teams.tallies = reader(watchers)
+            teams.tallies = Reader(watchers)
         return teams
 
     def _with_options(self, env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
@@ -218,6 +224,8 @@ class EnvFactory:
         if not takes(creator, "render_mode"):
             return False
         if not isinstance(metadata := getattr(creator, "metadata", None), dict):
+            if self.settings.is_exclusive:
+                return True
             with self._make(creator, kwargs) as env:  # a function tells only through what it builds
                 metadata = env.metadata
         return "rgb_array" in (metadata or {}).get("render_modes", ())
@@ -225,11 +233,20 @@ class EnvFactory:
     def _make(self, creator: Callable[..., Any], kwargs: dict[str, Any], bare: bool = False) -> gymnasium.Env:
         spec = replace(self.spec, disable_env_checker=True, order_enforce=False) if bare else self.spec
         limit = self.spec.max_episode_steps if self.settings.max_episode_steps is None else None
+        if self.settings.is_exclusive:  # it is built once, even if it turns out to be of another kind
+            made = self._call(creator, copy.deepcopy(kwargs))
+            spec = replace(spec, entry_point=lambda **_: made)
         try:
             return gymnasium.make(replace(spec, kwargs=kwargs, max_episode_steps=limit))
         except TypeError as error:
             failure = error
         # Gymnasium raises that for wrong arguments, and for a result that is not an env. A direct call tells which.
+        if not self.settings.is_exclusive:
+            self._call(creator, kwargs)
+        raise failure
+
+    def _call(self, creator: Callable[..., Any], kwargs: dict[str, Any]) -> gymnasium.Env:
+        """Call an env's class or factory, and raise unless it gives a plain env."""
         try:
             made = creator(**kwargs)
         except TypeError as error:
@@ -239,11 +256,13 @@ class EnvFactory:
             advice = "Register that as its vector_entry_point." if self.settings.vector else "Set env.vector=true."
             raise GivesVectorEnv(f"env.id {self.settings.id} gives a vector env. {advice}")
         if is_parallel_env(made, f"env.id {self.settings.id}"):
+            if self.settings.is_exclusive:
+                raise _GivesParallelEnv(made)
             made.close()
             raise _GivesParallelEnv
         if not isinstance(made, gymnasium.Env):
             raise InputError(f"env.id {self.settings.id} must give a gymnasium.Env, not {shape_of(made)}.")
-        raise failure
+        return made
 
     def _advice(self, creator: Callable[..., Any]) -> str:
         """Name the key of `env.kwargs` that the env's constructor does not take, if there is one."""

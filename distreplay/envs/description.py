@@ -9,10 +9,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from distreplay.core.actions import ActionParts
+from distreplay.core.errors import InputError
 from distreplay.core.scorer import SUCCESS_KEYS, Scorer
 from distreplay.core.spaces import Space
 from distreplay.envs.action_mask import DEFAULT_KEY, find_mask, mask_paths
 from distreplay.envs.build import EnvFactory, has_method
+from distreplay.envs.exclusive import OnlyInstance
 from distreplay.envs.games.scorer import GameScorer
 from distreplay.envs.mask_methods import mask_method, team_mask_method, vector_mask_method
 from distreplay.envs.opening import open_envs
@@ -42,6 +44,7 @@ class EnvDescription:
     step_limit: int | None  # the most steps of the agent in an episode, where that is known
     stagger_span: int | None  # the steps over which first time-outs can be spread, if they can
     as_built: Mapping[str, np.ndarray | None]  # the numbers with which each scheduled attribute is built
+    only: OnlyInstance | None = None  # of an exclusive env
 
     @classmethod
     def of(cls, factory: EnvFactory, envs: Stepper) -> "EnvDescription":
@@ -75,7 +78,12 @@ class EnvDescription:
     def open(
         self, where: str, count: int, *, rendered: int = 0, info: Collection[str] | None = (), threads: int = 1
     ) -> Stepper:
-        """Build `count` envs or games. Their steps give what a score needs, and the named `info`, or with None all."""
+        """Build `count` envs or games. Their steps give what a score needs, and the named `info`, or with None all.
+
+        Of an exclusive env it returns the one instance, as that is.
+        """
+        if self.only:
+            return open_only(self.factory, self.only, self.is_team)
         keys = None if info is None else dict.fromkeys([*SUCCESS_KEYS, *info])
         return open_envs(
             self.factory, where, count, rendered=rendered, info=keys, threads=threads, is_team=self.is_team
@@ -105,6 +113,21 @@ def describe(factory: EnvFactory, where: str) -> EnvDescription:
     """Build one env to look at, and close it."""
     with closing(open_envs(factory, where, 1)) as envs:
         return EnvDescription.of(factory, envs)
+
+
+def open_only(factory: EnvFactory, only: OnlyInstance, is_team: bool = False) -> Stepper:
+    """Return this process's instance of an exclusive env, and build it if there is none."""
+    options = {"rendered": only.rendered, "threads": only.threads}
+    return only.get(partial(open_envs, factory, "exclusive", only.count, info=None, is_team=is_team, **options))
+
+
+def refuse_unnamed_masks(factory: EnvFactory) -> None:
+    """Masks that are found in an env are followed by building it again, which an exclusive one does not allow."""
+    if factory.settings.is_exclusive:
+        raise InputError(
+            f"{factory.spec.id} gives action masks, and is exclusive, so it cannot be built again to follow them. "
+            f"Set env.action_mask={DEFAULT_KEY}, or to false."
+        )
 
 
 def may_have_masks(factory: EnvFactory, action: Space) -> bool:

@@ -1,8 +1,10 @@
 """Building envs, with the stepper that their kind needs."""
 
 from collections.abc import Collection
+from contextlib import ExitStack
 
 from distreplay.envs.build import EnvFactory
+from distreplay.envs.exclusive import claim
 from distreplay.envs.failures import env_error
 from distreplay.envs.schedule import ramps_of
 from distreplay.envs.stepper import RepeatStepper, Stepper
@@ -26,12 +28,16 @@ def open_envs(
     Scheduled attributes are at their first levels.
     """
     env_id = factory.spec.id
-    try:
-        env = factory.vector(count, rendered, info, threads, is_team)
-    except Exception as error:
-        cause = error.__cause__ if isinstance(error, EnvFailed) else error
-        raise env_error(f"{env_id} ({where})", "while it was built", None, cause or error) from None
-    envs = _stepper(env, env_id, where)
+    with ExitStack() as held:
+        if factory.settings.exclusive:
+            held.enter_context(claim(factory.settings))
+        try:
+            env = factory.vector(count, rendered, info, threads, is_team)
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, EnvFailed) else error
+            raise env_error(f"{env_id} ({where})", "while it was built", None, cause or error) from None
+        envs = _stepper(env, env_id, where)
+        envs.closers.enter_context(held.pop_all())
     try:
         if factory.settings.schedule:
             envs.set_attributes(ramps_of(factory.settings.schedule))

@@ -1,6 +1,7 @@
 """Resetting and stepping a vector env in one way, whatever its autoreset mode. Only true transitions come out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ from distreplay.core.steps import IdleRewards, Leaves, Steps
 from distreplay.core.values import saturating
 from distreplay.envs.attributes import Attributes
 from distreplay.envs.failures import env_error
+from distreplay.envs.games.watchers import Reader
 from distreplay.envs.randomness import env_seed
 from distreplay.envs.schedule import Ramp
 from distreplay.envs.vector.base import CheckedVectorEnv, EnvFailed
@@ -40,6 +42,8 @@ class Stepper:
         self.games = np.arange(env.num_envs // env.team_size)
         self.obs: Leaves = {}
         self.info: Mapping[str, Any] = {}
+        self.user: object = None  # the loop that reset it last, where two take turns
+        self.closers = ExitStack()  # what is to be let go once the env is closed
         self._id = env_id
         self._where = where
         self._none = self.all[:0]
@@ -64,6 +68,12 @@ class Stepper:
             before(seed)
             self._reset_some(self.all[row : row + 1], seeds)
         return Begun(self.all[: len(seeds)], self.all[: len(seeds)])
+
+    def hand_to(self, user: object, whole_games: bool) -> None:
+        """Note whose episodes begin with the next `reset`, and whether that one plays games out past a lost life."""
+        self.user = user
+        if isinstance(self.env.tallies, Reader):
+            self.env.tallies.set_whole_games(whole_games)
 
     def choosing(self, rows: np.ndarray) -> np.ndarray:
         """Return those of `rows` that need a new action. The others are inside a repeat."""
@@ -162,7 +172,8 @@ class Stepper:
             saturating.reset(before)
 
     def close(self) -> None:
-        self.env.close()
+        with self.closers:
+            self.env.close()
 
     def _step(self, actions: np.ndarray, rows: np.ndarray, acting: np.ndarray) -> Any:
         return self.env.step(actions, None if rows is self.all else rows)

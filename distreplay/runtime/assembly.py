@@ -14,8 +14,9 @@ from distreplay.collecting.beside import LiveWeights, UnwrittenSteps
 from distreplay.collecting.course import Course
 from distreplay.collecting.env_loop import EnvLoop
 from distreplay.collecting.random_actions import RandomActions
-from distreplay.collecting.settings import WorkerSettings
+from distreplay.collecting.settings import EvalSettings, WorkerSettings
 from distreplay.collecting.streams import Streams, seed_all
+from distreplay.collecting.turns import Turns
 from distreplay.collecting.worker import RolloutWorker
 from distreplay.core.rpc import ActorHandle
 from distreplay.envs.description import EnvDescription
@@ -47,6 +48,7 @@ def make_worker(
     index: int = 0,
     life: int = 0,
     env_steps: int = 0,
+    eval_max_steps: int = EvalSettings.max_steps,
     reward: RewardPlan | None = None,
     labellers: Sequence[ActorHandle] = (),
     track: Sequence[str] = (),
@@ -106,7 +108,9 @@ def make_worker(
         device=actor.device,
         stagger=settings.staggers,
     )
-    course = Course(envs, env.factory.settings) if env.factory.settings.schedule else None
+    course = Course(envs, env.factory.settings) if env.factory.settings.schedule or env.only else None
+    limit = env.stagger_span or env.step_limit
+    most_steps = 2 * (limit + 1) * env.factory.settings.action_repeat if limit else eval_max_steps
     with streams:
         if course:
             course.set(env_steps)
@@ -121,6 +125,7 @@ def make_worker(
         streams=streams,
         threads=settings.threads,
         course=course,
+        turns=Turns(loop, most_steps, rng) if env.only else None,
         live_weights=LiveWeights(learner, actor) if learner else None,
         unwritten=UnwrittenSteps(router.handles[0]) if on_ray and own_shard is not None else None,
     )

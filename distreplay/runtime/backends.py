@@ -2,18 +2,21 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Protocol
 
+from distreplay.checks.exclusive import Keeper, LocalKeeper
 from distreplay.config.schema import Config
 from distreplay.core.errors import InputError
 from distreplay.core.rpc import Answered, Reply, T
 from distreplay.runtime.host import HostHandle, SerialHandle
 from distreplay.runtime.jobs.packaging import runtime_env
 from distreplay.runtime.needs import Needs
+from distreplay.runtime.process_needs import ProcessNeeds
 from distreplay.runtime.ray.forkserver import fork_server_for
 from distreplay.runtime.ray.joining import join, session
+from distreplay.runtime.ray.keeper import RayKeeper, keeping_role
 from distreplay.runtime.ray.local_cluster import LocalCluster, object_store_size
 from distreplay.runtime.ray.node_health import NodeHealth
 from distreplay.runtime.ray.placement import compare, demands, nodes_of, require_gpus, scales_up
@@ -41,20 +44,35 @@ class Backend(Protocol):
 
 
 @contextlib.contextmanager
-def opener(config: Config) -> Iterator[Callable[[Needs], Backend]]:
-    """Yield the function that opens the backend, and close that afterwards.
+def opener(config: Config) -> Iterator["Opener"]:
+    """Yield what opens the backend, and close that afterwards.
 
     Enter it before the run's checks, so that the fork server imports torch while they run.
     """
     with contextlib.ExitStack() as stack:
-        python = stack.enter_context(fork_server_for(config))
+        yield Opener(config, stack.enter_context(fork_server_for(config)), stack)
 
-        def open_backend(needs: Needs) -> Backend:
-            backend: Backend = Serial(needs) if config.runtime.mode == "serial" else OnRay(needs, python)
-            stack.callback(backend.close)
-            return backend
 
-        yield open_backend
+class Opener:
+    """`keeper` is the process in which the checks build an exclusive env. For that, Ray starts before them."""
+
+    def __init__(self, config: Config, python: str | None, stack: contextlib.ExitStack) -> None:
+        self._python = python
+        self._stack = stack
+        self._early: OnRay | None = None
+        self.keeper: Keeper = LocalKeeper(for_a_run=True)
+        if config.env.is_exclusive and config.runtime.mode != "serial":
+            self._early = stack.enter_context(contextlib.closing(OnRay(ProcessNeeds(config), python)))
+            self.keeper = self._early.start_keeper(keeping_role(config))
+        stack.callback(self.keeper.close)
+
+    def open(self, needs: Needs) -> Backend:
+        if self._early:
+            self._early.fit(needs)
+            return self._early
+        backend: Backend = Serial(needs) if needs.config.runtime.mode == "serial" else OnRay(needs, self._python)
+        self._stack.callback(backend.close)
+        return backend
 
 
 class Serial:
@@ -84,8 +102,9 @@ class OnRay:
 
     remote = True
 
-    def __init__(self, needs: Needs, python: str | None = None) -> None:
-        self._needs, config = needs, needs.setup.config
+    def __init__(self, needs: ProcessNeeds, python: str | None = None) -> None:
+        config = needs.config
+        self._keeper: RayKeeper | None = None
         address, self._private = config.runtime.address, None
         self._borrowed = session() is not None
         self._code = config.run.code
@@ -104,23 +123,39 @@ class OnRay:
         nodes = nodes_of(ray.nodes())
         self.on_cluster = address is not None or len(nodes) > 1 or scales_up(nodes)
         self.nodes = NodeHealth(ray.nodes if self.on_cluster else None)
+        try:
+            self.fit(needs)
+        except InputError:
+            self.close()
+            raise
+
+    def fit(self, needs: ProcessNeeds) -> None:
+        """Work out what each role asks for, and refuse a run that the nodes cannot hold."""
+        import ray
+
+        config = needs.config
+        nodes = nodes_of(ray.nodes())
+        self._needs = needs
         self._demands = demands(needs, nodes, self.on_cluster)
         self.learner_device = config.learner.device
         if "GPU" not in self._demands["learner"].resources and not needs.needs_gpu:
             self.learner_device = "cpu"  # a GPU that Ray has not handed over may be someone else's
         elif self.on_cluster and needs.needs_gpu:
             self.learner_device = "cuda"
-        try:
-            self.lack = compare(needs, nodes, ray.get_runtime_context().gcs_address) if self.on_cluster else None
-            if not self.on_cluster:
-                require_gpus(needs, nodes)
-        except InputError:
-            self.close()
-            raise
+        self.lack = compare(needs, nodes, ray.get_runtime_context().gcs_address) if self.on_cluster else None
+        if not self.on_cluster:
+            require_gpus(needs, nodes)
+
+    def start_keeper(self, role: Role) -> RayKeeper:
+        """Start the process of a role's first actor ahead of the run."""
+        self._keeper = RayKeeper(role, self.spawn(role, replacement=False))
+        return self._keeper
 
     def spawn(self, role: Role, replacement: bool) -> HostHandle[Any]:
         from distreplay.runtime.ray.actor_handles import spawn
 
+        if self._keeper and role is self._keeper.role and (kept := self._keeper.hand_over()):
+            return kept
         demand = self._demands[role]
         if role is Role.INGEST:  # `ingest.host`, the certificate and the run's folder are of the driver's machine
             demand = replace(demand, labels={"ray.io/node-id": self._driver_node})

@@ -12,6 +12,7 @@ import psutil
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.mirrored import run_folder
 from distreplay.checkpoint.store import Checkpoint, NoWholeCheckpoint
+from distreplay.checks.exclusive import Keeper
 from distreplay.checks.preflight import Setup, prepare
 from distreplay.config.reader import read_config
 from distreplay.config.schema import Config
@@ -49,9 +50,9 @@ def process_start() -> float:
     return time.monotonic() - min(max(time.time() - psutil.Process().create_time(), 0), 30)
 
 
-def check(config: Config, here: bool = True) -> Needs:
+def check(config: Config, here: bool = True, keeper: Keeper | None = None) -> Needs:
     """Make a new run's checks that need no Ray. With `here` false, this machine's memory and GPUs are left out."""
-    setup = _prepare(config)
+    setup = _prepare(config, None, keeper)
     if config.demos:
         setup = replace(setup, replay=check_demos(config.demos, setup.replay, setup))
     _warn_if_too_short(config)
@@ -76,10 +77,11 @@ def train(
                 return _resume(config, folder, start, paths_of(config), same_task)
         if config.run.dir:
             folder.refuse_if_taken()
-        with opener(config) as open_backend:
+        config = config.resolved()
+        with opener(config) as backends:
             with signals.interruptible():
-                needs = check(config.resolved())
-            backend = open_backend(needs)
+                needs = check(config, keeper=backends.keeper)
+            backend = backends.open(needs)
             with folder if config.run.dir or resume else RunFolder.fresh(folder.path) as folder:
                 folder.refuse_if_taken()
                 return run(needs, backend, folder, folder.open_checkpoints(), None, start)
@@ -108,26 +110,27 @@ def _resume(config: Config, folder: RunFolder, start: Start, named: Collection[s
     stored = read_config(Config, folder.config)
     config = config.resolved(stored)
     checkpoints = folder.open_checkpoints()
-    with start.signals.interruptible():
-        try:
-            last = checkpoints.newest()
-        except NoWholeCheckpoint as error:
-            raise InputError(f"{error}\n{new_run_advice(_prepare(config, folder), folder)}") from None
-        if last and format_2.lacks_config(last):
-            config = with_ale_clipping(config)
-            stored = with_ale_clipping(stored)
-        if last:
-            needs = _check_resume(config, stored, last, folder, named, same_task)
-        else:
-            needs = _check_new_start(config, stored, folder, same_task)
-    if last is None:
-        print(f"{folder.name} has no checkpoint yet, so the run starts from its beginning.", flush=True)
-    elif _end_if_finished(config, folder, last, start):
-        return DONE
-    with start.signals.interruptible():
-        score_best_again(needs.setup, folder)
-    with opener(config) as open_backend:
-        return run(needs, open_backend(needs), folder, checkpoints, last, start)
+    with opener(config) as backends:
+        keeper = backends.keeper
+        with start.signals.interruptible():
+            try:
+                last = checkpoints.newest()
+            except NoWholeCheckpoint as error:
+                raise InputError(f"{error}\n{new_run_advice(_prepare(config, folder, keeper), folder)}") from None
+            if last and format_2.lacks_config(last):
+                config = with_ale_clipping(config)
+                stored = with_ale_clipping(stored)
+            if last:
+                needs = _check_resume(_prepare(config, folder, keeper), stored, last, folder, named, same_task)
+            else:
+                needs = _check_new_start(check(config, keeper=keeper), stored, folder, same_task)
+        if last is None:
+            print(f"{folder.name} has no checkpoint yet, so the run starts from its beginning.", flush=True)
+        elif _end_if_finished(config, folder, last, start):
+            return DONE
+        with start.signals.interruptible():
+            score_best_again(needs.setup, folder)
+        return run(needs, backends.open(needs), folder, checkpoints, last, start)
 
 
 def _end_if_finished(config: Config, folder: RunFolder, last: Checkpoint, start: Start) -> bool:
@@ -154,9 +157,9 @@ def _end_if_finished(config: Config, folder: RunFolder, last: Checkpoint, start:
 
 
 def _check_resume(
-    config: Config, stored: Config, last: Checkpoint, folder: RunFolder, named: Collection[str], same_task: bool
+    setup: Setup, stored: Config, last: Checkpoint, folder: RunFolder, named: Collection[str], same_task: bool
 ) -> Needs:
-    setup = _prepare(config, folder)
+    config = setup.config
     record = read_record(last, stored)
     refuse_any(refused_changes(setup, record, last, folder, named), setup, folder, record.config, same_task)
     if config.demos and lacks_demos(config, last):
@@ -170,9 +173,8 @@ def _check_resume(
     return _needs(replace(setup, replay=last.replay.with_frame_bytes(setup.replay)))
 
 
-def _check_new_start(config: Config, stored: Config, folder: RunFolder, same_task: bool) -> Needs:
+def _check_new_start(needs: Needs, stored: Config, folder: RunFolder, same_task: bool) -> Needs:
     """Check a run that has no checkpoint. It starts again, but keeps any best policy."""
-    needs = check(config)
     if progress := _progress_in_summary(folder):
         raise InputError(
             f"{folder.name} holds the results of {progress:,} steps, but no checkpoint to go on from. Starting again "
@@ -183,9 +185,9 @@ def _check_new_start(config: Config, stored: Config, folder: RunFolder, same_tas
     return needs
 
 
-def _prepare(config: Config, resumed: RunFolder | None = None) -> Setup:
+def _prepare(config: Config, resumed: RunFolder | None, keeper: Keeper | None) -> Setup:
     with GlobalRandom(config.run.seed):
-        return prepare(config, resumed)
+        return prepare(config, resumed, keeper)
 
 
 def _needs(setup: Setup, here: bool = True) -> Needs:

@@ -1,8 +1,8 @@
 """The CPUs, GPUs and memory that a run needs, and whether this machine has them."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from distreplay.agents.summary import BYTES_PER_PARAMETER
@@ -13,14 +13,16 @@ from distreplay.core.machine import format_bytes, free_memory, usable_cpus
 from distreplay.replay.frames.pages import memory_reserve
 from distreplay.replay.plan import BufferPlan
 from distreplay.runtime.advice import beside_advice
+from distreplay.runtime.process_needs import ProcessNeeds
 
 # Private memory of an idle process, rounded up. Networks, envs and batches come on top.
 TORCH_PROCESS_BYTES, SHARD_PROCESS_BYTES, RAY_BYTES = 300_000_000, 150_000_000, 500_000_000
 
 
-@dataclass(frozen=True)
-class Needs:
-    setup: Setup
+class Needs(ProcessNeeds):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup.config)
+        self.setup = setup
 
     @cached_property
     def replay(self) -> BufferPlan:
@@ -37,41 +39,6 @@ class Needs:
 
             on_gpu = torch.cuda.is_available() and torch.cuda.device_count() >= config.learner.count
         return replace(self.setup.replay, device="cuda" if on_gpu else "cpu")
-
-    @property
-    def learner_threads(self) -> int:
-        config = self.setup.config
-        if config.learner.threads or config.runtime.mode == "serial" or config.runtime.address:
-            return config.learner.threads or 1
-        of_workers = self.processes["worker"] * config.workers.threads
-        return min(max((usable_cpus() - of_workers - 1) // config.learner.count, 1), 8)
-
-    @property
-    def most_learner_threads(self) -> int:
-        """The threads that a lone learner on this machine's own Ray may try, as the workers often wait for it."""
-        config = self.setup.config
-        free = not (config.learner.threads or config.runtime.mode == "serial" or config.runtime.address)
-        return min(usable_cpus(), 8) if free and config.learner.count == 1 else self.learner_threads
-
-    @property
-    def counts(self) -> dict[str, int]:
-        """How many actors each role has, in the order in which they are placed on nodes."""
-        config = self.setup.config
-        return {
-            "learner": config.learner.count,
-            "shard": self.setup.replay.stores,
-            "labeller": config.reward.actors if config.reward else 0,
-            "evaluator": 0 if config.outside_only else config.eval.workers,
-            "ingest": 1 if config.ingest else 0,
-            "worker": config.workers.count,
-        }
-
-    @property
-    def processes(self) -> dict[str, int]:
-        """How many of those have a process of their own."""
-        config = self.setup.config
-        guests = {"shard": config.stores_on_learners, "worker": config.workers_on_learners}
-        return {role: max(count - guests.get(role, 0), 0) for role, count in self.counts.items()}
 
     def reserved_bytes(self, role: str) -> int:
         """The memory that one process of a role asks a cluster for: that of its shards when they are full."""
@@ -97,72 +64,6 @@ class Needs:
             return total
         growth = replay.capacity * min(replay.frame_bytes, replay.layout.frame_bytes - replay.frame_bytes)
         return int(total + growth) + memory_reserve(int(1.2 * (total + growth)))
-
-    @property
-    def labels_on_gpu(self) -> bool:
-        return self.setup.config.reward is not None and self.setup.config.reward.device == "cuda"
-
-    @property
-    def acts_on_gpu(self) -> bool:
-        return self.setup.config.workers.count > 0 and self.setup.config.workers.device != "cpu"
-
-    def threads(self, role: str) -> int:
-        return {"worker": self.setup.config.workers.threads, "learner": self.learner_threads}.get(role, 1)
-
-    @property
-    def cpus(self) -> int:
-        config = self.setup.config
-        if config.runtime.mode == "serial":
-            return self.learner_threads
-        return sum(count * self.threads(role) for role, count in self.processes.items())
-
-    @property
-    def needs_gpu(self) -> bool:
-        """Whether each learner must have one, for itself or for the envs in its process."""
-        config = self.setup.config
-        for_envs = config.learner.device == "auto" and config.workers.on_learner and self.acts_on_gpu
-        return config.learner.device.startswith("cuda") or for_envs
-
-    def gpu_shares(self, available: float, on_cluster: bool = True) -> dict[str, float]:
-        """Return how much of a GPU one actor of each role gets. Labellers share a lone learner's, if none is left.
-
-        With `workers.device`, workers and evaluators spread over the GPUs that are left, and over all if none is.
-        """
-        learner = self.setup.config.learner
-        each = float(self.needs_gpu or (learner.device == "auto" and available >= learner.count))
-        if ":" in learner.device and not on_cluster:  # `cuda:N` picks among all of this machine's
-            each = available
-        if self.acts_on_gpu:
-            return self._shares_with_workers(each, available)
-        if not self.labels_on_gpu:
-            return {"learner": each}
-        shared = learner.count == 1 and each > 0 and available <= each
-        share = 1000 // (self.counts["labeller"] + shared) / 1000
-        return {"learner": share if shared else each, "labeller": share}
-
-    def _shares_with_workers(self, of_learner: float, available: float) -> dict[str, float]:
-        roles = ["worker", "evaluator", *(["labeller"] if self.labels_on_gpu else [])]
-        others = max(sum(self.processes[role] for role in roles), 1)
-        learners = self.counts["learner"] if of_learner else 0
-        of_learner = min(of_learner, 1.0)
-        room = 1000  # thousandths of each GPU that the others spread over
-        gpus = max(int(available) - learners, 0)
-        if not gpus and learners:  # with more than half of a GPU each, no two learners get the same
-            of_learner = 0.501
-            room = 499
-            gpus = learners
-        each = max(room // math.ceil(others / max(gpus, 1)), 1) / 1000
-        return {"learner": of_learner, **dict.fromkeys(roles, each)}
-
-    @property
-    def gpus(self) -> int:
-        """The fewest GPUs on which the run can start."""
-        return math.ceil(self.gpus_for(self.gpu_shares(0)) - 1e-6)
-
-    def gpus_for(self, shares: Mapping[str, float]) -> float:
-        """The GPUs that these shares of each role add up to. No two of more than half a GPU fit on one."""
-        total = sum(share * self.processes[role] for role, share in shares.items())
-        return max(total, sum(self.processes[role] for role, share in shares.items() if share > 0.5))
 
     @property
     def process_bytes(self) -> int:

@@ -52,6 +52,12 @@ CASES = {
     "`workers.stagger: true` | an env with no known time limit, or one that resets itself": (
         "env.vector=true workers.stagger=true"
     ),
+    "`env.exclusive` | several workers or evaluators": "env.exclusive=true eval.workers=2",
+    "`env.exclusive` | `workers.envs` above 1, on a plain env or a team": "env.exclusive=true workers.envs=2",
+    "`env.exclusive` | outside actors alone": f"env.exclusive=true {OUTSIDE}",
+    "`env.exclusive` | `eval.env` beyond its `schedule`": "env.exclusive=true eval.env.max_episode_steps=9",
+    "`env.exclusive` | the env's own goal functions": "env.exclusive=true replay.hindsight={}",
+    "`env.exclusive` | a learned `reward` with no `reward.image`": f"env.exclusive=true {REWARD}",
     "`env.spaces` | workers": SPACES,
     "`env.spaces` | `env` settings that build or wrap an env": f"{SPACES} {OUTSIDE} env.frame_stack=2",
     "`replay.hindsight` | `env.spaces` and no `replay.hindsight.compute_reward`": (

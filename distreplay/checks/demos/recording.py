@@ -44,7 +44,7 @@ def wrappers_change_rewards(setup: Setup) -> bool:
         return True
     if _reward_wrappers(setup):
         return True
-    if not setup.config.workers.count or not setup.env.may_hide_scores or setup.env.is_team:
+    if not setup.config.takes_trial_steps or not setup.env.may_hide_scores or setup.env.is_team:
         return False
     env = replace(setup.env, factory=setup.factory.with_options(reward=None))
     with closing(env.open(WHERE, 1)) as envs:
@@ -62,7 +62,7 @@ def wrappers_change_rewards(setup: Setup) -> bool:
 
 def _reward_wrappers(setup: Setup) -> list[NamedWrapper]:
     """The `RewardWrapper`s of a plain env, also inside a factory. The env is built, and neither reset nor stepped."""
-    if not setup.env.has_wrappers:
+    if not setup.env.has_wrappers or setup.env.only:
         return []
     with closing(setup.env.open(WHERE, 1)) as envs:
         found = [layer for layer in layers(envs.env.first) if isinstance(layer, gymnasium.RewardWrapper)]

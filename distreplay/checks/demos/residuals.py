@@ -20,7 +20,7 @@ TOLERANCE = 1e-3
 
 def trial_residuals(setup: Setup, env: EnvDescription, judge: GoalJudge, obs: Space) -> np.ndarray | None:
     """Return the residuals of some random steps, or None if the run may take none or the function fails on them."""
-    if not setup.config.workers.count or env.is_team or setup.reward:
+    if not setup.config.takes_trial_steps or env.is_team or setup.reward:
         return None
     with closing(env.open(WHERE, 1, info=None)) as envs:
         adder = EpisodeAdder(obs, env.action, len(envs.all), lambda row: of_env(envs.info, row))

@@ -126,7 +126,7 @@ def _goal_functions(setup: Setup, obs: Space) -> Hindsight | None:
     if settings is None:
         settings = HindsightSettings()
         has_goals = {settings.achieved_key, settings.desired_key} <= obs.leaves.keys()
-        if not has_goals or not env.goal_functions & {"compute_reward", "compute_rewards"}:
+        if not has_goals or config.env.is_exclusive or not env.goal_functions & {"compute_reward", "compute_rewards"}:
             return None
     if not config.workers.count:  # the env may be hardware, which no check may move
         env = replace(env, factory=StillFactory(env.factory.settings))

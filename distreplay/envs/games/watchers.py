@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from distreplay.core.readings import LIMIT
-from distreplay.core.tally import TALLY, ReadTallies, speak_of_lives
+from distreplay.core.tally import TALLY, speak_of_lives
 from distreplay.core.values import BadValue, as_shape
 from distreplay.envs.checked import layers, own_wrappers
 from distreplay.envs.games.interception import intercept
@@ -38,7 +38,7 @@ class Watcher:
         self._stack = stack
         self._inner = inner
         self._outer = stack[-1]
-        self._whole_games = whole_games
+        self.whole_games = whole_games
         self._score = math.nan  # until the first step, as a wrapper may go around `step`
         self._is_new = True
         self._over = True
@@ -64,7 +64,7 @@ class Watcher:
 
     def _begin_episode(self, **arguments: Any) -> Any:
         has_seed = arguments.get("seed") is not None
-        self._may_hold = self._whole_games and not has_seed
+        self._may_hold = self.whole_games and not has_seed
         result = self._reset_wrappers(arguments)
         if not has_seed or self._restarted or self._over:
             return result
@@ -215,8 +215,18 @@ def team_layers(env: Any) -> list[Any]:
     return [*team_layers(inner), env] if hasattr(inner, "possible_agents") and hasattr(inner, "unwrapped") else [env]
 
 
-def reader(watchers: Sequence[Watcher]) -> ReadTallies:
-    return lambda games: np.array([watchers[game].tally() for game in games.tolist()], TALLY)
+class Reader:
+    """The `ReadTallies` of some games, which each have a watcher."""
+
+    def __init__(self, watchers: Sequence[Watcher]) -> None:
+        self._watchers = watchers
+
+    def __call__(self, games: np.ndarray) -> np.ndarray:
+        return np.array([self._watchers[game].tally() for game in games.tolist()], TALLY)
+
+    def set_whole_games(self, whole_games: bool) -> None:
+        for watcher in self._watchers:
+            watcher.whole_games = whole_games
 
 
 def _sound(reward: Any) -> float:

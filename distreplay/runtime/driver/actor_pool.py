@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, Generic
 
-from distreplay.core.errors import ActorLost, NodeLost
+from distreplay.core.errors import ActorLost, NodeLost, RunError
 from distreplay.core.rpc import Answered, P, Reply, T
 from distreplay.replay.storage.shard import Shard
 from distreplay.runtime.backends import Backend
@@ -109,6 +109,8 @@ class ActorPool:
         guests += self.workers[: self._config.workers_on_learners]
         for guest in guests:
             guest.move_in(self.learners[guest.index % len(self.learners)])
+        if self._config.takes_turns:
+            self.evaluators[0].move_in(self.workers[0].owner)
         self.supervisor = Supervisor(self._config, self.actors, backend.on_cluster)
         self.frozen = SharedWeights(backend.put)
         self.stats: list[dict[str, Any] | None] = [None] * len(self.shards)  # the latest from each shard
@@ -162,6 +164,16 @@ class ActorPool:
         lost = nodes.lost(here | {node for node in actor.deaths if node})
         on_its_way = any(other.node is None and nodes.any_died_since(other.born) for other in fallen)
         excused |= isinstance(error, NodeLost) or bool(here & lost) or on_its_way
+        if (
+            isinstance(error, NodeLost)
+            and self._config.env.exclusive
+            and (self.workers or self.evaluators)[0] in fallen
+        ):
+            self.supervisor.give_up(fallen)
+            raise RunError(
+                f"{actor.name.capitalize()} was lost. {error} Its exclusive env may live on there, so no other is "
+                "built. Resume the run once it is gone."
+            )
         self.supervisor.lost(actor, time.monotonic(), str(error), excused, lost)
         log.warning("%s was lost, and is being restarted. %s", actor.name.capitalize(), error)
         self._counters.restarts[actor.role.value] = self._counters.restarts.get(actor.role, 0) + 1

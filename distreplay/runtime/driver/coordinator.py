@@ -183,19 +183,23 @@ class Coordinator:
             taking = self._supervisor.started and self._training.scheduler.collecting and not stopping
             self._outside.step(self._training, taking)
         if self._testing:
-            self._evals.dispatch(self._pool.evaluators)
+            self._dispatch()
         elif self._supervisor.started and not stopping:
             # In one process an evaluation goes first, or its duration would decide how far training gets meanwhile.
             self._training.stall = checkpointer.stall(now)
-            if self._pool.backend.remote or not self._evals.busy:
+            if self._pool.backend.remote or not self._evals.busy or not self._training.lets_evaluate:
                 self._training.step(now)
-            self._evals.dispatch(self._pool.evaluators)
+            self._dispatch()
             if checkpointer.due:
                 checkpointer.request()
         elif self._supervisor.loaded and not stopping:
             if checkpointer.error:
                 self._fail(RunError(f"The run cannot start without its first checkpoint: {checkpointer.error}"))
             checkpointer.request()
+
+    def _dispatch(self) -> None:
+        if self._training.lets_evaluate:
+            self._evals.dispatch(self._pool.evaluators)
 
     def _report(self) -> None:
         pool, training, reporter = self._pool, self._training, self._reporter

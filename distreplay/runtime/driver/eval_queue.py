@@ -23,6 +23,7 @@ CLIP_FRAMES, CLIP_SIDE = 200, 128
 SLICE_SECONDS = 1.0  # of one call to an evaluator, so that a hung env can be told from a long evaluation
 MAX_WAITING, MAX_WAIT_SECONDS = 16, 60.0  # past either, the oldest snapshot gives way to newer ones
 FALLING_BEHIND = "evaluations are falling behind. Raise eval.workers or eval.every_steps"
+AWAITS_TURN = "a newer one is due before the exclusive env has finished its episodes. Raise eval.every_steps"
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +76,8 @@ class EvalQueue:
 
     def add(self, step: int, snapshot: Snapshot, final: bool = False) -> None:
         self.next_step = (step // self._config.eval.every_steps + 1) * self._config.eval.every_steps
+        for waiting in self._waiting() if self._config.takes_turns else ():
+            self._skip(waiting, AWAITS_TURN)
         if not self._config.outside_only:
             self.pending.append(Evaluation(step, snapshot, final))
         elif final:
@@ -84,8 +87,8 @@ class EvalQueue:
                 self.add_score(step, score, final)
             else:
                 self.scored_final = not self.pending  # or else the driver asks again, once those are recorded
-        if len(waiting := self._waiting()) > MAX_WAITING and not self._config.offline:
-            self._skip(waiting[0], FALLING_BEHIND)
+        if len(queued := self._waiting()) > MAX_WAITING and not self._config.offline:
+            self._skip(queued[0], FALLING_BEHIND)
 
     def add_score(self, step: int, score: Score, final: bool = False, later: LaterEpisodes | None = None) -> None:
         """Queue a score that outside actors have given."""

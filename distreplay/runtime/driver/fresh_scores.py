@@ -106,6 +106,8 @@ class FreshScores:
         seeds = self._seeds.spawn(1)[0].generate_state(self._wanted).tolist()
         episodes = self._config.eval.episodes
         size = episodes * math.ceil(self._wanted / (MOST_BATCHES * episodes))
+        if self._config.takes_turns:  # all of its envs step, however few of them play
+            size = max(size, self._config.workers.envs)
         batches = deque(seeds[first : first + size] for first in range(0, len(seeds), size))
         self.series = Series(weights, row, is_test, from_actors, batches)
 

@@ -115,6 +115,7 @@ class Provisioner:
                     index=index,
                     life=life,
                     env_steps=self._counters.env_steps,
+                    eval_max_steps=config.eval.max_steps,
                     reward=setup.reward,
                     labellers=[labeller.handle for labeller in pool.labellers],
                     track=config.run.track,

@@ -42,7 +42,7 @@ class Supervisor(Generic[A]):
         self._start_limit = config.workers.start_limit
         self.env_counts = {
             Role.WORKER: config.workers.envs,
-            Role.EVALUATOR: min(config.eval.envs, config.eval.episodes),
+            Role.EVALUATOR: config.workers.envs if config.takes_turns else min(config.eval.envs, config.eval.episodes),
         }
         self._actors, self._on_cluster = actors, on_cluster
         self._of = {role: [actor for actor in actors if actor.role is role] for role in Role}
@@ -141,8 +141,7 @@ class Supervisor(Generic[A]):
         if not excused:
             actor.deaths = [node for node in actor.deaths if node not in lost_nodes] + [actor.node]
         if (early and not excused) or len(actor.deaths) > self._max_restarts or actor.state is ActorState.FAILED:
-            for other in fallen:
-                self._move(other, Transition.FAIL, Action.DROP)
+            self.give_up(fallen)
             often = f"{len(actor.deaths)} times in a row, and run.max_restarts is {self._max_restarts}. The last time"
             raise RunError(
                 f"{actor.name.capitalize()} died {'while the run was starting' if early else often}: {cause}"
@@ -151,6 +150,11 @@ class Supervisor(Generic[A]):
             self.loaded = False
             fallen += [other for other in (*self._learners, *self._of[Role.WORKER]) if other.callable]
         self.respawn(fallen, now)
+
+    def give_up(self, actors: Sequence[A]) -> None:
+        """Drop actors that are not to be replaced."""
+        for actor in actors:
+            self._move(actor, Transition.FAIL, Action.DROP)
 
     def respawn(self, actors: Sequence[A], now: float) -> None:
         """Give the actors new processes. A guest gets its place with its owner, and not by itself."""
@@ -244,8 +248,9 @@ class Supervisor(Generic[A]):
 
     @staticmethod
     def _called_nearby(actor: A) -> list[A]:
-        """The actors in its own process that it calls."""
-        called = {Role.LEARNER: [Role.SHARD], Role.WORKER: [Role.SHARD, Role.LEARNER]}.get(actor.role, [])
+        """The actors in its own process that it calls, and an evaluator, which may reset their env as it is created."""
+        of_worker = [Role.SHARD, Role.LEARNER, Role.EVALUATOR]
+        called = {Role.LEARNER: [Role.SHARD], Role.WORKER: of_worker}.get(actor.role, [])
         return [other for other in actor.household if other.role in called]
 
     def _load(self) -> None:

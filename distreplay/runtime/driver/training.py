@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -62,6 +63,7 @@ class Training:
         self._publishes_for_evaluations = setup.config.all_act_with_live_weights
         self._of_lost_learner = False  # whether the snapshot is of a learner that has been replaced since
         self._named_at = 0  # the count of steps set aside, when an absurd reading was last named
+        self._at_break = True  # as the worker of an exclusive env last said
         self._starved_since: float | None = None
         self.stall: str | None = None  # why no steps are leased, if the journal is the cause
         self.backlogged_at = -math.inf  # when a worker last took no step, as too many of its pushes were unacknowledged
@@ -70,6 +72,7 @@ class Training:
     def start(self, actor: ManagedActor) -> None:
         if actor.role is Role.WORKER:
             self.scheduler.add_worker(actor.index)
+            self._at_break = True
         elif actor is self._pool.learner:
             if self._pool.frozen.arrays is None:
                 actor.send(self._pool.frozen.hold, LearnerRole.frozen_weights)
@@ -95,8 +98,11 @@ class Training:
         if self._pool.learner.running and not any(worker.state is ActorState.CREATING for worker in beside):
             self._lease_updates(now)
         all_beside_run = len(beside) < 2 or all(worker.running for worker in beside)
-        if self.snapshot and self._pool.supervisor.has_replay and all_beside_run and not self.stall:
+        is_held_up = self.stall or (self._at_break and self._owes_turn(self._counters.env_steps))
+        if self.snapshot and self._pool.supervisor.has_replay and all_beside_run and not is_held_up:
             for index, lease in self.scheduler.lease_steps(now):
+                if self._owes_turn(lease.first_step):
+                    lease = replace(lease, yields=True)
                 worker = self._pool.workers[index]
                 new = None if worker.is_guest or self._given.get(worker) is self.snapshot else self.snapshot
                 self._given[worker] = self.snapshot
@@ -132,6 +138,19 @@ class Training:
         learner = self._pool.learner
         idle = learner.running and not scheduler.update_leases and self._publishing not in learner.calls
         return idle and scheduler.updates_allowed() <= 0 and not self._unpublished and not self._of_lost_learner
+
+    @property
+    def lets_evaluate(self) -> bool:
+        """Whether an evaluation may begin. On an exclusive env, the worker must be idle, and at a break or done."""
+        if not self._config.takes_turns:
+            return True
+        worker = self._pool.workers[0]
+        is_idle = worker.running and not self.scheduler.leased
+        return worker.state is ActorState.FAILED or (is_idle and (self._at_break or not self.scheduler.collecting))
+
+    def _owes_turn(self, env_steps: int) -> bool:
+        """Whether an evaluation has, or at that count will wait for, the worker's exclusive env."""
+        return self._config.takes_turns and (self._evals.busy or self._evaluation_is_due(env_steps))
 
     def schedules(self) -> dict[str, float]:
         """The present values of what changes over a run, by their TensorBoard names."""
@@ -204,6 +223,7 @@ class Training:
 
     def _collected(self, worker: ManagedActor, result: RolloutResult) -> None:
         self.scheduler.collected(worker.index, result, time.monotonic())
+        self._at_break = result.at_break
         if result.steps:
             worker.has_stepped = True
         self._report(worker, result)

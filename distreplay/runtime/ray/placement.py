@@ -8,7 +8,7 @@ from typing import Any
 from distreplay.config.sections import RoleResources
 from distreplay.core.errors import InputError
 from distreplay.core.machine import format_bytes
-from distreplay.runtime.needs import Needs
+from distreplay.runtime.process_needs import ProcessNeeds
 
 # Labels of nodes.
 MARKET = "ray.io/market-type"
@@ -61,9 +61,9 @@ def scales_up(nodes: Sequence[Node]) -> bool:
     return any(node.labels.get(AUTOSCALING) == "true" for node in nodes)
 
 
-def demands(needs: Needs, nodes: Sequence[Node], on_cluster: bool = True) -> dict[str, Demand]:
+def demands(needs: ProcessNeeds, nodes: Sequence[Node], on_cluster: bool = True) -> dict[str, Demand]:
     """Return what one actor of each role asks for. On one machine that is only GPUs, as the actors share its cores."""
-    config = needs.setup.config
+    config = needs.config
     gpus = needs.gpu_shares(sum(node.resources.get("GPU", 0) for node in nodes), on_cluster)
     found = {}
     for role in needs.counts:
@@ -83,11 +83,11 @@ def demands(needs: Needs, nodes: Sequence[Node], on_cluster: bool = True) -> dic
     return found
 
 
-def compare(needs: Needs, nodes: Sequence[Node], address: str) -> str | None:
+def compare(needs: ProcessNeeds, nodes: Sequence[Node], address: str) -> str | None:
     """Return None if the run fits. If not, say what a cluster that scales up still lacks, and refuse any other."""
     if (found := _shortfall(needs, nodes, f"the cluster at {address}")) is None:
         return None
-    if needs.setup.config.runtime.wait_for_nodes or scales_up(nodes):
+    if needs.config.runtime.wait_for_nodes or scales_up(nodes):
         return found[0]
     raise InputError(
         f"{found[0]} {found[1]}, or add nodes. If the cluster scales up, set runtime.wait_for_nodes=true, or label "
@@ -95,9 +95,9 @@ def compare(needs: Needs, nodes: Sequence[Node], address: str) -> str | None:
     )
 
 
-def require_gpus(needs: Needs, nodes: Sequence[Node]) -> None:
+def require_gpus(needs: ProcessNeeds, nodes: Sequence[Node]) -> None:
     """Refuse a run on one machine that needs more GPUs than it has."""
-    device = needs.setup.config.learner.device
+    device = needs.config.learner.device
     wanted = demands(needs, nodes, on_cluster=False)
     if needs.labels_on_gpu and device.partition(":")[2] not in ("", "0"):
         raise InputError(f"learner.device is {device}, but with reward.device=cuda Ray deals the GPUs out. Write cuda.")
@@ -112,14 +112,14 @@ def require_gpus(needs: Needs, nodes: Sequence[Node]) -> None:
         )
 
 
-def _total(needs: Needs, wanted: Mapping[str, Demand], name: str) -> float:
+def _total(needs: ProcessNeeds, wanted: Mapping[str, Demand], name: str) -> float:
     amounts = {role: demand.resources.get(name, 0) for role, demand in wanted.items()}
     if name == "GPU":
         return needs.gpus_for(amounts)
     return sum(amounts[role] * count for role, count in needs.processes.items())
 
 
-def _shortfall(needs: Needs, nodes: Sequence[Node], where: str) -> tuple[str, str] | None:
+def _shortfall(needs: ProcessNeeds, nodes: Sequence[Node], where: str) -> tuple[str, str] | None:
     """Place the actors in the order in which they start. If they do not fit, return why and what to change."""
     wanted = demands(needs, nodes)
     for name in ("GPU", "CPU"):
@@ -146,8 +146,8 @@ def _shortfall(needs: Needs, nodes: Sequence[Node], where: str) -> tuple[str, st
     return None
 
 
-def _way_out(needs: Needs, role: str) -> str:
-    if role == "learner" and needs.setup.config.replay.on_learner:
+def _way_out(needs: ProcessNeeds, role: str) -> str:
+    if role == "learner" and needs.config.replay.on_learner:
         return "Lower replay.capacity, learner.count or learner.threads, or change runtime.resources.learner"
     return _WAYS_OUT.get(role, f"Change runtime.resources.{role}")
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checks.preflight import Setup
 from distreplay.config.schema import Config
-from distreplay.core.errors import CorruptError
+from distreplay.core.errors import CorruptError, InputError
 from distreplay.core.files import copy_aside, exists, read_bytes, replace_file
 from distreplay.core.snapshot import Snapshot, Weights
 from distreplay.core.weights import META_KEY, pack_weights, read_agent, unpack_safetensors
@@ -34,6 +34,8 @@ def score_best_again(setup: Setup, folder: RunFolder) -> None:
     stored, metadata = unpack_safetensors(file, META_KEY)
     if "checksum" in metadata:  # which came with these scores
         return
+    if setup.env.only:
+        raise InputError("The best policy must be scored again on a spare env. Resume once without env.exclusive.")
     from distreplay.collecting.evaluator import Evaluator  # which loads torch, as a driver otherwise does not
 
     with closing(Evaluator(setup.eval_env, setup.agent, setup.config.eval, setup.seed("evaluator"))) as evaluator:
