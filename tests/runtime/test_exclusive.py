@@ -124,6 +124,14 @@ def test_another_command_is_refused_while_one_has_the_env(tmp_path, monkeypatch)
     assert len(logged(tmp_path, "built")) == 2
 
 
+@pytest.mark.parametrize("env", ["Robot", "Simulator"])
+def test_init_builds_it_once_and_never_moves_it(tmp_path, monkeypatch, env):
+    monkeypatch.setenv("ONLY_FOLDER", str(tmp_path))
+    assert run_cli("init", f"tests.support.envs.only:{env}", "env.exclusive=true", cwd=tmp_path).returncode == 0
+    assert load_config(tmp_path / "config.yaml").env.exclusive
+    assert [len(logged(tmp_path, event)) for event in ("built", "closed", "reset", "step")] == [1, 1, 0, 0]
+
+
 def test_a_sweep_builds_none_itself_and_runs_one_at_a_time(tmp_path):
     overrides = settings("", words(tmp_path, "Robot"))[:-1]
     refused = run_cli("sweep", "pendulum_sac", *overrides, "--parallel", 2, cwd=tmp_path)
