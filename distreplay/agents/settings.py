@@ -237,8 +237,8 @@ class ActorCriticSettings(AgentSettings):
         if max(-leaf.low.min(), leaf.high.max()) >= NO_ACTION_BOUND:
             raise InputError(
                 f"agent.name is {self.name}, which squashes actions into their bounds, but the env's run "
-                f"from {leaf.low.min():g} to {leaf.high.max():g}. Give its action Box finite bounds, of the size that "
-                "real actions have."
+                f"from {leaf.low.min():g} to {leaf.high.max():g}. Set env.action_bounds to those of real actions, such "
+                "as [-1, 1]."
             )
 
 

@@ -39,6 +39,8 @@ class EnvLoop:
     An absurd reading in the leaves of `watched` never reaches the actor, which gets that env's last sound observation,
     and an absurd reward counts as 0. The adder's episode is cut before such a step, which counts in `set_aside`.
 
+    If the envs lose their last observations, the step at a time-out counts in the score, and is not recorded.
+
     An actor on a torch `device` gets the tensors that the envs gave there, in the place of their copies on the host.
 
     With `stagger`, the games that a `reset` begins time out one after another. Those that it cuts off have no outcome.
@@ -112,11 +114,13 @@ class EnvLoop:
         if most is not None and len(steps.envs) > most:
             self._surplus = steps.part(slice(most, None))
             steps = steps.part(slice(most))
-        if self._adder and len(steps.envs):
-            self._store(self._adder.add, steps)
         if np.count_nonzero(steps.ended):
             games = self.scorer.finished(self.envs.finished(steps), steps)
             self._finish(games, self.scorer.outcomes(games))
+            if self._adder and self.envs.env.loses_last_obs:
+                steps = self._without_time_outs(steps)
+        if self._adder and len(steps.envs):
+            self._store(self._adder.add, steps)
         return steps
 
     @property
@@ -251,6 +255,13 @@ class EnvLoop:
         else:
             self.envs.abandon(going_on)
         return steps.part(~dropped)
+
+    def _without_time_outs(self, steps: Steps) -> Steps:
+        """Cut the episodes that timed out before that step, as nothing is known to bootstrap it from."""
+        assert self._adder
+        timed_out = steps.ended & ~steps.terminated
+        self._adder.cut(steps.envs[timed_out])
+        return steps.part(~timed_out)
 
     def _sound_starts(self, rows: np.ndarray) -> np.ndarray:
         """Return those of `rows` and the unrecorded rows where an episode can begin. It resets others if it can."""

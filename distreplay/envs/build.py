@@ -65,7 +65,7 @@ class EnvFactory:
         self.settings = settings
         self.outer_layer = outer_layer
         self.whole_games = False
-        vector = settings.vector or settings.is_envpool
+        vector = settings.vector or settings.is_simulator
         find = find_vector_env if vector else find_env
         self.spec, self._modules = (stand_in(settings.spaces), []) if settings.spaces else find(settings.id)
         self.is_native = vector and self.spec.vector_entry_point is not None  # or else it runs as copies

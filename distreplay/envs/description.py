@@ -16,6 +16,7 @@ from distreplay.envs.action_mask import DEFAULT_KEY, find_mask, mask_paths
 from distreplay.envs.build import EnvFactory, has_method
 from distreplay.envs.exclusive import OnlyInstance
 from distreplay.envs.games.scorer import GameScorer
+from distreplay.envs.info_keys import MAY_LACK_FINAL_OBS
 from distreplay.envs.mask_methods import mask_method, team_mask_method, vector_mask_method
 from distreplay.envs.opening import open_envs
 from distreplay.envs.stagger import stagger_span
@@ -54,6 +55,12 @@ class EnvDescription:
         action = Space.of(env.single_action_space, "action")
         if key := factory.settings.action_mask:
             action = replace(action, action_mask=find_mask(obs, action, key, env.stacks, env.adds_mask))
+        step_limit = _step_limit(factory, env)
+        if env.metadata.get(MAY_LACK_FINAL_OBS) and step_limit is not None and step_limit <= 2:
+            raise InputError(
+                f"An episode of {factory.spec.id} has at most {step_limit} steps. The step at a time-out may be left "
+                "out, which would leave nothing to store. Raise env.max_episode_steps."
+            )
         return cls(
             factory=factory,
             obs=obs,
@@ -66,8 +73,8 @@ class EnvDescription:
             may_hide_scores=env.tallies is not None,
             shows_last_frames=env.shows_last_frames,
             autoreset=env.metadata["autoreset_mode"],
-            step_limit=_step_limit(factory),
-            stagger_span=stagger_span(env, factory.settings, _step_limit(factory)),
+            step_limit=step_limit,
+            stagger_span=stagger_span(env, factory.settings, step_limit),
             as_built={name: envs.attributes.as_built(name) for name in factory.settings.schedule or ()},
         )
 
@@ -155,9 +162,10 @@ def _has_mask_method(env: CheckedVectorEnv) -> bool:
     return mask_method(env.first, DEFAULT_KEY) is not None
 
 
-def _step_limit(factory: EnvFactory) -> int | None:
+def _step_limit(factory: EnvFactory, env: CheckedVectorEnv) -> int | None:
     settings = factory.settings
-    limit = settings.own_step_limit or (None if settings.atari else factory.spec.max_episode_steps)
+    own = env.first.get_wrapper_attr("max_episode_steps") if settings.has_adapter else factory.spec.max_episode_steps
+    limit = settings.own_step_limit or (None if settings.atari else own)
     if limit is None or settings.action_mask:  # a mask may cut every repeat down to one step
         return limit
     return -(-limit // settings.action_repeat)

@@ -6,6 +6,8 @@ from typing import Any
 
 # Where an env with same-step autoreset keeps last observations: in Gymnasium 1, before it, and in Stable-Baselines3.
 FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
+# True in the metadata of such an env that may give none. The steps at its time-outs are then left out.
+MAY_LACK_FINAL_OBS = "may_lack_final_obs"
 
 
 def final_key(info: Mapping[str, Any]) -> str | None:

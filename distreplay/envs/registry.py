@@ -20,7 +20,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from distreplay.core.errors import InputError
 from distreplay.core.imports import described, import_module, import_path, searched
 from distreplay.core.validation import suggestion
-from distreplay.envs.settings import ENVPOOL
+from distreplay.envs.settings import ADAPTERS, ENVPOOL, names_simulator
 
 FACTORIES = "python"  # the namespace of the functions that `register_factory` is given
 # Packages that register envs on import, and the ids that are known to be theirs.
@@ -79,6 +79,8 @@ def find_vector_env(env_id: str) -> tuple[EnvSpec, list[str]]:
     """Like `find_env`, for `env.vector`. The spec has a `vector_entry_point` if the env has a vector form."""
     if env_id.strip().startswith(ENVPOOL):
         return _envpool_spec(env_id), []
+    if names_simulator(env_id):
+        return _adapter_spec(env_id.strip()), []
     spec, modules = find_env(env_id)
     if spec.id not in gymnasium.registry or spec.namespace == FACTORIES or spec.entry_point == env_id.strip():
         return replace(spec, vector_entry_point=spec.entry_point), modules  # type: ignore[arg-type]
@@ -88,8 +90,8 @@ def find_vector_env(env_id: str) -> tuple[EnvSpec, list[str]]:
 
 
 def is_vector_only(env_id: str) -> bool:
-    """Whether the id needs `env.vector`: it is EnvPool's, is registered only so, or its factory needs `num_envs`."""
-    if env_id.strip().startswith(ENVPOOL) or (entry := find_env(env_id)[0].entry_point) is None:
+    """Whether an id is a vector env: it is a simulator's, is registered only so, or its factory needs `num_envs`."""
+    if names_simulator(env_id) or (entry := find_env(env_id)[0].entry_point) is None:
         return True
     if entry != env_id.strip():
         return False
@@ -157,6 +159,15 @@ def _envpool_spec(env_id: str) -> EnvSpec:
         vector_entry_point="distreplay.envs.simulators.envpool:Pool",
     )
     spec.id = f"{ENVPOOL}{task}"  # which Gymnasium would refuse, if it has a slash or a space
+    return spec
+
+
+def _adapter_spec(env_id: str) -> EnvSpec:
+    """The adapter looks for its simulator and the task as it is built, since some cannot be imported before."""
+    name, _, task = env_id.partition(":")
+    entry = f"distreplay.envs.simulators.{name}:{ADAPTERS[name]}"
+    spec = EnvSpec(f"{name}/task", kwargs={"task": task}, vector_entry_point=entry)
+    spec.id = env_id
     return spec
 
 

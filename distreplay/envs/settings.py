@@ -3,14 +3,19 @@
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
+import numpy as np
+
 from distreplay.core.applies import Needs, Unless
 from distreplay.core.errors import CannotCombine, InputError
 from distreplay.core.imports import Plugin
-from distreplay.core.validation import one_of, whole
+from distreplay.core.validation import number, one_of, whole
 from distreplay.envs.schedule import by_name, ramps_of
 
 MAX_EPISODE_STEPS, MAX_REPEAT, MAX_STACK, MAX_SIDE = 10**18, 1_000_000, 10_000, 16_384
+MAX_ACTION = 1e9
 ENVPOOL = "envpool:"  # before the id of one of EnvPool's tasks
+# The other simulators that an id may start with, and the class of each one's adapter.
+ADAPTERS = {"isaaclab": "IsaacLab", "maniskill": "ManiSkill", "playground": "Playground"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +24,7 @@ class EnvSettings:
     id: str = ""
     # In place of `id`, for outside actors alone: `obs` and `action`, each such as `{shape: [3], low: -1, high: 1}`.
     spaces: dict[str, Any] | None = None
-    # Build one vector env of `workers.envs`: the id's own, a factory's that takes `num_envs`, or `envpool:ID`.
+    # Build one vector env of `workers.envs`: the id's own, or a factory's that takes `num_envs`. A simulator always is.
     vector: bool = False
     # Arguments for the env's constructor.
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -29,6 +34,8 @@ class EnvSettings:
     reward: Annotated[str | Plugin | None, Needs.ENV_LOOP] = None
     # Truncate after this many of the agent's steps, up to 1e18, in place of the registered limit.
     max_episode_steps: int | None = None
+    # `[low, high]` of Box actions, each a number or a list, within the env's own. An unbounded Box needs them.
+    action_bounds: tuple[Any, ...] | None = None
     # Whether success is read at an episode's last step or at any.
     success: Literal["last", "any"] = "last"
     # Observe rendered frames. A goal env keeps its goal keys.
@@ -69,6 +76,8 @@ class EnvSettings:
             raise InputError(f"kwargs.render_mode is {mode!r}, but pixels needs rgb_array. Remove it.")
         if str(self.action_mask).lower() in ("", "true"):
             raise InputError(f"action_mask is {self.action_mask!r}. Name a key, such as action_mask, or write false.")
+        if self.action_bounds is not None:
+            _check_bounds(self.action_bounds)
         if self.atari:
             self._check_atari()
 
@@ -80,6 +89,14 @@ class EnvSettings:
     def is_exclusive(self) -> bool:
         """Isaac Lab is so by itself, as a process can hold only one of its envs."""
         return self.exclusive or self.id.strip().startswith("isaaclab:")
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.is_simulator and not self.is_envpool
+
+    @property
+    def is_simulator(self) -> bool:
+        return names_simulator(self.id)
 
     @property
     def own_step_limit(self) -> int | None:
@@ -103,6 +120,19 @@ class EnvSettings:
             )
         if (skip := self.kwargs.get("frameskip", 1)) != 1:
             raise InputError(f"kwargs.frameskip is {skip}, but atari does its own frame skipping. Remove one.")
+
+
+def _check_bounds(bounds: tuple[Any, ...]) -> None:
+    if len(bounds) != 2:
+        raise InputError(f"action_bounds must be [low, high], each a number or a list of them, not {list(bounds)}.")
+    for end in bounds:
+        for value in np.array(end, object).flat:
+            number("action_bounds", value, least=-MAX_ACTION, most=MAX_ACTION)
+
+
+def names_simulator(env_id: str) -> bool:
+    """Whether an id is that of a task of EnvPool, or of one of the `ADAPTERS`."""
+    return env_id.strip().startswith((ENVPOOL, *(f"{name}:" for name in ADAPTERS)))
 
 
 def as_plugin(entry: str | Plugin) -> Plugin:

@@ -13,6 +13,7 @@ from distreplay.core.errors import InputError
 from distreplay.core.imports import call_path, shape_of
 from distreplay.core.spaces import Space
 from distreplay.core.values import check_result
+from distreplay.envs.action_bounds import BoundedActions
 from distreplay.envs.action_mask import MaskFromInfo, key_in_info, mask_paths, stays_legal
 from distreplay.envs.checked import Checked, layers, own_wrappers, with_checks
 from distreplay.envs.images import ImageOptions, is_goal, stacked_space
@@ -28,6 +29,8 @@ def wrap(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
     env = with_checks(env, obs=changes_obs and not settings.pixels)
     if key := key_in_info(env.observation_space, settings):
         env = with_called_masks(env, key)
+    if settings.action_bounds:
+        env = BoundedActions(env, settings.action_bounds)
     if settings.atari:
         env = _atari(env, settings)
     if settings.own_step_limit is not None:

@@ -205,7 +205,7 @@ def test_random_actions_are_uniform_among_the_legal_ones():
         ("dqn", MIXED, "Use sac or recurrent_sac"),
         ("td3", BRANCHES, "Use dqn, btr, sac, r2d2"),
         ("r2d2", vector(2), "Use sac, td3"),
-        ("sac", spaces.Dict(a=spaces.Discrete(2), b=spaces.Box(0, np.inf, (1,))), "finite bounds"),
+        ("sac", spaces.Dict(a=spaces.Discrete(2), b=spaces.Box(0, np.inf, (1,))), "env.action_bounds"),
     ],
 )
 def test_an_action_that_an_agent_cannot_serve_is_refused_with_the_way_out(name, action, words):

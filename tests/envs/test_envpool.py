@@ -42,5 +42,5 @@ def test_a_task_that_cannot_be_built_is_refused_with_the_cause():
 
 
 def test_mujocos_number_for_no_bound_is_no_bound():
-    with pytest.raises(InputError, match=r"to 1e\+10. Give its action Box finite bounds"):
+    with pytest.raises(InputError, match=r"to 1e\+10. Set env.action_bounds"):
         starter_config("envpool:LqrLqr21-v1")

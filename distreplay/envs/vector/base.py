@@ -13,6 +13,8 @@ from distreplay.core.steps import Leaves
 from distreplay.core.tally import ReadTallies
 from distreplay.core.values import BadValue
 
+LOSES_LAST_OBS = "loses_last_obs"  # a key of the metadata, which all layers share
+
 
 class StepResult(NamedTuple):
     obs: Leaves
@@ -55,6 +57,11 @@ class CheckedVectorEnv(VectorEnv):
     @property
     def resets_next_step(self) -> bool:
         return self.metadata["autoreset_mode"] is AutoresetMode.NEXT_STEP
+
+    @property
+    def loses_last_obs(self) -> bool:
+        """Whether an episode has ended with no last observation. The one before then stands in its place."""
+        return bool(self.metadata.get(LOSES_LAST_OBS))
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Leaves, dict[str, Any]]:
         """Reset all envs, or those in `options["reset_mask"]`."""

@@ -43,13 +43,14 @@ def make_native(spec: EnvSpec, settings: EnvSettings, count: int, rendered: int,
     kwargs = {**spec.kwargs, **as_arguments(settings.kwargs, "env.kwargs")}
     if settings.is_envpool:
         kwargs.setdefault("num_threads", threads)
-        kwargs["rendered"] = rendered
     entry: Any = spec.vector_entry_point
     creator = load_env_creator(entry) if isinstance(entry, str) else entry
     if not takes(creator, "num_envs"):
         raise InputError(
             f"env.vector is on, so {settings.id} must take the argument num_envs. Add it, or turn that off."
         )
+    if settings.is_simulator and "rendered" in inspect.signature(creator).parameters:
+        kwargs["rendered"] = rendered
     step_limit = settings.own_step_limit
     if step_limit is not None and takes(creator, "max_episode_steps"):
         kwargs["max_episode_steps"] = step_limit
@@ -73,7 +74,7 @@ def make_native(spec: EnvSpec, settings: EnvSettings, count: int, rendered: int,
             env = _vector(call_path(wrapper.name, f"env.wrappers.{index}", {"env": env}, wrapper.args), what, count)
         if key := key_in_info(env.single_observation_space, settings):
             env = vector_with_called_masks(env, key)
-        return Native(env, settings.id, step_limit)
+        return Native(env, settings.id, step_limit, settings.action_bounds)
     except BaseException:
         env.close()
         raise

@@ -11,10 +11,12 @@ from gymnasium.wrappers import TransformObservation
 
 from distreplay.core.actions import ActionParts
 from distreplay.core.errors import CannotCombine
+from distreplay.core.scorer import SUCCESS_KEYS
 from distreplay.core.spaces import Space
 from distreplay.core.steps import Leaves
 from distreplay.core.values import RESULTS, BadValue, as_dtype, as_shape, check_result, from_torch, require
-from distreplay.envs.info_keys import final_key, with_text_keys
+from distreplay.envs.action_bounds import bounded
+from distreplay.envs.info_keys import MAY_LACK_FINAL_OBS, final_key, with_text_keys
 from distreplay.envs.rendering import ByteFrames, as_frame, is_one_picture
 from distreplay.envs.vector.autoreset import (
     NAME_THE_MODE,
@@ -24,6 +26,7 @@ from distreplay.envs.vector.autoreset import (
     refuse_observation_wrappers,
 )
 from distreplay.envs.vector.base import (
+    LOSES_LAST_OBS,
     CheckedVectorEnv,
     EnvFailed,
     StepResult,
@@ -33,6 +36,7 @@ from distreplay.envs.vector.base import (
     rows_of,
 )
 from distreplay.envs.vector.info import as_columns, holds_objects, of_env, with_final
+from distreplay.envs.vector.tensors import ObservedTensors, is_tensor
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -43,7 +47,7 @@ class Native(CheckedVectorEnv):
     Same-step autoreset appears as disabled: the step returns the final observations, and the masked reset after it
     returns the first ones that the env has made already. An env that returns tensors is given tensors.
 
-    Tensors are copied to the host once, where they are checked and recorded. `as_given` has them on their device.
+    A step's tensors are copied to the host together, to be checked and recorded. `as_given` has them on their device.
 
     An env that gives last observations in its info has same-step autoreset, whatever it declares. That shows when its
     first episode ends, so `resets_next_step` may turn false then.
@@ -54,7 +58,7 @@ class Native(CheckedVectorEnv):
     steps_together = True
     plays_in_resets = False  # True: the step after an end may go on with the game, and so may end again
 
-    def __init__(self, env: VectorEnv, name: str, step_limit: int | None = None) -> None:
+    def __init__(self, env: VectorEnv, name: str, step_limit: int | None = None, action_bounds: Any = None) -> None:
         self.env = env
         self.num_envs = env.num_envs
         self._declared = declared_mode(env)
@@ -74,15 +78,16 @@ class Native(CheckedVectorEnv):
         self.metadata = {**env.metadata, "autoreset_mode": shown}
         self.render_mode = env.render_mode
         self.single_observation_space = env.single_observation_space
-        self.single_action_space = env.single_action_space
+        action = env.single_action_space
+        self.single_action_space = bounded(action, action_bounds) if action_bounds else action
         self.space = arrays_of(env.single_observation_space)
         self._all = np.arange(env.num_envs)
         self._ended = np.zeros(env.num_envs, bool)  # in the last step, and not reset since
         self._obs: Leaves = {}  # the newest from the env
-        self._tensors: dict[str, Any] = {}  # those of its leaves that came as tensors of the right dtype and shape
+        self._tensors = ObservedTensors(self.space, env.num_envs)
         self.gives_first_info = True  # False: a step that reset envs gave only the info of the episodes that ended
         self._first_info: dict[str, Any] = {}  # of the episodes that the env began by itself, in the last step
-        self.parts = ActionParts(Space.of(env.single_action_space, "action"))
+        self.parts = ActionParts(Space.of(self.single_action_space, "action"))
         self.first = ByteFrames(FirstEnv(self))
         base = env.unwrapped
         if self._mode is AutoresetMode.SAME_STEP and type(base) is SyncVectorEnv:
@@ -99,7 +104,6 @@ class Native(CheckedVectorEnv):
         self._ended = np.zeros(self.num_envs, bool)
         if options and self._mode is AutoresetMode.SAME_STEP:
             return self._obs, self._first_info
-        before = self._obs
         reset_mask = options["reset_mask"] if options else None
         self._lengths[slice(None) if reset_mask is None else reset_mask] = 0
         if reset_mask is None:
@@ -107,17 +111,9 @@ class Native(CheckedVectorEnv):
         else:
             result = self.env.reset(options={"reset_mask": reset_mask.copy()})
         obs, info = self._checked("reset", result)
-        tensors = [leaf for leaf in self.space.flatten(obs).values() if hasattr(leaf, "detach")]
+        tensors = [leaf for leaf in self.space.flatten(obs).values() if is_tensor(leaf)]
         self.device = tensors[0].device if tensors else None
-        self._tensors = {}
-        self._obs = self._copy(obs)
-        if reset_mask is not None and not all(
-            np.array_equal(before[p][~reset_mask], self._obs[p][~reset_mask]) for p in before
-        ):
-            raise BadValue(
-                "a reset with options['reset_mask'] changed the observations of envs outside the mask. With autoreset "
-                "disabled, it must reset only those in the mask, and return the others' observations as they were."
-            )
+        self._obs = self._copy(obs) if reset_mask is None else self._copy_after_masked_reset(obs, reset_mask)
         return self._obs, with_text_keys(info)
 
     def step(self, actions: np.ndarray, envs: np.ndarray | None = None) -> StepResult:  # type: ignore[override]
@@ -127,6 +123,14 @@ class Native(CheckedVectorEnv):
             result = self._checked("step", result)
         obs, reward, terminated, truncated, info = result
         info = with_text_keys(info)
+        before = self._obs
+        if self.device is None:
+            self._obs = self._copy(obs)
+        else:
+            said = [key for key in SUCCESS_KEYS if key in info]
+            others = [reward, terminated, truncated, *(info[key] for key in said)]
+            self._obs, (reward, terminated, truncated, *successes) = self._tensors.copy(obs, others)
+            info = {**info, **dict(zip(said, successes, strict=True))}
         try:
             reward = as_shape("reward", reward, (), self._all.shape)
             as_dtype("reward", reward, _FLOAT32)
@@ -138,7 +142,6 @@ class Native(CheckedVectorEnv):
         if self._step_limit is not None:
             self._lengths += 1
             truncated |= self._lengths >= self._step_limit
-        self._obs = self._copy(obs)
         last = self._obs
         ended = terminated | truncated
         self.moved = self._all
@@ -152,7 +155,7 @@ class Native(CheckedVectorEnv):
                 self.restarted = self.restarted[~ended[self.restarted]]
                 self.moved = (~self._ended).nonzero()[0]
         elif self._mode is AutoresetMode.SAME_STEP and any_ended:
-            last = self._with_final_obs(obs, info, ended)
+            last = self._with_final_obs(obs, info, ended, before)
             self.gives_first_info = info.get("final_info") is not None
             self._first_info = info if self.gives_first_info else {}
             info = with_final(info, ended)
@@ -181,8 +184,7 @@ class Native(CheckedVectorEnv):
         return drawn if drawn is None or is_one_picture(drawn) else drawn[0]
 
     def as_given(self, obs: Leaves, device: Any) -> Mapping[str, Any]:
-        unchanged = (path for path in self._tensors if obs.get(path) is self._obs[path])
-        return obs | {path: self._tensors[path] for path in unchanged if self._tensors[path].device == device}
+        return obs | self._tensors.on(device, obs)
 
     def for_env(self, value: Any) -> Any:
         """Turn the arrays in a nested value into tensors on the env's device, if the env returns tensors."""
@@ -214,19 +216,23 @@ class Native(CheckedVectorEnv):
         return as_frame(drawn) if isinstance(drawn, Mapping) else drawn
 
     def _copy(self, obs: Any) -> Leaves:
-        """Return checked copies of an observation's leaves, and keep those of its tensors."""
-        flat = self.space.flatten(obs)
-        if self.device is None:
-            return {path: rows.copy() for path, rows in convert_leaves(self.space, flat, self.num_envs).items()}
-        tensors = {path: leaf.detach().contiguous().clone() for path, leaf in flat.items() if hasattr(leaf, "detach")}
-        arrays = {path: from_torch(tensor) for path, tensor in tensors.items()}
-        leaves = convert_leaves(self.space, flat | arrays, self.num_envs)
-        self._tensors = {
-            path: tensor
-            for path, tensor in tensors.items()
-            if leaves[path] is arrays[path] and tensor.itemsize == arrays[path].itemsize  # which bfloat16's is not
-        }
-        return {path: rows if path in tensors else rows.copy() for path, rows in leaves.items()}
+        """Return checked copies of an observation's leaves."""
+        if self.device is not None:
+            return self._tensors.copy(obs)[0]
+        leaves = convert_leaves(self.space, self.space.flatten(obs), self.num_envs)
+        return {path: rows.copy() for path, rows in leaves.items()}
+
+    def _copy_after_masked_reset(self, obs: Any, mask: np.ndarray) -> Leaves:
+        before = self._obs
+        if self.device is not None and (leaves := self._tensors.copy_rows(obs, before, mask.nonzero()[0])):
+            return leaves
+        leaves = self._copy(obs)
+        if not all(np.array_equal(before[path][~mask], leaves[path][~mask]) for path in before):
+            raise BadValue(
+                "a reset with options['reset_mask'] changed the observations of envs outside the mask. With autoreset "
+                "disabled, it must reset only those in the mask, and return the others' observations as they were."
+            )
+        return leaves
 
     def _flags(self, label: str, value: Any) -> np.ndarray:
         flags = as_shape(label, value, (), self._all.shape)
@@ -265,16 +271,24 @@ class Native(CheckedVectorEnv):
                 "NEXT_STEP. Return False for both flags in that step, or name the mode that it follows."
             )
 
-    def _with_final_obs(self, obs: Any, info: Mapping[str, Any], ended: np.ndarray) -> Leaves:
+    def _with_final_obs(self, obs: Any, info: Mapping[str, Any], ended: np.ndarray, before: Leaves) -> Leaves:
         """Return the newest observations, with the last ones in the rows of the envs that `ended`."""
-        if (key := final_key(info)) is None:
+        if (key := final_key(info)) is not None:
+            finals = final_obs(self.space, obs, info, key, ended)
+        elif self.metadata.get(MAY_LACK_FINAL_OBS):
+            self.metadata[LOSES_LAST_OBS] = True
+            finals = {path: rows[ended] for path, rows in before.items()}
+        else:
             raise BadValue(
                 "an episode ended, but the info has no final_obs. With same-step autoreset it must hold the episode's "
-                "last observation, which the last step's target needs."
+                "last observation, which the last step's target needs. If the env cannot give that, set its "
+                f"metadata[{MAY_LACK_FINAL_OBS!r}] to True, and the step at each time-out is left out."
             )
         last = {path: rows.copy() for path, rows in self._obs.items()}
-        for path, rows in final_obs(self.space, obs, info, key, ended).items():
+        for path, rows in finals.items():
             last[path][ended] = rows
+        if self.device is not None:
+            self._tensors.pair_last(last, self._obs, finals, ended)
         return last
 
 

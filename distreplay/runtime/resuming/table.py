@@ -55,7 +55,7 @@ TABLE = {
     Kind.TASK: {
         "env": """
             id spaces vector kwargs wrappers reward max_episode_steps success pixels resize grayscale action_repeat
-            frame_stack atari action_mask schedule
+            frame_stack atari action_mask schedule action_bounds
         """,
     },
     Kind.NETWORK: {
