@@ -4,7 +4,7 @@ BIN := .venv/bin
 RUN := $(BIN)/distreplay
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow test-lowest lint data install bench gpu-check
+.PHONY: demo test test-slow test-lowest test-simulators lint data install bench gpu-check
 
 demo: .venv/robotics.done
 	$(RUN) train fetch_reach_her
@@ -34,6 +34,22 @@ $(LOWEST)/done: pyproject.toml | $(BIN)/pip
 		--editable ".[robotics,mujoco,atari,video,datasets,dinov2,cluster,plot,sb3,ingest,search,wandb,mlflow]"
 	$(BIN)/uv pip freeze --quiet --python $(LOWEST) --exclude-editable > $(LOWEST)/versions.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/versions.txt --editable ".[dev]"
+	@touch $@
+
+# The adapters on ManiSkill and MuJoCo Playground themselves, each in an environment that also sees .venv's packages.
+SIMULATORS := maniskill playground
+SITE := import sysconfig; print(sysconfig.get_path('purelib'))
+
+test-simulators: $(SIMULATORS:%=.venv/peers/%.simulator)
+	for name in $(SIMULATORS); do \
+		.venv/peers/$$name/bin/python -m pytest tests/envs/simulators/test_real_$$name.py || exit 1; \
+	done
+
+.venv/peers/%.simulator: .venv/dev.done
+	$(PYTHON) -m venv .venv/peers/$*
+	$(BIN)/python -c "$(SITE)" > "$$(.venv/peers/$*/bin/python -c "$(SITE)")/main.pth"
+	.venv/peers/$*/bin/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt \
+		--editable ".[$*]"
 	@touch $@
 
 lint: .venv/dev.done

@@ -21,6 +21,7 @@ class Recorded(NamedTuple):
     obs: Columns
     steps: Columns  # a segment's last row has no step, and holds zeros
     packed: np.ndarray  # the columns that are neither in `obs` nor in `steps`, as records
+    slots: np.ndarray  # where each row lay in the recorder
 
     def each(self) -> Iterator[tuple[Segments, Columns, Columns]]:
         """Yield each segment with Python's own numbers, and its T+1 observations and T steps."""
@@ -51,6 +52,14 @@ class Recorder:
         self._tail = np.zeros(self._count, int)  # the position of each env's oldest row that is yet to be taken
         self._find_slots()
         self._surely_fitting = 0  # rows that any ring has room for
+
+    @property
+    def size(self) -> int:
+        """The slots of all rings. When that doubles, the row in a slot s is in s + the old size too."""
+        return self._size
+
+    def newest_slots(self, envs: np.ndarray) -> np.ndarray:
+        return self._slots.take(envs)
 
     def begin(self, envs: np.ndarray, ids: np.ndarray, obs: Mapping[str, np.ndarray]) -> None:
         """Begin an episode in each of `envs`. Each array has a row for each of those."""
@@ -98,7 +107,7 @@ class Recorder:
             column[stops - 1] = 0
         is_needed = cutter.is_open if cutter.kept_back is None else cutter.is_open | cutter.kept_back
         self._tail = np.where(is_needed, cutter.first, cutter.head + 1)
-        return Recorded(segments, obs, steps, packed)
+        return Recorded(segments, obs, steps, packed, slots)
 
     def _take_unpacked(self, columns: Columns, slots: np.ndarray) -> Columns:
         return {name: column.take(slots, 0) for name, column in columns.items() if name not in self._packed_names}

@@ -36,6 +36,9 @@ class TorchDevice:
     def write(self, table: Tensor, start: int, values: np.ndarray) -> None:
         table[start : start + len(values)].copy_(self._staged(values), non_blocking=True)
 
+    def copy(self, table: Tensor, start: int, values: Tensor) -> None:
+        table.view(torch.uint8)[start : start + len(values)].copy_(values)
+
     def upload(self, values: np.ndarray) -> Tensor:
         return self._staged(values).to(self._device, non_blocking=True)
 

@@ -1,7 +1,7 @@
 """The adder that packs steps into rows, as a shard takes them."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from distreplay.replay.encode import draw_bootstrap_masks, stored_values
 from distreplay.replay.plan import BufferPlan
 from distreplay.replay.storage.layout import CONTINUES, IS_STEP, PIECE, TERMINATED, Field
 
+if TYPE_CHECKING:
+    from distreplay.recording.device_rows import DeviceRows
+
 _NOTES = "notes"  # the name of their column
 
 
@@ -21,19 +24,30 @@ class Rows(NamedTuple):
 
     rows: np.ndarray
     notes: np.ndarray | None  # for each row, what was noted with its step
+    on_device: Mapping[str, Any] = {}  # some fields once more, as tensors of bytes
 
 
 class RowAdder:
-    """Episodes get ids from `first_id` on. `rng` draws the bootstrap masks. Extra fields that steps lack stay zero."""
+    """Episodes get ids from `first_id` on. `rng` draws the bootstrap masks. Extra fields that steps lack stay zero.
+
+    `on_device` is told of every observation that is recorded.
+    """
 
     def __init__(
-        self, plan: BufferPlan, count: int, piece_steps: int | None, rng: np.random.Generator, first_id: int = 0
+        self,
+        plan: BufferPlan,
+        count: int,
+        piece_steps: int | None,
+        rng: np.random.Generator,
+        first_id: int = 0,
+        on_device: "DeviceRows | None" = None,
     ) -> None:
         spec = plan.spec
         fields = plan.layout.fields
         self._plan = plan
         self._rng = rng
         self._next_id = first_id
+        self._on_device = on_device
         self._obs_fields = {path: fields[f"obs/{path}"] for path in spec.stored.leaves}
         self._action_fields = {path: fields[f"action/{path}"] for path in spec.action.leaves}
         self._parts = ActionParts(spec.action)
@@ -46,6 +60,8 @@ class RowAdder:
         first = {field.name: as_stored(field, obs[path].take(envs, 0)) for path, field in self._obs_fields.items()}
         self._recorder.begin(envs, np.arange(self._next_id, self._next_id + len(envs)), first)
         self._next_id += len(envs)
+        if self._on_device:
+            self._on_device.write(self._recorder, envs)
 
     def add(self, steps: Steps, notes: np.ndarray | None = None) -> None:
         """`notes` has a row for each step, which comes back beside its packed row."""
@@ -64,6 +80,8 @@ class RowAdder:
         if self._stay_whole:
             self._require_room(steps.envs)
         self._recorder.add(steps.envs, values, next_obs, steps.terminated, steps.ended)
+        if self._on_device:
+            self._on_device.write(self._recorder, steps.envs)
 
     def pay_late(self, reward: np.ndarray, may_get_more: np.ndarray) -> None:
         self._recorder.pay_late(reward, may_get_more)
@@ -77,7 +95,7 @@ class RowAdder:
         if recorded is None:
             return None
         notes = recorded.steps.pop(_NOTES, None)
-        return Rows(self._pack(recorded), notes)
+        return Rows(self._pack(recorded), notes, self._on_device.take(recorded.slots) if self._on_device else {})
 
     def _require_room(self, envs: np.ndarray) -> None:
         if self._surely_fitting <= 0:

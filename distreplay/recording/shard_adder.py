@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,9 @@ from distreplay.core.errors import InputError
 from distreplay.core.steps import Steps
 from distreplay.recording.labelling import MAX_WAITING, LabelQueue
 from distreplay.recording.piece_length import PUSHES_IN_SHARD
-from distreplay.recording.rows import RowAdder, split_rows, steps_in
+from distreplay.recording.rows import RowAdder, Rows, split_rows, steps_in
 from distreplay.replay.buffer import ReplayBuffer
+from distreplay.replay.storage.shard import Shard
 from distreplay.rewards.plan import ENV_REWARD
 
 # Short episodes share a push of that many rows, or of more up to that many bytes.
@@ -49,7 +51,7 @@ class ShardAdder:
         self.labels = labels
         self.priorities = priorities
         self._audit = audit
-        self._unpushed: deque[np.ndarray] = deque()  # the rows of each push; an error leaves them for the next call
+        self._unpushed: deque[Rows] = deque()  # one for each push; an error leaves them for the next call
         self._pushed = Pushed()
 
     def begin(self, envs: np.ndarray, obs: Mapping[str, np.ndarray]) -> None:
@@ -67,16 +69,18 @@ class ShardAdder:
     def push(self, wait_for_labels: bool = False, audit: bool = True) -> None:
         """Send the episodes and pieces that are complete, and have any learned rewards."""
         blocks = self._labelled(LABEL_SECONDS if wait_for_labels else 0.0)
-        for rows in blocks:
-            self._unpushed += split_rows(rows, self._push_rows(rows))
+        for block in blocks:
+            self._unpushed += self._pushes_of(block)
         while self._unpushed:
-            rows = self._unpushed[0]
+            rows, _, on_device = self._unpushed[0]
             self._replay.add_rows([rows], [self.priorities(rows)[:-1]] if self.priorities else None)
-            self._pushed.steps += steps_in(self._unpushed.popleft())
+            self._pushed.steps += steps_in(self._unpushed.popleft().rows)
+            if on_device:
+                self._mirror(rows, on_device)
         if audit and self._audit:  # after the push, so that an error loses no step
-            for rows in blocks:
-                self._require_capacity(rows)
-                self._audit(rows)
+            for block in blocks:
+                self._require_capacity(block.rows)
+                self._audit(block.rows)
 
     def has_room(self) -> bool:
         """Whether the labellers and the shards are keeping up. If not, it waits a moment for them."""
@@ -117,16 +121,29 @@ class ShardAdder:
                 f"replay.capacity is {plan.capacity:,}. Raise it, or lower workers.envs."
             )
 
+    def _pushes_of(self, block: Rows) -> Iterator[Rows]:
+        start = 0
+        for rows in split_rows(block.rows, self._push_rows(block.rows)):
+            stop = start + len(rows)
+            yield Rows(rows, None, {name: tensor[start:stop] for name, tensor in block.on_device.items()})
+            start = stop
+
+    def _mirror(self, rows: np.ndarray, on_device: Mapping[str, Any]) -> None:
+        """Give the shard in this process the tensors of rows that it was just sent."""
+        shard = self.router.handles[0]
+        if not shard.remote:
+            shard.call(Shard.mirror_newest, rows, on_device)
+
     def _push_rows(self, rows: np.ndarray) -> int:
         """The rows in one push: a shard's share of these, within the limits."""
         share = min(-(-len(rows) // self._replay.plan.shards), PUSH_BYTES // rows.itemsize)
         return min(max(PUSH_ROWS, share), self._replay.shard_capacity // PUSHES_IN_SHARD)
 
-    def _labelled(self, timeout: float) -> list[np.ndarray]:
+    def _labelled(self, timeout: float) -> list[Rows]:
         """Take the complete rows. With a learned reward, they are those whose labels come within the timeout."""
         complete = self._rows.take()
         if self.labels is None:
-            return [complete.rows] if complete else []
+            return [complete] if complete else []
         start = time.monotonic()
         if complete:
             self.labels.put(complete)
@@ -135,4 +152,4 @@ class ShardAdder:
         for rows in blocks:
             steps = rows[rows["ahead"] > 0]
             self._pushed.rewards.append(np.array([steps["reward"], steps[f"extra/{ENV_REWARD}"]]))
-        return blocks
+        return [Rows(rows, None) for rows in blocks]

@@ -20,8 +20,10 @@ from distreplay.collecting.turns import Turns
 from distreplay.collecting.worker import RolloutWorker
 from distreplay.core.rpc import ActorHandle
 from distreplay.envs.description import EnvDescription
+from distreplay.envs.stepper import Stepper
 from distreplay.learning.hardware import pick_device
 from distreplay.learning.learner import Learner
+from distreplay.recording.device_rows import DeviceRows
 from distreplay.recording.first_priorities import FirstPriorities
 from distreplay.recording.labelling import LabelQueue, labelling_info
 from distreplay.recording.rows import RowAdder
@@ -89,8 +91,10 @@ def make_worker(
         router = ShardRouter([shards[own_shard]], 1, supervised=True)
     first_id = (life + 1) << ID_BITS
     render = partial(envs.call, "in render", envs.env.frames)
+    # Whole episodes would wait there in any number, and labelled ones come back from another process.
+    on_device = _device_rows(envs, router, device) if own_shard is not None and piece_steps and not reward else None
     adder = ShardAdder(
-        rows=RowAdder(replay, len(envs.all), piece_steps, np.random.default_rng(bootstrap_seed), first_id),
+        rows=RowAdder(replay, len(envs.all), piece_steps, np.random.default_rng(bootstrap_seed), first_id, on_device),
         replay=ReplayBuffer.attach(replay, router),
         labels=LabelQueue(reward, labellers, life, render) if reward else None,
         priorities=FirstPriorities(actor, replay) if _sends_priorities(actor, settings, replay) else None,
@@ -129,6 +133,12 @@ def make_worker(
         live_weights=LiveWeights(learner, actor) if learner else None,
         unwritten=UnwrittenSteps(router.handles[0]) if on_ray and own_shard is not None else None,
     )
+
+
+def _device_rows(envs: Stepper, router: ShardRouter, device: torch.device) -> DeviceRows | None:
+    """What takes the envs' tensors to the shard in this process, if that has any fields on their device."""
+    fields = router.handles[0].call(Shard.mirrored_fields).result()
+    return DeviceRows(fields, lambda: envs.env.as_given(envs.obs, device), device) if fields else None
 
 
 def _sends_priorities(actor: TorchActor, settings: WorkerSettings, replay: BufferPlan) -> bool:

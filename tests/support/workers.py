@@ -18,10 +18,10 @@ def first_snapshot(setup):
     return Snapshot.of(Weights(0, make_agent(setup.agent, TorchStream(0)).weights()))
 
 
-def local_worker(setup, **options):
+def local_worker(setup, shard_device=None, **options):
     """Return the worker, and the buffer that it fills."""
     plan = setup.replay
-    shards = [LocalHandle(Shard(shard)) for shard in plan.shard_plans(setup.seed("shard"))]
+    shards = [LocalHandle(Shard(shard, shard_device)) for shard in plan.shard_plans(setup.seed("shard"))]
     worker = make_worker(
         env=setup.env,
         agent=setup.agent,

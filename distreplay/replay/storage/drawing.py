@@ -63,8 +63,8 @@ class Drawer:
         self._rng = rng
         self._counts = counts
         self._reader = Reader(store.layout, hindsight)
-        self._mirror = Mirror(store, hindsight, device) if device else None
-        self._mirror_reader = Reader(store.layout, hindsight, self._mirror.fields) if self._mirror else self._reader
+        self.mirror = Mirror(store, hindsight, device) if device else None
+        self._mirror_reader = Reader(store.layout, hindsight, self.mirror.fields) if self.mirror else self._reader
         self._relabeller = Relabeller(store.layout, hindsight, store.frames) if hindsight else None
 
     def totals(self, request: DrawRequest) -> Totals:
@@ -101,8 +101,8 @@ class Drawer:
             if store.running is not None:
                 columns["extra/running_return"] = store.running[slots]
             store.add_frames(columns)
-        if request.on_device and self._mirror:
-            self._mirror.gather(columns, padded=request.length > 0)
+        if request.on_device and self.mirror:
+            self.mirror.gather(columns, padded=request.length > 0)
         columns["probability"] = probability
         return columns, totals
 

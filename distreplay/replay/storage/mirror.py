@@ -1,11 +1,11 @@
 """A store's observations on a learner's device, where its batches are gathered.
 
 The store stays whole on the host, so no push, save or journal touches the device. The *mirror* is brought up to date
-by the draws. It has a *table* for each observation field, with a row for each slot and frames as plain pixels.
+by the draws, or by envs on that device. It has a *table* for each observation field, with a row for each slot and frames as plain pixels.
 On the CPU it has only the frames, and a draw gives the other fields as arrays.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -32,6 +32,9 @@ class Device(Protocol):
 
     def write(self, table: Tensor, start: int, values: np.ndarray) -> None:
         """Copy values to the rows from `start` on."""
+
+    def copy(self, table: Tensor, start: int, values: Tensor) -> None:
+        """`write` for values that are bytes on the device."""
 
     def upload(self, values: np.ndarray) -> Tensor:
         """Return the values on the device. If that `is_host`, they are not copied."""
@@ -86,6 +89,14 @@ class Mirror:
             tensors.update(zip(names, values, strict=True))
         columns[ON_DEVICE] = Gathered(self._device, tensors)  # type: ignore[assignment]
 
+    def take_over(self, rows: np.ndarray, tensors: Mapping[str, Tensor]) -> None:
+        """Fill the tables of some fields from bytes on the device, for `rows`, if those are the store's newest."""
+        store = self._store
+        first = store.head - len(rows)
+        slots = np.arange(first, store.head) % len(store.rows)
+        if first >= store.tail and all((store.rows[name][slots] == rows[name]).all() for name in ("episode", "step")):
+            self._catch_up(tensors)
+
     def _allocate(self) -> None:
         self._rows = self._store.rows
         self._head = 0  # the tables have the rows before this position
@@ -94,7 +105,8 @@ class Mirror:
             unit = _unit(field)
             self._tables[field.name] = self._device.table(len(self._rows), field.inline.size // unit.itemsize, unit)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, newest: Mapping[str, Tensor] = {}) -> None:
+        """`newest` has the last rows of some fields, which need not come from the host."""
         store = self._store
         if store.rows is not self._rows:  # it has grown
             self._allocate()
@@ -103,11 +115,17 @@ class Mirror:
         size = len(self._rows)
         for field in self.fields:
             position = max(self._head, store.tail)
-            while position < store.head:
+            given = newest.get(field.name)
+            stop = store.head if given is None else store.head - len(given)
+            while position < stop:
                 slot = position % size
-                count = min(store.head - position, size - slot, COPIED_BYTES // field.inline.size + 1)
+                count = min(stop - position, size - slot, COPIED_BYTES // field.inline.size + 1)
                 self._device.write(self._tables[field.name], slot, self._values(field, slot, slot + count))
                 position += count
+            if given is not None:
+                slot = stop % size
+                self._device.copy(self._tables[field.name], slot, given[: size - slot])
+                self._device.copy(self._tables[field.name], 0, given[size - slot :])
         self._head = store.head
 
     def _values(self, field: Field, start: int, stop: int) -> np.ndarray:

@@ -13,8 +13,8 @@ from distreplay.replay.spec import Spec
 from distreplay.replay.storage.block import Block
 from distreplay.replay.storage.counts import Counts
 from distreplay.replay.storage.drawing import Candidates, Drawer, DrawRequest, Totals
-from distreplay.replay.storage.layout import AHEAD, Layout
-from distreplay.replay.storage.mirror import Device
+from distreplay.replay.storage.layout import AHEAD, Field, Layout
+from distreplay.replay.storage.mirror import Device, Tensor
 from distreplay.replay.storage.repeats import PushId, Repeats
 from distreplay.replay.storage.rows import Columns
 from distreplay.replay.storage.saving import Saver
@@ -80,6 +80,15 @@ class Shard:
         if push is not None:
             self._repeats.record(push)
         return self._storer.receipt()
+
+    def mirrored_fields(self) -> list[Field]:
+        """The fields that it has on its device."""
+        return self._drawer.mirror.fields if self._drawer.mirror else []
+
+    def mirror_newest(self, rows: np.ndarray, tensors: Mapping[str, Tensor]) -> None:
+        """As `Mirror.take_over`."""
+        if self._drawer.mirror:
+            self._drawer.mirror.take_over(rows, tensors)
 
     def open_to_ingest(self, life: int) -> OutsideSteps:
         """Say what it has of outside actors. From now on only the ingest actor of this `life` can add to that."""

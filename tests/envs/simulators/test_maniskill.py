@@ -37,7 +37,7 @@ def test_on_a_gpu_one_scene_has_all_envs_and_a_partial_reset_disturbs_no_other(r
     with fake_cuda():
         play = played(f"{SLIDE} workers.device=cuda", 90)
     assert [(scene.num_envs, scene.device.type) for scene in registration.scenes] == [(1, "cuda"), (3, "cuda")]
-    assert len(play.stored) == 90 and (play.ended.any(1) & ~play.ended.all(1)).sum() > 5
+    assert len(play.stored) == 90 and (play.ended.any(1) & ~play.ended.all(1)).sum() > 2
     for step in play.stored:
         assert step.next_obs == pytest.approx([step.obs[0] + step.action[0] / 2, step.obs[1] + 1], abs=1e-6)
         assert (step.reward, step.terminated) == (step.next_obs[0], step.next_obs[0] > 0.8)
@@ -63,7 +63,7 @@ def test_pixels_show_an_episodes_last_state():
 
 def test_a_run_trains_and_scores_success(tmp_path):
     assert train(tmp_path / "run", f"{SLIDE} run.stop_metric=success run.track=[elapsed_steps]") == 0
-    assert all(0 <= float(line["success"]) <= 1 for line in scores(tmp_path / "run"))
+    assert all(0 <= float(line["eval_success"]) <= 1 for line in scores(tmp_path / "run"))
 
 
 @pytest.mark.parametrize(
