@@ -15,8 +15,8 @@ from distreplay.replay.storage.layout import Field
 class DeviceRows:
     """Has the rings of a `Recorder` once more, as bytes on a device, for the observations that are tensors there.
 
-    `newest` gives every env's newest observation, as `CheckedVectorEnv.as_given` does. `fields` are those that the shard
-    has on that device.
+    `newest` gives every env's newest observation, as `CheckedVectorEnv.as_given` does. `fields` are those that the
+    shard has on that device.
     """
 
     def __init__(self, fields: list[Field], newest: Callable[[], Mapping[str, Any]], device: torch.device) -> None:

@@ -14,7 +14,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
-from distreplay.core.errors import CannotCombine, InputError
+from distreplay.core.errors import InputError
 from distreplay.core.imports import described, import_module
 from distreplay.core.validation import suggestion
 from distreplay.envs.info_keys import MAY_LACK_FINAL_OBS
@@ -48,7 +48,7 @@ class IsaacLab(Simulator):
         self._env: Any = None
         _require_start(device)
         if IsaacLab._is_open:
-            raise CannotCombine("Isaac Lab allows one env in a process, and this one has one open. Close that first.")
+            raise InputError("Isaac Lab allows one env in a process, and this one has one open. Close that first.")
         launch = {"headless": True, "device": device, **(app or {})}
         if not _launches_by_cfg():
             _start_app(launch)
@@ -182,7 +182,7 @@ def _parse(task: str, device: str, num_envs: int, overrides: Sequence[str]) -> t
         raise InputError("env.kwargs.overrides is a list, such as [physics=newton_mjwarp], and needs Isaac Lab 3.")
     cfg = parse_env_cfg(name, device=device, num_envs=num_envs, **({"overrides": list(overrides)} if overrides else {}))
     if hasattr(cfg, "possible_agents"):
-        raise CannotCombine(f"isaaclab:{name} has several agents in each env, but a vector env has one row for each.")
+        raise InputError(f"isaaclab:{name} has several agents in each env, but a vector env has one row for each.")
     return name, cfg
 
 

@@ -1,8 +1,8 @@
 """A store's observations on a learner's device, where its batches are gathered.
 
 The store stays whole on the host, so no push, save or journal touches the device. The *mirror* is brought up to date
-by the draws, or by envs on that device. It has a *table* for each observation field, with a row for each slot and frames as plain pixels.
-On the CPU it has only the frames, and a draw gives the other fields as arrays.
+by the draws, or by envs on that device. It has a *table* for each observation field, with a row for each slot and
+frames as plain pixels. On the CPU it has only the frames, and a draw gives the other fields as arrays.
 """
 
 from collections.abc import Mapping, Sequence

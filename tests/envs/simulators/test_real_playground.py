@@ -14,16 +14,16 @@ from distreplay.envs.simulators.playground import Playground
 from tests.support.runs import summary, train
 from tests.support.simulators import Step, played, setup_of
 
-if not find_spec("mujoco_playground"):
+if find_spec("mujoco_playground"):
+    use_headless_defaults()
+
+    import jax
+    import jax.numpy as jnp
+    from ml_collections import config_dict
+    from mujoco_playground import State, dm_control_suite, registry
+    from mujoco_playground._src import mjx_env
+else:
     pytest.skip("`make test-simulators` runs it", allow_module_level=True)
-
-use_headless_defaults()
-
-import jax
-import jax.numpy as jnp
-from ml_collections import config_dict
-from mujoco_playground import State, dm_control_suite, registry
-from mujoco_playground._src import mjx_env
 
 WALK = "env.id=playground:Walk workers.envs=3"
 
