@@ -81,18 +81,22 @@ def test_adams_step_and_the_targets_move_are_torchs(dtype, decay, decoupled, ker
 def test_the_product_is_right_for_every_size_stride_and_precision(kernel):
     rng = np.random.default_rng(0)
 
-    def matrices(*shape, dtype):
+    def matrices(*shape, dtype, density=1):
         x = torch.from_numpy(rng.integers(-9, 10, shape)).to(dtype)  # so that every sum is exact
         x *= torch.from_numpy(rng.random((*shape[:-1], 1)) < rng.choice([1, 1, 0.5, 0.02]))
+        x *= torch.from_numpy(rng.random(shape) < density)
         return [x, x.mT.contiguous().mT, x[:1].expand(shape), x.repeat_interleave(2, -1)[..., ::2]][rng.integers(4)]
 
-    for _ in range(400):
+    for trial in range(480):
         torch.set_num_threads(rng.choice([1, 1, 1, 1, 2, 3]))
         lead = rng.integers(1, 4, rng.integers(2))
         rows, depth = (rng.integers(1, rng.choice([4, 80, 80, 600])) for _ in range(2))
         columns = rng.integers(1, rng.choice([4, 40, 140]))
+        is_sparse = trial >= 400
+        if is_sparse:  # at the sizes that have a kernel for it
+            rows, depth, columns = rng.integers(64, 300), 64 * rng.integers(1, 4), 16 * rng.integers(5, 33)
         dtype, bias_type, gate_type = (rng.choice([torch.float32, torch.bfloat16]) for _ in range(3))
-        a = matrices(*lead, rows, depth, dtype=dtype)
+        a = matrices(*lead, rows, depth, dtype=dtype, density=rng.choice([0.03, 0.4]) if is_sparse else 1)
         b = matrices(*lead, depth, columns, dtype=dtype)
         bias = matrices(*lead[: rng.integers(2)], 1, columns, dtype=bias_type) if rng.integers(2) else None
         gate = matrices(*lead, rows, columns, dtype=gate_type) if rng.integers(2) else None
@@ -106,11 +110,26 @@ def test_the_product_is_right_for_every_size_stride_and_precision(kernel):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_nan_passes_a_products_relu_and_reaches_no_other_row(kernel, dtype):
-    a = torch.ones(3, 5, dtype=dtype)
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(3, 5, 2), (64, 64, 256)])
+def test_a_nan_passes_a_products_relu_and_reaches_no_other_row(kernel, dtype, rows, depth, columns):
+    a = torch.zeros(rows, depth, dtype=dtype)
+    a[:, :5] = 1
     a[1, 0] = torch.nan
-    (found,) = kernel("product", a, torch.ones(5, 2, dtype=dtype), None, None, 1, dtype == torch.bfloat16)
+    (found,) = kernel("product", a, torch.ones(depth, columns, dtype=dtype), None, None, 1, dtype == torch.bfloat16)
     assert found[1].isnan().all() and found[::2].eq(5).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_product_with_sparse_and_dense_rows_rounds_alike_on_any_number_of_threads(kernel, dtype):
+    torch.manual_seed(0)
+    a, b = torch.randn(2, 256, 256).to(dtype)
+    a[:170].relu_()[:, ::3] = 0
+    found = []
+    for threads in 1, 2, 3:
+        torch.set_num_threads(threads)
+        found += kernel("product", a, b, None, None, 0, 0)
+    assert_close(found[0], a.float() @ b.float(), rtol=0, atol=1e-4)
+    assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
 
 
 @pytest.mark.parametrize("gates", [3, 4])
