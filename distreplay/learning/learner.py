@@ -204,7 +204,11 @@ class Learner:
         self._last_batch = batches.pop(MAIN)
         counted = int(self.agent.updates)
         self._rates.seek(self._updates)
-        update = self._step.update(self._last_batch, **batches)
+        try:
+            update = self._step.update(self._last_batch, **batches)
+        except StillCompiling:
+            self._source.take_back()
+            raise
         self._updates += 1
         if int(self.agent.updates) == counted:  # a user's agent need not count for itself
             self.agent.updates.fill_(self._updates)

@@ -43,6 +43,9 @@ class BatchSource(Protocol):
     def draw(self, beta: float, seconds: float) -> dict[str, Drawn] | Starved:
         """Return the batches of one update, or why there are none. It waits for no longer than `seconds` for each."""
 
+    def take_back(self) -> None:
+        """The last draw was not used. Where results follow from the seed, the next must give the same batches."""
+
     def set_priorities(self, name: str, keys: np.ndarray, values: np.ndarray) -> None:
         """Set the priorities of some rows of the batch `name`."""
 
@@ -80,6 +83,7 @@ class ReplaySource:
         batch_size: int,
         max_staleness: int,
         images: ImageMaker = decode_images,
+        can_take_back: bool = False,
     ) -> None:
         self._replay = replay
         self._agent = agent
@@ -98,10 +102,14 @@ class ReplaySource:
         # The main batch comes last, so that none is drawn in vain while there is no window yet.
         self.names = [*(name for name in specs if name != MAIN), MAIN]
         self._streams = {name: self._open(name, specs[name]) for name in self.names}
+        self._sampler = self._streams[MAIN].batches.sampler
+        self._can_take_back = can_take_back
 
     def draw(self, beta: float, seconds: float) -> dict[str, Drawn] | Starved:
         self._beta = beta
         patience = min(seconds, PATIENCE_SECONDS) if self._replay.router.remote else 0.0
+        if self._can_take_back:
+            self._sampler.mark()
         drawn = {}
         for name, stream in self._streams.items():
             batch = stream.batches.get(patience)
@@ -113,6 +121,10 @@ class ReplaySource:
                 tensors, batch.key, stream.is_prioritized, batch.weight_scale, batch.probability, totals
             )
         return drawn
+
+    def take_back(self) -> None:
+        if self._can_take_back:
+            self._sampler.take_back()
 
     def set_priorities(self, name: str, keys: np.ndarray, values: np.ndarray) -> None:
         self._replay.update_priorities(keys, values, by=name)

@@ -124,6 +124,10 @@ class Batches:
         return batch
 
     @property
+    def sampler(self) -> Sampler:
+        return self._sampler
+
+    @property
     def totals(self) -> list[Totals]:
         """What each shard held when it last answered."""
         return self._totals
@@ -152,7 +156,9 @@ class Batches:
             self._router.prefetchers -= 1
 
     def _refill(self, deadline: float) -> bool:
-        return self._sampler.attempt(self._fetch, deadline) if self._may_fail else self._fetch(deadline, 0)
+        if self._may_fail:
+            return self._sampler.attempt(self._fetch, deadline)
+        return self._fetch(deadline, self._sampler.marked)
 
     def _fetch(self, deadline: float, attempt: int) -> bool:
         """Wait for the next bundle of batches, and return whether it came by the deadline."""

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import secrets
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar, TypeVarTuple
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -54,6 +54,19 @@ class Sampler:
         self._attempts = itertools.count(secrets.randbits(62) + 1)  # other routers of the shards count from elsewhere
         self._last: tuple[DrawRequest, list[Totals]] | None = None  # the last draw from remote shards
         self._hit_rate = 1.0  # of late: how often the last draw's totals gave the next one's split
+        self.marked = 0  # the attempt that all draws since `mark` belong to
+        self._marked_random: dict[str, Any] = {}
+
+    def mark(self) -> None:
+        """Start one attempt for all the draws that follow. Their shards must be in this process."""
+        self.marked = next(self._attempts)
+        self._marked_random = dict(self.rng.bit_generator.state)
+
+    def take_back(self) -> None:
+        """Undo the draws since `mark`, so that the next ones give the same rows."""
+        with self.router.lock:
+            self.rng.bit_generator.state = self._marked_random
+            self.router.broadcast(Shard.undo, self.marked)
 
     def may_fail_midway(self, request: DrawRequest) -> bool:
         """Return whether a draw can be refused after it has changed a shard, so that it needs an `attempt`."""
@@ -61,7 +74,7 @@ class Sampler:
 
     def attempt(self, draw: Callable[[*Args, int], T], *args: *Args) -> T:
         """Return `draw(*args, attempt)`. If that raises, undo what its calls under that attempt's id have changed."""
-        attempt = next(self._attempts)
+        attempt = self.marked or next(self._attempts)
         random_state = self.rng.bit_generator.state if len(self.router.handles) > 1 else None  # one needs no split
         try:
             return draw(*args, attempt)
