@@ -18,7 +18,6 @@ from distreplay.checks.trial_batches import ROWS, TrialBatches
 from distreplay.core.actions import ActionParts
 from distreplay.core.errors import InputError
 from distreplay.core.imports import described, shape_of
-from distreplay.learning.update_inputs import eager_update
 from distreplay.replay.spec import MAIN, Column
 
 RESERVED = {"optimizers": dict, "updates": Tensor, "metrics": dict}
@@ -98,7 +97,7 @@ class AgentCheck:
     def _try_learning(self, agent: Agent) -> None:
         further = self._batches()
         batch = further.pop(MAIN)
-        update = self._call("update", eager_update, agent, (batch, further))
+        update = self._call("update", lambda: agent.update(batch, **further))
         if not isinstance(update, Update):
             self._refuse(f"update must return an Update(td_error, metrics), not {shape_of(update)}")
         if not isinstance(update.metrics, dict):

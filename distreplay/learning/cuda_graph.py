@@ -12,8 +12,9 @@ from torch import Tensor
 from distreplay.agents.base import Agent, AnyBatch, Transitions, Update
 from distreplay.agents.tensors import each_tensor, tensors_in
 from distreplay.core.imports import first_line
-from distreplay.learning.agreement import disagreement, next_check
+from distreplay.learning.agreement import disagreement, next_check, results_of
 from distreplay.learning.graph_record import GraphRecord
+from distreplay.learning.snapshot import Snapshot
 from distreplay.learning.update_inputs import Batches, eager_update
 
 WARM_UP = 2  # plain updates of each phase, which create optimiser state and pick kernels
@@ -24,12 +25,6 @@ class _Graph(NamedTuple):
     inputs: list[Tensor]
     output: Update
     counted: int  # what the update adds to `agent.updates`
-
-
-class _Snapshot(NamedTuple):
-    values: list[Tensor]  # copies of a record's `state`
-    random: Tensor  # the state of the GPU's generator
-    updates: int
 
 
 @dataclass
@@ -63,7 +58,7 @@ class CudaGraphUpdate:
     def __call__(self, batch: Transitions, /, **further: AnyBatch) -> Update:
         batches = batch, further
         if self.fallback_reason:
-            return self._eager(batches)
+            return eager_update(self._agent, batches)
         inputs = tensors_in(batches)
         layout = tuple((x.shape, x.dtype) for x in inputs)
         variant = self._variants.setdefault((self._agent.phase(), layout), _Variant())
@@ -73,10 +68,6 @@ class CudaGraphUpdate:
         if variant.uses <= WARM_UP:
             return self._warm_up(batches)
         return self._check(variant, layout, batches)
-
-    def _eager(self, batches: Batches) -> Update:
-        self._agent.metrics.clear()  # or another phase's would be reported, and frozen into a graph
-        return eager_update(self._agent, batches)
 
     def _replay(self, graph: _Graph, inputs: list[Tensor]) -> Update:
         for static, new in zip(graph.inputs, inputs, strict=True):
@@ -89,7 +80,7 @@ class CudaGraphUpdate:
         """Run an eager update, and give up if it waits for the GPU or draws random numbers on the CPU."""
         random = torch.get_rng_state()
         with self._on_own_stream(), _waits() as waits:
-            update = self._eager(batches)
+            update = eager_update(self._agent, batches)
         reason = None
         if waits and not self._is_first:  # the very first may set things up
             reason = f"it waits for the GPU at {waits[0]}"
@@ -101,9 +92,9 @@ class CudaGraphUpdate:
 
     def _check(self, variant: _Variant, layout: Hashable, batches: Batches) -> Update:
         """Record an eager update, and compare it with the first record and then with a replay."""
-        start = self._snapshot([])
+        start = Snapshot([self._agent.updates], torch.cuda)
         with self._on_own_stream(), GraphRecord(tensors_in(batches), self._agent) as record:
-            update = self._eager(batches)
+            update = eager_update(self._agent, batches)
         reason = record.obstacle
         if variant.operations is not None and variant.operations != record.operations:
             reason = reason or "two updates of one phase ran different operations, or used different tensors"
@@ -113,15 +104,17 @@ class CudaGraphUpdate:
             variant.operations = record.operations
             return update
 
-        eager = self._snapshot(record.state)
-        self._restore(record.state, start._replace(values=record.start))
+        start.tensors += record.state
+        start.values += record.start
+        eager = Snapshot(start.tensors, torch.cuda)
+        start.restore()
         graph = variant.graph or self._capture(layout, batches)
         if graph:
             replayed = self._replay(graph, tensors_in(batches))
-            found = [*record.state, *_results(replayed)]
-            differs = disagreement(found, [*eager.values, *_results(update)], record.start)
+            found = [*start.tensors, *results_of(replayed)]
+            differs = disagreement(found, [*eager.values, *results_of(update)], start.values)
             self._gives_up(differs and f"in its replay, {differs}")
-        self._restore(record.state, eager)
+        eager.restore()
         variant.graph = graph
         variant.check_at = next_check(variant.uses)
         return update
@@ -138,7 +131,7 @@ class CudaGraphUpdate:
         reason = None
         try:
             with self._capturing(graph):
-                output = self._eager(static)
+                output = eager_update(agent, static)
         except RuntimeError as error:
             reason = f"capturing it failed: {first_line(error)}"
         counted = int(agent.updates) - count
@@ -182,17 +175,6 @@ class CudaGraphUpdate:
             self._inputs.clear()
         return bool(any_reason)
 
-    def _snapshot(self, state: list[Tensor]) -> _Snapshot:
-        return _Snapshot([x.clone() for x in state], torch.cuda.get_rng_state(), int(self._agent.updates))
-
-    def _restore(self, state: list[Tensor], snapshot: _Snapshot) -> None:
-        # Backwards, so that where two tensors overlap, the earlier copy wins.
-        for x, value in zip(state[::-1], snapshot.values[::-1], strict=True):
-            if not torch.equal(x, value):  # a constant may be a view that cannot be written
-                x.copy_(value)
-        torch.cuda.set_rng_state(snapshot.random)
-        self._agent.updates.fill_(snapshot.updates)
-
 
 @contextmanager
 def _waits() -> Iterator[list[str]]:
@@ -207,7 +189,3 @@ def _waits() -> Iterator[list[str]]:
             torch.cuda.set_sync_debug_mode(mode)
     waits = [warning for warning in caught or () if "called a synchronizing" in str(warning.message)]
     lines += [f"{warning.filename}:{warning.lineno}" for warning in waits]
-
-
-def _results(update: Update) -> list[Tensor]:
-    return [update.td_error, *update.priorities.values()]

@@ -37,17 +37,22 @@ class FastUpdate:
         self._graph: CudaGraphUpdate | None = None
         self._compiled: CompiledUpdate | None = None
         self.why_eager = _obstacle(agent, settings)
-        self._compiles = device.type == "cpu" and (remote if learner.compile == "auto" else learner.compile)
+        self._should_compile = device.type == "cpu" and (remote if learner.compile == "auto" else learner.compile)
         if device.type == "cpu" and settings.pretrained:
             self.why_eager = "the pretrained encoder takes nearly all of its time"
         if device.type == "cuda" and not learner.cuda_graph:
             self.why_eager = "learner.cuda_graph is off"
         elif device.type == "cuda" and not self.why_eager:
             self._graph = CudaGraphUpdate(agent)
-        elif self._compiles and not self.why_eager:
+        elif self._should_compile and not self.why_eager:
             kind = CompiledUpdate if learner.count == 1 else GroupUpdate
             self._compiled = kind(agent, learner.compile is True, PATIENCE if remote else math.inf, stopping)
         self.update: Callable[..., Update] = self._graph or self._compiled or agent.update
+
+    @property
+    def compiles(self) -> bool:
+        """Whether the update will be compiled, as far as is known before it is tried."""
+        return self._compiled is not None
 
     @property
     def building(self) -> bool:
@@ -58,7 +63,7 @@ class FastUpdate:
         """A sentence for the user on where compiling stands, or on a capture that failed."""
         if self._graph and self._graph.fallback_reason:
             return f"The update runs with no CUDA graph, as {self._graph.fallback_reason}."
-        if not self._compiles:
+        if not self._should_compile:
             return None
         if self._compiled is None or self._compiled.fallback_reason:
             return f"The update stays eager, as {self._compiled.fallback_reason if self._compiled else self.why_eager}."

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import torch
 
-from distreplay.agents.networks.torsos import WIDE
 from distreplay.agents.settings import AgentSettings
 from distreplay.core.errors import InputError
 
 CPU_INFO = Path("/proc/cpuinfo")
+WIDE = 128  # units in each layer, from which bfloat16 is the faster on a CPU
+WIDE_COMPILED = 64  # the same, in the compiled update's own product
 _MAX_FAST = 1  # these three are parameters of glibc's mallopt
 _TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
@@ -61,14 +62,15 @@ def pick_device(name: str, count: int = 1, setting: str = "learner.device") -> t
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
 
 
-def pick_precision(name: str, device: torch.device, agent: AgentSettings) -> str:
+def pick_precision(name: str, device: torch.device, agent: AgentSettings, compiles: bool) -> str:
     """Resolve `learner.precision`. `auto` is bfloat16 with hardware support, and on a CPU only for wide layers."""
     if name != "auto":
         return name
     if device.type == "cuda":
         pays = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
-        pays = cpu_has_bfloat16() and len(agent.hidden) > 1 and min(agent.hidden) >= WIDE
+        least = WIDE_COMPILED if compiles and has_own_product_in_bfloat16() else WIDE
+        pays = cpu_has_bfloat16() and len(agent.hidden) > 1 and min(agent.hidden) >= least
     return "bfloat16" if pays else "float32"
 
 
@@ -80,6 +82,11 @@ def cpu_features(info: Path = CPU_INFO) -> list[str]:
 
 def cpu_has_bfloat16(info: Path = CPU_INFO) -> bool:
     return not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpu_features(info))
+
+
+def has_own_product_in_bfloat16() -> bool:
+    """Whether the compiled update uses its own. With AMX, torch's is the faster."""
+    return {"avx512_bf16", "amx_bf16"}.intersection(cpu_features()) == {"avx512_bf16"}
 
 
 def keep_freed_memory() -> None:

@@ -67,8 +67,7 @@ def make_learner(
     torch.set_num_threads(threads)
     keep_freed_memory()
     device = pick_device(settings.device)
-    hardware = Hardware(device, pick_precision(settings.precision, device, agent.settings))
-    if hardware.is_gpu:
+    if device.type == "cuda":
         torch.cuda.set_device(device)
 
     network_seed, sampling_seed = seed.generate_state(2).tolist()
@@ -76,7 +75,6 @@ def make_learner(
     network = make_agent(agent, stream, device)
     if first_weights:
         network.start_from(first_weights)
-    network.use_precision(getattr(torch, hardware.precision))
     if rank:  # the same weights as the first, and random streams of its own, also after a resume
         own_seeds = np.random.default_rng([network_seed, rank, state.updates if state else 0])
         network_seed, sampling_seed = own_seeds.integers(2**32, size=2).tolist()
@@ -87,6 +85,10 @@ def make_learner(
     else:
         router = ShardRouter(shards, replay.shards, supervised=True)
     remote = on_ray or router.remote
+    step = FastUpdate(network, agent.settings, settings, device, remote, stop_requested)
+    precision = pick_precision(settings.precision, device, agent.settings, step.compiles)
+    network.use_precision(getattr(torch, precision))
+    hardware = Hardware(device, precision, is_repeatable=not remote)
     transfer = PinnedTransfer(device) if hardware.is_gpu else Transfer()
     source = ReplaySource(
         replay=ReplayBuffer.attach(replay, router, sampling_seed),
@@ -95,6 +97,7 @@ def make_learner(
         batch_size=settings.batch_size,
         max_staleness=max_staleness,
         images=StackBuilder(transfer, device),
+        can_take_back=settings.compile is True and not remote,  # a stop may end its wait for the compiler
     )
 
     relabels_here = replay.hindsight is not None and not all(handle.remote for handle in router.handles)
@@ -103,11 +106,11 @@ def make_learner(
         agent=network,
         source=source,
         transfer=transfer,
-        step=FastUpdate(network, agent.settings, settings, device, remote, stop_requested),
+        step=step,
         rates=ScheduledRates(network, agent.settings, device),
         threads=ThreadChoice(threads, threads if hardware.is_gpu else max(threads, most_threads), not router.remote),
         stream=stream,
-        hardware=replace(hardware, is_repeatable=not remote),
+        hardware=hardware,
         rank=rank,
         count=settings.count,
         joint_weights=None if own_shard is None else OwnShards(replay, own_shard, settings.count),

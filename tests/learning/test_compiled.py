@@ -21,9 +21,10 @@ from distreplay.learning.compiled.library import Library
 from distreplay.learning.compiled.update import CompiledUpdate
 from distreplay.learning.fast_update import FastUpdate
 from distreplay.learning.settings import LearnerSettings
+from distreplay.learning.snapshot import Snapshot
 from distreplay.runtime.learner_assembly import make_learner
 from tests.support.agents import Case, changed
-from tests.support.learners import plans
+from tests.support.learners import learner, plans
 from tests.support.runs import SMALL
 from tests.support.updates import CELLS, OPTIONS, assert_same_update, batches, interpret, make_case
 
@@ -152,6 +153,45 @@ def test_a_library_that_computes_something_else_is_never_used(interpreted, monke
     assert "unlike the eager update's" in step.fallback_reason
 
 
+@pytest.mark.parametrize("stale", ["critic.bias2", "critic.weight1", "actor.bias2"])
+def test_a_library_that_reads_one_weight_a_step_late_is_dropped(stale, interpreted, monkeypatch):
+    case = make_case("sac")
+    weight = case.agent.get_parameter(stale)
+    load = Library.load
+
+    def faulty(function, inputs):
+        """It computes with the weight from after the step, and still takes that step from the right one."""
+        start = Snapshot(inputs)
+        old = weight.detach().clone()
+        function(inputs)
+        new = weight.detach().clone()
+        start.restore()
+        weight.detach().copy_(new)
+        outputs = function(inputs)
+        weight.detach().sub_(new - old)
+        return outputs
+
+    monkeypatch.setattr(Library, "load", lambda *given: partial(faulty, load(*given)))
+    step = CompiledUpdate(case.agent, wait=True)
+    for _ in range(switching.WARM_UP + switching.MOST_DOUBTS):
+        step(batches(case)[0])
+    assert "unlike the eager update's" in step.fallback_reason
+
+
+@pytest.mark.parametrize("load", ["SAC with self-imitation", "R2D2 on 1 × 84 × 84"])
+def test_a_stop_during_the_wait_for_a_build_changes_no_later_update(load, interpreted, monkeypatch):
+    monkeypatch.setattr("distreplay.runtime.learner_assembly.stop_requested", lambda: True)
+    monkeypatch.setattr(Library, "build", lambda _: None)
+    whole, stopped = (learner(load, "cpu", small=True, batch_size=8, compile=True)[0] for _ in range(2))
+    whole.learn(6, 0.4, np.inf)
+    with monkeypatch.context() as building:
+        building.setattr(Library, "ready", lambda _: False)
+        for _ in range(2):
+            assert stopped.learn(6, 0.4, np.inf).updates == switching.WARM_UP
+    stopped.learn(6 - switching.WARM_UP, 0.4, np.inf)
+    assert not changed(whole.state().arrays, stopped.state().arrays)
+
+
 def test_a_library_is_checked_again_on_another_number_of_threads(interpreted, monkeypatch):
     case, other, threads = make_case("sac"), make_case("sac"), torch.get_num_threads()
     load = Library.load
@@ -191,10 +231,10 @@ def test_without_a_compiler_the_learner_says_so_and_goes_on(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     plan, buffer = plans(DQNSettings(hidden=(4,)), (3,), 100)
     settings = LearnerSettings(batch_size=8, device="cpu", compile=True)
-    learner = make_learner(
+    trainer = make_learner(
         agent=plan, settings=settings, replay=buffer.plan, shards=buffer.router.handles, seed=np.random.SeedSequence(0)
     )
-    report = learner.learn(10, 0.4, np.inf)
+    report = trainer.learn(10, 0.4, np.inf)
     assert report.updates == 10 and report.note.startswith("The update stays eager") and "C++ compiler" in report.note
 
 

@@ -17,7 +17,7 @@ from distreplay.learning.transfer import Transfer
 from distreplay.runtime.learner_assembly import make_learner
 from tests.support.agents import Case, changed, masked
 from tests.support.learner_groups import HERE, join, together
-from tests.support.learners import plans
+from tests.support.learners import learner_on, plans
 
 
 @pytest.mark.parametrize("members", [None, 3])
@@ -40,6 +40,23 @@ def test_bfloat16_stays_close_and_saves_float32(name):
     assert 0 < (errors[0] - errors[1]).abs().max() < 0.02 and errors[1].dtype == torch.float32
     full.agent.load_state(mixed.agent.state())
     assert not changed(full.agent.state(), mixed.agent.state())
+
+
+@pytest.mark.parametrize(
+    ("flags", "width", "compiled", "expected"),
+    [
+        ("avx512_bf16", 64, True, "bfloat16"),
+        ("avx512_bf16", 64, False, "float32"),
+        ("avx512_bf16", 32, True, "float32"),
+        ("avx512_bf16", 128, False, "bfloat16"),
+        ("avx512_bf16 amx_bf16", 64, True, "float32"),
+        ("avx2", 256, True, "float32"),
+    ],
+)
+def test_auto_takes_bfloat16_for_narrower_layers_in_a_compiled_update(flags, width, compiled, expected, monkeypatch):
+    monkeypatch.setattr("distreplay.learning.hardware.cpu_features", lambda *_: flags.split())
+    plan, replay = plans(SACSettings(hidden=(width, width)), (3,), 100)
+    assert learner_on(replay, plan, LearnerSettings(device="cpu", compile=compiled)).hardware().precision == expected
 
 
 def test_bfloat16_is_read_from_the_cpus_flags(tmp_path):

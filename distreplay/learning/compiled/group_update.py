@@ -8,7 +8,8 @@ from distreplay.learning.compiled.library import CannotCompile, Library
 from distreplay.learning.compiled.trace import Trace, trace_update
 from distreplay.learning.compiled.update import WARM_UP, CompiledUpdate, StillCompiling
 from distreplay.learning.distributed import TorchLearnerGroup
-from distreplay.learning.update_inputs import Batches
+from distreplay.learning.snapshot import Snapshot
+from distreplay.learning.update_inputs import Batches, eager_update
 
 
 class GroupUpdate(CompiledUpdate):
@@ -23,7 +24,7 @@ class GroupUpdate(CompiledUpdate):
     def __call__(self, batch: Transitions, /, **further: AnyBatch) -> Update:
         batches = batch, further
         if self._all_gave_up or int(self._agent.updates) < WARM_UP:
-            return self._eager(batches)
+            return eager_update(self._agent, batches)
         inputs = tensors_in(batches)
         key = self._key(batch, inputs)
         variant = self._variants.get(key)
@@ -43,7 +44,7 @@ class GroupUpdate(CompiledUpdate):
         if any_gave_up:
             self._all_gave_up = True
             self._give_up(CannotCompile(self.fallback_reason or "another learner cannot compile it"))
-            return self._eager(batches)
+            return eager_update(self._agent, batches)
         if any_waiting:
             raise StillCompiling
         if must_trace or variant is None:
@@ -64,7 +65,7 @@ class GroupUpdate(CompiledUpdate):
         """Make an eager update with the others, and trace it. Whatever the library then makes of it is taken back."""
         with self._group.recording() as others:
             trace = trace_update(self._agent, batches)
-        made = trace.snapshot()
+        made = Snapshot(trace.state)
         try:
             with self._group.alone(others):
                 self._after_tracing(key, trace, batches)
@@ -72,7 +73,7 @@ class GroupUpdate(CompiledUpdate):
             pass
         except CannotCompile as error:
             self._give_up(error)
-        trace.restore(made)
+        made.restore()
         return trace.result
 
     def _library(self, trace: Trace, batches: Batches) -> Library:

@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from distreplay.learning.hardware import cpu_features
+from distreplay.learning.hardware import has_own_product_in_bfloat16
 
 # BLAS is faster on longer sums than this, where the use of the caches matters, unless both matrices are small.
 MAX_DEPTH = 512
 SMALL = 2**19  # values
-# With AMX, torch's product is the faster in bfloat16.
-HALVES = {"avx512_bf16", "amx_bf16"}.intersection(cpu_features()) == {"avx512_bf16"}
+HALVES = has_own_product_in_bfloat16()
 
 aten = torch.ops.aten
 _DTYPES = torch.float32, torch.bfloat16

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from distreplay.agents.tensors import tensors_in
 from distreplay.learning.compiled.scalars import LIFTED, scalar_type
 from distreplay.learning.compiled.scan import CellsAsScans
 from distreplay.learning.python_state import PythonState
+from distreplay.learning.snapshot import Snapshot
 from distreplay.learning.update_inputs import Batches, eager_update
 
 MAX_CONSTANT = 4096  # values in a tensor that the update makes from Python or NumPy data
@@ -38,11 +39,6 @@ _FILLS = {
     aten.bernoulli_,
     aten.random_,
 }
-
-
-class Snapshot(NamedTuple):
-    values: list[Tensor]  # copies of a trace's `state`
-    random: Tensor  # the state of torch's generator
 
 
 @dataclass
@@ -70,18 +66,8 @@ class Trace:
     def take_start(self) -> Snapshot:
         """Hand `start` over, so that a trace which is kept holds no copy of the weights."""
         start = self.start
-        self.start = Snapshot([], self.start.random)
+        self.start = Snapshot()
         return start
-
-    def snapshot(self) -> Snapshot:
-        return Snapshot([x.detach().clone() for x in self.state], torch.get_rng_state())
-
-    @torch.no_grad()
-    def restore(self, snapshot: Snapshot) -> None:
-        for x, value in zip(self.state, snapshot.values, strict=True):
-            if not torch.equal(x, value):  # a constant may be a view that cannot be written
-                x.copy_(value)
-        torch.set_rng_state(snapshot.random)
 
     def _identity(self) -> tuple[str, list[int], str]:
         return self.program, list(map(id, self.state)), repr([x.tolist() for x in self.constants])
@@ -89,7 +75,6 @@ class Trace:
 
 def trace_update(agent: Agent, batches: Batches) -> Trace:
     """Make a real update, and return its trace."""
-    agent.metrics.clear()  # those of an earlier update would be frozen into the program
     with _Recorder(tensors_in(batches), agent) as recorder, CellsAsScans():
         result = eager_update(agent, batches)
     return recorder.finish(result)
@@ -110,7 +95,7 @@ def other_programs(agent: Agent, batches: Batches) -> list[str]:
                 continue
             seen.add(agent.phase())
             trace = trace_update(agent, batches)
-            trace.restore(trace.start)
+            trace.start.restore()
             if not trace.obstacle:
                 programs.append(trace.program)
     finally:
@@ -137,8 +122,7 @@ class _Recorder(TorchDispatchMode):
         self._obstacle: str | None = None
         self._inputs = [self._number(x) for x in batch]
         self._constants: dict[int, Tensor] = {}
-        self._state: list[Tensor] = []
-        self._start = Snapshot([], torch.get_rng_state())
+        self._start = Snapshot()  # of the state
         self._noise: dict[int, Callable[[], Tensor]] = {}
         self._operations: list[Any] = []
 
@@ -178,7 +162,7 @@ class _Recorder(TorchDispatchMode):
         constants = list(self._constants.values())
         draws = list(self._noise.values())
         obstacle = self._obstacle or self._python.after_the_update()
-        return Trace(json.dumps(program), self._state, constants, draws, result, obstacle, self._start)
+        return Trace(json.dumps(program), self._start.tensors, constants, draws, result, obstacle, self._start)
 
     def _call(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         """Encode a call before it is made. Its floats become constants, where the operation allows that."""
@@ -247,8 +231,7 @@ class _Recorder(TorchDispatchMode):
                 if value.numel() and value.untyped_storage().data_ptr() in self._storages:
                     self._refuse("it reaches the same memory through two tensors, as `.data` does")
                 self._inputs.append(self._number(value))
-                self._state.append(value)
-                self._start.values.append(value.detach().clone())
+                self._start.add(value)
             return {"tensor": self._numbers[id(value)]}
         if isinstance(value, list | tuple):
             return [self._encode(part) for part in value]

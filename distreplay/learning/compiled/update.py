@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,15 +13,17 @@ from torch import Tensor
 from distreplay.agents.base import Agent, AnyBatch, Transitions, Update
 from distreplay.agents.tensors import tensors_in
 from distreplay.core.imports import first_line
-from distreplay.learning.agreement import disagreement, next_check
+from distreplay.learning.agreement import beyond_rounding, disagreement, jitter, next_check, results_of, unlike
 from distreplay.learning.compiled.library import CannotCompile, Function, Library, builds_outlive_runs
 from distreplay.learning.compiled.trace import Trace, layout_of, other_programs, trace_update
+from distreplay.learning.snapshot import Snapshot
 from distreplay.learning.update_inputs import Batches, eager_update
 
 WARM_UP = 3  # an agent's first updates are eager, as they create the optimisers' state
 WORTH_SECONDS = 0.5  # of eager updates, before a build is started for them
 WORTH_SECONDS_ALONE = 5.0  # the same, for a build that is lost if its run ends first
 POLL_SECONDS = 0.02
+MOST_DOUBTS = 4  # updates in a row in which a tensor is beyond rounding. Chance does that once, and a fault always
 
 
 class StillCompiling(Exception):
@@ -37,6 +40,7 @@ class _Variant:
     uses: int = 0
     retrace_at: int = 1
     checked: set[int] = field(default_factory=set)  # the numbers of threads on which it equalled the eager update
+    doubts: dict[int, int] = field(default_factory=dict)  # by a tensor's place: the latest comparisons that it missed
 
     def is_checked(self) -> bool:
         """Whether the next update may be the compiled one, with no trace or comparison."""
@@ -46,6 +50,31 @@ class _Variant:
         assert self.function
         self.uses += 1
         return self.trace.run(self.function, inputs)
+
+    def compare(self, run: Callable[[], Update], trace: Trace, before: Snapshot, eager: Snapshot) -> Update:
+        """Repeat the traced update with `run`, from `before`. Raises CannotCompile if it is not the eager update.
+
+        One that is close to it, but further than rounding seems to explain, stands. The next is then compared too.
+        """
+        jitter(trace.state, eager.values, has_halves='float16"' in trace.program)
+        before_jittered = Snapshot(trace.state).values
+        results = results_of(run())
+        jittered = [*Snapshot(trace.state).values, *results]
+        before.restore()
+        update = run()
+
+        found = [*trace.state, *results_of(update)]
+        expected = [*eager.values, *results_of(trace.result)]
+        if differs := disagreement(found, expected, before.values):
+            raise CannotCompile(differs)
+        places = beyond_rounding(found, expected, before.values, jittered, before_jittered)
+        self.doubts = {place: self.doubts.get(place, 0) + 1 for place in places}
+        for place, count in self.doubts.items():
+            if count == MOST_DOUBTS:
+                raise CannotCompile(unlike(found[place]))
+        if not places:
+            self.checked.add(torch.get_num_threads())
+        return update
 
 
 class CompiledUpdate:
@@ -81,7 +110,7 @@ class CompiledUpdate:
         agent = self._agent
         batches = batch, further
         if self.fallback_reason or int(agent.updates) < WARM_UP:
-            return self._eager(batches)
+            return eager_update(self._agent, batches)
         inputs = tensors_in(batches)
         key = self._key(batch, inputs)
         variant = self._variants.get(key)
@@ -92,7 +121,7 @@ class CompiledUpdate:
                 return self._timed_eager(variant, batches)
         except CannotCompile as error:
             self._give_up(error)
-            return self._eager(batches)
+            return eager_update(self._agent, batches)
         trace = trace_update(agent, batches)
         try:
             return self._after_tracing(key, trace, batches)
@@ -103,14 +132,10 @@ class CompiledUpdate:
     def _key(self, batch: Transitions, inputs: list[Tensor]) -> Hashable:
         return self._agent.phase(), self._agent.shapes(batch), *map(layout_of, inputs)
 
-    def _eager(self, batches: Batches) -> Update:
-        self._agent.metrics.clear()  # or it would report those of the last eager update, which may be long past
-        return eager_update(self._agent, batches)
-
     def _timed_eager(self, variant: _Variant, batches: Batches) -> Update:
         """Make an eager update, whose time counts towards a build being worth it."""
         start = time.monotonic()
-        update = self._eager(batches)
+        update = eager_update(self._agent, batches)
         self._eager_seconds[variant.library] += time.monotonic() - start
         return update
 
@@ -137,27 +162,23 @@ class CompiledUpdate:
         if not trace.same_as(variant.trace):
             raise CannotCompile("two updates of one phase ran different operations, or used different tensors")
         before = trace.take_start()
-        eager = trace.snapshot()
+        eager = Snapshot(trace.state)
         try:
             if not variant.function and not self._ready(variant):
                 return trace.result
         except StillCompiling:
-            trace.restore(before)
+            before.restore()
             raise
         function = variant.function or variant.library.load(trace.program)
-        trace.restore(before)
+        run = partial(trace.run, function, tensors_in(batches))
+        before.restore()
         try:
-            update = trace.run(function, tensors_in(batches))
-            if torch.get_num_threads() not in variant.checked:
-                found = [*trace.state, update.td_error]
-                if differs := disagreement(found, [*eager.values, trace.result.td_error], before.values):
-                    raise CannotCompile(differs)
+            update = run() if torch.get_num_threads() in variant.checked else variant.compare(run, trace, before, eager)
         except (CannotCompile, RuntimeError) as error:
-            trace.restore(eager)
+            eager.restore()
             raise CannotCompile(f"its compiled form failed: {first_line(error)}") from error
         variant.function = function
         variant.uses = variant.uses + 1
-        variant.checked.add(torch.get_num_threads())
         if variant.trace is not trace:  # so that a first trace is confirmed by the very next update
             variant.retrace_at = next_check(variant.uses)
         return update
@@ -167,10 +188,10 @@ class CompiledUpdate:
         programs = [trace.program]
         # A trial update could not take back the state that an optimiser of torch's makes at its first step.
         if self._agent.period() > 1 and all(each.state for each in self._agent.torch_optimizers().values()):
-            made = trace.snapshot()
-            trace.restore(trace.start)
+            made = Snapshot(trace.state)
+            trace.start.restore()
             programs += other_programs(self._agent, batches)
-            trace.restore(made)
+            made.restore()
         library = Library(programs)
         self._libraries = dict.fromkeys(programs, library) | self._libraries
         return library
