@@ -59,7 +59,7 @@ def beyond_rounding(
     jittered: Sequence[Tensor],
     before_jittered: Sequence[Tensor],
 ) -> set[int]:
-    """Return the places of the tensors in which the two differ by far more than a `jitter` of the fast one's start does.
+    """Return the places of the tensors in which the two differ by far more than a `jitter` moves the fast one.
 
     No fixed share can be that tight. A TD error may be the small difference of large values, and Adam makes a whole
     step of a gradient that is all rounding. Rounding now and then opens a ReLU, though, which the jitter may not.

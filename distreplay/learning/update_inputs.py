@@ -6,7 +6,7 @@ Batches = tuple[Transitions, dict[str, AnyBatch]]  # the main batch, and any fur
 
 
 def eager_update(agent: Agent, batches: Batches) -> Update:
-    """Make an update that reports only its own metrics. Earlier ones may be long past, and a record would freeze them."""
+    """Make an update that reports only its own metrics. Earlier ones may be stale, and a record would freeze them."""
     agent.metrics.clear()
     main, further = batches
     return agent.update(main, **further)
