@@ -1,13 +1,12 @@
 """Giving an agent's pretrained encoders their architectures and weights, once, at a run's start."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TypeVar
 
 from torch import nn
 
 from distreplay.agents.networks.dinov2 import Dinov2
 from distreplay.agents.networks.model_files import read_shape, read_weights
-from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.agents.settings import AgentSettings
 from distreplay.core.snapshot import Arrays
 
@@ -18,16 +17,9 @@ def with_architectures(settings: Settings, earlier: AgentSettings | None = None)
     """Fill in the architecture of each model. Those that a resumed run had in its `earlier` settings are not read."""
     if not settings.pretrained:
         return settings
-    known = {one.model: one.architecture for one in earlier.pretrained} if earlier else {}
-    for one in settings.pretrained:
-        if not known.get(one.model):
-            known[one.model] = asdict(read_shape(one.model))
-
-    def filled(one: EncoderSettings) -> EncoderSettings:
-        return replace(one, architecture=known[one.model]) if one.is_pretrained else one
-
-    encoders = {path: filled(one) for path, one in settings.encoders.items()}
-    return replace(settings, encoder=filled(settings.encoder), encoders=encoders)
+    known = earlier.architectures if earlier else {}
+    unknown = dict.fromkeys(one.model for one in settings.pretrained if one.model not in known)
+    return settings.with_architectures(known | {model: asdict(read_shape(model)) for model in unknown})
 
 
 def pretrained_weights(agent: nn.Module) -> Arrays:

@@ -81,6 +81,20 @@ class AgentSettings:
         return [one for one in (self.encoder, *self.encoders.values()) if one.is_pretrained]
 
     @property
+    def architectures(self) -> dict[str, dict[str, Any]]:
+        """Those of the pretrained encoders that a run has filled in, by model."""
+        return {one.model: one.architecture for one in self.pretrained if one.architecture}
+
+    def with_architectures(self, known: Mapping[str, dict[str, Any]]) -> Self:
+        """These settings, in which each pretrained encoder has its model's architecture if that is `known`."""
+
+        def filled(one: EncoderSettings) -> EncoderSettings:
+            return replace(one, architecture=known[one.model]) if one.is_pretrained and one.model in known else one
+
+        encoders = {path: filled(one) for path, one in self.encoders.items()}
+        return replace(self, encoder=filled(self.encoder), encoders=encoders)
+
+    @property
     def batch_specs(self) -> dict[str, BatchSpec]:
         """The batches that `update` needs, by name. It gets `MAIN` as its first argument, and the others by keyword."""
         return {MAIN: OfSteps()}
@@ -157,10 +171,11 @@ class AgentSettings:
         if not any(leaf.low.size for leaf in obs.leaves.values()):
             raise InputError(f"The agent would see nothing: its observation is {obs}. Keep at least one key.")
         steps, images = plan(self.augment, obs, find_images(obs, self.image_layout, self.images))
-        self._check_encoders(images)
+        self.check_encoders(images)
         return steps
 
-    def _check_encoders(self, images: Mapping[str, Image]) -> None:
+    def check_encoders(self, images: Mapping[str, Image]) -> None:
+        """Raise InputError unless the encoders fit these images, as they are after any augmentation."""
         found = f"Its images are {', '.join(images)}." if images else f"It reads none. {IMAGE_RULE}"
         for path in self.encoders:
             if path not in images:

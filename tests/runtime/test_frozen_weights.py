@@ -22,6 +22,7 @@ from distreplay.core.snapshot import Snapshot
 from distreplay.learning.frozen import FrozenWeights
 from distreplay.learning.learner import Learner
 from distreplay.runtime import launch
+from distreplay.runtime.jobs.sweep import as_started
 from tests.support.agents import Case, changed, image
 from tests.support.cli import run_cli
 from tests.support.envs.camera import SplitDot
@@ -87,6 +88,10 @@ def test_a_model_is_found_beside_the_config_and_a_policy_is_tuned_on_it(tmp_path
     config = tmp_path / "mine.yaml"
     config.write_text("extends: pendulum_sac\nagent: {encoder: {kind: dinov2, model: model}}")
     assert train(tmp_path / "run", f"{SHORT} run.env_steps=60 workers.on_learner=true", config) == 0
+    words = settings(tmp_path / "run", f"runtime.mode=serial {SHORT} run.env_steps=60 workers.on_learner=true")
+    stored = load_config(tmp_path / "run/config.yaml")
+    assert as_started(load_config(config, words), stored).agent == stored.agent  # so a sweep goes on with it
+    assert run_cli("train", config, *words, "run.env_steps=70", "--resume").returncode == 0
     tuning = load_config(config, settings(tmp_path / "tuned", f"{SHORT} run.init_from={tmp_path / 'run'}"))
     first = launch.check(tuning.resolved()).setup.first_weights.arrays
     best = distreplay.load_policy(tmp_path / "run").weights.arrays

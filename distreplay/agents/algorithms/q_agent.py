@@ -39,6 +39,7 @@ class QAgent(Agent, Generic[Critic]):
         self.settings = settings
         self._periods = [settings.target_every, getattr(settings, "actor_every", 1)]  # and any other of `due`
         augment = Augment(settings.augment, obs, settings.image_layout, settings.images)
+        settings.check_encoders(augment.images)  # for a user's subclass, whose settings have not checked them
         hidden = paths_under(settings.critic_only, obs)
         self.inputs = Inputs(augment, settings, obs.leaves.keys() - hidden)
         backbones: dict[str, Dinov2] = {}

@@ -129,6 +129,7 @@ def as_started(config: Config, earlier: Config) -> Config:
         config = config.with_settings(agent={"images": earlier.agent.images})
     if config.agent.critic_only is None:
         config = config.with_settings(agent={"critic_only": earlier.agent.critic_only})
+    config = config.model_copy(update={"agent": config.agent.with_architectures(earlier.agent.architectures)})
     if config.reward and earlier.reward and config.reward.image is None:
         config = config.with_settings(reward={"image": earlier.reward.image})
     return config
