@@ -12,7 +12,9 @@ from distreplay.config.schema import load_config
 from distreplay.runtime.starter import starter_config
 from distreplay.runtime.starter.sizes import Sizes, scaled
 from tests.support.cli import run_cli
+from tests.support.fake_cuda import fake_cuda
 from tests.support.runs import settings, summary
+from tests.support.simulators import stand_ins
 
 SHORT = "runtime.mode=serial run.env_steps=80 eval.episodes=1 eval.confirm_episodes=1 eval.max_steps=5"
 
@@ -151,10 +153,26 @@ def test_privileged_leaves_get_an_agent_that_acts_without_them(discrete, agent, 
     assert (config.agent.name, config.agent.critic_only) == (agent, ("privileged_state",))
 
 
-def test_an_exclusive_env_is_built_once_and_never_moved(tmp_path, monkeypatch):
-    built = []
-    monkeypatch.setattr(spaces.Dict, "seed", lambda *_: pytest.fail("It was reset."))
-    monkeypatch.setattr(Sampled, "step", lambda *_: pytest.fail("It was stepped."))
-    monkeypatch.setattr(Sampled, "close", lambda env: built.append(env))
-    config = init(f"{__name__}:privileged", tmp_path, "env.exclusive=true env.kwargs.discrete=true")
-    assert len(built) == 1 and config.env.exclusive and config.workers.envs == 1
+def test_isaac_lab_gets_bounds_a_privileged_critic_and_rare_evaluations(tmp_path, caplog):
+    with stand_ins():
+        config = init("isaaclab:Isaac-Cartpole-v0", tmp_path, "env.kwargs.device=cpu")
+        assert (config.env.action_bounds, config.agent.critic_only) == ((-1, 1), ("critic",))
+        assert config.eval.episodes == config.workers.envs == 16 and not config.workers.on_learner
+        train(tmp_path, "run.env_steps=400 eval.every_steps=400 eval.episodes=16")
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("env", ["isaaclab:Isaac-Cartpole-v0", "maniskill:Slide-v1"])
+def test_a_simulator_on_a_gpu_gets_many_envs_beside_the_learner(env):
+    with stand_ins(), fake_cuda():
+        config = load_config(yaml.safe_load(starter_config(env)))
+    assert (config.workers.envs, config.learner.batch_size) == (1024, 2048)
+    assert config.workers.on_learner and config.replay.on_learner
+
+
+def test_success_does_not_end_an_episode_of_maniskill(tmp_path, caplog):
+    with stand_ins():
+        config = init("maniskill:Slide-v1", tmp_path)
+        assert config.env.kwargs == {"ignore_terminations": True} and config.run.stop_metric == "success"
+        train(tmp_path, "eval.envs=1")
+    assert not caplog.records

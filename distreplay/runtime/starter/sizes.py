@@ -18,6 +18,7 @@ EPISODES_EACH = 5  # that the budget gives each env, at least
 LONGEST_EPISODE = 1000  # steps, as far as the budget goes
 CAPACITY_EACH = 1024  # observations of each env, where memory allows
 PIECE_ROWS = 64  # that the replay must hold of each env, if episodes are cut into pieces
+TURNS = 4  # steps of training for each of an evaluation, on an exclusive env
 REPLAY_BYTES = 4_000_000_000
 
 
@@ -57,6 +58,12 @@ def scaled(own: Sizes, *, envs: int, row_bytes: int, images: bool, episode: int 
         min_size=_rounded(min_size),
         capacity=_rounded(capacity),
     )
+
+
+def taking_turns(sizes: Sizes, episodes: int, episode: int | None) -> Sizes:
+    """Space out evaluations that hold up training, so that they play a fifth of the steps. At least four remain."""
+    every_steps = min(TURNS * episodes * (episode or LONGEST_EPISODE), sizes.env_steps / TURNS)
+    return replace(sizes, every_steps=max(sizes.every_steps, _rounded(every_steps)))
 
 
 def _rounded(count: float) -> int:

@@ -10,7 +10,7 @@ from distreplay.agents.preprocessing.images import find_images, image_paths
 from distreplay.core.actions import ActionParts
 from distreplay.runtime.resuming.differences import as_data, as_yaml
 from distreplay.runtime.starter.look import Look
-from distreplay.runtime.starter.sizes import FEW, Sizes, scaled
+from distreplay.runtime.starter.sizes import FEW, Sizes, scaled, taking_turns
 from distreplay.runtime.starter.wishes import Wishes
 
 Line = Any  # its text and its comment, or anything else for a line that is left out
@@ -60,6 +60,9 @@ def config_text(look: Look, wishes: Wishes, reward_option: str | None) -> str:
     why = f"for {envs:,} envs" if envs > FEW else ""
     success = look.has_success
     episodes = 40 if success else 10
+    if look.settings.is_exclusive:  # all its envs step in an evaluation, whether they are scored or not
+        episodes = max(episodes, workers["envs"])
+        sizes = taking_turns(sizes, episodes, look.env.step_limit)
     falling_steps = (5000 if choice.small else 50_000) * sizes.env_steps // own.env_steps
     lines = [
         *_env_lines(look, wishes),
