@@ -3,18 +3,23 @@
 import numpy as np
 
 from distreplay.core.jit import UNCOUNTED, kernel
-from distreplay.replay.storage.intrinsics import copy_bytes, stream_line
+from distreplay.replay.storage.intrinsics import copy_bytes, prefetch, stream_line
 
 _BLOCK = 8  # rows that `stream_rows` takes at a time
 
 
 @kernel(inline="always")
-def stream(target: int, source: int, size: int) -> None:
-    """Copy `size` bytes to memory that is not in the cache, without first reading what they overwrite."""
+def stream(target: int, source: int, size: int, ahead: int = 0) -> None:
+    """Copy `size` bytes to memory that is not in the cache, without first reading what they overwrite.
+
+    Meanwhile it prefetches as many from any address `ahead`.
+    """
     start = min(-target % 64, size)
     stop = size - (size - start) % 64
     copy_bytes(target, source, start)
     for at in range(start, stop, 64):
+        if ahead:
+            prefetch(ahead + at)
         stream_line(target + at, source + at)
     copy_bytes(target + stop, source + stop, size - stop)
 
@@ -33,4 +38,5 @@ def stream_rows(table: np.ndarray, indices: tuple[np.ndarray, ...], outs: tuple[
             index = indices[k]
             target = np.int64(outs[k].ctypes.data)
             for i in range(first, min(first + _BLOCK, count)):
-                stream(target + i * size, source + index[i] * size, size)
+                following = index[min(i + 1, count - 1)]
+                stream(target + i * size, source + index[i] * size, size, source + following * size)
