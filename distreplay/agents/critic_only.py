@@ -9,9 +9,13 @@ from distreplay.core.validation import suggestion
 USUAL_KEYS = ("privileged_state", "critic")  # as MuJoCo Playground and Isaac Lab name them
 
 
+def has_usual_name(key: str) -> bool:
+    return key.rpartition("/")[2] in USUAL_KEYS
+
+
 def find_keys(obs: Space) -> tuple[str, ...]:
     """The keys of the observation, at any depth, that have one of the usual names for privileged information."""
-    usual = [key for key in _keys(obs) if key.rpartition("/")[2] in USUAL_KEYS]
+    usual = list(filter(has_usual_name, _keys(obs)))
     return tuple(key for key in usual if not any(key.startswith(f"{other}/") for other in usual))
 
 
@@ -40,8 +44,8 @@ def check_keys(keys: Collection[str], obs: Space, action: Space) -> None:
         )
     if not any(leaf.low.size for path, leaf in obs.leaves.items() if path not in {*hidden, *masks}):
         raise InputError(
-            f"agent.critic_only is [{', '.join(keys)}], which leaves the actor nothing of the observation {obs}. "
-            "Name fewer keys, or set agent.critic_only=[] to let it see them all."
+            f"With {', '.join(keys)} only for critics, the actor would see nothing of the observation {obs}. "
+            "Name fewer keys in agent.critic_only, or set it to [] to let the actor see them all."
         )
 
 

@@ -112,7 +112,7 @@ class AgentCheck:
             self._require(f"the priorities of {name}", update.priorities[name], tuple(further[name].reward.shape))
 
     def _act(self, agent: Agent, rows: int, explore: bool) -> np.ndarray:
-        obs = self._made_up.obs(rows)
+        obs = {path: x for path, x in self._made_up.obs(rows).items() if path in self._plan.actor_obs.leaves}
         taken = self._made_up.actions[:rows]
         shape = tuple(taken.shape)
         with TorchStream(0), torch.no_grad():
@@ -136,7 +136,13 @@ class AgentCheck:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(f"{self._what} failed in {doing}, on a trial batch: {described(error)}") from None
+            cause = described(error)
+            if keys := self._plan.settings.critic_only:
+                cause = (
+                    f"{cause.rstrip('.')}. Only critics may see {', '.join(keys)}, so an agent acts without that "
+                    "(docs/privileged.md). To give it the whole observation, set agent.critic_only=[]."
+                )
+            raise InputError(f"{self._what} failed in {doing}, on a trial batch: {cause}") from None
 
     def _require(self, doing: str, value: Any, shape: tuple[int, ...]) -> None:
         if not isinstance(value, Tensor) or value.shape != shape:

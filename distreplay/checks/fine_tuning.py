@@ -12,7 +12,7 @@ from distreplay.agents.plan import AgentPlan
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings
 from distreplay.checkpoint.mirrored import readable
 from distreplay.checkpoint.policies import read_policy
-from distreplay.checks.same_policy import Earlier, check_same_policy
+from distreplay.checks.same_policy import Earlier, check_same_policy, has_other_privileges
 from distreplay.core.errors import InputError
 from distreplay.core.schedule import Schedule
 from distreplay.core.snapshot import Arrays
@@ -78,9 +78,11 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str], named: Coll
     held = _set_by_config(plan.settings, about["agent"], named)
     by_args = _set_by_arguments(plan, earlier)
     by_config = [name for name in wanted if name.startswith(held) or name.endswith(held) or name in by_args]
-    saved, wanted = ({name: x for name, x in one.items() if name not in by_config} for one in (saved, wanted))
+    stale = list(filter(_reads_privileged, wanted | saved)) if has_other_privileges(earlier.plan, plan) else []
+    new = [*by_config, *stale]
+    saved, wanted = ({name: x for name, x in one.items() if name not in new} for one in (saved, wanted))
     used = {name: x for name, x in saved.items() if name in wanted and wanted[name].shape == x.shape}
-    check_same_policy(earlier, plan, agent, used, anew, [*by_config, *pretrained])
+    check_same_policy(earlier, plan, agent, used, anew, [*new, *pretrained])
     if not any(x.ndim > 3 or (x.ndim > 1 and min(x.shape[-2:]) > 1) for x in used.values()):
         raise InputError(
             f"run.init_from: no network of {source}, whose agent is {about['agent']['name']}, fits this run's "
@@ -92,6 +94,8 @@ def first_weights(source: str, plan: AgentPlan, anew: Sequence[str], named: Coll
         lines.append(f"  New, as run.init_except asks: {', '.join(anew)}.")
     if by_config:
         lines.append(f"  New, as the config gives their values: {_some(by_config)}.")
+    if stale:
+        lines.append("  New, as what only they see differs from that policy's: the critics.")
     if resized := [
         f"{name} {x.shape} for {wanted[name].shape}" for name, x in saved.items() if name in wanted.keys() - used.keys()
     ]:
@@ -147,6 +151,11 @@ def _set_by_arguments(plan: AgentPlan, earlier: Earlier) -> list[str]:
     now, again = (make_agent(plan, TorchStream(seed)).weights() for seed in (0, 1))
     fixed = [name for name in now if name in before and np.array_equal(now[name], again[name])]
     return [name for name in fixed if not np.array_equal(now[name], before[name])]
+
+
+def _reads_privileged(name: str) -> bool:
+    """Whether the weight is of the critics, or of what prepares the leaves that only they see."""
+    return _part(name) == "critic" or ".critic_only." in name
 
 
 def _part(name: str) -> str:

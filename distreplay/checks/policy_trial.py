@@ -60,11 +60,11 @@ def _random_obs(plans: list[AgentPlan], rng: np.random.Generator) -> Leaves:
     """Observations by path, within the last plan's bounds, and with masks that allow everything."""
     obs = {}
     for plan in plans:
-        for path, leaf in plan.obs.leaves.items():
+        for path, leaf in plan.actor_obs.leaves.items():
             low = np.where(leaf.low > -1e6, leaf.low, np.minimum(leaf.high, 1) - 2)
             high = np.where(leaf.high < 1e6, leaf.high, np.maximum(low, -1) + 2)
             values = rng.uniform(low, high, (ROWS, *leaf.shape))
-            is_float = all(one.obs.leaves.get(path, leaf).dtype.kind == "f" for one in plans)
+            is_float = all(one.actor_obs.leaves.get(path, leaf).dtype.kind == "f" for one in plans)
             obs[path] = values if is_float else np.rint(values)
     for plan in plans:
         for path in plan.action.action_mask.widths if plan.action.action_mask else ():
@@ -73,7 +73,8 @@ def _random_obs(plans: list[AgentPlan], rng: np.random.Generator) -> Leaves:
 
 
 def _typed(plan: AgentPlan, obs: Leaves) -> dict[str, Tensor]:
-    return as_tensors(plan.obs, {path: obs[path].astype(leaf.dtype) for path, leaf in plan.obs.leaves.items()})
+    space = plan.actor_obs
+    return as_tensors(space, {path: obs[path].astype(leaf.dtype) for path, leaf in space.leaves.items()})
 
 
 def _close(first: Tensor, second: Tensor) -> bool:

@@ -19,11 +19,11 @@ from distreplay.agents.settings import OwnAgentSettings
 from distreplay.agents.summary import NetworkSummary, summarize
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checks import without_steps
-from distreplay.checks.critic_only import with_critic_only
+from distreplay.checks.critic_only import refuse_leak_by_subgoals, with_critic_only
 from distreplay.checks.evaluated_env import at_eval_levels, eval_levels, is_built_apart, open_apart, require_same_spaces
 from distreplay.checks.exclusive import Keeper, LocalKeeper, refuse_second_instance
-from distreplay.checks.goal_schedule import check_goal_schedule
 from distreplay.checks.fine_tuning import FirstWeights, first_weights, pretrained_only
+from distreplay.checks.goal_schedule import check_goal_schedule
 from distreplay.checks.goals import build_hindsight, check_steps
 from distreplay.checks.learned_reward import check_encoder, with_frames, with_reward_image
 from distreplay.checks.no_effect import warn_of_no_effect
@@ -215,6 +215,8 @@ def _derive(
         )
     if reward:
         reward = with_frames(reward, env)
+    config = with_critic_only(config, env, earlier)
+    refuse_leak_by_subgoals(config, env)
     prior = _read_prior(config, env, resumed)
     hindsight = build_hindsight(config.replay.hindsight, env, config.run.seed)
     options = _replay_options(config, env, prior)
@@ -227,7 +229,6 @@ def _derive(
         trial.first_obs()  # which fails if the mask is missing
     config = config.with_settings(env={"action_mask": env.factory.settings.action_mask})
     config = _with_images(config, visible, earlier)
-    config = with_critic_only(config, visible, earlier)
 
     config.agent.check(visible, env.action)
     config = _with_architectures(config, earlier)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from distreplay.agents.critic_only import paths_under
 from distreplay.agents.plan import AgentPlan
 from distreplay.agents.preprocessing.images import picture_paths
 from distreplay.agents.settings import OwnAgentSettings
@@ -44,12 +45,22 @@ def same_actions(first: Space, second: Space) -> bool:
     return all(_same_values(leaf, second.leaves[path]) for path, leaf in first.leaves.items())
 
 
+def has_other_privileges(before: AgentPlan, after: AgentPlan) -> bool:
+    """Whether the actor has the same keys as before, while those that only critics see are read otherwise."""
+    first, second = (
+        [(path, _reading(plan.obs.leaves[path])) for path in paths_under(plan.settings.critic_only, plan.obs)]
+        for plan in (before, after)
+    )
+    return first != second and before.actor_obs.leaves.keys() == after.actor_obs.leaves.keys()
+
+
 def check_same_policy(
-    earlier: Earlier, plan: AgentPlan, agent: Any, used: Arrays, anew: Sequence[str], by_config: Collection[str]
+    earlier: Earlier, plan: AgentPlan, agent: Any, used: Arrays, anew: Sequence[str], new: Collection[str]
 ) -> None:
     """Raise OtherPolicy unless `agent`, once it has the `used` weights, acts as the earlier one did. It is given them.
 
-    If a part that acts starts `anew`, the networks that are kept must still read and value what they did.
+    If a part that acts starts `anew`, the networks that are kept must still read and value what they did. The weights
+    named in `new` start anew for other reasons, which leave the policy's actions as they are.
     """
     weights = agent.weights()
     acting = [name for name in weights if not agent.is_critic(name) and not name.startswith(("target_", "mixture."))]
@@ -65,8 +76,9 @@ def check_same_policy(
     if not keeps_policy:
         return
 
-    unfilled = [name for name in acting if name not in used and name not in by_config]
-    unused = [name for name in earlier.arrays if name not in weights and _part(name) in set(map(_part, acting))]
+    unfilled = [name for name in acting if name not in used and name not in new]
+    gone = (name for name in earlier.arrays if name not in weights and not agent.is_critic(name))
+    unused = [name for name in gone if _part(name) in set(map(_part, acting))]
     if (unfilled or unused) and not isinstance(plan.settings, OwnAgentSettings):
         name = (unfilled or unused)[0]
         before, after = (one[name].shape if name in one else "absent" for one in (earlier.arrays, weights))
@@ -102,10 +114,12 @@ def _differences(before: AgentPlan, after: AgentPlan, anew: Sequence[str]) -> It
         way_out = rescale if is_box else "Give the env the old actions with a wrapper."
         yield f"its action is {_shown(old, new)}, and this env's is {_shown(new, old)}.", way_out
 
-    old, new = (seen(one.obs, one.action) for one in (before, after))
+    old, new = (seen(one.actor_obs, one.action) for one in (before, after))
     readings = [[(path, _reading(leaf)) for path, leaf in space.leaves.items()] for space in (old, new)]
     if readings[0] != readings[1]:
         way_out = "Give the env the old keys, order, stack and scale, with the old `env` options or a wrapper."
+        if before.obs.leaves.keys() == after.obs.leaves.keys() and old.leaves.keys() != new.leaves.keys():
+            way_out = f"Set agent.critic_only={_text(before.settings.critic_only or ())}."
         yield f"it reads {old}, and this run {new}.", way_out
 
     names = ["normalize"] * ("inputs" not in anew)

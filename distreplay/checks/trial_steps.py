@@ -106,8 +106,9 @@ def check_env_fits(env: EnvDescription, agent: AgentPlan) -> None:
     def form(leaf: Leaf | None) -> Any:
         return leaf and (leaf.shape, leaf.dtype.kind == "f" or leaf.dtype, leaf.kind == "box" or str(leaf))
 
-    if any(form(leaf) != form(obs.leaves.get(path)) for path, leaf in agent.obs.leaves.items()):
-        raise InputError(f"The policy takes the observation {agent.obs}, but with these overrides the env gives {obs}.")
+    read = agent.actor_obs
+    if any(form(leaf) != form(obs.leaves.get(path)) for path, leaf in read.leaves.items()):
+        raise InputError(f"The policy takes the observation {read}, but with these overrides the env gives {obs}.")
     if not same_actions(action, agent.action):
         raise InputError(
             f"The policy gives the action {agent.action}, but with these overrides the env takes {action}."

@@ -64,7 +64,9 @@ def check(config: ConfigName, overrides: Overrides = None, address: Address = No
 
     needs = launch.check(settings.with_settings(runtime={"address": "auto"}) if address else settings)
     lines = [*str(needs.setup.network).splitlines(), *str(needs).splitlines(), *describe_fit(needs, address)]
-    print(dump(settings.with_settings(agent={"images": needs.setup.agent.settings.images})))
+    found = needs.setup.config
+    agent = {"images": found.agent.images, "critic_only": found.agent.critic_only}
+    print(dump(settings.with_settings(agent=agent, replay={"storage": found.replay.storage})))
     print("\n".join(f"# {line}" for line in lines))
 
 

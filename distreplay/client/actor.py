@@ -126,11 +126,11 @@ class Client:
         self._adder.begin(ONLY_ENV, one_row(self._obs))
 
     def act(self, obs: Any) -> Any:
-        """Return an exploring action for the newest observation."""
+        """Return an exploring action for the newest observation. It needs no leaf that only critics see."""
         self._require_open()
         mask = self._spool.run.action.action_mask
         info = {mask.key: self._obs[mask.key]} if mask and mask.key in self._obs else {}
-        return self._policy.parts.for_env(self._policy.act(self._checks.obs(obs, info)))
+        return self._policy.parts.for_env(self._policy.act(self._checks.acting_obs(obs, info)))
 
     def step(
         self, action: Any, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[Any, Any] | None = None
@@ -243,6 +243,7 @@ def _check_spaces(run: RunDescription, obs: Any, action: Any) -> None:
         raise InputError(f"The action is {given}, but the run's is {run.action}.")
     if obs is not None:
         mask, given = run.action.action_mask, Space.of(obs)
+        run.require_critic_only(given.leaves.__contains__)
         theirs = run.obs.without([mask.key] if mask and mask.from_info else [])
         if not given.without(given.leaves.keys() - theirs.leaves.keys()).matches(theirs):
             raise InputError(f"The observation is {given}, but the run's is {theirs}.")

@@ -1,11 +1,13 @@
 """What a run and its outside actors agree on. docs/actors.md describes it for clients in other languages."""
 
+import json
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from distreplay.core.errors import InputError
 from distreplay.core.spaces import ActionMask, Space
 
 VERSION = 1
@@ -40,6 +42,7 @@ class RunDescription:
     stacks: tuple[str, ...] = ()  # the tensors that are frame stacks
     may_lack_masks: bool = False  # whether the run was not told if there is an action mask in the info
     takes_compressed: bool = False  # whether a message may be in the form of compression.py
+    critic_only: tuple[str, ...] = ()  # the paths of the leaves that are stored, but that the policy does not take
 
     def to_json(self) -> dict[str, Any]:
         mask = asdict(self.action.action_mask) if self.action.action_mask else None
@@ -54,10 +57,21 @@ class RunDescription:
         fields["info"] = {name: tuple(shape) for name, shape in data["info"].items()}
         fields["track"] = tuple(data["track"])
         fields["stacks"] = tuple(data.get("stacks", ()))
+        fields["critic_only"] = tuple(data.get("critic_only", ()))
         run = cls(**fields)
         if not re.fullmatch(r"[0-9a-z-]{1,32}", run.id):  # it becomes part of a path
             raise ValueError(f"{run.id!r} is not a run's id.")
         return run
+
+    def require_critic_only(self, has: Callable[[str], bool]) -> None:
+        """Refuse an actor's observation unless it `has` each path that only critics see. Nothing stands in for one."""
+        if missing := [path for path in self.critic_only if not has(path)]:
+            drops = ", ".join(f"{json.dumps(path)}: drop" for path in missing)
+            raise InputError(
+                f"The observation has no {', '.join(map(repr, missing))}. The policy acts without that, but the run's "
+                "critics learn from it, so each recorded step needs it. If this actor cannot measure it, start a run "
+                f"with replay.storage={{{drops}}} and without it in agent.critic_only. run.init_from keeps the policy."
+            )
 
     def has_spaces_of(self, other: "RunDescription") -> bool:
         return self.obs.matches(other.obs) and self.action.matches(other.action)

@@ -1,6 +1,7 @@
 """Checking what an env gives against what the run can store, so that a bad step is refused as it happens."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,21 +24,15 @@ class StepChecks:
         self._run = run
         self._parts = ActionParts(run.action)
         self._obs_limits = ReadingLimits(run.obs)
+        self._acting = run.obs.without(run.critic_only)
+        self._acting_limits = ReadingLimits(self._acting)
         self._action_limits = ReadingLimits(run.action)
         self._stacks = [path for path in run.obs.leaves if tensor_name(run.obs, path) in run.stacks]
 
-    def obs(self, obs: Any, info: Mapping[str, Any], terminated: Any = False) -> Leaves:
-        """Check an observation, with any mask from its info. The leaves may share its memory."""
-        space = self._run.obs
-        mask = self._run.action.action_mask
-        if mask and mask.from_info:
-            flags = info.get(mask.key)
-            if flags is None and not terminated:
-                raise InputError(f"The run needs info[{mask.key!r}], from reset and each step that does not terminate.")
-            flags = np.zeros(self._parts.choices) if flags is None else flags
-            obs = with_info_mask(space, obs, mask.key, as_flags(f"info[{mask.key!r}]", flags, self._parts))
-        leaves = _converted(space, obs)
-        self._obs_limits.check(leaves)
+    def acting_obs(self, obs: Any, info: Mapping[str, Any]) -> Leaves:
+        """Check what the policy takes of an observation. The leaves may share its memory."""
+        leaves = _converted(self._acting, self._with_mask(obs, info, False))
+        self._acting_limits.check(leaves)
         return leaves
 
     def stored_obs(self, obs: Any, info: Mapping[str, Any], before: Leaves | None, terminated: Any = False) -> Leaves:
@@ -47,7 +42,13 @@ class StepChecks:
                 "info has an action_mask, but the run does not follow masks. Start the run with "
                 "env.action_mask=action_mask, or with env.action_mask=false to go without."
             )
-        leaves = self.obs(obs, info, terminated)
+        obs = self._with_mask(obs, info, terminated)
+        try:
+            leaves = _converted(self._run.obs, obs)
+        except BadValue:
+            self._run.require_critic_only(partial(_has_leaf, self._run.obs, obs))
+            raise
+        self._obs_limits.check(leaves)
         self._check_storage(self._run.obs, leaves)
         for path in self._stacks:
             stack = leaves[path]
@@ -64,6 +65,17 @@ class StepChecks:
         self._check_storage(self._run.action, leaves)
         return leaves
 
+    def _with_mask(self, obs: Any, info: Mapping[str, Any], terminated: Any) -> Any:
+        """Add any mask from the info to an observation."""
+        mask = self._run.action.action_mask
+        if not mask or not mask.from_info:
+            return obs
+        flags = info.get(mask.key)
+        if flags is None and not terminated:
+            raise InputError(f"The run needs info[{mask.key!r}], from reset and each step that does not terminate.")
+        flags = np.zeros(self._parts.choices) if flags is None else flags
+        return with_info_mask(self._run.obs, obs, mask.key, as_flags(f"info[{mask.key!r}]", flags, self._parts))
+
     def _check_storage(self, space: Space, leaves: Leaves) -> None:
         for path, values in leaves.items():
             dtype = self._run.storage.get(tensor_name(space, path))
@@ -71,6 +83,14 @@ class StepChecks:
                 require(space.label(path), values, (values >= 0) & (values <= 1), "within 0..1 to be stored as bytes")
             elif dtype:
                 as_dtype(space.label(path), values, np.dtype(dtype))
+
+
+def _has_leaf(space: Space, value: Any, path: str) -> bool:
+    try:
+        space.without(space.leaves.keys() - {path}).flatten(value)
+    except BadValue:
+        return False
+    return True
 
 
 def _converted(space: Space, value: Any) -> Leaves:

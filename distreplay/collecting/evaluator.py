@@ -54,7 +54,12 @@ class Evaluator:
         self._envs = envs
         self._playing = envs.games[:0]  # those whose episode of this round has not ended
         self._loop = EnvLoop(
-            description=env, envs=envs, actor=self._actor, explore=sample, watched=agent.obs, device=self._actor.device
+            description=env,
+            envs=envs,
+            actor=self._actor,
+            explore=sample,
+            watched=agent.actor_obs,
+            device=self._actor.device,
         )
 
     def begin(

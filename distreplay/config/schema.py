@@ -319,6 +319,8 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         in_overrides = {text.partition("=")[0].strip() for text in overrides}
         given = in_overrides if "workers.epsilon" in in_overrides else given_keys(Config, found, overrides)
         config = config.with_settings(workers=config.workers.lone_rates(given))
+    if config.agent.critic_only is None and _predates_critic_only(found, overrides):
+        config = config.with_settings(agent={"critic_only": ()})
     if config.ingest:
         config = _with_robot_defaults(config, "agent.torso" in given_keys(Config, found, overrides))
     config = with_data_paths(config, {key: find_data(path, folders) for key, path in data_paths(config).items()})
@@ -331,6 +333,12 @@ def _written_by_user(source: Path | Mapping[str, Any], overrides: Sequence[str])
     in_file = given_keys(Config, source, ())
     is_written_out = in_file >= WRITTEN_OUT
     return given_keys(Config, {} if is_written_out else source, overrides)
+
+
+def _predates_critic_only(source: Path | Mapping[str, Any], overrides: Sequence[str]) -> bool:
+    """Whether it is a run's stored config without that key. Such a run's actor saw the whole observation."""
+    is_written_out = given_keys(Config, source, ()) >= WRITTEN_OUT
+    return is_written_out and "agent.critic_only" not in given_keys(Config, source, overrides)
 
 
 def _with_robot_defaults(config: Config, names_torso: bool) -> Config:

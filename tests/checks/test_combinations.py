@@ -79,6 +79,9 @@ CASES = {
     "`reward.kind: subgoal` | a Tuple observation, or one with the key `subgoal`": (
         f"{SUBGOAL} {PLAIN} env.kwargs.cameras=[subgoal]"
     ),
+    "`reward.kind: subgoal` | a `reward.image` that only critics see": (
+        f"{SUBGOAL} {PLAIN} reward.image=camera agent.critic_only=[camera]"
+    ),
     "`reward.device: cuda` | no `reward.actors`": f"{REWARD} reward.device=cuda",
     "action masks that depend on the goal | `replay.hindsight`": (
         "env.id=tests.support.envs.strict:Corridor env.kwargs.hints=true replay.hindsight={}"

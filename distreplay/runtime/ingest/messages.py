@@ -182,6 +182,7 @@ class MessageReader:
         steps = len(reward)
         if steps >= self._plan.shard_capacity:
             raise InputError(f"An episode of {steps:,} steps is too long for replay.capacity.")
+        self._run.require_critic_only(lambda path: tensor_name(spec.stored, path) in tensors)
         obs = nested(spec.stored, steps + 1)
         extra = {}
         if MEMORY_FIELD in spec.extra:

@@ -3,6 +3,7 @@
 import os
 from functools import partial
 
+from distreplay.agents.critic_only import paths_under
 from distreplay.checks.ingest_limits import IngestLimits
 from distreplay.checks.preflight import Setup
 from distreplay.client.protocol import RunDescription, tensor_name
@@ -51,4 +52,5 @@ def describe(setup: Setup, site: Site, limits: IngestLimits, memory_size: int) -
         stacks=tuple(name for name, one in fields.items() if one.stack),
         may_lack_masks=setup.may_lack_masks,
         takes_compressed=True,
+        critic_only=paths_under(setup.agent.settings.critic_only, setup.agent.obs),
     )

@@ -19,6 +19,7 @@ import yaml
 from distreplay.checkpoint.lock import FolderLock
 from distreplay.checkpoint.mirrored import readable, run_folder
 from distreplay.checkpoint.policies import read_test
+from distreplay.checks.critic_only import as_settled_by
 from distreplay.config.own_files import data_paths
 from distreplay.config.reader import dump, read_config
 from distreplay.config.schema import Config, load_config
@@ -127,9 +128,8 @@ def as_started(config: Config, earlier: Config) -> Config:
         config = config.with_settings(env={"action_mask": DEFAULT_KEY})
     if config.agent.images is None:
         config = config.with_settings(agent={"images": earlier.agent.images})
-    if config.agent.critic_only is None:
-        config = config.with_settings(agent={"critic_only": earlier.agent.critic_only})
     config = config.model_copy(update={"agent": config.agent.with_architectures(earlier.agent.architectures)})
+    config = as_settled_by(earlier, config)
     if config.reward and earlier.reward and config.reward.image is None:
         config = config.with_settings(reward={"image": earlier.reward.image})
     return config

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distreplay.agents.augment.spec import SizeArgs
+from distreplay.agents.critic_only import paths_under
 from distreplay.checkpoint.folder import RunFolder
 from distreplay.checkpoint.store import Checkpoint
 from distreplay.checks.preflight import Setup
@@ -108,6 +109,9 @@ def _is_harmless(difference: Difference, kind: Kind, setup: Setup, record: Recor
         case "env.id":  # such as Pendulum for Pendulum-v1
             same_module = difference.before.rpartition(":")[0] == difference.after.rpartition(":")[0]
             return same_module and record.env_id == setup.factory.spec.id
+        case "agent.critic_only":
+            obs = setup.agent.obs
+            return paths_under(difference.before, obs) == paths_under(difference.after, obs)
         case "env.action_mask":
             return not difference.before and not difference.after
         case "env.max_episode_steps":

@@ -80,3 +80,22 @@ class Shifts(ParallelEnv):
     def observe(self, agents):
         infos = {agent: {"action_mask": np.arange(3) == self.time % 3} for agent in agents}
         return {agent: np.float32([agent, self.time]) for agent in agents}, infos
+
+
+class Informed(Shifts):
+    """Each agent's observation also has the agents that are in play, as `privileged_state`."""
+
+    def observation_space(self, agent):
+        return spaces.Dict(state=super().observation_space(agent), privileged_state=spaces.MultiBinary(5))
+
+    def reset(self, seed=None, options=None):
+        obs, info = super().reset(seed, options)
+        return self.informed(obs), info
+
+    def step(self, actions):
+        obs, *rest = super().step(actions)
+        return self.informed(obs), *rest
+
+    def informed(self, obs):
+        in_play = np.isin(self.possible_agents, self.agents).astype(np.int8)
+        return {agent: {"state": state, "privileged_state": in_play} for agent, state in obs.items()}
