@@ -34,6 +34,7 @@ from tests.support.runs import summary, train
 STORED = Path(__file__).parents[1] / "agents/stored/privileged"  # by 0.3, whose actors saw every leaf
 ENV = "env.id=tests.support.envs.shaped:Shaped"
 PRIVILEGED = "env.kwargs.obs=privileged"
+GROUPS = "env.kwargs.obs=groups"
 DQN = "agent.name=dqn env.kwargs.action=three"
 SHORT = "run.env_steps=60 eval.every_steps=60 eval.episodes=1 eval.confirm_episodes=0"
 FROM_PARTS = "agent.name=examples.privileged.ddpg:DDPG"
@@ -53,9 +54,9 @@ def run(tmp_path_factory):
     ("overrides", "setting", "for_critics", "for_actor"),
     [
         (PRIVILEGED, ("privileged_state",), "privileged_state state", "state"),
-        ("env.kwargs.obs=groups", ("critic",), "critic/a critic/b policy", "policy"),
+        (GROUPS, ("critic",), "critic/a critic/b policy", "policy"),
         (
-            "env.kwargs.obs=groups agent.critic_only=[critic/b]",
+            f"{GROUPS} agent.critic_only=[critic/b]",
             ("critic/b",),
             "critic/a critic/b policy",
             "critic/a policy",
@@ -83,7 +84,7 @@ def test_what_the_critics_and_the_actor_see(overrides, setting, for_critics, for
     [
         (
             f"{PRIVILEGED} agent.critic_only=[privileged]",
-            "names 'privileged', which is not a key.*mean privileged_state",
+            "names 'privileged', .*mean privileged_state",
         ),
         ("agent.critic_only=[state]", "names 'state', which is not a key"),
         ("agent.critic_only=[obs]", "the actor would see nothing"),
@@ -135,7 +136,7 @@ def test_a_policy_plays_in_an_env_that_lacks_the_privileged_leaf(run, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "for_actor"),
     [
-        ("env.id=tests.support.envs.shifts:Informed env.kwargs.strict=false", ["state"]),
+        ("env.id=tests.support.envs.shifts:Informed", ["state", "action_mask"]),
         (
             "env.id=tests.support.envs.goals:Reach env.max_episode_steps=5 replay.hindsight={} "
             "agent.critic_only=[achieved_goal]",

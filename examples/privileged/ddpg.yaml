@@ -1,0 +1,3 @@
+# distreplay train examples/privileged/ddpg.yaml
+extends: config.yaml
+agent: {name: "ddpg:DDPG"}
