@@ -20,7 +20,7 @@ class SunriseSettings(SoftSettings):
     mask_rate: Annotated[float, Unless("members", 1)] = 0.5  # the chance that a member learns from a step
     # T in the weight sigmoid(-T·σ) + 0.5; 0 weighs all errors alike
     backup_temperature: Annotated[float, Unless("members", 1)] = 20.0
-    # λ in mean(Q) + λ·std(Q), by which an exploring action is chosen
+    # λ in mean(Q) + λ·std(Q), by which an exploring action is chosen; with critic_only, a random member's is
     ucb: Annotated[float, Unless("members", 1), Only("critic_only", None, ()), Needs.NEW_STEPS] = 1.0
 
     def __post_init__(self) -> None:
