@@ -5,7 +5,7 @@ from torch import nn
 from distreplay.agents.inputs import Inputs
 from distreplay.agents.networks.dinov2 import Dinov2, Dinov2Camera
 from distreplay.agents.networks.encoders import ConvEncoder, Encoder, OwnCamera, latent_layers
-from distreplay.agents.networks.towers import Tower
+from distreplay.agents.towers import Tower
 
 
 def make_encoder(inputs: Inputs, backbones: dict[str, Dinov2]) -> Encoder:
@@ -36,4 +36,10 @@ def _network(tower: Tower, backbones: dict[str, Dinov2]) -> ConvEncoder | Dinov2
         return ConvEncoder(settings.for_size(tower.size), tower.depth, tower.size)
     if settings.model not in backbones:
         backbones[settings.model] = Dinov2(settings.model, settings.vit)
-    return Dinov2Camera(tower, backbones[settings.model])
+    return Dinov2Camera(
+        backbones[settings.model],
+        pictures=tower.pictures,
+        size=tower.size,
+        grid=tower.grid,
+        gives_patches=settings.features == "patches",
+    )

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from distreplay.agents.augment.pipeline import Augment
 from distreplay.agents.base import Obs, Transitions
-from distreplay.agents.networks.towers import plan_towers
 from distreplay.agents.preprocessing.pixels import as_float, planes, stacked
 from distreplay.agents.preprocessing.vectors import Vectors
 from distreplay.agents.settings import AgentSettings
+from distreplay.agents.towers import plan_towers
 
 # Float32: one (B, k·C, H, W) for each tower, or the features (B, width) that its frozen network makes of that, and then
 # one (B, width) if there are other leaves.

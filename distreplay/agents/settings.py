@@ -16,8 +16,8 @@ from distreplay.agents.networks.settings import (
     TorsoName,
     check_torso,
 )
-from distreplay.agents.networks.towers import DEFAULT_KEY, plan_towers
 from distreplay.agents.preprocessing.images import IMAGE_RULE, Image, ImageLayout, find_images
+from distreplay.agents.towers import DEFAULT_KEY, plan_towers
 from distreplay.core.actions import ActionParts, seen
 from distreplay.core.applies import Needs
 from distreplay.core.errors import CannotCombine, InputError

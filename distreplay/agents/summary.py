@@ -8,9 +8,9 @@ from distreplay.agents.algorithms.recurrent_settings import CoreSettings
 from distreplay.agents.augment.spec import plan
 from distreplay.agents.critic_only import paths_under
 from distreplay.agents.networks.settings import MAX_PARAMETERS, MLPShape
-from distreplay.agents.networks.towers import Tower, plan_towers
 from distreplay.agents.preprocessing.images import Image, find_images
 from distreplay.agents.settings import AgentSettings, OwnAgentSettings
+from distreplay.agents.towers import Tower, plan_towers
 from distreplay.core.actions import ActionParts, seen
 from distreplay.core.errors import InputError
 from distreplay.core.machine import format_bytes

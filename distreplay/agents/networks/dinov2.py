@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distreplay.agents.networks.precision import MixedPrecision
-from distreplay.agents.networks.towers import Tower
 from distreplay.agents.networks.vit_shape import ViTShape
 
 MEAN = 0.485, 0.456, 0.406  # ImageNet's, which DINOv2 was trained with
@@ -90,18 +89,23 @@ class Resize(nn.Module):
 
 
 class Dinov2Camera(MixedPrecision):
-    """Float images (B, depth, H, W) to features (B, width). Each picture of a stack goes through by itself."""
+    """Float images (B, depth, H, W) to features (B, width): the class token of each picture, or its patches' tokens.
 
-    def __init__(self, tower: Tower, backbone: Dinov2) -> None:
+    Each of a stack's `pictures` goes through by itself, resized from `size` to a `grid` of patches.
+    """
+
+    def __init__(
+        self, backbone: Dinov2, *, pictures: int, size: tuple[int, int], grid: tuple[int, int], gives_patches: bool
+    ) -> None:
         super().__init__()
-        self.backbone = backbone
-        self.width = tower.frozen_width
-        self._pictures = tower.pictures
-        self._gives_patches = tower.settings.features == "patches"
         shape = backbone.shape
-        height, width = tower.grid
-        self.resize = Resize(tower.size, (height * shape.patch, width * shape.patch), "bilinear", antialias=True)
-        self.fit_positions = Resize((shape.grid, shape.grid), tower.grid, "bicubic", antialias=False)
+        rows, columns = grid
+        self.backbone = backbone
+        self.width = pictures * (rows * columns if gives_patches else 1) * shape.width
+        self._pictures = pictures
+        self._gives_patches = gives_patches
+        self.resize = Resize(size, (rows * shape.patch, columns * shape.patch), "bilinear", antialias=True)
+        self.fit_positions = Resize((shape.grid, shape.grid), grid, "bicubic", antialias=False)
         self.mean = nn.Buffer(torch.tensor(MEAN)[:, None, None], persistent=False)
         self.deviation = nn.Buffer(torch.tensor(DEVIATION)[:, None, None], persistent=False)
 
