@@ -52,6 +52,18 @@ def check_goal_schedule(options: Hindsight, trial: Trial) -> None:
                 )
 
 
+def _goals(achieved: np.ndarray, desired: np.ndarray) -> list[np.ndarray]:
+    """Integers stay between the two, as beyond them they may name no goal."""
+    if desired.shape != achieved.shape:
+        return [desired]
+    if desired.ndim > 1:  # an image
+        return [desired, achieved]
+    way = desired.astype(float) - achieved
+    if desired.dtype.kind == "f":
+        return [np.asarray(achieved + distance * way, desired.dtype) for distance in DISTANCES]
+    return [np.asarray(np.rint(achieved + share * way), desired.dtype) for share in np.linspace(0, 1, 50)]
+
+
 def _arguments(options: Hindsight, trial: Trial) -> Iterator[tuple]:
     """Yield the arguments of the functions for some random steps, each with its goal at many distances."""
     env = trial.description
@@ -67,9 +79,5 @@ def _arguments(options: Hindsight, trial: Trial) -> Iterator[tuple]:
         action = ActionParts(env.action).for_env(steps.action[0])
         info = of_env(trial.envs.info, int(steps.envs[0]))
         achieved, desired = np.asarray(obs[options.achieved_key]), np.asarray(obs[options.desired_key])
-        goals = [desired, achieved]
-        if desired.shape == achieved.shape and desired.ndim < 2:
-            goals += [achieved + distance * (desired.astype(float) - achieved) for distance in DISTANCES]
-        for goal in goals:
-            goal = np.asarray(goal, desired.dtype)
+        for goal in _goals(achieved, desired):
             yield (achieved, goal, info) if options.compute_reward else (action, {**obs, options.desired_key: goal})

@@ -13,11 +13,13 @@ from distreplay.checks.preflight import policy_factory, role_seed
 from distreplay.checks.trial_steps import check_env_fits
 from distreplay.collecting.evaluator import Evaluator
 from distreplay.collecting.messages import Score
+from distreplay.config.eval_env import unsaid_levels
 from distreplay.config.schema import Config, load_config
 from distreplay.core.errors import InputError
 from distreplay.core.snapshot import Snapshot
 from distreplay.envs.build import EnvFactory
 from distreplay.envs.description import EnvDescription, describe, open_only
+from distreplay.envs.schedule import RAMP_KEYS
 from distreplay.runtime.resuming.refusal import require_trained_env
 
 VIDEO_FRAMES = 3000
@@ -81,12 +83,18 @@ def _with_overrides(stored: os.PathLike[str], overrides: Sequence[str]) -> Confi
     """Where evaluations have conditions of their own, an override of `env` is laid over those."""
     config = load_config(stored)
     if config.eval.env or config.env.schedule:
-        overrides = [f"eval.{text.strip()}" if text.strip().startswith("env.") else text for text in overrides]
+        overrides = [f"eval.{text.strip()}" if _is_condition(text) else text for text in overrides]
     return load_config(stored, overrides)
 
 
+def _is_condition(override: str) -> bool:
+    key = override.partition("=")[0].strip()
+    is_of_ramp = key.startswith("env.schedule.") and key.rpartition(".")[2] in RAMP_KEYS
+    return key.startswith("env.") and key != "env.exclusive" and not is_of_ramp
+
+
 def _describe(config: Config, factory: EnvFactory) -> EnvDescription:
-    if not config.env.schedule or not is_built_apart(config):
+    if not unsaid_levels(config.env, config.eval.env) or not is_built_apart(config):
         return describe(factory, "evaluator")
     trained = describe(EnvFactory(config.env, factory.outer_layer), "evaluator")
     with open_apart(config, trained, steps=False) as trial:

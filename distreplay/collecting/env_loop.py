@@ -98,7 +98,7 @@ class EnvLoop:
         self._begin(self.envs.reset(seeds, before))
         if self._span:
             lengths = first_lengths(len(self.envs.games), self._span, np.random.default_rng(seeds[0]))
-            shorten_episodes(self.envs, self._settings, lengths)
+            shorten_episodes(self.envs, self._settings, lengths, self._span)
             self._cut_at = np.where(lengths < self._span, lengths, np.inf)
         self._takes_tensors = self._device is not None and self.envs.env.device is not None
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from distreplay.envs.games.vector import vector_layers
 from distreplay.envs.settings import EnvSettings
-from distreplay.envs.stepper import Stepper
+from distreplay.envs.stepper import NEVER, Stepper
 from distreplay.envs.vector.base import CheckedVectorEnv, innermost
 from distreplay.envs.vector.native import Native
 from distreplay.envs.vector.teams import Teams
@@ -22,7 +22,9 @@ def stagger_span(env: CheckedVectorEnv, settings: EnvSettings, step_limit: int |
     if not (env.resets_alone or hasattr(base, "shorten_episodes")):
         return None
     own = getattr(base, "max_episode_steps", None)
-    return math.ceil(own / settings.action_repeat) if isinstance(own, int) and own > 0 else step_limit
+    if not isinstance(own, int) or own < 1:
+        return step_limit
+    return math.ceil(min(own, settings.own_step_limit or own) / settings.action_repeat)
 
 
 def first_lengths(games: int, span: int, rng: np.random.Generator) -> np.ndarray:
@@ -30,18 +32,22 @@ def first_lengths(games: int, span: int, rng: np.random.Generator) -> np.ndarray
     return rng.permutation([-(-span * (game + 1) // games) for game in range(games)])
 
 
-def shorten_episodes(envs: Stepper, settings: EnvSettings, lengths: np.ndarray) -> None:
-    """Have each game, which has just been reset, time out after its number of the agent's steps."""
+def shorten_episodes(envs: Stepper, settings: EnvSettings, lengths: np.ndarray, span: int) -> None:
+    """Have each game, which has just been reset, time out after its number of the agent's steps.
+
+    One with the whole `span` is left to its own limit, which a wrapper may have raised.
+    """
     env = innermost(envs.env)
+    is_short = lengths < span
     own_steps = lengths * settings.action_repeat
     if isinstance(env, Teams):
-        for game, steps in zip(env.games, own_steps.tolist(), strict=True):
-            game.shorten(steps)
+        for game in is_short.nonzero()[0]:
+            env.games[game].shorten(int(own_steps[game]))
     elif isinstance(env, Native) and hasattr(base := _base(env), "shorten_episodes"):
-        limit = getattr(base, "max_episode_steps", None)
-        envs.call("in shorten_episodes", base.shorten_episodes, np.minimum(own_steps, limit) if limit else own_steps)
+        whole = getattr(base, "max_episode_steps", None) or own_steps
+        envs.call("in shorten_episodes", base.shorten_episodes, np.where(is_short, own_steps, whole))
     else:
-        envs.truncate_after(lengths)
+        envs.truncate_after(np.where(is_short, lengths, NEVER))
 
 
 def _base(env: Native) -> Any:

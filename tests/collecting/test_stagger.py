@@ -44,11 +44,12 @@ def played(overrides, turns=3 * LIMIT):
         "env.id=envpool:MountainCar-v0",
         "env.id=envpool:MountainCar-v0 env.action_repeat=2 env.frame_stack=2",
         f"{LEVELS}:Levels env.vector=true",
+        f"{LEVELS}:Levels env.vector=true env.action_repeat=2",
         f"{LEVELS}:Pair",
     ],
 )
 def test_first_episodes_are_spread_truncated_and_not_scored(env):
-    limit = 5 if ":Levels" in env else LIMIT
+    limit = 2 if ":Levels" in env else LIMIT
     lengths, steps, result = played(f"{env} env.max_episode_steps={limit}")
     counts = np.bincount([row[0] for row in lengths])[1:]
     team = len(lengths) // ENVS
@@ -68,6 +69,14 @@ def test_envpool_is_staggered_over_its_own_limit():
     lengths, _, result = played("env.id=envpool:MountainCar-v0 replay.capacity=20_000", turns=420)
     assert sorted(row[0] for row in lengths) == [-(-200 * (env + 1) // ENVS) for env in range(ENVS)]
     assert {row[1] for row in lengths} == set(result.outcomes["length"]) == {200}
+
+
+def test_an_env_that_outlasts_its_registered_limit_is_scored_whole():
+    lengths, _, result = played(
+        "env.id=distreplay/Dot-v0 env.wrappers=[tests.support.envs.levels:Longer] agent={name: sac}", 60
+    )
+    assert max(row[0] for row in lengths) == 25
+    assert set(result.outcomes["length"]) == {25}
 
 
 def test_a_first_episode_that_ends_by_itself_is_scored():

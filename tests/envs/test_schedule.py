@@ -1,12 +1,16 @@
 """`env.schedule` and `eval.env`."""
 
 import json
+import os
+import signal
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import distreplay
 from distreplay.checks.preflight import prepare
 from distreplay.collecting.messages import Lease
 from distreplay.config.schema import load_config
@@ -17,7 +21,7 @@ from distreplay.envs.schedule import Ramp, ramps_of
 from distreplay.runtime import launch
 from tests.support.cli import run_cli
 from tests.support.envs.levels import LENGTH, LEVELS, Level
-from tests.support.runs import events, files, scores, settings, summary, train
+from tests.support.runs import events, files, on_ray, pids, scores, settings, summary, train
 from tests.support.workers import dqn_setup, first_snapshot, local_worker
 
 PLAIN = f"{LEVELS}:Level"
@@ -173,6 +177,25 @@ def test_a_run_draws_the_curve_and_resumes_at_its_level(tmp_path):
     assert min(episode.obs[0, 1] for episode in episodes if episode.obs[1, 0] >= 1 + stopped_at / 100) > 1
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("ray_session")
+def test_on_ray_a_worker_beside_the_learner_follows_and_so_does_its_replacement(tmp_path):
+    lost = []
+
+    def kill_once(event):
+        if event["event"] == "eval" and event["env_steps"] >= 500 and not lost:
+            lost.append(pids(tmp_path)["learner"])
+            os.kill(lost[0], signal.SIGKILL)
+
+    ramp = "env.schedule.level={start: 0, end: 30} run.env_steps=3000 eval.every_steps=250 learner.slack=8"
+    overrides = f"{SHORT} {PLAIN} {ramp} workers.on_learner=true learner.updates_per_step=0.1"
+    assert on_ray(tmp_path, overrides, "cartpole_dqn", [kill_once])["restarts"]
+    assert levels_scored(tmp_path) == {30}
+    episodes = list(read_dataset(tmp_path))
+    assert max(episode.obs[-1, 0] for episode in episodes) > 29
+    assert max(abs(episode.obs[1, 0] - episode.obs[0, 1]) for episode in episodes) < 3  # each reset was at its level
+
+
 def test_envs_that_share_their_settings_keep_their_own_levels(tmp_path):
     run(tmp_path, f"{LEVELS}:Shared env.schedule.SETTINGS.level={{start: 1, end: 2, steps: 1000}}")
     assert levels_scored(tmp_path) == {2}
@@ -183,7 +206,7 @@ def test_eval_env_holds_in_every_evaluation_and_in_a_resume(tmp_path):
     run(tmp_path, f"{PLAIN} {RAMP} eval.env.kwargs.difficulty=4")
     assert levels_scored(tmp_path) == {4}
     assert summary(tmp_path)["test_return"] == 4 * LENGTH
-    for overrides, level in (([], 4), (["env.kwargs.difficulty=6"], 6), (["eval.env.schedule.level=8"], 8)):
+    for overrides, level in (([], 4), (["env.kwargs.difficulty=6"], 6), (["env.schedule.level=8"], 8)):
         assert json.loads(run_cli("eval", tmp_path, *overrides).stdout)["eval_return"] == level * LENGTH
 
     before = files(tmp_path)
@@ -202,6 +225,14 @@ def test_a_resume_can_train_beyond_the_end_only_if_scores_stay_at_it(tmp_path):
     launch.resume(tmp_path, [*longer, "eval.env.schedule.level=3"], same_task=True)
     assert levels_scored(tmp_path) == {3}
     assert events(tmp_path).Scalars("schedule/level")[-1].value == pytest.approx(1 + 8 * 120 / 200)
+
+
+@pytest.mark.slow
+def test_the_example_learns_only_with_its_curriculum(tmp_path):
+    example = Path(__file__).parents[2] / "examples/curriculum/config.yaml"
+    short = "runtime.mode=serial", "run.env_steps=5000"
+    assert distreplay.train(example, *short, f"run.dir={tmp_path / 'a'}")["test_success"] > 0.9
+    assert distreplay.train(example, *short, f"run.dir={tmp_path / 'b'}", "env.schedule=null")["test_success"] < 0.1
 
 
 @pytest.mark.parametrize(

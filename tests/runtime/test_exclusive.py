@@ -93,6 +93,13 @@ def test_episodes_that_never_end_are_cut_for_a_turn(tmp_path):
     assert [int(row["env_steps"]) for row in scores(tmp_path / "run")] == [30, 60, 90, 120]
 
 
+def test_hindsight_calls_the_functions_that_the_config_names(tmp_path):
+    named = "replay.hindsight={compute_reward: 'tests.support.envs.only:distance_reward'}"
+    train(tmp_path / "run", words(tmp_path, "GoalRobot", named))
+    assert len(logged(tmp_path, "built")) == 1
+    assert summary(tmp_path / "run")["updates"] > 0
+
+
 def test_a_team_is_built_once(tmp_path):
     train(tmp_path / "run", words(tmp_path, "Twins", "replay.min_size=200"))
     assert len(logged(tmp_path, "built")) == 1
@@ -176,6 +183,25 @@ def test_a_replacement_builds_it_once_the_old_one_is_gone(tmp_path, how):
     assert on_ray(tmp_path / "run", overrides, callbacks=[hit_once])["status"] == "finished"
     assert len(logged(tmp_path, "built")) == 2
     assert_whole_scores(tmp_path / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("ray_session")
+def test_on_ray_an_offline_run_keeps_it_in_the_evaluator(tmp_path):
+    train(tmp_path / "online", words(tmp_path, "Robot", "replay.min_size=200"))
+    places = {}
+    overrides = words(tmp_path, "Robot", f"workers.count=0 demos.path={tmp_path / 'online'} run.env_steps=40")
+    on_ray(tmp_path / "run", overrides, callbacks=[lambda event: _note_pids(tmp_path, event, places)])
+    assert logged(tmp_path, "built") == [[os.getpid()], [places["evaluator"]]]
+    assert summary(tmp_path / "run")["test_return"] == EVAL_LEVEL * LENGTH
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("ray_session")
+def test_on_ray_a_refusal_closes_it(tmp_path):
+    with pytest.raises(InputError, match="dqn"):
+        on_ray(tmp_path / "run", words(tmp_path, "Robot", "agent={name: dqn}"))
+    assert len(logged(tmp_path, "built")) == len(logged(tmp_path, "closed")) == 1
 
 
 @pytest.mark.slow

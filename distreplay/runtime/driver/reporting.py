@@ -38,6 +38,7 @@ REASONS = {
         "learner": "updates (rate limit)",
         "labels": "learned rewards",
         "journal": "the journal",
+        "evaluator": "an evaluation to give the env back",
         "replay": "the replay",
     },
 }

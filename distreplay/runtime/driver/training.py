@@ -98,7 +98,7 @@ class Training:
         if self._pool.learner.running and not any(worker.state is ActorState.CREATING for worker in beside):
             self._lease_updates(now)
         all_beside_run = len(beside) < 2 or all(worker.running for worker in beside)
-        is_held_up = self.stall or (self._at_break and self._owes_turn(self._counters.env_steps))
+        is_held_up = self.stall or self.has_lent_env
         if self.snapshot and self._pool.supervisor.has_replay and all_beside_run and not is_held_up:
             for index, lease in self.scheduler.lease_steps(now):
                 if self._owes_turn(lease.first_step):
@@ -147,6 +147,11 @@ class Training:
         worker = self._pool.workers[0]
         is_idle = worker.running and not self.scheduler.leased
         return worker.state is ActorState.FAILED or (is_idle and (self._at_break or not self.scheduler.collecting))
+
+    @property
+    def has_lent_env(self) -> bool:
+        """Whether the worker stands still, so that an evaluation can have its exclusive env."""
+        return self._at_break and self._owes_turn(self._counters.env_steps)
 
     def _owes_turn(self, env_steps: int) -> bool:
         """Whether an evaluation has, or at that count will wait for, the worker's exclusive env."""

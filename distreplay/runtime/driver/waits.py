@@ -40,6 +40,8 @@ def waits(pool: ActorPool, training: Training, journal: str | None) -> dict[str,
     elif scheduler.collecting and pool.workers and not scheduler.active:
         if pool.supervisor.started and not pool.supervisor.has_replay:
             found["workers"] = "replay"
+        elif training.has_lent_env:
+            found["workers"] = "evaluator"
         elif not scheduler.may_collect:
             found["workers"] = "learner"
         elif not scheduler.leased:

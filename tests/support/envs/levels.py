@@ -71,6 +71,17 @@ class Passes(gymnasium.Wrapper):
         return obs + np.float32(self.bonus), *rest
 
 
+class Longer(gymnasium.wrappers.TimeLimit):
+    """Puts a limit of 25 steps in the place of all other ends."""
+
+    def __init__(self, env):
+        super().__init__(env.unwrapped, 25)
+
+    def step(self, action):
+        obs, reward, _, _, info = super().step(action)
+        return obs, reward, False, self._elapsed_steps == 25, info
+
+
 def in_turn(num_envs):
     return SyncVectorEnv([lambda: Passes(Level())] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
 

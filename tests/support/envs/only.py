@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from tests.support.envs.goals import Reach
 from tests.support.envs.levels import Pair
 
 ONLY = "env.exclusive=true env.id=tests.support.envs.only"
@@ -80,6 +81,27 @@ class Robot(gymnasium.Env):
 def robot(folder, render_mode=None):
     """A function has no metadata to say whether its env can render."""
     return gymnasium.wrappers.RecordEpisodeStatistics(Robot(folder, render_mode=render_mode))
+
+
+def distance_reward(achieved, desired, info):
+    return -np.linalg.norm(achieved - desired, axis=-1)
+
+
+class GoalRobot(Reach):
+    """It has all goal functions but `compute_terminated`, and no copy of it can be built to call them."""
+
+    compute_terminated = None
+
+    def __init__(self, folder):
+        super().__init__(dense=True)
+        self.seat = Seat(folder)
+        self.level = 1.0
+
+    def sample_goals(self, count):
+        raise AssertionError
+
+    def close(self):
+        self.seat.close()
 
 
 class Simulator(VectorEnv):
