@@ -77,9 +77,12 @@ class IsaacLab(Simulator):
         return obs, reward, terminated, timed_out, self._info(extras)
 
     def shorten_episodes(self, steps: np.ndarray) -> None:
-        """Have each env's present episode time out after its number of steps, or where a task counts so, one fewer."""
-        lengths = self._env.episode_length_buf
-        lengths.copy_(torch.as_tensor(self.max_episode_steps - steps))
+        """Have each env's present episode time out after its number of steps, or one more, but never sooner.
+
+        Most direct tasks time out one step before their limit, and others at it.
+        """
+        elapsed = np.maximum(self.max_episode_steps - 1 - steps, 0)
+        self._env.episode_length_buf.copy_(torch.as_tensor(elapsed))
 
     def close_extras(self, **kwargs: Any) -> None:
         if self._env is not None:
@@ -211,4 +214,6 @@ def _set(cfg: Any, name: str, value: Any) -> None:
                 f"env.kwargs.{name} is set, but the task's cfg has no {part!r} there.{suggestion(part, entries)}"
             )
         holder = entries[part]
+    if isinstance(holder, int | float) and not isinstance(value, int | float | None):
+        raise InputError(f"env.kwargs.{name} is {value!r}, but must be like its default, {holder!r}.")
     entries[part] = tuple(value) if isinstance(holder, tuple) and isinstance(value, list) else value

@@ -114,8 +114,9 @@ class Batch:
                     state = self._task.step(state, action)
                     reward += state.reward
                     done |= state.done != 0
-            obs, reward = jax.tree.map(lambda x: _without_nan(x, done), (state.obs, reward))
-            return state.replace(obs=obs, reward=reward), done
+            obs, reward = jax.tree.map(lambda x: _without_nan(x, done, BROKEN), (state.obs, reward))
+            metrics = jax.tree.map(lambda x: _without_nan(x, done, 0.0), state.metrics)
+            return state.replace(obs=obs, reward=reward, metrics=metrics), done
 
         return _strongly_typed(jax.vmap(step, (0, 0, self._model_axes))(states, actions, model))
 
@@ -142,11 +143,11 @@ class Batch:
                 self._task._mjx_model = own_model
 
 
-def _without_nan(values: Any, done: Any) -> Any:
+def _without_nan(values: Any, done: Any, instead: float) -> Any:
     """Playground ends an episode whose state has turned NaN."""
     if not jnp.issubdtype(values.dtype, jnp.floating):
         return values
-    return jnp.where(done & ~jnp.isfinite(values), BROKEN, values)
+    return jnp.where(done & ~jnp.isfinite(values), instead, values)
 
 
 def _strongly_typed(values: Any) -> Any:

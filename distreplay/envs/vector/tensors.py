@@ -1,6 +1,7 @@
 """The tensors that a vector env returns. They stay on their device, and the host gets copies to check and record."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,8 @@ class ObservedTensors:
     def __init__(self, space: Space, count: int) -> None:
         self._space = space
         self._count = count
-        self._pairs: list[tuple[np.ndarray, Tensor]] = []  # of the newest observations, and any last ones
+        self._pairs: list[tuple[np.ndarray, Tensor]] = []  # of the newest observations
+        self._last: list[tuple[np.ndarray, Callable[[], Tensor]]] = []  # of last ones, which few ask for
 
     def copy(self, obs: Any, others: Sequence[Any] = ()) -> tuple[Leaves, list[Any]]:
         """Return an observation's leaves, and some `others` that come to the host with them."""
@@ -80,13 +82,11 @@ class ObservedTensors:
         return leaves
 
     def pair_last(self, last: Leaves, newest: Leaves, finals: Leaves, ended: np.ndarray) -> None:
-        """Make the tensors of `last`, which is `newest` with `finals` in the rows of the envs that `ended`."""
-        import torch
-
+        """Note that `last` is `newest` with `finals` in the rows of the envs that `ended`."""
+        self._last = []
         for path, rows in finals.items():
             if (tensor := self._tensor_of(newest[path])) is not None:
-                index = torch.as_tensor(ended.nonzero()[0], device=tensor.device)
-                self._pairs.append((last[path], tensor.index_copy(0, index, torch.tensor(rows, device=tensor.device))))
+                self._last.append((last[path], partial(_with_rows, tensor, ended.nonzero()[0], rows)))
 
     def on(self, device: Any, obs: Leaves) -> dict[str, Tensor]:
         """The tensors on a device of those leaves that have one."""
@@ -94,7 +94,16 @@ class ObservedTensors:
         return {path: tensor for path, tensor in tensors.items() if tensor is not None and tensor.device == device}
 
     def _tensor_of(self, rows: np.ndarray) -> Tensor | None:
-        return next((tensor for array, tensor in self._pairs if array is rows), None)
+        for array, tensor in self._pairs:
+            if array is rows:
+                return tensor
+        return next((make() for array, make in self._last if array is rows), None)
+
+
+def _with_rows(tensor: Tensor, envs: np.ndarray, rows: np.ndarray) -> Tensor:
+    import torch
+
+    return tensor.index_copy(0, torch.tensor(envs, device=tensor.device), torch.tensor(rows, device=tensor.device))
 
 
 def _clones(flat: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -6,7 +6,6 @@ from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
-import torch
 
 from distreplay.core.errors import InputError
 from distreplay.envs.simulators.isaaclab import IsaacLab
@@ -32,13 +31,18 @@ def newest():
         yield
 
 
-def with_history(overrides, steps, monkeypatch):
-    """Return what a worker played, and each env's true steps with whether they timed out."""
+def closed_envs(monkeypatch):
     from isaaclab.envs import Cart
 
     closed = []
     close = Cart.close
     monkeypatch.setattr(Cart, "close", lambda env: closed.append(env) or close(env))
+    return closed
+
+
+def with_history(overrides, steps, monkeypatch):
+    """Return what a worker played, and each env's true steps with whether they timed out."""
+    closed = closed_envs(monkeypatch)
     play = played(f"{CART} {overrides}", steps)
     by_env = [
         [
@@ -119,12 +123,19 @@ def test_any_time_limit_survives_the_rounding_to_seconds(newest):
             assert env.max_episode_steps == limit
 
 
-def test_shortened_episodes_time_out_one_after_another(newest):
-    with closing(IsaacLab(TASK, 3, device="cpu")) as env:
-        env.reset(seed=0)
-        env.shorten_episodes(np.array([1, 7, 3]))
-        timed_out = np.array([env.step(torch.zeros(3, 1))[3].tolist() for _ in range(10)])
-    assert [(column.nonzero()[0] + 1).tolist() for column in timed_out.T] == [[1, 8], [7], [3, 10]]
+@pytest.mark.parametrize(("task", "length"), [(TASK, 7), (DIRECT, 6)])
+def test_first_time_outs_are_staggered_and_only_whole_episodes_are_scored(release, task, length, monkeypatch):
+    closed = closed_envs(monkeypatch)
+    still = "env.action_bounds=[-0.01,0.01] workers.envs=7 workers.stagger=true"
+    play = played(f"{CART} env.id=isaaclab:{task} {still}", 140)
+    assert set(play.outcomes["length"]) == {length}
+    assert max(int(timed_out.sum()) for *_, timed_out in closed[-1].history) <= 3
+
+
+def test_evaluations_get_their_turns_though_every_episode_ends_in_a_step_that_is_left_out(tmp_path):
+    with stand_ins(2):
+        train(tmp_path, f"{CART} env.action_bounds=[-0.01,0.01] eval.every_steps=60 run.env_steps=200")
+    assert len(scores(tmp_path)) >= 3
 
 
 @pytest.mark.parametrize(
@@ -135,6 +146,7 @@ def test_shortened_episodes_time_out_one_after_another(newest):
         ("env.id=isaaclab:Pendulum-v1", "not one of the tasks of Isaac Lab"),
         ("env.id=isaaclab:my_tasks:Mine-v0", "names the module my_tasks, which cannot be imported"),
         ("env.kwargs.events.rest.params=1", "has no 'rest' there. Did you mean reset"),
+        ("env.kwargs.sim.dt=short", "must be like its default, 0.05"),
         ("env.kwargs.scene.num_envs=9", "set by the run, from workers.envs"),
         ("env.kwargs.device=cuda", "has no GPU. Set workers.device=cuda"),
         ("env.kwargs.overrides=physics", "overrides is a list"),

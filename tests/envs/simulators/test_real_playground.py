@@ -56,7 +56,9 @@ class Walk:
         obs = {"state": position[None], "privileged_state": jnp.stack([position, count])}
         done = (jnp.abs(position) > 1) | jnp.isnan(position)
         reward = self._pay * position * (1 if self._config.sign > 0 else -1)
-        return State(position, obs, reward, done.astype(float), {"success": 1.0 * (position > 1)}, {"count": count})
+        return State(
+            position, obs, reward, done.astype(float), {"success": jnp.heaviside(position - 1, 0.0)}, {"count": count}
+        )
 
 
 def walk_config():
