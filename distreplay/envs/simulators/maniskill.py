@@ -158,9 +158,9 @@ def _explaining_failures(task: str) -> Iterator[None]:
             "with the name of its robot, on every node."
         ) from None
     except Exception as error:
-        if NO_DEVICE in str(error):
+        if any(sign in str(error) for sign in NO_DEVICE):
             raise InputError(
-                f"ManiSkill finds no Vulkan device, which the cameras of {task} need. Install a Vulkan driver; or "
+                f"ManiSkill finds no Vulkan device for the cameras of {task} ({error}). Install a Vulkan driver; or "
                 "observe states, without eval.video and env.pixels."
             ) from None
         raise InputError(f"ManiSkill cannot build {task}: {described(error)}. Check env.kwargs.") from None

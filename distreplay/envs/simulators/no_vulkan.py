@@ -7,7 +7,7 @@ import sys
 from functools import cache
 from typing import Any
 
-NO_DEVICE = "failed to find a rendering device"  # in SAPIEN's error
+NO_DEVICE = ("failed to find a rendering device", "vk::")  # in SAPIEN's errors
 LOOKS = ("RenderMaterial", "RenderTexture2D")
 
 
