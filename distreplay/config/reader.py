@@ -32,14 +32,15 @@ def validate(model: type[M], data: Mapping[str, Any], overrides: Sequence[str] =
 
 def read_with_folders(
     model: type[M], source: Path | Mapping[str, Any], overrides: Sequence[str], origin: str = "config"
-) -> tuple[M, list[Path], frozenset[str]]:
+) -> tuple[M, list[Path], frozenset[str], frozenset[str]]:
     """Read a file or a dict. Also return the folders of it and of the files that it extends, its own first.
 
-    The third result is the dotted keys whose values come from presets.
+    The third result is the dotted keys whose values come from presets, and the fourth is its `given_keys`.
     """
     root, folders, preset_nodes = _merged(model, source, overrides, origin)
     preset_keys = frozenset(_keys_from(root, set(map(id, preset_nodes))))
-    return build(root, (model,), model), [folder for folder in folders if folder != PRESETS], preset_keys
+    given = frozenset(_keys_below(root))
+    return build(root, (model,), model), [folder for folder in folders if folder != PRESETS], preset_keys, given
 
 
 def given_keys(model: type[M], source: Path | Mapping[str, Any], overrides: Sequence[str]) -> frozenset[str]:

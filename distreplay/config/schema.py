@@ -312,17 +312,17 @@ class Config(BaseModel):
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """Read a config from a file, a preset's name or a dict, and find the data and code that it names."""
     found = source if isinstance(source, Mapping) else find_config(os.fspath(source))
-    config, folders, preset_keys = read_with_folders(Config, found, overrides)
+    config, folders, preset_keys, keys = read_with_folders(Config, found, overrides)
     named_keys = _written_by_user(found, overrides) - preset_keys if config.run.init_from else frozenset()
     config._origin = _Origin(preset_keys, named_keys)
     if "workers.epsilon" not in preset_keys and config.workers.has_lone_rate:
         in_overrides = {text.partition("=")[0].strip() for text in overrides}
-        given = in_overrides if "workers.epsilon" in in_overrides else given_keys(Config, found, overrides)
+        given = in_overrides if "workers.epsilon" in in_overrides else keys
         config = config.with_settings(workers=config.workers.lone_rates(given))
-    if config.agent.critic_only is None and _predates_critic_only(found, overrides):
+    if keys >= WRITTEN_OUT and "agent.critic_only" not in keys:  # of a release whose actors saw every leaf
         config = config.with_settings(agent={"critic_only": ()})
     if config.ingest:
-        config = _with_robot_defaults(config, "agent.torso" in given_keys(Config, found, overrides))
+        config = _with_robot_defaults(config, "agent.torso" in keys)
     config = with_data_paths(config, {key: find_data(path, folders) for key, path in data_paths(config).items()})
     code = config.run.code or find_code(code_sections(config), (*folders, Path()))
     return config.with_settings(run={"code": code})
@@ -333,12 +333,6 @@ def _written_by_user(source: Path | Mapping[str, Any], overrides: Sequence[str])
     in_file = given_keys(Config, source, ())
     is_written_out = in_file >= WRITTEN_OUT
     return given_keys(Config, {} if is_written_out else source, overrides)
-
-
-def _predates_critic_only(source: Path | Mapping[str, Any], overrides: Sequence[str]) -> bool:
-    """Whether it is a run's stored config without that key. Such a run's actor saw the whole observation."""
-    is_written_out = given_keys(Config, source, ()) >= WRITTEN_OUT
-    return is_written_out and "agent.critic_only" not in given_keys(Config, source, overrides)
 
 
 def _with_robot_defaults(config: Config, names_torso: bool) -> Config:

@@ -133,6 +133,7 @@ def test_a_policy_plays_in_an_env_that_lacks_the_privileged_leaf(run, tmp_path):
         train(tmp_path / "run", f"{ENV} {PRIVILEGED} demos.path={tmp_path / 'x-v0'}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "for_actor"),
     [
