@@ -1,5 +1,6 @@
 """An outside actor's background threads: one sends the spool, one fetches the policy, and one syncs the spool."""
 
+import atexit
 import contextlib
 import json
 import logging
@@ -23,6 +24,7 @@ SEND_SECONDS = 0.1
 RETRY_SECONDS = 1.0
 BUSY_SECONDS = 0.25  # before a request that the run has put off is made again
 SYNC_SECONDS = 1.0
+LOAD_SECONDS = 60.0  # that closing waits for a policy which is being loaded
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +56,8 @@ class Link:
         self._spool = spool
         self._rng = np.random.default_rng(seed)
         self.sender = Sender(endpoint, spool, compress)
+        self._closed = threading.Event()
+        self._loading = threading.Lock()
         self.policy = self._cached_policy(spool.run)
         self.heard = False  # whether the run has answered a request for its policy
         self.failure: Exception | None = None  # of the last request, until one succeeds
@@ -61,7 +65,6 @@ class Link:
         self._warned_of: str | None = None  # the id of the last other run that was found there
         self._next: tuple[RunDescription, LocalPolicy] | None = None  # what `follow` changes over to
         self._changing = threading.Lock()
-        self._closed = threading.Event()
         self._jitter = random.Random()  # so that requests which were put off together do not come back together
 
     @property
@@ -75,13 +78,17 @@ class Link:
         return f"Another run is now at {self._endpoint.url}, and it has other spaces."
 
     def start(self, refresh_seconds: float) -> None:
+        atexit.register(self.close)
         threading.Thread(target=self._repeat, args=(self._send, SEND_SECONDS), daemon=True).start()
         threading.Thread(target=self._repeat, args=(self.refresh, refresh_seconds), daemon=True).start()
         threading.Thread(target=self._sync, daemon=True).start()
 
     def close(self) -> None:
-        """A request under way is not waited for."""
+        """A request under way is not waited for. A load is, as a process that ends within one is aborted."""
         self._closed.set()
+        atexit.unregister(self.close)
+        if self._loading.acquire(timeout=LOAD_SECONDS):
+            self._loading.release()
 
     def forget_run(self) -> None:
         """Have the next request find out first which run has the address."""
@@ -142,14 +149,19 @@ class Link:
                 raise RunAway(f"The policy from {self._endpoint.url} is damaged, or is another run's.")
             if policy.stamped is None or newest.updates > policy.stamped.updates:
                 self._spool.save_policy(run, newest)  # first, so that the next client does not start from an older one
-                policy.load(newest)
+                self._load(policy, newest)
         policy.exploration.renew(Allowance.from_headers(answer.headers), asked_at)  # type: ignore[arg-type]
 
     def _cached_policy(self, run: RunDescription) -> LocalPolicy:
         policy = LocalPolicy(run, self._rng.spawn(1)[0])
         if cached := self._spool.policy_of(run):
-            policy.load(cached)
+            self._load(policy, cached)
         return policy
+
+    def _load(self, policy: LocalPolicy, stamped: StampedPolicy) -> None:
+        with self._loading:
+            if not self._closed.is_set():
+                policy.load(stamped)
 
     def _run(self) -> RunDescription:
         """The run at the address. It is asked again after each failure."""

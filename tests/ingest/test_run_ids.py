@@ -2,6 +2,8 @@
 
 import enum
 import shutil
+import threading
+import time
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 from distreplay import SpoolFull
+from distreplay.client.acting import LocalPolicy
 from distreplay.client.allowance import Allowance
 from distreplay.client.spool import Spool
 from tests.support.outside_runs import TOKEN, free_port, walk
@@ -231,3 +234,25 @@ def test_an_episode_is_taken_back_while_it_is_under_way_after_it_was_sent_and_ac
         run.taking = True
         run.connect(tmp_path / "spool").close()
     assert run.taken_back == [7, 12, 19] and run.numbers == list(range(26)) and run.returns == [21, 105]
+
+
+def test_closing_waits_for_a_policy_that_is_being_loaded(tmp_path, monkeypatch):
+    """A process that ends while a thread is within onnxruntime is aborted, and a large model takes seconds."""
+    began, events = threading.Event(), []
+
+    def load(policy, stamped):
+        began.set()
+        wait_for(client._link._closed.is_set)
+        time.sleep(0.05)
+        events.append("loaded")
+
+    with station(tmp_path / "run", port=PORT, run_id=A) as run:
+        client = run.connect(tmp_path / "spool")
+        monkeypatch.setattr(LocalPolicy, "load", load)
+        loader = threading.Thread(target=client._link._load, args=(client._link.policy, None))
+        loader.start()
+        began.wait()
+        client.close()
+        events.append("closed")
+        client._link._load(client._link.policy, None)
+    assert events == ["loaded", "closed"]
