@@ -24,6 +24,12 @@ class Batch:
     A `randomizer` gives each env a model of its own, at each seed.
     """
 
+    _key: Any
+    _episodes: np.ndarray  # that each env has begun
+    _has_first: np.ndarray  # for each env, whether `_firsts` has its next first state
+    _model: Any  # with a row for each env along `_model_axes`; None: the task's own
+    _model_axes: Any
+
     def __init__(self, task: Any, config: Any, count: int, randomizer: Callable[..., Any] | None) -> None:
         self._task = task
         self._config = config
@@ -31,6 +37,7 @@ class Batch:
         self._randomizer = randomizer
         self._levels: Levels = {}
         self._state: State = None
+        self._firsts: State = None
         self._reset = jax.jit(self._first_states)
         self._step = jax.jit(self._next_states)
         self._pick = jax.jit(self._picked)
@@ -70,8 +77,8 @@ class Batch:
 
     def _seed(self, seed: int) -> None:
         self._key = jax.random.PRNGKey(seed)
-        self._episodes = np.zeros(self._count, np.uint32)  # that each env has begun
-        self._has_first = np.zeros(self._count, bool)  # whether `_firsts` has an env's next first state
+        self._episodes = np.zeros(self._count, np.uint32)
+        self._has_first = np.zeros(self._count, bool)
         self._model = None
         self._model_axes = None
         if self._randomizer:
