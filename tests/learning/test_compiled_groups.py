@@ -12,7 +12,7 @@ from torch.utils import _python_dispatch
 from distreplay.core.errors import ActorLost
 from distreplay.learning.compiled.group_update import GroupUpdate
 from distreplay.learning.compiled.library import CannotCompile, Library
-from distreplay.learning.compiled.update import WARM_UP, StillCompiling
+from distreplay.learning.compiled.update import MOST_MISSES, WARM_UP, StillCompiling
 from tests.support.agents import Case, changed
 from tests.support.learner_groups import join, together
 from tests.support.updates import interpret
@@ -123,7 +123,7 @@ def test_all_stay_eager_if_one_cannot_compile(fault, monkeypatch):
 
     monkeypatch.setattr(Library, "load", faulty)
     pair = Pair(monkeypatch, "dqn")
-    assert all(pair.update() for _ in range(WARM_UP + 4))
+    assert all(pair.update() for _ in range(WARM_UP + MOST_MISSES + 3))
     assert pair.steps[0].fallback_reason == "another learner cannot compile it"
     assert pair.steps[1].fallback_reason and not any(step.in_use for step in pair.steps)
 

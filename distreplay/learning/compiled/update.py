@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from torch import Tensor
 from distreplay.agents.base import Agent, AnyBatch, Transitions, Update
 from distreplay.agents.tensors import tensors_in
 from distreplay.core.imports import first_line
-from distreplay.learning.agreement import beyond_rounding, disagreement, jitter, next_check, results_of, unlike
+from distreplay.learning.agreement import disagreement, next_check, results_of
 from distreplay.learning.compiled.library import CannotCompile, Function, Library, builds_outlive_runs
 from distreplay.learning.compiled.trace import Trace, layout_of, other_programs, trace_update
 from distreplay.learning.snapshot import Snapshot
@@ -23,7 +22,7 @@ WARM_UP = 3  # an agent's first updates are eager, as they create the optimisers
 WORTH_SECONDS = 0.5  # of eager updates, before a build is started for them
 WORTH_SECONDS_ALONE = 5.0  # the same, for a build that is lost if its run ends first
 POLL_SECONDS = 0.02
-MOST_DOUBTS = 4  # updates in a row in which a tensor is beyond rounding. Chance does that once, and a fault always
+MOST_MISSES = 4  # comparisons in a row. Rounding fails one now and then, as by opening a ReLU, and a fault fails all
 
 
 class StillCompiling(Exception):
@@ -40,7 +39,7 @@ class _Variant:
     uses: int = 0
     retrace_at: int = 1
     checked: set[int] = field(default_factory=set)  # the numbers of threads on which it equalled the eager update
-    doubts: dict[int, int] = field(default_factory=dict)  # by a tensor's place: the latest comparisons that it missed
+    misses: int = 0  # the comparisons that have failed since the last that passed
 
     def is_checked(self) -> bool:
         """Whether the next update may be the compiled one, with no trace or comparison."""
@@ -51,30 +50,18 @@ class _Variant:
         self.uses += 1
         return self.trace.run(self.function, inputs)
 
-    def compare(self, run: Callable[[], Update], trace: Trace, before: Snapshot, eager: Snapshot) -> Update:
-        """Repeat the traced update with `run`, from `before`. Raises CannotCompile if it is not the eager update.
-
-        One that is close to it, but further than rounding seems to explain, stands. The next is then compared too.
-        """
-        jitter(trace.state, eager.values, has_halves='float16"' in trace.program)
-        before_jittered = Snapshot(trace.state).values
-        results = results_of(run())
-        jittered = [*Snapshot(trace.state).values, *results]
-        before.restore()
-        update = run()
-
+    def compare(self, update: Update, trace: Trace, before: Snapshot, eager: Snapshot) -> bool:
+        """Whether the compiled update, just made, is the traced one. Raises CannotCompile after `MOST_MISSES`."""
         found = [*trace.state, *results_of(update)]
         expected = [*eager.values, *results_of(trace.result)]
         if differs := disagreement(found, expected, before.values):
-            raise CannotCompile(differs)
-        places = beyond_rounding(found, expected, before.values, jittered, before_jittered)
-        self.doubts = {place: self.doubts.get(place, 0) + 1 for place in places}
-        for place, count in self.doubts.items():
-            if count == MOST_DOUBTS:
-                raise CannotCompile(unlike(found[place]))
-        if not places:
-            self.checked.add(torch.get_num_threads())
-        return update
+            self.misses += 1
+            if self.misses == MOST_MISSES:
+                raise CannotCompile(differs)
+            return False
+        self.misses = 0
+        self.checked.add(torch.get_num_threads())
+        return True
 
 
 class CompiledUpdate:
@@ -170,13 +157,16 @@ class CompiledUpdate:
             before.restore()
             raise
         function = variant.function or variant.library.load(trace.program)
-        run = partial(trace.run, function, tensors_in(batches))
         before.restore()
         try:
-            update = run() if torch.get_num_threads() in variant.checked else variant.compare(run, trace, before, eager)
+            update = trace.run(function, tensors_in(batches))
+            is_sound = torch.get_num_threads() in variant.checked or variant.compare(update, trace, before, eager)
         except (CannotCompile, RuntimeError) as error:
             eager.restore()
             raise CannotCompile(f"its compiled form failed: {first_line(error)}") from error
+        if not is_sound:  # the eager update stands, and the next is compared
+            eager.restore()
+            return trace.result
         variant.function = function
         variant.uses = variant.uses + 1
         if variant.trace is not trace:  # so that a first trace is confirmed by the very next update
