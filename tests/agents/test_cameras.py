@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from gymnasium import spaces
 
+from distreplay.agents.build import build_agent
 from distreplay.agents.networks.dinov2 import Dinov2
 from distreplay.agents.networks.settings import EncoderSettings
 from distreplay.agents.pretrained import with_architectures
@@ -16,6 +17,7 @@ from distreplay.checks.preflight import prepare
 from distreplay.config.schema import load_config
 from distreplay.core.errors import InputError
 from tests.support.agents import Case, changed, image, vector
+from tests.support.fake_cuda import fake_cuda
 from tests.support.pretrained import SPLIT_DOT, tiny_dinov2
 from tests.support.updates import batches, make_case
 
@@ -138,6 +140,17 @@ def test_the_target_of_an_own_encoder_shares_its_frozen_weights_and_older_states
     other.load_state(state)
     other.load_weights(state)
     assert not changed(agent.state(), other.state())
+
+
+def test_on_a_gpu_a_pretrained_encoder_gives_the_same_features(model):
+    case = Case("sac", image(32, 32, 3), encoder=dinov2(model))
+    obs = case.draw(case.obs, 2)
+    with fake_cuda():
+        agent = build_agent(case.settings, case.obs, case.action, "cuda")
+        (features,) = agent.inputs.clean({"obs": obs["obs"].to("cuda")})
+        assert features.is_cuda
+        features = features.cpu()
+    torch.testing.assert_close(features, case.agent.inputs.clean(obs)[0], atol=1e-4, rtol=1e-4)
 
 
 def spoil(folder, fault):
