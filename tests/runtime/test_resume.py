@@ -223,11 +223,11 @@ def test_a_shard_that_is_away_is_saved_as_it_would_come_back(earlier, tmp_path, 
 def test_a_learner_that_is_lost_during_the_last_save_makes_its_updates_again(tmp_path, monkeypatch):
     state, lost = Learner.state, []
 
-    def dying(self):
+    def dying(self, *args):
         if self._updates and not lost:
             lost.append(True)
             raise ActorLost("It died.")
-        return state(self)
+        return state(self, *args)
 
     monkeypatch.setattr(Learner, "state", dying)
     assert train(tmp_path) == 0
