@@ -117,6 +117,19 @@ def test_so_are_those_of_a_task_whose_envs_end_at_different_times(repeats):
     assert 0 < play.outcomes["success"].sum() < sum(step.terminated for step in play.stored) < len(play.outcomes)
 
 
+def test_mujoco_warp_which_a_gpu_takes_resets_one_env_and_plays_on_in_the_others():
+    played_by = {}
+    for impl in ("warp", "jax"):
+        with closing(Playground("CartpoleSwingup", 3, impl=impl)) as env:
+            env.reset(seed=0)
+            env.step(torch.ones(3, 1))
+            env.reset(options={"reset_mask": np.array([False, True, False])})
+            played_by[impl] = env.step(torch.ones(3, 1))[0].numpy()
+    assert played_by["warp"] == pytest.approx(played_by["jax"], abs=1e-4)
+    speeds = played_by["warp"][:, 3]
+    assert speeds[1] < 0.7 * min(speeds[0], speeds[2])
+
+
 def test_a_state_that_turns_nan_costs_its_step_and_not_the_run():
     play = played(f"{WALK} env.kwargs.breaks_at=6 env.kwargs.stride=0.01", 45)
     assert len(play.stored) == 45 and {step.next_obs[1] for step in play.stored} == {1, 2, 3, 4, 5}
