@@ -32,6 +32,7 @@ class IsaacLab(Simulator):
     """
 
     metadata = {"render_modes": [], MAY_LACK_FINAL_OBS: True}  # noqa: RUF012
+    max_episode_steps: int
     _is_open: ClassVar[bool] = False  # whether this process has one
 
     def __init__(
@@ -56,7 +57,8 @@ class IsaacLab(Simulator):
         _configure(cfg, settings, max_episode_steps)
         if _launches_by_cfg():
             _start_app(launch, cfg)
-        self._env = env = gymnasium.make(name, cfg=cfg).unwrapped
+        env: Any = gymnasium.make(name, cfg=cfg).unwrapped
+        self._env = env
         IsaacLab._is_open = True
         env.extras = _Extras(env.extras)
         self.attribute_owners = [env]
@@ -93,7 +95,7 @@ class IsaacLab(Simulator):
     def _info(self, extras: Mapping[str, Any]) -> dict[str, Any]:
         """The entries with a value for each env, and each number in `log` as `log/NAME`, the same for all envs."""
         rows = (self.num_envs,)
-        info = {name: x for name, x in extras.items() if isinstance(x, Tensor) and x.shape[:1] == rows}
+        info: dict[str, Any] = {name: x for name, x in extras.items() if isinstance(x, Tensor) and x.shape[:1] == rows}
         for name, value in extras.get("log", {}).items():
             if isinstance(value, Tensor) and value.numel() == 1:
                 info[f"log/{name}"] = value.reshape(()).expand(rows)

@@ -61,7 +61,7 @@ class ObservedTensors:
         import torch
 
         clones = _clones(self._space.flatten(obs))
-        earlier = [self._tensor_of(rows) for rows in before.values()]
+        earlier: list[Tensor] = [self._tensor_of(rows) for rows in before.values()]
         if len(clones) < len(before) or not all(map(_are_alike, clones.values(), earlier)):
             return None
         index = torch.as_tensor(envs, device=earlier[0].device)
