@@ -40,6 +40,7 @@ class Playground(Simulator):
     """
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    max_episode_steps: int
 
     def __init__(
         self,
@@ -89,7 +90,7 @@ class Playground(Simulator):
         self._lengths += 1
         return obs, reward, terminated, self._lengths >= self.max_episode_steps, metrics
 
-    def render(self) -> list[np.ndarray]:
+    def render(self) -> Any:
         """Draw the first `rendered` envs with MuJoCo's renderer, through the model's first camera if it has one."""
         import mujoco
 
