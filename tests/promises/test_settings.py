@@ -50,7 +50,7 @@ def under(section, settings):
 
 
 def agent(*groups):
-    common = "hidden=[256,256] grad_clip=null normalize=false images=null image_layout=auto encoder.name=null"
+    common = "hidden=[256,256] grad_clip=null normalize=false images=null image_layout=auto critic_only=null encoder.name=null"
     return under("agent", " ".join([common, "encoder.args={}", *groups]))
 
 

@@ -199,7 +199,7 @@ def test_a_search_with_torn_files_names_them_and_finds_the_same_best(stored, sta
     with caplog.at_level(logging.WARNING):
         result = run_cli(*SEARCH.split(), "--trials=2", "--out", stored)
     assert "Trial 1 scored -25.72" in result.stdout and "The best is trial 0, with" in result.stdout
-    assert load_config(stored / "best.yaml").agent == load_config(STORED / "best.yaml").agent
+    assert load_config(stored / "best.yaml", ["agent.critic_only=[]"]).agent == load_config(STORED / "best.yaml").agent
     assert (stored / "aside/best.yaml").read_bytes() == best[:300]
     assert all(f"kept as {stored}/aside/{name}" in caplog.text + result.stderr for name in ("best.yaml", "study.log"))
 
