@@ -53,7 +53,8 @@ def test_it_packs_the_same_bytes_as_its_twin(options, piece_steps, end_rate):
         if rng.random() < 0.05:
             taken.append(recorder.take())
     recorder.cut(np.arange(ENVS))
-    rows, notes = map(np.concatenate, zip(*filter(None, [*taken, recorder.take()]), strict=True))
+    blocks = [(block.rows, block.notes) for block in [*taken, recorder.take()] if block]
+    rows, notes = map(np.concatenate, zip(*blocks, strict=True))
     episodes += [twin.end() for twin in twins]
     assert by_segment(rows) == sorted(replay.encode(episode).tobytes() for episode in episodes if episode)
     assert (notes.astype(np.float32) == rows["reward"])[rows["ahead"] > 0].all() and recorder.take() is None
