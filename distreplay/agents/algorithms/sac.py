@@ -63,9 +63,12 @@ class SAC(ActorCritic):
         temperature = self.log_temperature.exp()
         entropy = -log_prob.detach()
         self.fit_actor(temperature * log_prob - value, weight, plus)
-        excess = ((entropy - self.target_entropy) * weight).mean(-1).view_as(temperature)
+        excess = ((entropy - self.wanted_entropy()) * weight).mean(-1).view_as(temperature)
         self.optimizers["temperature"].step([self.temperature_gradient(excess)])
         self.metrics.update({"agent/temperature": temperature.mean(), "agent/entropy": entropy.mean()})
+
+    def wanted_entropy(self) -> float | Tensor:
+        return self.target_entropy
 
     def temperature_gradient(self, excess: Tensor) -> Tensor:
         """The loss log(temperature) · (entropy - target) is linear, so its gradient is the excess entropy itself."""

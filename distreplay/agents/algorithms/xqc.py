@@ -3,7 +3,9 @@
 FlashSAC's changes to it are settings.
 """
 
+import math
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,9 +15,12 @@ from distreplay.agents.algorithms.sac import SAC
 from distreplay.agents.algorithms.xqc_settings import XQCSettings
 from distreplay.agents.base import Obs, Transitions, Update
 from distreplay.agents.networks.distributions import Categorical
-from distreplay.agents.networks.heads import gaussian, squashed_sample
+from distreplay.agents.networks.heads import gaussian, output_for, squashed_sample
+from distreplay.agents.rates import Rate
 from distreplay.agents.returns import ReturnScale
 from distreplay.core.spaces import Space
+
+UNIT_NORMAL_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
 
 
 class XQC(SAC):
@@ -35,6 +40,19 @@ class XQC(SAC):
                 torso.normalize_weights()
             self.optimizers["actor"].after_step = self.actor.normalize_weights
             self.optimizers["critic"].after_step = self.critic.normalize_weights
+        if (deviation := settings.target_deviation) is not None:
+            self.target_deviation = Rate(deviation)
+            self._start_still(float(self.target_deviation.value))
+
+    @torch.no_grad()
+    def _start_still(self, deviation: float) -> None:
+        """Give the actor a mean of zero and this deviation everywhere. Weights of zero cannot be kept at length 1."""
+        self.actor.start_at(0)
+        _, bias = self.actor.last
+        _, log_std = bias.chunk(2, -1)
+        log_std.fill_(output_for(deviation, smooth=self.settings.log_std == "tanh"))
+        if self.settings.weight_norm:
+            self.optimizers["actor"].after_step = partial(self.actor.normalize_weights, output=False)
 
     def start_from(self, weights: Mapping[str, np.ndarray]) -> None:
         """The reward scale is measured anew, as it never falls below what the largest return has made it."""
@@ -99,6 +117,13 @@ class XQC(SAC):
 
     def policy(self, out: Tensor) -> tuple[Tensor, Tensor]:
         return gaussian(out, smooth=self.settings.log_std == "tanh")
+
+    def wanted_entropy(self) -> float | Tensor:
+        if self.settings.target_deviation is None:
+            return super().wanted_entropy()
+        deviation = self.target_deviation.value
+        log_deviation = deviation.log() if isinstance(deviation, Tensor) else math.log(deviation)
+        return (log_deviation + UNIT_NORMAL_ENTROPY) * self.actions.width
 
     def temperature_gradient(self, excess: Tensor) -> Tensor:
         """The loss is temperature · (entropy - target), where SAC's has the temperature's logarithm."""

@@ -33,6 +33,13 @@ def gaussian(out: Tensor, smooth: bool = False) -> tuple[Tensor, Tensor]:
     return mean, F.hardtanh(log_std, low, high)
 
 
+def output_for(deviation: float, smooth: bool = False) -> float:
+    """The output that `gaussian` reads as this deviation."""
+    low, high = LOG_STD_RANGE
+    log_std = math.log(deviation)
+    return math.atanh((2 * log_std - high - low) / (high - low)) if smooth else log_std
+
+
 def squashed_sample(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
     """A reparametrised draw tanh(u), and its log density summed over the last axis."""
     noise = torch.randn_like(log_std)

@@ -66,10 +66,10 @@ class Torso(MixedPrecision):
         bias.fill_(value)
 
     @torch.no_grad()
-    def normalize_weights(self) -> None:
-        """Scale the weights into each unit to length 1, the outputs' too. Biases stay free."""
+    def normalize_weights(self, output: bool = True) -> None:
+        """Scale the weights into each unit to length 1, and with `output` those of the last layer. Biases stay free."""
         for name, weight in self.named_parameters():
-            if "weight" in name:
+            if "weight" in name and (output or weight is not self.last[0]):
                 weight.mul_(weight.square().sum(-2, keepdim=True).add_(1e-24).rsqrt_())
 
     def _hidden(self, x: Tensor, statistics: Statistics) -> Tensor:
@@ -179,8 +179,8 @@ class ResidualMLP(Torso):
         self._add_output(width, outputs)
 
     @torch.no_grad()
-    def normalize_weights(self) -> None:
-        super().normalize_weights()
+    def normalize_weights(self, output: bool = True) -> None:
+        super().normalize_weights(output)
         for norm in self.modules():
             if isinstance(norm, Norm | RMSNorm):
                 norm.normalize_weights()

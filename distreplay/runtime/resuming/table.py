@@ -23,7 +23,8 @@ TABLE = {
     Kind.FREE: {
         "agent": """
             lr actor_lr temperature_lr model_lr weight_decay adam_eps grad_clip tau momentum target_every actor_every
-            augment double huber target_entropy choice_entropy self_imitation.actor_weight self_imitation.critic_weight
+            augment double huber target_entropy target_deviation
+            choice_entropy self_imitation.actor_weight self_imitation.critic_weight
             prior.lr explore_noise target_noise target_noise_clip behaviour_cloning mask_rate backup_temperature ucb
             target_views loss_views window joint_actor_batch noise_repeat drop quantiles@btr sequences.length
             sequences.stride
