@@ -21,6 +21,7 @@ from distreplay.core.errors import InputError
 from distreplay.core.imports import described, import_module, import_path, searched
 from distreplay.core.validation import suggestion
 from distreplay.envs.settings import ADAPTERS, ENVPOOL, names_simulator
+from distreplay.envs.simulators.egl import load_egl_first
 
 FACTORIES = "python"  # the namespace of the functions that `register_factory` is given
 # Packages that register envs on import, and the ids that are known to be theirs.
@@ -141,6 +142,7 @@ def install_advice(error: BaseException) -> str | None:
 
 def _envpool_spec(env_id: str) -> EnvSpec:
     task = env_id.strip().removeprefix(ENVPOOL)
+    load_egl_first()
     envpool = load_module("envpool", env_id)
     if task not in (tasks := envpool.list_all_envs()):
         advice = suggestion(task, tasks) or " envpool.list_all_envs() lists them."

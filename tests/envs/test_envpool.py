@@ -1,5 +1,9 @@
 """EnvPool's odder tasks. `python -m benchmarks.envs` tries one of every family."""
 
+import subprocess
+import sys
+from ctypes.util import find_library
+
 import numpy as np
 import pytest
 
@@ -44,3 +48,15 @@ def test_a_task_that_cannot_be_built_is_refused_with_the_cause():
 def test_mujocos_number_for_no_bound_is_no_bound():
     with pytest.raises(InputError, match=r"to 1e\+10. Set env.action_bounds"):
         starter_config("envpool:LqrLqr21-v1")
+
+
+@pytest.mark.skipif(not find_library("EGL_mesa"), reason="no EGL")
+def test_a_mujoco_task_renders_in_a_process_that_has_loaded_no_graphics():
+    script = """
+from distreplay.envs.simulators.envpool import Pool
+pool = Pool("InvertedPendulum-v5", 1, "rgb_array")
+pool.reset(seed=0)
+assert pool.render().std() > 1
+print("drawn")
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "drawn\n"

@@ -1,5 +1,6 @@
 """EnvPool's tasks, which `env.id` names as `envpool:ID`."""
 
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from distreplay.core.errors import CannotCombine, InputError
 from distreplay.envs.settings import ENVPOOL
+from distreplay.envs.simulators.egl import load_egl_first
 
 FIXED_LENGTHS = ("envpool.highway", "envpool.jumanji")  # whose episodes `max_episode_steps` cannot lengthen
 DEAD_ENDS = ("Maze-v0", "Snake-v1")  # Jumanji's tasks whose masks may allow nothing while the episode goes on
@@ -29,6 +31,7 @@ class Pool(VectorEnv):
         self, task: str, num_envs: int, render_mode: str | None = None, rendered: int = 1, **kwargs: Any
     ) -> None:
         """`render` draws only the first `rendered` envs."""
+        load_egl_first()
         import envpool
 
         self._task = task
@@ -84,6 +87,11 @@ class Pool(VectorEnv):
         return obs, reward, terminated, truncated | self._cut, info
 
     def render(self) -> Any:
+        if _needs_egl(self._task) and not load_egl_first():
+            raise InputError(
+                f"{ENVPOOL}{self._task} renders only if EGL is loaded before EnvPool. Install it with "
+                "`apt install libegl1`, and let distreplay be the first to import envpool."
+            )
         return self._pool.render(list(range(self._rendered)))
 
     def close_extras(self, **kwargs: Any) -> None:
@@ -120,6 +128,13 @@ def needed_settings(task: str) -> dict[str, Any]:
     if hasattr(spec.config, "use_combined_action"):  # ViZDoom's buttons are otherwise an unbounded Box
         return {"kwargs": {"use_combined_action": True}}
     return {"action_mask": PGX_MASK} if f"info:{PGX_MASK}" in spec.state_array_spec else {}
+
+
+def _needs_egl(task: str) -> bool:
+    from envpool.registration import registry
+
+    package, _, _ = registry.specs[task]
+    return sys.platform == "linux" and package.startswith("envpool.mujoco")
 
 
 def _other_limit(task: str, kwargs: dict[str, Any]) -> int | None:
