@@ -96,7 +96,7 @@ class AgentCheck:
 
     def _try_learning(self, agent: Agent) -> None:
         further = self._batches()
-        batch = further.pop(MAIN)
+        batch: Any = further.pop(MAIN)
         update = self._call("update", lambda: agent.update(batch, **further))
         if not isinstance(update, Update):
             self._refuse(f"update must return an Update(td_error, metrics), not {shape_of(update)}")

@@ -30,7 +30,7 @@ def init(
     ] = None,
     out: Annotated[Path, Option(help="The file to write.")] = Path("config.yaml"),
 ) -> None:
-    """Write a commented config that suits an env and its number, and beside it the schema that editors complete from."""
+    """Write a commented config that suits an env and its number, and beside it a schema for editors."""
     if os.path.lexists(out):
         raise InputError(f"{out} exists. Remove it, or choose another --out.")
     from distreplay.config.reference import json_schema

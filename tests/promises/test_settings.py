@@ -50,8 +50,8 @@ def under(section, settings):
 
 
 def agent(*groups):
-    common = "hidden=[256,256] grad_clip=null normalize=false images=null image_layout=auto critic_only=null encoder.name=null"
-    return under("agent", " ".join([common, "encoder.args={}", *groups]))
+    common = "hidden=[256,256] grad_clip=null normalize=false images=null image_layout=auto encoder.name=null"
+    return under("agent", " ".join([common, "encoder.args={}", "critic_only=null", *groups]))
 
 
 NATURE_ENCODER = under("encoder", "channels=[32,64,64] kernels=[8,4,3] strides=[4,2,1] latent=512 layer_norm=false")

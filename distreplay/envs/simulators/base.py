@@ -67,10 +67,7 @@ def registered_name(task: str) -> str:
 
 def require_task(name: str, tasks: Collection[str], simulator: str) -> None:
     if name not in tasks:
-        advice = (
-            suggestion(name, tasks)
-            or " For your own, write module:name, with the module that registers it."
-        )
+        advice = suggestion(name, tasks) or " For your own, write module:name, with the module that registers it."
         raise InputError(f"env.id names {name!r}, which is not one of the tasks of {simulator}.{advice}")
 
 
