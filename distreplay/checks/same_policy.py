@@ -131,6 +131,8 @@ def _differences(before: AgentPlan, after: AgentPlan, anew: Sequence[str]) -> It
             yield f"its agent.{name} is {was[name]}, and this run's is {now[name]}.", _as_before(before, after, names)
     if getattr(after.settings, "weight_norm", False) and not getattr(before.settings, "weight_norm", False):
         yield "its weights are not of length 1, as the first update would make them.", "Set agent.weight_norm=false."
+    elif getattr(before.settings, "target_deviation", None) and getattr(after.settings, "scales_actor_output", False):
+        yield "its last layer is not of length 1, as the first update would make it.", "Set agent.target_deviation."
 
 
 def _reading(leaf: Leaf) -> tuple:

@@ -9,6 +9,7 @@ from distreplay.core.errors import InputError
 from distreplay.core.schedule import Schedule
 from distreplay.learning.rates import ScheduledRates
 from tests.support.agents import Case
+from tests.support.runs import train
 
 
 def policy_of(case):
@@ -47,3 +48,10 @@ def test_the_wanted_entropy_is_that_of_normal_noise_along_the_schedule():
 def test_a_deviation_that_cannot_be_reached_is_refused(options, cause):
     with pytest.raises(InputError, match=cause):
         Case("xqc", **options)
+
+
+def test_fine_tuning_refuses_to_scale_a_free_last_layer(tmp_path):
+    quick = "agent.name=xqc agent.hidden=[8] run.env_steps=60"
+    train(tmp_path / "first", f"{quick} agent.target_deviation=0.2")
+    with pytest.raises(InputError, match=r"Set agent\.target_deviation"):
+        train(tmp_path / "second", f"{quick} run.init_from={tmp_path}/first")

@@ -38,7 +38,7 @@ class XQC(SAC):
         if settings.weight_norm:
             for torso in (self.actor, self.critic, self.target_critic):
                 torso.normalize_weights()
-            self.optimizers["actor"].after_step = self.actor.normalize_weights
+            self.optimizers["actor"].after_step = partial(self.actor.normalize_weights, settings.scales_actor_output)
             self.optimizers["critic"].after_step = self.critic.normalize_weights
         if (deviation := settings.target_deviation) is not None:
             self.target_deviation = Rate(deviation)
@@ -46,13 +46,11 @@ class XQC(SAC):
 
     @torch.no_grad()
     def _start_still(self, deviation: float) -> None:
-        """Give the actor a mean of zero and this deviation everywhere. Weights of zero cannot be kept at length 1."""
+        """Give the actor a mean of zero and this deviation everywhere."""
         self.actor.start_at(0)
         _, bias = self.actor.last
         _, log_std = bias.chunk(2, -1)
         log_std.fill_(output_for(deviation, smooth=self.settings.log_std == "tanh"))
-        if self.settings.weight_norm:
-            self.optimizers["actor"].after_step = partial(self.actor.normalize_weights, output=False)
 
     def start_from(self, weights: Mapping[str, np.ndarray]) -> None:
         """The reward scale is measured anew, as it never falls below what the largest return has made it."""

@@ -53,6 +53,11 @@ class XQCSettings(SoftSettings):
                 raise InputError("target_deviation takes the place of target_entropy. Set only one of them.")
 
     @property
+    def scales_actor_output(self) -> bool:
+        """Whether the actor's last layer is kept at length 1. One that starts at zero cannot be."""
+        return self.weight_norm and self.target_deviation is None
+
+    @property
     def measures_returns(self) -> bool:
         return isinstance(self.reward_scale, str)
 

@@ -23,8 +23,7 @@ TABLE = {
     Kind.FREE: {
         "agent": """
             lr actor_lr temperature_lr model_lr weight_decay adam_eps grad_clip tau momentum target_every actor_every
-            augment double huber target_entropy target_deviation
-            choice_entropy self_imitation.actor_weight self_imitation.critic_weight
+            augment double huber target_entropy choice_entropy self_imitation.actor_weight self_imitation.critic_weight
             prior.lr explore_noise target_noise target_noise_clip behaviour_cloning mask_rate backup_temperature ucb
             target_views loss_views window joint_actor_batch noise_repeat drop quantiles@btr sequences.length
             sequences.stride
@@ -63,7 +62,7 @@ TABLE = {
         "agent": """
             name args torso activation hidden actor_hidden model_hidden normalize images image_layout critics members
             dueling atoms quantiles@tqc weight_norm log_std cell cell_width sequences prior prior.path prior.hidden
-            encoders
+            target_deviation encoders
             critic_only
         """,
         "agent.encoder": "name args kind channels kernels strides latent layer_norm model size features architecture",
