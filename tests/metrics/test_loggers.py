@@ -148,10 +148,17 @@ def test_no_free_form_mapping_of_the_schema_and_no_credential_is_logged():
     }
     common["replay"]["hindsight"] |= {"compute_reward": own, "compute_terminated": own}
     described = {"env": {"spaces": {"obs": {CANARY: {"n": 2}}, "action": {"n": 2}}}, "workers": {"count": 0}}
+    shape = {"width": 8, "layers": 1, "heads": 2, "hidden": 8, "gated": False, "patch": 4, "grid": 2, "eps": 1e-6}
     sources = [
         common | {"run": {"init_from": f"s3://id:a/{CANARY}@bucket/first?token={CANARY}"}},
         {"env": {"id": "a"}, "agent": own, "reward": {"path": "r", "encoder": "a:b", "encoder_args": own["args"]}},
         {"env": {"id": "a"}, "agent": own | {"batches": {"a": {"window": 2}}}, "demos": {"path": "d", "map": own}},
+        {
+            "env": {"id": "a", "schedule": {CANARY: 1}},
+            "agent": {"name": "sac", "encoder": {"kind": "dinov2", "architecture": shape}},
+            "eval": {"env": {"kwargs": {"key": CANARY}}},
+        },
+        {"env": {"id": "a"}, "agent": {"name": "sac", "encoders": {CANARY: own}}},
         described | {"agent": {"name": "dqn"}, "ingest": {"port": 0, "info": {"a": {}}}, "replay": {"info": ["a"]}},
     ]
     assert set(free_form_keys()) <= set().union(*(given_keys(Config, source, ()) for source in sources))

@@ -399,11 +399,11 @@ def test_a_dead_learner_comes_back_from_its_last_copy_and_publishes_nothing_olde
 def test_with_no_rate_limit_a_learner_lost_at_the_end_makes_its_updates_again(tmp_path, monkeypatch):
     state, reached = Learner.state, []
 
-    def dying(self):
+    def dying(self, *args):
         if self._updates and not reached:
             reached.append(self._updates)
             raise ActorLost("It died.")
-        return state(self)
+        return state(self, *args)
 
     monkeypatch.setattr(Learner, "state", dying)
     assert train(tmp_path, "learner.updates_per_step=null run.env_steps=150") == 0

@@ -35,7 +35,8 @@ def test_a_run_repeats_bit_for_bit_with_a_stream_for_each_env(tmp_path):
     assert all(episode.obs[:, 1].tolist() == list(range(len(episode) + 1)) for episode in episodes)
 
 
-def test_what_a_run_leaves(tmp_path, capsys):
+def test_what_a_run_leaves(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("distreplay.runtime.driver.coordinator.CHECK_SECONDS", 0.01)  # it may end within one
     folder = tmp_path / "mes expériences"
     config = load_config("bitflip_her", ["env.kwargs.bits=4", "run.env_steps=3000", "runtime.mode=serial"])
     more = {"dir": folder, "stop_at": None, "log_seconds": 0.01}
