@@ -3,8 +3,9 @@
 Each comparison is of lists of tensors: the agent's state, and after it the update's results, which change from 0.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from distreplay.agents.base import Update
@@ -25,19 +26,13 @@ def results_of(update: Update) -> list[Tensor]:
     return [update.td_error, *update.priorities.values()]
 
 
+@torch.no_grad()
 def disagreement(fast: Sequence[Tensor], eager: Sequence[Tensor], before: Sequence[Tensor]) -> str | None:
     """Name a tensor in which the two differ by more than `TOLERANCE`, or return None."""
-    for ours, theirs, whole in zip(_changes(fast, before), _changes(eager, before), _changes(eager, []), strict=True):
-        allowed = TOLERANCE[0] * theirs.norm() + TOLERANCE[1] * whole.norm() + 1e-6 * whole.numel() ** 0.5
+    starts = [*before, *map(torch.zeros_like, eager[len(before) :])]
+    for ours, theirs, start in zip(fast, eager, starts, strict=True):
+        ours, theirs, start = (x.double().nan_to_num(0, 0, 0) for x in (ours, theirs, start))
+        allowed = TOLERANCE[0] * (theirs - start).norm() + TOLERANCE[1] * theirs.norm() + 1e-6 * theirs.numel() ** 0.5
         if (ours - theirs).norm() > allowed:
             return f"a tensor of shape {tuple(ours.shape)} came out unlike the eager update's"
     return None
-
-
-def _changes(after: Sequence[Tensor], before: Sequence[Tensor]) -> Iterator[Tensor]:
-    for place, x in enumerate(after):
-        yield _finite(x) - _finite(before[place]) if place < len(before) else _finite(x)
-
-
-def _finite(x: Tensor) -> Tensor:
-    return x.detach().double().nan_to_num(0, 0, 0)

@@ -83,9 +83,9 @@ class TorchLearnerGroup(LearnerGroup):
 
     @contextmanager
     def alone(self, recorded: Sequence[Tensor] = ()) -> Iterator[None]:
-        """Exchange nothing with the other learners. A recording stands in for them, in each repeat of its update."""
+        """Exchange nothing with the other learners. A recording stands in for them, as far as it goes."""
         outer = self._replayed
-        self._replayed = itertools.cycle(recorded)
+        self._replayed = iter(recorded)
         try:
             yield
         finally:
