@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from distreplay.agents.augment.pipeline import Augment
 from distreplay.agents.base import Obs, Transitions
+from distreplay.agents.preprocessing.images import by_size
 from distreplay.agents.preprocessing.pixels import as_float, planes, stacked
 from distreplay.agents.preprocessing.vectors import Vectors
 from distreplay.agents.settings import AgentSettings
@@ -77,7 +78,7 @@ class Inputs(nn.Module):
         """The newest picture of each image of the first size, augmented, for a few rows: (N, H, W, 3)."""
         if not self.towers:
             return self.critic_only.preview(obs) if self.critic_only else None
-        paths = [path for path, image in self.images.items() if image.size == self.towers[0].size]
+        paths = by_size(self.images)[self.towers[0].size]
         first = obs[paths[0]]
         # Logging must not change the course of a seeded run.
         with torch.random.fork_rng(devices=[first.device] if first.is_cuda else []):

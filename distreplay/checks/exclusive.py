@@ -83,7 +83,7 @@ class LocalKeeper:
 
 def only_instance(config: Config, factory: EnvFactory, films: bool) -> OnlyInstance:
     """It has `workers.envs` envs, or in a run without workers those of an evaluation."""
-    count = config.workers.envs if config.workers.count else min(config.eval.envs, config.eval.episodes)
+    count = config.workers.envs if config.workers.count else config.eval.side_by_side
     return OnlyInstance(count=count if factory.is_native else 1, rendered=int(films), threads=config.workers.threads)
 
 

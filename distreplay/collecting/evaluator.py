@@ -46,7 +46,7 @@ class Evaluator:
         stream = TorchStream(self._seeds[0] if sample else 0)
         self._actor = TorchActor(agent, stream, explores=sample, device=pick_device(device, setting="workers.device"))
         with self._streams:
-            envs = env.open("evaluator", min(settings.envs, settings.episodes), rendered=int(bool(settings.video)))
+            envs = env.open("evaluator", settings.side_by_side, rendered=int(bool(settings.video)))
             self._course = Course(envs, env.factory.settings)
             if settings.video and not _may_see_frames(env, agent):
                 lower_quality(envs.env.first)

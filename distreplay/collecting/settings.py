@@ -114,3 +114,8 @@ class EvalSettings:
         whole("confirm_episodes", self.confirm_episodes, least=0, most=MAX_EVAL_EPISODES, optional=True)
         for name in ("workers", "envs"):
             whole(name, getattr(self, name), most=MAX_WORKERS)
+
+    @property
+    def side_by_side(self) -> int:
+        """The episodes that an evaluator plays at once."""
+        return min(self.envs, self.episodes)

@@ -7,7 +7,7 @@ import math
 import os
 import subprocess
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,9 +25,6 @@ from distreplay.envs.simulators.base import (
     registered_name,
     require_task,
 )
-
-if TYPE_CHECKING:
-    pass
 
 FRAME_SIZE = 240, 320
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 DRAIN_SECONDS = 8.0  # that a stopping run gives its workers to push their steps
 CHECK_SECONDS = 1.0  # between the checks that look at every actor
-MANY_ENVS = 16
+LARGE_BUILD = 16  # envs
 TEST_GRACE_SHARE = 0.1  # of run.max_seconds, by which the test of the best policy may pass that
 TEST_GRACE_SECONDS = 5.0, 300.0  # the least and the most
 
@@ -131,7 +131,7 @@ class Coordinator:
 
     def _show_build(self, actor: ManagedActor) -> None:
         """In one process the progress line stands still while envs are built, so it first names any large build."""
-        if (count := self._supervisor.env_counts.get(actor.role, 0)) >= MANY_ENVS:
+        if (count := self._supervisor.env_counts.get(actor.role, 0)) >= LARGE_BUILD:
             self._reporter.progress.show(f"waiting for {actor.name} to build {count:,} envs")
 
     def _start(self, actor: ManagedActor) -> None:

@@ -42,7 +42,7 @@ class Supervisor(Generic[A]):
         self._start_limit = config.workers.start_limit
         self.env_counts = {
             Role.WORKER: config.workers.envs,
-            Role.EVALUATOR: config.workers.envs if config.takes_turns else min(config.eval.envs, config.eval.episodes),
+            Role.EVALUATOR: config.workers.envs if config.takes_turns else config.eval.side_by_side,
         }
         self._actors, self._on_cluster = actors, on_cluster
         self._of = {role: [actor for actor in actors if actor.role is role] for role in Role}

@@ -144,7 +144,7 @@ def _workers(look: Look, wishes: Wishes, choice: _Choice) -> dict[str, Any]:
 
 
 def _simulates_on_gpu(look: Look) -> bool:
-    if look.simulator not in ("isaaclab", "maniskill", "playground"):
+    if not look.settings.has_adapter:
         return False
     import torch
 
