@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 
-from distreplay.collecting.messages import Lease
 from distreplay.core.errors import InputError
 from tests.support.simulators import setup_of
-from tests.support.workers import first_snapshot, local_worker
+from tests.support.workers import collect_all
 
 PLAIN = "env.id=Pendulum-v1"
 VECTOR = "env.id=tests.support.envs.vector:OnDevice env.vector=true"
@@ -16,11 +15,9 @@ VECTOR = "env.id=tests.support.envs.vector:OnDevice env.vector=true"
 )
 def test_random_and_chosen_actions_keep_within_the_bounds(env, bounds, random_steps):
     setup = setup_of(f"{env} env.action_bounds={bounds} workers.envs=4 workers.random_steps={random_steps}")
-    worker, replay = local_worker(setup)
-    assert not worker.collect(Lease(200, 0, 60), first_snapshot(setup)).error
-    worker.finish()
+    batch, _ = collect_all(setup, 200)
     low, high = map(np.array, bounds)
-    shares = (replay.get(replay.keys()).action - low) / (high - low)
+    shares = (batch.action - low) / (high - low)
     assert shares.min() >= 0 and shares.max() <= 1 and np.ptp(shares, 0).min() > 0.3
     assert (setup.agent.action.leaves["action"].high == high).all()
 

@@ -11,14 +11,13 @@ import numpy as np
 import pytest
 
 from distreplay.checks.preflight import prepare
-from distreplay.collecting.messages import Lease
 from distreplay.config.schema import load_config
 from distreplay.core.values import from_torch
 from distreplay.envs.simulators import isaaclab
 from distreplay.envs.simulators.no_vulkan import leave_out_materials
 from distreplay.envs.vector.native import Native
 from tests.support.runs import settings
-from tests.support.workers import first_snapshot, local_worker
+from tests.support.workers import collect_all
 
 STAND_INS = Path(__file__).parent / "stand_ins"
 PACKAGES = ("isaaclab", "isaaclab_tasks", "mani_skill", "sapien")
@@ -106,16 +105,10 @@ def played(overrides, steps):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Native, "step", noted_step)
         patch.setattr(Native, "reset", noted_reset)
-        worker, replay = local_worker(setup)
-        result = worker.collect(Lease(steps, 0, 600), first_snapshot(setup))
-    worker.finish()
-    worker.close()
-    if result.error:
-        raise result.error
-    batch = replay.get(replay.keys())
+        batch, outcomes = collect_all(setup, steps, seconds=600)
     columns = batch.obs, batch.action, batch.reward, batch.next_obs, batch.discount == 0
     stored = [Step.of(*(row(column, index) for column in columns)) for index in range(len(batch.reward))]
-    return Played(sorted(stored), result.outcomes, seen["seed"][-1], np.array(seen["actions"]), np.array(seen["ended"]))
+    return Played(sorted(stored), outcomes, seen["seed"][-1], np.array(seen["actions"]), np.array(seen["ended"]))
 
 
 def maniskill_steps(make, play, limit):

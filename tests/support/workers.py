@@ -40,10 +40,13 @@ def dqn_setup(overrides):
 
 
 def collected_steps(overrides, steps=60):
+    return collect_all(dqn_setup(overrides), steps)
+
+
+def collect_all(setup, steps, seconds=60):
     """Have a worker take that many steps. Returns all that it stored, and its games' outcomes."""
-    setup = dqn_setup(overrides)
     worker, replay = local_worker(setup)
-    result = worker.collect(Lease(steps, 0, 60), first_snapshot(setup))
+    result = worker.collect(Lease(steps, 0, seconds), first_snapshot(setup))
     worker.finish()
     worker.close()
     if result.error:
